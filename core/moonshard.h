@@ -1,0 +1,22 @@
+/* The C core's API. The FFI declarations are derived from this file. */
+#ifndef MOONSHARD_H
+#define MOONSHARD_H
+
+#include "api.h"
+
+#include "lex.h"
+#include "parse.h"
+#include "shape.h"
+#include "splice.h"
+
+#include "key.h"
+#include "yaml_events.h"
+
+#include "random.h"
+#include "snowflake.h"
+
+#include "rows.h"
+#include "scram.h"
+#include "wire.h"
+
+#endif

@@ -1,0 +1,6 @@
+#ifndef MS_SCRAM_H
+#define MS_SCRAM_H
+
+#include "api.h"
+
+#endif

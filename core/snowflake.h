@@ -1,0 +1,6 @@
+#ifndef MS_SNOWFLAKE_H
+#define MS_SNOWFLAKE_H
+
+#include "api.h"
+
+#endif

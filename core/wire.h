@@ -1,0 +1,6 @@
+#ifndef MS_WIRE_H
+#define MS_WIRE_H
+
+#include "api.h"
+
+#endif

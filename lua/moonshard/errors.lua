@@ -1,0 +1,85 @@
+-- The catalogue of failures. Inside the engine they are raised; the public API returns them.
+local errors = {}
+
+---@class moonshard.Error
+---@field message string
+---@field sqlstate string
+---@field source? string the data source that reported it
+---@field position? integer 1-based character in the statement
+---@field detail? string
+---@field hint? string
+local Error = {}
+Error.__index = Error
+
+function Error:__tostring()
+  return self.message
+end
+
+errors.sqlstate = {
+  cannot_connect = "08001",
+  connection_lost = "08006",
+  outcome_unknown = "08007",
+  protocol_violation = "08P01",
+  refused = "0A000",
+  bad_encoding = "22021",
+  bad_parameter = "22023",
+  not_null = "23502",
+  missing_parent = "23503",
+  no_node = "23514",
+  active_transaction = "25001",
+  no_transaction = "25P01",
+  aborted_transaction = "25P02",
+  bad_password = "28P01",
+  plugin_failed = "38000",
+  syntax = "42601",
+  undefined_column = "42703",
+  undefined_table = "42P01",
+  undefined_parameter = "42P02",
+  out_of_memory = "53200",
+  pool_exhausted = "53300",
+  limit_exceeded = "54000",
+  too_complex = "54001",
+  wrong_state = "55000",
+  timeout = "57014",
+  system = "58000",
+  bad_rules = "F0000",
+}
+
+---@param sqlstate string
+---@param message string
+---@return moonshard.Error
+function errors.new(sqlstate, message)
+  return setmetatable({ sqlstate = sqlstate, message = message }, Error)
+end
+
+---@param name string a key of `errors.sqlstate`
+---@param format string
+---@param ... any
+function errors.raise(name, format, ...)
+  error(errors.new(assert(errors.sqlstate[name], name), format:format(...)), 0)
+end
+
+---Declines a statement that cannot be answered exactly or atomically.
+---@param format string
+---@param ... any
+function errors.refuse(format, ...)
+  errors.raise("refused", format, ...)
+end
+
+---@param value any
+---@return boolean
+function errors.is(value)
+  return getmetatable(value) == Error
+end
+
+---Turns what `pcall` caught into the public `nil, message, sqlstate`. Misuse is raised again.
+---@param caught any
+---@return nil
+---@return string message
+---@return string sqlstate
+function errors.report(caught)
+  if not errors.is(caught) then error(caught, 0) end
+  return nil, caught.message, caught.sqlstate
+end
+
+return errors

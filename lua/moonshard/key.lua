@@ -1,0 +1,66 @@
+-- What a sharding algorithm needs to work on keys exactly, whether they are Lua numbers or int64 cdata.
+local calendar = require "moonshard.key.calendar"
+local integer = require "moonshard.key.integer"
+local java = require "moonshard.key.java"
+local zone = require "moonshard.key.zone"
+
+local key = {}
+
+local function check_division(value, divisor)
+  if type(value) == "string" then error(("the key %q is not a 64-bit integer"):format(value), 3) end
+  if divisor == 0 then error("division by zero", 3) end
+end
+
+---Floor modulo: from 0 to divisor - 1, also for a negative key.
+---@param value integer
+---@param divisor integer
+---@return integer
+function key.mod(value, divisor)
+  check_division(value, divisor)
+  return (integer.floor_mod(value, divisor))
+end
+
+---Division, rounded down.
+---@param value integer
+---@param divisor integer
+---@return integer
+function key.div(value, divisor)
+  check_division(value, divisor)
+  return (integer.floor_div(value, divisor))
+end
+
+---The key with every digit. With its type, a date or time is written as PostgreSQL writes it in UTC.
+---@param value moonshard.Key
+---@param type_name? string
+---@return string
+function key.text(value, type_name)
+  if type(value) == "string" then return value end
+  if type_name ~= "date" and type_name ~= "timestamp" and type_name ~= "timestamptz" then
+    return integer.text(value)
+  end
+  local date, time = calendar.text(value)
+  if type_name == "date" then return date end
+  return date .. " " .. time .. (type_name == "timestamptz" and "+00" or "")
+end
+
+---Java's hashCode of the key, a signed 32-bit number.
+---@param value moonshard.Key
+---@param type_name string
+---@param java_type? string the class to use in place of the one that the type maps to
+---@param zone_name? string UTC by default
+---@return integer? hash nil if the key has no value of that class
+function key.java_hash(value, type_name, java_type, zone_name)
+  local in_zone = zone.named(zone_name)
+  local class, object = java.object(value, type_name, java_type, in_zone)
+  return class and java.hash[class](object, in_zone)
+end
+
+---The calendar fields of a date, timestamp or timestamptz key.
+---@param value integer
+---@param zone_name? string for a timestamptz; UTC by default
+---@return moonshard.CalendarFields
+function key.calendar(value, zone_name)
+  return calendar.fields(zone.named(zone_name):to_local(value))
+end
+
+return key

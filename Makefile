@@ -1,19 +1,90 @@
+# make          builds build/moonshard and the C core
+# make test     runs the specs; SPEC=path for one file or folder
+# make demo     shows the engine at work on a throwaway PostgreSQL
+# make bench    runs the benchmarks; BENCH=name for spec/bench/name_bench.lua
+# make lint     checks all code; `make format` lays out the C
+# Each target first installs the Debian packages that it needs and the system lacks.
+
+BUILD_PACKAGES = gcc libc6-dev pkg-config luajit2 libluajit2-5.1-dev libpg-query-dev libyaml-dev libssl-dev \
+	lua-argparse lua-cjson lua-cqueues lua-filesystem lua-luaossl tzdata
+DEMO_PACKAGES = postgresql
+TEST_PACKAGES = postgresql lua-busted
+LINT_PACKAGES = clang-format clang-tidy lua-check
+
 CFLAGS ?= -O2 -g
-CORE_CFLAGS = -std=c11 -D_GNU_SOURCE -Wall -Wextra -Werror -fPIC -fvisibility=hidden
+STRICT = -std=c11 -D_GNU_SOURCE -Wall -Wextra -Werror
 CORE_LIBS = -Wl,--exclude-libs,ALL -l:libpg_query.a -lyaml -lcrypto -lpthread -lm
+# Left to the shell, because make would expand these before the packages are installed.
+LUAJIT_CFLAGS = $$(pkg-config --cflags luajit)
+LUAJIT_LIBS = $$(pkg-config --libs luajit)
 
-.PHONY: all
-all: build/lib/moonshard/libcore.so build/lua/moonshard/cdef.lua
+CORE_HEADERS = $(wildcard core/*.h)
+CORE_OBJECTS = $(patsubst core/%.c,build/obj/%.o,$(wildcard core/*.c))
+C_FILES = $(shell find core bindings spec -name '*.[ch]' | sort)
+LANGUAGE_SERVER = build/tools/bin/lua-language-server
 
-build/obj/%.o: core/%.c $(wildcard core/*.h)
+SPEC ?= spec
+BENCH ?= *
+
+MAKEFLAGS += --no-print-directory
+.DELETE_ON_ERROR:
+.PHONY: all packages test demo bench lint lint-c lint-lua lint-types format clean
+
+all: build/moonshard build/lib/moonshard/libcore.so build/lua/moonshard/cdef.lua
+
+# One call for all the goals, so that apt runs at most once.
+packages:
+	@.ci/install-packages $(BUILD_PACKAGES) \
+		$(if $(filter test,$(MAKECMDGOALS)),$(TEST_PACKAGES)) \
+		$(if $(filter demo bench,$(MAKECMDGOALS)),$(DEMO_PACKAGES)) \
+		$(if $(filter lint% format,$(MAKECMDGOALS)),$(LINT_PACKAGES))
+
+build/obj/%.o: core/%.c $(CORE_HEADERS) | packages
 	@mkdir -p $(@D)
-	$(CC) $(CORE_CFLAGS) $(CFLAGS) -c $< -o $@
+	$(CC) $(STRICT) -fPIC -fvisibility=hidden $(CPPFLAGS) $(CFLAGS) -c $< -o $@
 
-build/lib/moonshard/libcore.so: $(patsubst core/%.c,build/obj/%.o,$(wildcard core/*.c))
+build/lib/moonshard/libcore.so: $(CORE_OBJECTS)
 	@mkdir -p $(@D)
 	$(CC) -shared $(LDFLAGS) $^ $(CORE_LIBS) -o $@
 
-build/lua/moonshard/cdef.lua: $(wildcard core/*.h)
+# The FFI declarations, beside links that give the bindings their module names.
+build/lua/moonshard/cdef.lua: $(CORE_HEADERS) | packages
 	@mkdir -p $(@D)
-	for part in ffi standalone nginx; do ln -sfn ../../../bindings/$$part $(@D)/$$part; done
-	{ echo 'return [['; $(CC) -E -P -DMS_CDEF core/moonshard.h; echo ']]'; } > $@
+	@for part in ffi standalone nginx; do ln -sfn ../../../bindings/$$part $(@D)/$$part; done
+	{ echo 'return [[' && $(CC) -E -P -DMS_CDEF core/moonshard.h && echo ']]'; } > $@
+
+build/moonshard: bindings/standalone/main.c | packages
+	@mkdir -p $(@D)
+	$(CC) $(STRICT) $(LUAJIT_CFLAGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) $< $(LUAJIT_LIBS) -o $@
+
+test: all
+	@build/moonshard lua spec/support/run.lua $(SPEC)
+
+demo: all
+	@build/moonshard lua rules/orders/demo.lua
+
+bench: all
+	@for file in spec/bench/$(BENCH)_bench.lua; do build/moonshard lua $$file || exit; done
+
+lint: lint-c lint-lua lint-types
+
+lint-c: all
+	clang-format --dry-run --Werror $(C_FILES)
+	printf '%s\n' $(filter %.c,$(C_FILES)) | \
+		xargs -P "$$(nproc)" -I{} clang-tidy --quiet {} -- $(STRICT) -fno-caret-diagnostics -Icore $(LUAJIT_CFLAGS)
+
+lint-lua: | packages
+	luacheck --quiet .
+
+lint-types: $(LANGUAGE_SERVER)
+	$(LANGUAGE_SERVER) --check . --checklevel Warning --logpath build/tools/log --metapath build/tools/meta
+
+$(LANGUAGE_SERVER):
+	@command -v micromamba > /dev/null || { echo 'lua-language-server is installed with micromamba: put it on PATH' >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/tools --channel conda-forge lua-language-server
+
+format: | packages
+	clang-format -i $(C_FILES)
+
+clean:
+	rm -rf build

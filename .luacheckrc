@@ -1,0 +1,6 @@
+std = "luajit"
+max_line_length = 120
+exclude_files = { "build" }
+
+files["bindings/nginx"] = { std = "ngx_lua" }
+files["spec"] = { std = "+busted" }

@@ -1,0 +1,2 @@
+-- The release that this source belongs to.
+return "0.1.0"

@@ -1,0 +1,86 @@
+-- Snowflake ids from the core's shared counter, with the waiting that the clock calls for.
+local ffi = require "ffi"
+local core = require "moonshard.ffi.core"
+local errors = require "moonshard.errors"
+local system_error = require "moonshard.ffi.system_error"
+
+local snowflake = {}
+
+-- In milliseconds.
+local POLL = 0.1
+local STUCK_AFTER = 1000
+
+---@class moonshard.Clock
+---@field now fun(): number whole milliseconds since 1970
+---@field sleep fun(milliseconds: number)
+
+---@type moonshard.Clock
+local system_clock = { now = core.ms_snowflake_now, sleep = core.ms_snowflake_sleep }
+
+---@class moonshard.SnowflakeOptions
+---@field path string the state file
+---@field worker integer
+---@field epoch integer milliseconds since 1970
+---@field spread integer a power of two from 8 to 4,096: each millisecond's sequence starts below it
+---@field tolerance integer the clock may step back by less than this many milliseconds
+---@field clock? moonshard.Clock
+
+local function raise_failure(code, options)
+  if code == core.MS_SNOWFLAKE_SYSTEM_ERROR then
+    errors.raise("system", "cannot use the snowflake state file %s: %s", options.path, system_error())
+  elseif code == core.MS_SNOWFLAKE_FOREIGN_FILE then
+    errors.raise("system", "%s is not a snowflake state file: remove it or set state-directory", options.path)
+  end
+  errors.raise("system", "cannot make a snowflake id: the clock is before the epoch (%d) or over 69 years after it",
+    options.epoch)
+end
+
+---@return number milliseconds how long to sleep before the next try
+local function pause_for(generator, clock, options)
+  -- In this order: another process may move on between the two readings, and that is no step back.
+  local latest = core.ms_snowflake_latest(generator)
+  local behind = latest - clock.now()
+  if behind > 0 and behind >= options.tolerance then
+    errors.raise("system", "the clock moved back: it is %d ms behind the last snowflake id of worker %d (see %s)",
+      behind, options.worker, options.path)
+  end
+  return behind < 0 and 0 or math.max(behind, POLL)
+end
+
+local function take_after(code, generator, clock, options)
+  local slept = 0
+  repeat
+    if code == core.MS_SNOWFLAKE_BLANK then
+      core.ms_snowflake_start(generator, clock.now())
+    elseif code == core.MS_SNOWFLAKE_WAIT then
+      if slept > options.tolerance + STUCK_AFTER then
+        errors.raise("system", "cannot make a snowflake id: the clock does not advance")
+      end
+      local pause = pause_for(generator, clock, options)
+      if pause > 0 then clock.sleep(pause) end
+      slept = slept + pause
+    else
+      raise_failure(code, options)
+    end
+    code = core.ms_snowflake_take(generator, clock.now())
+  until code >= 0
+  return code
+end
+
+---The state file is opened by the first id, so by the user who needs it.
+---@param options moonshard.SnowflakeOptions
+---@return fun(): integer next_id gives an int64
+function snowflake.new(options)
+  local clock = options.clock or system_clock
+  local generator = core.ms_snowflake_new(options.path, options.worker, options.epoch, options.spread)
+  if generator == nil then errors.raise("out_of_memory", "out of memory") end
+  ffi.gc(generator, core.ms_snowflake_free)
+
+  return function()
+    local id = core.ms_snowflake_take(generator, clock.now())
+    if id >= 0 then return id end
+    return take_after(id, generator, clock, options)
+  end
+end
+
+return snowflake

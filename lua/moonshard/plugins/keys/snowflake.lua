@@ -1,0 +1,38 @@
+-- SNOWFLAKE: rising 64-bit ids made of 41 bits of time, 10 of worker and 12 of sequence.
+local snowflake = require "moonshard.ffi.snowflake"
+
+local NOVEMBER_2016 = 1477958400000
+local LEAST_SPREAD = 256
+
+-- Only a power of two is even over every smaller one.
+local function spread_covering(offset)
+  local spread = LEAST_SPREAD
+  while spread <= offset do spread = spread * 2 end
+  return spread
+end
+
+return {
+  kind = "key_generator",
+  name = "SNOWFLAKE",
+  props = {
+    ["worker-id"] = { type = "integer", min = 0, max = 1023, default = 0 },
+    ["epoch"] = { type = "integer", min = 0, default = NOVEMBER_2016 },
+    ["max-tolerate-time-difference-milliseconds"] = { type = "integer", min = 0, default = 10 },
+    ["max-vibration-offset"] = { type = "integer", min = 0, max = 4095, default = LEAST_SPREAD - 1 },
+    ["state-directory"] = { type = "string", default = "/dev/shm" },
+  },
+  new = function(props)
+    local directory = props["state-directory"]
+    -- Processes with different working directories would each find a file of their own.
+    if not directory:find("^/%Z*$") then error("state-directory must be an absolute path", 0) end
+    return {
+      next = snowflake.new {
+        path = ("%s/moonshard-snowflake-%d"):format(directory, props["worker-id"]),
+        worker = props["worker-id"],
+        epoch = props.epoch,
+        spread = spread_covering(props["max-vibration-offset"]),
+        tolerance = props["max-tolerate-time-difference-milliseconds"],
+      },
+    }
+  end,
+}

@@ -13,6 +13,6 @@ local nanoseconds = harness.compare("generated keys", {
   case("snowflake", "moonshard.plugins.keys.snowflake", { ["state-directory"] = folder }),
   case("UUID v4", "moonshard.plugins.keys.uuid", {}),
   case("UUID v7", "moonshard.plugins.keys.uuid", { version = 7 }),
-})
+}, { seconds = 0.25, rounds = 5 })
 process.remove_folder(folder)
 print(("  snowflake ids a millisecond: %.0f of 4096"):format(1e6 / nanoseconds.snowflake))

@@ -81,7 +81,8 @@ lint-types: $(LANGUAGE_SERVER)
 
 $(LANGUAGE_SERVER):
 	@command -v micromamba > /dev/null || { echo 'lua-language-server is installed with micromamba: put it on PATH' >&2; exit 1; }
-	micromamba create --yes --quiet --prefix $(CURDIR)/build/tools --channel conda-forge lua-language-server
+	micromamba create --yes --quiet --prefix "$(CURDIR)/build/tools" --override-channels --channel conda-forge \
+		lua-language-server=3.17
 
 format: | packages
 	clang-format -i $(C_FILES)

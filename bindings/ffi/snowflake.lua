@@ -73,7 +73,7 @@ end
 function snowflake.new(options)
   local clock = options.clock or system_clock
   local generator = core.ms_snowflake_new(options.path, options.worker, options.epoch, options.spread)
-  if generator == nil then errors.raise("out_of_memory", "out of memory") end
+  if generator == nil then error(errors.new(errors.sqlstate.out_of_memory, "out of memory"), 0) end
   ffi.gc(generator, core.ms_snowflake_free)
 
   return function()

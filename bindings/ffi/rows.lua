@@ -1,0 +1,54 @@
+-- Reads and writes batches: strings of consecutive DataRow messages.
+local bit = require "bit"
+local core = require "moonshard.ffi.core"
+local errors = require "moonshard.errors"
+local ffi = require "ffi"
+local null = require "moonshard.null"
+
+local rows = {}
+
+local MAX_COLUMNS = core.MS_WIRE_MAX_COLUMNS
+local fields = ffi.new("ms_rows_field[?]", MAX_COLUMNS) --[[@as any]]
+
+---Finds the fields of one row, for `rows.text`. They last until the next call: do not yield in between.
+---@param bytes string
+---@param offset integer 0 for the first row
+---@param width integer the number of columns
+---@return integer next_offset
+function rows.locate(bytes, offset, width)
+  local stop = width <= MAX_COLUMNS and core.ms_rows_fields(bytes, #bytes, offset, width, fields) or 0
+  if stop == 0 then errors.raise("protocol_violation", "a row does not have the %d columns of its result", width) end
+  return stop
+end
+
+---@param bytes string
+---@param column integer from 1, in the row located last
+---@return string? text nil for NULL
+function rows.text(bytes, column)
+  local field = fields[column - 1]
+  if field.length < 0 then return nil end
+  return bytes:sub(field.start + 1, field.start + field.length)
+end
+
+local function int16(n)
+  return string.char(bit.band(bit.rshift(n, 8), 255), bit.band(n, 255))
+end
+
+local function int32(n)
+  return int16(bit.rshift(n, 16)) .. int16(n)
+end
+
+---@param row (string|lightuserdata)[]
+---@param width integer
+---@return string message
+function rows.encode(row, width)
+  local parts = { int16(width) }
+  for i = 1, width do
+    local text = row[i]
+    parts[i + 1] = (text == nil or text == null) and int32(-1) or int32(#text) .. text
+  end
+  local body = table.concat(parts)
+  return "D" .. int32(#body + 4) .. body
+end
+
+return rows

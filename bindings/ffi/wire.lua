@@ -1,0 +1,144 @@
+-- PostgreSQL's protocol over string buffers: appends requests to one, takes replies from another.
+local core = require "moonshard.ffi.core"
+local errors = require "moonshard.errors"
+local ffi = require "ffi"
+
+local wire = {}
+
+local MAX_PARAMS, MAX_COLUMNS = core.MS_WIRE_MAX_PARAMS, core.MS_WIRE_MAX_COLUMNS
+local MAX_MESSAGE = core.MS_WIRE_MAX_MESSAGE
+local COMPLETE, PARTIAL = core.MS_WIRE_COMPLETE, core.MS_WIRE_PARTIAL
+local HEADER = 5
+-- More than any message's header, terminators and counts.
+local OVERHEAD = 16
+
+---@type any, any, any, any
+local oids, values, described, message =
+  ffi.new("uint32_t[?]", MAX_PARAMS), ffi.new("ms_wire_value[?]", MAX_PARAMS),
+  ffi.new("ms_wire_column[?]", MAX_COLUMNS), ffi.new("ms_wire_message")
+
+wire.MAX_PARAMS = MAX_PARAMS
+wire.SYNC = "S\0\0\0\4"
+wire.TERMINATE = "X\0\0\0\4"
+
+local function reserve(out, size)
+  if size + OVERHEAD > MAX_MESSAGE then errors.raise("limit_exceeded", "a statement or its parameters exceed 1 GB") end
+  return out:reserve(size + OVERHEAD)
+end
+
+local function commit(out, size)
+  assert(size ~= 0, "the message cannot be encoded")
+  out:commit(tonumber(size))
+end
+
+---@param out string.buffer
+---@param type string one letter; empty for the start-up message
+---@param body string
+function wire.frame(out, type, body)
+  local space, capacity = reserve(out, #body)
+  commit(out, core.ms_wire_frame(space, capacity, type:byte() or 0, body, #body))
+end
+
+---@param out string.buffer
+---@param statement string
+---@param sql string
+---@param types? table<integer, integer> oids; the server infers the others
+---@param type_count integer at most `MAX_PARAMS`
+function wire.parse(out, statement, sql, types, type_count)
+  assert(type_count <= MAX_PARAMS)
+  for i = 1, type_count do oids[i - 1] = types and types[i] or 0 end
+  local space, capacity = reserve(out, #statement + #sql + 4 * type_count)
+  local size = core.ms_wire_parse(space, capacity, statement, sql, #sql, oids, type_count)
+  if size == 0 then errors.raise("bad_encoding", 'invalid byte sequence for encoding "UTF8": 0x00') end
+  commit(out, size)
+end
+
+---@param out string.buffer
+---@param portal string
+---@param statement string
+---@param texts table<integer, string?> nil is NULL
+---@param count integer at most `MAX_PARAMS`
+function wire.bind(out, portal, statement, texts, count)
+  assert(count <= MAX_PARAMS)
+  local size = #portal + #statement + 4 * count
+  for i = 1, count do
+    local text, value = texts[i], values[i - 1]
+    if text then
+      value.text, value.length = text, #text
+      size = size + #text
+    else
+      value.length = -1
+    end
+  end
+  local space, capacity = reserve(out, size)
+  commit(out, core.ms_wire_bind(space, capacity, portal, statement, values, count))
+end
+
+---@param out string.buffer
+---@param kind "S"|"P" statement or portal
+---@param name string
+function wire.describe(out, kind, name)
+  local space, capacity = reserve(out, #name)
+  commit(out, core.ms_wire_describe(space, capacity, kind:byte(), name))
+end
+
+---@param out string.buffer
+---@param portal string
+---@param row_limit integer 0 for all rows
+function wire.execute(out, portal, row_limit)
+  local space, capacity = reserve(out, #portal)
+  commit(out, core.ms_wire_execute(space, capacity, portal, row_limit))
+end
+
+---Takes the first message. A run of DataRows comes as one, headers included.
+---@param input string.buffer
+---@param columns integer the fields that a row must have; -1 when no row is due
+---@return string|false|nil type nil until a whole message is there; false if it is malformed
+---@return string body
+---@return integer rows
+function wire.take(input, columns)
+  local data, size = input:ref()
+  local status = core.ms_wire_next(data, size, columns, message)
+  if status == PARTIAL then return nil, "", 0 end
+  if status ~= COMPLETE then return false, "", 0 end
+  if message.rows > 0 then return "D", input:get(message.size), message.rows end
+  return string.char(message.type), input:skip(HEADER):get(message.size - HEADER), 0
+end
+
+---@class moonshard.ResultColumn
+---@field name string
+---@field type integer oid
+---@field typmod integer
+
+---@param body string of a RowDescription
+---@return moonshard.ResultColumn[]? columns nil if malformed
+function wire.columns(body)
+  local count = core.ms_wire_columns(body, #body, described, MAX_COLUMNS)
+  if count < 0 then return nil end
+  local columns = {}
+  for i = 1, count do
+    local column = described[i - 1]
+    local name = body:sub(column.name_start + 1, column.name_start + column.name_length)
+    columns[i] = { name = name, type = column.type, typmod = column.typmod }
+  end
+  return columns
+end
+
+---@param body string of a ParameterDescription
+---@return integer[]? oids nil if malformed
+function wire.param_types(body)
+  local count = core.ms_wire_param_types(body, #body, oids, MAX_PARAMS)
+  if count < 0 then return nil end
+  local types = {}
+  for i = 1, count do types[i] = oids[i - 1] end
+  return types
+end
+
+---@param tag string
+---@return integer?
+function wire.tag_count(tag)
+  local count = core.ms_wire_tag_count(tag, #tag)
+  return count >= 0 and count or nil
+end
+
+return wire

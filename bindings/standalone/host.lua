@@ -1,0 +1,14 @@
+-- The host outside nginx. It yields inside a cqueues controller and blocks outside one.
+local cqueues = require "cqueues"
+local socket = require "moonshard.standalone.socket"
+local tasks = require "moonshard.standalone.tasks"
+
+---@type moonshard.Host
+return {
+  connect = socket.connect,
+  now = cqueues.monotime,
+  sleep = function(seconds) tasks.await(cqueues.sleep, seconds) end,
+  spawn = tasks.spawn,
+  wait = tasks.wait,
+  semaphore = tasks.semaphore,
+}

@@ -1,0 +1,141 @@
+-- A stream socket for the standalone host.
+-- cqueues resolves, connects and schedules. Bytes move by plain system calls, because its buffered reads
+-- cost three calls each and its polling outside a controller costs a coroutine.
+local cqueues = require "cqueues"
+local cqueues_socket = require "cqueues.socket"
+local errno = require "cqueues.errno"
+local ffi = require "ffi"
+local tasks = require "moonshard.standalone.tasks"
+
+-- Private names cannot clash with an application's own declarations.
+ffi.cdef [[
+  int moonshard_poll(void *, unsigned long, int) __asm__("poll");
+  ssize_t moonshard_recv(int, void *, size_t, int) __asm__("recv");
+  ssize_t moonshard_send(int, const void *, size_t, int) __asm__("send");
+  int moonshard_setsockopt(int, int, int, const void *, unsigned) __asm__("setsockopt");
+]]
+local C = ffi.C
+
+local POLLIN, POLLOUT, MSG_NOSIGNAL, SOL_SOCKET, SO_KEEPALIVE = 1, 4, 0x4000, 1, 9
+local CHUNK_SIZE = 65536
+local LONGEST_POLL_MS = 2 ^ 31 - 1
+
+local chunk = ffi.new("char[?]", CHUNK_SIZE)
+local watched = ffi.new("struct { int fd; short events, revents; }") --[[@as any]]
+local bytes_type = ffi.typeof("const char *")
+
+---@class moonshard.standalone.Socket: moonshard.Socket
+---@field owner any the cqueues socket, which owns the descriptor
+---@field pollfd integer read by cqueues.poll; -1 once closed
+---@field events string read by cqueues.poll
+---@field early string[] what arrived while `send` was blocked
+local Socket = {}
+Socket.__index = Socket
+
+local function poll(fd, events, milliseconds)
+  watched.fd, watched.events = fd, events
+  return C.moonshard_poll(watched, 1, milliseconds)
+end
+
+local function is_transient(code)
+  return code == errno.EAGAIN or code == errno.EINTR
+end
+
+---May return early; false once the deadline has passed.
+local function wait(self, events, deadline)
+  local timeout = deadline and deadline - cqueues.monotime()
+  if timeout and timeout <= 0 then return false end
+  if tasks.alone() then
+    poll(self.pollfd, events, timeout and math.min(math.ceil(timeout * 1000), LONGEST_POLL_MS) or -1)
+  else
+    self.events = events == POLLIN and "r" or "rw"
+    tasks.await(cqueues.poll, self, timeout)
+  end
+  return true
+end
+
+---@return string? bytes
+---@return string? failure nil too when nothing has arrived
+local function read(self)
+  local size = tonumber(C.moonshard_recv(self.pollfd, chunk, CHUNK_SIZE, 0))
+  if size > 0 then return ffi.string(chunk, size) end
+  if size == 0 then return nil, "closed" end
+  local code = ffi.errno()
+  return nil, not is_transient(code) and errno.strerror(code) or nil
+end
+
+function Socket:send(bytes, deadline)
+  local sent = 0
+  while true do
+    local size = tonumber(C.moonshard_send(self.pollfd, ffi.cast(bytes_type, bytes) + sent, #bytes - sent, MSG_NOSIGNAL))
+    if size >= 0 then
+      sent = sent + size
+      if sent == #bytes then return true end
+    else
+      local code = ffi.errno()
+      if not is_transient(code) then return nil, errno.strerror(code) end
+    end
+    if not wait(self, POLLIN + POLLOUT, deadline) then return nil, "timeout" end
+    local arrived, failure = read(self)
+    if failure then return nil, failure end
+    self.early[#self.early + 1] = arrived
+  end
+end
+
+function Socket:receive(deadline)
+  if self.early[1] then
+    local bytes = table.concat(self.early)
+    self.early = {}
+    return bytes
+  end
+  if self.pollfd < 0 then return nil, "closed" end
+  while wait(self, POLLIN, deadline) do
+    local bytes, failure = read(self)
+    if bytes or failure then return bytes, failure end
+  end
+  return nil, "timeout"
+end
+
+function Socket:park()
+  return not self.early[1]
+end
+
+-- A server says nothing to an idle client but goodbye.
+function Socket:resume()
+  return poll(self.pollfd, POLLIN, 0) == 0
+end
+
+function Socket:close()
+  if self.pollfd < 0 then return end
+  self.pollfd = -1
+  self.owner:close()
+end
+
+local function return_error(_, _, code)
+  return code
+end
+
+local socket = {}
+
+---@param host string a name, an address, or the folder of a Unix socket
+---@param port integer
+---@param deadline number
+---@return moonshard.Socket? socket
+---@return string? failure
+function socket.connect(host, port, deadline)
+  local owner, code = cqueues_socket.connect(host:sub(1, 1) == "/"
+    and { path = ("%s/.s.PGSQL.%d"):format(host, port) } or { host = host, port = port, nodelay = true })
+  if not owner then return nil, errno.strerror(code) end
+  owner:onerror(return_error)
+  local connected
+  connected, code = tasks.await(owner.connect, owner, math.max(0, deadline - cqueues.monotime()))
+  if not connected then
+    owner:close()
+    return nil, code == errno.ETIMEDOUT and "timeout" or errno.strerror(code)
+  end
+  local fd = owner:pollfd()
+  C.moonshard_setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, ffi.new("int[1]", 1), ffi.sizeof("int"))
+  return setmetatable({ owner = owner, pollfd = fd, events = "r", early = {} }, Socket)
+end
+
+return socket

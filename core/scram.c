@@ -1,0 +1,83 @@
+/* The client's side of password authentication: SCRAM-SHA-256 (RFC 5802, 7677) and PostgreSQL's MD5. */
+#include "scram.h"
+
+#include <openssl/crypto.h>
+#include <openssl/evp.h>
+#include <openssl/hmac.h>
+#include <openssl/rand.h>
+#include <string.h>
+
+/* Deriving the key blocks the process, so the server cannot ask for any amount of it. */
+enum { MAX_ITERATIONS = 10000000 };
+enum { KEY_SIZE = 32, NONCE_BYTES = 18, MAX_SALT_TEXT = 1024, MD5_BYTES = 16, MD5_HEX = 32, MD5_SALT = 4 };
+
+bool ms_scram_nonce(char *out) {
+  uint8_t random[NONCE_BYTES];
+  return RAND_bytes(random, sizeof random) == 1 && EVP_EncodeBlock((uint8_t *)out, random, sizeof random) > 0;
+}
+
+static bool sign(const uint8_t *key, const char *text, uint8_t *out) {
+  return HMAC(EVP_sha256(), key, KEY_SIZE, (const uint8_t *)text, strlen(text), out, NULL) != NULL;
+}
+
+static bool derive_key(const char *password, const char *salt_text, int iterations, uint8_t *out) {
+  uint8_t salt[MAX_SALT_TEXT];
+  size_t length = strlen(salt_text);
+  if (length < 4 || length > MAX_SALT_TEXT) return false;
+  /* OpenSSL decodes the padding as zero bytes. */
+  int padding = (salt_text[length - 1] == '=') + (salt_text[length - 2] == '=');
+  int size = EVP_DecodeBlock(salt, (const uint8_t *)salt_text, (int)length) - padding;
+  return size > 0 &&
+         PKCS5_PBKDF2_HMAC(password, (int)strlen(password), salt, size, iterations, EVP_sha256(), KEY_SIZE, out) == 1;
+}
+
+bool ms_scram_prove(const char *password, const char *salt, double iterations, const char *transcript,
+                    ms_scram_keys *keys) {
+  if (!(iterations >= 1 && iterations <= MAX_ITERATIONS)) return false;
+  struct {
+    uint8_t salted[KEY_SIZE], client[KEY_SIZE], stored[KEY_SIZE], server[KEY_SIZE];
+    uint8_t proof[KEY_SIZE], signature[KEY_SIZE];
+  } secret;
+  bool ok = derive_key(password, salt, (int)iterations, secret.salted) &&
+            sign(secret.salted, "Client Key", secret.client) &&
+            EVP_Digest(secret.client, KEY_SIZE, secret.stored, NULL, EVP_sha256(), NULL) == 1 &&
+            sign(secret.stored, transcript, secret.proof) && sign(secret.salted, "Server Key", secret.server) &&
+            sign(secret.server, transcript, secret.signature);
+  if (ok) {
+    for (size_t i = 0; i < KEY_SIZE; i++) secret.proof[i] ^= secret.client[i];
+    EVP_EncodeBlock((uint8_t *)keys->client_proof, secret.proof, KEY_SIZE);
+    EVP_EncodeBlock((uint8_t *)keys->server_signature, secret.signature, KEY_SIZE);
+  }
+  OPENSSL_cleanse(&secret, sizeof secret);
+  return ok;
+}
+
+bool ms_scram_verify(const ms_scram_keys *keys, const char *signature, size_t size) {
+  return size == MS_SCRAM_DIGEST_SIZE - 1 && CRYPTO_memcmp(keys->server_signature, signature, size) == 0;
+}
+
+static bool md5_hex(const char *head, size_t head_size, const char *tail, size_t tail_size, char *out) {
+  static const char digits[] = "0123456789abcdef";
+  uint8_t digest[MD5_BYTES];
+  EVP_MD_CTX *context = EVP_MD_CTX_new();
+  bool ok = context && EVP_DigestInit_ex(context, EVP_md5(), NULL) == 1 &&
+            EVP_DigestUpdate(context, head, head_size) == 1 && EVP_DigestUpdate(context, tail, tail_size) == 1 &&
+            EVP_DigestFinal_ex(context, digest, NULL) == 1;
+  EVP_MD_CTX_free(context);
+  for (size_t i = 0; ok && i < MD5_BYTES; i++) {
+    out[2 * i] = digits[digest[i] >> 4];
+    out[2 * i + 1] = digits[digest[i] & 15];
+  }
+  return ok;
+}
+
+bool ms_scram_md5(const char *user, const char *password, const char *salt, char *out) {
+  static const char prefix[] = "md5";
+  char stored[MD5_HEX];
+  memcpy(out, prefix, sizeof prefix);
+  out[MS_SCRAM_MD5_SIZE - 1] = '\0';
+  bool ok = md5_hex(password, strlen(password), user, strlen(user), stored) &&
+            md5_hex(stored, sizeof stored, salt, MD5_SALT, out + strlen(prefix));
+  OPENSSL_cleanse(stored, sizeof stored);
+  return ok;
+}

@@ -1,0 +1,83 @@
+-- Sends each connection its queued pipeline, then reads them all to their end, whatever fails.
+local fanout = {}
+
+-- A pipeline above this size may block its sender until the server has worked through it.
+local UNBLOCKED_SIZE = 16 * 1024
+
+---One data source's share of a round trip.
+---@class moonshard.Leg
+---@field source string
+---@field connection moonshard.Connection
+---@field places integer[] where each queued request's reply goes; 0 drops it
+---@field failure? any
+---@field failed_at? integer the place of the request that failed
+
+local function note_failure(leg, failure)
+  if leg.failure == nil then leg.failure = failure end
+end
+
+local function send(leg)
+  leg.failure, leg.failed_at = nil, 0
+  local ok, failure = pcall(leg.connection.flush, leg.connection)
+  if not ok then note_failure(leg, failure) end
+end
+
+local function read_replies(leg, replies)
+  local connection, places = leg.connection, leg.places
+  for i = 1, #places do
+    local place = places[i]
+    leg.failed_at = place
+    local reply, failure = connection:read()
+    if not reply then
+      leg.failure = failure
+      break
+    end
+    if place > 0 then replies[place] = reply end
+  end
+  note_failure(leg, connection:finish())
+end
+
+local function receive(leg, replies)
+  if leg.failure ~= nil then return end
+  local ok, failure = pcall(read_replies, leg, replies)
+  if not ok then
+    leg.connection:close()
+    note_failure(leg, failure)
+  end
+end
+
+local function round_trip(leg, replies)
+  send(leg)
+  receive(leg, replies)
+end
+
+local function may_block(legs)
+  for i = 1, #legs - 1 do
+    if legs[i].connection:queued_size() > UNBLOCKED_SIZE then return true end
+  end
+  return false
+end
+
+---Afterwards every connection is closed or ready for more.
+---@param host moonshard.Host
+---@param legs moonshard.Leg[]
+---@param replies moonshard.Reply[] filled by place
+---@return any failure that of the first place that failed, or nil
+function fanout.exchange(host, legs, replies)
+  if may_block(legs) then
+    local tasks = {}
+    for i = 1, #legs do tasks[i] = host.spawn(round_trip, legs[i], replies) end
+    for i = 1, #legs do assert(host.wait(tasks[i])) end
+  else
+    for i = 1, #legs do send(legs[i]) end
+    for i = 1, #legs do receive(legs[i], replies) end
+  end
+  local first
+  for i = 1, #legs do
+    local leg = legs[i]
+    if leg.failure ~= nil and (not first or leg.failed_at < first.failed_at) then first = leg end
+  end
+  return first and first.failure
+end
+
+return fanout

@@ -1,0 +1,165 @@
+-- A session's way to the data sources: runs units on pooled connections, or on its transaction's.
+local cursor = require "moonshard.exec.cursor"
+local errors = require "moonshard.errors"
+local fanout = require "moonshard.exec.fanout"
+local transaction = require "moonshard.exec.transaction"
+
+local link = {}
+
+---@class moonshard.Request
+---@field source string
+---@field sql string
+---@field params? table
+---@field types? table<integer, integer>
+
+---@class moonshard.Link
+---@field pools moonshard.Pools
+---@field transaction? moonshard.Transaction
+local Link = {}
+Link.__index = Link
+
+---@param pools moonshard.Pools
+---@return moonshard.Link
+function link.new(pools)
+  return setmetatable({ pools = pools }, Link)
+end
+
+local function by_source(a, b)
+  return a.source < b.source
+end
+
+-- Everyone takes connections in one order, so two statements cannot each hold what the other waits for.
+local function group_by_source(units)
+  if #units == 1 then return { { source = units[1].source, connection = nil, places = { 1 }, failed_at = 0 } } end
+  local legs, leg_on = {}, {}
+  for place = 1, #units do
+    local source = units[place].source
+    local leg = leg_on[source]
+    if not leg then
+      leg = { source = source, connection = nil, places = {}, failed_at = 0 }
+      leg_on[source], legs[#legs + 1] = leg, leg
+    end
+    leg.places[#leg.places + 1] = place
+  end
+  table.sort(legs, by_source)
+  return legs
+end
+
+local function queue_run(connection, unit)
+  connection:queue(unit.sql, unit.params, unit.types)
+end
+
+local function queue_description(connection, unit)
+  connection:queue_description(unit.sql, unit.types)
+end
+
+-- Nothing is sent until every connection is there and every unit is encoded.
+local function prepare(self, legs, units, writes, queue)
+  for i = 1, #legs do
+    local leg = legs[i]
+    if self.transaction then
+      self.transaction:enlist(leg, writes)
+    else
+      leg.connection = self.pools:of(leg.source):acquire()
+    end
+    local places = leg.places
+    for j = 1, #places do
+      if places[j] > 0 then queue(leg.connection, units[places[j]]) end
+    end
+  end
+end
+
+local function release(self, legs)
+  for i = 1, #legs do
+    local connection = legs[i].connection
+    if connection then
+      connection:discard()
+      self.pools:of(legs[i].source):release(connection)
+    end
+  end
+end
+
+local function ended_transaction(legs)
+  for i = 1, #legs do
+    if legs[i].connection.status ~= "open" then
+      return errors.new(errors.sqlstate.wrong_state,
+        ('data source "%s": a statement ended the transaction that it ran in'):format(legs[i].source))
+    end
+  end
+end
+
+---@return moonshard.Reply[]
+local function exchange(self, units, writes, queue)
+  local current = self.transaction
+  if current then current:check_usable() end
+  local legs, replies = group_by_source(units), {}
+  local prepared, failure = pcall(prepare, self, legs, units, writes, queue)
+  if prepared then failure = fanout.exchange(self.pools.host, legs, replies) end
+  if current then
+    failure = failure or ended_transaction(legs)
+    if failure then current.failed = true end
+  else
+    release(self, legs)
+    if failure and prepared and writes then failure = transaction.in_doubt(failure) end
+  end
+  if failure then error(failure, 0) end
+  return replies
+end
+
+---Runs units concurrently across sources, and in order on each. Several that write are all or nothing.
+---A single unit outside `atomically` runs outside any transaction block.
+---@param units moonshard.Request[]
+---@param writes? boolean
+---@return moonshard.Cursor[] cursors one for each unit
+function Link:run(units, writes)
+  if writes and #units > 1 and not self.transaction then return self:atomically(self.run, self, units, true) end
+  local replies = exchange(self, units, writes or false, queue_run)
+  for i = 1, #units do cursor.buffered(replies[i]) end
+  return replies --[[@as moonshard.Cursor[] ]]
+end
+
+---@param source string
+---@param sql string
+---@param types? table<integer, integer>
+---@return moonshard.ResultColumn[] columns
+---@return integer[] param_types
+function Link:describe(source, sql, types)
+  local reply = exchange(self, { { source = source, sql = sql, types = types } }, false, queue_description)[1]
+  return reply.columns, reply.param_types
+end
+
+local function leave_nested(current, ok, ...)
+  if ok then return ... end
+  current.failed = true
+  error((...), 0)
+end
+
+local function leave_outermost(self, current, ok, ...)
+  self.transaction = nil
+  if not ok then
+    current:rollback()
+    error((...), 0)
+  end
+  current:commit()
+  return ...
+end
+
+---Calls `fn` with one transaction on each source that it uses: committed when it returns, rolled back
+---when it raises. A nested call joins the outer one, and its failure dooms that too.
+---@param fn function
+---@param ... any
+---@return any ... what `fn` returns
+function Link:atomically(fn, ...)
+  local current = self.transaction
+  if current then return leave_nested(current, pcall(fn, ...)) end
+  current = transaction.new(self.pools)
+  self.transaction = current
+  return leave_outermost(self, current, pcall(fn, ...))
+end
+
+---Rolls back a transaction that is still open.
+function Link:close()
+  if self.transaction then self.transaction:rollback() end
+end
+
+return link

@@ -1,0 +1,188 @@
+-- One PostgreSQL session on the extended protocol: queue statements, flush them, read their replies.
+local errors = require "moonshard.errors"
+local startup = require "moonshard.pg.startup"
+local value = require "moonshard.value"
+local wire = require "moonshard.ffi.wire"
+
+local connection = {}
+
+local NO_PARAMS, NO_COLUMNS = {}, {}
+local UNNAMED = ""
+local TRANSACTION_STATUS = { I = "idle", T = "open", E = "failed" }
+
+-- Keeps the parameters' texts alive while C copies them.
+local texts = {}
+-- A statement's replies describe the same columns every time, so they share one read-only list.
+local columns_described_by = setmetatable({}, { __mode = "v" })
+
+---@class moonshard.Batch
+---@field bytes string consecutive DataRow messages
+---@field count integer
+
+---@class moonshard.Reply
+---@field columns moonshard.ResultColumn[] shared: do not change
+---@field tag? string
+---@field count? integer
+---@field param_types? integer[] only for a description
+---@field [integer] moonshard.Batch
+
+---@class moonshard.Connection
+---@field channel moonshard.Channel
+---@field status "idle"|"open"|"failed"|"busy" of the transaction; busy until ReadyForQuery
+---@field cancel_key? string
+---@field opened_at number
+---@field parked_at number
+local Connection = {}
+Connection.__index = Connection
+
+---@param source moonshard.Source
+---@param host moonshard.Host
+---@return moonshard.Connection
+function connection.open(source, host)
+  local channel, cancel_key = startup.connect(source, host)
+  local now = host.now()
+  return setmetatable(
+    { channel = channel, status = "idle", cancel_key = cancel_key, opened_at = now, parked_at = now }, Connection)
+end
+
+local function check_param_count(count)
+  if count <= wire.MAX_PARAMS then return count end
+  errors.raise("limit_exceeded", "a statement has %d parameters; PostgreSQL takes at most 65535 (pass an array)", count)
+end
+
+local function queue_parse(output, sql, types)
+  wire.parse(output, UNNAMED, sql, types, types and check_param_count(table.maxn(types)) or 0)
+end
+
+---Adds a statement to the pipeline. If this raises, call `discard`.
+---@param sql string
+---@param params? table values, with their count in `n` if any is nil
+---@param types? table<integer, integer>
+function Connection:queue(sql, params, types)
+  local output = self.channel.output
+  params = params or NO_PARAMS
+  local count = check_param_count(params.n or #params)
+  queue_parse(output, sql, types)
+  for i = 1, count do texts[i] = value.text(params[i]) end
+  wire.bind(output, UNNAMED, UNNAMED, texts, count)
+  for i = 1, count do texts[i] = nil end
+  wire.describe(output, "P", UNNAMED)
+  wire.execute(output, UNNAMED, 0)
+end
+
+---Adds a request for a statement's columns and parameter types, without running it.
+---@param sql string
+---@param types? table<integer, integer>
+function Connection:queue_description(sql, types)
+  queue_parse(self.channel.output, sql, types)
+  wire.describe(self.channel.output, "S", UNNAMED)
+end
+
+---@return integer bytes
+function Connection:queued_size()
+  return #self.channel.output
+end
+
+---Forgets what is queued and not yet sent.
+function Connection:discard()
+  self.channel.output:reset()
+end
+
+---Sends the pipeline, in one write if it fits. The server skips whatever follows a statement that fails.
+function Connection:flush()
+  self.status = "busy"
+  self.channel.output:put(wire.SYNC)
+  self.channel:flush()
+end
+
+local function note_ready(self, type, body)
+  local status = type == "Z" and TRANSACTION_STATUS[body]
+  if not status then self.channel:unexpected(type) end
+  self.status = status
+end
+
+local function read_columns(channel, body)
+  local columns = columns_described_by[body]
+  if not columns then
+    columns = wire.columns(body) or channel:unexpected("T")
+    columns_described_by[body] = columns
+  end
+  return columns
+end
+
+---Reads the reply to the next queued request. A failure ends the pipeline; `finish` is still due.
+---Raises only if the connection is lost.
+---@return moonshard.Reply? reply
+---@return moonshard.Error? failure
+function Connection:read()
+  local channel = self.channel
+  local reply, width, param_types = nil, -1, nil
+  while true do
+    local type, body, rows = channel:receive(width)
+    if type == "D" and reply then
+      reply[#reply + 1] = { bytes = body, count = rows }
+    elseif (type == "T" or type == "n") and not reply then
+      local columns = NO_COLUMNS
+      if type == "T" then
+        columns = read_columns(channel, body)
+        width = #columns
+      end
+      if param_types then return { columns = columns, param_types = param_types } end
+      reply = { columns = columns, tag = "", count = nil }
+    elseif type == "C" and reply and body:byte(-1) == 0 then
+      reply.tag = body:sub(1, -2)
+      reply.count = wire.tag_count(reply.tag)
+      return reply
+    elseif type == "I" and reply then
+      return reply
+    elseif type == "E" then
+      return nil, channel:server_error(body)
+    elseif type == "t" and not reply then
+      param_types = wire.param_types(body) or channel:unexpected(type)
+    elseif type == "G" or type == "H" or type == "W" then
+      channel:fail("refused", "COPY to or from the client is not supported")
+    elseif reply or (type ~= "1" and type ~= "2") then
+      channel:unexpected(type)
+    end
+  end
+end
+
+---Reads the end of the pipeline. Outside a transaction block the commit happens here, and may fail.
+---@return moonshard.Error? failure
+function Connection:finish()
+  local channel, failure = self.channel, nil
+  local type, body = channel:receive(-1)
+  if type == "E" then
+    failure = channel:server_error(body)
+    type, body = channel:receive(-1)
+  end
+  note_ready(self, type, body)
+  return failure
+end
+
+---@return boolean
+function Connection:is_closed()
+  return self.channel.closed
+end
+
+---Readies the connection for a pool. False unless the next user would find it as if new.
+---@return boolean
+function Connection:park()
+  local channel = self.channel
+  return self.status == "idle" and not channel.closed and #channel.input == 0 and #channel.output == 0
+    and channel.socket:park()
+end
+
+---@return boolean alive
+function Connection:resume()
+  return self.channel.socket:resume()
+end
+
+function Connection:close()
+  local channel = self.channel
+  -- Saying goodbye keeps the server's log quiet. The deadline has passed, so this never waits.
+  if not channel.closed and self.status ~= "busy" then channel.socket:send(wire.TERMINATE, 0) end
+  channel:close()
+end
+
+return connection

@@ -1,0 +1,79 @@
+-- The connections to one data source: at most `size`, with a queue of those who wait for one.
+local connections = require "moonshard.pg.connection"
+local errors = require "moonshard.errors"
+
+local pool = {}
+
+---@class moonshard.Pool
+---@field source moonshard.Source
+---@field host moonshard.Host
+---@field slots moonshard.Semaphore one for each connection that may be in use
+---@field idle moonshard.Connection[] the most recently used last
+---@field closed boolean
+local Pool = {}
+Pool.__index = Pool
+
+---@param source moonshard.Source
+---@param host moonshard.Host
+---@return moonshard.Pool
+function pool.new(source, host)
+  local slots = host.semaphore(source.pool.size)
+  return setmetatable({ source = source, host = host, slots = slots, idle = {}, closed = false }, Pool)
+end
+
+-- A limit of 0 is none.
+local function has_expired(limits, connection, now)
+  return limits.idle_timeout > 0 and now - connection.parked_at >= limits.idle_timeout
+    or limits.lifetime > 0 and now - connection.opened_at >= limits.lifetime
+end
+
+local function close_parked(connection)
+  connection:resume()
+  connection:close()
+end
+
+local function reuse_or_open(self)
+  if self.closed then errors.raise("wrong_state", 'data source "%s": the engine is closed', self.source.name) end
+  local idle, limits, now = self.idle, self.source.pool, self.host.now()
+  -- Only the top of the stack is reused, so the bottom must be expired from here.
+  while idle[1] and has_expired(limits, idle[1], now) do close_parked(table.remove(idle, 1)) end
+  while idle[1] do
+    local connection = table.remove(idle)
+    if connection:resume() and not has_expired(limits, connection, now) then return connection end
+    connection:close()
+  end
+  return connections.open(self.source, self.host)
+end
+
+---Waits for up to `connect_timeout`. Every connection taken must be released.
+---@return moonshard.Connection
+function Pool:acquire()
+  local limits = self.source.pool
+  if not self.slots:wait(limits.connect_timeout) then
+    errors.raise("pool_exhausted", 'data source "%s": all %d connections are in use', self.source.name, limits.size)
+  end
+  local ok, outcome = pcall(reuse_or_open, self)
+  if ok then return outcome end
+  self.slots:post()
+  error(outcome, 0)
+end
+
+---Keeps the connection if it is idle, and closes it otherwise.
+---@param connection moonshard.Connection
+function Pool:release(connection)
+  if not self.closed and connection:park() then
+    connection.parked_at = self.host.now()
+    self.idle[#self.idle + 1] = connection
+  else
+    connection:close()
+  end
+  self.slots:post()
+end
+
+---Closes the idle connections now, and the others when they are released.
+function Pool:close()
+  self.closed = true
+  while self.idle[1] do close_parked(table.remove(self.idle)) end
+end
+
+return pool

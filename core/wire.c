@@ -21,7 +21,9 @@ static size_t end_message(const ms_writer *writer, int type) {
   return writer->size;
 }
 
-static void write_name(ms_writer *writer, const char *name) { ms_write_bytes(writer, name, strlen(name) + 1); }
+static void write_name(ms_writer *writer, const char *name) {
+  ms_write_bytes(writer, name, strlen(name) + 1);
+}
 
 size_t ms_wire_frame(uint8_t *out, size_t capacity, int type, const char *body, size_t size) {
   ms_writer writer = begin_message(out, capacity, type);

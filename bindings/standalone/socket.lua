@@ -67,7 +67,8 @@ end
 function Socket:send(bytes, deadline)
   local sent = 0
   while true do
-    local size = tonumber(C.moonshard_send(self.pollfd, ffi.cast(bytes_type, bytes) + sent, #bytes - sent, MSG_NOSIGNAL))
+    local rest = ffi.cast(bytes_type, bytes) + sent
+    local size = tonumber(C.moonshard_send(self.pollfd, rest, #bytes - sent, MSG_NOSIGNAL))
     if size >= 0 then
       sent = sent + size
       if sent == #bytes then return true end

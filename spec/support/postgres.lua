@@ -1,11 +1,14 @@
 -- One real PostgreSQL server for a whole test run.
+local errors = require "moonshard.errors"
+local host = require "moonshard.standalone.host"
+local links = require "moonshard.exec.link"
+local pools = require "moonshard.exec.pools"
+local result = require "moonshard.exec.result"
 local sandbox = require "moonshard.sandbox.postgres"
 
 local postgres = {}
 
--- busted reloads modules for each spec file; the registry outlives that.
-local registry = debug.getregistry()
-local SHARED = "moonshard.spec.postgres"
+local shared
 
 local helpers = {}
 
@@ -31,29 +34,38 @@ end
 
 -- Runs one statement on a connection of its own and returns the raw result. Raises on failure.
 function helpers.query(server, database, sql, params)
-  local source = server:source(database, database)
-  local rules = { sources = { source }, source_named = { [database] = source } }
-  local pools = require("moonshard.exec.pools").new(rules, require "moonshard.standalone.host")
-  local link = require("moonshard.exec.link").new(pools)
-  local ok, cursors = pcall(link.run, link, { { source = database, sql = sql, params = params } }, false)
-  pools:close()
+  return result.raw(postgres.run(server:source(database, database), sql, params))
+end
+
+-- The same for any source, returning the cursor.
+function postgres.run(source, sql, params)
+  local all = pools.new({ sources = { source } }, host)
+  local link = links.new(all)
+  local ok, cursors = pcall(link.run, link, { { source = source.name, sql = sql, params = params } }, false)
+  all:close()
   if not ok then error(cursors, 0) end
-  return require("moonshard.exec.result").raw(cursors[1])
+  return cursors[1]
 end
 
 -- The server stops when this process ends.
 function postgres.shared()
-  local server = registry[SHARED]
-  if not server then
-    server = sandbox.start {
+  if not shared then
+    shared = sandbox.start {
       icu_locale = "en-US",
       settings = { max_prepared_transactions = 200, max_connections = 300 },
     }
-    server.databases = 0
-    registry[SHARED] = server
+    shared.databases = 0
+    for name, helper in pairs(helpers) do shared[name] = helper end
   end
-  for name, helper in pairs(helpers) do server[name] = helper end
-  return server
+  return shared
+end
+
+-- Calls a function that must raise one of the engine's errors, and returns that error.
+function postgres.failure_of(fn, ...)
+  local ok, failure = pcall(fn, ...)
+  assert(not ok, "the call succeeded")
+  assert(errors.is(failure), failure)
+  return failure
 end
 
 return postgres

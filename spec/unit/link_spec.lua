@@ -1,6 +1,5 @@
 local cqueues = require "cqueues"
 local cursor = require "moonshard.exec.cursor"
-local errors = require "moonshard.errors"
 local host = require "moonshard.standalone.host"
 local links = require "moonshard.exec.link"
 local null = require "moonshard.null"
@@ -8,12 +7,7 @@ local pools = require "moonshard.exec.pools"
 local postgres = require "spec.support.postgres"
 local result = require "moonshard.exec.result"
 
-local function failure_of(fn, ...)
-  local ok, failure = pcall(fn, ...)
-  assert.is_false(ok)
-  assert(errors.is(failure), failure)
-  return failure
-end
+local failure_of = postgres.failure_of
 
 local function in_controller(fn)
   return function()
@@ -268,13 +262,19 @@ describe("a link", function()
         end
       end))
 
+      it("polls a new socket that reuses a closed one's descriptor", wrap(function()
+        open { lifetime = 1e-9 }
+        for i = 1, 5 do assert.equal(tostring(i), scalar("a", "SELECT $1::int", i)) end
+      end))
+
       it("gives up waiting for a full pool", wrap(function()
         link:atomically(function()
           backend("b")
           all:of("b").source.pool.connect_timeout = 0.01
           local other = links.new(all)
           local failure = failure_of(other.run, other, { unit("a", "SELECT 1"), unit("b", "SELECT 1") })
-          assert.same({ "53300", 'data source "b": all 1 connections are in use' }, { failure.sqlstate, failure.message })
+          assert.equal("53300", failure.sqlstate)
+          assert.equal('data source "b": all 1 connections are in use', failure.message)
         end)
         assert.same({ "0", "0" }, counts())
       end))

@@ -136,7 +136,7 @@ function socket.connect(host, port, deadline)
   end
   local fd = owner:pollfd()
   C.moonshard_setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, ffi.new("int[1]", 1), ffi.sizeof("int"))
-  return setmetatable({ owner = owner, pollfd = fd, events = "r", early = {} }, Socket)
+  return setmetatable({ owner = owner, pollfd = fd, events = "r", early = {} }, Socket), nil
 end
 
 return socket

@@ -96,7 +96,9 @@ end
 local function start_watcher(server)
   local script = ("read -r line; (%s); rm -rf %s"):format(
     server_command(server, "pg_ctl", "-m immediate -w stop"), quote(server.directory))
-  return assert(io.popen("exec setsid -w sh -c " .. quote(script) .. " >/dev/null 2>&1", "we" --[[@as "w"]]))
+  ---@type any
+  local write_close_on_exec = "we"
+  return assert(io.popen("exec setsid -w sh -c " .. quote(script) .. " >/dev/null 2>&1", write_close_on_exec))
 end
 
 local function listen(server)

@@ -1,0 +1,70 @@
+-- What a table's rule says about where a row lies, in the terms that the planner compares.
+local placement = {}
+
+---Columns that decide a place. Rows with equal values in columns of equal signature lie together.
+---@class moonshard.PlaceKey
+---@field signature any
+---@field columns string[]
+---@field by_value boolean integers of different widths agree
+
+---@class moonshard.Placement
+---@field columns string[] every column that routing reads
+---@field fine boolean some data source has several of its nodes
+---@field sources string the data sources, as one comparable value
+---@field node_key? moonshard.PlaceKey nil when no columns decide the node
+---@field source_key? moonshard.PlaceKey nil when no columns decide the data source
+
+local function columns_of(strategies)
+  local columns, listed, by_value = {}, {}, true
+  for _, strategy in ipairs(strategies) do
+    by_value = by_value and strategy.by_value == true
+    for _, name in ipairs(strategy.columns) do
+      if not listed[name] then columns[#columns + 1], listed[name] = name, true end
+    end
+  end
+  return columns, by_value
+end
+
+local function key_of(signature, strategies)
+  local columns = {}
+  for _, strategy in ipairs(strategies) do
+    if not strategy.columns[1] then return nil end
+    table.move(strategy.columns, 1, #strategy.columns, #columns + 1, columns)
+  end
+  return { signature = signature, columns = columns, by_value = select(2, columns_of(strategies)) }
+end
+
+local function names_decide_source(logical)
+  for _, node in ipairs(logical.nodes) do
+    if logical.nodes_named[node.table][2] then return false end
+  end
+  return true
+end
+
+local function describe(logical)
+  local strategies = {}
+  strategies[#strategies + 1] = logical.database
+  strategies[#strategies + 1] = logical.table
+  local sources = table.move(logical.sources, 1, #logical.sources, 1, {})
+  table.sort(sources)
+  local found = { columns = columns_of(strategies), fine = #logical.nodes > #sources }
+  found.sources = table.concat(sources, "\0")
+  if logical.database then
+    found.source_key = key_of(logical.database.signature, { logical.database })
+  elseif logical.table and names_decide_source(logical) then
+    found.source_key = key_of(logical.binding, { logical.table })
+  end
+  if found.fine and logical.table and (logical.database or found.source_key) then
+    found.node_key = key_of(logical.binding, strategies)
+  end
+  return found
+end
+
+---@param logical moonshard.Table
+---@return moonshard.Placement
+function placement.of(logical)
+  logical.placement = logical.placement or describe(logical)
+  return logical.placement
+end
+
+return placement

@@ -1,0 +1,38 @@
+-- A cache bounded in bytes. It keeps two generations, so a hit costs one lookup and what is in use survives.
+
+---@class moonshard.Cache
+---@field private young table<string, table>
+---@field private old table<string, table>
+---@field private bytes integer of the young generation
+---@field private limit integer
+local Cache = {}
+Cache.__index = Cache
+
+---@param max_bytes integer
+---@return moonshard.Cache
+function Cache.new(max_bytes)
+  return setmetatable({ young = {}, old = {}, bytes = 0, limit = max_bytes / 2 }, Cache)
+end
+
+---@param key string
+---@param entry { bytes: integer } its own weight, without the key
+function Cache:put(key, entry)
+  local bytes = entry.bytes + #key
+  if bytes > self.limit / 2 then return end
+  if self.bytes + bytes > self.limit then
+    self.young, self.old, self.bytes = {}, self.young, 0
+  end
+  self.young[key], self.bytes = entry, self.bytes + bytes
+end
+
+---@param key string
+---@return table?
+function Cache:get(key)
+  local entry = self.young[key]
+  if entry then return entry end
+  entry = self.old[key]
+  if entry then self:put(key, entry) end
+  return entry
+end
+
+return Cache

@@ -1,0 +1,76 @@
+-- Tells which columns are the same column, seen through joins and subqueries, and which can be keys.
+local canonical = require "moonshard.key.canonical"
+local traits = require "moonshard.sql.traits"
+
+local columns = {}
+
+local function has_window(query)
+  local found = false
+  traits.each_own(query.node, function(node)
+    found = found or node.over ~= nil
+  end)
+  return found
+end
+
+---Whether a filter on a query's plain outputs can be applied to its input instead.
+---@param query moonshard.Query?
+---@return boolean
+function columns.is_transparent(query)
+  if not query or query.kind ~= "select" then return false end
+  if query.transparent == nil then
+    local shared = query.cte and (query.cte.recursive or #query.cte.readers ~= 1)
+    local picks = traits.is_limited(query) or traits.has_distinct_on(query)
+    query.transparent = not (shared or picks or traits.has_grouping_sets(query) or has_window(query))
+  end
+  return query.transparent
+end
+
+---@param column moonshard.Column
+---@return string? family of a table column whose `=` is equality of canonical keys; "any" with no catalog
+function columns.family(column)
+  local definition = column.definition
+  if not definition then return column.stored and "any" end
+  return definition.deterministic ~= false and canonical.family(definition.type) or nil
+end
+
+---@param a moonshard.Column
+---@param b moonshard.Column
+---@return boolean
+function columns.are_comparable(a, b)
+  local first, second = columns.family(a), columns.family(b)
+  return first ~= nil and second ~= nil and (first == second or first == "any" or second == "any")
+end
+
+local function passes_on(column)
+  local item, from = column.item, column.from
+  if not from or column.sides and not columns.are_comparable(columns.base(column.sides[1]), columns.base(column.sides[2])) then
+    return nil
+  end
+  if not item or not item.body then return from end
+  local inner = from.from
+  return columns.is_transparent(item.body) and inner and inner.item.query == item.body and inner or nil
+end
+
+---@param column moonshard.Column
+---@return moonshard.Column base the innermost column that a filter on this one also filters
+function columns.base(column)
+  local inner = passes_on(column)
+  return inner and columns.base(inner) or column
+end
+
+---@param node moonshard.Node?
+---@return moonshard.Column?
+function columns.of(node)
+  return node and node.tag == "ColumnRef" and node.column and columns.base(node.column) or nil
+end
+
+---@param item moonshard.Item a table
+---@param name string
+---@return moonshard.Column?
+function columns.stored(item, name)
+  for _, column in ipairs(item.columns) do
+    if column.stored == name then return column end
+  end
+end
+
+return columns

@@ -1,0 +1,178 @@
+-- The rewrite context: decorators choose generators, and generators attach tokens to spans of the text.
+local errors = require "moonshard.errors"
+local registry = require "moonshard.registry"
+
+---What a token writes: SQL text, a span of the original (with its own tokens), or a hole.
+---@alias moonshard.Piece string|moonshard.Span|moonshard.Hole
+
+---@class moonshard.Token
+---@field action "replace"|"prepend"|"append"
+---@field first integer
+---@field last integer
+---@field pieces moonshard.Piece[]
+---@field generator? string
+
+---@class moonshard.Context
+---@field statement moonshard.View
+---@field rules moonshard.Rules
+---@field catalog moonshard.Catalog
+---@field facts table what decorators have found, for generators and the router
+---@field tokens moonshard.Token[]
+---@field private edits table<integer, moonshard.ListEdit>
+---@field private author string the plugin that is running
+local Context = {}
+Context.__index = Context
+
+---@param statement moonshard.View
+---@param rules moonshard.Rules
+---@param catalog moonshard.Catalog
+---@return moonshard.Context
+function Context.new(statement, rules, catalog)
+  local context = { statement = statement, rules = rules, catalog = catalog, facts = {}, tokens = {}, edits = {} }
+  return setmetatable(context, Context)
+end
+
+---Runs a function of a plugin, which is named in the tokens that it adds and if it fails.
+---@param plugin table
+---@param method fun(context: moonshard.Context, ...)
+---@param ... any
+function Context:run(plugin, method, ...)
+  local outer = self.author
+  self.author = plugin.name
+  local ok, failure = pcall(method, self, ...)
+  self.author = outer
+  if ok then return end
+  if errors.is(failure) or tostring(failure):find("stack overflow", 1, true) then error(failure, 0) end
+  errors.raise("plugin_failed", "%s %s failed: %s", (plugin.kind:gsub("_", " ")), plugin.name, tostring(failure))
+end
+
+---Runs a registered token generator or parameter rewriter on this statement.
+---@param name string
+---@param ... any passed on to its `generate`
+function Context:use(name, ...)
+  local plugin = registry.find("token_generator", name) or registry.find("parameter_rewriter", name)
+  if not plugin then error(("no token generator or parameter rewriter is named %s"):format(name), 2) end
+  self:run(plugin, plugin.generate, ...)
+end
+
+---@private
+function Context:add(action, where, pieces)
+  local span = where.first and where or self.statement:span(where)
+  table.insert(self.tokens, { action = action, first = span.first, last = span.last, pieces = pieces, generator = self.author })
+end
+
+---Writes the pieces in place of a span or an expression. Strings are SQL, written as they are.
+---@param where moonshard.Span|moonshard.Node
+---@param ... moonshard.Piece
+function Context:replace(where, ...)
+  self:add("replace", where, { ... })
+end
+
+---@param where moonshard.Span|moonshard.Node
+---@param ... moonshard.Piece
+function Context:prepend(where, ...)
+  self:add("prepend", where, { ... })
+end
+
+---@param where moonshard.Span|moonshard.Node
+---@param ... moonshard.Piece
+function Context:append(where, ...)
+  self:add("append", where, { ... })
+end
+
+---A place in a template that is filled on every call.
+---@class moonshard.Hole
+---@field as "parameter"|"literal"|"name"|"table"|"list"
+---@field fill? fun(call: moonshard.Call, place: moonshard.Place): any
+---@field before? string SQL written before the value
+---@field after? string SQL written after the value
+---@field otherwise? moonshard.Piece[] written in place of all that when `fill` returns nil
+---@field author? string
+---@field [string] any
+
+local FORMS = { parameter = true, literal = true, name = true }
+
+---Makes a hole. What `fill` returns is bound as a parameter, or quoted as a literal or a name.
+---@param fill fun(call: moonshard.Call, place: moonshard.Place): any
+---@param options? { as?: "parameter"|"literal"|"name", before?: string, after?: string, otherwise?: moonshard.Piece[] }
+---@return moonshard.Hole
+function Context:hole(fill, options)
+  options = options or {}
+  local hole = { as = options.as or "parameter", fill = fill, author = self.author }
+  if not FORMS[hole.as] then error("a hole is written as a parameter, a literal or a name", 2) end
+  hole.before, hole.after, hole.otherwise = options.before, options.after, options.otherwise
+  return hole
+end
+
+---Makes a hole for the physical name of one of the statement's tables.
+---@param item moonshard.Item
+---@return moonshard.Hole
+function Context.physical_name(_, item)
+  return { as = "table", index = item.index }
+end
+
+---Changes to an IN, ARRAY or VALUES list, whose length may differ from call to call. Items count from 0.
+---@class moonshard.ListEdit: moonshard.Hole
+---@field list moonshard.List
+---@field keep? fun(call: moonshard.Call, place: moonshard.Place): integer[]? the items to write; nil for all
+---@field cells table<integer, fun(call: moonshard.Call, item: integer): any> by column; nil leaves a cell as typed
+---@field extra (fun(call: moonshard.Call, item: integer): any)[] cells added to each row
+
+---Gives the one record of changes that all generators share for a list.
+---@param list moonshard.List
+---@return moonshard.ListEdit
+function Context:edit(list)
+  local edit = self.edits[list.span.first]
+  if not edit then
+    edit = { as = "list", list = list, cells = {}, extra = {}, otherwise = { list.span }, author = self.author }
+    self.edits[list.span.first] = edit
+    self:replace(list.span, edit)
+  end
+  return edit
+end
+
+local function keeps(pieces, inner)
+  for _, piece in ipairs(pieces or {}) do
+    if type(piece) == "table" then
+      if piece.first and piece.first <= inner.first and inner.last <= piece.last then return true end
+      if keeps(piece.otherwise, inner) then return true end
+    end
+  end
+  return false
+end
+
+local function outer_first(a, b)
+  if a.first ~= b.first then return a.first < b.first end
+  if a.last ~= b.last then return a.last > b.last end
+  if (a.action == "replace") ~= (b.action == "replace") then return b.action == "replace" end
+  return a.order < b.order
+end
+
+---Sorts tokens so that one that holds another comes before it.
+---@param tokens moonshard.Token[]
+function Context.sort(tokens)
+  for i, token in ipairs(tokens) do
+    token.order = i
+  end
+  table.sort(tokens, outer_first)
+end
+
+---Fails if one token would swallow another's work.
+function Context:check_overlaps()
+  Context.sort(self.tokens)
+  local open = {}
+  for _, token in ipairs(self.tokens) do
+    while open[1] and open[#open].last < token.first do
+      open[#open] = nil
+    end
+    local outer = open[#open]
+    if outer and not keeps(outer.pieces, token) then
+      local view = self.statement
+      local near = view.text:sub(view:start_of(token.first) + 1, view.tokens.stop[token.first])
+      errors.raise("plugin_failed", "the tokens of %s and %s overlap at %q", outer.generator, token.generator, near)
+    end
+    if token.action == "replace" then open[#open + 1] = token end
+  end
+end
+
+return Context

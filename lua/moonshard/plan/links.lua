@@ -1,0 +1,52 @@
+-- Proves that the rows of two tables that meet in a query lie in the same place.
+local columns = require "moonshard.plan.columns"
+local facts = require "moonshard.plan.facts"
+local placement = require "moonshard.placement"
+
+local links = {}
+
+local function are_hashed_alike(a, b, by_value)
+  if not a.definition or not b.definition or a.definition.type == b.definition.type then return true end
+  return columns.family(a) == "text" or (by_value and columns.family(a) == "integer")
+end
+
+local function keys_equal(known, a, b, which)
+  local first, second = placement.of(a.table)[which], placement.of(b.table)[which]
+  if not first or not second or first.signature ~= second.signature or #first.columns ~= #second.columns then
+    return false
+  end
+  for i, name in ipairs(first.columns) do
+    local left, right = columns.stored(a, name), columns.stored(b, second.columns[i])
+    if not facts.equate(known, left, right) or not are_hashed_alike(left, right, first.by_value) then return false end
+  end
+  return true
+end
+
+---@param known moonshard.Facts
+---@param a moonshard.Item
+---@param b moonshard.Item
+---@return boolean linked matching rows lie in nodes of the same index
+function links.same_node(known, a, b)
+  return keys_equal(known, a, b, "node_key")
+end
+
+---@param known moonshard.Facts
+---@param a moonshard.Item
+---@param b moonshard.Item
+---@return boolean linked matching rows lie on the same data source
+function links.same_source(known, a, b)
+  if placement.of(a.table).sources ~= placement.of(b.table).sources then return false end
+  return #a.table.sources == 1 or keys_equal(known, a, b, "source_key")
+end
+
+---Whether a unit that holds a row of `anchor` holds all the rows of `item` that the facts allow beside it.
+---@param known moonshard.Facts
+---@param item moonshard.Item
+---@param anchor moonshard.Item
+---@return boolean
+function links.follows(known, item, anchor)
+  if placement.of(item.table).fine then return links.same_node(known, item, anchor) end
+  return links.same_source(known, item, anchor)
+end
+
+return links

@@ -1,0 +1,42 @@
+-- Describes one piece of SQL that runs once for each node of a driving table.
+local placement = require "moonshard.placement"
+
+local scatter = {}
+
+---@class moonshard.Scatter
+---@field template moonshard.Template
+---@field tables moonshard.Conditions[] every table in the template
+---@field driver moonshard.Conditions the table whose nodes are the units
+---@field deciding moonshard.Conditions[] tables without whose rows a unit yields nothing
+
+local function driver_of(spread)
+  local fallback
+  for _, member in ipairs(spread.members) do
+    if placement.of(member.table).fine == spread.fine then
+      if spread.solid[member] then return member end
+      fallback = fallback or member
+    end
+  end
+  return fallback
+end
+
+---@param context moonshard.Context
+---@param template moonshard.Template
+---@param tables moonshard.Item[]
+---@param spread moonshard.Spread
+---@return moonshard.Scatter
+function scatter.new(context, template, tables, spread)
+  local conditions = context.facts.conditions
+  local plan = { template = template, tables = {}, deciding = {} }
+  for i, item in ipairs(tables) do
+    plan.tables[i] = conditions[item.index]
+  end
+  for _, member in ipairs(spread.members) do
+    if spread.solid[member] then table.insert(plan.deciding, conditions[member.index]) end
+  end
+  local driver = driver_of(spread)
+  plan.driver = driver and conditions[driver.index]
+  return plan
+end
+
+return scatter

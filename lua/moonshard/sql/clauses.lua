@@ -1,0 +1,141 @@
+-- Finds the clauses of a SELECT among its tokens. The parser records no place for their keywords.
+local clauses = {}
+
+local CLAUSE_OF = {
+  select = "select",
+  values = "values",
+  table = "table",
+  into = "into",
+  from = "from",
+  where = "where",
+  group = "group",
+  having = "having",
+  window = "window",
+  order = "order",
+  limit = "limit",
+  fetch = "limit",
+  offset = "offset",
+  ["for"] = "lock",
+}
+local TRAILING = { order = true, limit = true, offset = true, lock = true }
+local BINDS_LOOSELY = { union = true, except = true, intersect = false }
+
+-- The word at `i`, unless it serves as a name or as part of an expression there.
+local function keyword(view, i)
+  local word, before = view:word(i), view:word(i - 1)
+  if view.tokens.kind[i - 1] == "." or (before == "as" and view.tokens.kind[i - 2] ~= ".") then return nil end
+  if word == "group" and view:word(i + 1) ~= "by" or word == "for" and view.tokens.kind[i + 1] == "(" then
+    return nil
+  end
+  if word == "from" and before == "distinct" and (view:word(i - 2) == "is" or view:word(i - 2) == "not") then
+    return nil
+  end
+  return word
+end
+
+---Calls `visit` for each keyword of the span that stands outside brackets, until it returns true.
+---@param view moonshard.View
+---@param span moonshard.Span
+---@param visit fun(word: string, token: integer): boolean?
+function clauses.each_keyword(view, span, visit)
+  local i = span.first
+  while i <= span.last do
+    local word = keyword(view, i)
+    if word and visit(word, i) then return end
+    i = math.max(i, view.partner[i] or i) + 1
+  end
+end
+
+---@param view moonshard.View
+---@param cte moonshard.Node
+---@return moonshard.Span span the body, without its parentheses
+function clauses.cte_body(view, cte)
+  local i = view.token_at[cte.location] + 1
+  if view.tokens.kind[i] == "(" then i = view.partner[i] end
+  while view.tokens.kind[i] ~= "(" do
+    i = i + 1
+  end
+  return { first = i + 1, last = view.partner[i] - 1 }
+end
+
+local STARTS_BODY = { select = true, values = true, table = true }
+
+local function past_with(view, node, first)
+  if view:word(first) ~= "with" then return first end
+  local ctes = node.withClause.ctes
+  local i = clauses.cte_body(view, ctes[#ctes]).last + 2
+  while view.tokens.kind[i] ~= "(" and not STARTS_BODY[view:word(i)] do
+    i = i + 1
+  end
+  return i
+end
+
+local function cut(view, span, found)
+  local open
+  clauses.each_keyword(view, span, function(word, i)
+    local name = CLAUSE_OF[word]
+    if not name or found[name] or (STARTS_BODY[name] and i ~= span.first) then return end
+    if open then open.last = i - 1 end
+    open = { first = i, last = span.last }
+    found[name] = open
+  end)
+end
+
+local function last_operator(view, span)
+  local loose, tight
+  clauses.each_keyword(view, span, function(word, i)
+    if BINDS_LOOSELY[word] then
+      loose = i
+    elseif BINDS_LOOSELY[word] == false then
+      tight = i
+    end
+  end)
+  return loose or tight
+end
+
+---@class moonshard.Clauses
+---@field scattered? boolean some clauses stand outside the parentheses around the others
+---@field [string] moonshard.Span each clause with its keyword; `left` and `right` for a set operation
+
+---@param view moonshard.View
+---@param node moonshard.Node a SelectStmt
+---@param span moonshard.Span all its text
+---@return moonshard.Clauses
+function clauses.locate(view, node, span)
+  local found = {}
+  while true do
+    local body = { first = past_with(view, node, span.first), last = span.last }
+    local operator = node.larg and last_operator(view, body)
+    if operator then
+      local quantifier = view:word(operator + 1)
+      local right = { first = operator + ((quantifier == "all" or quantifier == "distinct") and 2 or 1) }
+      right.last = body.last
+      clauses.each_keyword(view, right, function(word, i)
+        if TRAILING[CLAUSE_OF[word]] then right.last = i - 1 end
+        return right.last < i
+      end)
+      found.left, found.right = { first = body.first, last = operator - 1 }, right
+      return found
+    end
+    if view.tokens.kind[body.first] ~= "(" then
+      cut(view, body, found)
+      return found
+    end
+    local close = view.partner[body.first]
+    found.scattered = found.scattered or close ~= body.last or body.first ~= span.first
+    span = { first = body.first + 1, last = close - 1 }
+  end
+end
+
+---@param view moonshard.View
+---@param inner integer a token inside a parenthesised query
+---@param outer_depth integer the depth of the tokens around those parentheses
+---@return moonshard.Span span the query without its outermost parentheses
+function clauses.bracketed(view, inner, outer_depth)
+  while view.depth[inner] > outer_depth do
+    inner = view.enclosing[inner]
+  end
+  return { first = inner + 1, last = view.partner[inner] - 1 }
+end
+
+return clauses

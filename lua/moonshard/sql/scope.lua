@@ -1,0 +1,198 @@
+-- Looks up what a column reference means, by PostgreSQL's rules of visibility.
+local tree = require "moonshard.sql.tree"
+
+---Something that FROM reads: a table, subquery, WITH query, function or join.
+---@class moonshard.Item
+---@field kind "table"|"subquery"|"cte"|"function"|"join"|"excluded"
+---@field node moonshard.Node
+---@field query moonshard.Query the query whose FROM holds it
+---@field name? string the name that qualifies its columns
+---@field columns moonshard.Column[]
+---@field open? boolean it may have columns besides those listed
+---@field named? boolean the statement refers to it by name
+---@field whole_row? boolean the statement uses its rows as values
+---@field body? moonshard.Query of a subquery or WITH query
+---@field cte? table
+---@field left? moonshard.Item of a join, like the three below
+---@field right? moonshard.Item
+---@field join? "inner"|"left"|"right"|"full"
+---@field merged? moonshard.Column[][] the pairs of columns that USING or NATURAL compares
+---@field index? integer of a table, like those below: its place in `view.tables`
+---@field table? moonshard.Table
+---@field relation? moonshard.Relation
+---@field name_span? moonshard.Span the table's name, with its schema
+---@field span? moonshard.Span the same with ONLY or `*`
+---@field sampled? boolean it has a TABLESAMPLE clause
+---@field [string] any
+
+---@class moonshard.Column
+---@field name string
+---@field item? moonshard.Item nil for a query's output
+---@field from? moonshard.Column the column that it passes on unchanged
+---@field stored? string of a table: its name there, whatever alias it has
+---@field definition? table of a table: the catalog's entry
+---@field expression? moonshard.Node of an output
+---@field target? moonshard.Node of an output: its entry in the select list
+---@field sides? moonshard.Column[] of a merged join column
+---@field used? boolean
+
+---@class moonshard.Scope
+---@field query moonshard.Query
+---@field parent? moonshard.Scope
+---@field items moonshard.Item[] those whose columns need no qualifier
+---@field ctes? table<string, table>
+
+local scope = {}
+
+---@param column moonshard.Column
+function scope.use(column)
+  if column.used then return end
+  column.used = true
+  for _, side in ipairs(column.sides or { column.from }) do
+    scope.use(side)
+  end
+end
+
+---Marks every column as needed, known or not.
+---@param item moonshard.Item
+function scope.use_all(item)
+  for _, column in ipairs(item.columns) do
+    scope.use(column)
+  end
+  if item.kind == "join" and item.open then
+    scope.use_all(item.left)
+    scope.use_all(item.right)
+  end
+end
+
+---@param item moonshard.Item
+---@param name string
+---@return moonshard.Column? column
+---@return boolean ambiguous
+function scope.column_of(item, name)
+  local found
+  for _, column in ipairs(item.columns) do
+    if column.name == name then
+      if found then
+        scope.use(found)
+        scope.use(column)
+        return nil, true
+      end
+      found = column
+    end
+  end
+  return found, false
+end
+
+local function find_named(item, name, schema)
+  if item.name == name then
+    if not schema then return item end
+    local stored = item.node.schemaname or (item.relation and item.relation.schema) or schema
+    if item.kind == "table" and not item.node.alias and stored == schema then return item end
+  end
+  if item.kind ~= "join" or item.node.alias then return nil end
+  if item.using_alias and item.using_alias.name == name then return item.using_alias end
+  return find_named(item.left, name, schema) or find_named(item.right, name, schema)
+end
+
+---@param level moonshard.Scope?
+---@param name string
+---@param schema? string
+---@return moonshard.Item?
+function scope.item_named(level, name, schema)
+  while level do
+    for _, item in ipairs(level.items) do
+      local found = find_named(item, name, schema)
+      if found then return found end
+    end
+    level = level.parent
+  end
+end
+
+---@param level moonshard.Scope
+---@param name string
+---@return moonshard.Column? column among this level's own items
+---@return boolean uncertain it is ambiguous, or an item with unknown columns may have it
+function scope.column_at(level, name)
+  local found, uncertain = nil, false
+  for _, item in ipairs(level.items) do
+    local column, ambiguous = scope.column_of(item, name)
+    if column and found then
+      scope.use(found)
+      scope.use(column)
+      return nil, true
+    end
+    found, uncertain = found or column, uncertain or ambiguous or item.open == true
+  end
+  return found, uncertain and not found
+end
+
+local function mark_correlated(level, owner)
+  local query = level.query
+  while query and query ~= owner do
+    query.correlated = true
+    query = query.parent
+  end
+end
+
+local function bind_row(level, reference, item, is_value)
+  reference.item, item.named = item, true
+  item.whole_row = item.whole_row or is_value
+  scope.use_all(item)
+  mark_correlated(level, item.query)
+end
+
+local function bind_unqualified(level, reference, name)
+  local outer, doubtful = level, false
+  while outer do
+    local column, uncertain = scope.column_at(outer, name)
+    if column then
+      scope.use(column)
+      mark_correlated(level, outer.query)
+      reference.column = not doubtful and column or nil
+      return
+    end
+    if uncertain then mark_correlated(level, outer.query) end
+    outer, doubtful = outer.parent, doubtful or uncertain
+  end
+  local item = scope.item_named(level, name)
+  if item then bind_row(level, reference, item, true) end
+end
+
+---Sets `column` on a reference to a known column, and `item` on one that names a FROM item.
+---@param level moonshard.Scope
+---@param reference moonshard.Node
+---@param expands? boolean a star here becomes a list of columns
+function scope.bind(level, reference, expands)
+  local names = tree.names(reference.fields)
+  local count = #names
+  if count == 1 then return bind_unqualified(level, reference, names[1]) end
+  local item = scope.item_named(level, names[count - 1], names[count - 2])
+  if not item then return end
+  if tree.is_star(reference) then return bind_row(level, reference, item, not expands) end
+  local column = scope.column_of(item, names[count])
+  -- `t.f` calls the function f on the row when t has no such column.
+  if not column then return bind_row(level, reference, item, not item.open) end
+  reference.column, reference.item, item.named = column, item, true
+  scope.use(column)
+  mark_correlated(level, item.query)
+end
+
+---@param level moonshard.Scope
+---@param name string
+---@return table? cte the WITH query that hides any table of this name
+function scope.cte_named(level, name)
+  local outer = level
+  while outer and not (outer.ctes and outer.ctes[name]) do
+    outer = outer.parent
+  end
+  if not outer then return nil end
+  local query = level.query
+  while query and query ~= outer.query do
+    query.reads_outer_cte = true
+    query = query.parent
+  end
+  return outer.ctes[name]
+end
+
+return scope

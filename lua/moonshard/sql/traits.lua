@@ -1,0 +1,108 @@
+-- Finds each query's aggregates, window functions, and calls that return sets or vary.
+local tree = require "moonshard.sql.tree"
+
+local traits = {}
+
+---@class moonshard.Traits
+---@field aggregates moonshard.Node[]
+---@field windows moonshard.Node[]
+---@field grouped boolean it has aggregates, GROUP BY or HAVING
+---@field hoisted? boolean one of its aggregates is written inside a subquery
+---@field returns_sets? boolean
+---@field volatile? boolean it or a subquery calls a volatile function
+
+-- An aggregate belongs to the innermost query whose columns it reads.
+local function owner_of(query, call)
+  local read = {}
+  tree.walk(call, function(node)
+    local item = node.tag == "ColumnRef" and (node.column and node.column.item or node.item)
+    if item then read[item.query] = true end
+  end)
+  local owner = query
+  while owner and not read[owner] do
+    owner = owner.parent
+  end
+  return owner or query
+end
+
+local function note_call(query, call, catalog)
+  local routine = catalog:routine(call.funcname[#call.funcname].sval) or {}
+  call.routine = routine
+  if call.over then
+    table.insert(query.traits.windows, call)
+  elseif routine.aggregate or call.agg_star or call.agg_distinct or call.agg_order or call.agg_filter then
+    local owner = owner_of(query, call)
+    table.insert(owner.traits.aggregates, call)
+    owner.traits.grouped, owner.traits.hoisted = true, owner.traits.hoisted or owner ~= query
+  end
+  local outer = routine.volatile and query
+  while outer do
+    outer.traits.volatile, outer = true, outer.parent
+  end
+end
+
+---Visits the nodes of one query, leaving out its subqueries.
+---@param root moonshard.Node the query's node, or an expression in it
+---@param visit fun(node: moonshard.Node): boolean?
+function traits.each_own(root, visit)
+  tree.walk(root, function(node)
+    if node ~= root and node.tag and node.tag:find("Stmt$") then return false end
+    return visit(node)
+  end)
+end
+
+---Sets `traits` on every query of a resolved statement, and `routine` on every call.
+---@param view moonshard.View
+---@param catalog moonshard.Catalog
+function traits.find(view, catalog)
+  if view.query.traits then return end
+  for _, query in ipairs(view.queries) do
+    local node = query.node
+    query.traits = { aggregates = {}, windows = {}, grouped = (node.groupClause or node.havingClause) ~= nil }
+  end
+  for _, query in ipairs(view.queries) do
+    traits.each_own(query.node, function(node)
+      if node.tag == "FuncCall" then note_call(query, node, catalog) end
+    end)
+    for _, list in ipairs({ query.node.targetList or {}, query.node.sortClause or {} }) do
+      for _, entry in ipairs(list) do
+        traits.each_own(entry, function(node)
+          if node.routine and node.routine.returns_set then query.traits.returns_sets = true end
+        end)
+      end
+    end
+  end
+end
+
+---@param query moonshard.Query
+---@return boolean
+function traits.has_grouping_sets(query)
+  for _, key in ipairs(query.node.groupClause or {}) do
+    if key.tag == "GroupingSet" then return true end
+  end
+  return false
+end
+
+---@param query moonshard.Query
+---@return boolean
+function traits.has_distinct_on(query)
+  local keys = query.node.distinctClause
+  return keys ~= nil and keys[1].tag ~= nil
+end
+
+---@param query moonshard.Query
+---@return boolean
+function traits.is_limited(query)
+  return (query.node.limitCount or query.node.limitOffset) ~= nil
+end
+
+---The output that a key of ORDER BY, GROUP BY or DISTINCT ON names or numbers.
+---@param view moonshard.View
+---@param query moonshard.Query
+---@param key moonshard.Node
+---@return moonshard.Column?
+function traits.output_of(view, query, key)
+  return key.output or (not query.open and query.outputs[view:ordinal(key)]) or nil
+end
+
+return traits

@@ -33,7 +33,7 @@ function text_errors.raise(status)
   elseif status == core.MS_TEXT_TOO_MANY_TOKENS then
     errors.raise("too_complex", "statement has more than %d tokens outside lists of literals", core.MS_PARSE_MAX_TOKENS)
   elseif status == core.MS_TEXT_OPERATOR_RUN then
-    errors.raise("too_complex", "statement has more than %d operator characters in a row", core.MS_PARSE_MAX_OPERATOR_RUN)
+    errors.raise("too_complex", "more than %d operator characters in a row", core.MS_PARSE_MAX_OPERATOR_RUN)
   end
   error("no such span, item or parameter in the text scanned last", 3)
 end

@@ -1,0 +1,89 @@
+local parse = require "moonshard.ffi.parse"
+local reference = require "spec.support.scanner"
+local shape = require "moonshard.ffi.shape"
+
+local FRAGMENTS = {
+  " ", " ", "\n", "\r", "\t", "\f", "\v", "a", "e", "E", "b", "x", "n", "u", "U&", "_", "é", "表", "not", "1", "0", "42",
+  "99999999999", ".", "..", "1.", ".5", "e3", "e+", "e-2", "$", "$1", "$$", "$a$", "$é1$", "$$a$$", "'", "''", "'a'",
+  "'\n'", "E'", "\\", "\\'", "\\\\", "\\u00e9", '"', '"a"', '""', "/*", "*/", "/**/", "--", "+", "-", "*", "/", "<",
+  ">", "=", "!", "~", "@", "#", "%", "^", "&", "|", "`", "?", ":", "::", ",", ";", "(", ")", "[", "]", "{",
+}
+
+local function kind_of_code(examples)
+  local kinds = {}
+  for kind, text in pairs(examples) do
+    for _, token in ipairs(reference(text)) do kinds[token.code] = kind end
+  end
+  return kinds
+end
+
+local KINDS = kind_of_code {
+  word = "a", quoted = 'U&"a"', number = "1 1.5", string = "'a' B'1' X'1' U&'a'", param = "$1", comment = "/**/ --",
+  operator = "+ - * / % ^ < > = <= >= <> => := .. @@", junk = "$ \\ { \v",
+}
+
+local function expected_tokens(text, tokens)
+  local lines = {}
+  for _, token in ipairs(tokens) do
+    local source = text:sub(token.start + 1, token.stop)
+    local kind = token.keyword and "word" or KINDS[token.code] or source
+    if source:find '^"' then kind = "quoted" end
+    -- The reference gives no end for the U& forms.
+    local stop = text:find("^[uU]&['\"]", token.start + 1) and "?" or token.stop
+    lines[#lines + 1] = ("%04d-%s %s"):format(token.start, stop, kind)
+  end
+  return table.concat(lines, ", ")
+end
+
+local function actual_tokens(text)
+  local tokens, lines = parse.tokens(text), {}
+  for i = 1, tokens.n do
+    local stop = text:find("^[uU]&['\"]", tokens.start[i] + 1) and "?" or tokens.stop[i]
+    lines[i] = ("%04d-%s %s"):format(tokens.start[i], stop, tokens.kind[i])
+  end
+  for k = 1, shape.state.slot_count do
+    local slot = shape.state.slots[k]
+    if slot.kind == shape.COMMENT then lines[#lines + 1] = ("%04d-%d comment"):format(slot.start, slot.stop) end
+  end
+  table.sort(lines)
+  return table.concat(lines, ", ")
+end
+
+local function spellings(text)
+  local tokens, found = parse.tokens(text), {}
+  for i = 1, tokens.n do found[i] = text:sub(tokens.start[i] + 1, tokens.stop[i]) end
+  return found
+end
+
+describe("the lexer", function()
+  it("agrees with libpg_query's scanner on random text", function()
+    math.randomseed(15)
+    local compared, rejected = 0, 0
+    for _ = 1, 40000 do
+      local parts = {}
+      for i = 1, math.random(9) do parts[i] = FRAGMENTS[math.random(#FRAGMENTS)] end
+      local text = table.concat(parts)
+      local tokens = reference(text)
+      local scanned, actual = pcall(actual_tokens, text)
+      -- Unlike PostgreSQL, the reference does not continue a string past a comment.
+      local comparable = not text:find "'%s*%-%-.*[\r\n]%s*'" and (scanned or actual.sqlstate ~= "42P02")
+      if comparable and tokens then
+        compared = compared + 1
+        local expected = expected_tokens(text, tokens)
+        if expected ~= actual then assert.equal(expected, actual, ("%q"):format(text)) end
+      elseif comparable then
+        rejected = rejected + 1
+        -- Bad escapes and empty names are left to the parser.
+        if scanned and not actual:find "junk" then assert(text:find "[eE]'.*\\" or text:find '""', text) end
+      end
+    end
+    assert.is_true(compared > 15000 and rejected > 5000)
+  end)
+
+  it("ends operators, numbers and strings where PostgreSQL does", function()
+    assert.same({ "a", "*", "-", "+", "b", "@-", "c", "<", "d" }, spellings "a*-+b@-c<--x\rd")
+    assert.same({ "1", "..", "2", "1.e3", ".5", "a$1$" }, spellings "1..2 1.e3.5 a$1$")
+    assert.same({ "'a' --c\n --d\r'b'", "'c'", "'d'" }, spellings "'a' --c\n --d\r'b' 'c' /**/\n'd'")
+    assert.same({ "U&'a''b'", 'u&"c""d"', "B'1'", "'0'", "N", "'e'" }, spellings [[U&'a''b' u&"c""d" B'1''0' N'e']])
+  end)
+end)

@@ -8,7 +8,7 @@
 BUILD_PACKAGES = gcc libc6-dev pkg-config luajit2 libluajit2-5.1-dev libpg-query-dev libyaml-dev libssl-dev \
 	lua-argparse lua-cjson lua-cqueues lua-filesystem lua-luaossl tzdata
 DEMO_PACKAGES = postgresql
-TEST_PACKAGES = postgresql lua-busted
+TEST_PACKAGES = postgresql lua-busted nginx libnginx-mod-http-lua
 LINT_PACKAGES = clang-format clang-tidy lua-check
 
 CFLAGS ?= -O2 -g

@@ -1,0 +1,132 @@
+-- Loads a rules file, reporting all of its problems at once. Opens no connection.
+local Report = require "moonshard.config.report"
+local Rules = require "moonshard.config.rules"
+local errors = require "moonshard.errors"
+local form = require "moonshard.config.form"
+local nearest = require "moonshard.nearest"
+local paths = require "moonshard.config.paths"
+local sources = require "moonshard.config.sources"
+local transaction = require "moonshard.config.transaction"
+local yaml = require "moonshard.ffi.yaml"
+
+require "moonshard.plugins.builtin"
+
+local config = {}
+
+---The tagged items of `rules`, in the order in which they are applied, whatever their order in the file.
+---@type { tag: string, form: moonshard.Form, apply?: fun(section: any, rules: moonshard.Rules, report: moonshard.Report) }[]
+local SECTIONS = {
+  (require "moonshard.config.sharding"),
+  (require "moonshard.config.broadcast"),
+  (require "moonshard.config.single"),
+  transaction,
+  { tag = "!ENCRYPT", form = form.unsupported "encryption is" },
+  { tag = "!MASK", form = form.unsupported "masking is" },
+  { tag = "!READWRITE_SPLITTING", form = form.unsupported "reading from replicas is" },
+  { tag = "!SHADOW", form = form.unsupported "a shadow database is" },
+  { tag = "!DB_DISCOVERY", form = form.unsupported "database discovery is" },
+}
+for tag in ("AUTHORITY GLOBAL_CLOCK LOGGING SQL_FEDERATION SQL_PARSER SQL_TRANSLATOR"):gmatch "%S+" do
+  SECTIONS[#SECTIONS + 1] = { tag = "!" .. tag, form = form.ignored }
+end
+
+local TAGS, IS_TAG = {}, {}
+for i, section in ipairs(SECTIONS) do TAGS[i], IS_TAG[section.tag] = section.tag, true end
+
+local FIELDS = {
+  dataSources = form.required(sources.form),
+  rules = form.list(form.node),
+  props = form.map(form.string),
+  schema = form.string,
+  transaction = transaction.form,
+  plugins = form.unsupported "loading plugins from the rules file is",
+}
+form.add(FIELDS, form.unsupported "the 4.x format is", "shardingRule masterSlaveRule encryptRule shadowRule")
+form.add(FIELDS, form.ignored, [[
+  authority databaseName globalClock labels logging mode schemaName sqlFederation sqlParser sqlTranslator
+]])
+
+-- A key that starts with x- is a place to keep anchors.
+local FILE = form.record(FIELDS, function(key) return key:find "^x%-" and form.node or nil end)
+
+local function apply_sections(items, rules, report)
+  local tagged = {}
+  for _, item in ipairs(items) do
+    local tag = item.value.tag
+    if not tag then
+      report:problem(item.line, "a rule starts with a tag, such as !SHARDING")
+    elseif not IS_TAG[tag] then
+      report:problem(item.line, 'unknown rule "%s"%s', tag, nearest.advice(tag, TAGS))
+    elseif tagged[tag] then
+      report:problem(item.line, "a second %s rule (first on line %d)", tag, tagged[tag].line)
+    else
+      tagged[tag] = item.value
+    end
+  end
+  for _, section in ipairs(SECTIONS) do
+    local node = tagged[section.tag]
+    local record = node and section.form.read(node, report, section.tag, node.line)
+    if record and section.apply then section.apply(record, rules, report) end
+  end
+end
+
+local function apply_file(file, rules, report)
+  if file.dataSources and #file.dataSources == 0 and not file.faulty then
+    report:problem(file.lines.dataSources, "dataSources is empty")
+  end
+  sources.apply(file.dataSources or {}, rules, report)
+  apply_sections(file.rules or {}, rules, report)
+  rules:sort_tables()
+  if file.transaction then transaction.apply(file.transaction, rules, report) end
+  -- ShardingSphere's props tune Java and the proxy; none moves a row.
+  for _, prop in ipairs(file.props or {}) do
+    rules.props[prop.name] = prop.value
+    report:ignore(prop.line, "props." .. prop.name)
+  end
+  if file.schema then
+    rules.schema_file = paths.beside(rules.path, file.schema)
+    local _, complaint = paths.read(rules.schema_file, 1)
+    if complaint then report:problem(file.lines.schema, "cannot read the schema: %s", complaint) end
+  end
+end
+
+---The commonest YAML slip in a rules file is an unquoted expression or wildcard.
+local function quoting_advice(text, line)
+  local number = 0
+  for content in text:gmatch "([^\n]*)\n?" do
+    number = number + 1
+    if number == line then
+      return (content:find "%$%-?>?{" or content:find "%*%.") and "; put the value in quotes" or ""
+    end
+  end
+  return ""
+end
+
+---@param text string
+---@param path? string names the text in messages; paths in it are relative to this one
+---@return moonshard.Rules
+function config.parse(text, path)
+  path = path or "rules.yaml"
+  local report, rules = Report.new(path), Rules.new(path)
+  local root, problems = yaml.parse(text)
+  for _, problem in ipairs(problems) do
+    local advice = problem.message:find "^invalid YAML" and quoting_advice(text, problem.line) or ""
+    report:problem(problem.line, "%s%s", problem.message, advice)
+  end
+  local file = root and FILE.read(root, report, "", root.line)
+  if file then apply_file(file, rules, report) end
+  report:conclude()
+  rules.warnings, rules.ignored = report.warnings, report.ignored
+  return rules
+end
+
+---Raises F0000 with every problem, one to a line, each starting `file:line:`.
+---@param path string
+---@return moonshard.Rules
+function config.load(path)
+  local text, complaint = paths.read(path, yaml.MAX_BYTES + 1)
+  if not text then errors.raise("bad_rules", "cannot read the rules: %s", complaint) end
+  return config.parse(text --[[@as string]], path)
+end
+
+return config

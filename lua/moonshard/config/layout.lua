@@ -1,0 +1,72 @@
+-- Builds a logical table from the places where its rows live, indexed for the router.
+local layout = {}
+
+---@class moonshard.Node
+---@field source string
+---@field table string the physical name
+---@field index integer in its table's `nodes`
+
+---@class moonshard.Table
+---@field name string
+---@field schema? string set when the rule names one
+---@field kind "sharded"|"broadcast"|"single"
+---@field implicit? boolean no rule names it
+---@field nodes moonshard.Node[]
+---@field sources string[]
+---@field nodes_on table<string, moonshard.Node[]> by source
+---@field nodes_named table<string, moonshard.Node[]> by physical name
+---@field node_at table<string, table<string, moonshard.Node>> by source, then physical name
+---@field database? moonshard.Strategy
+---@field table? moonshard.Strategy
+---@field binding table shared by the tables of one binding group
+---@field key? { column: string, generator: { next: fun(): any }, generator_name: string }
+
+---@alias moonshard.Place { source: string, table: string }
+
+---@param kind "sharded"|"broadcast"|"single"
+---@param schema string|nil
+---@param name string
+---@param places moonshard.Place[]
+---@param spell fun(name: string): string
+---@return moonshard.Table
+function layout.build(kind, schema, name, places, spell)
+  local nodes, sources, nodes_on, nodes_named, node_at = {}, {}, {}, {}, {}
+  for index, place in ipairs(places) do
+    local source, physical = place.source, spell(place.table)
+    local node = { source = source, table = physical, index = index }
+    if not nodes_on[source] then sources[#sources + 1], nodes_on[source], node_at[source] = source, {}, {} end
+    nodes_named[physical] = nodes_named[physical] or {}
+    table.insert(nodes_on[source], node)
+    table.insert(nodes_named[physical], node)
+    nodes[index], node_at[source][physical] = node, node
+  end
+  local built = {
+    kind = kind, schema = schema and spell(schema), name = spell(name),
+    nodes = nodes, sources = sources, nodes_on = nodes_on, nodes_named = nodes_named, node_at = node_at,
+  }
+  built.binding = built
+  return built
+end
+
+---One table of that name on each source.
+---@param sources string[]
+---@param name string
+---@return moonshard.Place[]
+function layout.everywhere(sources, name)
+  local places = {}
+  for i, source in ipairs(sources) do places[i] = { source = source, table = name } end
+  return places
+end
+
+---@param places moonshard.Place[]
+---@param field "source"|"table"
+---@return string[] values in order of first appearance
+function layout.distinct(places, field)
+  local values, seen = {}, {}
+  for _, place in ipairs(places) do
+    if not seen[place[field]] then seen[place[field]], values[#values + 1] = true, place[field] end
+  end
+  return values
+end
+
+return layout

@@ -1,0 +1,146 @@
+-- The loaded rules: the data sources, and which table a name in a statement means.
+local layout = require "moonshard.config.layout"
+local names = require "moonshard.config.names"
+local nearest = require "moonshard.nearest"
+
+---@class moonshard.Rules
+---@field path string
+---@field sources moonshard.Source[]
+---@field source_names string[]
+---@field source_named table<string, moonshard.Source>
+---@field default_source string
+---@field tables moonshard.Table[] in file order, under their folded names
+---@field schema_file? string
+---@field props table<string, string>
+---@field warnings moonshard.Finding[]
+---@field ignored moonshard.Finding[]
+---@field homes table<string, string> the source of tables in no rule, by schema, UNQUALIFIED or ANY
+---@field private named table<string, table<string, moonshard.Table>> by schema, UNQUALIFIED or ANY, then name
+---@field private line_of table<moonshard.Table, integer>
+---@field private implicit table<string, moonshard.Table>
+---@field private node_count integer
+local Rules = {}
+Rules.__index = Rules
+
+Rules.MAX_NODES = 250000
+
+-- Stand-ins for a schema. No real name holds a NUL.
+Rules.ANY, Rules.UNQUALIFIED = "\0any", "\0unqualified"
+
+local NONE = {}
+
+---@param path string
+---@return moonshard.Rules
+function Rules.new(path)
+  return setmetatable({
+    path = path, sources = {}, source_names = {}, source_named = {}, tables = {}, props = {}, homes = {},
+    named = { [Rules.ANY] = {} }, line_of = {}, implicit = setmetatable({}, { __mode = "v" }), node_count = 0,
+  }, Rules)
+end
+
+local function is_system(schema)
+  return schema == "information_schema" or schema:find "^pg_" ~= nil
+end
+
+---@param schema string|nil
+---@param name string both as PostgreSQL folded them
+---@return moonshard.Table
+function Rules:table(schema, name)
+  local scope, source = schema or Rules.UNQUALIFIED, self.default_source
+  if not is_system(scope) then
+    local found = (self.named[scope] or NONE)[name] or self.named[Rules.ANY][name]
+    if found then return found end
+    source = self.homes[scope] or self.homes[Rules.ANY] or source
+  end
+  local key = scope .. "\0" .. name
+  local implicit = self.implicit[key]
+  if not implicit then
+    implicit = layout.build("single", nil, name, { { source = source, table = name } }, names.keep)
+    implicit.implicit, self.implicit[key] = true, implicit
+  end
+  return implicit
+end
+
+-- The rest is for the sections, while the file loads.
+
+---@param source moonshard.Source
+function Rules:add_source(source)
+  table.insert(self.sources, source)
+  table.insert(self.source_names, source.name)
+  self.source_named[source.name], self.default_source = source, self.default_source or source.name
+end
+
+---@param name string
+---@param line integer
+---@param report moonshard.Report
+---@return boolean
+function Rules:check_source(name, line, report)
+  if self.source_named[name] then return true end
+  if #self.sources > 0 then
+    report:problem(line, 'unknown data source "%s"%s', name, nearest.advice(name, self.source_names))
+  end
+  return false
+end
+
+---Takes nodes from the file's allowance.
+---@param count number
+---@param line integer
+---@param report moonshard.Report
+---@return boolean
+function Rules:reserve_nodes(count, line, report)
+  if self.node_count + count > Rules.MAX_NODES then
+    report:problem(line, "more than %d data nodes in one rules file", Rules.MAX_NODES)
+    return false
+  end
+  self.node_count = self.node_count + count
+  return true
+end
+
+---Makes `name` in `scope` mean a table.
+---@param scope string
+---@param added moonshard.Table
+---@param line integer
+---@param report moonshard.Report
+function Rules:cover(scope, added, line, report)
+  self.named[scope] = self.named[scope] or {}
+  local taken = self.named[scope][added.name] or (scope == Rules.UNQUALIFIED and self.named[Rules.ANY][added.name])
+  if taken and taken ~= added then
+    local first, second = math.min(line, self.line_of[taken]), math.max(line, self.line_of[taken])
+    report:problem(second, 'table "%s" already has a rule, on line %d', names.fold(added.name), first)
+  end
+  self.named[scope][added.name], self.line_of[added] = added, line
+end
+
+---Adds the table that a rule names: folded, and also as written if its name has capitals.
+---@param rule { kind: string, name: string, line: integer, places: moonshard.Place[] } `name` may have a schema
+---@param report moonshard.Report
+---@return { table: moonshard.Table, spell: fun(name: string): string }[] spellings the folded one first
+function Rules:add_table(rule, report)
+  local schema, name = names.split(rule.name)
+  local fault = names.fault(name) or (schema and names.fault(schema)) or (name:find "%." and "has too many dots")
+  if schema and is_system(names.fold(schema)) then fault = "is in a system schema" end
+  if fault then report:problem(rule.line, 'the table name "%s" %s', rule.name, fault) end
+  if schema == "public" and rule.kind ~= "single" then
+    report:warn(rule.line, 'the rule for "%s" does not cover the bare name "%s"', rule.name, name)
+  end
+  local spellings = { { spell = names.fold }, names.fold(name) ~= name and { spell = names.keep } or nil }
+  for _, spelling in ipairs(spellings) do
+    spelling.table = layout.build(rule.kind, schema, name, rule.places, spelling.spell)
+    self:cover(schema and names.fold(schema) or Rules.ANY, spelling.table, rule.line, report)
+    if schema then self:cover(schema, spelling.table, rule.line, report) end
+  end
+  table.insert(self.tables, spellings[1].table)
+  return spellings
+end
+
+---Puts the tables in file order, whatever order the sections ran in.
+function Rules:sort_tables()
+  local line_of, position = self.line_of, {}
+  for i, listed in ipairs(self.tables) do position[listed] = i end
+  table.sort(self.tables, function(a, b)
+    if line_of[a] ~= line_of[b] then return line_of[a] < line_of[b] end
+    return position[a] < position[b]
+  end)
+end
+
+return Rules

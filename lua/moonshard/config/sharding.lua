@@ -1,0 +1,189 @@
+-- The !SHARDING rule: tables, their strategies and their key generators.
+local Definitions = require "moonshard.config.definitions"
+local binding = require "moonshard.config.binding"
+local broadcast = require "moonshard.config.broadcast"
+local form = require "moonshard.config.form"
+local layout = require "moonshard.config.layout"
+local names = require "moonshard.config.names"
+local nodes = require "moonshard.config.nodes"
+local strategy = require "moonshard.config.strategy"
+
+local sharding = { tag = "!SHARDING" }
+
+local AUDIT = form.unsupported "auditing is"
+local STRATEGY = form.record {
+  standard = form.record { shardingColumn = form.string, shardingAlgorithmName = form.required(form.string) },
+  complex = form.unsupported "a strategy on several columns is",
+  hint = form.unsupported "a hint strategy is",
+  none = form.node,
+}
+local KEY_STRATEGY = form.record { column = form.required(form.string), keyGeneratorName = form.string }
+
+sharding.form = form.record {
+  tables = form.map(form.record {
+    actualDataNodes = form.string,
+    databaseStrategy = STRATEGY,
+    tableStrategy = STRATEGY,
+    keyGenerateStrategy = KEY_STRATEGY,
+    auditStrategy = AUDIT,
+    logicTable = form.ignored,
+  }),
+  autoTables = form.map(form.record {
+    actualDataSources = form.string,
+    shardingStrategy = STRATEGY,
+    keyGenerateStrategy = KEY_STRATEGY,
+    auditStrategy = AUDIT,
+    logicTable = form.ignored,
+  }),
+  childTables = form.unsupported "child tables are",
+  bindingTables = form.list(form.string),
+  broadcastTables = form.list(form.string),
+  defaultDatabaseStrategy = STRATEGY,
+  defaultTableStrategy = STRATEGY,
+  defaultShardingColumn = form.string,
+  defaultKeyGenerateStrategy = KEY_STRATEGY,
+  defaultAuditStrategy = AUDIT,
+  shardingAlgorithms = Definitions.form,
+  keyGenerators = Definitions.form,
+  auditors = form.ignored,
+  shardingCache = form.ignored,
+}
+
+-- Stands for a strategy whose problem has been reported.
+local UNUSABLE = {}
+
+local Loader = {}
+Loader.__index = Loader
+
+---Resolves a strategy to its algorithm and columns; nil for `none`.
+function Loader:choice(record)
+  local standard = record and record.standard
+  if not standard then return record and record.faulty and UNUSABLE or nil end
+  if record.lines.none then self.report:problem(record.line, "a strategy is standard or none, not both") end
+  local column = standard.shardingColumn or self.section.defaultShardingColumn
+  if not column and not standard.faulty then
+    self.report:problem(standard.line, "a standard strategy needs a shardingColumn, or a defaultShardingColumn")
+  elseif column and column:find(",", 1, true) then
+    column = self.report:problem(standard.line, "a standard strategy has one shardingColumn")
+  end
+  local name = standard.shardingAlgorithmName
+  local definition = name and self.algorithms:find(name, standard.lines.shardingAlgorithmName)
+  return definition and column and { definition = definition, columns = { column } } or UNUSABLE
+end
+
+---A strategy that is left empty counts as absent, and so takes the default.
+local function is_given(record)
+  return record ~= nil and (record.faulty or next(record.lines) ~= nil)
+end
+
+function Loader:choice_or_default(record, default_key)
+  return self:choice(is_given(record) and record or self.section[default_key])
+end
+
+---@return moonshard.StrategyRule|nil
+function Loader:strategy_rule(choice, table_name, places, field)
+  if not choice or choice == UNUSABLE then return nil end
+  local rule = { definition = choice.definition, columns = choice.columns, table_name = table_name }
+  rule.targets = layout.distinct(places, field)
+  -- The plugin gets lists of its own, which it may sort or keep.
+  rule.algorithm = self.algorithms:instantiate(choice.definition,
+    ('"%s" for table "%s"'):format(choice.definition.name, table_name), "exact",
+    layout.distinct(places, field), strategy.columns(rule, names.keep))
+  return rule.algorithm and rule
+end
+
+function Loader:generator(record)
+  local name, definitions = record.keyGeneratorName, self.generators
+  if not name then
+    if record.faulty then return nil end
+    name = "default key generator"
+    local entry = { name = name, line = record.line, value = { type = "SNOWFLAKE", lines = { type = record.line } } }
+    definitions = Definitions.read("key_generator", { entry }, self.report)
+  end
+  local definition = definitions:find(name, record.lines.keyGeneratorName)
+  if definition and self.generator_named[name] == nil then
+    self.generator_named[name] = definitions:instantiate(definition, ('"%s"'):format(name), "next") or false
+  end
+  return self.generator_named[name], name
+end
+
+function Loader:warn_unplaced(added, line)
+  if added.table then return end
+  if #added.nodes > #added.sources then
+    self.report:warn(line, '"%s" has several tables on a data source and no table strategy, so it takes no inserts',
+      added.name)
+  elseif #added.sources > 1 and not added.database then
+    self.report:warn(line, '"%s" is on several data sources and has no strategy, so it takes no inserts', added.name)
+  end
+end
+
+---Adds the table, and returns its spellings; nil if its nodes or strategies are unusable.
+function Loader:add(entry, places, database_choice, table_choice)
+  local record, name = entry.value, select(2, names.split(entry.name))
+  local key = is_given(record.keyGenerateStrategy) and record.keyGenerateStrategy
+    or self.section.defaultKeyGenerateStrategy
+  local generator, generator_name
+  if is_given(key) then generator, generator_name = self:generator(key) end
+  if not places then return nil end
+  local by_source = self:strategy_rule(database_choice, name, places, "source")
+  local by_name = self:strategy_rule(table_choice, name, places, "table")
+  local spellings = self.rules:add_table({ kind = "sharded", name = entry.name, line = entry.line, places = places },
+    self.report)
+  for _, spelling in ipairs(spellings) do
+    local added, spell = spelling.table, spelling.spell
+    added.database = by_source and strategy.wrap(by_source, spell, names.keep)
+    added.table = by_name and strategy.wrap(by_name, spell, spell)
+    if generator and key.column then
+      added.key = { column = names.column(key.column, spell), generator = generator, generator_name = generator_name }
+    end
+  end
+  if record.faulty or (database_choice and not by_source) or (table_choice and not by_name) then return nil end
+  self:warn_unplaced(spellings[1].table, entry.line)
+  return spellings
+end
+
+function Loader:add_listed(entry, name)
+  local record = entry.value
+  local places = nodes.listed(name, record, self.rules, self.report)
+  local database_choice, table_choice = self:choice_or_default(record.databaseStrategy, "defaultDatabaseStrategy"), nil
+  if record.actualDataNodes or record.faulty then
+    table_choice = self:choice_or_default(record.tableStrategy, "defaultTableStrategy")
+  elseif self:choice(record.tableStrategy) then
+    self.report:problem(record.lines.tableStrategy, 'table "%s" has a table strategy but no actualDataNodes', name)
+  end
+  return self:add(entry, places, database_choice, table_choice)
+end
+
+function Loader:add_auto(entry, name)
+  local record = entry.value
+  local choice = self:choice_or_default(record.shardingStrategy, "defaultTableStrategy")
+  if not choice and not record.faulty then
+    self.report:problem(entry.line, 'auto table "%s" needs a standard shardingStrategy', name)
+  end
+  return self:add(entry, nodes.dealt(name, record, choice and choice.definition, self.rules, self.report), nil, choice)
+end
+
+function Loader:add_all(entries, add, sharded)
+  for _, entry in ipairs(entries or {}) do
+    local spellings = entry.value and add(self, entry, (select(2, names.split(entry.name))))
+    sharded[#sharded + 1] = { name = entry.name, spellings = spellings }
+  end
+end
+
+---@param section moonshard.Record
+---@param rules moonshard.Rules
+---@param report moonshard.Report
+function sharding.apply(section, rules, report)
+  local loader = setmetatable({
+    section = section, rules = rules, report = report, generator_named = {},
+    algorithms = Definitions.read("algorithm", section.shardingAlgorithms, report),
+    generators = Definitions.read("key_generator", section.keyGenerators, report),
+  }, Loader)
+  local sharded = {}
+  loader:add_all(section.tables, Loader.add_listed, sharded)
+  loader:add_all(section.autoTables, Loader.add_auto, sharded)
+  binding.apply(section.bindingTables or {}, sharded, report)
+  broadcast.add_tables(section.broadcastTables or {}, rules, report)
+end
+
+return sharding

@@ -1,0 +1,171 @@
+-- The dataSources section, in the proxy's form and the JDBC form.
+local form = require "moonshard.config.form"
+local nearest = require "moonshard.nearest"
+local props = require "moonshard.props"
+local url = require "moonshard.config.url"
+
+local sources = {}
+
+---@class moonshard.Source
+---@field name string
+---@field host string
+---@field port integer
+---@field database string
+---@field user string
+---@field password? string
+---@field options table<string, string> the URL's parameters that bear on the connection, as spelt there
+---@field pool { size: integer, connect_timeout: number, idle_timeout: number, lifetime: number } in seconds
+
+local PORT = { type = "integer", min = 1, max = 65535 }
+local MILLISECONDS = form.scalar { type = "integer", min = 0 }
+
+local ADDRESS_PARAMETERS = { host = "host", port = "port", dbname = "database", user = "user", password = "password" }
+local CONNECTION_PARAMETERS = {
+  "ApplicationName", "application_name", "currentSchema", "options", "ssl", "sslmode", "sslrootcert",
+}
+local JAVA_PARAMETERS = form.add({}, form.ignored, [[
+  allowEncodingChanges allowMultiQueries assumeMinServerVersion autoReconnect binaryTransfer binaryTransferDisable
+  binaryTransferEnable cancelSignalTimeout characterEncoding charSet databaseMetadataCacheFields defaultRowFetchSize
+  disableColumnSanitiser loggerFile loggerLevel loginTimeout logUnclosedConnections preferQueryMode
+  preparedStatementCacheQueries preparedStatementCacheSizeMiB prepareThreshold receiveBufferSize
+  reWriteBatchedInserts rewriteBatchedStatements sendBufferSize serverTimezone socketTimeout stringtype tcpKeepAlive
+  tcpNoDelay unknownLength useSSL useUnicode zeroDateTimeBehavior
+]])
+local TIMEOUT_PARAMETERS = { connectTimeout = true, connect_timeout = true }
+
+---A switch that is accepted only in the position in which it changes nothing.
+local function only(harmless)
+  local function read(node, report, path, line)
+    local value = form.boolean.read(node, report, path, line)
+    if value == not harmless then report:problem(line, "%s: %s is not supported yet", path, tostring(value)) end
+    if value == harmless then report:ignore(line, path) end
+  end
+  return { read = read }
+end
+
+local function with_pool_fields(fields)
+  form.add(fields, only(false), "readOnly defaultReadOnly")
+  form.add(fields, only(true), "autoCommit defaultAutoCommit")
+  form.add(fields, form.unsupported "a pool's session settings are", [[
+    catalog connectionInitSql connectionInitSqls connectionProperties dataSourceProperties defaultCatalog
+    defaultSchema defaultTransactionIsolation schema transactionIsolation
+  ]])
+  return form.add(fields, form.ignored, [[
+    connectionTestQuery dataSourceClassName driverClassName initialSize keepaliveTime leakDetectionThreshold
+    maintenanceIntervalMilliseconds maxIdle maxWait minIdle minimumIdle minPoolSize poolName validationQuery
+    validationTimeout
+  ]])
+end
+
+---The JDBC form takes whatever properties its pool class has.
+local function pool_property(_, node, is_near)
+  for _, entry in ipairs(node.entries) do
+    if entry.key == "dataSourceClassName" and not is_near then return form.ignored end
+  end
+end
+
+local FIELDS = with_pool_fields {
+  customPoolProps = form.record(with_pool_fields {}, function() return form.ignored end),
+}
+form.add(FIELDS, form.string, "url jdbcUrl username password")
+form.add(FIELDS, form.scalar { type = "integer", min = 1 }, "maxPoolSize maximumPoolSize maxActive")
+form.add(FIELDS, MILLISECONDS, [[
+  connectionTimeoutMilliseconds connectionTimeout idleTimeoutMilliseconds idleTimeout
+  maxLifetimeMilliseconds maxLifetime
+]])
+
+sources.form = form.map(form.record(FIELDS, pool_property))
+
+---The value given under any of a setting's names, and its line.
+local function synonym(record, report, ...)
+  local found
+  for _, name in ipairs { ... } do
+    if found and record[name] and record[name] ~= record[found] then
+      report:problem(record.lines[name], "%s and %s are one setting, but differ", found, name)
+    end
+    found = found or (record[name] and name)
+  end
+  return record[found], record.lines[found]
+end
+
+-- Zero means "no limit" to Java's pools; a day is that in practice, and is safe to hand to any timer.
+local function seconds(milliseconds, default)
+  if milliseconds == 0 then return 24 * 60 * 60 end
+  return milliseconds and milliseconds / 1000 or default
+end
+
+local function apply_parameter(parameter, parts, source, complain)
+  local name, value = parameter.name, parameter.value
+  if ADDRESS_PARAMETERS[name] then
+    parts[ADDRESS_PARAMETERS[name]] = value
+  elseif TIMEOUT_PARAMETERS[name] then
+    local limit, complaint = props.convert({ type = "integer", min = 0 }, value)
+    if complaint then return complain(("has a %s that %s"):format(name, complaint)) end
+    source.pool.connect_timeout = seconds(limit * 1000)
+  elseif nearest.among(name, CONNECTION_PARAMETERS) == name then
+    source.options[name] = value
+  else
+    complain(('has the parameter "%s", which is not supported%s'):format(name,
+      nearest.advice(name, CONNECTION_PARAMETERS)))
+  end
+end
+
+local function apply_url(source, record, report)
+  local text, line = synonym(record, report, "url", "jdbcUrl")
+  if not text then
+    if not record.faulty then report:problem(record.line, 'data source "%s" needs a url', source.name) end
+    return
+  end
+  local function complain(complaint)
+    report:problem(line, 'the url of data source "%s" %s', source.name, complaint)
+  end
+  local parts, complaint = url.parse(text)
+  if not parts then return complain(complaint) end
+  for _, parameter in ipairs(parts.parameters) do
+    if JAVA_PARAMETERS[parameter.name] then
+      report:ignore(line, ("dataSources.%s.url?%s"):format(source.name, parameter.name))
+    else
+      apply_parameter(parameter, parts, source, complain)
+    end
+  end
+  source.port, complaint = props.convert(PORT, parts.port or 5432)
+  if complaint then complain("has a port that " .. complaint) end
+  -- As in the JDBC driver, the URL wins over the keys beside it.
+  source.user, source.password = parts.user or record.username or "postgres", parts.password or record.password
+  source.host, source.database = parts.host or "localhost", parts.database or source.user
+end
+
+local function build(name, record, report)
+  local source = { name = name, options = {} }
+  if not record then return source end
+  source.pool = {
+    size = synonym(record, report, "maxPoolSize", "maximumPoolSize", "maxActive") or 50,
+    connect_timeout = seconds(synonym(record, report, "connectionTimeoutMilliseconds", "connectionTimeout"), 30),
+    idle_timeout = seconds(synonym(record, report, "idleTimeoutMilliseconds", "idleTimeout"), 60),
+    lifetime = seconds(synonym(record, report, "maxLifetimeMilliseconds", "maxLifetime"), 2100),
+  }
+  apply_url(source, record, report)
+  return source
+end
+
+---@param entries moonshard.Entry[]
+---@param rules moonshard.Rules
+---@param report moonshard.Report
+function sources.apply(entries, rules, report)
+  local owner_of = {}
+  for _, entry in ipairs(entries) do
+    local source = build(entry.name, entry.value, report)
+    rules:add_source(source)
+    if source.port then
+      local place = table.concat({
+        source.host, source.port, source.database, source.user, source.options.currentSchema or "",
+      }, "\0")
+      if owner_of[place] then
+        report:warn(entry.line, 'data sources "%s" and "%s" are the same database', owner_of[place], source.name)
+      end
+      owner_of[place] = source.name
+    end
+  end
+end
+
+return sources

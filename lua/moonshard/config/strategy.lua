@@ -1,0 +1,109 @@
+-- Wraps an algorithm plugin, so that the router sees only target names and coded failures.
+local errors = require "moonshard.errors"
+local names = require "moonshard.config.names"
+local signature = require "moonshard.config.signature"
+
+local strategy = {}
+
+---@class moonshard.Strategy
+---@field columns string[]
+---@field algorithm_name string
+---@field algorithm_type string
+---@field algorithm table the plugin's instance
+---@field targets string[] source names, or distinct physical names
+---@field signature string equal signatures put equal keys of one type on the same target
+---@field pattern string equal patterns put them at the same position in `targets`
+---@field by_value boolean int2, int4 and int8 keys of equal value go to the same target
+---@field exact fun(key: any, type: string): string|nil
+---@field range fun(low: any, high: any, type: string): string[]|nil both ends inclusive; nil for all targets
+
+---What a table's rule makes of a strategy, with names as written.
+---@class moonshard.StrategyRule
+---@field definition moonshard.Definition
+---@field algorithm table
+---@field targets string[]
+---@field columns string[] in double quotes where the rule has them
+---@field table_name string
+
+---@param rule moonshard.StrategyRule
+---@param spell fun(name: string): string
+---@return string[]
+function strategy.columns(rule, spell)
+  local columns = {}
+  for i, column in ipairs(rule.columns) do columns[i] = names.column(column, spell) end
+  return columns
+end
+
+local function failure_of(rule)
+  local definition = rule.definition
+  return function(format, ...)
+    errors.raise("plugin_failed", 'algorithm "%s" (plugin "%s") of table "%s" %s', definition.name,
+      definition.plugin.name, rule.table_name, format:format(...))
+  end
+end
+
+---Turns what a plugin returned into a position in the targets, or nil for no node.
+local function locator_of(rule, fail)
+  local position_of, partial = {}, rule.definition.plugin.partial
+  for position, target in ipairs(rule.targets) do position_of[target], position_of[position - 1] = position, position end
+  return function(result)
+    local position = position_of[type(result) == "cdata" and tonumber(result) or result]
+    if position or partial or result == nil then return position end
+    fail("returned %s, which is neither a target's name nor an index from 0 to %d",
+      type(result) == "string" and '"' .. result .. '"' or tostring(result), #rule.targets - 1)
+  end
+end
+
+local function exact_of(exact, targets, locate, fail)
+  return function(key, key_type)
+    local ok, result = pcall(exact, key, key_type)
+    if not ok then fail("failed: %s", tostring(result)) end
+    local position = locate(result)
+    return position and targets[position]
+  end
+end
+
+local function range_of(range, targets, locate, fail)
+  return function(low, high, key_type)
+    if not range then return nil end
+    local ok, results = pcall(range, low, high, key_type)
+    if not ok then fail("failed: %s", tostring(results)) end
+    if results == nil then return nil end
+    if type(results) ~= "table" then fail("returned a %s for a range, not a list or nil", type(results)) end
+    local chosen, seen = {}, {}
+    -- Not ipairs: a nil in the middle would hide the targets after it.
+    for i = 1, table.maxn(results) do
+      local position = locate(results[i])
+      if position and not seen[position] then seen[position], chosen[#chosen + 1] = true, position end
+    end
+    table.sort(chosen)
+    for i, position in ipairs(chosen) do chosen[i] = targets[position] end
+    return chosen
+  end
+end
+
+---@param rule moonshard.StrategyRule
+---@param spell_column fun(name: string): string
+---@param spell_target fun(name: string): string
+---@return moonshard.Strategy
+function strategy.wrap(rule, spell_column, spell_target)
+  local targets = {}
+  for i, target in ipairs(rule.targets) do targets[i] = spell_target(target) end
+  local definition, algorithm, fail = rule.definition, rule.algorithm, failure_of(rule)
+  local locate = locator_of(rule, fail)
+  local pattern = signature.pattern(definition, rule.targets, strategy.columns(rule, names.keep), rule.table_name)
+  return {
+    columns = strategy.columns(rule, spell_column),
+    algorithm_name = definition.name,
+    algorithm_type = definition.plugin.name,
+    algorithm = algorithm,
+    targets = targets,
+    pattern = pattern,
+    signature = pattern .. "\0\0" .. table.concat(targets, "\0"),
+    by_value = algorithm.by_value == true,
+    exact = exact_of(algorithm.exact, targets, locate, fail),
+    range = range_of(algorithm.range, targets, locate, fail),
+  }
+end
+
+return strategy

@@ -1,0 +1,61 @@
+-- Takes a JDBC or postgresql:// URL apart. No message repeats the URL, which may hold a password.
+local url = {}
+
+---@class moonshard.Url
+---@field host? string
+---@field port? string
+---@field database? string
+---@field user? string
+---@field password? string
+---@field parameters { name: string, value: string }[]
+
+local EXPECTED = "must look like postgresql://host:port/database or jdbc:postgresql://host:port/database"
+
+local function decode(text)
+  if not text or text == "" then return nil end
+  return (text:gsub("%%(%x%x)", function(hex) return string.char(tonumber(hex, 16)) end))
+end
+
+local function split_authority(authority, parts)
+  local credentials, address = authority:match "^(.*)@(.*)$"
+  if credentials then
+    local user, password = credentials:match "^([^:]*):?(.*)$"
+    parts.user, parts.password = decode(user), decode(password)
+  end
+  address = address or authority
+  if address:find(",", 1, true) then return "names several hosts, which is not supported yet" end
+  local host, rest = address:match "^%[([^%]]+)%](.*)$"
+  if not host then host, rest = address:match "^([^:%[%]%s]*)(.*)$" end
+  if rest ~= "" and not rest:find "^:" then return EXPECTED end
+  parts.host, parts.port = decode(host), decode(rest:sub(2))
+end
+
+---@param text string
+---@return moonshard.Url|nil
+---@return string|nil complaint
+function url.parse(text)
+  local jdbc = text:match "^jdbc:postgresql:(.*)$"
+  local rest = jdbc or text:match "^postgresql:(//.*)$" or text:match "^postgres:(//.*)$"
+  if not rest then
+    local driver = text:match "^jdbc:(%w+):"
+    return nil, driver and ("is for %s; only PostgreSQL is supported"):format(driver) or EXPECTED
+  end
+  if rest:gsub("%%%x%x", ""):find("%", 1, true) or rest:find("%00", 1, true) then
+    return nil, "has a bad % escape; write a percent sign as %25"
+  end
+  -- The JDBC driver reads a plus sign as a space; libpq does not.
+  if jdbc then rest = rest:gsub("%+", " ") end
+  local location, query = rest:match "^([^?]*)%??(.*)$"
+  local parts = { parameters = {} }
+  local authority, database = location:match "^//([^/]*)/?(.*)$"
+  local complaint = authority and split_authority(authority, parts)
+  if complaint then return nil, complaint end
+  parts.database = decode(database or location:gsub("^/$", ""))
+  for pair in query:gmatch "[^&]+" do
+    local name, value = pair:match "^([^=]*)=?(.*)$"
+    parts.parameters[#parts.parameters + 1] = { name = decode(name) or "", value = decode(value) or "" }
+  end
+  return parts
+end
+
+return url

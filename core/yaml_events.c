@@ -55,8 +55,10 @@ static ms_yaml_event failure(ms_yaml_reader *reader) {
 
 static ms_yaml_event flat(const yaml_event_t *from, ms_yaml_kind kind, const yaml_char_t *tag,
                           const yaml_char_t *anchor) {
-  return (ms_yaml_event){
-      .kind = (int)kind, .line = (int)from->start_mark.line + 1, .tag = (const char *)tag, .anchor = (const char *)anchor};
+  return (ms_yaml_event){.kind = (int)kind,
+                         .line = (int)from->start_mark.line + 1,
+                         .tag = (const char *)tag,
+                         .anchor = (const char *)anchor};
 }
 
 /* Returns false for the events that only frame a document. */
@@ -68,9 +70,7 @@ static bool translate(const yaml_event_t *from, ms_yaml_event *event) {
     event->length = from->data.scalar.length;
     event->plain = from->data.scalar.style == YAML_PLAIN_SCALAR_STYLE;
     return true;
-  case YAML_ALIAS_EVENT:
-    *event = flat(from, MS_YAML_ALIAS, NULL, from->data.alias.anchor);
-    return true;
+  case YAML_ALIAS_EVENT: *event = flat(from, MS_YAML_ALIAS, NULL, from->data.alias.anchor); return true;
   case YAML_SEQUENCE_START_EVENT:
     *event = flat(from, MS_YAML_LIST, from->data.sequence_start.tag, from->data.sequence_start.anchor);
     return true;
@@ -78,15 +78,10 @@ static bool translate(const yaml_event_t *from, ms_yaml_event *event) {
     *event = flat(from, MS_YAML_MAP, from->data.mapping_start.tag, from->data.mapping_start.anchor);
     return true;
   case YAML_SEQUENCE_END_EVENT:
-  case YAML_MAPPING_END_EVENT:
-    *event = flat(from, MS_YAML_CLOSE, NULL, NULL);
-    return true;
+  case YAML_MAPPING_END_EVENT: *event = flat(from, MS_YAML_CLOSE, NULL, NULL); return true;
   case YAML_STREAM_END_EVENT:
-  case YAML_NO_EVENT:
-    *event = flat(from, MS_YAML_FINISHED, NULL, NULL);
-    return true;
-  default:
-    return false;
+  case YAML_NO_EVENT: *event = flat(from, MS_YAML_FINISHED, NULL, NULL); return true;
+  default: return false;
   }
 }
 

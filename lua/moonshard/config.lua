@@ -13,8 +13,13 @@ require "moonshard.plugins.builtin"
 
 local config = {}
 
+---@class moonshard.Section
+---@field tag string
+---@field form moonshard.Form
+---@field apply? fun(section: moonshard.Record, rules: moonshard.Rules, report: moonshard.Report)
+
 ---The tagged items of `rules`, in the order in which they are applied, whatever their order in the file.
----@type { tag: string, form: moonshard.Form, apply?: fun(section: any, rules: moonshard.Rules, report: moonshard.Report) }[]
+---@type moonshard.Section[]
 local SECTIONS = {
   (require "moonshard.config.sharding"),
   (require "moonshard.config.broadcast"),

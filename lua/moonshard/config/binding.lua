@@ -4,16 +4,16 @@ local nearest = require "moonshard.nearest"
 
 local binding = {}
 
-local function positions(list)
+local function target_positions(strategy)
   local position_of = {}
-  for position, value in ipairs(list) do position_of[value] = position end
+  for position, value in ipairs(strategy and strategy.targets or {}) do position_of[value] = position end
   return position_of
 end
 
 ---Says why joining two tables node by node could lose rows.
 local function difference(a, b)
   if #a.nodes ~= #b.nodes then return ("they have %d and %d nodes"):format(#a.nodes, #b.nodes) end
-  local a_position, b_position = positions(a.table and a.table.targets or {}), positions(b.table and b.table.targets or {})
+  local a_position, b_position = target_positions(a.table), target_positions(b.table)
   for _, level in ipairs { "database", "table" } do
     if (a[level] == nil) ~= (b[level] == nil) then return ("only one has a %s strategy"):format(level) end
   end

@@ -14,7 +14,7 @@ local sources = {}
 ---@field user string
 ---@field password? string
 ---@field options table<string, string> the URL's parameters that bear on the connection, as spelt there
----@field pool { size: integer, connect_timeout: number, idle_timeout: number, lifetime: number } in seconds
+---@field pool { size: integer, connect_timeout: number, idle_timeout: number, lifetime: number } seconds; 0 is never
 
 local PORT = { type = "integer", min = 1, max = 65535 }
 local MILLISECONDS = form.scalar { type = "integer", min = 0 }
@@ -88,9 +88,7 @@ local function synonym(record, report, ...)
   return record[found], record.lines[found]
 end
 
--- Zero means "no limit" to Java's pools; a day is that in practice, and is safe to hand to any timer.
 local function seconds(milliseconds, default)
-  if milliseconds == 0 then return 24 * 60 * 60 end
   return milliseconds and milliseconds / 1000 or default
 end
 
@@ -101,7 +99,7 @@ local function apply_parameter(parameter, parts, source, complain)
   elseif TIMEOUT_PARAMETERS[name] then
     local limit, complaint = props.convert({ type = "integer", min = 0 }, value)
     if complaint then return complain(("has a %s that %s"):format(name, complaint)) end
-    source.pool.connect_timeout = seconds(limit * 1000)
+    source.pool.connect_timeout = limit
   elseif nearest.among(name, CONNECTION_PARAMETERS) == name then
     source.options[name] = value
   else
@@ -145,6 +143,8 @@ local function build(name, record, report)
     lifetime = seconds(synonym(record, report, "maxLifetimeMilliseconds", "maxLifetime"), 2100),
   }
   apply_url(source, record, report)
+  -- Zero means no limit. A day is that in practice, and any timer takes it.
+  if source.pool.connect_timeout == 0 then source.pool.connect_timeout = 24 * 60 * 60 end
   return source
 end
 

@@ -45,7 +45,9 @@ end
 ---Turns what a plugin returned into a position in the targets, or nil for no node.
 local function locator_of(rule, fail)
   local position_of, partial = {}, rule.definition.plugin.partial
-  for position, target in ipairs(rule.targets) do position_of[target], position_of[position - 1] = position, position end
+  for position, target in ipairs(rule.targets) do
+    position_of[target], position_of[position - 1] = position, position
+  end
   return function(result)
     local position = position_of[type(result) == "cdata" and tonumber(result) or result]
     if position or partial or result == nil then return position end

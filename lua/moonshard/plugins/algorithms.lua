@@ -1,0 +1,2 @@
+-- The built-in sharding algorithms.
+return {}

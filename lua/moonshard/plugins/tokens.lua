@@ -1,0 +1,2 @@
+-- The built-in token generators.
+return {}

@@ -107,6 +107,8 @@ describe("data sources", function()
       ["url: 'postgresql://u:secret@a,b/d'"] = "several hosts",
       ["url: 'postgresql://u:secret@h:70000/d'"] = "at most 65535",
       ["url: 'postgresql://u:secret%@h/d'"] = "bad % escape",
+      ["url: 'postgresql://u:1?secret@h/d'"] = "stray @",
+      ["url: 'postgresql://u:1/secret@h/d'"] = "stray @",
       ["url: 'postgresql://h/d?sslmod=require'"] = 'did you mean "sslmode"',
       ["url: 'postgresql://h/d', jdbcUrl: 'postgresql://h/e'"] = "differ",
       ["url: 'postgresql://h/d', readOnly: true"] = "not supported",

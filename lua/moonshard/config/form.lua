@@ -119,9 +119,9 @@ function form.record(fields, other)
         if field.required and record[key] == nil and entry.value.null then record.lines[key] = nil end
       else
         local meant = nearest.among(key, names)
-        field = other and other(key, node, meant ~= nil)
-        if field then
-          field.read(entry.value, report, below(path, key), entry.line)
+        local fallback = other and other(key, node, meant ~= nil)
+        if fallback then
+          fallback.read(entry.value, report, below(path, key), entry.line)
         else
           misspelt[meant or key] = true
           report:problem(entry.line, 'unknown key "%s"%s%s', key, path == "" and "" or " in " .. path,

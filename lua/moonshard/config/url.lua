@@ -46,6 +46,10 @@ function url.parse(text)
   -- The JDBC driver reads a plus sign as a space; libpq does not.
   if jdbc then rest = rest:gsub("%+", " ") end
   local location, query = rest:match "^([^?]*)%??(.*)$"
+  -- Else the rest of such a password would be taken, and shown, as a database or a parameter's name.
+  if location:find "^//[^/@]*/.*@" or ("&" .. query):find "&[^=&]*@" then
+    return nil, "has a stray @; percent-encode any @, / or ? in a name or password"
+  end
   local parts = { parameters = {} }
   local authority, database = location:match "^//([^/]*)/?(.*)$"
   local complaint = authority and split_authority(authority, parts)

@@ -1,0 +1,57 @@
+-- INLINE: a Groovy expression of the key gives the target's name.
+local errors = require "moonshard.errors"
+local groovy = require "moonshard.groovy"
+local java = require "moonshard.key.java"
+local zone = require "moonshard.key.zone"
+
+-- An expression that only java.time's classes can run was written for them.
+local MODERN = { Timestamp = "LocalDateTime", Date = "LocalDate" }
+
+local function check_variables(expression, text, column)
+  for i, variable in ipairs(expression.variables) do
+    if i > 1 or column and variable:lower() ~= column:lower() then
+      errors.raise("bad_rules", "`%s` uses %s, but its only variable is the sharding column %s", text, variable,
+        column or expression.variables[1])
+    end
+  end
+end
+
+return {
+  kind = "algorithm",
+  name = "INLINE",
+  partial = true,
+  props = {
+    ["algorithm-expression"] = { type = "string", required = true },
+    ["allow-range-query-with-inline-sharding"] = { type = "boolean" }, -- a range always goes to every target
+    ["java-type"] = { type = "string", one_of = java.classes },
+    zone = { type = "string", default = "UTC" },
+  },
+
+  new = function(props, _, columns)
+    local text, override, in_zone = props["algorithm-expression"], props["java-type"], zone.named(props.zone)
+    local expression = groovy.expression(text)
+    check_variables(expression, text, columns and columns[1])
+
+    local compiled, problems = {}, {}
+    for _, class in ipairs { "Boolean", unpack(java.classes) } do
+      local ok, result = pcall(expression.compile, expression, { class }, in_zone)
+      if ok then compiled[class] = result else problems[class] = result end
+    end
+    if not override then
+      for old, modern in pairs(MODERN) do compiled[old] = compiled[old] or compiled[modern] end
+    end
+    if override and not compiled[override] then error(problems[override], 0) end
+    if not next(compiled) then error(problems.Long, 0) end
+
+    return {
+      by_value = expression.by_value or override ~= nil,
+      exact = function(key, type_name)
+        local class, value = java.object(key, type_name, override, in_zone)
+        if not class then return nil end
+        local evaluate = compiled[class]
+        if not evaluate then error(problems[class], 0) end
+        return (evaluate(value))
+      end,
+    }
+  end,
+}

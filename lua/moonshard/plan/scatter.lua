@@ -7,6 +7,7 @@ local scatter = {}
 ---@field template moonshard.Template
 ---@field tables moonshard.Conditions[] every table in the template
 ---@field driver moonshard.Conditions the table whose nodes are the units
+---@field driver_decides? boolean
 ---@field deciding moonshard.Conditions[] tables without whose rows a unit yields nothing
 
 local function driver_of(spread)
@@ -35,7 +36,7 @@ function scatter.new(context, template, tables, spread)
     if spread.solid[member] then table.insert(plan.deciding, conditions[member.index]) end
   end
   local driver = driver_of(spread)
-  plan.driver = driver and conditions[driver.index]
+  plan.driver, plan.driver_decides = driver and conditions[driver.index], spread.solid[driver]
   return plan
 end
 

@@ -1,2 +1,4 @@
 -- The built-in decorators.
-return {}
+return {
+  (require "moonshard.plugins.decorators.sharding"),
+}

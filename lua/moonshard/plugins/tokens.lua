@@ -1,2 +1,9 @@
--- The built-in token generators.
-return {}
+-- The built-in token generators and parameter rewriters.
+return {
+  require "moonshard.plugins.tokens.table_names",
+  require "moonshard.plugins.tokens.in_split",
+  require "moonshard.plugins.tokens.array_split",
+  require "moonshard.plugins.tokens.values_split",
+  require "moonshard.plugins.tokens.generated_keys",
+  unpack((require "moonshard.plugins.tokens.ddl")),
+}

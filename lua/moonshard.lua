@@ -1,0 +1,31 @@
+-- moonshard: a sharding engine for PostgreSQL that runs inside your process.
+local Engine = require "moonshard.engine"
+local config = require "moonshard.config"
+local errors = require "moonshard.errors"
+local registry = require "moonshard.registry"
+require "moonshard.plugins.builtin"
+
+local moonshard = {
+  null = require "moonshard.null",
+  version = require "moonshard.version",
+  register = registry.register,
+}
+
+local function load(path, options)
+  return Engine.new(config.load(path), require "moonshard.standalone.host", options)
+end
+
+---Checks a rules file and its plugins. It opens no connection.
+---@param path string
+---@param options? { bigint_as_string?: boolean }
+---@return moonshard.Engine? engine
+---@return string? message
+---@return string? sqlstate
+function moonshard.load(path, options)
+  if type(path) ~= "string" then error("the path of the rules file must be a string", 2) end
+  local ok, engine = pcall(load, path, options or {})
+  if ok then return engine end
+  return errors.report(engine)
+end
+
+return moonshard

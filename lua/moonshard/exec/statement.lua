@@ -1,0 +1,40 @@
+-- Runs one routed statement and gives its answer as a cursor.
+local cursor = require "moonshard.exec.cursor"
+local introspect = require "moonshard.exec.introspect"
+local router = require "moonshard.route.router"
+
+local statement = {}
+
+local function run_ddl(route, session)
+  local plan, link = route.plan, session.link
+  local ok, answer = pcall(function()
+    if plan.transactional then return link:run(route.units, true)[1] end
+    local last
+    for _, unit in ipairs(route.units) do
+      last = link:run({ unit }, false)[1]
+    end
+    return last
+  end)
+  if plan.changes_catalog then session.engine.knowledge:forget() end
+  if not ok then error(answer, 0) end
+  return answer or cursor.empty("")
+end
+
+local function live_catalog(call)
+  local session = call.session
+  return introspect.catalog(session.link, session.engine.rules, session.engine.knowledge.catalog)
+end
+
+---@param call moonshard.Call
+---@return moonshard.Cursor cursor
+---@return moonshard.Call routed
+function statement.run(call)
+  local session = call.session --[[@as moonshard.Session]]
+  local route = router.route(call, session.engine.knowledge.plans, live_catalog)
+  if route.tier == "ddl" then return run_ddl(route, session), route.call end
+  if not route.units[1] then return cursor.empty(""), route.call end
+  local cursors = session.link:run(route.units, route.plan.kind ~= "read")
+  return route.tier == "concat" and cursor.concat(cursors) or cursors[1], route.call
+end
+
+return statement

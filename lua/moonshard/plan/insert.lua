@@ -1,0 +1,106 @@
+-- Plans an INSERT: which cell of each row holds which key, and which key must be generated.
+local canonical = require "moonshard.key.canonical"
+local errors = require "moonshard.errors"
+local template = require "moonshard.plan.template"
+local values = require "moonshard.plan.values"
+local write = require "moonshard.plan.write"
+
+local insert = {}
+
+---@class moonshard.Insert
+---@field target moonshard.Conditions
+---@field names? string[] the column of each cell; nil when neither the statement nor a catalog tells
+---@field cell_of table<string, integer>
+---@field rows? moonshard.List nil for DEFAULT VALUES and for a query
+---@field from_query? boolean
+---@field generated? { column: string, generator: table, cell: integer? }
+
+local function is_plain_values(source)
+  local node = source.node
+  return source.kind == "values" and not (node.sortClause or node.limitCount or node.limitOffset or node.withClause)
+end
+
+local function column_names(query)
+  local names, relation, source = {}, query.target.relation, query.source
+  for i, column in ipairs(query.node.cols or {}) do
+    names[i] = column.name
+  end
+  if query.node.cols or not source then return names end
+  if not relation then return nil end
+  for i = 1, math.min(#source.outputs, #relation.columns) do
+    names[i] = relation.columns[i].name
+  end
+  return names
+end
+
+local function note_parameter_types(query, names)
+  local relation = query.target.relation
+  for _, row in ipairs(relation and query.source.node.valuesLists or {}) do
+    for j, cell in ipairs(row.items) do
+      local definition = relation.column_named[names[j]]
+      if cell.tag == "ParamRef" and definition then cell.family = canonical.family(definition.type) end
+    end
+  end
+end
+
+---@param view moonshard.View
+---@param query moonshard.Query
+---@param target moonshard.Conditions
+---@return moonshard.Insert
+function insert.describe(view, query, target)
+  local found = { target = target, names = column_names(query), cell_of = {} }
+  for j, name in ipairs(found.names or {}) do
+    found.cell_of[name] = j
+  end
+  found.from_query = query.source and not is_plain_values(query.source)
+  if query.source and not found.from_query then
+    note_parameter_types(query, found.names)
+    found.rows = values.rows(view, query.source.node)
+    if not found.rows then errors.raise("syntax", "VALUES lists must all be the same length") end
+    if found.names and #found.names ~= found.rows.arity then
+      local excess = #found.names < found.rows.arity and "expressions than target columns" or "target columns than expressions"
+      errors.raise("syntax", "INSERT has more %s", excess)
+    end
+  end
+  local key = target.table.key
+  if key and found.names then
+    found.generated = { column = key.column, generator = key.generator, cell = found.cell_of[key.column] }
+  end
+  return found
+end
+
+local function check_columns(query)
+  local relation = query.target.relation
+  for _, column in ipairs(relation and query.node.cols or {}) do
+    if not relation.column_named[column.name] then
+      errors.raise("undefined_column", 'column "%s" of relation "%s" does not exist', column.name, relation.name)
+    end
+  end
+end
+
+---@param context moonshard.Context
+---@return moonshard.Plan
+function insert.plan(context)
+  local view, found = context.statement, context.facts.insert
+  local query, logical = view.query, found.target.table
+  ---@cast query moonshard.Query
+  write.check_nested(view)
+  if logical.kind == "broadcast" then return write.plan_broadcast(context) end
+  if logical.kind == "single" then
+    return { kind = "write", tables = context.facts.conditions, template = template.whole(context) }
+  end
+  check_columns(query)
+  if found.from_query then errors.refuse("INSERT ... SELECT into the sharded table %s is not supported", logical.name) end
+  if not found.names then
+    errors.refuse("without the columns of %s, this INSERT cannot be routed: list them, or name a schema file", logical.name)
+  end
+  for _, item in ipairs(view.tables) do
+    if item ~= query.target and item.table.kind ~= "broadcast" then
+      errors.refuse("an INSERT into the sharded table %s cannot read %s", logical.name, item.table.name)
+    end
+  end
+  write.check_assignments(query.target, query.node.onConflictClause and query.node.onConflictClause.targetList)
+  return { kind = "insert", insert = found, tables = context.facts.conditions, template = template.whole(context) }
+end
+
+return insert

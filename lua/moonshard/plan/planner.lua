@@ -1,0 +1,119 @@
+-- Plans one statement: parses it, runs the decorators over it, and hands it to the planner for its kind.
+local Context = require "moonshard.plan.context"
+local View = require "moonshard.sql.view"
+local conditions = require "moonshard.plan.conditions"
+local ddl = require "moonshard.plan.ddl"
+local errors = require "moonshard.errors"
+local facts = require "moonshard.plan.facts"
+local insert = require "moonshard.plan.insert"
+local read = require "moonshard.plan.read"
+local registry = require "moonshard.registry"
+local resolve = require "moonshard.sql.resolve"
+local template = require "moonshard.plan.template"
+local write = require "moonshard.plan.write"
+
+local planner = {}
+
+---Plain data that holds for every statement of one shape.
+---@class moonshard.Plan
+---@field kind "empty"|"rewrite"|"read"|"write"|"insert"|"ddl"|"wide"
+---@field bytes integer a generous estimate of its size
+---@field once? boolean it must not be cached
+---@field [string] any
+
+---@class moonshard.Setting
+---@field rules moonshard.Rules
+---@field catalog moonshard.Catalog
+
+local BASE_BYTES, BYTES_PER_TOKEN = 1500, 150
+local SESSION_STATEMENTS = { TransactionStmt = true, VariableSetStmt = true, VariableShowStmt = true }
+
+local function require_tables(view)
+  for _, item in ipairs(view.tables) do
+    if item.missing then
+      local schema = item.node.schemaname
+      errors.raise("undefined_table", 'relation "%s%s" does not exist', schema and schema .. "." or "", item.node.relname)
+    end
+  end
+end
+
+local function analyse(context)
+  local view, found = context.statement, {}
+  facts.find(view)
+  for i, item in ipairs(view.tables) do
+    found[i] = conditions.of(item)
+  end
+  context.facts.conditions = found
+  if view.query.kind == "insert" then context.facts.insert = insert.describe(view, view.query, found[view.query.target.index]) end
+end
+
+-- A decorator that comes before sharding rewrites the statement, and the result is planned in its turn.
+local function decorate(context, first)
+  local decorators, routed = registry.ordered("decorator"), false
+  for i = first, #decorators do
+    local decorator = decorators[i]
+    if decorator.name == "sharding" then
+      routed = true
+      analyse(context)
+    end
+    context:run(decorator, decorator.decorate)
+    if not routed and context.tokens[1] then
+      context:check_overlaps()
+      return { kind = "rewrite", template = template.whole(context), next = i + 1 }
+    end
+  end
+  context:check_overlaps()
+end
+
+local function writes_anything(view)
+  for _, query in ipairs(view.queries) do
+    if query.target then return true end
+  end
+  return false
+end
+
+local function plan_query(context, request)
+  local view = context.statement
+  resolve.statement(view, view.root, context.rules, context.catalog)
+  require_tables(view)
+  local rewritten = decorate(context, request.decorator)
+  if rewritten then return rewritten end
+  if context.facts.insert then return insert.plan(context) end
+  if writes_anything(view) then return write.plan(context) end
+  return request.wide and read.plan_wide(context) or read.plan(context)
+end
+
+local function plan_view(view, setting, request)
+  local context = Context.new(view, setting.rules, setting.catalog)
+  if resolve.is_query(view.root) and not view.root.intoClause then return plan_query(context, request) end
+  if SESSION_STATEMENTS[view.root.tag] or view.root.tag == "ExplainStmt" then
+    errors.refuse("%s is not supported", view:token_text(view:whole().first):upper())
+  end
+  local plan = ddl.plan(context)
+  plan.once = true
+  return plan
+end
+
+local function compile(text, setting, request)
+  local view = View.parse(text)
+  if not view then return { kind = "empty", bytes = BASE_BYTES }, {} end
+  local plan = plan_view(view, setting, request)
+  plan.bytes = BASE_BYTES + BYTES_PER_TOKEN * view.tokens.n
+  return plan, view.pins
+end
+
+---@param text string one statement
+---@param setting moonshard.Setting
+---@param request { decorator: integer, wide?: boolean } the first decorator to run; `wide` plans a read of many nodes
+---@return moonshard.Plan plan
+---@return integer[] pins the slots whose text the plan depends on
+function planner.compile(text, setting, request)
+  local ok, plan, pins = pcall(compile, text, setting, request)
+  if ok then return plan, pins end
+  if type(plan) == "string" and plan:find("stack overflow", 1, true) then
+    errors.raise("too_complex", "the statement is nested too deeply")
+  end
+  error(plan, 0)
+end
+
+return planner

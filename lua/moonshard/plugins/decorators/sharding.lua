@@ -1,0 +1,16 @@
+-- Turns a statement on logical tables into one for each unit's physical tables.
+
+---@param ctx moonshard.Context
+local function decorate(ctx)
+  ctx:use("table_names")
+  ctx:use("in_split")
+  ctx:use("array_split")
+  local insert = ctx.facts.insert
+  if insert and insert.target.table.kind == "sharded" then
+    ctx:use("values_split")
+    ctx:use("generated_keys")
+    ctx:use("constraint_names")
+  end
+end
+
+return { kind = "decorator", name = "sharding", decorate = decorate }

@@ -1,0 +1,116 @@
+-- Finds where each item of a list can match, and so each node's share of the list.
+local keys = require "moonshard.route.keys"
+local null = require "moonshard.null"
+local shape = require "moonshard.ffi.shape"
+
+local lists = {}
+
+-- Stands for "whichever" when the list says nothing of the source or of the table.
+local ANY = "\0"
+lists.ANY = ANY
+
+---Items by source, then by physical table. Items that can match no row are in no bucket.
+---@alias moonshard.Buckets table<string, table<string, integer[]>>
+
+local function covers(strategy, test)
+  return strategy ~= nil and #strategy.columns == 1 and test.cells[strategy.columns[1]] ~= nil
+end
+
+-- Gives the target, false for none, or nil if that is not certain.
+local function target_of(call, found, test, strategy, i)
+  local name = strategy.columns[1]
+  local key, type_name = keys.item(call, test.list, i, test.cells[name], found.keys[name])
+  if key == nil or type(key) == "table" then return nil end
+  return type(key) ~= "userdata" and strategy.exact(key, type_name) or false
+end
+
+local function sort_items(call, found, test)
+  local logical, count = found.table, keys.count(call, test.list)
+  local database = covers(logical.database, test) and logical.database
+  local within = covers(logical.table, test) and logical.table
+  if not count or not (database or within) then return false end
+  local buckets = {}
+  for i = 0, count - 1 do
+    local source, name = ANY, ANY
+    if database then source = target_of(call, found, test, database, i) end
+    if within then name = target_of(call, found, test, within, i) end
+    if source == nil or name == nil then return false end
+    if source and name then
+      local of_source = buckets[source] or {}
+      local bucket = of_source[name] or {}
+      buckets[source], of_source[name], bucket[#bucket + 1] = of_source, bucket, i
+    end
+  end
+  return buckets
+end
+
+---@param call moonshard.Call
+---@param found moonshard.Conditions
+---@param test moonshard.Test
+---@return moonshard.Buckets|false buckets false when some item could match anywhere
+function lists.buckets(call, found, test)
+  if call[test] == nil then call[test] = sort_items(call, found, test) end
+  return call[test]
+end
+
+---@param buckets moonshard.Buckets
+---@param node moonshard.Node
+---@return integer[]?
+function lists.bucket_of(buckets, node)
+  local of_source = buckets[node.source] or buckets[ANY]
+  return of_source and (of_source[node.table] or of_source[ANY])
+end
+
+-- ARRAY[1, '2'] is an integer array, but ARRAY['2'] is text.
+local function keeps_type(call, list)
+  if not list.constructor or list.cast then return true end
+  local first
+  for i = 0, keys.count(call, list) - 1 do
+    local value = list.items and list.items[i + 1].values[1]
+    local index = list.slot and keys.cell_index(call, list, i, 1) or value.slot and shape.state.slots[value.slot].first_cell
+    local kind = index and shape.state.cells[index].kind or shape.NULL
+    if kind ~= shape.NULL and kind ~= (first or kind) then return false end
+    first = kind ~= shape.NULL and kind or first
+  end
+  return true
+end
+
+-- A parameter that is also used elsewhere may get its type from this list, so it stays in every share.
+local function with_repeated(list, bucket)
+  local wanted, share = {}, {}
+  for _, i in ipairs(bucket) do
+    wanted[i] = true
+  end
+  for i, item in ipairs(list.items) do
+    for _, value in ipairs(item.values) do
+      wanted[i - 1] = wanted[i - 1] or (value and value.uses ~= nil)
+    end
+    if wanted[i - 1] then share[#share + 1] = i - 1 end
+  end
+  return share
+end
+
+---The items that can match a row of the node. One item that cannot stands in for none.
+---@param call moonshard.Call
+---@param found moonshard.Conditions
+---@param test moonshard.Test
+---@param node moonshard.Node
+---@return integer[]? items nil when the list must stay whole
+function lists.share(call, found, test, node)
+  local list, buckets = test.list, lists.buckets(call, found, test)
+  if not buckets or not next(buckets) or (list.array and list.array.uses) then return nil end
+  if list.constructor and call[list] == nil then call[list] = keeps_type(call, list) end
+  if list.constructor and not call[list] then return nil end
+  local share = lists.bucket_of(buckets, node)
+  if not share then
+    local i = 0
+    while rawequal(keys.item(call, list, i, select(2, next(test.cells)), found.keys[next(test.cells)]), null) do
+      i = i + 1
+    end
+    share = { i }
+  end
+  if list.items then share = with_repeated(list, share) end
+  return #share < keys.count(call, list) and share or nil
+end
+
+return lists

@@ -1,0 +1,128 @@
+-- Finds the nodes of one table that can hold the rows that a call needs.
+local canonical = require "moonshard.key.canonical"
+local keys = require "moonshard.route.keys"
+local lists = require "moonshard.route.lists"
+
+local nodes = {}
+
+local NOTHING = {}
+local ANY = lists.ANY
+
+---@param logical moonshard.Table
+---@param source? string nil for whichever
+---@param name? string a physical table; nil for whichever
+---@return moonshard.Node[] not to be changed
+function nodes.at(logical, source, name)
+  if source and name then return { logical.node_at[source][name] } end
+  return source and logical.nodes_on[source] or name and logical.nodes_named[name] or logical.nodes
+end
+
+-- Sets of targets: nil stands for all of them.
+local function narrow(chosen, list)
+  local both = {}
+  for _, target in ipairs(list) do
+    both[target] = not chosen or chosen[target] or nil
+  end
+  return both
+end
+
+local function bound(test, key, type_name, current)
+  local direction = test.op == "above" and 1 or -1
+  key = test.strict and canonical.step(key, type_name, direction) or key
+  if current == nil or type(key) == "string" or type(current) == "string" then return current or key end
+  return (direction > 0) == (key > current) and key or current
+end
+
+local function targets_of(call, strategy, group)
+  if not strategy or #strategy.columns ~= 1 then return nil end
+  local chosen, low, high, range_type
+  for _, test in ipairs(group) do
+    if test.key and test.key.name == strategy.columns[1] then
+      local key, type_name = keys.read(call, test.value, test.key)
+      if type(key) == "userdata" then return NOTHING end
+      if key ~= nil and type(key) ~= "table" then
+        if test.op == "equal" then
+          chosen = narrow(chosen, { strategy.exact(key, type_name) })
+        elseif test.op == "above" then
+          low, range_type = bound(test, key, type_name, low), type_name
+        else
+          high, range_type = bound(test, key, type_name, high), type_name
+        end
+      end
+    end
+  end
+  if not range_type or canonical.family(range_type) == "text" then return chosen end
+  if low and high and type(low) ~= "string" and type(high) ~= "string" and low > high then return NOTHING end
+  local spanned = strategy.range(low, high, range_type)
+  return spanned and narrow(chosen, spanned) or chosen
+end
+
+local function add_all(into, list)
+  table.move(list, 1, #list, #into + 1, into)
+end
+
+-- Starts from what the call names, so that the cost does not grow with the number of nodes.
+local function candidates(logical, sources, names, buckets)
+  local found = {}
+  if buckets then
+    for source, of_source in pairs(buckets) do
+      for name in pairs(of_source) do
+        add_all(found, nodes.at(logical, source ~= ANY and source or nil, name ~= ANY and name or nil))
+      end
+    end
+  elseif sources or names then
+    for source in pairs(sources or { [ANY] = true }) do
+      for name in pairs(names or { [ANY] = true }) do
+        add_all(found, nodes.at(logical, sources and source, names and name))
+      end
+    end
+  else
+    return nil
+  end
+  return found
+end
+
+local function passes(node, sources, names, sorted)
+  for _, buckets in ipairs(sorted) do
+    if not lists.bucket_of(buckets, node) then return false end
+  end
+  return (not sources or sources[node.source]) and (not names or names[node.table])
+end
+
+-- Adds the group's nodes, or returns false if it allows all.
+local function add_group(call, found, group, chosen, listed)
+  local logical, sorted = found.table, {}
+  local sources, names = targets_of(call, logical.database, group), targets_of(call, logical.table, group)
+  for _, test in ipairs(group) do
+    sorted[#sorted + 1] = test.list and lists.buckets(call, found, test) or nil
+  end
+  local possible = candidates(logical, sources, names, sorted[1])
+  for _, node in ipairs(possible or NOTHING) do
+    if not listed[node] and passes(node, sources, names, sorted) then chosen[#chosen + 1], listed[node] = node, true end
+  end
+  return possible ~= nil
+end
+
+local function by_index(a, b)
+  return a.index < b.index
+end
+
+local function find(call, found)
+  local chosen, listed = {}, {}
+  for _, group in ipairs(found.groups) do
+    if not add_group(call, found, group, chosen, listed) then return found.table.nodes end
+  end
+  table.sort(chosen, by_index)
+  return chosen
+end
+
+---@param call moonshard.Call
+---@param found moonshard.Conditions
+---@return moonshard.Node[] nodes in the rule's order; not to be changed
+function nodes.of(call, found)
+  if not found.groups then return found.table.nodes end
+  call[found] = call[found] or find(call, found)
+  return call[found]
+end
+
+return nodes

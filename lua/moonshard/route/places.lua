@@ -1,0 +1,98 @@
+-- Chooses where a piece of SQL runs: for each unit, a data source and one node of every table.
+local nodes = require "moonshard.route.nodes"
+local placement = require "moonshard.placement"
+
+local places = {}
+
+---@class moonshard.Place
+---@field source string
+---@field [integer] moonshard.Node by the table's place in the statement
+---@field rows? integer[] of an INSERT: the rows that go there, from 0
+
+-- A table that holds no row of interest is as good on one node as on another.
+local function fill(place, tables)
+  for _, found in ipairs(tables) do
+    if not place[found.index] then
+      local there = found.table.nodes_on[place.source]
+      if not there then return nil end
+      place[found.index] = there[1]
+    end
+  end
+  return place
+end
+
+---The one place that can run the SQL whole, if there is one.
+---@param call moonshard.Call
+---@param tables moonshard.Conditions[]
+---@param default_source string
+---@return moonshard.Place?
+function places.single(call, tables, default_source)
+  local place, fallback = {}, nil
+  for _, found in ipairs(tables) do
+    if found.table.kind ~= "broadcast" then
+      local chosen = nodes.of(call, found)
+      local node = chosen[1]
+      if chosen[2] or (node and node.source ~= (place.source or node.source)) then return nil end
+      place[found.index], place.source = node, node and node.source or place.source
+      fallback = fallback or found.table.sources[1]
+    end
+  end
+  place.source = place.source or fallback or default_source
+  return fill(place, tables)
+end
+
+local function beside(plan, node)
+  local place = { source = node.source }
+  for _, found in ipairs(plan.tables) do
+    if placement.of(found.table).fine then place[found.index] = found.table.nodes[node.index] end
+  end
+  return fill(place, plan.tables)
+end
+
+local function routed_sets(call, plan)
+  local sets = {}
+  for _, found in ipairs(plan.deciding) do
+    local chosen = nodes.of(call, found)
+    if found ~= plan.driver and chosen ~= found.table.nodes then
+      sets[found.index] = {}
+      for _, node in ipairs(chosen) do
+        sets[found.index][node] = true
+      end
+    end
+  end
+  return sets
+end
+
+---One place for each node that can yield rows. With none, one place still gives the columns or the error.
+---@param call moonshard.Call
+---@param plan moonshard.Scatter
+---@return moonshard.Place[]
+function places.scattered(call, plan)
+  local driver, sets, list = plan.driver, routed_sets(call, plan), {}
+  for _, node in ipairs(plan.driver_decides and nodes.of(call, driver) or driver.table.nodes) do
+    local place = beside(plan, node)
+    local wanted = true
+    for index, set in pairs(sets) do
+      wanted = wanted and set[place[index]]
+    end
+    if wanted then list[#list + 1] = place end
+  end
+  list[1] = list[1] or beside(plan, driver.table.nodes[1])
+  return list
+end
+
+---One place on each source that holds a copy of a broadcast table.
+---@param logical moonshard.Table
+---@param tables moonshard.Conditions[]
+---@return moonshard.Place[]
+function places.copies(logical, tables)
+  local list = {}
+  for i, source in ipairs(logical.sources) do
+    list[i] = fill({ source = source }, tables)
+  end
+  return list
+end
+
+places.fill = fill
+
+return places

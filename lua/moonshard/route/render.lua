@@ -1,0 +1,208 @@
+-- Writes a template out for one call and one place.
+local errors = require "moonshard.errors"
+local keys = require "moonshard.route.keys"
+local quote = require "moonshard.sql.quote"
+local shape = require "moonshard.ffi.shape"
+local splice = require "moonshard.ffi.splice"
+local text_of = require("moonshard.value").text
+
+local render = {}
+
+local state = shape.state
+-- Longer lists get their new cells as literals, to stay clear of the protocol's 65,535 parameters.
+local MAX_BOUND_ITEMS = 1000
+
+---@param node moonshard.Node
+---@return string sql the physical table's name
+function render.table_name(node)
+  node.quoted = node.quoted or quote.name(node.table)
+  return node.quoted
+end
+
+local function ask(hole, fill, call, argument)
+  local ok, answer = pcall(fill, call, argument)
+  if ok then return answer end
+  if errors.is(answer) then error(answer, 0) end
+  errors.raise("plugin_failed", "a hole of %s failed: %s", hole.author, tostring(answer))
+end
+
+local function fill_list(step, call, place)
+  local edit = step.hole
+  local chosen = edit.keep and ask(edit, edit.keep, call, place)
+  if not step.by_cell then return chosen and { chosen = chosen } end
+  local filled, arity = { chosen = chosen or {} }, math.max(edit.list.arity, 1)
+  local changed = chosen
+  for i = 1, chosen and 0 or keys.count(call, edit.list) do
+    filled.chosen[i] = i - 1
+  end
+  for n, i in ipairs(filled.chosen) do
+    local cells = {}
+    for j = 1, arity + #edit.extra do
+      local fill = edit.cells[j] or edit.extra[j - arity]
+      if fill then cells[j] = ask(edit, fill, call, i) end
+    end
+    filled[n], changed = cells, changed or next(cells)
+  end
+  return changed and filled or nil
+end
+
+-- Plugins run before the splicer starts, since they may plan other statements or yield.
+local function fill_holes(template, call, place)
+  local filled
+  for _, step in ipairs(template.open) do
+    local hole = step.hole
+    local value
+    if hole.as == "list" then
+      value = fill_list(step, call, place)
+    else
+      value = ask(hole, hole.fill, call, place)
+    end
+    if type(value) ~= "nil" or not hole.otherwise then
+      filled = filled or { bound = { n = call.params.n }, numbers = {} }
+      filled[hole] = value
+    end
+  end
+  return filled
+end
+
+local function write_literal(value)
+  local text = text_of(value)
+  local is_digits = text and type(value) ~= "string" and text:find("^%d+$")
+  splice.text(is_digits and text or text and quote.string(text) or "NULL")
+end
+
+local function bind(filled, value)
+  local bound = filled.bound
+  bound.n = bound.n + 1
+  bound[bound.n] = value
+  return bound.n
+end
+
+local write_steps
+
+local function write_cells(step, call, place, filled, n)
+  local edit, list = step.hole, step.hole.list
+  local i, cells = filled[edit].chosen[n], filled[edit][n]
+  local binds = call.params.n > 0 and #filled[edit].chosen <= MAX_BOUND_ITEMS
+  for j = 1, math.max(list.arity, 1) + #edit.extra do
+    if j > 1 then splice.text(", ") end
+    if type(cells[j]) ~= "nil" or j > math.max(list.arity, 1) then
+      if binds then
+        splice.param(bind(filled, cells[j]))
+      else
+        write_literal(cells[j])
+      end
+    elseif list.slot then
+      local cell = state.cells[keys.cell_index(call, list, i, j)]
+      splice.copy(cell.start, cell.stop)
+    else
+      write_steps(step.items[i + 1][j], call, place, filled)
+    end
+  end
+end
+
+local function write_list(step, call, place, filled)
+  local list, chosen = step.hole.list, filled[step.hole].chosen
+  if list.slot and not step.by_cell then return splice.items(list.slot, chosen) end
+  for n, i in ipairs(chosen) do
+    if n > 1 then splice.text(", ") end
+    if step.by_cell then
+      if list.arity > 0 then splice.text("(") end
+      write_cells(step, call, place, filled, n)
+      if list.arity > 0 then splice.text(")") end
+    else
+      write_steps(step.items[i + 1][1], call, place, filled)
+    end
+  end
+end
+
+local function write_hole(step, call, place, filled)
+  local hole, form = step.hole, step.as
+  local value = filled and filled[hole]
+  if type(value) == "nil" and step.otherwise then return write_steps(step.otherwise, call, place, filled) end
+  if form == "list" then return write_list(step, call, place, filled) end
+  if hole.before then splice.text(hole.before) end
+  if form == "parameter" then
+    filled.numbers[hole] = filled.numbers[hole] or bind(filled, value)
+    splice.param(filled.numbers[hole])
+  elseif form == "literal" then
+    write_literal(value)
+  elseif form == "name" and type(value) == "string" then
+    splice.text(quote.name(value))
+  elseif form == "sql" then
+    -- The engine's own holes give pieces: SQL text, and values to bind.
+    for _, piece in ipairs(value) do
+      if type(piece) == "string" then
+        splice.text(piece)
+      else
+        filled.numbers[piece] = filled.numbers[piece] or bind(filled, piece.value)
+        splice.param(filled.numbers[piece])
+      end
+    end
+  else
+    errors.raise("plugin_failed", "a hole of %s gave a %s for a name", hole.author, type(value))
+  end
+  if hole.after then splice.text(hole.after) end
+end
+
+function write_steps(steps, call, place, filled)
+  local slots = state.slots
+  for i = 1, #steps do
+    local step = steps[i]
+    local form = step.as
+    if form == "copy" then
+      splice.copy(slots[step.from_slot].stop + step.from, slots[step.to_slot].stop + step.to)
+    elseif form == "table" then
+      splice.text(render.table_name(place[step.index]))
+    elseif form == "text" then
+      splice.text(step.text)
+    else
+      write_hole(step, call, place, filled)
+    end
+  end
+end
+
+local function regroup(unit, order, call, bound)
+  local given, params = call.params, { n = #order }
+  for new, old in ipairs(order) do
+    if old > given.n then
+      params[new] = bound[old]
+    else
+      params[new] = given[old]
+    end
+    if call.types and call.types[old] then
+      unit.types = unit.types or {}
+      unit.types[new] = call.types[old]
+    end
+  end
+  unit.params, unit.order = params, call.keeps_order and order or nil
+end
+
+---@param template moonshard.Template
+---@param call moonshard.Call
+---@param place moonshard.Place
+---@return moonshard.Unit
+function render.unit(template, call, place)
+  local filled = template.open[1] and fill_holes(template, call, place)
+  shape.ensure(call.text)
+  splice.begin(filled or (template.renumbers and call.params.n > 0) or call.types)
+  write_steps(template, call, place, filled)
+  local sql, order = splice.finish()
+  local unit = { source = place.source, sql = sql, params = call.params }
+  if order then regroup(unit, order, call, filled and filled.bound) end
+  return unit
+end
+
+---@param template moonshard.Template
+---@param call moonshard.Call
+---@param list moonshard.Place[]
+---@return moonshard.Unit[]
+function render.units(template, call, list)
+  local units = {}
+  for i, place in ipairs(list) do
+    units[i] = render.unit(template, call, place)
+  end
+  return units
+end
+
+return render

@@ -1,0 +1,88 @@
+-- Turns a call into what must run: its units, and how their answers combine.
+local errors = require "moonshard.errors"
+local places = require "moonshard.route.places"
+local point = require "moonshard.route.point"
+local render = require "moonshard.route.render"
+local rows = require "moonshard.route.rows"
+
+local router = {}
+
+---@class moonshard.Route
+---@field tier "relay"|"concat"|"copies"|"ddl"
+---@field reason string
+---@field units moonshard.Unit[]
+---@field plan moonshard.Plan
+---@field call moonshard.Call the call as the last decorator left it
+
+local ONE_NODE = "one node holds all the rows"
+local NOWHERE = {}
+
+local function relay(call, plan, store)
+  local unit = plan.point and point.unit(call, plan.point)
+  if not unit then
+    local place = places.single(call, plan.tables, store.rules.default_source)
+    if not place then return nil end
+    unit = render.unit(plan.template, call, place)
+  end
+  return { tier = "relay", reason = ONE_NODE, units = { unit }, plan = plan, call = call }
+end
+
+local function spread_over(list, template, call, plan, reason)
+  local units = render.units(template, call, list)
+  return { tier = units[2] and "concat" or "relay", reason = units[2] and reason or ONE_NODE, units = units, plan = plan, call = call }
+end
+
+local BY_KIND = {}
+
+function BY_KIND.empty(call, plan)
+  return { tier = "relay", reason = "there is no statement", units = {}, plan = plan, call = call }
+end
+
+function BY_KIND.script()
+  errors.refuse("several statements in one string are not supported")
+end
+
+function BY_KIND.rewrite(call, plan, store, catalog_for)
+  local unit = render.unit(plan.template, call, NOWHERE)
+  local rewritten = { text = unit.sql, params = unit.params, session = call.session, decorator = plan.next }
+  return router.route(rewritten, store, catalog_for)
+end
+
+function BY_KIND.read(call, plan, store, catalog_for)
+  local route = relay(call, plan, store)
+  if route then return route end
+  local wide = store:wide_plan(call, catalog_for)
+  local list = places.scattered(call, wide.scatter)
+  return spread_over(list, wide.scatter.template, call, plan, "each node's rows are complete by themselves")
+end
+
+function BY_KIND.write(call, plan, store)
+  if plan.copies then
+    local units = render.units(plan.template, call, places.copies(plan.copies, plan.tables))
+    return { tier = "copies", reason = "every copy gets the same write", units = units, plan = plan, call = call }
+  end
+  local route = relay(call, plan, store)
+  if route then return route end
+  if not plan.scatter then errors.refuse("this write needs rows from other nodes than those that it changes") end
+  return spread_over(places.scattered(call, plan.scatter), plan.template, call, plan, "each node changes its own rows")
+end
+
+function BY_KIND.insert(call, plan)
+  return spread_over(rows.places(call, plan), plan.template, call, plan, "each node takes its own rows")
+end
+
+function BY_KIND.ddl(call, plan)
+  local units = render.units(plan.template, call, plan.places)
+  return { tier = "ddl", reason = "it runs wherever the object lives", units = units, plan = plan, call = call }
+end
+
+---@param call moonshard.Call
+---@param store moonshard.PlanStore
+---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
+---@return moonshard.Route
+function router.route(call, store, catalog_for)
+  local plan = store:plan(call, catalog_for)
+  return (BY_KIND[plan.kind](call, plan, store, catalog_for))
+end
+
+return router

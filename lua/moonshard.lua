@@ -3,7 +3,6 @@ local Engine = require "moonshard.engine"
 local config = require "moonshard.config"
 local errors = require "moonshard.errors"
 local registry = require "moonshard.registry"
-require "moonshard.plugins.builtin"
 
 local moonshard = {
   null = require "moonshard.null",

@@ -1,6 +1,6 @@
 -- What an engine has learnt of its tables, and the plans that rest on it.
-local Store = require "moonshard.plan.store"
 local catalog = require "moonshard.catalog"
+local router = require "moonshard.route.router"
 
 ---@class moonshard.Knowledge
 ---@field catalog moonshard.Catalog what the servers have said
@@ -23,7 +23,7 @@ end
 ---Starts afresh. Statements under way keep what they began with.
 function Knowledge:forget()
   self.catalog = catalog.new()
-  self.plans, self.previews = Store.new(self.rules, PLAN_BYTES), Store.new(self.rules, PLAN_BYTES)
+  self.plans, self.previews = router.new_store(self.rules, PLAN_BYTES), router.new_store(self.rules, PLAN_BYTES)
 end
 
 return Knowledge

@@ -2,6 +2,7 @@
 local new_table = require "table.new"
 local null = require "moonshard.null"
 local rows = require "moonshard.ffi.rows"
+local value = require "moonshard.value"
 
 local result = {}
 
@@ -74,6 +75,18 @@ function result.keyed(cursor, options)
   local is_select = cursor.columns[1] and cursor.tag and cursor.tag:sub(1, 6) == "SELECT"
   if not is_select then list.affected_rows = cursor.count end
   return list
+end
+
+---Generated keys, in the form in which a query reads them back.
+---@param keys any[]
+---@param options { bigint_as_string?: boolean }
+---@return (number|string)[]
+function result.keys(keys, options)
+  local shown = {}
+  for i, key in ipairs(keys) do
+    shown[i] = type(key) == "string" and key or decode(value.text(key), INT8, options.bigint_as_string)
+  end
+  return shown
 end
 
 return result

@@ -1,5 +1,6 @@
 -- The rewrite context: decorators choose generators, and generators attach tokens to spans of the text.
 local errors = require "moonshard.errors"
+local quote = require "moonshard.sql.quote"
 local registry = require "moonshard.registry"
 
 ---What a token writes: SQL text, a span of the original (with its own tokens), or a hole.
@@ -102,6 +103,12 @@ function Context:hole(fill, options)
   if not FORMS[hole.as] then error("a hole is written as a parameter, a literal or a name", 2) end
   hole.before, hole.after, hole.otherwise = options.before, options.after, options.otherwise
   return hole
+end
+
+---@param name string
+---@return string sql the name as an identifier
+function Context.quote_name(_, name)
+  return quote.name(name)
 end
 
 ---Makes a hole for the physical name of one of the statement's tables.

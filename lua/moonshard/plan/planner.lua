@@ -25,6 +25,11 @@ local planner = {}
 ---@field rules moonshard.Rules
 ---@field catalog moonshard.Catalog
 
+---@class moonshard.PlanRequest
+---@field decorator integer the first one to run
+---@field wide boolean plan a read for many nodes
+---@field reader table the router's functions that read a call, which holes use
+
 local BASE_BYTES, BYTES_PER_TOKEN = 1500, 150
 local SESSION_STATEMENTS = { TransactionStmt = true, VariableSetStmt = true, VariableShowStmt = true }
 
@@ -37,24 +42,46 @@ local function require_tables(view)
   end
 end
 
-local function analyse(context)
-  local view, found = context.statement, {}
+---A list that is compared with a sharding column.
+---@class moonshard.KeyedList
+---@field list moonshard.List
+---@field share fun(call: moonshard.Call, place: moonshard.Place): integer[]? the unit's items, from 0; nil for all
+---@field elements fun(call: moonshard.Call): any[] of a list that is one array value
+
+local function keyed_list(reader, found, test)
+  return {
+    list = test.list,
+    share = function(call, place)
+      local node = place[found.index]
+      return node and reader.share(call, found, test, node)
+    end,
+    elements = function(call)
+      return reader.elements(call, test.list)
+    end,
+  }
+end
+
+local function analyse(context, reader)
+  local view, found, lists = context.statement, {}, {}
   facts.find(view)
   for i, item in ipairs(view.tables) do
     found[i] = conditions.of(item)
+    for _, test in ipairs(found[i].lists) do
+      lists[#lists + 1] = keyed_list(reader, found[i], test)
+    end
   end
-  context.facts.conditions = found
+  context.facts.conditions, context.facts.lists = found, lists
   if view.query.kind == "insert" then context.facts.insert = insert.describe(view, view.query, found[view.query.target.index]) end
 end
 
 -- A decorator that comes before sharding rewrites the statement, and the result is planned in its turn.
-local function decorate(context, first)
+local function decorate(context, request)
   local decorators, routed = registry.ordered("decorator"), false
-  for i = first, #decorators do
+  for i = request.decorator, #decorators do
     local decorator = decorators[i]
     if decorator.name == "sharding" then
       routed = true
-      analyse(context)
+      analyse(context, request.reader)
     end
     context:run(decorator, decorator.decorate)
     if not routed and context.tokens[1] then
@@ -76,7 +103,7 @@ local function plan_query(context, request)
   local view = context.statement
   resolve.statement(view, view.root, context.rules, context.catalog)
   require_tables(view)
-  local rewritten = decorate(context, request.decorator)
+  local rewritten = decorate(context, request)
   if rewritten then return rewritten end
   if context.facts.insert then return insert.plan(context) end
   if writes_anything(view) then return write.plan(context) end
@@ -104,7 +131,7 @@ end
 
 ---@param text string one statement
 ---@param setting moonshard.Setting
----@param request { decorator: integer, wide?: boolean } the first decorator to run; `wide` plans a read of many nodes
+---@param request moonshard.PlanRequest
 ---@return moonshard.Plan plan
 ---@return integer[] pins the slots whose text the plan depends on
 function planner.compile(text, setting, request)

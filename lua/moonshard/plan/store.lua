@@ -19,6 +19,7 @@ local state = shape.state
 ---The plans that hold for one catalog.
 ---@class moonshard.PlanStore
 ---@field rules moonshard.Rules
+---@field private reader table
 ---@field private by_text moonshard.Cache
 ---@field private by_shape moonshard.Cache
 local Store = {}
@@ -29,10 +30,11 @@ local PIN_BYTES = 200
 
 ---@param rules moonshard.Rules
 ---@param max_bytes integer
+---@param reader table see `moonshard.PlanRequest`
 ---@return moonshard.PlanStore
-function Store.new(rules, max_bytes)
+function Store.new(rules, max_bytes, reader)
   local by_text, by_shape = Cache.new(max_bytes * TEXT_SHARE), Cache.new(max_bytes * (1 - TEXT_SHARE))
-  return setmetatable({ rules = rules, by_text = by_text, by_shape = by_shape }, Store)
+  return setmetatable({ rules = rules, reader = reader, by_text = by_text, by_shape = by_shape }, Store)
 end
 
 local function pinned(key, slots)
@@ -68,7 +70,8 @@ end
 function Store:compile(key, call, catalog_for, wide)
   if state.statements > 1 then return { kind = "script", once = true, bytes = 0 } end
   local setting = { rules = self.rules, catalog = catalog_for(call) }
-  local plan, pins = planner.compile(call.text, setting, { decorator = call.decorator or 1, wide = wide })
+  local request = { decorator = call.decorator or 1, wide = wide, reader = self.reader }
+  local plan, pins = planner.compile(call.text, setting, request)
   shape.ensure(call.text)
   if not plan.once then file(self.by_shape, key, plan, pins) end
   return plan

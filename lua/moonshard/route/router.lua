@@ -1,5 +1,8 @@
 -- Turns a call into what must run: its units, and how their answers combine.
+local Store = require "moonshard.plan.store"
 local errors = require "moonshard.errors"
+local keys = require "moonshard.route.keys"
+local lists = require "moonshard.route.lists"
 local places = require "moonshard.route.places"
 local point = require "moonshard.route.point"
 local render = require "moonshard.route.render"
@@ -74,6 +77,13 @@ end
 function BY_KIND.ddl(call, plan)
   local units = render.units(plan.template, call, plan.places)
   return { tier = "ddl", reason = "it runs wherever the object lives", units = units, plan = plan, call = call }
+end
+
+---@param rules moonshard.Rules
+---@param max_bytes integer
+---@return moonshard.PlanStore
+function router.new_store(rules, max_bytes)
+  return Store.new(rules, max_bytes, { share = lists.share, elements = keys.elements })
 end
 
 ---@param call moonshard.Call

@@ -57,7 +57,8 @@ end
 function items.table(resolver, node, level)
   local view, item = resolver.view, new_item("table", node, level, node.relname)
   item.table = resolver.rules:table(node.schemaname, node.relname)
-  item.relation = resolver.catalog:get(node.schemaname, node.relname) or nil
+  local relation = resolver.catalog:get(node.schemaname, node.relname)
+  item.relation, item.missing = relation or nil, relation == false
   item.name_span = spans.qualified_name(view, node)
   local first, last = item.name_span.first, item.name_span.last
   if not node.inh then

@@ -13,7 +13,9 @@ typedef struct {
   const char *end;
 } reader;
 
-static bool is_space(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
+static bool is_space(char c) {
+  return c == ' ' || (c >= '\t' && c <= '\r');
+}
 
 static reader trimmed(const char *text, size_t length) {
   reader in = {text, text + length};
@@ -28,7 +30,9 @@ static bool take(reader *in, char c) {
   return true;
 }
 
-static bool at_digit(const reader *in) { return in->at < in->end && *in->at >= '0' && *in->at <= '9'; }
+static bool at_digit(const reader *in) {
+  return in->at < in->end && *in->at >= '0' && *in->at <= '9';
+}
 
 static bool take_number(reader *in, int min_digits, int max_digits, int max_value, int *out) {
   int digits = 0;

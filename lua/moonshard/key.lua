@@ -39,8 +39,9 @@ function key.text(value, type_name)
     return integer.text(value)
   end
   local date, time = calendar.text(value)
-  if type_name == "date" then return date end
-  return date .. " " .. time .. (type_name == "timestamptz" and "+00" or "")
+  local text = type_name == "date" and date or date .. " " .. time .. (type_name == "timestamptz" and "+00" or "")
+  local year = calendar.fields(value).year
+  return year > 0 and text or ("%04d%s BC"):format(1 - year, text:match("^%-?%d+(.*)$"))
 end
 
 ---Java's hashCode of the key, a signed 32-bit number.

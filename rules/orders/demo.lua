@@ -1,0 +1,91 @@
+-- `make demo`: runs this folder's rules on a throwaway PostgreSQL and shows what becomes of each statement.
+local moonshard = require "moonshard"
+local plan_text = require "moonshard.cli.plan_text"
+local postgres = require "moonshard.sandbox.postgres"
+local table_text = require "moonshard.cli.table_text"
+
+local HERE = arg[0]:match("^(.*/)") or ""
+
+local STEPS = {
+  {
+    "A broadcast table is written everywhere, and its rows count once.",
+    "INSERT INTO t_product VALUES (1, 'kettle', 39.90), (2, 'teapot', 24.50)",
+  },
+  {
+    "Each row of an INSERT goes to its own node.",
+    "INSERT INTO t_order (order_id, user_id) VALUES (100, 7), (101, 7), (102, 8), (104, 8)",
+  },
+  {
+    "A missing key is generated. (Showing the plan and running it each draw their own.)",
+    "INSERT INTO t_order_item (order_id, user_id, product_id, quantity) VALUES (101, 7, 1, 1), (101, 7, 2, 3)",
+  },
+  {
+    "With both sharding keys, a read goes to one table.",
+    "SELECT * FROM t_order WHERE user_id = $1 AND order_id = $2", { "7", "101" },
+  },
+  {
+    "An IN list is split: each table is asked only for its own values.",
+    "UPDATE t_order SET status = 'paid' WHERE user_id = 7 AND order_id IN (100, 101)",
+  },
+  {
+    "Bound tables join on their node, and the broadcast table is there too.",
+    "SELECT o.status, p.name, i.quantity * p.price AS total\n"
+      .. "FROM t_order o JOIN t_order_item i ON i.user_id = o.user_id AND i.order_id = o.order_id\n"
+      .. "JOIN t_product p ON p.product_id = i.product_id\n"
+      .. "WHERE o.user_id = 7 AND o.order_id = 101 ORDER BY p.name",
+  },
+  {
+    "Without a key, all nodes are asked at once.",
+    "SELECT * FROM t_order WHERE status = 'new'",
+  },
+}
+
+local function read(name)
+  local file = assert(io.open(HERE .. name))
+  local text = file:read("*a")
+  file:close()
+  return text
+end
+
+local function write(path, text)
+  local file = assert(io.open(path, "w"))
+  assert(file:write(text))
+  assert(file:close())
+  return path
+end
+
+-- Copies the rules into the server's folder, with each URL pointing at a new database there.
+local function load_rules(server)
+  local rules = read("rules.yaml"):gsub("postgresql://%S+/([%w_]+)", function(database)
+    server:create_database(database)
+    return server:url(database)
+  end)
+  write(server.directory .. "/schema.sql", read("schema.sql"))
+  return assert(moonshard.load(write(server.directory .. "/rules.yaml", rules)))
+end
+
+local function print_indented(label, text)
+  print(("  %-8s%s"):format(label, (text:gsub("\n", "\n" .. (" "):rep(10)))))
+end
+
+local function show(engine, session, title, sql, params)
+  print("\n" .. title)
+  print_indented("SQL", sql)
+  print_indented("route", plan_text(assert(engine:plan(sql, unpack(params)))))
+  print_indented("result", table_text(assert(session:raw(sql, params))))
+end
+
+print("Starting a throwaway PostgreSQL with a database per data source.")
+-- Should this script fail or be interrupted, the server still goes with it.
+local server = postgres.start()
+local engine = load_rules(server)
+local session = engine:session()
+
+print(("Creating the tables of %sschema.sql on every node."):format(HERE))
+for statement in read("schema.sql"):gmatch("([^;]+);") do assert(session:query(statement)) end
+for _, step in ipairs(STEPS) do show(engine, session, step[1], step[2], step[3] or {}) end
+
+session:close()
+server:stop()
+print("\nThe server and its files are gone. Without one, you can still try:")
+print(("  build/moonshard explain %srules.yaml 'SELECT * FROM t_order WHERE user_id = 7'"):format(HERE))

@@ -110,6 +110,7 @@ describe("an algorithm expression", function()
     { "k ** 2", "unsupported syntax" },
     { "k--1", "expected `}`" },
     { "(k / 2).intdiv(2)", "intdiv(BigDecimal, Integer) is not supported" },
+    { "(int) k.toString()", "cast to Integer(String) is not supported" },
     { "[k]", "a list is not supported" },
     { ("("):rep(500) .. "k" .. (")"):rep(500), "too complex" },
     { ("k + "):rep(500) .. "k", "too complex" },

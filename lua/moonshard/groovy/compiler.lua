@@ -21,8 +21,9 @@ local BY_RANK = { "Integer", "Long", "BigInteger", "BigDecimal" }
 local Compiler = {}
 Compiler.__index = Compiler
 
+---@return any
 local function fail(format, ...)
-  errors.raise("bad_rules", format, ...)
+  return errors.raise("bad_rules", format, ...)
 end
 
 local function term(class, code)
@@ -78,6 +79,8 @@ local function signature(name, operands, class)
 end
 
 -- Numbers widen until the method has a form for them.
+---@return any method
+---@return any operands
 function Compiler:widened(name, operands)
   local rank = 0
   for _, operand in ipairs(operands) do rank = math.max(rank, RANK[operand.class] or math.huge) end
@@ -92,13 +95,12 @@ function Compiler:widened(name, operands)
       return method, converted
     end
   end
-  return nil
+  return fail("%s is not supported", signature(name, operands))
 end
 
 function Compiler:method(name, operands)
   local method, converted = methods[signature(name, operands)], { unpack(operands) }
   if not method then method, converted = self:widened(name, operands) end
-  if not method then fail("%s is not supported", signature(name, operands)) end
   if method.zoned then converted[#converted + 1] = self:literal("Zone", self.zone) end
   return self:invoke(method.result, method.run, converted)
 end
@@ -189,7 +191,7 @@ SPECIAL["/"] = function(self, operands)
   return quotient
 end
 
-for _, name in ipairs { "as Integer", "intValue", "toInteger" } do
+for _, name in ipairs { "as Integer", "cast to Integer", "intValue", "toInteger" } do
   SPECIAL[name] = function(self, operands)
     return #operands == 1 and operands[1].whole and self:method(name, { operands[1].whole })
   end

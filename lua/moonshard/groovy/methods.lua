@@ -24,7 +24,7 @@ end
 
 for class, hash in pairs(java.hash) do
   define("hashCode", class, "Integer", hash, true)
-  define("toString,as String,String.valueOf", class, "String", java.text[class])
+  define("toString,as String,cast to String,String.valueOf", class, "String", java.text[class])
 end
 
 local function define_field(name, classes, field, shift)

@@ -13,8 +13,9 @@ local node_list = {}
 local MAX_NAMES = 100000
 local MAX_STEPS = 10 * MAX_NAMES -- nested closures can work long and yield little
 
+---@return any
 local function fail(format, ...)
-  errors.raise("bad_rules", format, ...)
+  return errors.raise("bad_rules", format, ...)
 end
 
 local function check_size(count)

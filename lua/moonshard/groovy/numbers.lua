@@ -107,7 +107,7 @@ define("toString", "Double", "String", function(a)
   return a > 0 and "Infinity" or "-Infinity"
 end)
 
-local TO_INTEGER, TO_LONG = "as Integer,intValue,toInteger", "as Long,longValue,toLong"
+local TO_INTEGER, TO_LONG = "as Integer,cast to Integer,intValue,toInteger", "as Long,cast to Long,longValue,toLong"
 for _, class in ipairs { "Integer", "Long" } do
   define(TO_INTEGER, class, "Integer", low_word)
   define(TO_LONG, class, "Long", same)

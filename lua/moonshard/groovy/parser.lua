@@ -47,6 +47,7 @@ function Parser:fail(problem)
 end
 
 -- Skips blanks, then takes what the pattern matches and returns its capture.
+---@return any
 function Parser:take(pattern)
   self.at = self.text:match("^%s*()", self.at)
   local _, stop, capture = self.text:find("^" .. pattern, self.at)
@@ -179,7 +180,8 @@ function Parser:unary()
   self:deepen()
   local start = self.at
   local cast = CASTS[self:take("%(%s*(%a+)%s*%)")]
-  if cast then return { kind = "call", name = "as " .. cast, self:unary() } end
+  -- Not the same as `as`: (int) '4' is the character's code.
+  if cast then return { kind = "call", name = "cast to " .. cast, self:unary() } end
   self.at = start
   if self:take("%-%-") or self:take("%+%+") then self:fail("unsupported syntax") end
   -- The sign belongs to a literal, which makes -2147483648 an Integer, unless a method is called on it first.

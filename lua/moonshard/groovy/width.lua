@@ -11,7 +11,7 @@ local function set(words)
 end
 
 local ERASES = set("/,==,!=,<,<=,>,>=,&&,||,!,as Integer,as Long,as String,intValue,longValue,toInteger,toLong,"
-  .. "toString,String.valueOf,String.format")
+  .. "cast to Integer,cast to Long,cast to String,toString,String.valueOf,String.format")
 local REDUCES = set("%,mod,Math.floorMod")
 local KEEPS = set("intdiv,Math.floorDiv")
 local ABSOLUTE = set("abs,Math.abs")

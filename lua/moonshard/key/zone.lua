@@ -11,9 +11,9 @@ local WIDEST_JUMP = 2 * DAY
 local HEADER_SIZE = 44
 
 ---@class moonshard.Zone
----@field private starts number[] the instants at which the offset changes, the first being -infinity
----@field private offsets integer[] seconds east of UTC from each start on
----@field private repeats_from number the start of the 400 years that stand for all later ones
+---@field package starts number[] the instants at which the offset changes, the first being -infinity
+---@field package offsets integer[] seconds east of UTC from each start on
+---@field package repeats_from number the start of the 400 years that stand for all later ones
 local Zone = {}
 Zone.__index = Zone
 

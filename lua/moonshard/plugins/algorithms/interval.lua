@@ -76,6 +76,7 @@ local function horizon(suffix, owner)
   return integer.narrow((0LL + calendar.days(year + 1, 1, 1)) * DAY - 1)
 end
 
+---@return any micros nil if the prop is absent
 local function read_bound(props, name, format)
   return props[name] and (format:parse(props[name])
     or errors.raise("bad_rules", "%s %q is not written as %s", name, props[name], format.source))

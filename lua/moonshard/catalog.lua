@@ -1,0 +1,121 @@
+-- What is known about tables and functions, as plain data under the names that statements use.
+local catalog = {}
+
+---@class moonshard.StoredColumn
+---@field name string
+---@field type string `pg_type.typname`; of a domain, its base type's
+---@field type_oid? integer of that type, on the data source that was asked
+---@field type_sql string the declared type as SQL, with its modifier
+---@field typmod integer -1 if it has none
+---@field collation? string its SQL name; nil for the default
+---@field deterministic boolean
+---@field not_null boolean
+---@field default? string SQL
+---@field identity boolean
+---@field generated boolean
+
+---@class moonshard.Relation
+---@field schema string
+---@field name string
+---@field kind string `pg_class.relkind`
+---@field columns moonshard.StoredColumn[]
+---@field column_named table<string, moonshard.StoredColumn>
+---@field primary_key? string[]
+---@field indexes { columns: string[], unique: boolean }[] those on plain columns; unique only if it always holds
+---@field name_forms? table<string, moonshard.NameForm> how its index and constraint names are stored
+
+---Flags over all overloads of a name. `builtin` holds of all of them, the others of at least one.
+---@class moonshard.Routine
+---@field aggregate boolean
+---@field returns_set boolean
+---@field volatile boolean
+---@field stable boolean
+---@field builtin boolean
+
+---@class moonshard.Catalog
+---@field relations table<string, moonshard.Relation|false>
+---@field index_tables table<string, string>
+---@field routines table<string, moonshard.Routine>
+---@field has_routines boolean a server's functions are loaded, and replace the short list below
+local Catalog = {}
+Catalog.__index = Catalog
+
+local WELL_KNOWN = {
+  { "aggregate", [[array_agg avg bit_and bit_or bit_xor bool_and bool_or corr count covar_pop covar_samp cume_dist
+    dense_rank every json_agg json_object_agg jsonb_agg jsonb_object_agg max min mode percent_rank percentile_cont
+    percentile_disc range_agg range_intersect_agg rank regr_avgx regr_avgy regr_count regr_intercept regr_r2
+    regr_slope regr_sxx regr_sxy regr_syy stddev stddev_pop stddev_samp string_agg sum var_pop var_samp variance
+    xmlagg]] },
+  { "returns_set", [[generate_series generate_subscripts json_array_elements json_array_elements_text json_each
+    json_each_text json_object_keys json_populate_recordset json_to_recordset jsonb_array_elements
+    jsonb_array_elements_text jsonb_each jsonb_each_text jsonb_object_keys jsonb_path_query
+    jsonb_populate_recordset jsonb_to_recordset regexp_matches regexp_split_to_table string_to_table unnest]] },
+  { "volatile", [[clock_timestamp currval gen_random_uuid lastval nextval pg_advisory_lock pg_advisory_unlock
+    pg_advisory_xact_lock pg_notify pg_sleep pg_try_advisory_lock pg_try_advisory_xact_lock random set_config
+    setseed setval timeofday]] },
+  { "stable", [[current_database current_schema current_setting now pg_backend_pid pg_current_xact_id
+    statement_timestamp transaction_timestamp txid_current]] },
+}
+
+local well_known = {}
+for _, group in ipairs(WELL_KNOWN) do
+  local routine = { aggregate = false, returns_set = false, volatile = false, stable = false, builtin = true }
+  routine[group[1]] = true
+  for name in group[2]:gmatch "%S+" do well_known[name] = routine end
+end
+
+local function key_of(schema, name)
+  return schema and schema .. "\0" .. name or name
+end
+
+---@return moonshard.Catalog
+function catalog.new()
+  return setmetatable({ relations = {}, index_tables = {}, routines = {}, has_routines = false }, Catalog)
+end
+
+---@param schema string|nil
+---@param name string
+---@return moonshard.Relation|false|nil relation false if it is known not to exist, nil if it is not loaded
+function Catalog:get(schema, name)
+  return self.relations[key_of(schema, name)]
+end
+
+---Stores a relation, and fills its `column_named`.
+---@param schema string|nil
+---@param name string
+---@param relation moonshard.Relation|false
+function Catalog:put(schema, name, relation)
+  if relation then
+    relation.column_named = {}
+    for _, column in ipairs(relation.columns) do relation.column_named[column.name] = column end
+  end
+  self.relations[key_of(schema, name)] = relation
+end
+
+---@param name string without its schema
+---@return moonshard.Routine?
+function Catalog:routine(name)
+  return self.routines[name] or (not self.has_routines and well_known[name]) or nil
+end
+
+---@param name string
+---@param routine moonshard.Routine
+function Catalog:put_routine(name, routine)
+  self.routines[name] = routine
+end
+
+---@param schema string|nil
+---@param name string
+---@return string? table the logical table that has this index, in the same schema
+function Catalog:index(schema, name)
+  return self.index_tables[key_of(schema, name)]
+end
+
+---@param schema string|nil
+---@param name string
+---@param table_name string
+function Catalog:put_index(schema, name, table_name)
+  self.index_tables[key_of(schema, name)] = table_name
+end
+
+return catalog

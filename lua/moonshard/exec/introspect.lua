@@ -1,0 +1,131 @@
+-- A catalog that asks the data sources for what it does not know yet.
+local errors = require "moonshard.errors"
+local json = require "cjson"
+local object_names = require "moonshard.object_names"
+local queries = require "moonshard.exec.introspect_sql"
+local quote = require "moonshard.sql.quote"
+local result = require "moonshard.exec.result"
+
+local introspect = {}
+
+---@class moonshard.LiveCatalog: moonshard.Catalog
+---@field link moonshard.Link
+---@field rules moonshard.Rules
+---@field store moonshard.Catalog
+local Live = {}
+Live.__index = Live
+
+---Asks through a session's link, so that its `search_path` and its uncommitted DDL count.
+---@param link moonshard.Link
+---@param rules moonshard.Rules
+---@param store moonshard.Catalog keeps the answers
+---@return moonshard.Catalog
+function introspect.catalog(link, rules, store)
+  return setmetatable({ link = link, rules = rules, store = store }, Live)
+end
+
+local function is_down(failure)
+  local sqlstate = errors.is(failure) and failure.sqlstate or ""
+  return sqlstate:find "^08" or sqlstate:find "^57P"
+end
+
+-- Tries the sources in turn until one can be reached. If none can, the first one's failure is raised.
+local function ask_any(link, sources, sql, params_for)
+  local first_failure
+  for _, source in ipairs(sources) do
+    local ok, answer = pcall(link.run, link, { { source = source, sql = sql, params = params_for(source) } })
+    if ok then return result.keyed(answer[1]), source end
+    first_failure = first_failure or answer
+    if not is_down(answer) then break end
+  end
+  error(first_failure, 0)
+end
+
+local function qualified(schema, name)
+  return (schema and quote.name(schema) .. "." or "") .. quote.name(name)
+end
+
+---@param schema string|nil
+---@param name string
+---@return moonshard.Relation|false
+function Live:get(schema, name)
+  local known = self.store:get(schema, name)
+  if known ~= nil then return known end
+  local logical = self.rules:table(schema, name)
+  local rows, source = ask_any(self.link, logical.sources, queries.relation, function(source)
+    return { qualified(schema, logical.nodes_on[source][1].table) }
+  end)
+  if not rows[1] then return false end
+  local relation = json.decode(rows[1].relation)
+  if logical.kind == "sharded" then
+    relation.name_forms = object_names.forms(relation.object_names, name, logical.nodes_on[source][1].table)
+  end
+  relation.name, relation.object_names = name, nil
+  self.store:put(schema, name, relation)
+  return relation
+end
+
+---The first call loads every function. A name that was not among them is asked for again, since it may be new.
+---@param name string
+---@return moonshard.Routine?
+function Live:routine(name)
+  local store = self.store
+  if store.has_routines and store.routines[name] then return store.routines[name] end
+  local sources = { self.rules.default_source }
+  for _, source in ipairs(self.rules.sources) do
+    if source.name ~= sources[1] then sources[#sources + 1] = source.name end
+  end
+  local params = { n = 1, store.has_routines and name or nil }
+  for _, row in ipairs((ask_any(self.link, sources, queries.routines, function() return params end))) do
+    local found = row.name
+    row.name = nil
+    store:put_routine(found, row)
+  end
+  store.has_routines = true
+  return store:routine(name)
+end
+
+-- The names that the index would have on the source, each with the physical tables that it would be on.
+local function candidates_on(rules, source, schema, name)
+  local stored_names, owners = { name }, {}
+  for _, logical in ipairs(rules.spellings) do
+    local node = logical.nodes[1]
+    if logical.kind == "sharded" and node.source == source and rules:table(schema, logical.name) == logical then
+      local may_be_made = name:sub(1, #logical.name + 1) == logical.name .. "_"
+      for _, form in ipairs { "given", "bare", may_be_made and "made" or nil } do
+        local stored = object_names.on_node(name, form, logical.name, node.table)
+        stored_names[#stored_names + 1], owners[stored .. "\0" .. node.table] = stored, logical.name
+      end
+    end
+  end
+  return stored_names, owners
+end
+
+---Only DDL asks this, so the answer is not kept.
+---@param schema string|nil
+---@param name string
+---@return string? table
+function Live:index(schema, name)
+  local known = self.store:index(schema, name)
+  if known then return known end
+  local units, owners = {}, {}
+  for i, source in ipairs(self.rules.sources) do
+    local stored_names
+    stored_names, owners[i] = candidates_on(self.rules, source.name, schema, name)
+    units[i] = { source = source.name, sql = queries.indexes, params = { n = 2, stored_names, schema } }
+  end
+  local unsharded
+  for i, cursor in ipairs(self.link:run(units)) do
+    for _, row in ipairs(result.keyed(cursor)) do
+      local owner = owners[i][row.name .. "\0" .. row.table_name]
+      if owner then return owner end
+      local logical = self.rules:table(schema, row.table_name)
+      if row.name == name and logical.kind ~= "sharded" and logical.nodes_on[units[i].source] then
+        unsharded = unsharded or row.table_name
+      end
+    end
+  end
+  return unsharded
+end
+
+return introspect

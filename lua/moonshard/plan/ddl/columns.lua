@@ -1,0 +1,78 @@
+-- Refuses the column changes that would misplace rows, or fill the nodes with different or repeated values.
+local errors = require "moonshard.errors"
+local placement = require "moonshard.placement"
+local tree = require "moonshard.sql.tree"
+
+local columns = {}
+
+local SERIALS = { smallserial = true, serial = true, bigserial = true, serial2 = true, serial4 = true, serial8 = true }
+
+---@param subject moonshard.DdlItem
+---@param name string
+---@param verb "drop"|"rename"|"retype"
+function columns.check_change(subject, name, verb)
+  for _, sharding_column in ipairs(placement.of(subject.table).columns) do
+    if name == sharding_column then
+      errors.refuse('cannot %s "%s": it is a sharding column of "%s"', verb, name, subject.name)
+    end
+  end
+  local key = subject.table.key
+  if key and key.column == name and verb ~= "retype" then
+    errors.refuse('cannot %s "%s": the rules generate it as the key of "%s"', verb, name, subject.name)
+  end
+end
+
+---@param subject moonshard.DdlItem
+---@param defined table<string, true> every column of a new table
+function columns.check_present(subject, defined)
+  for _, name in ipairs(placement.of(subject.table).columns) do
+    if not defined[name] then errors.refuse('table "%s" lacks its sharding column "%s"', subject.name, name) end
+  end
+end
+
+local function routine_of(draft, node)
+  return node.tag == "FuncCall" and draft.catalog:routine(node.funcname[#node.funcname].sval) or {}
+end
+
+local function varies(draft, node)
+  local routine = routine_of(draft, node)
+  local text = node.tag == "A_Const" and node.sval and node.sval.sval or ""
+  return routine.volatile or routine.stable or node.tag == "SQLValueFunction" or text:lower():find "^%s*now%s*$"
+end
+
+-- A user's volatile function may draw on a sequence.
+local function may_count(draft, node)
+  local routine = routine_of(draft, node)
+  return routine.volatile and (not routine.builtin or node.funcname[#node.funcname].sval == "nextval")
+end
+
+local function refuse_filling(subject, name)
+  local outcome = subject.table.kind == "broadcast" and "differ between the copies" or "repeat across the nodes"
+  errors.refuse('the values of column "%s" would %s of "%s": fill it with UPDATE', name, outcome, subject.name)
+end
+
+---@param draft moonshard.Draft
+---@param subject moonshard.DdlItem
+---@param name string
+---@param expression moonshard.Node? what each node evaluates for the rows that it has
+function columns.check_filling(draft, subject, name, expression)
+  if not expression or not subject.table.nodes[2] then return end
+  local test = subject.table.kind == "broadcast" and varies or may_count
+  if tree.find(expression, function(node) return test(draft, node) end) then refuse_filling(subject, name) end
+end
+
+---@param draft moonshard.Draft
+---@param subject moonshard.DdlItem
+---@param definition moonshard.Node a ColumnDef
+function columns.check_added(draft, subject, definition)
+  local counts = SERIALS[tree.builtin_name(definition.typeName.names)]
+  for _, constraint in ipairs(definition.constraints or {}) do
+    counts = counts or constraint.contype == "CONSTR_IDENTITY"
+    if constraint.contype == "CONSTR_DEFAULT" then
+      columns.check_filling(draft, subject, definition.colname, constraint.raw_expr)
+    end
+  end
+  if counts and subject.table.nodes[2] then refuse_filling(subject, definition.colname) end
+end
+
+return columns

@@ -1,0 +1,93 @@
+-- Points a foreign key at the physical table that holds the referenced rows, or refuses it.
+local errors = require "moonshard.errors"
+local neighbours = require "moonshard.plan.ddl.neighbours"
+local placement = require "moonshard.placement"
+local tree = require "moonshard.sql.tree"
+
+local foreign_keys = {}
+
+local CASCADE = "c"
+local OVERWRITES = { n = true, d = true }
+
+local function position_of(list, name)
+  for i, listed in ipairs(list) do
+    if listed == name then return i end
+  end
+end
+
+local function declared_primary_key(root)
+  local found
+  tree.walk(root, function(node)
+    for _, constraint in ipairs(node.tag == "ColumnDef" and node.constraints or {}) do
+      if constraint.contype == "CONSTR_PRIMARY" then found = { node.colname } end
+    end
+    if node.contype == "CONSTR_PRIMARY" and node.keys then found = tree.names(node.keys) end
+  end)
+  return found
+end
+
+local function referenced_columns(draft, subject, target, constraint)
+  if constraint.pk_attrs then return tree.names(constraint.pk_attrs) end
+  local declared = subject.table == target.table and declared_primary_key(draft.view.root)
+  return declared or (draft.catalog:get(target.schema, target.name) or {}).primary_key or {}
+end
+
+-- Whether the key makes each of the first columns equal to the one at its position among the second.
+local function equates(key, own, theirs)
+  for i, name in ipairs(own) do
+    if not theirs[i] or key.referenced[position_of(key.columns, name)] ~= theirs[i] then return false end
+  end
+  return own[1] ~= nil
+end
+
+-- Binding declares that related rows lie together, unless the key ties a sharding column to another column.
+local function agrees_with_binding(key, own, theirs)
+  for i, name in ipairs(theirs) do
+    local column = key.columns[position_of(key.referenced, name)]
+    if column and own[i] and column ~= own[i] then return false end
+  end
+  return true
+end
+
+local function finds_its_rows(subject, target, key)
+  if target.kind ~= "sharded" or not target.nodes[2] then return true end
+  if subject.kind ~= "sharded" then return false end
+  local own, theirs = placement.of(subject), placement.of(target)
+  if subject == target then return equates(key, own.columns, own.columns) end
+  if subject.binding == target.binding then return agrees_with_binding(key, own.columns, theirs.columns) end
+  local from, to = own.source_key, theirs.source_key
+  if theirs.fine or not from or not to or from.signature ~= to.signature then return false end
+  return from.by_value and to.by_value and equates(key, from.columns, to.columns)
+end
+
+local function check_actions(subject, target, constraint, key)
+  local cleared = constraint.fk_del_set_cols and tree.names(constraint.fk_del_set_cols) or key.columns
+  for _, name in ipairs(placement.of(subject.table).columns) do
+    local position = position_of(key.columns, name)
+    -- A referenced sharding column only ever changes to a value of the same node.
+    local stays = target.table.nodes[2] and position_of(placement.of(target.table).columns, key.referenced[position])
+    local on_update = OVERWRITES[constraint.fk_upd_action] or (constraint.fk_upd_action == CASCADE and not stays)
+    if position and (on_update or (OVERWRITES[constraint.fk_del_action] and position_of(cleared, name))) then
+      errors.refuse('the foreign key\'s action would change the sharding column "%s" of "%s"', name, subject.name)
+    end
+  end
+end
+
+---@param draft moonshard.Draft
+---@param subject moonshard.DdlItem
+---@param constraint moonshard.Node
+---@param column? string the column whose definition holds the constraint
+function foreign_keys.plan(draft, subject, constraint, column)
+  local target = draft:rewrite(draft:table_use(constraint.pktable))
+  local key = { columns = column and { column } or tree.names(constraint.fk_attrs) }
+  key.referenced = target.table.kind == "sharded" and referenced_columns(draft, subject, target, constraint) or {}
+  if not finds_its_rows(subject.table, target.table, key) then
+    errors.refuse('a foreign key from "%s" to "%s" may refer to rows on another node: '
+      .. "bind the tables and match their sharding columns, or broadcast the referenced table",
+      subject.name, target.name)
+  end
+  check_actions(subject, target, constraint, key)
+  neighbours.pair(draft, subject, target, "a foreign key")
+end
+
+return foreign_keys

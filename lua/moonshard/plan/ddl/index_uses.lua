@@ -1,0 +1,36 @@
+-- Looks up the index names in a statement.
+local errors = require "moonshard.errors"
+local names = require "moonshard.plan.ddl.names"
+
+local index_uses = {}
+
+---@param draft moonshard.Draft
+---@param range_var moonshard.Node names an index
+---@return moonshard.NameUse
+function index_uses.of(draft, range_var)
+  local span = names.last_part(draft.view, draft.view.token_at[range_var.location])
+  return draft:index_use(range_var.schemaname, range_var.relname, span)
+end
+
+---@param draft moonshard.Draft
+---@param subject moonshard.DdlItem
+---@param name string
+---@return string? table another table of the subject's schema that has an index of this name
+function index_uses.rival(draft, subject, name)
+  local relation = draft.catalog:get(subject.schema, subject.name)
+  local owner = draft.catalog:index(subject.schema, name)
+  if not owner or owner == subject.name then return nil end
+  local other = draft.catalog:get(subject.schema, owner)
+  if relation and other and relation.schema ~= other.schema then return nil end
+  return owner
+end
+
+---Suffixes and separate sources hide a clash of index names from PostgreSQL, so it is reported here.
+---@param draft moonshard.Draft
+---@param subject moonshard.DdlItem
+---@param name string
+function index_uses.check_free(draft, subject, name)
+  if index_uses.rival(draft, subject, name) then errors.raise("duplicate_table", 'relation "%s" already exists', name) end
+end
+
+return index_uses

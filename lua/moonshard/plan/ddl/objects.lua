@@ -1,0 +1,135 @@
+-- Plans the statements that apply to many kinds of object: DROP, COMMENT, GRANT, RENAME, SET SCHEMA and OWNER TO.
+local columns = require "moonshard.plan.ddl.columns"
+local errors = require "moonshard.errors"
+local index_uses = require "moonshard.plan.ddl.index_uses"
+local names = require "moonshard.plan.ddl.names"
+local refusals = require "moonshard.plan.ddl.refusals"
+local tree = require "moonshard.sql.tree"
+
+local objects = {}
+
+-- A "member" is written as `name ON table`. Every source has each "shared" object.
+local CLASS_OF = { OBJECT_INDEX = "index", OBJECT_COLUMN = "column" }
+for class, kinds in pairs {
+  relation = "TABLE VIEW MATVIEW SEQUENCE",
+  member = "TRIGGER POLICY RULE TABCONSTRAINT",
+  shared = [[AGGREGATE ATTRIBUTE CAST COLLATION CONVERSION DOMAIN DOMCONSTRAINT EXTENSION FUNCTION LANGUAGE OPCLASS
+    OPERATOR OPFAMILY PROCEDURE ROUTINE SCHEMA TSCONFIGURATION TSDICTIONARY TSPARSER TSTEMPLATE TYPE]],
+} do
+  for kind in kinds:gmatch "%S+" do CLASS_OF["OBJECT_" .. kind] = class end
+end
+
+local function class_of(draft, node, kind)
+  return CLASS_OF[kind] or refusals.statement(draft, node)
+end
+
+-- Reads the object whose name starts at `token`. The parser lists a member's or a column's table first.
+local function read_object(draft, class, object, token)
+  local view, path = draft.view, tree.names(object.items)
+  if class == "member" then token = names.part(view, token).last + 2 end
+  local parts = names.parts(view, token)
+  local whole = { first = token, last = parts[#parts].last }
+  local at = (class == "member" or class == "column") and #path - 1 or #path
+  if at == 0 then errors.raise("syntax", "column name must be qualified") end
+  if class == "index" then return { whole = whole, use = draft:index_use(path[at - 1], path[at], parts[at]) } end
+  return { whole = whole, use = { span = parts[at], item = draft:item(path[at - 1], path[at]) } }
+end
+
+local function past_kind(token, kind)
+  return token + (kind == "OBJECT_MATVIEW" and 2 or 1)
+end
+
+function objects.DropStmt(draft, node)
+  local class = class_of(draft, node, node.removeType)
+  if class == "shared" then return draft:on_every_source() end
+  draft.transactional = not node.concurrent
+  if node.concurrent and node.objects[2] then
+    errors.refuse("DROP INDEX CONCURRENTLY does not support dropping multiple objects")
+  end
+  local token = past_kind(draft.view:whole().first + 1, node.removeType)
+  token = token + (node.concurrent and 1 or 0) + (node.missing_ok and 2 or 0)
+  local entries = {}
+  for i, object in ipairs(node.objects) do
+    entries[i] = read_object(draft, class, object, token)
+    token = entries[i].whole.last + 2
+  end
+  draft:on_list(entries)
+end
+
+function objects.CommentStmt(draft, node)
+  local class = class_of(draft, node, node.objtype)
+  draft.changes_catalog = false
+  if class == "shared" then return draft:on_every_source() end
+  local token = past_kind(draft.view:whole().first + 2, node.objtype)
+  local subject = draft:on_nodes(read_object(draft, class, node.object, token).use)
+  if node.objtype == "OBJECT_TABCONSTRAINT" then
+    draft:constraint_name(subject, token, table.remove(tree.names(node.object.items)))
+  end
+end
+
+function objects.GrantStmt(draft, node)
+  local class = class_of(draft, node, node.objtype)
+  if class == "shared" or node.targtype == "ACL_TARGET_ALL_IN_SCHEMA" then return draft:on_every_source() end
+  draft:on_tables(node.objects)
+end
+
+local function check_new_name(draft, subject, schema, name)
+  if not subject.table.implicit then
+    errors.refuse('cannot rename or move "%s": the rules place it by its name', subject.name)
+  end
+  local home, source = draft.rules:table(schema, name), subject.table.sources[1]
+  if home.kind ~= "single" or home.sources[1] ~= source then
+    errors.refuse('cannot rename or move "%s": the rules would not look for it on data source "%s"',
+      subject.name, source)
+  end
+end
+
+local function check_schema_unruled(draft, schema)
+  local ruled = draft.rules.homes[schema] ~= nil
+  for _, logical in ipairs(draft.rules.tables) do ruled = ruled or logical.schema == schema end
+  if ruled then errors.refuse('cannot rename a schema from or to "%s": the rules place tables by that name', schema) end
+end
+
+local function last_name_token(view)
+  local last = view:whole().last
+  return view.tokens.kind[last] == "string" and last - 2 or last
+end
+
+function objects.RenameStmt(draft, node)
+  local view, class = draft.view, class_of(draft, node, node.renameType)
+  if node.renameType == "OBJECT_SCHEMA" then
+    check_schema_unruled(draft, node.subname)
+    check_schema_unruled(draft, node.newname)
+  end
+  if class == "shared" then return draft:on_every_source() end
+  if class == "index" then
+    local use = index_uses.of(draft, node.relation)
+    -- ALTER INDEX also renames a table of that name.
+    local namesake = draft:item(node.relation.schemaname, node.relation.relname)
+    if use.item.name == use.name and not namesake.table.implicit then check_new_name(draft, namesake) end
+    index_uses.check_free(draft, draft:on_nodes(use), node.newname)
+    return draft:index_name(use.item, last_name_token(view), node.newname, true)
+  end
+  local subject = draft:on_table(node.relation)
+  if class == "relation" then
+    check_new_name(draft, subject, subject.schema, node.newname)
+  elseif class == "column" then
+    columns.check_change(subject, node.subname, "rename")
+  elseif node.renameType == "OBJECT_TABCONSTRAINT" then
+    draft:constraint_name(subject, names.relation(view, node.relation).last + 3, node.subname)
+    draft:constraint_name(subject, last_name_token(view), node.newname, true)
+  end
+end
+
+function objects.AlterObjectSchemaStmt(draft, node)
+  if class_of(draft, node, node.objectType) == "shared" then return draft:on_every_source() end
+  local subject = draft:on_table(node.relation)
+  check_new_name(draft, subject, node.newschema, subject.name)
+end
+
+function objects.AlterOwnerStmt(draft, node)
+  if class_of(draft, node, node.objectType) ~= "shared" then refusals.statement(draft, node) end
+  draft:on_every_source()
+end
+
+return objects

@@ -1,0 +1,51 @@
+-- Plans what every data source needs for itself: schemas, types, functions, extensions and the like.
+local errors = require "moonshard.errors"
+local neighbours = require "moonshard.plan.ddl.neighbours"
+
+local shared = {}
+
+local EVERYWHERE = [[AlterCollationStmt AlterDefaultPrivilegesStmt AlterDomainStmt AlterEnumStmt AlterExtensionStmt
+  AlterFunctionStmt AlterOperatorStmt AlterOpFamilyStmt AlterTSConfigurationStmt AlterTSDictionaryStmt AlterTypeStmt
+  CompositeTypeStmt CreateCastStmt CreateConversionStmt CreateDomainStmt CreateEnumStmt CreateExtensionStmt
+  CreateOpClassStmt CreateOpFamilyStmt CreatePLangStmt CreateRangeStmt DefineStmt]]
+
+local function everywhere(draft)
+  draft:on_every_source()
+end
+
+for tag in EVERYWHERE:gmatch "%S+" do shared[tag] = everywhere end
+
+function shared.CreateSchemaStmt(draft, node)
+  if node.schemaElts then errors.refuse("CREATE SCHEMA cannot hold other statements: send them one by one") end
+  draft:on_every_source()
+end
+
+function shared.CreateFunctionStmt(draft, node)
+  local name = node.funcname[#node.funcname].sval
+  if node.funcname[2] and node.funcname[#node.funcname - 1].sval == "pg_temp" then
+    errors.refuse('"%s" cannot be temporary: a session has no connection of its own', name)
+  end
+  draft:on_every_source()
+  neighbours.check_queries(draft, node, ('function "%s"'):format(name))
+end
+
+local function has_one_home(rules)
+  for _, source in pairs(rules.homes) do
+    if source ~= rules.default_source then return false end
+  end
+  for _, logical in ipairs(rules.tables) do
+    if logical.sources[2] or logical.sources[1] ~= rules.default_source then return false end
+  end
+  return true
+end
+
+function shared.DoStmt(draft)
+  if not has_one_home(draft.rules) then
+    errors.refuse("DO and CALL cannot be routed: their code would see only one data source's tables")
+  end
+  draft.places[1] = { source = draft.rules.default_source }
+end
+
+shared.CallStmt = shared.DoStmt
+
+return shared

@@ -1,0 +1,57 @@
+-- Plans the objects that live whole on a data source: views, sequences, rules and tables made from a query.
+local errors = require "moonshard.errors"
+local neighbours = require "moonshard.plan.ddl.neighbours"
+local refusals = require "moonshard.plan.ddl.refusals"
+
+local single = {}
+
+local function on_its_source(draft, range_var, what)
+  refusals.check_lasting(range_var)
+  local subject = draft:on_table(range_var)
+  if subject.table.kind ~= "single" then
+    errors.refuse('%s cannot apply to "%s", which the rules make a %s table', what, subject.name, subject.table.kind)
+  end
+end
+
+function single.ViewStmt(draft, node)
+  on_its_source(draft, node.view, "CREATE VIEW")
+  local user, from = ('view "%s"'):format(node.view.relname), node.query.fromClause or {}
+  neighbours.check_queries(draft, node.query, user)
+  -- PostgreSQL lets a view of one table be written to.
+  local only = #from == 1 and from[1].relname and draft.rules:table(from[1].schemaname, from[1].relname)
+  if only and only.nodes[2] and not node.query.withClause then
+    errors.refuse('a write through %s would change only one copy of the broadcast table "%s"', user, from[1].relname)
+  end
+end
+
+function single.CreateTableAsStmt(draft, node)
+  if node.query.tag == "ExecuteStmt" then refusals.statement(draft, node.query) end
+  local is_view = node.objtype == "OBJECT_MATVIEW"
+  on_its_source(draft, node.into.rel, is_view and "CREATE MATERIALIZED VIEW" or "CREATE TABLE AS")
+  neighbours.check_queries(draft, node.query, ('%s "%s"'):format(is_view and "view" or "table", node.into.rel.relname))
+end
+
+function single.RefreshMatViewStmt(draft, node)
+  draft.changes_catalog = false
+  on_its_source(draft, node.relation, "REFRESH")
+end
+
+function single.RuleStmt(draft, node)
+  on_its_source(draft, node.relation, "CREATE RULE")
+  neighbours.check_queries(draft, node, ('rule "%s"'):format(node.rulename))
+end
+
+function single.CreateSeqStmt(draft, node)
+  on_its_source(draft, node.sequence, "a sequence statement")
+  for _, option in ipairs(node.options or {}) do
+    local path = option.defname == "owned_by" and option.arg.items or {}
+    if path[2] then
+      local owner = { relname = path[#path - 1].sval, schemaname = path[3] and path[#path - 2].sval }
+      neighbours.check_whole(draft, owner, ('sequence "%s"'):format(node.sequence.relname))
+    end
+  end
+end
+
+single.AlterSeqStmt = single.CreateSeqStmt
+
+return single

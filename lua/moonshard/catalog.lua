@@ -22,7 +22,8 @@ local catalog = {}
 ---@field column_named table<string, moonshard.StoredColumn>
 ---@field primary_key? string[]
 ---@field indexes { columns: string[], unique: boolean }[] those on plain columns; unique only if it always holds
----@field name_forms? table<string, moonshard.NameForm> how its index and constraint names are stored
+---@field name_forms? table<string, moonshard.NameForm> from a server: how index and constraint names are stored
+---@field given_names? table<string, true> from a schema file: the index and constraint names that it chose
 
 ---Flags over all overloads of a name. `builtin` holds of all of them, the others of at least one.
 ---@class moonshard.Routine

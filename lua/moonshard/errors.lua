@@ -35,6 +35,7 @@ errors.sqlstate = {
   undefined_column = "42703",
   undefined_table = "42P01",
   undefined_parameter = "42P02",
+  duplicate_table = "42P07",
   out_of_memory = "53200",
   pool_exhausted = "53300",
   limit_exceeded = "54000",

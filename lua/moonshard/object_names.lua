@@ -54,7 +54,7 @@ function object_names.forms(stored, logical, physical)
   return forms
 end
 
----How a name is stored. With no catalog, a name in PostgreSQL's own pattern is taken to be one that it made.
+---How a name is stored. With no server, a name in PostgreSQL's own pattern is taken to be one that it made.
 ---@param name string
 ---@param logical string
 ---@param relation moonshard.Relation?
@@ -62,8 +62,9 @@ end
 ---@return moonshard.NameForm
 function object_names.form(name, logical, relation, is_new)
   if relation and relation.name_forms then return relation.name_forms[name] or "given" end
+  if is_new or (relation and relation.given_names and relation.given_names[name]) then return "given" end
   local looks_made = name:sub(1, #logical + 1) == logical .. "_" and MADE_ENDINGS[name:match "_(%l+)%d*$"]
-  return looks_made and not is_new and "made" or "given"
+  return looks_made and "made" or "given"
 end
 
 return object_names

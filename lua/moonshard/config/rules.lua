@@ -10,6 +10,7 @@ local nearest = require "moonshard.nearest"
 ---@field source_named table<string, moonshard.Source>
 ---@field default_source string
 ---@field tables moonshard.Table[] in file order, under their folded names
+---@field spellings moonshard.Table[] the same, and also as written where a name has capitals
 ---@field schema_file? string
 ---@field props table<string, string>
 ---@field warnings moonshard.Finding[]
@@ -33,8 +34,9 @@ local NONE = {}
 ---@return moonshard.Rules
 function Rules.new(path)
   return setmetatable({
-    path = path, sources = {}, source_names = {}, source_named = {}, tables = {}, props = {}, homes = {},
-    named = { [Rules.ANY] = {} }, line_of = {}, implicit = setmetatable({}, { __mode = "v" }), node_count = 0,
+    path = path, sources = {}, source_names = {}, source_named = {}, tables = {}, spellings = {}, props = {},
+    homes = {}, named = { [Rules.ANY] = {} }, line_of = {}, implicit = setmetatable({}, { __mode = "v" }),
+    node_count = 0,
   }, Rules)
 end
 
@@ -126,6 +128,7 @@ function Rules:add_table(rule, report)
   local spellings = { { spell = names.fold }, names.fold(name) ~= name and { spell = names.keep } or nil }
   for _, spelling in ipairs(spellings) do
     spelling.table = layout.build(rule.kind, schema, name, rule.places, spelling.spell)
+    table.insert(self.spellings, spelling.table)
     self:cover(schema and names.fold(schema) or Rules.ANY, spelling.table, rule.line, report)
     if schema then self:cover(schema, spelling.table, rule.line, report) end
   end

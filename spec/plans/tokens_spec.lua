@@ -78,8 +78,8 @@ local CASES = {
     },
     {
       "SELECT 1 FROM customer WHERE id IN (NULL, 1, 3) OR name = 'a'",
-      "ds_0: SELECT 1 FROM customer_0 WHERE id IN (NULL, 1, 3) OR name = 'a'",
-      "ds_1: SELECT 1 FROM customer_1 WHERE id IN (NULL, 1, 3) OR name = 'a'",
+      "ds_0: SELECT 1 FROM customer_0 WHERE id IN (1) OR name = 'a'",
+      "ds_1: SELECT 1 FROM customer_1 WHERE id IN (1, 3) OR name = 'a'",
     },
     {
       "SELECT 1 FROM customer WHERE id IN (1, 1 + 1)",

@@ -1,6 +1,7 @@
 -- Refuses the column changes that would misplace rows, or fill the nodes with different or repeated values.
 local errors = require "moonshard.errors"
 local placement = require "moonshard.placement"
+local quote = require "moonshard.sql.quote"
 local tree = require "moonshard.sql.tree"
 
 local columns = {}
@@ -19,6 +20,24 @@ function columns.check_change(subject, name, verb)
   local key = subject.table.key
   if key and key.column == name and verb ~= "retype" then
     errors.refuse('cannot %s "%s": the rules generate it as the key of "%s"', verb, name, subject.name)
+  end
+end
+
+---Refuses to drop a domain or a collation together with a sharding column that uses it.
+---@param draft moonshard.Draft
+---@param field "type_sql"|"collation"
+---@param name string without its schema
+function columns.check_cascade(draft, field, name)
+  local ending = "." .. quote.name(name)
+  for _, logical in ipairs(draft.rules.spellings) do
+    local keys = placement.of(logical).columns
+    local relation = keys[1] and draft.catalog:get(logical.schema, logical.name)
+    for _, key in ipairs(relation and keys or {}) do
+      local used = (relation and relation.column_named[key] or {})[field]
+      if used and ("." .. used):sub(-#ending) == ending then
+        errors.refuse('CASCADE would drop "%s": it is a sharding column of "%s"', key, logical.name)
+      end
+    end
   end
 end
 

@@ -30,7 +30,9 @@ end
 ---@param subject moonshard.DdlItem
 ---@param name string
 function index_uses.check_free(draft, subject, name)
-  if index_uses.rival(draft, subject, name) then errors.raise("duplicate_table", 'relation "%s" already exists', name) end
+  if index_uses.rival(draft, subject, name) then
+    errors.raise("duplicate_table", 'relation "%s" already exists', name)
+  end
 end
 
 return index_uses

@@ -39,8 +39,13 @@ local function past_kind(token, kind)
   return token + (kind == "OBJECT_MATVIEW" and 2 or 1)
 end
 
+local USED_AS = { OBJECT_DOMAIN = "type_sql", OBJECT_TYPE = "type_sql", OBJECT_COLLATION = "collation" }
+
 function objects.DropStmt(draft, node)
-  local class = class_of(draft, node, node.removeType)
+  local class, field = class_of(draft, node, node.removeType), USED_AS[node.removeType]
+  for _, object in ipairs(field and node.behavior == "DROP_CASCADE" and node.objects or {}) do
+    columns.check_cascade(draft, field, table.remove(tree.names(object.names or object.items)))
+  end
   if class == "shared" then return draft:on_every_source() end
   draft.transactional = not node.concurrent
   if node.concurrent and node.objects[2] then

@@ -31,6 +31,12 @@ function single.CreateTableAsStmt(draft, node)
   neighbours.check_queries(draft, node.query, ('%s "%s"'):format(is_view and "view" or "table", node.into.rel.relname))
 end
 
+function single.SelectStmt(draft, node)
+  local name = node.intoClause.rel
+  on_its_source(draft, name, "SELECT INTO")
+  neighbours.check_queries(draft, node, ('table "%s"'):format(name.relname))
+end
+
 function single.RefreshMatViewStmt(draft, node)
   draft.changes_catalog = false
   on_its_source(draft, node.relation, "REFRESH")

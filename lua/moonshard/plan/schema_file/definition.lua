@@ -24,8 +24,9 @@ local LIKE_DEFAULTS, LIKE_GENERATED, LIKE_IDENTITY, LIKE_INDEXES = 8, 16, 32, 64
 ---@param kind string
 ---@return moonshard.Definition
 function Definition.new(owner, schema, name, kind)
-  local definition = { owner = owner, schema = schema, name = name, kind = kind, columns = {}, indexes = {}, given = {} }
-  return setmetatable(definition, Definition)
+  return setmetatable({
+    owner = owner, schema = schema, name = name, kind = kind, columns = {}, indexes = {}, given = {},
+  }, Definition)
 end
 
 local function named(list, name)
@@ -97,7 +98,8 @@ local function set_type(self, view, column, node)
   column.deterministic = not self.owner.nondeterministic[column.collation]
   column.not_null, column.default = column.not_null or domain.not_null or is_serial, column.default or domain.default
   if is_serial then
-    column.default = ("nextval(%s::regclass)"):format(quote.string(quote.name(self.name .. "_" .. column.name .. "_seq")))
+    local sequence = quote.name(("%s_%s_seq"):format(self.name, column.name))
+    column.default = ("nextval(%s::regclass)"):format(quote.string(sequence))
   end
 end
 

@@ -24,7 +24,7 @@ local function modifiers_of(view, type_name)
   for i, node in ipairs(type_name.typmods or {}) do
     -- The parser's output omits zero and negative integers.
     local digits = node.location and view.text:match("^%-%s*(%d+)", node.location + 1)
-    numbers[i] = node.ival and node.ival.ival or -(tonumber(digits) or 0) + 0
+    numbers[i] = node.ival and node.ival.ival or (digits and -tonumber(digits)) or 0
   end
   return numbers
 end

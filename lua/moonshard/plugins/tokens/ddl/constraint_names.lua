@@ -7,10 +7,11 @@ local function conflict_targets(view)
     local infer = query.node.onConflictClause and query.node.onConflictClause.infer
     if infer and infer.conname then
       local target, token = query.target, view.token_at[infer.location] + 2
+      local written = target.node
       uses[#uses + 1] = {
         name = infer.conname,
         span = { first = token, last = view:word(token + 1) == "uescape" and token + 2 or token },
-        item = { index = target.index, table = target.table, schema = target.node.schemaname, name = target.node.relname },
+        item = { index = target.index, table = target.table, schema = written.schemaname, name = written.relname },
       }
     end
   end

@@ -8,7 +8,7 @@ local statement = {}
 local function run_ddl(route, session)
   local plan, link = route.plan, session.link
   local ok, answer = pcall(function()
-    if plan.transactional then return link:run(route.units, true)[1] end
+    if plan.transactional then return link:run(route.units, plan.writes)[1] end
     local last
     for _, unit in ipairs(route.units) do
       last = link:run({ unit }, false)[1]

@@ -218,7 +218,8 @@ describe("a DDL plan", function()
   it("names the constraint of ON CONFLICT as its node does", function()
     local sql = "INSERT INTO %s (order_id, user_id) VALUES (1, 2) ON CONFLICT ON CONSTRAINT %s DO NOTHING"
     for name, stored in pairs { t_order_pkey = "t_order_1_pkey", once = "once_t_order_1" } do
-      assert.same(on("ds_0", sql:format("t_order_1", stored)), lines_of(assert(engine:plan(sql:format("t_order", name)))))
+      local route = assert(engine:plan(sql:format("t_order", name)))
+      assert.same(on("ds_0", sql:format("t_order_1", stored)), lines_of(route))
     end
   end)
 

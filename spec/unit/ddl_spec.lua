@@ -27,6 +27,10 @@ local function live(engine, store)
   return introspect.catalog(links.new(engine.pools), engine.rules, store or catalog.new())
 end
 
+local function by_first_column(a, b)
+  return a.columns[1] < b.columns[1]
+end
+
 describe("DDL on PostgreSQL", function()
   local server = postgres.shared()
   local engine, databases
@@ -141,12 +145,14 @@ describe("DDL on PostgreSQL", function()
         assert.same(column, found.columns[i])
       end
       found.given_names = nil
-      assert.same(expected.indexes, found.indexes)
+      table.sort(expected.indexes, by_first_column)
+      table.sort(found.indexes, by_first_column)
       assert.same(expected, found)
     end
     local a = served:get(nil, "a")
     assert.same({ "b", "id" }, a.primary_key)
-    assert.same({ "varchar", 12, '"C"' }, { a.column_named.k.type, a.column_named.k.typmod, a.column_named.k.collation })
+    local k = a.column_named.k
+    assert.same({ "varchar", 12, '"C"' }, { k.type, k.typmod, k.collation })
     assert.is_false(a.column_named.j.deterministic)
   end)
 

@@ -19,17 +19,12 @@ local function without_psql_lines(text)
   end))
 end
 
+-- An error's position counts characters, from the byte where its statement starts.
 local function fail(path, text, offset, failure)
   if not errors.is(failure) then error(failure, 0) end
+  for _ = 2, failure.position or 1 do offset = select(2, text:find("^.[\128-\191]*", offset + 1)) or offset end
   local _, newlines = text:sub(1, offset):gsub("\n", "")
   errors.raise("bad_rules", "%s:%d: %s", path, newlines + 1, failure.message)
-end
-
--- PostgreSQL counts an error's position in characters.
-local function bytes_before(text, position)
-  local offset = 0
-  for _ = 2, position or 1 do offset = select(2, text:find("^.[\128-\191]*", offset + 1)) or offset end
-  return offset
 end
 
 ---@param text string
@@ -38,12 +33,12 @@ end
 function schema_file.parse(text, path)
   text = without_psql_lines(text)
   local split, statements = pcall(shape.split, text)
-  if not split then fail(path, text, bytes_before(text, statements.position), statements) end
+  if not split then fail(path, text, 0, statements) end
   local schema = Schema.new()
   for _, span in ipairs(statements) do
     local sql = text:sub(span.start + 1, span.stop)
     local parsed, view = pcall(View.parse, sql)
-    if not parsed then fail(path, text, span.start + bytes_before(sql, view and view.position), view) end
+    if not parsed then fail(path, text, span.start, view) end
     if view then schema:apply(view) end
   end
   return schema:catalog()

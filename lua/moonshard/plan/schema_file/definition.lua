@@ -4,7 +4,7 @@ local quote = require "moonshard.sql.quote"
 local tree = require "moonshard.sql.tree"
 local types = require "moonshard.plan.schema_file.types"
 
----@class moonshard.Definition
+---@class moonshard.TableDefinition
 ---@field schema string
 ---@field name string
 ---@field kind string
@@ -22,7 +22,7 @@ local LIKE_DEFAULTS, LIKE_GENERATED, LIKE_IDENTITY, LIKE_INDEXES = 8, 16, 32, 64
 ---@param schema string
 ---@param name string
 ---@param kind string
----@return moonshard.Definition
+---@return moonshard.TableDefinition
 function Definition.new(owner, schema, name, kind)
   return setmetatable({
     owner = owner, schema = schema, name = name, kind = kind, columns = {}, indexes = {}, given = {},
@@ -48,7 +48,7 @@ end
 
 ---@param name string?
 ---@param ending string of the name that PostgreSQL makes up
----@param index { columns?: string[], unique: boolean, primary?: boolean }
+---@param index { name?: string, columns?: string[], unique: boolean, primary?: boolean }
 function Definition:add_index(name, ending, index)
   if name then self.given[name] = true end
   local middle = index.primary and "" or table.concat(index.columns or { "expr" }, "_") .. "_"
@@ -127,7 +127,7 @@ function Definition:add_column(view, node)
 end
 
 ---Copies another table's columns, for LIKE or INHERITS.
----@param other moonshard.Definition
+---@param other moonshard.TableDefinition
 ---@param options? integer LIKE's; nil for a child table
 function Definition:copy_from(other, options)
   options = options or LIKE_DEFAULTS + LIKE_GENERATED

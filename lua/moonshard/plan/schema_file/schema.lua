@@ -5,10 +5,10 @@ local tree = require "moonshard.sql.tree"
 local types = require "moonshard.plan.schema_file.types"
 
 ---@class moonshard.Schema
----@field tables moonshard.Definition[]
+---@field tables moonshard.TableDefinition[]
 ---@field domains table<string, moonshard.StoredColumn> by SQL name
 ---@field nondeterministic table<string, true> collations, by SQL name
----@field private table_named table<string, moonshard.Definition>
+---@field private table_named table<string, moonshard.TableDefinition>
 ---@field private known moonshard.Catalog
 local Schema = {}
 Schema.__index = Schema
@@ -70,7 +70,8 @@ end
 
 function STATEMENTS.AlterTableStmt(self, view, node)
   local definition = node.objtype == "OBJECT_TABLE" and find(self, node.relation)
-  for _, command in ipairs(definition and node.cmds or {}) do definition:alter(view, command) end
+  if not definition then return end
+  for _, command in ipairs(node.cmds) do definition:alter(view, command) end
 end
 
 function STATEMENTS.IndexStmt(self, _, node)

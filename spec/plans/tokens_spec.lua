@@ -98,7 +98,8 @@ local CASES = {
       "ds_0: SELECT 1 FROM visit_202402 WHERE at >= date '2024-02-01' AND at < '2024-03-01'",
     },
     { "SELECT 1 FROM visit WHERE at = '2031-01-01'", "ds_0: SELECT 1 FROM visit_202401 WHERE at = '2031-01-01'" },
-    { "SELECT 1 FROM sale WHERE sale_id = $1", "ds_0: SELECT 1 FROM sale_0 WHERE sale_id = $1 <- NULL", params = { null } },
+    { "SELECT 1 FROM sale WHERE sale_id = $1", "ds_0: SELECT 1 FROM sale_0 WHERE sale_id = $1 <- NULL",
+      params = { null } },
     { "SELECT 1 FROM sale WHERE sale_id = $1", "takes 1 parameters, but 2", params = { 1, 2 }, fails = "08P01" },
   },
   ["VALUES split"] = {
@@ -109,7 +110,8 @@ local CASES = {
     },
     {
       "INSERT INTO customer (name, id) VALUES (upper($1), $2), ($1, $3) ON CONFLICT (id) DO UPDATE SET town = $4",
-      "ds_1: INSERT INTO customer_1 (name, id) VALUES (upper($1), $2) ON CONFLICT (id) DO UPDATE SET town = $3 <- a 1 t",
+      "ds_1: INSERT INTO customer_1 (name, id) VALUES (upper($1), $2) ON CONFLICT (id) "
+        .. "DO UPDATE SET town = $3 <- a 1 t",
       "ds_0: INSERT INTO customer_0 (name, id) VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET town = $3 <- a 2 t",
       params = { "a", 1, 2, "t" },
     },

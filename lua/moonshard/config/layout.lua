@@ -1,32 +1,34 @@
 -- Builds a logical table from the places where its rows live, indexed for the router.
 local layout = {}
 
----@class moonshard.Node
+---@class moonshard.DataNode
 ---@field source string
 ---@field table string the physical name
 ---@field index integer in its table's `nodes`
+---@field quoted? string the physical name as SQL, once the router has written it
 
 ---@class moonshard.Table
 ---@field name string
 ---@field schema? string set when the rule names one
 ---@field kind "sharded"|"broadcast"|"single"
 ---@field implicit? boolean no rule names it
----@field nodes moonshard.Node[]
+---@field nodes moonshard.DataNode[]
 ---@field sources string[]
----@field nodes_on table<string, moonshard.Node[]> by source
----@field nodes_named table<string, moonshard.Node[]> by physical name
----@field node_at table<string, table<string, moonshard.Node>> by source, then physical name
+---@field nodes_on table<string, moonshard.DataNode[]> by source
+---@field nodes_named table<string, moonshard.DataNode[]> by physical name
+---@field node_at table<string, table<string, moonshard.DataNode>> by source, then physical name
 ---@field database? moonshard.Strategy
 ---@field table? moonshard.Strategy
+---@field placement? moonshard.Placement kept by `placement.of`
 ---@field binding table shared by the tables of one binding group
 ---@field key? { column: string, generator: { next: fun(): any }, generator_name: string }
 
----@alias moonshard.Place { source: string, table: string }
+---@alias moonshard.NodeName { source: string, table: string }
 
 ---@param kind "sharded"|"broadcast"|"single"
 ---@param schema string|nil
 ---@param name string
----@param places moonshard.Place[]
+---@param places moonshard.NodeName[]
 ---@param spell fun(name: string): string
 ---@return moonshard.Table
 function layout.build(kind, schema, name, places, spell)
@@ -51,14 +53,14 @@ end
 ---One table of that name on each source.
 ---@param sources string[]
 ---@param name string
----@return moonshard.Place[]
+---@return moonshard.NodeName[]
 function layout.everywhere(sources, name)
   local places = {}
   for i, source in ipairs(sources) do places[i] = { source = source, table = name } end
   return places
 end
 
----@param places moonshard.Place[]
+---@param places moonshard.NodeName[]
 ---@param field "source"|"table"
 ---@return string[] values in order of first appearance
 function layout.distinct(places, field)

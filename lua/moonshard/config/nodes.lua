@@ -30,7 +30,7 @@ end
 ---@param record moonshard.Record
 ---@param rules moonshard.Rules
 ---@param report moonshard.Report
----@return moonshard.Place[]|nil places nil after a problem
+---@return moonshard.NodeName[]|nil places nil after a problem
 function nodes.listed(name, record, rules, report)
   if not record.actualDataNodes then
     if record.faulty or #rules.sources == 0 then return nil end
@@ -68,7 +68,7 @@ end
 ---@param definition moonshard.Definition|nil of its algorithm
 ---@param rules moonshard.Rules
 ---@param report moonshard.Report
----@return moonshard.Place[]|nil places nil after a problem
+---@return moonshard.NodeName[]|nil places nil after a problem
 function nodes.dealt(name, record, definition, rules, report)
   local line, sources = record.lines.actualDataSources or record.line, rules.source_names
   if record.actualDataSources then sources = expand(record, "actualDataSources", report) or {} end

@@ -114,7 +114,7 @@ function Rules:cover(scope, added, line, report)
 end
 
 ---Adds the table that a rule names: folded, and also as written if its name has capitals.
----@param rule { kind: string, name: string, line: integer, places: moonshard.Place[] } `name` may have a schema
+---@param rule { kind: string, name: string, line: integer, places: moonshard.NodeName[] } `name` may have a schema
 ---@param report moonshard.Report
 ---@return { table: moonshard.Table, spell: fun(name: string): string }[] spellings the folded one first
 function Rules:add_table(rule, report)

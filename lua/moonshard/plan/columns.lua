@@ -43,7 +43,8 @@ end
 
 local function passes_on(column)
   local item, from = column.item, column.from
-  if not from or column.sides and not columns.are_comparable(columns.base(column.sides[1]), columns.base(column.sides[2])) then
+  local sides = from and column.sides
+  if not from or sides and not columns.are_comparable(columns.base(sides[1]), columns.base(sides[2])) then
     return nil
   end
   if not item or not item.body then return from end

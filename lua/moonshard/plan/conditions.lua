@@ -46,7 +46,7 @@ end
 ---@param item moonshard.Item a table
 ---@return table<string, moonshard.KeyColumn>
 function conditions.keys(item)
-  local keys, logical = {}, item.table
+  local keys, logical = {}, assert(item.table)
   for _, name in ipairs(placement.of(logical).columns) do
     local definition = item.relation and item.relation.column_named[name]
     local key = { name = name, strategy = reads(logical.table, name) and logical.table or logical.database }

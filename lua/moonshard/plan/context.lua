@@ -12,6 +12,7 @@ local registry = require "moonshard.registry"
 ---@field last integer
 ---@field pieces moonshard.Piece[]
 ---@field generator? string
+---@field order? integer its place before sorting, which breaks ties
 
 ---@class moonshard.Context
 ---@field statement moonshard.View
@@ -59,7 +60,8 @@ end
 ---@private
 function Context:add(action, where, pieces)
   local span = where.first and where or self.statement:span(where)
-  table.insert(self.tokens, { action = action, first = span.first, last = span.last, pieces = pieces, generator = self.author })
+  local token = { action = action, first = span.first, last = span.last, pieces = pieces, generator = self.author }
+  table.insert(self.tokens, token)
 end
 
 ---Writes the pieces in place of a span or an expression. Strings are SQL, written as they are.

@@ -5,7 +5,8 @@ local template = require "moonshard.plan.template"
 
 local ddl = {}
 
----@class moonshard.DdlPlan
+---@class moonshard.DdlPlan: moonshard.Plan
+---@field bytes? integer
 ---@field kind "ddl"
 ---@field template moonshard.Template
 ---@field places moonshard.Place[]

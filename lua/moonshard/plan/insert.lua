@@ -58,7 +58,8 @@ function insert.describe(view, query, target)
     found.rows = values.rows(view, query.source.node)
     if not found.rows then errors.raise("syntax", "VALUES lists must all be the same length") end
     if found.names and #found.names ~= found.rows.arity then
-      local excess = #found.names < found.rows.arity and "expressions than target columns" or "target columns than expressions"
+      local excess = #found.names < found.rows.arity and "expressions than target columns"
+        or "target columns than expressions"
       errors.raise("syntax", "INSERT has more %s", excess)
     end
   end
@@ -90,9 +91,12 @@ function insert.plan(context)
     return { kind = "write", tables = context.facts.conditions, template = template.whole(context) }
   end
   check_columns(query)
-  if found.from_query then errors.refuse("INSERT ... SELECT into the sharded table %s is not supported", logical.name) end
+  if found.from_query then
+    errors.refuse("INSERT ... SELECT into the sharded table %s is not supported", logical.name)
+  end
   if not found.names then
-    errors.refuse("without the columns of %s, this INSERT cannot be routed: list them, or name a schema file", logical.name)
+    errors.refuse("without the columns of %s, this INSERT cannot be routed: list them, or name a schema file",
+      logical.name)
   end
   for _, item in ipairs(view.tables) do
     if item ~= query.target and item.table.kind ~= "broadcast" then

@@ -36,8 +36,8 @@ local SESSION_STATEMENTS = { TransactionStmt = true, VariableSetStmt = true, Var
 local function require_tables(view)
   for _, item in ipairs(view.tables) do
     if item.missing then
-      local schema = item.node.schemaname
-      errors.raise("undefined_table", 'relation "%s%s" does not exist', schema and schema .. "." or "", item.node.relname)
+      local schema = item.node.schemaname and item.node.schemaname .. "." or ""
+      errors.raise("undefined_table", 'relation "%s%s" does not exist', schema, item.node.relname)
     end
   end
 end
@@ -71,7 +71,9 @@ local function analyse(context, reader)
     end
   end
   context.facts.conditions, context.facts.lists = found, lists
-  if view.query.kind == "insert" then context.facts.insert = insert.describe(view, view.query, found[view.query.target.index]) end
+  if view.query.kind == "insert" then
+    context.facts.insert = insert.describe(view, view.query, found[view.query.target.index])
+  end
 end
 
 -- A decorator that comes before sharding rewrites the statement, and the result is planned in its turn.

@@ -58,7 +58,7 @@ end
 ---Fixes a point to the text scanned last, so that its later calls need no scan.
 ---@param found moonshard.Point
 ---@param text string
----@return { database: integer?, within: integer?, head: string, tail: string }? settled nil unless the keys are parameters
+---@return { database: integer?, within: integer?, head: string, tail: string }? settled nil for literal keys
 function point.settle(found, text)
   local settled = { database = parameter_of(found.database), within = parameter_of(found.within) }
   if (found.database and not settled.database) or (found.within and not settled.within) then return nil end

@@ -42,7 +42,7 @@ end
 ---@return moonshard.Plan
 function write.plan_broadcast(context)
   local view = context.statement
-  local logical = view.query.target.table
+  local logical = assert(view.query.target.table)
   traits.find(view, context.catalog)
   for _, item in ipairs(view.tables) do
     if item.table.kind ~= "broadcast" then
@@ -78,7 +78,9 @@ function write.plan(context)
   write.check_nested(view)
   if target and target.table.nodes[2] then
     if target.table.kind == "broadcast" then return write.plan_broadcast(context) end
-    if query.kind == "merge" then errors.refuse("MERGE into the sharded table %s is not supported", target.table.name) end
+    if query.kind == "merge" then
+      errors.refuse("MERGE into the sharded table %s is not supported", target.table.name)
+    end
     write.check_assignments(target, query.node.targetList)
   end
   local tables, whole = context.facts.conditions, template.whole(context)

@@ -38,7 +38,8 @@ end
 
 local function convert(kind, content, value, column, cast)
   if content == nil then return nil end
-  local type_name, reader = column.type, nil
+  local type_name = column.type
+  local reader
   if type_name then
     reader = column.family and reader_for(column, cast)
   else
@@ -67,7 +68,9 @@ end
 function keys.given(given, value, column, cast)
   local kind = type(given)
   if kind == "number" and (column.family == "integer" or not column.type) then
-    if given % 1 == 0 and given <= EXACT and given >= -EXACT then return convert(INTEGER, given, value, column, cast) end
+    if given % 1 == 0 and given <= EXACT and given >= -EXACT then
+      return convert(INTEGER, given, value, column, cast)
+    end
   elseif kind == "nil" or (kind == "userdata" and given == null) then
     return null, column.type
   end

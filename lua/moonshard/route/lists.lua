@@ -10,7 +10,7 @@ local ANY = "\0"
 lists.ANY = ANY
 
 ---Items by source, then by physical table. Items that can match no row are in no bucket.
----@alias moonshard.Buckets table<string, table<string, integer[]>>
+---@alias moonshard.ItemBuckets table<string, table<string, integer[]>>
 
 local function covers(strategy, test)
   return strategy ~= nil and #strategy.columns == 1 and test.cells[strategy.columns[1]] ~= nil
@@ -31,6 +31,7 @@ local function sort_items(call, found, test)
   if not count or not (database or within) then return false end
   local buckets = {}
   for i = 0, count - 1 do
+    ---@type string|false|nil, string|false|nil
     local source, name = ANY, ANY
     if database then source = target_of(call, found, test, database, i) end
     if within then name = target_of(call, found, test, within, i) end
@@ -47,14 +48,14 @@ end
 ---@param call moonshard.Call
 ---@param found moonshard.Conditions
 ---@param test moonshard.Test
----@return moonshard.Buckets|false buckets false when some item could match anywhere
+---@return moonshard.ItemBuckets|false buckets false when some item could match anywhere
 function lists.buckets(call, found, test)
   if call[test] == nil then call[test] = sort_items(call, found, test) end
   return call[test]
 end
 
----@param buckets moonshard.Buckets
----@param node moonshard.Node
+---@param buckets moonshard.ItemBuckets
+---@param node moonshard.DataNode
 ---@return integer[]?
 function lists.bucket_of(buckets, node)
   local of_source = buckets[node.source] or buckets[ANY]
@@ -67,7 +68,8 @@ local function keeps_type(call, list)
   local first
   for i = 0, keys.count(call, list) - 1 do
     local value = list.items and list.items[i + 1].values[1]
-    local index = list.slot and keys.cell_index(call, list, i, 1) or value.slot and shape.state.slots[value.slot].first_cell
+    local index = list.slot and keys.cell_index(call, list, i, 1)
+      or value.slot and shape.state.slots[value.slot].first_cell
     local kind = index and shape.state.cells[index].kind or shape.NULL
     if kind ~= shape.NULL and kind ~= (first or kind) then return false end
     first = kind ~= shape.NULL and kind or first
@@ -94,10 +96,10 @@ end
 ---@param call moonshard.Call
 ---@param found moonshard.Conditions
 ---@param test moonshard.Test
----@param node moonshard.Node
+---@param node moonshard.DataNode
 ---@return integer[]? items nil when the list must stay whole
 function lists.share(call, found, test, node)
-  local list, buckets = test.list, lists.buckets(call, found, test)
+  local list, buckets = assert(test.list), lists.buckets(call, found, test)
   if not buckets or not next(buckets) or (list.array and list.array.uses) then return nil end
   if list.constructor and call[list] == nil then call[list] = keeps_type(call, list) end
   if list.constructor and not call[list] then return nil end

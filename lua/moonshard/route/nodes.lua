@@ -11,7 +11,7 @@ local ANY = lists.ANY
 ---@param logical moonshard.Table
 ---@param source? string nil for whichever
 ---@param name? string a physical table; nil for whichever
----@return moonshard.Node[] not to be changed
+---@return moonshard.DataNode[] not to be changed
 function nodes.at(logical, source, name)
   if source and name then return { logical.node_at[source][name] } end
   return source and logical.nodes_on[source] or name and logical.nodes_named[name] or logical.nodes
@@ -118,7 +118,7 @@ end
 
 ---@param call moonshard.Call
 ---@param found moonshard.Conditions
----@return moonshard.Node[] nodes in the rule's order; not to be changed
+---@return moonshard.DataNode[] nodes in the rule's order; not to be changed
 function nodes.of(call, found)
   if not found.groups then return found.table.nodes end
   call[found] = call[found] or find(call, found)

@@ -6,7 +6,7 @@ local places = {}
 
 ---@class moonshard.Place
 ---@field source string
----@field [integer] moonshard.Node by the table's place in the statement
+---@field [integer] moonshard.DataNode by the table's place in the statement
 ---@field rows? integer[] of an INSERT: the rows that go there, from 0
 
 -- A table that holds no row of interest is as good on one node as on another.
@@ -73,7 +73,7 @@ function places.scattered(call, plan)
     local place = beside(plan, node)
     local wanted = true
     for index, set in pairs(sets) do
-      wanted = wanted and set[place[index]]
+      wanted = wanted and place ~= nil and set[place[index]]
     end
     if wanted then list[#list + 1] = place end
   end

@@ -8,11 +8,15 @@ local text_of = require("moonshard.value").text
 
 local render = {}
 
+---One statement for one data source.
+---@class moonshard.Unit: moonshard.Request
+---@field params table the values of `$1`..., with their count in `n`
+
 local state = shape.state
 -- Longer lists get their new cells as literals, to stay clear of the protocol's 65,535 parameters.
 local MAX_BOUND_ITEMS = 1000
 
----@param node moonshard.Node
+---@param node moonshard.DataNode
 ---@return string sql the physical table's name
 function render.table_name(node)
   node.quoted = node.quoted or quote.name(node.table)

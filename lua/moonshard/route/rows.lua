@@ -34,11 +34,13 @@ local function target_of(call, insert, strategy, i)
   local logical, column = insert.target.table, insert.target.keys[strategy.columns[1]]
   local key, type_name = key_of(call, insert, column, i)
   if type(key) == "table" then
-    errors.raise("not_null", "the INSERT gives no value for %s.%s, which decides the row's node", logical.name, column.name)
+    errors.raise("not_null", "the INSERT gives no value for %s.%s, which decides the row's node",
+      logical.name, column.name)
   elseif type(key) == "userdata" then
     errors.raise("not_null", "%s.%s decides the row's node and cannot be NULL", logical.name, column.name)
-  elseif key == nil or not canonical.fits(key, type_name, column.typmod) then
-    errors.refuse("the value of %s.%s in row %d must be a plain %s", logical.name, column.name, i + 1, column.type or "constant")
+  elseif key == nil or not type_name or not canonical.fits(key, type_name, column.typmod) then
+    errors.refuse("the value of %s.%s in row %d must be a plain %s",
+      logical.name, column.name, i + 1, column.type or "constant")
   end
   return strategy.exact(key, type_name), column, key, type_name
 end
@@ -48,6 +50,7 @@ local function no_node(logical, column, key, type_name)
   errors.raise("no_node", "no node of %s takes a row with %s = %s", logical.name, column.name, text)
 end
 
+---@return moonshard.DataNode
 local function node_of(call, insert, i)
   local logical = insert.target.table
   local source, name, column, key, type_name
@@ -59,7 +62,11 @@ local function node_of(call, insert, i)
     name, column, key, type_name = target_of(call, insert, logical.table, i)
     if not name then no_node(logical, column, key, type_name) end
   end
-  if source and name then return logical.node_at[source][name] or no_node(logical, column, key, type_name) end
+  if source and name then
+    local node = logical.node_at[source][name]
+    if not node then no_node(logical, column, key, type_name) end
+    return node
+  end
   local found = nodes.at(logical, source, name)
   if found[2] then errors.refuse("the rule for %s does not choose one node for a new row", logical.name) end
   return found[1]
@@ -76,7 +83,8 @@ function rows.places(call, plan)
     local node = node_of(call, insert, i)
     local place = place_of[node]
     if not place then
-      place = places.fill({ source = node.source, [insert.target.index] = node, rows = {} }, plan.tables)
+      place = { source = node.source, [insert.target.index] = node, rows = {} }
+      assert(places.fill(place, plan.tables))
       list[#list + 1], place_of[node] = place, place
     end
     place.rows[#place.rows + 1] = i

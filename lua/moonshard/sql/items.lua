@@ -10,7 +10,8 @@ local items = {}
 local JOIN_KINDS = { JOIN_INNER = "inner", JOIN_LEFT = "left", JOIN_RIGHT = "right", JOIN_FULL = "full" }
 
 local function new_item(kind, node, level, name)
-  return { kind = kind, node = node, query = level.query, name = node.alias and node.alias.aliasname or name, columns = {} }
+  name = node.alias and node.alias.aliasname or name
+  return { kind = kind, node = node, query = level.query, name = name, columns = {} }
 end
 
 local function pass_on(item, columns, except)
@@ -88,7 +89,8 @@ end
 
 local function from_subquery(resolver, node, level, earlier)
   local item = new_item("subquery", node, level)
-  item.body = resolver:query(node.subquery, { query = level.query, parent = level, items = node.lateral and earlier or {} })
+  local visible = { query = level.query, parent = level, items = node.lateral and earlier or {} }
+  item.body = resolver:query(node.subquery, visible)
   item.body.holder, item.open = item, item.body.open
   pass_on(item, item.body.outputs)
   return item
@@ -96,7 +98,7 @@ end
 
 local function from_function(resolver, node, level, earlier)
   local call = node.functions and node.functions[1].items[1]
-  local item = new_item("function", node, level, call and labels.of({ val = call }) or "xmltable")
+  local item = new_item("function", node, level, call and labels.of({ at = call.at, val = call }) or "xmltable")
   item.open, item.sublinks = true, {}
   resolver:expression(node, { query = level.query, parent = level, items = earlier }, item.sublinks)
   return item

@@ -111,7 +111,8 @@ function Resolver:outputs(targets, level)
       if tree.is_star(value) then
         query.open = true
       else
-        table.insert(query.outputs, { name = labels.of(target), from = value.column, expression = value, target = target })
+        local output = { name = labels.of(target), from = value.column, expression = value, target = target }
+        table.insert(query.outputs, output)
       end
     end
   end

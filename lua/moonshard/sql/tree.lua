@@ -31,6 +31,7 @@ local function convert(raw, implied)
   if initial < 65 or initial > 90 then
     tag, fields = implied, raw
   end
+  ---@cast fields table
   local node = { tag = tag, at = NOWHERE }
   if fields.location and fields.location >= 0 then node.at = fields.location end
   for name, value in pairs(fields) do

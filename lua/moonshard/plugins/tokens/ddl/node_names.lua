@@ -5,7 +5,7 @@ local node_names = {}
 
 ---@param ctx moonshard.Context
 ---@param use moonshard.NameUse
----@return table<moonshard.Node, string>
+---@return table<moonshard.DataNode, string>
 function node_names.of(ctx, use)
   local item, form, found = use.item, "bare", {}
   if use.name and item.table.kind == "sharded" then

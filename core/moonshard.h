@@ -15,6 +15,7 @@
 #include "random.h"
 #include "snowflake.h"
 
+#include "merge.h"
 #include "rows.h"
 #include "scram.h"
 #include "wire.h"

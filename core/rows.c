@@ -18,3 +18,23 @@ uint32_t ms_rows_fields(const char *bytes, size_t size, size_t offset, int32_t c
   }
   return !reader.failed && reader.at == stop ? (uint32_t)stop : 0;
 }
+
+uint32_t ms_rows_project(const char *bytes, size_t size, int32_t columns, int32_t kept, uint8_t *out) {
+  enum { ROW_HEADER_SIZE = 7 };
+  if (kept < 0 || kept > columns) return 0;
+  ms_writer writer = ms_writer_of(out, size);
+  for (size_t at = 0, stop; at < size; at = stop) {
+    stop = ms_rows_fields(bytes, size, at, columns, NULL);
+    if (stop == 0) return 0;
+    ms_reader fields = ms_reader_of(bytes + at + ROW_HEADER_SIZE, stop - at - ROW_HEADER_SIZE);
+    for (int32_t i = 0; i < kept; i++) {
+      int32_t length = (int32_t)ms_read_integer(&fields, 4);
+      if (length > 0) ms_read_skip(&fields, (size_t)length);
+    }
+    ms_write_integer(&writer, 'D', 1);
+    ms_write_integer(&writer, (uint32_t)(ROW_HEADER_SIZE - 1 + fields.at), 4);
+    ms_write_integer(&writer, (uint32_t)kept, 2);
+    ms_write_bytes(&writer, fields.data, fields.at);
+  }
+  return (uint32_t)writer.size;
+}

@@ -14,4 +14,8 @@ typedef struct {
 MS_API MS_CHECKED uint32_t ms_rows_fields(const char *bytes, size_t size, size_t offset, int32_t columns,
                                           ms_rows_field *fields);
 
+/* Copies rows of `columns` fields to `out`, which has room for `size` bytes, with only their first `kept`.
+ * Returns the size written, or 0 if a row is malformed. */
+MS_API MS_CHECKED uint32_t ms_rows_project(const char *bytes, size_t size, int32_t columns, int32_t kept, uint8_t *out);
+
 #endif

@@ -1,5 +1,6 @@
 -- Reads and writes batches: strings of consecutive DataRow messages.
 local bit = require "bit"
+local buffer = require "string.buffer"
 local core = require "moonshard.ffi.core"
 local errors = require "moonshard.errors"
 local ffi = require "ffi"
@@ -9,6 +10,12 @@ local rows = {}
 
 local MAX_COLUMNS = core.MS_WIRE_MAX_COLUMNS
 local fields = ffi.new("ms_rows_field[?]", MAX_COLUMNS) --[[@as any]]
+local output = buffer.new()
+local KEPT_BUFFER_SIZE = 256 * 1024
+
+local function malformed(width)
+  errors.raise("protocol_violation", "a row does not have the %d columns of its result", width)
+end
 
 ---Finds the fields of one row, for `rows.text`. They last until the next call: do not yield in between.
 ---@param bytes string
@@ -17,7 +24,7 @@ local fields = ffi.new("ms_rows_field[?]", MAX_COLUMNS) --[[@as any]]
 ---@return integer next_offset
 function rows.locate(bytes, offset, width)
   local stop = width <= MAX_COLUMNS and core.ms_rows_fields(bytes, #bytes, offset, width, fields) or 0
-  if stop == 0 then errors.raise("protocol_violation", "a row does not have the %d columns of its result", width) end
+  if stop == 0 then malformed(width) end
   return stop
 end
 
@@ -28,6 +35,18 @@ function rows.text(bytes, column)
   local field = fields[column - 1]
   if field.length < 0 then return nil end
   return bytes:sub(field.start + 1, field.start + field.length)
+end
+
+---@param bytes string at least one row
+---@param width integer the number of columns
+---@param kept integer
+---@return string bytes the same rows with only their first `kept` columns
+function rows.project(bytes, width, kept)
+  local size = core.ms_rows_project(bytes, #bytes, width, kept, (output:reserve(#bytes)))
+  if size == 0 then malformed(width) end
+  local projected = output:commit(size):get()
+  if #bytes > KEPT_BUFFER_SIZE then output:free() end
+  return projected
 end
 
 local function int16(n)

@@ -8,6 +8,8 @@ local channel = {}
 -- The lexer and every quoted value assume these.
 channel.REQUIRED_SETTINGS = { client_encoding = "UTF8", standard_conforming_strings = "on" }
 
+local SORTS_AS_UTF8 = { UTF8 = true, SQL_ASCII = true, LATIN1 = true }
+
 -- A buffer that grew past this is freed after use, so that idle connections stay small.
 local KEPT_BUFFER_SIZE = 256 * 1024
 
@@ -17,6 +19,8 @@ local KEPT_BUFFER_SIZE = 256 * 1024
 ---@field output string.buffer messages not yet sent
 ---@field input string.buffer
 ---@field settings table<string, string> as the server last reported them
+---@field exact_text? boolean as for a cursor
+---@field transcoded? boolean as for a cursor
 ---@field deadline? number for all sending and receiving
 ---@field closed boolean
 local Channel = {}
@@ -90,6 +94,8 @@ local function note_setting(self, body)
   local required = channel.REQUIRED_SETTINGS[name]
   if required and setting ~= required then self:fail("refused", "%s must be %s, not %s", name, required, setting) end
   self.settings[name] = setting
+  if name == "DateStyle" then self.exact_text = setting:sub(1, 3) == "ISO" end
+  if name == "server_encoding" then self.transcoded = not SORTS_AS_UTF8[setting] or nil end
 end
 
 ---Waits for the next message that is not a notice, a notification or a setting.

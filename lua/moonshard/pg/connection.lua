@@ -128,7 +128,8 @@ function Connection:read()
         width = #columns
       end
       if param_types then return { columns = columns, param_types = param_types } end
-      reply = { columns = columns, tag = "", count = nil }
+      reply = { columns = columns, tag = "", count = nil, exact_text = channel.exact_text == true }
+      reply.transcoded = channel.transcoded
     elseif type == "C" and reply and body:byte(-1) == 0 then
       reply.tag = body:sub(1, -2)
       reply.count = wire.tag_count(reply.tag)

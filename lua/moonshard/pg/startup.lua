@@ -32,6 +32,8 @@ local function startup_message(source, options)
   add("application_name", options.application_name or options.ApplicationName or "moonshard")
   add("options", options.options)
   add("search_path", options.currentSchema)
+  -- Floats are then printed exactly, whatever the server, the database, the role or `options` say.
+  add("extra_float_digits", "1")
   add("client_encoding", channels.REQUIRED_SETTINGS.client_encoding)
   add("standard_conforming_strings", channels.REQUIRED_SETTINGS.standard_conforming_strings)
   return table.concat(parts) .. "\0"

@@ -3,6 +3,7 @@ local Report = require "moonshard.config.report"
 local Rules = require "moonshard.config.rules"
 local errors = require "moonshard.errors"
 local form = require "moonshard.config.form"
+local limits = require "moonshard.config.limits"
 local nearest = require "moonshard.nearest"
 local paths = require "moonshard.config.paths"
 local sources = require "moonshard.config.sources"
@@ -83,11 +84,7 @@ local function apply_file(file, rules, report)
   apply_sections(file.rules or {}, rules, report)
   rules:sort_tables()
   if file.transaction then transaction.apply(file.transaction, rules, report) end
-  -- ShardingSphere's props tune Java and the proxy; none moves a row.
-  for _, prop in ipairs(file.props or {}) do
-    rules.props[prop.name] = prop.value
-    report:ignore(prop.line, "props." .. prop.name)
-  end
+  limits.apply(file.props or {}, rules, report)
   if file.schema then
     rules.schema_file = paths.beside(rules.path, file.schema)
     local _, complaint = paths.read(rules.schema_file, 1)

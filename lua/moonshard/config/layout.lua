@@ -20,6 +20,7 @@ local layout = {}
 ---@field database? moonshard.Strategy
 ---@field table? moonshard.Strategy
 ---@field placement? moonshard.Placement kept by `placement.of`
+---@field requires_key? boolean a statement must give its sharding key
 ---@field binding table shared by the tables of one binding group
 ---@field key? { column: string, generator: { next: fun(): any }, generator_name: string }
 

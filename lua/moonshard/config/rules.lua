@@ -1,5 +1,6 @@
 -- The loaded rules: the data sources, and which table a name in a statement means.
 local layout = require "moonshard.config.layout"
+local limits = require "moonshard.config.limits"
 local names = require "moonshard.config.names"
 local nearest = require "moonshard.nearest"
 
@@ -13,6 +14,7 @@ local nearest = require "moonshard.nearest"
 ---@field spellings moonshard.Table[] the same, and also as written where a name has capitals
 ---@field schema_file? string
 ---@field props table<string, string>
+---@field limits moonshard.Limits
 ---@field warnings moonshard.Finding[]
 ---@field ignored moonshard.Finding[]
 ---@field homes table<string, string> the source of tables in no rule, by schema, UNQUALIFIED or ANY
@@ -36,7 +38,7 @@ function Rules.new(path)
   return setmetatable({
     path = path, sources = {}, source_names = {}, source_named = {}, tables = {}, spellings = {}, props = {},
     homes = {}, named = { [Rules.ANY] = {} }, line_of = {}, implicit = setmetatable({}, { __mode = "v" }),
-    node_count = 0,
+    node_count = 0, limits = limits.defaults(),
   }, Rules)
 end
 

@@ -1,5 +1,6 @@
 -- The !SHARDING rule: tables, their strategies and their key generators.
 local Definitions = require "moonshard.config.definitions"
+local audit = require "moonshard.config.audit"
 local binding = require "moonshard.config.binding"
 local broadcast = require "moonshard.config.broadcast"
 local form = require "moonshard.config.form"
@@ -10,7 +11,6 @@ local strategy = require "moonshard.config.strategy"
 
 local sharding = { tag = "!SHARDING" }
 
-local AUDIT = form.unsupported "auditing is"
 local STRATEGY = form.record {
   standard = form.record { shardingColumn = form.string, shardingAlgorithmName = form.required(form.string) },
   complex = form.unsupported "a strategy on several columns is",
@@ -25,14 +25,14 @@ sharding.form = form.record {
     databaseStrategy = STRATEGY,
     tableStrategy = STRATEGY,
     keyGenerateStrategy = KEY_STRATEGY,
-    auditStrategy = AUDIT,
+    auditStrategy = audit.strategy,
     logicTable = form.ignored,
   }),
   autoTables = form.map(form.record {
     actualDataSources = form.string,
     shardingStrategy = STRATEGY,
     keyGenerateStrategy = KEY_STRATEGY,
-    auditStrategy = AUDIT,
+    auditStrategy = audit.strategy,
     logicTable = form.ignored,
   }),
   childTables = form.unsupported "child tables are",
@@ -42,10 +42,10 @@ sharding.form = form.record {
   defaultTableStrategy = STRATEGY,
   defaultShardingColumn = form.string,
   defaultKeyGenerateStrategy = KEY_STRATEGY,
-  defaultAuditStrategy = AUDIT,
+  defaultAuditStrategy = audit.strategy,
   shardingAlgorithms = Definitions.form,
   keyGenerators = Definitions.form,
-  auditors = form.ignored,
+  auditors = audit.auditors,
   shardingCache = form.ignored,
 }
 
@@ -124,6 +124,10 @@ function Loader:add(entry, places, database_choice, table_choice)
     or self.section.defaultKeyGenerateStrategy
   local generator, generator_name
   if is_given(key) then generator, generator_name = self:generator(key) end
+  local requires_key = self.requires_key
+  if is_given(record.auditStrategy) then
+    requires_key = audit.requires_key(record.auditStrategy, self.section.auditors, self.report)
+  end
   if not places then return nil end
   local by_source = self:strategy_rule(database_choice, name, places, "source")
   local by_name = self:strategy_rule(table_choice, name, places, "table")
@@ -131,6 +135,7 @@ function Loader:add(entry, places, database_choice, table_choice)
     self.report)
   for _, spelling in ipairs(spellings) do
     local added, spell = spelling.table, spelling.spell
+    added.requires_key = requires_key
     added.database = by_source and strategy.wrap(by_source, spell, names.keep)
     added.table = by_name and strategy.wrap(by_name, spell, spell)
     if generator and key.column then
@@ -178,6 +183,7 @@ function sharding.apply(section, rules, report)
     section = section, rules = rules, report = report, generator_named = {},
     algorithms = Definitions.read("algorithm", section.shardingAlgorithms, report),
     generators = Definitions.read("key_generator", section.keyGenerators, report),
+    requires_key = audit.requires_key(section.defaultAuditStrategy, section.auditors, report),
   }, Loader)
   local sharded = {}
   loader:add_all(section.tables, Loader.add_listed, sharded)

@@ -1,0 +1,71 @@
+-- The file's `props`: the bounds on statements that span nodes. The rest tune Java and the proxy, and move no row.
+local nearest = require "moonshard.nearest"
+local props = require "moonshard.props"
+
+local limits = {}
+
+---@class moonshard.Limits
+---@field rows integer the most that one statement may hold from the shards
+---@field bytes integer
+---@field allow_gather boolean
+---@field require_key boolean
+
+-- Held rows go back in one message, which PostgreSQL limits to 1 GB. Escaping can double them.
+local MAX_BYTES = 500 * 2 ^ 20
+local UNITS = { kb = 2 ^ 10, mb = 2 ^ 20, gb = 2 ^ 30 }
+
+local function size(text)
+  local digits, unit = text:lower():match "^(%d+) ?([kmg]b)$"
+  local bytes = props.convert({ type = "integer", min = 1, max = MAX_BYTES }, digits and digits * UNITS[unit] or text)
+  return bytes, not bytes and "must be a number of bytes, or a size such as 64MB, up to 500MB" or nil
+end
+
+local function count(text)
+  return props.convert({ type = "integer", min = 1 }, text)
+end
+
+local function switch(text)
+  return props.convert({ type = "boolean" }, text)
+end
+
+local SETTINGS = {
+  ["allow-gather"] = { field = "allow_gather", read = switch, default = true },
+  ["max-gather-bytes"] = { field = "bytes", read = size, default = 256 * 2 ^ 20 },
+  ["max-gather-rows"] = { field = "rows", read = count, default = 1000000 },
+  ["require-sharding-key"] = { field = "require_key", read = switch, default = false },
+}
+local NAMES = {}
+for name in pairs(SETTINGS) do NAMES[#NAMES + 1] = name end
+table.sort(NAMES)
+
+---@return moonshard.Limits
+function limits.defaults()
+  local defaults = {}
+  for _, setting in pairs(SETTINGS) do defaults[setting.field] = setting.default end
+  return defaults
+end
+
+---Call it once the tables are added.
+---@param entries moonshard.Entry[]
+---@param rules moonshard.Rules
+---@param report moonshard.Report
+function limits.apply(entries, rules, report)
+  for _, prop in ipairs(entries) do
+    rules.props[prop.name] = prop.value
+    local setting = SETTINGS[prop.name]
+    if setting and prop.value then
+      local value, complaint = setting.read(prop.value)
+      rules.limits[setting.field] = value
+      if complaint then report:problem(prop.line, "props.%s %s", prop.name, complaint) end
+    elseif not setting and nearest.among(prop.name, NAMES) then
+      report:problem(prop.line, 'unknown key "%s" in props%s', prop.name, nearest.advice(prop.name, NAMES))
+    elseif not setting then
+      report:ignore(prop.line, "props." .. prop.name)
+    end
+  end
+  for _, each in ipairs(rules.limits.require_key and rules.spellings or {}) do
+    if each.kind == "sharded" then each.requires_key = true end
+  end
+end
+
+return limits

@@ -1,0 +1,55 @@
+local config = require "moonshard.config"
+
+local function parse(text)
+  return config.parse("dataSources: {a: {url: 'postgresql://h/d'}}\n" .. text)
+end
+
+local function problem(text)
+  local ok, failure = pcall(parse, text)
+  assert.is_false(ok)
+  return failure.message
+end
+
+describe("limits in the rules", function()
+  it("have defaults", function()
+    assert.same({ rows = 1000000, bytes = 256 * 2 ^ 20, allow_gather = true, require_key = false }, parse("").limits)
+  end)
+
+  it("are read from props", function()
+    local rules = parse "props: {max-gather-rows: 5, max-gather-bytes: 2 MB, allow-gather: false}"
+    assert.same({ rows = 5, bytes = 2 ^ 21, allow_gather = false, require_key = false }, rules.limits)
+    assert.same({}, rules.ignored)
+    assert.equal(1000, parse("props: {max-gather-bytes: 1000}").limits.bytes)
+  end)
+
+  it("stop the load when wrong or misspelt", function()
+    assert.matches(":2: props.max%-gather%-rows must be at least 1", problem "props: {max-gather-rows: 0}")
+    assert.matches("up to 500MB", problem "props: {max-gather-bytes: 1GB}")
+    assert.matches("must be true or false", problem "props: {allow-gather: never}")
+    assert.matches('did you mean "allow%-gather"', problem "props: {allow_gather: false}")
+  end)
+
+  it("can require a key of every sharded table", function()
+    local rules = parse "props: {require-sharding-key: true}\nrules:\n- !SHARDING {tables: {T: }, broadcastTables: [b]}"
+    assert.is_true(rules:table(nil, "t").requires_key)
+    assert.is_true(rules:table(nil, "T").requires_key)
+    assert.is_nil(rules:table(nil, "b").requires_key)
+  end)
+
+  it("take auditors as a required key", function()
+    local text = [[
+rules:
+- !SHARDING
+  tables: {own: {auditStrategy: {auditorNames: [keyed]}}, exempt: {auditStrategy: {auditorNames: []}}, plain: }
+  auditors: {keyed: {type: DML_SHARDING_CONDITIONS}}
+]]
+    local rules = parse(text)
+    assert.is_true(rules:table(nil, "own").requires_key)
+    assert.is_nil(rules:table(nil, "plain").requires_key)
+    rules = parse(text .. "  defaultAuditStrategy: {auditorNames: [keyed], allowHintDisable: true}")
+    assert.is_true(rules:table(nil, "plain").requires_key)
+    assert.is_nil(rules:table(nil, "exempt").requires_key)
+    assert.matches('no auditor is defined as "keyd"', problem((text:gsub("%[keyed", "[keyd"))))
+    assert.matches("must be one of DML_SHARDING_CONDITIONS", problem((text:gsub("DML_", ""))))
+  end)
+end)

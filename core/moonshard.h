@@ -16,6 +16,7 @@
 #include "snowflake.h"
 
 #include "merge.h"
+#include "arrays.h"
 #include "rows.h"
 #include "scram.h"
 #include "wire.h"

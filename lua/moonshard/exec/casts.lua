@@ -1,0 +1,104 @@
+-- Writes the SQL that gives a held column's text its type and collation again.
+local errors = require "moonshard.errors"
+local result = require "moonshard.exec.result"
+local shape = require "moonshard.ffi.shape"
+local types = require "moonshard.exec.types"
+
+local casts = {}
+
+---@class moonshard.Casts
+---@field columns moonshard.ResultColumn[]
+---@field types moonshard.Type[]
+---@field type_sql string[]
+---@field typed string[]
+---@field typed_if_inexact string[] without the columns whose text may have lost information
+
+local DEFAULT_COLLATION = '"default"'
+local EXACT_WHEN = { DateStyle = "ISO", extra_float_digits = "1 or more" }
+
+-- A result does not describe its collations. The planner drops the origin from this join, so no row is read.
+local function probe_collations(link, origin, column_types)
+  local names, targets = {}, {}
+  for i, column_type in ipairs(column_types) do
+    names[i] = "c" .. i
+    targets[i] = column_type.collation and ("pg_catalog.pg_collation_for(c%d)"):format(i) or "NULL"
+  end
+  local span = shape.split(origin.sql)[1]
+  local sql = ("SELECT %s FROM (SELECT) AS one LEFT JOIN (SELECT * FROM (%s\n) AS origin LIMIT 0) AS none(%s) ON false")
+    :format(table.concat(targets, ", "), origin.sql:sub(span.start + 1, span.stop), table.concat(names, ", "))
+  local probe = { source = origin.source, sql = sql, params = origin.params, types = origin.types }
+  return result.raw(link:run({ probe })[1]).rows[1]
+end
+
+local function any_collatable(column_types)
+  for _, column_type in ipairs(column_types) do
+    if column_type.collation then return true end
+  end
+  return false
+end
+
+local function cast(position, column_type, probed)
+  -- Only as an array's element does every type go through its input function.
+  local form = column_type.has_cast and "(ARRAY[moonshard_rows.c%d]::text::%s[])[1]" or "moonshard_rows.c%d::%s"
+  local sql = form:format(position, column_type.sql)
+  local collation = type(probed) == "string" and probed or column_type.collation
+  -- Left alone, a cast takes the collation of the text or that of the type, depending on the kind of type.
+  if collation == column_type.collation and (collation or DEFAULT_COLLATION) == DEFAULT_COLLATION then return sql end
+  return sql .. " COLLATE " .. collation
+end
+
+local function refusing_gaps(columns, column_types)
+  return setmetatable({}, { __index = function(_, position)
+    local column, column_type = columns[position], column_types[position]
+    if not column then return nil end
+    if column_type.unreadable then
+      errors.refuse('column "%s" must pass from the shards to one server, and type %s cannot be read back from text',
+        column.name, column_type.sql)
+    end
+    errors.refuse('column "%s" of type %s must pass from the shards to one server as text, which is exact only '
+      .. "while %s is %s", column.name, column_type.sql, column_type.spoilt_by, EXACT_WHEN[column_type.spoilt_by])
+  end })
+end
+
+local function build(columns, options)
+  local link, origin = options.link, options.origin
+  local column_types = types.of(link, origin.source, columns)
+  local probed = options.collations and any_collatable(column_types) and probe_collations(link, origin, column_types)
+  local found = {
+    columns = columns, types = column_types, type_sql = {},
+    typed = refusing_gaps(columns, column_types), typed_if_inexact = refusing_gaps(columns, column_types),
+  }
+  for i, column_type in ipairs(column_types) do
+    found.type_sql[i] = column_type.sql
+    if not column_type.unreadable then
+      found.typed[i] = cast(i, column_type, probed and probed[i])
+      if not column_type.spoilt_by then found.typed_if_inexact[i] = found.typed[i] end
+    end
+  end
+  return found
+end
+
+local function same_types(ours, theirs)
+  if ours == theirs then return true end
+  for i = 1, math.max(#ours, #theirs) do
+    if not (ours[i] and theirs[i] and ours[i].type == theirs[i].type) then return false end
+  end
+  return true
+end
+
+---Asks the origin's source on first use, and again when the columns have changed.
+---@param columns moonshard.ResultColumn[]
+---@param options moonshard.HeldOptions
+---@return moonshard.Casts
+function casts.of(columns, options)
+  local memo, source = options.memo, options.origin.source
+  memo.casts = memo.casts or {}
+  local found = memo.casts[source]
+  if not (found and same_types(found.columns, columns)) then
+    found = build(columns, options)
+    memo.casts[source] = found
+  end
+  return found
+end
+
+return casts

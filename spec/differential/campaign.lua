@@ -1,0 +1,90 @@
+-- Runs many generated queries on the engine and on PostgreSQL, and shrinks those on which they differ.
+local generate = require "spec.differential.generator"
+local judge = require "spec.differential.judge"
+local lists = require "spec.differential.lists"
+local model = require "spec.differential.model"
+local world = require "spec.support.world"
+
+-- Each shape runs with this many sets of values, so all but the first meet a cached plan.
+local VARIANTS = 3
+local MAX_SHRINK_RUNS = 250
+
+local Campaign = {}
+Campaign.__index = Campaign
+
+function Campaign.new()
+  local w = world.new { setup = require "spec.fixtures.rows" }
+  -- The estimates for tables this small and for gathered rows are wild, and compiling would take most of the time.
+  assert(w:reference "ALTER SYSTEM SET jit = off")
+  assert(w:reference "SELECT pg_reload_conf()")
+  local data = model.survey(function(sql) return assert(w:reference(sql)).rows end)
+  return setmetatable({ world = w, data = data }, Campaign)
+end
+
+function Campaign:shrink(case, query, verdict)
+  local tried, runs, next_choice = {}, 0, 1
+  case.muted = {}
+  while query.choices[next_choice] and runs < MAX_SHRINK_RUNS do
+    local choice = query.choices[next_choice]
+    next_choice = next_choice + 1
+    if not tried[choice] then
+      tried[choice], case.muted[choice] = true, true
+      local simpler = generate(self.data, case)
+      local outcome = #simpler.sql < #query.sql and judge(self.world, simpler)
+      runs = runs + (outcome and 1 or 0)
+      if outcome and outcome.fault == verdict.fault then
+        query, verdict, next_choice = simpler, outcome, 1
+      else
+        case.muted[choice] = nil
+      end
+    end
+  end
+  return query, verdict
+end
+
+local function describe(case, query, verdict)
+  local params = lists.times(#query.params, function(n)
+    local value = query.params[n]
+    return type(value) == "string" and ("%q"):format(value) or "null"
+  end)
+  return ("-- seed %d, shape %d: %s: %s\n%s;%s"):format(case.seed, case.number, verdict.fault, verdict.detail,
+    query.sql, #params > 0 and " -- { " .. lists.commas(params) .. " }" or "")
+end
+
+function Campaign:classify(query, verdict)
+  if verdict.sqlstate then return "error " .. verdict.sqlstate end
+  local plan = self.world.engine:plan(query.sql, unpack(query.params))
+  return plan and plan.tier or "unplanned"
+end
+
+-- options: seed, count, first (a shape's number), shrink (how many faults to shrink), on_fault(text).
+-- Returns { queries, with_rows, faults, outcomes = { [tier or error] = count } }.
+function Campaign:run(options)
+  local totals = { queries = 0, with_rows = 0, faults = 0, outcomes = {} }
+  local number = options.first or 1
+  while totals.queries < options.count do
+    for variant = 1, math.min(VARIANTS, options.count - totals.queries) do
+      local case = { seed = options.seed, number = number, variant = variant }
+      local query = generate(self.data, case)
+      local verdict = judge(self.world, query)
+      totals.queries = totals.queries + 1
+      if verdict.fault then
+        totals.faults = totals.faults + 1
+        if totals.faults <= options.shrink then query, verdict = self:shrink(case, query, verdict) end
+        options.on_fault(describe(case, query, verdict))
+        break
+      end
+      local outcome = self:classify(query, verdict)
+      totals.outcomes[outcome] = (totals.outcomes[outcome] or 0) + 1
+      if verdict.expected and verdict.expected.rows[1] then totals.with_rows = totals.with_rows + 1 end
+    end
+    number = number + 1
+  end
+  return totals
+end
+
+function Campaign:close()
+  self.world:close()
+end
+
+return Campaign

@@ -12,12 +12,18 @@ local values = {}
 ---@field cast? string the type that it is cast to
 ---@field uses? table<string|false, true> of a repeated parameter: the type families that it meets
 
+---@class moonshard.ListItem
+---@field span moonshard.Span
+---@field cells moonshard.Span[]
+---@field values (moonshard.Value|false)[]
+---@field repeats boolean it holds a parameter that the statement uses more than once
+
 ---An IN, ARRAY or VALUES list. It is collapsed into a slot, or has fixed items, or is one array value.
 ---@class moonshard.List
 ---@field span moonshard.Span
 ---@field arity integer cells in a row; 0 when the items are not rows
 ---@field slot? integer
----@field items? { span: moonshard.Span, cells: moonshard.Span[], values: (moonshard.Value|false)[] }[]
+---@field items? moonshard.ListItem[]
 ---@field array? moonshard.Value
 ---@field cast? string the type that every item is cast to
 ---@field constructor? boolean written as ARRAY[...], whose items choose their type alone
@@ -95,10 +101,17 @@ function values.of(view, node)
   if is_plus and (node.rexpr.ival or node.rexpr.fval) then return values.of(view, node.rexpr) end
 end
 
+local function holds_repeated(view, nodes)
+  local function is_repeated(node)
+    return node.tag == "ParamRef" and parameter_uses(view)[node.number]
+  end
+  return view.params_repeat and tree.find(nodes, is_repeated) ~= nil
+end
+
 local function fixed_items(view, list, rows)
   list.items = {}
   for i, span in ipairs(view:split(list.span)) do
-    local item = { span = span, cells = { span }, values = {} }
+    local item = { span = span, cells = { span }, values = {}, repeats = holds_repeated(view, rows[i]) }
     if list.arity > 0 then
       item.cells = view:split({ first = view.partner[span.last] + 1, last = span.last - 1 })
       if #rows[i] ~= list.arity or #item.cells ~= list.arity then return nil end

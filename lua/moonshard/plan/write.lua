@@ -7,8 +7,15 @@ local point = require "moonshard.plan.point"
 local scatter = require "moonshard.plan.scatter"
 local template = require "moonshard.plan.template"
 local traits = require "moonshard.sql.traits"
+local tree = require "moonshard.sql.tree"
 
 local write = {}
+
+-- A row that ON CONFLICT meets lies on the node of the proposed row, so either row's key keeps it there.
+local function keeps_node(target, name, assignment)
+  local column = not assignment.indirection and columns.of(tree.assigned(assignment))
+  return column and (column.proposed or column) == columns.stored(target, name)
+end
 
 ---Refuses assignments that could leave a row on a node where its key does not belong.
 ---@param target moonshard.Item
@@ -16,7 +23,7 @@ local write = {}
 function write.check_assignments(target, assignments)
   for _, assignment in ipairs(assignments or {}) do
     for _, name in ipairs(placement.of(target.table).columns) do
-      if assignment.name == name and columns.of(assignment.val) ~= columns.stored(target, name) then
+      if assignment.name == name and not keeps_node(target, name, assignment) then
         errors.refuse("setting %s.%s could move a row to another node", target.table.name, name)
       end
     end
@@ -55,6 +62,15 @@ function write.plan_broadcast(context)
   return { kind = "write", copies = logical, tables = context.facts.conditions, template = template.whole(context) }
 end
 
+local function is_ctid(node)
+  return node and node.tag == "ColumnRef" and node.fields[#node.fields].sval == "ctid"
+end
+
+-- Every node has a row at (0,1), so a ctid from outside would hit rows that were never meant.
+local function compares_ctid_with_value(node)
+  return node.tag == "A_Expr" and (is_ctid(node.lexpr) or false) ~= (is_ctid(node.rexpr) or false)
+end
+
 local function scatter_of(context, whole)
   local view = context.statement
   local query = view.query --[[@as moonshard.Query]]
@@ -62,6 +78,7 @@ local function scatter_of(context, whole)
     if other.target and other ~= query then return nil end
   end
   if query.kind ~= "update" and query.kind ~= "delete" then return nil end
+  if tree.find(query.node, compares_ctid_with_value) then return nil end
   traits.find(view, context.catalog)
   local spread = colocation.spread(view, query)
   -- A target that two units share would be written twice.

@@ -84,10 +84,7 @@ local function with_repeated(list, bucket)
     wanted[i] = true
   end
   for i, item in ipairs(list.items) do
-    for _, value in ipairs(item.values) do
-      wanted[i - 1] = wanted[i - 1] or (value and value.uses ~= nil)
-    end
-    if wanted[i - 1] then share[#share + 1] = i - 1 end
+    if wanted[i - 1] or item.repeats then share[#share + 1] = i - 1 end
   end
   return share
 end

@@ -77,7 +77,11 @@ end
 
 local function from_name(resolver, node, level)
   local cte = not node.schemaname and scope.cte_named(level, node.relname)
-  if not cte then return items.table(resolver, node, level) end
+  if not cte then
+    local stored = items.table(resolver, node, level)
+    stored.captured = not node.schemaname and scope.has_cte_among(level, stored.table.nodes_named)
+    return stored
+  end
   local item = new_item("cte", node, level, node.relname)
   item.cte, item.body, item.open = cte, cte.body, not cte.body or cte.body.open
   cte.readers[#cte.readers + 1] = item

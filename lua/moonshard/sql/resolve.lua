@@ -183,7 +183,7 @@ function Resolver:select(node, level)
   for _, lock in ipairs(node.lockingClause or {}) do
     for _, name in ipairs(lock.lockedRels or {}) do
       local item = scope.item_named(level, name.relname)
-      if item then item.named = true end
+      if item then item.named, item.named_bare = true, true end
     end
   end
 end

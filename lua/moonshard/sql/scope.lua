@@ -10,6 +10,9 @@ local tree = require "moonshard.sql.tree"
 ---@field columns moonshard.Column[]
 ---@field open? boolean it may have columns besides those listed
 ---@field named? boolean the statement refers to it by name
+---@field named_bare? boolean it does so without a schema
+---@field hidden? boolean somewhere only its schema tells it from another item of its name
+---@field captured? boolean of a table: a WITH query in scope has the name of one of its physical tables
 ---@field whole_row? boolean the statement uses its rows as values
 ---@field body? moonshard.Query of a subquery or WITH query
 ---@field cte? table
@@ -156,7 +159,9 @@ local function bind_unqualified(level, reference, name)
     outer, doubtful = outer.parent, doubtful or uncertain
   end
   local item = scope.item_named(level, name)
-  if item then bind_row(level, reference, item, true) end
+  if not item then return end
+  item.named_bare = true
+  bind_row(level, reference, item, true)
 end
 
 ---Sets `column` on a reference to a known column, and `item` on one that names a FROM item.
@@ -169,6 +174,8 @@ function scope.bind(level, reference, expands)
   if count == 1 then return bind_unqualified(level, reference, names[1]) end
   local item = scope.item_named(level, names[count - 1], names[count - 2])
   if not item then return end
+  item.named_bare = item.named_bare or count == 2
+  item.hidden = item.hidden or scope.item_named(level, item.name) ~= item and count > 2
   if tree.is_star(reference) then return bind_row(level, reference, item, not expands) end
   local column = scope.column_of(item, names[count])
   -- `t.f` calls the function f on the row when t has no such column.
@@ -193,6 +200,19 @@ function scope.cte_named(level, name)
     query = query.parent
   end
   return outer.ctes[name]
+end
+
+---@param level moonshard.Scope?
+---@param names table<string, any>
+---@return boolean found a WITH query in scope has one of these names
+function scope.has_cte_among(level, names)
+  while level do
+    for name in pairs(level.ctes or {}) do
+      if names[name] then return true end
+    end
+    level = level.parent
+  end
+  return false
 end
 
 return scope

@@ -22,6 +22,14 @@ local function adopt(parent, child)
   parent[i + 1] = child
 end
 
+-- The JSON repeats the source of `SET (a, b) = source` for each column. It is the child of the first alone.
+local function share_source(element, previous)
+  local value = element.val
+  if value and value.tag == "MultiAssignRef" and value.colno > 1 then
+    value.source, value[1] = previous.val.source, nil
+  end
+end
+
 ---@param raw table
 ---@param implied? string
 ---@return moonshard.Node
@@ -40,6 +48,7 @@ local function convert(raw, implied)
     elseif value[1] then
       for i, element in ipairs(value) do
         value[i] = convert(element)
+        share_source(value[i], value[i - 1])
         adopt(node, value[i])
       end
       node[name] = value
@@ -106,6 +115,18 @@ function tree.conjuncts(node, into)
     into[#into + 1] = node
   end
   return into
+end
+
+---@param assignment moonshard.Node a ResTarget of SET
+---@return moonshard.Node? value nil when it is one column of a subquery
+function tree.assigned(assignment)
+  local value = assignment.val
+  if value.tag ~= "MultiAssignRef" then return value end
+  local cells = value.source.tag == "RowExpr" and value.source.args or {}
+  for _, cell in ipairs(cells) do
+    if tree.is_star(cell) then return nil end
+  end
+  return cells[value.colno]
 end
 
 ---@param node moonshard.Node

@@ -1,30 +1,68 @@
 -- Writes each sharded table's physical name.
 -- Where the statement also uses the name, as a qualifier or a row, it stays on as an alias.
+local errors = require "moonshard.errors"
 
 local function is_renamed(item)
   return item.kind == "table" and item.table.kind == "sharded"
 end
 
-local function rename(ctx, item)
-  local view, name = ctx.statement, item.name_span
-  local own = { first = view:word(name.last - 1) == "uescape" and name.last - 2 or name.last, last = name.last }
-  ctx:replace(own, ctx:physical_name(item))
-  if item.named and not item.node.alias then ctx:append(item.span, " AS " .. ctx:quote_name(item.node.relname)) end
+local function names_in(view)
+  local names = {}
+  for i = 1, view.tokens.n do
+    local name = view:word(i) or view.tokens.kind[i] == "quoted" and view:token_text(i):sub(2, -2)
+    names[#names + 1] = name or nil
+  end
+  return names
 end
 
--- An alias cannot be qualified by a schema.
-local function drop_schema(ctx, reference)
+-- Without an alias, the physical name could clash with one of the statement's own, or give it a meaning.
+local function may_clash(item, names)
+  for _, name in ipairs(names) do
+    if name ~= item.node.relname and item.table.nodes_named[name] then return true end
+  end
+  return false
+end
+
+-- A WITH query cannot hide a name that has a schema.
+local function schema_prefix(ctx, item)
+  if not item.relation then errors.refuse("a WITH query has the name of a physical table of %s", item.table.name) end
+  return ctx:quote_name(item.relation.schema) .. "."
+end
+
+local function rename(ctx, item, names)
+  local view, name = ctx.statement, item.name_span
+  local own = { first = view:word(name.last - 1) == "uescape" and name.last - 2 or name.last, last = name.last }
+  if item.captured then
+    ctx:replace(own, schema_prefix(ctx, item), ctx:physical_name(item))
+  else
+    ctx:replace(own, ctx:physical_name(item))
+  end
+  if item.hidden and item.named_bare then
+    errors.refuse("%s shares its name with another item of FROM: give it an alias", item.table.name)
+  end
+  if not item.node.alias and not item.hidden and (item.named or may_clash(item, names)) then
+    ctx:append(item.span, " AS " .. ctx:quote_name(item.node.relname))
+  end
+end
+
+-- An alias cannot be qualified by a schema, so the schema goes, unless it alone tells two items apart.
+local function requalify(ctx, reference)
   local span = ctx.statement:span(reference)
-  ctx:replace({ first = span.first, last = span.last - 3 }, "")
+  if reference.item.hidden then
+    ctx:replace({ first = span.last - 2, last = span.last - 2 }, ctx:physical_name(reference.item))
+  else
+    ctx:replace({ first = span.first, last = span.last - 3 }, "")
+  end
 end
 
 ---@param ctx moonshard.Context
 local function generate(ctx)
+  local names = names_in(ctx.statement)
   for _, item in ipairs(ctx.statement.tables) do
-    if is_renamed(item) then rename(ctx, item) end
+    if is_renamed(item) then rename(ctx, item, names) end
   end
   for _, reference in ipairs(ctx.statement.references) do
-    if reference.item and is_renamed(reference.item) and #reference.fields > 2 then drop_schema(ctx, reference) end
+    if reference.item and is_renamed(reference.item) and #reference.fields > 2 then requalify(ctx, reference) end
   end
 end
 

@@ -1,0 +1,63 @@
+local world = require "spec.support.world"
+
+describe("routing and rewriting, beside one database", function()
+  local w
+
+  lazy_setup(function()
+    w = world.new { setup = require "spec.fixtures.rows" }
+  end)
+
+  lazy_teardown(function()
+    w:close()
+  end)
+
+  local function answers(sql, params)
+    assert.is_true(assert(w:same(sql, params)).count > 0, sql)
+  end
+
+  local function refuses(sql, reason)
+    local _, message, sqlstate = w.session:raw(sql)
+    assert.same("0A000", sqlstate, sql)
+    assert.matches(reason, message, 1, true)
+  end
+
+  it("keeps physical names apart from the statement's own", function()
+    answers "WITH customer_1 AS (SELECT 3 AS id, 'x' AS name) SELECT id, name FROM customer WHERE id = 3"
+    answers "WITH sale_0 AS (SELECT 1 AS x) SELECT sale_id, x FROM sale, sale_0"
+    answers "WITH visit_202401 AS (SELECT * FROM visit WHERE at < '2024-02-01') SELECT * FROM visit_202401"
+    answers 'SELECT name, x FROM customer, (SELECT 1 AS x) "customer_1" WHERE id = 3'
+    assert.same("42P01", select(3, w:same "SELECT customer_1.name FROM customer WHERE id = 3"))
+  end)
+
+  it("keeps a schema that alone tells two items apart", function()
+    answers "SELECT (SELECT public.customer.id FROM (SELECT 0 AS id) customer) FROM customer WHERE id = 3"
+    assert(w:same "CREATE SCHEMA past")
+    assert(w:same "CREATE TABLE past.customer (id bigint, name text)")
+    answers "INSERT INTO past.customer VALUES (3, 'was'), (4, 'once')"
+    answers [[SELECT public.customer.name, past.customer.* FROM public.customer
+      JOIN past.customer ON public.customer.id = past.customer.id]]
+  end)
+
+  it("assigns several columns from one source", function()
+    answers "UPDATE sale s SET (state, units) = (SELECT name, 1 FROM customer WHERE id = s.customer_id) RETURNING *"
+    answers("UPDATE sale SET (units, state) = ($1, public.sale.state) WHERE sale_id IN ($2, $3)", { "4", "1", "2" })
+    answers "UPDATE customer SET (id, name) = (id, 'same') WHERE id IN (1, 2)"
+  end)
+
+  it("lets ON CONFLICT assign the proposed key", function()
+    local upsert = "INSERT INTO customer VALUES (3, 'a'), (4, 'b'), (77, 'c') ON CONFLICT (id) DO UPDATE SET "
+    answers(upsert .. "id = excluded.id, name = excluded.name RETURNING *")
+    answers(upsert .. "(name, id) = (excluded.name, excluded.id) RETURNING *")
+  end)
+
+  it("keeps the items that give a repeated parameter its type", function()
+    answers("SELECT id FROM customer WHERE (id, 1) IN ((2, $1 + 0), (3, 1)) AND $1 IS NOT NULL", { "1" })
+  end)
+
+  it("does not apply one ctid to several nodes", function()
+    refuses("DELETE FROM visit WHERE ctid = '(0,1)'", "nodes")
+    refuses("UPDATE visit SET score = 0 WHERE ctid IN ('(0,1)', '(0,2)')", "nodes")
+    w:same "DELETE FROM visit a USING visit b WHERE a.at = b.at AND a.ctid < b.ctid"
+    w:same "SELECT * FROM visit"
+  end)
+end)

@@ -2,6 +2,7 @@
 local Knowledge = require "moonshard.exec.knowledge"
 local Session = require "moonshard.exec.session"
 local errors = require "moonshard.errors"
+local pack = require "moonshard.pack"
 local pools = require "moonshard.exec.pools"
 local result = require "moonshard.exec.result"
 local router = require "moonshard.route.router"
@@ -41,6 +42,13 @@ function Engine.new(rules, host, options)
   return setmetatable(engine, Engine)
 end
 
+-- Apart from `plan` because a trace can start neither in a vararg function nor right under a pcall.
+local function preview(engine, sql, params)
+  local ok, route = pcall(router.route, { text = sql, params = params }, engine.knowledge.previews, engine.offline)
+  if ok then return route end
+  return errors.report(route)
+end
+
 ---Routes and rewrites a statement. It never opens a connection.
 ---@param sql string
 ---@param ... any the values of `$1`, `$2`, ...
@@ -49,10 +57,7 @@ end
 ---@return string? sqlstate
 function Engine:plan(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
-  local call = { text = sql, params = { n = select("#", ...), ... } }
-  local ok, route = pcall(router.route, call, self.knowledge.previews, self.offline)
-  if ok then return route end
-  return errors.report(route)
+  return preview(self, sql, pack(...))
 end
 
 ---@return moonshard.Session

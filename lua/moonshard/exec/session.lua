@@ -1,6 +1,7 @@
 -- A session: the public calls that run statements.
 local errors = require "moonshard.errors"
 local link = require "moonshard.exec.link"
+local pack = require "moonshard.pack"
 local result = require "moonshard.exec.result"
 local statement = require "moonshard.exec.statement"
 
@@ -42,7 +43,7 @@ end
 ---@return string? message
 ---@return string? sqlstate
 function Session:query(sql, ...)
-  return attempt(self, query, sql, { n = select("#", ...), ... })
+  return attempt(self, query, sql, pack(...))
 end
 
 ---@param sql string

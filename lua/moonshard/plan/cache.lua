@@ -14,15 +14,32 @@ function Cache.new(max_bytes)
   return setmetatable({ young = {}, old = {}, bytes = 0, limit = max_bytes / 2 }, Cache)
 end
 
+---@private
+function Cache:charge(bytes)
+  if self.bytes + bytes > self.limit then
+    self.young, self.old, self.bytes = {}, self.young, 0
+  end
+  self.bytes = self.bytes + bytes
+end
+
 ---@param key string
 ---@param entry { bytes: integer } its own weight, without the key
 function Cache:put(key, entry)
   local bytes = entry.bytes + #key
   if bytes > self.limit / 2 then return end
-  if self.bytes + bytes > self.limit then
-    self.young, self.old, self.bytes = {}, self.young, 0
-  end
-  self.young[key], self.bytes = entry, self.bytes + bytes
+  self:charge(bytes)
+  self.young[key] = entry
+end
+
+---Adds to the weight of an entry that was just looked up.
+---@param entry { bytes: integer }
+---@param bytes integer
+---@return boolean allowed false if the entry would get too heavy
+function Cache:grow(entry, bytes)
+  if entry.bytes + bytes > self.limit / 4 then return false end
+  entry.bytes = entry.bytes + bytes
+  self:charge(bytes)
+  return true
 end
 
 ---@param key string

@@ -1,6 +1,8 @@
 -- Plans an INSERT: which cell of each row holds which key, and which key must be generated.
 local canonical = require "moonshard.key.canonical"
 local errors = require "moonshard.errors"
+local point = require "moonshard.plan.point"
+local shape = require "moonshard.ffi.shape"
 local template = require "moonshard.plan.template"
 local values = require "moonshard.plan.values"
 local write = require "moonshard.plan.write"
@@ -43,6 +45,20 @@ local function note_parameter_types(query, names)
   end
 end
 
+-- The answer holds for the whole shape, whose key lists the kinds of cell in each column.
+local function says_default(view, rows, j)
+  for _, item in ipairs(rows.items or {}) do
+    if item.values[j] and item.values[j].word == "default" then return true end
+  end
+  if not rows.slot then return false end
+  shape.ensure(view.text)
+  local slot = shape.state.slots[rows.slot]
+  for i = 0, slot.count - 1 do
+    if shape.state.cells[slot.first_cell + i * rows.arity + j - 1].kind == shape.DEFAULT then return true end
+  end
+  return false
+end
+
 ---@param view moonshard.View
 ---@param query moonshard.Query
 ---@param target moonshard.Conditions
@@ -64,8 +80,9 @@ function insert.describe(view, query, target)
     end
   end
   local key = target.table.key
-  if key and found.names then
-    found.generated = { column = key.column, generator = key.generator, cell = found.cell_of[key.column] }
+  local cell = key and found.cell_of[key.column]
+  if key and found.names and (not cell or not found.rows or says_default(view, found.rows, cell)) then
+    found.generated = { column = key.column, generator = key.generator, cell = cell }
   end
   return found
 end
@@ -104,7 +121,8 @@ function insert.plan(context)
     end
   end
   write.check_assignments(query.target, query.node.onConflictClause and query.node.onConflictClause.targetList)
-  return { kind = "insert", insert = found, tables = context.facts.conditions, template = template.whole(context) }
+  local tables, whole = context.facts.conditions, template.whole(context)
+  return { kind = "insert", insert = found, tables = tables, template = whole, point = point.of_insert(found, whole) }
 end
 
 return insert

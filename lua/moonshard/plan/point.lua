@@ -1,72 +1,123 @@
--- Recognises the hottest statement: one sharded table, every key given by `=`, and only its name to rewrite.
-local shape = require "moonshard.ffi.shape"
-
+-- Recognises the hottest statements: those whose keys name one node, and whose rewriting depends on that node alone.
 local point = {}
+
+---Where a call holds one key.
+---@class moonshard.PointKey
+---@field strategy moonshard.Strategy
+---@field column moonshard.KeyColumn
+---@field value moonshard.Value
+---@field slot integer
+---@field offset integer of its cell within the slot
+---@field stored? boolean it is being inserted, so the column must hold it unchanged
 
 ---@class moonshard.Point
 ---@field table moonshard.Table
----@field database? moonshard.Test
----@field within? moonshard.Test the test for the table strategy
----@field before moonshard.Step the text up to the table's name
----@field after? moonshard.Step the text after it
+---@field database? moonshard.PointKey
+---@field within? moonshard.PointKey for the table strategy
+---@field rows? integer the slot of an INSERT's rows, which must hold just one
+---@field cut? moonshard.Cut
+
+---The one span to replace, as offsets from the ends of slots.
+---@class moonshard.Cut
+---@field from_slot integer
+---@field from integer
+---@field to_slot integer
+---@field to integer
 ---@field alias string written after the physical name
 
-local function equality_for(strategy, group)
-  if #strategy.columns ~= 1 then return nil end
-  for _, test in ipairs(group) do
-    if test.op == "equal" and test.key.name == strategy.columns[1] then return test end
-  end
+local PLAIN = {}
+
+local function key_at(strategy, column, value, slot, offset)
+  return slot and { strategy = strategy, column = column, value = value, slot = slot, offset = offset } or nil
 end
 
-local function cut_at_name(found, steps)
-  local next_step = 3
-  if steps.renumbers or #steps < 2 or steps[1].as ~= "copy" or steps[2].as ~= "table" then return nil end
-  found.before, found.alias = steps[1], ""
-  if steps[3] and steps[3].as == "text" then
-    found.alias, next_step = steps[3].text, 4
+-- `key_for` gives a strategy's key, or nil.
+local function with_keys(logical, key_for)
+  local found = { table = logical }
+  for field, strategy in pairs { database = logical.database, within = logical.table } do
+    found[field] = #strategy.columns == 1 and key_for(strategy) or nil
+    if not found[field] then return nil end
   end
-  found.after = steps[next_step]
-  local ends = not steps[next_step + 1] and (not found.after or found.after.as == "copy")
-  return ends and found or nil
+  return (found.database or found.within) and found
 end
 
+local function compared_keys(conditions)
+  if not conditions.groups or not conditions.groups[1] or conditions.groups[2] then return nil end
+  return with_keys(conditions.table, function(strategy)
+    for _, test in ipairs(conditions.groups[1]) do
+      if test.op == "equal" and test.key.name == strategy.columns[1] then
+        return key_at(strategy, test.key, test.value, test.value.slot, 0)
+      end
+    end
+  end)
+end
+
+local function is_same_key(a, b)
+  if not a or not b then return a == b end
+  return a.slot == b.slot and a.value.cast == b.value.cast and a.value.negated == b.value.negated
+    and a.column.type == b.column.type and a.column.family == b.column.family
+end
+
+local function is_partner(a, b)
+  return a.table.binding == b.table.binding and is_same_key(a.database, b.database) and is_same_key(a.within, b.within)
+end
+
+-- `kept` is a step that is known to leave its text as it is.
+local function cut_at_name(steps, kept)
+  if steps.renumbers or #steps < 3 or steps[1].as ~= "copy" or steps[2].as ~= "table" then return nil end
+  local alias = steps[3].as == "text" and steps[3].text
+  local rest = alias and 4 or 3
+  local before, after = steps[1], steps[rest]
+  if not after or after.as ~= "copy" then return nil end
+  for i = rest + 1, #steps do
+    if steps[i] ~= kept and (steps[i - 1] ~= kept or steps[i].as ~= "copy") then return nil end
+  end
+  return {
+    from_slot = before.to_slot, from = before.to, to_slot = after.from_slot, to = after.from, alias = alias or "",
+  }
+end
+
+---For a statement on one sharded table, or on bound tables that are all given the same keys.
 ---@param tables moonshard.Conditions[]
 ---@param steps moonshard.Template
 ---@return moonshard.Point?
 function point.of(tables, steps)
-  local sharded
-  for _, found in ipairs(tables) do
-    if found.table.kind ~= "broadcast" then
-      if sharded then return nil end
-      sharded = found
+  if steps.open[1] or steps.renumbers then return nil end
+  local first
+  for _, conditions in ipairs(tables) do
+    if conditions.table.kind ~= "broadcast" then
+      local found = compared_keys(conditions)
+      if not found or (first and not is_partner(first, found)) then return nil end
+      first = first or found
     end
   end
-  if not sharded or not sharded.groups or sharded.groups[2] then return nil end
-  local logical, group = sharded.table, sharded.groups[1]
-  local found = { table = logical }
-  found.database = logical.database and equality_for(logical.database, group)
-  found.within = logical.table and equality_for(logical.table, group)
-  if (logical.database and not found.database) or (logical.table and not found.within) then return nil end
-  return cut_at_name(found, steps)
+  if first then first.cut = cut_at_name(steps) end
+  return first
 end
 
-local function parameter_of(test)
-  local slot = test and test.value.slot and shape.state.slots[test.value.slot]
-  return slot and slot.kind == shape.PARAM and select(2, shape.cell(slot.first_cell))
+local function inserted_key(insert, strategy)
+  local name, rows = strategy.columns[1], insert.rows
+  local column, cell = insert.target.keys[name], insert.cell_of[name]
+  if not cell then return nil end
+  local value = rows.slot and PLAIN or rows.items[1].values[cell]
+  local key = value and key_at(strategy, column, value, rows.slot or value.slot, rows.slot and cell - 1 or 0)
+  if key then key.stored = true end
+  return key
 end
 
----Fixes a point to the text scanned last, so that its later calls need no scan.
----@param found moonshard.Point
----@param text string
----@return { database: integer?, within: integer?, head: string, tail: string }? settled nil for literal keys
-function point.settle(found, text)
-  local settled = { database = parameter_of(found.database), within = parameter_of(found.within) }
-  if (found.database and not settled.database) or (found.within and not settled.within) then return nil end
-  local slots, before, after = shape.state.slots, found.before, found.after
-  local tail = after and text:sub(slots[after.from_slot].stop + after.from + 1) or ""
-  settled.head, settled.tail = text:sub(1, slots[before.to_slot].stop + before.to), found.alias .. tail
-  -- Only the splicer knows when two pieces need a space between them.
-  return settled.head:find("[%s.(,]$") and settled.tail:find("^[%s,);]") and settled or nil
+---For an INSERT that gives all its keys. Only its calls with one row are points.
+---@param insert moonshard.Insert
+---@param steps moonshard.Template
+---@return moonshard.Point?
+function point.of_insert(insert, steps)
+  local rows, split = insert.rows, steps.open[1]
+  if not rows or insert.generated or (rows.items and rows.items[2]) or steps.renumbers then return nil end
+  if steps.open[2] or (split and (split.hole.list ~= rows or split.by_cell)) then return nil end
+  local found = with_keys(insert.target.table, function(strategy)
+    return inserted_key(insert, strategy)
+  end)
+  if found then found.rows, found.cut = rows.slot, cut_at_name(steps, split) end
+  return found
 end
 
 return point

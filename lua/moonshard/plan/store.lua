@@ -2,7 +2,6 @@
 local Cache = require "moonshard.plan.cache"
 local errors = require "moonshard.errors"
 local planner = require "moonshard.plan.planner"
-local point = require "moonshard.plan.point"
 local shape = require "moonshard.ffi.shape"
 
 local state = shape.state
@@ -13,8 +12,17 @@ local state = shape.state
 ---@field params table the values of `$1`..., with their count in `n`
 ---@field session? moonshard.Session
 ---@field decorator? integer the first decorator that has yet to see this text
----@field exact? table what was found out about this very text
 ---@field [any] any
+
+---What is known of one text with parameters, so that its calls need no scan.
+---@class moonshard.Exact
+---@field plan moonshard.Plan
+---@field params integer how many it takes
+---@field bytes integer
+---@field database? integer of a point: the parameter that holds this key
+---@field within? integer likewise
+---@field one_row? boolean
+---@field sql table<integer, string> a point's rewritten text, by the node's index
 
 ---The plans that hold for one catalog.
 ---@class moonshard.PlanStore
@@ -26,7 +34,8 @@ local Store = {}
 Store.__index = Store
 
 local TEXT_SHARE = 0.25
-local PIN_BYTES = 200
+local PIN_BYTES, STRING_BYTES = 200, 64
+local NO_POINT = {}
 
 ---@param rules moonshard.Rules
 ---@param max_bytes integer
@@ -77,15 +86,23 @@ function Store:compile(key, call, catalog_for, wide)
   return plan
 end
 
----@private
-function Store:by_key(key, call, catalog_for, wide)
-  local cache = self.by_shape
-  local entry, path = cache:get(key), key
+local function behind_pins(cache, key, entry)
   while entry and entry.pins do
-    path = pinned(path, entry.pins)
-    entry = cache:get(path)
+    key = pinned(key, entry.pins)
+    entry = cache:get(key)
   end
-  return entry or self:compile(key, call, catalog_for, wide)
+  return entry
+end
+
+local function look_up(cache, key)
+  local entry = cache:get(key)
+  if entry and entry.pins then entry = behind_pins(cache, key, entry) end
+  return entry
+end
+
+local function key_of(call)
+  local key = shape.scan(call.text)
+  return call.decorator and key .. "\0\0" .. call.decorator or key
 end
 
 local function check_count(params, needed)
@@ -94,29 +111,58 @@ local function check_count(params, needed)
   end
 end
 
+local function parameter_at(where)
+  if not where then return nil end
+  local cell = state.cells[state.slots[where.slot].first_cell + where.offset]
+  return cell.kind == shape.PARAM and tonumber(cell.value) or nil
+end
+
+-- Describes the text scanned last.
+local function exact_of(plan, text)
+  local found = plan.point or NO_POINT
+  return {
+    plan = plan, params = state.max_param, bytes = plan.bytes + #text, sql = {},
+    database = parameter_at(found.database), within = parameter_at(found.within),
+    one_row = found.rows and state.slots[found.rows].count == 1,
+  }
+end
+
+---Never plans, and so stays short enough for the JIT compiler, however many statements miss.
 ---@param call moonshard.Call
----@param catalog_for fun(call: moonshard.Call): moonshard.Catalog asked only when there is planning to do
----@return moonshard.Plan
-function Store:plan(call, catalog_for)
-  local text, stage = call.text, call.decorator
+---@return moonshard.Plan? plan
+---@return moonshard.Exact? exact
+function Store:find(call)
+  local text, params = call.text, call.params
   -- A text with literals seldom comes twice, so only those with parameters are worth remembering.
-  local by_text = call.params.n > 0 and not stage
+  local by_text = params.n > 0 and not call.decorator
   local exact = by_text and self.by_text:get(text)
   if exact then
-    check_count(call.params, exact.params)
-    call.exact = exact
-    return exact.plan
+    check_count(params, exact.params)
+    return exact.plan, exact
   end
-  local key = shape.scan(text)
-  local plan = self:by_key(stage and key .. "\0\0" .. stage or key, call, catalog_for, false)
-  if plan.once then return plan end
-  check_count(call.params, state.max_param)
-  if by_text then
-    local entry = { plan = plan, params = state.max_param, bytes = plan.bytes + #text }
-    entry.point = plan.point and point.settle(plan.point, text)
-    self.by_text:put(text, entry)
-  end
+  local plan = look_up(self.by_shape, key_of(call))
+  if not plan then return nil end
+  check_count(params, state.max_param)
+  if by_text then self.by_text:put(text, exact_of(plan, text)) end
   return plan
+end
+
+---Plans a statement that `find` did not find.
+---@param call moonshard.Call
+---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
+---@return moonshard.Plan
+function Store:plan(call, catalog_for)
+  local plan = self:compile(key_of(call), call, catalog_for, false)
+  if not plan.once then check_count(call.params, state.max_param) end
+  return plan
+end
+
+---Keeps what a point's text becomes on a node, if there is room.
+---@param exact moonshard.Exact
+---@param node moonshard.DataNode
+---@param sql string
+function Store:keep_sql(exact, node, sql)
+  if self.by_text:grow(exact, #sql + STRING_BYTES) then exact.sql[node.index] = sql end
 end
 
 ---The plan for a read that needs several nodes. Most statements never need theirs.
@@ -124,7 +170,8 @@ end
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
 ---@return moonshard.Plan
 function Store:wide_plan(call, catalog_for)
-  return self:by_key(shape.scan(call.text) .. "\0\0wide" .. (call.decorator or ""), call, catalog_for, true)
+  local key = key_of(call) .. "\0\0wide"
+  return look_up(self.by_shape, key) or self:compile(key, call, catalog_for, true)
 end
 
 return Store

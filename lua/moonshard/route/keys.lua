@@ -79,7 +79,14 @@ function keys.given(given, value, column, cast)
   return convert(STRING, text, value, column, cast)
 end
 
-local function from_cell(call, index, value, column, cast)
+---@param call moonshard.Call
+---@param index integer among the cells of the text scanned last, which must be the call's
+---@param value moonshard.Value
+---@param column moonshard.KeyColumn
+---@param cast? string
+---@return any key
+---@return string? type
+function keys.cell(call, index, value, column, cast)
   local kind, content = shape.cell(index)
   if kind == PARAM then return keys.given(call.params[content], value, column, cast) end
   if kind == NULL then return null, column.type end
@@ -96,7 +103,7 @@ end
 function keys.read(call, value, column, cast)
   if value.slot then
     shape.ensure(call.text)
-    return from_cell(call, state.slots[value.slot].first_cell, value, column, value.cast or cast)
+    return keys.cell(call, state.slots[value.slot].first_cell, value, column, value.cast or cast)
   end
   if value.word == "null" then return null, column.type end
   if value.word == "default" then return keys.default, column.type end
@@ -151,7 +158,7 @@ end
 ---@return any key
 ---@return string? type
 function keys.item(call, list, i, j, column)
-  if list.slot then return from_cell(call, keys.cell_index(call, list, i, j), PLAIN, column, list.cast) end
+  if list.slot then return keys.cell(call, keys.cell_index(call, list, i, j), PLAIN, column, list.cast) end
   if list.array then return keys.given(call[list][i + 1], list.array, column, list.cast) end
   local value = list.items[i + 1].values[j]
   -- In ARRAY[...] an item's cast changes how its neighbours are read.

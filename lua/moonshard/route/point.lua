@@ -1,5 +1,8 @@
--- Routes and rewrites a point statement without building anything but its unit.
+-- Routes and rewrites a point statement.
+-- Finding the node and splicing one name need no loop, so each compiles to a trace whoever calls it.
+local canonical = require "moonshard.key.canonical"
 local keys = require "moonshard.route.keys"
+local places = require "moonshard.route.places"
 local render = require "moonshard.route.render"
 local shape = require "moonshard.ffi.shape"
 local splice = require "moonshard.ffi.splice"
@@ -8,25 +11,38 @@ local point = {}
 
 local state = shape.state
 
-local function target_of(call, strategy, test, number)
+local function target_of(call, where, number)
+  local column, value = where.column, where.value
   local key, type_name
   if number then
-    key, type_name = keys.given(call.params[number], test.value, test.key, test.value.cast)
+    key, type_name = keys.given(call.params[number], value, column, value.cast)
   else
-    key, type_name = keys.read(call, test.value, test.key)
+    shape.ensure(call.text)
+    key, type_name = keys.cell(call, state.slots[where.slot].first_cell + where.offset, value, column, value.cast)
   end
   local kind = type(key)
-  if kind == "number" or kind == "string" or kind == "cdata" then return (strategy.exact(key, type_name)) end
+  if kind ~= "number" and kind ~= "string" and kind ~= "cdata" then return nil end
+  ---@cast type_name string
+  if where.stored and not canonical.fits(key, type_name, column.typmod) then return nil end
+  return (where.strategy.exact(key, type_name))
 end
 
-local function node_of(call, plan, settled)
+---@param call moonshard.Call
+---@param plan moonshard.Point
+---@param exact? moonshard.Exact
+---@return moonshard.DataNode? node nil when this call's keys do not give exactly one
+function point.node(call, plan, exact)
+  if plan.rows and not (exact and exact.one_row) then
+    shape.ensure(call.text)
+    if state.slots[plan.rows].count ~= 1 then return nil end
+  end
   local logical, source, name = plan.table, nil, nil
   if plan.database then
-    source = target_of(call, logical.database, plan.database, settled and settled.database)
+    source = target_of(call, plan.database, exact and exact.database)
     if not source then return nil end
   end
   if plan.within then
-    name = target_of(call, logical.table, plan.within, settled and settled.within)
+    name = target_of(call, plan.within, exact and exact.within)
     if not name then return nil end
   end
   if source and name then return logical.node_at[source][name] end
@@ -34,24 +50,29 @@ local function node_of(call, plan, settled)
   return not found[2] and found[1] or nil
 end
 
----@param call moonshard.Call
----@param plan moonshard.Point
----@return moonshard.Unit? unit nil when this call's keys do not give exactly one node
-function point.unit(call, plan)
-  local settled = call.exact and call.exact.point
-  local node = node_of(call, plan, settled)
-  if not node then return nil end
-  local name = node.quoted or render.table_name(node)
-  local sql
-  if settled then
-    sql = settled.head .. name .. settled.tail
-  else
-    shape.ensure(call.text)
-    local slots, before, after = state.slots, plan.before, plan.after
-    local stop = after and slots[after.from_slot].stop + after.from or #call.text
-    sql = splice.replace(slots[before.to_slot].stop + before.to, stop, plan.alias == "" and name or name .. plan.alias)
+local function spliced(call, cut, node)
+  shape.ensure(call.text)
+  local slots, name = state.slots, node.quoted or render.table_name(node)
+  if cut.alias ~= "" then name = name .. cut.alias end
+  return (splice.replace(slots[cut.from_slot].stop + cut.from, slots[cut.to_slot].stop + cut.to, name))
+end
+
+local function rendered(call, plan, node)
+  local place = { source = node.source }
+  for _, found in ipairs(plan.tables) do
+    if found.table.kind ~= "broadcast" then place[found.index] = found.table.nodes[node.index] end
   end
-  return { source = node.source, sql = sql, params = call.params }
+  places.fill(place, plan.tables)
+  return render.unit(plan.template, call, place).sql
+end
+
+---@param call moonshard.Call
+---@param plan moonshard.Plan with a point
+---@param node moonshard.DataNode
+---@return string sql
+function point.sql(call, plan, node)
+  local cut = plan.point.cut
+  return cut and spliced(call, cut, node) or rendered(call, plan, node)
 end
 
 return point

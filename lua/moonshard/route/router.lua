@@ -20,14 +20,24 @@ local router = {}
 local ONE_NODE = "one node holds all the rows"
 local NOWHERE = {}
 
-local function relay(call, plan, store)
-  local unit = plan.point and point.unit(call, plan.point)
-  if not unit then
-    local place = places.single(call, plan.tables, store.rules.default_source)
-    if not place then return nil end
-    unit = render.unit(plan.template, call, place)
-  end
+local function relayed(call, plan, unit)
   return { tier = "relay", reason = ONE_NODE, units = { unit }, plan = plan, call = call }
+end
+
+local function relay(call, plan, store)
+  local place = places.single(call, plan.tables, store.rules.default_source)
+  return place and relayed(call, plan, render.unit(plan.template, call, place))
+end
+
+local function relay_point(call, plan, store, exact)
+  local node = not call.types and point.node(call, plan.point, exact)
+  if not node then return nil end
+  local sql = exact and exact.sql[node.index]
+  if not sql then
+    sql = point.sql(call, plan, node)
+    if exact then store:keep_sql(exact, node, sql) end
+  end
+  return (relayed(call, plan, { source = node.source, sql = sql, params = call.params }))
 end
 
 local function spread_over(list, template, call, plan, reason)
@@ -91,7 +101,10 @@ end
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
 ---@return moonshard.Route
 function router.route(call, store, catalog_for)
-  local plan = store:plan(call, catalog_for)
+  local plan, exact = store:find(call)
+  local route = plan and plan.point and relay_point(call, plan, store, exact)
+  if route then return route end
+  plan = plan or store:plan(call, catalog_for)
   return (BY_KIND[plan.kind](call, plan, store, catalog_for))
 end
 

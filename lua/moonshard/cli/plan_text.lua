@@ -11,7 +11,7 @@ local function parameter_list(params)
   return table.concat(list, ", ")
 end
 
----@param plan { tier: string, reason: string?, units: { source: string, sql: string, params: table? }[] }
+---@param plan moonshard.Route
 ---@return string
 return function(plan)
   local count = #plan.units
@@ -21,7 +21,9 @@ return function(plan)
   local width = 0
   for _, unit in ipairs(plan.units) do width = math.max(width, #unit.source) end
   local margin = (" "):rep(width + 4)
-  for _, unit in ipairs(plan.units) do
+  local shown = table.move(plan.finish or {}, 1, #(plan.finish or {}), count + 1, table.move(plan.units, 1, count, 1, {}))
+  for i, unit in ipairs(shown) do
+    if i == count + 1 then lines[#lines + 1] = "then, over those rows:" end
     lines[#lines + 1] = "  " .. unit.source .. margin:sub(#unit.source + 3) .. unit.sql:gsub("\n", "\n" .. margin)
     local parameters = parameter_list(unit.params or {})
     if parameters ~= "" then lines[#lines + 1] = margin .. parameters end

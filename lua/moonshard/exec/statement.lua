@@ -1,6 +1,8 @@
 -- Runs one routed statement and gives its answer as a cursor.
+local clock = require "moonshard.exec.clock"
 local cursor = require "moonshard.exec.cursor"
 local introspect = require "moonshard.exec.introspect"
+local operators = require "moonshard.exec.operators"
 local router = require "moonshard.route.router"
 
 local statement = {}
@@ -30,10 +32,16 @@ end
 ---@return moonshard.Call routed
 function statement.run(call)
   local session = call.session --[[@as moonshard.Session]]
+  call.clock = clock.shared_time
   local route = router.route(call, session.engine.knowledge.plans, live_catalog)
   if route.tier == "ddl" then return run_ddl(route, session), route.call end
+  if route.wide then
+    operators.begin(route.call, route.wide)
+    return (operators.run(route.call, route.wide.operator, call.streams and "rows")), route.call
+  end
   if not route.units[1] then return cursor.empty(""), route.call end
-  local cursors = session.link:run(route.units, route.plan.kind ~= "read")
+  local writes = route.plan.kind ~= "read"
+  local cursors = call.streams and not writes and session.link:stream(route.units) or session.link:run(route.units, writes)
   return route.tier == "concat" and cursor.concat(cursors) or cursors[1], route.call
 end
 

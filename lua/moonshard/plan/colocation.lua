@@ -17,7 +17,7 @@ local colocation = {}
 local EVERYWHERE = { members = {}, solid = {}, fine = false }
 
 local function collect_tables(query, into, seen)
-  if seen[query] then return into end
+  if seen[query] or query.materialized then return into end
   seen[query] = true
   items.each(query.from, function(item)
     if item.kind == "table" then into[#into + 1] = item end
@@ -36,6 +36,7 @@ function colocation.tables(query)
 end
 
 local function picks_rows(query)
+  if query.materialized then return false end
   local is_test = query.sublink and query.sublink.subLinkType == "EXISTS_SUBLINK"
   if traits.is_limited(query) and not is_test then return true end
   for _, child in ipairs(query.children) do
@@ -46,6 +47,7 @@ end
 
 -- Whether every unit can answer a subquery in full, for the rows of `anchors` that it holds.
 local function is_whole(query, anchors)
+  if query.materialized then return true end
   -- PostgreSQL runs an uncorrelated subquery once, so all units must agree on it.
   if not query.correlated and (query.traits.volatile or picks_rows(query)) then return false end
   local settled, waiting = table.move(anchors, 1, #anchors, 1, {}), {}
@@ -60,6 +62,8 @@ local function is_whole(query, anchors)
   end
   return not waiting[1]
 end
+
+colocation.is_whole = is_whole
 
 local function are_whole(sublinks, anchors)
   for _, sublink in ipairs(sublinks or {}) do
@@ -143,13 +147,25 @@ local function spread_of_outer_join(view, join, beside)
   return are_whole(join.sublinks, spread.members) and spread or nil
 end
 
+---@param view moonshard.View
+---@param query moonshard.Query
+---@return moonshard.Spread? spread of its result, if each unit can run it whole
+function colocation.of_body(view, query)
+  local spread = query.kind == "select" and not traits.is_limited(query) and colocation.spread(view, query)
+  return spread and spread.members[1] and colocation.is_local(view, query, spread) and spread or nil
+end
+
 local function spread_of_body(view, item, beside)
   local body = item.body or item.cte.body
   if is_whole(body, body.correlated and beside or {}) then return EVERYWHERE end
-  if body.kind ~= "select" or (item.cte and (item.cte.recursive or item.cte.readers[2])) then return nil end
-  local spread = colocation.spread(view, body)
-  local divides = spread and spread.members[1] and not traits.is_limited(body)
-  return divides and colocation.is_local(view, body, spread) and spread or nil
+  if item.cte and (item.cte.recursive or item.cte.readers[2]) then return nil end
+  return colocation.of_body(view, body)
+end
+
+---@param item moonshard.Item a table that is not broadcast
+---@return moonshard.Spread
+function colocation.of_table(item)
+  return { members = { item }, solid = { [item] = true }, fine = placement.of(item.table).fine }
 end
 
 local function calls_volatile(item)
@@ -171,7 +187,7 @@ function spread_of_item(view, item, beside)
   if item.kind == "function" then return not calls_volatile(item) and EVERYWHERE or nil end
   if item.kind ~= "table" then return spread_of_body(view, item, beside) end
   if item.table.kind == "broadcast" then return not item.sampled and EVERYWHERE or nil end
-  return { members = { item }, solid = { [item] = true }, fine = placement.of(item.table).fine }
+  return colocation.of_table(item)
 end
 
 ---How the rows that pass a query's FROM and WHERE are divided, if every unit can find its own.

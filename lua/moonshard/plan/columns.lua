@@ -74,4 +74,40 @@ function columns.stored(item, name)
   end
 end
 
+---@param type_name string
+---@return boolean
+function columns.is_text(type_name)
+  return canonical.family(type_name) == "text"
+end
+
+local function grouped_columns(view, query)
+  local grouped = {}
+  for _, key in ipairs(query.node.groupClause or {}) do
+    for _, part in ipairs(key.row_format == "COERCE_IMPLICIT_CAST" and key.args or { key }) do
+      local output = traits.output_of(view, query, part)
+      local column = output and output.from or not output and part.column
+      while column do
+        grouped[column] = true
+        column = column.item.kind == "join" and column.from
+      end
+    end
+  end
+  return grouped
+end
+
+---Whether GROUP BY holds the primary key of a column's table, and so allows the column.
+---@param view moonshard.View
+---@param query moonshard.Query
+---@param column moonshard.Column
+---@return boolean
+function columns.depends_on_groups(view, query, column)
+  local item, grouped = column.item, grouped_columns(view, query)
+  local key = item and item.relation and item.relation.primary_key
+  if not item or not key or item.query ~= query or traits.has_grouping_sets(query) then return false end
+  for _, name in ipairs(key) do
+    if not grouped[columns.stored(item, name)] then return false end
+  end
+  return true
+end
+
 return columns

@@ -13,6 +13,7 @@ local registry = require "moonshard.registry"
 ---@field pieces moonshard.Piece[]
 ---@field generator? string
 ---@field order? integer its place before sorting, which breaks ties
+---@field overrides? boolean it belongs to one template, and wins over the others on its span
 
 ---@class moonshard.Context
 ---@field statement moonshard.View
@@ -153,6 +154,7 @@ end
 local function outer_first(a, b)
   if a.first ~= b.first then return a.first < b.first end
   if a.last ~= b.last then return a.last > b.last end
+  if a.overrides ~= b.overrides then return a.overrides == true end
   if (a.action == "replace") ~= (b.action == "replace") then return b.action == "replace" end
   return a.order < b.order
 end

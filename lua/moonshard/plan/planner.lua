@@ -66,6 +66,9 @@ local function analyse(context, reader)
   facts.find(view)
   for i, item in ipairs(view.tables) do
     found[i] = conditions.of(item)
+    if item.table.requires_key and not found[i].groups and not (item.query.kind == "insert" and item == item.query.target) then
+      errors.refuse("the rules require a condition on a sharding column of %s", item.table.name)
+    end
     for _, test in ipairs(found[i].lists) do
       lists[#lists + 1] = keyed_list(reader, found[i], test)
     end

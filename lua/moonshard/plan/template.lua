@@ -54,6 +54,8 @@ function Compiler:pieces(steps, pieces)
       last.text = last.text .. piece
     elseif type(piece) == "string" then
       steps[#steps + 1] = { as = "text", text = piece }
+    elseif piece.nested then
+      self:nested(steps, piece)
     elseif piece.first then
       self:span(steps, piece, self.view:start_of(piece.first), self.view:stop_of(piece.last))
     else
@@ -97,11 +99,11 @@ function Compiler:span(steps, span, from, to)
   self:copy(steps, from, to)
 end
 
-local function new_compiler(context, overrides)
+local function tokens_by_start(context, overrides)
   local tokens = {}
   for _, list in ipairs({ overrides or {}, context.tokens }) do
     for _, token in ipairs(list) do
-      tokens[#tokens + 1] = token
+      tokens[#tokens + 1], token.overrides = token, list == overrides
     end
   end
   Context.sort(tokens)
@@ -110,6 +112,27 @@ local function new_compiler(context, overrides)
     starting[token.first] = starting[token.first] or {}
     table.insert(starting[token.first], token)
   end
+  return starting
+end
+
+function Compiler:nested(steps, piece)
+  local outer = self.starting
+  self.starting = piece.starting
+  self:pieces(steps, piece.nested)
+  self.starting = outer
+end
+
+---A piece that is written under overrides of its own, in place of the template's.
+---@param context moonshard.Context
+---@param pieces moonshard.Piece[]
+---@param overrides moonshard.Token[]
+---@return moonshard.Piece
+function template.nested(context, pieces, overrides)
+  return { nested = pieces, starting = tokens_by_start(context, overrides) }
+end
+
+local function new_compiler(context, overrides)
+  local starting = tokens_by_start(context, overrides)
   return setmetatable({ view = context.statement, starting = starting, active = {}, open = {}, seen = {} }, Compiler)
 end
 

@@ -5,5 +5,6 @@ return {
   require "moonshard.plugins.tokens.array_split",
   require "moonshard.plugins.tokens.values_split",
   require "moonshard.plugins.tokens.generated_keys",
+  require "moonshard.plugins.tokens.transaction_time",
   unpack((require "moonshard.plugins.tokens.ddl")),
 }

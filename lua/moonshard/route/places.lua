@@ -7,6 +7,7 @@ local places = {}
 ---@class moonshard.Place
 ---@field source string
 ---@field [integer] moonshard.DataNode by the table's place in the statement
+---@field alone? boolean the whole statement runs here
 ---@field rows? integer[] of an INSERT: the rows that go there, from 0
 
 -- A table that holds no row of interest is as good on one node as on another.
@@ -27,7 +28,7 @@ end
 ---@param default_source string
 ---@return moonshard.Place?
 function places.single(call, tables, default_source)
-  local place, fallback = {}, nil
+  local place, fallback = { alone = true }, nil
   for _, found in ipairs(tables) do
     if found.table.kind ~= "broadcast" then
       local chosen = nodes.of(call, found)

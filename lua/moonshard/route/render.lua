@@ -127,8 +127,9 @@ local function write_hole(step, call, place, filled)
   if form == "list" then return write_list(step, call, place, filled) end
   if hole.before then splice.text(hole.before) end
   if form == "parameter" then
-    filled.numbers[hole] = filled.numbers[hole] or bind(filled, value)
-    splice.param(filled.numbers[hole])
+    local identity = hole.binds_as or hole
+    filled.numbers[identity] = filled.numbers[identity] or bind(filled, value)
+    splice.param(filled.numbers[identity])
   elseif form == "literal" then
     write_literal(value)
   elseif form == "name" and type(value) == "string" then

@@ -3,6 +3,7 @@ local Store = require "moonshard.plan.store"
 local errors = require "moonshard.errors"
 local keys = require "moonshard.route.keys"
 local lists = require "moonshard.route.lists"
+local outline = require "moonshard.route.outline"
 local places = require "moonshard.route.places"
 local point = require "moonshard.route.point"
 local render = require "moonshard.route.render"
@@ -11,9 +12,11 @@ local rows = require "moonshard.route.rows"
 local router = {}
 
 ---@class moonshard.Route
----@field tier "relay"|"concat"|"copies"|"ddl"
+---@field tier "relay"|"concat"|"ordered"|"finish"|"gather"|"copies"|"ddl"
 ---@field reason string
----@field units moonshard.Unit[]
+---@field units? moonshard.Unit[] left to the executor when there are several steps
+---@field finish? moonshard.Unit[] the SQL that a server runs over the units' rows
+---@field wide? moonshard.Plan the steps
 ---@field plan moonshard.Plan
 ---@field call moonshard.Call the call as the last decorator left it
 
@@ -42,7 +45,8 @@ end
 
 local function spread_over(list, template, call, plan, reason)
   local units = render.units(template, call, list)
-  return { tier = units[2] and "concat" or "relay", reason = units[2] and reason or ONE_NODE, units = units, plan = plan, call = call }
+  if not units[2] then return { tier = "relay", reason = ONE_NODE, units = units, plan = plan, call = call } end
+  return { tier = "concat", reason = reason, units = units, plan = plan, call = call }
 end
 
 local BY_KIND = {}
@@ -58,6 +62,7 @@ end
 function BY_KIND.rewrite(call, plan, store, catalog_for)
   local unit = render.unit(plan.template, call, NOWHERE)
   local rewritten = { text = unit.sql, params = unit.params, session = call.session, decorator = plan.next }
+  rewritten.streams, rewritten.clock = call.streams, call.clock
   return router.route(rewritten, store, catalog_for)
 end
 
@@ -65,8 +70,14 @@ function BY_KIND.read(call, plan, store, catalog_for)
   local route = relay(call, plan, store)
   if route then return route end
   local wide = store:wide_plan(call, catalog_for)
-  local list = places.scattered(call, wide.scatter)
-  return spread_over(list, wide.scatter.template, call, plan, "each node's rows are complete by themselves")
+  local operator = wide.operator
+  route = { tier = operator.tier, reason = operator.reason, wide = wide, plan = plan, call = call }
+  if not call.session then
+    local shown = outline.of(call, operator, store.rules.default_source)
+    route.units, route.finish = shown.units, shown.finish
+    if operator.tier == "concat" and not route.units[2] then route.tier, route.reason = "relay", ONE_NODE end
+  end
+  return route
 end
 
 function BY_KIND.write(call, plan, store)

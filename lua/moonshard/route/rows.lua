@@ -89,7 +89,7 @@ function rows.places(call, plan)
     end
     place.rows[#place.rows + 1] = i
   end
-  if not list[2] then list[1].rows = nil end
+  if not list[2] then list[1].rows, list[1].alone = nil, true end
   return list
 end
 

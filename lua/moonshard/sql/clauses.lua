@@ -127,15 +127,4 @@ function clauses.locate(view, node, span)
   end
 end
 
----@param view moonshard.View
----@param inner integer a token inside a parenthesised query
----@param outer_depth integer the depth of the tokens around those parentheses
----@return moonshard.Span span the query without its outermost parentheses
-function clauses.bracketed(view, inner, outer_depth)
-  while view.depth[inner] > outer_depth do
-    inner = view.enclosing[inner]
-  end
-  return { first = inner + 1, last = view.partner[inner] - 1 }
-end
-
 return clauses

@@ -159,7 +159,9 @@ end
 
 local function from_sample(resolver, node, level, earlier)
   local item = from_name(resolver, node.relation, level)
+  local view = resolver.view
   item.sampled, item.sublinks = true, {}
+  item.sample = { first = view.token_at[node.location] - 1, last = view:span(node).last }
   for _, child in ipairs(node) do
     resolver:expression(child, { query = level.query, parent = level, items = earlier }, item.sublinks)
   end

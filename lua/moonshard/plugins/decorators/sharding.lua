@@ -5,6 +5,7 @@ local function decorate(ctx)
   ctx:use("table_names")
   ctx:use("in_split")
   ctx:use("array_split")
+  ctx:use("transaction_time")
   local insert = ctx.facts.insert
   if insert and insert.target.table.kind == "sharded" then
     ctx:use("values_split")

@@ -1,0 +1,151 @@
+-- Runs the steps of a read that spans nodes, inputs first.
+local cursor = require "moonshard.exec.cursor"
+local finish = require "moonshard.exec.finish"
+local held = require "moonshard.exec.held"
+local merge = require "moonshard.exec.merge"
+local outline = require "moonshard.route.outline"
+local page = require "moonshard.route.page"
+local places = require "moonshard.route.places"
+local render = require "moonshard.route.render"
+local result = require "moonshard.exec.result"
+local sorting = require "moonshard.exec.sorting"
+
+local operators = {}
+
+-- Types from here on have another oid on each server.
+local FIRST_USER_OID = 16384
+
+local run
+
+local function collect(call, rows, origin, label, memo)
+  local session = call.session
+  return held.collect(rows, {
+    link = session.link,
+    limits = session.engine.rules.limits,
+    spent = call.spent,
+    label = label,
+    origin = origin,
+    collations = call.wide.collations,
+    memo = memo,
+  })
+end
+
+local function fetch(call, input)
+  if not call[input] then
+    local rows, origin = run(call, input.operator, true)
+    local fetched = collect(call, rows, origin, input.label, input.memo)
+    call[input] = { held = fetched, source = origin.source }
+  end
+  return call[input]
+end
+
+---Fetches the rows that a template needs before it can be written.
+---@param call moonshard.Call
+---@param template moonshard.Template
+function operators.supply(call, template)
+  outline.each_input(template, function(input)
+    local fetched = fetch(call, input)
+    fetched.pieces = fetched.held:select(input.names)
+  end)
+end
+
+local function any_source(call)
+  return call.session.engine.rules.default_source
+end
+
+local function evaluate(call, template)
+  operators.supply(call, template)
+  local unit = render.unit(template, call, { source = call.source or any_source(call) })
+  local text = result.raw(call.session.link:run({ unit })[1]).rows[1][1]
+  return type(text) == "string" and text or nil
+end
+
+local function merged(operator, cursors)
+  if operator.tier == "concat" then return cursor.concat(cursors) end
+  if operator.tier ~= "ordered" then return nil end
+  local visible, keys = #cursors[1].columns - operator.hidden, {}
+  for i, key in ipairs(operator.order) do
+    local column = sorting.position(key, visible)
+    keys[i] = { column = column, descending = key.descending, nulls_first = key.nulls_first, bytewise = key.bytewise }
+  end
+  return merge.ordered(cursors, keys)
+end
+
+local function run_rows(call, operator, streams)
+  local link, plan = call.session.link, operator.scatter
+  local list = places.scattered(call, plan)
+  call.source = call.source or list[1].source
+  local cut = operator.page and page.settle(call, operator.page, evaluate)
+  operators.supply(call, plan.template)
+  local units = render.units(plan.template, call, list)
+  local cursors = streams == "rows" and link:stream(units) or link:run(units)
+  local rows = merged(operator, cursors)
+  if not rows then
+    operator.memo = operator.memo or {}
+    local all = collect(call, cursor.concat(cursors), units[1], plan.driver.table.name, operator.memo)
+    return sorting.run(link, units[1].source, operator, all, cut), units[1]
+  end
+  if cut then rows = cursor.slice(rows, cut.offset, cut.limit) end
+  if operator.hidden > 0 then rows = cursor.project(rows, #rows.columns - operator.hidden) end
+  return rows, units[1]
+end
+
+local function run_final(call, operator)
+  local list, fetched, unit = {}, {}, nil
+  outline.each_input(operator.template, function(input)
+    local found = fetch(call, input)
+    fetched[#fetched + 1] = found
+    list[#fetched] = { held = found.held, names = input.names, indexes = input.indexes, probed = input.probed }
+  end)
+  local place = { source = operator.source or (fetched[1] and fetched[1].source) or call.source or any_source(call) }
+  local function write(pieces)
+    for i, found in ipairs(fetched) do
+      found.pieces = pieces[i]
+    end
+    return render.unit(operator.template, call, place)
+  end
+  local rows = finish.run(call.session.link, list, write, { source = place.source })
+  -- Whoever holds these rows in turn may probe their SQL, which must not need temporary tables by then.
+  if operator ~= call.wide.operator then
+    operators.supply(call, operator.template)
+    unit = render.unit(operator.template, call, place)
+  end
+  return rows, unit
+end
+
+---@param call moonshard.Call
+---@param operator moonshard.Operator
+---@param streams? boolean
+---@return moonshard.Cursor rows
+---@return moonshard.Unit origin SQL that gives the same columns
+function run(call, operator, streams)
+  if operator.kind == "final" then return run_final(call, operator) end
+  return run_rows(call, operator, streams)
+end
+
+local function parameter_types(call, wide)
+  if not wide.types then
+    local list = wide.operator.scatter and places.scattered(call, wide.operator.scatter)
+    call.keeps_order = true
+    local unit = render.unit(wide.probe, call, { source = list and list[1].source or any_source(call) })
+    local _, oids = call.session.link:describe(unit.source, unit.sql)
+    local types = {}
+    for new, old in ipairs(unit.order) do
+      types[old] = oids[new] < FIRST_USER_OID and old <= call.params.n and oids[new] or nil
+    end
+    wide.types = types
+  end
+  return wide.types
+end
+
+---Readies a call for the steps of a plan.
+---@param call moonshard.Call
+---@param wide moonshard.Plan
+function operators.begin(call, wide)
+  call.wide, call.spent = wide, {}
+  if wide.probe then call.types = parameter_types(call, wide) end
+end
+
+operators.run = run
+
+return operators

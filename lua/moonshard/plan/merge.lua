@@ -1,0 +1,43 @@
+-- Chooses the cheapest tier that answers a query over several nodes.
+local aggregate = require "moonshard.plan.merge.aggregate"
+local colocation = require "moonshard.plan.colocation"
+local gather = require "moonshard.plan.merge.gather"
+local inputs = require "moonshard.plan.merge.inputs"
+local order = require "moonshard.plan.merge.order"
+local stand_ins = require "moonshard.plan.merge.stand_ins"
+local subqueries = require "moonshard.plan.merge.subqueries"
+local traits = require "moonshard.sql.traits"
+
+local merge = {}
+
+local function plan_cheaply(context, query)
+  local view = context.statement
+  local spread = query.kind == "select" and colocation.spread(view, query)
+  if not spread or not spread.members[1] then return nil end
+  if colocation.groups_are_local(view, query, spread) and colocation.windows_are_local(query, spread) then
+    return order.plan(context, query, spread)
+  end
+  return query.traits.grouped and aggregate.plan(context, query, spread) or nil
+end
+
+---@param context moonshard.Context after `merge.prepare`
+---@param query moonshard.Query one that stands alone
+---@return moonshard.Operator
+function merge.operator(context, query)
+  return plan_cheaply(context, query) or gather.plan(context, query, plan_cheaply)
+end
+
+---Starts the plan of a statement that spans nodes.
+---@param context moonshard.Context
+---@return moonshard.Plan plan to which the caller adds its `operator` or `scatter`
+function merge.prepare(context)
+  local view = context.statement
+  traits.find(view, context.catalog)
+  local plan = { kind = "wide", collations = inputs.has_collations(view) }
+  -- A repeated parameter takes its type from its first use, which may end up in another piece of SQL.
+  plan.probe = view.params_repeat and view.query.kind ~= "insert" and not view.query.target and stand_ins.probe(context) or nil
+  subqueries.run_first(context, merge.operator)
+  return plan
+end
+
+return merge

@@ -1,0 +1,134 @@
+-- Plans the general case: one server runs the original text, with each remote part replaced by its rows.
+local colocation = require "moonshard.plan.colocation"
+local errors = require "moonshard.errors"
+local fetch = require "moonshard.plan.merge.fetch"
+local filters = require "moonshard.plan.merge.filters"
+local inputs = require "moonshard.plan.merge.inputs"
+local layout = require "moonshard.sql.layout"
+local stand_ins = require "moonshard.plan.merge.stand_ins"
+local template = require "moonshard.plan.template"
+
+local gather = {}
+
+local Gathering = {}
+Gathering.__index = Gathering
+
+-- In a set operation, a bare string, NULL or parameter takes its type from the other arm.
+local function has_untyped_output(query)
+  for _, output in ipairs(query.parent.arms and query.outputs or {}) do
+    local node = output.expression
+    if node and (node.tag == "ParamRef" or (node.tag == "A_Const" and (node.sval or node.isnull))) then return true end
+  end
+  return false
+end
+
+function Gathering:replace(span, hole)
+  table.insert(self.overrides, template.token("replace", span, hole))
+end
+
+function Gathering:can_fetch(query)
+  return inputs.stands_alone(query) and inputs.can_carry_outputs(query) and not has_untyped_output(query)
+end
+
+-- A part that a cheaper tier can answer arrives finished; any other is taken apart in its turn.
+function Gathering:part(query, probed)
+  if query.materialized or not inputs.reads_shards(query) then return end
+  local operator = self:can_fetch(query) and self.plan_cheaply(self.context, query)
+  if not operator then return self:query(query, probed) end
+  local input, hole = inputs.new(operator, colocation.tables(query))
+  input.probed = probed
+  self:replace(layout.span(self.view, query), hole)
+end
+
+function Gathering:stays(item)
+  local logical = item.table
+  if logical.kind == "broadcast" then return true end
+  -- The final query runs where the first single table lives, and reads that source's in place.
+  if logical.kind == "single" then self.source = self.source or logical.sources[1] end
+  return logical.kind == "single" and logical.sources[1] == self.source
+end
+
+function Gathering:table(item, conditions, neighbours, probed)
+  if self:stays(item) then return end
+  if item.sublinks and item.sublinks[1] then errors.refuse("TABLESAMPLE with a subquery needs one node") end
+  local input, hole = fetch.table(self.context, item, conditions, neighbours)
+  input.probed = probed
+  stand_ins.replace(self.context, item, hole, self.overrides)
+end
+
+function Gathering:subquery(item, conditions, probed)
+  local body = item.body
+  local fits = item.columns[1] and not item.open and inputs.reads_shards(body) and self:can_fetch(body)
+  local spread = fits and not body.traits.volatile and colocation.of_body(self.view, body)
+  if not spread then return self:part(body, probed) end
+  local input, hole = fetch.subquery(self.context, item, spread, conditions)
+  input.probed = probed
+  self:replace(layout.span(self.view, body), hole)
+end
+
+local function flatten(item, conditions, into)
+  if item.join ~= "inner" then
+    into[#into + 1] = { item = item, conditions = conditions }
+    return
+  end
+  local inner = filters.with(conditions, item.node.quals)
+  flatten(item.left, inner, into)
+  flatten(item.right, inner, into)
+end
+
+function Gathering:product(list, conditions, probed)
+  local neighbours = {}
+  for _, item in ipairs(list) do
+    flatten(item, conditions, neighbours)
+  end
+  for _, neighbour in ipairs(neighbours) do
+    local item, own = neighbour.item, neighbour.conditions
+    if item.kind == "table" then
+      self:table(item, own, neighbours, probed)
+    elseif item.kind == "subquery" then
+      self:subquery(item, own, probed)
+    elseif item.kind == "join" then
+      self:product({ item.left }, filters.below(own, item, "left"), probed)
+      self:product({ item.right }, filters.below(own, item, "right"), probed)
+    end
+  end
+end
+
+function Gathering:query(query, probed)
+  probed = probed or query.correlated or (query.cte and query.cte.recursive)
+  if query.node.lockingClause then
+    errors.refuse("FOR UPDATE and FOR SHARE cannot lock rows that are gathered from several nodes")
+  end
+  self:product(query.from, filters.with({}, query.node.whereClause), probed)
+  for _, child in ipairs(query.children) do
+    if not child.holder then self:part(child, probed) end
+  end
+  stand_ins.complete_groups(self.context, query, self.overrides, function(item)
+    return not self:stays(item)
+  end)
+end
+
+local function why(query)
+  if query.arms then return "a set operation compares the rows of all nodes" end
+  if query.traits.windows[1] then return "a window spans nodes" end
+  if query.from[2] or (query.from[1] and query.from[1].join) then return "the joined rows do not all lie together" end
+  if query.children[1] then return "a subquery needs rows of other nodes" end
+  return query.traits.grouped and "an aggregate needs all its rows in one place" or "the rows must meet in one place"
+end
+
+---@param context moonshard.Context
+---@param query moonshard.Query
+---@param plan_cheaply fun(context: moonshard.Context, query: moonshard.Query): moonshard.Operator?
+---@return moonshard.Operator
+function gather.plan(context, query, plan_cheaply)
+  local view = context.statement
+  if not context.rules.limits.allow_gather then
+    errors.refuse("%s, and the rules set allow-gather to false", why(query))
+  end
+  local gathering = { context = context, view = view, overrides = {}, plan_cheaply = plan_cheaply }
+  setmetatable(gathering, Gathering):query(query, false)
+  local final = template.compose(context, { layout.span(view, query) }, gathering.overrides)
+  return { kind = "final", tier = "gather", reason = why(query), template = final, source = gathering.source }
+end
+
+return gather

@@ -1,0 +1,55 @@
+-- Plans LIMIT, OFFSET and FETCH: each shard gives offset + limit rows, and the page is cut after the merge.
+local layout = require "moonshard.sql.layout"
+local template = require "moonshard.plan.template"
+local traits = require "moonshard.sql.traits"
+local values = require "moonshard.plan.values"
+
+local page = {}
+
+---@class moonshard.PageBound
+---@field fixed? integer
+---@field value? moonshard.Value
+---@field template? moonshard.Template has PostgreSQL evaluate it, when the engine cannot
+
+---@class moonshard.Page
+---@field limit? moonshard.PageBound
+---@field offset? moonshard.PageBound
+---@field with_ties? boolean
+
+local UNLIMITED = 9223372036854775807LL
+
+local function bound_of(context, node)
+  if not node then return nil end
+  if not context.statement.token_at[node.at] then return { fixed = 1 } end
+  if node.isnull then return { value = { word = "null" } } end
+  local view = context.statement
+  local evaluation = template.compose(context, { "SELECT (", view:span(node), ")::bigint" })
+  return { value = values.of(view, node), template = evaluation }
+end
+
+---@param context moonshard.Context
+---@param query moonshard.Query
+---@param overrides moonshard.Token[] gets the tokens that widen the page on the shards
+---@return moonshard.Page?
+function page.plan(context, query, overrides)
+  if not traits.is_limited(query) then return nil end
+  local node, found = query.node, layout.clauses(context.statement, query)
+  local plan = { limit = bound_of(context, node.limitCount), offset = bound_of(context, node.limitOffset) }
+  plan.with_ties = node.limitOption == "LIMIT_OPTION_WITH_TIES"
+  if found.offset then table.insert(overrides, template.token("replace", found.offset, "")) end
+  if found.limit then
+    local function row_count(call)
+      local cut = call[plan]
+      return cut and cut.limit and cut.offset + cut.limit < 2 ^ 53 and cut.offset + cut.limit or UNLIMITED
+    end
+    local hole = context:hole(row_count, { as = context.statement.has_params and "parameter" or "literal" })
+    local before, after = "LIMIT ", ""
+    if plan.with_ties then
+      before, after = "FETCH FIRST ", " ROWS WITH TIES"
+    end
+    table.insert(overrides, template.token("replace", found.limit, before, hole, after))
+  end
+  return plan
+end
+
+return page

@@ -1,0 +1,48 @@
+-- Gives `now()` and its kin one value on all nodes, as they have in one PostgreSQL.
+
+local FUNCTIONS = { now = true, transaction_timestamp = true, statement_timestamp = true }
+local TYPES = {
+  CURRENT_TIMESTAMP = "timestamptz",
+  LOCALTIMESTAMP = "timestamp",
+  CURRENT_TIME = "timetz",
+  LOCALTIME = "time",
+  CURRENT_DATE = "date",
+}
+
+local function clock_call(node)
+  if node.tag == "SQLValueFunction" then
+    local name = node.op:match("^SVFOP_(.-)_?N?$")
+    return TYPES[name] and name:lower(), TYPES[name]
+  end
+  local parts = node.tag == "FuncCall" and not node.args and not node.over and node.funcname
+  local name = parts and (#parts == 1 or parts[1].sval == "pg_catalog") and parts[#parts].sval
+  return FUNCTIONS[name] and name, "timestamptz"
+end
+
+local function replace(ctx, node, name, type_name)
+  local span = ctx.statement:span(node)
+  local precision = node.op and node.op:find("_N$") and ctx.statement:pin(ctx.statement.tokens.slot[span.last - 1])
+  local cast = "::timestamptz::" .. type_name .. (precision and "(" .. precision .. ")" or "")
+  local function shared_time(call, place)
+    return call.clock and call.clock(call, place, name == "statement_timestamp")
+  end
+  -- A subquery keeps the column's name. Equal calls share a hole, so that GROUP BY still matches them.
+  local hole = ctx:hole(shared_time, { before = "(SELECT ", after = cast .. ' AS "' .. name .. '")', otherwise = { span } })
+  hole.binds_as = name == "statement_timestamp" and name or "now"
+  ctx:replace(span, hole)
+end
+
+local function visit(ctx, node, is_from_item)
+  local name, type_name = clock_call(node)
+  if name and not is_from_item then return replace(ctx, node, name, type_name) end
+  for _, child in ipairs(node) do
+    visit(ctx, child, node.tag == "RangeFunction" or (is_from_item and node.tag == "List"))
+  end
+end
+
+---@param ctx moonshard.Context
+local function generate(ctx)
+  visit(ctx, ctx.statement.root, false)
+end
+
+return { kind = "token_generator", name = "transaction_time", generate = generate }

@@ -44,7 +44,7 @@ static size_t write_item(uint8_t *out, const uint8_t *text, int32_t length) {
 }
 
 bool ms_arrays_measure(const char *bytes, size_t size, int32_t width, ms_arrays_column *columns) {
-  for (int32_t i = 0; i < width; i++) columns[i].size = 0;
+  for (int32_t i = 0; i < width; i++) columns[i] = (ms_arrays_column){0};
   ms_reader reader = ms_reader_of(bytes, size);
   while (reader.at < size) {
     if (!ms_rows_fields(bytes, size, reader.at, width, NULL)) return false;
@@ -53,6 +53,7 @@ bool ms_arrays_measure(const char *bytes, size_t size, int32_t width, ms_arrays_
       int32_t length;
       const uint8_t *text = next_field(&reader, &length);
       columns[i].size += item_size(text, length);
+      if (length > columns[i].longest) columns[i].longest = length;
     }
   }
   return true;

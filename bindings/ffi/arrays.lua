@@ -19,14 +19,18 @@ end
 
 ---@param builders string.buffer[]
 ---@param bytes string consecutive DataRow messages
-function arrays.append(builders, bytes)
+---@param longest integer[] raised to the length of each column's longest field
+function arrays.append(builders, bytes, longest)
   local width = #builders
   if width > MAX_COLUMNS or not core.ms_arrays_measure(bytes, #bytes, width, columns) then
     errors.raise("protocol_violation", "a row does not have the %d columns of its result", width)
   end
   for i = 1, width do columns[i - 1].data = builders[i]:reserve(tonumber(columns[i - 1].size) --[[@as integer]]) end
   core.ms_arrays_write(bytes, #bytes, width, columns)
-  for i = 1, width do builders[i]:commit(tonumber(columns[i - 1].size) --[[@as integer]]) end
+  for i = 1, width do
+    builders[i]:commit(tonumber(columns[i - 1].size) --[[@as integer]])
+    longest[i] = math.max(longest[i] or 0, columns[i - 1].longest)
+  end
 end
 
 ---Frees the builder.

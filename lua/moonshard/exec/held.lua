@@ -21,6 +21,7 @@ local held = {}
 ---@class moonshard.Held
 ---@field count integer
 ---@field columns moonshard.ResultColumn[]
+---@field longest integer[] bytes in each column's longest text; empty with no rows
 ---@field source string where the types were looked up
 ---@field from moonshard.Piece[] a FROM item `moonshard_rows` whose columns c1, c2... are the shards' text
 ---@field types moonshard.Type[]
@@ -34,13 +35,13 @@ local function exceeded(options, unit)
     .. "narrow it, or raise max-gather-%s", options.limits[unit], unit, options.label, unit)
 end
 
-local function drain(cursor, builders, options)
+local function drain(cursor, builders, longest, options)
   local spent, limits, count = options.spent, options.limits, 0
   for batch in cursor.next, cursor do
     spent.rows, spent.bytes = (spent.rows or 0) + batch.count, (spent.bytes or 0) + #batch.bytes
     if spent.rows > limits.rows then exceeded(options, "rows") end
     if spent.bytes > limits.bytes then exceeded(options, "bytes") end
-    arrays.append(builders, batch.bytes)
+    arrays.append(builders, batch.bytes, longest)
     count = count + batch.count
   end
   return count
@@ -66,8 +67,8 @@ end
 ---@return moonshard.Held
 function held.collect(cursor, options)
   local columns = cursor.columns
-  local builders = arrays.begin(#columns)
-  local ok, count = pcall(drain, cursor, builders, options)
+  local builders, longest = arrays.begin(#columns), {}
+  local ok, count = pcall(drain, cursor, builders, longest, options)
   cursor:close()
   if not ok then
     for _, builder in ipairs(builders) do builder:free() end
@@ -77,6 +78,7 @@ function held.collect(cursor, options)
   return setmetatable({
     count = count,
     columns = columns,
+    longest = longest,
     source = options.origin.source,
     from = from_item(builders, count),
     types = found.types,
@@ -86,15 +88,29 @@ function held.collect(cursor, options)
 end
 
 ---@param names? string[] for the columns, in place of their own
----@return moonshard.Piece[] query
-function Held:select(names)
+---@param values? string[] SQL for the columns, in place of `typed`
+---@return string list a select list
+function Held:targets(names, values)
   local targets = {}
   for i, column in ipairs(self.columns) do
-    targets[i] = self.typed[i] .. " AS " .. quote.name(names and names[i] or column.name)
+    targets[i] = (values or self.typed)[i] .. " AS " .. quote.name(names and names[i] or column.name)
   end
-  local pieces = { "SELECT " .. table.concat(targets, ", ") .. " FROM " }
-  for i, piece in ipairs(self.from) do pieces[i + 1] = piece end
+  return table.concat(targets, ", ")
+end
+
+---@param before string
+---@param after? string
+---@return moonshard.Piece[] pieces `from`, with SQL around it
+function Held:between(before, after)
+  local pieces = table.move(self.from, 1, #self.from, 2, { before })
+  pieces[#pieces + 1] = after
   return pieces
+end
+
+---@param names? string[] for the columns, in place of their own
+---@return moonshard.Piece[] query
+function Held:select(names)
+  return self:between("SELECT " .. self:targets(names) .. " FROM ")
 end
 
 return held

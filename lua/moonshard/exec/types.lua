@@ -10,11 +10,15 @@ local types = {}
 ---@field has_cast boolean a cast from text would not call its input function
 ---@field unreadable boolean it has no input function that works
 ---@field is_row boolean it holds a table's row type, which only the sources with that table know
+---@field is_pseudo boolean a table cannot store it
+---@field btree boolean a btree index takes it, and `hash` says the same of a hash index
+---@field hash boolean
 ---@field spoilt_by? string the setting under which its text may lose information
 
 -- From here on an oid may be given to another type, and a name depends on search_path.
 local FIRST_USER_OID = 16384
 
+-- varchar and cidr are indexed as text and inet are.
 -- A type is as readable as its parts: elements, bounds, base types and fields. An extension's type may print floats.
 local LOOK_UP = [[
 WITH RECURSIVE parts(whole, part) AS (
@@ -35,8 +39,14 @@ SELECT whole, pg_catalog.format_type(whole, -1),
   bool_or(c.relkind <> 'c'),
   min(CASE WHEN t.oid = 1184 THEN 'DateStyle'
     WHEN t.oid IN (700, 701) OR t.typcategory = 'G' OR t.oid >= 16384 AND t.typtype = 'b' AND t.typcategory = 'U'
-    THEN 'extra_float_digits' END)
-FROM parts JOIN pg_catalog.pg_type t ON t.oid = part LEFT JOIN pg_catalog.pg_class c ON c.oid = t.typrelid
+    THEN 'extra_float_digits' END),
+  bool_or(t.typtype = 'p'), bool_or('btree' = ANY (methods)), bool_or('hash' = ANY (methods))
+FROM parts JOIN pg_catalog.pg_type t ON t.oid = part LEFT JOIN pg_catalog.pg_class c ON c.oid = t.typrelid,
+LATERAL (SELECT ARRAY(
+  SELECT amname FROM pg_catalog.pg_opclass JOIN pg_catalog.pg_am a ON a.oid = opcmethod
+  WHERE opcdefault AND t.oid = whole AND opcintype = CASE WHEN t.typtype = 'e' THEN 'anyenum'::pg_catalog.regtype
+    WHEN whole = 1043 THEN 25 WHEN whole = 650 THEN 869 ELSE whole END
+)) AS indexes(methods)
 GROUP BY whole]]
 
 local built_in_by_pool = setmetatable({}, { __mode = "k" })
@@ -63,7 +73,8 @@ function types.of(link, source, columns)
       local known = oid < FIRST_USER_OID and built_in or found
       known[oid] = {
         sql = row[2], collation = present(row[3]), has_cast = row[4] == "t", unreadable = row[5] == "t",
-        is_row = row[6] == "t", spoilt_by = present(row[7]),
+        is_row = row[6] == "t", spoilt_by = present(row[7]), is_pseudo = row[8] == "t",
+        btree = row[9] == "t", hash = row[10] == "t",
       }
     end
   end

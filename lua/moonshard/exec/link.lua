@@ -2,6 +2,7 @@
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
 local fanout = require "moonshard.exec.fanout"
+local stream = require "moonshard.exec.stream"
 local transaction = require "moonshard.exec.transaction"
 
 local link = {}
@@ -53,15 +54,28 @@ local function queue_description(connection, unit)
   connection:queue_description(unit.sql, unit.types)
 end
 
+local function connect(self, leg, writes)
+  local pool = self.pools:of(leg.source)
+  -- Waiting would be for ever if every reader ran a statement inside its loop.
+  if pool.streaming >= pool.source.pool.size then stream.buffer(self) end
+  if self.transaction then
+    self.transaction:enlist(leg, writes)
+    if leg.connection.reader then leg.connection.reader:settle() end
+  else
+    leg.connection = pool:acquire()
+  end
+end
+
+local function begin_statement(self)
+  if self.pools.streams[1] then stream.reclaim(self.pools, self) end
+  if self.transaction then self.transaction:check_usable() end
+end
+
 -- Nothing is sent until every connection is there and every unit is encoded.
 local function prepare(self, legs, units, writes, queue)
   for i = 1, #legs do
     local leg = legs[i]
-    if self.transaction then
-      self.transaction:enlist(leg, writes)
-    else
-      leg.connection = self.pools:of(leg.source):acquire()
-    end
+    connect(self, leg, writes)
     local places = leg.places
     for j = 1, #places do
       if places[j] > 0 then queue(leg.connection, units[places[j]]) end
@@ -91,7 +105,7 @@ end
 ---@return moonshard.Reply[]
 local function exchange(self, units, writes, queue)
   local current = self.transaction
-  if current then current:check_usable() end
+  begin_statement(self)
   local legs, replies = group_by_source(units), {}
   local prepared, failure = pcall(prepare, self, legs, units, writes, queue)
   if prepared then failure = fanout.exchange(self.pools.host, legs, replies) end
@@ -118,6 +132,34 @@ function Link:run(units, writes)
   return replies --[[@as moonshard.Cursor[] ]]
 end
 
+---Like `run` for reads, but rows are fetched as they are read. Other statements may run meanwhile.
+---A failure of one unit is raised by all the cursors. Those opened in `atomically` end with it.
+---@param units moonshard.Request[]
+---@return moonshard.Cursor[] cursors one for each unit, to be drained or closed
+function Link:stream(units)
+  begin_statement(self)
+  if not units[1] then return {} end
+  return stream.new(self):open(group_by_source(units), units, connect)
+end
+
+---Lets the streams opened since the last call end when a loop is left.
+---@param loop moonshard.Loop
+---@return boolean tied false if none holds a connection
+function Link:tie_streams(loop)
+  local tied = false
+  for _, each in ipairs(self.pools.streams) do
+    if each.link == self and not each.loop then each.loop, tied = loop, true end
+  end
+  return tied
+end
+
+---Call before a statement that could wait for the locks of this link's own streams.
+function Link:unlock_streams()
+  if not stream.buffer(self) then
+    errors.raise("wrong_state", "this statement cannot run while the session is reading a large result")
+  end
+end
+
 ---@param source string
 ---@param sql string
 ---@param types? table<integer, integer>
@@ -134,11 +176,23 @@ local function leave_nested(current, ok, ...)
   error((...), 0)
 end
 
+---@return any failure of a fetch that was still in flight
+local function end_streams(self, current)
+  if self.pools.streams[1] then stream.close_all(self, "their transaction has ended", current) end
+  local first_failure
+  for _, branch in ipairs(current.branches) do
+    local reader = branch.connection.reader
+    if reader then first_failure = first_failure or select(2, pcall(reader.settle, reader)) end
+  end
+  return first_failure
+end
+
 local function leave_outermost(self, current, ok, ...)
   self.transaction = nil
-  if not ok then
+  local failure = end_streams(self, current)
+  if not ok or failure then
     current:rollback()
-    error((...), 0)
+    error(ok and failure or (...), 0)
   end
   current:commit()
   return ...
@@ -157,9 +211,13 @@ function Link:atomically(fn, ...)
   return leave_outermost(self, current, pcall(fn, ...))
 end
 
----Rolls back a transaction that is still open.
+---Ends the streams, and rolls back a transaction that is still open.
 function Link:close()
-  if self.transaction then self.transaction:rollback() end
+  if self.pools.streams[1] then stream.close_all(self, "their session was closed") end
+  local current = self.transaction
+  if not current then return end
+  end_streams(self, current)
+  current:rollback()
 end
 
 return link

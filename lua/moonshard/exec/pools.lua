@@ -1,11 +1,13 @@
 -- An engine's connection pools, one for each data source.
 local pool = require "moonshard.pg.pool"
+local stream = require "moonshard.exec.stream"
 
 local pools = {}
 
 ---@class moonshard.Pools
 ---@field host moonshard.Host
 ---@field named table<string, moonshard.Pool>
+---@field streams moonshard.Stream[] those that hold a connection
 local Pools = {}
 Pools.__index = Pools
 
@@ -14,9 +16,10 @@ Pools.__index = Pools
 ---@param host moonshard.Host
 ---@return moonshard.Pools
 function pools.new(rules, host)
-  local named = {}
-  for _, source in ipairs(rules.sources) do named[source.name] = pool.new(source, host) end
-  return setmetatable({ host = host, named = named }, Pools)
+  local self = setmetatable({ host = host, named = {}, streams = {} }, Pools)
+  local function reclaim() stream.reclaim(self) end
+  for _, source in ipairs(rules.sources) do self.named[source.name] = pool.new(source, host, reclaim) end
+  return self
 end
 
 ---@param source string
@@ -26,6 +29,7 @@ function Pools:of(source)
 end
 
 function Pools:close()
+  stream.reclaim(self)
   for _, each in pairs(self.named) do each:close() end
 end
 

@@ -77,6 +77,22 @@ function result.keyed(cursor, options)
   return list
 end
 
+---@param cursor moonshard.Cursor
+---@param options { bigint_as_string?: boolean }
+---@return fun(): table? next_row keyed as by `result.keyed`
+function result.iterator(cursor, options)
+  local columns, bytes, offset = cursor.columns, "", 0
+  return function()
+    if offset == #bytes then
+      local batch = cursor:next()
+      if not batch then return cursor:close() end
+      bytes, offset = batch.bytes, 0
+    end
+    offset = rows.locate(bytes, offset, #columns)
+    return keyed_row(bytes, columns, options.bigint_as_string)
+  end
+end
+
 ---Generated keys, in the form in which a query reads them back.
 ---@param keys any[]
 ---@param options { bigint_as_string?: boolean }

@@ -2,6 +2,7 @@
 local errors = require "moonshard.errors"
 local link = require "moonshard.exec.link"
 local pack = require "moonshard.pack"
+local loops = require "moonshard.exec.loop"
 local result = require "moonshard.exec.result"
 local statement = require "moonshard.exec.statement"
 
@@ -54,6 +55,27 @@ end
 function Session:raw(sql, params)
   local count = params and (params --[[@as table]].n or table.maxn(params)) or 0
   return attempt(self, raw, sql, table.move(params or {}, 1, count, 1, { n = count }))
+end
+
+---Streams a result: `for row in session:rows(sql) do ... end`. A failure, at once or midway, is raised
+---as a table with `message` and `sqlstate`.
+---@param sql string
+---@param ... any the values of `$1`, `$2`, ...
+---@return fun(): table? next_row keyed by column name
+function Session:rows(sql, ...)
+  if type(sql) ~= "string" then error("the statement must be a string", 2) end
+  local cursor = statement.run { text = sql, params = { n = select("#", ...), ... }, session = self, streams = true }
+  local next_row, loop = result.iterator(cursor, self.engine.options), loops.new()
+  if not self.link:tie_streams(loop) then return next_row end
+  local entered = false
+  local function iterator()
+    if not entered then
+      entered = true
+      loop:enter(iterator)
+    end
+    return next_row()
+  end
+  return iterator
 end
 
 function Session:close()

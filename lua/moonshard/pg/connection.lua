@@ -24,12 +24,17 @@ local columns_described_by = setmetatable({}, { __mode = "v" })
 ---@field tag? string
 ---@field count? integer
 ---@field param_types? integer[] only for a description
+---@field exact_text? boolean as for a cursor
+---@field transcoded? boolean as for a cursor
+---@field unfinished? boolean more rows follow
 ---@field [integer] moonshard.Batch
 
 ---@class moonshard.Connection
 ---@field channel moonshard.Channel
 ---@field status "idle"|"open"|"failed"|"busy" of the transaction; busy until ReadyForQuery
 ---@field cancel_key? string
+---@field portals? integer how many have been named
+---@field reader? moonshard.Feed must take its replies before anything else is sent
 ---@field opened_at number
 ---@field parked_at number
 local Connection = {}
@@ -58,16 +63,36 @@ end
 ---@param sql string
 ---@param params? table values, with their count in `n` if any is nil
 ---@param types? table<integer, integer>
-function Connection:queue(sql, params, types)
-  local output = self.channel.output
+---@param row_limit? integer stops after these, in a portal that lasts as long as the transaction
+---@return string? portal its name
+function Connection:queue(sql, params, types, row_limit)
+  local output, portal = self.channel.output, UNNAMED
+  if row_limit then
+    self.portals = (self.portals or 0) + 1
+    portal = "moonshard_" .. self.portals
+  end
   params = params or NO_PARAMS
   local count = check_param_count(params.n or #params)
   queue_parse(output, sql, types)
   for i = 1, count do texts[i] = value.text(params[i]) end
-  wire.bind(output, UNNAMED, UNNAMED, texts, count)
+  wire.bind(output, portal, UNNAMED, texts, count)
   for i = 1, count do texts[i] = nil end
-  wire.describe(output, "P", UNNAMED)
-  wire.execute(output, UNNAMED, 0)
+  wire.describe(output, "P", portal)
+  wire.execute(output, portal, row_limit or 0)
+  return row_limit and portal
+end
+
+---Adds a request for more of a portal's rows.
+---@param portal string
+---@param row_limit integer
+function Connection:queue_fetch(portal, row_limit)
+  wire.execute(self.channel.output, portal, row_limit)
+end
+
+---Has a portal closed ahead of the next request. There is no reply to read.
+---@param portal string
+function Connection:queue_close(portal)
+  wire.frame(self.channel.output, "C", "P" .. portal .. "\0")
 end
 
 ---Adds a request for a statement's columns and parameter types, without running it.
@@ -112,15 +137,22 @@ end
 
 ---Reads the reply to the next queued request. A failure ends the pipeline; `finish` is still due.
 ---Raises only if the connection is lost.
+---@param known_columns? moonshard.ResultColumn[] to go on with an unfinished reply
+---@param byte_limit? integer|false returns an unfinished reply once it holds this much
 ---@return moonshard.Reply? reply
 ---@return moonshard.Error? failure
-function Connection:read()
+function Connection:read(known_columns, byte_limit)
   local channel = self.channel
   local reply, width, param_types = nil, -1, nil
+  if known_columns then reply, width = { columns = known_columns }, #known_columns end
   while true do
     local type, body, rows = channel:receive(width)
     if type == "D" and reply then
       reply[#reply + 1] = { bytes = body, count = rows }
+      byte_limit = byte_limit and byte_limit - #body
+      if byte_limit and byte_limit <= 0 then break end
+    elseif type == "s" and reply then
+      break
     elseif (type == "T" or type == "n") and not reply then
       local columns = NO_COLUMNS
       if type == "T" then
@@ -142,10 +174,12 @@ function Connection:read()
       param_types = wire.param_types(body) or channel:unexpected(type)
     elseif type == "G" or type == "H" or type == "W" then
       channel:fail("refused", "COPY to or from the client is not supported")
-    elseif reply or (type ~= "1" and type ~= "2") then
+    elseif type ~= "3" and (reply or (type ~= "1" and type ~= "2")) then
       channel:unexpected(type)
     end
   end
+  reply.unfinished = true
+  return reply
 end
 
 ---Reads the end of the pipeline. Outside a transaction block the commit happens here, and may fail.
@@ -177,6 +211,14 @@ end
 ---@return boolean alive
 function Connection:resume()
   return self.channel.socket:resume()
+end
+
+---Hangs up, and asks the server to stop work, since it notices a hang-up only when it next writes.
+---@param source moonshard.Source
+---@param host moonshard.Host
+function Connection:cancel(source, host)
+  self.channel:close()
+  if self.cancel_key then startup.cancel(source, host, self.cancel_key) end
 end
 
 function Connection:close()

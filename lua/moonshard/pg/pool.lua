@@ -4,21 +4,27 @@ local errors = require "moonshard.errors"
 
 local pool = {}
 
+local FIRST_PAUSE = 0.05
+
 ---@class moonshard.Pool
 ---@field source moonshard.Source
 ---@field host moonshard.Host
 ---@field slots moonshard.Semaphore one for each connection that may be in use
 ---@field idle moonshard.Connection[] the most recently used last
+---@field streaming integer the connections that streams hold
+---@field reclaim? fun() releases those of abandoned streams
 ---@field closed boolean
 local Pool = {}
 Pool.__index = Pool
 
 ---@param source moonshard.Source
 ---@param host moonshard.Host
+---@param reclaim? fun()
 ---@return moonshard.Pool
-function pool.new(source, host)
+function pool.new(source, host, reclaim)
   local slots = host.semaphore(source.pool.size)
-  return setmetatable({ source = source, host = host, slots = slots, idle = {}, closed = false }, Pool)
+  return setmetatable(
+    { source = source, host = host, slots = slots, idle = {}, streaming = 0, reclaim = reclaim, closed = false }, Pool)
 end
 
 -- A limit of 0 is none.
@@ -45,11 +51,23 @@ local function reuse_or_open(self)
   return connections.open(self.source, self.host)
 end
 
+-- An abandoned stream releases nothing by itself, so a waiter looks for those, ever less often.
+local function wait_for_slot(self, patience)
+  local pause = 0
+  while self.streaming > 0 and pause < patience do
+    if self.slots:wait(pause) then return true end
+    if pause > 0 then collectgarbage() end
+    self.reclaim()
+    patience, pause = patience - pause, math.max(FIRST_PAUSE, 2 * pause)
+  end
+  return self.slots:wait(patience)
+end
+
 ---Waits for up to `connect_timeout`. Every connection taken must be released.
 ---@return moonshard.Connection
 function Pool:acquire()
   local limits = self.source.pool
-  if not self.slots:wait(limits.connect_timeout) then
+  if not wait_for_slot(self, limits.connect_timeout) then
     errors.raise("pool_exhausted", 'data source "%s": all %d connections are in use', self.source.name, limits.size)
   end
   local ok, outcome = pcall(reuse_or_open, self)

@@ -6,6 +6,7 @@ local errors = require "moonshard.errors"
 local startup = {}
 
 local PROTOCOL_3_0 = "\0\3\0\0"
+local CANCEL_REQUEST, CANCEL_SECONDS = "\4\210\22\46", 1
 local PLAIN_TEXT_MODES = { disable = true, allow = true, prefer = true }
 
 local function cannot_connect(source, why)
@@ -79,6 +80,20 @@ function startup.connect(source, host)
   end
   channel.deadline = nil
   return channel, outcome
+end
+
+---Asks a server to cancel a session's statement. It gives no answer, and a failure is ignored.
+---@param source moonshard.Source
+---@param host moonshard.Host
+---@param cancel_key string
+function startup.cancel(source, host, cancel_key)
+  local deadline = host.now() + CANCEL_SECONDS
+  local socket = host.connect(source.host, source.port, deadline)
+  if not socket then return end
+  local channel = channels.new(socket, source.name)
+  channel.deadline = deadline
+  pcall(channel.send, channel, "", CANCEL_REQUEST .. cancel_key)
+  channel:close()
 end
 
 return startup

@@ -4,10 +4,14 @@ local errors = require "moonshard.errors"
 local point = require "moonshard.plan.point"
 local shape = require "moonshard.ffi.shape"
 local template = require "moonshard.plan.template"
+local tree = require "moonshard.sql.tree"
 local values = require "moonshard.plan.values"
 local write = require "moonshard.plan.write"
 
 local insert = {}
+
+-- From here on, a type's number differs from one database to the next.
+local FIRST_USER_OID = 16384
 
 ---@class moonshard.Insert
 ---@field target moonshard.Conditions
@@ -15,6 +19,7 @@ local insert = {}
 ---@field cell_of table<string, integer>
 ---@field rows? moonshard.List nil for DEFAULT VALUES and for a query
 ---@field from_query? boolean
+---@field types? table<integer, integer> the types to declare for parameters when the rows are split
 ---@field generated? { column: string, generator: table, cell: integer? }
 
 local function is_plain_values(source)
@@ -59,6 +64,33 @@ local function says_default(view, rows, j)
   return false
 end
 
+local function has_star(source)
+  for _, row in ipairs(source.node.valuesLists) do
+    for _, cell in ipairs(row.items) do
+      if tree.is_star(cell) then return true end
+    end
+  end
+  return false
+end
+
+-- A parameter that is used again gets its type from its cell, which only one unit keeps.
+local function repeated_parameter_types(view, query, names)
+  local relation, types, cells = query.target.relation, {}, {}
+  if not view.params_repeat or not relation or query.node.withClause then return nil end
+  for _, row in ipairs(query.source.node.valuesLists) do
+    for j, cell in ipairs(row.items) do
+      local column = not (query.node.cols and query.node.cols[j].indirection) and relation.column_named[names[j]]
+      local oid = cell.tag == "ParamRef" and column and column.type_oid
+      tree.walk(cell, function(node)
+        if node.tag == "ParamRef" and node.number and not cells[node.number] then
+          cells[node.number], types[node.number] = true, oid and oid < FIRST_USER_OID and oid or nil
+        end
+      end)
+    end
+  end
+  return types
+end
+
 ---@param view moonshard.View
 ---@param query moonshard.Query
 ---@param target moonshard.Conditions
@@ -68,7 +100,7 @@ function insert.describe(view, query, target)
   for j, name in ipairs(found.names or {}) do
     found.cell_of[name] = j
   end
-  found.from_query = query.source and not is_plain_values(query.source)
+  found.from_query = query.source and (not is_plain_values(query.source) or has_star(query.source))
   if query.source and not found.from_query then
     note_parameter_types(query, found.names)
     found.rows = values.rows(view, query.source.node)
@@ -78,6 +110,7 @@ function insert.describe(view, query, target)
         or "target columns than expressions"
       errors.raise("syntax", "INSERT has more %s", excess)
     end
+    found.types = repeated_parameter_types(view, query, found.names)
   end
   local key = target.table.key
   local cell = key and found.cell_of[key.column]

@@ -201,6 +201,24 @@ function Resolver:conflict(clause, level)
   self:expression(clause.whereClause, both)
 end
 
+-- RETURNING sees the new row, so what WHERE says of a changed column does not hold for a subquery there.
+local function separate_new_values(query)
+  local changed = {}
+  for _, assignment in ipairs(query.node.targetList) do
+    changed[assignment.name] = true
+  end
+  local function separate(reference)
+    local old = reference.tag == "ColumnRef" and reference.column
+    if old and old.item == query.target and (changed[old.stored] or old.definition and old.definition.generated) then
+      reference.column = { name = old.name, stored = old.stored, item = old.item, definition = old.definition }
+    end
+  end
+  tree.walk(query.node.returningList, function(node)
+    if node.subselect then tree.walk(node, separate) end
+    return not node.subselect
+  end)
+end
+
 function Resolver:write(node, level)
   local query = level.query
   query.target = items.table(self, node.relation, level)
@@ -212,6 +230,7 @@ function Resolver:write(node, level)
   self:expressions(node.mergeWhenClauses, level)
   self:expression(node.whereClause or node.joinCondition, level)
   self:outputs(node.returningList, level)
+  if query.kind == "update" and node.returningList then separate_new_values(query) end
 end
 
 ---@param node moonshard.Node

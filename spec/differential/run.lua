@@ -10,7 +10,8 @@ parser:option("--shrink", "How many failing queries to shrink.", "30", tonumber)
 local options = parser:parse()
 
 function options.on_fault(text)
-  io.write(text, "\n\n"):flush()
+  io.write(text, "\n\n")
+  io.flush()
 end
 
 local campaign = Campaign.new()

@@ -15,6 +15,11 @@ describe("routing and rewriting, beside one database", function()
     assert.is_true(assert(w:same(sql, params)).count > 0, sql)
   end
 
+  local function answers_or_refuses(sql)
+    local answer, message, sqlstate = w.session:raw(sql)
+    if sqlstate ~= "0A000" then assert.same(w:reference(sql), assert(answer, message)) end
+  end
+
   local function refuses(sql, reason)
     local _, message, sqlstate = w.session:raw(sql)
     assert.same("0A000", sqlstate, sql)
@@ -52,6 +57,38 @@ describe("routing and rewriting, beside one database", function()
 
   it("keeps the items that give a repeated parameter its type", function()
     answers("SELECT id FROM customer WHERE (id, 1) IN ((2, $1 + 0), (3, 1)) AND $1 IS NOT NULL", { "1" })
+  end)
+
+  it("gives a repeated parameter of a split INSERT one type on every node", function()
+    local sql = "INSERT INTO customer (since, id) VALUES ($1, $2), (NULL, $3) RETURNING id, $1"
+    answers(sql, { "2024-01-01", "301", "302" })
+  end)
+
+  it("does not count a star as one cell", function()
+    answers "INSERT INTO state VALUES ((ROW('a'::text, 'b'::text)).*)"
+    answers "INSERT INTO town (town, country) VALUES ((ROW('a'::text, 'b'::text)).*)"
+    answers_or_refuses "INSERT INTO line VALUES ((ROW(9001, 1)).*, 2, '3')"
+    answers "SELECT * FROM line WHERE sale_id = 1 OR customer_id = 2 OR line_id = 1"
+  end)
+
+  it("routes a subquery in RETURNING by the new row", function()
+    assert(w:same "CREATE TABLE pointer (target bigint)")
+    answers "INSERT INTO pointer VALUES (2)"
+    answers_or_refuses [[UPDATE pointer SET target = 3 WHERE target = 2
+      RETURNING (SELECT id FROM customer WHERE id = target)]]
+    answers [[UPDATE sale s SET units = 1 WHERE customer_id = 5
+      RETURNING (SELECT name FROM customer WHERE id = s.customer_id)]]
+  end)
+
+  it("keeps its own key in an identity column", function()
+    assert(w.session:raw "CREATE SCHEMA counted")
+    assert(w.session:raw "CREATE TABLE counted.sale (customer_id int, sale_id bigint GENERATED ALWAYS AS IDENTITY)")
+    for _, rest in ipairs({ "(customer_id) VALUES (1), (2)", "VALUES (1), (2)" }) do
+      for _, key in ipairs(assert(w.session:query("INSERT INTO counted.sale " .. rest)).generated_keys) do
+        assert.same({ { sale_id = key } }, w.session:query("SELECT sale_id FROM counted.sale WHERE sale_id = $1", key))
+      end
+    end
+    refuses("INSERT INTO counted.sale OVERRIDING USER VALUE VALUES (1, 2)", "sale.sale_id")
   end)
 
   it("does not apply one ctid to several nodes", function()

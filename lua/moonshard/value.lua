@@ -31,7 +31,7 @@ local function array_text(list, depth)
     if type(item) == "nil" then error("a table parameter must be a list without holes; NULL is moonshard.null", 0) end
     if type(item) == "table" then
       items[i] = array_text(item, depth + 1)
-    elseif type(item) == "string" then
+    elseif type(item) == "string" and not item:find "^%-?%d+$" then
       items[i] = '"' .. item:gsub('["\\]', "\\%0") .. '"'
     else
       items[i] = value.text(item) or "NULL"

@@ -67,13 +67,13 @@ local CASES = {
     },
     {
       "SELECT 1 FROM customer WHERE id = ANY ('{1,2}'::int8[])",
-      [[ds_0: SELECT 1 FROM customer_0 WHERE id = ANY ('{"2"}'::int8[])]],
-      [[ds_1: SELECT 1 FROM customer_1 WHERE id = ANY ('{"1"}'::int8[])]],
+      [[ds_0: SELECT 1 FROM customer_0 WHERE id = ANY ('{2}'::int8[])]],
+      [[ds_1: SELECT 1 FROM customer_1 WHERE id = ANY ('{1}'::int8[])]],
     },
     {
       "SELECT 1 FROM customer WHERE id = ANY ($1)",
-      'ds_0: SELECT 1 FROM customer_0 WHERE id = ANY ($1) <- {"2"}',
-      'ds_1: SELECT 1 FROM customer_1 WHERE id = ANY ($1) <- {"1","3"}',
+      'ds_0: SELECT 1 FROM customer_0 WHERE id = ANY ($1) <- {2}',
+      'ds_1: SELECT 1 FROM customer_1 WHERE id = ANY ($1) <- {1,3}',
       params = { { 1, 2, 3 } },
     },
     {

@@ -1,6 +1,7 @@
 -- Plans an INSERT: which cell of each row holds which key, and which key must be generated.
 local canonical = require "moonshard.key.canonical"
 local errors = require "moonshard.errors"
+local placement = require "moonshard.placement"
 local point = require "moonshard.plan.point"
 local shape = require "moonshard.ffi.shape"
 local template = require "moonshard.plan.template"
@@ -129,6 +130,16 @@ local function check_columns(query)
   end
 end
 
+local function check_overriding(query)
+  local relation, logical = query.target.relation, query.target.table
+  if not relation or query.node.override ~= "OVERRIDING_USER_VALUE" then return end
+  for _, name in ipairs(placement.of(logical).columns) do
+    if relation.column_named[name] and relation.column_named[name].identity then
+      errors.refuse("OVERRIDING USER VALUE would replace %s.%s, which decides the row's node", logical.name, name)
+    end
+  end
+end
+
 ---@param context moonshard.Context
 ---@return moonshard.Plan
 function insert.plan(context)
@@ -141,6 +152,7 @@ function insert.plan(context)
     return { kind = "write", tables = context.facts.conditions, template = template.whole(context) }
   end
   check_columns(query)
+  check_overriding(query)
   if found.from_query then
     errors.refuse("INSERT ... SELECT into the sharded table %s is not supported", logical.name)
   end

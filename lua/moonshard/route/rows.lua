@@ -89,7 +89,11 @@ function rows.places(call, plan)
     end
     place.rows[#place.rows + 1] = i
   end
-  if not list[2] then list[1].rows, list[1].alone = nil, true end
+  if list[2] then
+    call.types = call.types or insert.types
+  else
+    list[1].rows, list[1].alone = nil, true
+  end
   return list
 end
 

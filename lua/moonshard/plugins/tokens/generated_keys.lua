@@ -15,11 +15,20 @@ local function word_from(view, first, word)
   return first
 end
 
+-- A column that is GENERATED ALWAYS takes our key only with this clause.
+local function overriding(query, column)
+  local definition = query.target.relation and query.target.relation.column_named[column]
+  local needed = definition and definition.identity and query.node.override == "OVERRIDING_NOT_SET"
+  return needed and " OVERRIDING SYSTEM VALUE" or ""
+end
+
 local function list_column(ctx, insert)
   local view, query = ctx.statement, ctx.statement.query
   local column, listed = ctx:quote_name(insert.generated.column), query.node.cols
+  local clause = overriding(query, insert.generated.column)
   if listed then
     local close = view.partner[view.enclosing[view.token_at[listed[1].location]]]
+    if clause ~= "" then ctx:append({ first = close, last = close }, clause) end
     return ctx:prepend({ first = close, last = close }, ", " .. column)
   end
   local names = {}
@@ -27,7 +36,7 @@ local function list_column(ctx, insert)
     names[i] = ctx:quote_name(name)
   end
   local body = query.target.span.last + (query.node.relation.alias and 3 or 1)
-  ctx:prepend({ first = body, last = body }, "(" .. table.concat(names, ", ") .. ", " .. column .. ") ")
+  ctx:prepend({ first = body, last = body }, "(" .. table.concat(names, ", ") .. ", " .. column .. ")" .. clause .. " ")
 end
 
 ---@param ctx moonshard.Context
@@ -36,7 +45,8 @@ local function generate(ctx)
   if not insert.generated or insert.from_query then return end
   if not insert.rows then
     local first = word_from(ctx.statement, ctx.statement.query.target.span.last + 1, "default")
-    local head = "(" .. ctx:quote_name(insert.generated.column) .. ") VALUES ("
+    local column = insert.generated.column
+    local head = "(" .. ctx:quote_name(column) .. ")" .. overriding(ctx.statement.query, column) .. " VALUES ("
     ctx:replace({ first = first, last = first + 1 }, head, ctx:hole(only_key, { as = "literal" }), ")")
   elseif insert.generated.cell then
     ctx:edit(insert.rows).cells[insert.generated.cell] = row_key

@@ -92,6 +92,18 @@ function World:same(sql, params)
   return answer
 end
 
+-- Calls a function with the session in a read-only transaction on every data source.
+function World:read_only(fn, ...)
+  local link, units = self.session.link, {}
+  for i, source in ipairs(self.engine.rules.source_names) do
+    units[i] = { source = source, sql = "SET TRANSACTION READ ONLY" }
+  end
+  return link:atomically(function(...)
+    link:run(units)
+    return fn(...)
+  end, ...)
+end
+
 -- Reads one data source directly, and returns the raw result. Raises on failure.
 function World:on(source, sql, params)
   return self.server:query(self.engine.rules.source_named[source].database, sql, params)

@@ -95,7 +95,7 @@ local function run_final(call, operator)
   outline.each_input(operator.template, function(input)
     local found = fetch(call, input)
     fetched[#fetched + 1] = found
-    list[#fetched] = { held = found.held, names = input.names, indexes = input.indexes, probed = input.probed }
+    list[#fetched] = setmetatable({ held = found.held }, { __index = input })
   end)
   local place = { source = operator.source or (fetched[1] and fetched[1].source) or call.source or any_source(call) }
   local function write(pieces)

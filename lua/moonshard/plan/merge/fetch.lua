@@ -6,6 +6,7 @@ local filters = require "moonshard.plan.merge.filters"
 local inputs = require "moonshard.plan.merge.inputs"
 local layout = require "moonshard.sql.layout"
 local links = require "moonshard.plan.links"
+local lookup = require "moonshard.plan.merge.lookup"
 local scatter = require "moonshard.plan.scatter"
 local template = require "moonshard.plan.template"
 
@@ -115,6 +116,9 @@ function fetch.table(context, item, conditions, neighbours)
   local steps = template.compose(context, add_where(pieces, where), overrides)
   local input, hole = new_input(context, steps, tables, colocation.of_table(item), names)
   input.indexes = index_positions(item, position or {})
+  input.lookup = lookup.of(context, item, conditions, function(column)
+    return position and position[column.stored]
+  end)
   return input, hole
 end
 
@@ -135,7 +139,11 @@ function fetch.subquery(context, item, spread, conditions)
   local body = layout.span(view, item.body)
   local pieces = { "SELECT " .. list .. " FROM (", body, ") AS q (" .. table.concat(places, ", ") .. ")" }
   local steps = template.compose(context, add_where(pieces, filters.of(view, item, conditions, name_of, overrides)), overrides)
-  return new_input(context, steps, colocation.tables(item.body), spread, names)
+  local input, hole = new_input(context, steps, colocation.tables(item.body), spread, names)
+  input.lookup = lookup.of(context, item, conditions, function(column)
+    return tonumber(place_of[column]:match "%d+")
+  end)
+  return input, hole
 end
 
 return fetch

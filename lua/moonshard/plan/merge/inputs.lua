@@ -23,6 +23,8 @@ local inputs = {}
 ---@field names? string[] for its columns, if not their own
 ---@field indexes? integer[][] the table's indexes, by column position
 ---@field probed? boolean it is read again for each row of an outer query
+---@field lookup? moonshard.Lookup
+---@field apart? boolean the statement joins it with nothing
 ---@field memo table for the executor
 
 ---@param tables moonshard.Item[]
@@ -36,6 +38,12 @@ function inputs.label(tables)
   return table.concat(names, ", ")
 end
 
+local function joins_nothing(query)
+  local first = query.from[1]
+  if query.from[2] or (first and first.join) or query.sublinks[1] or query.ctes[1] then return false end
+  return not query.parent or joins_nothing(query.parent)
+end
+
 ---@param operator moonshard.Operator
 ---@param tables moonshard.Item[]
 ---@param names? string[]
@@ -43,6 +51,7 @@ end
 ---@return moonshard.Hole hole for a SELECT that gives its rows
 function inputs.new(operator, tables, names)
   local input = { operator = operator, label = inputs.label(tables), names = names, memo = {} }
+  input.apart = tables[1] and joins_nothing(tables[1].query)
   local pending = { "SELECT * FROM <rows of " .. input.label .. ">" }
   local function fill(call)
     return call[input] and call[input].pieces or pending

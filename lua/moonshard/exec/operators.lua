@@ -78,7 +78,7 @@ local function run_rows(call, operator, streams)
   local cut = operator.page and page.settle(call, operator.page, evaluate)
   operators.supply(call, plan.template)
   local units = render.units(plan.template, call, list)
-  local cursors = streams == "rows" and link:stream(units) or link:run(units)
+  local cursors = (streams or operator.tier == "finish") and link:stream(units) or link:run(units)
   local rows = merged(operator, cursors)
   if not rows then
     operator.memo = operator.memo or {}

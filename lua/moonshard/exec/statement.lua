@@ -4,6 +4,7 @@ local cursor = require "moonshard.exec.cursor"
 local introspect = require "moonshard.exec.introspect"
 local operators = require "moonshard.exec.operators"
 local router = require "moonshard.route.router"
+local writes = require "moonshard.exec.writes"
 
 local statement = {}
 
@@ -35,14 +36,13 @@ function statement.run(call)
   call.clock = clock.shared_time
   local route = router.route(call, session.engine.knowledge.plans, live_catalog)
   if route.tier == "ddl" then return run_ddl(route, session), route.call end
+  if route.plan.kind == "write" or route.plan.kind == "insert" then return writes.run(route, statement.run), route.call end
   if route.wide then
     operators.begin(route.call, route.wide)
-    return (operators.run(route.call, route.wide.operator, call.streams and "rows")), route.call
+    return (operators.run(route.call, route.wide.operator, call.streams)), route.call
   end
   if not route.units[1] then return cursor.empty(""), route.call end
-  local writes = route.plan.kind ~= "read"
-  local cursors = call.streams and not writes and session.link:stream(route.units) or session.link:run(route.units, writes)
-  return route.tier == "concat" and cursor.concat(cursors) or cursors[1], route.call
+  return (call.streams and session.link:stream(route.units) or session.link:run(route.units))[1], route.call
 end
 
 return statement

@@ -20,7 +20,7 @@ local function collect_tables(query, into, seen)
   if seen[query] or query.materialized then return into end
   seen[query] = true
   items.each(query.from, function(item)
-    if item.kind == "table" then into[#into + 1] = item end
+    if item.kind == "table" and not item.materialized then into[#into + 1] = item end
     if item.kind == "cte" then collect_tables(item.cte.body, into, seen) end
   end)
   for _, child in ipairs(query.children) do
@@ -181,6 +181,7 @@ end
 ---@param beside moonshard.Item[] the members that LATERAL can see
 ---@return moonshard.Spread?
 function spread_of_item(view, item, beside)
+  if item.materialized then return EVERYWHERE end
   if item.join == "inner" then return spread_of_product(view, { item }, item.matched, beside) end
   if item.join then return spread_of_outer_join(view, item, beside) end
   if not are_whole(item.sublinks, beside) then return nil end

@@ -126,6 +126,7 @@ end
 ---@field list moonshard.List
 ---@field keep? fun(call: moonshard.Call, place: moonshard.Place): integer[]? the items to write; nil for all
 ---@field cells table<integer, fun(call: moonshard.Call, item: integer): any> by column; nil leaves a cell as typed
+---@field only? { cell: integer, before: string, after: string } internal: write this cell of each row, and no other
 ---@field extra (fun(call: moonshard.Call, item: integer): any)[] cells added to each row
 
 ---Gives the one record of changes that all generators share for a list.

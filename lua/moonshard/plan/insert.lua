@@ -1,7 +1,13 @@
 -- Plans an INSERT: which cell of each row holds which key, and which key must be generated.
 local canonical = require "moonshard.key.canonical"
+local colocation = require "moonshard.plan.colocation"
+local defaults = require "moonshard.plan.write.defaults"
 local errors = require "moonshard.errors"
+local evaluation = require "moonshard.plan.write.evaluation"
+local guard = require "moonshard.plan.write.guard"
+local merge = require "moonshard.plan.merge"
 local placement = require "moonshard.placement"
+local selection = require "moonshard.plan.write.selection"
 local point = require "moonshard.plan.point"
 local shape = require "moonshard.ffi.shape"
 local template = require "moonshard.plan.template"
@@ -21,6 +27,8 @@ local FIRST_USER_OID = 16384
 ---@field rows? moonshard.List nil for DEFAULT VALUES and for a query
 ---@field from_query? boolean
 ---@field types? table<integer, integer> the types to declare for parameters when the rows are split
+---@field serial_cells? integer[]
+---@field keeps_runs? boolean a unit takes only rows that follow one another
 ---@field generated? { column: string, generator: table, cell: integer? }
 
 local function is_plain_values(source)
@@ -140,34 +148,77 @@ local function check_overriding(query)
   end
 end
 
----@param context moonshard.Context
----@return moonshard.Plan
-function insert.plan(context)
-  local view, found = context.statement, context.facts.insert
-  local query, logical = view.query, found.target.table
-  ---@cast query moonshard.Query
-  write.check_nested(view)
-  if logical.kind == "broadcast" then return write.plan_broadcast(context) end
-  if logical.kind == "single" then
-    return { kind = "write", tables = context.facts.conditions, template = template.whole(context) }
+-- Lists the cells that must not say DEFAULT.
+local function serial_cells(query, found)
+  local cells, logical = {}, found.target.table
+  for _, definition in ipairs(query.target.relation and query.target.relation.columns or {}) do
+    local name = definition.name
+    if defaults.is_serial(definition) and not (logical.key and logical.key.column == name) then
+      local is_given = found.cell_of[name] or (found.from_query and not query.node.cols and query.source.open)
+      if not is_given or query.node.override == "OVERRIDING_USER_VALUE" then defaults.refuse_serial(logical, name) end
+      cells[#cells + 1] = not found.from_query and found.cell_of[name] or nil
+    end
   end
+  return cells
+end
+
+local function calls_nextval(node)
+  return node.tag == "FuncCall" and node.funcname[#node.funcname].sval == "nextval"
+end
+
+local function prepare(context)
+  local view, found = context.statement, context.facts.insert
+  local query, logical = assert(view.query), found.target.table
+  write.check(view)
   check_columns(query)
   check_overriding(query)
-  if found.from_query then
-    errors.refuse("INSERT ... SELECT into the sharded table %s is not supported", logical.name)
-  end
-  if not found.names then
+  if not found.names and not found.from_query and logical.kind ~= "broadcast" then
     errors.refuse("without the columns of %s, this INSERT cannot be routed: list them, or name a schema file",
       logical.name)
   end
-  for _, item in ipairs(view.tables) do
-    if item ~= query.target and item.table.kind ~= "broadcast" then
-      errors.refuse("an INSERT into the sharded table %s cannot read %s", logical.name, item.table.name)
-    end
+  found.serial_cells = logical.nodes[2] and serial_cells(query, found) or {}
+  local node = query.node
+  -- Rows that are skipped leave no trace of their place, so the order of RETURNING needs a statement for each run.
+  found.keeps_runs = node.returningList and node.onConflictClause and node.onConflictClause.action == "ONCONFLICT_NOTHING"
+  return view, query, found
+end
+
+---@param context moonshard.Context
+---@return moonshard.Plan
+function insert.plan(context)
+  local view, query, found = prepare(context)
+  local is_plain = found.target.table.kind ~= "broadcast" and not found.from_query and not view.queries[3]
+  if not is_plain or guard.assigned(view, query) or tree.find(query.node, calls_nextval) then
+    return { kind = "insert", always_wide = true }
   end
-  write.check_assignments(query.target, query.node.onConflictClause and query.node.onConflictClause.targetList)
-  local tables, whole = context.facts.conditions, template.whole(context)
-  return { kind = "insert", insert = found, tables = tables, template = whole, point = point.of_insert(found, whole) }
+  local plan = { kind = "insert", insert = found, tables = context.facts.conditions, template = template.whole(context) }
+  plan.point = not found.serial_cells[1] and point.of_insert(found, plan.template) or nil
+  return plan
+end
+
+---Plans an INSERT that needs a server before its rows can be placed, or a check after.
+---@param context moonshard.Context
+---@return moonshard.Plan
+function insert.plan_wide(context)
+  local view, query, found = prepare(context)
+  write.require_one_write(view)
+  local plan, logical, overrides = merge.prepare(context), found.target.table, {}
+  plan.insert, plan.copies = found, logical.kind == "broadcast" and logical or nil
+  plan.selection = found.from_query and selection.plan(context) or nil
+  plan.tables = {}
+  for i, item in ipairs(colocation.tables(query)) do
+    if item ~= query.target and item.table.kind ~= "broadcast" and not plan.selection then
+      errors.refuse("an INSERT into %s can read %s only in a subquery that stands alone", logical.name, item.table.name)
+    end
+    plan.tables[i] = context.facts.conditions[item.index]
+  end
+  if plan.selection then return plan end
+  plan.as_typed = template.whole(context)
+  plan.evaluations = evaluation.plan(context, found)
+  write.require_sharable(logical, query.node)
+  plan.guard = guard.plan(context, query, overrides)
+  plan.template = template.whole(context, overrides[1] and overrides)
+  return plan
 end
 
 return insert

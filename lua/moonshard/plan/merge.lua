@@ -36,8 +36,17 @@ function merge.prepare(context)
   local plan = { kind = "wide", collations = inputs.has_collations(view) }
   -- A repeated parameter takes its type from its first use, which may end up in another piece of SQL.
   plan.probe = view.params_repeat and view.query.kind ~= "insert" and not view.query.target and stand_ins.probe(context) or nil
-  subqueries.run_first(context, merge.operator)
+  plan.reads_first = subqueries.run_first(context, merge.operator)
   return plan
+end
+
+---Replaces all that a write reads, but its target and broadcast tables, by rows that are fetched first.
+---@param context moonshard.Context
+---@param query moonshard.Query
+---@param is_shared boolean several nodes will run the write, and must all see the same rows
+---@return moonshard.Token[] overrides
+function merge.fetch_remote(context, query, is_shared)
+  return gather.around_target(context, query, plan_cheaply, is_shared)
 end
 
 return merge

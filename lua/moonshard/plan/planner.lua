@@ -85,7 +85,7 @@ local function decorate(context, request)
   for i = request.decorator, #decorators do
     local decorator = decorators[i]
     if decorator.name == "sharding" then
-      routed = true
+      routed, context.facts.decorator = true, i
       analyse(context, request.reader)
     end
     context:run(decorator, decorator.decorate)
@@ -110,9 +110,11 @@ local function plan_query(context, request)
   require_tables(view)
   local rewritten = decorate(context, request)
   if rewritten then return rewritten end
-  if context.facts.insert then return insert.plan(context) end
-  if writes_anything(view) then return write.plan(context) end
-  return request.wide and read.plan_wide(context) or read.plan(context)
+  local inserts = context.facts.insert and view.query.target.table.kind ~= "single"
+  local kind = inserts and insert or writes_anything(view) and write or read
+  local plan = request.wide and kind.plan_wide(context) or kind.plan(context)
+  plan.decorator = context.facts.decorator
+  return plan
 end
 
 local function plan_view(view, setting, request)

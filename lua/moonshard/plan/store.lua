@@ -165,7 +165,7 @@ function Store:keep_sql(exact, node, sql)
   if self.by_text:grow(exact, #sql + STRING_BYTES) then exact.sql[node.index] = sql end
 end
 
----The plan for a read that needs several nodes. Most statements never need theirs.
+---The plan for a statement that needs several steps or nodes. Most statements never need theirs.
 ---@param call moonshard.Call
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
 ---@return moonshard.Plan

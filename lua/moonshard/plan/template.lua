@@ -25,7 +25,7 @@ end
 
 function Compiler:list(step, edit)
   local list = edit.list
-  step.by_cell = next(edit.cells) ~= nil or edit.extra[1] ~= nil
+  step.by_cell = next(edit.cells) ~= nil or edit.extra[1] ~= nil or edit.only ~= nil
   if list.slot then return end
   step.items = {}
   for i, item in ipairs(list.items) do

@@ -1,89 +1,60 @@
 -- Plans UPDATE, DELETE, MERGE and statements with a write inside WITH.
 local colocation = require "moonshard.plan.colocation"
-local columns = require "moonshard.plan.columns"
+local defaults = require "moonshard.plan.write.defaults"
 local errors = require "moonshard.errors"
+local guard = require "moonshard.plan.write.guard"
+local merge = require "moonshard.plan.merge"
 local placement = require "moonshard.placement"
 local point = require "moonshard.plan.point"
 local scatter = require "moonshard.plan.scatter"
 local template = require "moonshard.plan.template"
-local traits = require "moonshard.sql.traits"
 local tree = require "moonshard.sql.tree"
 
 local write = {}
 
--- A row that ON CONFLICT meets lies on the node of the proposed row, so either row's key keeps it there.
-local function keeps_node(target, name, assignment)
-  local column = not assignment.indirection and columns.of(tree.assigned(assignment))
-  return column and (column.proposed or column) == columns.stored(target, name)
-end
-
----Refuses assignments that could leave a row on a node where its key does not belong.
----@param target moonshard.Item
----@param assignments moonshard.Node[]?
-function write.check_assignments(target, assignments)
-  for _, assignment in ipairs(assignments or {}) do
-    for _, name in ipairs(placement.of(target.table).columns) do
-      if assignment.name == name and not keeps_node(target, name, assignment) then
-        errors.refuse("setting %s.%s could move a row to another node", target.table.name, name)
-      end
+local function check_defaults(query)
+  local logical, relation = query.target.table, query.target.relation
+  for _, assignment in ipairs(relation and logical.nodes[2] and guard.assignments(query) or {}) do
+    local definition = (tree.assigned(assignment) or {}).tag == "SetToDefault" and relation.column_named[assignment.name]
+    if definition and defaults.is_serial(definition) then defaults.refuse_serial(logical, assignment.name) end
+    if definition and logical.kind == "broadcast" and defaults.varies(definition) then
+      errors.refuse("the default of %s.%s would differ between the copies", logical.name, assignment.name)
     end
   end
 end
 
----Refuses the writes inside WITH that cannot be sent as they are to one node.
+---Refuses the writes of a statement that no route could make safe.
 ---@param view moonshard.View
-function write.check_nested(view)
+function write.check(view)
   for _, query in ipairs(view.queries) do
-    local logical = query ~= view.query and query.target and query.target.table
+    local logical = query.target and query.target.table
     if logical and logical.nodes[2] then
-      if logical.kind == "broadcast" or query.kind == "insert" then
-        errors.refuse("%s on %s inside WITH is not supported", query.kind:upper(), logical.name)
+      if query.kind == "merge" then
+        errors.refuse("MERGE into %s, which has several nodes, is not supported", logical.name)
       end
-      write.check_assignments(query.target, query.node.targetList)
+      local is_plain = logical.kind ~= "broadcast" and query.kind ~= "insert" and not guard.assigned(view, query)
+      if query ~= view.query and not is_plain then
+        errors.refuse("this %s on %s cannot stand inside WITH", query.kind:upper(), logical.name)
+      end
+      check_defaults(query)
     end
   end
 end
 
----Plans a write that every copy of a broadcast table must get alike.
----@param context moonshard.Context
----@return moonshard.Plan
-function write.plan_broadcast(context)
-  local view = context.statement
-  local logical = assert(view.query.target.table)
-  traits.find(view, context.catalog)
-  for _, item in ipairs(view.tables) do
-    if item.table.kind ~= "broadcast" then
-      errors.refuse("a write to the broadcast table %s cannot read %s", logical.name, item.table.name)
+---@param view moonshard.View
+function write.require_one_write(view)
+  for _, query in ipairs(view.queries) do
+    if query.target and query ~= view.query then
+      errors.refuse("a statement with a write inside WITH must find all its rows on one node")
     end
   end
-  if view.query.traits.volatile then
-    errors.refuse("a volatile function would make the copies of the broadcast table %s differ", logical.name)
-  end
-  return { kind = "write", copies = logical, tables = context.facts.conditions, template = template.whole(context) }
 end
 
-local function is_ctid(node)
-  return node and node.tag == "ColumnRef" and node.fields[#node.fields].sval == "ctid"
-end
-
--- Every node has a row at (0,1), so a ctid from outside would hit rows that were never meant.
-local function compares_ctid_with_value(node)
-  return node.tag == "A_Expr" and (is_ctid(node.lexpr) or false) ~= (is_ctid(node.rexpr) or false)
-end
-
-local function scatter_of(context, whole)
-  local view = context.statement
-  local query = view.query --[[@as moonshard.Query]]
-  for _, other in ipairs(view.queries) do
-    if other.target and other ~= query then return nil end
-  end
-  if query.kind ~= "update" and query.kind ~= "delete" then return nil end
-  if tree.find(query.node, compares_ctid_with_value) then return nil end
-  traits.find(view, context.catalog)
-  local spread = colocation.spread(view, query)
-  -- A target that two units share would be written twice.
-  if not spread or spread.fine ~= placement.of(query.target.table).fine then return nil end
-  return scatter.new(context, whole, view.tables, spread)
+---@param logical moonshard.Table
+---@param node moonshard.Node?
+function write.require_sharable(logical, node)
+  local name = node and logical.nodes[2] and defaults.unsharable_call(logical, node)
+  if name then errors.refuse("%s() would give each node of %s another value", name, logical.name) end
 end
 
 ---@param context moonshard.Context
@@ -91,23 +62,51 @@ end
 function write.plan(context)
   local view = context.statement
   local query = view.query --[[@as moonshard.Query]]
-  local target = query.target
-  write.check_nested(view)
-  if target and target.table.nodes[2] then
-    if target.table.kind == "broadcast" then return write.plan_broadcast(context) end
-    if query.kind == "merge" then
-      errors.refuse("MERGE into the sharded table %s is not supported", target.table.name)
-    end
-    write.check_assignments(target, query.node.targetList)
+  write.check(view)
+  if query.target and (query.target.table.kind == "broadcast" or guard.assigned(view, query)) then
+    return { kind = "write", always_wide = true }
   end
   local tables, whole = context.facts.conditions, template.whole(context)
-  return {
-    kind = "write",
-    tables = tables,
-    template = whole,
-    point = point.of(tables, whole),
-    scatter = scatter_of(context, whole),
-  }
+  return { kind = "write", tables = tables, template = whole, point = point.of(tables, whole) }
+end
+
+-- Each row of the target must be met by exactly one unit, with all else that it needs beside it.
+local function spread_around_target(view, query)
+  local spread, logical = colocation.spread(view, query), query.target.table
+  if not spread or (query.source and not colocation.is_whole(query.source, spread.members)) then return nil end
+  if logical.kind == "broadcast" then return not spread.members[1] and spread or nil end
+  return spread.fine == placement.of(logical).fine and spread or nil
+end
+
+local function is_ctid(node)
+  return node.tag == "ColumnRef" and node.fields[#node.fields].sval == "ctid"
+end
+
+---Plans a write that spans nodes or must read other nodes first.
+---@param context moonshard.Context
+---@return moonshard.Plan
+function write.plan_wide(context)
+  local view = context.statement
+  local query = view.query --[[@as moonshard.Query]]
+  write.require_one_write(view)
+  -- Every node has a row at (0,1), so a ctid would hit rows that were never meant.
+  if query.target.table.nodes[2] and tree.find(query.node, is_ctid) then
+    errors.refuse("a ctid names a row only within one node of %s", query.target.table.name)
+  end
+  local plan, logical, overrides = merge.prepare(context), query.target.table, {}
+  local spread = spread_around_target(view, query)
+  if not spread then
+    overrides = merge.fetch_remote(context, query, logical.nodes[2] ~= nil)
+    plan.reads_first, spread = true, colocation.of_table(query.target)
+    if logical.nodes[2] then spread = spread_around_target(view, query) end
+  end
+  if not spread then errors.refuse("the nodes of %s cannot each be given the rows that this write reads", logical.name) end
+  write.require_sharable(logical, query.node)
+  plan.guard = guard.plan(context, query, overrides)
+  local steps = template.whole(context, overrides[1] and overrides)
+  plan.scatter = scatter.new(context, steps, colocation.tables(query), spread)
+  plan.copies = logical.kind == "broadcast" and logical or nil
+  return plan
 end
 
 return write

@@ -4,6 +4,7 @@ return {
   require "moonshard.plugins.tokens.in_split",
   require "moonshard.plugins.tokens.array_split",
   require "moonshard.plugins.tokens.values_split",
+  require "moonshard.plugins.tokens.added_columns",
   require "moonshard.plugins.tokens.generated_keys",
   require "moonshard.plugins.tokens.transaction_time",
   unpack((require "moonshard.plugins.tokens.ddl")),

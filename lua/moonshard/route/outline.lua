@@ -1,13 +1,12 @@
 -- Shows what a plan of several steps would send, without running any of them.
+local errors = require "moonshard.errors"
+local guard = require "moonshard.route.guard"
 local page = require "moonshard.route.page"
 local places = require "moonshard.route.places"
 local render = require "moonshard.route.render"
+local rows = require "moonshard.route.rows"
 
 local outline = {}
-
----@class moonshard.Outline
----@field units moonshard.Unit[] what the shards get
----@field finish moonshard.Unit[] what one server then runs over their rows
 
 ---Calls `visit` on each input whose rows a template needs.
 ---@param template moonshard.Template
@@ -18,31 +17,61 @@ function outline.each_input(template, visit)
   end
 end
 
-local function add_operator(found, call, operator, default_source)
-  if found.seen[operator] then return end
-  found.seen[operator] = true
-  local template = operator.template or operator.scatter.template
+local add_operator
+
+local function add_inputs(found, call, template)
   outline.each_input(template, function(input)
-    add_operator(found, call, input.operator, default_source)
+    add_operator(found, call, input.operator)
   end)
-  if operator.template then
-    local source = operator.source or (found.units[1] and found.units[1].source) or default_source
-    table.insert(found.finish, render.unit(template, call, { source = source }))
-    return
-  end
-  if operator.page then page.settle(call, operator.page) end
-  local units = render.units(template, call, places.scattered(call, operator.scatter))
+end
+
+local function add_units(found, call, template, list)
+  add_inputs(found, call, template)
+  local units = render.units(template, call, list)
   table.move(units, 1, #units, #found.units + 1, found.units)
 end
 
+local function add_final(found, call, template, source)
+  add_inputs(found, call, template)
+  source = source or (found.units[1] and found.units[1].source) or found.default_source
+  table.insert(found.finish, render.unit(template, call, { source = source }))
+end
+
+function add_operator(found, call, operator)
+  if found.seen[operator] then return end
+  found.seen[operator] = true
+  if operator.template then return add_final(found, call, operator.template, operator.source) end
+  if operator.page then page.settle(call, operator.page) end
+  add_units(found, call, operator.scatter.template, places.scattered(call, operator.scatter))
+end
+
+local function add_write(found, call, wide)
+  local plan = wide.scatter or wide
+  local list = wide.copies and places.copies(wide.copies, plan.tables)
+  if wide.insert and not wide.copies then list = rows.places(call, wide) end
+  if wide.insert and not list then
+    errors.refuse("a key of %s is an expression, so its node is known only when it runs", wide.insert.target.table.name)
+  end
+  list = list or places.scattered(call, plan)
+  if wide.guard then call[wide.guard] = guard.is_needed(call, wide.guard, list) end
+  add_units(found, call, plan.template, list)
+end
+
 ---@param call moonshard.Call
----@param operator moonshard.Operator
+---@param wide moonshard.Plan
 ---@param default_source string
----@return moonshard.Outline
-function outline.of(call, operator, default_source)
-  local found = { units = {}, finish = {}, seen = {} }
-  add_operator(found, call, operator, default_source)
-  return { units = found.units, finish = found.finish }
+---@return moonshard.Unit[] units what the shards get
+---@return moonshard.Unit[] finish what one server runs over their rows
+function outline.of(call, wide, default_source)
+  local found = { units = {}, finish = {}, seen = {}, default_source = default_source }
+  if wide.operator then
+    add_operator(found, call, wide.operator)
+  elseif wide.selection then
+    add_final(found, call, wide.selection.rows)
+  else
+    add_write(found, call, wide)
+  end
+  return found.units, found.finish
 end
 
 return outline

@@ -94,6 +94,14 @@ function places.copies(logical, tables)
   return list
 end
 
+---A place for SQL that is only described, or that reads no node of its target.
+---@param target moonshard.Conditions
+---@param tables moonshard.Conditions[]
+---@return moonshard.Place
+function places.any(target, tables)
+  return assert(fill({ source = target.table.sources[1] }, tables))
+end
+
 places.fill = fill
 
 return places

@@ -84,6 +84,13 @@ end
 
 local write_steps
 
+local function write_cell(step, call, place, filled, i, j)
+  local list = step.hole.list
+  if not list.slot then return write_steps(step.items[i + 1][j], call, place, filled) end
+  local cell = state.cells[keys.cell_index(call, list, i, j)]
+  splice.copy(cell.start, cell.stop)
+end
+
 local function write_cells(step, call, place, filled, n)
   local edit, list = step.hole, step.hole.list
   local i, cells = filled[edit].chosen[n], filled[edit][n]
@@ -96,21 +103,22 @@ local function write_cells(step, call, place, filled, n)
       else
         write_literal(cells[j])
       end
-    elseif list.slot then
-      local cell = state.cells[keys.cell_index(call, list, i, j)]
-      splice.copy(cell.start, cell.stop)
     else
-      write_steps(step.items[i + 1][j], call, place, filled)
+      write_cell(step, call, place, filled, i, j)
     end
   end
 end
 
 local function write_list(step, call, place, filled)
-  local list, chosen = step.hole.list, filled[step.hole].chosen
+  local list, chosen, only = step.hole.list, filled[step.hole].chosen, step.hole.only
   if list.slot and not step.by_cell then return splice.items(list.slot, chosen) end
   for n, i in ipairs(chosen) do
     if n > 1 then splice.text(", ") end
-    if step.by_cell then
+    if only then
+      splice.text(only.before)
+      write_cell(step, call, place, filled, i, only.cell)
+      splice.text(only.after)
+    elseif step.by_cell then
       if list.arity > 0 then splice.text("(") end
       write_cells(step, call, place, filled, n)
       if list.arity > 0 then splice.text(")") end

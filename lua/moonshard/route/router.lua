@@ -16,6 +16,7 @@ local router = {}
 ---@field reason string
 ---@field units? moonshard.Unit[] left to the executor when there are several steps
 ---@field finish? moonshard.Unit[] the SQL that a server runs over the units' rows
+---@field places? moonshard.Place[] of an INSERT
 ---@field wide? moonshard.Plan the steps
 ---@field plan moonshard.Plan
 ---@field call moonshard.Call the call as the last decorator left it
@@ -43,10 +44,22 @@ local function relay_point(call, plan, store, exact)
   return (relayed(call, plan, { source = node.source, sql = sql, params = call.params }))
 end
 
-local function spread_over(list, template, call, plan, reason)
-  local units = render.units(template, call, list)
-  if not units[2] then return { tier = "relay", reason = ONE_NODE, units = units, plan = plan, call = call } end
-  return { tier = "concat", reason = reason, units = units, plan = plan, call = call }
+-- With a session, the executor takes the steps one by one. Without, they are only shown.
+local function in_steps(call, plan, store, catalog_for)
+  local wide = store:wide_plan(call, catalog_for)
+  local route = { tier = "concat", reason = "each node changes its own rows", wide = wide, plan = plan, call = call }
+  if wide.operator then
+    route.tier, route.reason = wide.operator.tier, wide.operator.reason
+  elseif wide.selection then
+    route.tier, route.reason = "gather", "the rows are read first, and then each goes to its node"
+  elseif wide.copies then
+    route.tier, route.reason = "copies", "every copy gets the same write"
+  end
+  if not call.session then
+    route.units, route.finish = outline.of(call, wide, store.rules.default_source)
+    if route.tier == "concat" and not route.units[2] then route.tier, route.reason = "relay", ONE_NODE end
+  end
+  return route
 end
 
 local BY_KIND = {}
@@ -67,32 +80,18 @@ function BY_KIND.rewrite(call, plan, store, catalog_for)
 end
 
 function BY_KIND.read(call, plan, store, catalog_for)
-  local route = relay(call, plan, store)
-  if route then return route end
-  local wide = store:wide_plan(call, catalog_for)
-  local operator = wide.operator
-  route = { tier = operator.tier, reason = operator.reason, wide = wide, plan = plan, call = call }
-  if not call.session then
-    local shown = outline.of(call, operator, store.rules.default_source)
-    route.units, route.finish = shown.units, shown.finish
-    if operator.tier == "concat" and not route.units[2] then route.tier, route.reason = "relay", ONE_NODE end
-  end
+  return not plan.always_wide and relay(call, plan, store) or in_steps(call, plan, store, catalog_for)
+end
+
+BY_KIND.write = BY_KIND.read
+
+function BY_KIND.insert(call, plan, store, catalog_for)
+  local list = not plan.always_wide and rows.places(call, plan)
+  if not list then return in_steps(call, plan, store, catalog_for) end
+  local route = { tier = "relay", reason = ONE_NODE, units = render.units(plan.template, call, list), plan = plan }
+  if list[2] then route.tier, route.reason = "concat", "each node takes its own rows" end
+  route.call, route.places = call, list
   return route
-end
-
-function BY_KIND.write(call, plan, store)
-  if plan.copies then
-    local units = render.units(plan.template, call, places.copies(plan.copies, plan.tables))
-    return { tier = "copies", reason = "every copy gets the same write", units = units, plan = plan, call = call }
-  end
-  local route = relay(call, plan, store)
-  if route then return route end
-  if not plan.scatter then errors.refuse("this write needs rows from other nodes than those that it changes") end
-  return spread_over(places.scattered(call, plan.scatter), plan.template, call, plan, "each node changes its own rows")
-end
-
-function BY_KIND.insert(call, plan)
-  return spread_over(rows.places(call, plan), plan.template, call, plan, "each node takes its own rows")
 end
 
 function BY_KIND.ddl(call, plan)

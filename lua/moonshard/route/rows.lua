@@ -1,5 +1,6 @@
 -- Sends each row of an INSERT to its node, after giving keys to the rows that need one.
 local canonical = require "moonshard.key.canonical"
+local defaults = require "moonshard.plan.write.defaults"
 local errors = require "moonshard.errors"
 local keys = require "moonshard.route.keys"
 local nodes = require "moonshard.route.nodes"
@@ -10,10 +11,24 @@ local rows = {}
 
 local PLAIN = {}
 
-local function generate(call, insert, count)
+---@param call moonshard.Call
+---@param insert moonshard.Insert
+---@return integer
+function rows.count(call, insert)
+  return insert.rows and keys.count(call, insert.rows) or 1
+end
+
+---Gives the call a key for each row that needs one, once. Refuses a row that relies on a sequence.
+---@param call moonshard.Call
+---@param insert moonshard.Insert
+function rows.generate_keys(call, insert)
   local generated, made = insert.generated, {}
-  for i = 0, count - 1 do
-    if not generated.cell or keys.is_default(call, insert.rows, i, generated.cell) then
+  if call.row_keys or not (generated or insert.serial_cells[1]) then return end
+  for i = 0, rows.count(call, insert) - 1 do
+    for _, cell in ipairs(insert.serial_cells) do
+      if keys.is_default(call, insert.rows, i, cell) then defaults.refuse_serial(insert.target.table, insert.names[cell]) end
+    end
+    if generated and (not generated.cell or keys.is_default(call, insert.rows, i, generated.cell)) then
       made[i] = generated.generator.next()
       call.generated_keys = call.generated_keys or {}
       table.insert(call.generated_keys, made[i])
@@ -22,13 +37,42 @@ local function generate(call, insert, count)
   call.row_keys = made
 end
 
-local function key_of(call, insert, column, i)
-  local made = insert.generated and insert.generated.column == column.name and call.row_keys[i]
-  if made then return keys.given(made, PLAIN, column) end
-  local cell = insert.cell_of[column.name]
-  if not cell then return keys.default end
-  return keys.item(call, insert.rows, i, cell, column)
+-- An assignment drops the blanks that do not fit a column, and refuses to drop anything else.
+local function stored_text(key, column)
+  while not canonical.fits(key, column.type, column.typmod) do
+    if key:byte(-1) ~= 32 then errors.raise("too_long", "value too long for type %s", column.type_sql) end
+    key = key:sub(1, -2)
+  end
+  return key
 end
+
+-- Gives nil for a key that only a server can make out.
+local function key_of(call, insert, column, i)
+  local known = call.evaluated and call.evaluated[column.name] and call.evaluated[column.name][i]
+  known = known or (insert.generated and insert.generated.column == column.name and call.row_keys[i])
+  local cell, key, type_name = insert.cell_of[column.name], keys.default, nil
+  if known then
+    key, type_name = keys.given(known, PLAIN, column)
+  elseif cell then
+    key, type_name = keys.item(call, insert.rows, i, cell, column)
+  end
+  local kind = type(key)
+  if kind == "nil" or kind == "table" or kind == "userdata" or canonical.fits(key, type_name, column.typmod) then
+    return key, type_name
+  end
+  if kind == "string" and column.family ~= "numeric" then return stored_text(key, column), type_name end
+end
+
+---@param call moonshard.Call
+---@param insert moonshard.Insert
+---@param column moonshard.KeyColumn
+---@param i integer the row, from 0
+---@return boolean
+function rows.has_certain_key(call, insert, column, i)
+  return key_of(call, insert, column, i) ~= nil
+end
+
+local UNCERTAIN = {}
 
 local function target_of(call, insert, strategy, i)
   local logical, column = insert.target.table, insert.target.keys[strategy.columns[1]]
@@ -38,9 +82,11 @@ local function target_of(call, insert, strategy, i)
       logical.name, column.name)
   elseif type(key) == "userdata" then
     errors.raise("not_null", "%s.%s decides the row's node and cannot be NULL", logical.name, column.name)
-  elseif key == nil or not type_name or not canonical.fits(key, type_name, column.typmod) then
-    errors.refuse("the value of %s.%s in row %d must be a plain %s",
-      logical.name, column.name, i + 1, column.type or "constant")
+  elseif key == nil and call.evaluated then
+    local text = call.evaluated[column.name] and call.evaluated[column.name][i] or "that value"
+    errors.raise("no_node", "no node of %s takes a row with %s = %s", logical.name, column.name, text)
+  elseif key == nil then
+    return UNCERTAIN
   end
   return strategy.exact(key, type_name), column, key, type_name
 end
@@ -50,16 +96,18 @@ local function no_node(logical, column, key, type_name)
   errors.raise("no_node", "no node of %s takes a row with %s = %s", logical.name, column.name, text)
 end
 
----@return moonshard.DataNode
+---@return moonshard.DataNode?
 local function node_of(call, insert, i)
   local logical = insert.target.table
   local source, name, column, key, type_name
   if logical.database then
     source, column, key, type_name = target_of(call, insert, logical.database, i)
+    if source == UNCERTAIN then return nil end
     if not source then no_node(logical, column, key, type_name) end
   end
   if logical.table then
     name, column, key, type_name = target_of(call, insert, logical.table, i)
+    if name == UNCERTAIN then return nil end
     if not name then no_node(logical, column, key, type_name) end
   end
   if source and name then
@@ -74,15 +122,15 @@ end
 
 ---@param call moonshard.Call
 ---@param plan moonshard.Plan
----@return moonshard.Place[]
+---@return moonshard.Place[]? places nil when a server must evaluate a key first
 function rows.places(call, plan)
   local insert, list, place_of = plan.insert, {}, {}
-  local count = insert.rows and keys.count(call, insert.rows) or 1
-  if insert.generated then generate(call, insert, count) end
-  for i = 0, count - 1 do
+  rows.generate_keys(call, insert)
+  for i = 0, rows.count(call, insert) - 1 do
     local node = node_of(call, insert, i)
+    if not node then return nil end
     local place = place_of[node]
-    if not place then
+    if not place or (insert.keeps_runs and place ~= list[#list]) then
       place = { source = node.source, [insert.target.index] = node, rows = {} }
       assert(places.fill(place, plan.tables))
       list[#list + 1], place_of[node] = place, place

@@ -13,9 +13,9 @@ local gather = {}
 local Gathering = {}
 Gathering.__index = Gathering
 
--- In a set operation, a bare string, NULL or parameter takes its type from the other arm.
+-- A bare string, NULL or parameter takes its type from a set operation's other arm, or from an INSERT's column.
 local function has_untyped_output(query)
-  for _, output in ipairs(query.parent.arms and query.outputs or {}) do
+  for _, output in ipairs((query.parent.arms or query.parent.source == query) and query.outputs or {}) do
     local node = output.expression
     if node and (node.tag == "ParamRef" or (node.tag == "A_Const" and (node.sval or node.isnull))) then return true end
   end
@@ -32,9 +32,14 @@ end
 
 -- A part that a cheaper tier can answer arrives finished; any other is taken apart in its turn.
 function Gathering:part(query, probed)
-  if query.materialized or not inputs.reads_shards(query) then return end
+  local must_agree = self.is_shared and inputs.stands_alone(query) and not colocation.is_whole(query, {})
+  if query.materialized or not (must_agree or inputs.reads_shards(query)) then return end
   local operator = self:can_fetch(query) and self.plan_cheaply(self.context, query)
+  if not operator and must_agree and self:can_fetch(query) then
+    operator = gather.plan(self.context, query, self.plan_cheaply)
+  end
   if not operator then return self:query(query, probed) end
+  table.insert(self.replaced, query)
   local input, hole = inputs.new(operator, colocation.tables(query))
   input.probed = probed
   self:replace(layout.span(self.view, query), hole)
@@ -42,7 +47,8 @@ end
 
 function Gathering:stays(item)
   local logical = item.table
-  if logical.kind == "broadcast" then return true end
+  if logical.kind == "broadcast" or item == self.target then return true end
+  if self.target then return false end
   -- The final query runs where the first single table lives, and reads that source's in place.
   if logical.kind == "single" then self.source = self.source or logical.sources[1] end
   return logical.kind == "single" and logical.sources[1] == self.source
@@ -53,6 +59,7 @@ function Gathering:table(item, conditions, neighbours, probed)
   if item.sublinks and item.sublinks[1] then errors.refuse("TABLESAMPLE with a subquery needs one node") end
   local input, hole = fetch.table(self.context, item, conditions, neighbours)
   input.probed = probed
+  table.insert(self.replaced, item)
   stand_ins.replace(self.context, item, hole, self.overrides)
 end
 
@@ -63,6 +70,7 @@ function Gathering:subquery(item, conditions, probed)
   if not spread then return self:part(body, probed) end
   local input, hole = fetch.subquery(self.context, item, spread, conditions)
   input.probed = probed
+  table.insert(self.replaced, body)
   self:replace(layout.span(self.view, body), hole)
 end
 
@@ -108,6 +116,12 @@ function Gathering:query(query, probed)
   end)
 end
 
+local function new_gathering(context, plan_cheaply)
+  local gathering = { context = context, view = context.statement, plan_cheaply = plan_cheaply }
+  gathering.overrides, gathering.replaced = {}, {}
+  return setmetatable(gathering, Gathering)
+end
+
 local function why(query)
   if query.arms then return "a set operation compares the rows of all nodes" end
   if query.traits.windows[1] then return "a window spans nodes" end
@@ -125,10 +139,29 @@ function gather.plan(context, query, plan_cheaply)
   if not context.rules.limits.allow_gather then
     errors.refuse("%s, and the rules set allow-gather to false", why(query))
   end
-  local gathering = { context = context, view = view, overrides = {}, plan_cheaply = plan_cheaply }
-  setmetatable(gathering, Gathering):query(query, false)
+  local gathering = new_gathering(context, plan_cheaply)
+  gathering:query(query, false)
   local final = template.compose(context, { layout.span(view, query) }, gathering.overrides)
   return { kind = "final", tier = "gather", reason = why(query), template = final, source = gathering.source }
+end
+
+---Gathers for a write, whose target stays where it is. What is replaced is marked as being everywhere.
+---@param context moonshard.Context
+---@param query moonshard.Query
+---@param plan_cheaply fun(context: moonshard.Context, query: moonshard.Query): moonshard.Operator?
+---@param is_shared boolean
+---@return moonshard.Token[] overrides
+function gather.around_target(context, query, plan_cheaply, is_shared)
+  local gathering = new_gathering(context, plan_cheaply)
+  gathering.target, gathering.is_shared = query.target, is_shared
+  gathering:query(query, false)
+  if gathering.replaced[1] and query.kind ~= "insert" and not context.rules.limits.allow_gather then
+    errors.refuse("this write reads rows of other nodes, and the rules set allow-gather to false")
+  end
+  for _, part in ipairs(gathering.replaced) do
+    part.materialized, part.node.fetched = true, true
+  end
+  return gathering.overrides
 end
 
 return gather

@@ -35,17 +35,19 @@ end
 ---Replaces such subqueries in the context, and marks them `materialized`.
 ---@param context moonshard.Context
 ---@param plan fun(context: moonshard.Context, query: moonshard.Query): moonshard.Operator
+---@return boolean any
 function subqueries.run_first(context, plan)
-  local view = context.statement
+  local view, any = context.statement, false
   for i = #view.queries, 1, -1 do
     local query = view.queries[i]
     if runs_first(query) then
       local _, hole = inputs.new(plan_exists(context, query) or plan(context, query), colocation.tables(query))
       local body = layout.span(view, query)
       context:replace({ first = body.first - 1, last = body.last + 1 }, "(", hole, ")")
-      query.materialized = true
+      query.materialized, any = true, true
     end
   end
+  return any
 end
 
 return subqueries

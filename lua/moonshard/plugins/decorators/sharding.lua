@@ -7,7 +7,7 @@ local function decorate(ctx)
   ctx:use("array_split")
   ctx:use("transaction_time")
   local insert = ctx.facts.insert
-  if insert and insert.target.table.kind == "sharded" then
+  if insert and insert.target.table.kind ~= "single" then
     ctx:use("values_split")
     ctx:use("generated_keys")
     ctx:use("constraint_names")

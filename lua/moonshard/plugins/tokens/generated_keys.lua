@@ -16,27 +16,13 @@ local function word_from(view, first, word)
 end
 
 -- A column that is GENERATED ALWAYS takes our key only with this clause.
-local function overriding(query, column)
-  local definition = query.target.relation and query.target.relation.column_named[column]
-  local needed = definition and definition.identity and query.node.override == "OVERRIDING_NOT_SET"
-  return needed and " OVERRIDING SYSTEM VALUE" or ""
-end
-
-local function list_column(ctx, insert)
-  local view, query = ctx.statement, ctx.statement.query
-  local column, listed = ctx:quote_name(insert.generated.column), query.node.cols
-  local clause = overriding(query, insert.generated.column)
-  if listed then
-    local close = view.partner[view.enclosing[view.token_at[listed[1].location]]]
-    if clause ~= "" then ctx:append({ first = close, last = close }, clause) end
-    return ctx:prepend({ first = close, last = close }, ", " .. column)
+local function allow_identity(ctx, insert)
+  local query = ctx.statement.query
+  local definition = query.target.relation and query.target.relation.column_named[insert.generated.column]
+  if definition and definition.identity and query.node.override == "OVERRIDING_NOT_SET" then
+    local keyword = insert.rows.span.first - 1
+    ctx:replace({ first = keyword, last = keyword }, "OVERRIDING SYSTEM VALUE VALUES")
   end
-  local names = {}
-  for i, name in ipairs(insert.names) do
-    names[i] = ctx:quote_name(name)
-  end
-  local body = query.target.span.last + (query.node.relation.alias and 3 or 1)
-  ctx:prepend({ first = body, last = body }, "(" .. table.concat(names, ", ") .. ", " .. column .. ")" .. clause .. " ")
 end
 
 ---@param ctx moonshard.Context
@@ -51,8 +37,8 @@ local function generate(ctx)
   elseif insert.generated.cell then
     ctx:edit(insert.rows).cells[insert.generated.cell] = row_key
   else
-    list_column(ctx, insert)
-    table.insert(ctx:edit(insert.rows).extra, row_key)
+    ctx:use("added_columns", { { name = insert.generated.column, value = row_key } })
+    allow_identity(ctx, insert)
   end
 end
 

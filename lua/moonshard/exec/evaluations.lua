@@ -1,0 +1,52 @@
+-- Has one server evaluate the cells of an INSERT that cannot be left to the nodes.
+local keys = require "moonshard.route.keys"
+local operators = require "moonshard.exec.operators"
+local render = require "moonshard.route.render"
+local result = require "moonshard.exec.result"
+local rows = require "moonshard.route.rows"
+
+local evaluations = {}
+
+local function wanted_rows(call, insert, found)
+  local typed, defaulted = {}, {}
+  for i = 0, rows.count(call, insert) - 1 do
+    if not found.cell or keys.is_default(call, insert.rows, i, found.cell) then
+      defaulted[#defaulted + 1] = found.default and i
+    elseif found.always[i] or (found.key and not rows.has_certain_key(call, insert, found.key, i)) then
+      typed[#typed + 1] = i
+    end
+  end
+  return typed, defaulted
+end
+
+---Fills `call.evaluated[column][row]`.
+---@param call moonshard.Call
+---@param wide moonshard.Plan
+---@return boolean any some cell was evaluated
+function evaluations.run(call, wide)
+  -- Sequences live on the default source.
+  local source, units, asked = call.session.engine.rules.default_source, {}, {}
+  for _, found in ipairs(wide.evaluations) do
+    local typed, defaulted = wanted_rows(call, wide.insert, found)
+    if typed[1] then
+      operators.supply(call, found.template)
+      units[#units + 1] = render.unit(found.template, call, { source = source, rows = typed })
+      asked[#units] = { name = found.name, rows = typed }
+    end
+    if defaulted[1] then
+      local sql = ("SELECT %s FROM pg_catalog.generate_series(1, %d)"):format(found.default, #defaulted)
+      units[#units + 1] = { source = source, sql = sql }
+      asked[#units] = { name = found.name, rows = defaulted }
+    end
+  end
+  for n, answer in ipairs(units[1] and call.session.link:run(units) or {}) do
+    local values = call.evaluated[asked[n].name] or {}
+    for k, row in ipairs(result.raw(answer).rows) do
+      values[asked[n].rows[k]] = row[1]
+    end
+    call.evaluated[asked[n].name] = values
+  end
+  return units[1] ~= nil
+end
+
+return evaluations

@@ -1,0 +1,59 @@
+-- Runs INSERT ... SELECT into many nodes: reads the rows, then writes the INSERT that lists them.
+local cursor = require "moonshard.exec.cursor"
+local errors = require "moonshard.errors"
+local operators = require "moonshard.exec.operators"
+local places = require "moonshard.route.places"
+local quote = require "moonshard.sql.quote"
+local render = require "moonshard.route.render"
+local result = require "moonshard.exec.result"
+
+local selection = {}
+
+local function describe(call, template, place)
+  local unit = render.unit(template, call, place)
+  return (call.session.link:describe(unit.source, unit.sql, unit.types))
+end
+
+local function append_rows(list, batch, columns)
+  local bytes = 0
+  for _, row in ipairs(result.raw(cursor.buffered({ batch, columns = columns })).rows) do
+    for i, text in ipairs(row) do
+      row[i] = type(text) == "string" and quote.string(text) or "NULL"
+    end
+    list[#list + 1] = "(" .. table.concat(row, ",") .. ")"
+    bytes = bytes + #list[#list]
+  end
+  return bytes
+end
+
+local function read_rows(call, wide, place)
+  local limits, list, bytes = call.session.engine.rules.limits, {}, 0
+  local rows = call.session.link:stream({ render.unit(wide.selection.rows, call, place) })[1]
+  for batch in rows.next, rows do
+    bytes = bytes + append_rows(list, batch, rows.columns)
+    local setting = #list > limits.rows and "max-gather-rows" or bytes > limits.bytes and "max-gather-bytes"
+    if setting then
+      rows:close()
+      errors.raise("limit_exceeded", "the rows to insert into %s exceed %s", wide.insert.target.table.name, setting)
+    end
+  end
+  return list
+end
+
+---@param call moonshard.Call
+---@param wide moonshard.Plan
+---@return moonshard.Unit? insert the logical statement; nil when there are no rows
+---@return moonshard.Cursor? nothing the answer in that case
+function selection.run(call, wide)
+  local plan = wide.selection
+  local place = places.any(wide.insert.target, wide.tables)
+  operators.supply(call, plan.check)
+  local returned = describe(call, plan.check, place)
+  call[plan] = plan.width and #describe(call, plan.width, place)
+  local list = read_rows(call, wide, place)
+  if not list[1] then return nil, cursor.of(returned, {}, 0, "INSERT 0 0") end
+  call.values = "VALUES " .. table.concat(list, ",")
+  return render.unit(plan.insert, call, place)
+end
+
+return selection

@@ -1,0 +1,113 @@
+-- Runs a write on its nodes, all or nothing, and gives the answer that the logical table would.
+local cursor = require "moonshard.exec.cursor"
+local errors = require "moonshard.errors"
+local evaluations = require "moonshard.exec.evaluations"
+local guard = require "moonshard.route.guard"
+local operators = require "moonshard.exec.operators"
+local places = require "moonshard.route.places"
+local render = require "moonshard.route.render"
+local result = require "moonshard.exec.result"
+local rows = require "moonshard.route.rows"
+local selection = require "moonshard.exec.selection"
+
+local writes = {}
+
+-- RETURNING follows the order of VALUES, which each node's rows keep.
+local function in_values_order(list, cursors)
+  local ordered, count = {}, 0
+  for i, place in ipairs(list) do
+    if cursors[i].count ~= #place.rows then return cursor.concat(cursors) end
+  end
+  for i, place in ipairs(list) do
+    for n, row in ipairs(result.raw(cursors[i]).rows) do
+      ordered[place.rows[n] + 1], count = row, count + 1
+    end
+  end
+  return cursor.of(cursors[1].columns, ordered, count, ("INSERT 0 %d"):format(count))
+end
+
+local function combine(list, cursors)
+  if not cursors[2] then return cursors[1] end
+  return list[1].rows and cursors[1].columns[1] and in_values_order(list, cursors) or cursor.concat(cursors)
+end
+
+-- The first copy goes alone, so that two writers queue there and reach the others in the same order.
+local function write_copies(link, logical, units)
+  local first = link:run({ table.remove(units, 1) }, true)[1]
+  for _, other in ipairs(units[1] and link:run(units, true) or {}) do
+    if other.count ~= first.count then
+      errors.raise("serialization_failure", "the write met other rows in one copy of %s than in another", logical.name)
+    end
+  end
+  return first
+end
+
+local function without_guard_columns(plan, place, answer)
+  local found = result.raw(answer)
+  for _, row in ipairs(found.rows) do
+    guard.check(plan, place, row)
+  end
+  local columns = table.move(answer.columns, 1, #answer.columns - #plan.columns, 1, {})
+  return cursor.of(columns, columns[1] and found.rows or {}, found.count, answer.tag)
+end
+
+local function write(call, wide, template, list)
+  local link = call.session.link
+  operators.supply(call, template)
+  local units = render.units(template, call, list)
+  if wide.copies then return write_copies(link, wide.copies, units) end
+  local cursors = link:run(units, true)
+  for i, place in ipairs(wide.guard and call[wide.guard] and list or {}) do
+    cursors[i] = without_guard_columns(wide.guard, place, cursors[i])
+  end
+  return combine(list, cursors)
+end
+
+local function insert_rows(call, wide)
+  call.evaluated = {}
+  rows.generate_keys(call, wide.insert)
+  operators.supply(call, wide.template)
+  if evaluations.run(call, wide) then
+    -- A cast allows more than an assignment does, so the statement as typed must pass too.
+    local typed = render.unit(wide.as_typed, call, places.any(wide.insert.target, wide.tables))
+    call.session.link:describe(typed.source, typed.sql)
+  end
+  local list = wide.copies and places.copies(wide.copies, wide.tables) or assert(rows.places(call, wide))
+  if wide.guard then call[wide.guard] = guard.is_needed(call, wide.guard, list) end
+  return write(call, wide, wide.template, list)
+end
+
+local function insert_selection(call, wide, run_statement)
+  local unit, nothing = selection.run(call, wide)
+  if not unit then return nothing end
+  local listed = { text = unit.sql, params = unit.params, session = call.session, decorator = wide.decorator }
+  local answer, routed = run_statement(listed)
+  call.generated_keys = routed.generated_keys
+  return answer
+end
+
+local function change_rows(call, wide)
+  local plan, link = wide.scatter, call.session.link
+  local list = wide.copies and places.copies(wide.copies, plan.tables) or places.scattered(call, plan)
+  if wide.guard then call[wide.guard] = guard.is_needed(call, wide.guard, list) end
+  if list[2] or wide.reads_first or call[wide.guard or wide] then
+    return link:atomically(write, call, wide, plan.template, list)
+  end
+  list[1].alone = true
+  return write(call, wide, plan.template, list)
+end
+
+---@param route moonshard.Route
+---@param run_statement fun(call: moonshard.Call): moonshard.Cursor, moonshard.Call
+---@return moonshard.Cursor
+function writes.run(route, run_statement)
+  local call, wide = route.call, route.wide
+  local link = call.session.link
+  if not wide then return combine(route.places, link:run(route.units, true)) end
+  operators.begin(call, wide)
+  if wide.selection then return link:atomically(insert_selection, call, wide, run_statement) end
+  if wide.insert then return link:atomically(insert_rows, call, wide) end
+  return change_rows(call, wide)
+end
+
+return writes

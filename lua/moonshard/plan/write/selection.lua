@@ -1,0 +1,67 @@
+-- Plans INSERT ... SELECT into many nodes: the rows are read first, and then inserted as a VALUES list.
+local Context = require "moonshard.plan.context"
+local defaults = require "moonshard.plan.write.defaults"
+local errors = require "moonshard.errors"
+local layout = require "moonshard.sql.layout"
+local merge = require "moonshard.plan.merge"
+local template = require "moonshard.plan.template"
+
+local selection = {}
+
+---@class moonshard.Selection
+---@field check moonshard.Template the statement for one node, which is only described, to get its errors
+---@field width? moonshard.Template the query by itself, when only a server knows how many columns it has
+---@field rows moonshard.Template the query with each value in its column's type; takes the width from the call
+---@field insert moonshard.Template the logical statement around the call's VALUES list
+
+local function with_clause(view, query)
+  if not query.node.withClause then return nil end
+  for _, sublink in ipairs(query.sublinks) do
+    if sublink.query.reads_outer_cte then errors.refuse("ON CONFLICT and RETURNING cannot read a WITH query here") end
+  end
+  return { first = view:whole().first, last = query.target.span.first - 3 }
+end
+
+local function cast_list(context, query, plan)
+  local relation, types = query.target.relation, {}
+  for i, column in ipairs(relation and (query.node.cols or relation.columns) or {}) do
+    if column.indirection then errors.refuse("INSERT ... SELECT into part of the column %s is not supported", column.name) end
+    types[i] = defaults.cast_type(relation.column_named[column.name])
+  end
+  local known = query.node.cols and #query.node.cols or not query.source.open and #query.source.outputs
+  local function listed(format)
+    local function fill(call)
+      local parts = {}
+      for i = 1, known or call[plan] or 0 do
+        parts[i] = format:format(i, types[i] or "text")
+      end
+      return { table.concat(parts, ", ") }
+    end
+    return { as = "sql", fill = fill, author = context.author }
+  end
+  return listed("CAST(q.c%d AS %s)"), listed("c%d"), known
+end
+
+---@param context moonshard.Context after `merge.prepare`
+---@return moonshard.Selection
+function selection.plan(context)
+  local view, plan = context.statement, {}
+  local query = view.query --[[@as moonshard.Query]]
+  local with, source = with_clause(view, query), layout.span(view, query.source)
+  local overrides = merge.fetch_remote(context, query, false)
+  local casts, names, known = cast_list(context, query, plan)
+  local head = with or ""
+  plan.check = template.whole(context, overrides)
+  plan.rows = template.compose(context, { head, " SELECT ", casts, " FROM (", source, ") AS q (", names, ")" }, overrides)
+  if not known then plan.width = template.compose(context, { head, " SELECT * FROM (", source, ") AS q" }, overrides) end
+
+  local function values_list(call)
+    return { call.values }
+  end
+  local logical = { template.token("replace", source, { as = "sql", fill = values_list }) }
+  logical[2] = with and template.token("replace", with, "")
+  plan.insert = template.whole(Context.new(view, context.rules, context.catalog), logical)
+  return plan
+end
+
+return selection

@@ -1,0 +1,123 @@
+local world = require "spec.support.world"
+
+local TABLES = { "customer", "sale", "line", "visit", "word", "state", "town" }
+
+local function copies_agree(w, name)
+  local sql = "SELECT t::text FROM " .. name .. " t ORDER BY 1"
+  assert.same(w:on("ds_0", sql).rows, w:on("ds_1", sql).rows)
+end
+
+-- Rows are found by their keys only if they lie where the keys say.
+local function check_tables(w)
+  for _, name in ipairs(TABLES) do
+    w:same("SELECT * FROM " .. name)
+  end
+  copies_agree(w, "state")
+  for source, parity in pairs({ ds_0 = 0, ds_1 = 1 }) do
+    for n = 0, 1 do
+      local misplaced = "SELECT FROM sale_%d WHERE customer_id %% 2 <> %d OR sale_id %% 2 <> %d"
+      assert.same(0, w:on(source, misplaced:format(n, parity, n)).count)
+    end
+  end
+end
+
+local LIKE_POSTGRES = {
+  "INSERT INTO sale (sale_id, customer_id) VALUES (9000 + 1, length('abc')), (9002.6, 1.5), ('9004', 2)",
+  { "INSERT INTO sale (sale_id, customer_id) VALUES ($1::int + 1, abs($2::int)), (9011, $3)", { "9009", "-3", "4" } },
+  "INSERT INTO sale (sale_id, customer_id) VALUES ((SELECT max(sale_id) + 1 FROM sale), 5) RETURNING sale_id",
+  "INSERT INTO sale (sale_id, customer_id, units) VALUES (9100, 5, (SELECT count(*) FROM line)), (9101, 6, 0)",
+  "INSERT INTO sale (sale_id, customer_id) VALUES ('1'::text || '', 2)",
+  "INSERT INTO visit VALUES ('January 31, 2024 24:00', 1), (date '2024-03-01' + 1, 2)",
+  "INSERT INTO word VALUES (007, 1), (upper('x'), 2)",
+  "INSERT INTO customer SELECT sale_id + 20000, state, NULL, '2024-01-01' FROM sale WHERE sale_id < 20 RETURNING *",
+  "INSERT INTO customer (id) SELECT 1 FROM sale WHERE false RETURNING id",
+  "INSERT INTO customer (id) SELECT state FROM sale WHERE false",
+  { "INSERT INTO customer SELECT * FROM unnest($1::int[], $2::text[])", { "{30001,30002}", [[{"it's",NULL}]] } },
+  "WITH n AS (SELECT count(*) AS c FROM sale) INSERT INTO word SELECT 'w' || g, c, '{1}' FROM n, generate_series(1, 5) g",
+  "INSERT INTO customer (id, name) SELECT id, 'again' FROM customer ON CONFLICT (id) DO UPDATE SET name = excluded.name",
+  "INSERT INTO state SELECT 'n' || id, name FROM customer WHERE id < 6",
+  "INSERT INTO town SELECT 't' || id, 'XX' FROM customer WHERE id < 6",
+  "INSERT INTO town VALUES ((SELECT 'c' || count(*) FROM sale))",
+  "UPDATE sale SET units = 0 WHERE total > (SELECT avg(total) FROM sale)",
+  "UPDATE sale s SET state = c.town FROM customer c WHERE c.id = s.units RETURNING s.sale_id, c.id",
+  "UPDATE sale SET units = (SELECT count(*) FROM line l WHERE l.n = sale.units)",
+  "UPDATE customer c SET name = (SELECT max(state) FROM sale WHERE customer_id = c.id)",
+  "UPDATE state SET label = (SELECT count(*) FROM sale WHERE sale.state = state.state)",
+  "UPDATE town SET country = 'YY' WHERE town IN (SELECT town FROM customer)",
+  "UPDATE sale SET customer_id = customer_id + 2, units = 1 WHERE sale_id < 10 RETURNING units",
+  { "UPDATE sale SET sale_id = $1, customer_id = $2 WHERE sale_id = $1", { "9100", "5" } },
+  "INSERT INTO sale VALUES (9100, 7) ON CONFLICT (sale_id) DO UPDATE SET customer_id = 9",
+  "DELETE FROM line WHERE line_id IN (SELECT line_id FROM line ORDER BY line_id LIMIT 3)",
+  "DELETE FROM customer c USING sale s WHERE s.customer_id = c.id AND s.sale_id < 5",
+  "DELETE FROM word w WHERE NOT EXISTS (SELECT FROM customer WHERE id = w.uses)",
+  "DELETE FROM state WHERE state IN (SELECT state FROM state ORDER BY 1 LIMIT 1)",
+}
+
+local REFUSED = {
+  { "UPDATE sale SET customer_id = customer_id + 1", "wrong node" },
+  { "UPDATE sale SET (units, customer_id) = (SELECT 1, 2)", "wrong node" },
+  { "INSERT INTO sale SELECT * FROM sale ON CONFLICT (sale_id) DO UPDATE SET customer_id = 2", "wrong node" },
+  { "UPDATE state SET label = random()", "random()" },
+  { "DELETE FROM sale WHERE ctid IN (SELECT ctid FROM sale LIMIT 1)", "ctid" },
+  { "WITH gone AS (DELETE FROM sale RETURNING 1) SELECT count(*) FROM gone", "inside WITH" },
+}
+
+describe("a write", function()
+  local w
+
+  lazy_setup(function()
+    w = world.new({ setup = require "spec.fixtures.rows" })
+  end)
+
+  lazy_teardown(function()
+    w:close()
+  end)
+
+  for _, case in ipairs(LIKE_POSTGRES) do
+    it("does as PostgreSQL: " .. (case[1] or case), function()
+      w:same(case[1] or case, case[2])
+      check_tables(w)
+    end)
+  end
+
+  for _, case in ipairs(REFUSED) do
+    it("is refused and changes nothing: " .. case[1], function()
+      local _, message, sqlstate = w.session:raw(case[1])
+      assert.same("0A000", sqlstate, message)
+      assert.matches(case[2], message, 1, true)
+      check_tables(w)
+    end)
+  end
+
+  it("returns rows in the order of VALUES, also when some are skipped", function()
+    local insert = "INSERT INTO customer (id) VALUES (504), (501), (%d), (503), (502) %s RETURNING id"
+    assert.same({ { "504" }, { "501" }, { "505" }, { "503" }, { "502" } }, w.session:raw(insert:format(505, "")).rows)
+    assert(w.session:raw("DELETE FROM customer WHERE id IN (501, 502, 504)"))
+    local skipping = insert:format(506, "ON CONFLICT DO NOTHING")
+    assert.same({ { "504" }, { "501" }, { "506" }, { "502" } }, w.session:raw(skipping).rows)
+  end)
+
+  it("gives every copy of a broadcast table the same volatile values and defaults", function()
+    assert(w.session:raw("ALTER TABLE state ADD token uuid, ADD seen timestamptz"))
+    assert(w.session:raw("ALTER TABLE state ALTER token SET DEFAULT gen_random_uuid(), ALTER seen SET DEFAULT now()"))
+    assert(w.session:raw("INSERT INTO state VALUES ('v1', random()), ('v2', 'plain')"))
+    assert(w.session:raw("INSERT INTO state (state, token) VALUES ('v3', DEFAULT), ('v4', NULL)"))
+    assert(w.session:raw("INSERT INTO state (state, label) SELECT 'v5', random()"))
+    assert(w.session:raw("UPDATE state SET label = now() WHERE state = 'v2'"))
+    assert.same("4", w.session:raw("SELECT count(DISTINCT token) FROM state").rows[1][1])
+    copies_agree(w, "state")
+  end)
+
+  it("is refused when it relies on a serial column that no generator covers", function()
+    assert(w.session:raw("DROP TABLE line, sale"))
+    assert(w.session:raw("CREATE TABLE line (line_id serial, sale_id bigint, customer_id bigint)"))
+    assert(w.session:raw("CREATE TABLE sale (sale_id bigint GENERATED ALWAYS AS IDENTITY, customer_id bigint)"))
+    for _, sql in ipairs({ "(sale_id, customer_id) VALUES (1, 1)", "VALUES (DEFAULT, 1, 1)" }) do
+      local _, message, sqlstate = w.session:raw("INSERT INTO line " .. sql)
+      assert.same("0A000", sqlstate)
+      assert.matches("line.line_id", message, 1, true)
+    end
+    assert.same(1, w.session:raw("INSERT INTO line VALUES (1, 1, 1)").count)
+    assert.same(2, #w.session:query("INSERT INTO sale (customer_id) SELECT generate_series(1, 2)").generated_keys)
+  end)
+end)

@@ -184,7 +184,13 @@ local BUILDERS = {
 ---@return moonshard.Item
 function items.build(resolver, node, level, earlier)
   local item = BUILDERS[node.tag](resolver, node, level, earlier)
-  items.rename(item, item.node.alias and item.node.alias.colnames)
+  local aliases = item.node.alias and item.node.alias.colnames
+  items.rename(item, aliases)
+  if aliases then
+    items.each({ item }, function(part)
+      part.by_position = true
+    end)
+  end
   return item
 end
 

@@ -54,9 +54,15 @@ end
 
 ---@param view moonshard.View
 ---@param query moonshard.Query one that names a table or has an expression
----@return moonshard.Span span without the parentheses that its place requires
+---@return moonshard.Span span without any parentheses around it
 function layout.span(view, query)
-  query.span = query.span or find_span(view, query)
+  if not query.span then
+    local span = find_span(view, query)
+    while view.tokens.kind[span.first] == "(" and view.partner[span.first] == span.last do
+      span = inside(view, span.first)
+    end
+    query.span = span
+  end
   return query.span
 end
 

@@ -19,6 +19,7 @@ local tree = require "moonshard.sql.tree"
 ---@field source? moonshard.Query of an INSERT
 ---@field holder? moonshard.Item the FROM subquery that it is the body of
 ---@field correlated? boolean it reads columns of a query around it
+---@field repeats? moonshard.Query an earlier subquery of its parent that has the same text
 ---@field reads_outer_cte? boolean
 ---@field first_table integer it and its subqueries hold `view.tables[first_table .. last_table]`
 ---@field last_table integer

@@ -13,6 +13,7 @@ local tree = require "moonshard.sql.tree"
 ---@field named_bare? boolean it does so without a schema
 ---@field hidden? boolean somewhere only its schema tells it from another item of its name
 ---@field captured? boolean of a table: a WITH query in scope has the name of one of its physical tables
+---@field by_position? boolean its own or a join's column aliases count its columns
 ---@field whole_row? boolean the statement uses its rows as values
 ---@field body? moonshard.Query of a subquery or WITH query
 ---@field cte? table

@@ -8,11 +8,15 @@ local SETS = { "ROLLUP (%s)", "CUBE (%s)", "GROUPING SETS ((%s), ())" }
 
 -- Returns the scope above GROUP BY, and the keys.
 function rules.grouping(g, scope, whole)
+  local sets = g:chance(12) and g:pick(SETS)
   local keys = lists.times(whole and 0 or g:pick { 1, 1, 1, 2, 2, 3, 0 }, function()
-    if not g:chance(25) then return g:pick(scope.columns) end
-    return g:expression(setmetatable({ depth = math.huge }, { __index = scope }), nil, 1)
+    local column = g:pick(scope.columns)
+    if not g:chance(25) then return column end
+    if not sets then return g:expression(scope, nil, 1) end
+    -- In a grouping set, PostgreSQL's own answer depends on its plan once a key folds to a constant or another key.
+    return column.type == "int" and { sql = "(" .. column.sql .. " % 2)", type = "int", domain = "int" } or column
   end)
-  keys.sets = #keys > 0 and g:chance(12) and g:pick(SETS)
+  keys.sets = #keys > 0 and sets
   local columns = lists.join(keys)
   for _, key in ipairs(keys) do
     if key.determines and not keys.sets then columns = lists.join(columns, key.determines) end

@@ -62,7 +62,7 @@ local function partner_test(context, item, partner, name_of, tables)
 end
 
 local function selection(item, name_of)
-  local keeps_places, selected, names, position = item.kind ~= "table" or item.node.alias and item.node.alias.colnames, {}, {}, {}
+  local keeps_places, selected, names, position = item.kind ~= "table" or item.by_position, {}, {}, {}
   for _, column in ipairs(item.columns) do
     if column.used or keeps_places then
       names[#names + 1] = column.stored or (column.from or column).name

@@ -1,10 +1,12 @@
 -- Runs uncorrelated subqueries first, so that their rows can go into the shards' SQL.
 local colocation = require "moonshard.plan.colocation"
+local equality = require "moonshard.sql.equality"
 local inputs = require "moonshard.plan.merge.inputs"
 local items = require "moonshard.sql.items"
 local layout = require "moonshard.sql.layout"
 local scatter = require "moonshard.plan.scatter"
 local template = require "moonshard.plan.template"
+local traits = require "moonshard.sql.traits"
 
 local subqueries = {}
 
@@ -32,6 +34,43 @@ local function plan_exists(context, query)
   return operator
 end
 
+local function bracketed(view, query)
+  local last = view:span(query.sublink).last
+  return { first = view.partner[last], last = last }
+end
+
+local function find_repeats(view, query)
+  local in_where, distinct = {}, {}
+  if query.node.whereClause then
+    traits.each_own(query.node.whereClause, function(node)
+      in_where[node] = true
+    end)
+  end
+  for _, sublink in ipairs(query.sublinks) do
+    local body = sublink.query
+    if not in_where[sublink] and not body.traits.volatile then
+      for _, earlier in ipairs(distinct) do
+        local alike = not body.repeats and earlier.sublink.subLinkType == sublink.subLinkType
+        if alike and equality.same_text(view, bracketed(view, earlier), bracketed(view, body)) then
+          body.repeats = earlier
+        end
+      end
+      if not body.repeats then distinct[#distinct + 1] = body end
+    end
+  end
+end
+
+---Writes a repeated subquery as its first occurrence is written, whatever becomes of that one.
+---PostgreSQL matches the expressions of DISTINCT, GROUP BY and ORDER BY only while they stay the same.
+---@param context moonshard.Context
+function subqueries.share_repeats(context)
+  local view = context.statement
+  for _, query in ipairs(view.queries) do
+    if query.kind == "select" and query.sublinks[2] then find_repeats(view, query) end
+    if query.repeats then context:replace(bracketed(view, query), bracketed(view, query.repeats)) end
+  end
+end
+
 ---Replaces such subqueries in the context, and marks them `materialized`.
 ---@param context moonshard.Context
 ---@param plan fun(context: moonshard.Context, query: moonshard.Query): moonshard.Operator
@@ -41,9 +80,10 @@ function subqueries.run_first(context, plan)
   for i = #view.queries, 1, -1 do
     local query = view.queries[i]
     if runs_first(query) then
-      local _, hole = inputs.new(plan_exists(context, query) or plan(context, query), colocation.tables(query))
-      local body = layout.span(view, query)
-      context:replace({ first = body.first - 1, last = body.last + 1 }, "(", hole, ")")
+      if not query.repeats then
+        local _, hole = inputs.new(plan_exists(context, query) or plan(context, query), colocation.tables(query))
+        context:replace(bracketed(view, query), "(", hole, ")")
+      end
       query.materialized, any = true, true
     end
   end

@@ -1,0 +1,31 @@
+-- One case for each kind of fault that the random queries have found.
+local world = require "spec.support.world"
+
+local CASES = {
+  { "aggregates in a parenthesised arm of a set operation",
+    "SELECT id FROM customer UNION ALL (SELECT count(*) FROM customer GROUP BY name)",
+    "((SELECT count(*) FROM sale GROUP BY state))" },
+  { "column aliases on a join count the columns that are not used",
+    "SELECT j.c, j.e FROM (visit v JOIN word w ON w.uses = v.customer_id) j (a, b, c, d, e, f)" },
+  { "a subquery that is written twice stays one expression",
+    "SELECT DISTINCT ON ((SELECT max(id) FROM customer)) id FROM customer ORDER BY (SELECT max(id) FROM customer), id",
+    [[SELECT DISTINCT (SELECT count(*) FROM sale WHERE units = id) FROM customer
+      ORDER BY (SELECT count(*) FROM sale WHERE units = id)]],
+    [[SELECT id IN (SELECT uses FROM word), count(*) FROM customer GROUP BY id IN (SELECT uses FROM word)]],
+    [[SELECT string_agg(DISTINCT (SELECT min(word) FROM word), ',' ORDER BY (SELECT min(word) FROM word)) FROM sale]] },
+}
+
+describe("a fault that random queries found stays fixed:", function()
+  local w
+  lazy_setup(function() w = world.new { setup = require "spec.fixtures.rows" } end)
+  lazy_teardown(function() w:close() end)
+
+  for _, case in ipairs(CASES) do
+    it(case[1], function()
+      for i = 2, #case do
+        local query = type(case[i]) == "table" and case[i] or { case[i] }
+        assert.is_truthy(w:same(query[1], { unpack(query, 2) }))
+      end
+    end)
+  end
+end)

@@ -92,8 +92,8 @@ describe("routing and rewriting, beside one database", function()
   end)
 
   it("does not apply one ctid to several nodes", function()
-    refuses("DELETE FROM visit WHERE ctid = '(0,1)'", "nodes")
-    refuses("UPDATE visit SET score = 0 WHERE ctid IN ('(0,1)', '(0,2)')", "nodes")
+    refuses("DELETE FROM visit WHERE ctid = '(0,1)'", "ctid")
+    refuses("UPDATE visit SET score = 0 WHERE ctid IN ('(0,1)', '(0,2)')", "ctid")
     w:same "DELETE FROM visit a USING visit b WHERE a.at = b.at AND a.ctid < b.ctid"
     w:same "SELECT * FROM visit"
   end)

@@ -79,7 +79,16 @@ local function spread_around_target(view, query)
 end
 
 local function is_ctid(node)
-  return node.tag == "ColumnRef" and node.fields[#node.fields].sval == "ctid"
+  return node ~= nil and node.tag == "ColumnRef" and node.fields[#node.fields].sval == "ctid"
+end
+
+-- Two ctids of colocated rows can be compared; any other use may take one from another node.
+local function uses_ctid_as_value(node)
+  if is_ctid(node.lexpr) and is_ctid(node.rexpr) then return false end
+  for _, child in ipairs(node) do
+    if uses_ctid_as_value(child) then return true end
+  end
+  return is_ctid(node)
 end
 
 ---Plans a write that spans nodes or must read other nodes first.
@@ -90,7 +99,7 @@ function write.plan_wide(context)
   local query = view.query --[[@as moonshard.Query]]
   write.require_one_write(view)
   -- Every node has a row at (0,1), so a ctid would hit rows that were never meant.
-  if query.target.table.nodes[2] and tree.find(query.node, is_ctid) then
+  if query.target.table.nodes[2] and uses_ctid_as_value(query.node) then
     errors.refuse("a ctid names a row only within one node of %s", query.target.table.name)
   end
   local plan, logical, overrides = merge.prepare(context), query.target.table, {}

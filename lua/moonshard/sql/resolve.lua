@@ -162,6 +162,7 @@ function Resolver:select(node, level)
     self:expressions(node.valuesLists, level)
     for i = 1, #node.valuesLists[1].items do
       query.outputs[i] = { name = "column" .. i }
+      query.open = query.open or tree.is_star(node.valuesLists[1].items[i])
     end
   else
     level = self:from(node.fromClause, level)

@@ -16,13 +16,10 @@ local function word_from(view, first, word)
 end
 
 -- A column that is GENERATED ALWAYS takes our key only with this clause.
-local function allow_identity(ctx, insert)
-  local query = ctx.statement.query
-  local definition = query.target.relation and query.target.relation.column_named[insert.generated.column]
-  if definition and definition.identity and query.node.override == "OVERRIDING_NOT_SET" then
-    local keyword = insert.rows.span.first - 1
-    ctx:replace({ first = keyword, last = keyword }, "OVERRIDING SYSTEM VALUE VALUES")
-  end
+local function overriding(query, column)
+  local definition = query.target.relation and query.target.relation.column_named[column]
+  local needed = definition and definition.identity and query.node.override == "OVERRIDING_NOT_SET"
+  return needed and "OVERRIDING SYSTEM VALUE " or ""
 end
 
 ---@param ctx moonshard.Context
@@ -32,13 +29,14 @@ local function generate(ctx)
   if not insert.rows then
     local first = word_from(ctx.statement, ctx.statement.query.target.span.last + 1, "default")
     local column = insert.generated.column
-    local head = "(" .. ctx:quote_name(column) .. ")" .. overriding(ctx.statement.query, column) .. " VALUES ("
+    local head = "(" .. ctx:quote_name(column) .. ") " .. overriding(ctx.statement.query, column) .. "VALUES ("
     ctx:replace({ first = first, last = first + 1 }, head, ctx:hole(only_key, { as = "literal" }), ")")
   elseif insert.generated.cell then
     ctx:edit(insert.rows).cells[insert.generated.cell] = row_key
   else
     ctx:use("added_columns", { { name = insert.generated.column, value = row_key } })
-    allow_identity(ctx, insert)
+    local keyword, clause = insert.rows.span.first - 1, overriding(ctx.statement.query, insert.generated.column)
+    if clause ~= "" then ctx:replace({ first = keyword, last = keyword }, clause .. "VALUES") end
   end
 end
 

@@ -34,7 +34,8 @@ describe("the public API", function()
   end)
 
   it("sends nil, null, false and arrays as parameters", function()
-    local sql = "SELECT $1::int AS a, $2::int AS b, $3::bool AS c, id FROM customer WHERE id = ANY ($4) AND $5::int IS NULL"
+    local sql = [[SELECT $1::int AS a, $2::int AS b, $3::bool AS c, id FROM customer
+      WHERE id = ANY ($4) AND $5::int IS NULL]]
     local null = moonshard.null
     assert.same(
       { { a = null, b = null, c = false, id = 4 }, { a = null, b = null, c = false, id = 3 } },

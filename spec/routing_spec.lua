@@ -36,6 +36,8 @@ describe("routing and rewriting, beside one database", function()
 
   it("keeps a schema that alone tells two items apart", function()
     answers "SELECT (SELECT public.customer.id FROM (SELECT 0 AS id) customer) FROM customer WHERE id = 3"
+    answers_or_refuses [[SELECT (SELECT public.customer.id FROM (SELECT 0 AS id) customer), count(*) OVER ()
+      FROM customer ORDER BY 1]]
     assert(w:same "CREATE SCHEMA past")
     assert(w:same "CREATE TABLE past.customer (id bigint, name text)")
     answers "INSERT INTO past.customer VALUES (3, 'was'), (4, 'once')"

@@ -57,6 +57,8 @@ end
 function Gathering:table(item, conditions, neighbours, probed)
   if self:stays(item) then return end
   if item.sublinks and item.sublinks[1] then errors.refuse("TABLESAMPLE with a subquery needs one node") end
+  -- Gathered rows have no schema to be told apart by.
+  if item.hidden then errors.refuse("%s shares its name with another item of FROM: give it an alias", item.name) end
   local input, hole = fetch.table(self.context, item, conditions, neighbours)
   input.probed = probed
   table.insert(self.replaced, item)

@@ -80,4 +80,19 @@ function fanout.exchange(host, legs, replies)
   return first and first.failure
 end
 
+---Runs one statement on each branch, after whatever is queued there.
+---@param host moonshard.Host
+---@param branches { source: string, connection: moonshard.Connection }[]
+---@param sql string
+---@return any failure
+---@return moonshard.Leg[] legs
+function fanout.run_on(host, branches, sql)
+  local legs = {}
+  for i, branch in ipairs(branches) do
+    branch.connection:queue(sql)
+    legs[i] = { source = branch.source, connection = branch.connection, places = { 0 } }
+  end
+  return fanout.exchange(host, legs, {}), legs
+end
+
 return fanout

@@ -44,7 +44,6 @@ Feed.__index = Feed
 ---@return moonshard.Feed
 function feed.new(stream, leg)
   local pool, transaction = stream.link.pools:of(leg.source), stream.transaction
-  if not transaction then pool.streaming = pool.streaming + 1 end
   return setmetatable({
     stream = stream, pool = pool, connection = leg.connection, transaction = transaction,
     portals = {}, unfinished = 0, asked = {}, released = false, direct = not transaction and #leg.places == 1,
@@ -62,11 +61,12 @@ end
 ---@param portals moonshard.Portal[] filled by place
 function Feed:queue(places, units, portals)
   if not self.direct and not self.transaction then queue_command(self, "BEGIN") end
+  local row_limit = not self.direct and FIRST_FETCH_ROWS or nil
   for _, place in ipairs(places) do
     local unit = units[place]
     local portal = unit and { feed = self, batches = {}, bytes = 0, rows = 0, finished = false } or false
     if portal then
-      portal.name = self.connection:queue(unit.sql, unit.params, unit.types, not self.direct and FIRST_FETCH_ROWS or nil)
+      portal.name = self.connection:queue(unit.sql, unit.params, unit.types, row_limit)
       portals[place], self.unfinished = portal, self.unfinished + 1
       table.insert(self.portals, portal)
     end
@@ -83,10 +83,9 @@ local function release(self)
   if self.released then return end
   self.released = true
   if not self.transaction then
-    self.pool.streaming = self.pool.streaming - 1
     self.connection.reader = nil
     self.connection:discard()
-    self.pool:release(self.connection)
+    self.pool:release(self.connection, true)
   end
   self.stream:note_release()
 end

@@ -54,7 +54,7 @@ local function queue_description(connection, unit)
   connection:queue_description(unit.sql, unit.types)
 end
 
-local function connect(self, leg, writes)
+local function connect(self, leg, writes, for_stream)
   local pool = self.pools:of(leg.source)
   -- Waiting would be for ever if every reader ran a statement inside its loop.
   if pool.streaming >= pool.source.pool.size then stream.buffer(self) end
@@ -62,7 +62,7 @@ local function connect(self, leg, writes)
     self.transaction:enlist(leg, writes)
     if leg.connection.reader then leg.connection.reader:settle() end
   else
-    leg.connection = pool:acquire()
+    leg.connection = pool:acquire(for_stream)
   end
 end
 

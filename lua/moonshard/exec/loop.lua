@@ -26,7 +26,11 @@ local function find(thread, iterator)
   while thread and debug.getinfo(thread, level, "") or not thread and debug.getinfo(level, "") do
     for index = 1, math.huge do
       local name, held
-      if thread then name, held = debug.getlocal(thread, level, index) else name, held = debug.getlocal(level, index) end
+      if thread then
+        name, held = debug.getlocal(thread, level, index)
+      else
+        name, held = debug.getlocal(level, index)
+      end
       if not name then break end
       if rawequal(held, iterator) then
         in_loop = in_loop or name == HIDDEN_LOCAL

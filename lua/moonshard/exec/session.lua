@@ -1,8 +1,8 @@
 -- A session: the public calls that run statements.
 local errors = require "moonshard.errors"
 local link = require "moonshard.exec.link"
-local pack = require "moonshard.pack"
 local loops = require "moonshard.exec.loop"
+local pack = require "moonshard.pack"
 local result = require "moonshard.exec.result"
 local statement = require "moonshard.exec.statement"
 
@@ -64,7 +64,7 @@ end
 ---@return fun(): table? next_row keyed by column name
 function Session:rows(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
-  local cursor = statement.run { text = sql, params = { n = select("#", ...), ... }, session = self, streams = true }
+  local cursor = statement.run { text = sql, params = pack(...), session = self, streams = true }
   local next_row, loop = result.iterator(cursor, self.engine.options), loops.new()
   if not self.link:tie_streams(loop) then return next_row end
   local entered = false

@@ -10,6 +10,7 @@ local statement = {}
 
 local function run_ddl(route, session)
   local plan, link = route.plan, session.link
+  link:unlock_streams()
   local ok, answer = pcall(function()
     if plan.transactional then return link:run(route.units, plan.writes)[1] end
     local last
@@ -37,6 +38,8 @@ function statement.run(call)
   local route = router.route(call, session.engine.knowledge.plans, live_catalog)
   if route.tier == "ddl" then return run_ddl(route, session), route.call end
   if route.plan.kind == "write" or route.plan.kind == "insert" then return writes.run(route, statement.run), route.call end
+  -- A write inside the loop would wait for ever for the stream's row locks.
+  if route.plan.locks then call.streams = nil end
   if route.wide then
     operators.begin(route.call, route.wide)
     return (operators.run(route.call, route.wide.operator, call.streams)), route.call

@@ -11,7 +11,7 @@ local FIRST_PAUSE = 0.05
 ---@field host moonshard.Host
 ---@field slots moonshard.Semaphore one for each connection that may be in use
 ---@field idle moonshard.Connection[] the most recently used last
----@field streaming integer the connections that streams hold
+---@field streaming integer the connections that streams hold or wait for
 ---@field reclaim? fun() releases those of abandoned streams
 ---@field closed boolean
 local Pool = {}
@@ -52,9 +52,9 @@ local function reuse_or_open(self)
 end
 
 -- An abandoned stream releases nothing by itself, so a waiter looks for those, ever less often.
-local function wait_for_slot(self, patience)
+local function wait_for_slot(self, patience, own_claim)
   local pause = 0
-  while self.streaming > 0 and pause < patience do
+  while self.streaming > own_claim and pause < patience do
     if self.slots:wait(pause) then return true end
     if pause > 0 then collectgarbage() end
     self.reclaim()
@@ -64,21 +64,27 @@ local function wait_for_slot(self, patience)
 end
 
 ---Waits for up to `connect_timeout`. Every connection taken must be released.
+---@param for_stream? boolean
 ---@return moonshard.Connection
-function Pool:acquire()
-  local limits = self.source.pool
-  if not wait_for_slot(self, limits.connect_timeout) then
+function Pool:acquire(for_stream)
+  local limits, claim = self.source.pool, for_stream and 1 or 0
+  self.streaming = self.streaming + claim
+  if not wait_for_slot(self, limits.connect_timeout, claim) then
+    self.streaming = self.streaming - claim
     errors.raise("pool_exhausted", 'data source "%s": all %d connections are in use', self.source.name, limits.size)
   end
   local ok, outcome = pcall(reuse_or_open, self)
   if ok then return outcome end
+  self.streaming = self.streaming - claim
   self.slots:post()
   error(outcome, 0)
 end
 
 ---Keeps the connection if it is idle, and closes it otherwise.
 ---@param connection moonshard.Connection
-function Pool:release(connection)
+---@param from_stream? boolean
+function Pool:release(connection, from_stream)
+  if from_stream then self.streaming = self.streaming - 1 end
   if not self.closed and connection:park() then
     connection.parked_at = self.host.now()
     self.idle[#self.idle + 1] = connection

@@ -1,4 +1,5 @@
 -- Plans a SELECT: first as the whole text on one node, and only when a call needs more, for many.
+local inputs = require "moonshard.plan.merge.inputs"
 local merge = require "moonshard.plan.merge"
 local point = require "moonshard.plan.point"
 local template = require "moonshard.plan.template"
@@ -9,7 +10,8 @@ local read = {}
 ---@return moonshard.Plan
 function read.plan(context)
   local tables, whole = context.facts.conditions, template.whole(context)
-  return { kind = "read", tables = tables, template = whole, point = point.of(tables, whole) }
+  local locks = inputs.locks_rows(context.statement.query) or nil
+  return { kind = "read", tables = tables, template = whole, point = point.of(tables, whole), locks = locks }
 end
 
 ---@param context moonshard.Context

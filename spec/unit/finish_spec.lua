@@ -64,6 +64,11 @@ describe("finishing over held rows", function()
     assert.not_matches("Seq Scan", plan("(?) UNION (?)", { large, large }))
   end)
 
+  it("gives statistics to one large input that meets a table on the server", function()
+    local input = { held = bench:hold(CHILDREN), meets_tables = true }
+    assert.matches("Seq Scan on moonshard_rows_1", plan("SELECT FROM (?) AS c JOIN pg_am ON amname = word", { input }))
+  end)
+
   it("works twice in one transaction, and sees its writes", function()
     after("CREATE TABLE written AS SELECT 3 AS id", function()
       assert.same(expected, run(CORRELATED, family()))

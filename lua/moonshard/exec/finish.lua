@@ -12,13 +12,14 @@ local finish = {}
 ---@field indexes? integer[][] the user's indexes, as positions among the held columns
 ---@field probed? boolean read once for each row of another input
 ---@field lookup? moonshard.Lookup of a probed input
+---@field meets_tables? boolean may be joined with tables on the server
 ---@field apart? boolean joined with nothing
 
 -- Arrays have no statistics and no indexes, so any join of them may compare every pair of rows.
 -- From here on that would take longer than loading tables does.
 local MIN_PAIRS = 100000
--- What probes an input may be a table on the server, whose size is not known here.
-local ASSUMED_PROBES = 200
+-- What probes or joins an input may be a table on the server, whose size is not known here.
+local ASSUMED_ROWS = 200
 local MIN_STAGED_ROWS = 10
 
 local SURVEY = [[
@@ -29,6 +30,7 @@ SELECT pg_catalog.current_setting('transaction_read_only') = 'off'
 local SET_LOCAL = [[
 SELECT pg_catalog.set_config('jit', $1, true), pg_catalog.set_config('default_statistics_target', $2, true),
   pg_catalog.set_config('enable_nestloop', $3, true)]]
+local TYPE_IS_MISSING = "SELECT pg_catalog.to_regtype($1) IS NULL"
 local STATISTICS_TARGET = "10"
 
 local function first_row(link, source, sql, params)
@@ -38,7 +40,7 @@ end
 local function check_row_types(link, held, source)
   for i, column_type in ipairs(held.types) do
     local sql = column_type.sql
-    if column_type.is_row and first_row(link, source, "SELECT pg_catalog.to_regtype($1) IS NULL", { sql })[1] == "t" then
+    if column_type.is_row and first_row(link, source, TYPE_IS_MISSING, { sql })[1] == "t" then
       errors.refuse('column "%s" holds rows of %s, a type that data source "%s" does not have',
         held.columns[i].name, sql, source)
     end
@@ -46,13 +48,13 @@ local function check_row_types(link, held, source)
 end
 
 local function may_turn_quadratic(inputs)
-  local largest, second, probed = 0, 0, 0
+  local largest, second, exposed = 0, 0, 0
   for _, input in ipairs(inputs) do
     local count = input.apart and 0 or input.held.count
     largest, second = math.max(largest, count), math.max(second, math.min(largest, count))
-    if input.probed then probed = math.max(probed, count) end
+    if input.probed or input.meets_tables then exposed = math.max(exposed, count) end
   end
-  return largest * second >= MIN_PAIRS or probed * ASSUMED_PROBES >= MIN_PAIRS
+  return largest * second >= MIN_PAIRS or exposed * ASSUMED_ROWS >= MIN_PAIRS
 end
 
 -- Everything happens in one transaction, whose end would drop the tables and undo the settings even if this did not.

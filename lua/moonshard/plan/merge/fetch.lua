@@ -87,6 +87,13 @@ local function index_positions(item, position)
   return indexes
 end
 
+local function has_unsharded_table(view)
+  for _, item in ipairs(view.tables) do
+    if item.table.kind ~= "sharded" then return true end
+  end
+  return false
+end
+
 local function new_input(context, steps, tables, spread, names)
   local operator = { kind = "rows", tier = "concat", reason = "its rows are gathered", order = {}, hidden = 0 }
   operator.scatter = scatter.new(context, steps, tables, spread)
@@ -116,6 +123,7 @@ function fetch.table(context, item, conditions, neighbours)
   local steps = template.compose(context, add_where(pieces, where), overrides)
   local input, hole = new_input(context, steps, tables, colocation.of_table(item), names)
   input.indexes = index_positions(item, position or {})
+  input.meets_tables = has_unsharded_table(view)
   input.lookup = lookup.of(context, item, conditions, function(column)
     return position and position[column.stored]
   end)

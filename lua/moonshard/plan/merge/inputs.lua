@@ -25,6 +25,7 @@ local inputs = {}
 ---@field probed? boolean it is read again for each row of an outer query
 ---@field lookup? moonshard.Lookup
 ---@field apart? boolean the statement joins it with nothing
+---@field meets_tables? boolean it may be joined with tables that are read in place
 ---@field memo table for the executor
 
 ---@param tables moonshard.Item[]

@@ -16,7 +16,7 @@ end
 ---@param held moonshard.Held
 ---@param names? string[]
 ---@param lookup moonshard.Lookup
----@return moonshard.Piece[] query the rows that may match the current outer row
+---@return moonshard.SqlPiece[] query the rows that may match the current outer row
 function buckets.select(held, names, lookup)
   local texts, fields, keys, present = {}, {}, {}, {}
   for i = 1, #held.columns do

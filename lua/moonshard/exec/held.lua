@@ -7,7 +7,7 @@ local quote = require "moonshard.sql.quote"
 local held = {}
 
 ---SQL text, or a value that is bound once however often this table is written.
----@alias moonshard.Piece string|{ value: any }
+---@alias moonshard.SqlPiece string|{ value: any }
 
 ---@class moonshard.HeldOptions
 ---@field link moonshard.Link
@@ -23,7 +23,7 @@ local held = {}
 ---@field columns moonshard.ResultColumn[]
 ---@field longest integer[] bytes in each column's longest text; empty with no rows
 ---@field source string where the types were looked up
----@field from moonshard.Piece[] a FROM item `moonshard_rows` whose columns c1, c2... are the shards' text
+---@field from moonshard.SqlPiece[] a FROM item `moonshard_rows` whose columns c1, c2... are the shards' text
 ---@field types moonshard.Type[]
 ---@field type_sql string[]
 ---@field typed string[] each column with its type and collation; reading one that has no such form refuses
@@ -100,7 +100,7 @@ end
 
 ---@param before string
 ---@param after? string
----@return moonshard.Piece[] pieces `from`, with SQL around it
+---@return moonshard.SqlPiece[] pieces `from`, with SQL around it
 function Held:between(before, after)
   local pieces = table.move(self.from, 1, #self.from, 2, { before })
   pieces[#pieces + 1] = after
@@ -108,7 +108,7 @@ function Held:between(before, after)
 end
 
 ---@param names? string[] for the columns, in place of their own
----@return moonshard.Piece[] query
+---@return moonshard.SqlPiece[] query
 function Held:select(names)
   return self:between("SELECT " .. self:targets(names) .. " FROM ")
 end

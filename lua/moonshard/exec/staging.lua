@@ -61,7 +61,7 @@ end
 ---@param name string for the table
 ---@param source string
 ---@param units moonshard.Request[] gets the statements, which must share a transaction with the query
----@return moonshard.Piece[] query reads the table
+---@return moonshard.SqlPiece[] query reads the table
 function staging.load(input, name, source, units)
   local held, stored = input.held, {}
   for i = 1, #held.columns do stored[i] = "c" .. i end

@@ -13,6 +13,12 @@ local CASES = {
       ORDER BY (SELECT count(*) FROM sale WHERE units = id)]],
     [[SELECT id IN (SELECT uses FROM word), count(*) FROM customer GROUP BY id IN (SELECT uses FROM word)]],
     [[SELECT string_agg(DISTINCT (SELECT min(word) FROM word), ',' ORDER BY (SELECT min(word) FROM word)) FROM sale]] },
+  { "a primary key covers its table's columns through a join's alias",
+    "SELECT j.word, j.uses FROM (word w JOIN customer c ON c.id = w.uses) j GROUP BY 1",
+    "SELECT * FROM (word w JOIN customer c ON c.id = w.uses) j (a, b) GROUP BY a, id" },
+  { "GROUP BY an output's name beside a function in FROM",
+    "SELECT line_id AS k, sku, count(*) FROM line JOIN unnest(ARRAY[1, 2]) u (m) ON m = n, visit GROUP BY k",
+    "SELECT state AS k, count(*) FROM sale, generate_series(1, 2) g GROUP BY k, state" },
 }
 
 describe("a fault that random queries found stays fixed:", function()

@@ -7,7 +7,7 @@ parser:option("--count", "How many queries to run.", "20000", tonumber)
 parser:option("--seed", "Chooses the queries.", "1", tonumber)
 parser:option("--first", "The number of the first shape, to repeat a failure.", "1", tonumber)
 parser:option("--shrink", "How many failing queries to shrink.", "30", tonumber)
-local options = parser:parse()
+local options = parser:parse(arg)
 
 function options.on_fault(text)
   io.write(text, "\n\n")

@@ -84,7 +84,7 @@ local function grouped_columns(view, query)
   local grouped = {}
   for _, key in ipairs(query.node.groupClause or {}) do
     for _, part in ipairs(key.row_format == "COERCE_IMPLICIT_CAST" and key.args or { key }) do
-      local output = traits.output_of(view, query, part)
+      local output = traits.output_of(view, query, part) or part.likely_output
       local column = output and output.from or not output and part.column
       while column do
         grouped[column] = true

@@ -145,6 +145,8 @@ function Resolver:group_key(node, level)
   if output and not input and not uncertain then
     node.output = output
   else
+    -- It means the output unless a function in FROM has a column of that name, which only a server knows.
+    node.likely_output = not input and output or nil
     self:expression(node, level)
   end
 end

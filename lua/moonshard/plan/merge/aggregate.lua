@@ -43,6 +43,7 @@ function Split:add_key(node)
     end
     return true
   end
+  if node.likely_output then return false end
   local output = traits.output_of(self.view, self.query, node)
   if (node.tag == "A_Const" and not output) or not inputs.can_carry(output and output.expression or node) then
     return false

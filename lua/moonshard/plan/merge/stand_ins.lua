@@ -29,23 +29,24 @@ function stand_ins.replace(context, item, rows, overrides)
   end
 end
 
-local function shown_columns(query)
+-- Maps each column outside aggregates to SQL that names it, or to true. A join's alias may hide its table's name.
+local function shown_columns(view, query)
   local shown, is_aggregate = {}, {}
   for _, call in ipairs(query.traits.aggregates) do
     is_aggregate[call] = true
   end
   local function visit(node)
     if is_aggregate[node] then return end
-    if node.column then shown[equality.unjoined(node.column)] = true end
+    if node.column then shown[equality.unjoined(node.column)] = view:span(node) end
     for _, column in ipairs(node.tag == "ColumnRef" and not node.column and node.item and node.item.columns or {}) do
-      shown[equality.unjoined(column)] = true
+      shown[equality.unjoined(column)] = shown[equality.unjoined(column)] or true
     end
     for _, child in ipairs(node) do
       visit(child)
     end
   end
-  for _, output in ipairs(query.outputs) do
-    if output.from then shown[equality.unjoined(output.from)] = true end
+  for position, output in ipairs(query.outputs) do
+    if output.from then shown[equality.unjoined(output.from)] = query.open or tostring(position) end
   end
   local node = query.node
   for _, list in ipairs({ node.targetList or {}, node.sortClause or {}, node.windowClause or {}, node.distinctClause or {} }) do
@@ -64,16 +65,18 @@ end
 ---@param is_replaced fun(item: moonshard.Item): boolean
 function stand_ins.complete_groups(context, query, overrides, is_replaced)
   if not query.node.groupClause or traits.has_grouping_sets(query) then return end
-  local view, shown, added = context.statement, shown_columns(query), {}
+  local view, shown, added = context.statement, shown_columns(context.statement, query), {}
   items.each(query.from, function(item)
     for _, column in ipairs(item.kind == "table" and is_replaced(item) and item.columns or {}) do
       if shown[column] and columns.depends_on_groups(view, query, column) then
-        added[#added + 1] = ", " .. context:quote_name(item.name) .. "." .. context:quote_name(column.name)
+        local qualified = context:quote_name(item.name) .. "." .. context:quote_name(column.name)
+        added[#added + 1] = ", "
+        added[#added + 1] = shown[column] == true and qualified or shown[column]
       end
     end
   end)
   if added[1] then
-    table.insert(overrides, template.token("append", layout.clauses(view, query).group, table.concat(added)))
+    table.insert(overrides, template.token("append", layout.clauses(view, query).group, unpack(added)))
   end
 end
 

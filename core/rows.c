@@ -1,6 +1,8 @@
 /* Finds the fields of DataRow messages, which stay as the server sent them. */
 #include "rows.h"
 
+#include <math.h>
+
 #include "bytes.h"
 
 uint32_t ms_rows_fields(const char *bytes, size_t size, size_t offset, int32_t columns, ms_rows_field *fields) {
@@ -37,4 +39,19 @@ uint32_t ms_rows_project(const char *bytes, size_t size, int32_t columns, int32_
     ms_write_bytes(&writer, fields.data, fields.at);
   }
   return (uint32_t)writer.size;
+}
+
+double ms_rows_short_integer(const char *bytes, const ms_rows_field *fields, int32_t column) {
+  enum { MAX_DIGITS = 14 };
+  if (fields[column].length <= 0) return NAN;
+  const char *at = bytes + fields[column].start, *end = at + fields[column].length;
+  bool negative = *at == '-';
+  at += negative;
+  if (at == end || end - at > MAX_DIGITS) return NAN;
+  int64_t magnitude = 0;
+  for (; at < end; at++) {
+    if (*at < '0' || *at > '9') return NAN;
+    magnitude = magnitude * 10 + (*at - '0');
+  }
+  return (double)(negative ? -magnitude : magnitude);
 }

@@ -18,4 +18,7 @@ MS_API MS_CHECKED uint32_t ms_rows_fields(const char *bytes, size_t size, size_t
  * Returns the size written, or 0 if a row is malformed. */
 MS_API MS_CHECKED uint32_t ms_rows_project(const char *bytes, size_t size, int32_t columns, int32_t kept, uint8_t *out);
 
+/* A field as an integer of at most 14 digits, which Lua prints exactly; NaN if it is anything else. */
+MS_API double ms_rows_short_integer(const char *bytes, const ms_rows_field *fields, int32_t column);
+
 #endif

@@ -34,7 +34,16 @@ end
 function rows.text(bytes, column)
   local field = fields[column - 1]
   if field.length < 0 then return nil end
-  return bytes:sub(field.start + 1, field.start + field.length)
+  -- Not a tail call: the JIT gives up on a trace with many of those.
+  return (bytes:sub(field.start + 1, field.start + field.length))
+end
+
+---@param bytes string
+---@param column integer from 1, in the row located last
+---@return integer? value nil unless it is an integer of at most 14 digits
+function rows.short_integer(bytes, column)
+  local value = core.ms_rows_short_integer(bytes, fields, column - 1)
+  return value == value and value or nil
 end
 
 ---@param bytes string at least one row

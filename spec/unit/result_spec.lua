@@ -18,6 +18,14 @@ describe("results", function()
     assert.is_true(nan ~= nan)
   end)
 
+  it("decode alike however many rows there are, whatever the columns are called", function()
+    local sql = [[SELECT 1 a, -2 a, 0::int8 "end", NULL::int "\""] =", 100000000000000 "é
+      ", false f, 0.5::real r FROM generate_series(1, %d)]]
+    for _, options in ipairs { {}, { bigint_as_string = true } } do
+      assert.same(keyed(sql:format(1), options)[1], keyed(sql:format(5000), options)[5000])
+    end
+  end)
+
   it("have affected_rows only for writes", function()
     assert.same({ affected_rows = 2 }, keyed "CREATE TEMP TABLE t AS VALUES (1), (2)")
     assert.same({}, keyed "CREATE TEMP TABLE t ()")

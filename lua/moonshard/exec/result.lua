@@ -10,11 +10,13 @@ local BOOL, INT8, INT2, INT4, FLOAT4, FLOAT8 = 16, 20, 21, 23, 700, 701
 local IS_NUMBER = { [INT2] = true, [INT4] = true, [FLOAT4] = true, [FLOAT8] = true }
 -- tostring and cjson print no more digits than this.
 local EXACT_DIGITS = 14
+-- A wider row does not fit in one trace.
+local ROWS_WORTH_COMPILING, WIDEST_COMPILED = 2000, 24
 local MINUS = ("-"):byte()
 
 local function decode(text, type, bigint_as_string)
   if not text then return null end
-  if IS_NUMBER[type] then return tonumber(text) end
+  if IS_NUMBER[type] then return (tonumber(text)) end
   if type == BOOL then return text == "t" end
   if type == INT8 and not bigint_as_string and #text <= EXACT_DIGITS + (text:byte() == MINUS and 1 or 0) then
     return tonumber(text)
@@ -22,13 +24,38 @@ local function decode(text, type, bigint_as_string)
   return text
 end
 
+-- Makes no string of an integer.
+local function field(bytes, column, type, bigint_as_string)
+  return (type == INT4 or type == INT2 or type == INT8 and not bigint_as_string) and rows.short_integer(bytes, column)
+    or decode(rows.text(bytes, column), type, bigint_as_string)
+end
+
 local function keyed_row(bytes, columns, bigint_as_string)
   local row = new_table(0, #columns)
   for i = 1, #columns do
     local column = columns[i]
-    row[column.name] = decode(rows.text(bytes, i), column.type, bigint_as_string)
+    row[column.name] = field(bytes, i, column.type, bigint_as_string)
   end
   return row
+end
+
+local compiled = setmetatable({}, { __mode = "v" })
+
+-- A constructor with constant keys copies a ready-made table instead of hashing each name for each row.
+local function compile_keyed_row(columns)
+  local fields = {}
+  for i, column in ipairs(columns) do
+    fields[i] = ("[%q] = field(bytes, %d, %d, option)"):format(column.name, i, column.type)
+  end
+  local code = "local field = ... return function(bytes, _, option) return { " .. table.concat(fields, ", ") .. " } end"
+  local make_row = compiled[code] or assert(loadstring(code, "=keyed row"))(field)
+  compiled[code] = make_row
+  return make_row
+end
+
+local function faster(make_row, columns, rows_seen)
+  if make_row ~= keyed_row or rows_seen < ROWS_WORTH_COMPILING or #columns > WIDEST_COMPILED then return make_row end
+  return compile_keyed_row(columns)
 end
 
 local function raw_row(bytes, columns)
@@ -41,6 +68,7 @@ local function drain(cursor, make_row, option)
   local list, size, columns = {}, 0, cursor.columns
   for batch in cursor.next, cursor do
     local bytes, offset = batch.bytes, 0
+    make_row = faster(make_row, columns, size + batch.count)
     for _ = 1, batch.count do
       offset = rows.locate(bytes, offset, #columns)
       size = size + 1
@@ -82,14 +110,16 @@ end
 ---@return fun(): table? next_row keyed as by `result.keyed`
 function result.iterator(cursor, options)
   local columns, bytes, offset = cursor.columns, "", 0
+  local make_row, rows_seen = keyed_row, 0
   return function()
     if offset == #bytes then
       local batch = cursor:next()
       if not batch then return cursor:close() end
-      bytes, offset = batch.bytes, 0
+      bytes, offset, rows_seen = batch.bytes, 0, rows_seen + batch.count
+      make_row = faster(make_row, columns, rows_seen)
     end
     offset = rows.locate(bytes, offset, #columns)
-    return keyed_row(bytes, columns, options.bigint_as_string)
+    return make_row(bytes, columns, options.bigint_as_string)
   end
 end
 

@@ -58,10 +58,23 @@ local function fail(status)
 end
 
 ---@param text string
-local function scan(text)
+---@return integer status
+local function try_scan(text)
   local status = core.ms_shape_scan(state, text, #text)
   held, scanned = text, status == OK
+  return status
+end
+
+---@param text string
+local function scan(text)
+  local status = try_scan(text)
   if status ~= OK then fail(status) end
+end
+
+---@param text string
+---@return string? key nil where `scan` would raise
+function shape.try_scan(text)
+  return try_scan(text) == OK and ffi_string(state.key, state.key_length) or nil
 end
 
 ---@param text string

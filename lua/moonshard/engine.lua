@@ -42,11 +42,15 @@ function Engine.new(rules, host, options)
   return setmetatable(engine, Engine)
 end
 
--- Apart from `plan` because a trace can start neither in a vararg function nor right under a pcall.
+-- `router.route` in its two halves. LuaJIT abandons a trace that returns into a pcall which it did not see begin, so
+-- the hot half runs outside one. Nor can a trace start in a vararg function, such as `plan`.
 local function preview(engine, sql, params)
-  local ok, route = pcall(router.route, { text = sql, params = params }, engine.knowledge.previews, engine.offline)
-  if ok then return route end
-  return errors.report(route)
+  local call, store = { text = sql, params = params }, engine.knowledge.previews
+  local route, plan = router.cached(call, store)
+  if route then return route end
+  local ok, answer = pcall(router.general, call, store, engine.offline, plan)
+  if ok then return answer end
+  return errors.report(answer)
 end
 
 ---Routes and rewrites a statement. It never opens a connection.

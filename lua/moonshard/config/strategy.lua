@@ -15,6 +15,7 @@ local strategy = {}
 ---@field pattern string equal patterns put them at the same position in `targets`
 ---@field by_value boolean int2, int4 and int8 keys of equal value go to the same target
 ---@field exact fun(key: any, type: string): string|nil
+---@field attempt fun(key: any, type: string): string|nil never raises; nil leaves the answer to `exact`
 ---@field range fun(low: any, high: any, type: string): string[]|nil both ends inclusive; nil for all targets
 
 ---What a table's rule makes of a strategy, with names as written.
@@ -65,6 +66,17 @@ local function exact_of(exact, targets, locate, fail)
   end
 end
 
+local function attempt_of(exact, targets, rule)
+  local target_of = {}
+  for position, target in ipairs(rule.targets) do
+    target_of[target], target_of[position - 1] = targets[position], targets[position]
+  end
+  return function(key, key_type)
+    local ok, result = pcall(exact, key, key_type)
+    return ok and target_of[result] or nil
+  end
+end
+
 local function range_of(range, targets, locate, fail)
   return function(low, high, key_type)
     if not range then return nil end
@@ -104,6 +116,7 @@ function strategy.wrap(rule, spell_column, spell_target)
     signature = pattern .. "\0\0" .. table.concat(targets, "\0"),
     by_value = algorithm.by_value == true,
     exact = exact_of(algorithm.exact, targets, locate, fail),
+    attempt = attempt_of(algorithm.exact, targets, rule),
     range = range_of(algorithm.range, targets, locate, fail),
   }
 end

@@ -100,8 +100,7 @@ local function look_up(cache, key)
   return entry
 end
 
-local function key_of(call)
-  local key = shape.scan(call.text)
+local function staged(key, call)
   return call.decorator and key .. "\0\0" .. call.decorator or key
 end
 
@@ -127,7 +126,7 @@ local function exact_of(plan, text)
   }
 end
 
----Never plans, and so stays short enough for the JIT compiler, however many statements miss.
+---Never plans or raises, and so stays short enough for the JIT compiler, however many statements miss.
 ---@param call moonshard.Call
 ---@return moonshard.Plan? plan
 ---@return moonshard.Exact? exact
@@ -136,23 +135,21 @@ function Store:find(call)
   -- A text with literals seldom comes twice, so only those with parameters are worth remembering.
   local by_text = params.n > 0 and not call.decorator
   local exact = by_text and self.by_text:get(text)
-  if exact then
-    check_count(params, exact.params)
-    return exact.plan, exact
-  end
-  local plan = look_up(self.by_shape, key_of(call))
+  if exact and exact.params == params.n then return exact.plan, exact end
+  local key = shape.try_scan(text)
+  local plan = key and state.max_param == params.n and look_up(self.by_shape, staged(key, call))
   if not plan then return nil end
-  check_count(params, state.max_param)
   if by_text then self.by_text:put(text, exact_of(plan, text)) end
   return plan
 end
 
----Plans a statement that `find` did not find.
+---For a call that `find` gave up on.
 ---@param call moonshard.Call
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
 ---@return moonshard.Plan
 function Store:plan(call, catalog_for)
-  local plan = self:compile(key_of(call), call, catalog_for, false)
+  local key = staged(shape.scan(call.text), call)
+  local plan = look_up(self.by_shape, key) or self:compile(key, call, catalog_for, false)
   if not plan.once then check_count(call.params, state.max_param) end
   return plan
 end
@@ -170,7 +167,7 @@ end
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
 ---@return moonshard.Plan
 function Store:wide_plan(call, catalog_for)
-  local key = key_of(call) .. "\0\0wide"
+  local key = staged(shape.scan(call.text), call) .. "\0\0wide"
   return look_up(self.by_shape, key) or self:compile(key, call, catalog_for, true)
 end
 

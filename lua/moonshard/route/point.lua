@@ -1,4 +1,4 @@
--- Routes and rewrites a point statement.
+-- Routes and rewrites a point statement. Whatever is unusual or wrong is left to the general path.
 -- Finding the node and splicing one name need no loop, so each compiles to a trace whoever calls it.
 local canonical = require "moonshard.key.canonical"
 local keys = require "moonshard.route.keys"
@@ -24,7 +24,7 @@ local function target_of(call, where, number)
   if kind ~= "number" and kind ~= "string" and kind ~= "cdata" then return nil end
   ---@cast type_name string
   if where.stored and not canonical.fits(key, type_name, column.typmod) then return nil end
-  return (where.strategy.exact(key, type_name))
+  return (where.strategy.attempt(key, type_name))
 end
 
 ---@param call moonshard.Call

@@ -106,16 +106,33 @@ function router.new_store(rules, max_bytes)
   return Store.new(rules, max_bytes, { share = lists.share, elements = keys.elements })
 end
 
+---The first half of `route`. It reports no failure: a call that it cannot route is left to `general`.
+---@param call moonshard.Call
+---@param store moonshard.PlanStore
+---@return moonshard.Route? route of a point statement whose plan is cached
+---@return moonshard.Plan? plan any cached plan
+function router.cached(call, store)
+  local plan, exact = store:find(call)
+  return plan and plan.point and relay_point(call, plan, store, exact), plan
+end
+
+---@param call moonshard.Call
+---@param store moonshard.PlanStore
+---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
+---@param plan? moonshard.Plan what `cached` found
+---@return moonshard.Route
+function router.general(call, store, catalog_for, plan)
+  plan = plan or store:plan(call, catalog_for)
+  return (BY_KIND[plan.kind](call, plan, store, catalog_for))
+end
+
 ---@param call moonshard.Call
 ---@param store moonshard.PlanStore
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
 ---@return moonshard.Route
 function router.route(call, store, catalog_for)
-  local plan, exact = store:find(call)
-  local route = plan and plan.point and relay_point(call, plan, store, exact)
-  if route then return route end
-  plan = plan or store:plan(call, catalog_for)
-  return (BY_KIND[plan.kind](call, plan, store, catalog_for))
+  local route, plan = router.cached(call, store)
+  return route or router.general(call, store, catalog_for, plan)
 end
 
 return router

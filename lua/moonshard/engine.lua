@@ -46,8 +46,8 @@ end
 -- the hot half runs outside one. Nor can a trace start in a vararg function, such as `plan`.
 local function preview(engine, sql, params)
   local call, store = { text = sql, params = params }, engine.knowledge.previews
-  local route, plan = router.cached(call, store)
-  if route then return route end
+  local unit, plan = router.cached(call, store)
+  if unit then return (router.own_route(unit)) end
   local ok, answer = pcall(router.general, call, store, engine.offline, plan)
   if ok then return answer end
   return errors.report(answer)
@@ -61,7 +61,10 @@ end
 ---@return string? sqlstate
 function Engine:plan(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
-  return preview(self, sql, pack(...))
+  -- No tail call: this frame is where side traces end, rather than in the caller's code.
+  local route, message, sqlstate = preview(self, sql, pack(...))
+  if route then return route end
+  return nil, message, sqlstate
 end
 
 ---@return moonshard.Session

@@ -41,7 +41,7 @@ end
 local LOOP = [[
   local engine, texts = ...
   return function(count)
-    for i = 1, count do assert(engine:plan(texts[i %% #texts + 1]%s)) end
+    for i = 1, count do assert(engine:plan(texts[i %% #texts + 1]%s).units[1].sql) end
   end
 ]]
 
@@ -61,7 +61,8 @@ local function compare(title, texts, arguments, at_least)
     },
     { name = "engine:plan", run = compiled, at_least = at_least },
     { name = "engine:plan, interpreted caller", run = interpreted, at_least = at_least },
-  })
+  }, { rounds = 7, seconds = 0.02 })
+  io.stdout:flush()
 end
 
 local function time_point(name, form)
@@ -80,7 +81,7 @@ for _, case in ipairs(POINTS) do
 end
 
 engine.knowledge:forget()
-for i = 1, 100000 do
-  engine:plan(OTHERS[i % #OTHERS + 1]:format(i % 801, i))
+for i = 1, 20000 do
+  engine:plan(OTHERS[i % #OTHERS + 1]:format(i % 101, i))
 end
 time_point("SELECT, after other statements,", POINTS[1][2])

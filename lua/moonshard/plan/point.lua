@@ -27,8 +27,17 @@ local point = {}
 
 local PLAIN = {}
 
-local function key_at(strategy, column, value, slot, offset)
-  return slot and { strategy = strategy, column = column, value = value, slot = slot, offset = offset } or nil
+-- Plans share equal keys, which so stay in the processor's cache however many shapes take turns.
+local shared = setmetatable({}, { __mode = "v" })
+
+local function key_at(strategy, column, value, slot, offset, stored)
+  if not slot then return nil end
+  local key = { strategy = strategy, column = column, value = value, slot = slot, offset = offset, stored = stored }
+  if value.uses or value.cast or value.negated or not column.family then return key end
+  local name = ("%p %s %s %d %d %s"):format(strategy, column.type, column.typmod, slot, offset, stored)
+  key = shared[name] or key
+  shared[name] = key
+  return key
 end
 
 -- `key_for` gives a strategy's key, or nil.
@@ -100,9 +109,7 @@ local function inserted_key(insert, strategy)
   local column, cell = insert.target.keys[name], insert.cell_of[name]
   if not cell then return nil end
   local value = rows.slot and PLAIN or rows.items[1].values[cell]
-  local key = value and key_at(strategy, column, value, rows.slot or value.slot, rows.slot and cell - 1 or 0)
-  if key then key.stored = true end
-  return key
+  return value and key_at(strategy, column, value, rows.slot or value.slot, rows.slot and cell - 1 or 0, true)
 end
 
 ---For an INSERT that gives all its keys. Only its calls with one row are points.

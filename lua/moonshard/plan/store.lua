@@ -22,7 +22,7 @@ local state = shape.state
 ---@field database? integer of a point: the parameter that holds this key
 ---@field within? integer likewise
 ---@field one_row? boolean
----@field sql table<integer, string> a point's rewritten text, by the node's index
+---@field sql table<moonshard.DataNode, string> a point's rewritten text
 
 ---The plans that hold for one catalog.
 ---@class moonshard.PlanStore
@@ -33,7 +33,7 @@ local state = shape.state
 local Store = {}
 Store.__index = Store
 
-local TEXT_SHARE = 0.25
+local TEXT_SHARE = 0.5
 local PIN_BYTES, STRING_BYTES = 200, 64
 local NO_POINT = {}
 
@@ -159,7 +159,7 @@ end
 ---@param node moonshard.DataNode
 ---@param sql string
 function Store:keep_sql(exact, node, sql)
-  if self.by_text:grow(exact, #sql + STRING_BYTES) then exact.sql[node.index] = sql end
+  if self.by_text:grow(exact, #sql + STRING_BYTES) then exact.sql[node] = sql end
 end
 
 ---The plan for a statement that needs several steps or nodes. Most statements never need theirs.

@@ -33,15 +33,15 @@ local function relay(call, plan, store)
   return place and relayed(call, plan, render.unit(plan.template, call, place))
 end
 
-local function relay_point(call, plan, store, exact)
+local function point_unit(call, plan, store, exact)
   local node = not call.types and point.node(call, plan.point, exact)
   if not node then return nil end
-  local sql = exact and exact.sql[node.index]
+  local sql = exact and exact.sql[node]
   if not sql then
     sql = point.sql(call, plan, node)
     if exact then store:keep_sql(exact, node, sql) end
   end
-  return (relayed(call, plan, { source = node.source, sql = sql, params = call.params }))
+  return { source = node.source, sql = sql, params = call.params }
 end
 
 -- With a session, the executor takes the steps one by one. Without, they are only shown.
@@ -109,11 +109,11 @@ end
 ---The first half of `route`. It reports no failure: a call that it cannot route is left to `general`.
 ---@param call moonshard.Call
 ---@param store moonshard.PlanStore
----@return moonshard.Route? route of a point statement whose plan is cached
+---@return moonshard.Unit? unit of a point statement whose plan is cached
 ---@return moonshard.Plan? plan any cached plan
 function router.cached(call, store)
   local plan, exact = store:find(call)
-  return plan and plan.point and relay_point(call, plan, store, exact), plan
+  return plan and plan.point and point_unit(call, plan, store, exact), plan
 end
 
 ---@param call moonshard.Call
@@ -131,8 +131,22 @@ end
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
 ---@return moonshard.Route
 function router.route(call, store, catalog_for)
-  local route, plan = router.cached(call, store)
-  return route or router.general(call, store, catalog_for, plan)
+  local unit, plan = router.cached(call, store)
+  return unit and relayed(call, plan, unit) or router.general(call, store, catalog_for, plan)
+end
+
+local RELAY = { tier = "relay", reason = ONE_NODE }
+local OWN_ROUTE = {
+  __index = function(unit, field)
+    return field == "units" and { unit } or RELAY[field]
+  end,
+}
+
+---Gives a unit the public fields of a route. Allocating a route and a list around it would cost more than routing did.
+---@param unit moonshard.Unit
+---@return moonshard.Route
+function router.own_route(unit)
+  return (setmetatable(unit, OWN_ROUTE)) --[[@as moonshard.Route]]
 end
 
 return router

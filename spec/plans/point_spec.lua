@@ -1,0 +1,88 @@
+local golden = require "spec.support.golden"
+local null = require "moonshard.null"
+
+local FORMS = {
+  "SELECT sale.state FROM sale WHERE customer_id = %s AND sale_id = %s",
+  "UPDATE sale SET units = 1 WHERE customer_id = %s AND sale_id = %s",
+  "DELETE FROM line WHERE customer_id = %s AND sale_id = %s::int",
+  "INSERT INTO sale (customer_id, sale_id) VALUES (%s, %s)",
+  "INSERT INTO sale (customer_id, sale_id, state) VALUES (%s, %s, upper('a')) RETURNING sale.state",
+  "SELECT 1 FROM sale JOIN line USING (customer_id, sale_id) WHERE customer_id = %s AND sale_id = %s",
+}
+
+local function answer(engine, ...)
+  local plan, _, sqlstate = engine:plan(...)
+  return plan and { plan.tier, plan.reason, golden.show(plan) } or sqlstate
+end
+
+describe("a cached point statement", function()
+  it("is planned as it was the first time", function()
+    local warm, cold = golden.engine(), golden.engine()
+    local function check(...)
+      cold.knowledge:forget()
+      local expected = answer(cold, ...)
+      for _ = 1, 3 do
+        assert.same(expected, answer(warm, ...))
+      end
+    end
+    for _, form in ipairs(FORMS) do
+      for _, a in ipairs { 0, 1, -3, "5", 2.5, 9007199254740993LL, null } do
+        for b = 2, 3 do
+          check(form:format("$2", "$1"), b, a)
+          check(form:format(b, "$1"), a)
+        end
+      end
+      for _, a in ipairs { "0", "1", "-3", "'5'", "2.5", "9007199254740993", "NULL" } do
+        check(form:format(a, 2))
+        check(form:format(3, a))
+      end
+      check(form:format("$1", "$2"), 1)
+      check(form:format("1", "'2"))
+    end
+    check("INSERT INTO sale (customer_id, sale_id) VALUES (1, 2), (2, 3)")
+    check("INSERT INTO sale (customer_id, sale_id) VALUES ($1, $2), ($3, $4)", 1, 2, 2, 3)
+  end)
+
+  it("takes the point path", function()
+    local engine = golden.engine()
+    for _, form in ipairs(FORMS) do
+      assert.truthy(engine:plan(form:format(1, 2)).plan.point, form)
+    end
+  end)
+
+  it("runs in compiled code, with no trace abandoned", function()
+    local script = [[
+      local engine = assert(require("moonshard").load("spec/fixtures/rules.yaml"))
+      local literal, aborts, exits = {}, 0, 0
+      local form = "SELECT 1 FROM sale WHERE customer_id = %s AND sale_id = %s"
+      for i = 1, 64 do literal[i] = form:format(i, math.floor(i / 2) + 1) end
+      local bound = form:format("$1", "$2")
+      local function run(count)
+        for i = 1, count do assert(engine:plan(literal[i % 64 + 1])) end
+        for i = 1, count do assert(engine:plan(bound, i, math.floor(i / 2) + 1)) end
+      end
+      run(64)
+      jit.flush()
+      run(50000)
+      jit.attach(function(what) aborts = aborts + (what == "abort" and 1 or 0) end, "trace")
+      jit.attach(function() exits = exits + 1 end, "texit")
+      local interpreted = 0
+      debug.sethook(function() interpreted = interpreted + 1 end, "", 100)
+      run(20000)
+      debug.sethook()
+      print(aborts, exits, interpreted * 100)
+    ]]
+    -- In a process of its own, since the compiler's state depends on all that ran before.
+    local path = os.tmpname()
+    finally(function() os.remove(path) end)
+    local file = assert(io.open(path, "w"))
+    file:write(script)
+    file:close()
+    local child = assert(io.popen("build/moonshard lua " .. path))
+    local aborts, exits, bytecodes = child:read("*n", "*n", "*n")
+    child:close()
+    assert.equal(0, aborts)
+    assert.is_true(exits < 4000, exits .. " exits in 40,000 calls")
+    assert.is_true(bytecodes < 40000 * 50, bytecodes .. " bytecodes interpreted in 40,000 calls")
+  end)
+end)

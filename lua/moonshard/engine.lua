@@ -45,9 +45,9 @@ end
 -- `router.route` in its two halves. LuaJIT abandons a trace that returns into a pcall which it did not see begin, so
 -- the hot half runs outside one. Nor can a trace start in a vararg function, such as `plan`.
 local function preview(engine, sql, params)
-  local call, store = { text = sql, params = params }, engine.knowledge.previews
-  local unit, plan = router.cached(call, store)
-  if unit then return (router.own_route(unit)) end
+  local call, store = { text = sql, params = params, source = false, sql = false }, engine.knowledge.previews
+  local plan, source, rewritten = router.cached(call, store)
+  if source then return (router.own_route(call, source, rewritten)) end
   local ok, answer = pcall(router.general, call, store, engine.offline, plan)
   if ok then return answer end
   return errors.report(answer)

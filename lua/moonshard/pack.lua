@@ -9,5 +9,6 @@ return function(...)
   if count > 4 then return { n = count, ... } end
   if count == 0 then return { n = 0 } end
   local a, b, c, d = ...
+  if count <= 2 then return { a, b, n = count } end
   return { a, b, c, d, n = count }
 end

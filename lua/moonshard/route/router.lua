@@ -33,7 +33,7 @@ local function relay(call, plan, store)
   return place and relayed(call, plan, render.unit(plan.template, call, place))
 end
 
-local function point_unit(call, plan, store, exact)
+local function route_point(call, plan, store, exact)
   local node = not call.types and point.node(call, plan.point, exact)
   if not node then return nil end
   local sql = exact and exact.sql[node]
@@ -41,7 +41,7 @@ local function point_unit(call, plan, store, exact)
     sql = point.sql(call, plan, node)
     if exact then store:keep_sql(exact, node, sql) end
   end
-  return { source = node.source, sql = sql, params = call.params }
+  return node.source, sql
 end
 
 -- With a session, the executor takes the steps one by one. Without, they are only shown.
@@ -109,11 +109,14 @@ end
 ---The first half of `route`. It reports no failure: a call that it cannot route is left to `general`.
 ---@param call moonshard.Call
 ---@param store moonshard.PlanStore
----@return moonshard.Unit? unit of a point statement whose plan is cached
----@return moonshard.Plan? plan any cached plan
+---@return moonshard.Plan? plan if it is cached
+---@return string? source if the statement is also a point
+---@return string? sql
 function router.cached(call, store)
   local plan, exact = store:find(call)
-  return plan and plan.point and point_unit(call, plan, store, exact), plan
+  if not plan or not plan.point then return plan end
+  local source, sql = route_point(call, plan, store, exact)
+  return plan, source, sql
 end
 
 ---@param call moonshard.Call
@@ -131,8 +134,9 @@ end
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
 ---@return moonshard.Route
 function router.route(call, store, catalog_for)
-  local unit, plan = router.cached(call, store)
-  return unit and relayed(call, plan, unit) or router.general(call, store, catalog_for, plan)
+  local plan, source, sql = router.cached(call, store)
+  if source then return (relayed(call, plan, { source = source, sql = sql, params = call.params })) end
+  return (router.general(call, store, catalog_for, plan))
 end
 
 local RELAY = { tier = "relay", reason = ONE_NODE }
@@ -142,11 +146,14 @@ local OWN_ROUTE = {
   end,
 }
 
----Gives a unit the public fields of a route. Allocating a route and a list around it would cost more than routing did.
----@param unit moonshard.Unit
+---Turns a finished call into its one unit, with a route's public fields. More tables would cost more than routing did.
+---@param call moonshard.Call
+---@param source string
+---@param sql string?
 ---@return moonshard.Route
-function router.own_route(unit)
-  return (setmetatable(unit, OWN_ROUTE)) --[[@as moonshard.Route]]
+function router.own_route(call, source, sql)
+  call.text, call.source, call.sql = nil, source, sql
+  return (setmetatable(call, OWN_ROUTE)) --[[@as moonshard.Route]]
 end
 
 return router

@@ -48,6 +48,10 @@ describe("a cached point statement", function()
     for _, form in ipairs(FORMS) do
       assert.truthy(engine:plan(form:format(1, 2)).plan.point, form)
     end
+    -- Plans with literals and with parameters share their keys.
+    engine = golden.engine()
+    local held = engine:plan(FORMS[1]:format("$1", "$2"), 1, 2)
+    assert.truthy(held.plan.point and engine:plan(FORMS[#FORMS]:format(1, 2)).plan.point)
   end)
 
   it("runs in compiled code, with no trace abandoned", function()

@@ -63,7 +63,7 @@ end
 
 local function is_same_key(a, b)
   if not a or not b then return a == b end
-  return a.slot == b.slot and a.value.cast == b.value.cast and a.value.negated == b.value.negated
+  return a.slot == b.slot and a.value.cast == b.value.cast and not a.value.negated == not b.value.negated
     and a.column.type == b.column.type and a.column.family == b.column.family
 end
 

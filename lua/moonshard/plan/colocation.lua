@@ -151,7 +151,9 @@ end
 ---@param query moonshard.Query
 ---@return moonshard.Spread? spread of its result, if each unit can run it whole
 function colocation.of_body(view, query)
-  local spread = query.kind == "select" and not traits.is_limited(query) and colocation.spread(view, query)
+  -- The query around it sees its rows in the order of its ORDER BY, and aggregates such as array_agg show that.
+  local is_plain = query.kind == "select" and not traits.is_limited(query) and not query.node.sortClause
+  local spread = is_plain and colocation.spread(view, query)
   return spread and spread.members[1] and colocation.is_local(view, query, spread) and spread or nil
 end
 

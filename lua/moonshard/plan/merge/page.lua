@@ -1,4 +1,5 @@
 -- Plans LIMIT, OFFSET and FETCH: each shard gives offset + limit rows, and the page is cut after the merge.
+local errors = require "moonshard.errors"
 local layout = require "moonshard.sql.layout"
 local template = require "moonshard.plan.template"
 local traits = require "moonshard.sql.traits"
@@ -36,6 +37,9 @@ function page.plan(context, query, overrides)
   local node, found = query.node, layout.clauses(context.statement, query)
   local plan = { limit = bound_of(context, node.limitCount), offset = bound_of(context, node.limitOffset) }
   plan.with_ties = node.limitOption == "LIMIT_OPTION_WITH_TIES"
+  if plan.with_ties and node.limitCount.isnull then
+    errors.raise("negative_limit", "row count cannot be null in FETCH FIRST ... WITH TIES clause")
+  end
   if found.offset then table.insert(overrides, template.token("replace", found.offset, "")) end
   if found.limit then
     local function row_count(call)

@@ -38,6 +38,7 @@ local function shown_columns(view, query)
   local function visit(node)
     if is_aggregate[node] then return end
     if node.column then shown[equality.unjoined(node.column)] = view:span(node) end
+    if node.tag == "ColumnRef" and not node.column and node.item and node.item.whole_row then shown[node.item] = true end
     for _, column in ipairs(node.tag == "ColumnRef" and not node.column and node.item and node.item.columns or {}) do
       shown[equality.unjoined(column)] = shown[equality.unjoined(column)] or true
     end
@@ -73,6 +74,9 @@ function stand_ins.complete_groups(context, query, overrides, is_replaced)
         added[#added + 1] = ", "
         added[#added + 1] = shown[column] == true and qualified or shown[column]
       end
+    end
+    if shown[item] and item.kind == "table" and columns.depends_on_groups(view, query, item.columns[1]) then
+      added[#added + 1] = ", " .. context:quote_name(item.name) .. ".*"
     end
   end)
   if added[1] then

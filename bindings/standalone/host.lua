@@ -2,12 +2,14 @@
 local cqueues = require "cqueues"
 local socket = require "moonshard.standalone.socket"
 local tasks = require "moonshard.standalone.tasks"
+local timers = require "moonshard.standalone.timers"
 
 ---@type moonshard.Host
 return {
   connect = socket.connect,
   now = cqueues.monotime,
   sleep = function(seconds) tasks.await(cqueues.sleep, seconds) end,
+  after = timers.after,
   spawn = tasks.spawn,
   wait = tasks.wait,
   semaphore = tasks.semaphore,

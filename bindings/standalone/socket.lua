@@ -6,6 +6,7 @@ local cqueues_socket = require "cqueues.socket"
 local errno = require "cqueues.errno"
 local ffi = require "ffi"
 local tasks = require "moonshard.standalone.tasks"
+local timers = require "moonshard.standalone.timers"
 
 -- Private names cannot clash with an application's own declarations.
 ffi.cdef [[
@@ -45,11 +46,12 @@ end
 local function wait(self, events, deadline)
   local timeout = deadline and deadline - cqueues.monotime()
   if timeout and timeout <= 0 then return false end
-  if tasks.alone() then
-    poll(self.pollfd, events, timeout and math.min(math.ceil(timeout * 1000), LONGEST_POLL_MS) or -1)
+  local limit, timers_have_work = timers.limit(timeout)
+  if tasks.alone() and not timers_have_work then
+    poll(self.pollfd, events, limit and math.min(math.ceil(limit * 1000), LONGEST_POLL_MS) or -1)
   else
     self.events = events == POLLIN and "r" or "rw"
-    tasks.await(cqueues.poll, self, timeout)
+    tasks.await(timers_have_work and timers.poll or cqueues.poll, self, limit)
   end
   return true
 end

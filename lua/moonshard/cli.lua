@@ -17,6 +17,7 @@ local SUCCESS, FAILURE, USAGE = 0, 1, 2
 local commands = {
   (require "moonshard.cli.explain"),
   (require "moonshard.cli.lua"),
+  (require "moonshard.cli.recover"),
 }
 
 local function exit_with_usage(parser, message)

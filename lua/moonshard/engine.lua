@@ -99,7 +99,18 @@ function Engine:next_key(name)
   return errors.report(made)
 end
 
----Closes the idle connections.
+---Ends the prepared transactions that interrupted commits left behind, and deletes spent decision rows.
+---A data source that fails is listed in the report, and the others are still served.
+---@return moonshard.RecoveryReport? report
+---@return string? message
+---@return string? sqlstate
+function Engine:recover()
+  local ok, report = pcall(self.pools.recovery.run, self.pools.recovery)
+  if ok then return report end
+  return errors.report(report)
+end
+
+---Closes the idle connections, and stops recovery.
 function Engine:close()
   self.pools:close()
 end

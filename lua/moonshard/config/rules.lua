@@ -3,6 +3,7 @@ local layout = require "moonshard.config.layout"
 local limits = require "moonshard.config.limits"
 local names = require "moonshard.config.names"
 local nearest = require "moonshard.nearest"
+local transaction = require "moonshard.config.transaction"
 
 ---@class moonshard.Rules
 ---@field path string
@@ -15,6 +16,7 @@ local nearest = require "moonshard.nearest"
 ---@field schema_file? string
 ---@field props table<string, string>
 ---@field limits moonshard.Limits
+---@field commit moonshard.CommitRules
 ---@field warnings moonshard.Finding[]
 ---@field ignored moonshard.Finding[]
 ---@field homes table<string, string> the source of tables in no rule, by schema, UNQUALIFIED or ANY
@@ -38,7 +40,7 @@ function Rules.new(path)
   return setmetatable({
     path = path, sources = {}, source_names = {}, source_named = {}, tables = {}, spellings = {}, props = {},
     homes = {}, named = { [Rules.ANY] = {} }, line_of = {}, implicit = setmetatable({}, { __mode = "v" }),
-    node_count = 0, limits = limits.defaults(),
+    node_count = 0, limits = limits.defaults(), commit = transaction.defaults(),
   }, Rules)
 end
 

@@ -1,27 +1,60 @@
--- Commits a transaction's branches.
+-- Commits a transaction's branches: plainly if at most one wrote, else in two phases or, if so ruled, in turn.
+local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
 local fanout = require "moonshard.exec.fanout"
+local result = require "moonshard.exec.result"
+local two_phase = require "moonshard.exec.two_phase"
 
 local commit = {}
+
+local function mark_unknown(failure)
+  failure.sqlstate = errors.sqlstate.outcome_unknown
+  failure.message = failure.message .. "; the write may or may not have been committed"
+  return failure
+end
 
 ---A connection that broke after a commit was sent leaves no way to tell whether it happened.
 ---@param failure any
 ---@return any failure
 function commit.in_doubt(failure)
-  if errors.is(failure) and failure.sqlstate:sub(1, 2) == "08" then
-    failure.sqlstate = errors.sqlstate.outcome_unknown
-    failure.message = failure.message .. "; the write may or may not have been committed"
-  end
-  return failure
+  return errors.is(failure) and failure.sqlstate:sub(1, 2) == "08" and mark_unknown(failure) or failure
 end
 
-local function commit_rest(pools, first, rest)
-  local _, legs = fanout.run_on(pools.host, rest, "COMMIT")
-  local committed, failures = { first.source }, {}
-  for i, leg in ipairs(legs) do
-    if rest[i].wrote and leg.failure then
+local function commit_plainly(pools, branch, wrote)
+  local failure = fanout.run_on(pools.host, { branch }, "COMMIT")
+  if not failure then return end
+  error(wrote and branch.connection:is_closed() and errors.is(failure) and mark_unknown(failure) or failure, 0)
+end
+
+-- Runs the deferred checks, as the user and while all can still roll back. Then the servers say who wrote:
+-- an UPDATE may have matched nothing, and a SELECT may have called a function that writes.
+local function check_and_sort(pools, branches)
+  local legs, replies, writers, readers = {}, {}, {}, {}
+  for i, branch in ipairs(branches) do
+    branch.connection:queue("SET CONSTRAINTS ALL IMMEDIATE")
+    branch.connection:queue("SELECT pg_catalog.txid_current_if_assigned() IS NOT NULL")
+    legs[i] = { source = branch.source, connection = branch.connection, places = { 0, i } }
+  end
+  local failure = fanout.exchange(pools.host, legs, replies)
+  if failure then error(failure, 0) end
+  for i, branch in ipairs(branches) do
+    table.insert(result.raw(cursor.buffered(replies[i])).rows[1][1] == "t" and writers or readers, branch)
+  end
+  return writers, readers
+end
+
+-- One writer goes alone, so that its failure still undoes everything.
+local function commit_in_turn(pools, writers, readers)
+  local first = table.remove(writers, 1)
+  if first then commit_plainly(pools, first, true) end
+  local count = #writers
+  local _, legs = fanout.run_on(pools.host, table.move(readers, 1, #readers, count + 1, writers), "COMMIT")
+  local committed, failures = { first and first.source }, {}
+  for i = 1, count do
+    local leg = legs[i]
+    if leg.failure then
       failures[#failures + 1] = ("%s (%s)"):format(leg.source, tostring(leg.failure))
-    elseif rest[i].wrote then
+    else
       committed[#committed + 1] = leg.source
     end
   end
@@ -37,20 +70,10 @@ end
 ---@param branches moonshard.Branch[] each with nothing queued or unread
 function commit.run(pools, branches)
   if not branches[1] then return end
-  if branches[2] then
-    -- What COMMIT would check is checked everywhere while all can still roll back.
-    local failure = fanout.run_on(pools.host, branches, "SET CONSTRAINTS ALL IMMEDIATE")
-    if failure then error(failure, 0) end
-  end
-  -- One writer goes alone, so that its failure still undoes everything.
-  local rest, first = { unpack(branches) }, 1
-  for i = #rest, 1, -1 do
-    if rest[i].wrote then first = i end
-  end
-  local leader = table.remove(rest, first)
-  local failure = fanout.run_on(pools.host, { leader }, "COMMIT")
-  if failure then error(leader.wrote and commit.in_doubt(failure) or failure, 0) end
-  commit_rest(pools, leader, rest)
+  if not branches[2] then return commit_plainly(pools, branches[1], branches[1].wrote) end
+  local writers, readers = check_and_sort(pools, branches)
+  if writers[2] and not pools.best_effort then return two_phase.commit(pools, writers, readers) end
+  commit_in_turn(pools, writers, readers)
 end
 
 return commit

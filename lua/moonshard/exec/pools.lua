@@ -1,5 +1,6 @@
 -- An engine's connection pools, one for each data source.
 local pool = require "moonshard.pg.pool"
+local recovery = require "moonshard.exec.recovery"
 local stream = require "moonshard.exec.stream"
 
 local pools = {}
@@ -8,15 +9,22 @@ local pools = {}
 ---@field host moonshard.Host
 ---@field named table<string, moonshard.Pool>
 ---@field streams moonshard.Stream[] those that hold a connection
+---@field best_effort boolean several writers commit without two-phase commit
+---@field recovery moonshard.Recovery
+---@field used boolean
 local Pools = {}
 Pools.__index = Pools
 
 ---Opens nothing.
----@param rules { sources: moonshard.Source[] }
+---@param rules { sources: moonshard.Source[], commit?: moonshard.CommitRules }
 ---@param host moonshard.Host
 ---@return moonshard.Pools
 function pools.new(rules, host)
-  local self = setmetatable({ host = host, named = {}, streams = {} }, Pools)
+  local commit = rules.commit or {}
+  local self = setmetatable({
+    host = host, named = {}, streams = {}, best_effort = commit.best_effort or false, used = false,
+    recovery = recovery.new(rules.sources, host, commit.recovery_interval),
+  }, Pools)
   local function reclaim() stream.reclaim(self) end
   for _, source in ipairs(rules.sources) do self.named[source.name] = pool.new(source, host, reclaim) end
   return self
@@ -25,10 +33,15 @@ end
 ---@param source string
 ---@return moonshard.Pool
 function Pools:of(source)
+  if not self.used then
+    self.used = true
+    self.recovery:start()
+  end
   return self.named[source] or error(("there is no data source %q"):format(tostring(source)))
 end
 
 function Pools:close()
+  self.recovery:stop()
   stream.reclaim(self)
   for _, each in pairs(self.named) do each:close() end
 end

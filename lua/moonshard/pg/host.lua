@@ -6,6 +6,8 @@
 ---@field connect fun(host: string, port: integer, deadline: number): moonshard.Socket?, string?
 ---@field now fun(): number
 ---@field sleep fun(seconds: number)
+---@field after fun(seconds: number, fn: fun()): boolean calls `fn` once, later, where it can use sockets and belongs to
+---no request; false if it cannot. It keeps no process or loop alive, and is dropped when they end.
 ---@field spawn fun(fn: function, ...: any): any starts a task, which the same caller must `wait` for
 ---@field wait fun(task: any): boolean, ... returns as `pcall` does
 ---@field semaphore fun(count: integer): moonshard.Semaphore

@@ -13,6 +13,7 @@ local DEFAULT_SETTINGS = {
   unix_socket_directories = "",
   fsync = "off",
   full_page_writes = "off",
+  max_prepared_transactions = 100,
   shared_buffers = "64MB",
   timezone = "UTC",
   log_timezone = "UTC",

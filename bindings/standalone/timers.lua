@@ -1,0 +1,73 @@
+-- Timers that keep nothing alive. They have a controller of their own, which runs only while something else
+-- waits for a socket, so they work without an event loop and end with the program's.
+local cqueues = require "cqueues"
+
+local timers = {}
+
+-- A program that seldom waits would starve a timer's work, so the wait that starts it gives it this long.
+local HEAD_START = 0.2
+
+local controller
+local waiting, next_due, running = {}, math.huge, 0
+
+---@param seconds number
+---@param fn fun()
+---@return boolean
+function timers.after(seconds, fn)
+  local due = cqueues.monotime() + seconds
+  waiting[#waiting + 1] = { due = due, fn = fn }
+  next_due = math.min(next_due, due)
+  return true
+end
+
+---Shortens a wait so that it ends when a timer is due.
+---@param timeout? number
+---@return number? timeout
+---@return boolean? has_work the wait must go through `timers.poll`
+function timers.limit(timeout)
+  if running > 0 then
+    if cqueues.running() == controller then return timeout end
+    return timeout, true
+  end
+  if next_due == math.huge then return timeout end
+  local left = next_due - cqueues.monotime()
+  if left <= 0 then return timeout, true end
+  return math.min(timeout or left, left)
+end
+
+-- A timer's fault is not that of the statement that happens to be waiting.
+local function run(fn)
+  pcall(fn)
+  running = running - 1
+end
+
+local function start_due()
+  local now, all, before = cqueues.monotime(), waiting, running
+  if now < next_due then return false end
+  controller = controller or cqueues.new()
+  waiting, next_due = {}, math.huge
+  for _, timer in ipairs(all) do
+    if timer.due <= now then
+      running = running + 1
+      controller:wrap(run, timer.fn)
+    else
+      waiting[#waiting + 1], next_due = timer, math.min(next_due, timer.due)
+    end
+  end
+  return running > before
+end
+
+---Waits for a socket as `cqueues.poll` does, but may return early. Call it in a controller.
+---@param socket any
+---@param timeout? number
+function timers.poll(socket, timeout)
+  if start_due() then
+    local stop = cqueues.monotime() + math.min(HEAD_START, (timeout or math.huge) / 4)
+    repeat controller:step(math.max(0, stop - cqueues.monotime())) until running == 0 or cqueues.monotime() >= stop
+  elseif running > 0 then
+    cqueues.poll(socket, controller, timeout)
+    controller:step(0)
+  end
+end
+
+return timers

@@ -1,0 +1,31 @@
+-- `moonshard recover`: ends the prepared transactions that interrupted commits left behind.
+local command = { name = "recover" }
+
+---@param parser table
+function command.declare(parser)
+  parser:summary("Finish interrupted commits.")
+  parser:description("Commits or rolls back what interrupted commits left prepared, and deletes spent decision rows.\n"
+    .. "It is safe beside live traffic. It fails if a data source did, or if a transaction is still pending.")
+  parser:epilog("Example:\n   moonshard recover rules.yaml")
+  parser:argument("rules", "The rules file.")
+end
+
+---@param options { rules: string }
+---@return boolean? ok
+---@return string? message
+function command.run(options)
+  local engine, problems = require("moonshard").load(options.rules)
+  if not engine then return nil, problems end
+  local report, message = engine:recover()
+  engine:close()
+  if not report then return nil, message end
+  print(("committed %d, rolled back %d, pending %d, foreign %d, decision rows deleted %d"):format(
+    report.committed, report.rolled_back, report.pending, report.foreign, report.cleaned))
+  local lines = {}
+  for i, failure in ipairs(report.failures) do lines[i] = failure.message end
+  if report.pending > 0 then lines[#lines + 1] = "some transactions are still pending; run this again" end
+  if lines[1] then return nil, table.concat(lines, "\n") end
+  return true
+end
+
+return command

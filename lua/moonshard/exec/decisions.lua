@@ -1,0 +1,145 @@
+-- What two-phase commit stores, in version 1 of its format: the gid and the decision table.
+-- Other releases read both, so a change needs a new version. docs/recovery.md describes it.
+local errors = require "moonshard.errors"
+local quote = require "moonshard.sql.quote"
+
+local decisions = {}
+
+decisions.GID_PREFIX = "moonshard:"
+
+local TABLE = "moonshard.decision_v1"
+local CREATE_SCHEMA = "CREATE SCHEMA moonshard"
+local CREATE_TABLE = "CREATE TABLE " .. TABLE .. " (id uuid PRIMARY KEY, participants text[] NOT NULL)"
+local GID = "^moonshard:1:(" .. ("%x"):rep(8) .. ("%-%x%x%x%x"):rep(4) .. ("%x"):rep(8)
+  .. "):%d+:(%-?%d+%.%d+%.%d+):([%w_]*)$"
+
+local NO_PRIVILEGE = "42501"
+local LOST_A_RACE = { ["23505"] = true, ["42P06"] = true, ["42P07"] = true, ["42710"] = true }
+local CREATE_ATTEMPTS = 3
+
+-- These assume that the search path is pg_catalog.
+decisions.sql = {
+  -- A copy of a database, from a template or a dump, would copy a row of ours. It does not copy these.
+  facts = [[
+    SELECT (SELECT system_identifier FROM pg_control_system()) || '.' || d.oid, c.oid, n.oid,
+      current_setting('max_prepared_transactions'), current_user
+    FROM pg_database d LEFT JOIN pg_namespace n ON n.nspname = 'moonshard'
+      LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = 'decision_v1'
+    WHERE d.datname = current_database()]],
+  insert = "INSERT INTO " .. TABLE .. " (id, participants) VALUES ($1, $2) RETURNING tableoid",
+  probe = "INSERT INTO " .. TABLE .. " (id, participants) VALUES ($1, '{}') ON CONFLICT DO NOTHING",
+  page = "SELECT id, array_to_string(participants, ' ') FROM " .. TABLE .. " WHERE id > $1 ORDER BY id LIMIT $2",
+  delete = "DELETE FROM " .. TABLE .. " WHERE id = ANY ($1)",
+}
+
+---@class moonshard.CommitFacts
+---@field database string the server's system identifier and the database's OID
+---@field identity? string the same and the decision table's OID, if there is one
+---@field has_schema boolean
+---@field can_prepare boolean
+---@field user string
+
+---@param facts moonshard.CommitFacts
+---@param table_oid string
+---@return string
+function decisions.identity(facts, table_oid)
+  return facts.database .. "." .. table_oid
+end
+
+---@param row any[] the answer to `sql.facts`
+---@return moonshard.CommitFacts
+function decisions.facts(row)
+  local facts = { database = row[1], has_schema = type(row[3]) == "string", can_prepare = row[4] ~= "0", user = row[5] }
+  facts.identity = type(row[2]) == "string" and decisions.identity(facts, row[2]) or nil
+  return facts
+end
+
+---A data source's name as it is stored. It only ever makes recovery wait, so two may share one.
+---@param name string
+---@return string
+function decisions.label(name)
+  return (name:sub(1, 63):gsub("[^A-Za-z0-9_]", "_"))
+end
+
+---@param id string the transaction's UUID
+---@param branch integer
+---@param identity string the decider's
+---@param decider string its name in the rules
+---@return string
+function decisions.gid(id, branch, identity, decider)
+  return ("moonshard:1:%s:%d:%s:%s"):format(id, branch, identity, decisions.label(decider))
+end
+
+---@param gid string
+---@return string? id nil unless the gid is of this version
+---@return string identity
+---@return string label
+function decisions.read_gid(gid)
+  return gid:match(GID)
+end
+
+---@param facts moonshard.CommitFacts
+---@param name string
+---@return string
+function decisions.participant(facts, name)
+  return facts.database .. ":" .. decisions.label(name)
+end
+
+---@param participant string
+---@return string? database
+---@return string? label
+function decisions.read_participant(participant)
+  return participant:match "^([^:]+):(.*)$"
+end
+
+---Adds the remedy to a failure for lack of a privilege.
+---@param failure any
+---@param source string
+---@param facts moonshard.CommitFacts
+---@return any failure
+function decisions.explain(failure, source, facts)
+  if not errors.is(failure) or failure.sqlstate ~= NO_PRIVILEGE then return failure end
+  local user, steps = quote.name(facts.user), {}
+  if not facts.has_schema then steps[#steps + 1] = CREATE_SCHEMA end
+  if not facts.identity then steps[#steps + 1] = CREATE_TABLE end
+  steps[#steps + 1] = "GRANT USAGE ON SCHEMA moonshard TO " .. user
+  steps[#steps + 1] = ("GRANT SELECT, INSERT, DELETE ON %s TO %s"):format(TABLE, user)
+  failure.message = ('data source "%s": %s; a write to several data sources needs the table %s, so have an '
+    .. "administrator run this on each: %s;"):format(source, failure.message, TABLE, table.concat(steps, "; "))
+  return failure
+end
+
+---@param errand moonshard.Errand
+---@return moonshard.CommitFacts
+function decisions.survey(errand)
+  return decisions.facts(errand:query(decisions.sql.facts).rows[1])
+end
+
+---Makes the table unless it is there. Others may be doing the same.
+---@param errand moonshard.Errand
+---@return moonshard.CommitFacts
+function decisions.create(errand)
+  local facts = decisions.survey(errand)
+  for attempt = 1, CREATE_ATTEMPTS do
+    if facts.identity then break end
+    local ok, failure = pcall(errand.query, errand, facts.has_schema and CREATE_TABLE
+      or CREATE_SCHEMA .. " " .. CREATE_TABLE)
+    if not ok and (attempt == CREATE_ATTEMPTS or not LOST_A_RACE[failure.sqlstate]) then
+      error(decisions.explain(failure, errand.source.name, facts), 0)
+    end
+    facts = decisions.survey(errand)
+  end
+  return facts
+end
+
+---Whether a transaction that has prepared a branch is committed. Its decision row went in before that, so the
+---same key waits for a decider that is still open, conflicts if it committed, and goes in if it never will.
+---Raises 55P03 if the wait is too long.
+---@param errand moonshard.Errand on the decider
+---@param id string
+---@return boolean
+function decisions.is_committed(errand, id)
+  return errand:query(decisions.sql.probe, { id }, "ROLLBACK").count == 0
+end
+
+return decisions

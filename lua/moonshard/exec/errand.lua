@@ -1,0 +1,109 @@
+-- A short-lived connection for the commit protocol's own work. It is outside the pool, so it never waits for a
+-- slot that its caller holds, and it has none of a user's settings.
+local connections = require "moonshard.pg.connection"
+local cursor = require "moonshard.exec.cursor"
+local errors = require "moonshard.errors"
+local fanout = require "moonshard.exec.fanout"
+local result = require "moonshard.exec.result"
+
+local errand = {}
+
+local CONNECT_SECONDS, REPLY_SECONDS, LOCK_SECONDS = 3, 5, 2
+local NO_SUCH_GID, GID_IS_BUSY = "42704", "55000"
+local BUSY_ATTEMPTS, BUSY_PAUSE = 20, 0.01
+
+---@class moonshard.Errand
+---@field source moonshard.Source
+---@field host moonshard.Host
+---@field connection moonshard.Connection
+---@field lock_seconds number how long a statement waits for a lock
+local Errand = {}
+Errand.__index = Errand
+
+---@param source moonshard.Source
+---@param host moonshard.Host
+---@return moonshard.Errand
+function errand.open(source, host)
+  local limits = setmetatable(
+    { connect_timeout = math.min(source.pool.connect_timeout, CONNECT_SECONDS) }, { __index = source.pool })
+  local connection = connections.open(setmetatable({ pool = limits }, { __index = source }), host)
+  return setmetatable({ source = source, host = host, connection = connection, lock_seconds = LOCK_SECONDS }, Errand)
+end
+
+---Calls a function with an errand, and closes that afterwards.
+---@param source moonshard.Source
+---@param host moonshard.Host
+---@param fn fun(errand: moonshard.Errand, ...: any): any
+---@param ... any
+---@return any
+function errand.run(source, host, fn, ...)
+  local self = errand.open(source, host)
+  local ok, outcome = pcall(fn, self, ...)
+  self:close()
+  if not ok then error(outcome, 0) end
+  return outcome
+end
+
+local function check_open(self)
+  if not self.connection:is_closed() then return end
+  errors.raise("connection_lost", 'data source "%s": the connection was lost', self.source.name)
+end
+
+local function exchange(self, places)
+  local connection, replies = self.connection, {}
+  connection.channel.deadline = self.host.now() + REPLY_SECONDS
+  local leg = { source = self.source.name, connection = connection, places = places }
+  return fanout.exchange(self.host, { leg }, replies), replies[1]
+end
+
+---Runs a statement in a transaction of its own. All of it is sent at once, so a stalled caller holds no lock.
+---@param sql string
+---@param params? table
+---@param ending? "ROLLBACK"
+---@return { rows: any[][], count: integer? }
+function Errand:query(sql, params, ending)
+  check_open(self)
+  local connection = self.connection
+  connection:queue("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE")
+  connection:queue("SET LOCAL search_path = pg_catalog, pg_temp")
+  connection:queue(("SET LOCAL lock_timeout = %d"):format(self.lock_seconds * 1000))
+  connection:queue(sql, params)
+  connection:queue(ending or "COMMIT")
+  local failure, reply = exchange(self, { 0, 0, 0, 1, 0 })
+  if not failure then return result.raw(cursor.buffered(reply)) end
+  if not connection:is_closed() then
+    connection:queue("ROLLBACK")
+    exchange(self, { 0 })
+  end
+  error(failure, 0)
+end
+
+---@param gid string as `decisions.gid` makes it
+---@param commits boolean
+---@return string
+function errand.ending(gid, commits)
+  return ("%s PREPARED '%s'"):format(commits and "COMMIT" or "ROLLBACK", gid)
+end
+
+---Ends a prepared transaction.
+---@param gid string
+---@param commits boolean
+---@return boolean ended false if it was not there: whoever ended it had the same decision
+function Errand:finish(gid, commits)
+  local failure
+  for _ = 1, BUSY_ATTEMPTS do
+    check_open(self)
+    self.connection:queue(errand.ending(gid, commits))
+    failure = exchange(self, { 0 })
+    if not failure or failure.sqlstate == NO_SUCH_GID then return not failure end
+    if failure.sqlstate ~= GID_IS_BUSY then break end
+    self.host.sleep(BUSY_PAUSE)
+  end
+  error(failure, 0)
+end
+
+function Errand:close()
+  self.connection:close()
+end
+
+return errand

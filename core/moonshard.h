@@ -15,8 +15,8 @@
 #include "random.h"
 #include "snowflake.h"
 
-#include "merge.h"
 #include "arrays.h"
+#include "merge.h"
 #include "rows.h"
 #include "scram.h"
 #include "wire.h"

@@ -21,7 +21,8 @@ return function(plan)
   local width = 0
   for _, unit in ipairs(plan.units) do width = math.max(width, #unit.source) end
   local margin = (" "):rep(width + 4)
-  local shown = table.move(plan.finish or {}, 1, #(plan.finish or {}), count + 1, table.move(plan.units, 1, count, 1, {}))
+  local shown, finish = table.move(plan.units, 1, count, 1, {}), plan.finish or {}
+  table.move(finish, 1, #finish, count + 1, shown)
   for i, unit in ipairs(shown) do
     if i == count + 1 then lines[#lines + 1] = "then, over those rows:" end
     lines[#lines + 1] = "  " .. unit.source .. margin:sub(#unit.source + 3) .. unit.sql:gsub("\n", "\n" .. margin)

@@ -85,7 +85,7 @@ end
 
 ---@param link moonshard.Link
 ---@param inputs moonshard.FinishInput[]
----@param render fun(queries: moonshard.SqlPiece[][]): moonshard.Request writes the statement, given a query for each input
+---@param render fun(queries: moonshard.SqlPiece[][]): moonshard.Request writes the statement around the queries
 ---@param options { source: string } where that statement runs
 ---@return moonshard.Cursor
 function finish.run(link, inputs, render, options)

@@ -86,7 +86,7 @@ end
 
 ---A place in a template that is filled on every call.
 ---@class moonshard.Hole
----@field as "parameter"|"literal"|"name"|"table"|"list"
+---@field as "parameter"|"literal"|"name"|"table"|"list"|"sql" the last three are the engine's own
 ---@field fill? fun(call: moonshard.Call, place: moonshard.Place): any
 ---@field before? string SQL written before the value
 ---@field after? string SQL written after the value

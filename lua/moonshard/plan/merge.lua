@@ -35,7 +35,7 @@ function merge.prepare(context)
   traits.find(view, context.catalog)
   local plan = { kind = "wide", collations = inputs.has_collations(view) }
   -- A repeated parameter takes its type from its first use, which may end up in another piece of SQL.
-  plan.probe = view.params_repeat and view.query.kind ~= "insert" and not view.query.target and stand_ins.probe(context) or nil
+  plan.probe = view.params_repeat and not view.query.target and stand_ins.probe(context) or nil
   subqueries.share_repeats(context)
   plan.reads_first = subqueries.run_first(context, merge.operator)
   return plan

@@ -66,7 +66,8 @@ local function analyse(context, reader)
   facts.find(view)
   for i, item in ipairs(view.tables) do
     found[i] = conditions.of(item)
-    if item.table.requires_key and not found[i].groups and not (item.query.kind == "insert" and item == item.query.target) then
+    local is_inserted = item.query.kind == "insert" and item == item.query.target
+    if item.table.requires_key and not found[i].groups and not is_inserted then
       errors.refuse("the rules require a condition on a sharding column of %s", item.table.name)
     end
     for _, test in ipairs(found[i].lists) do

@@ -4,10 +4,8 @@ local equality = {}
 ---@param column moonshard.Column
 ---@return moonshard.Column column the same one as its own FROM item has it, rather than a join
 function equality.unjoined(column)
-  while column.from and column.item and column.item.kind == "join" and not column.sides do
-    column = column.from
-  end
-  return column
+  local is_joined = column.item and column.item.kind == "join" and not column.sides
+  return is_joined and column.from and equality.unjoined(column.from) or column
 end
 
 local function references_by_token(view)

@@ -211,10 +211,10 @@ function aggregate.plan(context, query, spread)
   local view = context.statement
   local found = layout.clauses(view, query)
   if found.scattered or found.lock or query.traits.hoisted or has_star(query) then return nil end
-  local split = setmetatable({ view = view, query = query }, Split)
-  for _, list in ipairs({ "selected", "grouped", "keys", "aggregates", "dependents", "overrides", "is_aggregate", "box" }) do
-    split[list] = {}
-  end
+  local split = setmetatable({
+    view = view, query = query, selected = {}, grouped = {}, keys = {}, aggregates = {}, dependents = {},
+    overrides = {}, is_aggregate = {}, box = {},
+  }, Split)
   for _, call in ipairs(query.traits.aggregates) do
     split.is_aggregate[call] = true
   end
@@ -224,12 +224,12 @@ function aggregate.plan(context, query, spread)
   for i = 1, #split.selected do
     names[i] = "moonshard_" .. i
   end
-  local partials = { kind = "rows", tier = "concat", reason = "each node aggregates its own rows", order = {}, hidden = 0 }
-  partials.scatter = scatter.new(context, template.compose(context, split:shard_pieces(found)), tables, spread)
+  local steps = template.compose(context, split:shard_pieces(found))
+  local partials = inputs.concat(scatter.new(context, steps, tables, spread), "each node aggregates its own rows")
   local input, hole = inputs.new(partials, tables, names)
   split.box.input = input
   local final = template.compose(context, split:final_pieces(context, found, hole), split.overrides)
-  return { kind = "final", tier = "finish", reason = "the nodes' partial aggregates must be combined", template = final }
+  return { kind = "final", tier = "finish", reason = "partial aggregates must be combined", template = final }
 end
 
 return aggregate

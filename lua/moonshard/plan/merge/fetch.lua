@@ -32,7 +32,9 @@ local function equalities(item, partner, name_of, partner_name)
   local found = {}
   for _, own in ipairs(item.columns) do
     for _, other in ipairs(own.used and columns.family(own) and partner.columns or {}) do
-      if facts.equate(item.facts, own, other) then found[#found + 1] = { name_of(own) .. " = " .. partner_name(other) } end
+      if facts.equate(item.facts, own, other) then
+        found[#found + 1] = { name_of(own) .. " = " .. partner_name(other) }
+      end
     end
   end
   return found
@@ -95,8 +97,7 @@ local function has_unsharded_table(view)
 end
 
 local function new_input(context, steps, tables, spread, names)
-  local operator = { kind = "rows", tier = "concat", reason = "its rows are gathered", order = {}, hidden = 0 }
-  operator.scatter = scatter.new(context, steps, tables, spread)
+  local operator = inputs.concat(scatter.new(context, steps, tables, spread), "its rows are gathered")
   return inputs.new(operator, { tables[1] }, names)
 end
 
@@ -146,7 +147,8 @@ function fetch.subquery(context, item, spread, conditions)
   local list, names = selection(item, name_of)
   local body = layout.span(view, item.body)
   local pieces = { "SELECT " .. list .. " FROM (", body, ") AS q (" .. table.concat(places, ", ") .. ")" }
-  local steps = template.compose(context, add_where(pieces, filters.of(view, item, conditions, name_of, overrides)), overrides)
+  local where = filters.of(view, item, conditions, name_of, overrides)
+  local steps = template.compose(context, add_where(pieces, where), overrides)
   local input, hole = new_input(context, steps, colocation.tables(item.body), spread, names)
   input.lookup = lookup.of(context, item, conditions, function(column)
     return tonumber(place_of[column]:match "%d+")

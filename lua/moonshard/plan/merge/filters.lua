@@ -79,7 +79,8 @@ local function equal_column(item, column)
   local base = columns.base(column)
   for _, own in ipairs(item.kind == "table" and base.definition and item.columns or {}) do
     local ours, theirs = own.definition, base.definition
-    local alike = ours and ours.type == theirs.type and ours.collation == theirs.collation and ours.type ~= "numeric"
+    local alike = ours and theirs and ours.type == theirs.type and ours.collation == theirs.collation
+    alike = alike and ours.type ~= "numeric"
     if alike and ours.type ~= "bpchar" and facts.equate(item.facts, own, base) then return own end
   end
 end

@@ -26,7 +26,7 @@ function Gathering:replace(span, hole)
   table.insert(self.overrides, template.token("replace", span, hole))
 end
 
-function Gathering:can_fetch(query)
+local function can_fetch(query)
   return inputs.stands_alone(query) and inputs.can_carry_outputs(query) and not has_untyped_output(query)
 end
 
@@ -34,8 +34,8 @@ end
 function Gathering:part(query, probed)
   local must_agree = self.is_shared and inputs.stands_alone(query) and not colocation.is_whole(query, {})
   if query.materialized or not (must_agree or inputs.reads_shards(query)) then return end
-  local operator = self:can_fetch(query) and self.plan_cheaply(self.context, query)
-  if not operator and must_agree and self:can_fetch(query) then
+  local operator = can_fetch(query) and self.plan_cheaply(self.context, query) or nil
+  if not operator and must_agree and can_fetch(query) then
     operator = gather.plan(self.context, query, self.plan_cheaply)
   end
   if not operator then return self:query(query, probed) end
@@ -67,7 +67,7 @@ end
 
 function Gathering:subquery(item, conditions, probed)
   local body = item.body
-  local fits = item.columns[1] and not item.open and inputs.reads_shards(body) and self:can_fetch(body)
+  local fits = item.columns[1] and not item.open and inputs.reads_shards(body) and can_fetch(body)
   local spread = fits and not body.traits.volatile and colocation.of_body(self.view, body)
   if not spread then return self:part(body, probed) end
   local input, hole = fetch.subquery(self.context, item, spread, conditions)

@@ -45,6 +45,13 @@ local function joins_nothing(query)
   return not query.parent or joins_nothing(query.parent)
 end
 
+---@param plan moonshard.Scatter
+---@param reason string
+---@return moonshard.Operator operator that appends the units' rows as they are
+function inputs.concat(plan, reason)
+  return { kind = "rows", tier = "concat", reason = reason, scatter = plan, order = {}, hidden = 0 }
+end
+
 ---@param operator moonshard.Operator
 ---@param tables moonshard.Item[]
 ---@param names? string[]

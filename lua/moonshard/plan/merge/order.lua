@@ -30,7 +30,8 @@ local BYTE_ORDER = { C = true, POSIX = true }
 local function position_of(view, query, node)
   local output = traits.output_of(view, query, node)
   for i, candidate in ipairs(query.open and {} or query.outputs) do
-    local is_column = node.column and candidate.from and equality.unjoined(candidate.from) == equality.unjoined(node.column)
+    local from = node.column and candidate.from
+    local is_column = from and equality.unjoined(from) == equality.unjoined(node.column)
     local is_same = not output and candidate.expression and equality.same(view, candidate.expression, node)
     if candidate == output or (not output and is_column) or is_same then return i, candidate end
   end

@@ -13,7 +13,7 @@ local stand_ins = {}
 ---@param rows moonshard.Piece a SELECT with its columns
 ---@param overrides moonshard.Token[]
 function stand_ins.replace(context, item, rows, overrides)
-  local view, span = context.statement, item.span
+  local view, span = context.statement, assert(item.span)
   local alias = item.node.alias and "" or " AS " .. context:quote_name(item.node.relname)
   if view:word(span.first - 1) == "table" then
     local keyword = { first = span.first - 1, last = span.first - 1 }
@@ -38,7 +38,9 @@ local function shown_columns(view, query)
   local function visit(node)
     if is_aggregate[node] then return end
     if node.column then shown[equality.unjoined(node.column)] = view:span(node) end
-    if node.tag == "ColumnRef" and not node.column and node.item and node.item.whole_row then shown[node.item] = true end
+    if node.tag == "ColumnRef" and not node.column and node.item and node.item.whole_row then
+      shown[node.item] = true
+    end
     for _, column in ipairs(node.tag == "ColumnRef" and not node.column and node.item and node.item.columns or {}) do
       shown[equality.unjoined(column)] = shown[equality.unjoined(column)] or true
     end
@@ -50,8 +52,8 @@ local function shown_columns(view, query)
     if output.from then shown[equality.unjoined(output.from)] = query.open or tostring(position) end
   end
   local node = query.node
-  for _, list in ipairs({ node.targetList or {}, node.sortClause or {}, node.windowClause or {}, node.distinctClause or {} }) do
-    for _, entry in ipairs(list) do
+  for _, field in ipairs({ "targetList", "sortClause", "windowClause", "distinctClause" }) do
+    for _, entry in ipairs(node[field] or {}) do
       visit(entry)
     end
   end

@@ -29,9 +29,7 @@ local function plan_exists(context, query)
   local spread = query.sublink.subLinkType == "EXISTS_SUBLINK" and colocation.of_body(view, query)
   if not spread then return nil end
   local steps = template.compose(context, { "SELECT true FROM (", layout.span(view, query), ") AS q LIMIT 1" })
-  local operator = { kind = "rows", tier = "concat", reason = "one row decides EXISTS", order = {}, hidden = 0 }
-  operator.scatter = scatter.new(context, steps, colocation.tables(query), spread)
-  return operator
+  return inputs.concat(scatter.new(context, steps, colocation.tables(query), spread), "one row decides EXISTS")
 end
 
 local function bracketed(view, query)

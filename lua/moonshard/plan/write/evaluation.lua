@@ -69,7 +69,7 @@ function evaluation.plan(context, insert)
     list[#list + 1] = describe(context, insert, definition)
   end
   if list[1] and not insert.rows then
-    errors.refuse("the default of %s.%s would differ between the copies", relation.name, list[1].name)
+    errors.refuse("the default of %s.%s would differ between the copies", insert.target.table.name, list[1].name)
   end
   -- Only now, so that the evaluations above quote the cells as typed.
   for _, found in ipairs(list) do

@@ -30,7 +30,7 @@ end
 ---@param query moonshard.Query a write
 ---@return table<string, moonshard.Value|false>? assigned nil if no row can need another node
 function guard.assigned(view, query)
-  local target, assigned = query.target, nil
+  local target, assigned = assert(query.target), nil
   for _, assignment in ipairs(target.table.nodes[2] and guard.assignments(query) or {}) do
     for _, name in ipairs(placement.of(target.table).columns) do
       local value = tree.assigned(assignment) or assignment
@@ -48,7 +48,7 @@ end
 ---@param overrides moonshard.Token[]
 ---@return moonshard.Guard?
 function guard.plan(context, query, overrides)
-  local view, target = context.statement, query.target
+  local view, target = context.statement, assert(query.target)
   local assigned = guard.assigned(view, query)
   if not assigned then return nil end
   local plan = { target = context.facts.conditions[target.index], assigned = assigned }

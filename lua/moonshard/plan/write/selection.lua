@@ -25,7 +25,9 @@ end
 local function cast_list(context, query, plan)
   local relation, types = query.target.relation, {}
   for i, column in ipairs(relation and (query.node.cols or relation.columns) or {}) do
-    if column.indirection then errors.refuse("INSERT ... SELECT into part of the column %s is not supported", column.name) end
+    if column.indirection then
+      errors.refuse("INSERT ... SELECT into part of the column %s is not supported", column.name)
+    end
     types[i] = defaults.cast_type(relation.column_named[column.name])
   end
   local known = query.node.cols and #query.node.cols or not query.source.open and #query.source.outputs
@@ -52,8 +54,11 @@ function selection.plan(context)
   local casts, names, known = cast_list(context, query, plan)
   local head = with or ""
   plan.check = template.whole(context, overrides)
-  plan.rows = template.compose(context, { head, " SELECT ", casts, " FROM (", source, ") AS q (", names, ")" }, overrides)
-  if not known then plan.width = template.compose(context, { head, " SELECT * FROM (", source, ") AS q" }, overrides) end
+  local rows = { head, " SELECT ", casts, " FROM (", source, ") AS q (", names, ")" }
+  plan.rows = template.compose(context, rows, overrides)
+  if not known then
+    plan.width = template.compose(context, { head, " SELECT * FROM (", source, ") AS q" }, overrides)
+  end
 
   local function values_list(call)
     return { call.values }

@@ -27,7 +27,8 @@ local function replace(ctx, node, name, type_name)
     return call.clock and call.clock(call, place, name == "statement_timestamp")
   end
   -- A subquery keeps the column's name. Equal calls share a hole, so that GROUP BY still matches them.
-  local hole = ctx:hole(shared_time, { before = "(SELECT ", after = cast .. ' AS "' .. name .. '")', otherwise = { span } })
+  local after = cast .. ' AS "' .. name .. '")'
+  local hole = ctx:hole(shared_time, { before = "(SELECT ", after = after, otherwise = { span } })
   hole.binds_as = name == "statement_timestamp" and name or "now"
   ctx:replace(span, hole)
 end

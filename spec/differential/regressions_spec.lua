@@ -25,6 +25,11 @@ local CASES = {
   { "GROUP BY an output's name beside a function in FROM",
     "SELECT line_id AS k, sku, count(*) FROM line JOIN unnest(ARRAY[1, 2]) u (m) ON m = n, visit GROUP BY k",
     "SELECT state AS k, count(*) FROM sale, generate_series(1, 2) g GROUP BY k, state" },
+  { "a repeated subquery does not take the label of the first",
+    "SELECT (SELECT max(word) FROM word) FROM customer HAVING count(*) > 2 ORDER BY (SELECT max(word) FROM word)" },
+  { "a recursive WITH query that only it reads",
+    [[WITH RECURSIVE r (x) AS (SELECT word FROM word UNION SELECT name FROM r JOIN customer ON town = x)
+      SELECT line_id FROM line]] },
 }
 
 describe("a fault that random queries found stays fixed:", function()

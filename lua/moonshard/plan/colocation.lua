@@ -193,6 +193,18 @@ function spread_of_item(view, item, beside)
   return colocation.of_table(item)
 end
 
+-- A recursive WITH query reads itself, which does not count.
+local function is_read(cte)
+  for _, reader in ipairs(cte.readers) do
+    local query = reader.query
+    while query and query ~= cte.body do
+      query = query.parent
+    end
+    if not query then return true end
+  end
+  return false
+end
+
 ---How the rows that pass a query's FROM and WHERE are divided, if every unit can find its own.
 ---@param view moonshard.View its facts and traits are found
 ---@param query moonshard.Query
@@ -201,7 +213,7 @@ function colocation.spread(view, query)
   local spread = spread_of_product(view, query.from, query.facts, {})
   if not spread or not are_whole(query.sublinks, spread.members) then return nil end
   for _, cte in ipairs(query.ctes) do
-    if not cte.readers[1] and not is_whole(cte.body, {}) then return nil end
+    if not is_read(cte) and not is_whole(cte.body, {}) then return nil end
   end
   return spread
 end

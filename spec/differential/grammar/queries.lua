@@ -111,7 +111,7 @@ function rules.recursive_cte(g, context, name)
       g:pick(steps).sql, name, next.sql, g:pick(steps).sql)
     or ("SELECT r.node, r.depth + 1 FROM %s r"):format(name)
   local sql = ("%s (node, depth) AS (SELECT %s, 1 FROM %s WHERE %s UNION %s WHERE r.depth < 3)"):format(
-    name, start.sql, first.sql, g:predicate(scope, 1), step)
+    name, start.sql .. (start.type == "int" and "::bigint" or ""), first.sql, g:predicate(scope, 1), step)
   local columns = { { name = "node", type = start.type, domain = start.domain },
     { name = "depth", type = "int", domain = "int" } }
   return { name = name, sql = sql, columns = columns, rows = first.rows, recursive = true }

@@ -65,7 +65,7 @@ function subqueries.share_repeats(context)
   local view = context.statement
   for _, query in ipairs(view.queries) do
     if query.kind == "select" and query.sublinks[2] then find_repeats(view, query) end
-    if query.repeats then context:replace(bracketed(view, query), bracketed(view, query.repeats)) end
+    if query.repeats then context:replace(bracketed(view, query), "(", layout.span(view, query.repeats), ")") end
   end
 end
 
@@ -80,7 +80,7 @@ function subqueries.run_first(context, plan)
     if runs_first(query) then
       if not query.repeats then
         local _, hole = inputs.new(plan_exists(context, query) or plan(context, query), colocation.tables(query))
-        context:replace(bracketed(view, query), "(", hole, ")")
+        context:replace(layout.span(view, query), hole)
       end
       query.materialized, any = true, true
     end

@@ -52,6 +52,8 @@ return function(data, case)
   local g = setmetatable(Dice.new(case.seed, case.number, case.variant, case.muted), Generator)
   g.data, g.names, g.nested, g.values, g.last_parameter, g.unaliased = data, 0, 0, {}, {}, {}
   g.parameter_share, g.mistake_wanted = g:pick { 0, 0, 30, 90 }, g:chance(3)
+  -- Left to chance, few joins would lie on the keys, where the planner takes its short cuts.
+  g.on_keys = g:chance(45)
   local query = g:query({ ctes = {}, depth = 0 }, { outermost = true })
   local choices = { unpack(g.trail) }
   local sql, params = number_parameters(g, query.sql)

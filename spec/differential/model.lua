@@ -10,17 +10,17 @@ local customer_key, sale_key = column("customer_id", "int", "customer", true), c
 local state, town = column("state", "text", "state"), column("town", "text", "town")
 
 model.tables = {
-  { name = "customer", primary = "id", weight = 3,
+  { name = "customer", primary = "id", weight = 3, related = true,
     column("id", "int", "customer", true), column("name", "text"), town, column("since", "date") },
-  { name = "sale", primary = "sale_id", weight = 5,
+  { name = "sale", primary = "sale_id", weight = 5, related = true,
     sale_key, customer_key, state, column("total", "numeric"), column("units", "int"), column("made", "timestamptz") },
-  { name = "line", primary = "line_id", weight = 3,
+  { name = "line", primary = "line_id", weight = 3, related = true,
     column("line_id", "int", "line"), sale_key, customer_key, column("sku", "text", "sku"), column("n", "int") },
   { name = "visit", weight = 2,
     column("at", "timestamp", nil, true), column("customer_id", "int", "customer"), column("score", "real") },
   { name = "word", primary = "word", weight = 2,
     column("word", "text", "word", true), column("uses", "int"), column("places", "array") },
-  { name = "state", primary = "state", weight = 2, state, column("label", "text") },
+  { name = "state", primary = "state", weight = 2, related = true, state, column("label", "text") },
   { name = "town", primary = "town", weight = 1, town, column("country", "text") },
 }
 

@@ -84,6 +84,9 @@ function rules.expression(g, scope, type, size)
     sql = "(" .. g:predicate(scope, size - 1) .. ")"
   elseif size <= 0 or not g:chance(30) then
     return g:leaf(scope, type)
+  elseif type == "array" and g:chance(30) and g:may_nest(scope) then
+    local numbers = g:subquery(scope, { types = { "int" } }).sql
+    sql = ("ARRAY(SELECT (m %% 9)::int FROM (%s) AS numbers (m) ORDER BY 1)"):format(numbers)
   elseif g:chance(20) and g:may_nest(scope) then
     sql = "(" .. g:subquery(scope, { types = { type }, one_row = true }).sql .. ")"
   else

@@ -11,6 +11,7 @@ local WEIGHTED = {}
 for _, source in ipairs(model.tables) do
   for _ = 1, source.weight do WEIGHTED[#WEIGHTED + 1] = source end
 end
+local RELATED = lists.having(WEIGHTED, "related", true)
 
 local function item_of(sql, alias, outputs, rows, names)
   local columns = lists.times(#outputs, function(i)
@@ -41,7 +42,7 @@ local function aliased(g, sql, outputs, rows)
 end
 
 function rules.base_table(g)
-  local source = g:pick(WEIGHTED)
+  local source = g:pick(g.on_keys and RELATED or WEIGHTED)
   local name, rows = (g:chance(5) and "public." or "") .. source.name, g.data.sizes[source.name]
   local item
   if g:chance(25) and not g.unaliased[source] then
@@ -129,9 +130,9 @@ function rules.join(g, context, left)
   local scope = setmetatable({ columns = joined.columns, identity = joined.identity }, { __index = context })
   local using, natural = common_columns(left, right)
   local loose = product <= MAX_ROWS and kind ~= "FULL JOIN"
-  if g:chance(30) and #using > 0 then
+  if g:chance(g.on_keys and 20 or 30) and #using > 0 then
     natural = natural and g:chance(30)
-    if not natural and g:chance(50) then using = { g:pick(using) } end
+    if g:chance(g.on_keys and 20 or 50) and not natural then using = { g:pick(using) } end
     joined.sql = natural and ("%s NATURAL %s %s"):format(left.sql, kind, right.sql)
       or ("%s %s %s USING (%s)"):format(left.sql, kind, right.sql, lists.commas(using, "name"))
     merge_columns(joined, using)

@@ -10,7 +10,8 @@ local SETS = { "ROLLUP (%s)", "CUBE (%s)", "GROUPING SETS ((%s), ())" }
 function rules.grouping(g, scope, whole)
   local sets = g:chance(12) and g:pick(SETS)
   local keys = lists.times(whole and 0 or g:pick { 1, 1, 1, 2, 2, 3, 0 }, function()
-    local column = g:pick(scope.columns)
+    local sharding = lists.having(scope.columns, "key", true)
+    local column = g:pick(g:chance(g.on_keys and 60 or 0) and #sharding > 0 and sharding or scope.columns)
     if not g:chance(25) then return column end
     if not sets then return g:expression(scope, nil, 1) end
     -- In a grouping set, PostgreSQL's own answer depends on its plan once a key folds to a constant or another key.
@@ -63,6 +64,22 @@ function rules.output(g, scope, wanted, position, windows)
   return output
 end
 
+-- An output that travels badly: a set, a value with no type yet, a whole row.
+function rules.odd_output(g, scope, from, wanted)
+  local form, sql, type = g:between(1, 4), nil, "text"
+  if form == 1 then
+    sql, type, scope.identity = g:fill("unnest(ARRAY[<int>, 2])", scope, 0), "int", {}
+  elseif form == 2 or not wanted.outermost then
+    sql = g:constant { type = "text", domain = "state" }
+  elseif form == 3 and from.alias and not scope.grouped then
+    sql = g:pick { "%s", "%s::text", "to_jsonb(%s)" }:format(from.alias)
+  else
+    sql = g:fill("ROW(<int>, <text>)", scope, 0)
+  end
+  local name = g:fresh_name("c")
+  return { sql = sql, item = sql .. " AS " .. name, name = name, type = type, domain = type }
+end
+
 -- Returns { list, body, columns, scope, rows, one_row }; the caller adds DISTINCT and ORDER BY.
 function rules.select(g, context, wanted)
   local from, conditions = g:from(context)
@@ -88,6 +105,7 @@ function rules.select(g, context, wanted)
       local sql = "grouping(" .. keys[1].sql .. ")"
       outputs[#outputs + 1] = { sql = sql, item = sql, type = "int", domain = "int" }
     end
+    if g:chance(10) and not wanted.types then outputs[#outputs + 1] = g:odd_output(scope, from, wanted) end
     list = lists.commas(outputs, "item")
   end
   if keys and #keys > 0 then body = body .. g:group_by(keys, outputs) end

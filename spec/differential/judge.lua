@@ -1,6 +1,9 @@
 -- Says how the engine's answer to a generated query differs from PostgreSQL's.
 local lists = require "spec.differential.lists"
 
+-- A table's row type has another oid in each database, and a gathered row is a plain record.
+local RECORD, FIRST_USER_OID = 2249, 16384
+
 local function row_text(row, positions)
   return lists.commas(lists.times(positions and #positions or #row, function(i)
     local cell = row[positions and positions[i] or i]
@@ -15,7 +18,8 @@ end
 local function heading(answer)
   return lists.commas(lists.times(#answer.columns, function(i)
     local column = answer.columns[i]
-    return ("%s %d(%d)"):format(column.name, column.type, column.typmod or -1)
+    local is_row = column.type == RECORD or column.type >= FIRST_USER_OID
+    return ("%s %s(%d)"):format(column.name, is_row and "row" or column.type, column.typmod or -1)
   end))
 end
 

@@ -40,7 +40,7 @@ end
 
 -- Adds ORDER BY and paging. `keys` are the sort keys that must come first, as DISTINCT ON's do.
 local function finish(g, query, wanted, scope, keys)
-  local one_row = wanted.one_row and not query.one_row
+  local one_row = wanted.one_row and not (query.one_group and query.columns[1].aggregate)
   local total = g:chance(wanted.outermost and 55 or 22) or one_row or #keys > 0
   query.sorted = {}
   if not (total or g:chance(wanted.outermost and 35 or 4)) then return query end
@@ -62,6 +62,8 @@ local function finish(g, query, wanted, scope, keys)
   elseif g:chance(35) then
     page = " FETCH FIRST " .. count(g, { 1, 2, 5 }) .. " ROWS WITH TIES"
   end
+  -- PostgreSQL 15 can fail with 21000 on a lone min or max under WITH TIES.
+  if query.one_group then page = page:gsub("WITH TIES", "ONLY") end
   query.sql = query.sql .. " ORDER BY " .. lists.commas(keys) .. page
   return query
 end

@@ -80,7 +80,7 @@ function rules.odd_output(g, scope, from, wanted)
   return { sql = sql, item = sql .. " AS " .. name, name = name, type = type, domain = type }
 end
 
--- Returns { list, body, columns, scope, rows, one_row }; the caller adds DISTINCT and ORDER BY.
+-- Returns { list, body, columns, scope, rows, positional, one_group }; the caller adds DISTINCT and ORDER BY.
 function rules.select(g, context, wanted)
   local from, conditions = g:from(context)
   local scope = { columns = from.columns, identity = from.identity, rows = from.rows }
@@ -112,7 +112,7 @@ function rules.select(g, context, wanted)
   if keys and g:chance(25) then body = body .. " HAVING " .. g:predicate(scope, 1) end
   if #windows > 0 then body = body .. " WINDOW " .. lists.commas(windows) end
   return { list = list, body = body, columns = outputs, scope = scope, positional = windows.positional,
-    rows = keys and math.min(from.rows, 1 + 10 * #keys) or from.rows, one_row = keys and #keys == 0 and outputs[1].aggregate }
+    rows = keys and math.min(from.rows, 1 + 10 * #keys) or from.rows, one_group = keys and #keys == 0 }
 end
 
 return rules

@@ -96,8 +96,13 @@ local function insert_decision(attempt)
   attempt.identity = decisions.identity(facts, first_row(replies[1])[1])
 end
 
+local function end_prepared(fresh, gid, commits)
+  return fresh:finish(gid, commits)
+end
+
 ---Ends the prepared branches, and commits the readers alongside. What cannot be ended is left to recovery.
 ---@param attempt moonshard.CommitAttempt
+---@return boolean ended_any
 local function finish(attempt, commits, readers)
   local pools, legs, leg_of = attempt.pools, {}, {}
   for i, branch in ipairs(attempt.others) do
@@ -108,14 +113,17 @@ local function finish(attempt, commits, readers)
   end
   for _, branch in ipairs(readers or {}) do legs[#legs + 1] = leg_for(branch, 0, "COMMIT") end
   fanout.exchange(pools.host, legs, {})
+  local ended_any = false
   for i, branch in ipairs(attempt.others) do
-    local gid = attempt.gids[i]
-    if gid and (not leg_of[i] or leg_of[i].failure) then
-      local ok, ended = pcall(on_fresh_connection, pools, branch, function(fresh) return fresh:finish(gid, commits) end)
+    local gid, ended = attempt.gids[i], leg_of[i] ~= nil and not leg_of[i].failure
+    if gid and not ended then
+      ended = select(2, pcall(on_fresh_connection, pools, branch, end_prepared, gid, commits)) == true
       -- Even a gid that is not there may come: its PREPARE can outlive the connection.
-      if not (ok and ended) then pools.recovery:hasten() end
+      if not ended then pools.recovery:hasten() end
     end
+    ended_any = ended_any or ended
   end
+  return ended_any
 end
 
 ---@param attempt moonshard.CommitAttempt
@@ -150,17 +158,18 @@ local function commit_decider(attempt)
   local pools, decider, replies = attempt.pools, attempt.decider, {}
   local failure = fanout.exchange(pools.host, { leg_for(decider, 1, "COMMIT") }, replies)
   if replies[1] and replies[1].tag == "COMMIT" then return end
-  if decider.connection:is_closed() then
-    local known, committed = pcall(on_fresh_connection, pools, decider, ask_decider, attempt)
-    if known and committed then return end
-    if not known then
-      pools.recovery:hasten()
-      errors.raise("outcome_unknown", "%s; the write may or may not have been committed, and recovery will make "
-        .. "every data source agree", tostring(failure))
-    end
+  if not decider.connection:is_closed() then
+    finish(attempt, false)
+    error(failure or rolled_back(decider.source), 0)
   end
-  finish(attempt, false)
-  error(failure or rolled_back(decider.source), 0)
+  local asked, committed = pcall(on_fresh_connection, pools, decider, ask_decider, attempt)
+  if asked and committed then return end
+  -- The row is also missing once recovery has committed every branch and cleaned up. A branch that was still
+  -- prepared rules that out.
+  if asked and finish(attempt, false) then error(failure, 0) end
+  pools.recovery:hasten()
+  errors.raise("outcome_unknown", "%s; the write may or may not have been committed, and recovery will make "
+    .. "every data source agree", tostring(failure))
 end
 
 ---Returns if the transaction is committed. Any failure but 08007 means that it is not, and never will be.

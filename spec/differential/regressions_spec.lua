@@ -30,6 +30,11 @@ local CASES = {
   { "a recursive WITH query that only it reads",
     [[WITH RECURSIVE r (x) AS (SELECT word FROM word UNION SELECT name FROM r JOIN customer ON town = x)
       SELECT line_id FROM line]] },
+  { "a primary key covers a column that USING merged",
+    "SELECT line_id, customer_id, count(*) FROM line JOIN visit USING (customer_id) GROUP BY line_id" },
+  { "a subquery in DISTINCT ON is not a FROM item",
+    [[SELECT * FROM (SELECT DISTINCT ON ((SELECT name FROM customer WHERE id = customer_id)) sale_id FROM sale
+      ORDER BY (SELECT name FROM customer WHERE id = customer_id), sale_id) s]] },
 }
 
 describe("a fault that random queries found stays fixed:", function()

@@ -19,7 +19,7 @@ local function is_aliased_query(view, open)
     first = first + 1
   end
   local has_alias = view.tokens.kind[after] == "quoted" or (view:word(after) and not CONTINUES_QUERY[view:word(after)])
-  return STARTS_QUERY[view:word(first)] and has_alias
+  return STARTS_QUERY[view:word(first)] and has_alias and view:word(open - 1) ~= "on"
 end
 
 local function derived_table(view, query)

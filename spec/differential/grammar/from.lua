@@ -51,6 +51,7 @@ function rules.base_table(g)
   else
     item = aliased(g, name, source, rows)
   end
+  item.is_table = true
   for i, column in ipairs(source) do
     if column.name == source.primary then
       item.identity, item.columns[i].determines = { item.columns[i] }, item.columns

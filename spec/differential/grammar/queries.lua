@@ -71,7 +71,10 @@ end
 function rules.simple_query(g, context, wanted)
   local query = g:select(context, wanted)
   local distinct, scope, keys = "", query.scope, {}
-  if g:chance(9) then
+  if query.unsortable then
+    query.sql, query.sorted = "SELECT " .. query.list .. query.body, {}
+    return query
+  elseif g:chance(9) then
     distinct, scope = "DISTINCT ", nil
   elseif g:chance(6) and not query.positional then
     keys = lists.times(g:between(1, 2), function() return (g:sort_key(query.columns, scope)) end)

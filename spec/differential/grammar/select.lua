@@ -80,7 +80,7 @@ function rules.odd_output(g, scope, from, wanted)
   return { sql = sql, item = sql .. " AS " .. name, name = name, type = type, domain = type }
 end
 
--- Returns { list, body, columns, scope, rows, positional, one_group }; the caller adds DISTINCT and ORDER BY.
+-- Returns { list, body, columns, scope, rows, positional, one_group, unsortable }; the caller adds DISTINCT and ORDER BY.
 function rules.select(g, context, wanted)
   local from, conditions = g:from(context)
   local scope = { columns = from.columns, identity = from.identity, rows = from.rows }
@@ -94,6 +94,9 @@ function rules.select(g, context, wanted)
   local keys, outputs, list
   local windows = { share = g:chance(10) and 50 or 0 }
   if g:chance(wanted.one_row and 65 or 35) then scope, keys = g:grouping(scope, wanted.one_row) end
+  -- Above grouping sets, PostgreSQL 15 skips sorting on a key that an equality below them fixed, though it may be null.
+  local unsortable = keys and keys.sets and (conditions[1] or not from.is_table)
+  if unsortable then windows.share = 0 end
   if g:chance(12) and not keys and not wanted.types then
     local star = from.alias and g:chance(40) and from.alias .. ".*" or "*"
     outputs, list = lists.join(from.star), star
@@ -112,7 +115,8 @@ function rules.select(g, context, wanted)
   if keys and g:chance(25) then body = body .. " HAVING " .. g:predicate(scope, 1) end
   if #windows > 0 then body = body .. " WINDOW " .. lists.commas(windows) end
   return { list = list, body = body, columns = outputs, scope = scope, positional = windows.positional,
-    rows = keys and math.min(from.rows, 1 + 10 * #keys) or from.rows, one_group = keys and #keys == 0 }
+    rows = keys and math.min(from.rows, 1 + 10 * #keys) or from.rows, one_group = keys and #keys == 0,
+    unsortable = unsortable }
 end
 
 return rules

@@ -1,6 +1,5 @@
 -- Puts a subquery in a table's place, and makes up for what a subquery lacks.
 local columns = require "moonshard.plan.columns"
-local equality = require "moonshard.sql.equality"
 local items = require "moonshard.sql.items"
 local layout = require "moonshard.sql.layout"
 local template = require "moonshard.plan.template"
@@ -29,6 +28,14 @@ function stand_ins.replace(context, item, rows, overrides)
   end
 end
 
+-- A column that USING merged is one side's column too, except in a full join.
+local function under_joins(column)
+  while column.from and column.item.kind == "join" do
+    column = column.from
+  end
+  return column
+end
+
 -- Maps each column outside aggregates to SQL that names it, or to true. A join's alias may hide its table's name.
 local function shown_columns(view, query)
   local shown, is_aggregate = {}, {}
@@ -37,19 +44,19 @@ local function shown_columns(view, query)
   end
   local function visit(node)
     if is_aggregate[node] then return end
-    if node.column then shown[equality.unjoined(node.column)] = view:span(node) end
+    if node.column then shown[under_joins(node.column)] = view:span(node) end
     if node.tag == "ColumnRef" and not node.column and node.item and node.item.whole_row then
       shown[node.item] = true
     end
     for _, column in ipairs(node.tag == "ColumnRef" and not node.column and node.item and node.item.columns or {}) do
-      shown[equality.unjoined(column)] = shown[equality.unjoined(column)] or true
+      shown[under_joins(column)] = shown[under_joins(column)] or true
     end
     for _, child in ipairs(node) do
       visit(child)
     end
   end
   for position, output in ipairs(query.outputs) do
-    if output.from then shown[equality.unjoined(output.from)] = query.open or tostring(position) end
+    if output.from then shown[under_joins(output.from)] = query.open or tostring(position) end
   end
   local node = query.node
   for _, field in ipairs({ "targetList", "sortClause", "windowClause", "distinctClause" }) do

@@ -3,7 +3,8 @@ local errors = require "moonshard.errors"
 
 local postgres = {}
 
-local USER = "moonshard"
+-- Not "moonshard": "$user" in search_path would then name the schema of the commit decisions.
+local USER = "sandbox"
 local PORT_ATTEMPTS = 10
 -- Below the ephemeral range, so that no outgoing connection holds the port.
 local FIRST_PORT, PORT_COUNT = 15000, 15000

@@ -65,7 +65,9 @@ function rules.link(g, left, right)
       if a.domain == b.domain and a.key and b.key then keyed[#keyed + 1] = a.sql .. " = " .. b.sql end
     end
   end
-  if g:chance(g.on_keys and 90 or 40) and #keyed > 0 then return table.concat(keyed, " AND ", 1, math.min(#keyed, 3)), 25 end
+  if g:chance(g.on_keys and 90 or 40) and #keyed > 0 then
+    return table.concat(keyed, " AND ", 1, math.min(#keyed, 3)), 25
+  end
   if #typed == 0 then return nil end
   local pair = g:pick((g:chance(15) or #alike == 0) and typed or alike)
   return g:chance(50) and pair[2] .. " = " .. pair[1] or pair[1] .. " = " .. pair[2], 8

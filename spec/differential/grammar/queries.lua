@@ -6,7 +6,8 @@ local lists = require "spec.differential.lists"
 local rules = {}
 
 function rules.direction(g)
-  return g:pick { "", "", " DESC", " DESC", " ASC", "", " DESC", " USING >" } .. g:pick { "", "", "", " NULLS FIRST", " NULLS LAST" }
+  local direction = g:pick { "", "", " DESC", " DESC", " ASC", "", " DESC", " USING >" }
+  return direction .. g:pick { "", "", "", " NULLS FIRST", " NULLS LAST" }
 end
 
 local function count(g, values)

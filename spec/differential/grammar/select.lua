@@ -66,7 +66,8 @@ end
 
 -- An output that travels badly: a set, a value with no type yet, a whole row.
 function rules.odd_output(g, scope, from, wanted)
-  local form, sql, type = g:between(1, 4), nil, "text"
+  local form, type = g:between(1, 4), "text"
+  local sql
   if form == 1 then
     sql, type, scope.identity = g:fill("unnest(ARRAY[<int>, 2])", scope, 0), "int", {}
   elseif form == 2 or not wanted.outermost then
@@ -94,7 +95,7 @@ function rules.select(g, context, wanted)
   local keys, outputs, list
   local windows = { share = g:chance(10) and 50 or 0 }
   if g:chance(wanted.one_row and 65 or 35) then scope, keys = g:grouping(scope, wanted.one_row) end
-  -- Above grouping sets, PostgreSQL 15 skips sorting on a key that an equality below them fixed, though it may be null.
+  -- Above grouping sets, PostgreSQL 15 skips sorting on a key that an equality fixed, though it may now be null.
   local unsortable = keys and keys.sets and (conditions[1] or not from.is_table)
   if unsortable then windows.share = 0 end
   if g:chance(12) and not keys and not wanted.types then

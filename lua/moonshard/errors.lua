@@ -21,6 +21,7 @@ errors.sqlstate = {
   outcome_unknown = "08007",
   protocol_violation = "08P01",
   refused = "0A000",
+  ambiguous_parent = "21000",
   too_long = "22001",
   bad_encoding = "22021",
   negative_limit = "2201W",

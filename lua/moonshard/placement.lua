@@ -49,7 +49,13 @@ local function describe(logical)
   table.sort(sources)
   local found = { columns = columns_of(strategies), fine = #logical.nodes > #sources }
   found.sources = table.concat(sources, "\0")
-  if logical.database then
+  local tie = logical.tie
+  if tie and tie.looked_up then
+    -- No write may part the children of one key, so the key decides their source, though nothing computes it.
+    local signature = table.concat({ "\0parent", tie.parent.schema or "", tie.parent.name, tie.parent_key }, "\0")
+    found.columns = { tie.join_key }
+    found.source_key = { signature = signature, columns = found.columns, by_value = true }
+  elseif logical.database then
     found.source_key = key_of(logical.database.signature, { logical.database })
   elseif logical.table and names_decide_source(logical) then
     found.source_key = key_of(logical.binding, { logical.table })

@@ -19,6 +19,8 @@ local layout = {}
 ---@field node_at table<string, table<string, moonshard.DataNode>> by source, then physical name
 ---@field database? moonshard.Strategy
 ---@field table? moonshard.Strategy
+---@field tie? moonshard.Tie of a child table, which is otherwise a sharded table with one node on each source
+---@field dependants? moonshard.Tie[] the children that look this table's rows up
 ---@field placement? moonshard.Placement kept by `placement.of`
 ---@field requires_key? boolean a statement must give its sharding key
 ---@field binding table shared by the tables of one binding group

@@ -3,6 +3,7 @@ local Definitions = require "moonshard.config.definitions"
 local audit = require "moonshard.config.audit"
 local binding = require "moonshard.config.binding"
 local broadcast = require "moonshard.config.broadcast"
+local children = require "moonshard.config.children"
 local form = require "moonshard.config.form"
 local layout = require "moonshard.config.layout"
 local names = require "moonshard.config.names"
@@ -35,7 +36,7 @@ sharding.form = form.record {
     auditStrategy = audit.strategy,
     logicTable = form.ignored,
   }),
-  childTables = form.unsupported "child tables are",
+  childTables = children.form(KEY_STRATEGY),
   bindingTables = form.list(form.string),
   broadcastTables = form.list(form.string),
   defaultDatabaseStrategy = STRATEGY,
@@ -117,14 +118,25 @@ function Loader:warn_unplaced(added, line)
   end
 end
 
+function Loader:key_rule(record)
+  local key = is_given(record.keyGenerateStrategy) and record.keyGenerateStrategy
+    or self.section.defaultKeyGenerateStrategy
+  if not is_given(key) then return nil end
+  local generator, name = self:generator(key)
+  return generator and key.column and { column = key.column, generator = generator, name = name } or nil
+end
+
+local function give_key(spellings, key)
+  for _, spelling in ipairs(key and spellings or {}) do
+    local column = names.column(key.column, spelling.spell)
+    spelling.table.key = { column = column, generator = key.generator, generator_name = key.name }
+  end
+end
+
 ---Adds the table, and returns its spellings; nil if its nodes or strategies are unusable.
 function Loader:add(entry, places, database_choice, table_choice)
   local record, name = entry.value, select(2, names.split(entry.name))
-  local key = is_given(record.keyGenerateStrategy) and record.keyGenerateStrategy
-    or self.section.defaultKeyGenerateStrategy
-  local generator, generator_name
-  if is_given(key) then generator, generator_name = self:generator(key) end
-  local requires_key = self.requires_key
+  local key, requires_key = self:key_rule(record), self.requires_key
   if is_given(record.auditStrategy) then
     requires_key = audit.requires_key(record.auditStrategy, self.section.auditors, self.report)
   end
@@ -138,10 +150,8 @@ function Loader:add(entry, places, database_choice, table_choice)
     added.requires_key = requires_key
     added.database = by_source and strategy.wrap(by_source, spell, names.keep)
     added.table = by_name and strategy.wrap(by_name, spell, spell)
-    if generator and key.column then
-      added.key = { column = names.column(key.column, spell), generator = generator, generator_name = generator_name }
-    end
   end
+  give_key(spellings, key)
   if record.faulty or (database_choice and not by_source) or (table_choice and not by_name) then return nil end
   self:warn_unplaced(spellings[1].table, entry.line)
   return spellings
@@ -189,6 +199,10 @@ function sharding.apply(section, rules, report)
   loader:add_all(section.tables, Loader.add_listed, sharded)
   loader:add_all(section.autoTables, Loader.add_auto, sharded)
   binding.apply(section.bindingTables or {}, sharded, report)
+  children.apply(section.childTables or {}, sharded, loader, function(record, spellings)
+    give_key(spellings, loader:key_rule(record))
+    for _, spelling in ipairs(spellings) do spelling.table.requires_key = loader.requires_key end
+  end)
   broadcast.add_tables(section.broadcastTables or {}, rules, report)
 end
 

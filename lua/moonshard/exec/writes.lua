@@ -2,6 +2,7 @@
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
 local evaluations = require "moonshard.exec.evaluations"
+local family = require "moonshard.exec.family"
 local guard = require "moonshard.route.guard"
 local operators = require "moonshard.exec.operators"
 local places = require "moonshard.route.places"
@@ -43,12 +44,13 @@ local function write_copies(link, logical, units)
 end
 
 local function without_guard_columns(plan, place, answer)
-  local found = result.raw(answer)
-  for _, row in ipairs(found.rows) do
-    guard.check(plan, place, row)
+  local found, visible, returned = result.raw(answer), #answer.columns - plan.width, {}
+  for i, row in ipairs(found.rows) do
+    returned[i] = visible == 0 and row or table.move(row, visible + 1, #row, 1, {})
+    guard.check(plan, place, returned[i])
   end
-  local columns = table.move(answer.columns, 1, #answer.columns - #plan.columns, 1, {})
-  return cursor.of(columns, columns[1] and found.rows or {}, found.count, answer.tag)
+  local columns = table.move(answer.columns, 1, visible, 1, {})
+  return cursor.of(columns, columns[1] and found.rows or {}, found.count, answer.tag), returned
 end
 
 local function write(call, wide, template, list)
@@ -56,10 +58,13 @@ local function write(call, wide, template, list)
   operators.supply(call, template)
   local units = render.units(template, call, list)
   if wide.copies then return write_copies(link, wide.copies, units) end
-  local cursors = link:run(units, true)
+  local kinship = wide.guard and wide.guard.kinship
+  local before = kinship and family.read_before(call, kinship, list)
+  local cursors, returned = link:run(units, true), {}
   for i, place in ipairs(wide.guard and call[wide.guard] and list or {}) do
-    cursors[i] = without_guard_columns(wide.guard, place, cursors[i])
+    cursors[i], returned[i] = without_guard_columns(wide.guard, place, cursors[i])
   end
+  if kinship then family.check(link, kinship, list, returned, before) end
   return combine(list, cursors)
 end
 
@@ -71,6 +76,9 @@ local function insert_rows(call, wide)
     -- A cast allows more than an assignment does, so the statement as typed must pass too.
     local typed = render.unit(wide.as_typed, call, places.any(wide.insert.target, wide.tables))
     call.session.link:describe(typed.source, typed.sql)
+  end
+  if wide.lookup then
+    call.parent_sources = family.sources(call.session.link, wide.lookup, assert(rows.join_keys(call, wide.insert)))
   end
   local list = wide.copies and places.copies(wide.copies, wide.tables) or assert(rows.places(call, wide))
   if wide.guard then call[wide.guard] = guard.is_needed(call, wide.guard, list) end

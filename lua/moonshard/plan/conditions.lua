@@ -51,7 +51,7 @@ function conditions.keys(item)
     local definition = item.relation and item.relation.column_named[name]
     local key = { name = name, strategy = reads(logical.table, name) and logical.table or logical.database }
     if definition then
-      key.type, key.typmod, key.type_sql = definition.type, definition.typmod, definition.type_sql
+      key.type, key.typmod, key.type_sql = (item.placed_as or definition).type, definition.typmod, definition.type_sql
       key.family = definition.deterministic ~= false and canonical.family(key.type) or nil
       key.reader = key.family and canonical.reader(key.type)
     end

@@ -4,6 +4,7 @@ local colocation = require "moonshard.plan.colocation"
 local defaults = require "moonshard.plan.write.defaults"
 local errors = require "moonshard.errors"
 local evaluation = require "moonshard.plan.write.evaluation"
+local family = require "moonshard.plan.family"
 local guard = require "moonshard.plan.write.guard"
 local merge = require "moonshard.plan.merge"
 local placement = require "moonshard.placement"
@@ -166,6 +167,11 @@ local function calls_nextval(node)
   return node.tag == "FuncCall" and node.funcname[#node.funcname].sval == "nextval"
 end
 
+local function looks_up_parents(query)
+  local tie = query.target.table.tie
+  return tie ~= nil and tie.looked_up
+end
+
 local function prepare(context)
   local view, found = context.statement, context.facts.insert
   local query, logical = assert(view.query), found.target.table
@@ -179,7 +185,7 @@ local function prepare(context)
   found.serial_cells = logical.nodes[2] and serial_cells(query, found) or {}
   local node = query.node
   -- Rows that are skipped leave no trace of their place, so the order of RETURNING needs a statement for each run.
-  found.keeps_runs = node.returningList and node.onConflictClause and node.onConflictClause.action == "ONCONFLICT_NOTHING"
+  found.keeps_runs = node.returningList and (node.onConflictClause or {}).action == "ONCONFLICT_NOTHING"
   return view, query, found
 end
 
@@ -188,10 +194,12 @@ end
 function insert.plan(context)
   local view, query, found = prepare(context)
   local is_plain = found.target.table.kind ~= "broadcast" and not found.from_query and not view.queries[3]
-  if not is_plain or guard.assigned(view, query) or tree.find(query.node, calls_nextval) then
+  is_plain = is_plain and not looks_up_parents(query) and not guard.is_wanted(view, query, found)
+  if not is_plain or tree.find(query.node, calls_nextval) then
     return { kind = "insert", always_wide = true }
   end
-  local plan = { kind = "insert", insert = found, tables = context.facts.conditions, template = template.whole(context) }
+  local plan = { kind = "insert", insert = found, tables = context.facts.conditions }
+  plan.template = template.whole(context)
   plan.point = not found.serial_cells[1] and point.of_insert(found, plan.template) or nil
   return plan
 end
@@ -213,6 +221,7 @@ function insert.plan_wide(context)
     plan.tables[i] = context.facts.conditions[item.index]
   end
   if plan.selection then return plan end
+  plan.lookup = looks_up_parents(query) and family.lookup(query.target, context.catalog) or nil
   plan.as_typed = template.whole(context)
   plan.evaluations = evaluation.plan(context, found)
   write.require_sharable(logical, query.node)

@@ -6,7 +6,8 @@ local placement = require "moonshard.placement"
 local links = {}
 
 local function are_hashed_alike(a, b, by_value)
-  if not a.definition or not b.definition or a.definition.type == b.definition.type then return true end
+  local first, second = a.item.placed_as or a.definition, b.item.placed_as or b.definition
+  if not first or not second or first.type == second.type then return true end
   return columns.family(a) == "text" or (by_value and columns.family(a) == "integer")
 end
 
@@ -20,6 +21,18 @@ local function keys_equal(known, a, b, which)
     if not facts.equate(known, left, right) or not are_hashed_alike(left, right, first.by_value) then return false end
   end
   return true
+end
+
+local function is_child_of(known, child, parent)
+  local tie = child.table.tie
+  return tie ~= nil and tie.parent == parent.table and child.node.schemaname == parent.node.schemaname
+    and facts.equate(known, columns.stored(child, tie.join_key), columns.stored(parent, tie.parent_key))
+end
+
+-- Each schema that a rule covers has a family of its own, with its own places.
+local function are_strangers(a, b)
+  local tie = a.table.tie
+  return tie ~= nil and tie.looked_up and a.node.schemaname ~= b.node.schemaname
 end
 
 ---@param known moonshard.Facts
@@ -36,7 +49,8 @@ end
 ---@return boolean linked matching rows lie on the same data source
 function links.same_source(known, a, b)
   if placement.of(a.table).sources ~= placement.of(b.table).sources then return false end
-  return #a.table.sources == 1 or keys_equal(known, a, b, "source_key")
+  if #a.table.sources == 1 or is_child_of(known, a, b) or is_child_of(known, b, a) then return true end
+  return keys_equal(known, a, b, "source_key") and not are_strangers(a, b)
 end
 
 ---Whether a unit that holds a row of `anchor` holds all the rows of `item` that the facts allow beside it.

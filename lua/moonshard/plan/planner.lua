@@ -5,6 +5,7 @@ local conditions = require "moonshard.plan.conditions"
 local ddl = require "moonshard.plan.ddl"
 local errors = require "moonshard.errors"
 local facts = require "moonshard.plan.facts"
+local family = require "moonshard.plan.family"
 local insert = require "moonshard.plan.insert"
 local read = require "moonshard.plan.read"
 local registry = require "moonshard.registry"
@@ -65,6 +66,7 @@ local function analyse(context, reader)
   local view, found, lists = context.statement, {}, {}
   facts.find(view)
   for i, item in ipairs(view.tables) do
+    family.note_key_type(item, context.catalog)
     found[i] = conditions.of(item)
     local is_inserted = item.query.kind == "insert" and item == item.query.target
     if item.table.requires_key and not found[i].groups and not is_inserted then
@@ -114,7 +116,7 @@ local function plan_query(context, request)
   local inserts = context.facts.insert and view.query.target.table.kind ~= "single"
   local kind = inserts and insert or writes_anything(view) and write or read
   local plan = request.wide and kind.plan_wide(context) or kind.plan(context)
-  plan.decorator = context.facts.decorator
+  plan.decorator, plan.once = context.facts.decorator, plan.once or context.facts.provisional
   return plan
 end
 

@@ -15,7 +15,8 @@ local write = {}
 local function check_defaults(query)
   local logical, relation = query.target.table, query.target.relation
   for _, assignment in ipairs(relation and logical.nodes[2] and guard.assignments(query) or {}) do
-    local definition = (tree.assigned(assignment) or {}).tag == "SetToDefault" and relation.column_named[assignment.name]
+    local says_default = (tree.assigned(assignment) or {}).tag == "SetToDefault"
+    local definition = says_default and relation.column_named[assignment.name]
     if definition and defaults.is_serial(definition) then defaults.refuse_serial(logical, assignment.name) end
     if definition and logical.kind == "broadcast" and defaults.varies(definition) then
       errors.refuse("the default of %s.%s would differ between the copies", logical.name, assignment.name)
@@ -32,7 +33,7 @@ function write.check(view)
       if query.kind == "merge" then
         errors.refuse("MERGE into %s, which has several nodes, is not supported", logical.name)
       end
-      local is_plain = logical.kind ~= "broadcast" and query.kind ~= "insert" and not guard.assigned(view, query)
+      local is_plain = logical.kind ~= "broadcast" and query.kind ~= "insert" and not guard.is_wanted(view, query)
       if query ~= view.query and not is_plain then
         errors.refuse("this %s on %s cannot stand inside WITH", query.kind:upper(), logical.name)
       end
@@ -63,7 +64,7 @@ function write.plan(context)
   local view = context.statement
   local query = view.query --[[@as moonshard.Query]]
   write.check(view)
-  if query.target and (query.target.table.kind == "broadcast" or guard.assigned(view, query)) then
+  if query.target and (query.target.table.kind == "broadcast" or guard.is_wanted(view, query)) then
     return { kind = "write", always_wide = true }
   end
   local tables, whole = context.facts.conditions, template.whole(context)
@@ -109,7 +110,9 @@ function write.plan_wide(context)
     plan.reads_first, spread = true, colocation.of_table(query.target)
     if logical.nodes[2] then spread = spread_around_target(view, query) end
   end
-  if not spread then errors.refuse("the nodes of %s cannot each be given the rows that this write reads", logical.name) end
+  if not spread then
+    errors.refuse("the nodes of %s cannot each be given the rows that this write reads", logical.name)
+  end
   write.require_sharable(logical, query.node)
   plan.guard = guard.plan(context, query, overrides)
   local steps = template.whole(context, overrides[1] and overrides)

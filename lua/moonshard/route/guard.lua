@@ -21,7 +21,8 @@ local function belongs(plan, node, read)
     if column then key, type_name = read(column) end
     if key ~= false then
       if not is_key(key) or not canonical.fits(key, type_name, column.typmod) then return false, column end
-      if strategy.exact(key, type_name) ~= (level == "table" and node.table or node.source) then return false, column end
+      local target = level == "table" and node.table or node.source
+      if strategy.exact(key, type_name) ~= target then return false, column end
     end
   end
   return true
@@ -33,6 +34,7 @@ end
 ---@param list moonshard.Place[]
 ---@return boolean
 function guard.is_needed(call, plan, list)
+  if plan.kinship then return true end
   local function read(column)
     local value = plan.assigned[column.name]
     if value == nil then return false end
@@ -46,11 +48,12 @@ end
 
 ---@param plan moonshard.Guard
 ---@param place moonshard.Place
----@param row any[] a returned row, which ends with the sharding columns
+---@param row any[] the guard's columns of a written row
 function guard.check(plan, place, row)
+  if not plan.columns[1] then return end
   local text_of = {}
   for i, name in ipairs(plan.columns) do
-    text_of[name] = row[#row - #plan.columns + i]
+    text_of[name] = row[i]
   end
   local ok, column = belongs(plan, place[plan.target.index], function(column)
     if plan.assigned[column.name] == nil then return false end

@@ -2,6 +2,7 @@
 local errors = require "moonshard.errors"
 local guard = require "moonshard.route.guard"
 local page = require "moonshard.route.page"
+local parents = require "moonshard.route.parents"
 local places = require "moonshard.route.places"
 local render = require "moonshard.route.render"
 local rows = require "moonshard.route.rows"
@@ -45,13 +46,15 @@ function add_operator(found, call, operator)
   add_units(found, call, operator.scatter.template, places.scattered(call, operator.scatter))
 end
 
+local function refuse_expression(insert)
+  errors.refuse("a key of %s is an expression, so its node is known only when it runs", insert.target.table.name)
+end
+
 local function add_write(found, call, wide)
   local plan = wide.scatter or wide
   local list = wide.copies and places.copies(wide.copies, plan.tables)
   if wide.insert and not wide.copies then list = rows.places(call, wide) end
-  if wide.insert and not list then
-    errors.refuse("a key of %s is an expression, so its node is known only when it runs", wide.insert.target.table.name)
-  end
+  if wide.insert and not list then refuse_expression(wide.insert) end
   list = list or places.scattered(call, plan)
   if wide.guard then call[wide.guard] = guard.is_needed(call, wide.guard, list) end
   add_units(found, call, plan.template, list)
@@ -68,6 +71,9 @@ function outline.of(call, wide, default_source)
     add_operator(found, call, wide.operator)
   elseif wide.selection then
     add_final(found, call, wide.selection.rows)
+  elseif wide.lookup then
+    local texts = rows.join_keys(call, wide.insert)
+    if texts then found.units = parents.units(wide.lookup, texts) else refuse_expression(wide.insert) end
   else
     add_write(found, call, wide)
   end

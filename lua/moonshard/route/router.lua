@@ -12,7 +12,7 @@ local rows = require "moonshard.route.rows"
 local router = {}
 
 ---@class moonshard.Route
----@field tier "relay"|"concat"|"ordered"|"finish"|"gather"|"copies"|"ddl"
+---@field tier "relay"|"concat"|"ordered"|"finish"|"gather"|"copies"|"lookup"|"ddl"
 ---@field reason string
 ---@field units? moonshard.Unit[] left to the executor when there are several steps
 ---@field finish? moonshard.Unit[] the SQL that a server runs over the units' rows
@@ -52,6 +52,8 @@ local function in_steps(call, plan, store, catalog_for)
     route.tier, route.reason = wide.operator.tier, wide.operator.reason
   elseif wide.selection then
     route.tier, route.reason = "gather", "the rows are read first, and then each goes to its node"
+  elseif wide.lookup then
+    route.tier, route.reason = "lookup", "these units find the parents, and then each row goes to its parent's source"
   elseif wide.copies then
     route.tier, route.reason = "copies", "every copy gets the same write"
   end

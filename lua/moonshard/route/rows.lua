@@ -26,7 +26,9 @@ function rows.generate_keys(call, insert)
   if call.row_keys or not (generated or insert.serial_cells[1]) then return end
   for i = 0, rows.count(call, insert) - 1 do
     for _, cell in ipairs(insert.serial_cells) do
-      if keys.is_default(call, insert.rows, i, cell) then defaults.refuse_serial(insert.target.table, insert.names[cell]) end
+      if keys.is_default(call, insert.rows, i, cell) then
+        defaults.refuse_serial(insert.target.table, insert.names[cell])
+      end
     end
     if generated and (not generated.cell or keys.is_default(call, insert.rows, i, generated.cell)) then
       made[i] = generated.generator.next()
@@ -74,15 +76,43 @@ end
 
 local UNCERTAIN = {}
 
-local function target_of(call, insert, strategy, i)
-  local logical, column = insert.target.table, insert.target.keys[strategy.columns[1]]
-  local key, type_name = key_of(call, insert, column, i)
+local function required_key(call, insert, column, i)
+  local logical, key, type_name = insert.target.table, key_of(call, insert, column, i)
   if type(key) == "table" then
     errors.raise("not_null", "the INSERT gives no value for %s.%s, which decides the row's node",
       logical.name, column.name)
   elseif type(key) == "userdata" then
     errors.raise("not_null", "%s.%s decides the row's node and cannot be NULL", logical.name, column.name)
-  elseif key == nil and call.evaluated then
+  end
+  return key, type_name
+end
+
+local function generated_text(call, insert, column, i)
+  local made = insert.generated and insert.generated.column == column.name and call.row_keys[i]
+  return made and key_text(made) or nil
+end
+
+---The join key of each row of an INSERT into a child table.
+---@param call moonshard.Call
+---@param insert moonshard.Insert
+---@return string[]? texts nil when a server must evaluate one first
+function rows.join_keys(call, insert)
+  local column, texts = insert.target.keys[insert.target.table.tie.join_key], {}
+  local evaluated = call.evaluated and call.evaluated[column.name] or PLAIN
+  rows.generate_keys(call, insert)
+  for i = 0, rows.count(call, insert) - 1 do
+    local key, type_name = required_key(call, insert, column, i)
+    -- A server compares these, so a type that the engine cannot read will do.
+    texts[i + 1] = key ~= nil and key_text(key, type_name) or evaluated[i] or generated_text(call, insert, column, i)
+    if not texts[i + 1] then return nil end
+  end
+  return texts
+end
+
+local function target_of(call, insert, strategy, i)
+  local logical, column = insert.target.table, insert.target.keys[strategy.columns[1]]
+  local key, type_name = required_key(call, insert, column, i)
+  if key == nil and call.evaluated then
     local text = call.evaluated[column.name] and call.evaluated[column.name][i] or "that value"
     errors.raise("no_node", "no node of %s takes a row with %s = %s", logical.name, column.name, text)
   elseif key == nil then
@@ -99,6 +129,7 @@ end
 ---@return moonshard.DataNode?
 local function node_of(call, insert, i)
   local logical = insert.target.table
+  if call.parent_sources then return logical.nodes_on[call.parent_sources[i + 1]][1] end
   local source, name, column, key, type_name
   if logical.database then
     source, column, key, type_name = target_of(call, insert, logical.database, i)

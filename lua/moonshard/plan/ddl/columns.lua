@@ -17,6 +17,11 @@ function columns.check_change(subject, name, verb)
       errors.refuse('cannot %s "%s": it is a sharding column of "%s"', verb, name, subject.name)
     end
   end
+  for _, tie in ipairs(subject.table.dependants or {}) do
+    if name == tie.parent_key then
+      errors.refuse('cannot %s "%s": it is the parent key of "%s"', verb, name, tie.child.name)
+    end
+  end
   local key = subject.table.key
   if key and key.column == name and verb ~= "retype" then
     errors.refuse('cannot %s "%s": the rules generate it as the key of "%s"', verb, name, subject.name)
@@ -46,6 +51,11 @@ end
 function columns.check_present(subject, defined)
   for _, name in ipairs(placement.of(subject.table).columns) do
     if not defined[name] then errors.refuse('table "%s" lacks its sharding column "%s"', subject.name, name) end
+  end
+  for _, tie in ipairs(subject.table.dependants or {}) do
+    if not defined[tie.parent_key] then
+      errors.refuse('table "%s" lacks "%s", the parent key of "%s"', subject.name, tie.parent_key, tie.child.name)
+    end
   end
 end
 

@@ -49,12 +49,18 @@ local function agrees_with_binding(key, own, theirs)
   return true
 end
 
+local function follows_tie(subject, target, key)
+  local tie = subject.tie
+  return tie ~= nil and tie.parent == target and equates(key, { tie.join_key }, { tie.parent_key })
+end
+
 local function finds_its_rows(subject, target, key)
   if target.kind ~= "sharded" or not target.nodes[2] then return true end
   if subject.kind ~= "sharded" then return false end
   local own, theirs = placement.of(subject), placement.of(target)
   if subject == target then return equates(key, own.columns, own.columns) end
   if subject.binding == target.binding then return agrees_with_binding(key, own.columns, theirs.columns) end
+  if follows_tie(subject, target, key) then return not theirs.fine end
   local from, to = own.source_key, theirs.source_key
   if theirs.fine or not from or not to or from.signature ~= to.signature then return false end
   return from.by_value and to.by_value and equates(key, from.columns, to.columns)
@@ -62,10 +68,19 @@ end
 
 local function check_actions(subject, target, constraint, key)
   local cleared = constraint.fk_del_set_cols and tree.names(constraint.fk_del_set_cols) or key.columns
+  for _, tie in ipairs(subject.table.dependants or {}) do
+    local changes = constraint.fk_upd_action == CASCADE or OVERWRITES[constraint.fk_upd_action]
+    if (changes and position_of(key.columns, tie.parent_key))
+      or (OVERWRITES[constraint.fk_del_action] and position_of(cleared, tie.parent_key)) then
+      errors.refuse('the foreign key\'s action would change "%s", the parent key of "%s"',
+        tie.parent_key, tie.child.name)
+    end
+  end
   for _, name in ipairs(placement.of(subject.table).columns) do
     local position = position_of(key.columns, name)
     -- A referenced sharding column only ever changes to a value of the same node.
     local stays = target.table.nodes[2] and position_of(placement.of(target.table).columns, key.referenced[position])
+    stays = stays or follows_tie(subject.table, target.table, key)
     local on_update = OVERWRITES[constraint.fk_upd_action] or (constraint.fk_upd_action == CASCADE and not stays)
     if position and (on_update or (OVERWRITES[constraint.fk_del_action] and position_of(cleared, name))) then
       errors.refuse('the foreign key\'s action would change the sharding column "%s" of "%s"', name, subject.name)
@@ -82,6 +97,10 @@ function foreign_keys.plan(draft, subject, constraint, column)
   local key = { columns = column and { column } or tree.names(constraint.fk_attrs) }
   key.referenced = target.table.kind == "sharded" and referenced_columns(draft, subject, target, constraint) or {}
   if not finds_its_rows(subject.table, target.table, key) then
+    if follows_tie(subject.table, target.table, key) then
+      errors.refuse('a foreign key from "%s" cannot refer to "%s", which has several tables on one data source',
+        subject.name, target.name)
+    end
     errors.refuse('a foreign key from "%s" to "%s" may refer to rows on another node: '
       .. "bind the tables and match their sharding columns, or broadcast the referenced table",
       subject.name, target.name)

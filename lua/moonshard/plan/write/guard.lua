@@ -1,5 +1,6 @@
--- Plans the check that a write which sets a sharding column leaves every row on the right node.
+-- Plans the check that a write which sets a sharding column or a parent key leaves every row on the right node.
 local columns = require "moonshard.plan.columns"
+local kinship = require "moonshard.plan.write.kinship"
 local layout = require "moonshard.sql.layout"
 local placement = require "moonshard.placement"
 local template = require "moonshard.plan.template"
@@ -10,7 +11,9 @@ local guard = {}
 
 ---@class moonshard.Guard
 ---@field target moonshard.Conditions
----@field columns string[] the sharding columns, which the write returns after the user's own
+---@field width integer how many columns the write returns after the user's own
+---@field columns string[] the first of them: the sharding columns
+---@field kinship? moonshard.Kinship
 ---@field assigned table<string, moonshard.Value|false> what each one is set to, if that is a constant
 
 ---@param query moonshard.Query a write
@@ -43,22 +46,34 @@ function guard.assigned(view, query)
   return assigned
 end
 
+---Whether a write may need its rows checked.
+---@param view moonshard.View
+---@param query moonshard.Query a write
+---@param insert? moonshard.Insert
+---@return boolean
+function guard.is_wanted(view, query, insert)
+  return guard.assigned(view, query) ~= nil or kinship.sets_parent_key(query, insert)
+end
+
 ---@param context moonshard.Context
 ---@param query moonshard.Query
 ---@param overrides moonshard.Token[]
 ---@return moonshard.Guard?
 function guard.plan(context, query, overrides)
   local view, target = context.statement, assert(query.target)
-  local assigned = guard.assigned(view, query)
-  if not assigned then return nil end
-  local plan = { target = context.facts.conditions[target.index], assigned = assigned }
-  plan.columns = placement.of(target.table).columns
-  local qualifier = (target.node.alias or target.named) and context:quote_name(target.name)
-  local pieces = {}
+  local assigned, returned = guard.assigned(view, query), {}
+  local plan = { target = context.facts.conditions[target.index], assigned = assigned or {} }
+  plan.columns = assigned and placement.of(target.table).columns or {}
   for i, name in ipairs(plan.columns) do
-    pieces[#pieces + 1] = ((i > 1 or query.node.returningList) and ", " or " RETURNING ") .. "pg_catalog.to_json("
-    pieces[#pieces + 1] = qualifier or context:physical_name(target)
-    pieces[#pieces + 1] = "." .. context:quote_name(name) .. ") #>> '{}'"
+    returned[i] = kinship.as_text(kinship.qualifier(context, target), context:quote_name(name))
+  end
+  plan.kinship = kinship.plan(context, query, plan.assigned, overrides, returned)
+  plan.width = #returned
+  if plan.width == 0 then return nil end
+  local pieces = {}
+  for i, column in ipairs(returned) do
+    pieces[#pieces + 1] = (i > 1 or query.node.returningList) and ", " or " RETURNING "
+    table.move(column, 1, #column, #pieces + 1, pieces)
   end
   local function unless_needed(call)
     return not call[plan] and {} or nil

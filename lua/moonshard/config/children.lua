@@ -1,0 +1,129 @@
+-- The childTables key: tables whose rows lie on the data source of their parent row.
+local form = require "moonshard.config.form"
+local layout = require "moonshard.config.layout"
+local names = require "moonshard.config.names"
+local nearest = require "moonshard.nearest"
+local placement = require "moonshard.placement"
+
+local children = {}
+
+---Ties a child table to its parent. With a `database` strategy, the child computes its source instead.
+---@class moonshard.Tie
+---@field parent moonshard.Table
+---@field child moonshard.Table
+---@field parent_key string
+---@field join_key string
+---@field looked_up boolean only the parent's row tells where a key lies
+
+---@param key_strategy moonshard.Form
+---@return moonshard.Form
+function children.form(key_strategy)
+  return form.map(form.record {
+    parent = form.required(form.string),
+    joinKey = form.required(form.string),
+    parentKey = form.required(form.string),
+    keyGenerateStrategy = key_strategy,
+  })
+end
+
+local function copy(strategy)
+  local copied = {}
+  for field, value in pairs(strategy) do copied[field] = value end
+  return copied
+end
+
+-- For a parent each of whose physical names is on one source only.
+local function through_table_names(parent)
+  local within, derived = parent.table, copy(parent.table)
+  derived.targets = parent.sources
+  function derived.exact(key, type_name)
+    local name = within.exact(key, type_name)
+    return name and parent.nodes_named[name][1].source
+  end
+  function derived.range(low, high, type_name)
+    local spanned = within.range(low, high, type_name)
+    if not spanned then return nil end
+    local nodes = {}
+    for i, name in ipairs(spanned) do nodes[i] = parent.nodes_named[name][1] end
+    return layout.distinct(nodes, "source")
+  end
+  return derived
+end
+
+local function derived_strategy(parent, parent_key, join_key)
+  local key = (parent.database or parent.table) and placement.of(parent).source_key
+  if not key or key.columns[2] or key.columns[1] ~= parent_key then return nil end
+  local derived = parent.database and copy(parent.database) or through_table_names(parent)
+  derived.columns, derived.signature = { join_key }, key.signature
+  return derived
+end
+
+local function tie(child, parent, record)
+  local found = { child = child.table, parent = parent.table }
+  found.join_key = names.column(record.joinKey, child.spell)
+  found.parent_key = names.column(record.parentKey, parent.spell)
+  child.table.database = derived_strategy(parent.table, found.parent_key, found.join_key)
+  found.looked_up = not child.table.database and parent.table.sources[2] ~= nil
+  if found.looked_up then
+    parent.table.dependants = parent.table.dependants or {}
+    table.insert(parent.table.dependants, found)
+  end
+  return found
+end
+
+local Family = {}
+Family.__index = Family
+
+function Family:parent_of(entry)
+  local written, line = entry.value.parent, entry.value.lines.parent
+  local member = self.named[names.fold(written)]
+  if not member then
+    return self.report:problem(line, 'the parent of "%s", "%s", is neither a sharded table nor a child table%s',
+      entry.name, written, nearest.advice(written, self.known))
+  end
+  if member.adding then
+    return self.report:problem(line, 'child table "%s" is its own ancestor', entry.name)
+  end
+  if member.entry then self:add(member) end
+  return member.spellings
+end
+
+function Family:add(member)
+  local entry, record = member.entry, member.entry.value
+  member.entry, member.adding = nil, true
+  local parents = record and record.parent and self:parent_of(entry)
+  member.adding = nil
+  if not parents or not record.joinKey or not record.parentKey then return end
+  local sources = parents[1].table.sources
+  if not self.rules:reserve_nodes(#sources, entry.line, self.report) then return end
+  local places = layout.everywhere(sources, select(2, names.split(entry.name)))
+  member.spellings = self.rules:add_table({ kind = "sharded", name = entry.name, line = entry.line, places = places },
+    self.report)
+  -- A name with capitals has two spellings, and each goes with the same spelling of the other table.
+  for i = 1, math.max(#parents, #member.spellings) do
+    local child = member.spellings[math.min(i, #member.spellings)]
+    child.table.tie = tie(child, parents[math.min(i, #parents)], record)
+  end
+  self.finish(record, member.spellings)
+end
+
+---Adds the child tables, parents first. Call it once the sharded tables are bound.
+---@param entries { name: string, line: integer, value: moonshard.Record? }[]
+---@param sharded { name: string, spellings: table[]|nil }[] no spellings after a problem
+---@param loader { rules: moonshard.Rules, report: moonshard.Report }
+---@param finish fun(record: moonshard.Record, spellings: table[]) applies the keys that all tables share
+function children.apply(entries, sharded, loader, finish)
+  local family = setmetatable({ named = {}, known = {}, rules = loader.rules, report = loader.report }, Family)
+  local members = table.move(sharded, 1, #sharded, 1, {})
+  family.finish = finish
+  for _, entry in ipairs(entries) do members[#members + 1] = { name = entry.name, entry = entry } end
+  for i, member in ipairs(members) do
+    local name = names.fold(member.name)
+    family.named[name], family.known[i] = family.named[name] or member, member.name
+  end
+  for _, member in ipairs(members) do
+    if member.entry then family:add(member) end
+  end
+end
+
+return children

@@ -17,6 +17,9 @@ local schema_file = require "moonshard.plan.schema_file"
 local Engine = {}
 Engine.__index = Engine
 
+local LEFT_OPEN = "engine:query cannot leave a transaction open, so it was rolled back: "
+  .. "use engine:transaction or engine:session"
+
 -- Answers from what the servers have said, else from the schema file, and asks nobody.
 local function offline_catalog(engine, declared)
   local function ask(method)
@@ -81,9 +84,67 @@ end
 function Engine:query(sql, ...)
   local session = Session.new(self)
   local rows, message, sqlstate = session:query(sql, ...)
+  local left_open = session.block
   session:close()
-  if rows then return rows end
-  return nil, message, sqlstate
+  if not rows then return nil, message, sqlstate end
+  if left_open then return nil, LEFT_OPEN, errors.sqlstate.refused end
+  return rows
+end
+
+local ISOLATION_LEVELS = {
+  ["read uncommitted"] = true, ["read committed"] = true, ["repeatable read"] = true, serializable = true,
+}
+local FLAGS = { read_only = { "READ ONLY", "READ WRITE" }, deferrable = { "DEFERRABLE", "NOT DEFERRABLE" } }
+
+local function begin_sql(options)
+  local sql = "BEGIN"
+  for name in pairs(options) do
+    if name ~= "isolation" and not FLAGS[name] then error(("there is no option %q"):format(tostring(name)), 3) end
+  end
+  if options.isolation then
+    local level = tostring(options.isolation):lower()
+    if not ISOLATION_LEVELS[level] then error(("there is no isolation level %q"):format(level), 3) end
+    sql = sql .. " ISOLATION LEVEL " .. level
+  end
+  for _, name in ipairs { "read_only", "deferrable" } do
+    if options[name] ~= nil then sql = sql .. " " .. FLAGS[name][options[name] and 1 or 2] end
+  end
+  return sql
+end
+
+local function conclude(session, ok, ...)
+  local first, message, sqlstate = ...
+  local cause = session.block and session.link.transaction.failed and session.failure
+  if not ok then
+    session:close()
+    -- `assert(session:query(...))` raises the bare message, perhaps behind a position.
+    local last = session.failure
+    if errors.is(last) and type(first) == "string" and first:sub(-#last.message) == last.message then first = last end
+    return errors.report(first)
+  end
+  if not first and message ~= nil then
+    session:close()
+    return nil, message, sqlstate or errors.is(cause) and cause.sqlstate or nil
+  end
+  local committed = false
+  if not cause then committed, message, sqlstate = session:query("COMMIT") end
+  session:close()
+  if cause then return errors.report(cause) end
+  if not committed then return nil, message, sqlstate end
+  if first == nil and select("#", ...) <= 1 then return true end
+  return ...
+end
+
+---Calls `fn` in a transaction. It is rolled back if `fn` raises, returns nil or false with a message, or leaves it
+---aborted by a failed statement. An error that is not a statement's is raised again.
+---@param fn fun(session: moonshard.Session): ...
+---@param options? { isolation?: string, read_only?: boolean, deferrable?: boolean }
+---@return any ... what `fn` returns (true for nothing), or nil, message, sqlstate
+function Engine:transaction(fn, options)
+  if type(fn) ~= "function" then error("the transaction must be a function", 2) end
+  local session = Session.new(self)
+  assert(session:query(begin_sql(options or {})))
+  return conclude(session, pcall(fn, session))
 end
 
 ---Makes a key as an INSERT into the table would.

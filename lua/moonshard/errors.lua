@@ -36,6 +36,7 @@ errors.sqlstate = {
   bad_password = "28P01",
   serialization_failure = "40001",
   plugin_failed = "38000",
+  no_savepoint = "3B001",
   syntax = "42601",
   undefined_column = "42703",
   undefined_table = "42P01",

@@ -9,6 +9,8 @@ local limits = {}
 ---@field bytes integer
 ---@field allow_gather boolean
 ---@field require_key boolean
+---@field lock_timeout integer milliseconds; 0 for none
+---@field catalog_age integer seconds
 
 -- Held rows go back in one message, which PostgreSQL limits to 1 GB. Escaping can double them.
 local MAX_BYTES = 500 * 2 ^ 20
@@ -28,8 +30,14 @@ local function switch(text)
   return props.convert({ type = "boolean" }, text)
 end
 
+local function milliseconds(text)
+  return props.convert({ type = "integer", min = 0, max = 2 ^ 31 - 1 }, text)
+end
+
 local SETTINGS = {
   ["allow-gather"] = { field = "allow_gather", read = switch, default = true },
+  ["cross-source-lock-timeout-milliseconds"] = { field = "lock_timeout", read = milliseconds, default = 10000 },
+  ["max-catalog-age-seconds"] = { field = "catalog_age", read = count, default = 60 },
   ["max-gather-bytes"] = { field = "bytes", read = size, default = 256 * 2 ^ 20 },
   ["max-gather-rows"] = { field = "rows", read = count, default = 1000000 },
   ["require-sharding-key"] = { field = "require_key", read = switch, default = false },

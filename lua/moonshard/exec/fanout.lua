@@ -9,6 +9,7 @@ local UNBLOCKED_SIZE = 16 * 1024
 ---@field source string
 ---@field connection moonshard.Connection
 ---@field places integer[] where each queued request's reply goes; 0 drops it
+---@field has_company? boolean its round trip has other legs
 ---@field failure? any
 ---@field failed_at? integer the place of the request that failed
 

@@ -58,9 +58,9 @@ local function may_turn_quadratic(inputs)
 end
 
 -- Everything happens in one transaction, whose end would drop the tables and undo the settings even if this did not.
-local function run_prepared(link, inputs, render, source)
+local function run_prepared(link, inputs, render, source, is_alone)
   local survey = first_row(link, source, SURVEY)
-  local can_create, before = survey[1] == "t", { unpack(survey, 2) }
+  local can_create, before = is_alone and survey[1] == "t", { unpack(survey, 2) }
   -- Without statistics the planner takes a filtered input for one row, and would loop over the other for each.
   local settings = { "off", STATISTICS_TARGET, can_create and before[3] or "off" }
   local units, queries, tables = { { source = source, sql = SET_LOCAL, params = settings } }, {}, {}
@@ -93,7 +93,10 @@ function finish.run(link, inputs, render, options)
   for _, input in ipairs(inputs) do
     if input.held.source ~= source then check_row_types(link, input.held, source) end
   end
-  if may_turn_quadratic(inputs) then return link:atomically(run_prepared, link, inputs, render, source) end
+  if may_turn_quadratic(inputs) then
+    -- A transaction that has used a temporary table cannot be prepared, so only one of its own may.
+    return link:atomically(run_prepared, link, inputs, render, source, not link.transaction)
+  end
   local queries = {}
   for i, input in ipairs(inputs) do queries[i] = input.held:select(input.names) end
   return link:run({ render(queries) })[1]

@@ -12,6 +12,7 @@ local introspect = {}
 ---@field link moonshard.Link
 ---@field rules moonshard.Rules
 ---@field store moonshard.Catalog
+---@field looked_up { uses: moonshard.TableUse[]? }
 local Live = {}
 Live.__index = Live
 
@@ -19,9 +20,10 @@ Live.__index = Live
 ---@param link moonshard.Link
 ---@param rules moonshard.Rules
 ---@param store moonshard.Catalog keeps the answers
+---@param looked_up? { uses: moonshard.TableUse[]? } gets the tables that were answered from `store`
 ---@return moonshard.Catalog
-function introspect.catalog(link, rules, store)
-  return setmetatable({ link = link, rules = rules, store = store }, Live)
+function introspect.catalog(link, rules, store, looked_up)
+  return setmetatable({ link = link, rules = rules, store = store, looked_up = looked_up or {} }, Live)
 end
 
 local function is_down(failure)
@@ -29,16 +31,43 @@ local function is_down(failure)
   return sqlstate:find "^08" or sqlstate:find "^57P"
 end
 
--- Tries the sources in turn until one can be reached. If none can, the first one's failure is raised.
-local function ask_any(link, sources, sql, params_for)
+---Tries the sources in turn until one can be reached. If none can, the first one's failure is raised.
+---@param sources string[]
+---@param ask fun(source: string): any
+---@return any answer
+---@return string source
+function introspect.on_any(sources, ask)
   local first_failure
   for _, source in ipairs(sources) do
-    local ok, answer = pcall(link.run, link, { { source = source, sql = sql, params = params_for(source) } })
-    if ok then return result.keyed(answer[1]), source end
+    local ok, answer = pcall(ask, source)
+    if ok then return answer, source end
     first_failure = first_failure or answer
     if not is_down(answer) then break end
   end
   error(first_failure, 0)
+end
+
+---@param rules moonshard.Rules
+---@return string[] sources the default one first
+function introspect.all_sources(rules)
+  local sources = { rules.default_source }
+  for _, source in ipairs(rules.sources) do
+    if source.name ~= sources[1] then sources[#sources + 1] = source.name end
+  end
+  return sources
+end
+
+-- A source that the transaction already uses is asked rather than another, which would have to join it.
+local function ask_any(link, sources, sql, params_for)
+  for _, source in ipairs(link.transaction and sources or {}) do
+    if link.transaction.branch_on[source] then
+      sources = { source }
+      break
+    end
+  end
+  return introspect.on_any(sources, function(source)
+    return result.keyed(link:run({ { source = source, sql = sql, params = params_for(source) } })[1])
+  end)
 end
 
 local function qualified(schema, name)
@@ -50,8 +79,12 @@ end
 ---@return moonshard.Relation|false
 function Live:get(schema, name)
   local known = self.store:get(schema, name)
-  if known ~= nil then return known end
   local logical = self.rules:table(schema, name)
+  if known then
+    self.looked_up.uses = self.looked_up.uses or {}
+    table.insert(self.looked_up.uses, { table = logical, relation = known, schema = schema })
+  end
+  if known ~= nil then return known end
   local rows, source = ask_any(self.link, logical.sources, queries.relation, function(source)
     return { qualified(schema, logical.nodes_on[source][1].table) }
   end)
@@ -61,6 +94,7 @@ function Live:get(schema, name)
     relation.name_forms = object_names.forms(relation.object_names, name, logical.nodes_on[source][1].table)
   end
   relation.name, relation.object_names = name, nil
+  relation.text, relation.checked_at = rows[1].relation, self.link.pools.host.now()
   self.store:put(schema, name, relation)
   return relation
 end
@@ -71,10 +105,7 @@ end
 function Live:routine(name)
   local store = self.store
   if store.has_routines and store.routines[name] then return store.routines[name] end
-  local sources = { self.rules.default_source }
-  for _, source in ipairs(self.rules.sources) do
-    if source.name ~= sources[1] then sources[#sources + 1] = source.name end
-  end
+  local sources = introspect.all_sources(self.rules)
   local params = { n = 1, store.has_routines and name or nil }
   for _, row in ipairs((ask_any(self.link, sources, queries.routines, function() return params end))) do
     local found = row.name

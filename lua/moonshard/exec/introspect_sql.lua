@@ -1,6 +1,12 @@
 -- The queries that read pg_catalog. Every name that they look for is a parameter.
 local queries = {}
 
+-- An expression that differs when a table's columns do. It takes the table's oid.
+queries.stamp = [[
+ARRAY(SELECT ROW(attname, pg_catalog.format_type(atttypid, atttypmod), attcollation::pg_catalog.regcollation)
+  FROM pg_catalog.pg_attribute WHERE attrelid = %s AND attnum > 0 AND NOT attisdropped
+  ORDER BY attnum)::pg_catalog.text]]
+
 -- $1 is a relation's quoted name. The one row, if it exists, is a Relation as JSON.
 queries.relation = [[
 WITH RECURSIVE target AS (
@@ -14,7 +20,8 @@ WITH RECURSIVE target AS (
   SELECT b.attnum, t.typbasetype, t.typtypmod, b.not_null OR t.typnotnull
   FROM base b JOIN pg_catalog.pg_type t ON t.oid = b.type AND t.typtype = 'd'
 ), columns AS (
-  SELECT a.attnum, pg_catalog.json_build_object(
+  SELECT a.attnum, a.attname, a.atttypid::pg_catalog.regtype::pg_catalog.text AS declared_type,
+  pg_catalog.json_build_object(
     'name', a.attname,
     'type', CASE WHEN t.oid <> pg_catalog.to_regtype('pg_catalog.' || pg_catalog.quote_ident(t.typname))
       THEN t.typnamespace::pg_catalog.regnamespace || '.' || t.typname ELSE t.typname::pg_catalog.text END,
@@ -45,7 +52,9 @@ WITH RECURSIVE target AS (
 SELECT pg_catalog.json_strip_nulls(pg_catalog.json_build_object(
   'schema', nspname,
   'kind', relkind,
+  'stamp', ]] .. queries.stamp:format("target.oid") .. [[,
   'columns', ARRAY(SELECT entry FROM columns ORDER BY attnum),
+  'declared_types', (SELECT pg_catalog.json_object_agg(attname, declared_type ORDER BY attnum) FROM columns),
   'primary_key', (SELECT columns FROM indexes WHERE indisprimary),
   'indexes', ARRAY(SELECT pg_catalog.json_build_object('columns', columns, 'unique', is_unique)
     FROM indexes WHERE is_plain ORDER BY indexrelid),

@@ -7,23 +7,51 @@ local router = require "moonshard.route.router"
 ---@field plans moonshard.PlanStore
 ---@field previews moonshard.PlanStore plans that may rest on guesses, and so are never run
 ---@field private rules moonshard.Rules
+---@field private bytes integer
+---@field private scopes table<string, moonshard.Knowledge>
+---@field private scope_count integer
+---@field private expires_at? number
 local Knowledge = {}
 Knowledge.__index = Knowledge
 
-local PLAN_BYTES = 32 * 2 ^ 20
+local PLAN_BYTES, SCOPE_PLAN_BYTES = 32 * 2 ^ 20, 4 * 2 ^ 20
+local MAX_SCOPES = 64
 
 ---@param rules moonshard.Rules
+---@param bytes? integer bounds its plans
 ---@return moonshard.Knowledge
-function Knowledge.new(rules)
-  local knowledge = setmetatable({ rules = rules }, Knowledge)
+function Knowledge.new(rules, bytes)
+  local knowledge = setmetatable({ rules = rules, bytes = bytes or PLAN_BYTES }, Knowledge)
   knowledge:forget()
   return knowledge
 end
 
 ---Starts afresh. Statements under way keep what they began with.
 function Knowledge:forget()
-  self.catalog = catalog.new()
-  self.plans, self.previews = router.new_store(self.rules, PLAN_BYTES), router.new_store(self.rules, PLAN_BYTES)
+  self.catalog, self.scopes, self.scope_count, self.expires_at = catalog.new(), {}, 0, nil
+  self.plans, self.previews = router.new_store(self.rules, self.bytes), router.new_store(self.rules, self.bytes)
+end
+
+---Forgets what is too old. This catches the changes that no statement checks for, as of functions and defaults.
+---@param now number
+function Knowledge:expire(now)
+  if self.expires_at and now >= self.expires_at then self:forget() end
+  self.expires_at = self.expires_at or now + self.rules.limits.catalog_age
+end
+
+---@param scope string a role and a search path
+---@return moonshard.Knowledge knowledge of what names mean under those
+function Knowledge:within(scope)
+  local found = self.scopes[scope]
+  if found then return found end
+  if self.scope_count == MAX_SCOPES then
+    self.scopes[next(self.scopes)] = nil
+  else
+    self.scope_count = self.scope_count + 1
+  end
+  found = Knowledge.new(self.rules, SCOPE_PLAN_BYTES)
+  self.scopes[scope] = found
+  return found
 end
 
 return Knowledge

@@ -2,6 +2,7 @@
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
 local fanout = require "moonshard.exec.fanout"
+local settings = require "moonshard.exec.settings"
 local stream = require "moonshard.exec.stream"
 local transaction = require "moonshard.exec.transaction"
 
@@ -12,17 +13,21 @@ local link = {}
 ---@field sql string
 ---@field params? table
 ---@field types? table<integer, integer>
+---@field nodes? table<integer, moonshard.DataNode> the physical tables in it
 
 ---@class moonshard.Link
 ---@field pools moonshard.Pools
 ---@field transaction? moonshard.Transaction
+---@field settings moonshard.Settings
+---@field checks? moonshard.Checks go ahead of the running statement's units
+---@field may_linger? boolean the running statement may leave something on its connections
 local Link = {}
 Link.__index = Link
 
 ---@param pools moonshard.Pools
 ---@return moonshard.Link
 function link.new(pools)
-  return setmetatable({ pools = pools }, Link)
+  return setmetatable({ pools = pools, settings = settings.NONE }, Link)
 end
 
 local function by_source(a, b)
@@ -43,6 +48,7 @@ local function group_by_source(units)
     leg.places[#leg.places + 1] = place
   end
   table.sort(legs, by_source)
+  for i = 1, #legs do legs[i].has_company = legs[2] ~= nil end
   return legs
 end
 
@@ -54,19 +60,31 @@ local function queue_description(connection, unit)
   connection:queue_description(unit.sql, unit.types)
 end
 
-local function connect(self, leg, writes, for_stream)
+-- Gives a leg its connection, and queues there whatever must precede its units.
+local function connect(self, leg, units, writes, for_stream)
   local pool = self.pools:of(leg.source)
   -- Waiting would be for ever if every reader ran a statement inside its loop.
   if pool.streaming >= pool.source.pool.size then stream.buffer(self) end
+  local queued, current, places = 0, self.settings, leg.places
   if self.transaction then
-    self.transaction:enlist(leg, writes)
-    if leg.connection.reader then leg.connection.reader:settle() end
+    queued = self.transaction:enlist(leg, writes, current.value_of.lock_timeout)
   else
     leg.connection = pool:acquire(for_stream)
+    if current.request then
+      leg.connection:queue(current.request.sql, current.request.params)
+      queued = 1
+    end
   end
+  local connection = leg.connection
+  connection.inexact, connection.needs_reset = current.inexact, connection.needs_reset or self.may_linger
+  for i = 1, self.checks and #places or 0 do queued = queued + self.checks:queue(units[places[i]], connection) end
+  if queued == 0 then return end
+  table.move(places, 1, #places, queued + 1)
+  for i = 1, queued do places[i] = 0 end
 end
 
 local function begin_statement(self)
+  if self.pools.abandoned[1] then self.pools:reclaim() end
   if self.pools.streams[1] then stream.reclaim(self.pools, self) end
   if self.transaction then self.transaction:check_usable() end
 end
@@ -75,7 +93,7 @@ end
 local function prepare(self, legs, units, writes, queue)
   for i = 1, #legs do
     local leg = legs[i]
-    connect(self, leg, writes)
+    connect(self, leg, units, writes)
     local places = leg.places
     for j = 1, #places do
       if places[j] > 0 then queue(leg.connection, units[places[j]]) end
@@ -170,6 +188,55 @@ function Link:describe(source, sql, types)
   return reply.columns, reply.param_types
 end
 
+local function run_each(self, connection, source, commands)
+  local leg, replies = { source = source, connection = connection, places = {} }, {}
+  for i, sql in ipairs(commands) do
+    connection:queue(sql)
+    leg.places[i] = i
+  end
+  local failure = fanout.exchange(self.pools.host, { leg }, replies)
+  if failure then error(failure, 0) end
+  return replies
+end
+
+local function borrow(self, source, fn, ...)
+  local pool = self.pools:of(source)
+  if pool.streaming >= pool.source.pool.size then stream.buffer(self) end
+  local connection = pool:acquire()
+  local ok, answer = pcall(fn, self, connection, source, ...)
+  connection:discard()
+  if connection.status == "failed" and not connection:is_closed() then
+    pcall(run_each, self, connection, source, { "ROLLBACK" })
+  end
+  pool:release(connection)
+  if not ok then error(answer, 0) end
+  return answer
+end
+
+---Runs commands apart from the link's transaction, and rolls them back.
+---@param source string
+---@param commands string[] the first is BEGIN
+---@return moonshard.Cursor cursor of the last
+function Link:try_out(source, commands)
+  local all = table.move(commands, 1, #commands, 1, {})
+  all[#all + 1] = "ROLLBACK"
+  return cursor.buffered(borrow(self, source, run_each, all)[#commands])
+end
+
+local function run_unwrapped(self, connection, source, unit)
+  connection.needs_reset = true
+  run_each(self, connection, source, settings.lasting_commands(self.settings))
+  return cursor.buffered(run_each(self, connection, source, { unit.sql })[1])
+end
+
+---Runs a statement that must be a transaction by itself, such as VACUUM.
+---@param unit moonshard.Request
+---@return moonshard.Cursor
+function Link:run_alone(unit)
+  if not self.settings[1] then return self:run({ unit }, false)[1] end
+  return borrow(self, unit.source, run_unwrapped, unit)
+end
+
 local function leave_nested(current, ok, ...)
   if ok then return ... end
   current.failed = true
@@ -187,14 +254,37 @@ local function end_streams(self, current)
   return first_failure
 end
 
-local function leave_outermost(self, current, ok, ...)
+---@param modes moonshard.Modes?
+---@return moonshard.Transaction
+function Link:begin(modes)
+  self.transaction = transaction.new(self.pools, self.settings, modes)
+  return self.transaction
+end
+
+function Link:commit()
+  local current = assert(self.transaction)
   self.transaction = nil
   local failure = end_streams(self, current)
-  if not ok or failure then
-    current:rollback()
-    error(ok and failure or (...), 0)
+  if not failure then return current:commit() end
+  current:rollback()
+  error(failure, 0)
+end
+
+function Link:rollback()
+  local current = self.transaction
+  if not current then return end
+  self.transaction = nil
+  end_streams(self, current)
+  current:rollback()
+end
+
+local function leave_outermost(self, current, ok, ...)
+  if not ok then
+    self:rollback()
+    error((...), 0)
   end
-  current:commit()
+  -- It has failed if the link was closed meanwhile.
+  if self.transaction then self:commit() else current:check_usable() end
   return ...
 end
 
@@ -206,18 +296,21 @@ end
 function Link:atomically(fn, ...)
   local current = self.transaction
   if current then return leave_nested(current, pcall(fn, ...)) end
-  current = transaction.new(self.pools)
-  self.transaction = current
+  current = self:begin(self.settings.modes)
   return leave_outermost(self, current, pcall(fn, ...))
 end
 
 ---Ends the streams, and rolls back a transaction that is still open.
 function Link:close()
   if self.pools.streams[1] then stream.close_all(self, "their session was closed") end
-  local current = self.transaction
-  if not current then return end
-  end_streams(self, current)
-  current:rollback()
+  self:rollback()
+end
+
+---Hangs up on an open transaction without waiting or touching a pool, as a finalizer must.
+function Link:sever()
+  if not self.transaction then return end
+  for _, branch in ipairs(self.transaction.branches) do branch.connection.channel:close() end
+  table.insert(self.pools.abandoned, self)
 end
 
 return link

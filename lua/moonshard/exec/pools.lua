@@ -12,11 +12,13 @@ local pools = {}
 ---@field best_effort boolean several writers commit without two-phase commit
 ---@field recovery moonshard.Recovery
 ---@field used boolean
+---@field abandoned moonshard.Link[] of sessions that were collected in a transaction
+---@field lock_timeout integer milliseconds, for transactions that span sources
 local Pools = {}
 Pools.__index = Pools
 
 ---Opens nothing.
----@param rules { sources: moonshard.Source[], commit?: moonshard.CommitRules }
+---@param rules { sources: moonshard.Source[], commit?: moonshard.CommitRules, limits?: moonshard.Limits }
 ---@param host moonshard.Host
 ---@return moonshard.Pools
 function pools.new(rules, host)
@@ -24,8 +26,9 @@ function pools.new(rules, host)
   local self = setmetatable({
     host = host, named = {}, streams = {}, best_effort = commit.best_effort or false, used = false,
     recovery = recovery.new(rules.sources, host, commit.recovery_interval),
+    abandoned = {}, lock_timeout = rules.limits and rules.limits.lock_timeout or 0,
   }, Pools)
-  local function reclaim() stream.reclaim(self) end
+  local function reclaim() self:reclaim() end
   for _, source in ipairs(rules.sources) do self.named[source.name] = pool.new(source, host, reclaim) end
   return self
 end
@@ -40,9 +43,15 @@ function Pools:of(source)
   return self.named[source] or error(("there is no data source %q"):format(tostring(source)))
 end
 
+---Takes back the connections of sessions and streams that nobody will use again.
+function Pools:reclaim()
+  while self.abandoned[1] do table.remove(self.abandoned):close() end
+  stream.reclaim(self)
+end
+
 function Pools:close()
   self.recovery:stop()
-  stream.reclaim(self)
+  self:reclaim()
   for _, each in pairs(self.named) do each:close() end
 end
 

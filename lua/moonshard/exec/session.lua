@@ -1,15 +1,21 @@
 -- A session: the public calls that run statements.
+local block = require "moonshard.exec.block"
 local errors = require "moonshard.errors"
 local link = require "moonshard.exec.link"
 local loops = require "moonshard.exec.loop"
 local pack = require "moonshard.pack"
 local result = require "moonshard.exec.result"
+local settings = require "moonshard.exec.settings"
 local statement = require "moonshard.exec.statement"
 
 ---@class moonshard.Session
 ---@field vars table for plugins to read
 ---@field engine moonshard.Engine internal
----@field link moonshard.Link internal
+---@field link moonshard.Link internal, like the fields below
+---@field block? moonshard.Block
+---@field sentinel? userdata
+---@field failure? any what last aborted a block
+---@field busy boolean
 local Session = {}
 Session.__index = Session
 
@@ -17,25 +23,65 @@ Session.__index = Session
 ---@param engine moonshard.Engine
 ---@return moonshard.Session
 function Session.new(engine)
-  return setmetatable({ engine = engine, link = link.new(engine.pools), vars = {} }, Session)
+  return setmetatable({ engine = engine, link = link.new(engine.pools), vars = {}, busy = false }, Session)
 end
 
-local function query(call)
-  local cursor, routed = statement.run(call)
-  local rows = result.keyed(cursor, call.session.engine.options)
-  rows.generated_keys = routed.generated_keys and result.keys(routed.generated_keys, call.session.engine.options)
+local function keyed(cursor, routed)
+  local options = routed.session.engine.options
+  local rows = result.keyed(cursor, options)
+  rows.generated_keys = routed.generated_keys and result.keys(routed.generated_keys, options)
   return rows
 end
 
-local function raw(call)
-  return result.raw((statement.run(call)))
+local function answer_as(convert, call)
+  local cursor, routed = statement.run(call)
+  local answer = convert(cursor, routed)
+  if routed.earlier then
+    answer.earlier = {}
+    for i, each in ipairs(routed.earlier) do answer.earlier[i] = convert(each.cursor, each.call) end
+  end
+  return answer
 end
 
-local function attempt(session, read, sql, params)
+local function check_free(session, level)
+  if session.busy then error("the session is already running a statement: each coroutine needs its own", level + 1) end
+end
+
+-- Whatever goes wrong in a transaction block aborts it.
+local function guarded(session, fn, first, second)
+  session.busy = true
+  local ok, answer = pcall(fn, first, second)
+  session.busy = false
+  if not ok and session.block then
+    session.link.transaction.failed = true
+    local is_echo = errors.is(answer) and answer.sqlstate == errors.sqlstate.aborted_transaction
+    if not is_echo then session.failure = answer end
+  end
+  return ok, answer
+end
+
+local function attempt(session, convert, sql, params)
   if type(sql) ~= "string" then error("the statement must be a string", 3) end
-  local ok, answer = pcall(read, { text = sql, params = params, session = session })
+  check_free(session, 3)
+  local ok, answer = guarded(session, answer_as, convert, { text = sql, params = params, session = session })
   if ok then return answer end
   return errors.report(answer)
+end
+
+local function raising(session, fn, argument)
+  check_free(session, 3)
+  local ok, answer = guarded(session, fn, argument)
+  if not ok then error(answer, 0) end
+  return answer
+end
+
+-- Fetching uses the session's connections too.
+local function guarded_cursor(session, cursor)
+  return {
+    columns = cursor.columns,
+    next = function() return raising(session, cursor.next, cursor) end,
+    close = function() raising(session, cursor.close, cursor) end,
+  }
 end
 
 ---@param sql string
@@ -44,7 +90,7 @@ end
 ---@return string? message
 ---@return string? sqlstate
 function Session:query(sql, ...)
-  return attempt(self, query, sql, pack(...))
+  return attempt(self, keyed, sql, pack(...))
 end
 
 ---@param sql string
@@ -54,7 +100,7 @@ end
 ---@return string? sqlstate
 function Session:raw(sql, params)
   local count = params and (params --[[@as table]].n or table.maxn(params)) or 0
-  return attempt(self, raw, sql, table.move(params or {}, 1, count, 1, { n = count }))
+  return attempt(self, result.raw, sql, table.move(params or {}, 1, count, 1, { n = count }))
 end
 
 ---Streams a result: `for row in session:rows(sql) do ... end`. A failure, at once or midway, is raised
@@ -64,8 +110,8 @@ end
 ---@return fun(): table? next_row keyed by column name
 function Session:rows(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
-  local cursor = statement.run { text = sql, params = pack(...), session = self, streams = true }
-  local next_row, loop = result.iterator(cursor, self.engine.options), loops.new()
+  local cursor = raising(self, statement.run, { text = sql, params = pack(...), session = self, streams = true })
+  local next_row, loop = result.iterator(guarded_cursor(self, cursor), self.engine.options), loops.new()
   if not self.link:tie_streams(loop) then return next_row end
   local entered = false
   local function iterator()
@@ -78,7 +124,11 @@ function Session:rows(sql, ...)
   return iterator
 end
 
+---Rolls back an open transaction, and forgets the settings.
 function Session:close()
+  check_free(self, 2)
+  if self.block then block.close(self, false) end
+  self.link.settings = settings.NONE
   self.link:close()
 end
 

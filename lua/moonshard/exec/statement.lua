@@ -1,51 +1,161 @@
--- Runs one routed statement and gives its answer as a cursor.
+-- Routes and runs one call, and gives its answer as a cursor. It starts again if a table has changed under its plan.
+local block = require "moonshard.exec.block"
 local clock = require "moonshard.exec.clock"
+local control = require "moonshard.exec.control"
 local cursor = require "moonshard.exec.cursor"
+local ddl = require "moonshard.exec.ddl"
+local errors = require "moonshard.errors"
+local explain = require "moonshard.exec.explain"
+local freshness = require "moonshard.exec.freshness"
 local introspect = require "moonshard.exec.introspect"
 local operators = require "moonshard.exec.operators"
+local parse = require "moonshard.ffi.parse"
 local router = require "moonshard.route.router"
+local script = require "moonshard.exec.script"
 local writes = require "moonshard.exec.writes"
 
 local statement = {}
 
-local function run_ddl(route, session)
-  local plan, link = route.plan, session.link
-  link:unlock_streams()
-  local ok, answer = pcall(function()
-    if plan.transactional then return link:run(route.units, plan.writes)[1] end
-    local last
-    for _, unit in ipairs(route.units) do
-      last = link:run({ unit }, false)[1]
-    end
-    return last
-  end)
-  if plan.changes_catalog then session.engine.knowledge:forget() end
-  if not ok then error(answer, 0) end
-  return answer or cursor.empty("")
+local NO_USES = {}
+
+local function knowledge_of(session)
+  local all = session.block and session.block.knowledge or session.engine.knowledge
+  local scope = session.link.settings.scope
+  return scope and all:within(scope) or all
 end
 
 local function live_catalog(call)
   local session = call.session
-  return introspect.catalog(session.link, session.engine.rules, session.engine.knowledge.catalog)
+  return introspect.catalog(session.link, session.engine.rules, call.knowledge.catalog, call.looked_up)
+end
+
+local function route_call(call)
+  call.clock, call.knowledge = clock.shared_time, knowledge_of(call.session)
+  return (router.route(call, call.knowledge.plans, live_catalog))
+end
+
+local function read(route)
+  local call, link = route.call, route.call.session.link
+  if route.wide then
+    operators.begin(call, route.wide)
+    return (operators.run(call, route.wide.operator, call.streams))
+  end
+  return (call.streams and link:stream(route.units) or link:run(route.units, route.plan.may_write))[1]
+end
+
+local run_nested
+
+local function execute(route)
+  local plan, call = route.plan, route.call
+  local link = call.session.link
+  if route.explains then return explain.run(route, route.explains) end
+  if plan.kind ~= "read" then return writes.run(route, run_nested) end
+  -- A write inside the loop would wait for ever for the stream's row locks, and a loop that is left undoes writes.
+  if plan.locks or plan.may_write then call.streams = nil end
+  if plan.may_write and route.wide then return link:atomically(read, route) end
+  return (read(route))
+end
+
+function run_nested(call)
+  local route = route_call(call)
+  return execute(route), route.call
+end
+
+local function execute_in_own_modes(route)
+  local link = route.call.session.link
+  if link.transaction or not link.settings.modes then return (execute(route)) end
+  route.call.streams = nil
+  return link:atomically(execute, route)
+end
+
+-- In a block, a check runs under a savepoint, so that its failure need not end the transaction.
+local function execute_checked(route, checks, now)
+  local session = route.call.session
+  local link, open = session.link, session.block
+  local depth = open and block.savepoint(session)
+  link.checks = checks
+  local ok, answer = pcall(execute_in_own_modes, route)
+  link.checks = nil
+  if ok then
+    if depth then block.release(session, depth) end
+    freshness.passed(checks, now, open and open.verified)
+    return true, answer
+  end
+  local is_suspect = freshness.may_explain(answer)
+  if depth and is_suspect then
+    is_suspect = pcall(block.rollback_to, session, depth)
+    if is_suspect then block.release(session, depth) end
+  end
+  return false, answer, is_suspect and route.plan.uses
+end
+
+---@return boolean ok
+---@return any answer or failure
+---@return moonshard.TableUse[]|false|nil suspects of a failure that has changed nothing
+local function run_route(route, now)
+  local plan, session = route.plan, route.call.session
+  local kind = plan.kind
+  if kind == "session" then return true, control.run(route.call, plan) end
+  if kind == "empty" then return true, cursor.empty("") end
+  session.link.may_linger = plan.may_linger or plan.changes_catalog
+  if kind == "ddl" then return true, ddl.run(route) end
+  local checks = freshness.checks_for(route, now, session)
+  if checks then return execute_checked(route, checks, now) end
+  return true, execute_in_own_modes(route)
+end
+
+-- In a failed transaction only a syntax error comes before the refusal.
+local function check_failed_block(call)
+  local first = parse.statement(call.text)[1]
+  if first and not first.stmt.TransactionStmt then call.session.link.transaction:check_usable() end
+end
+
+local function routing_suspects(call, failure)
+  if not freshness.may_explain(failure) or failure.source then return nil end
+  local plan = router.cached(call, call.knowledge.plans)
+  return plan and plan.uses or call.looked_up.uses
+end
+
+local function try(call)
+  local session = call.session
+  local engine, link = session.engine, session.link
+  local now = engine.pools.host.now()
+  engine.knowledge:expire(now)
+  if session.block and link.transaction.failed then check_failed_block(call) end
+  link.may_linger, call.looked_up = nil, {}
+  local routed, route = pcall(route_call, call)
+  if not routed then return false, route, routing_suspects(call, route) end
+  if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end
+  local ok, answer, suspects = run_route(route, now)
+  return ok, answer, ok and route.call or suspects
+end
+
+local function fail(failure)
+  if freshness.check_failed(failure) then
+    errors.raise("serialization_failure", 'data source "%s": the columns of a table differ from those of its '
+      .. "first node, or have changed since this transaction's snapshot", failure.source)
+  end
+  error(failure, 0)
+end
+
+local function try_again(call, failure, suspects)
+  local session = call.session
+  local asked, changed = pcall(freshness.has_changed, session, suspects or NO_USES)
+  if not (asked and changed) then fail(failure) end
+  session.engine.knowledge:forget()
+  if session.block and session.block.knowledge then session.block.knowledge:forget() end
+  local ok, answer, routed = try { text = call.text, params = call.params, session = session, streams = call.streams }
+  if not ok then fail(answer) end
+  return answer, routed
 end
 
 ---@param call moonshard.Call
 ---@return moonshard.Cursor cursor
 ---@return moonshard.Call routed
 function statement.run(call)
-  local session = call.session --[[@as moonshard.Session]]
-  call.clock = clock.shared_time
-  local route = router.route(call, session.engine.knowledge.plans, live_catalog)
-  if route.tier == "ddl" then return run_ddl(route, session), route.call end
-  if route.plan.kind == "write" or route.plan.kind == "insert" then return writes.run(route, statement.run), route.call end
-  -- A write inside the loop would wait for ever for the stream's row locks.
-  if route.plan.locks then call.streams = nil end
-  if route.wide then
-    operators.begin(route.call, route.wide)
-    return (operators.run(route.call, route.wide.operator, call.streams)), route.call
-  end
-  if not route.units[1] then return cursor.empty(""), route.call end
-  return (call.streams and session.link:stream(route.units) or session.link:run(route.units))[1], route.call
+  local ok, answer, routed = try(call)
+  if ok then return answer, routed end
+  return try_again(call, answer, routed)
 end
 
 return statement

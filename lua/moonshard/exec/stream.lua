@@ -103,7 +103,7 @@ end
 local function start(self, legs, units, connect)
   local portals = {}
   for i, leg in ipairs(legs) do
-    connect(self.link, leg, false, true)
+    connect(self.link, leg, units, false, true)
     self.feeds[i] = feed.new(self, leg)
     self.feeds[i]:queue(leg.places, units, portals)
   end
@@ -115,7 +115,7 @@ end
 
 ---@param legs moonshard.Leg[] at least one
 ---@param units moonshard.Request[]
----@param connect fun(link: moonshard.Link, leg: moonshard.Leg, writes: boolean, for_stream: boolean)
+---@param connect fun(link: moonshard.Link, leg: moonshard.Leg, units: table, writes: boolean, for_stream: boolean)
 ---@return moonshard.Cursor[]
 function Stream:open(legs, units, connect)
   local cursors, sentinel = {}, nil

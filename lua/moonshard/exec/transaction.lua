@@ -2,6 +2,7 @@
 local commit = require "moonshard.exec.commit"
 local errors = require "moonshard.errors"
 local fanout = require "moonshard.exec.fanout"
+local journal = require "moonshard.exec.journal"
 
 local transaction = {}
 
@@ -9,19 +10,32 @@ local transaction = {}
 ---@field source string
 ---@field connection moonshard.Connection
 ---@field wrote boolean
+---@field joined_at integer how long the journal was then
+---@field done integer how much of the journal it is known to have run
+---@field queued integer how much more was queued, when its connection had completed `mark` statements
+---@field mark integer
+---@field limited? boolean its lock waits are
 
 ---@class moonshard.Transaction
 ---@field pools moonshard.Pools
 ---@field branches moonshard.Branch[] in order of joining
 ---@field branch_on table<string, moonshard.Branch>
 ---@field failed boolean only a rollback can follow
+---@field commands string[] the journal
+---@field modes? moonshard.Modes
+---@field is_users? boolean it lasts from one call to the next
+---@field time? string what `now()` gives
 local Transaction = {}
 Transaction.__index = Transaction
 
 ---@param pools moonshard.Pools
+---@param settings moonshard.Settings
+---@param modes moonshard.Modes?
 ---@return moonshard.Transaction
-function transaction.new(pools)
-  return setmetatable({ pools = pools, branches = {}, branch_on = {}, failed = false }, Transaction)
+function transaction.new(pools, settings, modes)
+  local self = { pools = pools, branches = {}, branch_on = {}, failed = false, modes = modes }
+  self.commands = journal.new(settings, modes)
+  return setmetatable(self, Transaction)
 end
 
 function Transaction:check_usable()
@@ -31,26 +45,62 @@ function Transaction:check_usable()
   end
 end
 
----Gives a leg its source's connection. On first use BEGIN goes ahead of it, in the same round trip.
----@param leg moonshard.Leg
----@param writes boolean
-function Transaction:enlist(leg, writes)
-  local branch = self.branch_on[leg.source]
-  if not branch then
-    branch = { source = leg.source, connection = self.pools:of(leg.source):acquire(), wrote = false }
-    self.branch_on[leg.source] = branch
-    table.insert(self.branches, branch)
-    branch.connection:queue("BEGIN")
-    table.insert(leg.places, 1, 0)
-  end
-  branch.wrote = branch.wrote or writes
-  leg.connection = branch.connection
+---@return boolean
+function Transaction:keeps_snapshot()
+  local isolation = self.modes and self.modes.transaction_isolation
+  return isolation == "repeatable read" or isolation == "serializable"
 end
 
----Rolls back what is still open and returns the connections. Never raises: closing also rolls back.
-function Transaction:rollback()
-  local branches, open = self.branches, {}
-  self.branches, self.branch_on, self.failed = {}, {}, true
+local function join(self, source)
+  local pool = self.pools:of(source)
+  local connection = pool:acquire()
+  if self.is_users then pool.lent = pool.lent + 1 end
+  local branch = { source = source, connection = connection, wrote = false, done = 0, queued = 0, mark = 0 }
+  self.branch_on[source], branch.joined_at = branch, #self.commands
+  table.insert(self.branches, branch)
+  return branch
+end
+
+---Gives a leg its source's connection, and queues there what must come first, such as BEGIN.
+---@param leg moonshard.Leg
+---@param writes boolean
+---@param own_timeout? string the user's `lock_timeout`
+---@return integer queued
+function Transaction:enlist(leg, writes, own_timeout)
+  local branch = self.branch_on[leg.source] or join(self, leg.source)
+  local connection = branch.connection
+  branch.wrote, leg.connection = branch.wrote or writes, connection
+  if connection.reader then connection.reader:settle() end
+  local queued, timeout = journal.catch_up(branch, self.commands), self.pools.lock_timeout
+  if branch.limited or own_timeout or timeout == 0 or not (leg.has_company or self.branches[2]) then return queued end
+  journal.limit_waits(connection, timeout, self:keeps_snapshot())
+  branch.limited = true
+  return queued + 1
+end
+
+---Keeps, for branches to come, a command that all the present ones have just run.
+---@param command string
+function Transaction:record(command)
+  table.insert(self.commands, command)
+  for _, branch in ipairs(self.branches) do
+    branch.done, branch.queued, branch.limited = #self.commands, 0, nil
+  end
+end
+
+---@return integer position names the savepoint
+function Transaction:savepoint()
+  local position = #self.commands + 1
+  self.commands[position] = "SAVEPOINT moonshard_" .. position
+  return position
+end
+
+---@param position integer
+function Transaction:release(position)
+  table.insert(self.commands, "RELEASE moonshard_" .. position)
+end
+
+local function give_back(self, branches)
+  local open = {}
   for _, branch in ipairs(branches) do
     local connection = branch.connection
     connection:discard()
@@ -59,7 +109,49 @@ function Transaction:rollback()
     end
   end
   fanout.run_on(self.pools.host, open, "ROLLBACK")
-  for _, branch in ipairs(branches) do self.pools:of(branch.source):release(branch.connection) end
+  for _, branch in ipairs(branches) do
+    local pool = self.pools:of(branch.source)
+    if self.is_users then pool.lent = pool.lent - 1 end
+    pool:release(branch.connection)
+  end
+end
+
+---Undoes what followed a savepoint, a failure included.
+---@param position integer
+function Transaction:rollback_to(position)
+  local kept, dropped, undone = {}, {}, {}
+  for _, branch in ipairs(self.branches) do
+    local connection = branch.connection
+    if connection.reader then pcall(connection.reader.settle, connection.reader) end
+    connection:discard()
+    local has_savepoint = journal.progress(branch) >= position
+    if not connection:is_closed() and (has_savepoint or connection.status == "open") then
+      table.insert(kept, branch)
+      if has_savepoint then table.insert(undone, branch) end
+    elseif branch.joined_at >= position then
+      table.insert(dropped, branch)
+    else
+      errors.raise("connection_lost", 'data source "%s": its part of the transaction is lost', branch.source)
+    end
+  end
+  self.branches = kept
+  for _, branch in ipairs(dropped) do self.branch_on[branch.source] = nil end
+  give_back(self, dropped)
+  local failure = fanout.run_on(self.pools.host, undone, "ROLLBACK TO moonshard_" .. position)
+  if failure then error(failure, 0) end
+  for _, branch in ipairs(kept) do
+    branch.done, branch.joined_at = math.min(branch.done, position), math.min(branch.joined_at, position)
+    branch.limited = nil
+  end
+  for i = #self.commands, position + 1, -1 do self.commands[i] = nil end
+  self.failed = false
+end
+
+---Rolls back what is still open and returns the connections. Never raises: closing also rolls back.
+function Transaction:rollback()
+  local branches = self.branches
+  self.branches, self.branch_on, self.failed = {}, {}, true
+  give_back(self, branches)
 end
 
 transaction.in_doubt = commit.in_doubt

@@ -19,6 +19,7 @@ local KEPT_BUFFER_SIZE = 256 * 1024
 ---@field output string.buffer messages not yet sent
 ---@field input string.buffer
 ---@field settings table<string, string> as the server last reported them
+---@field first_settings? table<string, string> what those that changed were at first
 ---@field exact_text? boolean as for a cursor
 ---@field transcoded? boolean as for a cursor
 ---@field deadline? number for all sending and receiving
@@ -93,9 +94,23 @@ local function note_setting(self, body)
   if not name then self:unexpected("S") end
   local required = channel.REQUIRED_SETTINGS[name]
   if required and setting ~= required then self:fail("refused", "%s must be %s, not %s", name, required, setting) end
+  if self.settings[name] then
+    self.first_settings = self.first_settings or {}
+    self.first_settings[name] = self.first_settings[name] or self.settings[name]
+  end
   self.settings[name] = setting
   if name == "DateStyle" then self.exact_text = setting:sub(1, 3) == "ISO" end
   if name == "server_encoding" then self.transcoded = not SORTS_AS_UTF8[setting] or nil end
+end
+
+---@return boolean unchanged every setting that the server reports is as it was at first
+function Channel:has_first_settings()
+  if not self.first_settings then return true end
+  for name, setting in pairs(self.first_settings) do
+    if self.settings[name] ~= setting then return false end
+  end
+  self.first_settings = nil
+  return true
 end
 
 ---Waits for the next message that is not a notice, a notification or a setting.

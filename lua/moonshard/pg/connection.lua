@@ -35,6 +35,9 @@ local columns_described_by = setmetatable({}, { __mode = "v" })
 ---@field cancel_key? string
 ---@field portals? integer how many have been named
 ---@field reader? moonshard.Feed must take its replies before anything else is sent
+---@field completed integer how many statements have succeeded
+---@field inexact? boolean its user's settings spoil text in ways that the server has not reported
+---@field needs_reset? boolean it ran code that may have left something on it
 ---@field opened_at number
 ---@field parked_at number
 local Connection = {}
@@ -47,7 +50,8 @@ function connection.open(source, host)
   local channel, cancel_key = startup.connect(source, host)
   local now = host.now()
   return setmetatable(
-    { channel = channel, status = "idle", cancel_key = cancel_key, opened_at = now, parked_at = now }, Connection)
+    { channel = channel, status = "idle", cancel_key = cancel_key, opened_at = now, parked_at = now, completed = 0 },
+    Connection)
 end
 
 local function check_param_count(count)
@@ -160,11 +164,11 @@ function Connection:read(known_columns, byte_limit)
         width = #columns
       end
       if param_types then return { columns = columns, param_types = param_types } end
-      reply = { columns = columns, tag = "", count = nil, exact_text = channel.exact_text == true }
+      reply = { columns = columns, tag = "", count = nil, exact_text = channel.exact_text == true and not self.inexact }
       reply.transcoded = channel.transcoded
     elseif type == "C" and reply and body:byte(-1) == 0 then
       reply.tag = body:sub(1, -2)
-      reply.count = wire.tag_count(reply.tag)
+      reply.count, self.completed = wire.tag_count(reply.tag), self.completed + 1
       return reply
     elseif type == "I" and reply then
       return reply
@@ -200,12 +204,21 @@ function Connection:is_closed()
   return self.channel.closed
 end
 
+local function reset(self)
+  self:queue("DISCARD ALL")
+  self:flush()
+  local reply = self:read()
+  if not self:finish() and reply then self.needs_reset = nil end
+end
+
 ---Readies the connection for a pool. False unless the next user would find it as if new.
 ---@return boolean
 function Connection:park()
   local channel = self.channel
-  return self.status == "idle" and not channel.closed and #channel.input == 0 and #channel.output == 0
-    and channel.socket:park()
+  if self.status ~= "idle" or channel.closed or #channel.output > 0 then return false end
+  if self.needs_reset then pcall(reset, self) end
+  self.inexact = nil
+  return not self.needs_reset and #channel.input == 0 and channel:has_first_settings() and channel.socket:park()
 end
 
 ---@return boolean alive

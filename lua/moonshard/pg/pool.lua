@@ -12,7 +12,8 @@ local FIRST_PAUSE = 0.05
 ---@field slots moonshard.Semaphore one for each connection that may be in use
 ---@field idle moonshard.Connection[] the most recently used last
 ---@field streaming integer the connections that streams hold or wait for
----@field reclaim? fun() releases those of abandoned streams
+---@field lent integer the connections that users' transactions hold
+---@field reclaim? fun() releases those of abandoned streams and sessions
 ---@field closed boolean
 local Pool = {}
 Pool.__index = Pool
@@ -23,8 +24,9 @@ Pool.__index = Pool
 ---@return moonshard.Pool
 function pool.new(source, host, reclaim)
   local slots = host.semaphore(source.pool.size)
-  return setmetatable(
-    { source = source, host = host, slots = slots, idle = {}, streaming = 0, reclaim = reclaim, closed = false }, Pool)
+  return setmetatable({
+    source = source, host = host, slots = slots, idle = {}, streaming = 0, lent = 0, reclaim = reclaim, closed = false,
+  }, Pool)
 end
 
 -- A limit of 0 is none.
@@ -51,10 +53,10 @@ local function reuse_or_open(self)
   return connections.open(self.source, self.host)
 end
 
--- An abandoned stream releases nothing by itself, so a waiter looks for those, ever less often.
+-- An abandoned stream or session releases nothing by itself, so a waiter looks for those, ever less often.
 local function wait_for_slot(self, patience, own_claim)
   local pause = 0
-  while self.streaming > own_claim and pause < patience do
+  while self.streaming + self.lent > own_claim and pause < patience do
     if self.slots:wait(pause) then return true end
     if pause > 0 then collectgarbage() end
     self.reclaim()

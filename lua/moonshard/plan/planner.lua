@@ -3,13 +3,17 @@ local Context = require "moonshard.plan.context"
 local View = require "moonshard.sql.view"
 local conditions = require "moonshard.plan.conditions"
 local ddl = require "moonshard.plan.ddl"
+local effects = require "moonshard.plan.effects"
 local errors = require "moonshard.errors"
 local facts = require "moonshard.plan.facts"
 local family = require "moonshard.plan.family"
 local insert = require "moonshard.plan.insert"
+local parse = require "moonshard.ffi.parse"
 local read = require "moonshard.plan.read"
 local registry = require "moonshard.registry"
 local resolve = require "moonshard.sql.resolve"
+local session = require "moonshard.plan.session"
+local shape = require "moonshard.ffi.shape"
 local template = require "moonshard.plan.template"
 local write = require "moonshard.plan.write"
 
@@ -17,7 +21,7 @@ local planner = {}
 
 ---Plain data that holds for every statement of one shape.
 ---@class moonshard.Plan
----@field kind "empty"|"rewrite"|"read"|"write"|"insert"|"ddl"|"wide"
+---@field kind "empty"|"rewrite"|"read"|"write"|"insert"|"ddl"|"wide"|"session"|"explain"|"script"
 ---@field bytes integer a generous estimate of its size
 ---@field once? boolean it must not be cached
 ---@field [string] any
@@ -32,7 +36,6 @@ local planner = {}
 ---@field reader table the router's functions that read a call, which holes use
 
 local BASE_BYTES, BYTES_PER_TOKEN = 1500, 150
-local SESSION_STATEMENTS = { TransactionStmt = true, VariableSetStmt = true, VariableShowStmt = true }
 
 local function require_tables(view)
   for _, item in ipairs(view.tables) do
@@ -107,26 +110,45 @@ local function writes_anything(view)
   return false
 end
 
+---A table as a plan assumes it.
+---@class moonshard.TableUse
+---@field table moonshard.Table
+---@field relation moonshard.Relation
+---@field schema? string as the statement has it
+
+local function uses_of(view)
+  local uses, seen = {}, {}
+  for _, item in ipairs(view.tables) do
+    if item.relation and not seen[item.relation] then
+      seen[item.relation] = true
+      uses[#uses + 1] = { table = item.table, relation = item.relation, schema = item.node.schemaname }
+    end
+  end
+  return uses
+end
+
 local function plan_query(context, request)
   local view = context.statement
   resolve.statement(view, view.root, context.rules, context.catalog)
   require_tables(view)
   local rewritten = decorate(context, request)
   if rewritten then return rewritten end
+  local may_write, may_linger = effects.of(view, context.catalog)
   local inserts = context.facts.insert and view.query.target.table.kind ~= "single"
   local kind = inserts and insert or writes_anything(view) and write or read
   local plan = request.wide and kind.plan_wide(context) or kind.plan(context)
   plan.decorator, plan.once = context.facts.decorator, plan.once or context.facts.provisional
+  plan.uses, plan.may_write, plan.may_linger = uses_of(view), may_write, may_linger
+  plan.by_position = inserts and not view.root.cols or nil
   return plan
 end
 
 local function plan_view(view, setting, request)
+  local plan = session.plan(view)
+  if plan then return plan end
   local context = Context.new(view, setting.rules, setting.catalog)
   if resolve.is_query(view.root) and not view.root.intoClause then return plan_query(context, request) end
-  if SESSION_STATEMENTS[view.root.tag] or view.root.tag == "ExplainStmt" then
-    errors.refuse("%s is not supported", view:token_text(view:whole().first):upper())
-  end
-  local plan = ddl.plan(context)
+  plan = ddl.plan(context)
   plan.once = true
   return plan
 end
@@ -151,6 +173,20 @@ function planner.compile(text, setting, request)
     errors.raise("too_complex", "the statement is nested too deeply")
   end
   error(plan, 0)
+end
+
+---Splits a string of several statements. As in PostgreSQL, all must parse before any runs.
+---@param text string
+---@param param_count integer
+---@return moonshard.Plan
+function planner.script(text, param_count)
+  parse.statement(text)
+  if param_count > 0 or shape.state.max_param > 0 then
+    errors.raise("syntax", "cannot insert multiple commands into a prepared statement")
+  end
+  local texts = {}
+  for i, span in ipairs(shape.split(text)) do texts[i] = text:sub(span.start + 1, span.stop) end
+  return { kind = "script", texts = texts, once = true, bytes = 0 }
 end
 
 return planner

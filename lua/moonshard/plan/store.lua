@@ -77,7 +77,7 @@ end
 
 ---@private
 function Store:compile(key, call, catalog_for, wide)
-  if state.statements > 1 then return { kind = "script", once = true, bytes = 0 } end
+  if state.statements > 1 then return planner.script(call.text, call.params.n) end
   local setting = { rules = self.rules, catalog = catalog_for(call) }
   local request = { decorator = call.decorator or 1, wide = wide, reader = self.reader }
   local plan, pins = planner.compile(call.text, setting, request)
@@ -150,7 +150,7 @@ end
 function Store:plan(call, catalog_for)
   local key = staged(shape.scan(call.text), call)
   local plan = look_up(self.by_shape, key) or self:compile(key, call, catalog_for, false)
-  if not plan.once then check_count(call.params, state.max_param) end
+  if not plan.once or plan.kind == "session" then check_count(call.params, state.max_param) end
   return plan
 end
 

@@ -201,7 +201,7 @@ function render.unit(template, call, place)
   splice.begin(filled or (template.renumbers and call.params.n > 0) or call.types)
   write_steps(template, call, place, filled)
   local sql, order = splice.finish()
-  local unit = { source = place.source, sql = sql, params = call.params }
+  local unit = { source = place.source, sql = sql, params = call.params, nodes = call.session and place }
   if order then regroup(unit, order, call, filled and filled.bound) end
   return unit
 end

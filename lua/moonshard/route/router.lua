@@ -12,12 +12,13 @@ local rows = require "moonshard.route.rows"
 local router = {}
 
 ---@class moonshard.Route
----@field tier "relay"|"concat"|"ordered"|"finish"|"gather"|"copies"|"lookup"|"ddl"
+---@field tier "relay"|"concat"|"ordered"|"finish"|"gather"|"copies"|"lookup"|"ddl"|"session"|"script"
 ---@field reason string
 ---@field units? moonshard.Unit[] left to the executor when there are several steps
 ---@field finish? moonshard.Unit[] the SQL that a server runs over the units' rows
 ---@field places? moonshard.Place[] of an INSERT
 ---@field wide? moonshard.Plan the steps
+---@field explains? moonshard.Plan the EXPLAIN around the statement
 ---@field plan moonshard.Plan
 ---@field call moonshard.Call the call as the last decorator left it
 
@@ -41,7 +42,7 @@ local function route_point(call, plan, store, exact)
     sql = point.sql(call, plan, node)
     if exact then store:keep_sql(exact, node, sql) end
   end
-  return node.source, sql
+  return node.source, sql, node
 end
 
 -- With a session, the executor takes the steps one by one. Without, they are only shown.
@@ -70,15 +71,37 @@ function BY_KIND.empty(call, plan)
   return { tier = "relay", reason = "there is no statement", units = {}, plan = plan, call = call }
 end
 
-function BY_KIND.script()
-  errors.refuse("several statements in one string are not supported")
+function BY_KIND.session(call, plan)
+  return { tier = "session", reason = "it acts on the session", units = {}, plan = plan, call = call }
+end
+
+-- With a session, each statement is routed when its turn comes.
+function BY_KIND.script(call, plan, store, catalog_for)
+  local route = { tier = "script", reason = "the statements run in order", units = {}, plan = plan, call = call }
+  for _, text in ipairs(call.session and {} or plan.texts) do
+    local units = assert(router.route({ text = text, params = call.params }, store, catalog_for).units)
+    table.move(units, 1, #units, #route.units + 1, route.units)
+  end
+  return route
+end
+
+local function derived(call, text, params, decorator)
+  return {
+    text = text, params = params, decorator = decorator, session = call.session, streams = call.streams,
+    clock = call.clock, knowledge = call.knowledge, looked_up = call.looked_up,
+  }
+end
+
+function BY_KIND.explain(call, plan, store, catalog_for)
+  local route = router.route(derived(call, plan.text, call.params), store, catalog_for)
+  if route.tier == "session" then errors.refuse("EXPLAIN cannot show set_config") end
+  route.explains = plan
+  return route
 end
 
 function BY_KIND.rewrite(call, plan, store, catalog_for)
   local unit = render.unit(plan.template, call, NOWHERE)
-  local rewritten = { text = unit.sql, params = unit.params, session = call.session, decorator = plan.next }
-  rewritten.streams, rewritten.clock = call.streams, call.clock
-  return router.route(rewritten, store, catalog_for)
+  return router.route(derived(call, unit.sql, unit.params, plan.next), store, catalog_for)
 end
 
 function BY_KIND.read(call, plan, store, catalog_for)
@@ -114,11 +137,12 @@ end
 ---@return moonshard.Plan? plan if it is cached
 ---@return string? source if the statement is also a point
 ---@return string? sql
+---@return moonshard.DataNode? node
 function router.cached(call, store)
   local plan, exact = store:find(call)
   if not plan or not plan.point then return plan end
-  local source, sql = route_point(call, plan, store, exact)
-  return plan, source, sql
+  local source, sql, node = route_point(call, plan, store, exact)
+  return plan, source, sql, node
 end
 
 ---@param call moonshard.Call
@@ -136,8 +160,12 @@ end
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
 ---@return moonshard.Route
 function router.route(call, store, catalog_for)
-  local plan, source, sql = router.cached(call, store)
-  if source then return (relayed(call, plan, { source = source, sql = sql, params = call.params })) end
+  local plan, source, sql, node = router.cached(call, store)
+  if node then
+    node.alone = node.alone or { node }
+    local unit = { source = source, sql = sql, params = call.params, nodes = call.session and node.alone }
+    return (relayed(call, plan, unit))
+  end
   return (router.general(call, store, catalog_for, plan))
 end
 

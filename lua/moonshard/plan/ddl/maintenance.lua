@@ -1,6 +1,4 @@
--- Plans the commands that leave definitions alone: TRUNCATE, LOCK, VACUUM, ANALYZE, CLUSTER and SET CONSTRAINTS.
-local errors = require "moonshard.errors"
-
+-- Plans the commands that leave definitions alone: TRUNCATE, LOCK, VACUUM, ANALYZE and CLUSTER.
 local maintenance = {}
 
 function maintenance.TruncateStmt(draft, node)
@@ -31,12 +29,6 @@ function maintenance.ClusterStmt(draft, node)
   -- The old form is CLUSTER index ON table.
   if view:word(first - 1) == "on" then token = view.tokens.kind[first - 2] == "string" and first - 4 or first - 2 end
   draft:index_name(subject, token, node.indexname)
-end
-
-function maintenance.ConstraintsSetStmt(draft, node)
-  if node.constraints then errors.refuse("SET CONSTRAINTS cannot name constraints: use SET CONSTRAINTS ALL") end
-  draft.changes_catalog, draft.writes = false, false
-  draft:on_every_source()
 end
 
 return maintenance

@@ -11,7 +11,6 @@ local SERVER_WIDE = "roles, databases, tablespaces and server settings belong to
 
 local REASONS = {
   CopyStmt = "COPY is not supported: use INSERT or SELECT",
-  DiscardStmt = "DISCARD is not supported: close the session",
 }
 for reason, tags in pairs {
   [CURSORS] = "DeclareCursorStmt FetchStmt ClosePortalStmt",

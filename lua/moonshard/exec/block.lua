@@ -1,0 +1,130 @@
+-- A transaction block that the user opened, with its savepoints. Only what ends something talks to a server.
+local errors = require "moonshard.errors"
+local journal = require "moonshard.exec.journal"
+local settings = require "moonshard.exec.settings"
+
+local block = {}
+
+---@class moonshard.Savepoint
+---@field name? string nil for the engine's own
+---@field position integer in the journal
+---@field settings moonshard.Settings
+---@field lasting moonshard.Settings
+
+---@class moonshard.Block
+---@field implicit? boolean it is that of a string of several statements
+---@field initial moonshard.Settings what a rollback leaves
+---@field lasting moonshard.Settings what a commit leaves
+---@field savepoints moonshard.Savepoint[]
+---@field knowledge? moonshard.Knowledge its own, once it has run DDL
+---@field verified table<moonshard.Relation, string> how far each was checked; it has been locked since
+
+-- Only the session refers to this, so it is collected with a session that was never closed.
+local function new_sentinel(link)
+  local sentinel = newproxy(true)
+  getmetatable(sentinel).__gc = function() link:sever() end
+  return sentinel
+end
+
+local function merged(older, newer)
+  local modes = {}
+  for _, mode in ipairs(settings.MODES) do modes[mode] = newer and newer[mode] or older and older[mode] end
+  return modes
+end
+
+---@param session moonshard.Session
+---@param modes moonshard.Modes?
+---@return moonshard.Block
+function block.open(session, modes)
+  local link = session.link
+  session.sentinel = session.sentinel or new_sentinel(link)
+  link:begin(merged(link.settings.modes, modes)).is_users = true
+  session.block = { initial = link.settings, lasting = link.settings, savepoints = {}, verified = {} }
+  return session.block
+end
+
+---Ends the block. One that has failed is rolled back, whatever is asked.
+---@param session moonshard.Session
+---@param commits boolean
+---@return boolean committed
+function block.close(session, commits)
+  local link, open = session.link, assert(session.block)
+  commits = commits and not link.transaction.failed
+  session.block = nil
+  local ok, failure = pcall(commits and link.commit or link.rollback, link)
+  link.settings = ok and commits and open.lasting or open.initial
+  if open.knowledge and commits then session.engine.knowledge:forget() end
+  if not ok then error(failure, 0) end
+  return commits
+end
+
+---Runs a command on the branches that there are, and keeps it for those to come.
+---@param session moonshard.Session
+---@param command string
+---@param question? string is asked of one source afterwards
+---@return moonshard.Cursor? answer
+function block.command(session, command, question)
+  local link = session.link
+  local transaction, units = assert(link.transaction), {}
+  for i, branch in ipairs(transaction.branches) do units[i] = { source = branch.source, sql = command } end
+  if units[1] and question then units[#units + 1] = { source = units[1].source, sql = question } end
+  local answers = units[1] and link:run(units)
+  transaction:record(command)
+  return answers and answers[#answers]
+end
+
+---@param session moonshard.Session
+---@param modes moonshard.Modes
+function block.note_modes(session, modes)
+  -- What is set under a savepoint ends with it.
+  if session.block.savepoints[1] then return end
+  local transaction = assert(session.link.transaction)
+  transaction.modes = merged(transaction.modes, modes)
+  if not transaction.branches[1] then transaction.commands[1] = journal.new(settings.NONE, transaction.modes)[1] end
+end
+
+---@param session moonshard.Session
+---@param name string?
+---@return integer depth
+function block.savepoint(session, name)
+  local open, link = assert(session.block), session.link
+  local position = link.transaction:savepoint()
+  table.insert(open.savepoints, { name = name, position = position, settings = link.settings, lasting = open.lasting })
+  return #open.savepoints
+end
+
+---@param session moonshard.Session
+---@param name string
+---@return integer depth of the newest savepoint of that name
+function block.find(session, name)
+  local savepoints = session.block.savepoints
+  for depth = #savepoints, 1, -1 do
+    if savepoints[depth].name == name then return depth end
+  end
+  return errors.raise("no_savepoint", 'savepoint "%s" does not exist', name)
+end
+
+local function keep(savepoints, depth)
+  for i = #savepoints, depth + 1, -1 do savepoints[i] = nil end
+end
+
+---@param session moonshard.Session
+---@param depth integer
+function block.release(session, depth)
+  local savepoints = session.block.savepoints
+  session.link.transaction:release(savepoints[depth].position)
+  keep(savepoints, depth - 1)
+end
+
+---@param session moonshard.Session
+---@param depth integer
+function block.rollback_to(session, depth)
+  local open, link = assert(session.block), session.link
+  local savepoint = open.savepoints[depth]
+  link.transaction:rollback_to(savepoint.position)
+  keep(open.savepoints, depth)
+  link.settings, open.lasting, open.verified = savepoint.settings, savepoint.lasting, {}
+  if open.knowledge then open.knowledge:forget() end
+end
+
+return block

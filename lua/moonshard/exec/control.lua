@@ -1,0 +1,154 @@
+-- Runs the statements that act on the session, by PostgreSQL's rules for each state of a transaction block.
+local block = require "moonshard.exec.block"
+local cursor = require "moonshard.exec.cursor"
+local errors = require "moonshard.errors"
+local set = require "moonshard.exec.set"
+local settings = require "moonshard.exec.settings"
+local value = require "moonshard.value"
+
+local control = {}
+
+local TEXT = 25
+local BOOLEANS = { t = true, ["true"] = true, on = true, ["1"] = true, f = false, ["false"] = false, off = false,
+  ["0"] = false }
+
+local function require_block(session, what)
+  if not session.block or session.block.implicit then
+    errors.raise("no_transaction", "%s can only be used in transaction blocks", what)
+  end
+end
+
+local ACTIONS = {}
+
+function ACTIONS.set_transaction(session, plan)
+  local open, sql = session.block, settings.modes_sql(plan.modes)
+  if not open or sql == "" then return "SET" end
+  -- Until something has run, the modes simply join BEGIN.
+  if open.savepoints[1] or session.link.transaction.branches[1] then set.apply(session, "SET TRANSACTION" .. sql) end
+  block.note_modes(session, plan.modes)
+  return "SET"
+end
+
+function ACTIONS.begin(session, plan)
+  if session.block then
+    ACTIONS.set_transaction(session, plan)
+    session.block.implicit = nil
+  else
+    block.open(session, plan.modes)
+  end
+  return "BEGIN"
+end
+
+local function finish(session, plan, word)
+  if plan.chain then require_block(session, word .. " AND CHAIN") end
+  if not session.block then return word end
+  local modes = session.link.transaction.modes
+  local committed = block.close(session, word == "COMMIT")
+  if plan.chain then block.open(session, modes) end
+  return committed and "COMMIT" or "ROLLBACK"
+end
+
+function ACTIONS.commit(session, plan)
+  return finish(session, plan, "COMMIT")
+end
+
+function ACTIONS.rollback(session, plan)
+  return finish(session, plan, "ROLLBACK")
+end
+
+function ACTIONS.savepoint(session, plan)
+  require_block(session, "SAVEPOINT")
+  block.savepoint(session, plan.name)
+  return "SAVEPOINT"
+end
+
+function ACTIONS.release(session, plan)
+  require_block(session, "RELEASE SAVEPOINT")
+  block.release(session, block.find(session, plan.name))
+  return "RELEASE"
+end
+
+function ACTIONS.rollback_to(session, plan)
+  require_block(session, "ROLLBACK TO SAVEPOINT")
+  block.rollback_to(session, block.find(session, plan.name))
+  return "ROLLBACK"
+end
+
+function ACTIONS.set_constraints(session, plan)
+  if session.block then block.command(session, plan.command) end
+  return "SET CONSTRAINTS"
+end
+
+function ACTIONS.set(session, plan)
+  set.change(session, plan)
+  return plan.command and "SET" or "RESET"
+end
+
+function ACTIONS.set_characteristics(session, plan)
+  for _, mode in ipairs(settings.MODES) do
+    local name, wanted = "default_" .. mode, plan.modes[mode]
+    if wanted then
+      set.change(session, { name = name, command = settings.command(name, wanted), is_local = plan.is_local })
+    end
+  end
+  return "SET"
+end
+
+function ACTIONS.reset_all(session)
+  set.reset_all(session)
+  return "RESET"
+end
+
+function ACTIONS.discard(session, plan)
+  if not plan.all then return "DISCARD" end
+  if session.block then errors.raise("active_transaction", "DISCARD ALL cannot run inside a transaction block") end
+  session.link.settings = settings.NONE
+  return "DISCARD ALL"
+end
+
+function ACTIONS.show(session, plan)
+  local link = session.link
+  local branch = link.transaction and link.transaction.branches[1]
+  local units = { { source = branch and branch.source or session.engine.rules.default_source, sql = plan.command } }
+  return (link.settings.modes and link:atomically(link.run, link, units) or link:run(units))[1]
+end
+
+local function config_change(call, params)
+  local texts = {}
+  for i, argument in ipairs(call) do texts[i] = argument.text or value.text(params[argument.param]) end
+  local name, wanted, is_local = texts[1], texts[2], BOOLEANS[(texts[3] or "f"):lower()]
+  if not name or is_local == nil then errors.refuse("set_config needs a name, and true or false at its end") end
+  local command = wanted and settings.call(name, wanted, true)
+  return { name = name:lower(), value = wanted, command = command, is_local = is_local }
+end
+
+local function set_each(session, plan, params)
+  local columns, row = {}, {}
+  for i, call in ipairs(plan.calls) do
+    columns[i], row[i] = { name = call.label, type = TEXT }, set.change(session, config_change(call, params))
+  end
+  return cursor.of(columns, { row })
+end
+
+function ACTIONS.set_config(session, plan, params)
+  if session.block then return set_each(session, plan, params) end
+  block.open(session)
+  local ok, answer = pcall(set_each, session, plan, params)
+  block.close(session, ok)
+  if not ok then error(answer, 0) end
+  return answer
+end
+
+local ENDS_FAILURE = { commit = true, rollback = true, rollback_to = true }
+
+---@param call moonshard.Call
+---@param plan moonshard.Plan
+---@return moonshard.Cursor
+function control.run(call, plan)
+  local session = call.session --[[@as moonshard.Session]]
+  if session.block and not ENDS_FAILURE[plan.action] then session.link.transaction:check_usable() end
+  local answer = ACTIONS[plan.action](session, plan, call.params)
+  return type(answer) == "string" and cursor.empty(answer) or answer
+end
+
+return control

@@ -1,0 +1,54 @@
+-- Runs DDL: in one transaction where PostgreSQL allows that, and otherwise node by node.
+local Knowledge = require "moonshard.exec.knowledge"
+local cursor = require "moonshard.exec.cursor"
+local errors = require "moonshard.errors"
+
+local ddl = {}
+
+local function node_name(place)
+  return place[1] and ("%s.%s"):format(place.source, place[1].table) or place.source
+end
+
+local function node_by_node(link, units, places)
+  local done, last = {}, nil
+  for i, unit in ipairs(units) do
+    local ok, answer = pcall(link.run_alone, link, unit)
+    if not ok then
+      if errors.is(answer) then
+        answer.message = ("%s (it failed on %s, node %d of %d%s)"):format(answer.message, node_name(places[i]), i,
+          #units, done[1] and "; it is done on " .. table.concat(done, ", ") or "")
+      end
+      error(answer, 0)
+    end
+    done[i], last = node_name(places[i]), answer
+  end
+  return last
+end
+
+local function run(link, route)
+  local plan = route.plan
+  if not plan.transactional then return node_by_node(link, route.units, plan.places) end
+  if link.settings.modes and plan.writes then return link:atomically(link.run, link, route.units, true)[1] end
+  return link:run(route.units, plan.writes)[1]
+end
+
+---@param route moonshard.Route
+---@return moonshard.Cursor
+function ddl.run(route)
+  local plan, session = route.plan, route.call.session --[[@as moonshard.Session]]
+  local engine, open = session.engine, session.block
+  if open and not plan.transactional then
+    errors.raise("active_transaction", "this statement cannot run inside a transaction block")
+  end
+  session.link:unlock_streams()
+  local ok, answer = pcall(run, session.link, route)
+  if plan.changes_catalog and open then
+    open.knowledge = Knowledge.new(engine.rules)
+  elseif plan.changes_catalog then
+    engine.knowledge:forget()
+  end
+  if not ok then error(answer, 0) end
+  return answer or cursor.empty("")
+end
+
+return ddl

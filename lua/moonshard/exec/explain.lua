@@ -1,0 +1,63 @@
+-- Runs EXPLAIN on each unit of a statement.
+local cursor = require "moonshard.exec.cursor"
+local errors = require "moonshard.errors"
+local operators = require "moonshard.exec.operators"
+local outline = require "moonshard.route.outline"
+local result = require "moonshard.exec.result"
+
+local explain = {}
+
+local function needs_rows(template)
+  local found = false
+  outline.each_input(template, function() found = true end)
+  return found
+end
+
+-- The step that finishes a read runs over held rows, and is left out.
+local function has_earlier_step(operator)
+  if operator.scatter then return needs_rows(operator.scatter.template) end
+  local found, inputs = false, 0
+  outline.each_input(operator.template, function(input)
+    inputs, found = inputs + 1, found or not input.operator.scatter or has_earlier_step(input.operator)
+  end)
+  return found or inputs ~= 1
+end
+
+local function units_of(route, analyze)
+  local call, wide = route.call, route.wide
+  if not wide then return route.units end
+  local is_stepped
+  if wide.operator then
+    is_stepped = has_earlier_step(wide.operator)
+  else
+    is_stepped = not wide.scatter or wide.reads_first or needs_rows(wide.scatter.template)
+  end
+  if is_stepped then errors.refuse("EXPLAIN cannot show a statement of several steps: use engine:plan") end
+  if analyze and not wide.operator and (wide.guard or wide.copies) then
+    errors.refuse("EXPLAIN ANALYZE cannot run a write whose outcome must be checked")
+  end
+  operators.begin(call, wide)
+  return (outline.of(call, wide, call.session.engine.rules.default_source))
+end
+
+---@param route moonshard.Route of the statement to explain
+---@param plan moonshard.Plan of the EXPLAIN
+---@return moonshard.Cursor
+function explain.run(route, plan)
+  local units, asked = units_of(route, plan.analyze), {}
+  if units[2] and not plan.is_text then errors.refuse("the plans of several units can be shown only as text") end
+  for i, unit in ipairs(units) do
+    asked[i] = setmetatable({ sql = plan.prefix .. unit.sql }, { __index = unit })
+  end
+  local writes = plan.analyze and (route.plan.kind ~= "read" or route.plan.may_write)
+  local answers = route.call.session.link:run(asked, writes)
+  if not answers[2] then return answers[1] end
+  local rows = {}
+  for i, answer in ipairs(answers) do
+    rows[#rows + 1] = { ("Unit %d of %d, on %s:"):format(i, #units, units[i].source) }
+    for _, row in ipairs(result.raw(answer).rows) do rows[#rows + 1] = { "  " .. row[1] } end
+  end
+  return cursor.of(answers[1].columns, rows)
+end
+
+return explain

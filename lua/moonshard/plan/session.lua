@@ -1,0 +1,139 @@
+-- Plans the statements that act on the session: transaction control, settings and EXPLAIN.
+local errors = require "moonshard.errors"
+local resolve = require "moonshard.sql.resolve"
+local tree = require "moonshard.sql.tree"
+
+local session = {}
+
+---A transaction's characteristics as SQL, under the names of their settings.
+---@alias moonshard.Modes table<string, string>
+
+local ACTIONS = {
+  BEGIN = "begin", START = "begin", COMMIT = "commit", ROLLBACK = "rollback",
+  SAVEPOINT = "savepoint", RELEASE = "release", ROLLBACK_TO = "rollback_to",
+}
+
+local function constant(node)
+  if node.sval then return node.sval.sval or "" end
+  if node.ival then return tostring(node.ival.ival or 0) end
+  if node.boolval then return tostring(node.boolval.boolval or false) end
+  return node.fval and node.fval.fval
+end
+
+-- The values are those that SHOW would give.
+local function modes_of(options)
+  local modes = {}
+  for _, option in ipairs(options or {}) do
+    modes[option.defname] = option.arg.sval and constant(option.arg) or constant(option.arg) == "1" and "on" or "off"
+  end
+  return modes
+end
+
+local function text_from(view, first)
+  return view.text:sub(view:start_of(first) + 1, view:stop_of(view:whole().last))
+end
+
+local PLANNERS = {}
+
+function PLANNERS.TransactionStmt(_, node)
+  local action = ACTIONS[node.kind:sub(#"TRANS_STMT_" + 1)]
+  if not action then errors.refuse("prepared transactions are not supported: COMMIT prepares them where needed") end
+  return { action = action, modes = modes_of(node.options), name = node.savepoint_name, chain = node.chain }
+end
+
+function PLANNERS.VariableSetStmt(view, node)
+  local name, first = node.name and node.name:lower(), view:whole().first
+  if node.kind == "VAR_RESET_ALL" then return { action = "reset_all" } end
+  if node.kind == "VAR_SET_CURRENT" then errors.refuse("SET ... FROM CURRENT is not supported") end
+  if node.kind == "VAR_SET_MULTI" then
+    if name == "transaction snapshot" then errors.refuse("data sources cannot share a snapshot") end
+    local action = name == "transaction" and "set_transaction" or "set_characteristics"
+    return { action = action, modes = modes_of(node.args), is_local = node.is_local }
+  end
+  local plan = { action = "set", name = name, is_local = node.is_local, once = true }
+  if node.kind == "VAR_SET_VALUE" then
+    local word, after = view:word(first + 1), view:token_text(first + 2):lower()
+    local has_scope = node.is_local or word == "session" and after ~= "." and after ~= "=" and after ~= "to"
+    plan.command = "SET LOCAL " .. text_from(view, first + (has_scope and 2 or 1))
+    plan.value = constant(node.args[1])
+  end
+  return plan
+end
+
+function PLANNERS.VariableShowStmt(view)
+  return { action = "show", command = text_from(view, view:whole().first), once = true }
+end
+
+function PLANNERS.DiscardStmt(_, node)
+  return { action = "discard", all = node.target == "DISCARD_ALL" }
+end
+
+function PLANNERS.ConstraintsSetStmt(_, node)
+  if node.constraints then errors.refuse("SET CONSTRAINTS cannot name constraints: use SET CONSTRAINTS ALL") end
+  local command = "SET CONSTRAINTS ALL " .. (node.deferred and "DEFERRED" or "IMMEDIATE")
+  return { action = "set_constraints", command = command }
+end
+
+local function argument_of(node)
+  if node.tag == "TypeCast" and not node.typeName.typmods then
+    local type_name = tree.builtin_name(node.typeName.names)
+    if type_name == "text" or type_name == "bool" then node = node.arg end
+  end
+  if node.tag == "ParamRef" then return { param = node.number } end
+  return node.tag == "A_Const" and (node.sval or node.boolval) and { text = constant(node) }
+end
+
+local function config_call(target)
+  local call = target.val
+  if call.tag ~= "FuncCall" or tree.builtin_name(call.funcname) ~= "set_config" or #call ~= #call.funcname + 3 then
+    return nil
+  end
+  local found = { label = target.name or "set_config" }
+  for i = 1, 3 do
+    found[i] = call.args and call.args[i] and argument_of(call.args[i])
+    if not found[i] then return nil end
+  end
+  return found
+end
+
+-- A select list of nothing but set_config calls is a run of SET statements.
+function PLANNERS.SelectStmt(_, node)
+  if not node.targetList or #node ~= #node.targetList then return nil end
+  local calls = {}
+  for i, target in ipairs(node.targetList) do
+    calls[i] = config_call(target)
+    if not calls[i] then return nil end
+  end
+  return { action = "set_config", calls = calls, once = true }
+end
+
+local function is_on(option)
+  local text = option.arg and tostring(option.arg.sval or option.arg.ival or 0):lower()
+  return text ~= "false" and text ~= "off" and text ~= "0"
+end
+
+function PLANNERS.ExplainStmt(view, node)
+  if not resolve.is_query(node.query) or node.query.intoClause then
+    errors.refuse("EXPLAIN takes only SELECT, INSERT, UPDATE, DELETE and MERGE")
+  end
+  local plan, first = { kind = "explain", is_text = true, once = true }, view:whole().first
+  local inner = node.options and (view.partner[first + 1] or first + #node.options) + 1 or first + 1
+  for _, option in ipairs(node.options or {}) do
+    if option.defname == "analyze" then plan.analyze = is_on(option) end
+    if option.defname == "format" then plan.is_text = option.arg and option.arg.sval == "text" end
+  end
+  plan.prefix = view.text:sub(view:start_of(first) + 1, view:stop_of(inner - 1)) .. " "
+  plan.text = text_from(view, inner)
+  return plan
+end
+
+---@param view moonshard.View
+---@return moonshard.Plan? plan nil for any other statement
+function session.plan(view)
+  local planner = PLANNERS[view.root.tag]
+  local plan = planner and planner(view, view.root)
+  if plan then plan.kind = plan.kind or "session" end
+  return plan
+end
+
+return session

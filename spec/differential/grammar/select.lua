@@ -81,7 +81,7 @@ function rules.odd_output(g, scope, from, wanted)
   return { sql = sql, item = sql .. " AS " .. name, name = name, type = type, domain = type }
 end
 
--- Returns { list, body, columns, scope, rows, positional, one_group, unsortable }; the caller adds DISTINCT and ORDER BY.
+-- Returns { list, body, columns, scope, rows, positional, one_group, unsortable }.
 function rules.select(g, context, wanted)
   local from, conditions = g:from(context)
   local scope = { columns = from.columns, identity = from.identity, rows = from.rows }
@@ -95,7 +95,7 @@ function rules.select(g, context, wanted)
   local keys, outputs, list
   local windows = { share = g:chance(10) and 50 or 0 }
   if g:chance(wanted.one_row and 65 or 35) then scope, keys = g:grouping(scope, wanted.one_row) end
-  -- Above grouping sets, PostgreSQL 15 skips sorting on a key that an equality fixed, though it may now be null.
+  -- Above grouping sets, PostgreSQL 15 does not sort on a key that an equality fixed, though it may now be null.
   local unsortable = keys and keys.sets and (conditions[1] or not from.is_table)
   if unsortable then windows.share = 0 end
   if g:chance(12) and not keys and not wanted.types then

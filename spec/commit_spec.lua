@@ -120,6 +120,17 @@ describe("atomic commit", function()
 
   teardown(function() process.remove_folder(folder) end)
 
+  it("stays out of the search path of a role called moonshard", function()
+    server:query(a, "CREATE ROLE moonshard SUPERUSER LOGIN PASSWORD 'secret'")
+    finally(function() server:query(a, "ALTER ROLE moonshard RENAME TO retired") end)
+    local link = link_to { source("a", a, "moonshard"), source("b", b, "moonshard") }
+    write_both(link, 1)
+    write(link, "a", "CREATE TABLE later ()", "b", "CREATE TABLE later ()")
+    assert.same({ 0, 0 }, counts("public.later"))
+    assert.equal("2", scalar(a, "SELECT count(*) FROM moonshard_commit.decision_v1"))
+    assert.equal(2, link.pools.recovery:run().cleaned)
+  end)
+
   it("makes its table on first need, with pools of one, while others do the same", function()
     local tasks = {}
     for id = 1, 6 do tasks[id] = host.spawn(write_both, link_to(), id) end

@@ -102,7 +102,7 @@ local function verdict_on(self, id, identity, label)
   for _, site in ipairs(self.sites) do
     all_reached = all_reached and site.facts ~= nil
     if site.facts and site.facts.identity == identity then
-      local asked, committed = try(site, decisions.is_committed, site.errand, id)
+      local asked, committed = try(site, decisions.is_committed, site.errand, site.facts, id)
       if committed then return "committed" end
       verdict, unsure = "rolled_back", unsure or not asked
     end
@@ -155,14 +155,14 @@ local function read_page(site)
   if not site.after then return end
   local after = site.after
   site.after = nil
-  site.page = site.errand:query(decisions.sql.page, { after, PAGE_ROWS }).rows
+  site.page = site.errand:query(site.facts.sql.page, { after, PAGE_ROWS }).rows
   site.after = site.page[PAGE_ROWS] and site.page[PAGE_ROWS][1]
 end
 
 local function delete_spent(site, self)
   local spent = spent_among(self, site.page or {})
   if not spent[1] then return end
-  local count = site.errand:query(decisions.sql.delete, { spent }).count
+  local count = site.errand:query(site.facts.sql.delete, { spent }).count
   self.report.cleaned = self.report.cleaned + count
 end
 

@@ -61,7 +61,7 @@ local function learn_facts(pools, writers)
   local legs, replies = {}, {}
   for _, branch in ipairs(writers) do
     if not facts_of[branch.connection] then
-      legs[#legs + 1] = leg_taking_over(branch, #legs + 1, decisions.sql.facts)
+      legs[#legs + 1] = leg_taking_over(branch, #legs + 1, decisions.FACTS)
     end
   end
   local failure = fanout.exchange(pools.host, legs, replies)
@@ -81,13 +81,13 @@ local function insert_decision(attempt)
   local pools, decider, participants, replies = attempt.pools, attempt.decider, {}, {}
   local facts = facts_of[decider.connection]
   if not facts.identity then
-    local made = on_fresh_connection(pools, decider, decisions.create)
-    facts.identity, facts.has_schema = made.identity, made.has_schema
+    facts = on_fresh_connection(pools, decider, decisions.create)
+    facts_of[decider.connection] = facts
   end
   for i, branch in ipairs(attempt.others) do
     participants[i] = decisions.participant(facts_of[branch.connection], branch.source)
   end
-  local leg = leg_taking_over(decider, 1, decisions.sql.insert, { attempt.id, participants })
+  local leg = leg_taking_over(decider, 1, facts.sql.insert, { attempt.id, participants })
   local failure = fanout.exchange(pools.host, { leg }, replies)
   if failure then
     facts_of[decider.connection] = nil
@@ -146,10 +146,11 @@ local function prepare_others(attempt)
 end
 
 local function ask_decider(fresh, attempt)
-  if decisions.survey(fresh).identity ~= attempt.identity then
+  local facts = decisions.survey(fresh)
+  if facts.identity ~= attempt.identity then
     errors.raise("wrong_state", 'data source "%s" is now another database', fresh.source.name)
   end
-  return decisions.is_committed(fresh, attempt.id)
+  return decisions.is_committed(fresh, facts, attempt.id)
 end
 
 ---Returns only if the commit point was passed.

@@ -92,9 +92,13 @@ describe("atomic commit", function()
     end
     local uuid = random.uuid(4, true)
     local identity = database_id(a) .. "." .. scalar(a, "SELECT 'moonshard.decision_v1'::regclass::oid")
-    prepare(b, ("moonshard:1:%s:1:%s:a"):format(uuid, identity), ("INSERT INTO t VALUES (%d)"):format(id))
     local decision = ("INSERT INTO moonshard.decision_v1 VALUES ('%s', '{%s:b}')"):format(uuid, database_id(b))
-    if decided then server:query(a, decision) end
+    local link = link_to()
+    link:atomically(function()
+      if decided then write(link, "a", decision) end
+      prepare(b, ("moonshard:1:%s:1:%s:a"):format(uuid, identity), ("INSERT INTO t VALUES (%d)"):format(id))
+    end)
+    link.pools:close()
     return decision
   end
 

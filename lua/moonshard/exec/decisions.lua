@@ -137,7 +137,7 @@ function decisions.create(errand)
     if facts.identity then break end
     local ok, failure = pcall(errand.query, errand, facts.has_schema and facts.sql.create_table
       or facts.sql.create_schema .. " " .. facts.sql.create_table)
-    if not ok and (attempt == CREATE_ATTEMPTS or not LOST_A_RACE[failure.sqlstate]) then
+    if not ok and (attempt == CREATE_ATTEMPTS or not LOST_A_RACE[(failure --[[@as moonshard.Error]]).sqlstate]) then
       error(decisions.explain(failure, errand.source.name, facts), 0)
     end
     facts = decisions.survey(errand)

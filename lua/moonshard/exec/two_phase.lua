@@ -30,6 +30,7 @@ local facts_of = setmetatable({}, { __mode = "k" })
 ---@field gids string[] theirs
 ---@field identity? string the decider's
 
+---@return any[]
 local function first_row(reply)
   return result.raw(cursor.buffered(reply)).rows[1]
 end

@@ -102,6 +102,64 @@ local FAILING = {
   { "ALTER TABLE parcel ADD FOREIGN KEY (code) REFERENCES shipment (code) ON DELETE SET NULL", "0A000", "action" },
 }
 
+local TYPED_RULES = [[
+dataSources: {ds_0: {url: 'postgresql://h/a'}, ds_1: {url: 'postgresql://h/b'}}
+rules:
+- !SHARDING
+  tables: {Head: {databaseStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: two}}}}
+  childTables:
+    Tail: {parent: Head, joinKey: Ref, parentKey: '"Order"'}
+    tag: {parent: Head, joinKey: head_id, parentKey: id}
+  shardingAlgorithms: {two: {type: MOD, props: {sharding-count: 2}}}
+]]
+
+-- The parent's type, the child's, then two keys as the parent and as the child writes them.
+local KEY_TYPES = {
+  { "uuid", "uuid", "'a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11'", "'{A0EEBC999C0B4EF8BB6D6BB9BD380A11}'",
+    "md5('x')::uuid", "md5('x')::uuid" },
+  { "numeric", "numeric(6,1)", "1.500", "1.54", "2", "'2'" },
+  { "numeric", "int", "1.0", "1", "2", "2" },
+  { "bigint", "bigint", "9007199254740993", "'9007199254740993'", "9007199254740992", "9007199254740992" },
+  { "char(4)", "char(6)", "'ab'", "'ab '", "''", "' '" },
+  { "timestamptz", "timestamptz", "'2024-01-01 10:00+02'", "'2024-01-01 08:00Z'", "'2024-02-02'", "'Feb 2, 2024'" },
+  { "float8", "float8", "0.1", "'1e-1'", "'NaN'", "'nan'" },
+  { "bytea", "bytea", "'a'", "'\\x61'", "''", "''" },
+}
+
+describe("a child's key", function()
+  local w
+
+  lazy_setup(function()
+    w = world.new({ rules = TYPED_RULES })
+  end)
+
+  lazy_teardown(function()
+    w:close()
+  end)
+
+  for _, case in ipairs(KEY_TYPES) do
+    it(("of type %s finds a parent of type %s"):format(case[2], case[1]), function()
+      assert(w:same('DROP TABLE IF EXISTS "Head", "Tail"'))
+      assert(w:same(('CREATE TABLE "Head" (id int, "Order" %s)'):format(case[1])))
+      assert(w:same(('CREATE TABLE "Tail" ("Ref" %s, n int)'):format(case[2])))
+      assert(w:same(('INSERT INTO "Head" VALUES (0, %s), (1, %s)'):format(case[3], case[5])))
+      assert(w:same(('INSERT INTO "Tail" VALUES (%s, 0), (%s, 1)'):format(case[4], case[6])))
+      assert(w:same(('UPDATE "Tail" SET "Ref" = %s WHERE n = 1'):format(case[6])))
+      assert.same(2, w:same('SELECT * FROM "Head" JOIN "Tail" ON "Ref" = "Order"').count)
+      assert.same({ { "1" } }, w:on("ds_1", 'SELECT n FROM "Tail"').rows)
+      assert.same("0A000", select(3, w.session:raw(('INSERT INTO "Head" VALUES (3, %s)'):format(case[3]))))
+    end)
+  end
+
+  it("is refused when its source would be computed from another kind of value than its parent's", function()
+    assert(w:same("CREATE TABLE head (id int, \"Order\" int)"))
+    assert(w:same("CREATE TABLE tag (head_id text)"))
+    local _, message, sqlstate = w.session:raw("INSERT INTO tag VALUES ('1')")
+    assert.same("0A000", sqlstate)
+    assert.matches("give them one type", message)
+  end)
+end)
+
 describe("child tables", function()
   local w
 
@@ -125,7 +183,7 @@ describe("child tables", function()
     local link, batches = w.session.link, {}
     local run = link.run
     link.run = function(self, units, ...)
-      if units[1].sql:find("unnest($1", 1, true) then batches[#batches + 1] = units end
+      if units[1].sql:find("ANY (CAST($1", 1, true) then batches[#batches + 1] = units end
       return run(self, units, ...)
     end
     local answer, message = w.session:query(sql)

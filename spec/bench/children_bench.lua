@@ -33,6 +33,7 @@ harness.compare("1,000-row child INSERT", {
   { name = "100 parents looked up", run = repeating(insert_into("invoice", 100)), at_least = 0.5 },
 })
 
+for _, source in ipairs(w.engine.rules.source_names) do w:on(source, "ANALYZE") end
 local last = SALES
 local function new_sales(columns, row)
   return function(count)

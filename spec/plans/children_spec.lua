@@ -3,8 +3,8 @@ local golden = require "spec.support.golden"
 local moonshard = require "moonshard"
 
 local function lookup(source, name, column, cast, keys)
-  return ("%s: SELECT k.n FROM pg_catalog.unnest($1::pg_catalog.text[]) WITH ORDINALITY AS k (key, n)"
-    .. " JOIN %s AS p ON p.%s = CAST(k.key AS %s) FOR KEY SHARE OF p <- %s"):format(source, name, column, cast, keys)
+  local format = "%s: SELECT p.%s FROM %s AS p WHERE p.%s = ANY (CAST($1 AS %s[])) FOR KEY SHARE <- %s"
+  return format:format(source, column, name, column, cast, keys)
 end
 
 local CASES = {

@@ -19,7 +19,7 @@ function family.sources(link, lookup, texts)
   for i, answer in ipairs(units[1] and link:run(units) or NONE) do
     local source, asked = units[i].source, units[i].keys
     for _, row in ipairs(result.raw(answer).rows) do
-      local text = asked[tonumber(row[1])]
+      local text = lookup.by_position and asked[tonumber(row[1])] or row[1]
       if (source_of[text] or source) ~= source then
         errors.raise("ambiguous_parent", '%s.%s = %s has parents in %s.%s on two data sources, "%s" and "%s"',
           tie.child.name, tie.join_key, text, tie.parent.name, tie.parent_key, source_of[text], source)

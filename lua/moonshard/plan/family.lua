@@ -7,13 +7,14 @@ local quote = require "moonshard.sql.quote"
 
 local family = {}
 
----Finds the parents of the keys in `$1`. Each row of the answer is a position in that array.
+---Finds the parents of the keys in `$1`.
 ---@class moonshard.ParentLookup
+---@field by_position boolean it answers with positions in that array, not with keys
 ---@field tie moonshard.Tie
 ---@field sql table<string, string> by physical name
 ---@field narrowing? moonshard.KeyColumn the parent key, when it decides the physical table
 
----Looks for children of the keys in `$1`, and gives the key of one.
+---Looks for children of the keys in `$1`, and gives the keys that have some.
 ---@class moonshard.ChildProbe
 ---@field tie moonshard.Tie
 ---@field any string
@@ -37,9 +38,8 @@ local function definition_in(relation, name)
   return definition or nil
 end
 
-local function cast_key(item, name)
-  local definition = definition_in(item.relation, name)
-  return definition and ("CAST(k.key AS %s)"):format(defaults.cast_type(definition)) or "k.key"
+local function key_array(definition)
+  return definition and ("CAST($1 AS %s[])"):format(defaults.cast_type(definition)) or "$1"
 end
 
 ---Notes the column whose type an algorithm must see in place of a child's join key, since equal values of two
@@ -61,23 +61,33 @@ function family.note_key_type(item, catalog)
   if canonical.family(own.type) == "integer" and not logical.database.by_value then item.placed_as = root end
 end
 
-local LOOKUP = "SELECT k.n FROM pg_catalog.unnest($1::pg_catalog.text[]) WITH ORDINALITY AS k (key, n)"
-  .. " JOIN %s AS p ON p.%s = %s FOR KEY SHARE OF p"
+local BY_KEY = "SELECT p.%s FROM %s AS p WHERE p.%s = ANY (%s) FOR KEY SHARE"
+local BY_POSITION = "SELECT k.n FROM pg_catalog.unnest(%s) WITH ORDINALITY AS k (key, n)"
+  .. " JOIN %s AS p ON p.%s = k.key FOR KEY SHARE OF p"
+
+-- Whether equal keys are written alike, so that a parent's text tells which key found it.
+local function has_one_spelling(definition)
+  local kind = canonical.family(definition.type)
+  return definition.deterministic ~= false and (kind == "integer" or kind == "text")
+end
 
 ---@param item moonshard.Item a child table whose parents are looked up
 ---@param catalog moonshard.Catalog
 ---@return moonshard.ParentLookup
 function family.lookup(item, catalog)
   local tie = assert(item.table.tie)
-  local parent, key = tie.parent, cast_key(item, tie.join_key)
+  local parent, column = tie.parent, quote.name(tie.parent_key)
   local lookup, schema = { tie = tie, sql = {} }, schema_of(item, parent)
   local relation = catalog:get(schema, parent.name)
   if relation == false then
     errors.raise("undefined_table", 'relation "%s", the parent of "%s", does not exist', parent.name, tie.child.name)
   end
   local own, theirs = definition_in(item.relation, tie.join_key), definition_in(relation, tie.parent_key)
+  lookup.by_position = own ~= nil and theirs ~= nil and not (has_one_spelling(own) and has_one_spelling(theirs))
   for _, node in ipairs(parent.nodes) do
-    lookup.sql[node.table] = LOOKUP:format(qualified(schema, node.table), quote.name(tie.parent_key), key)
+    local name = qualified(schema, node.table)
+    lookup.sql[node.table] = lookup.by_position and BY_POSITION:format(key_array(own), name, column)
+      or BY_KEY:format(column, name, column, key_array(own))
   end
   local is_alike = not own or not theirs or canonical.family(own.type) == canonical.family(theirs.type)
   if is_alike and parent.table and parent.table.columns[1] == tie.parent_key and not parent.table.columns[2] then
@@ -86,8 +96,8 @@ function family.lookup(item, catalog)
   return lookup
 end
 
-local PROBE = "SELECT c.%s FROM %s AS c WHERE c.%s"
-  .. " IN (SELECT %s FROM pg_catalog.unnest($1::pg_catalog.text[]) AS k (key))"
+-- With a LIMIT the planner would expect an early match, and scan the table for it.
+local PROBE = "SELECT DISTINCT c.%s FROM %s AS c WHERE c.%s = ANY (%s)"
 local NO_PARENT = " AND NOT EXISTS (SELECT FROM %s AS p WHERE p.%s = c.%s)"
 
 ---@param item moonshard.Item a parent table
@@ -97,14 +107,15 @@ local NO_PARENT = " AND NOT EXISTS (SELECT FROM %s AS p WHERE p.%s = c.%s)"
 function family.probe(item, tie, catalog)
   local schema, join_key = schema_of(item, tie.child), quote.name(tie.join_key)
   if catalog:get(schema, tie.child.name) == false then return nil end
-  local head = PROBE:format(join_key, qualified(schema, tie.child.name), join_key, cast_key(item, tie.parent_key))
-  local probe = { tie = tie, any = head .. " LIMIT 1", orphaned = {} }
+  local wanted = key_array(definition_in(item.relation, tie.parent_key))
+  local head = PROBE:format(join_key, qualified(schema, tie.child.name), join_key, wanted)
+  local probe = { tie = tie, any = head, orphaned = {} }
   for _, source in ipairs(tie.parent.sources) do
     local parts = { head }
     for i, node in ipairs(tie.parent.nodes_on[source]) do
       parts[i + 1] = NO_PARENT:format(qualified(item.node.schemaname, node.table), quote.name(tie.parent_key), join_key)
     end
-    probe.orphaned[source] = table.concat(parts) .. " LIMIT 1"
+    probe.orphaned[source] = table.concat(parts)
   end
   return probe
 end

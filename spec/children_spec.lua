@@ -151,6 +151,16 @@ describe("a child's key", function()
     end)
   end
 
+  it("finds its parent under whichever spelling exists", function()
+    assert(w:same('DROP TABLE IF EXISTS "Head", "Tail"'))
+    assert(w:same('CREATE TABLE "Head" (id int, "Order" int)'))
+    assert(w:same("CREATE TABLE tail (ref int)"))
+    assert(w:same('INSERT INTO "Head" VALUES (1, 10)'))
+    assert(w:same("INSERT INTO tail VALUES (10)"))
+    assert.same({ { "10" } }, w:on("ds_1", "SELECT ref FROM tail").rows)
+    assert.same("0A000", select(3, w.session:raw('INSERT INTO "Head" VALUES (2, 10)')))
+  end)
+
   it("is refused when its source would be computed from another kind of value than its parent's", function()
     assert(w:same("CREATE TABLE head (id int, \"Order\" int)"))
     assert(w:same("CREATE TABLE tag (head_id text)"))
@@ -274,11 +284,32 @@ describe("child tables", function()
   end)
 
   it("find an uncommitted parent, and hold a parent until they commit", function()
-    w.session.link:atomically(function()
-      assert(w:same("INSERT INTO sale VALUES (7, 1)"))
-      assert(w:same("INSERT INTO invoice VALUES (7, 0), (5, 0)"))
-      assert.same(0, w:on("ds_1", "SELECT FROM sale_1 WHERE id = 5 FOR UPDATE SKIP LOCKED").count)
-    end)
+    assert(w.session:raw("BEGIN"))
+    assert(w:same("INSERT INTO sale VALUES (7, 1)"))
+    assert(w:same("INSERT INTO invoice VALUES (7, 0), (5, 0)"))
+    assert.same(0, w:on("ds_1", "SELECT FROM sale_1 WHERE id = 5 FOR UPDATE SKIP LOCKED").count)
+    assert(w.session:raw("COMMIT"))
+    check_tables()
+  end)
+
+  it("take a whole family in one string, or none of it", function()
+    local parts = {
+      "INSERT INTO sale VALUES (7, 1), (8, 2)", "INSERT INTO shipment VALUES (7, 7, 'p'), (8, 8, 'q')",
+      "INSERT INTO parcel VALUES (7, 'p', 1), (8, 'q', 1)",
+    }
+    fails(table.concat(parts, "; ") .. "; INSERT INTO invoice VALUES (9, 0)", "23503", "no parent")
+    check_tables()
+    assert(w.session:raw(table.concat(parts, "; ")))
+    for _, sql in ipairs(parts) do
+      assert(w:reference(sql))
+    end
+    check_tables()
+  end)
+
+  it("cannot have a refused write committed", function()
+    assert(w.session:raw("BEGIN"))
+    fails("UPDATE sale SET id = 11 WHERE id = 1", "0A000", "behind")
+    w.session:raw("COMMIT")
     check_tables()
   end)
 

@@ -14,6 +14,8 @@ local children = {}
 ---@field parent_key string
 ---@field join_key string
 ---@field looked_up boolean only the parent's row tells where a key lies
+---@field rule table shared by the ties between the spellings of two names
+---@field respelt? moonshard.Tie to the parent's other spelling, for when this one does not exist
 
 ---@param key_strategy moonshard.Form
 ---@return moonshard.Form
@@ -59,16 +61,16 @@ local function derived_strategy(parent, parent_key, join_key)
 end
 
 local function tie(child, parent, record)
-  local found = { child = child.table, parent = parent.table }
+  local found = { child = child.table, parent = parent.table, rule = record }
   found.join_key = names.column(record.joinKey, child.spell)
   found.parent_key = names.column(record.parentKey, parent.spell)
-  child.table.database = derived_strategy(parent.table, found.parent_key, found.join_key)
-  found.looked_up = not child.table.database and parent.table.sources[2] ~= nil
+  local derived = derived_strategy(parent.table, found.parent_key, found.join_key)
+  found.looked_up = not derived and parent.table.sources[2] ~= nil
   if found.looked_up then
     parent.table.dependants = parent.table.dependants or {}
     table.insert(parent.table.dependants, found)
   end
-  return found
+  return found, derived
 end
 
 local Family = {}
@@ -99,10 +101,10 @@ function Family:add(member)
   local places = layout.everywhere(sources, select(2, names.split(entry.name)))
   member.spellings = self.rules:add_table({ kind = "sharded", name = entry.name, line = entry.line, places = places },
     self.report)
-  -- A name with capitals has two spellings, and each goes with the same spelling of the other table.
-  for i = 1, math.max(#parents, #member.spellings) do
-    local child = member.spellings[math.min(i, #member.spellings)]
-    child.table.tie = tie(child, parents[math.min(i, #parents)], record)
+  -- A name with capitals has two spellings. Each prefers the same spelling of the other table.
+  for i, child in ipairs(member.spellings) do
+    child.table.tie, child.table.database = tie(child, parents[i] or parents[1], record)
+    if parents[2] then child.table.tie.respelt = tie(child, parents[3 - i], record) end
   end
   self.finish(record, member.spellings)
 end

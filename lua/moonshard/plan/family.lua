@@ -42,16 +42,24 @@ local function key_array(definition)
   return definition and ("CAST($1 AS %s[])"):format(defaults.cast_type(definition)) or "$1"
 end
 
----Notes the column whose type an algorithm must see in place of a child's join key, since equal values of two
----types can hash apart.
+local function existing_tie(item, logical, catalog)
+  local tie = logical.tie
+  local other = tie.respelt and tie.respelt.looked_up == tie.looked_up and tie.respelt
+  return other and catalog:get(schema_of(item, tie.parent), tie.parent.name) == false and other or tie
+end
+
+---Notes a child's tie, and the column whose type an algorithm must see in place of the join key's, since equal
+---values of two types can hash apart.
 ---@param item moonshard.Item a table
 ---@param catalog moonshard.Catalog
-function family.note_key_type(item, catalog)
+function family.resolve(item, catalog)
   local logical = assert(item.table)
-  local tie = logical.database and logical.tie
-  if not tie then return end
+  if not logical.tie then return end
+  local tie = existing_tie(item, logical, catalog)
+  item.tie = tie
+  if not logical.database then return end
   local own = definition_in(item.relation, tie.join_key)
-  while tie.parent.tie do tie = tie.parent.tie end
+  while tie.parent.tie do tie = existing_tie(item, tie.parent, catalog) end
   local root = definition_in(own and catalog:get(schema_of(item, tie.parent), tie.parent.name), tie.parent_key)
   if not own or not root or own.type == root.type then return end
   if canonical.family(own.type) ~= canonical.family(root.type) then
@@ -75,7 +83,7 @@ end
 ---@param catalog moonshard.Catalog
 ---@return moonshard.ParentLookup
 function family.lookup(item, catalog)
-  local tie = assert(item.table.tie)
+  local tie = assert(item.tie)
   local parent, column = tie.parent, quote.name(tie.parent_key)
   local lookup, schema = { tie = tie, sql = {} }, schema_of(item, parent)
   local relation = catalog:get(schema, parent.name)
@@ -91,7 +99,8 @@ function family.lookup(item, catalog)
   end
   local is_alike = not own or not theirs or canonical.family(own.type) == canonical.family(theirs.type)
   if is_alike and parent.table and parent.table.columns[1] == tie.parent_key and not parent.table.columns[2] then
-    lookup.narrowing = conditions.keys({ table = parent, relation = relation } --[[@as moonshard.Item]])[tie.parent_key]
+    local stand_in = { table = parent, relation = relation } --[[@as any]]
+    lookup.narrowing = conditions.keys(stand_in)[tie.parent_key]
   end
   return lookup
 end

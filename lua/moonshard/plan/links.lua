@@ -24,7 +24,7 @@ local function keys_equal(known, a, b, which)
 end
 
 local function is_child_of(known, child, parent)
-  local tie = child.table.tie
+  local tie = child.tie
   return tie ~= nil and tie.parent == parent.table and child.node.schemaname == parent.node.schemaname
     and facts.equate(known, columns.stored(child, tie.join_key), columns.stored(parent, tie.parent_key))
 end

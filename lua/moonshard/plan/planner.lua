@@ -69,7 +69,7 @@ local function analyse(context, reader)
   local view, found, lists = context.statement, {}, {}
   facts.find(view)
   for i, item in ipairs(view.tables) do
-    family.note_key_type(item, context.catalog)
+    family.resolve(item, context.catalog)
     found[i] = conditions.of(item)
     local is_inserted = item.query.kind == "insert" and item == item.query.target
     if item.table.requires_key and not found[i].groups and not is_inserted then

@@ -24,6 +24,7 @@ local tree = require "moonshard.sql.tree"
 ---@field index? integer of a table, like those below: its place in `view.tables`
 ---@field table? moonshard.Table
 ---@field relation? moonshard.Relation
+---@field tie? moonshard.Tie of a child table
 ---@field placed_as? moonshard.StoredColumn the parent's column, when a child's key must be hashed in its type
 ---@field name_span? moonshard.Span the table's name, with its schema
 ---@field span? moonshard.Span the same with ONLY or `*`

@@ -137,7 +137,7 @@ end
 ---@param returned moonshard.Piece[][] the guard's columns, which this adds to
 ---@return moonshard.Kinship?
 function kinship.plan(context, query, assigned, overrides, returned)
-  local target, plan = query.target, { keys = {} }
+  local target, plan = assert(query.target), { keys = {} }
   local qualifier, tie = kinship.qualifier(context, target), target.table.tie
   local function add(pieces)
     returned[#returned + 1] = pieces
@@ -156,7 +156,7 @@ function kinship.plan(context, query, assigned, overrides, returned)
     end
     return key
   end
-  local watched = {}
+  local watched, exists = {}, {}
   for _, dependant in ipairs(target.table.dependants or NONE) do
     local name, is_set = dependant.parent_key, is_watched(query, dependant, context.facts.insert)
     local probe = is_set and family.probe(target, dependant, context.catalog)
@@ -164,10 +164,12 @@ function kinship.plan(context, query, assigned, overrides, returned)
       local key = watched[name] or watch(name)
       watched[name] = key
       plan.keys[#plan.keys + 1] = { probe = probe, new = key.new, old = key.old, before = key.before }
-    elseif is_set then
-      -- The plan must not outlive the child table's absence.
-      context.facts.provisional = true
     end
+    if is_set then exists[dependant.rule] = exists[dependant.rule] or probe ~= nil end
+  end
+  -- The plan must not outlive a child table's absence.
+  for _, found in pairs(exists) do
+    context.facts.provisional = context.facts.provisional or not found
   end
   return (plan.lookup or plan.keys[1]) and plan or nil
 end

@@ -16,7 +16,8 @@ local MARK = "moonshard: changed table"
 local MISSING = { ["42P01"] = true, ["42703"] = true, ["42704"] = true, ["3F000"] = true }
 
 -- The WITH query is never run, but parsing it locks the table until the transaction ends.
-local CHECK = "WITH held AS (SELECT FROM %s) SELECT (CASE WHEN %s THEN '0' ELSE '" .. MARK .. "' END)::pg_catalog.int4"
+local CHECK = "WITH held AS (SELECT FROM %s) SELECT WHERE (CASE WHEN %s THEN 'f' ELSE '" .. MARK
+  .. "' END)::pg_catalog.bool"
 -- pg_attribute is read in the transaction's snapshot, which may be older than the table. Its row type never is.
 local NAMES_NOW = " AND ARRAY(SELECT pg_catalog.json_object_keys(pg_catalog.row_to_json(t.*)) "
   .. "FROM (SELECT (NULL::%s).*) t) = ARRAY[%s]::pg_catalog.text[]"

@@ -322,6 +322,19 @@ describe("child tables", function()
     assert(w:same("ALTER TABLE parcel DROP CONSTRAINT along"))
   end)
 
+  it("take rows by position after another process has moved their join key", function()
+    local function move_last(name, type_name)
+      for n = 0, 1 do
+        w:on("ds_" .. n, ("ALTER TABLE address DROP %s, ADD %s %s"):format(name, name, type_name))
+      end
+    end
+    move_last("owner", "int")
+    assert(w.session:raw("INSERT INTO address VALUES (10, 'x', 1)"))
+    move_last("street", "text")
+    assert(w.session:raw("INSERT INTO address VALUES (11, 3, 'y')"))
+    assert.same(2, w:on("ds_1", "SELECT FROM address WHERE id >= 10").count)
+  end)
+
   it("are guarded from the moment they exist, even if another engine creates them", function()
     assert(w.session:raw("DROP TABLE invoice"))
     assert(w.session:raw("INSERT INTO sale VALUES (7, 1)"))

@@ -30,7 +30,10 @@ function evaluations.run(call, wide)
     local typed, defaulted = wanted_rows(call, wide.insert, found)
     if typed[1] then
       operators.supply(call, found.template)
-      units[#units + 1] = render.unit(found.template, call, { source = source, rows = typed })
+      -- Naming a node has the table checked for changes first, or a cell cast by a stale plan would fail for ever.
+      local target = wide.insert.target
+      local place = { source = source, rows = typed, [target.index] = (target.table.nodes_on[source] or {})[1] }
+      units[#units + 1] = render.unit(found.template, call, place)
       asked[#units] = { name = found.name, rows = typed }
     end
     if defaulted[1] then

@@ -103,7 +103,7 @@ function write.plan_wide(context)
   if query.target.table.nodes[2] and uses_ctid_as_value(query.node) then
     errors.refuse("a ctid names a row only within one node of %s", query.target.table.name)
   end
-  local plan, logical, overrides = merge.prepare(context), query.target.table, {}
+  local plan, logical, overrides = merge.prepare(context), assert(query.target.table), {}
   local spread = spread_around_target(view, query)
   if not spread then
     overrides = merge.fetch_remote(context, query, logical.nodes[2] ~= nil)
@@ -116,7 +116,7 @@ function write.plan_wide(context)
   write.require_sharable(logical, query.node)
   plan.guard = guard.plan(context, query, overrides)
   local steps = template.whole(context, overrides[1] and overrides)
-  plan.scatter = scatter.new(context, steps, colocation.tables(query), spread)
+  plan.scatter = scatter.new(context, steps, colocation.tables(query), assert(spread))
   plan.copies = logical.kind == "broadcast" and logical or nil
   return plan
 end

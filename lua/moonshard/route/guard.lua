@@ -17,7 +17,7 @@ local function belongs(plan, node, read)
   for _, level in ipairs({ "database", "table" }) do
     local strategy = logical[level]
     local column = strategy and plan.target.keys[strategy.columns[1]]
-    local key, type_name = false, nil
+    local key, type_name = false, ""
     if column then key, type_name = read(column) end
     if key ~= false then
       if not is_key(key) or not canonical.fits(key, type_name, column.typmod) then return false, column end

@@ -52,6 +52,7 @@ end
 
 local function add_write(found, call, wide)
   local plan = wide.scatter or wide
+  ---@type moonshard.Place[]?
   local list = wide.copies and places.copies(wide.copies, plan.tables)
   if wide.insert and not wide.copies then list = rows.places(call, wide) end
   if wide.insert and not list then refuse_expression(wide.insert) end

@@ -59,7 +59,7 @@ local function key_of(call, insert, column, i)
     key, type_name = keys.item(call, insert.rows, i, cell, column)
   end
   local kind = type(key)
-  if kind == "nil" or kind == "table" or kind == "userdata" or canonical.fits(key, type_name, column.typmod) then
+  if kind == "nil" or kind == "table" or kind == "userdata" or canonical.fits(key, type_name or "", column.typmod) then
     return key, type_name
   end
   if kind == "string" and column.family ~= "numeric" then return stored_text(key, column), type_name end

@@ -8,6 +8,7 @@ local errors = {}
 ---@field position? integer 1-based character in the statement
 ---@field detail? string
 ---@field hint? string
+---@field can_retry? boolean the request did nothing, and may succeed if it is sent afresh
 local Error = {}
 Error.__index = Error
 

@@ -83,8 +83,9 @@ describe("data sources", function()
     assert.same({
       name = "ds", host = "db", port = 6432, database = "my shop", user = "app", password = "0123",
       options = { currentSchema = "s" }, pool = { size = 7, connect_timeout = 1.5, idle_timeout = 60, lifetime = 2100 },
+      prepared = { threshold = 0 },
     }, rules.source_named.ds)
-    assert.same({ "2: dataSources.ds.url?prepareThreshold" }, texts(rules.ignored))
+    assert.same({}, texts(rules.ignored))
   end)
 
   it("reads the JDBC form, whose pool class has keys of its own", function()

@@ -14,6 +14,8 @@ local sources = {}
 ---@field user string
 ---@field password? string
 ---@field options table<string, string> the URL's parameters that bear on the connection, as spelt there
+---@field prepared? { threshold?: integer, count?: integer, bytes?: integer }
+---@field pgbouncer? boolean its connections go through a pooler
 ---@field pool { size: integer, connect_timeout: number, idle_timeout: number, lifetime: number } seconds; 0 is never
 
 local PORT = { type = "integer", min = 1, max = 65535 }
@@ -26,12 +28,16 @@ local CONNECTION_PARAMETERS = {
 local JAVA_PARAMETERS = form.add({}, form.ignored, [[
   allowEncodingChanges allowMultiQueries assumeMinServerVersion autoReconnect binaryTransfer binaryTransferDisable
   binaryTransferEnable cancelSignalTimeout characterEncoding charSet databaseMetadataCacheFields defaultRowFetchSize
-  disableColumnSanitiser loggerFile loggerLevel loginTimeout logUnclosedConnections preferQueryMode
-  preparedStatementCacheQueries preparedStatementCacheSizeMiB prepareThreshold receiveBufferSize
+  disableColumnSanitiser loggerFile loggerLevel loginTimeout logUnclosedConnections preferQueryMode receiveBufferSize
   reWriteBatchedInserts rewriteBatchedStatements sendBufferSize serverTimezone socketTimeout stringtype tcpKeepAlive
   tcpNoDelay unknownLength useSSL useUnicode zeroDateTimeBehavior
 ]])
 local TIMEOUT_PARAMETERS = { connectTimeout = true, connect_timeout = true }
+local PREPARED_PARAMETERS = {
+  prepareThreshold = { field = "threshold", unit = 1, min = -1 },
+  preparedStatementCacheQueries = { field = "count", unit = 1, min = 0 },
+  preparedStatementCacheSizeMiB = { field = "bytes", unit = 2 ^ 20, min = 0 },
+}
 
 ---A switch that is accepted only in the position in which it changes nothing.
 local function only(harmless)
@@ -67,6 +73,7 @@ end
 local FIELDS = with_pool_fields {
   customPoolProps = form.record(with_pool_fields {}, function() return form.ignored end),
 }
+form.add(FIELDS, form.boolean, "pgbouncer")
 form.add(FIELDS, form.string, "url jdbcUrl username password")
 form.add(FIELDS, form.scalar { type = "integer", min = 1 }, "maxPoolSize maximumPoolSize maxActive")
 form.add(FIELDS, MILLISECONDS, [[
@@ -100,6 +107,12 @@ local function apply_parameter(parameter, parts, source, complain)
     local limit, complaint = props.convert({ type = "integer", min = 0 }, value)
     if complaint then return complain(("has a %s that %s"):format(name, complaint)) end
     source.pool.connect_timeout = limit
+  elseif PREPARED_PARAMETERS[name] then
+    local setting = PREPARED_PARAMETERS[name]
+    local limit, complaint = props.convert({ type = "integer", min = setting.min }, value)
+    if complaint then return complain(("has a %s that %s"):format(name, complaint)) end
+    source.prepared = source.prepared or {}
+    source.prepared[setting.field] = limit * setting.unit
   elseif nearest.among(name, CONNECTION_PARAMETERS) == name then
     source.options[name] = value
   else
@@ -142,6 +155,7 @@ local function build(name, record, report)
     idle_timeout = seconds(synonym(record, report, "idleTimeoutMilliseconds", "idleTimeout"), 60),
     lifetime = seconds(synonym(record, report, "maxLifetimeMilliseconds", "maxLifetime"), 2100),
   }
+  source.pgbouncer = record.pgbouncer or nil
   apply_url(source, record, report)
   -- Zero means no limit. A day is that in practice, and any timer takes it.
   if source.pool.connect_timeout == 0 then source.pool.connect_timeout = 24 * 60 * 60 end

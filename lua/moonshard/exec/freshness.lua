@@ -6,6 +6,7 @@ local introspect = require "moonshard.exec.introspect"
 local placement = require "moonshard.placement"
 local queries = require "moonshard.exec.introspect_sql"
 local quote = require "moonshard.sql.quote"
+local reuse = require "moonshard.exec.reuse"
 
 local freshness = {}
 
@@ -73,13 +74,14 @@ end
 
 ---@param unit moonshard.Request
 ---@param connection moonshard.Connection
+---@param link moonshard.Link
 ---@return integer queued
-function Checks:queue(unit, connection)
+function Checks:queue(unit, connection, link)
   local queued = 0
   for i = 1, unit.nodes and #self or 0 do
     local node, key = node_of(self[i].table, unit.nodes), unit.source .. "\0" .. i
     if node and not self.sent[key] then
-      connection:queue(check_sql(self[i], node, self.depth))
+      reuse.queue_own(link, connection, check_sql(self[i], node, self.depth))
       self.sent[key], queued = true, queued + 1
     end
   end

@@ -6,6 +6,7 @@ local router = require "moonshard.route.router"
 ---@field catalog moonshard.Catalog what the servers have said
 ---@field plans moonshard.PlanStore
 ---@field previews moonshard.PlanStore plans that may rest on guesses, and so are never run
+---@field epoch integer changes whenever all this is forgotten, and prepared statements with it
 ---@field private rules moonshard.Rules
 ---@field private bytes integer
 ---@field private scopes table<string, moonshard.Knowledge>
@@ -16,6 +17,8 @@ Knowledge.__index = Knowledge
 
 local PLAN_BYTES, SCOPE_PLAN_BYTES = 32 * 2 ^ 20, 4 * 2 ^ 20
 local MAX_SCOPES = 64
+
+local epochs = 0
 
 ---@param rules moonshard.Rules
 ---@param bytes? integer bounds its plans
@@ -28,6 +31,8 @@ end
 
 ---Starts afresh. Statements under way keep what they began with.
 function Knowledge:forget()
+  epochs = epochs + 1
+  self.epoch = epochs
   self.catalog, self.scopes, self.scope_count, self.expires_at = catalog.new(), {}, 0, nil
   self.plans, self.previews = router.new_store(self.rules, self.bytes), router.new_store(self.rules, self.bytes)
 end

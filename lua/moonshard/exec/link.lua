@@ -2,6 +2,7 @@
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
 local fanout = require "moonshard.exec.fanout"
+local reuse = require "moonshard.exec.reuse"
 local settings = require "moonshard.exec.settings"
 local stream = require "moonshard.exec.stream"
 local transaction = require "moonshard.exec.transaction"
@@ -14,6 +15,7 @@ local link = {}
 ---@field params? table
 ---@field types? table<integer, integer>
 ---@field nodes? table<integer, moonshard.DataNode> the physical tables in it
+---@field has_rows? boolean it carries gathered rows, whose number a generic plan would misjudge
 
 ---@class moonshard.Link
 ---@field pools moonshard.Pools
@@ -21,6 +23,8 @@ local link = {}
 ---@field settings moonshard.Settings
 ---@field checks? moonshard.Checks go ahead of the running statement's units
 ---@field may_linger? boolean the running statement may leave something on its connections
+---@field epoch? integer of the running statement's knowledge; nil if its units must not be prepared
+---@field uses? moonshard.TableUse[] its tables
 local Link = {}
 Link.__index = Link
 
@@ -52,11 +56,7 @@ local function group_by_source(units)
   return legs
 end
 
-local function queue_run(connection, unit)
-  connection:queue(unit.sql, unit.params, unit.types)
-end
-
-local function queue_description(connection, unit)
+local function queue_description(_, connection, unit)
   connection:queue_description(unit.sql, unit.types)
 end
 
@@ -71,13 +71,15 @@ local function connect(self, leg, units, writes, for_stream)
   else
     leg.connection = pool:acquire(for_stream)
     if current.request then
-      leg.connection:queue(current.request.sql, current.request.params)
+      reuse.queue_own(self, leg.connection, current.request.sql, current.request.params)
       queued = 1
     end
   end
   local connection = leg.connection
   connection.inexact, connection.needs_reset = current.inexact, connection.needs_reset or self.may_linger
-  for i = 1, self.checks and #places or 0 do queued = queued + self.checks:queue(units[places[i]], connection) end
+  for i = 1, self.checks and #places or 0 do
+    queued = queued + self.checks:queue(units[places[i]], connection, self)
+  end
   if queued == 0 then return end
   table.move(places, 1, #places, queued + 1)
   for i = 1, queued do places[i] = 0 end
@@ -96,7 +98,7 @@ local function prepare(self, legs, units, writes, queue)
     connect(self, leg, units, writes)
     local places = leg.places
     for j = 1, #places do
-      if places[j] > 0 then queue(leg.connection, units[places[j]]) end
+      if places[j] > 0 then queue(self, leg.connection, units[places[j]]) end
     end
   end
 end
@@ -132,6 +134,11 @@ local function exchange(self, units, writes, queue)
     if failure then current.failed = true end
   else
     release(self, legs)
+    if errors.is(failure) and failure.can_retry and self.epoch then
+      self.epoch = nil
+      if self.checks then self.checks.sent = {} end
+      return exchange(self, units, writes, queue)
+    end
     if failure and prepared and writes then failure = transaction.in_doubt(failure) end
   end
   if failure then error(failure, 0) end
@@ -145,7 +152,7 @@ end
 ---@return moonshard.Cursor[] cursors one for each unit
 function Link:run(units, writes)
   if writes and #units > 1 and not self.transaction then return self:atomically(self.run, self, units, true) end
-  local replies = exchange(self, units, writes or false, queue_run)
+  local replies = exchange(self, units, writes or false, reuse.queue_unit)
   for i = 1, #units do cursor.buffered(replies[i]) end
   return replies --[[@as moonshard.Cursor[] ]]
 end
@@ -157,6 +164,8 @@ end
 function Link:stream(units)
   begin_statement(self)
   if not units[1] then return {} end
+  -- A stream is not started again, so nothing in it may be stale.
+  self.epoch = nil
   return stream.new(self):open(group_by_source(units), units, connect)
 end
 

@@ -99,6 +99,8 @@ local function run_route(route, now)
   if kind == "empty" then return true, cursor.empty("") end
   session.link.may_linger = plan.may_linger or plan.changes_catalog
   if kind == "ddl" then return true, ddl.run(route) end
+  session.link.epoch = not (plan.may_linger or route.explains) and route.call.knowledge.epoch or nil
+  session.link.uses = plan.uses
   local checks = freshness.checks_for(route, now, session)
   if checks then return execute_checked(route, checks, now) end
   return true, execute_in_own_modes(route)
@@ -122,7 +124,7 @@ local function try(call)
   local now = engine.pools.host.now()
   engine.knowledge:expire(now)
   if session.block and link.transaction.failed then check_failed_block(call) end
-  link.may_linger, call.looked_up = nil, {}
+  link.may_linger, link.epoch, call.looked_up = nil, nil, {}
   local routed, route = pcall(route_call, call)
   if not routed then return false, route, routing_suspects(call, route) end
   if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end

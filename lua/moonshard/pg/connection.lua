@@ -1,5 +1,6 @@
 -- One PostgreSQL session on the extended protocol: queue statements, flush them, read their replies.
 local errors = require "moonshard.errors"
+local prepared = require "moonshard.pg.prepared"
 local startup = require "moonshard.pg.startup"
 local value = require "moonshard.value"
 local wire = require "moonshard.ffi.wire"
@@ -9,6 +10,9 @@ local connection = {}
 local NO_PARAMS, NO_COLUMNS = {}, {}
 local UNNAMED = ""
 local TRANSACTION_STATUS = { I = "idle", T = "open", E = "failed" }
+local EXECUTE_ALL = "E\0\0\0\9\0\0\0\0\0"
+-- A wait that was cut short, or a lack of resources: no fault of a prepared statement's age.
+local NOT_STALE = { ["40"] = true, ["53"] = true, ["55"] = true, ["57"] = true }
 
 -- Keeps the parameters' texts alive while C copies them.
 local texts = {}
@@ -38,6 +42,10 @@ local columns_described_by = setmetatable({}, { __mode = "v" })
 ---@field completed integer how many statements have succeeded
 ---@field inexact? boolean its user's settings spoil text in ways that the server has not reported
 ---@field needs_reset? boolean it ran code that may have left something on it
+---@field prepared? moonshard.PreparedCache
+---@field due table<integer, moonshard.Prepared?> by their place in the pipeline
+---@field asked integer requests in the pipeline
+---@field answered integer
 ---@field opened_at number
 ---@field parked_at number
 local Connection = {}
@@ -49,9 +57,10 @@ Connection.__index = Connection
 function connection.open(source, host)
   local channel, cancel_key = startup.connect(source, host)
   local now = host.now()
-  return setmetatable(
-    { channel = channel, status = "idle", cancel_key = cancel_key, opened_at = now, parked_at = now, completed = 0 },
-    Connection)
+  return setmetatable({
+    channel = channel, status = "idle", cancel_key = cancel_key, opened_at = now, parked_at = now, completed = 0,
+    prepared = prepared.new(source), due = {}, asked = 0, answered = 0,
+  }, Connection)
 end
 
 local function check_param_count(count)
@@ -59,8 +68,15 @@ local function check_param_count(count)
   errors.raise("limit_exceeded", "a statement has %d parameters; PostgreSQL takes at most 65535 (pass an array)", count)
 end
 
-local function queue_parse(output, sql, types)
-  wire.parse(output, UNNAMED, sql, types, types and check_param_count(table.maxn(types)) or 0)
+local function queue_parse(output, name, sql, types)
+  wire.parse(output, name, sql, types, types and check_param_count(table.maxn(types)) or 0)
+end
+
+local function queue_bind(output, portal, name, params)
+  local count = check_param_count(params.n or #params)
+  for i = 1, count do texts[i] = value.text(params[i]) end
+  wire.bind(output, portal, name, texts, count)
+  for i = 1, count do texts[i] = nil end
 end
 
 ---Adds a statement to the pipeline. If this raises, call `discard`.
@@ -75,15 +91,34 @@ function Connection:queue(sql, params, types, row_limit)
     self.portals = (self.portals or 0) + 1
     portal = "moonshard_" .. self.portals
   end
-  params = params or NO_PARAMS
-  local count = check_param_count(params.n or #params)
-  queue_parse(output, sql, types)
-  for i = 1, count do texts[i] = value.text(params[i]) end
-  wire.bind(output, portal, UNNAMED, texts, count)
-  for i = 1, count do texts[i] = nil end
+  self.asked = self.asked + 1
+  queue_parse(output, UNNAMED, sql, types)
+  queue_bind(output, portal, UNNAMED, params or NO_PARAMS)
   wire.describe(output, "P", portal)
   wire.execute(output, portal, row_limit or 0)
   return row_limit and portal
+end
+
+---Like `queue`, for an entry of `prepared`. If it fails before it runs, the failure is marked `can_retry`.
+---@param entry moonshard.Prepared
+---@param sql string
+---@param params? table
+---@param types? table<integer, integer> for a new entry
+---@param guard_sql? string for a new entry: it is stale once this query's columns change
+function Connection:queue_prepared(entry, sql, params, types, guard_sql)
+  local output, is_new = self.channel.output, not entry.columns
+  self.asked = self.asked + 1
+  self.due[self.asked] = entry
+  if guard_sql then
+    entry.guard = entry.name .. "_guard"
+    queue_parse(output, entry.guard, guard_sql)
+  end
+  if entry.guard then wire.describe(output, "S", entry.guard) end
+  if is_new then queue_parse(output, entry.name, sql, types) end
+  queue_bind(output, UNNAMED, entry.name, params or NO_PARAMS)
+  -- The server refuses a statement whose columns have changed, so they are asked for only once.
+  if is_new then wire.describe(output, "P", UNNAMED) end
+  output:put(EXECUTE_ALL)
 end
 
 ---Adds a request for more of a portal's rows.
@@ -103,7 +138,8 @@ end
 ---@param sql string
 ---@param types? table<integer, integer>
 function Connection:queue_description(sql, types)
-  queue_parse(self.channel.output, sql, types)
+  self.asked = self.asked + 1
+  queue_parse(self.channel.output, UNNAMED, sql, types)
   wire.describe(self.channel.output, "S", UNNAMED)
 end
 
@@ -112,14 +148,30 @@ function Connection:queued_size()
   return #self.channel.output
 end
 
+local function end_pipeline(self)
+  for i = self.answered + 1, self.asked do self.due[i] = nil end
+  self.asked, self.answered = 0, 0
+  if self.prepared then self.prepared:settle() end
+end
+
 ---Forgets what is queued and not yet sent.
 function Connection:discard()
   self.channel.output:reset()
+  if self.asked > 0 then end_pipeline(self) end
+end
+
+-- These go first, where no failure can make the server skip them.
+local function close_unwanted(output, cache)
+  local rest = output:get()
+  for _, name in ipairs(cache.unwanted) do wire.frame(output, "C", "S" .. name .. "\0") end
+  output:put(rest)
+  cache.unwanted = {}
 end
 
 ---Sends the pipeline, in one write if it fits. The server skips whatever follows a statement that fails.
 function Connection:flush()
   self.status = "busy"
+  if self.prepared and self.prepared.unwanted[1] then close_unwanted(self.channel.output, self.prepared) end
   self.channel.output:put(wire.SYNC)
   self.channel:flush()
 end
@@ -139,6 +191,30 @@ local function read_columns(channel, body)
   return columns
 end
 
+local function new_reply(self, columns)
+  local channel = self.channel
+  return {
+    nil, columns = columns, tag = "", count = nil, exact_text = channel.exact_text == true and not self.inexact,
+    transcoded = channel.transcoded,
+  }
+end
+
+---Reads as far as BindComplete. Up to there, a prepared statement has done nothing.
+---@return moonshard.Error? failure
+local function read_binding(self, entry)
+  local channel = self.channel
+  local type, body
+  repeat type, body = channel:receive(-1) until type ~= "t" and type ~= "T" and type ~= "1" and type ~= "3"
+  if type == "2" then return nil end
+  if type ~= "E" then channel:unexpected(type) end
+  local failure = channel:server_error(body)
+  if not NOT_STALE[failure.sqlstate:sub(1, 2)] then
+    failure.can_retry = true
+    self.prepared:drop(entry)
+  end
+  return failure
+end
+
 ---Reads the reply to the next queued request. A failure ends the pipeline; `finish` is still due.
 ---Raises only if the connection is lost.
 ---@param known_columns? moonshard.ResultColumn[] to go on with an unfinished reply
@@ -147,8 +223,18 @@ end
 ---@return moonshard.Error? failure
 function Connection:read(known_columns, byte_limit)
   local channel = self.channel
-  local reply, width, param_types = nil, -1, nil
-  if known_columns then reply, width = { columns = known_columns }, #known_columns end
+  local reply, width, param_types, entry = nil, -1, nil, nil
+  if known_columns then
+    reply, width = { columns = known_columns }, #known_columns
+  else
+    self.answered = self.answered + 1
+    entry, self.due[self.answered] = self.due[self.answered], nil
+  end
+  if entry then
+    local failure = read_binding(self, entry)
+    if failure then return nil, failure end
+    if entry.columns then reply, width = new_reply(self, entry.columns), #entry.columns end
+  end
   while true do
     local type, body, rows = channel:receive(width)
     if type == "D" and reply then
@@ -164,8 +250,8 @@ function Connection:read(known_columns, byte_limit)
         width = #columns
       end
       if param_types then return { columns = columns, param_types = param_types } end
-      reply = { columns = columns, tag = "", count = nil, exact_text = channel.exact_text == true and not self.inexact }
-      reply.transcoded = channel.transcoded
+      if entry then entry.columns = columns end
+      reply = new_reply(self, columns)
     elseif type == "C" and reply and body:byte(-1) == 0 then
       reply.tag = body:sub(1, -2)
       reply.count, self.completed = wire.tag_count(reply.tag), self.completed + 1
@@ -196,6 +282,7 @@ function Connection:finish()
     type, body = channel:receive(-1)
   end
   note_ready(self, type, body)
+  end_pipeline(self)
   return failure
 end
 
@@ -209,6 +296,7 @@ local function reset(self)
   self:flush()
   local reply = self:read()
   if not self:finish() and reply then self.needs_reset = nil end
+  if self.prepared then self.prepared:clear() end
 end
 
 ---Readies the connection for a pool. False unless the next user would find it as if new.

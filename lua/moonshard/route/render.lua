@@ -150,6 +150,7 @@ local function write_hole(step, call, place, filled)
       else
         filled.numbers[piece] = filled.numbers[piece] or bind(filled, piece.value)
         splice.param(filled.numbers[piece])
+        filled.has_rows = true
       end
     end
   else
@@ -202,6 +203,7 @@ function render.unit(template, call, place)
   write_steps(template, call, place, filled)
   local sql, order = splice.finish()
   local unit = { source = place.source, sql = sql, params = call.params, nodes = call.session and place }
+  if filled and filled.has_rows then unit.has_rows = true end
   if order then regroup(unit, order, call, filled and filled.bound) end
   return unit
 end

@@ -2,6 +2,8 @@
 # make test     runs the specs; SPEC=path for one file or folder
 # make demo     shows the engine at work on a throwaway PostgreSQL
 # make bench    runs the benchmarks; BENCH=name for spec/bench/name_bench.lua
+# make install  installs under PREFIX (and DESTDIR); `make uninstall` undoes it
+# make dist     packs the source into build/moonshard-VERSION.tar.gz
 # make lint     checks all code; `make format` lays out the C
 # Each target first installs the Debian packages that it needs and the system lacks.
 
@@ -23,12 +25,22 @@ CORE_OBJECTS = $(patsubst core/%.c,build/obj/%.o,$(wildcard core/*.c))
 C_FILES = $(shell find core bindings spec -name '*.[ch]' | sort)
 LANGUAGE_SERVER = build/tools/bin/lua-language-server
 
+PREFIX ?= /usr/local
+BINDIR = $(PREFIX)/bin
+LUADIR = $(PREFIX)/share/lua/5.1
+LIBDIR = $(PREFIX)/lib/lua/5.1
+
+VERSION = $(shell sed -n 's/^return "\(.*\)"$$/\1/p' lua/moonshard/version.lua)
+DIST_FILES = .busted .ci .clang-format .clang-tidy .luacheckrc .luarc.json Makefile LICENSE \
+	$(wildcard *.md *.rockspec) bindings core docs lua rules spec
+ARCHIVE = build/moonshard-$(VERSION).tar.gz
+
 SPEC ?= spec
 BENCH ?= *
 
 MAKEFLAGS += --no-print-directory
 .DELETE_ON_ERROR:
-.PHONY: all packages test demo bench lint lint-c lint-lua lint-types format clean
+.PHONY: all packages install uninstall dist test demo bench lint lint-c lint-lua lint-types format clean
 
 all: build/moonshard build/lib/moonshard/libcore.so build/lua/moonshard/cdef.lua
 
@@ -56,6 +68,24 @@ build/lua/moonshard/cdef.lua: $(CORE_HEADERS) | packages
 build/moonshard: bindings/standalone/main.c | packages
 	@mkdir -p $(@D)
 	$(CC) $(STRICT) $(LUAJIT_CFLAGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) $< $(LUAJIT_LIBS) -o $@
+
+# `install` replaces a file instead of writing into it, so a running nginx keeps the core that it has mapped.
+install: all
+	install -D -m 755 build/moonshard "$(DESTDIR)$(BINDIR)/moonshard"
+	install -D -m 755 build/lib/moonshard/libcore.so "$(DESTDIR)$(LIBDIR)/moonshard/libcore.so"
+	rm -rf "$(DESTDIR)$(LUADIR)/moonshard"
+	@for file in $$(find -L lua build/lua -name '*.lua'); do \
+		install -D -m 644 $$file "$(DESTDIR)$(LUADIR)/$${file#*lua/}" || exit; \
+	done
+
+uninstall:
+	rm -f "$(DESTDIR)$(BINDIR)/moonshard" "$(DESTDIR)$(LUADIR)/moonshard.lua"
+	rm -rf "$(DESTDIR)$(LUADIR)/moonshard" "$(DESTDIR)$(LIBDIR)/moonshard"
+
+dist:
+	@mkdir -p build
+	tar --create --gzip --file "$(ARCHIVE)" --sort=name --owner=0 --group=0 --numeric-owner \
+		--transform 's,^,moonshard-$(VERSION)/,S' $(DIST_FILES)
 
 test: all
 	@build/moonshard lua spec/support/run.lua $(SPEC)

@@ -5,14 +5,18 @@ local TOOLS = {
   ["dpkg-query"] = [[
     shift 3
     for name; do
-      case $name in absent) ;; removed) echo "config-files $name" ;; *) echo "installed $name" ;; esac
+      case $name in absent | nginx) ;; removed) echo "config-files $name" ;; *) echo "installed $name" ;; esac
     done]],
   ["apt-get"] = [[
     case "$*" in
       *--simulate*absent*) echo "Remv rival [1.0]" ;;
+      *--simulate*nginx*) echo "Inst nginx-common (1.22.1-9 Debian:12/stable [all])" ;;
       *--simulate*) ;;
+      *nginx*) if "$DPKG_ROOT/usr/sbin/policy-rc.d" nginx start; then echo "nginx started" >&2; fi ;;
       *) echo "${SUDO:+sudo }apt-get $*" >&2 ;;
     esac]],
+  ["invoke-rc.d"] = 'echo "invoke-rc.d $*"',
+  ["update-rc.d"] = 'echo "update-rc.d $*"',
   id = 'echo "$USER_ID"',
   sudo = 'SUDO=1 exec "$@"',
 }
@@ -22,13 +26,16 @@ describe("installing packages", function()
 
   local function install(user_id, ...)
     local path = "PATH=" .. folder .. ":" .. os.getenv("PATH")
-    local outcome = process.run { "env", path, "USER_ID=" .. user_id, ".ci/install-packages", ... }
+    local outcome = process.run {
+      "env", path, "DPKG_ROOT=" .. folder, "USER_ID=" .. user_id, ".ci/install-packages", ...
+    }
     assert.equal(0, outcome.status)
     return outcome.stderr
   end
 
   setup(function()
     folder = process.make_folder()
+    process.run { "mkdir", "-p", folder .. "/usr/sbin" }
     for name, script in pairs(TOOLS) do
       process.run { "chmod", "+x", process.write_file(folder .. "/" .. name, "#!/bin/sh\n" .. script .. "\n") }
     end
@@ -45,6 +52,21 @@ describe("installing packages", function()
 
   it("goes through sudo for other users than root", function()
     assert.matches("\nsudo apt%-get update[^\n]*\nsudo apt%-get install ", install(1000, "removed"))
+  end)
+
+  it("keeps a new nginx from starting, now and at boot", function()
+    local said = install(0, "nginx")
+    assert.not_matches("nginx started", said)
+    assert.matches("update-rc.d nginx disable", said, 1, true)
+    assert.is_nil((io.open(folder .. "/usr/sbin/policy-rc.d")))
+  end)
+
+  it("keeps the system's own service policy, and stops what that let start", function()
+    local policy = process.write_file(folder .. "/usr/sbin/policy-rc.d", "#!/bin/sh\n")
+    finally(function() os.remove(policy) end)
+    process.run { "chmod", "+x", policy }
+    assert.matches("nginx started\ninvoke-rc.d nginx stop\nupdate-rc.d nginx disable", install(0, "nginx"), 1, true)
+    assert.equal("#!/bin/sh\n", process.read_file(policy))
   end)
 
   it("says beforehand what it replaces", function()

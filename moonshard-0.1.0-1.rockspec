@@ -1,0 +1,22 @@
+-- For `luarocks make` in a clone or in the unpacked archive. The C libraries come from the system: see the Makefile.
+rockspec_format = "3.0"
+package = "moonshard"
+version = "0.1.0-1"
+
+source = { url = "file://build/moonshard-0.1.0.tar.gz" }
+
+description = {
+  summary = "A sharding engine for PostgreSQL that runs inside nginx or LuaJIT",
+  license = "Apache-2.0",
+}
+
+supported_platforms = { "linux" }
+
+dependencies = { "lua == 5.1", "argparse", "cqueues", "lua-cjson" }
+
+build = {
+  type = "make",
+  -- An empty list of packages keeps make away from apt.
+  variables = { BUILD_PACKAGES = "" },
+  install_variables = { BINDIR = "$(BINDIR)", LUADIR = "$(LUADIR)", LIBDIR = "$(LIBDIR)" },
+}

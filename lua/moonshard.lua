@@ -16,7 +16,7 @@ end
 
 ---Checks a rules file and its plugins. It opens no connection.
 ---@param path string
----@param options? { bigint_as_string?: boolean }
+---@param options? moonshard.Options
 ---@return moonshard.Engine? engine
 ---@return string? message
 ---@return string? sqlstate

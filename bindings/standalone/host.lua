@@ -13,4 +13,5 @@ return {
   spawn = tasks.spawn,
   wait = tasks.wait,
   semaphore = tasks.semaphore,
+  warn = function(line) io.stderr:write(line .. "\n") end,
 }

@@ -1,18 +1,28 @@
 -- An engine: one rules file, with its pools, catalog and plans.
-local Knowledge = require "moonshard.exec.knowledge"
 local Session = require "moonshard.exec.session"
+local config = require "moonshard.config"
 local errors = require "moonshard.errors"
+local generation = require "moonshard.generation"
+local meters = require "moonshard.metrics.meter"
 local pack = require "moonshard.pack"
-local pools = require "moonshard.exec.pools"
+local paths = require "moonshard.config.paths"
+local prometheus = require "moonshard.metrics.prometheus"
 local result = require "moonshard.exec.result"
 local router = require "moonshard.route.router"
-local schema_file = require "moonshard.plan.schema_file"
+
+---@class moonshard.Options
+---@field bigint_as_string? boolean
+---@field metrics_dict? string the `lua_shared_dict` through which nginx workers add up their metrics
+---@field log? fun(line: string) takes the slow-statement log
 
 ---@class moonshard.Engine
----@field rules moonshard.Rules internal, like the fields below
+---@field current moonshard.Generation internal, like the fields below
+---@field rules moonshard.Rules
 ---@field pools moonshard.Pools
 ---@field knowledge moonshard.Knowledge
----@field options { bigint_as_string?: boolean }
+---@field options moonshard.Options
+---@field private path string
+---@field private closed? boolean
 ---@field private offline fun(): moonshard.Catalog
 local Engine = {}
 Engine.__index = Engine
@@ -20,29 +30,22 @@ Engine.__index = Engine
 local LEFT_OPEN = "engine:query cannot leave a transaction open, so it was rolled back: "
   .. "use engine:transaction or engine:session"
 
--- Answers from what the servers have said, else from the schema file, and asks nobody.
-local function offline_catalog(engine, declared)
-  local function ask(method)
-    return function(_, ...)
-      local learnt = engine.knowledge.catalog
-      return learnt[method](learnt, ...) or (declared and declared[method](declared, ...)) or nil
-    end
-  end
-  return { get = ask "get", routine = ask "routine", index = ask "index" }
+local function adopt(engine, current)
+  engine.current, engine.rules, engine.pools = current, current.rules, current.pools
+  engine.knowledge, engine.offline = current.knowledge, current.offline
 end
 
 ---Internal: use `moonshard.load`.
 ---@param rules moonshard.Rules
 ---@param host moonshard.Host
----@param options table
+---@param options moonshard.Options
 ---@return moonshard.Engine
 function Engine.new(rules, host, options)
-  local engine = { rules = rules, pools = pools.new(rules, host), knowledge = Knowledge.new(rules), options = options }
-  local catalog = offline_catalog(engine, rules.schema_file and schema_file.load(rules.schema_file))
-  engine.offline = function()
-    return catalog
-  end
-  return setmetatable(engine, Engine)
+  local meter = meters.new()
+  meter.board = host.board and host.board(meter, options.metrics_dict) or false
+  local engine = setmetatable({ options = options, path = paths.beside("", rules.path) }, Engine)
+  adopt(engine, generation.new(rules, host, options, meter))
+  return engine
 end
 
 -- `router.route` in its two halves. LuaJIT abandons a trace that returns into a pcall which it did not see begin, so
@@ -171,8 +174,36 @@ function Engine:recover()
   return errors.report(report)
 end
 
+local function next_generation(engine, path)
+  if engine.closed then errors.raise("wrong_state", "the engine is closed") end
+  local old = engine.current
+  return generation.new(config.load(path), old.pools.host, old.options, old.meter, old)
+end
+
+---Reads the rules again, for the statements that start from now on. If they are faulty, the old ones stay.
+---@param path? string another rules file, which later reloads then read too
+---@return true? reloaded
+---@return string? message
+---@return string? sqlstate
+function Engine:reload(path)
+  if path ~= nil and type(path) ~= "string" then error("the path of the rules file must be a string", 2) end
+  local ok, new = pcall(next_generation, self, path or self.path)
+  if not ok then return errors.report(new) end
+  local old_pools = self.pools
+  self.path = paths.beside("", new.rules.path)
+  adopt(self, new)
+  if new.pools ~= old_pools then old_pools:retire() end
+  return true
+end
+
+---@return string text in Prometheus's format
+function Engine:metrics()
+  return prometheus.text(self.current.meter:read())
+end
+
 ---Closes the idle connections, and stops recovery.
 function Engine:close()
+  self.closed = true
   self.pools:close()
 end
 

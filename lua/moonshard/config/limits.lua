@@ -11,6 +11,7 @@ local limits = {}
 ---@field require_key boolean
 ---@field lock_timeout integer milliseconds; 0 for none
 ---@field catalog_age integer seconds
+---@field slow_statement? integer milliseconds
 
 -- Held rows go back in one message, which PostgreSQL limits to 1 GB. Escaping can double them.
 local MAX_BYTES = 500 * 2 ^ 20
@@ -41,6 +42,7 @@ local SETTINGS = {
   ["max-gather-bytes"] = { field = "bytes", read = size, default = 256 * 2 ^ 20 },
   ["max-gather-rows"] = { field = "rows", read = count, default = 1000000 },
   ["require-sharding-key"] = { field = "require_key", read = switch, default = false },
+  ["slow-statement-milliseconds"] = { field = "slow_statement", read = milliseconds },
 }
 local NAMES = {}
 for name in pairs(SETTINGS) do NAMES[#NAMES + 1] = name end

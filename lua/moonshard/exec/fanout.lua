@@ -38,18 +38,19 @@ local function read_replies(leg, replies)
   note_failure(leg, connection:finish())
 end
 
-local function receive(leg, replies)
+local function receive(leg, replies, host, meter, started)
   if leg.failure ~= nil then return end
   local ok, failure = pcall(read_replies, leg, replies)
+  if meter then meter:round_trip(leg.source, host.now() - started) end
   if not ok then
     leg.connection:close()
     note_failure(leg, failure)
   end
 end
 
-local function round_trip(leg, replies)
+local function round_trip(leg, ...)
   send(leg)
-  receive(leg, replies)
+  receive(leg, ...)
 end
 
 local function may_block(legs)
@@ -63,15 +64,17 @@ end
 ---@param host moonshard.Host
 ---@param legs moonshard.Leg[]
 ---@param replies moonshard.Reply[] filled by place
+---@param meter? moonshard.Meter
 ---@return any failure that of the first place that failed, or nil
-function fanout.exchange(host, legs, replies)
+function fanout.exchange(host, legs, replies, meter)
+  local started = meter and host.now()
   if may_block(legs) then
     local tasks = {}
-    for i = 1, #legs do tasks[i] = host.spawn(round_trip, legs[i], replies) end
+    for i = 1, #legs do tasks[i] = host.spawn(round_trip, legs[i], replies, host, meter, started) end
     for i = 1, #legs do assert(host.wait(tasks[i])) end
   else
     for i = 1, #legs do send(legs[i]) end
-    for i = 1, #legs do receive(legs[i], replies) end
+    for i = 1, #legs do receive(legs[i], replies, host, meter, started) end
   end
   local first
   for i = 1, #legs do

@@ -128,7 +128,7 @@ local function exchange(self, units, writes, queue)
   begin_statement(self)
   local legs, replies = group_by_source(units), {}
   local prepared, failure = pcall(prepare, self, legs, units, writes, queue)
-  if prepared then failure = fanout.exchange(self.pools.host, legs, replies) end
+  if prepared then failure = fanout.exchange(self.pools.host, legs, replies, self.pools.meter) end
   if current then
     failure = failure or ended_transaction(legs)
     if failure then current.failed = true end
@@ -178,6 +178,15 @@ function Link:tie_streams(loop)
     if each.link == self and not each.loop then each.loop, tied = loop, true end
   end
   return tied
+end
+
+---@return boolean streaming a loop that is still running holds a connection
+function Link:is_streaming()
+  stream.reclaim(self.pools, self)
+  for _, each in ipairs(self.pools.streams) do
+    if each.link == self then return true end
+  end
+  return false
 end
 
 ---Call before a statement that could wait for the locks of this link's own streams.

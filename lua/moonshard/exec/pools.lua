@@ -11,6 +11,7 @@ local pools = {}
 ---@field streams moonshard.Stream[] those that hold a connection
 ---@field best_effort boolean several writers commit without two-phase commit
 ---@field recovery moonshard.Recovery
+---@field meter? moonshard.Meter
 ---@field used boolean
 ---@field abandoned moonshard.Link[] of sessions that were collected in a transaction
 ---@field lock_timeout integer milliseconds, for transactions that span sources
@@ -20,14 +21,16 @@ Pools.__index = Pools
 ---Opens nothing.
 ---@param rules { sources: moonshard.Source[], commit?: moonshard.CommitRules, limits?: moonshard.Limits }
 ---@param host moonshard.Host
+---@param meter? moonshard.Meter
 ---@return moonshard.Pools
-function pools.new(rules, host)
+function pools.new(rules, host, meter)
   local commit = rules.commit or {}
   local self = setmetatable({
     host = host, named = {}, streams = {}, best_effort = commit.best_effort or false, used = false,
     recovery = recovery.new(rules.sources, host, commit.recovery_interval),
     abandoned = {}, lock_timeout = rules.limits and rules.limits.lock_timeout or 0,
   }, Pools)
+  if meter then self.meter, self.recovery.totals, meter.pools[self] = meter, meter.recovery, true end
   local function reclaim() self:reclaim() end
   for _, source in ipairs(rules.sources) do self.named[source.name] = pool.new(source, host, reclaim) end
   return self
@@ -47,6 +50,13 @@ end
 function Pools:reclaim()
   while self.abandoned[1] do table.remove(self.abandoned):close() end
   stream.reclaim(self)
+end
+
+---Still serves the work that has begun, but keeps no connection for later.
+function Pools:retire()
+  self.recovery:stop()
+  self:reclaim()
+  for _, each in pairs(self.named) do each:retire() end
 end
 
 function Pools:close()

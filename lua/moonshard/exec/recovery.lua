@@ -27,6 +27,11 @@ local COUNTED = { "committed", "rolled_back", "cleaned" }
 local Recovery = {}
 Recovery.__index = Recovery
 
+---@return moonshard.RecoveryTotals
+function recovery.no_totals()
+  return { passes = 0, failed_passes = 0, committed = 0, rolled_back = 0, cleaned = 0, pending = 0 }
+end
+
 ---Opens nothing and starts no timer.
 ---@param sources moonshard.Source[]
 ---@param host moonshard.Host
@@ -35,7 +40,7 @@ Recovery.__index = Recovery
 function recovery.new(sources, host, interval)
   return setmetatable({
     sources = sources, host = host, interval = sources[2] and interval, attempts = setmetatable({}, { __mode = "v" }),
-    totals = { passes = 0, failed_passes = 0, committed = 0, rolled_back = 0, cleaned = 0, pending = 0 },
+    totals = recovery.no_totals(),
   }, Recovery)
 end
 
@@ -66,7 +71,8 @@ local function run_on_timer(self)
     return attempt ~= nil and self.host.now() - attempt.started < SOON / 2
   end)
   local ok = pcall(run_counted, self, self.running)
-  if not ok then self.totals.failed_passes = self.totals.failed_passes + 1 end
+  local totals = self.totals
+  if not ok then totals.passes, totals.failed_passes = totals.passes + 1, totals.failed_passes + 1 end
   self.running = nil
   schedule(self, self.interval)
 end

@@ -6,16 +6,19 @@ local loops = require "moonshard.exec.loop"
 local pack = require "moonshard.pack"
 local result = require "moonshard.exec.result"
 local settings = require "moonshard.exec.settings"
+local slow_log = require "moonshard.metrics.slow_log"
 local statement = require "moonshard.exec.statement"
 
 ---@class moonshard.Session
 ---@field vars table for plugins to read
----@field engine moonshard.Engine internal
+---@field owner moonshard.Engine internal
+---@field engine moonshard.Generation internal: the owner as it was when the running work began
 ---@field link moonshard.Link internal, like the fields below
 ---@field block? moonshard.Block
 ---@field sentinel? userdata
 ---@field failure? any what last aborted a block
 ---@field busy boolean
+---@field planned boolean routing has missed the plan cache
 local Session = {}
 Session.__index = Session
 
@@ -23,7 +26,16 @@ Session.__index = Session
 ---@param engine moonshard.Engine
 ---@return moonshard.Session
 function Session.new(engine)
-  return setmetatable({ engine = engine, link = link.new(engine.pools), vars = {}, busy = false }, Session)
+  return setmetatable({
+    owner = engine, engine = engine.current, link = link.new(engine.pools), vars = {}, busy = false, planned = false,
+  }, Session)
+end
+
+-- A transaction or a stream ends on the rules that it began with.
+local function follow_reload(session)
+  if session.link.transaction or session.link:is_streaming() then return end
+  session.engine = session.owner.current
+  session.link.pools = session.engine.pools
 end
 
 local function keyed(cursor, routed)
@@ -35,6 +47,7 @@ end
 
 local function answer_as(convert, call)
   local cursor, routed = statement.run(call)
+  if not convert then return cursor end
   local answer = convert(cursor, routed)
   if routed.earlier then
     answer.earlier = {}
@@ -52,6 +65,7 @@ local function guarded(session, fn, first, second)
   session.busy = true
   local ok, answer = pcall(fn, first, second)
   session.busy = false
+  if not ok then session.engine.meter:failed(answer) end
   if not ok and session.block then
     session.link.transaction.failed = true
     local is_echo = errors.is(answer) and answer.sqlstate == errors.sqlstate.aborted_transaction
@@ -60,10 +74,22 @@ local function guarded(session, fn, first, second)
   return ok, answer
 end
 
+local function run_call(session, convert, call)
+  if session.engine ~= session.owner.current then follow_reload(session) end
+  local engine = session.engine
+  local threshold = engine.rules.limits.slow_statement
+  local started = threshold and engine.pools.host.now()
+  local ok, answer = guarded(session, answer_as, convert, call)
+  local seconds = threshold and engine.pools.host.now() - started
+  if seconds and seconds * 1000 >= threshold then slow_log.report(engine, call.text, seconds, not ok and answer) end
+  engine.meter:settle()
+  return ok, answer
+end
+
 local function attempt(session, convert, sql, params)
   if type(sql) ~= "string" then error("the statement must be a string", 3) end
   check_free(session, 3)
-  local ok, answer = guarded(session, answer_as, convert, { text = sql, params = params, session = session })
+  local ok, answer = run_call(session, convert, { text = sql, params = params, session = session })
   if ok then return answer end
   return errors.report(answer)
 end
@@ -110,7 +136,9 @@ end
 ---@return fun(): table? next_row keyed by column name
 function Session:rows(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
-  local cursor = raising(self, statement.run, { text = sql, params = pack(...), session = self, streams = true })
+  check_free(self, 2)
+  local ok, cursor = run_call(self, nil, { text = sql, params = pack(...), session = self, streams = true })
+  if not ok then error(cursor, 0) end
   local next_row, loop = result.iterator(guarded_cursor(self, cursor), self.engine.options), loops.new()
   if not self.link:tie_streams(loop) then return next_row end
   local entered = false

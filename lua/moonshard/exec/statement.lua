@@ -26,11 +26,13 @@ end
 
 local function live_catalog(call)
   local session = call.session
+  session.planned = true
   return introspect.catalog(session.link, session.engine.rules, call.knowledge.catalog, call.looked_up)
 end
 
 local function route_call(call)
   call.clock, call.knowledge = clock.shared_time, knowledge_of(call.session)
+  call.session.planned = false
   return (router.route(call, call.knowledge.plans, live_catalog))
 end
 
@@ -128,6 +130,7 @@ local function try(call)
   local routed, route = pcall(route_call, call)
   if not routed then return false, route, routing_suspects(call, route) end
   if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end
+  engine.meter:routed(route.tier, session.planned)
   local ok, answer, suspects = run_route(route, now)
   return ok, answer, ok and route.call or suspects
 end

@@ -11,6 +11,8 @@
 ---@field spawn fun(fn: function, ...: any): any starts a task, which the same caller must `wait` for
 ---@field wait fun(task: any): boolean, ... returns as `pcall` does
 ---@field semaphore fun(count: integer): moonshard.Semaphore
+---@field warn fun(line: string) writes to the program's log
+---@field board? fun(meter: moonshard.Meter, name?: string): moonshard.Board? where its processes add up their metrics
 
 ---`send` must keep what arrives while it is blocked, for `receive`: a server does not read the rest of a
 ---pipeline until its replies have been taken.

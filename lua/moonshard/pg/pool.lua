@@ -15,6 +15,8 @@ local FIRST_PAUSE = 0.05
 ---@field lent integer the connections that users' transactions hold
 ---@field reclaim? fun() releases those of abandoned streams and sessions
 ---@field closed boolean
+---@field retired? boolean it keeps no idle connection
+---@field in_use integer
 local Pool = {}
 Pool.__index = Pool
 
@@ -26,6 +28,7 @@ function pool.new(source, host, reclaim)
   local slots = host.semaphore(source.pool.size)
   return setmetatable({
     source = source, host = host, slots = slots, idle = {}, streaming = 0, lent = 0, reclaim = reclaim, closed = false,
+    in_use = 0,
   }, Pool)
 end
 
@@ -76,7 +79,10 @@ function Pool:acquire(for_stream)
     errors.raise("pool_exhausted", 'data source "%s": all %d connections are in use', self.source.name, limits.size)
   end
   local ok, outcome = pcall(reuse_or_open, self)
-  if ok then return outcome end
+  if ok then
+    self.in_use = self.in_use + 1
+    return outcome
+  end
   self.streaming = self.streaming - claim
   self.slots:post()
   error(outcome, 0)
@@ -87,7 +93,8 @@ end
 ---@param from_stream? boolean
 function Pool:release(connection, from_stream)
   if from_stream then self.streaming = self.streaming - 1 end
-  if not self.closed and connection:park() then
+  self.in_use = self.in_use - 1
+  if not (self.closed or self.retired) and connection:park() then
     connection.parked_at = self.host.now()
     self.idle[#self.idle + 1] = connection
   else
@@ -97,9 +104,15 @@ function Pool:release(connection, from_stream)
 end
 
 ---Closes the idle connections now, and the others when they are released.
+function Pool:retire()
+  self.retired = true
+  while self.idle[1] do close_parked(table.remove(self.idle)) end
+end
+
+---Like `retire`, and nothing more can be acquired.
 function Pool:close()
   self.closed = true
-  while self.idle[1] do close_parked(table.remove(self.idle)) end
+  self:retire()
 end
 
 return pool

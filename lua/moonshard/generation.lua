@@ -1,0 +1,60 @@
+-- One reading of a rules file, with the pools, catalog and plans that serve it. A reload makes the next one.
+local Knowledge = require "moonshard.exec.knowledge"
+local pools = require "moonshard.exec.pools"
+local schema_file = require "moonshard.plan.schema_file"
+
+local generation = {}
+
+---@class moonshard.Generation
+---@field rules moonshard.Rules
+---@field pools moonshard.Pools
+---@field knowledge moonshard.Knowledge
+---@field options moonshard.Options
+---@field meter moonshard.Meter
+---@field offline fun(): moonshard.Catalog
+
+-- Answers from what the servers have said, else from the schema file, and asks nobody.
+local function offline_catalog(knowledge, declared)
+  local function ask(method)
+    return function(_, ...)
+      local learnt = knowledge.catalog
+      return learnt[method](learnt, ...) or (declared and declared[method](declared, ...)) or nil
+    end
+  end
+  return { get = ask "get", routine = ask "routine", index = ask "index" }
+end
+
+local function is_same(a, b)
+  if type(a) ~= "table" or type(b) ~= "table" then return a == b end
+  for key, value in pairs(a) do
+    if key ~= "line" and not is_same(value, b[key]) then return false end
+  end
+  for key in pairs(b) do
+    if a[key] == nil then return false end
+  end
+  return true
+end
+
+local function connect_alike(a, b)
+  return is_same(a.sources, b.sources) and is_same(a.commit, b.commit)
+    and a.limits.lock_timeout == b.limits.lock_timeout
+end
+
+---Opens nothing, and leaves `previous` as it is.
+---@param rules moonshard.Rules
+---@param host moonshard.Host
+---@param options moonshard.Options
+---@param meter moonshard.Meter
+---@param previous? moonshard.Generation lends its pools, if they fit
+---@return moonshard.Generation
+function generation.new(rules, host, options, meter, previous)
+  local knowledge = Knowledge.new(rules)
+  local catalog = offline_catalog(knowledge, rules.schema_file and schema_file.load(rules.schema_file))
+  local kept = previous and connect_alike(previous.rules, rules) and previous.pools
+  return {
+    rules = rules, pools = kept or pools.new(rules, host, meter), knowledge = knowledge, options = options,
+    meter = meter, offline = function() return catalog end,
+  }
+end
+
+return generation

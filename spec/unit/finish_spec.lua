@@ -72,8 +72,9 @@ describe("finishing over held rows", function()
   it("works twice in one transaction, and sees its writes", function()
     after("CREATE TABLE written AS SELECT 3 AS id", function()
       assert.same(expected, run(CORRELATED, family()))
+      local joined = { { held = bench:hold(CHILDREN) }, { held = bench:hold(PARENTS) } }
       assert.same({ { "2" } },
-        run("SELECT count(*) FROM (?) AS c JOIN (?) AS p ON id = parent JOIN written USING (id)", family()))
+        run("SELECT count(*) FROM (?) AS c JOIN (?) AS p ON id = parent JOIN written USING (id)", joined))
     end)
   end)
 

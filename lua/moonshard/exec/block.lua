@@ -58,6 +58,19 @@ function block.close(session, commits)
   return commits
 end
 
+---Aborts the block. With no savepoint to go back to, its locks and connections are freed at once.
+---@param session moonshard.Session
+function block.fail(session)
+  local link = session.link
+  link.transaction.failed = true
+  for _, savepoint in ipairs(session.block.savepoints) do
+    if savepoint.name then return end
+  end
+  local modes = link.transaction.modes
+  link:rollback()
+  link:begin(modes).failed = true
+end
+
 ---Runs a command on the branches that there are, and keeps it for those to come.
 ---@param session moonshard.Session
 ---@param command string

@@ -12,6 +12,7 @@ local freshness = {}
 
 -- How long a plan that only routes by a table's keys may go unchecked.
 local TRUSTED_SECONDS = 1
+local IS_ROUTED = { sharded = true, child = true }
 local MARK = "moonshard: changed table"
 -- What a check or a statement says when a table, a column or a type has gone.
 local MISSING = { ["42P01"] = true, ["42703"] = true, ["42704"] = true, ["3F000"] = true }
@@ -105,7 +106,7 @@ function freshness.checks_for(route, now, session)
   for i = 1, uses and #uses or 0 do
     local relation, depth = uses[i].relation, needed or "columns"
     local is_due = (needed or now - relation.checked_at >= TRUSTED_SECONDS)
-      and (route.wide or uses[i].table.kind == "sharded")
+      and (route.wide or IS_ROUTED[uses[i].table.kind])
     if is_due and not (verified and (verified[relation] == "columns" or verified[relation] == depth)) then
       checks = checks or setmetatable({ depth = depth, sent = {} }, Checks)
       checks[#checks + 1] = uses[i]

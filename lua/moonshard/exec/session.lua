@@ -67,7 +67,7 @@ local function guarded(session, fn, first, second)
   session.busy = false
   if not ok then session.engine.meter:failed(answer) end
   if not ok and session.block then
-    session.link.transaction.failed = true
+    block.fail(session)
     local is_echo = errors.is(answer) and answer.sqlstate == errors.sqlstate.aborted_transaction
     if not is_echo then session.failure = answer end
   end

@@ -12,6 +12,7 @@
 #include "key.h"
 #include "yaml_events.h"
 
+#include "cipher.h"
 #include "random.h"
 #include "snowflake.h"
 

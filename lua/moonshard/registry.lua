@@ -6,7 +6,7 @@ local props = require "moonshard.props"
 local registry = {}
 
 ---@class moonshard.Plugin
----@field kind "algorithm"|"key_generator"|"token_generator"|"parameter_rewriter"|"decorator"
+---@field kind "algorithm"|"key_generator"|"token_generator"|"parameter_rewriter"|"decorator"|"encryptor"|"mask"
 ---@field name string
 ---@field props? table<string, moonshard.PropSchema> without it, props are passed on unchecked
 ---@field new? fun(props: table, ...: any): table
@@ -14,8 +14,8 @@ local registry = {}
 ---@field after? string|string[] plugins of the same kind that must come earlier
 ---@field [string] any
 
-local KINDS = { "algorithm", "key_generator", "token_generator", "parameter_rewriter", "decorator" }
-local NEEDS_NEW = { algorithm = true, key_generator = true }
+local KINDS = { "algorithm", "key_generator", "token_generator", "parameter_rewriter", "decorator", "encryptor", "mask" }
+local NEEDS_NEW = { algorithm = true, key_generator = true, encryptor = true, mask = true }
 
 local shelves = {}
 for _, kind in ipairs(KINDS) do shelves[kind] = { list = {}, named = {}, ordered = nil } end

@@ -1,4 +1,5 @@
 -- The loaded rules: the data sources, and which table a name in a statement means.
+local column_rules = require "moonshard.config.column_rules"
 local layout = require "moonshard.config.layout"
 local limits = require "moonshard.config.limits"
 local names = require "moonshard.config.names"
@@ -20,6 +21,8 @@ local transaction = require "moonshard.config.transaction"
 ---@field warnings moonshard.Finding[]
 ---@field ignored moonshard.Finding[]
 ---@field homes table<string, string> the source of tables in no rule, by schema, UNQUALIFIED or ANY
+---@field encrypted table<string, moonshard.EncryptedColumns>
+---@field masked table<string, table>
 ---@field private named table<string, table<string, moonshard.Table>> by schema, UNQUALIFIED or ANY, then name
 ---@field private line_of table<moonshard.Table, integer>
 ---@field private implicit table<string, moonshard.Table>
@@ -40,7 +43,7 @@ function Rules.new(path)
   return setmetatable({
     path = path, sources = {}, source_names = {}, source_named = {}, tables = {}, spellings = {}, props = {},
     homes = {}, named = { [Rules.ANY] = {} }, line_of = {}, implicit = setmetatable({}, { __mode = "v" }),
-    node_count = 0, limits = limits.defaults(), commit = transaction.defaults(),
+    node_count = 0, encrypted = {}, masked = {}, limits = limits.defaults(), commit = transaction.defaults(),
   }, Rules)
 end
 
@@ -65,6 +68,20 @@ function Rules:table(schema, name)
     implicit.implicit, self.implicit[key] = true, implicit
   end
   return implicit
+end
+
+---@param schema string|nil
+---@param name string
+---@return moonshard.EncryptedColumns|nil
+function Rules:encrypted_columns(schema, name)
+  return column_rules.find(self.encrypted, schema, name)
+end
+
+---@param schema string|nil
+---@param name string
+---@return table|nil columns a list of `{ table, name, mask }`, with a map of them in `named`
+function Rules:masked_columns(schema, name)
+  return column_rules.find(self.masked, schema, name)
 end
 
 -- The rest is for the sections, while the file loads.

@@ -92,7 +92,7 @@ end
 local function depth_of(route)
   local wide = route.wide
   local only_relays = not wide or route.tier == "concat" and wide.operator and not wide.probe
-  if route.plan.by_position or not only_relays then return "columns" end
+  if route.plan.by_position or route.call.lists_columns or not only_relays then return "columns" end
   return route.plan.kind == "insert" and "keys" or nil
 end
 

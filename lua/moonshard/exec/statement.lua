@@ -12,6 +12,7 @@ local operators = require "moonshard.exec.operators"
 local parse = require "moonshard.ffi.parse"
 local router = require "moonshard.route.router"
 local script = require "moonshard.exec.script"
+local transform = require "moonshard.exec.transform"
 local writes = require "moonshard.exec.writes"
 
 local statement = {}
@@ -132,6 +133,8 @@ local function try(call)
   if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end
   engine.meter:routed(route.tier, session.planned)
   local ok, answer, suspects = run_route(route, now)
+  local transforms = ok and not route.explains and route.call.transforms
+  if transforms then answer = transform.cursor(answer, transforms) end
   return ok, answer, ok and route.call or suspects
 end
 

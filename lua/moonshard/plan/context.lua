@@ -1,7 +1,9 @@
 -- The rewrite context: decorators choose generators, and generators attach tokens to spans of the text.
+local constants = require "moonshard.plan.constants"
 local errors = require "moonshard.errors"
 local quote = require "moonshard.sql.quote"
 local registry = require "moonshard.registry"
+local tree = require "moonshard.sql.tree"
 
 ---What a token writes: SQL text, a span of the original (with its own tokens), or a hole.
 ---@alias moonshard.Piece string|moonshard.Span|moonshard.Hole
@@ -21,6 +23,9 @@ local registry = require "moonshard.registry"
 ---@field catalog moonshard.Catalog
 ---@field facts table what decorators have found, for generators and the router
 ---@field tokens moonshard.Token[]
+---@field transforms moonshard.Transform[]
+---@field reader table internal
+---@field reshaped_by? integer internal: the first decorator that shows a table with other columns than it has
 ---@field private edits table<integer, moonshard.ListEdit>
 ---@field private author string the plugin that is running
 local Context = {}
@@ -29,9 +34,11 @@ Context.__index = Context
 ---@param statement moonshard.View
 ---@param rules moonshard.Rules
 ---@param catalog moonshard.Catalog
+---@param reader? table see `moonshard.PlanRequest`
 ---@return moonshard.Context
-function Context.new(statement, rules, catalog)
+function Context.new(statement, rules, catalog, reader)
   local context = { statement = statement, rules = rules, catalog = catalog, facts = {}, tokens = {}, edits = {} }
+  context.reader, context.transforms = reader, {}
   return setmetatable(context, Context)
 end
 
@@ -141,6 +148,30 @@ function Context:edit(list)
   end
   return edit
 end
+
+---@class moonshard.Transform
+---@field position integer
+---@field apply fun(text: string): string
+---@field author string
+
+---Changes each value of a result column that is not NULL. The column becomes text. For decorators before sharding.
+---@param position integer
+---@param apply fun(text: string): string
+function Context:transform(position, apply)
+  table.insert(self.transforms, { position = position, apply = apply, author = self.author })
+end
+
+---@return moonshard.Node[] names every RangeVar of the statement, which a definition has in place of `tables`
+function Context:relations_named()
+  local found = {}
+  tree.walk(self.statement.root, function(node)
+    if node.relname then found[#found + 1] = node end
+  end)
+  return found
+end
+
+Context.constant, Context.list = constants.constant, constants.list
+Context.cells, Context.elements = constants.cells, constants.elements
 
 local function keeps(pieces, inner)
   for _, piece in ipairs(pieces or {}) do

@@ -3,6 +3,7 @@ local Context = require "moonshard.plan.context"
 local View = require "moonshard.sql.view"
 local conditions = require "moonshard.plan.conditions"
 local ddl = require "moonshard.plan.ddl"
+local decoration = require "moonshard.plan.decoration"
 local effects = require "moonshard.plan.effects"
 local errors = require "moonshard.errors"
 local facts = require "moonshard.plan.facts"
@@ -10,11 +11,9 @@ local family = require "moonshard.plan.family"
 local insert = require "moonshard.plan.insert"
 local parse = require "moonshard.ffi.parse"
 local read = require "moonshard.plan.read"
-local registry = require "moonshard.registry"
 local resolve = require "moonshard.sql.resolve"
 local session = require "moonshard.plan.session"
 local shape = require "moonshard.ffi.shape"
-local template = require "moonshard.plan.template"
 local write = require "moonshard.plan.write"
 
 local planner = {}
@@ -85,20 +84,13 @@ local function analyse(context, reader)
   end
 end
 
--- A decorator that comes before sharding rewrites the statement, and the result is planned in its turn.
-local function decorate(context, request)
-  local decorators, routed = registry.ordered("decorator"), false
-  for i = request.decorator, #decorators do
-    local decorator = decorators[i]
-    if decorator.name == "sharding" then
-      routed, context.facts.decorator = true, i
-      analyse(context, request.reader)
-    end
-    context:run(decorator, decorator.decorate)
-    if not routed and context.tokens[1] then
-      context:check_overlaps()
-      return { kind = "rewrite", template = template.whole(context), next = i + 1 }
-    end
+-- Sharding and the decorators after it share one context, so their holes see each unit.
+local function decorate_units(context)
+  local decorators, sharding = decoration.decorators()
+  context.facts.decorator = sharding
+  analyse(context, context.reader)
+  for i = sharding, #decorators do
+    context:run(decorators[i], decorators[i].decorate)
   end
   context:check_overlaps()
 end
@@ -129,10 +121,11 @@ end
 
 local function plan_query(context, request)
   local view = context.statement
-  resolve.statement(view, view.root, context.rules, context.catalog)
+  resolve.statement(view, view.root, context.rules, decoration.catalog(context, request.decorator))
   require_tables(view)
-  local rewritten = decorate(context, request)
+  local rewritten = decoration.first_pass(context, request.decorator, "decorate")
   if rewritten then return rewritten end
+  decorate_units(context)
   local may_write, may_linger = effects.of(view, context.catalog)
   local inserts = context.facts.insert and view.query.target.table.kind ~= "single"
   local kind = inserts and insert or writes_anything(view) and write or read
@@ -146,9 +139,9 @@ end
 local function plan_view(view, setting, request)
   local plan = session.plan(view)
   if plan then return plan end
-  local context = Context.new(view, setting.rules, setting.catalog)
+  local context = Context.new(view, setting.rules, setting.catalog, request.reader)
   if resolve.is_query(view.root) and not view.root.intoClause then return plan_query(context, request) end
-  plan = ddl.plan(context)
+  plan = decoration.first_pass(context, request.decorator, "decorate_definition") or ddl.plan(context)
   plan.once = true
   return plan
 end

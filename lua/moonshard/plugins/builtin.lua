@@ -4,6 +4,8 @@ local registry = require "moonshard.registry"
 for _, list in ipairs {
   (require "moonshard.plugins.algorithms"),
   (require "moonshard.plugins.keys"),
+  (require "moonshard.plugins.encryptors"),
+  (require "moonshard.plugins.masks"),
   (require "moonshard.plugins.tokens"),
   (require "moonshard.plugins.decorators"),
 } do

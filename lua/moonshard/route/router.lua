@@ -8,6 +8,7 @@ local places = require "moonshard.route.places"
 local point = require "moonshard.route.point"
 local render = require "moonshard.route.render"
 local rows = require "moonshard.route.rows"
+local texts = require "moonshard.route.texts"
 
 local router = {}
 
@@ -101,7 +102,15 @@ end
 
 function BY_KIND.rewrite(call, plan, store, catalog_for)
   local unit = render.unit(plan.template, call, NOWHERE)
-  return router.route(derived(call, unit.sql, unit.params, plan.next), store, catalog_for)
+  local rewritten = derived(call, unit.sql, unit.params, plan.next)
+  rewritten.lists_columns, rewritten.transforms = call.lists_columns or plan.lists_columns, call.transforms
+  if plan.transforms[1] then
+    -- The result comes back through the decorators in reverse.
+    local outer = call.transforms or NOWHERE
+    rewritten.transforms = table.move(plan.transforms, 1, #plan.transforms, 1, {})
+    table.move(outer, 1, #outer, #plan.transforms + 1, rewritten.transforms)
+  end
+  return router.route(rewritten, store, catalog_for)
 end
 
 function BY_KIND.read(call, plan, store, catalog_for)
@@ -128,7 +137,8 @@ end
 ---@param max_bytes integer
 ---@return moonshard.PlanStore
 function router.new_store(rules, max_bytes)
-  return Store.new(rules, max_bytes, { share = lists.share, elements = keys.elements })
+  local reader = { share = lists.share, elements = keys.elements, text = texts.value, cell_text = texts.cell }
+  return Store.new(rules, max_bytes, reader)
 end
 
 ---The first half of `route`. It reports no failure: a call that it cannot route is left to `general`.

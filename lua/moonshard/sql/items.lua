@@ -37,17 +37,20 @@ function items.rename(item, aliases)
   end
 end
 
-local function add_stored_columns(item)
+local function add_stored_columns(item, catalog)
   if item.relation then
     for i, definition in ipairs(item.relation.columns) do
       item.columns[i] = { name = definition.name, stored = definition.name, item = item, definition = definition }
     end
     return
   end
-  -- With no catalog, the rules still name the columns that matter to routing.
+  -- With no catalog, the rules still name the columns that matter to routing and to decorators.
   item.open = true
-  for _, name in ipairs(placement.of(item.table).columns) do
-    item.columns[#item.columns + 1] = { name = name, stored = name, item = item }
+  local named = catalog.named_columns and catalog:named_columns(item.node.schemaname, item.node.relname) or {}
+  for _, list in ipairs({ placement.of(item.table).columns, named }) do
+    for _, name in ipairs(list) do
+      if not scope.column_of(item, name) then table.insert(item.columns, { name = name, stored = name, item = item }) end
+    end
   end
 end
 
@@ -69,7 +72,7 @@ function items.table(resolver, node, level)
     last = last + 1
   end
   item.span = { first = first, last = last }
-  add_stored_columns(item)
+  add_stored_columns(item, resolver.catalog)
   item.index = #view.tables + 1
   view.tables[item.index] = item
   return item

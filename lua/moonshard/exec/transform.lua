@@ -1,0 +1,57 @@
+-- Applies what decorators do to result columns, such as decrypting or masking them.
+local cursor = require "moonshard.exec.cursor"
+local errors = require "moonshard.errors"
+local result = require "moonshard.exec.result"
+
+local transform = {}
+
+local TEXT, VARCHAR = 25, 1043
+
+local Transformed = {}
+Transformed.__index = Transformed
+
+local function apply(step, text)
+  local ok, changed = pcall(step.apply, text)
+  if ok and type(changed) == "string" then return changed end
+  if errors.is(changed) then error(changed, 0) end
+  errors.raise("plugin_failed", "%s failed on a result: %s", step.author, ok and "it gave no text" or tostring(changed))
+end
+
+function Transformed:change(batch)
+  local rows = result.raw(cursor.buffered({ batch, columns = self.columns })).rows
+  for _, row in ipairs(rows) do
+    for _, step in ipairs(self.steps) do
+      if type(row[step.position]) == "string" then row[step.position] = apply(step, row[step.position]) end
+    end
+  end
+  return cursor.of(self.columns, rows):next()
+end
+
+function Transformed:next()
+  local batch = self.inner:next()
+  self.count, self.tag = self.inner.count, self.inner.tag
+  if not batch then return nil end
+  local ok, changed = pcall(self.change, self, batch)
+  if ok then return changed end
+  self:close()
+  error(changed, 0)
+end
+
+function Transformed:close()
+  self.inner:close()
+end
+
+---@param inner moonshard.Cursor
+---@param steps moonshard.Transform[] in the order in which they apply
+---@return moonshard.Cursor
+function transform.cursor(inner, steps)
+  if not inner.columns[1] then return inner end
+  local columns = table.move(inner.columns, 1, #inner.columns, 1, {})
+  for _, step in ipairs(steps) do
+    local column = columns[step.position]
+    if column.type ~= VARCHAR then columns[step.position] = { name = column.name, type = TEXT, typmod = -1 } end
+  end
+  return setmetatable({ inner = inner, steps = steps, columns = columns }, Transformed)
+end
+
+return transform

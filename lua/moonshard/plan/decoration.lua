@@ -1,0 +1,67 @@
+-- Runs the decorators that come before sharding. Each that changes anything has a pass of its own,
+-- and what it writes is planned in its turn.
+local registry = require "moonshard.registry"
+local template = require "moonshard.plan.template"
+
+local decoration = {}
+
+---@return moonshard.Plugin[] decorators
+---@return integer sharding its place among them
+function decoration.decorators()
+  local decorators = registry.ordered("decorator")
+  for i, decorator in ipairs(decorators) do
+    if decorator.name == "sharding" then return decorators, i end
+  end
+  error("the sharding decorator is not registered")
+end
+
+---The catalog as the statement's author sees it: with the columns that the decorators still to come provide.
+---@param context moonshard.Context
+---@param first integer
+---@return moonshard.Catalog
+function decoration.catalog(context, first)
+  local decorators, sharding = decoration.decorators()
+  local rules, stored, logical = context.rules, context.catalog, {}
+
+  function logical.get(_, schema, name)
+    local relation = stored:get(schema, name)
+    for i = sharding - 1, first, -1 do
+      local shown = decorators[i].relation and decorators[i].relation(rules, schema, name, relation) or relation
+      -- Sharding must see the table as it is stored, so this decorator has its pass even if it writes nothing.
+      if shown ~= relation then context.reshaped_by = i end
+      relation = shown
+    end
+    return relation
+  end
+
+  function logical.named_columns(_, schema, name)
+    local names = {}
+    for i = first, sharding - 1 do
+      local own = decorators[i].columns and decorators[i].columns(rules, schema, name) or {}
+      table.move(own, 1, #own, #names + 1, names)
+    end
+    return names
+  end
+
+  return logical
+end
+
+---@param context moonshard.Context
+---@param first integer
+---@param method "decorate"|"decorate_definition"
+---@return moonshard.Plan? plan the first pass, if any decorator needs one
+function decoration.first_pass(context, first, method)
+  local decorators, sharding = decoration.decorators()
+  for i = first, sharding - 1 do
+    if decorators[i][method] then context:run(decorators[i], decorators[i][method]) end
+    if context.tokens[1] or context.transforms[1] or context.reshaped_by == i then
+      context:check_overlaps()
+      return {
+        kind = "rewrite", template = template.whole(context), next = i + 1,
+        transforms = context.transforms, lists_columns = context.reshaped_by ~= nil,
+      }
+    end
+  end
+end
+
+return decoration

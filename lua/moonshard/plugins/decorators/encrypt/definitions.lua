@@ -1,0 +1,119 @@
+-- Rewrites CREATE TABLE, ALTER TABLE and CREATE INDEX: one logical column becomes its stored columns.
+local columns = require "moonshard.plugins.decorators.encrypt.columns"
+
+local definitions = {}
+
+-- A value must read back as the text that was given, so the type may not change it. Ciphertext is longer.
+local STORED_TYPE = { text = "text", varchar = "varchar" }
+local HARMLESS = { CONSTR_NULL = true, CONSTR_NOTNULL = true, CONSTR_UNIQUE = true, CONSTR_PRIMARY = true }
+
+local function token(index)
+  return { first = index, last = index }
+end
+
+local function name_at(view, i)
+  return view:word(i) or (view.tokens.kind[i] == "quoted" and view:token_text(i):sub(2, -2):gsub('""', '"')) or nil
+end
+
+local function end_of_entry(view, first)
+  local i, last = first, view:whole().last
+  while i < last and view.tokens.kind[i + 1] ~= "," and view.enclosing[i + 1] >= view.enclosing[first] do
+    i = math.max(i + 1, view.partner[i + 1] or 0)
+  end
+  return i
+end
+
+local function is_unique(rule, definition)
+  local unique = false
+  for _, constraint in ipairs(definition.constraints or {}) do
+    if not HARMLESS[constraint.contype] then columns.refuse(rule, "a default, check or reference") end
+    unique = unique or constraint.contype == "CONSTR_UNIQUE" or constraint.contype == "CONSTR_PRIMARY"
+  end
+  if unique and not columns.lookup(rule) then columns.refuse(rule, "a unique constraint") end
+  return unique
+end
+
+local function define(ctx, rule, definition, separator)
+  local view, type_name = ctx.statement, definition.typeName
+  local stored_type = not type_name.arrayBounds and STORED_TYPE[type_name.names[#type_name.names].sval]
+  if not stored_type or definition.collClause then columns.refuse(rule, "a type other than text or varchar") end
+  local first, unique, added = view.token_at[definition.location], is_unique(rule, definition), {}
+  ctx:replace({ first = first, last = view:span(type_name).last }, ctx:quote_name(rule.cipher.column) .. " " .. stored_type)
+  for i, stored in ipairs(columns.stored(rule)) do
+    local constraint = unique and stored == columns.lookup(rule) and " UNIQUE" or ""
+    added[#added + 1] = i > 1 and separator .. ctx:quote_name(stored.column) .. " " .. stored_type .. constraint or nil
+  end
+  if added[1] then ctx:append({ first = first - 1, last = end_of_entry(view, first) }, table.concat(added)) end
+end
+
+local function rename_keys(ctx, rules, from)
+  local view, open = ctx.statement, from
+  while view.tokens.kind[open] ~= "(" do
+    open = open + 1
+  end
+  for _, entry in ipairs(view:split({ first = open + 1, last = view.partner[open] - 1 })) do
+    local rule = view.tokens.kind[entry.first + 1] ~= "(" and rules.named[name_at(view, entry.first)]
+    if rule then
+      ctx:replace(token(entry.first), ctx:quote_name((columns.lookup(rule) or columns.refuse(rule, "an index")).column))
+    end
+  end
+end
+
+local function alter(ctx, rule, command, span)
+  local view, name, repeated = ctx.statement, span.last, {}
+  while name_at(view, name) ~= rule.name do
+    name = name - 1
+  end
+  if command.subtype == "AT_DropColumn" then
+    for i, stored in ipairs(columns.stored(rule)) do
+      local head = command.missing_ok and ", DROP COLUMN IF EXISTS " or ", DROP COLUMN "
+      repeated[#repeated + 1] = i > 1 and head .. ctx:quote_name(stored.column) or nil
+    end
+  elseif command.subtype ~= "AT_SetNotNull" and command.subtype ~= "AT_DropNotNull" then
+    columns.refuse(rule, "this ALTER TABLE")
+  end
+  ctx:replace(token(name), ctx:quote_name(rule.cipher.column))
+  if repeated[1] then ctx:append(span, table.concat(repeated)) end
+end
+
+local function visit(ctx, rules, node, separator)
+  local rule = rules.named[node.colname or (node.fields and node.fields[#node.fields].sval) or false]
+  if node.tag == "ColumnDef" and rule and node.typeName then return define(ctx, rule, node, separator) end
+  if node.tag == "ColumnRef" and rule then columns.refuse(rule, "an expression in a definition") end
+  for _, name in ipairs(node.fk_attrs or {}) do
+    if rules.named[name.sval] then columns.refuse(rules.named[name.sval], "a foreign key") end
+  end
+  if node.tag == "Constraint" and node.keys then rename_keys(ctx, rules, ctx.statement.token_at[node.location]) end
+  if node.subtype then separator = node.missing_ok and ", ADD COLUMN IF NOT EXISTS " or ", ADD COLUMN " end
+  for _, child in ipairs(node) do
+    visit(ctx, rules, child, separator)
+  end
+end
+
+local function alter_columns(ctx, rules, root, after_name)
+  local view = ctx.statement
+  for i, span in ipairs(view:split({ first = after_name, last = view:whole().last })) do
+    local command = root.cmds[i]
+    local names_column = command and not command.subtype:find("Constraint") and rules.named[command.name or false]
+    if names_column then alter(ctx, names_column, command, span) end
+  end
+end
+
+---@param ctx moonshard.Context
+function definitions.rewrite(ctx)
+  local view, root = ctx.statement, ctx.statement.root
+  for _, relation in ipairs(ctx:relations_named()) do
+    local rules = ctx.rules:encrypted_columns(relation.schemaname, relation.relname)
+    if rules and (root.query or root.intoClause) then columns.refuse(rules[1], "a view or a copy") end
+    if rules and relation == root.relation then
+      local after_name = view.token_at[relation.location] + (relation.schemaname and 3 or 1)
+      local renamed = root.renameType == "OBJECT_COLUMN" and (rules.named[root.subname] or rules.named[root.newname])
+      if renamed then columns.refuse(renamed, "RENAME") end
+      visit(ctx, rules, root, ", ")
+      if root.tag == "IndexStmt" then rename_keys(ctx, rules, after_name) end
+      if root.tag == "AlterTableStmt" then alter_columns(ctx, rules, root, after_name) end
+    end
+  end
+end
+
+return definitions

@@ -1,0 +1,113 @@
+-- Masks columns in results. A masked value may be tested and passed on, but nothing may be computed from it.
+local errors = require "moonshard.errors"
+local lineage = require "moonshard.plugins.decorators.lineage"
+
+local function refuse(rule, use)
+  errors.refuse("%s would show the masked column %s.%s", use, rule.table, rule.name)
+end
+
+local function either(left, right)
+  if left and right and left.mask ~= right.mask then refuse(right, "mixing two masks in a set operation") end
+  return left or right
+end
+
+local function is_count(node)
+  return node.funcname and #node.funcname == 1 and node.funcname[1].sval == "count"
+end
+
+local function is_row(node)
+  return node.tag == "ColumnRef" and not node.column and node.item
+end
+
+-- Any masked column that a value is computed from. A window's order and a subquery's filter only choose rows.
+local function source_of(traced, node)
+  if is_count(node) or node.tag == "NullTest" or node.subLinkType == "EXISTS_SUBLINK" then return nil end
+  local found = node.column and traced:column(node.column) or is_row(node) and traced:row(node.item)
+  for position = 1, node.query and #node.query.outputs or 0 do
+    found = found or traced:output(node.query, position)
+  end
+  for _, child in ipairs(node) do
+    local chooses_rows = child == node.over or child == node.subselect or child == node.agg_filter
+    found = found or (not chooses_rows and source_of(traced, child))
+  end
+  return found or nil
+end
+
+local function forbid(traced, nodes, use)
+  for _, node in ipairs(nodes or {}) do
+    local rule = source_of(traced, node)
+    if rule then refuse(rule, use) end
+  end
+end
+
+local function check_items(traced, list)
+  for _, item in ipairs(list) do
+    if item.kind == "function" then forbid(traced, { item.node }, "a function in FROM") end
+    if item.kind == "join" then check_items(traced, { item.left, item.right }) end
+  end
+end
+
+local function check_assignments(traced, query)
+  local node = query.node
+  for _, assignment in ipairs((node.onConflictClause or node).targetList or {}) do
+    local own = traced:expression(assignment.val)
+    if not own or own.name ~= assignment.name or own.table ~= query.target.table.name then
+      forbid(traced, { assignment }, "storing it in another column")
+    end
+  end
+  forbid(traced, node.mergeWhenClauses, "MERGE")
+  for position = 1, query.source and #query.source.outputs or 0 do
+    local rule = traced:output(query.source, position)
+    if rule then refuse(rule, "inserting it") end
+  end
+end
+
+local function check(traced, query)
+  local lost = traced:untraceable(query)
+  if lost then refuse(lost, "a query whose columns are not all known") end
+  for _, target in ipairs(query.target and query.node.returningList or not query.target and query.node.targetList or {}) do
+    local value = target.val
+    local is_star = value.fields and value.fields[#value.fields].tag == "A_Star"
+    if not is_star and not traced:expression(value) then forbid(traced, { value }, "an expression") end
+  end
+  forbid(traced, query.node.valuesLists, "VALUES")
+  check_items(traced, query.from)
+  if query.target then check_assignments(traced, query) end
+end
+
+---@param ctx moonshard.Context
+local function decorate(ctx)
+  local view, rules, rules_of = ctx.statement, ctx.rules, {}
+  for _, item in ipairs(view.tables) do
+    rules_of[item] = rules:masked_columns(item.node.schemaname, item.node.relname)
+  end
+  if not next(rules_of) then return end
+  local traced = lineage.new(function(column)
+    return rules_of[column.item] and rules_of[column.item].named[column.stored]
+  end, either)
+  for _, query in ipairs(view.queries) do
+    if not (query.sublink and query.sublink.subLinkType == "EXISTS_SUBLINK") then check(traced, query) end
+  end
+  for position = 1, #view.query.outputs do
+    local rule = traced:output(view.query, position)
+    if rule then ctx:transform(position, rule.mask.mask) end
+  end
+end
+
+-- A view or a table made from a query would hold the clear values under a name that no rule covers.
+---@param ctx moonshard.Context
+local function decorate_definition(ctx)
+  local root = ctx.statement.root
+  for _, relation in ipairs((root.query or root.intoClause) and ctx:relations_named() or {}) do
+    local masked = ctx.rules:masked_columns(relation.schemaname, relation.relname)
+    if masked then refuse(masked[1], "a view or a copy") end
+  end
+end
+
+return {
+  kind = "decorator",
+  name = "mask",
+  before = { "encrypt", "sharding" },
+  decorate = decorate,
+  decorate_definition = decorate_definition,
+}

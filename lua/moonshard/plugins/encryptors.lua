@@ -1,0 +1,108 @@
+-- The built-in encryptors. What each one stores is a released format.
+local cipher = require "moonshard.ffi.cipher"
+local errors = require "moonshard.errors"
+
+local function key_from_hex(props, name, length)
+  local key = props[name] and cipher.from_hex(props[name])
+  if not key or #key ~= length then errors.raise("bad_rules", "%s must be %d hexadecimal digits", name, 2 * length) end
+  return key
+end
+
+local function decrypted(text)
+  return text or error("a stored value is not ciphertext under this key", 0)
+end
+
+local function block_encryptor(name, key, iv, encode, decode)
+  if not cipher.block(name, key, iv, true, "") then errors.raise("bad_rules", "this OpenSSL has no %s", name) end
+  return {
+    deterministic = true,
+    encrypt = function(text)
+      return encode(cipher.block(name, key, iv, true, text))
+    end,
+    decrypt = function(stored)
+      return decrypted(cipher.block(name, key, iv, false, decode(stored)))
+    end,
+  }
+end
+
+local aes = {
+  kind = "encryptor",
+  name = "AES",
+  props = {
+    ["aes-key-value"] = { type = "string", required = true },
+    ["digest-algorithm-name"] = {
+      type = "string", default = "SHA-1", one_of = { "MD5", "SHA-1", "SHA-224", "SHA-256", "SHA-384", "SHA-512" },
+    },
+  },
+  new = function(props)
+    local digest = assert(cipher.digest((props["digest-algorithm-name"]:gsub("-", "")), props["aes-key-value"]))
+    return block_encryptor("AES-128-ECB", digest:sub(1, 16), nil, cipher.to_base64, cipher.from_base64)
+  end,
+}
+
+local sm4 = {
+  kind = "encryptor",
+  name = "SM4",
+  props = {
+    ["sm4-key"] = { type = "string", required = true },
+    ["sm4-iv"] = { type = "string" },
+    ["sm4-mode"] = { type = "string", required = true, one_of = { "ECB", "CBC" } },
+    ["sm4-padding"] = { type = "string", one_of = { "PKCS5Padding", "PKCS7Padding" } }, -- the same for 16-byte blocks
+  },
+  new = function(props)
+    local mode, key = props["sm4-mode"], key_from_hex(props, "sm4-key", 16)
+    local iv = mode == "CBC" and key_from_hex(props, "sm4-iv", 16) or nil
+    return block_encryptor("SM4-" .. mode, key, iv, cipher.to_hex, cipher.from_hex)
+  end,
+}
+
+local md5 = {
+  kind = "encryptor",
+  name = "MD5",
+  props = { salt = { type = "string", default = "" } },
+  new = function(props)
+    return {
+      deterministic = true,
+      encrypt = function(text)
+        return cipher.to_hex(cipher.digest("MD5", text .. props.salt))
+      end,
+    }
+  end,
+}
+
+local GCM_VERSION = "v1:"
+
+local aes_gcm = {
+  kind = "encryptor",
+  name = "AES_GCM",
+  props = { key = { type = "string", required = true } },
+  new = function(props)
+    local key = key_from_hex(props, "key", 32)
+    return {
+      encrypt = function(text)
+        return GCM_VERSION .. cipher.to_base64(assert(cipher.seal(key, text)))
+      end,
+      decrypt = function(stored)
+        local body = stored:sub(1, #GCM_VERSION) == GCM_VERSION and stored:sub(#GCM_VERSION + 1)
+        return decrypted(body and cipher.open(key, cipher.from_base64(body)))
+      end,
+    }
+  end,
+}
+
+local hmac = {
+  kind = "encryptor",
+  name = "HMAC",
+  props = { key = { type = "string", required = true } },
+  new = function(props)
+    local key = key_from_hex(props, "key", 32)
+    return {
+      deterministic = true,
+      encrypt = function(text)
+        return cipher.to_hex(cipher.digest("SHA256", text, key))
+      end,
+    }
+  end,
+}
+
+return { aes, sm4, md5, aes_gcm, hmac }

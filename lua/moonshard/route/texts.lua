@@ -1,0 +1,44 @@
+-- Reads a call's literals and parameters as the text that a text column would store.
+local errors = require "moonshard.errors"
+local keys = require "moonshard.route.keys"
+local null = require "moonshard.null"
+local shape = require "moonshard.ffi.shape"
+local text_of = require("moonshard.value").text
+
+local texts = {}
+
+local WORDS = { [shape.TRUE] = "true", [shape.FALSE] = "false", [shape.NULL] = null }
+
+local function cell_text(call, index, negated)
+  local kind, content = shape.cell(index)
+  if kind == shape.DEFAULT then return nil end
+  if kind == shape.PARAM then return text_of(call.params[content]) or null end
+  if kind == shape.INTEGER then return text_of(negated and content ~= 0 and -content or content) end
+  if kind == shape.DECIMAL then
+    local is_canonical = content:find("^-?[1-9]%d*%.?%d+$") or content:find("^-?0%.%d*[1-9]%d*$")
+    if not is_canonical then errors.refuse("write this number as a string, so that its digits are certain") end
+    return (negated and "-" or "") .. content
+  end
+  return content or WORDS[kind] or errors.raise("bad_encoding", "a string has an invalid escape sequence")
+end
+
+---@param call moonshard.Call
+---@param value moonshard.Value
+---@return string|lightuserdata|nil text nil for DEFAULT
+function texts.value(call, value)
+  if not value.slot then return value.word == "null" and null or value.word ~= "default" and value.word or nil end
+  shape.ensure(call.text)
+  return cell_text(call, shape.state.slots[value.slot].first_cell, value.negated)
+end
+
+---@param call moonshard.Call
+---@param list moonshard.List whose cells in this column are constants
+---@param i integer the item, from 0
+---@param j integer its cell, from 1
+---@return string|lightuserdata|nil text nil for DEFAULT
+function texts.cell(call, list, i, j)
+  if list.slot then return cell_text(call, keys.cell_index(call, list, i, j)) end
+  return texts.value(call, list.items[i + 1].values[j] --[[@as moonshard.Value]])
+end
+
+return texts

@@ -1,3 +1,5 @@
+require "moonshard.plugins.builtin"
+local registry = require "moonshard.registry"
 local groovy = require "moonshard.groovy"
 local support = require "spec.support.algorithm"
 
@@ -165,6 +167,13 @@ if vectors then
       local name, props, class, value, expected = line:match("^(.-)\t(.-)\t(.-)\t(.-)\t(.-)\t")
       if name == "EXPAND" then
         it(line, function() assert.equal(expected, table.concat(groovy.expand(value), ",")) end)
+      elseif registry.find("encryptor", name) or registry.find("mask", name) then
+        it(line, function()
+          local plugin = registry.find("encryptor", name) or registry.find("mask", name)
+          local instance = registry.instantiate(plugin, require("cjson").decode(props))
+          assert.equal(expected, (instance.encrypt or instance.mask)(value))
+          if instance.decrypt then assert.equal(value, instance.decrypt(expected)) end
+        end)
       elseif TARGETS[name] and value ~= "12.50" then -- PostgreSQL holds it equal to 12.5, so it has that one's place
         it(line, function()
           props = require("cjson").decode(props)

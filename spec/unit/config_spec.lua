@@ -137,7 +137,7 @@ describe("a rules file", function()
   end)
 
   it("stops at what would change placement or safety", function()
-    assert_problem(with_rules "- !ENCRYPT\n  tables: {}", "3: !ENCRYPT: encryption is not supported yet")
+    assert_problem(with_rules "- !SHADOW\n  tables: {}", "3: !SHADOW: a shadow database is not supported yet")
     assert_problem(with_rules "- !SHARDNG\n  tables: {}", 'did you mean "!SHARDING"')
     assert_problem(with_rules "- tables: {}", "starts with a tag")
     assert_problem(with_rules "- !SINGLE\n- !SINGLE", "4: a second !SINGLE rule")

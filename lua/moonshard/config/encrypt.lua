@@ -43,10 +43,11 @@ encrypt.form = form.record {
   queryWithCipherColumn = form.boolean,
 }
 
-local function first_given(...)
-  for i = 1, select("#", ...) do
-    if select(i, ...) ~= nil then return (select(i, ...)) end
+local function queries_cipher(levels)
+  for _, level in ipairs(levels) do
+    if level.queryWithCipherColumn ~= nil then return level.queryWithCipherColumn end
   end
+  return true
 end
 
 local function builder(section, report)
@@ -61,14 +62,15 @@ local function builder(section, report)
 
   return function(entry, owner, spell)
     local given = entry.value
-    if not (given.cipher or given.cipherColumn) then report:problem(entry.line, '"%s" has no cipher column', entry.name) end
+    if not (given.cipher or given.cipherColumn) then
+      report:problem(entry.line, '"%s" has no cipher column', entry.name)
+    end
     local rule = {
       cipher = stored(entry, spell, given.cipher, given.cipherColumn, given.encryptorName or given.encryptor),
       assisted = stored(entry, spell, given.assistedQuery, given.assistedQueryColumn, given.assistedQueryEncryptorName),
       plain = given.plainColumn and { column = names.column(given.plainColumn, spell) },
     }
-    local with_cipher = first_given(given.queryWithCipherColumn, owner.queryWithCipherColumn, section.queryWithCipherColumn)
-    rule.reads_plain = with_cipher == false and rule.plain ~= nil
+    rule.reads_plain = rule.plain ~= nil and not queries_cipher({ given, owner, section })
     if rule.assisted and not rule.assisted.encryptor.deterministic then
       report:problem(entry.line, 'the encryptor of "%s" must give equal values equal text', rule.assisted.column)
     end
@@ -98,7 +100,7 @@ local function route_on_ciphertext(logical, encrypted, report)
   for _, level in ipairs({ "database", "table" }) do
     for _, name in ipairs(logical[level] and logical[level].columns or {}) do
       local rule = encrypted.named[name]
-      if rule and (logical[level].columns[2] or not rule.cipher.encryptor.decrypt or logical.kind ~= "sharded") then
+      if rule and (logical[level].columns[2] or not rule.cipher.encryptor.decrypt) then
         report:problem(rule.line, '"%s" places rows, so it must be a standard strategy\'s column and decryptable', name)
       elseif rule then
         rule.is_key, logical[level] = true, on_ciphertext(logical[level], rule)
@@ -109,9 +111,9 @@ local function route_on_ciphertext(logical, encrypted, report)
   if generated then report:problem(generated.line, '"%s" cannot be both generated and encrypted', generated.name) end
 end
 
-local function check_links(rules, logical, encrypted, report)
-  local parent = logical.parent and rules:encrypted_columns(logical.parent.schema, logical.parent.name)
-  local linked = encrypted and encrypted.named[logical.join_key] or parent and parent.named[logical.parent_key]
+local function check_tie(rules, tie, encrypted, report)
+  local parent = rules:encrypted_columns(tie.parent.schema, tie.parent.name)
+  local linked = encrypted and encrypted.named[tie.join_key] or parent and parent.named[tie.parent_key]
   if linked then report:problem(linked.line, '"%s" links a child table, and cannot be encrypted', linked.name) end
 end
 
@@ -122,7 +124,7 @@ function encrypt.apply(section, rules, report)
   column_rules.add(rules.encrypted, section.tables, builder(section, report))
   for _, logical in ipairs(rules.spellings) do
     local encrypted = rules:encrypted_columns(logical.schema, logical.name)
-    if logical.kind == "child" then check_links(rules, logical, encrypted, report) end
+    if logical.tie then check_tie(rules, logical.tie, encrypted, report) end
     if encrypted then route_on_ciphertext(logical, encrypted, report) end
   end
 end

@@ -31,7 +31,7 @@ end
 ---@param context moonshard.Context
 ---@param list moonshard.List not one array value
 ---@param j integer a column, from 1
----@return (fun(call: moonshard.Call, item: integer): string|lightuserdata|nil)? read nil unless all its cells are constants
+---@return (fun(call: moonshard.Call, item: integer): string|lightuserdata|nil)? read nil unless all are constants
 function constants.cells(context, list, j)
   for _, item in ipairs(list.items or {}) do
     if not item.values[j] or not keeps_text(item.values[j].cast) then return nil end

@@ -1,4 +1,4 @@
--- The built-in masks. Positions count characters from 0.
+-- The built-in masks. Positions count UTF-16 units from 0, as ShardingSphere's do.
 local cipher = require "moonshard.ffi.cipher"
 local errors = require "moonshard.errors"
 
@@ -7,7 +7,7 @@ local COUNT = { type = "integer", min = 0, required = true }
 local TEXT = { type = "string", required = true }
 
 local function length_of(text)
-  return select(2, text:gsub(CHARACTER, ""))
+  return select(2, text:gsub("[^\128-\191]", "")) + select(2, text:gsub("[\240-\247]", ""))
 end
 
 -- `hider(props, text, length)` gives a test of whether a position is hidden.
@@ -19,9 +19,10 @@ local function by_position(name, props, hider)
     if (given["from-x"] or 0) > (given["to-y"] or 0) then errors.raise("bad_rules", "from-x must not exceed to-y") end
     local function mask(text)
       local hides, position = hider(given, text, length_of(text)), -1
-      return (text:gsub(CHARACTER, function()
-        position = position + 1
-        return hides(position) and replacement or nil
+      return (text:gsub(CHARACTER, function(character)
+        local units = #character == 4 and 2 or 1
+        position = position + units
+        return (hides(position) or hides(position - units + 1)) and replacement:rep(units) or nil
       end))
     end
     return { mask = mask }

@@ -65,7 +65,7 @@ end
 local function check(traced, query)
   local lost = traced:untraceable(query)
   if lost then refuse(lost, "a query whose columns are not all known") end
-  for _, target in ipairs(query.target and query.node.returningList or not query.target and query.node.targetList or {}) do
+  for _, target in ipairs(query.node[query.target and "returningList" or "targetList"] or {}) do
     local value = target.val
     local is_star = value.fields and value.fields[#value.fields].tag == "A_Star"
     if not is_star and not traced:expression(value) then forbid(traced, { value }, "an expression") end

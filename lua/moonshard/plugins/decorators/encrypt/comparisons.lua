@@ -93,7 +93,8 @@ function comparisons.rewrite(statement, node)
   elseif node.tag == "NullTest" or (node.funcname and node.funcname[#node.funcname].sval == "count") then
     local argument = node.arg or (node.args and node.args[1])
     local rule = traced:expression(argument)
-    local stored = rule and (node.agg_distinct and statement:comparable(argument)[1] or not node.agg_distinct and rule.cipher)
+    local stored = rule and rule.cipher
+    if rule and node.agg_distinct then stored = statement:comparable(argument)[1] end
     if stored then statement:point_at(argument, stored) end
   end
 end

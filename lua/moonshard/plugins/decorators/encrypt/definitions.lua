@@ -38,7 +38,8 @@ local function define(ctx, rule, definition, separator)
   local stored_type = not type_name.arrayBounds and STORED_TYPE[type_name.names[#type_name.names].sval]
   if not stored_type or definition.collClause then columns.refuse(rule, "a type other than text or varchar") end
   local first, unique, added = view.token_at[definition.location], is_unique(rule, definition), {}
-  ctx:replace({ first = first, last = view:span(type_name).last }, ctx:quote_name(rule.cipher.column) .. " " .. stored_type)
+  local name_and_type = { first = first, last = view:span(type_name).last }
+  ctx:replace(name_and_type, ctx:quote_name(rule.cipher.column) .. " " .. stored_type)
   for i, stored in ipairs(columns.stored(rule)) do
     local constraint = unique and stored == columns.lookup(rule) and " UNIQUE" or ""
     added[#added + 1] = i > 1 and separator .. ctx:quote_name(stored.column) .. " " .. stored_type .. constraint or nil

@@ -9,7 +9,7 @@ local function is_star(target)
 end
 
 local function targets_of(query)
-  return query.target and query.node.returningList or not query.target and query.node.targetList or {}
+  return query.node[query.target and "returningList" or "targetList"] or {}
 end
 
 local function wrap_tables(statement, item)
@@ -39,8 +39,9 @@ local function choose_wrapped(statement, item, under_star)
     check_merged(statement, item)
     choose_wrapped(statement, item.left, under_star)
     choose_wrapped(statement, item.right, under_star)
-  elseif (item.node.alias and item.node.alias.colnames) or statement.view:word((item.span or { first = 0 }).first - 1) == "table" then
-    wrap_tables(statement, item)
+  elseif item.kind == "table" then
+    local renames = item.node.alias and item.node.alias.colnames
+    if renames or statement.view:word(item.span.first - 1) == "table" then wrap_tables(statement, item) end
   end
 end
 
@@ -152,7 +153,8 @@ local function pass_on(statement, target, regrouped)
   if statement.settled[value] or not (rule or statement.traced:expression(value)) then return end
   if rule and regrouped[statement:unjoined(value.column)] then
     ctx:prepend(value, "min(")
-    ctx:append(value, ")")
+    local definition = statement:unjoined(value.column).definition
+    ctx:append(value, ")" .. (definition and "::" .. definition.type_sql or ""))
   end
   statement:point_at(value, rule and columns.read(rule))
   if rule and not target.name then

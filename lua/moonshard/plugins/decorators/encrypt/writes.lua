@@ -14,7 +14,9 @@ local function inserted_names(query, rules)
     names[i] = column.name
   end
   if query.node.cols then return names end
-  if query.target.open or query.source.open then columns.refuse(rules[1], "an INSERT that does not list its columns") end
+  if query.target.open or query.source.open then
+    columns.refuse(rules[1], "an INSERT that does not list its columns")
+  end
   for i = 1, math.min(#query.source.outputs, #query.target.columns) do
     names[i] = query.target.columns[i].stored
   end
@@ -97,7 +99,9 @@ local function infer(statement, clause, rules)
   for i, span in ipairs(open and view:split({ first = open + 1, last = view.partner[open] - 1 }) or {}) do
     local rule = rules.named[elements[i].name]
     local stored = rule and (columns.lookup(rule) or columns.refuse(rule, "ON CONFLICT"))
-    if stored then statement.ctx:replace({ first = span.first, last = span.first }, statement.ctx:quote_name(stored.column)) end
+    if stored then
+      statement.ctx:replace({ first = span.first, last = span.first }, statement.ctx:quote_name(stored.column))
+    end
   end
 end
 

@@ -1,0 +1,174 @@
+local registry = require "moonshard.registry"
+local world = require "spec.support.world"
+
+local KEY, OTHER_KEY = ("0f"):rep(32), ("a1"):rep(32)
+
+local RULES = [[
+dataSources:
+  ds_0: {url: "postgresql://127.0.0.1:1/ds_0"}
+  ds_1: {url: "postgresql://127.0.0.1:1/ds_1"}
+rules:
+- !SHARDING
+  autoTables:
+    person: {shardingStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: halves}}}
+    handset: {shardingStrategy: {standard: {shardingColumn: phone, shardingAlgorithmName: hashed}}}
+  shardingAlgorithms:
+    halves: {type: MOD, props: {sharding-count: 2}}
+    hashed: {type: HASH_MOD, props: {sharding-count: 2}}
+- !ENCRYPT
+  tables:
+    person:
+      columns:
+        phone: {cipher: {name: phone_c, encryptorName: aes}, assistedQuery: {name: phone_a, encryptorName: md5}}
+        tax: {cipher: {name: tax_c, encryptorName: gcm}, assistedQuery: {name: tax_a, encryptorName: hmac}}
+        nick: {cipherColumn: nick_c, plainColumn: nick_p, encryptorName: aes, queryWithCipherColumn: false}
+    handset:
+      columns:
+        phone: {cipherColumn: phone, encryptorName: aes}
+  encryptors:
+    aes: {type: AES, props: {aes-key-value: secret}}
+    md5: {type: MD5}
+    gcm: {type: AES_GCM, props: {key: ]] .. KEY .. [[}}
+    hmac: {type: HMAC, props: {key: ]] .. OTHER_KEY .. [[}}
+]]
+
+local SETUP = {
+  "CREATE TABLE person (id int PRIMARY KEY, phone text NOT NULL, tax varchar(40), nick text, age int)",
+  "CREATE TABLE handset (phone text PRIMARY KEY, model text)",
+  "CREATE INDEX by_tax ON person (tax, age)",
+  "INSERT INTO person VALUES (1, 'SECRET-1', 'SECRET-x', 'al', 30), (2, 'SECRET-2', 'SECRET-x', 'bo', 40)",
+  "INSERT INTO person (age, tax, phone, id) VALUES (50, NULL, 'SECRET-1', 3), (60, 'SECRET''y', 'SECRET-é', 4)",
+  "INSERT INTO handset VALUES ('SECRET-1', 'a'), ('SECRET-2', 'b'), ('SECRET-9', 'c')",
+}
+
+local LIKE_POSTGRES = {
+  "SELECT * FROM person",
+  "TABLE handset",
+  "SELECT (phone), p.tax AS t, nick, (SELECT phone FROM handset WHERE model = 'c') FROM person p ORDER BY id",
+  { "SELECT id FROM person WHERE phone = $1 OR ($2) = tax OR nick = $3", { "SECRET-2", "SECRET'y", "al" } },
+  "SELECT id FROM person WHERE tax IN ('SECRET-x', NULL) AND phone NOT IN ('SECRET-2'::text, 'SECRET-3')",
+  { "SELECT id FROM person WHERE tax <> ALL ($1) OR phone = ANY (ARRAY['SECRET-2'])", { "{SECRET-x}" } },
+  "SELECT id FROM person WHERE tax IS DISTINCT FROM 'SECRET-x' AND phone IS NOT NULL",
+  "SELECT upper(nick) FROM person WHERE nick > 'b' ORDER BY nick",
+  "SELECT tax, count(*) FROM person GROUP BY tax",
+  "SELECT tax AS t, count(*) FROM person GROUP BY 1 HAVING tax = 'SECRET-x'",
+  "SELECT phone, count(DISTINCT tax), count(tax) FROM person GROUP BY phone HAVING phone <> 'SECRET-2'",
+  "SELECT DISTINCT phone FROM person",
+  "SELECT * FROM person JOIN handset USING (phone) WHERE phone = 'SECRET-1' AND nick IS NOT NULL",
+  "SELECT * FROM person p LEFT JOIN handset h ON h.phone = p.phone",
+  "SELECT a.id, b.id FROM person a JOIN person b ON a.tax = b.tax",
+  "SELECT model FROM handset WHERE phone IN (SELECT phone FROM person WHERE age > 35)",
+  "SELECT b FROM person q (a, b) WHERE b = 'SECRET-2'",
+  "WITH q AS (SELECT phone FROM person UNION SELECT phone FROM handset) SELECT * FROM q WHERE phone <> 'SECRET-1'",
+  "SELECT model FROM handset WHERE phone = 'SECRET-9'",
+  { "UPDATE person SET tax = ($1), age = 1, nick = 'cy' WHERE phone = 'SECRET-1' RETURNING *", { "SECRET-z" } },
+  "INSERT INTO person VALUES (1, 'SECRET-5', DEFAULT) ON CONFLICT (id) DO UPDATE SET phone = excluded.phone",
+  "INSERT INTO handset VALUES ('SECRET-1', 'd'), (12345, 'e') ON CONFLICT (phone) DO UPDATE SET model = 'f'",
+  "INSERT INTO handset SELECT phone FROM person WHERE id = 4",
+  "INSERT INTO person (id, phone) VALUES (9, NULL)",
+  "DELETE FROM person WHERE tax = 'SECRET-x' RETURNING tax",
+  "ALTER TABLE person DROP COLUMN tax, ADD COLUMN note text",
+  "ALTER TABLE person ADD COLUMN tax text",
+}
+
+local REFUSED = {
+  "SELECT id FROM person ORDER BY phone",
+  "SELECT * FROM person ORDER BY 2",
+  "SELECT phone || 'x' FROM person",
+  "SELECT id FROM person WHERE phone BETWEEN 'a' AND 'b'",
+  "SELECT id FROM person WHERE phone = lower('SECRET-1')",
+  "SELECT id FROM person WHERE phone = tax",
+  "SELECT DISTINCT tax FROM person",
+  "SELECT max(c) FROM (SELECT phone AS c FROM person) q",
+  "SELECT to_json(q) FROM (SELECT phone FROM person) q",
+  "SELECT p FROM person p",
+  "SELECT ARRAY(SELECT phone FROM person)",
+  "SELECT id FROM person WHERE 'SECRET-1' IN (SELECT phone FROM handset)",
+  "SELECT phone FROM person UNION ALL SELECT model FROM handset",
+  "UPDATE person SET phone = upper('SECRET-1')",
+  "UPDATE handset SET model = phone",
+  "INSERT INTO handset SELECT 'SECRET-7'",
+  "INSERT INTO handset (model, phone) VALUES ((SELECT phone FROM person LIMIT 1), 'SECRET-8')",
+  "CREATE INDEX ON person (lower(phone))",
+  "ALTER TABLE person ALTER phone SET DEFAULT 'SECRET-0'",
+}
+
+describe("encrypted columns", function()
+  local w
+
+  lazy_setup(function()
+    w = world.new({ rules = RULES, setup = SETUP })
+  end)
+
+  lazy_teardown(function()
+    w:close()
+  end)
+
+  for _, sql in ipairs(REFUSED) do
+    it("refuse " .. sql, function()
+      local _, message, sqlstate = w.session:raw(sql)
+      assert.same("0A000", sqlstate, message)
+    end)
+  end
+
+  it("place a row by its clear key", function()
+    assert.same(1, #assert(w.engine:plan("SELECT * FROM handset WHERE phone = $1", "SECRET-1")).units)
+    -- A Java hash is as odd as the sum of its characters, so only SECRET-2's is odd.
+    assert.same({ { "b" } }, w:on("ds_1", "SELECT model FROM handset_1").rows)
+  end)
+
+  for _, case in ipairs(LIKE_POSTGRES) do
+    local sql, params = case[1] or case, case[2]
+    it("answer as PostgreSQL, and send no clear value: " .. sql, function()
+      local plan = not sql:find("^ALTER") and assert(w.engine:plan(sql, unpack(params or {})))
+      for _, unit in ipairs(plan and plan.units or {}) do
+        for i = 0, #unit.params do
+          assert.not_matches("SECRET", require("moonshard.value").text(unit.params[i]) or unit.sql)
+        end
+      end
+      w:same(sql, params)
+      w:same("SELECT * FROM person")
+      w:same("SELECT * FROM handset")
+    end)
+  end
+
+  it("fail a read of ciphertext that was altered", function()
+    assert(w.session:raw("UPDATE person SET tax = 'SECRET-t' WHERE id = 4"))
+    w:on("ds_0", "UPDATE person_0 SET tax_c = overlay(tax_c PLACING 'AAAA' FROM 20)")
+    local _, message, sqlstate = w.session:raw("SELECT tax FROM person")
+    assert.same("38000", sqlstate)
+    assert.matches("not ciphertext under this key", message)
+  end)
+end)
+
+describe("the encryptor", function()
+  local function new(name, props)
+    return registry.instantiate(registry.find("encryptor", name), props)
+  end
+
+  it("SM4 gives the standard's test block, then a block of padding", function()
+    local key = "0123456789abcdeffedcba9876543210"
+    local block = key:gsub("..", function(pair) return string.char(tonumber(pair, 16)) end)
+    local sm4 = new("SM4", { ["sm4-key"] = key, ["sm4-mode"] = "ecb" })
+    assert.matches("^681edf34d206965e86b3e94f536e4246" .. ("%x"):rep(32) .. "$", sm4.encrypt(block))
+    assert.same(block, sm4.decrypt(sm4.encrypt(block):upper()))
+  end)
+
+  it("SM4 in CBC mode starts from its vector", function()
+    local key = "0123456789abcdeffedcba9876543210"
+    local sm4 = new("SM4", { ["sm4-key"] = key, ["sm4-iv"] = key, ["sm4-mode"] = "CBC" })
+    assert.matches("^681edf34d206965e86b3e94f536e4246", sm4.encrypt(("\0"):rep(16)))
+  end)
+
+  it("AES_GCM never repeats itself, and opens what an earlier release stored", function()
+    local gcm = new("AES_GCM", { key = KEY })
+    assert.not_same(gcm.encrypt(""), gcm.encrypt(""))
+    assert.same("stored", gcm.decrypt("v1:YV/t1fSgfoTnTnz15ssHcOCFmNPgJ32EhqBYDEpgKSrBzA=="))
+    assert.has_error(function() new("AES_GCM", { key = OTHER_KEY }).decrypt(gcm.encrypt("a")) end)
+  end)
+
+  it("HMAC is HMAC-SHA-256 in hex", function()
+    local expected = "d42bb127b415de2216cca69b2b655a82f8c5f3d9e32baca31241caf1eb4ff398"
+    assert.same(expected, new("HMAC", { key = KEY }).encrypt("a"))
+  end)
+end)

@@ -4,3 +4,4 @@ exclude_files = { "build" }
 
 files["bindings/nginx"] = { std = "ngx_lua" }
 files["spec"] = { std = "+busted" }
+files["spec/nginx"] = { read_globals = { "engine" }, globals = { "ngx" } }

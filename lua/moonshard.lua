@@ -4,6 +4,8 @@ local config = require "moonshard.config"
 local errors = require "moonshard.errors"
 local registry = require "moonshard.registry"
 
+local host = require(package.loaded.ngx and "moonshard.nginx.host" or "moonshard.standalone.host")
+
 local moonshard = {
   null = require "moonshard.null",
   version = require "moonshard.version",
@@ -11,7 +13,7 @@ local moonshard = {
 }
 
 local function load(path, options)
-  return Engine.new(config.load(path), require "moonshard.standalone.host", options)
+  return Engine.new(config.load(path), host, options)
 end
 
 ---Checks a rules file and its plugins. It opens no connection.

@@ -146,6 +146,7 @@ end
 function Engine:transaction(fn, options)
   if type(fn) ~= "function" then error("the transaction must be a function", 2) end
   local session = Session.new(self)
+  session.thread = coroutine.running()
   assert(session:query(begin_sql(options or {})))
   return conclude(session, pcall(fn, session))
 end

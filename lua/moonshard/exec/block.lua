@@ -38,7 +38,8 @@ end
 function block.open(session, modes)
   local link = session.link
   session.sentinel = session.sentinel or new_sentinel(link)
-  link:begin(merged(link.settings.modes, modes)).is_users = true
+  local transaction = link:begin(merged(link.settings.modes, modes))
+  transaction.is_users, transaction.thread = true, session.thread
   session.block = { initial = link.settings, lasting = link.settings, savepoints = {}, verified = {} }
   return session.block
 end

@@ -85,7 +85,7 @@ local function release(self)
   if not self.transaction then
     self.connection.reader = nil
     self.connection:discard()
-    self.pool:release(self.connection, true)
+    self.pool:release(self.connection)
   end
   self.stream:note_release()
 end

@@ -31,8 +31,8 @@ function pools.new(rules, host, meter)
     abandoned = {}, lock_timeout = rules.limits and rules.limits.lock_timeout or 0,
   }, Pools)
   if meter then self.meter, self.recovery.totals, meter.pools[self] = meter, meter.recovery, true end
-  local function reclaim() self:reclaim() end
-  for _, source in ipairs(rules.sources) do self.named[source.name] = pool.new(source, host, reclaim) end
+  local events = { reclaim = function() self:reclaim() end, interrupted = function() self.recovery:hasten() end }
+  for _, source in ipairs(rules.sources) do self.named[source.name] = pool.new(source, host, events) end
   return self
 end
 

@@ -17,6 +17,7 @@ local statement = require "moonshard.exec.statement"
 ---@field block? moonshard.Block
 ---@field sentinel? userdata
 ---@field failure? any what last aborted a block
+---@field thread? thread the only one that can close it
 ---@field busy boolean
 ---@field planned boolean routing has missed the plan cache
 local Session = {}

@@ -24,6 +24,7 @@ local transaction = {}
 ---@field commands string[] the journal
 ---@field modes? moonshard.Modes
 ---@field is_users? boolean it lasts from one call to the next
+---@field thread? thread the only one that can end it
 ---@field time? string what `now()` gives
 local Transaction = {}
 Transaction.__index = Transaction
@@ -34,7 +35,7 @@ Transaction.__index = Transaction
 ---@return moonshard.Transaction
 function transaction.new(pools, settings, modes)
   local self = { pools = pools, branches = {}, branch_on = {}, failed = false, modes = modes }
-  self.commands = journal.new(settings, modes)
+  self.commands, self.thread = journal.new(settings, modes), coroutine.running()
   return setmetatable(self, Transaction)
 end
 
@@ -53,7 +54,7 @@ end
 
 local function join(self, source)
   local pool = self.pools:of(source)
-  local connection = pool:acquire()
+  local connection = pool:acquire(false, self)
   if self.is_users then pool.lent = pool.lent + 1 end
   local branch = { source = source, connection = connection, wrote = false, done = 0, queued = 0, mark = 0 }
   self.branch_on[source], branch.joined_at = branch, #self.commands

@@ -48,14 +48,16 @@ local columns_described_by = setmetatable({}, { __mode = "v" })
 ---@field answered integer
 ---@field opened_at number
 ---@field parked_at number
+---@field lease moonshard.Lease its latest, if it is a pool's
 local Connection = {}
 Connection.__index = Connection
 
 ---@param source moonshard.Source
 ---@param host moonshard.Host
+---@param lease? moonshard.Lease
 ---@return moonshard.Connection
-function connection.open(source, host)
-  local channel, cancel_key = startup.connect(source, host)
+function connection.open(source, host, lease)
+  local channel, cancel_key = startup.connect(source, host, lease)
   local now = host.now()
   return setmetatable({
     channel = channel, status = "idle", cancel_key = cancel_key, opened_at = now, parked_at = now, completed = 0,
@@ -300,13 +302,15 @@ local function reset(self)
 end
 
 ---Readies the connection for a pool. False unless the next user would find it as if new.
+---@param seconds number after which the host may close it
 ---@return boolean
-function Connection:park()
+function Connection:park(seconds)
   local channel = self.channel
   if self.status ~= "idle" or channel.closed or #channel.output > 0 then return false end
   if self.needs_reset then pcall(reset, self) end
   self.inexact = nil
-  return not self.needs_reset and #channel.input == 0 and channel:has_first_settings() and channel.socket:park()
+  return not self.needs_reset and #channel.input == 0 and channel:has_first_settings()
+    and channel.socket:park(seconds)
 end
 
 ---@return boolean alive

@@ -3,7 +3,8 @@
 -- Times are seconds. A deadline is a value of `now()`; nil waits for ever.
 
 ---@class moonshard.Host
----@field connect fun(host: string, port: integer, deadline: number): moonshard.Socket?, string?
+---@field connect fun(host: string, port: integer, deadline: number, into?: moonshard.Lease): moonshard.Socket?, string?
+---a host with `watch` puts the socket into the lease before it waits
 ---@field now fun(): number
 ---@field sleep fun(seconds: number)
 ---@field after fun(seconds: number, fn: fun()): boolean calls `fn` once, later, where it can use sockets and belongs to
@@ -13,15 +14,21 @@
 ---@field semaphore fun(count: integer): moonshard.Semaphore
 ---@field warn fun(line: string) writes to the program's log
 ---@field board? fun(meter: moonshard.Meter, name?: string): moonshard.Board? where its processes add up their metrics
+---@field watch? fun(pool: moonshard.Pool, now: number) has the pool swept while it is in use. This and the next two
+---are for a host that stops a caller without unwinding it, as nginx does when a request ends.
+---@field obstacle? fun(): string? why the caller cannot wait here
+---@field request? fun(): any the identity of the caller's request
 
 ---`send` must keep what arrives while it is blocked, for `receive`: a server does not read the rest of a
 ---pipeline until its replies have been taken.
 ---@class moonshard.Socket
 ---@field send fun(self, bytes: string, deadline?: number): true?, string?
 ---@field receive fun(self, deadline?: number): string?, string? at least one byte
----@field park fun(self): boolean makes it idle, so that it outlives its user; false if it cannot be
+---@field park fun(self, seconds: number): boolean makes it outlive its user, for that long; false if it cannot
 ---@field resume fun(self): boolean takes it back; false if it died meanwhile
 ---@field close fun(self)
+---@field was_killed? fun(self, thread?: thread): boolean it is the caller's request's, and that thread has ended
+---@field is_abandoned? fun(self, thread?: thread): boolean that, or it is closed. Both are for a host with `watch`.
 
 ---@class moonshard.Semaphore
 ---@field wait fun(self, timeout: number): boolean first come, first served

@@ -6,14 +6,31 @@ local pool = {}
 
 local FIRST_PAUSE = 0.05
 
+---A slot in use. nginx can stop its user at any wait without running any more of it, so the pool keeps
+---all that it needs to take the slot back.
+---@class moonshard.Lease
+---@field place? integer in `leases`; nil once it has ended
+---@field socket? moonshard.Socket
+---@field connection? moonshard.Connection
+---@field thread? thread the only one that can release it
+---@field for_stream? boolean
+---@field for_transaction boolean
+
+---@class moonshard.PoolEvents
+---@field reclaim fun() releases the connections of abandoned streams and sessions
+---@field interrupted fun() a transaction's user was stopped, perhaps in its commit
+
 ---@class moonshard.Pool
 ---@field source moonshard.Source
 ---@field host moonshard.Host
 ---@field slots moonshard.Semaphore one for each connection that may be in use
 ---@field idle moonshard.Connection[] the most recently used last
----@field streaming integer the connections that streams hold or wait for
----@field lent integer the connections that users' transactions hold
----@field reclaim? fun() releases those of abandoned streams and sessions
+---@field leases moonshard.Lease[]
+---@field streaming integer the connections that streams hold
+---@field transacting integer the connections that transactions hold
+---@field lent integer those of users' transactions
+---@field streams_waiting integer
+---@field events moonshard.PoolEvents
 ---@field closed boolean
 ---@field retired? boolean it keeps no idle connection
 ---@field in_use integer
@@ -22,20 +39,64 @@ Pool.__index = Pool
 
 ---@param source moonshard.Source
 ---@param host moonshard.Host
----@param reclaim? fun()
+---@param events moonshard.PoolEvents
 ---@return moonshard.Pool
-function pool.new(source, host, reclaim)
-  local slots = host.semaphore(source.pool.size)
+function pool.new(source, host, events)
   return setmetatable({
-    source = source, host = host, slots = slots, idle = {}, streaming = 0, lent = 0, reclaim = reclaim, closed = false,
-    in_use = 0,
+    source = source, host = host, slots = host.semaphore(source.pool.size), idle = {}, leases = {},
+    in_use = 0, streaming = 0, transacting = 0, lent = 0, streams_waiting = 0, events = events, closed = false,
   }, Pool)
 end
 
--- A limit of 0 is none.
-local function has_expired(limits, connection, now)
-  return limits.idle_timeout > 0 and now - connection.parked_at >= limits.idle_timeout
-    or limits.lifetime > 0 and now - connection.opened_at >= limits.lifetime
+local function count(self, lease, change)
+  self.in_use = self.in_use + change
+  if lease.for_stream then self.streaming = self.streaming + change end
+  if lease.for_transaction then self.transacting = self.transacting + change end
+end
+
+local function end_lease(self, lease)
+  local leases, place = self.leases, lease.place
+  if not place then return end
+  local last = leases[#leases]
+  leases[place], last.place = last, place
+  leases[#leases], lease.place = nil, nil
+  count(self, lease, -1)
+  self.slots:post()
+end
+
+-- The connection is never used again, so its user, even if it lives, cannot reach another's.
+local function revoke(self, lease)
+  local connection, source, host = lease.connection, self.source, self.host
+  if connection and not connection:is_closed() then
+    connection.channel:close()
+    if connection.status == "busy" then host.after(0, function() connection:cancel(source, host) end) end
+    if lease.for_transaction and connection.status ~= "open" then self.events.interrupted() end
+  end
+  lease.socket:close()
+  end_lease(self, lease)
+end
+
+---@param test "is_abandoned"|"was_killed"
+local function revoke_where(self, test)
+  for place = #self.leases, 1, -1 do
+    local lease = self.leases[place]
+    local socket = lease.socket
+    if socket and socket[test](socket, lease.thread) then revoke(self, lease) end
+  end
+end
+
+---Takes back the slots whose users the host has stopped. It never waits.
+---@return boolean in_use
+function Pool:sweep()
+  revoke_where(self, "is_abandoned")
+  return self.leases[1] ~= nil
+end
+
+---@return number seconds how much longer the connection may stay idle
+local function time_left(limits, connection, now)
+  -- A limit of 0 is none.
+  return math.min(limits.idle_timeout > 0 and connection.parked_at + limits.idle_timeout - now or math.huge,
+    limits.lifetime > 0 and connection.opened_at + limits.lifetime - now or math.huge)
 end
 
 local function close_parked(connection)
@@ -43,64 +104,93 @@ local function close_parked(connection)
   connection:close()
 end
 
-local function reuse_or_open(self)
-  if self.closed then errors.raise("wrong_state", 'data source "%s": the engine is closed', self.source.name) end
-  local idle, limits, now = self.idle, self.source.pool, self.host.now()
+local function reuse(self, now)
+  local idle, limits = self.idle, self.source.pool
   -- Only the top of the stack is reused, so the bottom must be expired from here.
-  while idle[1] and has_expired(limits, idle[1], now) do close_parked(table.remove(idle, 1)) end
+  while idle[1] and time_left(limits, idle[1], now) <= 0 do close_parked(table.remove(idle, 1)) end
   while idle[1] do
     local connection = table.remove(idle)
-    if connection:resume() and not has_expired(limits, connection, now) then return connection end
+    if connection:resume() and time_left(limits, connection, now) > 0 then return connection end
     connection:close()
   end
-  return connections.open(self.source, self.host)
 end
 
--- An abandoned stream or session releases nothing by itself, so a waiter looks for those, ever less often.
-local function wait_for_slot(self, patience, own_claim)
-  local pause = 0
-  while self.streaming + self.lent > own_claim and pause < patience do
-    if self.slots:wait(pause) then return true end
+-- Where no request ends, only the collector finds an abandoned stream or session. A waiter runs it, ever less often.
+local function wait_collecting(self, patience, for_stream)
+  local pause, claim, granted = 0, for_stream and 1 or 0, false
+  self.streams_waiting = self.streams_waiting + claim
+  while self.streaming + self.lent + self.streams_waiting > claim and pause < patience do
+    granted = self.slots:wait(pause)
+    if granted then break end
     if pause > 0 then collectgarbage() end
-    self.reclaim()
+    self.events.reclaim()
     patience, pause = patience - pause, math.max(FIRST_PAUSE, 2 * pause)
   end
+  granted = granted or self.slots:wait(patience)
+  self.streams_waiting = self.streams_waiting - claim
+  return granted
+end
+
+local function wait_watched(self, patience)
+  local obstacle = self.host.obstacle()
+  if obstacle then errors.raise("wrong_state", "%s", obstacle) end
+  -- The caller's statement might otherwise wait for the locks of a thread that its own request has killed.
+  if self.transacting > 0 then revoke_where(self, "was_killed") end
+  if self.slots:wait(0) then return true end
+  revoke_where(self, "was_killed")
+  self.events.reclaim()
+  self.host.watch(self, self.host.now())
   return self.slots:wait(patience)
+end
+
+local function open(self, lease)
+  if self.closed then errors.raise("wrong_state", 'data source "%s": the engine is closed', self.source.name) end
+  return connections.open(self.source, self.host, lease)
 end
 
 ---Waits for up to `connect_timeout`. Every connection taken must be released.
 ---@param for_stream? boolean
+---@param transaction? { thread: thread? } will hold it
 ---@return moonshard.Connection
-function Pool:acquire(for_stream)
-  local limits, claim = self.source.pool, for_stream and 1 or 0
-  self.streaming = self.streaming + claim
-  if not wait_for_slot(self, limits.connect_timeout, claim) then
-    self.streaming = self.streaming - claim
+function Pool:acquire(for_stream, transaction)
+  local host, limits = self.host, self.source.pool
+  if not (host.watch and wait_watched or wait_collecting)(self, limits.connect_timeout, for_stream) then
     errors.raise("pool_exhausted", 'data source "%s": all %d connections are in use', self.source.name, limits.size)
   end
-  local ok, outcome = pcall(reuse_or_open, self)
-  if ok then
-    self.in_use = self.in_use + 1
-    return outcome
+  local now, place = host.now(), #self.leases + 1
+  local lease = {
+    place = place, socket = nil, connection = nil, thread = coroutine.running(),
+    for_stream = for_stream, for_transaction = transaction ~= nil,
+  }
+  self.leases[place] = lease
+  count(self, lease, 1)
+  if host.watch then host.watch(self, now) end
+  local connection = reuse(self, now)
+  if not connection then
+    local ok, outcome = pcall(open, self, lease)
+    if not ok then
+      end_lease(self, lease)
+      error(outcome, 0)
+    end
+    connection = outcome
   end
-  self.streaming = self.streaming - claim
-  self.slots:post()
-  error(outcome, 0)
+  if for_stream or transaction then lease.thread = transaction and transaction.thread end
+  connection.lease, lease.connection, lease.socket = lease, connection, connection.channel.socket
+  return connection
 end
 
 ---Keeps the connection if it is idle, and closes it otherwise.
 ---@param connection moonshard.Connection
----@param from_stream? boolean
-function Pool:release(connection, from_stream)
-  if from_stream then self.streaming = self.streaming - 1 end
-  self.in_use = self.in_use - 1
-  if not (self.closed or self.retired) and connection:park() then
-    connection.parked_at = self.host.now()
+function Pool:release(connection)
+  local lease, now = connection.lease, self.host.now()
+  connection.parked_at = now
+  local seconds = time_left(self.source.pool, connection, now)
+  if lease.place and not self.retired and seconds > 0 and connection:park(seconds) then
     self.idle[#self.idle + 1] = connection
   else
     connection:close()
   end
-  self.slots:post()
+  end_lease(self, lease)
 end
 
 ---Closes the idle connections now, and the others when they are released.

@@ -59,14 +59,15 @@ end
 
 ---@param source moonshard.Source
 ---@param host moonshard.Host
+---@param lease? moonshard.Lease
 ---@return moonshard.Channel channel
 ---@return string? cancel_key the server's BackendKeyData
-function startup.connect(source, host)
+function startup.connect(source, host, lease)
   local options = source.options or {}
   if demands_tls(options) then cannot_connect(source, "its URL demands TLS, which is not supported") end
   local message = startup_message(source, options)
   local deadline = host.now() + source.pool.connect_timeout
-  local socket, why = host.connect(source.host, source.port, deadline)
+  local socket, why = host.connect(source.host, source.port, deadline, lease)
   if not socket then cannot_connect(source, why) end
   local channel = channels.new(socket --[[@as moonshard.Socket]], source.name)
   channel.deadline = deadline

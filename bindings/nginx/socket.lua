@@ -1,0 +1,192 @@
+-- A stream socket for the nginx host: a cosocket while a request uses it, and a keepalive pool of one in between.
+local clock = require "moonshard.nginx.clock"
+local context = require "moonshard.nginx.context"
+
+local CHUNK_SIZE = 65536
+-- The kernel's buffers take this much even if the server reads nothing.
+local UNBLOCKED_SIZE = 16 * 1024
+-- A server that is never behind would otherwise keep the worker from its other requests.
+local BYTES_PER_TURN, TURN_PAUSE = 1024 * 1024, 0.001
+-- A pool's name overrides the address. This one cannot be parsed, so a pool that has lost its connection opens none.
+local NO_ADDRESS = "unix:"
+local LONGEST_KEEPALIVE = 2 ^ 21
+
+---@class moonshard.nginx.Socket: moonshard.Socket
+---@field raw? any the cosocket; nil while parked and once closed
+---@field request? ffi.cdata* the address of the request that has it
+---@field keepalive { pool: string }
+---@field parked boolean
+---@field timeout? integer what `raw` was last given
+---@field resolving_until? number a cosocket looks closed while nginx looks up its address
+---@field early? string[] what arrived while `send` was blocked
+---@field sending? boolean
+---@field turn_bytes integer received since the last pause
+local Socket = {}
+Socket.__index = Socket
+
+local name_prefix, named = ("moonshard:%p:"):format(Socket), 0
+
+local function set_deadline(self, deadline)
+  local timeout = clock.milliseconds_until(deadline)
+  if timeout == self.timeout then return end
+  self.timeout = timeout
+  self.raw:settimeout(timeout)
+end
+
+---@return string? why the caller cannot use the socket
+local function obstacle(self)
+  if not self.raw then return "closed" end
+  if self.request ~= context.address() then return "it belongs to another request" end
+  return context.obstacle()
+end
+
+local function write(self, raw, bytes)
+  local sent, why = raw:send(bytes)
+  self.sending = false
+  return sent, why
+end
+
+local function read_while_sending(self, raw)
+  while self.sending do
+    local bytes, why = raw:receiveany(CHUNK_SIZE)
+    if bytes then
+      self.early = self.early or {}
+      table.insert(self.early, bytes)
+    elseif why ~= "timeout" then
+      return
+    end
+  end
+end
+
+-- Each direction has a thread of its own. Killing a thread closes the cosocket that it waits for, and nginx would
+-- never wake the other. The reader's last wait ends because a server answers every pipeline.
+local function send_while_reading(self, bytes)
+  self.sending = true
+  local writer = ngx.thread.spawn(write, self, self.raw, bytes)
+  local reader = self.sending and ngx.thread.spawn(read_while_sending, self, self.raw)
+  local _, sent, why = ngx.thread.wait(writer)
+  if reader and sent then
+    ngx.thread.wait(reader)
+  elseif reader then
+    ngx.thread.kill(reader)
+  end
+  return sent, why
+end
+
+function Socket:send(bytes, deadline)
+  local why = obstacle(self)
+  if why then return nil, why end
+  set_deadline(self, deadline)
+  self.turn_bytes = 0
+  local sent
+  if #bytes <= UNBLOCKED_SIZE then sent, why = self.raw:send(bytes) else sent, why = send_while_reading(self, bytes) end
+  if sent then return true end
+  return nil, why
+end
+
+function Socket:receive(deadline)
+  local early, why = self.early, obstacle(self)
+  if why then return nil, why end
+  if early then
+    self.early = nil
+    return table.concat(early)
+  end
+  if self.turn_bytes >= BYTES_PER_TURN then
+    self.turn_bytes = 0
+    ngx.sleep(TURN_PAUSE)
+    return self:receive(deadline)
+  end
+  if deadline and clock.now() >= deadline then return nil, "timeout" end
+  set_deadline(self, deadline)
+  local bytes
+  bytes, why = self.raw:receiveany(CHUNK_SIZE)
+  if not bytes then return nil, why end
+  self.turn_bytes = self.turn_bytes + #bytes
+  return bytes
+end
+
+function Socket:park(seconds)
+  local raw = self.raw
+  if not raw or self.early or self.request ~= context.address() then return false end
+  if not raw:setkeepalive(seconds < LONGEST_KEEPALIVE and math.ceil(seconds * 1000) or 0, 1) then return false end
+  self.raw, self.timeout, self.parked = nil, nil, true
+  return true
+end
+
+function Socket:resume()
+  if not self.parked or context.obstacle() then return false end
+  self.parked = false
+  local raw = ngx.socket.tcp()
+  if not raw:connect(NO_ADDRESS, self.keepalive) then return false end
+  self.raw, self.request = raw, context.address()
+  return true
+end
+
+local function close_parked(_, self)
+  if self:resume() then self:close() end
+end
+
+-- Only its own request may close a cosocket. nginx closes the others when their requests end.
+function Socket:close()
+  local raw = self.raw
+  self.raw = nil
+  if raw and self.request == context.address() then raw:close() end
+  if self.parked and context.address() then ngx.timer.at(0, close_parked, self) end
+end
+
+---Any request may ask: this is the one method of a cosocket that does not check its caller.
+---@param thread? thread its user, if only that one can give it back
+---@return boolean
+function Socket:is_abandoned(thread)
+  if not self.raw then return true end
+  if not self.raw:getreusedtimes() then return clock.now() >= (self.resolving_until or 0) end
+  return self:was_killed(thread)
+end
+
+---nginx knows the state of a thread only inside that thread's request.
+---@param thread? thread
+---@return boolean
+function Socket:was_killed(thread)
+  return thread ~= nil and self.request == context.address() and coroutine.status(thread) == "dead"
+end
+
+local function address_of(host, port)
+  if host:sub(1, 1) == "/" then return ("unix:%s/.s.PGSQL.%d"):format(host, port) end
+  if host:find(":", 1, true) then return "[" .. host .. "]", port end
+  -- nginx reads no /etc/hosts.
+  if host == "localhost" then return "127.0.0.1", port end
+  return host, port, not host:find("^[%d.]+$")
+end
+
+local socket = {}
+
+---@param host string a name, an address, or the folder of a Unix socket
+---@param port integer
+---@param deadline number
+---@param lease? moonshard.Lease
+---@return moonshard.Socket? socket
+---@return string? failure
+function socket.connect(host, port, deadline, lease)
+  local why = context.obstacle()
+  if why then return nil, why end
+  local address, number, is_name = address_of(host, port)
+  local raw = ngx.socket.tcp()
+  named = named + 1
+  local self = setmetatable({
+    raw = raw, request = context.address(), keepalive = { pool = name_prefix .. named }, parked = false,
+    resolving_until = is_name and deadline + 1 or nil, turn_bytes = 0,
+  }, Socket)
+  if lease then lease.socket = self end
+  set_deadline(self, deadline)
+  local connected
+  if number then
+    connected, why = raw:connect(address, number, self.keepalive)
+  else
+    connected, why = raw:connect(address, self.keepalive)
+  end
+  self.resolving_until = nil
+  if connected then return self end
+  return nil, why
+end
+
+return socket

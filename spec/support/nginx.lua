@@ -1,0 +1,177 @@
+-- Debian's nginx on loopback, from a temporary prefix, with this checkout's engine in reach.
+local cjson = require "cjson"
+local cqueues = require "cqueues"
+local lfs = require "lfs"
+local process = require "spec.support.process"
+local socket = require "cqueues.socket"
+
+local nginx = {}
+
+local Server = {}
+Server.__index = Server
+
+local CONFIGURATION = [==[
+load_module /usr/lib/nginx/modules/ndk_http_module.so;
+load_module /usr/lib/nginx/modules/ngx_http_lua_module.so;
+daemon off; pid nginx.pid; error_log error.log warn; worker_processes ${workers};
+${main}
+events { worker_connections 1024; }
+http {
+  access_log off;
+  client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;
+  lua_package_path "${path}"; lua_package_cpath "${cpath}";
+  init_by_lua_block {
+    ngx.update_time()
+    loaded_at = tostring(ngx.now())
+    ${init}
+  }
+  ${http}
+  server {
+    listen 127.0.0.1:${port};
+    location = /run {
+      lua_check_client_abort on; client_body_buffer_size 1m;
+      content_by_lua_block {
+        ngx.req.read_body()
+        local call = require("cjson").decode(ngx.req.get_body_data())
+        local fn = assert(loadstring(call.code))
+        ngx.print(require("cjson").encode { fn(unpack(call.arguments)) })
+      }
+    }
+    ${server}
+  }
+}
+]==]
+
+local LOAD_RULES = 'engine = assert(require("moonshard").load(ngx.config.prefix() .. "rules.yaml"))'
+
+-- Stops nginx when this process closes the pipe, or dies.
+local SUPERVISOR = [[
+/usr/sbin/nginx -e error.log -p "$PWD/" -c nginx.conf </dev/null >>error.log 2>&1 & master=$!
+read -r line; kill $master 2>/dev/null; wait $master]]
+
+local function absolute(search_path)
+  return (search_path:gsub("[^;]+", function(entry)
+    return entry:sub(1, 1) == "/" and entry or lfs.currentdir() .. "/" .. entry
+  end))
+end
+
+local function free_port()
+  local listener = assert(socket.listen("127.0.0.1", 0):listen())
+  local port = select(3, listener:localname())
+  listener:close()
+  return port
+end
+
+-- Calls a function until it returns something, and returns that. Raises after 30 seconds.
+function nginx.eventually(what, fn)
+  local deadline = cqueues.monotime() + 30
+  repeat
+    local outcome = fn()
+    if outcome then return outcome end
+    cqueues.sleep(0.02)
+  until cqueues.monotime() > deadline
+  error("this never happened: " .. what, 2)
+end
+
+-- options.rules    YAML text, which init_by_lua loads into the global `engine`
+-- options.files    more files for the prefix, by name
+-- options.init     Lua for init_by_lua, after that
+-- options.main, options.http, options.server   directives for those levels
+-- options.workers  1 by default
+function nginx.start(options)
+  local self = setmetatable({ folder = process.make_folder(), port = free_port() }, Server)
+  process.run { "chmod", "755", self.folder }
+  for name, text in pairs(options.files or {}) do process.write_file(self.folder .. "/" .. name, text) end
+  if options.rules then process.write_file(self.folder .. "/rules.yaml", options.rules) end
+  process.write_file(self.folder .. "/nginx.conf", (CONFIGURATION:gsub("%${(%a+)}", {
+    workers = options.workers or 1, port = self.port, path = absolute(package.path), cpath = absolute(package.cpath),
+    init = (options.rules and LOAD_RULES or "") .. "\n" .. (options.init or ""),
+    main = options.main or "", http = options.http or "", server = options.server or "",
+  })))
+  process.write_file(self.folder .. "/error.log", "")
+  self.supervisor = assert(io.popen(("cd '%s' || exit; %s"):format(self.folder, SUPERVISOR), "we"))
+  local started, failure = pcall(nginx.eventually, "nginx started", function()
+    local log = self:log()
+    assert(not log:find("%[emerg%]") and not log:find("init_by_lua error"), log)
+    return lfs.attributes(self.folder .. "/nginx.pid") and self:master()
+  end)
+  if started then return self end
+  self:stop()
+  error(failure, 0)
+end
+
+function Server:url(path)
+  return ("http://127.0.0.1:%d%s"):format(self.port, path)
+end
+
+function Server:log()
+  return process.read_file(self.folder .. "/error.log")
+end
+
+function Server:master()
+  return tonumber(process.read_file(self.folder .. "/nginx.pid"))
+end
+
+local Exchange = {}
+Exchange.__index = Exchange
+
+-- Returns the body and the status; nothing if nginx hung up without a response.
+function Exchange:response()
+  local text = self.socket:xread("*a", "b", 60) or ""
+  self.socket:close()
+  return text:match("\r\n\r\n(.*)"), tonumber(text:match("^HTTP/%S+ (%d+)"))
+end
+
+-- What the function given to `begin` returned, by way of JSON.
+function Exchange:results()
+  local body, status = self:response()
+  if status ~= 200 then error(("status %s\n%s"):format(status, self.server:log():sub(-2000)), 2) end
+  local results = cjson.decode(body)
+  return unpack(results, 1, #results)
+end
+
+function Exchange:abort()
+  self.socket:close()
+end
+
+-- Sends a request, and returns its exchange without waiting.
+function Server:send(path, body)
+  local connection = assert(socket.connect("127.0.0.1", self.port))
+  local head = ("%s %s HTTP/1.0\r\nContent-Length: %d\r\n\r\n"):format(body and "POST" or "GET", path, #(body or ""))
+  assert(connection:xwrite(head .. (body or ""), "bn"))
+  return setmetatable({ socket = connection, server = self }, Exchange)
+end
+
+function Server:get(path)
+  return self:send(path):response()
+end
+
+-- Starts a function in a request of its own. It must have no upvalues, and its arguments travel as JSON.
+function Server:begin(fn, ...)
+  assert(not debug.getupvalue(fn, 1), "the function has an upvalue")
+  return self:send("/run", cjson.encode { code = string.dump(fn), arguments = { ... } })
+end
+
+function Server:run(fn, ...)
+  return self:begin(fn, ...):results()
+end
+
+-- Returns once a new worker answers.
+function Server:reload()
+  local function generation()
+    return self:run(function() return _G.loaded_at end)
+  end
+  local before = generation()
+  assert(process.run({ "kill", "-HUP", self:master() }).status == 0)
+  nginx.eventually("nginx reloaded", function() return generation() ~= before end)
+end
+
+function Server:stop()
+  if not self.supervisor then return end
+  self.supervisor:write("stop\n")
+  self.supervisor:close()
+  self.supervisor = nil
+  process.remove_folder(self.folder)
+end
+
+return nginx

@@ -1,6 +1,7 @@
 # make          builds build/moonshard and the C core
 # make test     runs the specs; SPEC=path for one file or folder
 # make demo     shows the engine at work on a throwaway PostgreSQL
+# make serve    runs the example service in nginx on throwaway shards; PORT=8080
 # make bench    runs the benchmarks; BENCH=name for spec/bench/name_bench.lua
 # make install  installs under PREFIX (and DESTDIR); `make uninstall` undoes it
 # make dist     packs the source into build/moonshard-VERSION.tar.gz
@@ -10,6 +11,7 @@
 BUILD_PACKAGES = gcc libc6-dev pkg-config luajit2 libluajit2-5.1-dev libpg-query-dev libyaml-dev libssl-dev \
 	lua-argparse lua-cjson lua-cqueues lua-filesystem lua-luaossl tzdata
 DEMO_PACKAGES = postgresql
+SERVE_PACKAGES = postgresql nginx libnginx-mod-http-lua
 TEST_PACKAGES = postgresql lua-busted nginx libnginx-mod-http-lua
 LINT_PACKAGES = clang-format clang-tidy lua-check
 
@@ -37,10 +39,11 @@ ARCHIVE = build/moonshard-$(VERSION).tar.gz
 
 SPEC ?= spec
 BENCH ?= *
+PORT ?= 8080
 
 MAKEFLAGS += --no-print-directory
 .DELETE_ON_ERROR:
-.PHONY: all packages install uninstall dist test demo bench lint lint-c lint-lua lint-types format clean
+.PHONY: all packages install uninstall dist test demo serve bench lint lint-c lint-lua lint-types format clean
 
 all: build/moonshard build/lib/moonshard/libcore.so build/lua/moonshard/cdef.lua
 
@@ -48,7 +51,9 @@ all: build/moonshard build/lib/moonshard/libcore.so build/lua/moonshard/cdef.lua
 packages:
 	@.ci/install-packages $(BUILD_PACKAGES) \
 		$(if $(filter test,$(MAKECMDGOALS)),$(TEST_PACKAGES)) \
-		$(if $(filter demo bench,$(MAKECMDGOALS)),$(DEMO_PACKAGES)) \
+		$(if $(filter demo,$(MAKECMDGOALS)),$(DEMO_PACKAGES)) \
+		$(if $(filter serve,$(MAKECMDGOALS)),$(SERVE_PACKAGES)) \
+		$(if $(filter bench,$(MAKECMDGOALS)),$(TEST_PACKAGES) wrk) \
 		$(if $(filter lint% format,$(MAKECMDGOALS)),$(LINT_PACKAGES))
 
 build/obj/%.o: core/%.c $(CORE_HEADERS) | packages
@@ -92,6 +97,9 @@ test: all
 
 demo: all
 	@build/moonshard lua rules/orders/demo.lua
+
+serve: all
+	@build/moonshard lua rules/orders/serve.lua $(PORT)
 
 bench: all
 	@for file in spec/bench/$(BENCH)_bench.lua; do build/moonshard lua $$file || exit; done

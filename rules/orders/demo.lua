@@ -1,10 +1,9 @@
 -- `make demo`: runs this folder's rules on a throwaway PostgreSQL and shows what becomes of each statement.
-local moonshard = require "moonshard"
 local plan_text = require "moonshard.cli.plan_text"
-local postgres = require "moonshard.sandbox.postgres"
 local table_text = require "moonshard.cli.table_text"
 
 local HERE = arg[0]:match("^(.*/)") or ""
+local throwaway = dofile(HERE .. "throwaway.lua")
 
 local STEPS = {
   {
@@ -40,30 +39,6 @@ local STEPS = {
   },
 }
 
-local function read(name)
-  local file = assert(io.open(HERE .. name))
-  local text = file:read("*a")
-  file:close()
-  return text
-end
-
-local function write(path, text)
-  local file = assert(io.open(path, "w"))
-  assert(file:write(text))
-  assert(file:close())
-  return path
-end
-
--- Copies the rules into the server's folder, with each URL pointing at a new database there.
-local function load_rules(server)
-  local rules = read("rules.yaml"):gsub("postgresql://%S+/([%w_]+)", function(database)
-    server:create_database(database)
-    return server:url(database)
-  end)
-  write(server.directory .. "/schema.sql", read("schema.sql"))
-  return assert(moonshard.load(write(server.directory .. "/rules.yaml", rules)))
-end
-
 local function print_indented(label, text)
   print(("  %-8s%s"):format(label, (text:gsub("\n", "\n" .. (" "):rep(10)))))
 end
@@ -75,14 +50,10 @@ local function show(engine, session, title, sql, params)
   print_indented("result", table_text(assert(session:raw(sql, params))))
 end
 
-print("Starting a throwaway PostgreSQL with a database per data source.")
--- Should this script fail or be interrupted, the server still goes with it.
-local server = postgres.start()
-local engine = load_rules(server)
+print(("Starting a throwaway PostgreSQL, with the tables of %sschema.sql on every node."):format(HERE))
+local server, engine = throwaway.start()
 local session = engine:session()
 
-print(("Creating the tables of %sschema.sql on every node."):format(HERE))
-for statement in read("schema.sql"):gmatch("([^;]+);") do assert(session:query(statement)) end
 for _, step in ipairs(STEPS) do show(engine, session, step[1], step[2], step[3] or {}) end
 
 session:close()

@@ -1,4 +1,5 @@
 -- The host inside nginx: cosockets, light threads and timers.
+local board = require "moonshard.nginx.board"
 local clock = require "moonshard.nginx.clock"
 local context = require "moonshard.nginx.context"
 local semaphore = require "ngx.semaphore"
@@ -48,4 +49,6 @@ return {
   obstacle = context.obstacle,
   request = context.request,
   watch = watcher.watch,
+  board = board.new,
+  warn = function(line) ngx.log(ngx.WARN, line) end,
 }

@@ -55,7 +55,7 @@ local function absolute(search_path)
   end))
 end
 
-local function free_port()
+function nginx.free_port()
   local listener = assert(socket.listen("127.0.0.1", 0):listen())
   local port = select(3, listener:localname())
   listener:close()
@@ -79,7 +79,7 @@ end
 -- options.main, options.http, options.server   directives for those levels
 -- options.workers  1 by default
 function nginx.start(options)
-  local self = setmetatable({ folder = process.make_folder(), port = free_port() }, Server)
+  local self = setmetatable({ folder = process.make_folder(), port = nginx.free_port() }, Server)
   process.run { "chmod", "755", self.folder }
   for name, text in pairs(options.files or {}) do process.write_file(self.folder .. "/" .. name, text) end
   if options.rules then process.write_file(self.folder .. "/rules.yaml", options.rules) end

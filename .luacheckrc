@@ -3,5 +3,6 @@ max_line_length = 120
 exclude_files = { "build" }
 
 files["bindings/nginx"] = { std = "ngx_lua" }
+files["rules/orders/api.lua"] = { std = "ngx_lua" }
 files["spec"] = { std = "+busted" }
 files["spec/nginx"] = { read_globals = { "engine" }, globals = { "ngx" } }

@@ -50,5 +50,4 @@ return {
   request = context.request,
   watch = watcher.watch,
   board = board.new,
-  warn = function(line) ngx.log(ngx.WARN, line) end,
 }

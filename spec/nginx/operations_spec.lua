@@ -2,7 +2,7 @@ local deployment = require "spec.support.deployment"
 local nginx = require "spec.support.nginx"
 local process = require "spec.support.process"
 
-local RELAYED, POOL_SIZE = 'statements_total{tier="relay"}', 'pool_connections_max{source="ds_0"}'
+local RELAYED, IDLE = 'statements_total{tier="relay"}', 'pool_connections_idle{source="ds_0"}'
 
 describe("operating an engine in nginx", function()
   local site, server
@@ -38,9 +38,9 @@ describe("operating an engine in nginx", function()
     process.run { "kill", "-CONT", first }
     assert.is_true(ok and second ~= first)
     await(RELAYED, 2)
-    await(POOL_SIZE, 8)
+    await(IDLE, 2)
     process.run { "kill", "-KILL", first, second }
-    await(POOL_SIZE, 4)
+    await(IDLE, 0)
     place_of_2()
     server:reload()
     await(RELAYED, 3)

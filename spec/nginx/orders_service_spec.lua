@@ -62,7 +62,8 @@ describe("the example service", function()
 
   it("asks only the database that the header picks", function()
     local function round_trips(source)
-      return deployment.samples(select(2, request("/metrics")))[('round_trip_seconds_count{source="%s"}'):format(source)]
+      local _, text = request("/metrics")
+      return deployment.samples(text)[('round_trip_seconds_count{source="%s"}'):format(source)]
     end
     for _ = 1, 100 do orders_of(7) end
     nginx.eventually("the reads were counted", function() return round_trips "ds_1" >= 100 end)

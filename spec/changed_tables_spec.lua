@@ -30,7 +30,8 @@ describe("a table that another process changes", function()
       "ALTER TABLE customer ADD age int DEFAULT 1", "ALTER TABLE customer DROP name",
       "ALTER TABLE customer RENAME age TO n", "ALTER TABLE customer ALTER n TYPE numeric(5, 2)",
     } do
-      w:same(GATHER)
+      -- Often enough for the check to be a prepared statement.
+      for _ = 1, 8 do w:same(GATHER) end
       change(sql)
     end
     w:same(GATHER)
@@ -69,6 +70,15 @@ describe("a table that another process changes", function()
     change "ALTER TABLE customer ADD age int"
     assert.equal("40001", column(w.session, GATHER))
     w.steps("ROLLBACK\n" .. GATHER)
+  end)
+
+  it("is told from one with unusual columns", function()
+    w.steps [[
+      CREATE DOMAIN code AS text COLLATE "C" NOT NULL DEFAULT 'x'
+      CREATE TYPE mood AS ENUM ('a')
+      ALTER TABLE customer ADD "a""b\/é" code, ADD t mood[], ADD c char(3) COLLATE "POSIX", ADD n name, ADD b bit(2)
+      INSERT INTO customer VALUES (4, 'd', 'x')]]
+    w.steps(GATHER)
   end)
 
   it("is missed once it is dropped", function()

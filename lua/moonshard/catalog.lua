@@ -25,9 +25,10 @@ local catalog = {}
 ---@field name_forms? table<string, moonshard.NameForm> from a server: how index and constraint names are stored
 ---@field text? string from a server: all that it said
 ---@field declared_types? table<string, string> from a server: by column, as `pg_typeof` prints them
+---@field null_row? string from a server: a row of NULLs as `row_to_json` prints it
 ---@field stamp? string from a server: the columns' names, types and collations
 ---@field checked_at? number when that was last known to hold
----@field checks? table<string, table<moonshard.DataNode, string>> SQL that checks it
+---@field checks? table<moonshard.DataNode, string>[] SQL that checks it, by depth
 ---@field given_names? table<string, true> from a schema file: the index and constraint names that it chose
 
 ---Flags over all overloads of a name. `builtin` holds of all of them, the others of at least one.

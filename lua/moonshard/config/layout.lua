@@ -2,6 +2,7 @@
 local layout = {}
 
 ---@class moonshard.DataNode
+---@field alone? moonshard.DataNode[] a list of just this node
 ---@field source string
 ---@field table string the physical name
 ---@field index integer in its table's `nodes`

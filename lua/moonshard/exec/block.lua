@@ -17,7 +17,7 @@ local block = {}
 ---@field lasting moonshard.Settings what a commit leaves
 ---@field savepoints moonshard.Savepoint[]
 ---@field knowledge? moonshard.Knowledge its own, once it has run DDL
----@field verified table<moonshard.Relation, string> how far each was checked; it has been locked since
+---@field verified table<moonshard.Relation, integer> how far each was checked; it has been locked since
 
 -- Only the session refers to this, so it is collected with a session that was never closed.
 local function new_sentinel(link)
@@ -112,10 +112,10 @@ end
 ---@return integer depth of the newest savepoint of that name
 function block.find(session, name)
   local savepoints = session.block.savepoints
-  for depth = #savepoints, 1, -1 do
-    if savepoints[depth].name == name then return depth end
-  end
-  return errors.raise("no_savepoint", 'savepoint "%s" does not exist', name)
+  local depth = #savepoints
+  while depth > 0 and savepoints[depth].name ~= name do depth = depth - 1 end
+  if depth == 0 then errors.raise("no_savepoint", 'savepoint "%s" does not exist', name) end
+  return depth
 end
 
 local function keep(savepoints, depth)

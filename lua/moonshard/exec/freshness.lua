@@ -10,50 +10,66 @@ local reuse = require "moonshard.exec.reuse"
 
 local freshness = {}
 
--- How long a plan that only routes by a table's keys may go unchecked.
+-- How long a table may go without the deepest check.
 local TRUSTED_SECONDS = 1
-local IS_ROUTED = { sharded = true, child = true }
 local MARK = "moonshard: changed table"
 -- What a check or a statement says when a table, a column or a type has gone.
 local MISSING = { ["42P01"] = true, ["42703"] = true, ["42704"] = true, ["3F000"] = true }
 
 -- The WITH query is never run, but parsing it locks the table until the transaction ends.
-local CHECK = "WITH held AS (SELECT FROM %s) SELECT WHERE (CASE WHEN %s THEN 'f' ELSE '" .. MARK
-  .. "' END)::pg_catalog.bool"
--- pg_attribute is read in the transaction's snapshot, which may be older than the table. Its row type never is.
-local NAMES_NOW = " AND ARRAY(SELECT pg_catalog.json_object_keys(pg_catalog.row_to_json(t.*)) "
-  .. "FROM (SELECT (NULL::%s).*) t) = ARRAY[%s]::pg_catalog.text[]"
+local CHECK = "WITH held AS (SELECT FROM %s) SELECT FROM (SELECT (NULL::%s).*) t "
+  .. "WHERE (CASE WHEN %s THEN 'f' ELSE '" .. MARK .. "' END)::pg_catalog.bool"
+local COLLATABLE = { text = true, varchar = true, bpchar = true }
 
+-- Each depth implies those before it. The first two look only at the row type: they scan nothing, and no snapshot
+-- hides a change from them.
+local KEYS, COLUMNS, MODIFIERS = 1, 2, 3
 local CONDITIONS = {}
 
-function CONDITIONS.keys(use, name)
-  local tests = { "true" }
-  for _, key in ipairs(placement.of(use.table).columns) do
-    local declared = use.relation.declared_types[key]
-    tests[#tests + 1] = declared and ("pg_catalog.pg_typeof((NULL::%s).%s)::pg_catalog.text = %s"):format(
-      name, quote.name(key), quote.string(declared))
+local function joined(expressions, expected)
+  return ([[pg_catalog.array_to_string(ARRAY[%s]::pg_catalog.text[], ',') = %s COLLATE pg_catalog."C"]]):format(
+    table.concat(expressions, ", "), quote.string(table.concat(expected, ",")))
+end
+
+local function types_are(relation, names)
+  local found, expected = {}, {}
+  for _, name in ipairs(names) do
+    local column, value = relation.column_named[name], "t." .. quote.name(name)
+    if column then
+      table.insert(found, ("pg_catalog.pg_typeof(%s)"):format(value))
+      table.insert(expected, relation.declared_types[name])
+    end
+    if column and COLLATABLE[column.type] then
+      table.insert(found, ("pg_catalog.pg_collation_for(%s)"):format(value))
+      table.insert(expected, column.collation or '"default"')
+    end
   end
-  return table.concat(tests, " AND ")
+  return joined(found, expected)
 end
 
-function CONDITIONS.columns(use, name)
-  local oid = quote.string(name) .. "::pg_catalog.regclass"
-  return queries.stamp:format(oid) .. " = " .. quote.string(use.relation.stamp)
+CONDITIONS[KEYS] = function(use)
+  return types_are(use.relation, placement.of(use.table).columns)
 end
 
-function CONDITIONS.columns_in_snapshot(use, name)
+CONDITIONS[COLUMNS] = function(use)
   local names = {}
-  for i, column in ipairs(use.relation.columns) do names[i] = quote.string(column.name) end
-  return CONDITIONS.columns(use, name) .. NAMES_NOW:format(name, table.concat(names, ", "))
+  for i, column in ipairs(use.relation.columns) do names[i] = column.name end
+  return types_are(use.relation, names)
+    .. " AND pg_catalog.row_to_json(t.*)::pg_catalog.text = " .. quote.string(use.relation.null_row)
+end
+
+CONDITIONS[MODIFIERS] = function(use, name)
+  local stamp = queries.stamp:format(quote.string(name) .. "::pg_catalog.regclass")
+  return ("%s AND %s = %s"):format(CONDITIONS[COLUMNS](use), stamp, quote.string(use.relation.stamp))
 end
 
 local function check_sql(use, node, depth)
   local relation = use.relation
-  relation.checks = relation.checks or { keys = {}, columns = {}, columns_in_snapshot = {} }
+  relation.checks = relation.checks or { {}, {}, {} }
   local made = relation.checks[depth]
   if not made[node] then
     local name = quote.name(relation.schema) .. "." .. quote.name(node.table)
-    made[node] = CHECK:format(name, CONDITIONS[depth](use, name))
+    made[node] = CHECK:format(name, name, CONDITIONS[depth](use, name))
   end
   return made[node]
 end
@@ -61,7 +77,7 @@ end
 ---The tables that one statement must check, once on each source where it uses them.
 ---@class moonshard.Checks
 ---@field [integer] moonshard.TableUse
----@field depth string a key of CONDITIONS
+---@field depths integer[]
 ---@field sent table<string, true>
 local Checks = {}
 Checks.__index = Checks
@@ -82,50 +98,47 @@ function Checks:queue(unit, connection, link)
   for i = 1, unit.nodes and #self or 0 do
     local node, key = node_of(self[i].table, unit.nodes), unit.source .. "\0" .. i
     if node and not self.sent[key] then
-      reuse.queue_own(link, connection, check_sql(self[i], node, self.depth))
+      reuse.queue_own(link, connection, check_sql(self[i], node, self.depths[i]))
       self.sent[key], queued = true, queued + 1
     end
   end
   return queued
 end
 
+-- A write of several steps casts values to their columns' types. Points and appended reads only route.
 local function depth_of(route)
   local wide = route.wide
-  local only_relays = not wide or route.tier == "concat" and wide.operator and not wide.probe
-  if route.plan.by_position or route.call.lists_columns or not only_relays then return "columns" end
-  return route.plan.kind == "insert" and "keys" or nil
+  if wide and not wide.operator then return MODIFIERS end
+  local lists_columns = route.plan.by_position or route.call.lists_columns
+  if lists_columns or wide and (route.tier ~= "concat" or wide.probe) then return COLUMNS end
+  return route.plan.kind == "insert" and KEYS or 0
 end
 
 ---@param route moonshard.Route
 ---@param now number
----@param session moonshard.Session
+---@param verified? table<moonshard.Relation, integer> how deeply the transaction has checked, and so locked, each table
 ---@return moonshard.Checks?
-function freshness.checks_for(route, now, session)
+function freshness.checks_for(route, now, verified)
   local uses, needed, checks = route.plan.uses, depth_of(route), nil
-  local verified = session.block and session.block.verified
   for i = 1, uses and #uses or 0 do
-    local relation, depth = uses[i].relation, needed or "columns"
-    local is_due = (needed or now - relation.checked_at >= TRUSTED_SECONDS)
-      and (route.wide or IS_ROUTED[uses[i].table.kind])
-    if is_due and not (verified and (verified[relation] == "columns" or verified[relation] == depth)) then
-      checks = checks or setmetatable({ depth = depth, sent = {} }, Checks)
+    local relation = uses[i].relation
+    local depth = now - relation.checked_at >= TRUSTED_SECONDS and MODIFIERS or needed
+    if depth > (verified and verified[relation] or 0) and (route.wide or uses[i].table.kind == "sharded") then
+      checks = checks or setmetatable({ depths = {}, sent = {} }, Checks)
       checks[#checks + 1] = uses[i]
+      checks.depths[#checks] = depth
     end
-  end
-  if checks and checks.depth == "columns" and verified and session.link.transaction:keeps_snapshot() then
-    checks.depth = "columns_in_snapshot"
   end
   return checks
 end
 
 ---@param checks moonshard.Checks of a statement that succeeded
 ---@param now number
----@param verified? table<moonshard.Relation, string>
+---@param verified? table<moonshard.Relation, integer>
 function freshness.passed(checks, now, verified)
-  local depth = checks.depth == "keys" and "keys" or "columns"
-  for _, use in ipairs(checks) do
-    if depth == "columns" then use.relation.checked_at = now end
-    if verified then verified[use.relation] = depth end
+  for i, use in ipairs(checks) do
+    if checks.depths[i] == MODIFIERS then use.relation.checked_at = now end
+    if verified then verified[use.relation] = checks.depths[i] end
   end
 end
 

@@ -55,6 +55,8 @@ SELECT pg_catalog.json_strip_nulls(pg_catalog.json_build_object(
   'stamp', ]] .. queries.stamp:format("target.oid") .. [[,
   'columns', ARRAY(SELECT entry FROM columns ORDER BY attnum),
   'declared_types', (SELECT pg_catalog.json_object_agg(attname, declared_type ORDER BY attnum) FROM columns),
+  'null_row', '{' || pg_catalog.array_to_string(
+    ARRAY(SELECT pg_catalog.to_json(attname)::pg_catalog.text || ':null' FROM columns ORDER BY attnum), ',') || '}',
   'primary_key', (SELECT columns FROM indexes WHERE indisprimary),
   'indexes', ARRAY(SELECT pg_catalog.json_build_object('columns', columns, 'unique', is_unique)
     FROM indexes WHERE is_plain ORDER BY indexrelid),

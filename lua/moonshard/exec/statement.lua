@@ -104,7 +104,7 @@ local function run_route(route, now)
   if kind == "ddl" then return true, ddl.run(route) end
   session.link.epoch = not (plan.may_linger or route.explains) and route.call.knowledge.epoch or nil
   session.link.uses = plan.uses
-  local checks = freshness.checks_for(route, now, session)
+  local checks = freshness.checks_for(route, now, session.block and session.block.verified)
   if checks then return execute_checked(route, checks, now) end
   return true, execute_in_own_modes(route)
 end
@@ -121,6 +121,9 @@ local function routing_suspects(call, failure)
   return plan and plan.uses or call.looked_up.uses
 end
 
+---@return boolean ok
+---@return any answer or failure
+---@return any routed or suspects
 local function try(call)
   local session = call.session
   local engine, link = session.engine, session.link

@@ -32,6 +32,10 @@ function Semaphore:wait(timeout)
   return self.raw:wait(math.min(timeout, 2 ^ 21)) == true
 end
 
+function Semaphore:waiting()
+  return math.max(0, -self.raw:count())
+end
+
 function Semaphore:post()
   self.raw:post(1)
 end

@@ -95,6 +95,10 @@ function Semaphore:wait(timeout)
   return false
 end
 
+function Semaphore:waiting()
+  return #self.queue
+end
+
 -- The unit goes straight to the oldest waiter, so that a newcomer cannot overtake it.
 function Semaphore:post()
   if #self.queue == 0 then

@@ -75,7 +75,9 @@ end
 
 ---@return moonshard.Session
 function Engine:session()
-  return Session.new(self)
+  local session = Session.new(self)
+  session.is_shared = true
+  return session
 end
 
 ---Runs a statement in a session of its own.
@@ -145,7 +147,7 @@ end
 ---@return any ... what `fn` returns (true for nothing), or nil, message, sqlstate
 function Engine:transaction(fn, options)
   if type(fn) ~= "function" then error("the transaction must be a function", 2) end
-  local session = Session.new(self)
+  local session = self:session()
   session.thread = coroutine.running()
   assert(session:query(begin_sql(options or {})))
   return conclude(session, pcall(fn, session))

@@ -21,6 +21,7 @@ http {
   client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;
   lua_package_path "${path}"; lua_package_cpath "${cpath}";
   init_by_lua_block {
+    cjson = require "cjson"
     ngx.update_time()
     loaded_at = tostring(ngx.now())
     ${init}
@@ -32,9 +33,9 @@ http {
       lua_check_client_abort on; client_body_buffer_size 1m;
       content_by_lua_block {
         ngx.req.read_body()
-        local call = require("cjson").decode(ngx.req.get_body_data())
+        local call = cjson.decode(ngx.req.get_body_data())
         local fn = assert(loadstring(call.code))
-        ngx.print(require("cjson").encode { fn(unpack(call.arguments)) })
+        ngx.print(cjson.encode { fn(unpack(call.arguments)) })
       }
     }
     ${server}

@@ -16,7 +16,8 @@ local sources = {}
 ---@field options table<string, string> the URL's parameters that bear on the connection, as spelt there
 ---@field prepared? { threshold?: integer, count?: integer, bytes?: integer }
 ---@field pgbouncer? boolean its connections go through a pooler
----@field pool { size: integer, connect_timeout: number, idle_timeout: number, lifetime: number } seconds; 0 is never
+---@field pool { size: integer, queue: integer?, connect_timeout: number, idle_timeout: number, lifetime: number }
+---in seconds; 0 is never
 
 local PORT = { type = "integer", min = 1, max = 65535 }
 local MILLISECONDS = form.scalar { type = "integer", min = 0 }
@@ -76,6 +77,7 @@ local FIELDS = with_pool_fields {
 form.add(FIELDS, form.boolean, "pgbouncer")
 form.add(FIELDS, form.string, "url jdbcUrl username password")
 form.add(FIELDS, form.scalar { type = "integer", min = 1 }, "maxPoolSize maximumPoolSize maxActive")
+form.add(FIELDS, form.scalar { type = "integer", min = 0 }, "maxWaiting")
 form.add(FIELDS, MILLISECONDS, [[
   connectionTimeoutMilliseconds connectionTimeout idleTimeoutMilliseconds idleTimeout
   maxLifetimeMilliseconds maxLifetime
@@ -151,6 +153,7 @@ local function build(name, record, report)
   if not record then return source end
   source.pool = {
     size = synonym(record, report, "maxPoolSize", "maximumPoolSize", "maxActive") or 50,
+    queue = record.maxWaiting,
     connect_timeout = seconds(synonym(record, report, "connectionTimeoutMilliseconds", "connectionTimeout"), 30),
     idle_timeout = seconds(synonym(record, report, "idleTimeoutMilliseconds", "idleTimeout"), 60),
     lifetime = seconds(synonym(record, report, "maxLifetimeMilliseconds", "maxLifetime"), 2100),

@@ -20,6 +20,8 @@ local link = {}
 ---@class moonshard.Link
 ---@field pools moonshard.Pools
 ---@field transaction? moonshard.Transaction
+---@field latest? moonshard.Transaction that, or the one before, which may still be ending
+---@field request? any the identity of the request that it belongs to
 ---@field settings moonshard.Settings
 ---@field checks? moonshard.Checks go ahead of the running statement's units
 ---@field may_linger? boolean the running statement may leave something on its connections
@@ -175,7 +177,10 @@ end
 function Link:tie_streams(loop)
   local tied = false
   for _, each in ipairs(self.pools.streams) do
-    if each.link == self and not each.loop then each.loop, tied = loop, true end
+    if each.link == self and not each.loop then
+      each:hand_over(loop)
+      tied = true
+    end
   end
   return tied
 end
@@ -276,6 +281,7 @@ end
 ---@return moonshard.Transaction
 function Link:begin(modes)
   self.transaction = transaction.new(self.pools, self.settings, modes)
+  self.latest = self.transaction
   return self.transaction
 end
 
@@ -322,6 +328,11 @@ end
 function Link:close()
   if self.pools.streams[1] then stream.close_all(self, "their session was closed") end
   self:rollback()
+end
+
+---Gives up the connections of a transaction that was stopped in mid-statement. `close` is still due.
+function Link:revoke()
+  for _, pool in pairs(self.pools.named) do pool:revoke(self.latest) end
 end
 
 ---Hangs up on an open transaction without waiting or touching a pool, as a finalizer must.

@@ -39,7 +39,8 @@ end
 ---@param source string
 ---@return moonshard.Pool
 function Pools:of(source)
-  if not self.used then
+  -- A call that fails in nginx's master process must not count for the workers.
+  if not self.used and not (self.host.obstacle and self.host.obstacle()) then
     self.used = true
     self.recovery:start()
   end

@@ -4,6 +4,8 @@ local passes = require "moonshard.exec.recovery_pass"
 local recovery = {}
 
 local SOON = 1
+-- nginx drops a timer when too many are running.
+local PRESUMED_LOST_AFTER = 60
 -- Seconds to wait for a commit that is still running: a timer can simply come again.
 local TIMER_PATIENCE, CALLER_PATIENCE = 0.1, 1
 local COUNTED = { "committed", "rolled_back", "cleaned" }
@@ -90,7 +92,7 @@ end
 function schedule(self, delay)
   if not self.interval then return end
   local due = self.host.now() + delay
-  if self.due and self.due <= due then return end
+  if self.due and self.due <= due and self.due > due - PRESUMED_LOST_AFTER then return end
   if self.host.after(delay, timer_for(setmetatable({ self }, { __mode = "v" }), due)) then self.due = due end
 end
 

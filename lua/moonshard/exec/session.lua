@@ -18,7 +18,8 @@ local statement = require "moonshard.exec.statement"
 ---@field sentinel? userdata
 ---@field failure? any what last aborted a block
 ---@field thread? thread the only one that can close it
----@field busy boolean
+---@field is_shared? boolean its user could keep it beyond a request, or give it to a thread
+---@field busy boolean|thread who is running a statement
 ---@field planned boolean routing has missed the plan cache
 local Session = {}
 Session.__index = Session
@@ -57,13 +58,29 @@ local function answer_as(convert, call)
   return answer
 end
 
+-- In nginx a session belongs to the request that first uses it.
+local function is_foreign(session)
+  local identify = session.is_shared and session.link.pools.host.request
+  if not identify then return false end
+  local request = identify()
+  session.link.request = session.link.request or request
+  return session.link.request ~= request
+end
+
+-- Only nginx can end a thread in the middle of a call.
+local function was_interrupted(session)
+  return type(session.busy) == "thread" and coroutine.status(session.busy --[[@as thread]]) == "dead"
+end
+
 local function check_free(session, level)
+  if is_foreign(session) then error("the session belongs to another request: make one for each", level + 1) end
+  if was_interrupted(session) then error("the session's thread was killed in a statement: close it", level + 1) end
   if session.busy then error("the session is already running a statement: each coroutine needs its own", level + 1) end
 end
 
 -- Whatever goes wrong in a transaction block aborts it.
 local function guarded(session, fn, first, second)
-  session.busy = true
+  session.busy = coroutine.running() or true
   local ok, answer = pcall(fn, first, second)
   session.busy = false
   if not ok then session.engine.meter:failed(answer) end
@@ -153,8 +170,13 @@ function Session:rows(sql, ...)
   return iterator
 end
 
----Rolls back an open transaction, and forgets the settings.
+---Rolls back an open transaction, and forgets the settings. Another request's session is left to end with that.
 function Session:close()
+  if is_foreign(self) then return end
+  if was_interrupted(self) then
+    self.busy = false
+    self.link:revoke()
+  end
   check_free(self, 2)
   if self.block then block.close(self, false) end
   self.link.settings = settings.NONE

@@ -39,6 +39,15 @@ function Stream:note_release()
   unlist(self)
 end
 
+---From now on it outlives the call that opened it, and so the calling thread.
+---@param loop moonshard.Loop
+function Stream:hand_over(loop)
+  self.loop = loop
+  for _, each in ipairs(self.transaction and {} or self.feeds) do
+    if not each.released then each.connection.lease.thread = nil end
+  end
+end
+
 ---@param failure any
 function Stream:abort(failure)
   self.failure = self.failure or failure
@@ -138,7 +147,17 @@ end
 local function is_abandoned(self, link)
   local own, loop = self.link == link, self.loop
   if self.working or self.transaction and not own then return false end
+  -- Another request's sockets and threads are out of reach.
+  local request = self.link.request
+  if request and request ~= self.link.pools.host.request() then return false end
   return self.collected or loop and (own or not link or loop:is_in_this_coroutine()) and loop:was_left()
+end
+
+local function holds_nothing(self)
+  for _, each in ipairs(self.feeds) do
+    if not each.released and not each.connection:is_closed() then return false end
+  end
+  return true
 end
 
 ---Ends the streams that nobody will read again.
@@ -146,7 +165,10 @@ end
 ---@param link? moonshard.Link about to run a statement: other coroutines' loops are then not looked at
 function stream.reclaim(pools, link)
   for _, each in each_open(pools) do
-    if is_abandoned(each, link) then
+    if pools.host.watch and each.link ~= link and holds_nothing(each) then
+      -- Its user may have been stopped, and the pools take back the slots by themselves.
+      unlist(each)
+    elseif is_abandoned(each, link) then
       each:close("their loop was left")
     elseif each.link == link and not each.working then
       -- A failure here is kept for the stream's reader.
@@ -167,7 +189,8 @@ end
 ---@return boolean done false if there are too many rows
 function stream.buffer(link)
   if not holds_connections(link) then return true end
-  collectgarbage()
+  -- A full collection would hold up all of an nginx worker's requests.
+  if not link.pools.host.watch then collectgarbage() end
   stream.reclaim(link.pools, link)
   for _, each in each_open(link.pools) do
     if each.link == link and not each.transaction then

@@ -33,3 +33,4 @@
 ---@class moonshard.Semaphore
 ---@field wait fun(self, timeout: number): boolean first come, first served
 ---@field post fun(self)
+---@field waiting fun(self): integer

@@ -14,7 +14,7 @@ local FIRST_PAUSE = 0.05
 ---@field connection? moonshard.Connection
 ---@field thread? thread the only one that can release it
 ---@field for_stream? boolean
----@field for_transaction boolean
+---@field transaction? table holds it
 
 ---@class moonshard.PoolEvents
 ---@field reclaim fun() releases the connections of abandoned streams and sessions
@@ -51,7 +51,7 @@ end
 local function count(self, lease, change)
   self.in_use = self.in_use + change
   if lease.for_stream then self.streaming = self.streaming + change end
-  if lease.for_transaction then self.transacting = self.transacting + change end
+  if lease.transaction then self.transacting = self.transacting + change end
 end
 
 local function end_lease(self, lease)
@@ -61,6 +61,8 @@ local function end_lease(self, lease)
   leases[place], last.place = last, place
   leases[#leases], lease.place = nil, nil
   count(self, lease, -1)
+  -- An idle connection keeps its lease, but must not keep these alive.
+  lease.thread, lease.transaction = nil, nil
   self.slots:post()
 end
 
@@ -70,10 +72,19 @@ local function revoke(self, lease)
   if connection and not connection:is_closed() then
     connection.channel:close()
     if connection.status == "busy" then host.after(0, function() connection:cancel(source, host) end) end
-    if lease.for_transaction and connection.status ~= "open" then self.events.interrupted() end
+    if lease.transaction and connection.status ~= "open" then self.events.interrupted() end
   end
   lease.socket:close()
   end_lease(self, lease)
+end
+
+---Takes back what a transaction in an unknown state holds. Releasing that afterwards does no harm.
+---@param transaction? table
+function Pool:revoke(transaction)
+  for place = #self.leases, 1, -1 do
+    local lease = self.leases[place]
+    if transaction and lease.transaction == transaction then revoke(self, lease) end
+  end
 end
 
 ---@param test "is_abandoned"|"was_killed"
@@ -115,8 +126,15 @@ local function reuse(self, now)
   end
 end
 
+local function is_queue_full(self)
+  local limit = self.source.pool.queue
+  return limit ~= nil and self.slots:waiting() >= limit
+end
+
 -- Where no request ends, only the collector finds an abandoned stream or session. A waiter runs it, ever less often.
 local function wait_collecting(self, patience, for_stream)
+  if self.slots:wait(0) then return true end
+  if is_queue_full(self) then patience = 0 end
   local pause, claim, granted = 0, for_stream and 1 or 0, false
   self.streams_waiting = self.streams_waiting + claim
   while self.streaming + self.lent + self.streams_waiting > claim and pause < patience do
@@ -140,7 +158,7 @@ local function wait_watched(self, patience)
   revoke_where(self, "was_killed")
   self.events.reclaim()
   self.host.watch(self, self.host.now())
-  return self.slots:wait(patience)
+  return self.slots:wait(is_queue_full(self) and 0 or patience)
 end
 
 local function open(self, lease)
@@ -160,7 +178,7 @@ function Pool:acquire(for_stream, transaction)
   local now, place = host.now(), #self.leases + 1
   local lease = {
     place = place, socket = nil, connection = nil, thread = coroutine.running(),
-    for_stream = for_stream, for_transaction = transaction ~= nil,
+    for_stream = for_stream, transaction = transaction,
   }
   self.leases[place] = lease
   count(self, lease, 1)
@@ -174,7 +192,7 @@ function Pool:acquire(for_stream, transaction)
     end
     connection = outcome
   end
-  if for_stream or transaction then lease.thread = transaction and transaction.thread end
+  if transaction then lease.thread = transaction.thread end
   connection.lease, lease.connection, lease.socket = lease, connection, connection.channel.socket
   return connection
 end

@@ -97,6 +97,42 @@ describe("a write", function()
     assert.same({ { "504" }, { "501" }, { "506" }, { "502" } }, w.session:raw(skipping).rows)
   end)
 
+  it("returns the rows of a conditional upsert in the order of VALUES", function()
+    local upsert = "INSERT INTO customer (id) VALUES (503), (502), (501), (504), (505) "
+      .. "ON CONFLICT (id) DO UPDATE SET name = 'x' WHERE customer.id <> 503 RETURNING id"
+    assert.same({ { "502" }, { "501" }, { "504" }, { "505" } }, w.session:raw(upsert).rows)
+  end)
+
+  it("gives the defaults that read the clock one time on all nodes", function()
+    local function value(sql) return assert(w.session:raw(sql)).rows[1][1] end
+    assert(w.session:raw("ALTER TABLE sale ALTER made SET DEFAULT now()"))
+    assert(w.session:raw("INSERT INTO sale VALUES (8001, 1), (8002, 2)"))
+    assert.same("1", value("SELECT count(DISTINCT made) FROM sale WHERE sale_id IN (8001, 8002)"))
+    for first = 1, 2 do
+      assert(w.session:raw("BEGIN; SELECT FROM customer WHERE id = " .. first))
+      assert(w.session:raw("INSERT INTO sale VALUES (8003, 1); INSERT INTO sale VALUES (8004, 2)"))
+      assert(w.session:raw("INSERT INTO sale (customer_id) VALUES (1), (2)"))
+      assert(w.session:raw("INSERT INTO sale (sale_id, customer_id, made) VALUES (8005, 1, DEFAULT), (8006, 2, now())"))
+      assert(w.session:raw("INSERT INTO sale SELECT g, g FROM generate_series(8007, 8008) g"))
+      assert.same("8", value("SELECT count(*) FROM sale WHERE made = now()"))
+      assert(w.session:raw("ROLLBACK"))
+    end
+  end)
+
+  it("places a row by the default of its sharding column", function()
+    assert(w.session:raw("ALTER TABLE visit ALTER at SET DEFAULT date '2024-02-01' + 1"))
+    assert(w.session:raw("INSERT INTO visit (customer_id) VALUES (77); INSERT INTO visit VALUES (DEFAULT, 77)"))
+    assert.same(2, w.session:raw("SELECT FROM visit WHERE at = '2024-02-02' AND customer_id = 77").count)
+  end)
+
+  it("writes nothing when the nodes return different columns", function()
+    w:on("ds_1", "ALTER TABLE sale_1 ALTER units TYPE bigint")
+    local rows = w.session:raw("INSERT INTO sale (sale_id, customer_id) VALUES (8100, 2), (8101, 1) RETURNING units")
+    w:on("ds_1", "ALTER TABLE sale_1 ALTER units TYPE int")
+    assert.is_nil(rows)
+    assert.same(0, w.session:raw("SELECT FROM sale WHERE sale_id IN (8100, 8101)").count)
+  end)
+
   it("gives every copy of a broadcast table the same volatile values and defaults", function()
     assert(w.session:raw("ALTER TABLE state ADD token uuid, ADD seen timestamptz"))
     assert(w.session:raw("ALTER TABLE state ALTER token SET DEFAULT gen_random_uuid(), ALTER seen SET DEFAULT now()"))

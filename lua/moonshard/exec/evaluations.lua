@@ -22,10 +22,11 @@ end
 ---Fills `call.evaluated[column][row]`.
 ---@param call moonshard.Call
 ---@param wide moonshard.Plan
----@return boolean any some cell was evaluated
+---@return boolean any some cell was evaluated as typed
 function evaluations.run(call, wide)
   -- Sequences live on the default source.
   local source, units, asked = call.session.engine.rules.default_source, {}, {}
+  local first, any = call.session.link.transaction.branches[1], false
   for _, found in ipairs(wide.evaluations) do
     local typed, defaulted = wanted_rows(call, wide.insert, found)
     if typed[1] then
@@ -34,11 +35,12 @@ function evaluations.run(call, wide)
       local target = wide.insert.target
       local place = { source = source, rows = typed, [target.index] = (target.table.nodes_on[source] or {})[1] }
       units[#units + 1] = render.unit(found.template, call, place)
-      asked[#units] = { name = found.name, rows = typed }
+      asked[#units], any = { name = found.name, rows = typed }, true
     end
     if defaulted[1] then
       local sql = ("SELECT %s FROM pg_catalog.generate_series(1, %d)"):format(found.default, #defaulted)
-      units[#units + 1] = { source = source, sql = sql }
+      -- The transaction's time is that of the first source to join it.
+      units[#units + 1] = { source = found.reads_clock and first and first.source or source, sql = sql }
       asked[#units] = { name = found.name, rows = defaulted }
     end
   end
@@ -49,7 +51,7 @@ function evaluations.run(call, wide)
     end
     call.evaluated[asked[n].name] = values
   end
-  return units[1] ~= nil
+  return any
 end
 
 return evaluations

@@ -32,6 +32,10 @@ local function combine(list, cursors)
   return list[1].rows and cursors[1].columns[1] and in_values_order(list, cursors) or cursor.concat(cursors)
 end
 
+local function write_units(link, route)
+  return combine(route.places, link:run(route.units, true))
+end
+
 -- The first copy goes alone, so that two writers queue there and reach the others in the same order.
 local function write_copies(link, logical, units)
   local first = link:run({ table.remove(units, 1) }, true)[1]
@@ -111,7 +115,9 @@ end
 function writes.run(route, run_statement)
   local call, wide = route.call, route.wide
   local link = call.session.link
-  if not wide then return combine(route.places, link:run(route.units, true)) end
+  -- The answers of several nodes may not fit together, which must be found before the commit.
+  if not wide and route.units[2] then return link:atomically(write_units, link, route) end
+  if not wide then return write_units(link, route) end
   operators.begin(call, wide)
   if wide.selection then return link:atomically(insert_selection, call, wide, run_statement) end
   if wide.insert then return link:atomically(insert_rows, call, wide) end

@@ -30,6 +30,7 @@ local FIRST_USER_OID = 16384
 ---@field types? table<integer, integer> the types to declare for parameters when the rows are split
 ---@field serial_cells? integer[]
 ---@field keeps_runs? boolean a unit takes only rows that follow one another
+---@field added_names? string[] the SQL that names the columns which the engine adds
 ---@field generated? { column: string, generator: table, cell: integer? }
 
 local function is_plain_values(source)
@@ -172,6 +173,15 @@ local function looks_up_parents(query)
   return tie ~= nil and tie.looked_up
 end
 
+local function takes_default(view, found, test)
+  local relation = found.rows and view.query.target.relation
+  for _, definition in ipairs(relation and relation.columns or {}) do
+    local cell = found.cell_of[definition.name]
+    if test(definition) and (not cell or says_default(view, found.rows, cell)) then return true end
+  end
+  return false
+end
+
 local function prepare(context)
   local view, found = context.statement, context.facts.insert
   local query, logical = assert(view.query), found.target.table
@@ -185,7 +195,8 @@ local function prepare(context)
   found.serial_cells = logical.nodes[2] and serial_cells(query, found) or {}
   local node = query.node
   -- Rows that are skipped leave no trace of their place, so the order of RETURNING needs a statement for each run.
-  found.keeps_runs = node.returningList and (node.onConflictClause or {}).action == "ONCONFLICT_NOTHING"
+  local conflict = node.onConflictClause or {}
+  found.keeps_runs = node.returningList and (conflict.action == "ONCONFLICT_NOTHING" or conflict.whereClause ~= nil)
   return view, query, found
 end
 
@@ -195,11 +206,15 @@ function insert.plan(context)
   local view, query, found = prepare(context)
   local is_plain = found.target.table.kind ~= "broadcast" and not found.from_query and not view.queries[3]
   is_plain = is_plain and not looks_up_parents(query) and not guard.is_wanted(view, query, found)
+  is_plain = is_plain and not takes_default(view, found, function(definition)
+    return defaults.places_row(found, definition)
+  end)
   if not is_plain or tree.find(query.node, calls_nextval) then
     return { kind = "insert", always_wide = true }
   end
   local plan = { kind = "insert", insert = found, tables = context.facts.conditions }
   plan.template = template.whole(context)
+  plan.reads_clock = takes_default(view, found, defaults.reads_clock)
   plan.point = not found.serial_cells[1] and point.of_insert(found, plan.template) or nil
   return plan
 end

@@ -35,9 +35,23 @@ local function relay(call, plan, store)
   return place and relayed(call, plan, render.unit(plan.template, call, place))
 end
 
+-- A transaction's time is that of the first source to join it.
+local function has_the_time(call, source)
+  local transaction = call.session and call.session.link.transaction
+  local first = transaction and transaction.branches[1]
+  return not first or first.source == source
+end
+
+local function needs_shared_time(call, list)
+  for _, place in ipairs(call.session and list or NOWHERE) do
+    if place.source ~= list[1].source or not has_the_time(call, place.source) then return true end
+  end
+  return false
+end
+
 local function route_point(call, plan, store, exact)
   local node = not call.types and point.node(call, plan.point, exact)
-  if not node then return nil end
+  if not node or (plan.reads_clock and not has_the_time(call, node.source)) then return nil end
   local sql = exact and exact.sql[node]
   if not sql then
     sql = point.sql(call, plan, node)
@@ -121,7 +135,9 @@ BY_KIND.write = BY_KIND.read
 
 function BY_KIND.insert(call, plan, store, catalog_for)
   local list = not plan.always_wide and rows.places(call, plan)
-  if not list then return in_steps(call, plan, store, catalog_for) end
+  if not list or (plan.reads_clock and needs_shared_time(call, list)) then
+    return in_steps(call, plan, store, catalog_for)
+  end
   local route = { tier = "relay", reason = ONE_NODE, units = render.units(plan.template, call, list), plan = plan }
   if list[2] then route.tier, route.reason = "concat", "each node takes its own rows" end
   route.call, route.places = call, list

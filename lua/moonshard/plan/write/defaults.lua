@@ -26,6 +26,29 @@ function defaults.varies(definition)
   return not (bare:find("^[%d.%s()-]*$") or bare == "true" or bare == "false" or bare == "NULL")
 end
 
+local CLOCK_CALLS = { "%f[%w_]now%(%)", "transaction_timestamp%(%)", "statement_timestamp%(%)", "CURRENT_TIME",
+  "CURRENT_DATE", "LOCALTIME" }
+
+---@param definition table
+---@return boolean reads its default depends on when a source's part of the transaction began
+function defaults.reads_clock(definition)
+  local default = not definition.generated and not defaults.is_serial(definition) and definition.default
+  for _, pattern in ipairs(default and CLOCK_CALLS or {}) do
+    if default:find(pattern) then return true end
+  end
+  return false
+end
+
+---Whether a column's default decides a row's node, so that a server must evaluate it first.
+---@param insert moonshard.Insert
+---@param definition table
+---@return boolean
+function defaults.places_row(insert, definition)
+  local key = insert.target.table.key
+  return insert.target.keys[definition.name] ~= nil and definition.default ~= nil and not definition.generated
+    and not defaults.is_serial(definition) and not (key and key.column == definition.name)
+end
+
 ---@param logical moonshard.Table
 ---@param name string
 function defaults.refuse_serial(logical, name)

@@ -13,6 +13,7 @@ local evaluation = {}
 ---@field always table<integer, true> the rows whose cell has a call that must be made once
 ---@field template? moonshard.Template evaluates the cell of each of `place.rows`
 ---@field default? string SQL for one value of the column's default, if that must be evaluated once
+---@field reads_clock boolean that default does
 
 local TEMPORAL = { date = true, timestamp = true, timestamptz = true }
 
@@ -40,7 +41,9 @@ local function describe(context, insert, definition)
   local logical, name = insert.target.table, definition.name
   local found = { name = name, cell = insert.cell_of[name], key = insert.target.keys[name], always = {} }
   local before, after = wrapping(definition)
-  if logical.kind == "broadcast" and defaults.varies(definition) and not defaults.is_serial(definition) then
+  local is_shared = logical.kind == "broadcast" and defaults.varies(definition) and not defaults.is_serial(definition)
+  found.reads_clock = defaults.reads_clock(definition)
+  if is_shared or (insert.rows and (found.reads_clock or defaults.places_row(insert, definition))) then
     found.default = before .. definition.default .. after
   end
   if found.cell then found.always = rows_with_calls(logical, context.statement.query, found.cell) end

@@ -1,27 +1,30 @@
 -- Adds a column to an INSERT ... VALUES, with a value for each row.
 
-local function list_given_columns(ctx, insert, before)
-  local names = {}
-  for i, name in ipairs(insert.names) do
-    names[i] = ctx:quote_name(name)
+-- Gives the pieces of the one token that names the new columns; they go before the last piece.
+local function names_token(ctx, insert)
+  local view, names = ctx.statement, {}
+  local query = view.query --[[@as moonshard.Query]]
+  local at = query.target.span.last + (query.node.relation.alias and 3 or 1)
+  if query.node.cols then
+    ctx:prepend({ first = view.partner[at], last = view.partner[at] }, "")
+  else
+    for i, name in ipairs(insert.names) do
+      names[i] = ctx:quote_name(name)
+    end
+    ctx:prepend({ first = at, last = at }, "(" .. table.concat(names, ", "), ") ")
   end
-  ctx:prepend(before, "(" .. table.concat(names, ", "))
+  return ctx.tokens[#ctx.tokens].pieces
 end
 
 ---@param ctx moonshard.Context
----@param added { name: string, value: fun(call: moonshard.Call, row: integer): any }[] all at once
+---@param added { name: string, value: fun(call: moonshard.Call, row: integer): any }[]
 local function generate(ctx, added)
-  local view, insert = ctx.statement, ctx.facts.insert
-  local query = view.query --[[@as moonshard.Query]]
-  local token = query.target.span.last + (query.node.relation.alias and 3 or 1)
-  if query.node.cols then token = view.partner[token] end
-  local before = { first = token, last = token }
-  if not query.node.cols then list_given_columns(ctx, insert, before) end
+  local insert = ctx.facts.insert
+  insert.added_names = insert.added_names or names_token(ctx, insert)
   for _, column in ipairs(added) do
-    ctx:prepend(before, ", " .. ctx:quote_name(column.name))
+    table.insert(insert.added_names, #insert.added_names, ", " .. ctx:quote_name(column.name))
     table.insert(ctx:edit(insert.rows).extra, column.value)
   end
-  if not query.node.cols then ctx:prepend(before, ") ") end
 end
 
 return { kind = "token_generator", name = "added_columns", generate = generate }

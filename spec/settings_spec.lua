@@ -107,8 +107,23 @@ describe("settings", function()
       SELECT since FROM customer ORDER BY since]]
     assert(w.session:query "RESET ALL; SET extra_float_digits = -10")
     local sql = "SELECT 1 + id * 1e-9::float8 AS x, id FROM customer ORDER BY x DESC"
-    local answer, _, sqlstate = w.session:raw(sql)
-    assert.truthy(sqlstate == "0A000" or answer.rows[1][2] .. answer.rows[2][2] .. answer.rows[3][2] == "321")
+    local answer = assert(w.session:raw(sql))
+    assert.same("321", answer.rows[1][2] .. answer.rows[2][2] .. answer.rows[3][2])
+  end)
+
+  it("pass floats and times between servers whole, and print them in the session's style", function()
+    w.steps [[
+      SET DateStyle = 'SQL, DMY'
+      SET TIME ZONE 'Asia/Kolkata'
+      SET extra_float_digits = -10
+      SELECT max(since::timestamptz), min(since::timestamptz::text), max(id / 7::float8) * 7 - max(id) FROM customer
+      SELECT since::timestamptz AS t, since FROM customer ORDER BY t, id LIMIT 2
+      SELECT max(t) FROM (SELECT since::timestamptz AS t, rank() OVER (ORDER BY id) FROM customer LIMIT 9) AS ranked
+      BEGIN
+      INSERT INTO sale (sale_id, customer_id, made) SELECT 7000 + id, id, timestamptz '2024-03-01' FROM customer
+      SELECT made, made::text FROM sale WHERE sale_id > 7000
+      ROLLBACK
+      RESET ALL]]
   end)
 
   it("give each search path and role its own catalog", function()

@@ -1,4 +1,5 @@
 -- Has one server evaluate the cells of an INSERT that cannot be left to the nodes.
+local exact = require "moonshard.exec.exact"
 local keys = require "moonshard.route.keys"
 local operators = require "moonshard.exec.operators"
 local render = require "moonshard.route.render"
@@ -26,7 +27,8 @@ end
 function evaluations.run(call, wide)
   -- Sequences live on the default source.
   local source, units, asked = call.session.engine.rules.default_source, {}, {}
-  local first, any = call.session.link.transaction.branches[1], false
+  local link = call.session.link
+  local first, any = link.transaction.branches[1], false
   for _, found in ipairs(wide.evaluations) do
     local typed, defaulted = wanted_rows(call, wide.insert, found)
     if typed[1] then
@@ -44,7 +46,8 @@ function evaluations.run(call, wide)
       asked[#units] = { name = found.name, rows = defaulted }
     end
   end
-  for n, answer in ipairs(units[1] and call.session.link:run(units) or {}) do
+  if not units[1] then return false end
+  for n, answer in ipairs(link.settings.inexact and exact.run(link, units, math.huge) or link:run(units)) do
     local values = call.evaluated[asked[n].name] or {}
     for k, row in ipairs(result.raw(answer).rows) do
       values[asked[n].rows[k]] = row[1]

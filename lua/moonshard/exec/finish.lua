@@ -1,6 +1,7 @@
 -- Has one server run a statement over rows held from the shards.
 local buckets = require "moonshard.exec.buckets"
 local errors = require "moonshard.errors"
+local exact = require "moonshard.exec.exact"
 local result = require "moonshard.exec.result"
 local staging = require "moonshard.exec.staging"
 
@@ -58,7 +59,8 @@ local function may_turn_quadratic(inputs)
 end
 
 -- Everything happens in one transaction, whose end would drop the tables and undo the settings even if this did not.
-local function run_prepared(link, inputs, render, source, is_alone)
+local function run_prepared(link, inputs, render, options, is_alone)
+  local source = options.source
   local survey = first_row(link, source, SURVEY)
   local can_create, before = is_alone and survey[1] == "t", { unpack(survey, 2) }
   -- Without statistics the planner takes a filtered input for one row, and would loop over the other for each.
@@ -77,16 +79,22 @@ local function run_prepared(link, inputs, render, source, is_alone)
     end
   end
   local final = #units + 1
-  units[final] = render(queries)
-  units[final + 1] = { source = source, sql = SET_LOCAL, params = before }
-  units[final + 2] = tables[1] and { source = source, sql = "DROP TABLE " .. table.concat(tables, ", ") }
-  return link:run(units)[final]
+  if options.exact_rows then
+    exact.append(link, units, render(queries), options.exact_rows)
+  else
+    units[final] = render(queries)
+  end
+  units[#units + 1] = { source = source, sql = SET_LOCAL, params = before }
+  units[#units + 1] = tables[1] and { source = source, sql = "DROP TABLE " .. table.concat(tables, ", ") }
+  local answer = link:run(units)[final]
+  if options.exact_rows then answer.exact_text = true end
+  return answer
 end
 
 ---@param link moonshard.Link
 ---@param inputs moonshard.FinishInput[]
 ---@param render fun(queries: moonshard.SqlPiece[][]): moonshard.Request writes the statement around the queries
----@param options { source: string } where that statement runs
+---@param options { source: string, exact_rows: number? } where it runs, and how many rows to print without loss
 ---@return moonshard.Cursor
 function finish.run(link, inputs, render, options)
   local source = options.source
@@ -95,11 +103,12 @@ function finish.run(link, inputs, render, options)
   end
   if may_turn_quadratic(inputs) then
     -- A transaction that has used a temporary table cannot be prepared, so only one of its own may.
-    return link:atomically(run_prepared, link, inputs, render, source, not link.transaction)
+    return link:atomically(run_prepared, link, inputs, render, options, not link.transaction)
   end
   local queries = {}
   for i, input in ipairs(inputs) do queries[i] = input.held:select(input.names) end
-  return link:run({ render(queries) })[1]
+  local units = { render(queries) }
+  return (options.exact_rows and exact.run(link, units, options.exact_rows) or link:run(units))[1]
 end
 
 return finish

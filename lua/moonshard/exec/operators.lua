@@ -1,5 +1,6 @@
 -- Runs the steps of a read that spans nodes, inputs first.
 local cursor = require "moonshard.exec.cursor"
+local exact = require "moonshard.exec.exact"
 local finish = require "moonshard.exec.finish"
 local held = require "moonshard.exec.held"
 local merge = require "moonshard.exec.merge"
@@ -78,12 +79,18 @@ local function run_rows(call, operator, streams)
   local cut = operator.page and page.settle(call, operator.page, evaluate)
   operators.supply(call, plan.template)
   local units = render.units(plan.template, call, list)
-  local cursors = (streams or operator.tier == "finish") and link:stream(units) or link:run(units)
-  local rows = merged(operator, cursors)
+  local is_final = operator == call.wide.operator
+  local is_sorted_here = operator.tier == "finish" or (operator.tier == "ordered" and not streams)
+  local reprints = link.settings.inexact and (is_sorted_here or not is_final)
+  local cursors = reprints and exact.run(link, units, call.session.engine.rules.limits.rows)
+    or (streams or operator.tier == "finish") and link:stream(units) or link:run(units)
+  local rows = not (reprints and is_final) and merged(operator, cursors) or nil
   if not rows then
     operator.memo = operator.memo or {}
     local all = collect(call, cursor.concat(cursors), units[1], plan.driver.table.name, operator.memo)
-    return sorting.run(link, units[1].source, operator, all, cut), units[1]
+    rows = sorting.run(link, units[1].source, operator, all, cut, reprints and is_final)
+    if reprints then rows.exact_text = not is_final end
+    return rows, units[1]
   end
   if cut then rows = cursor.slice(rows, cut.offset, cut.limit) end
   if operator.hidden > 0 then rows = cursor.project(rows, #rows.columns - operator.hidden) end
@@ -104,7 +111,11 @@ local function run_final(call, operator)
     end
     return render.unit(operator.template, call, place)
   end
-  local rows = finish.run(call.session.link, list, write, { source = place.source })
+  local link, options = call.session.link, { source = place.source }
+  if link.settings.inexact and operator ~= call.wide.operator then
+    options.exact_rows = call.session.engine.rules.limits.rows
+  end
+  local rows = finish.run(link, list, write, options)
   -- Whoever holds these rows in turn may probe their SQL, which must not need temporary tables by then.
   if operator ~= call.wide.operator then
     operators.supply(call, operator.template)

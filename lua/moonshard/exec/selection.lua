@@ -1,6 +1,7 @@
 -- Runs INSERT ... SELECT into many nodes: reads the rows, then writes the INSERT that lists them.
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
+local exact = require "moonshard.exec.exact"
 local operators = require "moonshard.exec.operators"
 local places = require "moonshard.route.places"
 local quote = require "moonshard.sql.quote"
@@ -28,7 +29,8 @@ end
 
 local function read_rows(call, wide, place)
   local limits, list, bytes = call.session.engine.rules.limits, {}, 0
-  local rows = call.session.link:stream({ render.unit(wide.selection.rows, call, place) })[1]
+  local link, units = call.session.link, { render.unit(wide.selection.rows, call, place) }
+  local rows = (link.settings.inexact and exact.run(link, units, limits.rows) or link:stream(units))[1]
   for batch in rows.next, rows do
     bytes = bytes + append_rows(list, batch, rows.columns)
     local setting = #list > limits.rows and "max-gather-rows" or bytes > limits.bytes and "max-gather-bytes"

@@ -26,10 +26,10 @@ local function page_clause(operator, cut)
   return ("%s FETCH FIRST %.0f ROWS %s"):format(offset, cut.limit, operator.page.with_ties and "WITH TIES" or "ONLY")
 end
 
-local function statement_around(operator, held, visible, cut)
+local function statement_around(operator, held, visible, cut, reprints)
   local shown, every = {}, {}
   for i = 1, visible do
-    shown[i], every[i] = "moonshard_rows.c" .. i, { output = i, suffix = "" }
+    shown[i], every[i] = reprints and held.typed[i] or "moonshard_rows.c" .. i, { output = i, suffix = "" }
   end
   local head, tail = "SELECT " .. table.concat(shown, ", ") .. " FROM ", ""
   if operator.distinct and operator.distinct[1] then
@@ -47,10 +47,11 @@ end
 ---@param operator moonshard.Operator
 ---@param held moonshard.Held
 ---@param cut? { offset: integer, limit: integer? }
+---@param reprints? boolean the held text is not in the session's style, so every column is cast
 ---@return moonshard.Cursor
-function sorting.run(link, source, operator, held, cut)
+function sorting.run(link, source, operator, held, cut, reprints)
   local visible = #held.columns - operator.hidden
-  local head, tail = statement_around(operator, held, visible, cut)
+  local head, tail = statement_around(operator, held, visible, cut, reprints)
   local parts, params = { head }, {}
   for i, piece in ipairs(held.from) do
     if type(piece) ~= "string" then params[#params + 1] = piece.value end

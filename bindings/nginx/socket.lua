@@ -105,6 +105,20 @@ function Socket:receive(deadline)
   return bytes
 end
 
+-- A cosocket trusts what lua_ssl_trusted_certificate names, and checks the name that it sends for SNI.
+function Socket:start_tls(options, deadline)
+  if options.root_file then
+    return nil, "nginx cannot read sslrootcert: name the file in lua_ssl_trusted_certificate, and say "
+      .. "sslrootcert=system"
+  end
+  local is_address = options.host:find("^[%d.]+$") or options.host:find(":", 1, true)
+  local names_host = options.verifies_name or not (options.verifies_chain or is_address)
+  set_deadline(self, deadline)
+  local secured, why = self.raw:sslhandshake(false, names_host and options.host or nil, options.verifies_chain)
+  if secured then return true end
+  return nil, why
+end
+
 function Socket:park(seconds)
   local raw = self.raw
   if not raw or self.early or self.request ~= context.address() then return false end

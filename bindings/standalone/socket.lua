@@ -13,12 +13,13 @@ ffi.cdef [[
   int moonshard_poll(void *, unsigned long, int) __asm__("poll");
   ssize_t moonshard_recv(int, void *, size_t, int) __asm__("recv");
   ssize_t moonshard_send(int, const void *, size_t, int) __asm__("send");
+  int moonshard_shutdown(int, int) __asm__("shutdown");
   int moonshard_setsockopt(int, int, int, const void *, unsigned) __asm__("setsockopt");
 ]]
 local C = ffi.C
 
 local POLLIN, POLLOUT, MSG_NOSIGNAL, SOL_SOCKET, SO_KEEPALIVE = 1, 4, 0x4000, 1, 9
-local CHUNK_SIZE = 65536
+local CHUNK_SIZE, SHUT_RDWR = 65536, 2
 local LONGEST_POLL_MS = 2 ^ 31 - 1
 
 local chunk = ffi.new("char[?]", CHUNK_SIZE)
@@ -29,6 +30,7 @@ local bytes_type = ffi.typeof("const char *")
 ---@field owner any the cqueues socket, which owns the descriptor
 ---@field pollfd integer read by cqueues.poll; -1 once closed
 ---@field events string read by cqueues.poll
+---@field tls? table moves the bytes, once the socket is secured
 ---@field early string[] what arrived while `send` was blocked
 local Socket = {}
 Socket.__index = Socket
@@ -59,6 +61,7 @@ end
 ---@return string? bytes
 ---@return string? failure nil too when nothing has arrived
 local function read(self)
+  if self.tls then return self.tls.read(self.owner) end
   local size = tonumber(C.moonshard_recv(self.pollfd, chunk, CHUNK_SIZE, 0))
   if size > 0 then return ffi.string(chunk, size) end
   if size == 0 then return nil, "closed" end
@@ -66,18 +69,24 @@ local function read(self)
   return nil, not is_transient(code) and errno.strerror(code) or nil
 end
 
+---@return integer sent
+---@return boolean done
+---@return string? failure
+local function write(self, bytes, sent)
+  if self.tls then return self.tls.write(self.owner, bytes, sent) end
+  local size = tonumber(C.moonshard_send(self.pollfd, ffi.cast(bytes_type, bytes) + sent, #bytes - sent, MSG_NOSIGNAL))
+  if size >= 0 then return sent + size, sent + size == #bytes end
+  local code = ffi.errno()
+  return sent, false, not is_transient(code) and errno.strerror(code) or nil
+end
+
 function Socket:send(bytes, deadline)
   local sent = 0
   while true do
-    local rest = ffi.cast(bytes_type, bytes) + sent
-    local size = tonumber(C.moonshard_send(self.pollfd, rest, #bytes - sent, MSG_NOSIGNAL))
-    if size >= 0 then
-      sent = sent + size
-      if sent == #bytes then return true end
-    else
-      local code = ffi.errno()
-      if not is_transient(code) then return nil, errno.strerror(code) end
-    end
+    local done, why
+    sent, done, why = write(self, bytes, sent)
+    if why then return nil, why end
+    if done then return true end
     if not wait(self, POLLIN + POLLOUT, deadline) then return nil, "timeout" end
     local arrived, failure = read(self)
     if failure then return nil, failure end
@@ -92,11 +101,28 @@ function Socket:receive(deadline)
     return bytes
   end
   if self.pollfd < 0 then return nil, "closed" end
+  -- What is already decrypted no longer shows on the descriptor.
+  if self.tls and not (deadline and deadline <= cqueues.monotime()) then
+    local bytes, failure = read(self)
+    if bytes or failure then return bytes, failure end
+  end
   while wait(self, POLLIN, deadline) do
     local bytes, failure = read(self)
     if bytes or failure then return bytes, failure end
   end
   return nil, "timeout"
+end
+
+function Socket:start_tls(options, deadline)
+  -- Loaded late, since OpenSSL's start-up would slow every run of the command line.
+  local tls = require "moonshard.standalone.tls"
+  local secured, why = tls.start(self.owner, options, deadline)
+  if secured then self.tls = tls end
+  return secured, why
+end
+
+function Socket:wake()
+  C.moonshard_shutdown(self.pollfd, SHUT_RDWR)
 end
 
 function Socket:park()
@@ -110,7 +136,7 @@ end
 
 function Socket:close()
   if self.pollfd < 0 then return end
-  self.pollfd = -1
+  self.pollfd, self.tls = -1, nil
   self.owner:close()
 end
 

@@ -8,6 +8,8 @@ local errors = {}
 ---@field position? integer 1-based character in the statement
 ---@field detail? string
 ---@field hint? string
+---@field unanswered? boolean a connection from the pool proved dead before it said anything
+---@field abandoned? boolean a cancelled server never said how its work ended
 ---@field can_retry? boolean the request did nothing, and may succeed if it is sent afresh
 local Error = {}
 Error.__index = Error

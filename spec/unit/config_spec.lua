@@ -82,7 +82,8 @@ describe("data sources", function()
       username: app, password: 0123, maxPoolSize: 7, connectionTimeoutMilliseconds: 1500]])
     assert.same({
       name = "ds", host = "db", port = 6432, database = "my shop", user = "app", password = "0123",
-      options = { currentSchema = "s" }, pool = { size = 7, connect_timeout = 1.5, idle_timeout = 60, lifetime = 2100 },
+      options = { currentSchema = "s", sslmode = "prefer" },
+      pool = { size = 7, connect_timeout = 1.5, idle_timeout = 60, lifetime = 2100 },
       prepared = { threshold = 0 },
     }, rules.source_named.ds)
     assert.same({}, texts(rules.ignored))
@@ -93,6 +94,13 @@ describe("data sources", function()
     local source = rules.sources[1]
     assert.same({ "localhost", 5432, "shop", 0 }, { source.host, source.port, source.database, source.pool.lifetime })
     assert.same({ "2: dataSources.ds.dataSourceClassName", "2: dataSources.ds.zzz" }, texts(rules.ignored))
+  end)
+
+  it("fills placeholders from the environment", function()
+    local source = config.parse(one [[url: "postgresql://$${MOONSHARD_UNSET::db}/d$${MOONSHARD_UNSET::}?ssl=true",
+      password: "$${PATH::x}", maxPoolSize: "$${MOONSHARD_UNSET::3}"]]).sources[1]
+    assert.same({ "db", "d", os.getenv "PATH", 3, "verify-full" },
+      { source.host, source.database, source.password, source.pool.size, source.options.sslmode })
   end)
 
   it("reads a libpq URL", function()
@@ -110,6 +118,20 @@ describe("data sources", function()
       ["url: 'postgresql://u:secret%@h/d'"] = "bad % escape",
       ["url: 'postgresql://u:1?secret@h/d'"] = "stray @",
       ["url: 'postgresql://u:1/secret@h/d'"] = "stray @",
+      ["url: 'postgresql://u:a@b/secret@h/d'"] = "stray @",
+      ["url: 'jdbc:postgresql:u:secret@h'"] = "stray @",
+      ["url: 'postgresql://u:secret/d'"] = "has a port",
+      ["url: 'postgresql://u:1?secret=b@h/d'"] = "a parameter that is not supported",
+      ["url: 'postgresql://h/d?password=a&secret'"] = "a parameter that is not supported",
+      ["url: 'postgresql://h/d;password=secret'"] = "wrong place",
+      ["url: 'postgresql://h/d?user=u;password=secret'"] = "wrong place",
+      ["url: 'postgresql://h/d', password: a,secret"] = "no value",
+      ["url: 'postgresql://h/d', password:secret"] = "no value",
+      ["url: 'postgresql://h/d', password: '$${MOONSHARD_UNSET}'"] = "MOONSHARD_UNSET is not set",
+      ["url: 'postgresql://h/d', password: '$${A:secret}'"] = "must look like",
+      ["url: 'postgresql://h/d', password: '$${A::secret'"] = "no closing brace",
+      ["url: 'postgresql://h/d?sslmode=secret'"] = "must be one of",
+      ["url: 'postgresql://h/d?currentSchema=s', pgbouncer: true"] = "PgBouncer does not pass on",
       ["url: 'postgresql://h/d?sslmod=require'"] = 'did you mean "sslmode"',
       ["url: 'postgresql://h/d', jdbcUrl: 'postgresql://h/e'"] = "differ",
       ["url: 'postgresql://h/d', readOnly: true"] = "not supported",

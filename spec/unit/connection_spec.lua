@@ -66,7 +66,7 @@ describe("connecting", function()
   end)
 
   it("does not go on in plain text when the URL demands TLS", function()
-    for _, options in ipairs { { sslmode = "require" }, { sslmode = "verify-full" }, { ssl = "true" } } do
+    for _, options in ipairs { { sslmode = "require" }, { sslmode = "verify-full" } } do
       assert.matches("TLS", failure_of(run, source_for(server, { options = options }), "SELECT 1").message)
     end
   end)

@@ -10,6 +10,7 @@ local limits = {}
 ---@field allow_gather boolean
 ---@field require_key boolean
 ---@field lock_timeout integer milliseconds; 0 for none
+---@field statement_timeout integer milliseconds; 0 for none
 ---@field catalog_age integer seconds
 ---@field slow_statement? integer milliseconds
 
@@ -43,6 +44,7 @@ local SETTINGS = {
   ["max-gather-rows"] = { field = "rows", read = count, default = 1000000 },
   ["require-sharding-key"] = { field = "require_key", read = switch, default = false },
   ["slow-statement-milliseconds"] = { field = "slow_statement", read = milliseconds },
+  ["statement-timeout-milliseconds"] = { field = "statement_timeout", read = milliseconds, default = 0 },
 }
 local NAMES = {}
 for name in pairs(SETTINGS) do NAMES[#NAMES + 1] = name end

@@ -1,6 +1,8 @@
 -- The dataSources section, in the proxy's form and the JDBC form.
+local environment = require "moonshard.config.environment"
 local form = require "moonshard.config.form"
 local nearest = require "moonshard.nearest"
+local paths = require "moonshard.config.paths"
 local props = require "moonshard.props"
 local url = require "moonshard.config.url"
 
@@ -33,6 +35,8 @@ local JAVA_PARAMETERS = form.add({}, form.ignored, [[
   reWriteBatchedInserts rewriteBatchedStatements sendBufferSize serverTimezone socketTimeout stringtype tcpKeepAlive
   tcpNoDelay unknownLength useSSL useUnicode zeroDateTimeBehavior
 ]])
+local SSL_MODES = { "disable", "allow", "prefer", "require", "verify-ca", "verify-full" }
+local SSL_MODE_FOR = { [""] = "verify-full", ["true"] = "verify-full", ["false"] = "prefer" }
 local TIMEOUT_PARAMETERS = { connectTimeout = true, connect_timeout = true }
 local PREPARED_PARAMETERS = {
   prepareThreshold = { field = "threshold", unit = 1, min = -1 },
@@ -64,8 +68,18 @@ local function with_pool_fields(fields)
   ]])
 end
 
+-- In `{password: a,b}` and `{password:a}`, YAML takes some of the password for a key.
+local STRAY_KEY = {
+  read = function(node, report)
+    report:problem(node.line, "a data source has an unknown key with no value; quote a value that holds a comma")
+  end,
+}
+
 ---The JDBC form takes whatever properties its pool class has.
-local function pool_property(_, node, is_near)
+local function pool_property(key, node, is_near)
+  for _, entry in ipairs(node.entries) do
+    if entry.key == key and entry.value.null then return STRAY_KEY end
+  end
   for _, entry in ipairs(node.entries) do
     if entry.key == "dataSourceClassName" and not is_near then return form.ignored end
   end
@@ -83,7 +97,14 @@ form.add(FIELDS, MILLISECONDS, [[
   maxLifetimeMilliseconds maxLifetime
 ]])
 
-sources.form = form.map(form.record(FIELDS, pool_property))
+local RECORD = form.record(FIELDS, pool_property)
+
+sources.form = form.map {
+  read = function(node, report, path, line)
+    local filled = environment.fill(node, report)
+    return filled and RECORD.read(filled, report, path, line)
+  end,
+}
 
 ---The value given under any of a setting's names, and its line.
 local function synonym(record, report, ...)
@@ -117,10 +138,23 @@ local function apply_parameter(parameter, parts, source, complain)
     source.prepared[setting.field] = limit * setting.unit
   elseif nearest.among(name, CONNECTION_PARAMETERS) == name then
     source.options[name] = value
+  elseif parameter.may_be_secret then
+    complain "has a parameter that is not supported; percent-encode any &, ? or @ in a password"
   else
     complain(('has the parameter "%s", which is not supported%s'):format(name,
       nearest.advice(name, CONNECTION_PARAMETERS)))
   end
+end
+
+local function settle_tls(options, report, complain)
+  local implied = SSL_MODE_FOR[(options.ssl or "false"):lower()]
+  if not implied then complain "has an ssl that must be true or false" end
+  options.sslmode, options.ssl = options.sslmode or implied, nil
+  if options.sslmode and nearest.among(options.sslmode, SSL_MODES) ~= options.sslmode then
+    complain("has an sslmode that must be one of " .. table.concat(SSL_MODES, ", "))
+  end
+  local root = options.sslrootcert
+  options.sslrootcert = root ~= "" and (root == "system" and root or root and paths.beside(report.file, root)) or nil
 end
 
 local function apply_url(source, record, report)
@@ -140,6 +174,10 @@ local function apply_url(source, record, report)
     else
       apply_parameter(parameter, parts, source, complain)
     end
+  end
+  settle_tls(source.options, report, complain)
+  if source.pgbouncer and (source.options.options or source.options.currentSchema) then
+    complain "has options or currentSchema, which PgBouncer does not pass on; set them on the role or the database"
   end
   source.port, complaint = props.convert(PORT, parts.port or 5432)
   if complaint then complain("has a port that " .. complaint) end

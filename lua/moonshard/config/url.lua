@@ -7,7 +7,7 @@ local url = {}
 ---@field database? string
 ---@field user? string
 ---@field password? string
----@field parameters { name: string, value: string }[]
+---@field parameters { name: string, value: string, may_be_secret: boolean }[]
 
 local EXPECTED = "must look like postgresql://host:port/database or jdbc:postgresql://host:port/database"
 
@@ -47,9 +47,13 @@ function url.parse(text)
   if jdbc then rest = rest:gsub("%+", " ") end
   local location, query = rest:match "^([^?]*)%??(.*)$"
   -- Else the rest of such a password would be taken, and shown, as a database or a parameter's name.
-  if location:find "^//[^/@]*/.*@" or ("&" .. query):find "&[^=&]*@" then
+  if location:gsub("^//[^/]*", ""):find "@" or ("&" .. query):find "&[^=&]*@" then
     return nil, "has a stray @; percent-encode any @, / or ? in a name or password"
   end
+  if rest:gsub("^//[^/?]*@", ""):lower():find "[^?&%a]password=" then
+    return nil, "has a password in the wrong place; parameters follow a ? and are separated by &"
+  end
+  local may_be_secret = query:find "@" ~= nil
   local parts = { parameters = {} }
   local authority, database = location:match "^//([^/]*)/?(.*)$"
   local complaint = authority and split_authority(authority, parts)
@@ -57,7 +61,9 @@ function url.parse(text)
   parts.database = decode(database or location:gsub("^/$", ""))
   for pair in query:gmatch "[^&]+" do
     local name, value = pair:match "^([^=]*)=?(.*)$"
-    parts.parameters[#parts.parameters + 1] = { name = decode(name) or "", value = decode(value) or "" }
+    name = decode(name) or ""
+    table.insert(parts.parameters, { name = name, value = decode(value) or "", may_be_secret = may_be_secret })
+    may_be_secret = may_be_secret or name == "password"
   end
   return parts
 end

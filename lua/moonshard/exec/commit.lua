@@ -17,11 +17,12 @@ end
 ---@param failure any
 ---@return any failure
 function commit.in_doubt(failure)
-  return errors.is(failure) and failure.sqlstate:sub(1, 2) == "08" and mark_unknown(failure) or failure
+  local is_lost = errors.is(failure) and (failure.abandoned or failure.sqlstate:sub(1, 2) == "08")
+  return is_lost and mark_unknown(failure) or failure
 end
 
 local function commit_plainly(pools, branch, wrote)
-  local failure = fanout.run_on(pools.host, { branch }, "COMMIT")
+  local failure = fanout.run_on(pools.host, { branch }, "COMMIT", true)
   if not failure then return end
   error(wrote and branch.connection:is_closed() and errors.is(failure) and mark_unknown(failure) or failure, 0)
 end

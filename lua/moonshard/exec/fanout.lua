@@ -10,6 +10,7 @@ local UNBLOCKED_SIZE = 16 * 1024
 ---@field connection moonshard.Connection
 ---@field places integer[] where each queued request's reply goes; 0 drops it
 ---@field has_company? boolean its round trip has other legs
+---@field shielded? boolean it ends a transaction, so a timeout neither holds it back nor cancels it
 ---@field failure? any
 ---@field failed_at? integer the place of the request that failed
 
@@ -19,7 +20,7 @@ end
 
 local function send(leg)
   leg.failure, leg.failed_at = nil, 0
-  local ok, failure = pcall(leg.connection.flush, leg.connection)
+  local ok, failure = pcall(leg.connection.flush, leg.connection, leg.shielded)
   if not ok then note_failure(leg, failure) end
 end
 
@@ -88,13 +89,14 @@ end
 ---@param host moonshard.Host
 ---@param branches { source: string, connection: moonshard.Connection }[]
 ---@param sql string
+---@param cancellable? boolean
 ---@return any failure
 ---@return moonshard.Leg[] legs
-function fanout.run_on(host, branches, sql)
+function fanout.run_on(host, branches, sql, cancellable)
   local legs = {}
   for i, branch in ipairs(branches) do
     branch.connection:queue(sql)
-    legs[i] = { source = branch.source, connection = branch.connection, places = { 0 } }
+    legs[i] = { source = branch.source, connection = branch.connection, places = { 0 }, shielded = not cancellable }
   end
   return fanout.exchange(host, legs, {}), legs
 end

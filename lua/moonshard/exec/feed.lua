@@ -74,9 +74,10 @@ function Feed:queue(places, units, portals)
   end
 end
 
-function Feed:send()
+---@param shielded? boolean
+function Feed:send(shielded)
+  self.connection:flush(shielded)
   self.connection.reader = self
-  self.connection:flush()
 end
 
 local function release(self)
@@ -135,7 +136,7 @@ local function end_if_finished(self)
   if self.unfinished > 0 then return end
   if self.transaction or self.connection.status == "idle" then return release(self) end
   queue_command(self, "COMMIT")
-  self:send()
+  self:send(true)
 end
 
 ---Reads what is in flight, or for a direct feed the next part of it.
@@ -211,11 +212,11 @@ local function wind_down(self, wanted_more)
     connection.channel.deadline = nil
   end
   connection:discard()
-  if connection.status == "busy" then return connection:cancel(self.pool.source, self.pool.host) end
+  if connection.status == "busy" then return connection:cancel() end
   if connection.status == "idle" then return end
   self.asked = {}
   queue_command(self, "COMMIT")
-  self:send()
+  self:send(true)
   read_round(self)
 end
 

@@ -1,4 +1,5 @@
 -- A session's way to the data sources: runs units on pooled connections, or on its transaction's.
+local alarm = require "moonshard.pg.alarm"
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
 local fanout = require "moonshard.exec.fanout"
@@ -19,6 +20,7 @@ local link = {}
 
 ---@class moonshard.Link
 ---@field pools moonshard.Pools
+---@field alarm moonshard.Alarm
 ---@field transaction? moonshard.Transaction
 ---@field latest? moonshard.Transaction that, or the one before, which may still be ending
 ---@field request? any the identity of the request that it belongs to
@@ -33,7 +35,7 @@ Link.__index = Link
 ---@param pools moonshard.Pools
 ---@return moonshard.Link
 function link.new(pools)
-  return setmetatable({ pools = pools, settings = settings.NONE }, Link)
+  return setmetatable({ pools = pools, settings = settings.NONE, alarm = alarm.new(pools.host) }, Link)
 end
 
 local function by_source(a, b)
@@ -71,7 +73,7 @@ local function connect(self, leg, units, writes, for_stream)
   if self.transaction then
     queued = self.transaction:enlist(leg, writes, current.value_of.lock_timeout)
   else
-    leg.connection = pool:acquire(for_stream)
+    leg.connection = pool:acquire(for_stream, nil, self.alarm)
     if current.request then
       reuse.queue_own(self, leg.connection, current.request.sql, current.request.params)
       queued = 1
@@ -124,8 +126,17 @@ local function ended_transaction(legs)
   end
 end
 
+-- Outside a transaction, a stale prepared statement has done nothing, and a read on a dead connection no harm.
+local function may_retry(self, failure, writes, retried)
+  if not errors.is(failure) then return false end
+  if not (failure.can_retry and self.epoch or failure.unanswered and not writes and not retried) then return false end
+  self.epoch = nil
+  if self.checks then self.checks.sent = {} end
+  return true
+end
+
 ---@return moonshard.Reply[]
-local function exchange(self, units, writes, queue)
+local function exchange(self, units, writes, queue, retried)
   local current = self.transaction
   begin_statement(self)
   local legs, replies = group_by_source(units), {}
@@ -136,10 +147,8 @@ local function exchange(self, units, writes, queue)
     if failure then current.failed = true end
   else
     release(self, legs)
-    if errors.is(failure) and failure.can_retry and self.epoch then
-      self.epoch = nil
-      if self.checks then self.checks.sent = {} end
-      return exchange(self, units, writes, queue)
+    if failure and may_retry(self, failure, writes, retried) then
+      return exchange(self, units, writes, queue, retried or failure.unanswered)
     end
     if failure and prepared and writes then failure = transaction.in_doubt(failure) end
   end
@@ -159,6 +168,10 @@ function Link:run(units, writes)
   return replies --[[@as moonshard.Cursor[] ]]
 end
 
+local function open_stream(self, units)
+  return stream.new(self):open(group_by_source(units), units, connect)
+end
+
 ---Like `run` for reads, but rows are fetched as they are read. Other statements may run meanwhile.
 ---A failure of one unit is raised by all the cursors. Those opened in `atomically` end with it.
 ---@param units moonshard.Request[]
@@ -166,9 +179,12 @@ end
 function Link:stream(units)
   begin_statement(self)
   if not units[1] then return {} end
-  -- A stream is not started again, so nothing in it may be stale.
+  -- A stream may open a transaction of its own, so nothing in it may be stale.
   self.epoch = nil
-  return stream.new(self):open(group_by_source(units), units, connect)
+  local ok, answer = pcall(open_stream, self, units)
+  if ok then return answer end
+  if self.transaction or not may_retry(self, answer, false, false) then error(answer, 0) end
+  return open_stream(self, units)
 end
 
 ---Lets the streams opened since the last call end when a loop is left.
@@ -225,7 +241,7 @@ end
 local function borrow(self, source, fn, ...)
   local pool = self.pools:of(source)
   if pool.streaming >= pool.source.pool.size then stream.buffer(self) end
-  local connection = pool:acquire()
+  local connection = pool:acquire(false, nil, self.alarm)
   local ok, answer = pcall(fn, self, connection, source, ...)
   connection:discard()
   if connection.status == "failed" and not connection:is_closed() then
@@ -256,7 +272,7 @@ end
 ---@param unit moonshard.Request
 ---@return moonshard.Cursor
 function Link:run_alone(unit)
-  if not self.settings[1] then return self:run({ unit }, false)[1] end
+  if not self.settings[1] then return cursor.buffered(exchange(self, { unit }, false, reuse.queue_unit, true)[1]) end
   return borrow(self, unit.source, run_unwrapped, unit)
 end
 
@@ -281,7 +297,7 @@ end
 ---@return moonshard.Transaction
 function Link:begin(modes)
   self.transaction = transaction.new(self.pools, self.settings, modes)
-  self.latest = self.transaction
+  self.latest, self.transaction.alarm = self.transaction, self.alarm
   return self.transaction
 end
 

@@ -80,8 +80,11 @@ end
 
 -- Whatever goes wrong in a transaction block aborts it.
 local function guarded(session, fn, first, second)
+  local alarm = session.link.alarm
   session.busy = coroutine.running() or true
+  alarm:begin_call()
   local ok, answer = pcall(fn, first, second)
+  alarm:end_call()
   session.busy = false
   if not ok then session.engine.meter:failed(answer) end
   if not ok and session.block then
@@ -114,6 +117,7 @@ end
 
 local function raising(session, fn, argument)
   check_free(session, 3)
+  statement.start_clock(session)
   local ok, answer = guarded(session, fn, argument)
   if not ok then error(answer, 0) end
   return answer
@@ -170,11 +174,18 @@ function Session:rows(sql, ...)
   return iterator
 end
 
+---Internal: from another coroutine, makes the running call fail with 57014, unless it is already committing.
+---@return boolean found false if nothing was running
+function Session:cancel()
+  return self.link.alarm:cancel()
+end
+
 ---Rolls back an open transaction, and forgets the settings. Another request's session is left to end with that.
 function Session:close()
   if is_foreign(self) then return end
   if was_interrupted(self) then
     self.busy = false
+    self.link.alarm:end_call()
     self.link:revoke()
   end
   check_free(self, 2)

@@ -14,6 +14,7 @@ local settings = {}
 ---@field request? { sql: string, params: string[] } applies them all, inside a pipeline's own transaction
 ---@field scope? string differs when names may resolve differently
 ---@field modes? moonshard.Modes the defaults for transactions
+---@field timeout? number seconds, in place of the rules' limit on a statement; 0 for none
 ---@field inexact? boolean floats or times are not printed exactly and in ISO style
 
 settings.MODES = { "transaction_isolation", "transaction_read_only", "transaction_deferrable" }
@@ -23,13 +24,20 @@ local MODE_SQL = {
   transaction_deferrable = { on = "DEFERRABLE", off = "NOT DEFERRABLE" },
 }
 
+local SECONDS_IN = { [""] = 0.001, ms = 0.001, s = 1, min = 60, h = 3600, d = 86400 }
+
+local function seconds(shown)
+  local count, unit = shown:match "^(%d+)(%a*)$"
+  return tonumber(count) * SECONDS_IN[unit]
+end
+
 local function describe(self)
   local value_of, calls, params = {}, {}, {}
   for i, entry in ipairs(self) do
     value_of[entry.name], params[2 * i - 1], params[2 * i] = entry.value, entry.name, entry.value
     calls[i] = ("pg_catalog.set_config($%d, $%d, true)"):format(2 * i - 1, 2 * i)
   end
-  self.value_of = value_of
+  self.value_of, self.timeout = value_of, value_of.statement_timeout and seconds(value_of.statement_timeout)
   self.request = self[1] and { sql = "SELECT " .. table.concat(calls, ", "), params = params }
   if value_of.search_path or value_of.role then
     self.scope = (value_of.role or "") .. (value_of.search_path and "\0" .. value_of.search_path or "")

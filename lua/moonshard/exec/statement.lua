@@ -2,6 +2,7 @@
 local block = require "moonshard.exec.block"
 local clock = require "moonshard.exec.clock"
 local control = require "moonshard.exec.control"
+local copies = require "moonshard.exec.copies"
 local cursor = require "moonshard.exec.cursor"
 local ddl = require "moonshard.exec.ddl"
 local errors = require "moonshard.errors"
@@ -43,6 +44,7 @@ local function read(route)
     operators.begin(call, route.wide)
     return (operators.run(call, route.wide.operator, call.streams))
   end
+  if copies.can_serve(route.plan) then return copies.read(link, route, call.streams and link.stream or link.run) end
   return (call.streams and link:stream(route.units) or link:run(route.units, route.plan.may_write))[1]
 end
 
@@ -160,10 +162,19 @@ local function try_again(call, failure, suspects)
   return answer, routed
 end
 
+---Gives a statement, or a stream's next fetch, its time from now.
+---@param session moonshard.Session
+function statement.start_clock(session)
+  local link = session.link
+  local seconds = link.settings.timeout or session.engine.rules.limits.statement_timeout / 1000
+  link.alarm:set(seconds > 0 and seconds or nil)
+end
+
 ---@param call moonshard.Call
 ---@return moonshard.Cursor cursor
 ---@return moonshard.Call routed
 function statement.run(call)
+  statement.start_clock(call.session)
   local ok, answer, routed = try(call)
   if ok then return answer, routed end
   return try_again(call, answer, routed)

@@ -23,6 +23,7 @@ local transaction = {}
 ---@field failed boolean only a rollback can follow
 ---@field commands string[] the journal
 ---@field modes? moonshard.Modes
+---@field alarm? moonshard.Alarm
 ---@field is_users? boolean it lasts from one call to the next
 ---@field thread? thread the only one that can end it
 ---@field time? string what `now()` gives
@@ -54,7 +55,7 @@ end
 
 local function join(self, source)
   local pool = self.pools:of(source)
-  local connection = pool:acquire(false, self)
+  local connection = pool:acquire(false, self, self.alarm)
   if self.is_users then pool.lent = pool.lent + 1 end
   local branch = { source = source, connection = connection, wrote = false, done = 0, queued = 0, mark = 0 }
   self.branch_on[source], branch.joined_at = branch, #self.commands

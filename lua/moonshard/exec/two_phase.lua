@@ -41,15 +41,16 @@ local function rolled_back(source)
     ('data source "%s": the transaction had failed, and was rolled back'):format(source))
 end
 
----A leg that runs one statement, whose reply goes to `place`.
+---A leg that runs one statement, whose reply goes to `place`. Only those that come before the decision can time out.
 local function leg_for(branch, place, sql, params)
   branch.connection:queue(sql, params)
-  return { source = branch.source, connection = branch.connection, places = { place } }
+  return { source = branch.source, connection = branch.connection, places = { place }, shielded = true }
 end
 
 local function leg_taking_over(branch, place, sql, params)
   for _, setting in ipairs(TAKE_OVER) do branch.connection:queue(setting) end
   local leg = leg_for(branch, place, sql, params)
+  leg.shielded = false
   for _ = 1, #TAKE_OVER do table.insert(leg.places, 1, 0) end
   return leg
 end

@@ -12,6 +12,8 @@ local SORTS_AS_UTF8 = { UTF8 = true, SQL_ASCII = true, LATIN1 = true }
 
 -- A buffer that grew past this is freed after use, so that idle connections stay small.
 local KEPT_BUFFER_SIZE = 256 * 1024
+-- An answer that came while another server was being waited for takes no longer than this to read.
+local LAST_CALL_SECONDS = 0.05
 
 ---@class moonshard.Channel
 ---@field socket moonshard.Socket
@@ -23,6 +25,12 @@ local KEPT_BUFFER_SIZE = 256 * 1024
 ---@field exact_text? boolean as for a cursor
 ---@field transcoded? boolean as for a cursor
 ---@field deadline? number for all sending and receiving
+---@field alarm? moonshard.Alarm its user's; it applies when there is no `deadline`
+---@field shielded? boolean the round trip must not be cancelled
+---@field patience? number|false the round trip's last deadline, in place of the alarm's
+---@field unanswered? boolean it has served before, and said nothing since the last send
+---@field waiting? boolean
+---@field secured? boolean
 ---@field closed boolean
 local Channel = {}
 Channel.__index = Channel
@@ -68,9 +76,29 @@ function Channel:server_error(body)
   local failure = errors.new(fields.C, fields.M)
   failure.source, failure.detail, failure.hint = self.source, fields.D, fields.H
   failure.position = tonumber(fields.P)
+  if fields.C == errors.sqlstate.timeout then failure.message = self.alarm and self.alarm.reason or fields.M end
   if (fields.V or fields.S) == "ERROR" then return failure end
   self:close()
   failure.message = ('data source "%s": %s'):format(self.source, failure.message)
+  failure.unanswered = self.unanswered and failure.sqlstate:find "^57P" ~= nil
+  error(failure, 0)
+end
+
+local function deadline_of(self)
+  return self.deadline or self.patience or self.alarm and self.alarm.deadline or nil
+end
+
+local function is_cancellable(self)
+  return self.alarm and not self.shielded and not self.deadline
+end
+
+local function lose(self, what, why, was_sent)
+  local reason = is_cancellable(self) and self.alarm.reason
+  self:close()
+  local failure = errors.new(reason and errors.sqlstate.timeout or errors.sqlstate.connection_lost,
+    ('data source "%s": %s: %s'):format(self.source, reason or what, reason and "the server did not answer" or why))
+  failure.source, failure.abandoned = self.source, reason and was_sent
+  failure.unanswered = self.unanswered and not reason and why ~= "timeout"
   error(failure, 0)
 end
 
@@ -78,8 +106,24 @@ function Channel:flush()
   local output = self.output
   local bytes = output:get()
   if #bytes > KEPT_BUFFER_SIZE then output:free() end
-  local sent, why = self.socket:send(bytes, self.deadline)
-  if not sent then self:fail("connection_lost", "the connection was lost while sending: %s", why) end
+  local sent, why = self.socket:send(bytes, deadline_of(self))
+  if sent then return end
+  if why == "timeout" and is_cancellable(self) then self.alarm:ring() end
+  lose(self, "the connection was lost while sending", why, false)
+end
+
+-- May return with nothing new.
+local function await_bytes(self)
+  self.waiting = true
+  local bytes, why = self.socket:receive(deadline_of(self))
+  self.waiting = false
+  if bytes then
+    self.input:put(bytes)
+  elseif why ~= "timeout" or self.patience or not is_cancellable(self) then
+    lose(self, "the connection was lost", why, true)
+  elseif not self.alarm:ring() then
+    self.patience = self.alarm.host.now() + LAST_CALL_SECONDS
+  end
 end
 
 ---@param type string
@@ -123,15 +167,14 @@ function Channel:receive(columns)
   while true do
     local type, body, rows = wire.take(input, columns)
     if type == nil then
-      local bytes, why = self.socket:receive(self.deadline)
-      if not bytes then self:fail("connection_lost", "the connection was lost: %s", why) end
-      input:put(bytes --[[@as string]])
+      await_bytes(self)
     elseif not type then
       self:fail("protocol_violation", "the server sent a malformed message")
     elseif type == "S" then
       note_setting(self, body)
     elseif type ~= "N" and type ~= "A" then
       if #body > KEPT_BUFFER_SIZE then input:set(input:get()) end
+      if type ~= "E" then self.unanswered = false end
       return type, body, rows
     end
   end

@@ -11,6 +11,7 @@ local NO_PARAMS, NO_COLUMNS = {}, {}
 local UNNAMED = ""
 local TRANSACTION_STATUS = { I = "idle", T = "open", E = "failed" }
 local EXECUTE_ALL = "E\0\0\0\9\0\0\0\0\0"
+local CANCEL_PAUSE = 0.001
 -- A wait that was cut short, or a lack of resources: no fault of a prepared statement's age.
 local NOT_STALE = { ["40"] = true, ["53"] = true, ["55"] = true, ["57"] = true }
 
@@ -36,7 +37,12 @@ local columns_described_by = setmetatable({}, { __mode = "v" })
 ---@class moonshard.Connection
 ---@field channel moonshard.Channel
 ---@field status "idle"|"open"|"failed"|"busy" of the transaction; busy until ReadyForQuery
+---@field source moonshard.Source
+---@field host moonshard.Host
 ---@field cancel_key? string
+---@field cancelling_until? number a request to cancel is on its way
+---@field may_be_cancelled? boolean one was sent and not confirmed, so it could still strike
+---@field round? integer|false the alarm's, when it was last listed there
 ---@field portals? integer how many have been named
 ---@field reader? moonshard.Feed must take its replies before anything else is sent
 ---@field completed integer how many statements have succeeded
@@ -61,7 +67,7 @@ function connection.open(source, host, lease)
   local now = host.now()
   return setmetatable({
     channel = channel, status = "idle", cancel_key = cancel_key, opened_at = now, parked_at = now, completed = 0,
-    prepared = prepared.new(source), due = {}, asked = 0, answered = 0,
+    prepared = prepared.new(source), due = {}, asked = 0, answered = 0, source = source, host = host,
   }, Connection)
 end
 
@@ -170,9 +176,28 @@ local function close_unwanted(output, cache)
   cache.unwanted = {}
 end
 
+local function enlist(self, alarm)
+  self.round, self.channel.patience = alarm.round, false
+  if alarm.round then alarm[#alarm + 1] = self end
+end
+
+local function heed_alarm(self, alarm, shielded)
+  while self.cancelling_until and self.host.now() < self.cancelling_until do self.host.sleep(CANCEL_PAUSE) end
+  local failure = not shielded and alarm:failure()
+  if failure then
+    self:discard()
+    error(failure, 0)
+  end
+  if self.round ~= alarm.round then enlist(self, alarm) end
+  self.channel.shielded, self.channel.patience = shielded, shielded and alarm:patience()
+end
+
 ---Sends the pipeline, in one write if it fits. The server skips whatever follows a statement that fails.
-function Connection:flush()
-  self.status = "busy"
+---If its user's time is up, this raises and sends nothing.
+---@param shielded? boolean the pipeline is sent even so, and is never cancelled
+function Connection:flush(shielded)
+  if self.channel.alarm then heed_alarm(self, self.channel.alarm, shielded) end
+  self.status, self.channel.unanswered = "busy", self.completed > 0
   if self.prepared and self.prepared.unwanted[1] then close_unwanted(self.channel.output, self.prepared) end
   self.channel.output:put(wire.SYNC)
   self.channel:flush()
@@ -226,6 +251,7 @@ end
 function Connection:read(known_columns, byte_limit)
   local channel = self.channel
   local reply, width, param_types, entry = nil, -1, nil, nil
+  if channel.alarm and self.round ~= channel.alarm.round then enlist(self, channel.alarm) end
   if known_columns then
     reply, width = { columns = known_columns }, #known_columns
   else
@@ -295,7 +321,7 @@ end
 
 local function reset(self)
   self:queue("DISCARD ALL")
-  self:flush()
+  self:flush(true)
   local reply = self:read()
   if not self:finish() and reply then self.needs_reset = nil end
   if self.prepared then self.prepared:clear() end
@@ -307,8 +333,9 @@ end
 function Connection:park(seconds)
   local channel = self.channel
   if self.status ~= "idle" or channel.closed or #channel.output > 0 then return false end
+  if self.cancelling_until or self.may_be_cancelled then return false end
   if self.needs_reset then pcall(reset, self) end
-  self.inexact = nil
+  self.inexact, channel.alarm, channel.patience = nil, nil, false
   return not self.needs_reset and #channel.input == 0 and channel:has_first_settings()
     and channel.socket:park(seconds)
 end
@@ -319,11 +346,18 @@ function Connection:resume()
 end
 
 ---Hangs up, and asks the server to stop work, since it notices a hang-up only when it next writes.
----@param source moonshard.Source
----@param host moonshard.Host
-function Connection:cancel(source, host)
+function Connection:cancel()
   self.channel:close()
-  if self.cancel_key then startup.cancel(source, host, self.cancel_key) end
+  if self.cancel_key then startup.cancel(self.source, self.host, self.cancel_key, self.channel.secured) end
+end
+
+---Asks the server to stop work, and keeps the connection. The caller has set `cancelling_until`.
+function Connection:interrupt()
+  local key, channel = self.cancel_key, self.channel
+  if key and not startup.cancel(self.source, self.host, key, channel.secured, self.cancelling_until) then
+    self.may_be_cancelled = true
+  end
+  self.cancelling_until = nil
 end
 
 function Connection:close()

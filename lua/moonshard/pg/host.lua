@@ -26,7 +26,10 @@
 ---@field receive fun(self, deadline?: number): string?, string? at least one byte
 ---@field park fun(self, seconds: number): boolean makes it outlive its user, for that long; false if it cannot
 ---@field resume fun(self): boolean takes it back; false if it died meanwhile
+---@field start_tls fun(self, options: moonshard.TlsOptions, deadline: number): true?, string? fails rather than
+---verify less than is asked
 ---@field close fun(self)
+---@field wake? fun(self) makes another coroutine's `receive` fail
 ---@field was_killed? fun(self, thread?: thread): boolean it is the caller's request's, and that thread has ended
 ---@field is_abandoned? fun(self, thread?: thread): boolean that, or it is closed. Both are for a host with `watch`.
 

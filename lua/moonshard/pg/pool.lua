@@ -13,6 +13,7 @@ local FIRST_PAUSE = 0.05
 ---@field socket? moonshard.Socket
 ---@field connection? moonshard.Connection
 ---@field thread? thread the only one that can release it
+---@field alarm? moonshard.Alarm its user's
 ---@field for_stream? boolean
 ---@field transaction? table holds it
 
@@ -68,10 +69,10 @@ end
 
 -- The connection is never used again, so its user, even if it lives, cannot reach another's.
 local function revoke(self, lease)
-  local connection, source, host = lease.connection, self.source, self.host
+  local connection, host = lease.connection, self.host
   if connection and not connection:is_closed() then
     connection.channel:close()
-    if connection.status == "busy" then host.after(0, function() connection:cancel(source, host) end) end
+    if connection.status == "busy" then host.after(0, function() connection:cancel() end) end
     if lease.transaction and connection.status ~= "open" then self.events.interrupted() end
   end
   lease.socket:close()
@@ -169,16 +170,22 @@ end
 ---Waits for up to `connect_timeout`. Every connection taken must be released.
 ---@param for_stream? boolean
 ---@param transaction? { thread: thread? } will hold it
+---@param alarm? moonshard.Alarm limits this wait and all that the connection does until it is released
 ---@return moonshard.Connection
-function Pool:acquire(for_stream, transaction)
+function Pool:acquire(for_stream, transaction, alarm)
   local host, limits = self.host, self.source.pool
-  if not (host.watch and wait_watched or wait_collecting)(self, limits.connect_timeout, for_stream) then
+  local left = alarm and alarm.deadline and math.max(0, alarm.deadline - host.now()) or math.huge
+  if not (host.watch and wait_watched or wait_collecting)(self, math.min(limits.connect_timeout, left), for_stream) then
+    if left < limits.connect_timeout then
+      errors.raise("timeout", 'canceling statement due to statement timeout (data source "%s": all %d connections '
+        .. "are in use)", self.source.name, limits.size)
+    end
     errors.raise("pool_exhausted", 'data source "%s": all %d connections are in use', self.source.name, limits.size)
   end
   local now, place = host.now(), #self.leases + 1
   local lease = {
     place = place, socket = nil, connection = nil, thread = coroutine.running(),
-    for_stream = for_stream, transaction = transaction,
+    for_stream = for_stream, transaction = transaction, alarm = alarm,
   }
   self.leases[place] = lease
   count(self, lease, 1)
@@ -194,6 +201,7 @@ function Pool:acquire(for_stream, transaction)
   end
   if transaction then lease.thread = transaction.thread end
   connection.lease, lease.connection, lease.socket = lease, connection, connection.channel.socket
+  connection.channel.alarm = alarm
   return connection
 end
 

@@ -2,30 +2,31 @@
 local auth = require "moonshard.pg.auth"
 local channels = require "moonshard.pg.channel"
 local errors = require "moonshard.errors"
+local health = require "moonshard.pg.health"
+local tls = require "moonshard.pg.tls"
 
 local startup = {}
 
 local PROTOCOL_3_0 = "\0\3\0\0"
 local CANCEL_REQUEST, CANCEL_SECONDS = "\4\210\22\46", 1
-local PLAIN_TEXT_MODES = { disable = true, allow = true, prefer = true }
+-- What pg_hba.conf answers when it has no line for a connection with, or without, TLS.
+local NOT_AUTHORISED = "28000"
+-- A shorter wait, which a statement's own limit cut off, says little about the server.
+local TELLING_SILENCE = 1
+local FLOAT_DIGITS = "SELECT WHERE pg_catalog.current_setting('extra_float_digits')::pg_catalog.int4 < 1\0"
 
 local function cannot_connect(source, why)
   local failure = errors.new(errors.sqlstate.cannot_connect,
     ('data source "%s": cannot connect to %s:%d: %s'):format(source.name, source.host, source.port, why))
   failure.source = source.name
-  error(failure, 0)
+  return failure
 end
 
-local function demands_tls(options)
-  if options.sslmode then return not PLAIN_TEXT_MODES[options.sslmode] end
-  return options.ssl ~= nil and options.ssl ~= "false"
-end
-
-local function startup_message(source, options)
-  local parts = { PROTOCOL_3_0 }
+local function startup_message(source)
+  local parts, options = { PROTOCOL_3_0 }, source.options
   local function add(name, setting)
     if not setting then return end
-    if setting:find("%z") then cannot_connect(source, name .. " holds a NUL byte") end
+    if setting:find("%z") then error(cannot_connect(source, name .. " holds a NUL byte"), 0) end
     parts[#parts + 1] = name .. "\0" .. setting .. "\0"
   end
   add("user", source.user)
@@ -34,10 +35,20 @@ local function startup_message(source, options)
   add("options", options.options)
   add("search_path", options.currentSchema)
   -- Floats are then printed exactly, whatever the server, the database, the role or `options` say.
-  add("extra_float_digits", "1")
+  add("extra_float_digits", not source.pgbouncer and "1")
   add("client_encoding", channels.REQUIRED_SETTINGS.client_encoding)
   add("standard_conforming_strings", channels.REQUIRED_SETTINGS.standard_conforming_strings)
   return table.concat(parts) .. "\0"
+end
+
+-- PgBouncer rejects this setting at start-up, so the server's own must do.
+local function check_float_digits(channel)
+  channel:send("Q", FLOAT_DIGITS)
+  repeat
+    local type, body = channel:receive(0)
+    if type == "E" then error(channel:server_error(body), 0) end
+    if type == "D" then channel:fail("refused", "behind PgBouncer, extra_float_digits must be 1 or more") end
+  until type == "Z"
 end
 
 local function handshake(channel, source, message)
@@ -54,7 +65,41 @@ local function handshake(channel, source, message)
   if not (channel.settings.client_encoding and channel.settings.standard_conforming_strings) then
     channel:fail("refused", "the server does not report client_encoding and standard_conforming_strings")
   end
+  if source.pgbouncer then check_float_digits(channel) end
   return cancel_key
+end
+
+---@return moonshard.Channel? channel
+---@return string? why
+---@return boolean? in_handshake
+local function open_channel(source, host, transport, deadline, lease)
+  local socket, why = host.connect(source.host, source.port, deadline, lease)
+  if not socket then return nil, why end
+  local channel = channels.new(socket, source.name)
+  channel.deadline = deadline
+  if transport == "plain" then return channel end
+  local in_handshake
+  channel.secured, why, in_handshake = tls.negotiate(socket, source, transport, deadline)
+  if channel.secured ~= nil then return channel end
+  channel:close()
+  return nil, why, in_handshake
+end
+
+---@return moonshard.Channel? channel
+---@return any cancel_key or the failure
+---@return boolean? try_other the other transport may fare better
+local function attempt(source, host, transport, deadline, lease, message)
+  local channel, why, in_handshake = open_channel(source, host, transport, deadline, lease)
+  if not channel then return nil, cannot_connect(source, why), in_handshake end
+  local ok, outcome = pcall(handshake, channel, source, message)
+  if ok then
+    channel.deadline = nil
+    return channel, outcome
+  end
+  channel:close()
+  if not errors.is(outcome) then error(outcome, 0) end
+  if outcome.sqlstate == errors.sqlstate.connection_lost then outcome.sqlstate = errors.sqlstate.cannot_connect end
+  return nil, outcome, outcome.sqlstate == NOT_AUTHORISED and (transport == "plain" or channel.secured)
 end
 
 ---@param source moonshard.Source
@@ -63,38 +108,46 @@ end
 ---@return moonshard.Channel channel
 ---@return string? cancel_key the server's BackendKeyData
 function startup.connect(source, host, lease)
-  local options = source.options or {}
-  if demands_tls(options) then cannot_connect(source, "its URL demands TLS, which is not supported") end
-  local message = startup_message(source, options)
-  local deadline = host.now() + source.pool.connect_timeout
-  local socket, why = host.connect(source.host, source.port, deadline, lease)
-  if not socket then cannot_connect(source, why) end
-  local channel = channels.new(socket --[[@as moonshard.Socket]], source.name)
-  channel.deadline = deadline
-  local ok, outcome = pcall(handshake, channel, source, message)
-  if not ok then
-    channel:close()
-    if errors.is(outcome) and outcome.sqlstate == errors.sqlstate.connection_lost then
-      outcome.sqlstate = errors.sqlstate.cannot_connect
+  local message, started, alarm = startup_message(source), host.now(), lease and lease.alarm
+  local limit = source.pool.connect_timeout
+  local deadline = math.min(started + limit, alarm and alarm.deadline or math.huge)
+  local refusal = health.refusal(source, started, deadline)
+  if refusal then error(cannot_connect(source, refusal), 0) end
+  local failure
+  for _, transport in ipairs(tls.attempts(source)) do
+    local channel, outcome, try_other = attempt(source, host, transport, deadline, lease, message)
+    if channel then
+      health.note_answer(source)
+      return channel, outcome
     end
-    error(outcome, 0)
+    -- The server's own reason says more than its lack of TLS.
+    if not (failure and outcome.sqlstate == errors.sqlstate.cannot_connect) then failure = outcome end
+    if not try_other or host.now() >= deadline then break end
   end
-  channel.deadline = nil
-  return channel, outcome
+  local now = host.now()
+  health.note_failure(source, now, now >= deadline and now - started >= math.min(limit, TELLING_SILENCE))
+  local stopped = alarm and alarm:failure()
+  if stopped then
+    failure.sqlstate, failure.message = stopped.sqlstate, ("%s (%s)"):format(stopped.message, failure.message)
+  end
+  error(failure, 0)
 end
 
----Asks a server to cancel a session's statement. It gives no answer, and a failure is ignored.
+---Asks a server to cancel a session's statement. A failure is not raised.
 ---@param source moonshard.Source
 ---@param host moonshard.Host
 ---@param cancel_key string
-function startup.cancel(source, host, cancel_key)
-  local deadline = host.now() + CANCEL_SECONDS
-  local socket = host.connect(source.host, source.port, deadline)
-  if not socket then return end
-  local channel = channels.new(socket, source.name)
-  channel.deadline = deadline
-  pcall(channel.send, channel, "", CANCEL_REQUEST .. cancel_key)
+---@param secured? boolean the key must not travel in plain text
+---@param confirm_by? number waits until then for the server to hang up, which it does once it has told the session
+---@return boolean confirmed
+function startup.cancel(source, host, cancel_key, secured, confirm_by)
+  local deadline = confirm_by or host.now() + CANCEL_SECONDS
+  local channel = open_channel(source, host, secured and "demand" or "plain", deadline)
+  if not channel then return false end
+  local sent = pcall(channel.send, channel, "", CANCEL_REQUEST .. cancel_key)
+  local confirmed = sent and confirm_by ~= nil and select(2, channel.socket:receive(deadline)) ~= "timeout"
   channel:close()
+  return confirmed
 end
 
 return startup

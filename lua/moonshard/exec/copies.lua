@@ -1,0 +1,62 @@
+-- Runs a read of broadcast tables alone on whichever data source is handiest, and on another if that one is down.
+local errors = require "moonshard.errors"
+local health = require "moonshard.pg.health"
+
+local copies = {}
+
+---@param plan moonshard.Plan
+---@return boolean
+function copies.can_serve(plan)
+  local tables = plan.tables
+  -- Row locks exclude each other only on one copy.
+  if plan.locks or plan.may_write or not (tables and tables[1]) then return false end
+  for i = 1, #tables do
+    if tables[i].table.kind ~= "broadcast" then return false end
+  end
+  return true
+end
+
+local function rank_of(link, plan, name)
+  for _, found in ipairs(plan.tables) do
+    if not found.table.nodes_on[name] then return nil end
+  end
+  if link.transaction and link.transaction.branch_on[name] then return 1 end
+  return health.is_avoided(link.pools:of(name).source, link.pools.host.now()) and 3 or 2
+end
+
+local function handiest(link, plan, routed, tried)
+  local best, best_rank = routed, not tried[routed] and rank_of(link, plan, routed) or math.huge
+  for _, name in ipairs(plan.tables[1].table.sources) do
+    local rank = not tried[name] and rank_of(link, plan, name)
+    if rank and rank < best_rank then best, best_rank = name, rank end
+  end
+  return not tried[best] and best or nil
+end
+
+local function is_down(link, failure, source)
+  if not errors.is(failure) or not (failure.sqlstate:find "^08" or failure.sqlstate:find "^57P") then return false end
+  return not (link.transaction and link.transaction.branch_on[source])
+end
+
+---@param link moonshard.Link
+---@param route moonshard.Route with one unit
+---@param run fun(link: moonshard.Link, units: moonshard.Request[]): moonshard.Cursor[]
+---@return moonshard.Cursor
+function copies.read(link, route, run)
+  if link.transaction then link.transaction:check_usable() end
+  local unit, tried, first_failure = route.units[1], {}, nil
+  local routed = unit.source
+  local source = handiest(link, route.plan, routed, tried)
+  while source do
+    unit.source, tried[source] = source, true
+    local ok, answer = pcall(run, link, route.units)
+    if ok then return answer[1] end
+    if not is_down(link, answer, source) then error(answer, 0) end
+    first_failure, source = first_failure or answer, handiest(link, route.plan, routed, tried)
+    -- The source never joined, so the transaction has lost nothing.
+    if source and link.transaction then link.transaction.failed = false end
+  end
+  error(first_failure, 0)
+end
+
+return copies

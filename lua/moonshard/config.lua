@@ -6,6 +6,7 @@ local form = require "moonshard.config.form"
 local limits = require "moonshard.config.limits"
 local nearest = require "moonshard.nearest"
 local paths = require "moonshard.config.paths"
+local plugins = require "moonshard.config.plugins"
 local sources = require "moonshard.config.sources"
 local transaction = require "moonshard.config.transaction"
 local yaml = require "moonshard.ffi.yaml"
@@ -45,7 +46,7 @@ local FIELDS = {
   props = form.map(form.string),
   schema = form.string,
   transaction = transaction.form,
-  plugins = form.unsupported "loading plugins from the rules file is",
+  plugins = plugins.form,
 }
 form.add(FIELDS, form.unsupported "the 4.x format is", "shardingRule masterSlaveRule encryptRule shadowRule")
 form.add(FIELDS, form.ignored, [[
@@ -80,6 +81,7 @@ local function apply_file(file, rules, report)
   if file.dataSources and #file.dataSources == 0 and not file.faulty then
     report:problem(file.lines.dataSources, "dataSources is empty")
   end
+  plugins.apply(file.plugins or {}, rules, report)
   sources.apply(file.dataSources or {}, rules, report)
   apply_sections(file.rules or {}, rules, report)
   rules:sort_tables()
@@ -110,6 +112,7 @@ end
 function config.parse(text, path)
   path = path or "rules.yaml"
   local report, rules = Report.new(path), Rules.new(path)
+  report.text, report.plugins = text, rules.plugins
   local root, problems = yaml.parse(text)
   for _, problem in ipairs(problems) do
     local advice = problem.message:find "^invalid YAML" and quoting_advice(text, problem.line) or ""

@@ -1,83 +1,41 @@
 -- Holds the registered plugins, orders them and makes their instances.
+local blame = require "moonshard.blame"
 local errors = require "moonshard.errors"
 local nearest = require "moonshard.nearest"
 local props = require "moonshard.props"
 
-local registry = {}
+local KINDS = {
+  "algorithm", "key_generator", "token_generator", "parameter_rewriter", "decorator", "encryptor", "mask",
+  "load_balancer",
+}
+-- The kinds that the rules name by `type`. The others rewrite statements.
+local NEEDS_NEW = { algorithm = true, key_generator = true, encryptor = true, mask = true, load_balancer = true }
 
----@class moonshard.Plugin
----@field kind "algorithm"|"key_generator"|"token_generator"|"parameter_rewriter"|"decorator"|"encryptor"|"mask"
----@field name string
----@field props? table<string, moonshard.PropSchema> without it, props are passed on unchecked
----@field new? fun(props: table, ...: any): table
----@field before? string|string[] plugins of the same kind that must come later
----@field after? string|string[] plugins of the same kind that must come earlier
----@field [string] any
-
-local KINDS = { "algorithm", "key_generator", "token_generator", "parameter_rewriter", "decorator", "encryptor", "mask" }
-local NEEDS_NEW = { algorithm = true, key_generator = true, encryptor = true, mask = true }
-
-local shelves = {}
-for _, kind in ipairs(KINDS) do shelves[kind] = { list = {}, named = {}, ordered = nil } end
-
-local function shelf_of(kind)
-  return shelves[kind] or error(("unknown plugin kind %s"):format(kind), 3)
-end
+local built_in = {}
 
 local function as_list(names)
   return type(names) == "table" and names or { names }
 end
 
-local function fault_of(plugin)
-  local shelf = shelves[plugin.kind]
+local function fault_of(plugin, shelf)
   if not shelf then
     return ('unknown kind "%s"%s'):format(plugin.kind, nearest.advice(tostring(plugin.kind), KINDS))
   end
   if (plugin.new ~= nil or NEEDS_NEW[plugin.kind]) and type(plugin.new) ~= "function" then
     return "new must be a function"
   end
-  for _, side in ipairs { "before", "after" } do
+  for _, side in ipairs { "before", "after", "uses" } do
     for _, name in ipairs(as_list(plugin[side])) do
       if type(name) ~= "string" then return side .. " must be a name or a list of names" end
     end
   end
-  if (shelf.named[plugin.name:lower()] or plugin) ~= plugin then
-    return ("another %s has that name"):format(plugin.kind)
+  local taken = shelf.named[plugin.name:lower()]
+  if built_in[taken] and taken ~= plugin and not NEEDS_NEW[plugin.kind] then
+    return "the engine's own rewriting has that name"
   end
   if plugin.props == nil then return nil end
   if type(plugin.props) ~= "table" then return "props must be a table" end
   return props.fault(plugin.props)
-end
-
----Raises a plain error on a malformed plugin. Registering the same table again does nothing.
----@param plugin moonshard.Plugin
----@return moonshard.Plugin
-function registry.register(plugin)
-  if type(plugin) ~= "table" or type(plugin.name) ~= "string" or plugin.name == "" then
-    error("a plugin is a table with a kind and a name", 2)
-  end
-  local fault = fault_of(plugin)
-  if fault then error(('plugin "%s": %s'):format(plugin.name, fault), 2) end
-  local shelf, name = shelves[plugin.kind], plugin.name:lower()
-  if not shelf.named[name] then
-    shelf.named[name], shelf.list[#shelf.list + 1], shelf.ordered = plugin, plugin, nil
-  end
-  return plugin
-end
-
----@param kind string
----@param name string in any case
----@return moonshard.Plugin|nil
-function registry.find(kind, name)
-  return shelf_of(kind).named[name:lower()]
-end
-
----@param kind string
----@return string[] names in order of registration
-function registry.names(kind)
-  local names = {}
-  for i, plugin in ipairs(shelf_of(kind).list) do names[i] = plugin.name end
-  return names
 end
 
 local function predecessors_in(shelf)
@@ -96,6 +54,23 @@ local function predecessors_in(shelf)
   return predecessors
 end
 
+-- Each plugin moves ahead of the built-in ones that it need not follow.
+local function ahead_of_built_ins(ordered, predecessors)
+  local stage_of, position, stages = {}, {}, 0
+  for i, plugin in ipairs(ordered) do
+    if built_in[plugin] then stages = stages + 1 end
+    stage_of[plugin], position[plugin] = built_in[plugin] and stages or 0, i
+    for _, earlier in ipairs(predecessors[plugin]) do
+      stage_of[plugin] = math.max(stage_of[plugin], stage_of[earlier])
+    end
+  end
+  table.sort(ordered, function(a, b)
+    if stage_of[a] ~= stage_of[b] then return stage_of[a] < stage_of[b] end
+    return position[a] < position[b]
+  end)
+  return ordered
+end
+
 local function sort(shelf)
   local predecessors, ordered, placed, path, depth_of = predecessors_in(shelf), {}, {}, {}, {}
   local function place(plugin)
@@ -110,16 +85,90 @@ local function sort(shelf)
     path[#path], placed[plugin], ordered[#ordered + 1] = nil, true, plugin
   end
   for _, plugin in ipairs(shelf.list) do place(plugin) end
-  return ordered
+  return ahead_of_built_ins(ordered, predecessors)
 end
 
----Orders by `before` and `after`, else by registration. A name that is not registered constrains nothing.
----@param kind string
----@return moonshard.Plugin[] plugins not to be changed; a new list once another plugin is registered
-function registry.ordered(kind)
-  local shelf = shelf_of(kind)
-  shelf.ordered = shelf.ordered or sort(shelf)
-  return shelf.ordered
+local function new_registry()
+  ---@class moonshard.Registry
+  local self = {}
+  local shelves = {}
+  for _, kind in ipairs(KINDS) do shelves[kind] = { list = {}, named = {} } end
+
+  local function shelf_of(kind)
+    return shelves[kind] or error(("unknown plugin kind %s"):format(kind), 3)
+  end
+
+  ---Raises a plain error on a malformed plugin. One of the same kind and name is replaced, for later loads.
+  ---@param plugin moonshard.Plugin
+  ---@return moonshard.Plugin
+  function self.register(plugin)
+    if type(plugin) ~= "table" or type(plugin.name) ~= "string" or plugin.name == "" then
+      error("a plugin is a table with a kind and a name", 2)
+    end
+    local shelf, name = shelves[plugin.kind], plugin.name:lower()
+    local fault = fault_of(plugin, shelf)
+    if fault then error(('plugin "%s": %s'):format(plugin.name, fault), 2) end
+    local position = 1
+    while shelf.list[position] ~= shelf.named[name] do position = position + 1 end
+    shelf.named[name], shelf.list[position] = plugin, plugin
+    return plugin
+  end
+
+  ---@param kind string
+  ---@param name string in any case
+  ---@return moonshard.Plugin|nil
+  function self.find(kind, name)
+    return shelf_of(kind).named[name:lower()]
+  end
+
+  ---@param kind string
+  ---@return string[] names in order of registration
+  function self.names(kind)
+    local names = {}
+    for i, plugin in ipairs(shelf_of(kind).list) do names[i] = plugin.name end
+    return names
+  end
+
+  ---Orders by `before` and `after`, else by registration. A name that is not registered constrains nothing.
+  ---@param kind string
+  ---@return moonshard.Plugin[]
+  function self.ordered(kind)
+    return sort(shelf_of(kind))
+  end
+
+  ---@return moonshard.Registry copy for one rules file to add to
+  function self.copy()
+    local copy = new_registry()
+    for _, kind in ipairs(KINDS) do
+      for _, plugin in ipairs(shelves[kind].list) do copy.register(plugin) end
+    end
+    return copy
+  end
+
+  return self
+end
+
+---The global registry.
+---@class moonshard.GlobalRegistry: moonshard.Registry
+local registry = new_registry()
+
+registry.as_list = as_list
+
+---@param plugin moonshard.Plugin
+function registry.register_built_in(plugin)
+  built_in[registry.register(plugin)] = true
+end
+
+---@param plugin moonshard.Plugin
+---@return boolean
+function registry.is_built_in(plugin)
+  return built_in[plugin] == true
+end
+
+---@param plugin { kind: string, name: string }
+---@return string title as in messages
+function registry.title(plugin)
+  return ('%s "%s"'):format(plugin.kind:gsub("_", " "), plugin.name)
 end
 
 ---@param plugin moonshard.Plugin
@@ -138,7 +187,7 @@ end
 ---@return table
 function registry.instantiate(plugin, given, ...)
   local values, problems = registry.check_props(plugin, given)
-  local title = ('%s "%s"'):format(plugin.kind:gsub("_", " "), plugin.name)
+  local title = registry.title(plugin)
   if #problems > 0 then
     local messages = {}
     for i, problem in ipairs(problems) do messages[i] = problem.message end
@@ -148,7 +197,7 @@ function registry.instantiate(plugin, given, ...)
   local ok, instance = pcall(plugin.new, values, ...)
   if not ok then errors.raise("bad_rules", "%s: %s", title, tostring(instance)) end
   if type(instance) ~= "table" then errors.raise("bad_rules", "%s: new must return a table", title) end
-  return instance
+  return built_in[plugin] and instance or blame.guard(plugin.kind, title, instance)
 end
 
 return registry

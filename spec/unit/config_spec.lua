@@ -317,7 +317,7 @@ describe("a strategy", function()
 
   it("blames a plugin that raises or names no target", function()
     local echoing = strategy "echo"
-    assert_fails("failed: broken", echoing.exact, "raise")
+    assert_fails("failed: spec/unit/config_spec.lua:%d+: broken", echoing.exact, "raise")
     for _, result in ipairs { 3, -1, 0.5, 0 / 0, "a_3", "0", true, {} } do
       assert_fails("neither a target", echoing.exact, result)
     end

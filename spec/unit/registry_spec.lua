@@ -34,12 +34,12 @@ describe("registry", function()
   end)
 
   it("rejects malformed plugins", function()
-    registry.register { kind = "decorator", name = "taken" }
+    registry.register_built_in { kind = "decorator", name = "taken" }
     for part, plugin in pairs {
       ["a kind and a name"] = { kind = "decorator" },
       ['did you mean "algorithm"'] = { kind = "algoritm", name = "a" },
       ["new must be a function"] = { kind = "key_generator", name = "a" },
-      ["another decorator"] = { kind = "decorator", name = "TAKEN" },
+      ["own rewriting has that name"] = { kind = "decorator", name = "TAKEN" },
       ["after must be"] = { kind = "decorator", name = "a", after = { 1 } },
       ["needs a type"] = { kind = "decorator", name = "a", props = { p = { type = "int" } } },
       ['mean "default"'] = { kind = "decorator", name = "a", props = { p = { type = "string", defualt = "" } } },

@@ -1,5 +1,6 @@
 -- A section of named `{type, props}` definitions, such as shardingAlgorithms, each backed by a plugin.
 local form = require "moonshard.config.form"
+local lua_type = require "moonshard.config.lua_type"
 local nearest = require "moonshard.nearest"
 local registry = require "moonshard.registry"
 
@@ -19,18 +20,35 @@ Definitions.__index = Definitions
 
 Definitions.form = form.map(form.record { type = form.required(form.string), props = form.map(form.string) })
 
+local HOW_TO_WRITE = ' (to write it in Lua, list under "plugins:" a file that returns '
+  .. '{ kind = "%s", name = "%s", new = function(props) ... end }; see docs/plugins.md)'
+
+-- A Java class is known by its full name or its simple one.
+local function plugin_named(kind, name, line, report)
+  local simple = name:match "[^.$]*$"
+  local plugin = report.plugins.find(kind, name) or report.plugins.find(kind, simple)
+  return plugin or report:problem(line, 'no %s plugin is named "%s"%s%s', kind:gsub("_", " "), name,
+    nearest.advice(simple, report.plugins.names(kind)), HOW_TO_WRITE:format(kind, simple))
+end
+
+local function plugin_of(kind, record, given, lines, report)
+  local line, special = record.lines.type, kind == "algorithm" and record.type:upper()
+  local needed = special == "LUA" and "source" or special == "CLASS_BASED" and "algorithmClassName"
+  if not needed then return plugin_named(kind, record.type, line, report) end
+  if not given[needed] then return report:problem(line, 'the type %s needs the prop "%s"', special, needed) end
+  if special == "LUA" then return lua_type.plugin(given.source, lines.source, report) end
+  local plugin = plugin_named(kind, given[needed], lines[needed], report)
+  given.algorithmClassName, given.strategy = nil, nil
+  return plugin
+end
+
 local function define(kind, noun, entry, report)
   local record = entry.value
   if not (record and record.type) then return false end
-  local plugin = registry.find(kind, record.type)
-  if not plugin then
-    report:problem(record.lines.type, 'no %s plugin is named "%s"%s', noun, record.type,
-      nearest.advice(record.type, registry.names(kind)))
-    return false
-  end
-  if record.faulty then return false end
   local given, lines = {}, {}
   for _, prop in ipairs(record.props or {}) do given[prop.name], lines[prop.name] = prop.value, prop.line end
+  local plugin = plugin_of(kind, record, given, lines, report)
+  if not plugin or record.faulty then return false end
   local values, problems = registry.check_props(plugin, given)
   for _, problem in ipairs(problems) do
     report:problem(lines[problem.name] or entry.line, '%s "%s": %s', noun, entry.name, problem.message)

@@ -13,6 +13,8 @@ end
 
 ---@class moonshard.Report
 ---@field file string
+---@field text string the file's own
+---@field plugins moonshard.Registry those that the file can name
 ---@field problems moonshard.Finding[]
 ---@field warnings moonshard.Finding[]
 ---@field ignored moonshard.Finding[] each message is the path of a key

@@ -4,6 +4,7 @@ local layout = require "moonshard.config.layout"
 local limits = require "moonshard.config.limits"
 local names = require "moonshard.config.names"
 local nearest = require "moonshard.nearest"
+local registry = require "moonshard.registry"
 local transaction = require "moonshard.config.transaction"
 
 ---@class moonshard.Rules
@@ -23,6 +24,9 @@ local transaction = require "moonshard.config.transaction"
 ---@field homes table<string, string> the source of tables in no rule, by schema, UNQUALIFIED or ANY
 ---@field encrypted table<string, moonshard.EncryptedColumns>
 ---@field masked table<string, table>
+---@field plugins moonshard.Registry the global ones as they were at the load, and the file's own
+---@field decorators moonshard.Rewriter[] in order
+---@field generators table<string, moonshard.Rewriter> by name in lower case
 ---@field private named table<string, table<string, moonshard.Table>> by schema, UNQUALIFIED or ANY, then name
 ---@field private line_of table<moonshard.Table, integer>
 ---@field private implicit table<string, moonshard.Table>
@@ -44,6 +48,7 @@ function Rules.new(path)
     path = path, sources = {}, source_names = {}, source_named = {}, tables = {}, spellings = {}, props = {},
     homes = {}, named = { [Rules.ANY] = {} }, line_of = {}, implicit = setmetatable({}, { __mode = "v" }),
     node_count = 0, encrypted = {}, masked = {}, limits = limits.defaults(), commit = transaction.defaults(),
+    plugins = registry.copy(), decorators = {}, generators = {},
   }, Rules)
 end
 

@@ -1,4 +1,5 @@
 -- Wraps an algorithm plugin, so that the router sees only target names and coded failures.
+local blame = require "moonshard.blame"
 local errors = require "moonshard.errors"
 local names = require "moonshard.config.names"
 local signature = require "moonshard.config.signature"
@@ -49,19 +50,20 @@ local function locator_of(rule, fail)
   for position, target in ipairs(rule.targets) do
     position_of[target], position_of[position - 1] = position, position
   end
-  return function(result)
+  return function(result, fn)
     local position = position_of[type(result) == "cdata" and tonumber(result) or result]
     if position or partial or result == nil then return position end
-    fail("returned %s, which is neither a target's name nor an index from 0 to %d",
-      type(result) == "string" and '"' .. result .. '"' or tostring(result), #rule.targets - 1)
+    fail("returned %s, which is neither a target's name nor an index from 0 to %d (%s)",
+      type(result) == "string" and '"' .. result .. '"' or tostring(result), #rule.targets - 1,
+      blame.place(fn))
   end
 end
 
 local function exact_of(exact, targets, locate, fail)
   return function(key, key_type)
     local ok, result = pcall(exact, key, key_type)
-    if not ok then fail("failed: %s", tostring(result)) end
-    local position = locate(result)
+    if not ok then fail("failed: %s", blame.describe(exact, result)) end
+    local position = locate(result, exact)
     return position and targets[position]
   end
 end
@@ -81,13 +83,15 @@ local function range_of(range, targets, locate, fail)
   return function(low, high, key_type)
     if not range then return nil end
     local ok, results = pcall(range, low, high, key_type)
-    if not ok then fail("failed: %s", tostring(results)) end
+    if not ok then fail("failed: %s", blame.describe(range, results)) end
     if results == nil then return nil end
-    if type(results) ~= "table" then fail("returned a %s for a range, not a list or nil", type(results)) end
+    if type(results) ~= "table" then
+      fail("returned a %s for a range, not a list or nil (%s)", type(results), blame.place(range))
+    end
     local chosen, seen = {}, {}
     -- Not ipairs: a nil in the middle would hide the targets after it.
     for i = 1, table.maxn(results) do
-      local position = locate(results[i])
+      local position = locate(results[i], range)
       if position and not seen[position] then seen[position], chosen[#chosen + 1] = true, position end
     end
     table.sort(chosen)

@@ -5,6 +5,7 @@ local link = require "moonshard.exec.link"
 local loops = require "moonshard.exec.loop"
 local pack = require "moonshard.pack"
 local result = require "moonshard.exec.result"
+local router = require "moonshard.route.router"
 local settings = require "moonshard.exec.settings"
 local slow_log = require "moonshard.metrics.slow_log"
 local statement = require "moonshard.exec.statement"
@@ -178,6 +179,21 @@ end
 ---@return boolean found false if nothing was running
 function Session:cancel()
   return self.link.alarm:cancel()
+end
+
+---As `engine:plan`, with this session's variables and hints. It opens no connection, and leaves a transaction as it is.
+---@param sql string
+---@param ... any the values of `$1`, `$2`, ...
+---@return moonshard.Route? plan
+---@return string? message
+---@return string? sqlstate
+function Session:plan(sql, ...)
+  if type(sql) ~= "string" then error("the statement must be a string", 2) end
+  local engine = self.link.transaction and self.engine or self.owner.current
+  local call = { text = sql, params = pack(...), vars = self.vars }
+  local ok, route = pcall(router.route, call, engine.knowledge.previews, engine.offline)
+  if ok then return route end
+  return errors.report(route)
 end
 
 ---Rolls back an open transaction, and forgets the settings. Another request's session is left to end with that.

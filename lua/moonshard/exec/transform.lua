@@ -1,6 +1,6 @@
 -- Applies what decorators do to result columns, such as decrypting or masking them.
+local blame = require "moonshard.blame"
 local cursor = require "moonshard.exec.cursor"
-local errors = require "moonshard.errors"
 local result = require "moonshard.exec.result"
 
 local transform = {}
@@ -13,8 +13,9 @@ Transformed.__index = Transformed
 local function apply(step, text)
   local ok, changed = pcall(step.apply, text)
   if ok and type(changed) == "string" then return changed end
-  if errors.is(changed) then error(changed, 0) end
-  errors.raise("plugin_failed", "%s failed on a result: %s", step.author, ok and "it gave no text" or tostring(changed))
+  local title = ('a transform of "%s"'):format(step.author)
+  if not ok then blame.raised(title, step.apply, changed) end
+  blame.returned(title, step.apply, changed, "a string")
 end
 
 function Transformed:change(batch)

@@ -1,12 +1,17 @@
 -- The rewrite context: decorators choose generators, and generators attach tokens to spans of the text.
+-- Plugins may rely on what docs/plugins.md lists. What is marked internal here may change.
+local assigned = require "moonshard.plan.assigned"
+local blame = require "moonshard.blame"
 local constants = require "moonshard.plan.constants"
 local errors = require "moonshard.errors"
+local pack = require "moonshard.pack"
 local quote = require "moonshard.sql.quote"
 local registry = require "moonshard.registry"
+local restriction = require "moonshard.plan.restriction"
 local tree = require "moonshard.sql.tree"
 
----What a token writes: SQL text, a span of the original (with its own tokens), or a hole.
----@alias moonshard.Piece string|moonshard.Span|moonshard.Hole
+---What a token writes: SQL text, a span of the original (with its own tokens), an expression, or a hole.
+---@alias moonshard.Piece string|moonshard.Span|moonshard.Node|moonshard.Hole
 
 ---@class moonshard.Token
 ---@field action "replace"|"prepend"|"append"
@@ -19,13 +24,15 @@ local tree = require "moonshard.sql.tree"
 
 ---@class moonshard.Context
 ---@field statement moonshard.View
----@field rules moonshard.Rules
+---@field rules moonshard.Rules internal, like all the fields below
 ---@field catalog moonshard.Catalog
 ---@field facts table what decorators have found, for generators and the router
 ---@field tokens moonshard.Token[]
 ---@field transforms moonshard.Transform[]
----@field reader table internal
----@field reshaped_by? integer internal: the first decorator that shows a table with other columns than it has
+---@field checks moonshard.Hole[]
+---@field restrictions table<table, { pieces: moonshard.Piece[], tail: integer }> by query or item
+---@field reader table
+---@field reshaped_by? integer the first decorator that shows a table with other columns than it has
 ---@field private edits table<integer, moonshard.ListEdit>
 ---@field private author string the plugin that is running
 local Context = {}
@@ -38,11 +45,11 @@ Context.__index = Context
 ---@return moonshard.Context
 function Context.new(statement, rules, catalog, reader)
   local context = { statement = statement, rules = rules, catalog = catalog, facts = {}, tokens = {}, edits = {} }
-  context.reader, context.transforms = reader, {}
+  context.reader, context.transforms, context.checks, context.restrictions = reader, {}, {}, {}
   return setmetatable(context, Context)
 end
 
----Runs a function of a plugin, which is named in the tokens that it adds and if it fails.
+---Internal. Runs a function of a plugin, which is named in the tokens that it adds and if it fails.
 ---@param plugin table
 ---@param method fun(context: moonshard.Context, ...)
 ---@param ... any
@@ -52,22 +59,48 @@ function Context:run(plugin, method, ...)
   local ok, failure = pcall(method, self, ...)
   self.author = outer
   if ok then return end
-  if errors.is(failure) or tostring(failure):find("stack overflow", 1, true) then error(failure, 0) end
-  errors.raise("plugin_failed", "%s %s failed: %s", (plugin.kind:gsub("_", " ")), plugin.name, tostring(failure))
+  local is_too_deep = type(failure) == "string" and failure:find("stack overflow", 1, true)
+  if is_too_deep and plugin.built_in then error(failure, 0) end
+  blame.raised(registry.title(plugin), method, failure)
 end
 
----Runs a registered token generator or parameter rewriter on this statement.
----@param name string
+---Runs a token generator or parameter rewriter on this statement.
+---@param name string one that the plugin lists in `uses`
 ---@param ... any passed on to its `generate`
 function Context:use(name, ...)
-  local plugin = registry.find("token_generator", name) or registry.find("parameter_rewriter", name)
-  if not plugin then error(("no token generator or parameter rewriter is named %s"):format(name), 2) end
-  self:run(plugin, plugin.generate, ...)
+  local generator = self.rules.generators[name:lower()]
+  if not generator then error(("no token generator or parameter rewriter is named %s"):format(name), 2) end
+  if generator.standalone then error(('list "%s" in the plugin\'s `uses`'):format(name), 2) end
+  self:run(generator, generator.generate, ...)
 end
 
----@private
+-- A fault is raised at the line that called the context's method.
+local function span_of(view, where, level)
+  local span = type(where) == "table" and (where.first and where or where.at and view:span(where))
+  local first, last = span and span.first, span and span.last
+  if type(first) ~= "number" or type(last) ~= "number" or not (view.depth[first] and view.depth[last]) then
+    error("expected a span or an expression of this statement", level)
+  end
+  return span
+end
+
+local function pieces_of(view, pieces)
+  for i = 1, pieces.n or #pieces do
+    local piece = pieces[i]
+    if type(piece) ~= "string" and type(piece) ~= "table" then
+      error(("a piece is SQL text, a span, an expression or a hole, not %s"):format(type(piece)), 3)
+    end
+    if type(piece) == "table" and not piece.as and not piece.nested then pieces[i] = span_of(view, piece, 4) end
+  end
+  return pieces
+end
+
+---Internal.
+---@param action "replace"|"prepend"|"append"
+---@param where moonshard.Span|moonshard.Node
+---@param pieces moonshard.Piece[]
 function Context:add(action, where, pieces)
-  local span = where.first and where or self.statement:span(where)
+  local span = span_of(self.statement, where, 4)
   local token = { action = action, first = span.first, last = span.last, pieces = pieces, generator = self.author }
   table.insert(self.tokens, token)
 end
@@ -76,24 +109,56 @@ end
 ---@param where moonshard.Span|moonshard.Node
 ---@param ... moonshard.Piece
 function Context:replace(where, ...)
-  self:add("replace", where, { ... })
+  self:add("replace", where, pieces_of(self.statement, pack(...)))
 end
 
 ---@param where moonshard.Span|moonshard.Node
 ---@param ... moonshard.Piece
 function Context:prepend(where, ...)
-  self:add("prepend", where, { ... })
+  self:add("prepend", where, pieces_of(self.statement, pack(...)))
 end
 
 ---@param where moonshard.Span|moonshard.Node
 ---@param ... moonshard.Piece
 function Context:append(where, ...)
-  self:add("append", where, { ... })
+  self:add("append", where, pieces_of(self.statement, pack(...)))
+end
+
+local function require_early(context, method)
+  if context.facts.decorator then error(("ctx:%s works only before sharding"):format(method), 3) end
+end
+
+local function require_function(fn)
+  if type(fn) ~= "function" then error(("expected a function, not %s"):format(type(fn)), 3) end
+end
+
+---Confines one reference to a table to the rows that pass a predicate. For decorators before sharding.
+---@param item moonshard.Item one of `ctx.statement.tables`
+---@param ... moonshard.Piece the predicate, with columns from `ctx:column`
+function Context:restrict(item, ...)
+  require_early(self, "restrict")
+  if type(item) ~= "table" or item.kind ~= "table" or not ... then error("expected a table and a predicate", 2) end
+  restriction.add(self, item, pieces_of(self.statement, pack(...)))
+end
+
+---@param item moonshard.Item one of `ctx.statement.tables`
+---@param name string
+---@return string sql that column of that reference, for the predicate of `restrict`
+function Context.column(_, item, name)
+  return quote.name(item.name) .. "." .. quote.name(name)
+end
+
+---Calls `check` on every call, before anything is sent, so that it may refuse. For decorators before sharding.
+---@param check fun(call: moonshard.Call)
+function Context:check(check)
+  require_early(self, "check")
+  require_function(check)
+  table.insert(self.checks, { as = "check", fill = check, otherwise = {}, author = self.author })
 end
 
 ---A place in a template that is filled on every call.
 ---@class moonshard.Hole
----@field as "parameter"|"literal"|"name"|"table"|"list"|"sql" the last three are the engine's own
+---@field as "parameter"|"literal"|"name"|"table"|"list"|"sql"|"check" the last four are the engine's own
 ---@field fill? fun(call: moonshard.Call, place: moonshard.Place): any
 ---@field before? string SQL written before the value
 ---@field after? string SQL written after the value
@@ -108,10 +173,15 @@ local FORMS = { parameter = true, literal = true, name = true }
 ---@param options? { as?: "parameter"|"literal"|"name", before?: string, after?: string, otherwise?: moonshard.Piece[] }
 ---@return moonshard.Hole
 function Context:hole(fill, options)
+  require_function(fill)
   options = options or {}
   local hole = { as = options.as or "parameter", fill = fill, author = self.author }
   if not FORMS[hole.as] then error("a hole is written as a parameter, a literal or a name", 2) end
-  hole.before, hole.after, hole.otherwise = options.before, options.after, options.otherwise
+  if type(options.before or "") ~= "string" or type(options.after or "") ~= "string" then
+    error("a hole's before and after are SQL text", 2)
+  end
+  hole.before, hole.after = options.before, options.after
+  hole.otherwise = options.otherwise and pieces_of(self.statement, options.otherwise)
   return hole
 end
 
@@ -121,7 +191,7 @@ function Context.quote_name(_, name)
   return quote.name(name)
 end
 
----Makes a hole for the physical name of one of the statement's tables.
+---Internal. Makes a hole for the physical name of one of the statement's tables.
 ---@param item moonshard.Item
 ---@return moonshard.Hole
 function Context.physical_name(_, item)
@@ -136,7 +206,7 @@ end
 ---@field only? { cell: integer, before: string, after: string } internal: write this cell of each row, and no other
 ---@field extra (fun(call: moonshard.Call, item: integer): any)[] cells added to each row
 
----Gives the one record of changes that all generators share for a list.
+---Internal. Gives the one record of changes that all generators share for a list.
 ---@param list moonshard.List
 ---@return moonshard.ListEdit
 function Context:edit(list)
@@ -158,6 +228,10 @@ end
 ---@param position integer
 ---@param apply fun(text: string): string
 function Context:transform(position, apply)
+  require_early(self, "transform")
+  require_function(apply)
+  local query = self.statement.query
+  if not (query and query.outputs[position]) then error(("the result has no column %s"):format(position), 2) end
   table.insert(self.transforms, { position = position, apply = apply, author = self.author })
 end
 
@@ -170,8 +244,10 @@ function Context:relations_named()
   return found
 end
 
-Context.constant, Context.list = constants.constant, constants.list
-Context.cells, Context.elements = constants.cells, constants.elements
+Context.constant, Context.assigned = constants.constant, assigned
+
+-- Internal, like all below.
+Context.list, Context.cells, Context.elements = constants.list, constants.cells, constants.elements
 
 local function keeps(pieces, inner)
   for _, piece in ipairs(pieces or {}) do

@@ -1,14 +1,14 @@
 -- Runs the decorators that come before sharding. Each that changes anything has a pass of its own,
 -- and what it writes is planned in its turn.
-local registry = require "moonshard.registry"
 local template = require "moonshard.plan.template"
 
 local decoration = {}
 
----@return moonshard.Plugin[] decorators
+---@param rules moonshard.Rules
+---@return moonshard.Rewriter[] decorators
 ---@return integer sharding its place among them
-function decoration.decorators()
-  local decorators = registry.ordered("decorator")
+function decoration.decorators(rules)
+  local decorators = rules.decorators
   for i, decorator in ipairs(decorators) do
     if decorator.name == "sharding" then return decorators, i end
   end
@@ -20,7 +20,7 @@ end
 ---@param first integer
 ---@return moonshard.Catalog
 function decoration.catalog(context, first)
-  local decorators, sharding = decoration.decorators()
+  local decorators, sharding = decoration.decorators(context.rules)
   local rules, stored, logical = context.rules, context.catalog, {}
 
   function logical.get(_, schema, name)
@@ -51,13 +51,15 @@ end
 ---@param method "decorate"|"decorate_definition"
 ---@return moonshard.Plan? plan the first pass, if any decorator needs one
 function decoration.first_pass(context, first, method)
-  local decorators, sharding = decoration.decorators()
+  local decorators, sharding = decoration.decorators(context.rules)
   for i = first, sharding - 1 do
     if decorators[i][method] then context:run(decorators[i], decorators[i][method]) end
-    if context.tokens[1] or context.transforms[1] or context.reshaped_by == i then
+    if context.tokens[1] or context.transforms[1] or context.checks[1] or context.reshaped_by == i then
       context:check_overlaps()
+      local steps = template.whole(context)
+      for n, check in ipairs(context.checks) do table.insert(steps.open, n, { hole = check }) end
       return {
-        kind = "rewrite", template = template.whole(context), next = i + 1,
+        kind = "rewrite", template = steps, next = i + 1,
         transforms = context.transforms, lists_columns = context.reshaped_by ~= nil,
       }
     end

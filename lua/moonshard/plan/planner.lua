@@ -86,11 +86,11 @@ end
 
 -- Sharding and the decorators after it share one context, so their holes see each unit.
 local function decorate_units(context)
-  local decorators, sharding = decoration.decorators()
+  local decorators, sharding = decoration.decorators(context.rules)
   context.facts.decorator = sharding
   analyse(context, context.reader)
   for i = sharding, #decorators do
-    context:run(decorators[i], decorators[i].decorate)
+    if decorators[i].decorate then context:run(decorators[i], decorators[i].decorate) end
   end
   context:check_overlaps()
 end
@@ -146,8 +146,25 @@ local function plan_view(view, setting, request)
   return plan
 end
 
+---Fails the statement, since the text that a decorator made of it is not one statement.
+---@param rules moonshard.Rules
+---@param next_decorator integer
+---@param fault string
+function planner.blame_rewrite(rules, next_decorator, fault)
+  local author = rules.decorators[next_decorator - 1].name
+  errors.raise("plugin_failed", 'the SQL that "%s" wrote is invalid: %s', author, fault)
+end
+
+local function parse_view(text, setting, request)
+  if request.decorator == 1 then return View.parse(text) end
+  local ok, view = pcall(View.parse, text)
+  if ok then return view end
+  if not errors.is(view) or view.sqlstate ~= errors.sqlstate.syntax then error(view, 0) end
+  planner.blame_rewrite(setting.rules, request.decorator, tostring(view))
+end
+
 local function compile(text, setting, request)
-  local view = View.parse(text)
+  local view = parse_view(text, setting, request)
   if not view then return { kind = "empty", bytes = BASE_BYTES }, {} end
   local plan = plan_view(view, setting, request)
   plan.bytes = BASE_BYTES + BYTES_PER_TOKEN * view.tokens.n

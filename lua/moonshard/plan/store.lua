@@ -6,8 +6,9 @@ local shape = require "moonshard.ffi.shape"
 
 local state = shape.state
 
----One use of a statement. Holes and plugins may keep their own fields in it.
+---One use of a statement. Only `vars` is public.
 ---@class moonshard.Call
+---@field vars? table the session's variables, empty without a session; always there for a hole or a check
 ---@field text string
 ---@field params table the values of `$1`..., with their count in `n`
 ---@field session? moonshard.Session
@@ -77,7 +78,10 @@ end
 
 ---@private
 function Store:compile(key, call, catalog_for, wide)
-  if state.statements > 1 then return planner.script(call.text, call.params.n) end
+  if state.statements > 1 then
+    if call.decorator then planner.blame_rewrite(self.rules, call.decorator, "it is several statements") end
+    return planner.script(call.text, call.params.n)
+  end
   local setting = { rules = self.rules, catalog = catalog_for(call) }
   local request = { decorator = call.decorator or 1, wide = wide, reader = self.reader }
   local plan, pins = planner.compile(call.text, setting, request)

@@ -9,5 +9,5 @@ for _, list in ipairs {
   (require "moonshard.plugins.tokens"),
   (require "moonshard.plugins.decorators"),
 } do
-  for _, plugin in ipairs(list) do registry.register(plugin) end
+  for _, plugin in ipairs(list) do registry.register_built_in(plugin) end
 end

@@ -1,10 +1,10 @@
 -- The built-in encryptors. What each one stores is a released format.
 local cipher = require "moonshard.ffi.cipher"
-local errors = require "moonshard.errors"
+local plugin = require "moonshard.plugin"
 
 local function key_from_hex(props, name, length)
   local key = props[name] and cipher.from_hex(props[name])
-  if not key or #key ~= length then errors.raise("bad_rules", "%s must be %d hexadecimal digits", name, 2 * length) end
+  if not key or #key ~= length then plugin.refuse("%s must be %d hexadecimal digits", name, 2 * length) end
   return key
 end
 
@@ -13,7 +13,7 @@ local function decrypted(text)
 end
 
 local function block_encryptor(name, key, iv, encode, decode)
-  if not cipher.block(name, key, iv, true, "") then errors.raise("bad_rules", "this OpenSSL has no %s", name) end
+  if not cipher.block(name, key, iv, true, "") then plugin.refuse("this OpenSSL has no %s", name) end
   return {
     deterministic = true,
     encrypt = function(text)

@@ -1,6 +1,6 @@
 -- The built-in masks. Positions count UTF-16 units from 0, as ShardingSphere's do.
 local cipher = require "moonshard.ffi.cipher"
-local errors = require "moonshard.errors"
+local plugin = require "moonshard.plugin"
 
 local CHARACTER = "[^\128-\191][\128-\191]*"
 local COUNT = { type = "integer", min = 0, required = true }
@@ -15,8 +15,8 @@ local function by_position(name, props, hider)
   props["replace-char"] = TEXT
   local function new(given)
     local replacement = given["replace-char"]
-    if length_of(replacement) ~= 1 then errors.raise("bad_rules", "replace-char must be one character") end
-    if (given["from-x"] or 0) > (given["to-y"] or 0) then errors.raise("bad_rules", "from-x must not exceed to-y") end
+    if length_of(replacement) ~= 1 then plugin.refuse("replace-char must be one character") end
+    if (given["from-x"] or 0) > (given["to-y"] or 0) then plugin.refuse("from-x must not exceed to-y") end
     local function mask(text)
       local hides, position = hider(given, text, length_of(text)), -1
       return (text:gsub(CHARACTER, function(character)
@@ -92,7 +92,7 @@ function random_replace.new(props)
     for character in props[class[1]]:gsub("[, ]", ""):gmatch(CHARACTER) do
       table.insert(choices[i], character)
     end
-    if not choices[i][1] then errors.raise("bad_rules", "%s lists no character", class[1]) end
+    if not choices[i][1] then plugin.refuse("%s lists no character", class[1]) end
   end
   local function replace(character)
     for i, class in ipairs(CLASSES) do

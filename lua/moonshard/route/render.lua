@@ -1,5 +1,5 @@
 -- Writes a template out for one call and one place.
-local errors = require "moonshard.errors"
+local blame = require "moonshard.blame"
 local keys = require "moonshard.route.keys"
 local quote = require "moonshard.sql.quote"
 local shape = require "moonshard.ffi.shape"
@@ -15,6 +15,8 @@ local render = {}
 local state = shape.state
 -- Longer lists get their new cells as literals, to stay clear of the protocol's 65,535 parameters.
 local MAX_BOUND_ITEMS = 1000
+local NO_VARS = setmetatable({}, { __newindex = function() error("there is no session to hold a variable", 2) end })
+local IS_PLAIN = { string = true, number = true, boolean = true, ["nil"] = true }
 
 ---@param node moonshard.DataNode
 ---@return string sql the physical table's name
@@ -23,11 +25,26 @@ function render.table_name(node)
   return node.quoted
 end
 
+local function title_of(hole)
+  return ('a %s of "%s"'):format(hole.as == "check" and "check" or "hole", hole.author)
+end
+
 local function ask(hole, fill, call, argument)
   local ok, answer = pcall(fill, call, argument)
-  if ok then return answer end
-  if errors.is(answer) then error(answer, 0) end
-  errors.raise("plugin_failed", "a hole of %s failed: %s", hole.author, tostring(answer))
+  if not ok then blame.raised(title_of(hole), fill, answer) end
+  return answer
+end
+
+local function fill_value(hole, call, place)
+  local value, form = ask(hole, hole.fill, call, place), hole.as
+  if form == "check" then return nil end
+  if form == "sql" or (type(value) == "nil" and hole.otherwise) then return value end
+  if form == "name" then
+    if type(value) ~= "string" then blame.returned(title_of(hole), hole.fill, value, "a name") end
+  elseif not IS_PLAIN[type(value)] and not pcall(text_of, value) then
+    blame.returned(title_of(hole), hole.fill, value, "a value that PostgreSQL can take")
+  end
+  return value
 end
 
 local function fill_list(step, call, place)
@@ -53,13 +70,14 @@ end
 -- Plugins run before the splicer starts, since they may plan other statements or yield.
 local function fill_holes(template, call, place)
   local filled
+  call.vars = call.vars or call.session and call.session.vars or NO_VARS
   for _, step in ipairs(template.open) do
     local hole = step.hole
     local value
     if hole.as == "list" then
       value = fill_list(step, call, place)
     else
-      value = ask(hole, hole.fill, call, place)
+      value = fill_value(hole, call, place)
     end
     if type(value) ~= "nil" or not hole.otherwise then
       filled = filled or { bound = { n = call.params.n }, numbers = {} }
@@ -140,9 +158,9 @@ local function write_hole(step, call, place, filled)
     splice.param(filled.numbers[identity])
   elseif form == "literal" then
     write_literal(value)
-  elseif form == "name" and type(value) == "string" then
+  elseif form == "name" then
     splice.text(quote.name(value))
-  elseif form == "sql" then
+  else
     -- The engine's own holes give pieces: SQL text, and values to bind.
     for _, piece in ipairs(value) do
       if type(piece) == "string" then
@@ -153,8 +171,6 @@ local function write_hole(step, call, place, filled)
         filled.has_rows = true
       end
     end
-  else
-    errors.raise("plugin_failed", "a hole of %s gave a %s for a name", hole.author, type(value))
   end
   if hole.after then splice.text(hole.after) end
 end

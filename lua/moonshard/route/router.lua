@@ -94,7 +94,8 @@ end
 function BY_KIND.script(call, plan, store, catalog_for)
   local route = { tier = "script", reason = "the statements run in order", units = {}, plan = plan, call = call }
   for _, text in ipairs(call.session and {} or plan.texts) do
-    local units = assert(router.route({ text = text, params = call.params }, store, catalog_for).units)
+    local part = { text = text, params = call.params, vars = call.vars }
+    local units = assert(router.route(part, store, catalog_for).units)
     table.move(units, 1, #units, #route.units + 1, route.units)
   end
   return route
@@ -103,6 +104,7 @@ end
 local function derived(call, text, params, decorator)
   return {
     text = text, params = params, decorator = decorator, session = call.session, streams = call.streams,
+    vars = call.vars,
     clock = call.clock, knowledge = call.knowledge, looked_up = call.looked_up,
   }
 end
@@ -153,7 +155,9 @@ end
 ---@param max_bytes integer
 ---@return moonshard.PlanStore
 function router.new_store(rules, max_bytes)
-  local reader = { share = lists.share, elements = keys.elements, text = texts.value, cell_text = texts.cell }
+  local reader = {
+    share = lists.share, elements = keys.elements, count = keys.count, text = texts.value, cell_text = texts.cell,
+  }
   return Store.new(rules, max_bytes, reader)
 end
 

@@ -1,9 +1,9 @@
 -- Masks columns in results. A masked value may be tested and passed on, but nothing may be computed from it.
-local errors = require "moonshard.errors"
+local plugin = require "moonshard.plugin"
 local lineage = require "moonshard.plugins.decorators.lineage"
 
 local function refuse(rule, use)
-  errors.refuse("%s would show the masked column %s.%s", use, rule.table, rule.name)
+  plugin.refuse("%s would show the masked column %s.%s", use, rule.table, rule.name)
 end
 
 local function either(left, right)

@@ -1,6 +1,6 @@
 -- Writes each sharded table's physical name.
 -- Where the statement also uses the name, as a qualifier or a row, it stays on as an alias.
-local errors = require "moonshard.errors"
+local plugin = require "moonshard.plugin"
 
 local function is_renamed(item)
   return item.kind == "table" and item.table.kind == "sharded"
@@ -25,7 +25,7 @@ end
 
 -- A WITH query cannot hide a name that has a schema.
 local function schema_prefix(ctx, item)
-  if not item.relation then errors.refuse("a WITH query has the name of a physical table of %s", item.table.name) end
+  if not item.relation then plugin.refuse("a WITH query has the name of a physical table of %s", item.table.name) end
   return ctx:quote_name(item.relation.schema) .. "."
 end
 
@@ -38,7 +38,7 @@ local function rename(ctx, item, names)
     ctx:replace(own, ctx:physical_name(item))
   end
   if item.hidden and item.named_bare then
-    errors.refuse("%s shares its name with another item of FROM: give it an alias", item.table.name)
+    plugin.refuse("%s shares its name with another item of FROM: give it an alias", item.table.name)
   end
   if not item.node.alias and not item.hidden and (item.named or may_clash(item, names)) then
     ctx:append(item.span, " AS " .. ctx:quote_name(item.node.relname))

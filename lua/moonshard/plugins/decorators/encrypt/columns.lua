@@ -1,12 +1,12 @@
 -- Shows an encrypted table with its logical columns, and names the stored ones behind each.
-local errors = require "moonshard.errors"
+local plugin = require "moonshard.plugin"
 
 local columns = {}
 
 ---@param rule moonshard.EncryptedColumn
 ---@param use string
 function columns.refuse(rule, use)
-  errors.refuse("%s cannot use the encrypted column %s.%s", use, rule.table, rule.name)
+  plugin.refuse("%s cannot use the encrypted column %s.%s", use, rule.table, rule.name)
 end
 
 ---@param rule moonshard.EncryptedColumn

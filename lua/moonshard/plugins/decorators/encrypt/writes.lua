@@ -1,6 +1,6 @@
 -- Rewrites INSERT and SET: one logical value goes to each of the stored columns.
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
-local null = require "moonshard.null"
+local null = require("moonshard.plugin").null
 
 local writes = {}
 

@@ -1,0 +1,37 @@
+-- What a plugin may require of the engine, besides `moonshard.key`. Everything here is public: see docs/plugins.md.
+local errors = require "moonshard.errors"
+
+local plugin = { null = require "moonshard.null" }
+
+---What a plugin's module returns.
+---@class moonshard.Plugin
+---@field kind moonshard.PluginKind
+---@field name string
+---@field props? table<string, moonshard.PropSchema> without it, props are passed on unchecked
+---@field new? fun(props: table, ...: any): table without it, a decorator or generator is its own instance
+---@field before? string|string[] plugins of the same kind that must come later
+---@field after? string|string[] plugins of the same kind that must come earlier
+---@field uses? string|string[] the token generators and parameter rewriters that it runs with `ctx:use`
+---@field decorate? fun(ctx: moonshard.Context) of a decorator: sees each shape of query or write once
+---@field decorate_definition? fun(ctx: moonshard.Context) of a decorator: sees DDL and maintenance statements
+---@field generate? fun(ctx: moonshard.Context, ...: any) of a token generator or parameter rewriter
+---@field [string] any
+
+---@alias moonshard.PluginKind
+---| "algorithm"
+---| "key_generator"
+---| "token_generator"
+---| "parameter_rewriter"
+---| "decorator"
+---| "encryptor"
+---| "mask"
+---| "load_balancer"
+
+---Declines the statement with SQLSTATE 0A000. In `new`, it stops the load. It does not return.
+---@param message string a format, if values follow
+---@param ... any
+function plugin.refuse(message, ...)
+  errors.refuse("%s", select("#", ...) > 0 and message:format(...) or message)
+end
+
+return plugin

@@ -1,0 +1,49 @@
+-- Confines every statement to `session.vars.tenant`. A table that is not listed as shared must have the tenant column.
+local key = require "moonshard.key"
+local plugin = require "moonshard.plugin"
+
+local function tenant_of(call)
+  return call.vars.tenant or plugin.refuse "the session has no tenant: set session.vars.tenant"
+end
+
+local function check_written(ctx, query, column)
+  local written = ctx:assigned(query, column)
+  if written == false then plugin.refuse("%s must be given as a literal or a parameter", column) end
+  if not written then return end
+  ctx:check(function(call)
+    local tenant = key.text(tenant_of(call))
+    for _, value in ipairs(written(call)) do
+      if value ~= tenant then plugin.refuse("a row's %s must be the session's tenant", column) end
+    end
+  end)
+end
+
+-- TRUNCATE, ALTER and the like would reach the rows of all tenants.
+local function forbid_tenant(call)
+  if call.vars.tenant then plugin.refuse "a tenant's session can change only its own rows" end
+end
+
+local function new(props)
+  local is_shared = {}
+  for name in props.shared:gmatch "[^,%s]+" do is_shared[name] = true end
+
+  local function decorate(ctx)
+    for _, item in ipairs(ctx.statement.tables) do
+      if not is_shared[item.table.name] then
+        ctx:restrict(item, ctx:column(item, props.column), " = ", ctx:hole(tenant_of))
+        if item == item.query.target then check_written(ctx, item.query, props.column) end
+      elseif item == item.query.target then
+        ctx:check(forbid_tenant)
+      end
+    end
+  end
+
+  return { decorate = decorate, decorate_definition = function(ctx) ctx:check(forbid_tenant) end }
+end
+
+return {
+  kind = "decorator",
+  name = "tenant",
+  props = { column = { type = "string", default = "tenant_id" }, shared = { type = "string", default = "" } },
+  new = new,
+}

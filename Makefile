@@ -1,5 +1,6 @@
 # make          builds build/moonshard and the C core
 # make test     runs the specs; SPEC=path for one file or folder
+# make soak     loads nginx through reloads and faults; SECONDS=240
 # make demo     shows the engine at work on a throwaway PostgreSQL
 # make serve    runs the example service in nginx on throwaway shards; PORT=8080
 # make bench    runs the benchmarks; BENCH=name for spec/bench/name_bench.lua
@@ -12,7 +13,7 @@ BUILD_PACKAGES = gcc libc6-dev pkg-config luajit2 libluajit2-5.1-dev libpg-query
 	lua-argparse lua-cjson lua-cqueues lua-filesystem lua-luaossl tzdata
 DEMO_PACKAGES = postgresql
 SERVE_PACKAGES = postgresql nginx libnginx-mod-http-lua
-TEST_PACKAGES = postgresql lua-busted nginx libnginx-mod-http-lua
+TEST_PACKAGES = postgresql lua-busted nginx libnginx-mod-http-lua wrk
 LINT_PACKAGES = clang-format clang-tidy lua-check
 
 CFLAGS ?= -O2 -g
@@ -38,19 +39,20 @@ DIST_FILES = .busted .ci .clang-format .clang-tidy .luacheckrc .luarc.json Makef
 ARCHIVE = build/moonshard-$(VERSION).tar.gz
 
 SPEC ?= spec
+SECONDS ?= 240
 BENCH ?= *
 PORT ?= 8080
 
 MAKEFLAGS += --no-print-directory
 .DELETE_ON_ERROR:
-.PHONY: all packages install uninstall dist test demo serve bench lint lint-c lint-lua lint-types format clean
+.PHONY: all packages install uninstall dist test soak demo serve bench lint lint-c lint-lua lint-types format clean
 
 all: build/moonshard build/lib/moonshard/libcore.so build/lua/moonshard/cdef.lua
 
 # One call for all the goals, so that apt runs at most once.
 packages:
 	@.ci/install-packages $(BUILD_PACKAGES) \
-		$(if $(filter test,$(MAKECMDGOALS)),$(TEST_PACKAGES)) \
+		$(if $(filter test soak,$(MAKECMDGOALS)),$(TEST_PACKAGES)) \
 		$(if $(filter demo,$(MAKECMDGOALS)),$(DEMO_PACKAGES)) \
 		$(if $(filter serve,$(MAKECMDGOALS)),$(SERVE_PACKAGES)) \
 		$(if $(filter bench,$(MAKECMDGOALS)),$(TEST_PACKAGES) wrk) \
@@ -94,6 +96,9 @@ dist:
 
 test: all
 	@build/moonshard lua spec/support/run.lua $(SPEC)
+
+soak: all
+	@build/moonshard lua spec/soak/run.lua $(SECONDS)
 
 demo: all
 	@build/moonshard lua rules/orders/demo.lua

@@ -1,5 +1,6 @@
 -- Accounts on three data sources, on two servers that can be crashed. Each account lists the transfers that it saw.
 local moonshard = require "moonshard"
+local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"
 local sandbox = require "moonshard.sandbox.postgres"
 
@@ -60,8 +61,7 @@ function Bank:write_rules(name, recovery_interval)
 end
 
 local function control(server, arguments)
-  local outcome = process.run { "sh", "-c", 'cd "$1" && ' .. server.as_owner .. '"$2/pg_ctl" -D data -w ' .. arguments,
-    "sh", server.directory, server.bin }
+  local outcome = postgres.control(server, arguments)()
   assert(outcome.status == 0, outcome.stderr)
 end
 

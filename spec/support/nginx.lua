@@ -13,7 +13,7 @@ Server.__index = Server
 local CONFIGURATION = [==[
 load_module /usr/lib/nginx/modules/ndk_http_module.so;
 load_module /usr/lib/nginx/modules/ngx_http_lua_module.so;
-daemon off; pid nginx.pid; error_log error.log warn; worker_processes ${workers};
+daemon off; pid nginx.pid; error_log error.log warn; error_log notice.log notice; worker_processes ${workers};
 ${main}
 events { worker_connections 1024; }
 http {
@@ -22,8 +22,6 @@ http {
   lua_package_path "${path}"; lua_package_cpath "${cpath}";
   init_by_lua_block {
     cjson = require "cjson"
-    ngx.update_time()
-    loaded_at = tostring(ngx.now())
     ${init}
   }
   ${http}
@@ -81,11 +79,12 @@ end
 -- options.workers  1 by default
 function nginx.start(options)
   local self = setmetatable({ folder = process.make_folder(), port = nginx.free_port() }, Server)
+  self.workers = options.workers or 1
   process.run { "chmod", "755", self.folder }
   for name, text in pairs(options.files or {}) do process.write_file(self.folder .. "/" .. name, text) end
   if options.rules then process.write_file(self.folder .. "/rules.yaml", options.rules) end
   process.write_file(self.folder .. "/nginx.conf", (CONFIGURATION:gsub("%${(%a+)}", {
-    workers = options.workers or 1, port = self.port, path = absolute(package.path), cpath = absolute(package.cpath),
+    workers = self.workers, port = self.port, path = absolute(package.path), cpath = absolute(package.cpath),
     init = (options.rules and LOAD_RULES or "") .. "\n" .. (options.init or ""),
     main = options.main or "", http = options.http or "", server = options.server or "",
   })))
@@ -157,14 +156,14 @@ function Server:run(fn, ...)
   return self:begin(fn, ...):results()
 end
 
--- Returns once a new worker answers.
+-- Returns once only new workers take requests.
 function Server:reload()
-  local function generation()
-    return self:run(function() return _G.loaded_at end)
+  local function retired()
+    return select(2, process.read_file(self.folder .. "/notice.log"):gsub("gracefully shutting down", ""))
   end
-  local before = generation()
+  local before = retired()
   assert(process.run({ "kill", "-HUP", self:master() }).status == 0)
-  nginx.eventually("nginx reloaded", function() return generation() ~= before end)
+  nginx.eventually("nginx reloaded", function() return retired() >= before + self.workers end)
 end
 
 function Server:stop()

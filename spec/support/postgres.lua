@@ -3,6 +3,7 @@ local errors = require "moonshard.errors"
 local host = require "moonshard.standalone.host"
 local links = require "moonshard.exec.link"
 local pools = require "moonshard.exec.pools"
+local process = require "spec.support.process"
 local result = require "moonshard.exec.result"
 local sandbox = require "moonshard.sandbox.postgres"
 
@@ -47,16 +48,26 @@ function postgres.run(source, sql, params)
   return cursors[1]
 end
 
+-- Starts pg_ctl. The function returned waits for it, as that of `process.start` does.
+function postgres.control(server, arguments)
+  return process.start { "sh", "-c", 'cd "$1" && ' .. server.as_owner .. '"$2/pg_ctl" -D data -w ' .. arguments,
+    "sh", server.directory, server.bin }
+end
+
+-- Another server, for a spec that must stop one.
+function postgres.start()
+  local server = sandbox.start {
+    icu_locale = "en-US",
+    settings = { max_prepared_transactions = 200, max_connections = 300 },
+  }
+  server.databases = 0
+  for name, helper in pairs(helpers) do server[name] = helper end
+  return server
+end
+
 -- The server stops when this process ends.
 function postgres.shared()
-  if not shared then
-    shared = sandbox.start {
-      icu_locale = "en-US",
-      settings = { max_prepared_transactions = 200, max_connections = 300 },
-    }
-    shared.databases = 0
-    for name, helper in pairs(helpers) do shared[name] = helper end
-  end
+  shared = shared or postgres.start()
   return shared
 end
 

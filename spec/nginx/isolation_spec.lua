@@ -35,6 +35,14 @@ local HTTP = [[
 ]]
 
 local LOCATIONS = [[
+  location = /tidy {
+    lua_check_client_abort on;
+    content_by_lua_block {
+      ngx.ctx.session = begun()
+      ngx.ctx.session:query(SLEEP)
+    }
+    log_by_lua_block { kept.tidied = { pcall(ngx.ctx.session.close, ngx.ctx.session) } }
+  }
   location = /phases {
     set_by_lua_block $unused { kept.set = { engine:query("SELECT 1") } }
     access_by_lua_block { ngx.ctx.session = begun() }
@@ -166,6 +174,16 @@ describe("in nginx, with one connection to each source,", function()
     impatient:abort()
     leaver:abort()
     assert.same({ { count = 0 } }, waiter:results())
+    check_clean()
+  end)
+
+  it("the log phase can close a session whose client left in mid-statement", function()
+    local leaver = server:send("/tidy")
+    await_sleeper()
+    leaver:abort()
+    assert.same({ true }, nginx.eventually("it was closed", function()
+      return server:run(function() return kept.tidied or false end)
+    end))
     check_clean()
   end)
 

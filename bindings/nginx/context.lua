@@ -27,4 +27,12 @@ function context.obstacle()
   end
 end
 
+---@param thread thread one of the running request's: nginx calls any other dead
+---@return boolean
+function context.has_ended(thread)
+  local phase = get_phase()
+  if HAS_SOCKETS[phase] then return coroutine.status(thread) == "dead" end
+  return phase == "log"
+end
+
 return context

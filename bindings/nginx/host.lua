@@ -52,6 +52,7 @@ return {
   warn = function(line) ngx.log(ngx.WARN, line) end,
   obstacle = context.obstacle,
   request = context.request,
+  has_ended = context.has_ended,
   watch = watcher.watch,
   board = board.new,
 }

@@ -161,7 +161,7 @@ end
 ---@param thread? thread
 ---@return boolean
 function Socket:was_killed(thread)
-  return thread ~= nil and self.request == context.address() and coroutine.status(thread) == "dead"
+  return thread ~= nil and self.request == context.address() and context.has_ended(thread)
 end
 
 local function address_of(host, port)

@@ -70,7 +70,8 @@ end
 
 -- Only nginx can end a thread in the middle of a call.
 local function was_interrupted(session)
-  return type(session.busy) == "thread" and coroutine.status(session.busy --[[@as thread]]) == "dead"
+  local has_ended = type(session.busy) == "thread" and session.link.pools.host.has_ended
+  return has_ended and has_ended(session.busy --[[@as thread]])
 end
 
 local function check_free(session, level)

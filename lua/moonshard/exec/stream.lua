@@ -148,8 +148,8 @@ local function is_abandoned(self, link)
   local own, loop = self.link == link, self.loop
   if self.working or self.transaction and not own then return false end
   -- Another request's sockets and threads are out of reach.
-  local request = self.link.request
-  if request and request ~= self.link.pools.host.request() then return false end
+  local request, host = self.link.request, self.link.pools.host
+  if request and (request ~= host.request() or host.obstacle()) then return false end
   return self.collected or loop and (own or not link or loop:is_in_this_coroutine()) and loop:was_left()
 end
 

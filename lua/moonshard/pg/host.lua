@@ -14,10 +14,11 @@
 ---@field semaphore fun(count: integer): moonshard.Semaphore
 ---@field warn fun(line: string) writes to the program's log
 ---@field board? fun(meter: moonshard.Meter, name?: string): moonshard.Board? where its processes add up their metrics
----@field watch? fun(pool: moonshard.Pool, now: number) has the pool swept while it is in use. This and the next two
+---@field watch? fun(pool: moonshard.Pool, now: number) has the pool swept while it is in use. This and the next three
 ---are for a host that stops a caller without unwinding it, as nginx does when a request ends.
 ---@field obstacle? fun(): string? why the caller cannot wait here
 ---@field request? fun(): any the identity of the caller's request
+---@field has_ended? fun(thread: thread): boolean for a thread of that request
 
 ---`send` must keep what arrives while it is blocked, for `receive`: a server does not read the rest of a
 ---pipeline until its replies have been taken.

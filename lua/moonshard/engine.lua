@@ -6,6 +6,7 @@ local generation = require "moonshard.generation"
 local meters = require "moonshard.metrics.meter"
 local pack = require "moonshard.pack"
 local paths = require "moonshard.config.paths"
+local point_read = require "moonshard.exec.point_read"
 local prometheus = require "moonshard.metrics.prometheus"
 local result = require "moonshard.exec.result"
 local router = require "moonshard.route.router"
@@ -87,6 +88,10 @@ end
 ---@return string? message
 ---@return string? sqlstate
 function Engine:query(sql, ...)
+  if type(sql) ~= "string" then error("the statement must be a string", 2) end
+  local found, failure = point_read.try(self.current, sql, pack(...))
+  if found then return found end
+  if failure then return errors.report(failure) end
   local session = Session.new(self)
   local rows, message, sqlstate = session:query(sql, ...)
   local left_open = session.block

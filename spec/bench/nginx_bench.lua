@@ -1,4 +1,4 @@
--- A sharded point read in one nginx worker: engine:query beside pgmoon with the shard picked by hand.
+-- A sharded point read in one nginx: engine:query beside pgmoon with the shard picked by hand.
 local nginx = require "spec.support.nginx"
 local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"
@@ -10,6 +10,7 @@ if not (PGMOON and io.open(PGMOON .. "/pgmoon/init.lua")) then
 end
 
 local ROWS, CLIENTS, ROUNDS, SECONDS, TARGET = 100000, 32, tonumber(os.getenv("ROUNDS")) or 7, 2, 1.3
+local WORKERS = os.getenv("WORKERS") or "auto"
 
 local RULES = [[
 dataSources:
@@ -69,11 +70,18 @@ for shard = 0, 1 do
   urls[shard] = database:url(name)
 end
 
+local port = nginx.free_port()
 local server = nginx.start {
+  workers = WORKERS,
   rules = RULES:format(urls[0], CLIENTS, urls[1], CLIENTS),
   init = HANDLERS:format(PGMOON, ROWS),
-  http = "lua_shared_dict moonshard_metrics 1m; keepalive_requests 100000000;",
-  server = "location /read/ { content_by_lua_block { serve(ngx.var.uri:sub(7)) } }",
+  http = ([[
+    lua_shared_dict moonshard_metrics 1m;
+    server {
+      listen 127.0.0.1:%d reuseport;
+      keepalive_requests 100000000;
+      location / { content_by_lua_block { serve(ngx.var.uri:sub(2)) } }
+    }]]):format(port),
 }
 
 local function cpu_microseconds_below(parent)
@@ -90,7 +98,7 @@ local postmaster = tonumber(process.read_file(database.directory .. "/data/postm
 local function measure(case)
   local worker, backends = cpu_microseconds_below(server:master()), cpu_microseconds_below(postmaster)
   local report = process.run({
-    "wrk", "-t1", "-c" .. CLIENTS, "-d" .. SECONDS, "--timeout", "30", server:url("/read/" .. case),
+    "wrk", "-t1", "-c" .. CLIENTS, "-d" .. SECONDS, "--timeout", "30", ("http://127.0.0.1:%d/%s"):format(port, case),
   }).stdout
   local requests = tonumber(report:match "(%d+) requests in")
   assert(requests and not report:find "Non%-2xx" and not report:find "Socket errors", report .. server:log():sub(-2000))
@@ -117,7 +125,7 @@ for round = 0, ROUNDS do
 end
 server:stop()
 
-print(("point read in nginx, 1 worker and %d clients; CPU time is per request"):format(CLIENTS))
+print(("point read in nginx, worker_processes %s, %d clients; CPU time is per request"):format(WORKERS, CLIENTS))
 for _, case in ipairs(CASES) do
   local function figure(name) return median(function(round) return round[case][name] end) end
   print(("  %-18s %8.0f /s   worker %6.1f us   PostgreSQL %6.1f us"):format(

@@ -132,6 +132,20 @@ function freshness.checks_for(route, now, verified)
   return checks
 end
 
+---@param plan moonshard.Plan of a read that one node answers
+---@param now number
+---@return boolean trusted it needs no check
+function freshness.is_trusted(plan, now)
+  local uses = plan.uses
+  if plan.by_position or not (uses and uses[1]) then return false end
+  -- Most plans have one table, and a loop would end the caller's trace.
+  if not uses[2] then return now - uses[1].relation.checked_at < TRUSTED_SECONDS end
+  for _, use in ipairs(uses) do
+    if use.table.kind == "sharded" and now - use.relation.checked_at >= TRUSTED_SECONDS then return false end
+  end
+  return true
+end
+
 ---@param checks moonshard.Checks of a statement that succeeded
 ---@param now number
 ---@param verified? table<moonshard.Relation, integer>

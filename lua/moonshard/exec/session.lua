@@ -100,11 +100,9 @@ end
 local function run_call(session, convert, call)
   if session.engine ~= session.owner.current then follow_reload(session) end
   local engine = session.engine
-  local threshold = engine.rules.limits.slow_statement
-  local started = threshold and engine.pools.host.now()
+  local started = engine.pools.host.now()
   local ok, answer = guarded(session, answer_as, convert, call)
-  local seconds = threshold and engine.pools.host.now() - started
-  if seconds and seconds * 1000 >= threshold then slow_log.report(engine, call.text, seconds, not ok and answer) end
+  slow_log.note(engine, call.text, started, not ok and answer)
   engine.meter:settle()
   return ok, answer
 end

@@ -28,11 +28,7 @@ local function on_one_line(text)
   return (text:gsub("%c", " "):gsub("\194[\128-\159]", " "):gsub("\226\128[\168\169]", " "))
 end
 
----@param generation moonshard.Generation
----@param sql string
----@param seconds number
----@param failure any
-function slow_log.report(generation, sql, seconds, failure)
+local function report(generation, sql, seconds, failure)
   generation.meter.slow = generation.meter.slow + 1
   -- Where the text cannot be scanned, there is no telling what is a value.
   local scanned, text = pcall(masked, sql)
@@ -42,6 +38,17 @@ function slow_log.report(generation, sql, seconds, failure)
   local warn = generation.pools.host.warn
   local logged, fault = pcall(generation.options.log or warn, line)
   if not logged then warn("moonshard: the log function failed: " .. on_one_line(tostring(fault))) end
+end
+
+---Call when a statement is over.
+---@param generation moonshard.Generation
+---@param sql string
+---@param started number
+---@param failure any
+function slow_log.note(generation, sql, started, failure)
+  local threshold = generation.rules.limits.slow_statement
+  local seconds = threshold and generation.pools.host.now() - started
+  if seconds and seconds * 1000 >= threshold then report(generation, sql, seconds, failure) end
 end
 
 return slow_log

@@ -1,0 +1,78 @@
+-- The short way for `engine:query`'s commonest statement: a cached read of one node, which needs no session.
+-- It declines whatever is out of the ordinary, before it has had any effect, and a session then runs that.
+local cursor = require "moonshard.exec.cursor"
+local errors = require "moonshard.errors"
+local freshness = require "moonshard.exec.freshness"
+local result = require "moonshard.exec.result"
+local reuse = require "moonshard.exec.reuse"
+local router = require "moonshard.route.router"
+local settings = require "moonshard.exec.settings"
+local slow_log = require "moonshard.metrics.slow_log"
+
+local point_read = {}
+
+-- A declined text is scanned twice, which should cost little.
+local LONGEST_TEXT = 4096
+
+-- Filled and read between two yields.
+---@type any, any
+local unit, link = {}, { settings = settings.NONE }
+
+local function is_plain_read(plan)
+  return plan.kind == "read" and not (plan.may_write or plan.may_linger or plan.locks)
+end
+
+local function exchange(generation, connection, plan, epoch, node, sql, params)
+  node.alone = node.alone or { node }
+  unit.sql, unit.params, unit.nodes, link.epoch, link.uses = sql, params, node.alone, epoch, plan.uses
+  reuse.queue_unit(link, connection, unit)
+  unit.params = nil
+  local now = generation.pools.host.now
+  local sent_at = now()
+  connection:flush()
+  local reply, failure = connection:read()
+  failure = connection:finish() or failure
+  generation.meter:round_trip(node.source, now() - sent_at)
+  return not failure and reply, failure
+end
+
+---@return table|false rows
+---@return any failure
+local function run(generation, plan, node, sql, params)
+  local pool, epoch = generation.pools:of(node.source), generation.knowledge.epoch
+  local acquired, connection = pcall(pool.acquire, pool)
+  if not acquired then return false, connection end
+  local ok, reply, failure = pcall(exchange, generation, connection, plan, epoch, node, sql, params)
+  connection:discard()
+  pool:release(connection)
+  if not ok then return false, reply end
+  if not reply then return false, failure end
+  return (result.keyed(cursor.buffered(reply), generation.options))
+end
+
+local function deserves_another_try(failure)
+  return errors.is(failure) and (failure.can_retry or failure.unanswered or freshness.may_explain(failure))
+end
+
+---@param generation moonshard.Generation
+---@param text string
+---@param params table
+---@return table|false|nil rows false if it failed, nil if it was declined
+---@return any failure
+function point_read.try(generation, text, params)
+  local pools, knowledge, meter = generation.pools, generation.knowledge, generation.meter
+  if #text > LONGEST_TEXT or pools.streams[1] or pools.abandoned[1] then return nil end
+  local started = pools.host.now()
+  knowledge:expire(started)
+  local plan, _, sql, node = router.cached({ text = text, params = params }, knowledge.plans)
+  if not (node and is_plain_read(plan) and freshness.is_trusted(plan, started)) then return nil end
+  local rows, failure = run(generation, plan, node, sql, params)
+  if not rows and deserves_another_try(failure) then return nil end
+  meter:routed("relay", false)
+  if not rows then meter:failed(failure) end
+  slow_log.note(generation, text, started, failure)
+  meter:settle()
+  return rows, failure
+end
+
+return point_read

@@ -3,6 +3,9 @@ local clock = require "moonshard.nginx.clock"
 local context = require "moonshard.nginx.context"
 
 local CHUNK_SIZE = 65536
+-- OpenResty's LuaJIT hashes only samples of a string of 128 bytes or more. Short replies that differ in a few bytes
+-- then collide, and making each string costs tens of microseconds. So a reply's first bytes are taken in small pieces.
+local FULLY_HASHED_SIZE, SHORT_REPLY_SIZE = 127, 1024
 -- The kernel's buffers take this much even if the server reads nothing.
 local UNBLOCKED_SIZE = 16 * 1024
 -- A server that is never behind would otherwise keep the worker from its other requests.
@@ -99,7 +102,7 @@ function Socket:receive(deadline)
   if deadline and clock.now() >= deadline then return nil, "timeout" end
   set_deadline(self, deadline)
   local bytes
-  bytes, why = self.raw:receiveany(CHUNK_SIZE)
+  bytes, why = self.raw:receiveany(self.turn_bytes < SHORT_REPLY_SIZE and FULLY_HASHED_SIZE or CHUNK_SIZE)
   if not bytes then return nil, why end
   self.turn_bytes = self.turn_bytes + #bytes
   return bytes

@@ -131,7 +131,12 @@ for _, case in ipairs(CASES) do
   print(("  %-18s %8.0f /s   worker %6.1f us   PostgreSQL %6.1f us"):format(
     case, figure "rate", figure "worker", figure "server"))
 end
-local ratio = median(function(round)
-  return round.moonshard.rate / math.max(round.pgmoon_literal.rate, round.pgmoon_parameter.rate)
-end)
-print(("  %.2fx the faster use of pgmoon  target %gx: %s"):format(ratio, TARGET, ratio >= TARGET and "met" or "MISSED"))
+for i = 1, 2 do
+  local case = CASES[i]
+  local rate = median(function(round) return round.moonshard.rate / round[case].rate end)
+  local cpu = median(function(round)
+    return (round[case].worker + round[case].server) / (round.moonshard.worker + round.moonshard.server)
+  end)
+  print(("  against %-17s %.2fx the requests per CPU second, %.2fx per second  target %gx: %s"):format(
+    case, cpu, rate, TARGET, rate >= TARGET and "met" or "MISSED"))
+end

@@ -1,5 +1,6 @@
 -- The short way for `engine:query`'s commonest statement: a cached read of one node, which needs no session.
 -- It declines whatever is out of the ordinary, before it has had any effect, and a session then runs that.
+local alarms = require "moonshard.pg.alarm"
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
 local freshness = require "moonshard.exec.freshness"
@@ -36,11 +37,20 @@ local function exchange(generation, connection, plan, epoch, node, sql, params)
   return not failure and reply, failure
 end
 
+local function new_alarm(generation)
+  local milliseconds = generation.rules.limits.statement_timeout
+  if milliseconds == 0 then return nil end
+  local alarm = alarms.new(generation.pools.host)
+  alarm:begin_call()
+  alarm:set(milliseconds / 1000)
+  return alarm
+end
+
 ---@return table|false rows
 ---@return any failure
 local function run(generation, plan, node, sql, params)
   local pool, epoch = generation.pools:of(node.source), generation.knowledge.epoch
-  local acquired, connection = pcall(pool.acquire, pool)
+  local acquired, connection = pcall(pool.acquire, pool, false, nil, new_alarm(generation))
   if not acquired then return false, connection end
   local ok, reply, failure = pcall(exchange, generation, connection, plan, epoch, node, sql, params)
   connection:discard()

@@ -50,6 +50,16 @@ local LIKE_POSTGRES = {
   "DELETE FROM line WHERE line_id IN (SELECT line_id FROM line ORDER BY line_id LIMIT 3)",
   "DELETE FROM customer c USING sale s WHERE s.customer_id = c.id AND s.sale_id < 5",
   "DELETE FROM word w WHERE NOT EXISTS (SELECT FROM customer WHERE id = w.uses)",
+  "WITH n AS (INSERT INTO sale (sale_id, customer_id) VALUES (9200, 1), (9201, 2) RETURNING *) SELECT * FROM n",
+  { "WITH n AS (INSERT INTO sale (sale_id, customer_id) VALUES ($1, $2) RETURNING sale_id) "
+    .. "INSERT INTO line SELECT $1, sale_id, $2 FROM n RETURNING *", { "9202", "3" } },
+  { "WITH n AS (INSERT INTO customer (id) VALUES ($1)) SELECT $1", { "9203" } },
+  "WITH j AS (SELECT sale_id FROM sale ORDER BY 1 LIMIT 3), u AS (UPDATE sale SET units = 8 FROM j "
+    .. "WHERE j.sale_id = sale.sale_id RETURNING customer_id) SELECT name FROM u JOIN customer ON id = customer_id",
+  "WITH d (id) AS (DELETE FROM sale WHERE sale_id > 9199 RETURNING sale_id), "
+    .. "s AS (INSERT INTO state SELECT id FROM d RETURNING state) SELECT count(*), max(state) FROM s",
+  "WITH n AS (INSERT INTO customer (id) VALUES (9204), (9205) RETURNING id) SELECT 1 / (id - 9205) FROM n",
+  "WITH m AS (SELECT max(sale_id) + 1 AS id FROM sale) INSERT INTO sale VALUES ((SELECT id FROM m), 1) RETURNING *",
   "DELETE FROM state WHERE state IN (SELECT state FROM state ORDER BY 1 LIMIT 1)",
 }
 
@@ -59,7 +69,8 @@ local REFUSED = {
   { "INSERT INTO sale SELECT * FROM sale ON CONFLICT (sale_id) DO UPDATE SET customer_id = 2", "wrong node" },
   { "UPDATE state SET label = random()", "random()" },
   { "DELETE FROM sale WHERE ctid IN (SELECT ctid FROM sale LIMIT 1)", "ctid" },
-  { "WITH gone AS (DELETE FROM sale RETURNING 1) SELECT count(*) FROM gone", "inside WITH" },
+  { "WITH gone AS (DELETE FROM sale RETURNING 1) SELECT count(*) FROM gone, sale", "must not show the change" },
+  { "WITH r AS (SELECT random()), d AS (DELETE FROM sale USING r) SELECT * FROM r", "would run twice" },
 }
 
 describe("a write", function()
@@ -114,7 +125,8 @@ describe("a write", function()
       assert(w.session:raw("INSERT INTO sale (customer_id) VALUES (1), (2)"))
       assert(w.session:raw("INSERT INTO sale (sale_id, customer_id, made) VALUES (8005, 1, DEFAULT), (8006, 2, now())"))
       assert(w.session:raw("INSERT INTO sale SELECT g, g FROM generate_series(8007, 8008) g"))
-      assert.same("8", value("SELECT count(*) FROM sale WHERE made = now()"))
+      assert(w.session:raw("UPDATE sale SET made = DEFAULT WHERE sale_id IN (8001, 8002)"))
+      assert.same("10", value("SELECT count(*) FROM sale WHERE made = now()"))
       assert(w.session:raw("ROLLBACK"))
     end
   end)

@@ -19,7 +19,8 @@ local RESTORE = "SELECT pg_catalog.set_config('DateStyle', $1, true), "
 ---@param max_rows number one row more is read, so that the caller meets its limit
 function exact.append(link, units, unit, max_rows)
   local span, value_of = shape.split(unit.sql)[1], link.settings.value_of
-  local wrapped = { source = unit.source, params = unit.params, types = unit.types, nodes = unit.nodes, has_rows = true }
+  local wrapped = { source = unit.source, params = unit.params, types = unit.types, nodes = unit.nodes }
+  wrapped.has_rows = true
   wrapped.sql = WRAPPED:format(unit.sql:sub(span.start + 1, span.stop), math.min(max_rows + 1, 2 ^ 53))
   local before = { n = 2, value_of.datestyle, value_of.extra_float_digits }
   table.insert(units, wrapped)

@@ -53,7 +53,11 @@ function selection.run(call, wide)
   local returned = describe(call, plan.check, place)
   call[plan] = plan.width and #describe(call, plan.width, place)
   local list = read_rows(call, wide, place)
-  if not list[1] then return nil, cursor.of(returned, {}, 0, "INSERT 0 0") end
+  if not list[1] then
+    local nothing = cursor.of(returned, {}, 0, "INSERT 0 0")
+    nothing.source = place.source
+    return nil, nothing
+  end
   call.values = "VALUES " .. table.concat(list, ",")
   return render.unit(plan.insert, call, place)
 end

@@ -10,6 +10,7 @@ local render = require "moonshard.route.render"
 local result = require "moonshard.exec.result"
 local rows = require "moonshard.route.rows"
 local selection = require "moonshard.exec.selection"
+local stage = require "moonshard.exec.stage"
 
 local writes = {}
 
@@ -27,13 +28,15 @@ local function in_values_order(list, cursors)
   return cursor.of(cursors[1].columns, ordered, count, ("INSERT 0 %d"):format(count))
 end
 
-local function combine(list, cursors)
-  if not cursors[2] then return cursors[1] end
-  return list[1].rows and cursors[1].columns[1] and in_values_order(list, cursors) or cursor.concat(cursors)
+local function combine(list, cursors, source)
+  local is_split = cursors[2] and list[1].rows and cursors[1].columns[1]
+  local answer = is_split and in_values_order(list, cursors) or cursor.concat(cursors)
+  if answer.columns[1] then answer.source = source end
+  return answer
 end
 
 local function write_units(link, route)
-  return combine(route.places, link:run(route.units, true))
+  return combine(route.places, link:run(route.units, true), route.units[1].source)
 end
 
 -- The first copy goes alone, so that two writers queue there and reach the others in the same order.
@@ -61,7 +64,7 @@ local function write(call, wide, template, list)
   local link = call.session.link
   operators.supply(call, template)
   local units = render.units(template, call, list)
-  if wide.copies then return write_copies(link, wide.copies, units) end
+  if wide.copies then return combine(list, { write_copies(link, wide.copies, units) }, list[1].source) end
   local kinship = wide.guard and wide.guard.kinship
   local before = kinship and family.read_before(call, kinship, list)
   local cursors, returned = link:run(units, true), {}
@@ -69,7 +72,7 @@ local function write(call, wide, template, list)
     cursors[i], returned[i] = without_guard_columns(wide.guard, place, cursors[i])
   end
   if kinship then family.check(link, kinship, list, returned, before) end
-  return combine(list, cursors)
+  return combine(list, cursors, list[1].source)
 end
 
 local function insert_rows(call, wide)
@@ -119,6 +122,7 @@ function writes.run(route, run_statement)
   if not wide and route.units[2] then return link:atomically(write_units, link, route) end
   if not wide then return write_units(link, route) end
   operators.begin(call, wide)
+  if wide.stage then return link:atomically(stage.run, call, wide, run_statement) end
   if wide.selection then return link:atomically(insert_selection, call, wide, run_statement) end
   if wide.insert then return link:atomically(insert_rows, call, wide) end
   return change_rows(call, wide)

@@ -84,6 +84,15 @@ local function has_star(source)
   return false
 end
 
+local function is_default(node)
+  return node.tag == "SetToDefault"
+end
+
+-- A cell that reads a WITH query cannot be evaluated by itself.
+local function reads_with(source)
+  return source.reads_outer_cte and not tree.find(source.node, is_default)
+end
+
 -- A parameter that is used again gets its type from its cell, which only one unit keeps.
 local function repeated_parameter_types(view, query, names)
   local relation, types, cells = query.target.relation, {}, {}
@@ -111,7 +120,8 @@ function insert.describe(view, query, target)
   for j, name in ipairs(found.names or {}) do
     found.cell_of[name] = j
   end
-  found.from_query = query.source and (not is_plain_values(query.source) or has_star(query.source))
+  local source = query.source
+  found.from_query = source and (not is_plain_values(source) or has_star(source) or reads_with(source))
   if query.source and not found.from_query then
     note_parameter_types(query, found.names)
     found.rows = values.rows(view, query.source.node)
@@ -204,7 +214,8 @@ end
 ---@return moonshard.Plan
 function insert.plan(context)
   local view, query, found = prepare(context)
-  local is_plain = found.target.table.kind ~= "broadcast" and not found.from_query and not view.queries[3]
+  local is_plain = found.target.table.kind ~= "broadcast" and not found.from_query
+  is_plain = is_plain and not view.queries[found.rows and 3 or 2]
   is_plain = is_plain and not looks_up_parents(query) and not guard.is_wanted(view, query, found)
   is_plain = is_plain and not takes_default(view, found, function(definition)
     return defaults.places_row(found, definition)
@@ -223,8 +234,7 @@ end
 ---@param context moonshard.Context
 ---@return moonshard.Plan
 function insert.plan_wide(context)
-  local view, query, found = prepare(context)
-  write.require_one_write(view)
+  local _, query, found = prepare(context)
   local plan, logical, overrides = merge.prepare(context), found.target.table, {}
   plan.insert, plan.copies = found, logical.kind == "broadcast" and logical or nil
   plan.selection = found.from_query and selection.plan(context) or nil

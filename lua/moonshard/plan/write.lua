@@ -33,22 +33,20 @@ function write.check(view)
       if query.kind == "merge" then
         errors.refuse("MERGE into %s, which has several nodes, is not supported", logical.name)
       end
-      local is_plain = logical.kind ~= "broadcast" and query.kind ~= "insert" and not guard.is_wanted(view, query)
-      if query ~= view.query and not is_plain then
-        errors.refuse("this %s on %s cannot stand inside WITH", query.kind:upper(), logical.name)
-      end
       check_defaults(query)
     end
   end
 end
 
----@param view moonshard.View
-function write.require_one_write(view)
+-- Only a plain UPDATE or DELETE can be sent inside the text around it.
+local function needs_own_statement(view)
   for _, query in ipairs(view.queries) do
-    if query.target and query ~= view.query then
-      errors.refuse("a statement with a write inside WITH must find all its rows on one node")
+    local logical = query ~= view.query and query.target and query.target.table
+    if logical and logical.nodes[2] then
+      if logical.kind == "broadcast" or query.kind == "insert" or guard.is_wanted(view, query) then return true end
     end
   end
+  return false
 end
 
 ---@param logical moonshard.Table
@@ -64,7 +62,8 @@ function write.plan(context)
   local view = context.statement
   local query = view.query --[[@as moonshard.Query]]
   write.check(view)
-  if query.target and (query.target.table.kind == "broadcast" or guard.is_wanted(view, query)) then
+  local is_checked = query.target and (query.target.table.kind == "broadcast" or guard.is_wanted(view, query))
+  if is_checked or needs_own_statement(view) then
     return { kind = "write", always_wide = true }
   end
   local tables, whole = context.facts.conditions, template.whole(context)
@@ -98,7 +97,6 @@ end
 function write.plan_wide(context)
   local view = context.statement
   local query = view.query --[[@as moonshard.Query]]
-  write.require_one_write(view)
   -- Every node has a row at (0,1), so a ctid would hit rows that were never meant.
   if query.target.table.nodes[2] and uses_ctid_as_value(query.node) then
     errors.refuse("a ctid names a row only within one node of %s", query.target.table.name)

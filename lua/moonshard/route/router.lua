@@ -66,6 +66,8 @@ local function in_steps(call, plan, store, catalog_for)
   local route = { tier = "concat", reason = "each node changes its own rows", wide = wide, plan = plan, call = call }
   if wide.operator then
     route.tier, route.reason = wide.operator.tier, wide.operator.reason
+  elseif wide.stage then
+    route.tier, route.reason = "gather", "the write inside WITH runs first, and the rest over the rows that it returns"
   elseif wide.selection then
     route.tier, route.reason = "gather", "the rows are read first, and then each goes to its node"
   elseif wide.lookup then
@@ -73,7 +75,11 @@ local function in_steps(call, plan, store, catalog_for)
   elseif wide.copies then
     route.tier, route.reason = "copies", "every copy gets the same write"
   end
-  if not call.session then
+  if wide.stage and not call.session then
+    local first = render.unit(wide.stage.first, call, NOWHERE)
+    local inner = { text = first.sql, params = first.params, decorator = wide.decorator }
+    route.units, route.finish = router.route(inner, store, catalog_for).units, {}
+  elseif not call.session then
     route.units, route.finish = outline.of(call, wide, store.rules.default_source)
     if route.tier == "concat" and not route.units[2] then route.tier, route.reason = "relay", ONE_NODE end
   end

@@ -48,6 +48,9 @@ local function describe(context, insert, definition)
   end
   if found.cell then found.always = rows_with_calls(logical, context.statement.query, found.cell) end
   if found.cell and (found.key or next(found.always)) then
+    if context.statement.query.source.reads_outer_cte then
+      errors.refuse("a VALUES list that reads a WITH query cannot also say DEFAULT: leave that column out")
+    end
     local only = { as = "list", list = insert.rows, cells = {}, extra = {}, keep = chosen_rows }
     only.only = { cell = found.cell, before = "(" .. before, after = after .. ")" }
     found.template = template.compose(context, { "VALUES ", only })

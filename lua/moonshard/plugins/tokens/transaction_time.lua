@@ -41,8 +41,30 @@ local function visit(ctx, node, is_from_item)
   end
 end
 
+local function transaction_time(call, place)
+  return call.clock and call.clock(call, place, false)
+end
+
+-- `SET changed = DEFAULT` is written out, if that default has one plain reading of the clock.
+local function replace_default(ctx, query, assignment)
+  local relation, value = query.target.relation, assignment.val
+  local definition = value.tag == "SetToDefault" and relation and relation.column_named[assignment.name]
+  local default = definition and not definition.generated and definition.default or ""
+  local before, after = default:match("^(.-)%f[%w_.]now%(%)(.*)$")
+  if not before then before, after = default:match("^(.-)CURRENT_TIMESTAMP%f[^%w(](.*)$") end
+  if not before or select(2, before:gsub("'", "")) % 2 == 1 then return end
+  local span = ctx.statement:span(value)
+  local form = { before = before .. "(", after = "::timestamptz)" .. after, otherwise = { span } }
+  ctx:replace(span, ctx:hole(transaction_time, form))
+end
+
 ---@param ctx moonshard.Context
 local function generate(ctx)
+  for _, query in ipairs(ctx.statement.queries) do
+    for _, assignment in ipairs(query.target and (query.node.onConflictClause or query.node).targetList or {}) do
+      replace_default(ctx, query, assignment)
+    end
+  end
   visit(ctx, ctx.statement.root, false)
 end
 

@@ -17,6 +17,7 @@ yaml.MAX_NODES = 1000000
 ---@field anchor? string
 ---@field text? string
 ---@field null? boolean an unquoted scalar that is empty, `~` or `null`
+---@field plain? boolean a scalar without quotes
 ---@field items? moonshard.YamlNode[]
 ---@field entries? { key: string, line: integer, value: moonshard.YamlNode }[] with merge keys applied
 ---@field size integer nodes in it, with aliases expanded
@@ -107,7 +108,7 @@ function Reader:node(depth)
   if depth > yaml.MAX_DEPTH then self:stop(line, "nested deeper than %d levels", yaml.MAX_DEPTH) end
   local node = { line = line, tag = optional_string(event.tag), anchor = anchor, size = 1, height = 1 }
   if kind == core.MS_YAML_SCALAR then
-    node.kind, node.text = "scalar", ffi.string(event.text, event.length)
+    node.kind, node.text, node.plain = "scalar", ffi.string(event.text, event.length), event.plain or nil
     node.null = event.plain and NULLS[node.text] and node.tag ~= "tag:yaml.org,2002:str" or nil
   elseif kind == core.MS_YAML_LIST then
     node.kind = "list"

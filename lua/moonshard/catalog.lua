@@ -28,6 +28,7 @@ local catalog = {}
 ---@field null_row? string from a server: a row of NULLs as `row_to_json` prints it
 ---@field stamp? string from a server: the columns' names, types and collations
 ---@field checked_at? number when that was last known to hold
+---@field replica_checked_at? number the same on a replica
 ---@field checks? table<moonshard.DataNode, string>[] SQL that checks it, by depth
 ---@field given_names? table<string, true> from a schema file: the index and constraint names that it chose
 

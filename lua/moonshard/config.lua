@@ -7,8 +7,11 @@ local limits = require "moonshard.config.limits"
 local nearest = require "moonshard.nearest"
 local paths = require "moonshard.config.paths"
 local plugins = require "moonshard.config.plugins"
+local secrets = require "moonshard.config.secrets"
 local sources = require "moonshard.config.sources"
+local spring = require "moonshard.config.dialects.spring"
 local transaction = require "moonshard.config.transaction"
+local version4 = require "moonshard.config.dialects.version4"
 local yaml = require "moonshard.ffi.yaml"
 
 require "moonshard.plugins.builtin"
@@ -23,17 +26,17 @@ local config = {}
 ---The tagged items of `rules`, in the order in which they are applied, whatever their order in the file.
 ---@type moonshard.Section[]
 local SECTIONS = {
+  (require "moonshard.config.replicas"),
   (require "moonshard.config.sharding"),
   (require "moonshard.config.broadcast"),
   (require "moonshard.config.single"),
   transaction,
   (require "moonshard.config.encrypt"),
   (require "moonshard.config.mask"),
-  { tag = "!READWRITE_SPLITTING", form = form.unsupported "reading from replicas is" },
   { tag = "!SHADOW", form = form.unsupported "a shadow database is" },
   { tag = "!DB_DISCOVERY", form = form.unsupported "database discovery is" },
 }
-for tag in ("AUTHORITY GLOBAL_CLOCK LOGGING SQL_FEDERATION SQL_PARSER SQL_TRANSLATOR"):gmatch "%S+" do
+for tag in ("AUTHORITY GLOBAL_CLOCK LOGGING SQL_FEDERATION SQL_PARSER SQL_TRANSLATOR TRAFFIC"):gmatch "%S+" do
   SECTIONS[#SECTIONS + 1] = { tag = "!" .. tag, form = form.ignored }
 end
 
@@ -48,9 +51,10 @@ local FIELDS = {
   transaction = transaction.form,
   plugins = plugins.form,
 }
-form.add(FIELDS, form.unsupported "the 4.x format is", "shardingRule masterSlaveRule encryptRule shadowRule")
+form.add(FIELDS, form.unsupported "a shadow database is", "shadowRule")
 form.add(FIELDS, form.ignored, [[
-  authority databaseName globalClock labels logging mode schemaName sqlFederation sqlParser sqlTranslator
+  authentication authority databaseName globalClock governance labels logging mode orchestration schemaName
+  sqlFederation sqlParser sqlTranslator
 ]])
 
 -- A key that starts with x- is a place to keep anchors.
@@ -118,6 +122,8 @@ function config.parse(text, path)
     local advice = problem.message:find "^invalid YAML" and quoting_advice(text, problem.line) or ""
     report:problem(problem.line, "%s%s", problem.message, advice)
   end
+  root = root and spring.translate(secrets.check(root, report), report)
+  root = root and version4.translate(root, report)
   local file = root and FILE.read(root, report, "", root.line)
   if file then apply_file(file, rules, report) end
   report:conclude()

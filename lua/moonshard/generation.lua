@@ -25,7 +25,7 @@ local function offline_catalog(knowledge, declared)
 end
 
 local function is_same(a, b)
-  if type(a) ~= "table" or type(b) ~= "table" then return a == b end
+  if a == b or type(a) ~= "table" or type(b) ~= "table" then return a == b end
   for key, value in pairs(a) do
     if key ~= "line" and not is_same(value, b[key]) then return false end
   end

@@ -112,7 +112,6 @@ describe("data sources", function()
   it("rejects what it cannot honour, without showing a password", function()
     for fields, part in pairs {
       ["username: u"] = "needs a url",
-      ["url: 'jdbc:mysql://h/d'"] = "is for mysql",
       ["url: 'postgresql://u:secret@a,b/d'"] = "several hosts",
       ["url: 'postgresql://u:secret@h:70000/d'"] = "at most 65535",
       ["url: 'postgresql://u:secret%@h/d'"] = "bad % escape",
@@ -125,8 +124,8 @@ describe("data sources", function()
       ["url: 'postgresql://h/d?password=a&secret'"] = "a parameter that is not supported",
       ["url: 'postgresql://h/d;password=secret'"] = "wrong place",
       ["url: 'postgresql://h/d?user=u;password=secret'"] = "wrong place",
-      ["url: 'postgresql://h/d', password: a,secret"] = "no value",
-      ["url: 'postgresql://h/d', password:secret"] = "no value",
+      ["url: 'postgresql://h/d', password: a,secret"] = "a comma ends the value",
+      ["url: 'postgresql://h/d', password:secret"] = "followed by a colon and a space",
       ["url: 'postgresql://h/d', password: '$${MOONSHARD_UNSET}'"] = "MOONSHARD_UNSET is not set",
       ["url: 'postgresql://h/d', password: '$${A:secret}'"] = "must look like",
       ["url: 'postgresql://h/d', password: '$${A::secret'"] = "no closing brace",
@@ -159,7 +158,7 @@ describe("a rules file", function()
   end)
 
   it("stops at what would change placement or safety", function()
-    assert_problem(with_rules "- !SHADOW\n  tables: {}", "3: !SHADOW: a shadow database is not supported yet")
+    assert_problem(with_rules "- !SHADOW\n  tables: {}", "3: !SHADOW: a shadow database is not supported")
     assert_problem(with_rules "- !SHARDNG\n  tables: {}", 'did you mean "!SHARDING"')
     assert_problem(with_rules "- tables: {}", "starts with a tag")
     assert_problem(with_rules "- !SINGLE\n- !SINGLE", "4: a second !SINGLE rule")

@@ -17,27 +17,14 @@ local function fill(text, report, line)
   return complete and filled or nil
 end
 
--- A copy, since an alias may share the node with another part of the file.
-local function changed(node, changes)
-  return setmetatable(changes, { __index = node })
-end
-
----@param node moonshard.YamlNode
+---@param node moonshard.YamlNode a scalar
 ---@param report moonshard.Report
----@return moonshard.YamlNode? filled nil after reporting why not
-function environment.fill(node, report)
-  if node.text then
-    if not node.text:find("$${", 1, true) then return node end
-    local text = fill(node.text, report, node.line)
-    return text and changed(node, { text = text, null = text == "" })
-  end
-  if not node.entries then return node end
-  local entries, complete = {}, true
-  for i, entry in ipairs(node.entries) do
-    local value = environment.fill(entry.value, report)
-    entries[i], complete = changed(entry, { value = value }), complete and value ~= nil
-  end
-  return complete and changed(node, { entries = entries }) or nil
+---@return string? text nil for a null, for a placeholder that gives nothing, and after a problem
+function environment.text_of(node, report)
+  if node.null then return nil end
+  if not node.text:find("$${", 1, true) then return node.text end
+  local text = fill(node.text, report, node.line)
+  return text ~= "" and text or nil
 end
 
 return environment

@@ -1,4 +1,5 @@
 -- Describes what a part of a rules file may hold, and reads YAML nodes by that description.
+local environment = require "moonshard.config.environment"
 local nearest = require "moonshard.nearest"
 local props = require "moonshard.props"
 
@@ -36,9 +37,10 @@ function form.scalar(schema)
     if (node.tag and not node.tag:find "^tag:yaml%.org,2002:") or (node.anchor and node.text == "") then
       return report:problem(line, "%s starts with ! or &, which YAML does not read as text; put it in quotes", path)
     end
-    if node.null then return nil end
-    if node.text:find("\0", 1, true) then return report:problem(line, "%s holds a NUL character", path) end
-    local value, complaint = props.convert(schema, node.text)
+    local text = environment.text_of(node, report)
+    if not text then return nil end
+    if text:find("\0", 1, true) then return report:problem(line, "%s holds a NUL character", path) end
+    local value, complaint = props.convert(schema, text)
     if complaint then report:problem(line, "%s %s", path, complaint) end
     return value
   end
@@ -60,7 +62,7 @@ form.node = { read = function(node) return node end }
 ---@param what string
 ---@return moonshard.Form
 function form.unsupported(what)
-  return { read = function(_, report, path, line) report:problem(line, "%s: %s not supported yet", path, what) end }
+  return { read = function(_, report, path, line) report:problem(line, "%s: %s not supported", path, what) end }
 end
 
 ---@param inner moonshard.Form
@@ -115,8 +117,10 @@ function form.record(fields, other)
     for _, entry in ipairs(entries) do
       local key, field = entry.key, fields[entry.key]
       if field then
+        local told = #report.problems
         record[key], record.lines[key] = field.read(entry.value, report, below(path, key), entry.line), entry.line
-        if field.required and record[key] == nil and entry.value.null then record.lines[key] = nil end
+        -- Left empty, or filled with nothing from the environment.
+        if field.required and record[key] == nil and #report.problems == told then record.lines[key] = nil end
       else
         local meant = nearest.among(key, names)
         local fallback = other and other(key, node, meant ~= nil)

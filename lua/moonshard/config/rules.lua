@@ -13,6 +13,7 @@ local transaction = require "moonshard.config.transaction"
 ---@field source_names string[]
 ---@field source_named table<string, moonshard.Source>
 ---@field default_source string
+---@field group_of table<string, string> the group that has taken a primary or a replica out of `sources`
 ---@field tables moonshard.Table[] in file order, under their folded names
 ---@field spellings moonshard.Table[] the same, and also as written where a name has capitals
 ---@field schema_file? string
@@ -48,7 +49,7 @@ function Rules.new(path)
     path = path, sources = {}, source_names = {}, source_named = {}, tables = {}, spellings = {}, props = {},
     homes = {}, named = { [Rules.ANY] = {} }, line_of = {}, implicit = setmetatable({}, { __mode = "v" }),
     node_count = 0, encrypted = {}, masked = {}, limits = limits.defaults(), commit = transaction.defaults(),
-    plugins = registry.copy(), decorators = {}, generators = {},
+    plugins = registry.copy(), decorators = {}, generators = {}, group_of = {},
   }, Rules)
 end
 
@@ -98,13 +99,23 @@ function Rules:add_source(source)
   self.source_named[source.name], self.default_source = source, self.default_source or source.name
 end
 
+---@param sources moonshard.Source[] with each group in the place of its members
+---@param group_of table<string, string>
+function Rules:regroup(sources, group_of)
+  self.sources, self.source_names, self.source_named, self.default_source = {}, {}, {}, nil
+  self.group_of = group_of
+  for _, source in ipairs(sources) do self:add_source(source) end
+end
+
 ---@param name string
 ---@param line integer
 ---@param report moonshard.Report
 ---@return boolean
 function Rules:check_source(name, line, report)
   if self.source_named[name] then return true end
-  if #self.sources > 0 then
+  if self.group_of[name] then
+    report:problem(line, 'data source "%s" is a member of "%s"; name that group instead', name, self.group_of[name])
+  elseif #self.sources > 0 then
     report:problem(line, 'unknown data source "%s"%s', name, nearest.advice(name, self.source_names))
   end
   return false

@@ -48,6 +48,8 @@ sharding.form = form.record {
   keyGenerators = Definitions.form,
   auditors = audit.auditors,
   shardingCache = form.ignored,
+  scaling = form.ignored,
+  scalingName = form.ignored,
 }
 
 -- Stands for a strategy whose problem has been reported.

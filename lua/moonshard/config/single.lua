@@ -66,7 +66,7 @@ end
 ---@param rules moonshard.Rules
 ---@param report moonshard.Report
 function single.apply(section, rules, report)
-  local default = section.defaultDataSource
+  local default = rules.group_of[section.defaultDataSource] or section.defaultDataSource
   if default and rules:check_source(default, section.lines.defaultDataSource, report) then
     rules.default_source = default
   end

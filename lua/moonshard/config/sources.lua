@@ -1,5 +1,4 @@
 -- The dataSources section, in the proxy's form and the JDBC form.
-local environment = require "moonshard.config.environment"
 local form = require "moonshard.config.form"
 local nearest = require "moonshard.nearest"
 local paths = require "moonshard.config.paths"
@@ -17,6 +16,8 @@ local sources = {}
 ---@field password? string
 ---@field options table<string, string> the URL's parameters that bear on the connection, as spelt there
 ---@field prepared? { threshold?: integer, count?: integer, bytes?: integer }
+---@field driver? string of a JDBC URL for another database system; the source then has no address
+---@field group? moonshard.Group it is the primary of replicas
 ---@field pgbouncer? boolean its connections go through a pooler
 ---@field pool { size: integer, queue: integer?, connect_timeout: number, idle_timeout: number, lifetime: number }
 ---in seconds; 0 is never
@@ -28,6 +29,8 @@ local ADDRESS_PARAMETERS = { host = "host", port = "port", dbname = "database", 
 local CONNECTION_PARAMETERS = {
   "ApplicationName", "application_name", "currentSchema", "options", "ssl", "sslmode", "sslrootcert",
 }
+local IS_CONNECTION_PARAMETER = {}
+for _, name in ipairs(CONNECTION_PARAMETERS) do IS_CONNECTION_PARAMETER[name] = true end
 local JAVA_PARAMETERS = form.add({}, form.ignored, [[
   allowEncodingChanges allowMultiQueries assumeMinServerVersion autoReconnect binaryTransfer binaryTransferDisable
   binaryTransferEnable cancelSignalTimeout characterEncoding charSet databaseMetadataCacheFields defaultRowFetchSize
@@ -48,7 +51,7 @@ local PREPARED_PARAMETERS = {
 local function only(harmless)
   local function read(node, report, path, line)
     local value = form.boolean.read(node, report, path, line)
-    if value == not harmless then report:problem(line, "%s: %s is not supported yet", path, tostring(value)) end
+    if value == not harmless then report:problem(line, "%s: %s is not supported", path, tostring(value)) end
     if value == harmless then report:ignore(line, path) end
   end
   return { read = read }
@@ -68,18 +71,9 @@ local function with_pool_fields(fields)
   ]])
 end
 
--- In `{password: a,b}` and `{password:a}`, YAML takes some of the password for a key.
-local STRAY_KEY = {
-  read = function(node, report)
-    report:problem(node.line, "a data source has an unknown key with no value; quote a value that holds a comma")
-  end,
-}
-
 ---The JDBC form takes whatever properties its pool class has.
-local function pool_property(key, node, is_near)
-  for _, entry in ipairs(node.entries) do
-    if entry.key == key and entry.value.null then return STRAY_KEY end
-  end
+local function pool_property(_, node, is_near)
+  if node.tag and not is_near then return form.ignored end
   for _, entry in ipairs(node.entries) do
     if entry.key == "dataSourceClassName" and not is_near then return form.ignored end
   end
@@ -97,14 +91,7 @@ form.add(FIELDS, MILLISECONDS, [[
   maxLifetimeMilliseconds maxLifetime
 ]])
 
-local RECORD = form.record(FIELDS, pool_property)
-
-sources.form = form.map {
-  read = function(node, report, path, line)
-    local filled = environment.fill(node, report)
-    return filled and RECORD.read(filled, report, path, line)
-  end,
-}
+sources.form = form.map(form.record(FIELDS, pool_property))
 
 ---The value given under any of a setting's names, and its line.
 local function synonym(record, report, ...)
@@ -136,7 +123,7 @@ local function apply_parameter(parameter, parts, source, complain)
     if complaint then return complain(("has a %s that %s"):format(name, complaint)) end
     source.prepared = source.prepared or {}
     source.prepared[setting.field] = limit * setting.unit
-  elseif nearest.among(name, CONNECTION_PARAMETERS) == name then
+  elseif IS_CONNECTION_PARAMETER[name] then
     source.options[name] = value
   elseif parameter.may_be_secret then
     complain "has a parameter that is not supported; percent-encode any &, ? or @ in a password"
@@ -165,6 +152,11 @@ local function apply_url(source, record, report)
   end
   local function complain(complaint)
     report:problem(line, 'the url of data source "%s" %s', source.name, complaint)
+  end
+  local driver = text:match "^jdbc:(%w+):"
+  if driver and driver ~= "postgresql" then
+    source.driver = driver
+    return report:warn(line, 'data source "%s" is for %s, so it serves only for planning', source.name, driver)
   end
   local parts, complaint = url.parse(text)
   if not parts then return complain(complaint) end

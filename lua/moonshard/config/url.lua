@@ -23,7 +23,7 @@ local function split_authority(authority, parts)
     parts.user, parts.password = decode(user), decode(password)
   end
   address = address or authority
-  if address:find(",", 1, true) then return "names several hosts, which is not supported yet" end
+  if address:find(",", 1, true) then return "names several hosts, which is not supported" end
   local host, rest = address:match "^%[([^%]]+)%](.*)$"
   if not host then host, rest = address:match "^([^:%[%]%s]*)(.*)$" end
   if rest ~= "" and not rest:find "^:" then return EXPECTED end
@@ -36,10 +36,7 @@ end
 function url.parse(text)
   local jdbc = text:match "^jdbc:postgresql:(.*)$"
   local rest = jdbc or text:match "^postgresql:(//.*)$" or text:match "^postgres:(//.*)$"
-  if not rest then
-    local driver = text:match "^jdbc:(%w+):"
-    return nil, driver and ("is for %s; only PostgreSQL is supported"):format(driver) or EXPECTED
-  end
+  if not rest then return nil, EXPECTED end
   if rest:gsub("%%%x%x", ""):find("%", 1, true) or rest:find("%00", 1, true) then
     return nil, "has a bad % escape; write a percent sign as %25"
   end

@@ -43,7 +43,7 @@ Feed.__index = Feed
 ---@param leg moonshard.Leg
 ---@return moonshard.Feed
 function feed.new(stream, leg)
-  local pool, transaction = stream.link.pools:of(leg.source), stream.transaction
+  local pool, transaction = leg.pool, stream.transaction
   return setmetatable({
     stream = stream, pool = pool, connection = leg.connection, transaction = transaction,
     portals = {}, unfinished = 0, asked = {}, released = false, direct = not transaction and #leg.places == 1,

@@ -78,6 +78,7 @@ end
 ---@class moonshard.Checks
 ---@field [integer] moonshard.TableUse
 ---@field depths integer[]
+---@field on_replicas? boolean
 ---@field sent table<string, true>
 local Checks = {}
 Checks.__index = Checks
@@ -117,14 +118,16 @@ end
 ---@param route moonshard.Route
 ---@param now number
 ---@param verified? table<moonshard.Relation, integer> how deeply the transaction has checked, and so locked, each table
+---@param on_replicas? boolean a replica may lag, so its word counts only for other reads there
 ---@return moonshard.Checks?
-function freshness.checks_for(route, now, verified)
+function freshness.checks_for(route, now, verified, on_replicas)
   local uses, needed, checks = route.plan.uses, depth_of(route), nil
   for i = 1, uses and #uses or 0 do
     local relation = uses[i].relation
-    local depth = now - relation.checked_at >= TRUSTED_SECONDS and MODIFIERS or needed
+    local checked_at = on_replicas and relation.replica_checked_at or relation.checked_at
+    local depth = now - checked_at >= TRUSTED_SECONDS and MODIFIERS or needed
     if depth > (verified and verified[relation] or 0) and (route.wide or uses[i].table.kind == "sharded") then
-      checks = checks or setmetatable({ depths = {}, sent = {} }, Checks)
+      checks = checks or setmetatable({ depths = {}, sent = {}, on_replicas = on_replicas }, Checks)
       checks[#checks + 1] = uses[i]
       checks.depths[#checks] = depth
     end
@@ -151,7 +154,9 @@ end
 ---@param verified? table<moonshard.Relation, integer>
 function freshness.passed(checks, now, verified)
   for i, use in ipairs(checks) do
-    if checks.depths[i] == MODIFIERS then use.relation.checked_at = now end
+    if checks.depths[i] == MODIFIERS then
+      use.relation[checks.on_replicas and "replica_checked_at" or "checked_at"] = now
+    end
     if verified then verified[use.relation] = checks.depths[i] end
   end
 end

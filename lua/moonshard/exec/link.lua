@@ -25,6 +25,7 @@ local link = {}
 ---@field latest? moonshard.Transaction that, or the one before, which may still be ending
 ---@field request? any the identity of the request that it belongs to
 ---@field settings moonshard.Settings
+---@field members? moonshard.Members while the running statement may use replicas
 ---@field checks? moonshard.Checks go ahead of the running statement's units
 ---@field may_linger? boolean the running statement may leave something on its connections
 ---@field epoch? integer of the running statement's knowledge; nil if its units must not be prepared
@@ -44,13 +45,15 @@ end
 
 -- Everyone takes connections in one order, so two statements cannot each hold what the other waits for.
 local function group_by_source(units)
-  if #units == 1 then return { { source = units[1].source, connection = nil, places = { 1 }, failed_at = 0 } } end
+  if #units == 1 then
+    return { { source = units[1].source, pool = nil, connection = nil, places = { 1 }, failed_at = 0 } }
+  end
   local legs, leg_on = {}, {}
   for place = 1, #units do
     local source = units[place].source
     local leg = leg_on[source]
     if not leg then
-      leg = { source = source, connection = nil, places = {}, failed_at = 0 }
+      leg = { source = source, pool = nil, connection = nil, places = {}, failed_at = 0 }
       leg_on[source], legs[#legs + 1] = leg, leg
     end
     leg.places[#leg.places + 1] = place
@@ -66,7 +69,8 @@ end
 
 -- Gives a leg its connection, and queues there whatever must precede its units.
 local function connect(self, leg, units, writes, for_stream)
-  local pool = self.pools:of(leg.source)
+  local pool = self.pools:of(leg.source, self.members)
+  leg.pool = pool
   -- Waiting would be for ever if every reader ran a statement inside its loop.
   if pool.streaming >= pool.source.pool.size then stream.buffer(self) end
   local queued, current, places = 0, self.settings, leg.places
@@ -107,12 +111,12 @@ local function prepare(self, legs, units, writes, queue)
   end
 end
 
-local function release(self, legs)
+local function release(legs)
   for i = 1, #legs do
     local connection = legs[i].connection
     if connection then
       connection:discard()
-      self.pools:of(legs[i].source):release(connection)
+      legs[i].pool:release(connection)
     end
   end
 end
@@ -146,7 +150,7 @@ local function exchange(self, units, writes, queue, retried)
     failure = failure or ended_transaction(legs)
     if failure then current.failed = true end
   else
-    release(self, legs)
+    release(legs)
     if failure and may_retry(self, failure, writes, retried) then
       return exchange(self, units, writes, queue, retried or failure.unanswered)
     end

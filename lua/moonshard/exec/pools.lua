@@ -1,6 +1,7 @@
 -- An engine's connection pools, one for each data source.
 local pool = require "moonshard.pg.pool"
 local recovery = require "moonshard.exec.recovery"
+local replicas = require "moonshard.exec.replicas"
 local stream = require "moonshard.exec.stream"
 
 local pools = {}
@@ -8,6 +9,7 @@ local pools = {}
 ---@class moonshard.Pools
 ---@field host moonshard.Host
 ---@field named table<string, moonshard.Pool>
+---@field replica_sets table<string, moonshard.ReplicaSet>|false by group
 ---@field streams moonshard.Stream[] those that hold a connection
 ---@field best_effort boolean several writers commit without two-phase commit
 ---@field recovery moonshard.Recovery
@@ -28,22 +30,35 @@ function pools.new(rules, host, meter)
   local self = setmetatable({
     host = host, named = {}, streams = {}, best_effort = commit.best_effort or false, used = false,
     recovery = recovery.new(rules.sources, host, commit.recovery_interval),
-    abandoned = {}, lock_timeout = rules.limits and rules.limits.lock_timeout or 0,
+    abandoned = {}, replica_sets = false, lock_timeout = rules.limits and rules.limits.lock_timeout or 0,
   }, Pools)
   if meter then self.meter, self.recovery.totals, meter.pools[self] = meter, meter.recovery, true end
   local events = { reclaim = function() self:reclaim() end, interrupted = function() self.recovery:hasten() end }
-  for _, source in ipairs(rules.sources) do self.named[source.name] = pool.new(source, host, events) end
+  local function open(source)
+    self.named[source.name] = pool.new(source, host, events)
+    return self.named[source.name]
+  end
+  for _, source in ipairs(rules.sources) do
+    local primary = open(source)
+    if source.group then
+      self.replica_sets = self.replica_sets or {}
+      self.replica_sets[source.name] = replicas.new_set(source.group, primary, open)
+    end
+  end
   return self
 end
 
 ---@param source string
+---@param members? moonshard.Members lets a replica stand for its group
 ---@return moonshard.Pool
-function Pools:of(source)
+function Pools:of(source, members)
   -- A call that fails in nginx's master process must not count for the workers.
   if not self.used and not (self.host.obstacle and self.host.obstacle()) then
     self.used = true
     self.recovery:start()
   end
+  local set = members and self.replica_sets[source]
+  if members and set then return replicas.pool(members, set, source) end
   return self.named[source] or error(("there is no data source %q"):format(tostring(source)))
 end
 

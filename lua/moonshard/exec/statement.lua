@@ -11,6 +11,7 @@ local freshness = require "moonshard.exec.freshness"
 local introspect = require "moonshard.exec.introspect"
 local operators = require "moonshard.exec.operators"
 local parse = require "moonshard.ffi.parse"
+local replicas = require "moonshard.exec.replicas"
 local router = require "moonshard.route.router"
 local script = require "moonshard.exec.script"
 local transform = require "moonshard.exec.transform"
@@ -106,9 +107,27 @@ local function run_route(route, now)
   if kind == "ddl" then return true, ddl.run(route) end
   session.link.epoch = not (plan.may_linger or route.explains) and route.call.knowledge.epoch or nil
   session.link.uses = plan.uses
-  local checks = freshness.checks_for(route, now, session.block and session.block.verified)
+  local checks = freshness.checks_for(route, now, session.block and session.block.verified,
+    session.link.members ~= nil)
   if checks then return execute_checked(route, checks, now) end
   return true, execute_in_own_modes(route)
+end
+
+---@return boolean ok
+---@return any answer or failure
+---@return any suspects
+---@return table<string, true>|"all"|nil avoided the replicas that another attempt should leave out
+local function run_on_replicas(route, now, avoided)
+  local link, members = route.call.session.link, { pool_of = {}, avoided = avoided }
+  link.members = members
+  local ran, ok, answer, suspects = pcall(run_route, route, now)
+  link.members = nil
+  if not ran then ok, answer = false, ok end
+  return ok, answer, suspects, not ok and replicas.after_failure(members, answer) or nil
+end
+
+local function afresh(call)
+  return { text = call.text, params = call.params, session = call.session, streams = call.streams }
 end
 
 -- In a failed transaction only a syntax error comes before the refusal.
@@ -126,7 +145,7 @@ end
 ---@return boolean ok
 ---@return any answer or failure
 ---@return any routed or suspects
-local function try(call)
+local function try(call, avoided)
   local session = call.session
   local engine, link = session.engine, session.link
   local now = engine.pools.host.now()
@@ -137,7 +156,9 @@ local function try(call)
   if not routed then return false, route, routing_suspects(call, route) end
   if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end
   engine.meter:routed(route.tier, session.planned)
-  local ok, answer, suspects = run_route(route, now)
+  local may_use_replicas = link.pools.replica_sets and avoided ~= "all" and replicas.may_serve(route)
+  local ok, answer, suspects, to_avoid = (may_use_replicas and run_on_replicas or run_route)(route, now, avoided)
+  if to_avoid then return try(afresh(call), to_avoid) end
   local transforms = ok and not route.explains and route.call.transforms
   if transforms then answer = transform.cursor(answer, transforms) end
   return ok, answer, ok and route.call or suspects
@@ -157,7 +178,7 @@ local function try_again(call, failure, suspects)
   if not (asked and changed) then fail(failure) end
   session.engine.knowledge:forget()
   if session.block and session.block.knowledge then session.block.knowledge:forget() end
-  local ok, answer, routed = try { text = call.text, params = call.params, session = session, streams = call.streams }
+  local ok, answer, routed = try(afresh(call))
   if not ok then fail(answer) end
   return answer, routed
 end

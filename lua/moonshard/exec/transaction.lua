@@ -8,6 +8,7 @@ local transaction = {}
 
 ---@class moonshard.Branch
 ---@field source string
+---@field pool moonshard.Pool
 ---@field connection moonshard.Connection
 ---@field wrote boolean
 ---@field joined_at integer how long the journal was then
@@ -53,11 +54,12 @@ function Transaction:keeps_snapshot()
   return isolation == "repeatable read" or isolation == "serializable"
 end
 
-local function join(self, source)
-  local pool = self.pools:of(source)
+local function join(self, source, pool)
   local connection = pool:acquire(false, self, self.alarm)
   if self.is_users then pool.lent = pool.lent + 1 end
-  local branch = { source = source, connection = connection, wrote = false, done = 0, queued = 0, mark = 0 }
+  local branch = {
+    source = source, pool = pool, connection = connection, wrote = false, done = 0, queued = 0, mark = 0,
+  }
   self.branch_on[source], branch.joined_at = branch, #self.commands
   table.insert(self.branches, branch)
   return branch
@@ -69,7 +71,7 @@ end
 ---@param own_timeout? string the user's `lock_timeout`
 ---@return integer queued
 function Transaction:enlist(leg, writes, own_timeout)
-  local branch = self.branch_on[leg.source] or join(self, leg.source)
+  local branch = self.branch_on[leg.source] or join(self, leg.source, leg.pool)
   local connection = branch.connection
   branch.wrote, leg.connection = branch.wrote or writes, connection
   if connection.reader then connection.reader:settle() end
@@ -112,7 +114,7 @@ local function give_back(self, branches)
   end
   fanout.run_on(self.pools.host, open, "ROLLBACK")
   for _, branch in ipairs(branches) do
-    local pool = self.pools:of(branch.source)
+    local pool = branch.pool
     if self.is_users then pool.lent = pool.lent - 1 end
     pool:release(branch.connection)
   end

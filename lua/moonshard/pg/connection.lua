@@ -63,6 +63,9 @@ Connection.__index = Connection
 ---@param lease? moonshard.Lease
 ---@return moonshard.Connection
 function connection.open(source, host, lease)
+  if source.driver then
+    errors.refuse('data source "%s" is for %s; only PostgreSQL is supported', source.name, source.driver)
+  end
   local channel, cancel_key = startup.connect(source, host, lease)
   local now = host.now()
   return setmetatable({

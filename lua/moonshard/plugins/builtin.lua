@@ -6,6 +6,7 @@ for _, list in ipairs {
   (require "moonshard.plugins.keys"),
   (require "moonshard.plugins.encryptors"),
   (require "moonshard.plugins.masks"),
+  (require "moonshard.plugins.balancers"),
   (require "moonshard.plugins.tokens"),
   (require "moonshard.plugins.decorators"),
 } do

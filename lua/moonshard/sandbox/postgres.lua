@@ -127,8 +127,18 @@ local function initialise(server, options)
   listen(server)
 end
 
+local function follow(server, options)
+  local primary = options.replica_of
+  server.password = primary.password
+  if server.as_owner ~= "" then must("own its folder", "chown -R nobody " .. quote(server.directory)) end
+  local arguments = ("-R -w --no-sync -c fast -h %s -p %d -U %s"):format(primary.host, primary.port, primary.user)
+  must("be copied", ('export PGPASSWORD="$(cat %s)"; %s'):format(
+    quote(primary.directory .. "/password"), server_command(server, "pg_basebackup", arguments)))
+  listen(server)
+end
+
 ---Starts a server that lasts until `server:stop()` or the end of this process.
----@param options? { settings?: table<string, string|number>, icu_locale?: string }
+---@param options? { settings?: table<string, string|number>, icu_locale?: string, replica_of?: moonshard.Sandbox }
 ---@return moonshard.Sandbox
 function postgres.start(options)
   local is_root = must("tell who runs it", "id -u") == "0"
@@ -142,7 +152,7 @@ function postgres.start(options)
     directory = must("make its folder", "mktemp -d -t moonshard-postgres.XXXXXXXX"),
   }, Server)
   server.watcher = start_watcher(server)
-  local started, failure = pcall(initialise, server, options or {})
+  local started, failure = pcall(options and options.replica_of and follow or initialise, server, options or {})
   if not started then
     server:stop()
     error(failure, 0)
@@ -161,6 +171,11 @@ end
 function Server:create_database(name)
   must("create a database", ('PGPASSWORD="$(cat %s)" %s -w -h %s -p %d -U %s --maintenance-db=postgres -- %s'):format(
     quote(self.directory .. "/password"), quote(self.bin .. "/createdb"), self.host, self.port, self.user, quote(name)))
+end
+
+---@param action "stop"|"start" a stop is abrupt, and keeps the files
+function Server:control(action)
+  must(action, server_command(self, "pg_ctl", "-l log -m immediate -w " .. action))
 end
 
 ---Stops the server and deletes its files.

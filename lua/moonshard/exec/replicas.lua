@@ -1,0 +1,115 @@
+-- Decides which reads a replica may serve, which replica that is, and what follows when it fails.
+local errors = require "moonshard.errors"
+local health = require "moonshard.pg.health"
+local registry = require "moonshard.registry"
+
+local replicas = {}
+
+local SYSTEM_SCHEMAS = { pg_catalog = true, information_schema = true }
+-- The server has gone, is going, or will not let the engine in.
+local DOWN = { "^08", "^28", "^3D000", "^53300", "^57P0" }
+-- A statement that met a limit would only take the load to the primary.
+local FINAL = { "^53", "^54", "^57014" }
+
+---@class moonshard.ReplicaSet
+---@field primary moonshard.Pool
+---@field names string[]
+---@field named table<string, moonshard.Pool>
+---@field balancer { name: string, plugin: moonshard.Plugin }
+---@field choose fun(available: string[]): string?
+
+---The members that serve one attempt at one statement.
+---@class moonshard.Members
+---@field pool_of table<string, moonshard.Pool> by group
+---@field avoided? table<string, true> replicas that have failed this statement
+
+---@param group moonshard.Group
+---@param primary moonshard.Pool
+---@param open fun(source: moonshard.Source): moonshard.Pool
+---@return moonshard.ReplicaSet
+function replicas.new_set(group, primary, open)
+  local names, named, balancer = {}, {}, group.balancer
+  for i, source in ipairs(group.replicas) do
+    names[i], named[source.name] = source.name, source.name == group.primary and primary or open(source)
+  end
+  local choose = registry.instantiate(balancer.plugin, balancer.props, { unpack(names) }).choose
+  return { primary = primary, names = names, named = named, balancer = balancer, choose = choose }
+end
+
+---@param route moonshard.Route
+---@return boolean
+function replicas.may_serve(route)
+  local plan, call = route.plan, route.call
+  local link = call.session.link
+  if plan.kind ~= "read" or plan.locks or plan.may_write or link.transaction then return false end
+  if call.hint and call.hint.primary then return false end
+  -- A standby cannot be serializable.
+  if link.settings.modes and link.settings.modes.transaction_isolation == "serializable" then return false end
+  for i = 1, plan.uses and #plan.uses or 0 do
+    if SYSTEM_SCHEMAS[plan.uses[i].relation.schema] then return false end
+  end
+  return true
+end
+
+local function available_in(set, avoided, now)
+  local available = {}
+  for _, name in ipairs(set.names) do
+    if not (avoided and avoided[name] or health.is_avoided(set.named[name].source, now)) then
+      available[#available + 1] = name
+    end
+  end
+  return available
+end
+
+local function choose(set, avoided)
+  local now = set.primary.host.now()
+  local available = available_in(set, avoided, now)
+  if not available[1] then return set.primary end
+  local ok, name = pcall(set.choose, available)
+  if not ok and errors.is(name) then error(name, 0) end
+  if ok and name == nil then return set.primary end
+  if ok and set.named[name] and not (avoided and avoided[name]) then return set.named[name] end
+  errors.raise("plugin_failed", 'load balancer "%s" (plugin "%s") of data source "%s" %s', set.balancer.name,
+    set.balancer.plugin.name, set.primary.source.name,
+    ok and ('returned "%s", which is not an available replica'):format(tostring(name)) or "failed: " .. tostring(name))
+end
+
+---A statement's steps all get the same answer.
+---@param members moonshard.Members
+---@param set moonshard.ReplicaSet
+---@param group string
+---@return moonshard.Pool
+function replicas.pool(members, set, group)
+  members.pool_of[group] = members.pool_of[group] or choose(set, members.avoided)
+  return members.pool_of[group]
+end
+
+local function is_among(sqlstate, patterns)
+  for _, pattern in ipairs(patterns) do
+    if sqlstate:find(pattern) then return true end
+  end
+  return false
+end
+
+local function replica_named(members, name)
+  for group, pool in pairs(members.pool_of) do
+    if pool.source.name == name and name ~= group then return pool end
+  end
+end
+
+---Says where a failed read goes next. A replica that is down gives way to another. Most other failures may come of
+---lag or of recovery, so the primaries have the last word.
+---@param members moonshard.Members
+---@param failure any
+---@return table<string, true>|"all"|nil avoided nil when the failure stands
+function replicas.after_failure(members, failure)
+  local pool = errors.is(failure) and replica_named(members, failure.source)
+  if not pool then return nil end
+  if not is_among(failure.sqlstate, DOWN) then return not is_among(failure.sqlstate, FINAL) and "all" or nil end
+  local now, avoided = pool.host.now(), members.avoided or {}
+  if not health.is_avoided(pool.source, now) then health.note_failure(pool.source, now, false) end
+  avoided[pool.source.name] = true
+  return avoided
+end
+
+return replicas

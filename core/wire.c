@@ -101,6 +101,27 @@ ms_wire_status ms_wire_next(const uint8_t *data, size_t size, int32_t columns, m
   return message->size > 0 ? MS_WIRE_COMPLETE : MS_WIRE_PARTIAL;
 }
 
+bool ms_wire_plain_reply(const uint8_t *data, size_t size, int32_t columns, ms_wire_reply *reply) {
+  ms_wire_message message;
+  uint32_t at = 0;
+  if (size > MS_WIRE_MAX_MESSAGE) return false;
+  do {
+    if (ms_wire_next(data + at, size - at, -1, &message) != MS_WIRE_COMPLETE) return false;
+    at += message.size;
+  } while (message.type == 't' || message.type == 'T');
+  if (message.type != '2' || ms_wire_next(data + at, size - at, columns, &message) != MS_WIRE_COMPLETE) return false;
+  *reply = (ms_wire_reply){.rows_start = at};
+  if (message.rows > 0) {
+    reply->rows_size = message.size;
+    reply->rows = message.rows;
+    at += message.size;
+    if (ms_wire_next(data + at, size - at, -1, &message) != MS_WIRE_COMPLETE) return false;
+  }
+  if (message.type != 'C' || message.size == HEADER_SIZE || data[at + message.size - 1] != 0) return false;
+  reply->tag_size = message.size - HEADER_SIZE - 1;
+  return true;
+}
+
 int32_t ms_wire_columns(const char *body, size_t size, ms_wire_column *out, size_t capacity) {
   ms_reader reader = ms_reader_of(body, size);
   uint32_t count = ms_read_integer(&reader, 2);

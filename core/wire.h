@@ -39,6 +39,15 @@ MS_API MS_CHECKED ms_wire_status ms_wire_next(const uint8_t *data, size_t size, 
                                               ms_wire_message *message);
 
 typedef struct {
+  uint32_t rows_start, rows_size, rows;
+  uint32_t tag_size; /* without its NUL; CommandComplete follows the rows */
+} ms_wire_reply;
+
+/* Finds the whole of an ordinary reply to a prepared statement: descriptions, which are skipped, BindComplete,
+ * rows and CommandComplete. False if anything else is there, or not yet all of that. */
+MS_API MS_CHECKED bool ms_wire_plain_reply(const uint8_t *data, size_t size, int32_t columns, ms_wire_reply *reply);
+
+typedef struct {
   uint32_t name_start, name_length, type;
   int32_t typmod;
 } ms_wire_column;

@@ -56,6 +56,17 @@ describe("prepared statements", function()
       SELECT generic_plans + custom_plans FROM pg_prepared_statements WHERE statement LIKE 'SELECT v %']])
   end)
 
+  it("gives the same replies of any size, and around a notice", function()
+    open "?prepareThreshold=1"
+    for _, size in ipairs { 1, 0, 1, 3, 30000, 1 } do
+      w:same("SELECT n, v FROM t, generate_series(1, $1::int) n WHERE id = 2", { size })
+      w:same("SELECT FROM t WHERE id = 2 AND v = $1", { size + 1 })
+      w:same("UPDATE t SET at = NULL WHERE id = 2 AND v = $1", { size + 1 })
+      w:same("SELECT plainto_tsquery('english', $1) FROM t WHERE id = 2", { size == 1 and "the" or "cat" })
+      w:same("SELECT v / $1 FROM t WHERE id = 2", { size })
+    end
+  end)
+
   it("keeps none with prepareThreshold=0", function()
     open "?prepareThreshold=0"
     warm("SELECT v FROM t WHERE id = $1", { 2 })

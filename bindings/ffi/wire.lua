@@ -16,6 +16,7 @@ local OVERHEAD = 16
 local oids, values, described, message =
   ffi.new("uint32_t[?]", MAX_PARAMS), ffi.new("ms_wire_value[?]", MAX_PARAMS),
   ffi.new("ms_wire_column[?]", MAX_COLUMNS), ffi.new("ms_wire_message")
+local plain = ffi.new("ms_wire_reply") --[[@as any]]
 
 wire.MAX_PARAMS = MAX_PARAMS
 wire.SYNC = "S\0\0\0\4"
@@ -74,6 +75,16 @@ function wire.bind(out, portal, statement, texts, count)
   commit(out, core.ms_wire_bind(space, capacity, portal, statement, values, count))
 end
 
+---`bind` of one value to the unnamed portal. It has no loop, which would end the caller's trace.
+---@param out string.buffer
+---@param statement string
+---@param text string
+function wire.bind_one(out, statement, text)
+  local space, capacity = reserve(out, #statement + #text + 4)
+  values[0].text, values[0].length = text, #text
+  commit(out, core.ms_wire_bind(space, capacity, "", statement, values, 1))
+end
+
 ---@param out string.buffer
 ---@param kind "S"|"P" statement or portal
 ---@param name string
@@ -103,6 +114,21 @@ function wire.take(input, columns)
   if status ~= COMPLETE then return false, "", 0 end
   if message.rows > 0 then return "D", input:get(message.size), message.rows end
   return string.char(message.type), input:skip(HEADER):get(message.size - HEADER), 0
+end
+
+---Takes a prepared statement's reply in one step, if all of it is there and it holds nothing unusual.
+---@param input string.buffer
+---@param columns integer
+---@return string? tag
+---@return string rows consecutive DataRows
+---@return integer count
+function wire.take_reply(input, columns)
+  local data, size = input:ref()
+  if not core.ms_wire_plain_reply(data, size, columns, plain) then return nil, "", 0 end
+  local rows = input:skip(plain.rows_start):get(plain.rows_size)
+  local tag = input:skip(HEADER):get(plain.tag_size)
+  input:skip(1)
+  return tag, rows, plain.rows
 end
 
 ---@class moonshard.ResultColumn

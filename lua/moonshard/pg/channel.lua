@@ -12,6 +12,7 @@ local SORTS_AS_UTF8 = { UTF8 = true, SQL_ASCII = true, LATIN1 = true }
 
 -- A buffer that grew past this is freed after use, so that idle connections stay small.
 local KEPT_BUFFER_SIZE = 256 * 1024
+local READY_AND_IDLE = "Z\0\0\0\5I"
 -- An answer that came while another server was being waited for takes no longer than this to read.
 local LAST_CALL_SECONDS = 0.05
 
@@ -154,6 +155,28 @@ function Channel:has_first_settings()
     if self.settings[name] ~= setting then return false end
   end
   self.first_settings = nil
+  return true
+end
+
+---Waits if nothing is unread, and then answers as `wire.take_reply`. Without a tag, nothing was taken.
+---@param columns integer
+---@return string? tag
+---@return string rows
+---@return integer count
+function Channel:receive_reply(columns)
+  local input = self.input
+  if #input == 0 then await_bytes(self) end
+  if #input > KEPT_BUFFER_SIZE then return nil, "", 0 end
+  local tag, rows, count = wire.take_reply(input, columns)
+  if tag then self.unanswered = false end
+  return tag, rows, count
+end
+
+---@return boolean taken the next message was a ReadyForQuery outside any transaction
+function Channel:take_idle()
+  local input = self.input
+  if #input ~= #READY_AND_IDLE or input:tostring() ~= READY_AND_IDLE then return false end
+  input:reset()
   return true
 end
 

@@ -85,6 +85,8 @@ end
 
 local function queue_bind(output, portal, name, params)
   local count = check_param_count(params.n or #params)
+  local only = count == 1 and portal == UNNAMED and value.text(params[1])
+  if only then return wire.bind_one(output, name, only) end
   for i = 1, count do texts[i] = value.text(params[i]) end
   wire.bind(output, portal, name, texts, count)
   for i = 1, count do texts[i] = nil end
@@ -160,7 +162,7 @@ function Connection:queued_size()
 end
 
 local function end_pipeline(self)
-  for i = self.answered + 1, self.asked do self.due[i] = nil end
+  if self.answered < self.asked then self.due = {} end
   self.asked, self.answered = 0, 0
   if self.prepared then self.prepared:settle() end
 end
@@ -245,6 +247,16 @@ local function read_binding(self, entry)
   return failure
 end
 
+-- The commonest reply, without a loop or a message's worth of garbage.
+local function read_at_once(self, columns)
+  local tag, bytes, count = self.channel:receive_reply(#columns)
+  if not tag then return nil end
+  local reply = new_reply(self, columns)
+  reply[1] = count > 0 and { bytes = bytes, count = count } or nil
+  reply.tag, reply.count, self.completed = tag, wire.tag_count(tag), self.completed + 1
+  return reply
+end
+
 ---Reads the reply to the next queued request. A failure ends the pipeline; `finish` is still due.
 ---Raises only if the connection is lost.
 ---@param known_columns? moonshard.ResultColumn[] to go on with an unfinished reply
@@ -262,6 +274,8 @@ function Connection:read(known_columns, byte_limit)
     entry, self.due[self.answered] = self.due[self.answered], nil
   end
   if entry then
+    local whole = entry.columns and read_at_once(self, entry.columns)
+    if whole then return whole end
     local failure = read_binding(self, entry)
     if failure then return nil, failure end
     if entry.columns then reply, width = new_reply(self, entry.columns), #entry.columns end
@@ -307,7 +321,8 @@ end
 ---@return moonshard.Error? failure
 function Connection:finish()
   local channel, failure = self.channel, nil
-  local type, body = channel:receive(-1)
+  local type, body = "Z", "I"
+  if not channel:take_idle() then type, body = channel:receive(-1) end
   if type == "E" then
     failure = channel:server_error(body)
     type, body = channel:receive(-1)

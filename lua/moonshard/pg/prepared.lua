@@ -101,7 +101,11 @@ end
 ---@return moonshard.Prepared? entry if the caller is now to prepare it
 function Cache:admit(key, epoch, sql)
   if #key > LONGEST_TEXT or self.entries[key] or not is_frequent(self, key) then return nil end
-  if is_overfull(self) or may_name_a_moment(sql) then return nil end
+  if is_overfull(self) then return nil end
+  if may_name_a_moment(sql) then
+    self.sightings.of[key] = -math.huge
+    return nil
+  end
   self.clock = self.clock + 1
   local entry = { key = key, name = ("moonshard_%d"):format(self.clock), epoch = epoch, used_at = self.clock }
   self.entries[key], self.count, self.bytes, self.has_new = entry, self.count + 1, self.bytes + #key, true

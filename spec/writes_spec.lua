@@ -60,6 +60,10 @@ local LIKE_POSTGRES = {
     .. "s AS (INSERT INTO state SELECT id FROM d RETURNING state) SELECT count(*), max(state) FROM s",
   "WITH n AS (INSERT INTO customer (id) VALUES (9204), (9205) RETURNING id) SELECT 1 / (id - 9205) FROM n",
   "WITH m AS (SELECT max(sale_id) + 1 AS id FROM sale) INSERT INTO sale VALUES ((SELECT id FROM m), 1) RETURNING *",
+  { "UPDATE sale SET units = 2 WHERE sale_id > $1 AND EXISTS (SELECT FROM customer WHERE $1 IS NULL OR id > 1)",
+    { "3" } },
+  { "INSERT INTO customer (id, name) SELECT $1, $1 / 2 WHERE NOT EXISTS (SELECT FROM sale WHERE sale_id = $1)",
+    { "9301" } },
   "DELETE FROM state WHERE state IN (SELECT state FROM state ORDER BY 1 LIMIT 1)",
 }
 

@@ -136,9 +136,10 @@ end
 
 local function parameter_types(call, wide)
   if not wide.types then
-    local list = wide.operator.scatter and places.scattered(call, wide.operator.scatter)
+    local list = wide.operator and wide.operator.scatter and places.scattered(call, wide.operator.scatter)
     call.keeps_order = true
-    local unit = render.unit(wide.probe, call, { source = list and list[1].source or any_source(call) })
+    local place = wide.probe_place or { source = list and list[1].source or any_source(call) }
+    local unit = render.unit(wide.probe, call, place)
     local _, oids = call.session.link:describe(unit.source, unit.sql)
     local types = {}
     for new, old in ipairs(unit.order) do
@@ -154,7 +155,7 @@ end
 ---@param wide moonshard.Plan
 function operators.begin(call, wide)
   call.wide, call.spent = wide, {}
-  if wide.probe then call.types = parameter_types(call, wide) end
+  if wide.probe then call.types = call.types or parameter_types(call, wide) end
 end
 
 operators.run = run

@@ -1,14 +1,11 @@
 -- Runs a write inside WITH by itself, and then the rest of the statement over the rows that it returned.
 local errors = require "moonshard.errors"
 local held = require "moonshard.exec.held"
-local places = require "moonshard.route.places"
 local quote = require "moonshard.sql.quote"
 local render = require "moonshard.route.render"
 
 local stage = {}
 
--- Types from here on have another oid on each server.
-local FIRST_USER_OID = 16384
 local NOWHERE = {}
 
 -- A foreign key acts on other tables only when a row that it refers to is changed.
@@ -23,25 +20,6 @@ local function check_triggers(link, plan)
     errors.refuse("a write to %s cannot stand inside WITH: its triggers or foreign keys would act before the rest of "
       .. "the statement", plan.target.table.name)
   end
-end
-
-local function any_place(plan)
-  for _, found in ipairs(plan.tables) do
-    local place = places.fill({ source = found.table.sources[1] }, plan.tables)
-    if place then return place end
-  end
-  errors.refuse("a parameter is used twice around a write inside WITH, and no data source has all the tables")
-end
-
--- A repeated parameter takes its type from its first use, which may be in the other half.
-local function parameter_types(call, plan)
-  call.keeps_order = true
-  local unit, types = render.unit(plan.probe, call, any_place(plan)), {}
-  local _, oids = call.session.link:describe(unit.source, unit.sql)
-  for new, old in ipairs(unit.order) do
-    types[old] = oids[new] < FIRST_USER_OID and oids[new] or nil
-  end
-  return types
 end
 
 local function run_half(call, wide, template, run_statement)
@@ -65,7 +43,6 @@ function stage.run(call, wide, run_statement)
   local plan, session = wide.stage, call.session --[[@as moonshard.Session]]
   local link = session.link
   if plan.has_neighbours then check_triggers(link, plan) end
-  call.types = call.types or plan.probe and parameter_types(call, plan)
   local answer = run_half(call, wide, plan.first, run_statement)
   call.returned = { "SELECT" }
   if answer.columns[1] then

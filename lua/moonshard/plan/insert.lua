@@ -10,6 +10,7 @@ local merge = require "moonshard.plan.merge"
 local placement = require "moonshard.placement"
 local selection = require "moonshard.plan.write.selection"
 local point = require "moonshard.plan.point"
+local probe = require "moonshard.plan.write.probe"
 local shape = require "moonshard.ffi.shape"
 local template = require "moonshard.plan.template"
 local tree = require "moonshard.sql.tree"
@@ -245,6 +246,7 @@ function insert.plan_wide(context)
     end
     plan.tables[i] = context.facts.conditions[item.index]
   end
+  if plan.selection or plan.reads_first then probe.add(context, plan) end
   if plan.selection then return plan end
   plan.lookup = looks_up_parents(query) and family.lookup(query.target, context.catalog) or nil
   plan.as_typed = template.whole(context)

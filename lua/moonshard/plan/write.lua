@@ -6,6 +6,7 @@ local guard = require "moonshard.plan.write.guard"
 local merge = require "moonshard.plan.merge"
 local placement = require "moonshard.placement"
 local point = require "moonshard.plan.point"
+local probe = require "moonshard.plan.write.probe"
 local scatter = require "moonshard.plan.scatter"
 local template = require "moonshard.plan.template"
 local tree = require "moonshard.sql.tree"
@@ -111,6 +112,7 @@ function write.plan_wide(context)
   if not spread then
     errors.refuse("the nodes of %s cannot each be given the rows that this write reads", logical.name)
   end
+  if plan.reads_first then probe.add(context, plan) end
   write.require_sharable(logical, query.node)
   plan.guard = guard.plan(context, query, overrides)
   local steps = template.whole(context, overrides[1] and overrides)

@@ -4,6 +4,7 @@ local clauses = require "moonshard.sql.clauses"
 local errors = require "moonshard.errors"
 local inputs = require "moonshard.plan.merge.inputs"
 local layout = require "moonshard.sql.layout"
+local probe = require "moonshard.plan.write.probe"
 local template = require "moonshard.plan.template"
 local traits = require "moonshard.sql.traits"
 local tree = require "moonshard.sql.tree"
@@ -16,8 +17,6 @@ local stage = {}
 ---@field has_neighbours boolean the rest uses tables, which a trigger of the write could change
 ---@field first moonshard.Template the write, as a logical statement
 ---@field rest moonshard.Template the logical statement, with the query in `call.returned` in the write's place
----@field probe? moonshard.Template the whole statement for one node, which gives repeated parameters their types
----@field tables moonshard.Conditions[]
 
 ---@param view moonshard.View
 ---@return moonshard.Query? write the first one inside WITH
@@ -96,7 +95,7 @@ function stage.plan(context, write)
   check_form(view, write)
   local ctes, position = view.query.ctes, position_of(view, write)
   local keeps_earlier = are_read_later(view, position)
-  local plan = { target = write.target, inserts = write.kind == "insert", tables = context.facts.conditions }
+  local plan = { target = write.target, inserts = write.kind == "insert" }
   plan.has_neighbours = check_rest(view, write, position, keeps_earlier)
 
   local logical = Context.new(view, context.rules, context.catalog)
@@ -109,11 +108,12 @@ function stage.plan(context, write)
   overrides[2] = position > 1 and not keeps_earlier and template.token("replace", { first = start, last = comma }, "")
     or nil
   plan.rest = template.whole(logical, overrides)
-  if view.params_repeat then
-    logical:use("table_names")
-    plan.probe = template.compose(logical, { view:whole() })
+  local wide = { kind = "wide", stage = plan }
+  probe.add(context, wide)
+  if view.params_repeat and not wide.probe then
+    refuse(write, "a parameter is used twice, and no data source has all the tables to tell its type")
   end
-  return { kind = "wide", stage = plan }
+  return wide
 end
 
 return stage

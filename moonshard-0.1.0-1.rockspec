@@ -12,7 +12,7 @@ description = {
 
 supported_platforms = { "linux" }
 
-dependencies = { "lua == 5.1", "argparse", "cqueues", "lua-cjson" }
+dependencies = { "lua == 5.1", "argparse", "cqueues", "lua-cjson", "luaossl" }
 
 build = {
   type = "make",

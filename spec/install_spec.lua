@@ -1,3 +1,4 @@
+local nginx = require "spec.support.nginx"
 local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"
 local version = require "moonshard.version"
@@ -38,6 +39,15 @@ describe("installing", function()
   it("gives a library that needs only the two search paths", function()
     assert.matches("^42\t", run(folder, "LUA_PATH=" .. prefix .. "/share/lua/5.1/?.lua;;",
       "LUA_CPATH=" .. prefix .. "/lib/lua/5.1/?.so;;", "luajit", "script.lua"))
+  end)
+
+  it("gives nginx an engine through those two paths", function()
+    local server = nginx.start {
+      rules = process.read_file(folder .. "/rules.yaml"),
+      path = prefix .. "/share/lua/5.1/?.lua;;", cpath = prefix .. "/lib/lua/5.1/?.so;;",
+    }
+    finally(function() server:stop() end)
+    assert.equal(42, server:run(function() return assert(_G.engine:query("SELECT $1::int + 1 AS n", 41))[1].n end))
   end)
 
   it("stages plain files under DESTDIR, and uninstalls those and no others", function()

@@ -76,6 +76,7 @@ end
 -- options.files    more files for the prefix, by name
 -- options.init     Lua for init_by_lua, after that
 -- options.main, options.http, options.server   directives for those levels
+-- options.path, options.cpath   where the engine is, if not in this checkout
 -- options.workers  1 by default
 function nginx.start(options)
   local self = setmetatable({ folder = process.make_folder(), port = nginx.free_port() }, Server)
@@ -84,7 +85,8 @@ function nginx.start(options)
   for name, text in pairs(options.files or {}) do process.write_file(self.folder .. "/" .. name, text) end
   if options.rules then process.write_file(self.folder .. "/rules.yaml", options.rules) end
   process.write_file(self.folder .. "/nginx.conf", (CONFIGURATION:gsub("%${(%a+)}", {
-    workers = self.workers, port = self.port, path = absolute(package.path), cpath = absolute(package.cpath),
+    workers = self.workers, port = self.port,
+    path = options.path or absolute(package.path), cpath = options.cpath or absolute(package.cpath),
     init = (options.rules and LOAD_RULES or "") .. "\n" .. (options.init or ""),
     main = options.main or "", http = options.http or "", server = options.server or "",
   })))

@@ -69,12 +69,13 @@ describe("plugins", function()
   end
 
   local function decorator(body, fields)
-    return ('return { kind = "decorator", name = "d", %s\ndecorate = function(ctx)\n%s\nend }'):format(fields or "", body)
+    return ('return { kind = "decorator", name = "d", %s\ndecorate = function(ctx)\n%s\nend }')
+      :format(fields or "", body)
   end
 
   local function commenter(kind, name, fields)
-    return ('{ kind = "%s", name = "%s", %s %s = function(ctx) ctx:append(ctx.statement:whole(), " /*%s*/ AND %s") end }')
-      :format(kind, name, fields or "", kind == "decorator" and "decorate" or "generate", name, name)
+    return ('{ kind = "%s", name = "%s", %s %s = function(ctx) ctx:append(ctx.statement:whole(), " AND %s") end }')
+      :format(kind, name, fields or "", kind == "decorator" and "decorate" or "generate", name)
   end
 
   describe("in a rules file", function()
@@ -108,8 +109,9 @@ describe("plugins", function()
       end
       finally(function() package.preload["spec.suffix"], package.loaded["spec.suffix"] = nil, nil end)
       assert.equal(POINT .. " LIMIT 2", select(2, routed(engine_of { listed = "spec.suffix" })))
-      assert.equal(POINT .. " LIMIT 6", select(2, routed(engine_of { listed = "{module: spec.suffix, props: {n: 5}}" })))
-      fails("F0000", { "rules.yaml:4:", "an integer" }, moonshard.load(rules { listed = "{module: spec.suffix, props: {n: x}}" }))
+      local entry = "{module: spec.suffix, props: {n: %s}}"
+      assert.equal(POINT .. " LIMIT 6", select(2, routed(engine_of { listed = entry:format(5) })))
+      fails("F0000", { "rules.yaml:4:", "an integer" }, moonshard.load(rules { listed = entry:format "x" }))
     end)
 
     it("stop the load when they are faulty", function()
@@ -178,13 +180,14 @@ describe("plugins", function()
       local source = "return { " .. commenter("token_generator", "g") .. ", " .. user .. " }"
       local engine = engine_of { source = source:format 'uses = "g",' }
       assert.equal(POINT, select(2, routed(engine)))
-      assert.equal("DELETE FROM t WHERE id = 1 /*g*/ AND g", select(2, routed(engine, "DELETE FROM t WHERE id = 1")))
-      fails("38000", { "`uses`" }, engine_of { source = source:format "" }:plan "DELETE FROM t")
+      assert.equal("DELETE FROM t WHERE id = 1 AND g", select(2, routed(engine, "DELETE FROM t WHERE id = 1")))
+      fails("38000", { "`uses`" }, engine_of { source = source:format "" }:plan "DELETE FROM t WHERE true")
     end)
 
     it("see each unit after sharding, and the session's variables", function()
       local engine = engine_of { source = decorator([[ctx:replace(ctx.statement.references[1], ctx:hole(
-        function(call, place) return place.source .. (call.vars.tail or "") end, { as = "name" }))]], 'after = "sharding",') }
+        function(call, place) return place.source .. (call.vars.tail or "") end, { as = "name" }))]],
+        'after = "sharding",') }
       local session = engine:session()
       session.vars.tail = " x"
       assert.equal('SELECT "ds_1 x" FROM t WHERE id = 1', select(2, routed(session)))
@@ -217,6 +220,19 @@ describe("plugins", function()
       assert(w:same "UPDATE t SET a = 0 RETURNING id")
       assert.equal(0, w.session:query("INSERT INTO t VALUES (3, 0) ON CONFLICT (id) DO UPDATE SET a = 0").affected_rows)
     end)
+  end)
+
+  it("work as the manual shows", function()
+    local manual = assert(io.open "docs/plugins.md")
+    local blocks = manual:read("*a"):gmatch "```lua\n(.-)```"
+    manual:close()
+    write("block.lua", blocks())
+    write("actor.lua", blocks())
+    local given = { listed = "block.lua, actor.lua", algorithm = "{type: block, props: {width: 5}}" }
+    local session = engine_of(given):session()
+    session.vars.actor = "import"
+    assert.same({ "ds_1", "UPDATE t SET a = $1::text WHERE id = 7 /* billing */" },
+      { routed(session, "UPDATE t SET a = actor() WHERE id = 7") })
   end)
 
   describe("that misbehave", function()
@@ -253,7 +269,8 @@ describe("plugins", function()
         { "3: it returned nil", source = simple("key_generator", "next", ""), key = "d", sql = insert },
         {
           "3: it returned a number", source = simple("encryptor", "encrypt", "return 1"), sql = "UPDATE t SET a = 'x'",
-          more = "- !ENCRYPT {encryptors: {e: {type: d}}, tables: {t: {columns: {a: {cipher: {name: c, encryptorName: e}}}}}}",
+          more = "- !ENCRYPT {encryptors: {e: {type: d}}, "
+            .. "tables: {t: {columns: {a: {cipher: {name: c, encryptorName: e}}}}}}",
         },
       } do
         fails("38000", { '"d"', folder .. "/p.lua:" .. case[1] }, engine_of(case):plan(case.sql or POINT))
@@ -290,7 +307,8 @@ describe("plugins", function()
     it("differ from those that refuse", function()
       local refuse = 'require("moonshard.plugin").refuse "100% no"'
       for _, given in ipairs {
-        { source = algorithm("d", refuse), algorithm = "type: d" }, { source = decorator(refuse) }, { source = hole(refuse) },
+        { source = algorithm("d", refuse), algorithm = "type: d" },
+        { source = decorator(refuse) }, { source = hole(refuse) },
       } do
         assert.same({ nil, "100% no", "0A000" }, { engine_of(given):plan(POINT) })
       end

@@ -2,7 +2,7 @@
 -- It runs before sharding, so the router takes that value as a key and the statement goes to the customer's database.
 
 local function customer(call)
-  return assert(call.session and call.session.vars.customer, "the session has no customer")
+  return assert(call.vars.customer, "the session has no customer")
 end
 
 local function visit(ctx, node)
@@ -14,6 +14,5 @@ end
 return {
   kind = "decorator",
   name = "current_customer",
-  before = "sharding",
   decorate = function(ctx) visit(ctx, ctx.statement.root) end,
 }

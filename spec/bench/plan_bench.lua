@@ -80,6 +80,11 @@ for _, case in ipairs(POINTS) do
   time_point(case[1], case[2])
 end
 
+local built_in = engine
+engine = assert(moonshard.load("spec/fixtures/scripted.yaml"))
+time_point("SELECT, routed by a user's Lua,", POINTS[1][2])
+
+engine = built_in
 engine.knowledge:forget()
 for i = 1, 20000 do
   engine:plan(OTHERS[i % #OTHERS + 1]:format(i % 101, i))

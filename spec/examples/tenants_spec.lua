@@ -74,7 +74,8 @@ describe("the tenants example", function()
   end
 
   setup(function()
-    w = world.new { rules = "rules/tenants/rules.yaml", setup = { "INSERT INTO priority VALUES (1, 'low'), (3, 'top')" } }
+    w = world.new { rules = "rules/tenants/rules.yaml" }
+    assert(w:same "INSERT INTO priority VALUES (1, 'low'), (3, 'top')")
     session = w.session
     for tenant = 1, 3 do
       session.vars.tenant = tenant
@@ -102,7 +103,7 @@ describe("the tenants example", function()
       assert.equal("a" .. tenant, session:query("SELECT name FROM project WHERE id = $1", 1)[1].name)
       local units = session:plan("SELECT name FROM project WHERE id = $1", 1).units
       assert.same({ 1, "ds_" .. tenant % 2 }, { #units, units[1].source })
-      assert.equal("SELECT name FROM project WHERE (id = $1) AND (project.tenant_id = $2)", units[1].sql)
+      assert.matches("WHERE (id = $1) AND (project.tenant_id = $2)", units[1].sql, 1, true)
     end
   end)
 

@@ -349,6 +349,18 @@ static ms_text_status scan_once(ms_shape *shape) {
   return s.saw_param ? survey_params(shape) : MS_TEXT_OK;
 }
 
+static int32_t hash_of(const char *key, size_t length) {
+  const uint64_t odd = 0x9E3779B97F4A7C15U;
+  uint64_t hash = length;
+  size_t at = 0;
+  for (uint64_t word; at + sizeof word <= length; at += sizeof word) {
+    memcpy(&word, key + at, sizeof word);
+    hash = (hash ^ word ^ (hash >> 32U)) * odd;
+  }
+  for (; at < length; at++) hash = (hash ^ (uint8_t)key[at]) * odd;
+  return (int32_t)(((hash ^ (hash >> 32U)) * odd >> 32U) % MS_SHAPE_HASHES) + 1;
+}
+
 ms_text_status ms_shape_scan(ms_shape *shape, const char *text, size_t length) {
   if (shape->key_memory.capacity > (size_t)LONG_TEXT * KEY_GROWTH * 4 && length <= LONG_TEXT) ms_shape_free(shape);
   clear_counts(shape);
@@ -368,9 +380,16 @@ ms_text_status ms_shape_scan(ms_shape *shape, const char *text, size_t length) {
   *(ms_slot *)shape->slot_memory.data = (ms_slot){0};
   shape->length = (int32_t)length;
   ms_text_status status = scan_once(shape);
-  if (status != MS_TEXT_OK || !shape->params_repeat) return status;
-  clear_counts(shape);
-  return scan_once(shape);
+  if (status == MS_TEXT_OK && shape->params_repeat) {
+    clear_counts(shape);
+    status = scan_once(shape);
+  }
+  if (status == MS_TEXT_OK) shape->key_hash = hash_of(shape->key, (size_t)shape->key_length);
+  return status;
+}
+
+bool ms_shape_has_key(const ms_shape *shape, const char *key, size_t length) {
+  return length == (size_t)shape->key_length && memcmp(key, shape->key, length) == 0;
 }
 
 void ms_shape_free(ms_shape *shape) {

@@ -37,6 +37,8 @@ enum {
   MS_SHAPE_LIST
 };
 
+enum { MS_SHAPE_HASHES = 1 << 14 };
+
 typedef struct {
   int32_t start, stop;
 } ms_span;
@@ -61,6 +63,7 @@ typedef struct {
   const ms_cell *cells;
   const ms_span *statement_spans;
   int32_t length, key_length, slot_count, item_count, cell_count, statements, max_param;
+  int32_t key_hash; /* from 1 to MS_SHAPE_HASHES */
   bool params_repeat, has_line_comment;
   ms_span fault;      /* what a failed scan stopped at */
   const char *string; /* the result of ms_shape_string */
@@ -70,6 +73,8 @@ typedef struct {
 
 /* `text[length]` must be a NUL, and the text must outlive the shape's use. */
 MS_API MS_CHECKED ms_text_status ms_shape_scan(ms_shape *shape, const char *text, size_t length);
+
+MS_API bool ms_shape_has_key(const ms_shape *shape, const char *key, size_t length);
 
 /* Decodes a STRING cell. */
 MS_API MS_CHECKED ms_text_status ms_shape_string(ms_shape *shape, int32_t cell);

@@ -72,9 +72,20 @@ local function scan(text)
 end
 
 ---@param text string
----@return string? key nil where `scan` would raise
+---@return boolean scanned false where `scan` would raise
 function shape.try_scan(text)
-  return try_scan(text) == OK and ffi_string(state.key, state.key_length) or nil
+  return try_scan(text) == OK
+end
+
+---@return string key of the text scanned last
+function shape.key()
+  return (ffi_string(state.key, state.key_length))
+end
+
+---@param key string
+---@return boolean
+function shape.has_key(key)
+  return (core.ms_shape_has_key(state, key, #key))
 end
 
 ---@param text string

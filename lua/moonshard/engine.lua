@@ -8,6 +8,7 @@ local pack = require "moonshard.pack"
 local paths = require "moonshard.config.paths"
 local point_read = require "moonshard.exec.point_read"
 local prometheus = require "moonshard.metrics.prometheus"
+local quick = require "moonshard.route.quick"
 local result = require "moonshard.exec.result"
 local router = require "moonshard.route.router"
 
@@ -49,16 +50,14 @@ function Engine.new(rules, host, options)
   return engine
 end
 
--- `router.route` in its two halves. LuaJIT abandons a trace that returns into a pcall which it did not see begin, so
--- the hot half runs outside one. Nor can a trace start in a vararg function, such as `plan`.
 local function preview(engine, sql, params)
-  local call, store = { text = sql, params = params, source = false, sql = false }, engine.knowledge.previews
-  local plan, source, rewritten = router.cached(call, store)
-  if source then return (router.own_route(call, source, rewritten)) end
-  local ok, answer = pcall(router.general, call, store, engine.offline, plan)
+  local ok, answer = pcall(router.route, { text = sql, params = params }, engine.knowledge.previews, engine.offline)
   if ok then return answer end
   return errors.report(answer)
 end
+
+-- As for the router's slow half: no trace is to follow a cache miss.
+jit.off(preview)
 
 ---Routes and rewrites a statement. It never opens a connection.
 ---@param sql string
@@ -68,8 +67,10 @@ end
 ---@return string? sqlstate
 function Engine:plan(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
-  -- No tail call: this frame is where side traces end, rather than in the caller's code.
-  local route, message, sqlstate = preview(self, sql, pack(...))
+  local params, store = pack(...), self.knowledge.previews
+  local node, text = quick.find(store, sql, params)
+  if node then return (router.packed(node.source, text, params)) end
+  local route, message, sqlstate = preview(self, sql, params)
   if route then return route end
   return nil, message, sqlstate
 end

@@ -20,7 +20,7 @@ function golden.show(plan)
   local lines = {}
   for i, unit in ipairs(plan.units) do
     local values = {}
-    for n = 1, unit.params.n do
+    for n = 1, #unit.params do
       values[n] = text_of(unit.params[n]) or "NULL"
     end
     lines[i] = unit.source .. ": " .. unit.sql .. (values[1] and " <- " .. table.concat(values, " ") or "")

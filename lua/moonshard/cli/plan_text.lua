@@ -4,7 +4,7 @@ local value = require "moonshard.value"
 
 local function parameter_list(params)
   local list = {}
-  for i = 1, params.n or #params do
+  for i = 1, #params do
     local text = value.text(params[i])
     list[i] = ("$%d = %s"):format(i, text and quote.string(text) or "NULL")
   end

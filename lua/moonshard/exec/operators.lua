@@ -143,7 +143,7 @@ local function parameter_types(call, wide)
     local _, oids = call.session.link:describe(unit.source, unit.sql)
     local types = {}
     for new, old in ipairs(unit.order) do
-      types[old] = oids[new] < FIRST_USER_OID and old <= call.params.n and oids[new] or nil
+      types[old] = oids[new] < FIRST_USER_OID and old <= #call.params and oids[new] or nil
     end
     wide.types = types
   end

@@ -3,6 +3,7 @@ local block = require "moonshard.exec.block"
 local errors = require "moonshard.errors"
 local link = require "moonshard.exec.link"
 local loops = require "moonshard.exec.loop"
+local null = require "moonshard.null"
 local pack = require "moonshard.pack"
 local result = require "moonshard.exec.result"
 local router = require "moonshard.route.router"
@@ -147,8 +148,13 @@ end
 ---@return string? message
 ---@return string? sqlstate
 function Session:raw(sql, params)
-  local count = params and (params --[[@as table]].n or table.maxn(params)) or 0
-  return attempt(self, result.raw, sql, table.move(params or {}, 1, count, 1, { n = count }))
+  params = params or {}
+  local count = params --[[@as table]].n or table.maxn(params)
+  local list = {}
+  for i = 1, count do
+    list[i] = type(params[i]) == "nil" and null or params[i]
+  end
+  return attempt(self, result.raw, sql, list)
 end
 
 ---Streams a result: `for row in session:rows(sql) do ... end`. A failure, at once or midway, is raised

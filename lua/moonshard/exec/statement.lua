@@ -138,7 +138,7 @@ end
 
 local function routing_suspects(call, failure)
   if not freshness.may_explain(failure) or failure.source then return nil end
-  local plan = router.cached(call, call.knowledge.plans)
+  local plan = call.knowledge.plans:find(call)
   return plan and plan.uses or call.looked_up.uses
 end
 

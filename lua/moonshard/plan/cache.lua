@@ -1,8 +1,10 @@
 -- A cache bounded in bytes. It keeps two generations, so a hit costs one lookup and what is in use survives.
 
 ---@class moonshard.Cache
----@field private young table<string, table>
+---@field young table<string, table> a hit here needs no call
 ---@field private old table<string, table>
+---@field private recent_keys string[] by hash
+---@field private recent_entries table[]
 ---@field private bytes integer of the young generation
 ---@field private limit integer
 local Cache = {}
@@ -11,13 +13,14 @@ Cache.__index = Cache
 ---@param max_bytes integer
 ---@return moonshard.Cache
 function Cache.new(max_bytes)
-  return setmetatable({ young = {}, old = {}, bytes = 0, limit = max_bytes / 2 }, Cache)
+  return setmetatable({ young = {}, old = {}, recent_keys = {}, recent_entries = {}, bytes = 0, limit = max_bytes / 2 }, Cache)
 end
 
 ---@private
 function Cache:charge(bytes)
   if self.bytes + bytes > self.limit then
     self.young, self.old, self.bytes = {}, self.young, 0
+    self.recent_keys, self.recent_entries = {}, {}
   end
   self.bytes = self.bytes + bytes
 end
@@ -50,6 +53,22 @@ function Cache:get(key)
   entry = self.old[key]
   if entry then self:put(key, entry) end
   return entry
+end
+
+---Finds an entry by a hash of its key. Making the key a Lua string would cost more than all the rest of a hit.
+---@param hash integer
+---@param is_key fun(key: string): boolean
+---@return table?
+function Cache:recent(hash, is_key)
+  local key = self.recent_keys[hash]
+  return key and is_key(key) and self.recent_entries[hash] or nil
+end
+
+---@param hash integer one of a few thousand
+---@param key string
+---@param entry table what `get` has just given for the key, or else it is not noted
+function Cache:note_recent(hash, key, entry)
+  if self.young[key] == entry then self.recent_keys[hash], self.recent_entries[hash] = key, entry end
 end
 
 return Cache

@@ -110,14 +110,17 @@ end
 ---@field schema? string as the statement has it
 
 local function uses_of(view)
-  local uses, seen = {}, {}
+  local uses, seen, only = {}, {}, not view.tables[2] and view.tables[1]
   for _, item in ipairs(view.tables) do
     if item.relation and not seen[item.relation] then
       seen[item.relation] = true
       uses[#uses + 1] = { table = item.table, relation = item.relation, schema = item.node.schemaname }
     end
   end
-  return uses
+  if not only or not only.relation then return uses end
+  -- Most plans have one table, and can share this list.
+  only.relation.sole_use = only.relation.sole_use or uses
+  return only.relation.sole_use[1].schema == uses[1].schema and only.relation.sole_use or uses
 end
 
 local function plan_query(context, request)

@@ -8,12 +8,14 @@ local point = {}
 ---@field value moonshard.Value
 ---@field slot integer
 ---@field offset integer of its cell within the slot
+---@field [string] any
 ---@field stored? boolean it is being inserted, so the column must hold it unchanged
 
 ---@class moonshard.Point
 ---@field table moonshard.Table
 ---@field database? moonshard.PointKey
 ---@field within? moonshard.PointKey for the table strategy
+---@field is_plain? boolean its keys have no cast, sign or other use
 ---@field rows? integer the slot of an INSERT's rows, which must hold just one
 ---@field cut? moonshard.Cut
 
@@ -26,6 +28,7 @@ local point = {}
 ---@field alias string written after the physical name
 
 local PLAIN = {}
+local LARGEST = { int2 = 2 ^ 15 - 1, int4 = 2 ^ 31 - 1, int8 = 2 ^ 53 }
 
 -- Plans share equal keys, which so stay in the processor's cache however many shapes take turns.
 local shared = setmetatable({}, { __mode = "v" })
@@ -33,8 +36,12 @@ local shared = setmetatable({}, { __mode = "v" })
 local function key_at(strategy, column, value, slot, offset, stored)
   if not slot then return nil end
   local key = { strategy = strategy, column = column, value = value, slot = slot, offset = offset, stored = stored }
-  if value.uses or value.cast or value.negated or not column.family then return key end
-  local name = ("%p %s %s %d %d %s"):format(strategy, column.type, column.typmod, slot, offset, stored)
+  if value.uses or value.cast or value.negated or (column.type and not column.family) then return key end
+  -- All that reading a plain key needs, in one table. A key that is no integer takes no number.
+  local largest = LARGEST[column.type or "int8"] or -1
+  key.attempt, key.type, key.reader = strategy.attempt, column.type or false, column.reader or false
+  key.low, key.high, key.typmod = -largest, largest, stored and (column.typmod or -1) >= 0 and column.typmod
+  local name = ("%p %s %s %s %d %d %s"):format(strategy, column.name, column.type, column.typmod, slot, offset, stored)
   key = shared[name] or key
   shared[name] = key
   return key
@@ -47,7 +54,9 @@ local function with_keys(logical, key_for)
     found[field] = #strategy.columns == 1 and key_for(strategy) or nil
     if not found[field] then return nil end
   end
-  return (found.database or found.within) and found
+  local first, last = found.database or found.within, found.within or found.database
+  found.is_plain = first and first.attempt ~= nil and last.attempt ~= nil
+  return first and found
 end
 
 local function compared_keys(conditions)
@@ -125,6 +134,21 @@ function point.of_insert(insert, steps)
   end)
   if found then found.rows, found.cut = rows.slot, cut_at_name(steps, split) end
   return found
+end
+
+local ALONE_BYTES = 1000
+
+---What to cache of a point. Each table that stays on the heap slows every collection, and so every later call.
+---@param plan moonshard.Plan
+---@return moonshard.Plan? plan without what only the general path needs; nil if the point needs that too
+function point.alone(plan)
+  if not (plan.point and plan.point.cut) then return nil end
+  local kept = {}
+  for field, value in pairs(plan) do
+    if field ~= "tables" and field ~= "template" and field ~= "insert" then kept[field] = value end
+  end
+  kept.is_point_alone, kept.bytes = true, ALONE_BYTES
+  return kept
 end
 
 return point

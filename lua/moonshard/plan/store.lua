@@ -2,6 +2,7 @@
 local Cache = require "moonshard.plan.cache"
 local errors = require "moonshard.errors"
 local planner = require "moonshard.plan.planner"
+local point = require "moonshard.plan.point"
 local shape = require "moonshard.ffi.shape"
 
 local state = shape.state
@@ -10,7 +11,7 @@ local state = shape.state
 ---@class moonshard.Call
 ---@field vars? table the session's variables, empty without a session; always there for a hole or a check
 ---@field text string
----@field params table the values of `$1`..., with their count in `n`
+---@field params any[] the values of `$1`..., with `moonshard.null` for NULL
 ---@field session? moonshard.Session
 ---@field decorator? integer the first decorator that has yet to see this text
 ---@field [any] any
@@ -23,14 +24,15 @@ local state = shape.state
 ---@field database? integer of a point: the parameter that holds this key
 ---@field within? integer likewise
 ---@field one_row? boolean
+---@field quick? moonshard.Point|false its point, if every key is a plain parameter
 ---@field sql table<moonshard.DataNode, string> a point's rewritten text
 
 ---The plans that hold for one catalog.
 ---@class moonshard.PlanStore
 ---@field rules moonshard.Rules
 ---@field private reader table
----@field private by_text moonshard.Cache
----@field private by_shape moonshard.Cache
+---@field by_text moonshard.Cache
+---@field by_shape moonshard.Cache
 local Store = {}
 Store.__index = Store
 
@@ -76,17 +78,26 @@ local function file(cache, key, plan, pins)
   cache:put(key, plan)
 end
 
+local function has_comment()
+  for k = 1, state.slot_count do
+    if state.slots[k].kind == shape.COMMENT then return true end
+  end
+  return false
+end
+
 ---@private
-function Store:compile(key, call, catalog_for, wide)
+function Store:compile(key, call, catalog_for, variant)
   if state.statements > 1 then
     if call.decorator then planner.blame_rewrite(self.rules, call.decorator, "it is several statements") end
-    return planner.script(call.text, call.params.n)
+    return planner.script(call.text, #call.params)
   end
   local setting = { rules = self.rules, catalog = catalog_for(call) }
-  local request = { decorator = call.decorator or 1, wide = wide, reader = self.reader }
+  local request = { decorator = call.decorator or 1, wide = variant == "wide", reader = self.reader }
   local plan, pins = planner.compile(call.text, setting, request)
   shape.ensure(call.text)
-  if not plan.once then file(self.by_shape, key, plan, pins) end
+  -- A comment may hold a hint, which the short path does not read.
+  if plan.point and has_comment() then plan.point.is_plain = false end
+  if not plan.once then file(self.by_shape, key, not variant and point.alone(plan) or plan, pins) end
   return plan
 end
 
@@ -109,8 +120,8 @@ local function staged(key, call)
 end
 
 local function check_count(params, needed)
-  if params.n ~= needed then
-    errors.raise("protocol_violation", "the statement takes %d parameters, but %d were given", needed, params.n)
+  if #params ~= needed then
+    errors.raise("protocol_violation", "the statement takes %d parameters, but %d were given", needed, #params)
   end
 end
 
@@ -123,11 +134,14 @@ end
 -- Describes the text scanned last.
 local function exact_of(plan, text)
   local found = plan.point or NO_POINT
-  return {
+  local exact = {
     plan = plan, params = state.max_param, bytes = plan.bytes + #text, sql = {},
     database = parameter_at(found.database), within = parameter_at(found.within),
     one_row = found.rows and state.slots[found.rows].count == 1,
   }
+  local has_keys = (exact.database or not found.database) and (exact.within or not found.within)
+  exact.quick = found.is_plain and has_keys and (exact.one_row or not found.rows) and found
+  return exact
 end
 
 ---Never plans or raises, and so stays short enough for the JIT compiler, however many statements miss.
@@ -137,13 +151,17 @@ end
 function Store:find(call)
   local text, params = call.text, call.params
   -- A text with literals seldom comes twice, so only those with parameters are worth remembering.
-  local by_text = params.n > 0 and not call.decorator
+  local by_text = #params > 0 and not call.decorator
   local exact = by_text and self.by_text:get(text)
-  if exact and exact.params == params.n then return exact.plan, exact end
-  local key = shape.try_scan(text)
-  local plan = key and state.max_param == params.n and look_up(self.by_shape, staged(key, call))
+  if exact and exact.params == #params then return exact.plan, exact end
+  if not shape.try_scan(text) or state.max_param ~= #params then return nil end
+  local key = staged(shape.key(), call)
+  local plan = look_up(self.by_shape, key)
   if not plan then return nil end
-  if by_text then self.by_text:put(text, exact_of(plan, text)) end
+  if plan.point and not call.decorator then self.by_shape:note_recent(state.key_hash, key, plan) end
+  if by_text then
+    self.by_text:put(text, exact_of(plan, text))
+  end
   return plan
 end
 
@@ -153,7 +171,7 @@ end
 ---@return moonshard.Plan
 function Store:plan(call, catalog_for)
   local key = staged(shape.scan(call.text), call)
-  local plan = look_up(self.by_shape, key) or self:compile(key, call, catalog_for, false)
+  local plan = look_up(self.by_shape, key) or self:compile(key, call, catalog_for)
   if not plan.once or plan.kind == "session" then check_count(call.params, state.max_param) end
   return plan
 end
@@ -166,13 +184,14 @@ function Store:keep_sql(exact, node, sql)
   if self.by_text:grow(exact, #sql + STRING_BYTES) then exact.sql[node] = sql end
 end
 
----The plan for a statement that needs several steps or nodes. Most statements never need theirs.
+---A plan that most statements never need: "wide" for several steps or nodes, "full" for a point that is none.
 ---@param call moonshard.Call
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
+---@param variant "wide"|"full"
 ---@return moonshard.Plan
-function Store:wide_plan(call, catalog_for)
-  local key = staged(shape.scan(call.text), call) .. "\0\0wide"
-  return look_up(self.by_shape, key) or self:compile(key, call, catalog_for, true)
+function Store:variant(call, catalog_for, variant)
+  local key = staged(shape.scan(call.text), call) .. "\0\0" .. variant
+  return look_up(self.by_shape, key) or self:compile(key, call, catalog_for, variant)
 end
 
 return Store

@@ -12,7 +12,7 @@ local PLAIN = {}
 ---@param texts string[]
 ---@return table params
 function parents.params(texts)
-  return { n = 1, array.format(texts) }
+  return { (array.format(texts)) }
 end
 
 -- The keys by physical name, or nil if the table of some key is not certain.

@@ -1,6 +1,7 @@
 -- Writes a template out for one call and one place.
 local blame = require "moonshard.blame"
 local keys = require "moonshard.route.keys"
+local null = require "moonshard.null"
 local quote = require "moonshard.sql.quote"
 local shape = require "moonshard.ffi.shape"
 local splice = require "moonshard.ffi.splice"
@@ -80,7 +81,7 @@ local function fill_holes(template, call, place)
       value = fill_value(hole, call, place)
     end
     if type(value) ~= "nil" or not hole.otherwise then
-      filled = filled or { bound = { n = call.params.n }, numbers = {} }
+      filled = filled or { bound = { n = #call.params }, numbers = {} }
       filled[hole] = value
     end
   end
@@ -96,7 +97,7 @@ end
 local function bind(filled, value)
   local bound = filled.bound
   bound.n = bound.n + 1
-  bound[bound.n] = value
+  bound[bound.n] = type(value) == "nil" and null or value
   return bound.n
 end
 
@@ -112,7 +113,7 @@ end
 local function write_cells(step, call, place, filled, n)
   local edit, list = step.hole, step.hole.list
   local i, cells = filled[edit].chosen[n], filled[edit][n]
-  local binds = call.params.n > 0 and #filled[edit].chosen <= MAX_BOUND_ITEMS
+  local binds = #call.params > 0 and #filled[edit].chosen <= MAX_BOUND_ITEMS
   for j = 1, math.max(list.arity, 1) + #edit.extra do
     if j > 1 then splice.text(", ") end
     if type(cells[j]) ~= "nil" or j > math.max(list.arity, 1) then
@@ -193,9 +194,9 @@ function write_steps(steps, call, place, filled)
 end
 
 local function regroup(unit, order, call, bound)
-  local given, params = call.params, { n = #order }
+  local given, params = call.params, {}
   for new, old in ipairs(order) do
-    if old > given.n then
+    if old > #given then
       params[new] = bound[old]
     else
       params[new] = given[old]
@@ -215,7 +216,7 @@ end
 function render.unit(template, call, place)
   local filled = template.open[1] and fill_holes(template, call, place)
   shape.ensure(call.text)
-  splice.begin(filled or (template.renumbers and call.params.n > 0) or call.types)
+  splice.begin(filled or (template.renumbers and #call.params > 0) or call.types)
   write_steps(template, call, place, filled)
   local sql, order = splice.finish()
   local unit = { source = place.source, sql = sql, params = call.params, nodes = call.session and place }

@@ -6,6 +6,7 @@ local lists = require "moonshard.route.lists"
 local outline = require "moonshard.route.outline"
 local places = require "moonshard.route.places"
 local point = require "moonshard.route.point"
+local quick = require "moonshard.route.quick"
 local render = require "moonshard.route.render"
 local rows = require "moonshard.route.rows"
 local texts = require "moonshard.route.texts"
@@ -57,12 +58,12 @@ local function route_point(call, plan, store, exact)
     sql = point.sql(call, plan, node)
     if exact then store:keep_sql(exact, node, sql) end
   end
-  return node.source, sql, node
+  return node, sql
 end
 
 -- With a session, the executor takes the steps one by one. Without, they are only shown.
 local function in_steps(call, plan, store, catalog_for)
-  local wide = store:wide_plan(call, catalog_for)
+  local wide = store:variant(call, catalog_for, "wide")
   local route = { tier = "concat", reason = "each node changes its own rows", wide = wide, plan = plan, call = call }
   if wide.operator then
     route.tier, route.reason = wide.operator.tier, wide.operator.reason
@@ -167,59 +168,54 @@ function router.new_store(rules, max_bytes)
   return Store.new(rules, max_bytes, reader)
 end
 
----The first half of `route`. It reports no failure: a call that it cannot route is left to `general`.
----@param call moonshard.Call
----@param store moonshard.PlanStore
----@return moonshard.Plan? plan if it is cached
----@return string? source if the statement is also a point
----@return string? sql
----@return moonshard.DataNode? node
-function router.cached(call, store)
-  local plan, exact = store:find(call)
-  if not plan or not plan.point then return plan end
-  local source, sql, node = route_point(call, plan, store, exact)
-  return plan, source, sql, node
+local function relayed_point(call, plan, node, sql)
+  node.alone = node.alone or { node }
+  local unit = { source = node.source, sql = sql, params = call.params, nodes = call.session and node.alone }
+  return (relayed(call, plan, unit))
 end
 
----@param call moonshard.Call
----@param store moonshard.PlanStore
----@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
----@param plan? moonshard.Plan what `cached` found
----@return moonshard.Route
-function router.general(call, store, catalog_for, plan)
+local function route_slowly(call, store, catalog_for)
+  local plan, exact = store:find(call)
+  if plan and plan.point then
+    local node, sql = route_point(call, plan, store, exact)
+    if node then return (relayed_point(call, plan, node, sql)) end
+  end
   plan = plan or store:plan(call, catalog_for)
+  if plan.is_point_alone then plan = store:variant(call, catalog_for, "full") end
   return (BY_KIND[plan.kind](call, plan, store, catalog_for))
 end
+
+-- A trace that followed a cache miss into the planner would leave its caller's hits in the interpreter.
+jit.off(route_slowly)
 
 ---@param call moonshard.Call
 ---@param store moonshard.PlanStore
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
 ---@return moonshard.Route
 function router.route(call, store, catalog_for)
-  local plan, source, sql, node = router.cached(call, store)
-  if node then
-    node.alone = node.alone or { node }
-    local unit = { source = source, sql = sql, params = call.params, nodes = call.session and node.alone }
-    return (relayed(call, plan, unit))
+  if not (call.decorator or call.types or call.hint) then
+    local node, sql, plan = quick.find(store, call.text, call.params)
+    if node then return (relayed_point(call, plan, node, sql)) end
   end
-  return (router.general(call, store, catalog_for, plan))
+  return (route_slowly(call, store, catalog_for))
 end
 
 local RELAY = { tier = "relay", reason = ONE_NODE }
-local OWN_ROUTE = {
-  __index = function(unit, field)
-    return field == "units" and { unit } or RELAY[field]
+local PACKED = {
+  __index = function(route, field)
+    if field == "units" then return { { source = route[1], sql = route[2], params = route[3] } } end
+    return RELAY[field]
   end,
 }
 
----Turns a finished call into its one unit, with a route's public fields. More tables would cost more than routing did.
----@param call moonshard.Call
+---A point's route in one small table, with the public fields made when they are read.
+---Under LuaJIT's collector, three tables would cost more than routing did.
 ---@param source string
 ---@param sql string?
+---@param params any[]
 ---@return moonshard.Route
-function router.own_route(call, source, sql)
-  call.text, call.source, call.sql = nil, source, sql
-  return (setmetatable(call, OWN_ROUTE)) --[[@as moonshard.Route]]
+function router.packed(source, sql, params)
+  return (setmetatable({ source, sql, params }, PACKED)) --[[@as moonshard.Route]]
 end
 
 return router

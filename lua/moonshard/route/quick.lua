@@ -1,0 +1,85 @@
+-- The shortest way from a text to its unit, for a point statement with plain keys that has been seen before.
+-- Everything else gives nil at once. LuaJIT compiles a function for good only if all its branches are short.
+local canonical = require "moonshard.key.canonical"
+local ffi = require "ffi"
+local shape = require "moonshard.ffi.shape"
+local splice = require "moonshard.ffi.splice"
+
+local quick = {}
+
+local type, tonumber = type, tonumber
+local state, int64 = shape.state, ffi.typeof("int64_t")
+local INTEGER, STRING = shape.INTEGER, shape.STRING
+local EXACT, INT4 = 2 ^ 53, 2 ^ 31
+
+local function target_of(where, given)
+  local kind, type_name, key = type(given), where.type, nil
+  if kind == "number" then
+    if given % 1 ~= 0 or given < where.low or given > where.high then return nil end
+    key, type_name = given + 0, type_name or (given < INT4 and given >= -INT4 and "int4" or "int8")
+  elseif kind == "string" then
+    key = where.reader and where.reader.text(given)
+  elseif kind == "cdata" and type_name == "int8" and ffi.istype(int64, given) then
+    key = where.reader.integer(given)
+  end
+  if not key or (where.typmod and not canonical.fits(key, type_name, where.typmod)) then return nil end
+  return (where.attempt(key, type_name))
+end
+
+local function literal_at(where)
+  local index = state.slots[where.slot].first_cell + where.offset
+  local cell = state.cells[index]
+  if cell.kind == INTEGER then
+    local number = tonumber(cell.value)
+    return number < EXACT and number > -EXACT and number or cell.value
+  end
+  return cell.kind == STRING and select(2, shape.cell(index)) or nil
+end
+
+local function node_of(point, first, second)
+  local source = point.database and target_of(point.database, first)
+  local name = point.within and target_of(point.within, second)
+  local logical = point.table
+  if source and name then return logical.node_at[source][name] end
+  local found = (not point.within and logical.nodes_on[source]) or (not point.database and logical.nodes_named[name])
+  return found and not found[2] and found[1] or nil
+end
+
+local function with_parameters(store, text, params)
+  local exact = store.by_text.young[text]
+  local point = exact and exact.quick
+  if not point or exact.params ~= #params then return nil end
+  local node = node_of(point, params[exact.database], params[exact.within])
+  local sql = node and exact.sql[node]
+  if not sql then return nil end
+  return node, sql, exact.plan
+end
+
+local function with_literals(store, text)
+  if not shape.try_scan(text) or state.max_param > 0 then return nil end
+  local plan = store.by_shape:recent(state.key_hash, shape.has_key)
+  local point = plan and plan.point
+  local cut, slots = point and point.is_plain and point.cut, state.slots
+  if not cut or (point.rows and slots[point.rows].count ~= 1) then return nil end
+  local node = node_of(point, point.database and literal_at(point.database), point.within and literal_at(point.within))
+  local name = node and node.quoted
+  if not name then return nil end
+  -- An algorithm may have planned another statement.
+  shape.ensure(text)
+  slots = state.slots
+  if cut.alias ~= "" then name = name .. cut.alias end
+  return node, splice.replace(slots[cut.from_slot].stop + cut.from, slots[cut.to_slot].stop + cut.to, name), plan
+end
+
+---@param store moonshard.PlanStore
+---@param text string
+---@param params any[]
+---@return moonshard.DataNode? node
+---@return string? sql
+---@return moonshard.Plan? plan
+function quick.find(store, text, params)
+  local node, sql, plan = (#params == 0 and with_literals or with_parameters)(store, text, params)
+  return node, sql, plan
+end
+
+return quick

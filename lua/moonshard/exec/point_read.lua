@@ -74,7 +74,7 @@ function point_read.try(generation, text, params)
   if #text > LONGEST_TEXT or pools.streams[1] or pools.abandoned[1] then return nil end
   local started = pools.host.now()
   knowledge:expire(started)
-  local plan, _, sql, node = router.cached({ text = text, params = params }, knowledge.plans)
+  local node, sql, plan = router.point({ text = text, params = params }, knowledge.plans)
   if not (node and is_plain_read(plan) and freshness.is_trusted(plan, started)) then return nil end
   local rows, failure = run(generation, plan, node, sql, params)
   if not rows and deserves_another_try(failure) then return nil end

@@ -168,36 +168,48 @@ function router.new_store(rules, max_bytes)
   return Store.new(rules, max_bytes, reader)
 end
 
-local function relayed_point(call, plan, node, sql)
-  node.alone = node.alone or { node }
-  local unit = { source = node.source, sql = sql, params = call.params, nodes = call.session and node.alone }
-  return (relayed(call, plan, unit))
+local function any_point(call, store)
+  local plan, exact = store:find(call)
+  if not (plan and plan.point) then return nil, nil, plan end
+  local node, sql = route_point(call, plan, store, exact)
+  return node, sql, plan
 end
 
-local function route_slowly(call, store, catalog_for)
-  local plan, exact = store:find(call)
-  if plan and plan.point then
-    local node, sql = route_point(call, plan, store, exact)
-    if node then return (relayed_point(call, plan, node, sql)) end
-  end
+local function general(call, store, catalog_for, plan)
   plan = plan or store:plan(call, catalog_for)
   if plan.is_point_alone then plan = store:variant(call, catalog_for, "full") end
   return (BY_KIND[plan.kind](call, plan, store, catalog_for))
 end
 
--- A trace that followed a cache miss into the planner would leave its caller's hits in the interpreter.
-jit.off(route_slowly)
+-- A trace that followed a cache miss into these would leave its caller's hits in the interpreter.
+jit.off(any_point)
+jit.off(general)
+
+---The first half of `route`. It never plans, and reports no failure.
+---@param call moonshard.Call
+---@param store moonshard.PlanStore
+---@return moonshard.DataNode? node if the statement is a point
+---@return string? sql
+---@return moonshard.Plan? plan if it is cached
+function router.point(call, store)
+  local node, sql, plan
+  if not (call.decorator or call.types or call.hint) then
+    node, sql, plan = quick.find(store, call.text, call.params)
+  end
+  if not plan or plan.reads_clock then node, sql, plan = any_point(call, store) end
+  return node, sql, plan
+end
 
 ---@param call moonshard.Call
 ---@param store moonshard.PlanStore
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
 ---@return moonshard.Route
 function router.route(call, store, catalog_for)
-  if not (call.decorator or call.types or call.hint) then
-    local node, sql, plan = quick.find(store, call.text, call.params)
-    if node then return (relayed_point(call, plan, node, sql)) end
-  end
-  return (route_slowly(call, store, catalog_for))
+  local node, sql, plan = router.point(call, store)
+  if not node then return (general(call, store, catalog_for, plan)) end
+  node.alone = node.alone or { node }
+  local unit = { source = node.source, sql = sql, params = call.params, nodes = call.session and node.alone }
+  return (relayed(call, plan, unit))
 end
 
 local RELAY = { tier = "relay", reason = ONE_NODE }

@@ -21,6 +21,9 @@ local function check_tables(w)
   end
 end
 
+local GET_OR_CREATE = "WITH n AS (INSERT INTO customer (id) VALUES ($1) ON CONFLICT DO NOTHING RETURNING id) "
+  .. "SELECT id, 'made' FROM n UNION ALL SELECT id, 'found' FROM customer WHERE id = $1"
+
 local LIKE_POSTGRES = {
   "INSERT INTO sale (sale_id, customer_id) VALUES (9000 + 1, length('abc')), (9002.6, 1.5), ('9004', 2)",
   { "INSERT INTO sale (sale_id, customer_id) VALUES ($1::int + 1, abs($2::int)), (9011, $3)", { "9009", "-3", "4" } },
@@ -64,6 +67,10 @@ local LIKE_POSTGRES = {
     { "3" } },
   { "INSERT INTO customer (id, name) SELECT $1, $1 / 2 WHERE NOT EXISTS (SELECT FROM sale WHERE sale_id = $1)",
     { "9301" } },
+  { GET_OR_CREATE, { "9401" } },
+  { GET_OR_CREATE, { "9401" } },
+  { GET_OR_CREATE, { "9402" } },
+  "WITH n AS (INSERT INTO customer VALUES (9402) ON CONFLICT ON CONSTRAINT customer_pkey DO NOTHING) SELECT 1",
   "DELETE FROM state WHERE state IN (SELECT state FROM state ORDER BY 1 LIMIT 1)",
 }
 
@@ -74,6 +81,7 @@ local REFUSED = {
   { "UPDATE state SET label = random()", "random()" },
   { "DELETE FROM sale WHERE ctid IN (SELECT ctid FROM sale LIMIT 1)", "ctid" },
   { "WITH gone AS (DELETE FROM sale RETURNING 1) SELECT count(*) FROM gone, sale", "must not show the change" },
+  { "WITH n AS (INSERT INTO customer VALUES (9500)) SELECT count(*) FROM customer", "must not show the change" },
   { "WITH r AS (SELECT random()), d AS (DELETE FROM sale USING r) SELECT * FROM r", "would run twice" },
 }
 

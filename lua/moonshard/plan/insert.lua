@@ -184,13 +184,19 @@ local function looks_up_parents(query)
   return tie ~= nil and tie.looked_up
 end
 
-local function takes_default(view, found, test)
-  local relation = found.rows and view.query.target.relation
+local function takes_default(view, query, found, test)
+  local relation = found.rows and query.target.relation
   for _, definition in ipairs(relation and relation.columns or {}) do
     local cell = found.cell_of[definition.name]
     if test(definition) and (not cell or says_default(view, found.rows, cell)) then return true end
   end
   return false
+end
+
+local function takes_key_from_default(view, query, found)
+  return takes_default(view, query, found, function(definition)
+    return defaults.places_row(found, definition)
+  end)
 end
 
 local function prepare(context)
@@ -218,16 +224,45 @@ function insert.plan(context)
   local is_plain = found.target.table.kind ~= "broadcast" and not found.from_query
   is_plain = is_plain and not view.queries[found.rows and 3 or 2]
   is_plain = is_plain and not looks_up_parents(query) and not guard.is_wanted(view, query, found)
-  is_plain = is_plain and not takes_default(view, found, function(definition)
-    return defaults.places_row(found, definition)
-  end)
+  is_plain = is_plain and not takes_key_from_default(view, query, found)
   if not is_plain or tree.find(query.node, calls_nextval) then
     return { kind = "insert", always_wide = true }
   end
   local plan = { kind = "insert", insert = found, tables = context.facts.conditions }
   plan.template = template.whole(context)
-  plan.reads_clock = takes_default(view, found, defaults.reads_clock)
+  plan.reads_clock = takes_default(view, query, found, defaults.reads_clock)
   plan.point = not found.serial_cells[1] and point.of_insert(found, plan.template) or nil
+  return plan
+end
+
+local function only_write(view)
+  local writes = {}
+  for _, query in ipairs(view.queries) do
+    writes[#writes + 1] = query.target and query or nil
+  end
+  return not writes[2] and writes[1] or nil
+end
+
+---Plans a SELECT around one plain INSERT inside WITH, which is sent whole if one node has all its rows.
+---@param context moonshard.Context
+---@return moonshard.Plan? plan nil for any other statement
+function insert.plan_inside_with(context)
+  local view, tables = context.statement, context.facts.conditions
+  local query = only_write(view)
+  local logical = query and query.cte and query.kind == "insert" and query.target.table
+  if not (query and logical and logical.nodes[2]) or logical.kind == "broadcast" then return nil end
+  local found = insert.describe(view, query, tables[query.target.index])
+  if not (found.rows and found.names) or found.generated or query.node.override == "OVERRIDING_USER_VALUE"
+    or looks_up_parents(query) or guard.is_wanted(view, query, found) or takes_key_from_default(view, query, found)
+    or tree.find(query.node, calls_nextval) or ((query.node.onConflictClause or {}).infer or {}).conname then
+    return nil
+  end
+  write.check(view)
+  check_columns(query)
+  found.serial_cells, found.types = serial_cells(query, found), nil
+  local plan = { kind = "write", tables = tables, template = template.whole(context) }
+  plan.inner = { insert = found, tables = { found.target } }
+  plan.reads_clock = takes_default(view, query, found, defaults.reads_clock)
   return plan
 end
 

@@ -134,7 +134,8 @@ local function plan_query(context, request)
   local inserts = context.facts.insert and view.query.target.table.kind ~= "single"
   local kind = inserts and insert or writes_anything(view) and write or read
   local inner = request.wide and stage.first_write(view)
-  local plan = inner and stage.plan(context, inner) or request.wide and kind.plan_wide(context) or kind.plan(context)
+  local plan = inner and stage.plan(context, inner) or request.wide and kind.plan_wide(context)
+    or kind == write and insert.plan_inside_with(context) or kind.plan(context)
   plan.decorator, plan.once = context.facts.decorator, plan.once or context.facts.provisional
   plan.uses, plan.may_write, plan.may_linger = uses_of(view), may_write, may_linger
   plan.by_position = inserts and not view.root.cols or nil

@@ -26,11 +26,13 @@ end
 ---@param call moonshard.Call
 ---@param tables moonshard.Conditions[]
 ---@param default_source string
+---@param place? moonshard.Place with the nodes that are already chosen
 ---@return moonshard.Place?
-function places.single(call, tables, default_source)
-  local place, fallback = { alone = true }, nil
+function places.single(call, tables, default_source, place)
+  local fallback
+  place = place or { alone = true }
   for _, found in ipairs(tables) do
-    if found.table.kind ~= "broadcast" then
+    if found.table.kind ~= "broadcast" and not place[found.index] then
       local chosen = nodes.of(call, found)
       local node = chosen[1]
       if chosen[2] or (node and node.source ~= (place.source or node.source)) then return nil end

@@ -140,7 +140,14 @@ function BY_KIND.read(call, plan, store, catalog_for)
   return not plan.always_wide and relay(call, plan, store) or in_steps(call, plan, store, catalog_for)
 end
 
-BY_KIND.write = BY_KIND.read
+function BY_KIND.write(call, plan, store, catalog_for)
+  if not plan.inner then return (BY_KIND.read(call, plan, store, catalog_for)) end
+  local list = rows.places(call, plan.inner)
+  local fits = list and not list[2] and not (plan.reads_clock and needs_shared_time(call, list))
+  local place = list and fits and places.single(call, plan.tables, store.rules.default_source, list[1])
+  if not place then return in_steps(call, plan, store, catalog_for) end
+  return (relayed(call, plan, render.unit(plan.template, call, place)))
+end
 
 function BY_KIND.insert(call, plan, store, catalog_for)
   local list = not plan.always_wide and rows.places(call, plan)

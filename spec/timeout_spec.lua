@@ -173,7 +173,9 @@ describe("a statement", function()
   end)
 
   it("fails only if it needs the source that is down, and reads a broadcast table elsewhere", function()
+    assert(w.engine:query "SELECT v FROM copied")
     move_ds_0():close()
+    assert.same({ { v = 7 } }, w.engine:query "SELECT v FROM copied")
     for _, opening in ipairs { "BEGIN", "COMMIT" } do
       assert(session:query(opening))
       assert.same({ { v = 7 } }, session:query "SELECT v FROM copied")

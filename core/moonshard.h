@@ -9,6 +9,7 @@
 #include "shape.h"
 #include "splice.h"
 
+#include "hash.h"
 #include "key.h"
 #include "yaml_events.h"
 

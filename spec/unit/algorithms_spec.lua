@@ -1,6 +1,8 @@
 require "moonshard.plugins.builtin"
 local registry = require "moonshard.registry"
 local groovy = require "moonshard.groovy"
+local process = require "spec.support.process"
+local snowflake = require "moonshard.ffi.snowflake"
 local support = require "spec.support.algorithm"
 
 local function set_of(list)
@@ -159,8 +161,11 @@ if vectors then
       Integer = "int4", Long = "int8", BigInteger = "numeric", BigDecimal = "numeric", String = "text",
       UUID = "uuid", Timestamp = "timestamp",
     }
+    -- PostgreSQL holds these numerics equal to 12.5 and 20, so they have the places of those.
+    local INEXPRESSIBLE = { ["12.50"] = true, ["20.0"] = true }
     local TARGETS = {
       INLINE = "t", MOD = "t_${0..15}", HASH_MOD = "t_${0..15}",
+      VOLUME_RANGE = "t_${0..15}", BOUNDARY_RANGE = "t_${0..15}", AUTO_INTERVAL = "t_${0..15}",
       INTERVAL = "t_${2016..2030}${['01', '02', '03', '04', '12']}, t_202107${['01', '02']}",
     }
     for line in vectors:lines() do
@@ -174,7 +179,23 @@ if vectors then
           assert.equal(expected, (instance.encrypt or instance.mask)(value))
           if instance.decrypt then assert.equal(value, instance.decrypt(expected)) end
         end)
-      elseif TARGETS[name] and value ~= "12.50" then -- PostgreSQL holds it equal to 12.5, so it has that one's place
+      elseif name == "SNOWFLAKE" then
+        it(line, function()
+          props = require("cjson").decode(props)
+          local folder, hours = process.make_folder(), tonumber(props["jvm-utc-offset"]:sub(1, 3))
+          finally(function() process.remove_folder(folder) end)
+          local now = tonumber(value)
+          local id = snowflake.new {
+            path = folder .. "/state", worker = tonumber(props["worker-id"]), spread = 256, tolerance = 10,
+            epoch = 1477958400000 - hours * 3600000,
+            clock = { now = function() return now end, sleep = function() now = tonumber(value) end },
+          }
+          -- A new state file waits out the millisecond in which it was made.
+          now = now - 1
+          -- Where a millisecond's sequence starts is the generator's own choice.
+          assert.equal(expected, ("%d"):format(bit.band(id(), -4096LL) + tonumber(props.sequence)))
+        end)
+      elseif TARGETS[name] and not INEXPRESSIBLE[value] then
         it(line, function()
           props = require("cjson").decode(props)
           props["java-type"] = class == "UUID" and class or nil

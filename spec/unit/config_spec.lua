@@ -163,7 +163,7 @@ describe("a rules file", function()
     assert_problem(with_rules "- tables: {}", "starts with a tag")
     assert_problem(with_rules "- !SINGLE\n- !SINGLE", "4: a second !SINGLE rule")
     assert_problem(SOURCES .. "transaction: {defaultType: BASE}", "not supported")
-    assert_problem(sharding "  defaultTableStrategy: {hint: {}}", "not supported")
+    assert_problem(sharding "  defaultTableStrategy: {hint: {}}", "shardingAlgorithmName")
     assert_problem(sharding "  keyGenerators: {k: {type: SNOWFLAK}}", 'did you mean "SNOWFLAKE"')
   end)
 

@@ -6,6 +6,8 @@ local layout = {}
 ---@field source string
 ---@field table string the physical name
 ---@field index integer in its table's `nodes`
+---@field later? boolean the rules do not list it, so it counts only while it exists
+---@field absent? boolean of a later node: it was missing at the last look
 ---@field quoted? string the physical name as SQL, once the router has written it
 
 ---@class moonshard.Table
@@ -20,6 +22,8 @@ local layout = {}
 ---@field node_at table<string, table<string, moonshard.DataNode>> by source, then physical name
 ---@field database? moonshard.Strategy
 ---@field table? moonshard.Strategy
+---@field hinted? boolean one of those is a hint strategy
+---@field growth? moonshard.Growth it may have more nodes than the rules list
 ---@field tie? moonshard.Tie of a child table, which is otherwise a sharded table with one node on each source
 ---@field dependants? moonshard.Tie[] the children that look this table's rows up
 ---@field placement? moonshard.Placement kept by `placement.of`
@@ -29,6 +33,23 @@ local layout = {}
 
 ---@alias moonshard.NodeName { source: string, table: string }
 
+---@param logical moonshard.Table
+---@param source string
+---@param physical string
+---@return moonshard.DataNode
+function layout.add_node(logical, source, physical)
+  local node = { source = source, table = physical, index = #logical.nodes + 1 }
+  if not logical.nodes_on[source] then
+    table.insert(logical.sources, source)
+    logical.nodes_on[source], logical.node_at[source] = {}, {}
+  end
+  logical.nodes_named[physical] = logical.nodes_named[physical] or {}
+  table.insert(logical.nodes_on[source], node)
+  table.insert(logical.nodes_named[physical], node)
+  logical.nodes[node.index], logical.node_at[source][physical] = node, node
+  return node
+end
+
 ---@param kind "sharded"|"broadcast"|"single"
 ---@param schema string|nil
 ---@param name string
@@ -36,20 +57,11 @@ local layout = {}
 ---@param spell fun(name: string): string
 ---@return moonshard.Table
 function layout.build(kind, schema, name, places, spell)
-  local nodes, sources, nodes_on, nodes_named, node_at = {}, {}, {}, {}, {}
-  for index, place in ipairs(places) do
-    local source, physical = place.source, spell(place.table)
-    local node = { source = source, table = physical, index = index }
-    if not nodes_on[source] then sources[#sources + 1], nodes_on[source], node_at[source] = source, {}, {} end
-    nodes_named[physical] = nodes_named[physical] or {}
-    table.insert(nodes_on[source], node)
-    table.insert(nodes_named[physical], node)
-    nodes[index], node_at[source][physical] = node, node
-  end
   local built = {
     kind = kind, schema = schema and spell(schema), name = spell(name),
-    nodes = nodes, sources = sources, nodes_on = nodes_on, nodes_named = nodes_named, node_at = node_at,
+    nodes = {}, sources = {}, nodes_on = {}, nodes_named = {}, node_at = {},
   }
+  for _, place in ipairs(places) do layout.add_node(built, place.source, spell(place.table)) end
   built.binding = built
   return built
 end

@@ -5,6 +5,7 @@ local binding = require "moonshard.config.binding"
 local broadcast = require "moonshard.config.broadcast"
 local children = require "moonshard.config.children"
 local form = require "moonshard.config.form"
+local growth = require "moonshard.config.growth"
 local layout = require "moonshard.config.layout"
 local names = require "moonshard.config.names"
 local nodes = require "moonshard.config.nodes"
@@ -14,8 +15,10 @@ local sharding = { tag = "!SHARDING" }
 
 local STRATEGY = form.record {
   standard = form.record { shardingColumn = form.string, shardingAlgorithmName = form.required(form.string) },
-  complex = form.unsupported "a strategy on several columns is",
-  hint = form.unsupported "a hint strategy is",
+  complex = form.record {
+    shardingColumns = form.required(form.string), shardingAlgorithmName = form.required(form.string),
+  },
+  hint = form.record { shardingAlgorithmName = form.required(form.string) },
   none = form.node,
 }
 local KEY_STRATEGY = form.record { column = form.required(form.string), keyGeneratorName = form.string }
@@ -58,20 +61,45 @@ local UNUSABLE = {}
 local Loader = {}
 Loader.__index = Loader
 
----Resolves a strategy to its algorithm and columns; nil for `none`.
-function Loader:choice(record)
-  local standard = record and record.standard
-  if not standard then return record and record.faulty and UNUSABLE or nil end
-  if record.lines.none then self.report:problem(record.line, "a strategy is standard or none, not both") end
+local COLUMNS_OF = {}
+
+function COLUMNS_OF.standard(self, standard)
   local column = standard.shardingColumn or self.section.defaultShardingColumn
   if not column and not standard.faulty then
     self.report:problem(standard.line, "a standard strategy needs a shardingColumn, or a defaultShardingColumn")
   elseif column and column:find(",", 1, true) then
     column = self.report:problem(standard.line, "a standard strategy has one shardingColumn")
   end
-  local name = standard.shardingAlgorithmName
-  local definition = name and self.algorithms:find(name, standard.lines.shardingAlgorithmName)
-  return definition and column and { definition = definition, columns = { column } } or UNUSABLE
+  return column and { column }
+end
+
+function COLUMNS_OF.complex(self, complex)
+  if not complex.shardingColumns then return nil end
+  local columns, seen = names.comma_separated(complex.shardingColumns), {}
+  for _, column in ipairs(columns) do
+    if seen[names.fold(column)] then return self.report:problem(complex.line, '"%s" is listed twice', column) end
+    seen[names.fold(column)] = true
+  end
+  return columns[1] and columns or self.report:problem(complex.line, "shardingColumns is empty")
+end
+
+function COLUMNS_OF.hint()
+  return {}
+end
+
+---Resolves a strategy to its kind, algorithm and columns; nil for `none`.
+function Loader:choice(record)
+  local kind
+  for _, each in ipairs(record and { "standard", "complex", "hint", "none" } or {}) do
+    if kind and record.lines[each] then
+      self.report:problem(record.line, "a strategy is %s or %s, not both", kind, each)
+    end
+    kind = kind or record[each] and each
+  end
+  if not COLUMNS_OF[kind] then return record and record.faulty and UNUSABLE or nil end
+  local columns, name = COLUMNS_OF[kind](self, record[kind]), record[kind].shardingAlgorithmName
+  local definition = name and self.algorithms:find(name, record[kind].lines.shardingAlgorithmName)
+  return definition and columns and { kind = kind, definition = definition, columns = columns } or UNUSABLE
 end
 
 ---A strategy that is left empty counts as absent, and so takes the default.
@@ -86,12 +114,12 @@ end
 ---@return moonshard.StrategyRule|nil
 function Loader:strategy_rule(choice, table_name, places, field)
   if not choice or choice == UNUSABLE then return nil end
-  local rule = { definition = choice.definition, columns = choice.columns, table_name = table_name }
+  local rule = { kind = choice.kind, definition = choice.definition, columns = choice.columns, table_name = table_name }
   rule.targets = layout.distinct(places, field)
   -- The plugin gets lists of its own, which it may sort or keep.
   rule.algorithm = self.algorithms:instantiate(choice.definition,
     ('"%s" for table "%s"'):format(choice.definition.name, table_name), "exact",
-    layout.distinct(places, field), strategy.columns(rule, names.keep))
+    layout.distinct(places, field), strategy.columns(rule, names.keep), choice.kind)
   return rule.algorithm and rule
 end
 
@@ -152,6 +180,8 @@ function Loader:add(entry, places, database_choice, table_choice)
     added.requires_key = requires_key
     added.database = by_source and strategy.wrap(by_source, spell, names.keep)
     added.table = by_name and strategy.wrap(by_name, spell, spell)
+    added.hinted = by_source and by_source.kind == "hint" or by_name and by_name.kind == "hint" or nil
+    growth.allow(added, by_name, spell)
   end
   give_key(spellings, key)
   if record.faulty or (database_choice and not by_source) or (table_choice and not by_name) then return nil end
@@ -201,6 +231,7 @@ function sharding.apply(section, rules, report)
   loader:add_all(section.tables, Loader.add_listed, sharded)
   loader:add_all(section.autoTables, Loader.add_auto, sharded)
   binding.apply(section.bindingTables or {}, sharded, report)
+  growth.settle(rules.spellings)
   children.apply(section.childTables or {}, sharded, loader, function(record, spellings)
     give_key(spellings, loader:key_rule(record))
     for _, spelling in ipairs(spellings) do spelling.table.requires_key = loader.requires_key end

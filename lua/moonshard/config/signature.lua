@@ -2,16 +2,17 @@
 local signature = {}
 
 local EXPRESSION = "algorithm-expression"
+local MOVES_NOTHING = { ["allow-range-query-with-inline-sharding"] = true, ["sharding-columns"] = true }
 
 ---Drops spacing and the columns' names from Groovy text; quoted parts stay as they are.
 local function anonymous(code, columns)
   local position_of, pieces, at = {}, {}, 1
-  for i, column in ipairs(columns) do position_of[column] = "\1" .. i end
+  for i, column in ipairs(columns) do position_of[column:lower()] = "\1" .. i end
   if code:find("\\", 1, true) or code:find '".*%$.*"' then return code .. "\0" .. table.concat(columns, "\0") end
   while at <= #code do
     local piece = code:match("^%b''", at) or code:match('^%b""', at) or code:match("^%.%s*[%a_][%w_]*", at)
       or code:match("^[%w_]+", at) or code:sub(at, at)
-    if not piece:find "^%s" then pieces[#pieces + 1] = position_of[piece] or piece end
+    if not piece:find "^%s" then pieces[#pieces + 1] = position_of[piece:lower()] or piece end
     at = at + #piece
   end
   return table.concat(pieces, " ")
@@ -49,8 +50,7 @@ function signature.pattern(definition, targets, columns, logical)
       head, value = value:gsub("%$%->{", "${"):match "^%s*([^$]*)(.*)$"
       value = anonymous(value, columns)
     end
-    -- Every range goes to all nodes, so this prop moves nothing.
-    if name ~= "allow-range-query-with-inline-sharding" then
+    if not MOVES_NOTHING[name] then
       settings[#settings + 1] = name .. "\0" .. (type(value) == "number" and "%.17g" or "%s"):format(value)
     end
   end

@@ -6,7 +6,9 @@ local signature = require "moonshard.config.signature"
 
 local strategy = {}
 
+---With several columns, `exact` takes a list of keys and a list of types, in their order.
 ---@class moonshard.Strategy
+---@field kind "standard"|"complex"|"hint"
 ---@field columns string[]
 ---@field algorithm_name string
 ---@field algorithm_type string
@@ -15,12 +17,13 @@ local strategy = {}
 ---@field signature string equal signatures put equal keys of one type on the same target
 ---@field pattern string equal patterns put them at the same position in `targets`
 ---@field by_value boolean int2, int4 and int8 keys of equal value go to the same target
----@field exact fun(key: any, type: string): string|nil
+---@field exact fun(key: any, type: any): string|nil
 ---@field attempt fun(key: any, type: string): string|nil never raises; nil leaves the answer to `exact`
 ---@field range fun(low: any, high: any, type: string): string[]|nil both ends inclusive; nil for all targets
 
 ---What a table's rule makes of a strategy, with names as written.
 ---@class moonshard.StrategyRule
+---@field kind "standard"|"complex"|"hint"
 ---@field definition moonshard.Definition
 ---@field algorithm table
 ---@field targets string[]
@@ -100,6 +103,16 @@ local function range_of(range, targets, locate, fail)
   end
 end
 
+-- The plugin of a complex strategy gets its keys and their types by column, as the rule spells those.
+local function by_column(exact, columns)
+  return function(keys, types)
+    if not columns[2] then keys, types = { keys }, { types } end
+    local key_of, type_of = {}, {}
+    for i, column in ipairs(columns) do key_of[column], type_of[column] = keys[i], types[i] end
+    return (exact(key_of, type_of))
+  end
+end
+
 ---@param rule moonshard.StrategyRule
 ---@param spell_column fun(name: string): string
 ---@param spell_target fun(name: string): string
@@ -109,8 +122,15 @@ function strategy.wrap(rule, spell_column, spell_target)
   for i, target in ipairs(rule.targets) do targets[i] = spell_target(target) end
   local definition, algorithm, fail = rule.definition, rule.algorithm, failure_of(rule)
   local locate = locator_of(rule, fail)
-  local pattern = signature.pattern(definition, rule.targets, strategy.columns(rule, names.keep), rule.table_name)
+  local columns, exact = strategy.columns(rule, names.keep), algorithm.exact
+  local pattern = signature.pattern(definition, rule.targets, columns, rule.table_name) .. "\0" .. rule.kind
+  if rule.kind == "complex" then
+    exact = by_column(exact, columns)
+    -- Only an expression shows which column plays which part.
+    if definition.plugin.name ~= "COMPLEX_INLINE" then pattern = pattern .. "\0" .. table.concat(columns, "\0") end
+  end
   return {
+    kind = rule.kind,
     columns = strategy.columns(rule, spell_column),
     algorithm_name = definition.name,
     algorithm_type = definition.plugin.name,
@@ -119,9 +139,9 @@ function strategy.wrap(rule, spell_column, spell_target)
     pattern = pattern,
     signature = pattern .. "\0\0" .. table.concat(targets, "\0"),
     by_value = algorithm.by_value == true,
-    exact = exact_of(algorithm.exact, targets, locate, fail),
-    attempt = attempt_of(algorithm.exact, targets, rule),
-    range = range_of(algorithm.range, targets, locate, fail),
+    exact = exact_of(exact, targets, locate, fail),
+    attempt = attempt_of(exact, targets, rule),
+    range = range_of(rule.kind == "standard" and algorithm.range, targets, locate, fail),
   }
 end
 

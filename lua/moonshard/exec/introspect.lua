@@ -1,6 +1,7 @@
 -- A catalog that asks the data sources for what it does not know yet.
 local errors = require "moonshard.errors"
 local json = require "cjson"
+local later_tables = require "moonshard.exec.later_tables"
 local object_names = require "moonshard.object_names"
 local queries = require "moonshard.exec.introspect_sql"
 local quote = require "moonshard.sql.quote"
@@ -97,6 +98,15 @@ function Live:get(schema, name)
   relation.text, relation.checked_at = rows[1].relation, self.link.pools.host.now()
   self.store:put(schema, name, relation)
   return relation
+end
+
+---@param schema string|nil
+---@param logical moonshard.Table
+---@return table<moonshard.DataNode, true> existing among the nodes that its rule does not list
+function Live:later_nodes(schema, logical)
+  local existing = {}
+  later_tables.find(self.link, schema, logical, existing)
+  return existing
 end
 
 ---The first call loads every function. A name that was not among them is asked for again, since it may be new.

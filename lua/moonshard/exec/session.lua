@@ -1,6 +1,7 @@
 -- A session: the public calls that run statements.
 local block = require "moonshard.exec.block"
 local errors = require "moonshard.errors"
+local hints = require "moonshard.route.hints"
 local link = require "moonshard.exec.link"
 local loops = require "moonshard.exec.loop"
 local null = require "moonshard.null"
@@ -16,6 +17,7 @@ local statement = require "moonshard.exec.statement"
 ---@field owner moonshard.Engine internal
 ---@field engine moonshard.Generation internal: the owner as it was when the running work began
 ---@field link moonshard.Link internal, like the fields below
+---@field hints? moonshard.Hint
 ---@field block? moonshard.Block
 ---@field sentinel? userdata
 ---@field failure? any what last aborted a block
@@ -186,6 +188,18 @@ function Session:cancel()
   return self.link.alarm:cancel()
 end
 
+---Sets the hints of the statements that follow, in place of any earlier ones.
+---@param given? { database: any, table: any, tables: table?, source: string?, primary: boolean? } nil for none
+function Session:hint(given)
+  if given == nil then
+    self.hints = nil
+    return
+  end
+  local ok, hint = pcall(hints.of, given, self.owner.current.rules)
+  if not ok then error(hint, 2) end
+  self.hints = hint
+end
+
 ---As `engine:plan`, with this session's variables and hints. It opens no connection, and leaves a transaction as it is.
 ---@param sql string
 ---@param ... any the values of `$1`, `$2`, ...
@@ -195,13 +209,13 @@ end
 function Session:plan(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
   local engine = self.link.transaction and self.engine or self.owner.current
-  local call = { text = sql, params = pack(...), vars = self.vars }
+  local call = { text = sql, params = pack(...), vars = self.vars, hint = self.hints }
   local ok, route = pcall(router.route, call, engine.knowledge.previews, engine.offline)
   if ok then return route end
   return errors.report(route)
 end
 
----Rolls back an open transaction, and forgets the settings. Another request's session is left to end with that.
+---Rolls back an open transaction, and forgets settings and hints. Another request's session is left to end with that.
 function Session:close()
   if is_foreign(self) then return end
   if was_interrupted(self) then
@@ -211,7 +225,7 @@ function Session:close()
   end
   check_free(self, 2)
   if self.block then block.close(self, false) end
-  self.link.settings = settings.NONE
+  self.link.settings, self.hints = settings.NONE, nil
   self.link:close()
 end
 

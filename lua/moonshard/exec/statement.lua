@@ -9,6 +9,7 @@ local errors = require "moonshard.errors"
 local explain = require "moonshard.exec.explain"
 local freshness = require "moonshard.exec.freshness"
 local introspect = require "moonshard.exec.introspect"
+local later_tables = require "moonshard.exec.later_tables"
 local operators = require "moonshard.exec.operators"
 local parse = require "moonshard.ffi.parse"
 local replicas = require "moonshard.exec.replicas"
@@ -35,6 +36,7 @@ end
 
 local function route_call(call)
   call.clock, call.knowledge = clock.shared_time, knowledge_of(call.session)
+  call.hint, call.find_later = call.hint or call.session.hints, later_tables.find_all
   call.session.planned = false
   return (router.route(call, call.knowledge.plans, live_catalog))
 end
@@ -175,6 +177,9 @@ end
 local function try_again(call, failure, suspects)
   local session = call.session
   local asked, changed = pcall(freshness.has_changed, session, suspects or NO_USES)
+  if asked and not changed and suspects and failure.source then
+    asked, changed = pcall(later_tables.find_all, call, suspects)
+  end
   if not (asked and changed) then fail(failure) end
   session.engine.knowledge:forget()
   if session.block and session.block.knowledge then session.block.knowledge:forget() end

@@ -96,6 +96,7 @@ local function insert_selection(call, wide, run_statement)
   local unit, nothing = selection.run(call, wide)
   if not unit then return nothing end
   local listed = { text = unit.sql, params = unit.params, session = call.session, decorator = wide.decorator }
+  listed.hint = call.hint
   local answer, routed = run_statement(listed)
   call.generated_keys = routed.generated_keys
   return answer

@@ -9,7 +9,7 @@ local conditions = {}
 ---A sharding column. With no catalog it has no type, and each value's own form decides.
 ---@class moonshard.KeyColumn
 ---@field name string
----@field strategy? moonshard.Strategy one that reads it
+---@field strategy? moonshard.Strategy one that reads it alone
 ---@field type? string
 ---@field typmod? integer
 ---@field family? string
@@ -37,10 +37,8 @@ local MAX_PRODUCT = 256
 -- Text is ordered by its collation, which no algorithm knows.
 local ORDERED = { any = true, integer = true, numeric = true, date = true, timestamp = true, timestamptz = true }
 
-local function reads(strategy, name)
-  for _, column in ipairs(strategy and strategy.columns or {}) do
-    if column == name then return true end
-  end
+local function reading(strategy, name)
+  return strategy and strategy.columns[1] == name and not strategy.columns[2] and strategy or nil
 end
 
 ---@param item moonshard.Item a table
@@ -49,7 +47,7 @@ function conditions.keys(item)
   local keys, logical = {}, assert(item.table)
   for _, name in ipairs(placement.of(logical).columns) do
     local definition = item.relation and item.relation.column_named[name]
-    local key = { name = name, strategy = reads(logical.table, name) and logical.table or logical.database }
+    local key = { name = name, strategy = reading(logical.table, name) or reading(logical.database, name) }
     if definition then
       key.type, key.typmod, key.type_sql = (item.placed_as or definition).type, definition.typmod, definition.type_sql
       key.family = definition.deterministic ~= false and canonical.family(key.type) or nil

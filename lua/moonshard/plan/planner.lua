@@ -23,6 +23,8 @@ local planner = {}
 ---@class moonshard.Plan
 ---@field kind "empty"|"rewrite"|"read"|"write"|"insert"|"ddl"|"wide"|"session"|"explain"|"script"
 ---@field bytes integer a generous estimate of its size
+---@field commented? boolean its shape has a comment, which may be a hint
+---@field grows? boolean one of its tables may have more nodes than the rules list
 ---@field once? boolean it must not be cached
 ---@field [string] any
 
@@ -72,7 +74,7 @@ local function analyse(context, reader)
     family.resolve(item, context.catalog)
     found[i] = conditions.of(item)
     local is_inserted = item.query.kind == "insert" and item == item.query.target
-    if item.table.requires_key and not found[i].groups and not is_inserted then
+    if item.table.requires_key and not found[i].groups and not is_inserted and not item.table.hinted then
       errors.refuse("the rules require a condition on a sharding column of %s", item.table.name)
     end
     for _, test in ipairs(found[i].lists) do
@@ -138,6 +140,7 @@ local function plan_query(context, request)
     or kind == write and insert.plan_inside_with(context) or kind.plan(context)
   plan.decorator, plan.once = context.facts.decorator, plan.once or context.facts.provisional
   plan.uses, plan.may_write, plan.may_linger = uses_of(view), may_write, may_linger
+  for _, use in ipairs(plan.uses) do plan.grows = plan.grows or use.table.growth and true end
   plan.by_position = inserts and not view.root.cols or nil
   return plan
 end

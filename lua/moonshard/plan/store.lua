@@ -13,6 +13,9 @@ local state = shape.state
 ---@field text string
 ---@field params any[] the values of `$1`..., with `moonshard.null` for NULL
 ---@field session? moonshard.Session
+---@field hint? moonshard.Hint
+---@field existing? table<moonshard.DataNode, true> the later nodes that this call has found
+---@field find_later? fun(call: moonshard.Call, uses: moonshard.TableUse[]) asks the data sources for those
 ---@field decorator? integer the first decorator that has yet to see this text
 ---@field [any] any
 
@@ -95,8 +98,9 @@ function Store:compile(key, call, catalog_for, variant)
   local request = { decorator = call.decorator or 1, wide = variant == "wide", reader = self.reader }
   local plan, pins = planner.compile(call.text, setting, request)
   shape.ensure(call.text)
+  plan.commented = has_comment() or nil
   -- A comment may hold a hint, which the short path does not read.
-  if plan.point and has_comment() then plan.point.is_plain = false end
+  if plan.point and plan.commented then plan.point.is_plain = false end
   if not plan.once then file(self.by_shape, key, not variant and point.alone(plan) or plan, pins) end
   return plan
 end

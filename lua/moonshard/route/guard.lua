@@ -11,18 +11,30 @@ local function is_key(key)
   return key ~= nil and type(key) ~= "table" and type(key) ~= "userdata"
 end
 
--- `read` gives a column's new key, or false if the column is unchanged.
+local function assigned_column(plan, strategy)
+  for _, name in ipairs(strategy and strategy.columns or PLAIN) do
+    if plan.assigned[name] ~= nil then return plan.target.keys[name] end
+  end
+end
+
+local function target_of(plan, strategy, read)
+  local found, types = {}, {}
+  for i, name in ipairs(strategy.columns) do
+    local column = plan.target.keys[name]
+    found[i], types[i] = read(column)
+    if not is_key(found[i]) or not canonical.fits(found[i], types[i], column.typmod) then return nil end
+  end
+  if found[2] then return strategy.exact(found, types) end
+  return strategy.exact(found[1], types[1])
+end
+
+-- `read` gives a column's key after the write, if that is known.
 local function belongs(plan, node, read)
-  local logical = plan.target.table
   for _, level in ipairs({ "database", "table" }) do
-    local strategy = logical[level]
-    local column = strategy and plan.target.keys[strategy.columns[1]]
-    local key, type_name = false, ""
-    if column then key, type_name = read(column) end
-    if key ~= false then
-      if not is_key(key) or not canonical.fits(key, type_name, column.typmod) then return false, column end
-      local target = level == "table" and node.table or node.source
-      if strategy.exact(key, type_name) ~= target then return false, column end
+    local strategy = plan.target.table[level]
+    local column = assigned_column(plan, strategy)
+    if column and target_of(plan, strategy, read) ~= (level == "table" and node.table or node.source) then
+      return false, column
     end
   end
   return true
@@ -37,7 +49,6 @@ function guard.is_needed(call, plan, list)
   if plan.kinship then return true end
   local function read(column)
     local value = plan.assigned[column.name]
-    if value == nil then return false end
     if value then return keys.read(call, value, column) end
   end
   for _, place in ipairs(list) do
@@ -56,7 +67,6 @@ function guard.check(plan, place, row)
     text_of[name] = row[i]
   end
   local ok, column = belongs(plan, place[plan.target.index], function(column)
-    if plan.assigned[column.name] == nil then return false end
     return keys.given(text_of[column.name], PLAIN, column)
   end)
   if ok or not column then return end

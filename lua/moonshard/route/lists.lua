@@ -13,11 +13,26 @@ lists.ANY = ANY
 ---@alias moonshard.ItemBuckets table<string, table<string, integer[]>>
 
 local function covers(strategy, test)
-  return strategy ~= nil and #strategy.columns == 1 and test.cells[strategy.columns[1]] ~= nil
+  if not strategy or not strategy.columns[1] then return false end
+  for _, name in ipairs(strategy.columns) do
+    if not test.cells[name] then return false end
+  end
+  return true
+end
+
+local function target_of_several(call, found, test, strategy, i)
+  local row, types = {}, {}
+  for j, name in ipairs(strategy.columns) do
+    row[j], types[j] = keys.item(call, test.list, i, test.cells[name], found.keys[name])
+    if row[j] == nil or type(row[j]) == "table" then return nil end
+    if type(row[j]) == "userdata" then return false end
+  end
+  return strategy.exact(row, types) or false
 end
 
 -- Gives the target, false for none, or nil if that is not certain.
 local function target_of(call, found, test, strategy, i)
+  if strategy.columns[2] then return target_of_several(call, found, test, strategy, i) end
   local name = strategy.columns[1]
   local key, type_name = keys.item(call, test.list, i, test.cells[name], found.keys[name])
   if key == nil or type(key) == "table" then return nil end

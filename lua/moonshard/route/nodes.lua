@@ -1,7 +1,10 @@
 -- Finds the nodes of one table that can hold the rows that a call needs.
 local canonical = require "moonshard.key.canonical"
+local combinations = require "moonshard.route.combinations"
+local errors = require "moonshard.errors"
 local keys = require "moonshard.route.keys"
 local lists = require "moonshard.route.lists"
+local reach = require "moonshard.route.reach"
 
 local nodes = {}
 
@@ -33,8 +36,9 @@ local function bound(test, key, type_name, current)
   return (direction > 0) == (key > current) and key or current
 end
 
-local function targets_of(call, strategy, group)
-  if not strategy or #strategy.columns ~= 1 then return nil end
+local function targets_of(call, found, strategy, group)
+  if not strategy or not strategy.columns[1] then return nil end
+  if strategy.columns[2] then return combinations.targets(call, found, strategy, group) end
   local chosen, low, high, range_type
   for _, test in ipairs(group) do
     if test.key and test.key.name == strategy.columns[1] then
@@ -92,7 +96,7 @@ end
 -- Adds the group's nodes, or returns false if it allows all.
 local function add_group(call, found, group, chosen, listed)
   local logical, sorted = found.table, {}
-  local sources, names = targets_of(call, logical.database, group), targets_of(call, logical.table, group)
+  local sources, names = targets_of(call, found, logical.database, group), targets_of(call, found, logical.table, group)
   for _, test in ipairs(group) do
     sorted[#sorted + 1] = test.list and lists.buckets(call, found, test) or nil
   end
@@ -116,12 +120,28 @@ local function find(call, found)
   return chosen
 end
 
+-- Never empty: the node that would otherwise stand in for none could hold matching rows that are out of reach.
+local function find_in_reach(call, found)
+  local logical = found.table
+  if logical.requires_key and logical.hinted and not found.groups and not reach.has_hint_value(call, logical) then
+    errors.refuse("the rules require a hint or a condition on a sharding column of %s", logical.name)
+  end
+  local allowed, keyed = reach.nodes(call, logical), found.groups and find(call, found) or logical.nodes
+  if keyed == logical.nodes then return allowed end
+  if allowed == logical.nodes then return keyed end
+  local is_keyed, both = {}, {}
+  for _, node in ipairs(keyed) do is_keyed[node] = true end
+  for _, node in ipairs(allowed) do both[#both + 1] = is_keyed[node] and node or nil end
+  return both[1] and both or { allowed[1] }
+end
+
 ---@param call moonshard.Call
 ---@param found moonshard.Conditions
 ---@return moonshard.DataNode[] nodes in the rule's order; not to be changed
 function nodes.of(call, found)
-  if not found.groups then return found.table.nodes end
-  call[found] = call[found] or find(call, found)
+  local is_limited = call.hint or found.table.hinted or found.table.growth
+  if not (is_limited or found.groups) then return found.table.nodes end
+  call[found] = call[found] or (is_limited and find_in_reach or find)(call, found)
   return call[found]
 end
 

@@ -1,6 +1,7 @@
 -- Chooses where a piece of SQL runs: for each unit, a data source and one node of every table.
 local nodes = require "moonshard.route.nodes"
 local placement = require "moonshard.placement"
+local reach = require "moonshard.route.reach"
 
 local places = {}
 
@@ -30,7 +31,7 @@ end
 ---@return moonshard.Place?
 function places.single(call, tables, default_source, place)
   local fallback
-  place = place or { alone = true }
+  place = place or { alone = true, source = call.hint and call.hint.source }
   for _, found in ipairs(tables) do
     if found.table.kind ~= "broadcast" and not place[found.index] then
       local chosen = nodes.of(call, found)
@@ -66,13 +67,27 @@ local function routed_sets(call, plan)
   return sets
 end
 
+-- For a driver that may have no rows where its partners have some.
+local function nodes_of_any(call, plan)
+  local hinted, list = reach.hinted(call, plan.driver.table), {}
+  if not plan.driver.table.growth then return hinted end
+  for _, node in ipairs(hinted) do
+    local exists = false
+    for _, found in ipairs(plan.tables) do
+      exists = exists or found.table.growth ~= nil and reach.exists(call, found.table.nodes[node.index])
+    end
+    list[#list + 1] = exists and node or nil
+  end
+  return list
+end
+
 ---One place for each node that can yield rows. With none, one place still gives the columns or the error.
 ---@param call moonshard.Call
 ---@param plan moonshard.Scatter
 ---@return moonshard.Place[]
 function places.scattered(call, plan)
   local driver, sets, list = plan.driver, routed_sets(call, plan), {}
-  for _, node in ipairs(plan.driver_decides and nodes.of(call, driver) or driver.table.nodes) do
+  for _, node in ipairs(plan.driver_decides and nodes.of(call, driver) or nodes_of_any(call, plan)) do
     local place = beside(plan, node)
     local wanted = true
     for index, set in pairs(sets) do
@@ -80,7 +95,7 @@ function places.scattered(call, plan)
     end
     if wanted then list[#list + 1] = place end
   end
-  list[1] = list[1] or beside(plan, driver.table.nodes[1])
+  list[1] = list[1] or beside(plan, reach.hinted(call, driver.table)[1])
   return list
 end
 

@@ -27,6 +27,10 @@ local function target_of(call, where, number)
   return (where.strategy.attempt(key, type_name))
 end
 
+local function present(node)
+  return node and not node.absent and node or nil
+end
+
 ---@param call moonshard.Call
 ---@param plan moonshard.Point
 ---@param exact? moonshard.Exact
@@ -45,9 +49,9 @@ function point.node(call, plan, exact)
     name = target_of(call, plan.within, exact and exact.within)
     if not name then return nil end
   end
-  if source and name then return logical.node_at[source][name] end
+  if source and name then return (present(logical.node_at[source][name])) end
   local found = source and logical.nodes_on[source] or logical.nodes_named[name]
-  return not found[2] and found[1] or nil
+  return not found[2] and present(found[1]) or nil
 end
 
 local function spliced(call, cut, node)

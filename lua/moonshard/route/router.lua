@@ -1,6 +1,7 @@
 -- Turns a call into what must run: its units, and how their answers combine.
 local Store = require "moonshard.plan.store"
 local errors = require "moonshard.errors"
+local hints = require "moonshard.route.hints"
 local keys = require "moonshard.route.keys"
 local lists = require "moonshard.route.lists"
 local outline = require "moonshard.route.outline"
@@ -31,8 +32,16 @@ local function relayed(call, plan, unit)
   return { tier = "relay", reason = ONE_NODE, units = { unit }, plan = plan, call = call }
 end
 
+-- A table in no rule is read where the hint says.
+local function hinted_place(call, plan)
+  if not (call.hint and call.hint.source and plan.kind == "read") then return nil end
+  local place = { alone = true, source = call.hint.source }
+  for _, found in ipairs(plan.tables) do place[found.index] = found.table.implicit and found.table.nodes[1] or nil end
+  return place
+end
+
 local function relay(call, plan, store)
-  local place = places.single(call, plan.tables, store.rules.default_source)
+  local place = places.single(call, plan.tables, store.rules.default_source, hinted_place(call, plan))
   return place and relayed(call, plan, render.unit(plan.template, call, place))
 end
 
@@ -61,6 +70,10 @@ local function route_point(call, plan, store, exact)
   return node, sql
 end
 
+local function refuse_one_source(call, what)
+  if call.hint and call.hint.source then errors.refuse("a hint cannot confine %s to one data source", what) end
+end
+
 -- With a session, the executor takes the steps one by one. Without, they are only shown.
 local function in_steps(call, plan, store, catalog_for)
   local wide = store:variant(call, catalog_for, "wide")
@@ -76,9 +89,10 @@ local function in_steps(call, plan, store, catalog_for)
   elseif wide.copies then
     route.tier, route.reason = "copies", "every copy gets the same write"
   end
+  if wide.copies then refuse_one_source(call, "a write to a broadcast table") end
   if wide.stage and not call.session then
     local first = render.unit(wide.stage.first, call, NOWHERE)
-    local inner = { text = first.sql, params = first.params, decorator = wide.decorator }
+    local inner = { text = first.sql, params = first.params, decorator = wide.decorator, hint = call.hint }
     route.units, route.finish = router.route(inner, store, catalog_for).units, {}
   elseif not call.session then
     route.units, route.finish = outline.of(call, wide, store.rules.default_source)
@@ -111,7 +125,7 @@ end
 local function derived(call, text, params, decorator)
   return {
     text = text, params = params, decorator = decorator, session = call.session, streams = call.streams,
-    vars = call.vars,
+    vars = call.vars, hint = call.hint, find_later = call.find_later,
     clock = call.clock, knowledge = call.knowledge, looked_up = call.looked_up,
   }
 end
@@ -161,6 +175,7 @@ function BY_KIND.insert(call, plan, store, catalog_for)
 end
 
 function BY_KIND.ddl(call, plan)
+  refuse_one_source(call, "DDL")
   local units = render.units(plan.template, call, plan.places)
   return { tier = "ddl", reason = "it runs wherever the object lives", units = units, plan = plan, call = call }
 end
@@ -178,13 +193,29 @@ end
 local function any_point(call, store)
   local plan, exact = store:find(call)
   if not (plan and plan.point) then return nil, nil, plan end
+  if call.hint and call.hint.source or plan.commented and hints.may_be_in(call.text) then return nil, nil, plan end
   local node, sql = route_point(call, plan, store, exact)
   return node, sql, plan
+end
+
+-- Rows whose tables are known to exist need no question to the data sources.
+local function route_growing(call, plan, store, catalog_for)
+  if plan.kind == "insert" and not plan.always_wide then
+    local ok, route = pcall(BY_KIND.insert, call, plan, store, catalog_for)
+    if ok and route.places then return route end
+  end
+  call.find_later(call, plan.uses)
+  return (BY_KIND[plan.kind](call, plan, store, catalog_for))
 end
 
 local function general(call, store, catalog_for, plan)
   plan = plan or store:plan(call, catalog_for)
   if plan.is_point_alone then plan = store:variant(call, catalog_for, "full") end
+  if plan.commented and not call.decorator then hints.read_comments(call, store.rules) end
+  if call.hint and call.hint.source and not store.rules.source_named[call.hint.source] then
+    errors.refuse('the hint names "%s", which is not a data source', call.hint.source)
+  end
+  if plan.grows and call.find_later then return (route_growing(call, plan, store, catalog_for)) end
   return (BY_KIND[plan.kind](call, plan, store, catalog_for))
 end
 

@@ -2,9 +2,11 @@
 local canonical = require "moonshard.key.canonical"
 local defaults = require "moonshard.plan.write.defaults"
 local errors = require "moonshard.errors"
+local hints = require "moonshard.route.hints"
 local keys = require "moonshard.route.keys"
 local nodes = require "moonshard.route.nodes"
 local places = require "moonshard.route.places"
+local reach = require "moonshard.route.reach"
 local key_text = require("moonshard.key").text
 
 local rows = {}
@@ -109,46 +111,69 @@ function rows.join_keys(call, insert)
   return texts
 end
 
-local function target_of(call, insert, strategy, i)
-  local logical, column = insert.target.table, insert.target.keys[strategy.columns[1]]
-  local key, type_name = required_key(call, insert, column, i)
-  if key == nil and call.evaluated then
-    local text = call.evaluated[column.name] and call.evaluated[column.name][i] or "that value"
-    errors.raise("no_node", "no node of %s takes a row with %s = %s", logical.name, column.name, text)
-  elseif key == nil then
-    return UNCERTAIN
+local function no_node(call, insert, strategy, i)
+  local logical, parts = insert.target.table, {}
+  for j, name in ipairs(strategy.columns) do
+    local key, type_name = key_of(call, insert, insert.target.keys[name], i)
+    local evaluated = call.evaluated and call.evaluated[name] and call.evaluated[name][i]
+    parts[j] = ("%s = %s"):format(name, key ~= nil and key_text(key, type_name) or evaluated or "that value")
   end
-  return strategy.exact(key, type_name), column, key, type_name
+  errors.raise("no_node", "no node of %s takes a row with %s", logical.name,
+    parts[1] and table.concat(parts, " and ") or "these hints")
 end
 
-local function no_node(logical, column, key, type_name)
-  local text = key_text(key, type_name)
-  errors.raise("no_node", "no node of %s takes a row with %s = %s", logical.name, column.name, text)
+local function hinted_target(call, logical, level)
+  local targets = hints.targets(call, logical, level)
+  if not targets then
+    errors.refuse("an INSERT into %s needs a %s hint: use session:hint or a SHARDINGSPHERE_HINT comment",
+      logical.name, level)
+  elseif next(targets, (next(targets))) then
+    errors.refuse("the %s hint must choose one node of %s for a new row", level, logical.name)
+  end
+  return (next(targets))
+end
+
+-- Gives nil if any key is not certain.
+local function required_keys(call, insert, strategy, i)
+  local found, types = {}, {}
+  for j, name in ipairs(strategy.columns) do
+    found[j], types[j] = required_key(call, insert, insert.target.keys[name], i)
+    if found[j] == nil then return nil end
+  end
+  return found, types
+end
+
+local function target_of(call, insert, level, i)
+  local strategy = insert.target.table[level]
+  if not strategy then return nil end
+  if strategy.kind == "hint" then return hinted_target(call, insert.target.table, level) end
+  local key, type_name
+  if strategy.columns[2] then
+    key, type_name = required_keys(call, insert, strategy, i)
+  else
+    key, type_name = required_key(call, insert, insert.target.keys[strategy.columns[1]], i)
+  end
+  if key == nil and not call.evaluated then return UNCERTAIN end
+  return key ~= nil and strategy.exact(key, type_name) or no_node(call, insert, strategy, i)
 end
 
 ---@return moonshard.DataNode?
 local function node_of(call, insert, i)
   local logical = insert.target.table
   if call.parent_sources then return logical.nodes_on[call.parent_sources[i + 1]][1] end
-  local source, name, column, key, type_name
-  if logical.database then
-    source, column, key, type_name = target_of(call, insert, logical.database, i)
-    if source == UNCERTAIN then return nil end
-    if not source then no_node(logical, column, key, type_name) end
-  end
-  if logical.table then
-    name, column, key, type_name = target_of(call, insert, logical.table, i)
-    if name == UNCERTAIN then return nil end
-    if not name then no_node(logical, column, key, type_name) end
-  end
+  local source = target_of(call, insert, "database", i)
+  if source == UNCERTAIN then return nil end
+  local name = target_of(call, insert, "table", i)
+  if name == UNCERTAIN then return nil end
+  local node
   if source and name then
-    local node = logical.node_at[source][name]
-    if not node then no_node(logical, column, key, type_name) end
-    return node
+    node = logical.node_at[source][name]
+  else
+    local found = nodes.at(logical, source, name)
+    if found[2] then errors.refuse("the rule for %s does not choose one node for a new row", logical.name) end
+    node = found[1]
   end
-  local found = nodes.at(logical, source, name)
-  if found[2] then errors.refuse("the rule for %s does not choose one node for a new row", logical.name) end
-  return found[1]
+  return node and reach.exists(call, node) and node or no_node(call, insert, logical.table, i)
 end
 
 ---@param call moonshard.Call
@@ -160,6 +185,10 @@ function rows.places(call, plan)
   for i = 0, rows.count(call, insert) - 1 do
     local node = node_of(call, insert, i)
     if not node then return nil end
+    if call.hint and node.source ~= (call.hint.source or node.source) then
+      errors.refuse("a row of %s belongs on %s, not on the hinted %s", insert.target.table.name, node.source,
+        call.hint.source)
+    end
     local place = place_of[node]
     if not place or (insert.keeps_runs and place ~= list[#list]) then
       place = { source = node.source, [insert.target.index] = node, rows = {} }

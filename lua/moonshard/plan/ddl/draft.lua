@@ -7,6 +7,7 @@ local names = require "moonshard.plan.ddl.names"
 ---@field schema? string
 ---@field name string
 ---@field table moonshard.Table
+---@field exists fun(node: moonshard.DataNode): boolean
 
 ---A name in the text that differs from node to node.
 ---@class moonshard.NameUse
@@ -48,7 +49,13 @@ end
 ---@return moonshard.DdlItem
 function Draft:item(schema, name)
   self.item_count = self.item_count + 1
-  return { index = self.item_count, schema = schema, name = name, table = self.rules:table(schema, name) }
+  local logical, live = self.rules:table(schema, name), self.catalog --[[@as moonshard.LiveCatalog]]
+  local later = logical.growth and live.later_nodes and live:later_nodes(schema, logical)
+  local function exists(node)
+    if later and node.later then return later[node] == true end
+    return not node.absent
+  end
+  return { index = self.item_count, schema = schema, name = name, table = logical, exists = exists }
 end
 
 ---@param range_var moonshard.Node
@@ -99,8 +106,12 @@ end
 ---@param use moonshard.NameUse
 ---@return moonshard.DdlItem
 function Draft:on_nodes(use)
-  for i, node in ipairs(use.item.table.nodes) do
-    self.places[i] = { source = node.source, [use.item.index] = node }
+  local count = 0
+  for _, node in ipairs(use.item.table.nodes) do
+    if use.item.exists(node) then
+      count = count + 1
+      self.places[count] = { source = node.source, [use.item.index] = node }
+    end
   end
   return self:rewrite(use)
 end

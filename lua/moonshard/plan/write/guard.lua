@@ -23,10 +23,21 @@ function guard.assignments(query)
   return (node.onConflictClause or node).targetList or {}
 end
 
--- The proposed row of an upsert was routed to this node, so its keys belong here too.
+local function is_one_of_several(logical, name)
+  for _, level in ipairs { "database", "table" } do
+    local read = logical[level] and logical[level].columns
+    for _, column in ipairs(read and read[2] and read or {}) do
+      if column == name then return true end
+    end
+  end
+  return false
+end
+
+-- The proposed row of an upsert was routed to this node, so its keys belong here too, unless mixed with the old row's.
 local function keeps_place(target, name, value)
   local own = columns.stored(target, name)
-  return own ~= nil and value.column ~= nil and (value.column == own or value.column.proposed == own)
+  if not own or not value.column then return false end
+  return value.column == own or (value.column.proposed == own and not is_one_of_several(target.table, name))
 end
 
 ---@param view moonshard.View

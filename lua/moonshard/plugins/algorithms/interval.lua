@@ -76,6 +76,38 @@ local function horizon(suffix, owner)
   return integer.narrow((0LL + calendar.days(year + 1, 1, 1)) * DAY - 1)
 end
 
+-- Describes the targets after the latest one given. There are none if suffixes lack the year, and so come round again.
+---@return moonshard.Later?
+local function later_targets(targets, suffix, steps, lower)
+  local function time_of(text)
+    local micros = suffix:parse(text)
+    return micros and suffix:format(micros) == text and micros or nil
+  end
+  local prefix, latest
+  for _, name in ipairs(suffix.width.year and targets or {}) do
+    for from = 1, #name do
+      local micros = time_of(name:sub(from))
+      if micros and (not latest or micros > latest) then prefix, latest = name:sub(1, from - 1), micros end
+      if micros then break end
+    end
+  end
+  if not latest then return nil end
+  local function bucket_suffix(micros, ahead)
+    return suffix:format(steps.start((micros < lower and -1 or steps.index(micros)) + ahead))
+  end
+  local function checked(text)
+    local micros = time_of(text)
+    local is_later = micros and micros > latest
+    return is_later and (bucket_suffix(micros, 0) == text or bucket_suffix(micros, 1) == text) and text or nil
+  end
+  local ahead = 1
+  while ahead < MAX_BUCKETS and not checked(bucket_suffix(latest, ahead)) do ahead = ahead + 1 end
+  return {
+    prefix = prefix, first = bucket_suffix(latest, ahead),
+    suffix = function(text) return checked(text) or checked(text:upper()) end,
+  }
+end
+
 ---@return any micros nil if the prop is absent
 local function read_bound(props, name, format)
   return props[name] and (format:parse(props[name])
@@ -140,7 +172,8 @@ local function new(props, targets)
     return list
   end
 
-  return { exact = exact, range = range, by_value = true }
+  local later = not upper and later_targets(targets, suffix, steps, lower) or nil
+  return { exact = exact, range = range, by_value = true, later = later }
 end
 
 return {

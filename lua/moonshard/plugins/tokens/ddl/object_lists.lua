@@ -16,8 +16,9 @@ local function add_holes(ctx, entries, entry, holes)
   local function add(position, leads)
     holes[#holes + 1] = ctx:hole(function(_, place)
       local nodes = logical.nodes_on[place.source]
-      if nodes and leads == (position == 1 and first_entry_on(entries, place.source) == entry) then
-        return name_on[nodes[position]]
+      local node = nodes and nodes[position]
+      if node and use.item.exists(node) and leads == (position == 1 and first_entry_on(entries, place.source) == entry) then
+        return name_on[node]
       end
     end, { as = "name", before = (leads and "" or ", ") .. before, after = after, otherwise = {} })
   end

@@ -1,0 +1,68 @@
+-- LIST: each listed value has its target, and the others a default.
+local canonical = require "moonshard.key.canonical"
+local errors = require "moonshard.errors"
+local key_text = require("moonshard.key").text
+
+local function target_named(text, targets)
+  for _, name in ipairs(targets) do
+    if name == text then return name end
+  end
+  return text:find "^%d+$" and targets[tonumber(text) + 1]
+    or errors.raise("bad_rules", "%q is neither a target nor an index from 0 to %d", text, #targets - 1)
+end
+
+local function read_value(text, at)
+  at = text:match("^%s*()", at)
+  if text:sub(at, at) ~= "'" then return text:match("^([^=,]-)%s*=()", at) end
+  local parts = {}
+  repeat
+    parts[#parts + 1], at = text:match("^'([^']*)'()", at)
+  until not at or text:sub(at, at) ~= "'"
+  return table.concat(parts, "'"), at and text:match("^%s*=()", at)
+end
+
+local function read_entries(text, targets)
+  local entries, at = {}, 1
+  while text:find("%S", at) do
+    local value, after = read_value(text, at)
+    if not after then
+      errors.raise("bad_rules", "sharding-values must be written value=target, ...; see %q", text:sub(at, at + 30))
+    end
+    local target, rest = text:match("^([^,]*),?()", after)
+    entries[#entries + 1], at = { value = value, target = target_named(target:match "^%s*(.-)%s*$", targets) }, rest
+  end
+  return entries
+end
+
+-- A value means what its column's type makes of it.
+local function targets_by_key(entries, type_name)
+  local reader, found = canonical.reader(canonical.family(type_name) == "integer" and "int8" or type_name), {}
+  for _, entry in ipairs(entries) do
+    local key = reader and reader.text(entry.value)
+    if key == nil then errors.raise("bad_rules", "%q is not certainly a value of type %s", entry.value, type_name) end
+    local text = key_text(key)
+    if (found[text] or entry.target) ~= entry.target then
+      errors.raise("bad_rules", "the value %q has two targets", entry.value)
+    end
+    found[text] = entry.target
+  end
+  return found
+end
+
+return {
+  kind = "algorithm",
+  name = "LIST",
+  props = { ["sharding-values"] = { type = "string", required = true }, ["default-target"] = { type = "string" } },
+  new = function(props, targets)
+    local entries = read_entries(props["sharding-values"], targets)
+    local default = props["default-target"] and target_named(props["default-target"], targets)
+    local by_type = { text = targets_by_key(entries, "text") }
+    return {
+      by_value = true,
+      exact = function(key, type_name)
+        by_type[type_name] = by_type[type_name] or targets_by_key(entries, type_name)
+        return by_type[type_name][key_text(key)] or default
+      end,
+    }
+  end,
+}

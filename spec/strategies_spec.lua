@@ -60,6 +60,7 @@ describe("strategies", function()
     end
     assert.equal("ds_1.ticket", nodes "SELECT * FROM ticket WHERE region = 'eu'")
     assert_fails("0A000", "wrong node", "UPDATE ticket SET region = 'eu' WHERE id = 2")
+    assert_fails("0A000", "cannot be renamed", "ALTER TYPE region RENAME VALUE 'eu' TO 'europe'")
   end)
 
   describe("on several columns", function()
@@ -72,8 +73,8 @@ describe("strategies", function()
 
     it("answer as one database does", function()
       for _, condition in ipairs {
-        "a = 1 AND b = 2", "a IN (1, 2, NULL) AND b = ANY('{0,4,5}')", "(b, a) IN ((1, 2), (2, 0), (NULL, 1))", "b = 3",
-        "a = 1 AND b = NULL", "a = 1 AND b = 2 OR a = 4 AND b = 1 + 1", "a = b AND a = 3",
+        "a = 1 AND b = 2", "a IN (1, 2, NULL) AND b = ANY('{0,4,5}')", "(b, a) IN ((1, 2), (2, 0), (NULL, 1))",
+        "b = 3", "a = 1 AND b = NULL", "a = 1 AND b = 2 OR a = 4 AND b = 1 + 1", "a = b AND a = 3",
         "(a, id) IN ((1, 6), (2, 7)) AND b = 1",
       } do
         w:same("SELECT * FROM pair WHERE " .. condition)
@@ -88,7 +89,8 @@ describe("strategies", function()
       w:same "UPDATE pair SET b = b + 3 WHERE id = 7"
       w:same "UPDATE pair SET b = 7 WHERE id = 7"
       assert_fails("0A000", "wrong node", "UPDATE pair SET b = 5 WHERE id = 7")
-      assert_fails("0A000", "wrong node", "INSERT INTO pair VALUES (7, 0, 0) ON CONFLICT (id) DO UPDATE SET b = EXCLUDED.b")
+      assert_fails("0A000", "wrong node",
+        "INSERT INTO pair VALUES (7, 0, 0) ON CONFLICT (id) DO UPDATE SET b = EXCLUDED.b")
       assert_fails("23502", "pair.b", "INSERT INTO pair (id, a) VALUES (99, 1)")
       assert_fails("23514", "a = 0 and b = %-1", "INSERT INTO pair VALUES (99, 0, -1)")
       w:same "SELECT * FROM pair"
@@ -109,7 +111,8 @@ describe("strategies", function()
     it("follow the session, under the statement's comment", function()
       session:hint { database = 3, table = 0 }
       assert(session:query "INSERT INTO note VALUES (10)")
-      assert(session:query "/* SHARDINGSPHERE_HINT: SHARDING_TABLE_VALUE=1 */ INSERT INTO note SELECT 9 + id + id FROM plain")
+      local comment = "/* SHARDINGSPHERE_HINT: SHARDING_TABLE_VALUE=1 */ "
+      assert(session:query(comment .. "INSERT INTO note SELECT 9 + id + id FROM plain"))
       assert(session:query "INSERT INTO note VALUES (0) /* ShardingSphere hint: NOTE.SHARDING_DATABASE_VALUE=-2 */")
       assert.same({ { "11" }, { "13" } }, w:on("ds_1", "SELECT id FROM note_1 ORDER BY 1").rows)
       assert.same({ 10 }, ids "SELECT id FROM note")

@@ -8,6 +8,7 @@ local catalog = {}
 ---@field type_sql string the declared type as SQL, with its modifier
 ---@field typmod integer -1 if it has none
 ---@field collation? string its SQL name; nil for the default
+---@field enum? boolean known only from a server
 ---@field deterministic boolean
 ---@field not_null boolean
 ---@field default? string SQL

@@ -25,7 +25,7 @@ end
 local function run_half(call, wide, template, run_statement)
   local unit = render.unit(template, call, NOWHERE)
   local half = { text = unit.sql, params = unit.params, types = unit.types }
-  half.session, half.decorator, half.time = call.session, wide.decorator, call.time
+  half.session, half.decorator, half.time, half.hint = call.session, wide.decorator, call.time, call.hint
   local answer, routed = run_statement(half)
   local made = routed.generated_keys
   if made then

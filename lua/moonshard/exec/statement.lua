@@ -86,7 +86,7 @@ local function execute_checked(route, checks, now)
   link.checks = nil
   if ok then
     if depth then block.release(session, depth) end
-    freshness.passed(checks, now, open and open.verified)
+    if checks then freshness.passed(checks, now, open and open.verified) end
     return true, answer
   end
   local is_suspect = freshness.may_explain(answer)
@@ -111,7 +111,8 @@ local function run_route(route, now)
   session.link.uses = plan.uses
   local checks = freshness.checks_for(route, now, session.block and session.block.verified,
     session.link.members ~= nil)
-  if checks then return execute_checked(route, checks, now) end
+  -- A later table may have been dropped since it was last seen.
+  if checks or plan.grows and not session.block then return execute_checked(route, checks, now) end
   return true, execute_in_own_modes(route)
 end
 

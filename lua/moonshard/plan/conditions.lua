@@ -50,6 +50,7 @@ function conditions.keys(item)
     local key = { name = name, strategy = reading(logical.table, name) or reading(logical.database, name) }
     if definition then
       key.type, key.typmod, key.type_sql = (item.placed_as or definition).type, definition.typmod, definition.type_sql
+      if definition.enum then key.type = "text" end -- placed by its label
       key.family = definition.deterministic ~= false and canonical.family(key.type) or nil
       key.reader = key.family and canonical.reader(key.type)
     end
@@ -128,7 +129,7 @@ function conditions.of(item)
   local narrowing = setmetatable({ item = item, usable = {}, columns = {}, lists = found.lists }, Narrowing)
   for _, name in ipairs(placement.of(item.table).columns) do
     local column = columns.stored(item, name)
-    if column and columns.family(column) then
+    if column and (columns.family(column) or column.definition and column.definition.enum) then
       table.insert(narrowing.usable, found.keys[name])
       narrowing.columns[found.keys[name]] = column
     end

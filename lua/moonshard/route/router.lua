@@ -115,7 +115,7 @@ end
 function BY_KIND.script(call, plan, store, catalog_for)
   local route = { tier = "script", reason = "the statements run in order", units = {}, plan = plan, call = call }
   for _, text in ipairs(call.session and {} or plan.texts) do
-    local part = { text = text, params = call.params, vars = call.vars }
+    local part = { text = text, params = call.params, vars = call.vars, hint = call.hint }
     local units = assert(router.route(part, store, catalog_for).units)
     table.move(units, 1, #units, #route.units + 1, route.units)
   end

@@ -1,10 +1,11 @@
 -- Plans what every data source needs for itself: schemas, types, functions, extensions and the like.
 local errors = require "moonshard.errors"
+local placement = require "moonshard.placement"
 local neighbours = require "moonshard.plan.ddl.neighbours"
 
 local shared = {}
 
-local EVERYWHERE = [[AlterCollationStmt AlterDefaultPrivilegesStmt AlterDomainStmt AlterEnumStmt AlterExtensionStmt
+local EVERYWHERE = [[AlterCollationStmt AlterDefaultPrivilegesStmt AlterDomainStmt AlterExtensionStmt
   AlterFunctionStmt AlterOperatorStmt AlterOpFamilyStmt AlterTSConfigurationStmt AlterTSDictionaryStmt AlterTypeStmt
   CompositeTypeStmt CreateCastStmt CreateConversionStmt CreateDomainStmt CreateEnumStmt CreateExtensionStmt
   CreateOpClassStmt CreateOpFamilyStmt CreatePLangStmt CreateRangeStmt DefineStmt]]
@@ -14,6 +15,22 @@ local function everywhere(draft)
 end
 
 for tag in EVERYWHERE:gmatch "%S+" do shared[tag] = everywhere end
+
+-- Rows are placed by their labels. Types are compared by bare name, which can only refuse too much.
+function shared.AlterEnumStmt(draft, node)
+  local type_name = node.typeName[#node.typeName].sval
+  for _, logical in ipairs(node.oldVal and draft.rules.spellings or {}) do
+    local keys = logical.kind == "sharded" and placement.of(logical).columns or {}
+    local relation = keys[1] and draft.catalog:get(logical.schema, logical.name)
+    for _, name in ipairs(relation and keys or {}) do
+      local column = relation.column_named[name]
+      if column and column.enum and column.type:match "[^.]*$" == type_name then
+        errors.refuse("a label of %s cannot be renamed, because %s.%s places rows by it", type_name, logical.name, name)
+      end
+    end
+  end
+  everywhere(draft)
+end
 
 function shared.CreateSchemaStmt(draft, node)
   if node.schemaElts then errors.refuse("CREATE SCHEMA cannot hold other statements: send them one by one") end

@@ -17,9 +17,8 @@ local function add_holes(ctx, entries, entry, holes)
     holes[#holes + 1] = ctx:hole(function(_, place)
       local nodes = logical.nodes_on[place.source]
       local node = nodes and nodes[position]
-      if node and use.item.exists(node) and leads == (position == 1 and first_entry_on(entries, place.source) == entry) then
-        return name_on[node]
-      end
+      local is_first = position == 1 and first_entry_on(entries, place.source) == entry
+      if node and use.item.exists(node) and leads == is_first then return name_on[node] end
     end, { as = "name", before = (leads and "" or ", ") .. before, after = after, otherwise = {} })
   end
   for _, source in ipairs(logical.sources) do most = math.max(most, #logical.nodes_on[source]) end

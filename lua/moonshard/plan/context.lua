@@ -81,7 +81,7 @@ local function span_of(view, where, level)
   if type(first) ~= "number" or type(last) ~= "number" or not (view.depth[first] and view.depth[last]) then
     error("expected a span or an expression of this statement", level)
   end
-  return span
+  return span --[[@as moonshard.Span]]
 end
 
 local function pieces_of(view, pieces)

@@ -168,8 +168,9 @@ local function parse_view(text, setting, request)
   if request.decorator == 1 then return View.parse(text) end
   local ok, view = pcall(View.parse, text)
   if ok then return view end
-  if not errors.is(view) or view.sqlstate ~= errors.sqlstate.syntax then error(view, 0) end
-  planner.blame_rewrite(setting.rules, request.decorator, tostring(view))
+  local failure = view --[[@as any]]
+  if not errors.is(failure) or failure.sqlstate ~= errors.sqlstate.syntax then error(failure, 0) end
+  planner.blame_rewrite(setting.rules, request.decorator, failure.message)
 end
 
 local function compile(text, setting, request)

@@ -107,6 +107,12 @@ describe("replicas", function()
     open "{type: ROUND_ROBIN}"
   end)
 
+  it("serve a repeated point read through engine:query too", function()
+    open "{type: spec_named, props: {name: b0}}"
+    catch_up()
+    for _ = 1, 10 do assert.equal("b0", assert(engine:query(POINT))[1].who) end
+  end)
+
   it("serve reads in turn, under the group's name", function()
     assert.same({ "a0", "b0", "a0", "b0" }, { who(), who(), who(), who() })
     assert.same("on", who "SELECT current_setting('in_hot_standby') AS who FROM t WHERE id = 1")

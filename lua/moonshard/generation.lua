@@ -27,7 +27,9 @@ end
 local function is_same(a, b)
   if a == b or type(a) ~= "table" or type(b) ~= "table" then return a == b end
   for key, value in pairs(a) do
-    if key ~= "line" and not is_same(value, b[key]) then return false end
+    -- A plugin is code, and may refer to itself.
+    if key == "plugin" and value ~= b[key] then return false end
+    if key ~= "line" and key ~= "plugin" and not is_same(value, b[key]) then return false end
   end
   for key in pairs(b) do
     if a[key] == nil then return false end

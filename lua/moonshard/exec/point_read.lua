@@ -71,7 +71,7 @@ end
 ---@return any failure
 function point_read.try(generation, text, params)
   local pools, knowledge, meter = generation.pools, generation.knowledge, generation.meter
-  if #text > LONGEST_TEXT or pools.streams[1] or pools.abandoned[1] then return nil end
+  if #text > LONGEST_TEXT or pools.replica_sets or pools.streams[1] or pools.abandoned[1] then return nil end
   local started = pools.host.now()
   knowledge:expire(started)
   local node, sql, plan = router.point({ text = text, params = params }, knowledge.plans)

@@ -29,7 +29,7 @@ local POINT = "SELECT " .. WHO .. " AS who FROM t WHERE id = 2"
 
 registry.register {
   kind = "load_balancer", name = "spec_named",
-  new = function(props) return { choose = function() return props.name or error("undecided") end } end,
+  new = function(props) return { choose = function() return assert(props.name, "undecided"):match "%a%d" end } end,
 }
 
 describe("replicas", function()
@@ -134,11 +134,13 @@ describe("replicas", function()
     assert.same("p0", who())
     open "{type: spec_named, props: {name: b0}}"
     assert.same({ b0 = 3 }, tally(3))
+    open "{type: spec_named, props: {name: none}}"
+    assert.same("p0", who())
     for _, faulty in ipairs { "{type: spec_named, props: {name: a1}}", "{type: spec_named}" } do
       open(faulty)
       local _, message, sqlstate = session:query(POINT)
       assert.same("38000", sqlstate)
-      assert.matches('plugin "spec_named"', message)
+      assert.matches('load balancer "spec_named" failed: spec/replicas_spec.lua:%d+', message)
     end
   end)
 
@@ -155,6 +157,15 @@ describe("replicas", function()
     } do
       assert.same("p0", who(sql), sql)
     end
+  end)
+
+  it("leave hinted statements to the primary", function()
+    assert.same("p0", who("/* SHARDINGSPHERE_HINT: WRITE_ROUTE_ONLY=true */ " .. POINT))
+    assert.same("a0", who())
+    session:hint { primary = true }
+    assert.same({ p0 = 3 }, tally(3))
+    session:hint(nil)
+    assert.same("b0", who())
   end)
 
   it("leave transactions to the primaries, which commit them together", function()

@@ -56,7 +56,7 @@ local function is_offered(value, names)
   for _, name in ipairs(names) do
     if name == value then return true end
   end
-  return false
+  return value == nil
 end
 
 local TEXT = { fits = is_text, wanted = "a string" }
@@ -64,7 +64,7 @@ local CONTRACTS = {
   key_generator = { next = { fits = is_key, wanted = "an integer or a string" } },
   encryptor = { encrypt = TEXT, decrypt = TEXT },
   mask = { mask = TEXT },
-  load_balancer = { choose = { fits = is_offered, wanted = "the name of an available replica" } },
+  load_balancer = { choose = { fits = is_offered, wanted = "the name of an available replica or nil" } },
 }
 
 local function guarded(title, fn, contract)

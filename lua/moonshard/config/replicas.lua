@@ -10,7 +10,7 @@ local replicas = { tag = "!READWRITE_SPLITTING" }
 ---@class moonshard.Group
 ---@field primary string the name under which the primary was declared
 ---@field replicas moonshard.Source[]
----@field balancer { name: string, plugin: moonshard.Plugin, props: table }
+---@field balancer { plugin: moonshard.Plugin, props: table }
 
 local NAME_LIST = form.list(form.string)
 local NAMES = {
@@ -101,7 +101,7 @@ function Loader:add(name, line, primary_item, replica_items, definition)
   end
   source.group = {
     primary = primary.name, replicas = members,
-    balancer = { name = definition.name, plugin = definition.plugin, props = definition.props },
+    balancer = { plugin = definition.plugin, props = definition.props },
   }
 end
 

@@ -15,7 +15,6 @@ local FINAL = { "^53", "^54", "^57014" }
 ---@field primary moonshard.Pool
 ---@field names string[]
 ---@field named table<string, moonshard.Pool>
----@field balancer { name: string, plugin: moonshard.Plugin }
 ---@field choose fun(available: string[]): string?
 
 ---The members that serve one attempt at one statement.
@@ -33,7 +32,7 @@ function replicas.new_set(group, primary, open)
     names[i], named[source.name] = source.name, source.name == group.primary and primary or open(source)
   end
   local choose = registry.instantiate(balancer.plugin, balancer.props, { unpack(names) }).choose
-  return { primary = primary, names = names, named = named, balancer = balancer, choose = choose }
+  return { primary = primary, names = names, named = named, choose = choose }
 end
 
 ---@param route moonshard.Route
@@ -62,16 +61,8 @@ local function available_in(set, avoided, now)
 end
 
 local function choose(set, avoided)
-  local now = set.primary.host.now()
-  local available = available_in(set, avoided, now)
-  if not available[1] then return set.primary end
-  local ok, name = pcall(set.choose, available)
-  if not ok and errors.is(name) then error(name, 0) end
-  if ok and name == nil then return set.primary end
-  if ok and set.named[name] and not (avoided and avoided[name]) then return set.named[name] end
-  errors.raise("plugin_failed", 'load balancer "%s" (plugin "%s") of data source "%s" %s', set.balancer.name,
-    set.balancer.plugin.name, set.primary.source.name,
-    ok and ('returned "%s", which is not an available replica'):format(tostring(name)) or "failed: " .. tostring(name))
+  local available = available_in(set, avoided, set.primary.host.now())
+  return available[1] and set.named[set.choose(available)] or set.primary
 end
 
 ---A statement's steps all get the same answer.

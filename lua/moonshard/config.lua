@@ -98,12 +98,18 @@ local function apply_file(file, rules, report)
   end
 end
 
+local NO_BREAK_SPACE = "\194\160"
+
 ---The commonest YAML slip in a rules file is an unquoted expression or wildcard.
-local function quoting_advice(text, line)
+local function syntax_advice(text, line)
   local number = 0
   for content in text:gmatch "([^\n]*)\n?" do
     number = number + 1
+    if number >= line - 1 and number <= line and content:find(NO_BREAK_SPACE, 1, true) then
+      return ("; line %d holds a no-break space"):format(number)
+    end
     if number == line then
+      if content:find "^ *\t" then return "; indent with spaces, not tabs" end
       return (content:find "%$%-?>?{" or content:find "%*%.") and "; put the value in quotes" or ""
     end
   end
@@ -119,7 +125,7 @@ function config.parse(text, path)
   report.text, report.plugins = text, rules.plugins
   local root, problems = yaml.parse(text)
   for _, problem in ipairs(problems) do
-    local advice = problem.message:find "^invalid YAML" and quoting_advice(text, problem.line) or ""
+    local advice = problem.message:find "^invalid YAML" and syntax_advice(text, problem.line) or ""
     report:problem(problem.line, "%s%s", problem.message, advice)
   end
   root = root and spring.translate(secrets.check(root, report), report)

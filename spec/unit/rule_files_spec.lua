@@ -162,6 +162,7 @@ spring:
 
   it("is read in the 4.x layout", function()
     local rules = config.parse(HEAD .. [[
+    props: {sql: {show: true}}
     sharding:
       tables:
         t:
@@ -169,6 +170,7 @@ spring:
           table-strategy: {inline: {sharding-column: id, algorithm-expression: "t_$->{id % 2}"}}
 ]])
     assert.matches("^ds%-1: .*t_1", route(rules, "SELECT 1 FROM t WHERE id = 3"))
+    assert.same("true", rules.props["sql.show"])
   end)
 end)
 
@@ -215,6 +217,13 @@ describe("secrets in a rules file", function()
     } do
       assert.not_matches("hunter2", problems("dataSources:\n  d: " .. source))
     end
+  end)
+end)
+
+describe("invalid YAML", function()
+  it("names a character that cannot be seen", function()
+    assert.matches("indent with spaces", problems "dataSources:\n\td: {}")
+    assert.matches("line 2 holds a no%-break space", problems "dataSources:\n  d:\194\160\n    url: x")
   end)
 end)
 

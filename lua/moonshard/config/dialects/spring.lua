@@ -41,12 +41,24 @@ local function with_placeholders(node)
   return text == node.text and node or tree.text(node.line, text)
 end
 
+-- Spring reads `sql: {show: true}` as the property `sql.show`.
+local function flatten(node, prefix, into)
+  for _, entry in ipairs(node.entries) do
+    if entry.value.entries then
+      flatten(entry.value, prefix .. entry.key .. ".", into)
+    else
+      into[#into + 1] = entry_of(prefix .. entry.key, with_placeholders(entry.value), entry.line)
+    end
+  end
+  return into
+end
+
 local function respelt(node, has_names)
   local lists = {}
   return tree.rebuild(node, function(entry)
     if has_names then return entry_of(entry.key, respelt(entry.value), entry.line) end
     local key, value = camel(entry.key:match "^(.-)%[%d+%]$" or entry.key), entry.value
-    if key == "props" then return entry_of(key, with_placeholders(value), entry.line) end
+    if key == "props" and value.entries then return entry_of(key, tree.map(entry.line, flatten(value, "", {}))) end
     if not (entry.key:find "%]$" or LISTS[key] and value.text and not value.null) then
       return entry_of(key, respelt(value, NAMED[key]), entry.line)
     end

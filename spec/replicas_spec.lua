@@ -118,6 +118,7 @@ describe("replicas", function()
     assert.same("on", who "SELECT current_setting('in_hot_standby') AS who FROM t WHERE id = 1")
     assert.same("g0", engine:plan(POINT).units[1].source)
     for row in session:rows(POINT) do assert.same("a0", row.who) end
+    assert.same({ "b0", "a0" }, { engine:query(POINT)[1].who, engine:query(POINT)[1].who })
   end)
 
   it("are chosen at random, by weight or by a plugin", function()

@@ -85,6 +85,8 @@ local function resident_kilobytes()
 end
 
 function handlers.usage()
+  -- Compiled traces count as heap, and pile up for minutes before they reach their bound.
+  jit.flush()
   -- The second pass frees what finalizers let go.
   collectgarbage()
   collectgarbage()

@@ -117,6 +117,19 @@ props: {sql.show: true, query.with.cipher.column: false}
     end
   end)
 
+  it("takes a Lua plugin for each Java class", function()
+    moonshard.register {
+      kind = "algorithm", name = "SpecSecond", new = function() return { exact = function() return 1 end } end,
+    }
+    for _, strategy in ipairs {
+      "standard: {shardingColumn: id, preciseAlgorithmClassName: x.SpecSecond, rangeAlgorithmClassName: x.Range}",
+      "complex: {shardingColumns: 'id,owner', algorithmClassName: x.SpecSecond}",
+    } do
+      local rules = config.parse((FILE:gsub("inline: %b{}", strategy, 1)))
+      assert.matches("^ds0: .*t1", route(rules, "SELECT 1 FROM t WHERE id = 2 AND owner = 2"))
+    end
+  end)
+
   it("has its problems told by its own lines", function()
     assert.matches("^rules.yaml:12: t.tableStrategy.inline.algorithmExpression is required",
       problems((FILE:gsub("algorithmExpression", "expression", 1))))

@@ -1,6 +1,7 @@
 -- The `moonshard` command: parses the arguments and hands them to one of the modules in cli/.
 local argparse = require "argparse"
 local errors = require "moonshard.errors"
+local terminal = require "moonshard.cli.terminal"
 local version = require "moonshard.version"
 
 local cli = {}
@@ -10,9 +11,11 @@ local SUCCESS, FAILURE, USAGE = 0, 1, 2
 ---@class moonshard.Command
 ---@field name string
 ---@field declare fun(parser: table) describes the command and its arguments to argparse
----@field run fun(options: table, argv: string[]): boolean?, string? true, or nil and what went wrong
+---@field run fun(options: table, argv: string[]): boolean?, string? true, or nil and a message unless it has said why
+---@field misuse? fun(options: table): string? what is wrong with the arguments, beyond what argparse can see
 ---@field passes_arguments? boolean what follows the first argument is not ours to parse
 
+---In the order of `--help`. Each loads the engine only when it runs, so that the others start quickly.
 ---@type moonshard.Command[]
 local commands = {
   (require "moonshard.cli.explain"),
@@ -21,7 +24,7 @@ local commands = {
 }
 
 local function exit_with_usage(parser, message)
-  io.stderr:write(parser:get_usage(), "\n\nmoonshard: ", message, "\n")
+  terminal.say(("%s\n\nmoonshard: %s"):format(parser:get_usage(), message))
   os.exit(USAGE)
 end
 
@@ -36,6 +39,10 @@ local function new_parser()
     local subparser = parser:command(command.name)
     subparser.error = exit_with_usage
     command.declare(subparser)
+    subparser:action(function(options)
+      local fault = command.misuse and command.misuse(options)
+      if fault then subparser:error(fault) end
+    end)
   end
   return parser
 end
@@ -62,8 +69,8 @@ function cli.main(argv)
 
   local finished, result, message = xpcall(command.run, describe, options, argv)
   if finished and result then return SUCCESS end
-  io.stdout:flush()
-  io.stderr:write("moonshard: ", tostring(finished and message or result), "\n")
+  if not finished then message = result end
+  if message then terminal.say("moonshard: " .. tostring(message)) end
   return FAILURE
 end
 

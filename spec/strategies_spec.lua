@@ -1,3 +1,4 @@
+local config = require "moonshard.config"
 local world = require "spec.support.world"
 
 describe("strategies", function()
@@ -211,6 +212,21 @@ describe("strategies", function()
       w:same "SELECT * FROM detail LEFT JOIN event USING (id, day)"
     end)
 
+    it("see a table that is newer than the transaction's snapshot, and go by the schema", function()
+      w:same "BEGIN ISOLATION LEVEL REPEATABLE READ"
+      w:same "SELECT * FROM public.event"
+      create("ds_0", "event_202406")
+      assert(w.engine:query "SELECT * FROM event")
+      w:same "INSERT INTO event VALUES (8, '2024-06-06')"
+      w:same "SELECT * FROM event"
+      w:same "COMMIT"
+      w:same "CREATE SCHEMA other"
+      w:same "CREATE TABLE other.event (id int, day date)"
+      w:same "SELECT * FROM other.event"
+      w:same "DROP SCHEMA other CASCADE"
+      w:same "SELECT * FROM event"
+    end)
+
     it("forget a table that was dropped", function()
       w:on("ds_1", "DROP TABLE event_203107")
       assert(w:reference "DELETE FROM event WHERE id = 3")
@@ -227,5 +243,45 @@ describe("strategies", function()
       local left = "SELECT relname FROM pg_class WHERE relname ~ '^(event|detail)_'"
       assert.same({ {}, { { "event_2024031" } } }, { w:on("ds_0", left).rows, w:on("ds_1", left).rows })
     end)
+  end)
+end)
+
+describe("default strategies", function()
+  local RULES = [[
+dataSources: {ds_0: {url: "postgresql://localhost/a"}, ds_1: {url: "postgresql://localhost/b"}}
+rules:
+- !SHARDING
+  tables: {t: {actualDataNodes: "ds_${0..1}.t_${0..1}"}}
+  defaultDatabaseStrategy: {hint: {shardingAlgorithmName: named}}
+  defaultTableStrategy: {complex: {shardingColumns: "a, b", shardingAlgorithmName: both}}
+  shardingAlgorithms:
+    named: {type: HINT_INLINE}
+    both: {type: COMPLEX_INLINE, props: {algorithm-expression: "t_${(a + b.length()) % 2}"}}
+- !ENCRYPT
+  tables: {t: {columns: {secret: {cipher: {name: hidden, encryptorName: aes}}}}}
+  encryptors: {aes: {type: AES, props: {aes-key-value: key, digest-algorithm-name: SHA-1}}}
+]]
+
+  it("may be hint and complex ones, and hints outlive a decorator's pass", function()
+    local w = world.new { rules = RULES, setup = { "CREATE TABLE t (a int, b text, secret text)" } }
+    finally(function() w:close() end)
+    local hint = "/* SHARDINGSPHERE_HINT: SHARDING_DATABASE_VALUE=ds_%d */ "
+    w:same(hint:format(1) .. "INSERT INTO t VALUES (1, 'xy', 'one')")
+    assert.same({ { "1" } }, w:on("ds_1", "SELECT a FROM t_1").rows)
+    w:same(hint:format(1) .. "SELECT * FROM t WHERE secret = 'one'")
+    assert.equal(0, #w.engine:query(hint:format(0) .. "SELECT * FROM t WHERE secret = 'one'"))
+  end)
+
+  it("stop the load when the algorithm does not suit them", function()
+    for pattern, change in pairs {
+      ["is for a complex strategy"] = { "Name: named", "Name: both" },
+      ["is for a hint strategy"] = { "Name: both", "Name: named" },
+      ["not among the sharding columns"] = { '"a, b"', '"a, c"' }, ["listed twice"] = { '"a, b"', '"a, A"' },
+      ["lenght"] = { "length", "lenght" },
+    } do
+      local ok, failure = pcall(config.parse, (RULES:gsub(unpack(change))))
+      assert.is_false(ok)
+      assert.matches(pattern, failure.message)
+    end
   end)
 end)

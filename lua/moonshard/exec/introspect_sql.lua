@@ -29,7 +29,7 @@ WITH RECURSIVE target AS (
     'type_sql', pg_catalog.format_type(a.atttypid, a.atttypmod),
     'typmod', b.typmod,
     'collation', CASE WHEN o.collprovider <> 'd' THEN o.oid::pg_catalog.regcollation END,
-    'enum', t.typtype = 'e',
+    'enum', CASE WHEN t.typtype = 'e' THEN true END,
     'deterministic', coalesce(o.collisdeterministic, true),
     'not_null', b.not_null,
     'default', CASE WHEN a.attgenerated = ''

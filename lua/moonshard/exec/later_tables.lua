@@ -1,5 +1,6 @@
 -- Asks the data sources which physical tables exist after those that a rule lists.
 local growth = require "moonshard.config.growth"
+local null = require "moonshard.null"
 local result = require "moonshard.exec.result"
 
 local later_tables = {}
@@ -19,7 +20,7 @@ ORDER BY name]]
 local function unit_for(logical, source, schema)
   local known, state = {}, logical.growth
   for _, node in ipairs(logical.nodes_on[source]) do known[#known + 1] = node.later and node.table or nil end
-  local params = { n = 3, state.spell(state.later.prefix), known[1] and known or nil, schema }
+  local params = { state.spell(state.later.prefix), known[1] and known or null, schema or null }
   return { source = source, sql = EXISTING, params = params }
 end
 

@@ -164,6 +164,17 @@ describe("strategies", function()
       assert.same({ 2 }, ids "SELECT 1; SELECT max(id) AS id FROM plain")
     end)
 
+    it("hold to that data source for broadcast and unsharded tables", function()
+      w:same "INSERT INTO everywhere VALUES (1)"
+      w:same "CREATE TABLE lone (id int)"
+      assert(session:query "BEGIN; SELECT * FROM lone")
+      session:hint { source = "ds_1" }
+      assert.same({ w.engine.rules.sources[2].database }, ids "SELECT current_database() AS id FROM everywhere")
+      assert(session:query "COMMIT")
+      assert_fails("0A000", "no node of lone", "SELECT * FROM pair JOIN lone USING (id)")
+      assert_fails("0A000", "no node of lone", "INSERT INTO lone VALUES (1)")
+    end)
+
     it("refuse what they cannot honour", function()
       for text, pattern in pairs {
         ["SKIP_SQL_REWRITE=true"] = "not supported", ["SHARDING_TABEL_VALUE=1"] = "not supported",

@@ -47,7 +47,9 @@ local function read(route)
     operators.begin(call, route.wide)
     return (operators.run(call, route.wide.operator, call.streams))
   end
-  if copies.can_serve(route.plan) then return copies.read(link, route, call.streams and link.stream or link.run) end
+  if copies.can_serve(route.plan) and not (call.hint and call.hint.source) then
+    return copies.read(link, route, call.streams and link.stream or link.run)
+  end
   return (call.streams and link:stream(route.units) or link:run(route.units, route.plan.may_write))[1]
 end
 

@@ -8,6 +8,7 @@ local outline = require "moonshard.route.outline"
 local places = require "moonshard.route.places"
 local point = require "moonshard.route.point"
 local quick = require "moonshard.route.quick"
+local reach = require "moonshard.route.reach"
 local render = require "moonshard.route.render"
 local rows = require "moonshard.route.rows"
 local texts = require "moonshard.route.texts"
@@ -89,6 +90,8 @@ local function in_steps(call, plan, store, catalog_for)
   elseif wide.copies then
     route.tier, route.reason = "copies", "every copy gets the same write"
   end
+  -- Refuses a table that the hints leave no node of, even one that the last step would read in place.
+  for _, use in ipairs(call.hint and plan.uses or NOWHERE) do reach.hinted(call, use.table) end
   if wide.copies then refuse_one_source(call, "a write to a broadcast table") end
   if wide.stage and not call.session then
     local first = render.unit(wide.stage.first, call, NOWHERE)

@@ -163,6 +163,28 @@ describe("plugins", function()
     end)
   end)
 
+  describe("in other strategies", function()
+    local function engine_with(strategy, body)
+      local path = rules { source = algorithm("d", body), algorithm = "type: d" }
+      local file = assert(io.open(path))
+      local text = file:read("*a"):gsub("standard: {shardingColumn: id,", strategy)
+      file:close()
+      return assert(moonshard.load(write("rules.yaml", text)))
+    end
+
+    it("get the keys of several columns", function()
+      local engine = engine_with('complex: {shardingColumns: "id, a",', "return id.id - id.a")
+      assert.equal("ds_1", (routed(engine, POINT .. " AND a = 0")))
+      fails("38000", { "returned -1", folder .. "/p.lua:2" }, engine:plan(POINT .. " AND a = 2"))
+    end)
+
+    it("get the session's hint in its preview", function()
+      local session = engine_with("hint: {", "return 1 - id"):session()
+      session:hint { database = 1 }
+      assert.equal("ds_0", (routed(session)))
+    end)
+  end)
+
   describe("that rewrite", function()
     it("run before sharding unless they say otherwise", function()
       local engine = engine_of { source = ("return { %s, %s, %s, %s }"):format(
@@ -299,6 +321,7 @@ describe("plugins", function()
       local balancer = registry.instantiate({ kind = "load_balancer", name = "d", new = function()
         return { choose = function() return choice end }
       end }, nil, { "a", "b" })
+      assert.is_nil(balancer.choose { "a" })
       choice = "b"
       assert.equal("b", balancer.choose { "a", "b" })
       assert.equal("38000", select(2, pcall(balancer.choose, { "a" })).sqlstate)

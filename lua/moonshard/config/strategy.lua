@@ -62,11 +62,12 @@ local function locator_of(rule, fail)
   end
 end
 
-local function exact_of(exact, targets, locate, fail)
+-- `written` is the plugin's own function, which `exact` may wrap.
+local function exact_of(exact, written, targets, locate, fail)
   return function(key, key_type)
     local ok, result = pcall(exact, key, key_type)
-    if not ok then fail("failed: %s", blame.describe(exact, result)) end
-    local position = locate(result, exact)
+    if not ok then fail("failed: %s", blame.describe(written, result)) end
+    local position = locate(result, written)
     return position and targets[position]
   end
 end
@@ -139,7 +140,7 @@ function strategy.wrap(rule, spell_column, spell_target)
     pattern = pattern,
     signature = pattern .. "\0\0" .. table.concat(targets, "\0"),
     by_value = algorithm.by_value == true,
-    exact = exact_of(exact, targets, locate, fail),
+    exact = exact_of(exact, algorithm.exact, targets, locate, fail),
     attempt = attempt_of(exact, targets, rule),
     range = range_of(rule.kind == "standard" and algorithm.range, targets, locate, fail),
   }

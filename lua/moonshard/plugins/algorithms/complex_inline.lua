@@ -1,8 +1,8 @@
 -- COMPLEX_INLINE: a Groovy expression of several keys gives the target's name.
-local errors = require "moonshard.errors"
 local groovy = require "moonshard.groovy"
 local java = require "moonshard.key.java"
 local zone = require "moonshard.key.zone"
+local plugin = require "moonshard.plugin"
 
 local MODERN = { Timestamp = "LocalDateTime", Date = "LocalDate" }
 local LIKELY_CLASSES, MAX_TRIED = { "Long", "String", "Timestamp", "LocalDateTime" }, 4
@@ -13,7 +13,7 @@ local function columns_of(expression, columns, listed)
   for _, column in ipairs(columns) do named[column:lower()] = column end
   local function find(name)
     return named[name:lower()]
-      or errors.raise("bad_rules", "%s is not among the sharding columns (%s)", name, table.concat(columns, ", "))
+      or plugin.refuse("%s is not among the sharding columns (%s)", name, table.concat(columns, ", "))
   end
   for name in (listed or ""):gmatch "[^,%s]+" do find(name) end
   for i, variable in ipairs(expression.variables) do used[i] = find(variable) end

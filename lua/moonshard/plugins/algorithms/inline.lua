@@ -1,8 +1,8 @@
 -- INLINE: a Groovy expression of the key gives the target's name.
-local errors = require "moonshard.errors"
 local groovy = require "moonshard.groovy"
 local java = require "moonshard.key.java"
 local zone = require "moonshard.key.zone"
+local plugin = require "moonshard.plugin"
 
 -- An expression that only java.time's classes can run was written for them.
 local MODERN = { Timestamp = "LocalDateTime", Date = "LocalDate" }
@@ -10,7 +10,7 @@ local MODERN = { Timestamp = "LocalDateTime", Date = "LocalDate" }
 local function check_variables(expression, text, column)
   for i, variable in ipairs(expression.variables) do
     if i > 1 or column and variable:lower() ~= column:lower() then
-      errors.raise("bad_rules", "`%s` uses %s, but its only variable is the sharding column %s", text, variable,
+      plugin.refuse("`%s` uses %s, but its only variable is the sharding column %s", text, variable,
         column or expression.variables[1])
     end
   end

@@ -1,11 +1,11 @@
 -- INTERVAL: time is cut into buckets, and a bucket's start, formatted, is the suffix of its target.
 local buckets = require "moonshard.key.buckets"
 local calendar = require "moonshard.key.calendar"
-local errors = require "moonshard.errors"
 local integer = require "moonshard.key.integer"
 local java = require "moonshard.key.java"
 local pattern = require "moonshard.key.pattern"
 local zone = require "moonshard.key.zone"
+local plugin = require "moonshard.plugin"
 
 local DAY = 86400000000
 local MAX_BUCKETS = 65536 -- remembered, or walked for one range
@@ -111,18 +111,18 @@ end
 ---@return any micros nil if the prop is absent
 local function read_bound(props, name, format)
   return props[name] and (format:parse(props[name])
-    or errors.raise("bad_rules", "%s %q is not written as %s", name, props[name], format.source))
+    or plugin.refuse("%s %q is not written as %s", name, props[name], format.source))
 end
 
 local function new(props, targets)
   local format, suffix = pattern.compile(props["datetime-pattern"]), pattern.compile(props["sharding-suffix-pattern"])
   local domain = domain_of(format)
-    or errors.raise("bad_rules", "datetime-pattern %q is not a date, time, year or month", format.source)
+    or plugin.refuse("datetime-pattern %q is not a date, time, year or month", format.source)
   local lower, upper = read_bound(props, "datetime-lower", format), read_bound(props, "datetime-upper", format)
-  if upper and upper < lower then errors.raise("bad_rules", "datetime-upper is before datetime-lower") end
+  if upper and upper < lower then plugin.refuse("datetime-upper is before datetime-lower") end
   local steps = buckets.new(lower, props["datetime-interval-amount"], props["datetime-interval-unit"])
   if not suits(steps, domain) then
-    errors.raise("bad_rules", "datetime-pattern %q cannot step by %s", format.source, props["datetime-interval-unit"])
+    plugin.refuse("datetime-pattern %q cannot step by %s", format.source, props["datetime-interval-unit"])
   end
 
   local in_zone, owner = zone.named(props.zone), by_suffix(targets)

@@ -1,6 +1,6 @@
 -- LIST: each listed value has its target, and the others a default.
 local canonical = require "moonshard.key.canonical"
-local errors = require "moonshard.errors"
+local plugin = require "moonshard.plugin"
 local key_text = require("moonshard.key").text
 
 local function target_named(text, targets)
@@ -8,7 +8,7 @@ local function target_named(text, targets)
     if name == text then return name end
   end
   return text:find "^%d+$" and targets[tonumber(text) + 1]
-    or errors.raise("bad_rules", "%q is neither a target nor an index from 0 to %d", text, #targets - 1)
+    or plugin.refuse("%q is neither a target nor an index from 0 to %d", text, #targets - 1)
 end
 
 local function read_value(text, at)
@@ -26,7 +26,7 @@ local function read_entries(text, targets)
   while text:find("%S", at) do
     local value, after = read_value(text, at)
     if not after then
-      errors.raise("bad_rules", "sharding-values must be written value=target, ...; see %q", text:sub(at, at + 30))
+      plugin.refuse("sharding-values must be written value=target, ...; see %q", text:sub(at, at + 30))
     end
     local target, rest = text:match("^([^,]*),?()", after)
     entries[#entries + 1], at = { value = value, target = target_named(target:match "^%s*(.-)%s*$", targets) }, rest
@@ -39,10 +39,10 @@ local function targets_by_key(entries, type_name)
   local reader, found = canonical.reader(canonical.family(type_name) == "integer" and "int8" or type_name), {}
   for _, entry in ipairs(entries) do
     local key = reader and reader.text(entry.value)
-    if key == nil then errors.raise("bad_rules", "%q is not certainly a value of type %s", entry.value, type_name) end
+    if key == nil then plugin.refuse("%q is not certainly a value of type %s", entry.value, type_name) end
     local text = key_text(key)
     if (found[text] or entry.target) ~= entry.target then
-      errors.raise("bad_rules", "the value %q has two targets", entry.value)
+      plugin.refuse("the value %q has two targets", entry.value)
     end
     found[text] = entry.target
   end

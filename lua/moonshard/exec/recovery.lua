@@ -29,11 +29,6 @@ local COUNTED = { "committed", "rolled_back", "cleaned" }
 local Recovery = {}
 Recovery.__index = Recovery
 
----@return moonshard.RecoveryTotals
-function recovery.no_totals()
-  return { passes = 0, failed_passes = 0, committed = 0, rolled_back = 0, cleaned = 0, pending = 0 }
-end
-
 ---Opens nothing and starts no timer.
 ---@param sources moonshard.Source[]
 ---@param host moonshard.Host
@@ -42,7 +37,7 @@ end
 function recovery.new(sources, host, interval)
   return setmetatable({
     sources = sources, host = host, interval = sources[2] and interval, attempts = setmetatable({}, { __mode = "v" }),
-    totals = recovery.no_totals(),
+    totals = { passes = 0, failed_passes = 0, committed = 0, rolled_back = 0, cleaned = 0, pending = 0 },
   }, Recovery)
 end
 

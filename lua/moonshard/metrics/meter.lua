@@ -1,6 +1,5 @@
 -- An engine's running totals in this process: plain counters, so that a statement pays a few additions.
 local errors = require "moonshard.errors"
-local recovery = require "moonshard.exec.recovery"
 
 local meter = {}
 
@@ -33,7 +32,8 @@ Meter.__index = Meter
 function meter.new()
   return setmetatable({
     tiers = {}, error_classes = {}, latencies = {}, plan_hits = 0, plan_misses = 0, slow = 0, board = false,
-    recovery = recovery.no_totals(), pools = setmetatable({}, { __mode = "k" }),
+    recovery = { passes = 0, failed_passes = 0, committed = 0, rolled_back = 0, cleaned = 0, pending = 0 },
+    pools = setmetatable({}, { __mode = "k" }),
   }, Meter)
 end
 

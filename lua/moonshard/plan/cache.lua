@@ -13,7 +13,8 @@ Cache.__index = Cache
 ---@param max_bytes integer
 ---@return moonshard.Cache
 function Cache.new(max_bytes)
-  return setmetatable({ young = {}, old = {}, recent_keys = {}, recent_entries = {}, bytes = 0, limit = max_bytes / 2 }, Cache)
+  local cache = { young = {}, old = {}, recent_keys = {}, recent_entries = {}, bytes = 0, limit = max_bytes / 2 }
+  return setmetatable(cache, Cache)
 end
 
 ---@private

@@ -49,7 +49,9 @@ local function add_stored_columns(item, catalog)
   local named = catalog.named_columns and catalog:named_columns(item.node.schemaname, item.node.relname) or {}
   for _, list in ipairs({ placement.of(item.table).columns, named }) do
     for _, name in ipairs(list) do
-      if not scope.column_of(item, name) then table.insert(item.columns, { name = name, stored = name, item = item }) end
+      if not scope.column_of(item, name) then
+        table.insert(item.columns, { name = name, stored = name, item = item })
+      end
     end
   end
 end

@@ -101,7 +101,7 @@ soak: all
 	@build/moonshard lua spec/soak/run.lua $(SECONDS)
 
 demo: all
-	@build/moonshard lua rules/orders/demo.lua
+	@build/moonshard lua --sandbox rules/orders/rules.yaml rules/orders/demo.lua
 
 serve: all
 	@build/moonshard lua rules/orders/serve.lua $(PORT)

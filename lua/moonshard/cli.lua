@@ -13,7 +13,7 @@ local SUCCESS, FAILURE, USAGE = 0, 1, 2
 ---@field declare fun(parser: table) describes the command and its arguments to argparse
 ---@field run fun(options: table, argv: string[]): boolean?, string? true, or nil and a message unless it has said why
 ---@field misuse? fun(options: table): string? what is wrong with the arguments, beyond what argparse can see
----@field passes_arguments? boolean what follows the first argument is not ours to parse
+---@field own_arguments? fun(argv: string[]): string[] those that are ours to parse, if not all are
 
 ---In the order of `--help`. Each loads the engine only when it runs, so that the others start quickly.
 ---@type moonshard.Command[]
@@ -64,7 +64,7 @@ end
 ---@return integer status
 function cli.main(argv)
   local command = command_named(argv[1])
-  local options = new_parser():parse(command and command.passes_arguments and { argv[1], argv[2] } or argv)
+  local options = new_parser():parse(command and command.own_arguments and command.own_arguments(argv) or argv)
   command = assert(command_named(options.command))
 
   local finished, result, message = xpcall(command.run, describe, options, argv)

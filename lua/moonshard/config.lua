@@ -116,6 +116,14 @@ local function syntax_advice(text, line)
   return ""
 end
 
+local redirection
+
+---Has `fn` change the data sources of all rules that are read from now on.
+---@param fn? fun(rules: moonshard.Rules)
+function config.redirect(fn)
+  redirection = fn
+end
+
 ---@param text string
 ---@param path? string names the text in messages; paths in it are relative to this one
 ---@return moonshard.Rules
@@ -134,6 +142,7 @@ function config.parse(text, path)
   if file then apply_file(file, rules, report) end
   report:conclude()
   rules.warnings, rules.ignored = report.warnings, report.ignored
+  if redirection then redirection(rules) end
   return rules
 end
 

@@ -1,9 +1,9 @@
--- `make demo`: runs this folder's rules on a throwaway PostgreSQL and shows what becomes of each statement.
+-- `make demo`: shows what becomes of each statement. It writes rows, so run it under `moonshard lua --sandbox`.
+local moonshard = require "moonshard"
 local plan_text = require "moonshard.cli.plan_text"
 local table_text = require "moonshard.cli.table_text"
 
 local HERE = arg[0]:match("^(.*/)") or ""
-local throwaway = dofile(HERE .. "throwaway.lua")
 
 local STEPS = {
   {
@@ -50,13 +50,12 @@ local function show(engine, session, title, sql, params)
   print_indented("result", table_text(assert(session:raw(sql, params))))
 end
 
-print(("Starting a throwaway PostgreSQL, with the tables of %sschema.sql on every node."):format(HERE))
-local server, engine = throwaway.start()
+print(("This is a throwaway PostgreSQL, with the tables of %sschema.sql on every node."):format(HERE))
+local engine = assert(moonshard.load(HERE .. "rules.yaml"))
 local session = engine:session()
 
 for _, step in ipairs(STEPS) do show(engine, session, step[1], step[2], step[3] or {}) end
 
 session:close()
-server:stop()
-print("\nThe server and its files are gone. Without one, you can still try:")
+print("\nThe server and its files now go. Without one, you can still try:")
 print(("  build/moonshard explain %srules.yaml 'SELECT * FROM t_order WHERE user_id = 7'"):format(HERE))

@@ -35,7 +35,10 @@ describe("the demo", function()
     local folder = process.make_folder()
     finally(function() process.remove_folder(folder) end)
     process.run { "chmod", "755", folder }
-    local outcome = process.run { "env", "TMPDIR=" .. folder, "build/moonshard", "lua", "rules/orders/demo.lua" }
+    local outcome = process.run {
+      "env", "TMPDIR=" .. folder, "build/moonshard", "lua", "--sandbox", "rules/orders/rules.yaml",
+      "rules/orders/demo.lua",
+    }
     assert.same({ 0, "" }, { outcome.status, outcome.stderr })
     assert.matches("paid +| teapot | 73.50", outcome.stdout)
     assert.equal("", process.run({ "ls", "-A", folder }).stdout)

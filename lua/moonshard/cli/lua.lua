@@ -1,11 +1,24 @@
 -- `moonshard lua`: runs a script that can require the engine.
-local command = { name = "lua", passes_arguments = true }
+local sandbox = require "moonshard.cli.sandbox"
+
+local command = { name = "lua" }
+
+---What follows the script is the script's.
+---@param argv string[]
+---@return string[]
+function command.own_arguments(argv)
+  local first = argv[2] or ""
+  return { unpack(argv, 1, math.min(#argv, first == "--sandbox" and 4 or first:find "^%-%-sandbox=" and 3 or 2)) }
+end
 
 ---@param parser table
 function command.declare(parser)
   parser:summary("Run a Lua script that can require the engine.")
   parser:description("Runs a Lua script under LuaJIT. It can require moonshard and the system's Lua modules.")
-  parser:epilog("Example:\n   moonshard lua report.lua rules.yaml --month 2024-05")
+  parser:epilog("Examples:\n   moonshard lua report.lua rules.yaml --month 2024-05\n"
+    .. "   moonshard lua --sandbox rules.yaml try.lua")
+  parser:option("--sandbox", "Start throwaway shards that hold these rules' schema; moonshard.load then reaches them.")
+    :argname("<rules>")
   parser:argument("script", "The script's file, or - for standard input.")
   parser:argument("args", "Passed to the script, in `arg` and `...`."):args("*")
 end
@@ -24,17 +37,10 @@ local function locate(caught, source)
   return message
 end
 
----@param options { script: string }
----@param argv string[]
----@return boolean? ok
----@return string? message
-function command.run(options, argv)
-  local script, problem = loadfile(options.script ~= "-" and options.script or nil)
-  if not script then return nil, problem end
-
+local function run_script(script, argv)
   -- As in the lua command: the script is at 0, and what started it is below.
-  local arguments = {}
-  for i = 0, #argv do arguments[i - 2] = argv[i] end
+  local arguments, place = {}, #command.own_arguments(argv)
+  for i = 0, #argv do arguments[i - place] = argv[i] end
   _G.arg = arguments
 
   local source = debug.getinfo(script, "S").source
@@ -42,6 +48,19 @@ function command.run(options, argv)
     if os.getenv("MOONSHARD_TRACEBACK") then return debug.traceback(tostring(caught), 2) end
     return locate(caught, source)
   end, unpack(arguments))
+end
+
+---@param options { script: string, sandbox?: string }
+---@param argv string[]
+---@return boolean? ok
+---@return string? message
+function command.run(options, argv)
+  local script, problem = loadfile(options.script ~= "-" and options.script or nil)
+  if not script then return nil, problem end
+  if not options.sandbox then return run_script(script, argv) end
+  return sandbox.with_engine({ rules = options.sandbox, sandbox = true }, function()
+    return run_script(script, argv)
+  end)
 end
 
 return command

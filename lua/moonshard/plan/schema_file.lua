@@ -6,17 +6,19 @@ local shape = require "moonshard.ffi.shape"
 
 local schema_file = {}
 
--- Empties the lines that only psql understands: its commands, and the data after a COPY.
+-- Empties the lines that only psql understands: its commands, and the data after a COPY, which is kept by line.
 local function without_psql_lines(text)
-  local in_copy = false
-  return (text:gsub("^\239\187\191", ""):gsub("[^\n]+", function(line)
-    if in_copy then
-      in_copy = not line:find "^\\%.\r?$"
-      return ""
+  local number, copied, data = 0, {}, nil
+  return text:gsub("^\239\187\191", ""):gsub("([^\n]*)(\n?)", function(line, ending)
+    number = number + 1
+    if data then
+      if line:find "^\\%.\r?$" then data = nil else data[#data + 1] = line:gsub("\r$", "") end
+      return ending
     end
-    in_copy = line:lower():find "^copy .* from stdin;%s*$" ~= nil
-    return line:find "^\\%l+[^'$]*$" and "" or nil
-  end))
+    data = line:lower():find "^copy .* from stdin;%s*$" and {} or nil
+    copied[number] = data
+    return line:find "^\\%l+[^'$]*$" and ending or nil
+  end), copied
 end
 
 -- An error's position counts characters, from the byte where its statement starts.
@@ -27,13 +29,36 @@ local function fail(path, text, offset, failure)
   errors.raise("bad_rules", "%s:%d: %s", path, newlines + 1, failure.message)
 end
 
+local function spans_in(text, path)
+  local split, spans = pcall(shape.split, text)
+  if not split then fail(path, text, 0, spans) end
+  return spans
+end
+
+---@param text string
+---@param path string for messages
+---@return { sql: string, line: integer, data?: string[] }[] statements without leading comments; `data` is a COPY's
+function schema_file.statements(text, path)
+  local plain, copied = without_psql_lines(text)
+  local statements, line, counted = {}, 1, 0
+  for i, span in ipairs(spans_in(plain, path)) do
+    local start = span.start
+    repeat
+      local stop = plain:match("^%s+()", start + 1) or plain:match("^%-%-[^\n]*()", start + 1)
+      start = stop and stop - 1 or start
+    until not stop
+    line, counted = line + select(2, plain:sub(counted + 1, start):gsub("\n", "")), start
+    statements[i] = { sql = plain:sub(start + 1, span.stop), line = line, data = copied[line] }
+  end
+  return statements
+end
+
 ---@param text string
 ---@param path string for messages
 ---@return moonshard.Catalog
 function schema_file.parse(text, path)
   text = without_psql_lines(text)
-  local split, statements = pcall(shape.split, text)
-  if not split then fail(path, text, 0, statements) end
+  local statements = spans_in(text, path)
   local schema = Schema.new()
   for _, span in ipairs(statements) do
     local sql = text:sub(span.start + 1, span.stop)

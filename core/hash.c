@@ -3,7 +3,9 @@
 
 enum { BLOCK = 12, UUID_BYTES = 16 };
 
-static uint32_t rotated(uint32_t word, int bits) { return word << bits | word >> (32 - bits); }
+static uint32_t rotated(uint32_t word, int bits) {
+  return word << bits | word >> (32 - bits);
+}
 
 static void mix(uint32_t state[3]) {
   static const int turns[] = {4, 6, 8, 16, 19, 4};

@@ -76,6 +76,13 @@ static inline ms_token ms_lex_next(ms_lexer *lexer) {
     lexer->at = (uint32_t)stop;
     return (ms_token){MS_TOKEN_WORD, (uint32_t)start, (uint32_t)stop};
   }
+  /* What long lists are made of. */
+  size_t stop = start;
+  while (text[stop] >= '0' && text[stop] <= '9') stop++;
+  if (text[stop] == ',' || (stop > start && (text[stop] == ')' || text[stop] == ' ' || !text[stop]))) {
+    lexer->at = (uint32_t)(stop > start ? stop : stop + 1);
+    return (ms_token){stop > start ? MS_TOKEN_INTEGER : MS_TOKEN_COMMA, (uint32_t)start, lexer->at};
+  }
   lexer->at = (uint32_t)start;
   ms_token_kind kind = ms_lex_token(lexer);
   return (ms_token){kind, (uint32_t)start, lexer->at};

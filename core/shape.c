@@ -29,7 +29,8 @@ typedef enum {
 
 enum {
   LIST_HEADER = 6,
-  KEY_GROWTH = 3, /* at worst: a numbered $1, and IN(1) */
+  SAFE_DIGITS = 18, /* these cannot overflow */
+  KEY_GROWTH = 3,   /* at worst: a numbered $1, and IN(1) */
   LONG_TEXT = 16384
 };
 
@@ -80,6 +81,9 @@ static void add_to_marker(scanner *s, int32_t number) {
 /* Any value that is beyond 2^63 comes back beyond 2^63. */
 static inline uint64_t magnitude(const char *digits, const char *stop) {
   uint64_t value = 0;
+  for (const char *safe = stop - digits > SAFE_DIGITS ? digits + SAFE_DIGITS : stop; digits < safe; digits++) {
+    value = value * 10 + (uint64_t)(*digits - '0');
+  }
   for (; digits < stop; digits++) {
     if (value > INT64_MAX / 10) return UINT64_MAX;
     value = value * 10 + (uint64_t)(*digits - '0');

@@ -176,14 +176,33 @@ void ms_splice_copy(ms_splice *splice, int32_t from, int32_t to) {
   copy_verbatim(splice, from, to);
 }
 
+enum { SHORT_ITEM = 16 };
+
 void ms_splice_item(ms_splice *splice, int32_t slot, int32_t item, bool separate) {
   const ms_shape *shape = splice->shape;
   if (!shape || slot < 1 || slot > shape->slot_count || item < 0 || item >= shape->slots[slot].count) {
     splice->status = MS_TEXT_BAD_SPAN;
     return;
   }
-  if (separate) add_text(splice, ", ", 2);
   ms_span span = shape->items[shape->slots[slot].first_item + item];
+  size_t length = (size_t)(span.stop - span.start);
+  size_t size = (size_t)splice->length + length + 2;
+  /* After a comma and a space nothing can fuse, and an item holds no comment. */
+  if (separate && !shape->max_param && !splice->in_line_comment && size + SHORT_ITEM < splice->sql_memory.capacity) {
+    char *out = (char *)splice->sql_memory.data + splice->length;
+    out[0] = ',';
+    out[1] = ' ';
+    /* A copy of fixed size is a single move; what it writes past the item is overwritten or unused. */
+    if (length <= SHORT_ITEM && span.start + SHORT_ITEM <= shape->length) {
+      memcpy(out + 2, shape->text + span.start, SHORT_ITEM);
+    } else {
+      memcpy(out + 2, shape->text + span.start, length);
+    }
+    splice->length = (int32_t)size;
+    splice->copied_to = span.stop;
+    return;
+  }
+  if (separate) add_text(splice, ", ", 2);
   ms_splice_copy(splice, span.start, span.stop);
 }
 

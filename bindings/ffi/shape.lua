@@ -74,7 +74,7 @@ end
 ---@param text string
 ---@return boolean scanned false where `scan` would raise
 function shape.try_scan(text)
-  return try_scan(text) == OK
+  return (scanned and text == held) or try_scan(text) == OK
 end
 
 ---@return string key of the text scanned last

@@ -6,6 +6,7 @@ local shape = require "moonshard.ffi.shape"
 local text_errors = require "moonshard.ffi.text_errors"
 
 local ffi_string = ffi.string
+local add_item = core.ms_splice_item
 local OK = core.MS_TEXT_OK
 local scanned = shape.state
 
@@ -44,9 +45,8 @@ end
 ---@param slot integer the number of a LIST slot
 ---@param chosen integer[] 0-based items
 function splice.items(slot, chosen)
-  for i = 1, #chosen do
-    core.ms_splice_item(builder, slot, chosen[i], i > 1)
-  end
+  if chosen[1] then add_item(builder, slot, chosen[1], false) end
+  for i = 2, #chosen do add_item(builder, slot, chosen[i], true) end
 end
 
 ---@return string sql

@@ -2,6 +2,7 @@
 local blame = require "moonshard.blame"
 local errors = require "moonshard.errors"
 local names = require "moonshard.config.names"
+local new_table = require "table.new"
 local signature = require "moonshard.config.signature"
 
 local strategy = {}
@@ -18,6 +19,8 @@ local strategy = {}
 ---@field pattern string equal patterns put them at the same position in `targets`
 ---@field by_value boolean int2, int4 and int8 keys of equal value go to the same target
 ---@field exact fun(key: any, type: any): string|nil
+---@field period? integer|false an integer key that is not negative goes to `by_residue[key % period]`
+---@field by_residue? table<integer, string|false>
 ---@field attempt fun(key: any, type: string): string|nil never raises; nil leaves the answer to `exact`
 ---@field range fun(low: any, high: any, type: string): string[]|nil both ends inclusive; nil for all targets
 
@@ -83,6 +86,14 @@ local function attempt_of(exact, targets, rule)
   end
 end
 
+local LONGEST_PERIOD = 65536
+
+local function by_residue(attempt, period)
+  local targets = new_table(period, 0)
+  for residue = 0, period - 1 do targets[residue] = attempt(residue, "int8") or false end
+  return targets
+end
+
 local function range_of(range, targets, locate, fail)
   return function(low, high, key_type)
     if not range then return nil end
@@ -130,6 +141,9 @@ function strategy.wrap(rule, spell_column, spell_target)
     -- Only an expression shows which column plays which part.
     if definition.plugin.name ~= "COMPLEX_INLINE" then pattern = pattern .. "\0" .. table.concat(columns, "\0") end
   end
+  local attempt = attempt_of(exact, targets, rule)
+  -- `_period` is internal: only built-in algorithms give it.
+  local period = rule.kind == "standard" and (algorithm._period or math.huge) <= LONGEST_PERIOD and algorithm._period
   return {
     kind = rule.kind,
     columns = strategy.columns(rule, spell_column),
@@ -140,8 +154,9 @@ function strategy.wrap(rule, spell_column, spell_target)
     pattern = pattern,
     signature = pattern .. "\0\0" .. table.concat(targets, "\0"),
     by_value = algorithm.by_value == true,
+    period = period, by_residue = period and by_residue(attempt, period),
     exact = exact_of(exact, algorithm.exact, targets, locate, fail),
-    attempt = attempt_of(exact, targets, rule),
+    attempt = attempt,
     range = range_of(rule.kind == "standard" and algorithm.range, targets, locate, fail),
   }
 end

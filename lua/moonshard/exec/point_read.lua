@@ -25,7 +25,8 @@ end
 
 local function exchange(generation, connection, plan, epoch, node, sql, params)
   node.alone = node.alone or { node }
-  unit.sql, unit.params, unit.nodes, link.epoch, link.uses = sql, params, node.alone, epoch, plan.uses
+  unit.sql, unit.params, unit.nodes = sql, params, node.alone
+  link.epoch, link.uses = epoch, not plan.types_hold and plan.uses or nil
   reuse.queue_unit(link, connection, unit)
   unit.params = nil
   local now = generation.pools.host.now

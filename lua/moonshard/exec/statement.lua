@@ -110,7 +110,7 @@ local function run_route(route, now)
   session.link.may_linger = plan.may_linger or plan.changes_catalog
   if kind == "ddl" then return true, ddl.run(route) end
   session.link.epoch = not (plan.may_linger or route.explains) and route.call.knowledge.epoch or nil
-  session.link.uses = plan.uses
+  session.link.uses = not plan.types_hold and plan.uses or nil
   local checks = freshness.checks_for(route, now, session.block and session.block.verified,
     session.link.members ~= nil)
   -- A later table may have been dropped since it was last seen.

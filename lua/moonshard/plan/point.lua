@@ -1,4 +1,6 @@
 -- Recognises the hottest statements: those whose keys name one node, and whose rewriting depends on that node alone.
+local shape = require "moonshard.ffi.shape"
+
 local point = {}
 
 ---Where a call holds one key.
@@ -40,6 +42,7 @@ local function key_at(strategy, column, value, slot, offset, stored)
   -- All that reading a plain key needs, in one table. A key that is no integer takes no number.
   local largest = LARGEST[column.type or "int8"] or -1
   key.attempt, key.type, key.reader = strategy.attempt, column.type or false, column.reader or false
+  key.period, key.by_residue = strategy.period or false, strategy.by_residue or false
   key.low, key.high, key.typmod = -largest, largest, stored and (column.typmod or -1) >= 0 and column.typmod
   local name = ("%p %s %s %s %d %d %s"):format(strategy, column.name, column.type, column.typmod, slot, offset, stored)
   key = shared[name] or key
@@ -134,6 +137,22 @@ function point.of_insert(insert, steps)
   end)
   if found then found.rows, found.cut = rows.slot, cut_at_name(steps, split) end
   return found
+end
+
+local function is_integer_key(key, slot)
+  return key ~= nil and key.slot == slot and key.column.family == "integer"
+end
+
+---Whether the only parameters are integer keys. Compared with a column of any other type, those are exact or fail.
+---@param found moonshard.Point
+---@param view moonshard.View
+---@return boolean
+function point.binds_only_integers(found, view)
+  for k, slot in ipairs(view.slots) do
+    local is_key = is_integer_key(found.database, k) or is_integer_key(found.within, k)
+    if (slot.param or slot.kind == shape.LIST) and not is_key then return false end
+  end
+  return not found.rows
 end
 
 local ALONE_BYTES = 1000

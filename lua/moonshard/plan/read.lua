@@ -11,7 +11,9 @@ local read = {}
 function read.plan(context)
   local tables, whole = context.facts.conditions, template.whole(context)
   local locks = inputs.locks_rows(context.statement.query) or nil
-  return { kind = "read", tables = tables, template = whole, point = point.of(tables, whole), locks = locks }
+  local plan = { kind = "read", tables = tables, template = whole, point = point.of(tables, whole), locks = locks }
+  plan.types_hold = plan.point and point.binds_only_integers(plan.point, context.statement) or nil
+  return plan
 end
 
 ---@param context moonshard.Context

@@ -174,7 +174,8 @@ end
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
 ---@return moonshard.Plan
 function Store:plan(call, catalog_for)
-  local key = staged(shape.scan(call.text), call)
+  shape.ensure(call.text)
+  local key = staged(shape.key(), call)
   local plan = look_up(self.by_shape, key) or self:compile(key, call, catalog_for)
   if not plan.once or plan.kind == "session" then check_count(call.params, state.max_param) end
   return plan
@@ -194,7 +195,8 @@ end
 ---@param variant "wide"|"full"
 ---@return moonshard.Plan
 function Store:variant(call, catalog_for, variant)
-  local key = staged(shape.scan(call.text), call) .. "\0\0" .. variant
+  shape.ensure(call.text)
+  local key = staged(shape.key(), call) .. "\0\0" .. variant
   return look_up(self.by_shape, key) or self:compile(key, call, catalog_for, variant)
 end
 

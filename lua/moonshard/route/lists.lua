@@ -9,6 +9,9 @@ local lists = {}
 local ANY = "\0"
 lists.ANY = ANY
 
+local EXACT = 2 ^ 53
+local INTEGER, INT4_MAX, INT8_MAX = shape.INTEGER, 2147483647LL, 9223372036854775807LL
+
 ---Items by source, then by physical table. Items that can match no row are in no bucket.
 ---@alias moonshard.ItemBuckets table<string, table<string, integer[]>>
 
@@ -39,12 +42,45 @@ local function target_of(call, found, test, strategy, i)
   return type(key) ~= "userdata" and strategy.exact(key, type_name) or false
 end
 
+local function plain_integer_column(found, test, strategy)
+  local column = strategy.period and found.keys[strategy.columns[1]]
+  return column and test.list.slot and not test.list.cast and (column.type or "int8"):find("^int[48]$")
+end
+
+-- The commonest long list: plain integers, for one strategy that repeats. Gives nil for any other.
+local function sort_integers(call, found, test, strategy)
+  local name, slot = strategy.columns[1], shape.state.slots[test.list.slot]
+  local cells, step = shape.state.cells + keys.cell_index(call, test.list, 0, test.cells[name]), math.max(slot.arity, 1)
+  local period, by_residue, by_target = strategy.period, strategy.by_residue, {}
+  local largest = found.keys[name].type == "int4" and INT4_MAX or INT8_MAX
+  for i = 0, slot.count - 1 do
+    local cell = cells[i * step]
+    if cell.kind ~= INTEGER or cell.value < 0 or cell.value > largest then return nil end
+    local number = tonumber(cell.value)
+    local target = by_residue[number < EXACT and number % period or tonumber(cell.value % period)]
+    if not target then return nil end
+    local bucket = by_target[target]
+    if not bucket then
+      bucket = { size = 0 }
+      by_target[target] = bucket
+    end
+    bucket.size = bucket.size + 1
+    bucket[bucket.size] = i
+  end
+  if strategy == found.table.table then return { [ANY] = by_target } end
+  for source, bucket in pairs(by_target) do by_target[source] = { [ANY] = bucket } end
+  return by_target
+end
+
 local function sort_items(call, found, test)
   local logical, count = found.table, keys.count(call, test.list)
   local database = covers(logical.database, test) and logical.database
   local within = covers(logical.table, test) and logical.table
   if not count or not (database or within) then return false end
-  local buckets = {}
+  local only = not (database and within) and (database or within)
+  local buckets = only and plain_integer_column(found, test, only) and sort_integers(call, found, test, only)
+  if buckets then return buckets end
+  buckets = {}
   for i = 0, count - 1 do
     ---@type string|false|nil, string|false|nil
     local source, name = ANY, ANY

@@ -16,6 +16,7 @@ local function target_of(where, given)
   local kind, type_name, key = type(given), where.type, nil
   if kind == "number" then
     if given % 1 ~= 0 or given < where.low or given > where.high then return nil end
+    if where.period and given >= 0 then return where.by_residue[given % where.period] end
     key, type_name = given + 0, type_name or (given < INT4 and given >= -INT4 and "int4" or "int8")
   elseif kind == "string" then
     key = where.reader and where.reader.text(given)

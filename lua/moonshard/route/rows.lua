@@ -151,7 +151,10 @@ local function target_of(call, insert, level, i)
   if strategy.columns[2] then
     key, type_name = required_keys(call, insert, strategy, i)
   else
-    key, type_name = required_key(call, insert, insert.target.keys[strategy.columns[1]], i)
+    local column = insert.target.keys[strategy.columns[1]]
+    key, type_name = required_key(call, insert, column, i)
+    local repeats = strategy.period and column.family == "integer" and type(key) == "number" and key >= 0
+    if repeats and strategy.by_residue[key % strategy.period] then return strategy.by_residue[key % strategy.period] end
   end
   if key == nil and not call.evaluated then return UNCERTAIN end
   return key ~= nil and strategy.exact(key, type_name) or no_node(call, insert, strategy, i)

@@ -16,6 +16,13 @@ local function check_variables(expression, text, column)
   end
 end
 
+-- An expression that takes its key only as `key % N` repeats after N.
+local function period_of(text, variable)
+  local period = variable and text:match("[{(]%s*" .. variable .. "%s*%%%s*([1-9]%d*)%s*[})+]")
+  local _, uses = text:gsub("%f[%w_]" .. (variable or "") .. "%f[^%w_]", "")
+  return uses == 1 and tonumber(period) or nil
+end
+
 return {
   kind = "algorithm",
   name = "INLINE",
@@ -44,6 +51,7 @@ return {
     if not next(compiled) then error(problems.Long, 0) end
 
     return {
+      _period = expression.by_value and not override and period_of(text, expression.variables[1]) or nil,
       by_value = expression.by_value or override ~= nil,
       exact = function(key, type_name)
         local class, value = java.object(key, type_name, override, in_zone)

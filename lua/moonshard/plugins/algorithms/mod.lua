@@ -66,6 +66,6 @@ return {
       return list
     end
 
-    return { exact = exact, range = range, by_value = true }
+    return { exact = exact, range = range, by_value = true, _period = whole and count or nil }
   end,
 }

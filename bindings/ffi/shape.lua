@@ -28,6 +28,7 @@ local shape = {
   DEFAULT = core.MS_SHAPE_DEFAULT,
   COMMENT = core.MS_SHAPE_COMMENT,
   LIST = core.MS_SHAPE_LIST,
+  HASHES = core.MS_SHAPE_HASHES,
 }
 
 local UNTERMINATED = {

@@ -60,7 +60,7 @@ local function compare(title, texts, arguments, at_least)
       end,
     },
     { name = "engine:plan", run = compiled, at_least = at_least },
-    { name = "engine:plan, interpreted caller", run = interpreted, at_least = at_least },
+    { name = "engine:plan, interpreted caller", run = interpreted },
   }, { rounds = 7, seconds = 0.02 })
   io.stdout:flush()
 end

@@ -33,7 +33,8 @@ local function long_lists(form, item)
   return texts
 end
 
-beside_parse("IN list of about 1,000, over 4 nodes", long_lists("SELECT state FROM sale WHERE sale_id IN (%s)", "%d"), 3)
+beside_parse("IN list of about 1,000, over 4 nodes",
+  long_lists("SELECT state FROM sale WHERE sale_id IN (%s)", "%d"), 3)
 beside_parse("VALUES of about 1,000 rows, over 4 nodes",
   long_lists("INSERT INTO sale (sale_id, customer_id, state) VALUES %s", "(%d, %d, 'new')"), 3)
 
@@ -77,7 +78,7 @@ for i = 1, 4096 do literal[i] = "SELECT state FROM sale WHERE sale_id = " .. i *
 for _, case in ipairs({
   { "a literal", function(sized, i) return sized:plan(literal[i % #literal + 1]) end },
   { "$1", function(sized, i) return sized:plan("SELECT state FROM sale WHERE sale_id = $1", i * 7919) end },
-  { "a list of two", function(sized, i) return sized:plan("SELECT state FROM sale WHERE sale_id IN ($1, $2)", i, i + 1) end },
+  { "a list", function(sized, i) return sized:plan("SELECT state FROM sale WHERE sale_id IN ($1, $2)", i, i + 1) end },
 }) do
   local function on(sized)
     return function(count)

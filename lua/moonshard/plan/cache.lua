@@ -1,10 +1,10 @@
 -- A cache bounded in bytes. It keeps two generations, so a hit costs one lookup and what is in use survives.
+local new_table = require "table.new"
 
 ---@class moonshard.Cache
 ---@field young table<string, table> a hit here needs no call
 ---@field private old table<string, table>
----@field private recent_keys string[] by hash
----@field private recent_entries table[]
+---@field recent table[]|false some young entries by hash, each with its `key`
 ---@field private bytes integer of the young generation
 ---@field private limit integer
 local Cache = {}
@@ -13,15 +13,13 @@ Cache.__index = Cache
 ---@param max_bytes integer
 ---@return moonshard.Cache
 function Cache.new(max_bytes)
-  local cache = { young = {}, old = {}, recent_keys = {}, recent_entries = {}, bytes = 0, limit = max_bytes / 2 }
-  return setmetatable(cache, Cache)
+  return setmetatable({ young = {}, old = {}, recent = false, bytes = 0, limit = max_bytes / 2 }, Cache)
 end
 
 ---@private
 function Cache:charge(bytes)
   if self.bytes + bytes > self.limit then
-    self.young, self.old, self.bytes = {}, self.young, 0
-    self.recent_keys, self.recent_entries = {}, {}
+    self.young, self.old, self.recent, self.bytes = {}, self.young, false, 0
   end
   self.bytes = self.bytes + bytes
 end
@@ -56,20 +54,16 @@ function Cache:get(key)
   return entry
 end
 
----Finds an entry by a hash of its key. Making the key a Lua string would cost more than all the rest of a hit.
----@param hash integer
----@param is_key fun(key: string): boolean
----@return table?
-function Cache:recent(hash, is_key)
-  local key = self.recent_keys[hash]
-  return key and is_key(key) and self.recent_entries[hash] or nil
-end
-
----@param hash integer one of a few thousand
+---Lets `recent` find an entry by a hash of its key, as making the key a Lua string costs more than the rest of a hit.
+---@param hash integer from 1 to `hashes`
+---@param hashes integer
 ---@param key string
 ---@param entry table what `get` has just given for the key, or else it is not noted
-function Cache:note_recent(hash, key, entry)
-  if self.young[key] == entry then self.recent_keys[hash], self.recent_entries[hash] = key, entry end
+function Cache:note_recent(hash, hashes, key, entry)
+  if self.young[key] ~= entry then return end
+  -- An array of full size, so that one trace serves every hash.
+  self.recent = self.recent or new_table(hashes, 0)
+  self.recent[hash], entry.key = entry, key
 end
 
 return Cache

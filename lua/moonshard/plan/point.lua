@@ -166,7 +166,7 @@ function point.alone(plan)
   for field, value in pairs(plan) do
     if field ~= "tables" and field ~= "template" and field ~= "insert" then kept[field] = value end
   end
-  kept.is_point_alone, kept.bytes = true, ALONE_BYTES
+  kept.is_point_alone, kept.bytes, kept.key = true, ALONE_BYTES, false
   return kept
 end
 

@@ -162,7 +162,7 @@ function Store:find(call)
   local key = staged(shape.key(), call)
   local plan = look_up(self.by_shape, key)
   if not plan then return nil end
-  if plan.point and not call.decorator then self.by_shape:note_recent(state.key_hash, key, plan) end
+  if plan.point and not call.decorator then self.by_shape:note_recent(state.key_hash, shape.HASHES, key, plan) end
   if by_text then
     self.by_text:put(text, exact_of(plan, text))
   end

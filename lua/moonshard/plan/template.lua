@@ -1,6 +1,8 @@
 -- Compiles pieces and tokens into a template: ranges of the statement's text, fixed text, and holes.
 local Context = require "moonshard.plan.context"
 
+local NONE = {}
+
 local template = {}
 
 ---@class moonshard.Step
@@ -70,7 +72,7 @@ function Compiler:span(steps, span, from, to)
   local view, closing, i = self.view, {}, span.first
   while i <= span.last do
     local stop = i
-    for _, token in ipairs(self.starting[i] or {}) do
+    for _, token in ipairs(self.starting[i] or NONE) do
       if token.last <= span.last and not self.active[token] then
         self.active[token] = true
         closing[token.last] = closing[token.last] or {}
@@ -86,7 +88,7 @@ function Compiler:span(steps, span, from, to)
         end
       end
     end
-    for _, token in ipairs(closing[stop] or {}) do
+    for _, token in ipairs(closing[stop] or NONE) do
       if token.action == "append" then
         self:copy(steps, from, view:stop_of(stop))
         from = view:stop_of(stop)

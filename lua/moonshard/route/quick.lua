@@ -57,9 +57,10 @@ local function with_parameters(store, text, params)
 end
 
 local function with_literals(store, text)
-  if not shape.try_scan(text) or state.max_param > 0 then return nil end
-  local plan = store.by_shape:recent(state.key_hash, shape.has_key)
-  local point = plan and plan.point
+  local recent = store.by_shape.recent
+  if not recent or not shape.try_scan(text) or state.max_param > 0 then return nil end
+  local plan = recent[state.key_hash]
+  local point = plan and shape.has_key(plan.key) and plan.point
   local cut, slots = point and point.is_plain and point.cut, state.slots
   if not cut or (point.rows and slots[point.rows].count ~= 1) then return nil end
   local node = node_of(point, point.database and literal_at(point.database), point.within and literal_at(point.within))

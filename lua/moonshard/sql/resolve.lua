@@ -4,6 +4,8 @@ local labels = require "moonshard.sql.labels"
 local scope = require "moonshard.sql.scope"
 local tree = require "moonshard.sql.tree"
 
+local NONE = {}
+
 ---@class moonshard.Query
 ---@field kind "select"|"values"|"set"|"insert"|"update"|"delete"|"merge"
 ---@field node moonshard.Node
@@ -55,7 +57,7 @@ function Resolver:expression(node, level, sublinks)
 end
 
 function Resolver:expressions(list, level)
-  for _, node in ipairs(list or {}) do
+  for _, node in ipairs(list or NONE) do
     self:expression(node, level)
   end
 end
@@ -77,7 +79,7 @@ end
 
 function Resolver:from(list, level)
   local from = level.query.from
-  for _, node in ipairs(list or {}) do
+  for _, node in ipairs(list or NONE) do
     from[#from + 1] = items.build(self, node, level, from)
   end
   return { query = level.query, parent = level, items = from }
@@ -103,7 +105,7 @@ end
 
 function Resolver:outputs(targets, level)
   local query = level.query
-  for _, target in ipairs(targets or {}) do
+  for _, target in ipairs(targets or NONE) do
     local value = target.val
     if value.tag == "ColumnRef" and tree.is_star(value) then
       self:star(target, level)
@@ -172,20 +174,20 @@ function Resolver:select(node, level)
     self:expression(node.whereClause, level)
     self:expression(node.havingClause, level)
     self:expressions(node.windowClause, level)
-    for _, key in ipairs(node.groupClause or {}) do
+    for _, key in ipairs(node.groupClause or NONE) do
       self:group_key(key, level)
     end
-    for _, key in ipairs(node.distinctClause or {}) do
+    for _, key in ipairs(node.distinctClause or NONE) do
       self:sort_key(key, level)
     end
   end
-  for _, sort in ipairs(node.sortClause or {}) do
+  for _, sort in ipairs(node.sortClause or NONE) do
     self:sort_key(sort.node, level)
   end
   self:expressions({ node.limitCount }, level)
   self:expressions({ node.limitOffset }, level)
-  for _, lock in ipairs(node.lockingClause or {}) do
-    for _, name in ipairs(lock.lockedRels or {}) do
+  for _, lock in ipairs(node.lockingClause or NONE) do
+    for _, name in ipairs(lock.lockedRels or NONE) do
       local item = scope.item_named(level, name.relname)
       if item then item.named, item.named_bare = true, true end
     end

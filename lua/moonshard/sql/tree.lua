@@ -1,4 +1,8 @@
 -- Turns libpg_query's JSON into nodes that know their tag and list their children in text order.
+local new_table = require "table.new"
+
+local NONE = {}
+
 local tree = {}
 
 ---A parse node with libpg_query's fields. Its array part holds its children.
@@ -40,7 +44,9 @@ local function convert(raw, implied)
     tag, fields = implied, raw
   end
   ---@cast fields table
-  local node = { tag = tag, at = NOWHERE }
+  -- Room for the usual children and notes, since growing a table costs more than filling it.
+  local node = new_table(2, 7)
+  node.tag, node.at = tag, NOWHERE
   if fields.location and fields.location >= 0 then node.at = fields.location end
   for name, value in pairs(fields) do
     if type(value) ~= "table" or tag == "A_Const" then
@@ -90,7 +96,7 @@ end
 ---@return string[] names the texts of a list of String nodes; `*` for a star
 function tree.names(list)
   local names = {}
-  for i, node in ipairs(list or {}) do
+  for i, node in ipairs(list or NONE) do
     names[i] = node.sval or "*"
   end
   return names

@@ -1,4 +1,5 @@
 -- One parsed statement: its tree, its tokens, and positions that hold for every text of its shape.
+local new_table = require "table.new"
 local parse = require "moonshard.ffi.parse"
 local shape = require "moonshard.ffi.shape"
 local spans = require "moonshard.sql.spans"
@@ -73,10 +74,10 @@ function View.parse(text)
     text = text,
     root = tree.convert(statements[1].stmt),
     tokens = tokens,
-    token_at = {},
+    token_at = new_table(0, tokens.n),
     partner = {},
-    enclosing = {},
-    depth = {},
+    enclosing = new_table(tokens.n, 0),
+    depth = new_table(tokens.n, 0),
     slots = copy_slots(),
     has_params = shape.state.max_param > 0,
     params_repeat = shape.state.params_repeat,

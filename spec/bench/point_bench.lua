@@ -48,7 +48,8 @@ on_coordinator("ANALYZE account")
 assert(on_coordinator("SELECT * FROM account WHERE id = 77").count == 1)
 
 local script = os.tmpname()
-process.write_file(script, "\\set id random(1, " .. ROWS .. ")\nSELECT id, name, balance FROM account WHERE id = :id")
+local SELECT = "SELECT id, name, balance FROM account WHERE id = "
+process.write_file(script, "\\set id random(1, " .. ROWS .. ")\n" .. SELECT .. ":id;\n")
 
 local function pgbench_rate()
   local run = process.run({
@@ -63,7 +64,7 @@ local function engine_rate()
     loop:wrap(function()
       while host.now() < started + SECONDS do
         local id = math.random(ROWS)
-        assert(assert(engine:query("SELECT id, name, balance FROM account WHERE id = $1", id))[1].id == id)
+        assert(assert(engine:query(SELECT .. "$1", id))[1].id == id)
         done = done + 1
       end
     end)

@@ -1,5 +1,7 @@
 # make          builds build/moonshard and the C core
 # make test     runs the specs; SPEC=path for one file or folder
+# make test-sanitize  runs the C core's specs under ASan and UBSan
+# make fuzz     runs each fuzz target for FUZZ_SECONDS=60; `make fuzz-wire` runs one
 # make soak     loads nginx through reloads and faults; SECONDS=240
 # make demo     shows the engine at work on a throwaway PostgreSQL
 # make serve    runs the example service in nginx on throwaway shards; PORT=8080
@@ -14,6 +16,7 @@ BUILD_PACKAGES = gcc libc6-dev pkg-config luajit2 libluajit2-5.1-dev libpg-query
 DEMO_PACKAGES = postgresql
 SERVE_PACKAGES = postgresql nginx libnginx-mod-http-lua
 TEST_PACKAGES = postgresql lua-busted nginx libnginx-mod-http-lua wrk
+FUZZ_PACKAGES = clang libclang-rt-dev llvm
 LINT_PACKAGES = clang-format clang-tidy lua-check
 
 CFLAGS ?= -O2 -g
@@ -24,8 +27,13 @@ LUAJIT_CFLAGS = $$(pkg-config --cflags luajit)
 LUAJIT_LIBS = $$(pkg-config --libs luajit)
 
 CORE_HEADERS = $(wildcard core/*.h)
-CORE_OBJECTS = $(patsubst core/%.c,build/obj/%.o,$(wildcard core/*.c))
+CORE_SOURCES = $(wildcard core/*.c)
+CORE_OBJECTS = $(CORE_SOURCES:core/%.c=build/obj/%.o)
 C_FILES = $(shell find core bindings spec -name '*.[ch]' | sort)
+SANITIZE = -O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
+CORE_SPECS = $(patsubst %,spec/unit/%_spec.lua,array connection finish key lex merge parse range_list_hash result \
+	shape snowflake splice uuid wire yaml)
+FUZZ_TARGETS = $(basename $(notdir $(wildcard spec/fuzz/*.c)))
 LANGUAGE_SERVER = build/tools/bin/lua-language-server
 
 PREFIX ?= /usr/local
@@ -40,11 +48,13 @@ ARCHIVE = build/moonshard-$(VERSION).tar.gz
 
 SPEC ?= spec
 SECONDS ?= 240
+FUZZ_SECONDS ?= 60
 BENCH ?= *
 PORT ?= 8080
 
 MAKEFLAGS += --no-print-directory
 .DELETE_ON_ERROR:
+.PHONY: test-sanitize fuzz $(FUZZ_TARGETS:%=fuzz-%)
 .PHONY: all packages install uninstall dist test soak demo serve bench lint lint-c lint-lua lint-types format clean
 
 all: build/moonshard build/lib/moonshard/libcore.so build/lua/moonshard/cdef.lua
@@ -52,7 +62,8 @@ all: build/moonshard build/lib/moonshard/libcore.so build/lua/moonshard/cdef.lua
 # One call for all the goals, so that apt runs at most once.
 packages:
 	@.ci/install-packages $(BUILD_PACKAGES) \
-		$(if $(filter test soak,$(MAKECMDGOALS)),$(TEST_PACKAGES)) \
+		$(if $(filter test% soak,$(MAKECMDGOALS)),$(TEST_PACKAGES)) \
+		$(if $(filter fuzz%,$(MAKECMDGOALS)),$(FUZZ_PACKAGES)) \
 		$(if $(filter demo,$(MAKECMDGOALS)),$(DEMO_PACKAGES)) \
 		$(if $(filter serve,$(MAKECMDGOALS)),$(SERVE_PACKAGES)) \
 		$(if $(filter bench,$(MAKECMDGOALS)),$(TEST_PACKAGES) wrk) \
@@ -96,6 +107,34 @@ dist:
 
 test: all
 	@build/moonshard lua spec/support/run.lua $(SPEC)
+
+# A second interpreter, which finds the instrumented core beside it.
+build/sanitize/moonshard: bindings/standalone/main.c $(CORE_SOURCES) $(CORE_HEADERS) | packages
+	@mkdir -p $(@D)/lib/moonshard
+	@ln -sfn ../lua $(@D)/lua
+	$(CC) $(STRICT) $(SANITIZE) -fPIC -shared $(CORE_SOURCES) $(CORE_LIBS) -o $(@D)/lib/moonshard/libcore.so
+	$(CC) $(STRICT) $(SANITIZE) $(LUAJIT_CFLAGS) $< $(LUAJIT_LIBS) -o $@
+
+# The core's scratch memory lives as long as the process. Leaks are left to the fuzz targets, which free it.
+test-sanitize: all build/sanitize/moonshard
+	@LUA_PATH='$(CURDIR)/lua/?.lua;;' ASAN_OPTIONS=detect_leaks=0 \
+		build/sanitize/moonshard lua spec/support/run.lua $(CORE_SPECS)
+
+build/fuzz/libcore.a: $(CORE_SOURCES) $(CORE_HEADERS) | packages
+	@mkdir -p $(@D)
+	cd $(@D) && clang $(STRICT) $(SANITIZE) -fsanitize=fuzzer-no-link -c $(CORE_SOURCES:%=../../%)
+	$(AR) rcs $@ $(CORE_SOURCES:core/%.c=$(@D)/%.o)
+
+$(FUZZ_TARGETS:%=build/fuzz/%): build/fuzz/%: spec/fuzz/%.c spec/fuzz/fuzz.h build/fuzz/libcore.a
+	clang $(STRICT) $(SANITIZE) -fsanitize=fuzzer -Icore $< build/fuzz/libcore.a $(CORE_LIBS) -o $@
+
+fuzz: $(FUZZ_TARGETS:%=fuzz-%)
+
+# The corpus is kept from run to run. An input that fails is saved beside it.
+$(FUZZ_TARGETS:%=fuzz-%): fuzz-%: build/fuzz/% all
+	@mkdir -p $<-corpus
+	@build/moonshard lua spec/fuzz/seeds.lua $* $<-corpus
+	$< -max_total_time=$(FUZZ_SECONDS) -timeout=20 -verbosity=0 -print_final_stats=1 -artifact_prefix=$<- $<-corpus
 
 soak: all
 	@build/moonshard lua spec/soak/run.lua $(SECONDS)

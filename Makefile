@@ -12,7 +12,7 @@
 # Each target first installs the Debian packages that it needs and the system lacks.
 
 BUILD_PACKAGES = gcc libc6-dev pkg-config luajit2 libluajit2-5.1-dev libpg-query-dev libyaml-dev libssl-dev \
-	lua-argparse lua-cjson lua-cqueues lua-filesystem lua-luaossl tzdata
+	libedit-dev lua-argparse lua-cjson lua-cqueues lua-filesystem lua-luaossl tzdata
 DEMO_PACKAGES = postgresql
 SERVE_PACKAGES = postgresql nginx libnginx-mod-http-lua
 TEST_PACKAGES = postgresql lua-busted nginx libnginx-mod-http-lua wrk
@@ -83,9 +83,9 @@ build/lua/moonshard/cdef.lua: $(CORE_HEADERS) | packages
 	@for part in ffi standalone nginx; do ln -sfn ../../../bindings/$$part $(@D)/$$part; done
 	{ echo 'return [[' && $(CC) -E -P -DMS_CDEF core/moonshard.h && echo ']]'; } > $@
 
-build/moonshard: bindings/standalone/main.c | packages
+build/moonshard: $(wildcard bindings/standalone/*.[ch]) | packages
 	@mkdir -p $(@D)
-	$(CC) $(STRICT) $(LUAJIT_CFLAGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) $< $(LUAJIT_LIBS) -o $@
+	$(CC) $(STRICT) $(LUAJIT_CFLAGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) $(filter %.c,$^) $(LUAJIT_LIBS) -ledit -o $@
 
 # `install` replaces a file instead of writing into it, so a running nginx keeps the core that it has mapped.
 install: all

@@ -6,6 +6,7 @@
 
 #include "lex.h"
 #include "parse.h"
+#include "script.h"
 #include "shape.h"
 #include "splice.h"
 

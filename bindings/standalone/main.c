@@ -9,6 +9,8 @@
 #include <lua.h>
 #include <lualib.h>
 
+#include "modules.h"
+
 typedef struct {
   int argc;
   char **argv;
@@ -51,10 +53,20 @@ static void find_modules(lua_State *lua) {
   lua_pop(lua, 1);
 }
 
+static void preload(lua_State *lua, const char *name, lua_CFunction open) {
+  lua_getglobal(lua, "package");
+  lua_getfield(lua, -1, "preload");
+  lua_pushcfunction(lua, open);
+  lua_setfield(lua, -2, name);
+  lua_pop(lua, 2);
+}
+
 static int run(lua_State *lua) {
   invocation *call = lua_touserdata(lua, 1);
   luaL_openlibs(lua);
   find_modules(lua);
+  preload(lua, "moonshard.standalone.editor", ms_open_editor);
+  preload(lua, "moonshard.standalone.sigint", ms_open_sigint);
 
   lua_getglobal(lua, "require");
   lua_pushliteral(lua, "moonshard.cli");

@@ -15,7 +15,7 @@ describe("the moonshard command", function()
   end)
 
   it("exits with 2 and the usage when it is called wrongly", function()
-    for _, words in ipairs { {}, { "nonsense" }, { "--nonsense" }, { "lua" }, { "explain", "rules.yaml" } } do
+    for _, words in ipairs { {}, { "nonsense" }, { "--nonsense" }, { "shell" }, { "explain", "rules.yaml" } } do
       local outcome = process.run { "build/moonshard", unpack(words) }
       assert.same({ 2, "" }, { outcome.status, outcome.stdout })
       assert.matches("^Usage: moonshard", outcome.stderr)

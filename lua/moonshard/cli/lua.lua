@@ -13,13 +13,14 @@ end
 
 ---@param parser table
 function command.declare(parser)
-  parser:summary("Run a Lua script that can require the engine.")
-  parser:description("Runs a Lua script under LuaJIT. It can require moonshard and the system's Lua modules.")
+  parser:summary("Run a Lua script, or open a Lua prompt, with the engine at hand.")
+  parser:description("Runs a Lua script under LuaJIT. It can require moonshard and the system's Lua modules.\n"
+    .. "Without a script it opens a prompt that has `moonshard`, and with --sandbox `engine` and `session`.")
   parser:epilog("Examples:\n   moonshard lua report.lua rules.yaml --month 2024-05\n"
-    .. "   moonshard lua --sandbox rules.yaml try.lua")
+    .. "   moonshard lua --sandbox rules.yaml try.lua\n   moonshard lua --sandbox rules.yaml")
   parser:option("--sandbox", "Start throwaway shards that hold these rules' schema; moonshard.load then reaches them.")
     :argname("<rules>")
-  parser:argument("script", "The script's file, or - for standard input.")
+  parser:argument("script", "The script's file, or - for standard input."):args("?")
   parser:argument("args", "Passed to the script, in `arg` and `...`."):args("*")
 end
 
@@ -50,11 +51,23 @@ local function run_script(script, argv)
   end, unpack(arguments))
 end
 
----@param options { script: string, sandbox?: string }
+local function run_prompt(engine)
+  local input, session = require("moonshard.cli.console.input").new(), engine and engine:session()
+  _G.moonshard, _G.engine, _G.session = require "moonshard", engine, session
+  local ok = require("moonshard.cli.console.repl").run(input, session)
+  if session then session:close() end
+  return ok or input.is_interactive
+end
+
+---@param options { script?: string, sandbox?: string }
 ---@param argv string[]
 ---@return boolean? ok
 ---@return string? message
 function command.run(options, argv)
+  if not options.script then
+    if not options.sandbox then return run_prompt() end
+    return sandbox.with_engine({ rules = options.sandbox, sandbox = true }, run_prompt)
+  end
   local script, problem = loadfile(options.script ~= "-" and options.script or nil)
   if not script then return nil, problem end
   if not options.sandbox then return run_script(script, argv) end

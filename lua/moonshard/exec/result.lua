@@ -93,6 +93,18 @@ function result.raw(cursor)
   return { columns = columns, rows = list, count = cursor.count }
 end
 
+---@param batch moonshard.Batch
+---@param columns moonshard.ResultColumn[]
+---@return (string|lightuserdata)[][] rows as in `result.raw`
+function result.raw_rows(batch, columns)
+  local list, offset = new_table(batch.count, 0), 0
+  for i = 1, batch.count do
+    offset = rows.locate(batch.bytes, offset, #columns)
+    list[i] = raw_row(batch.bytes, columns)
+  end
+  return list
+end
+
 ---Rows keyed by column name; of two columns with one name, the later wins.
 ---A SELECT's list has no `affected_rows`, so that it encodes as a JSON array.
 ---@param cursor moonshard.Cursor

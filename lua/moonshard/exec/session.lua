@@ -182,6 +182,21 @@ function Session:rows(sql, ...)
   return iterator
 end
 
+---Internal: for the command line, which wants rows as they come and a failure whole. It raises.
+---@param sql string
+---@param streams boolean
+---@return { columns: moonshard.ResultColumn[], next: (fun(): moonshard.Batch?), close: fun() } cursor
+---@return moonshard.Cursor inner has the command tag, once drained
+function Session:cursor(sql, streams)
+  check_free(self, 2)
+  local ok, cursor = run_call(self, nil, { text = sql, params = {}, session = self, streams = streams or nil })
+  if not ok then error(cursor, 0) end
+  return guarded_cursor(self, cursor), cursor
+end
+
+---Internal: takes up reloaded rules without waiting for the next statement.
+Session.follow_reload = follow_reload
+
 ---Internal: from another coroutine, makes the running call fail with 57014, unless it is already committing.
 ---@return boolean found false if nothing was running
 function Session:cancel()
@@ -200,6 +215,17 @@ function Session:hint(given)
   self.hints = hint
 end
 
+---Internal: `session:plan`, with the results of `pcall`.
+---@param sql string
+---@param params any[]
+---@return boolean ok
+---@return any route or failure
+function Session:try_plan(sql, params)
+  local engine = self.link.transaction and self.engine or self.owner.current
+  local call = { text = sql, params = params, vars = self.vars, hint = self.hints }
+  return pcall(router.route, call, engine.knowledge.previews, engine.offline)
+end
+
 ---As `engine:plan`, with this session's variables and hints. It opens no connection, and leaves a transaction as it is.
 ---@param sql string
 ---@param ... any the values of `$1`, `$2`, ...
@@ -208,9 +234,7 @@ end
 ---@return string? sqlstate
 function Session:plan(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
-  local engine = self.link.transaction and self.engine or self.owner.current
-  local call = { text = sql, params = pack(...), vars = self.vars, hint = self.hints }
-  local ok, route = pcall(router.route, call, engine.knowledge.previews, engine.offline)
+  local ok, route = self:try_plan(sql, pack(...))
   if ok then return route end
   return errors.report(route)
 end

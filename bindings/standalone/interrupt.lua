@@ -13,6 +13,12 @@ function interrupt.catch()
   ctrl_c = ctrl_c or { pollfd = sigint.catch(), events = "r" }
 end
 
+---Lets Ctrl-C end the process again.
+function interrupt.release()
+  sigint.release()
+  ctrl_c = nil
+end
+
 local function watch(work, session)
   while not work.is_over do
     if cqueues.poll(ctrl_c, work.ended) == ctrl_c then

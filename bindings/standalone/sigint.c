@@ -46,6 +46,13 @@ static int start_catching(lua_State *lua) {
   return 1;
 }
 
+/* release() lets Ctrl-C end the process again. */
+static int release(lua_State *lua) {
+  (void)lua;
+  signal(SIGINT, SIG_DFL);
+  return 0;
+}
+
 /* drain() makes the descriptor wait for the next press. */
 static int drain(lua_State *lua) {
   (void)lua;
@@ -80,8 +87,9 @@ static int stoppable_call(lua_State *lua) {
 }
 
 int ms_open_sigint(lua_State *lua) {
-  static const luaL_Reg functions[] = {{"catch", start_catching}, {"drain", drain},          {"clear", clear},
-                                       {"pressed", pressed},      {"pcall", stoppable_call}, {NULL, NULL}};
+  static const luaL_Reg functions[] = {
+      {"catch", start_catching}, {"release", release},      {"drain", drain}, {"clear", clear},
+      {"pressed", pressed},      {"pcall", stoppable_call}, {NULL, NULL}};
   luaL_newlib(lua, functions);
   return 1;
 }

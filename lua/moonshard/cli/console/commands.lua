@@ -92,7 +92,7 @@ function commands.run(shell, line)
   local name, rest = line:match "^\\([^%s;]*)%s*(.*)"
   local command = named[name]
   if not command then
-    local near = nearest.among("\\" .. name, commands.names)
+    local near = #name > 1 and nearest.among("\\" .. name, commands.names)
     errors.raise("syntax", "there is no command \\%s; %s", name, near and "did you mean " .. near .. "?" or "try \\?")
   end
   local argument = rest:match(command.is_code and "^.*%S" or "^.*[^%s;]") or ""

@@ -112,7 +112,12 @@ local function run_statement(self, text, piece)
   local failure
   self.last = sql
   if has_database then
+    -- With piped input, Ctrl-C is caught only meanwhile, so that it still ends a wait for that input.
+    local is_piped = not self.input.is_interactive
+    interrupt.catch()
     failure = execute(self.session, sql, self)
+    if is_piped then interrupt.release() end
+    if is_piped and interrupt.pressed() then self.is_over, self.has_failed = true, true end
   else
     failure = show_plan(self.session, sql)
     -- A script whose statements were meant to run must not seem to have succeeded.

@@ -51,6 +51,7 @@ end
 
 local function suggest(before)
   local path, word = before:match "([%w_.:]-)([%w_]*)$"
+  ---@type any, string[]
   local holder, names = _G, {}
   for name in path:gmatch "[%w_]+" do holder = type(holder) == "table" and holder[name] end
   local class = getmetatable(holder)

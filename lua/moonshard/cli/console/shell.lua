@@ -43,6 +43,7 @@ local function probe(pools, source)
   local link = links.new(pools)
   link.alarm:begin_call()
   link.alarm:set(PROBE_SECONDS)
+  ---@type boolean, any
   local ok, failure = pcall(link.run, link, { { source = source, sql = "SELECT 1" } })
   link.alarm:end_call()
   link:close()

@@ -19,8 +19,10 @@ local SUCCESS, FAILURE, USAGE = 0, 1, 2
 ---@type moonshard.Command[]
 local commands = {
   (require "moonshard.cli.explain"),
+  (require "moonshard.cli.test"),
   (require "moonshard.cli.shell"),
   (require "moonshard.cli.run"),
+  (require "moonshard.cli.verify"),
   (require "moonshard.cli.lua"),
   (require "moonshard.cli.recover"),
 }

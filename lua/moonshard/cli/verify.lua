@@ -1,0 +1,53 @@
+-- `moonshard verify`: reads every node, and reports the rows that break the rules.
+local nearest = require "moonshard.nearest"
+local sandbox = require "moonshard.cli.sandbox"
+local terminal = require "moonshard.cli.terminal"
+
+local command = { name = "verify" }
+
+---@param parser table
+function command.declare(parser)
+  parser:summary("Find misplaced, orphaned, duplicate and diverged rows.")
+  parser:description("Streams every node, and reports rows on the wrong node, children without a parent or apart from\n"
+    .. "it, keys that occur twice, and broadcast copies that differ. It writes nothing, and fails on any finding.")
+  parser:epilog("Examples:\n   moonshard verify rules.yaml\n   moonshard verify rules.yaml --table t_order --limit 0")
+  parser:argument("rules", "The rules file.")
+  parser:option("-t --table", "Only this table; repeat it for more."):argname("<name>"):count("*")
+  parser:option("--limit", "Findings to list of each kind in each table; 0 for all.", "20"):argname("<count>")
+    :convert(function(text) return tonumber(text:match "^%d+$" or "") end)
+end
+
+local function chosen_tables(rules, wanted)
+  local all, known, named = {}, {}, {}
+  for _, logical in ipairs(rules.tables) do
+    if logical.kind ~= "single" then
+      local name = (logical.schema and logical.schema .. "." or "") .. logical.name
+      all[#all + 1], known[#known + 1], named[name] = logical, name, logical
+    end
+  end
+  if not wanted[1] then return all end
+  local chosen = {}
+  for i, name in ipairs(wanted) do
+    chosen[i] = named[name:lower()]
+    if not chosen[i] then
+      return nil, ('no sharded or broadcast table is named "%s"%s'):format(name, nearest.advice(name, known))
+    end
+  end
+  return chosen
+end
+
+---@param options { rules: string, table: string[], limit: integer }
+---@return boolean? ok
+---@return string? message
+function command.run(options)
+  return sandbox.with_engine(options, function(engine)
+    local chosen, problem = chosen_tables(engine.rules, options.table)
+    if not chosen then return nil, problem end
+    local report = require("moonshard.cli.verify.report").new(options.limit)
+    for _, logical in ipairs(chosen) do require("moonshard.cli.verify.tables").verify(engine, logical, report) end
+    print(("%s, %s"):format(terminal.count(#chosen, "table"), terminal.count(report.total, "finding")))
+    return report.total == 0
+  end)
+end
+
+return command

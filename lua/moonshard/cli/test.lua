@@ -4,14 +4,14 @@ local command = { name = "test" }
 ---@param parser table
 function command.declare(parser)
   parser:summary("Run rule tests.")
-  parser:description([[
+  parser:description([=[
 Plans each test's statement, with a fixed clock and fixed keys, and compares the nodes, SQL or error with what
 the test expects. It never connects to the servers that the rules name. A test file looks like this:
 
    tests:
    - sql: SELECT * FROM t_order WHERE user_id = $1
      params: [7]
-     nodes: [ds_1.t_order_0, ds_1.t_order_1] ]])
+     nodes: [ds_1.t_order_0, ds_1.t_order_1]]=])
   parser:epilog([[
 Examples:
    moonshard test rules.yaml

@@ -31,7 +31,8 @@ local function open(server, path, set, change)
   end)
   local engine, message = moonshard.load(path)
   config.redirect(function(rules) server:point(rules, set) end)
-  return engine or errors.raise("bad_rules", "%s", message)
+  if not engine then errors.raise("bad_rules", "%s", message) end
+  return engine --[[@as moonshard.Engine]]
 end
 
 ---Gives a test file databases of its own.

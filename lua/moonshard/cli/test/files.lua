@@ -134,9 +134,9 @@ local function check_texts(list, place)
 end
 
 local function read_lua(text, path)
-  local chunk, file = loadstring(text, "@" .. path)
-  local ok = false
-  if chunk then ok, file = pcall(chunk) end
+  local chunk, problem = loadstring(text, "@" .. path)
+  if not chunk then errors.raise("bad_rules", "%s", problem) end
+  local ok, file = pcall(chunk --[[@as function]])
   if not ok then errors.raise("bad_rules", "%s", tostring(file)) end
   check_table(file, LUA_FILE, path .. ": what it returns")
   check_texts(file.setup, path .. ": setup")
@@ -172,7 +172,8 @@ end
 ---@return moonshard.TestFile
 function files.read(path)
   local text, problem = terminal.read(path)
-  return files.parse(text or errors.raise("bad_rules", "%s", problem), path)
+  if not text then errors.raise("bad_rules", "%s", problem) end
+  return files.parse(text --[[@as string]], path)
 end
 
 ---@param rules_path string

@@ -125,7 +125,7 @@ local function overwrite(path, text)
   local has_bom = old and old:read(#BOM) == BOM
   if old then old:close() end
   local file, problem = io.open(path, "wb")
-  local done = false
+  local done
   if file then
     done, problem = file:write(has_bom and BOM or "", text)
     if done then done, problem = file:close() end

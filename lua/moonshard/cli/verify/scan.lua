@@ -29,7 +29,7 @@ function scan.key_text(relation, names)
 end
 
 ---@param cursor moonshard.Cursor
----@return fun(): (string|nil)[]? next_row one table, filled anew for each row
+---@return function next_row gives one list of texts, filled anew for each row, with nil for NULL
 function scan.rows(cursor)
   local row, batch, left, offset = {}, nil, 0, 0
   return function()

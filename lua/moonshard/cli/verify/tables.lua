@@ -50,7 +50,7 @@ local function inspect(link, rules, logical)
       first_missing = first_missing or missing
     end
   end
-  return nil, first_missing
+  return nil, first_missing or {}
 end
 
 local function passes_for(link, rules, inspected, report)

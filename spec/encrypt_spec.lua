@@ -1,3 +1,4 @@
+local null = require "moonshard.null"
 local registry = require "moonshard.registry"
 local world = require "spec.support.world"
 
@@ -61,12 +62,46 @@ local LIKE_POSTGRES = {
   "SELECT b FROM person q (a, b) WHERE b = 'SECRET-2'",
   "WITH q AS (SELECT phone FROM person UNION SELECT phone FROM handset) SELECT * FROM q WHERE phone <> 'SECRET-1'",
   "SELECT model FROM handset WHERE phone = 'SECRET-9'",
+  "SELECT id FROM person WHERE 'SECRET-1' IN (SELECT phone FROM handset)",
+  "SELECT id FROM person WHERE (tax, age) = ('SECRET-x', 30) OR (id, phone) IN ((3, 'SECRET-1'), (4, 'SECRET-1'))",
+  "SELECT id FROM person WHERE (tax, id) IN (SELECT tax, id + 1 FROM person)",
+  "SELECT id FROM person WHERE (phone, 'a') = (SELECT phone, model FROM handset WHERE model = 'a')",
+  "SELECT id FROM person WHERE (id, tax) IN (VALUES (1, 'SECRET-x'), (3, 'SECRET-x'))",
+  "SELECT id FROM person WHERE 'SECRET-2' IN (phone, 'SECRET-3') OR COALESCE(tax, '') = ''",
+  { "SELECT id FROM person WHERE tax = $1 OR $1 IS NULL", { "SECRET-x" } },
+  { "SELECT id FROM person WHERE $1::text[] IS NULL OR tax = ANY ($1)", { "{SECRET-x}" } },
+  { "SELECT id FROM person WHERE tax <> ALL ($1)", { null } },
+  "SELECT COALESCE(tax, 'SECRET-0'), NULLIF(phone, 'SECRET-1'), phone::text, tax::text FROM person",
+  "SELECT CASE tax WHEN 'SECRET-x' THEN phone WHEN 'SECRET-y' THEN NULL ELSE 'SECRET-0' END FROM person",
+  "SELECT id, count(*) OVER (PARTITION BY tax), lag(tax, 1, 'SECRET-0') OVER (ORDER BY id) FROM person",
+  "SELECT phone, phone = 'SECRET-1', GROUPING(phone), count(*) FROM person GROUP BY ROLLUP (phone, age)",
+  "SELECT phone, (SELECT count(*) FROM person b WHERE b.phone = a.phone) FROM person a GROUP BY phone",
+  "SELECT COALESCE(tax, 'SECRET-0'), tax IS NULL, count(DISTINCT (phone, age)) FROM person GROUP BY tax",
+  "SELECT phone = 'SECRET-1', count(*) FROM person GROUP BY phone = 'SECRET-1'",
+  { "SELECT DISTINCT tax = $1 FROM person ORDER BY tax = $1", { "SECRET-x" } },
+  "SELECT DISTINCT ON (age) tax FROM person ORDER BY age",
+  "SELECT DISTINCT ON (phone) 1 AS phone_c FROM person",
+  "SELECT * FROM person a JOIN person b USING (id) WHERE a.tax = 'SECRET-x'",
+  "SELECT p.*, count(h.model) FROM person p LEFT JOIN handset h USING (phone) GROUP BY p.id",
+  "SELECT public.person.tax, (handset.*) FROM public.person JOIN handset USING (phone)",
+  "SELECT count(p.*) FROM person p LEFT JOIN handset h ON h.phone = p.phone WHERE h IS NULL",
+  "SELECT phone FROM handset EXCEPT SELECT 'SECRET-1'",
+  { "UPDATE person SET tax = COALESCE($1, tax), phone = COALESCE($2, phone) WHERE id = 3", { "SECRET-w", null } },
+  "UPDATE person SET (age, tax, nick) = (61, CASE WHEN tax = 'SECRET-w' THEN 'SECRET-v' ELSE (tax) END, 'di')",
+  "UPDATE person SET tax = (SELECT tax FROM person WHERE id = 4) WHERE id = 3",
+  "INSERT INTO person SELECT id + 10, phone, tax AS t, nick FROM person WHERE id < 3 RETURNING *",
+  "INSERT INTO person (id, phone) SELECT 20, 'SECRET-7' WHERE NOT EXISTS (SELECT FROM person WHERE phone = 'SECRET-7')",
+  "INSERT INTO person (id, tax, phone) VALUES (21, (SELECT tax FROM person WHERE id = 1), 'SECRET-8'), (22, NULL, 5)",
+  "INSERT INTO person (phone, id) VALUES ('SECRET-8')",
   { "UPDATE person SET tax = ($1), age = 1, nick = 'cy' WHERE phone = 'SECRET-1' RETURNING *", { "SECRET-z" } },
   "INSERT INTO person VALUES (1, 'SECRET-5', DEFAULT) ON CONFLICT (id) DO UPDATE SET phone = excluded.phone",
   "INSERT INTO handset VALUES ('SECRET-1', 'd'), (12345, 'e') ON CONFLICT (phone) DO UPDATE SET model = 'f'",
   "INSERT INTO handset SELECT phone FROM person WHERE id = 4",
   "INSERT INTO person (id, phone) VALUES (9, NULL)",
   "DELETE FROM person WHERE tax = 'SECRET-x' RETURNING tax",
+  "CREATE INDEX ON person (age) INCLUDE (phone) WHERE phone IS NOT NULL",
+  "COMMENT ON COLUMN person.phone IS 'with its country code'",
+  "ANALYZE person (age, phone)",
   "ALTER TABLE person DROP COLUMN tax, ADD COLUMN note text",
   "ALTER TABLE person ADD COLUMN tax text",
 }
@@ -83,11 +118,26 @@ local REFUSED = {
   "SELECT to_json(q) FROM (SELECT phone FROM person) q",
   "SELECT p FROM person p",
   "SELECT ARRAY(SELECT phone FROM person)",
-  "SELECT id FROM person WHERE 'SECRET-1' IN (SELECT phone FROM handset)",
+  "SELECT id FROM person WHERE phone IN (1, 2)",
+  "SELECT COALESCE(phone, model) FROM handset",
+  "SELECT NULLIF(tax, 'SECRET-x') FROM person",
+  "SELECT tax FROM person UNION SELECT NULL",
+  "SELECT tax, count(*) FROM person GROUP BY ROLLUP (tax)",
+  "SELECT count(*) FROM (SELECT phone FROM handset UNION SELECT model FROM handset) q",
+  "SELECT * FROM unnest(ARRAY['a']) UNION SELECT phone FROM handset",
+  "SELECT (SELECT c FROM generate_series(1, 1)) FROM (SELECT phone AS c FROM handset) q",
+  "SELECT a FROM (handset CROSS JOIN generate_series(1, 1)) j (a)",
+  "SELECT model FROM handset JOIN json_to_recordset('[]') r (phone text) USING (phone)",
+  "WITH RECURSIVE r AS (SELECT c FROM s), s AS (SELECT phone AS c FROM handset) SELECT * FROM r",
+  "SELECT phone_c FROM person",
+  "UPDATE person SET phone_a = 'x'",
+  "INSERT INTO person (id, phone_c) VALUES (8, 'x')",
+  "ALTER TABLE person RENAME TO people",
+  "CREATE TABLE people (LIKE person)",
   "SELECT phone FROM person UNION ALL SELECT model FROM handset",
   "UPDATE person SET phone = upper('SECRET-1')",
   "UPDATE handset SET model = phone",
-  "INSERT INTO handset SELECT 'SECRET-7'",
+  "INSERT INTO handset SELECT model FROM handset",
   "INSERT INTO handset (model, phone) VALUES ((SELECT phone FROM person LIMIT 1), 'SECRET-8')",
   "CREATE INDEX ON person (lower(phone))",
   "ALTER TABLE person ALTER phone SET DEFAULT 'SECRET-0'",
@@ -120,13 +170,13 @@ describe("encrypted columns", function()
   for _, case in ipairs(LIKE_POSTGRES) do
     local sql, params = case[1] or case, case[2]
     it("answer as PostgreSQL, and send no clear value: " .. sql, function()
-      local plan = not sql:find("^ALTER") and assert(w.engine:plan(sql, unpack(params or {})))
+      local is_planned = w:same(sql, params) and not sql:find("^[AC]")
+      local plan = is_planned and assert(w.engine:plan(sql, unpack(params or {})))
       for _, unit in ipairs(plan and plan.units or {}) do
         for i = 0, #unit.params do
           assert.not_matches("SECRET", require("moonshard.value").text(unit.params[i]) or unit.sql)
         end
       end
-      w:same(sql, params)
       w:same("SELECT * FROM person")
       w:same("SELECT * FROM handset")
     end)

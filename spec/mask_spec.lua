@@ -69,7 +69,15 @@ describe("masked columns", function()
     "SELECT ARRAY(SELECT pin FROM person)",
     "UPDATE person SET note = pin RETURNING note",
     "INSERT INTO person (id) SELECT pin FROM person RETURNING id",
+    "SELECT (SELECT pin FROM generate_series(1, 1)) FROM person",
+    "SELECT c FROM (person CROSS JOIN generate_series(1, 1)) j (a, b, c)",
+    "SELECT * FROM generate_series(1, 1) UNION ALL SELECT pin FROM person",
+    "WITH RECURSIVE r AS (SELECT pin FROM s), s AS (SELECT pin FROM person) SELECT * FROM r",
+    "SELECT mail_c FROM person",
     "CREATE TABLE copy AS SELECT * FROM person",
+    "ALTER TABLE person RENAME pin TO code",
+    "ALTER TABLE person ADD code int GENERATED ALWAYS AS (pin) STORED",
+    "ALTER TABLE person ALTER note TYPE text USING pin",
   }) do
     it("are not unmasked by " .. sql, function()
       local _, message, sqlstate = w.session:raw(sql)

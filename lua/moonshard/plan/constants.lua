@@ -1,5 +1,6 @@
 -- The part of the rewrite context that lets a plugin read each call's literals and parameters.
 local canonical = require "moonshard.key.canonical"
+local null = require "moonshard.null"
 local values = require "moonshard.plan.values"
 
 local constants = {}
@@ -24,7 +25,9 @@ end
 ---@return moonshard.List?
 function constants.list(context, node)
   if node.valuesLists then return values.rows(context.statement, node) end
-  if node.kind == "AEXPR_IN" then return values.in_list(context.statement, node, 0) end
+  if node.kind == "AEXPR_IN" then
+    return values.in_list(context.statement, node, node.lexpr.tag == "RowExpr" and #(node.lexpr.args or {}) or 0)
+  end
   return values.array(context.statement, node.rexpr)
 end
 
@@ -44,11 +47,12 @@ end
 
 ---@param context moonshard.Context
 ---@param list moonshard.List one array value
----@return (fun(call: moonshard.Call): any[]|false)? read gives false for what is not a flat array
+---@return (fun(call: moonshard.Call): any)? read gives a list, null, or false for what is not a flat array
 function constants.elements(context, list)
   local reader = context.reader
   return keeps_text(list.cast) and function(call)
-    return reader.elements(call, list)
+    local elements = reader.elements(call, list)
+    return elements and not elements[1] and type(reader.text(call, list.array)) ~= "string" and null or elements
   end or nil
 end
 

@@ -4,6 +4,7 @@ local Statement = require "moonshard.plugins.decorators.encrypt.statement"
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
 local comparisons = require "moonshard.plugins.decorators.encrypt.comparisons"
 local definitions = require "moonshard.plugins.decorators.encrypt.definitions"
+local groups = require "moonshard.plugins.decorators.encrypt.groups"
 local outputs = require "moonshard.plugins.decorators.encrypt.outputs"
 local writes = require "moonshard.plugins.decorators.encrypt.writes"
 
@@ -14,39 +15,46 @@ local function each_node(statement, node, visit)
   end
 end
 
-local function first_secret_output(statement, query)
-  for position = 1, #query.outputs do
-    local rule = statement.traced:output(query, position)
-    if rule then return rule end
-  end
-end
-
 local function row_rule(statement, item)
   local rules = statement.rules_of[item.kind == "excluded" and item.query.target or item]
   return rules and not statement.wrapped[item] and rules[1] or statement.traced:row(item)
 end
 
+-- The subquery in a wrapped table's place has no schema.
+local function drop_schema(statement, reference)
+  if not (reference.fields[3] and statement.wrapped[reference.item]) then return end
+  local span = statement.view:span(reference)
+  statement.ctx:replace({ first = span.first, last = span.last - 3 }, "")
+end
+
 local function settle(statement, node)
-  if statement.settled[node] or (node.query and statement.settled[node.query]) then return end
+  if node.tag == "ColumnRef" then drop_schema(statement, node) end
+  if statement.settled[node] then return end
   local plain = node.column and statement:direct(node.column)
-  if plain and plain.reads_plain then return statement:point_at(node, plain.plain) end
+  if plain and plain.reads_plain then return statement.ctx:replace(node, statement:reference(node, plain.plain)) end
   local rule = statement.traced:expression(node)
   if node.tag == "ColumnRef" and not node.column and node.item and node.item.whole_row then
     rule = row_rule(statement, node.item)
   elseif node.query and node.subLinkType ~= "EXISTS_SUBLINK" then
-    rule = first_secret_output(statement, node.query)
+    rule = statement.traced:any_output(node.query)
   end
   if rule then columns.refuse(rule, "only equality works on ciphertext, so this expression") end
 end
 
--- A name that could not be resolved might still mean an encrypted column, and its value would go out in clear.
-local function check_unresolved(statement)
-  for _, reference in ipairs(statement.view.references) do
-    local name = not reference.column and reference.fields[#reference.fields].sval
-    for _, item in ipairs(name and statement.view.tables or {}) do
-      local rule = statement.rules_of[item] and statement.rules_of[item].named[name]
-      if rule and not reference.item then columns.refuse(rule, "a name that may mean another column too") end
+-- A value that cannot be followed might go out in clear, or come back encrypted.
+local function check_traceable(statement)
+  local view, traced = statement.view, statement.traced
+  for _, reference in ipairs(view.references) do
+    local rule = traced:doubtful(view, reference)
+    if rule then columns.refuse(rule, "a name that may mean another column too") end
+    for _, item in ipairs(not reference.column and view.tables or {}) do
+      local rules = (reference.item or item) == item and statement.rules_of[item]
+      if rules then columns.check_logical(rules, reference.fields[#reference.fields].sval) end
     end
+  end
+  for _, query in ipairs(view.queries) do
+    local lost = traced:untraceable(query)
+    if lost then columns.refuse(lost, "a query whose columns are not all known") end
   end
 end
 
@@ -55,13 +63,18 @@ local function decorate(ctx)
   local statement = Statement.new(ctx)
   if not statement then return end
   local view = ctx.statement
-  check_unresolved(statement)
+  check_traceable(statement)
   outputs.wrap(statement)
   each_node(statement, view.root, comparisons.rewrite)
   for _, query in ipairs(view.queries) do
-    outputs.rewrite(statement, query)
     if query.target then writes.rewrite(statement, query) end
   end
+  for _, query in ipairs(view.queries) do
+    groups.rewrite(statement, query)
+    outputs.rewrite(statement, query)
+  end
+  each_node(statement, view.root, groups.rewrite_grouping_call)
+  each_node(statement, view.root, comparisons.conceal_null_test)
   each_node(statement, view.root, settle)
   for position = 1, #view.query.outputs do
     local rule = statement.traced:output(view.query, position)

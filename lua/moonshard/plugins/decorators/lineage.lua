@@ -4,15 +4,17 @@ local lineage = {}
 ---Finds the rule for the value that a column, an output or an expression passes on.
 ---@class moonshard.Lineage
 ---@field private of_stored fun(column: moonshard.Column): table?
----@field private merge fun(left: table?, right: table?, query: moonshard.Query): table?
+---@field private merge fun(left: table?, right: table?, query: moonshard.Query, position: integer): table?
+---@field private branches? fun(node: moonshard.Node): moonshard.Node[]?
 local Lineage = {}
 Lineage.__index = Lineage
 
 ---@param of_stored fun(column: moonshard.Column): table? the rule for a table's own column
----@param merge fun(left: table?, right: table?, query: moonshard.Query): table? for the arms of a set operation
+---@param merge fun(left: table?, right: table?, query: moonshard.Query, position: integer): table? for set operations
+---@param branches? fun(node: moonshard.Node): moonshard.Node[]? the operands that an expression passes on
 ---@return moonshard.Lineage
-function lineage.new(of_stored, merge)
-  return setmetatable({ of_stored = of_stored, merge = merge }, Lineage)
+function lineage.new(of_stored, merge, branches)
+  return setmetatable({ of_stored = of_stored, merge = merge, branches = branches }, Lineage)
 end
 
 ---@param node moonshard.Node?
@@ -21,11 +23,10 @@ function Lineage:expression(node)
   if not node then return nil end
   if node.column then return self:column(node.column) end
   if node.subLinkType == "EXPR_SUBLINK" then return self:output(node.query, 1) end
-end
-
-local function is_null(query, position)
-  local output = query.outputs[position]
-  return output and output.expression and output.expression.isnull
+  for _, branch in ipairs(self.branches and self.branches(node) or {}) do
+    local rule = self:expression(branch)
+    if rule then return rule end
+  end
 end
 
 ---@param query moonshard.Query
@@ -34,8 +35,7 @@ end
 function Lineage:output(query, position)
   if not query.arms then return query.outputs[position] and self:column(query.outputs[position]) end
   local left, right = self:output(query.arms[1], position), self:output(query.arms[2], position)
-  if is_null(query.arms[1], position) or is_null(query.arms[2], position) then return left or right end
-  return (left or right) and self.merge(left, right, query)
+  return (left or right) and self.merge(left, right, query, position)
 end
 
 ---@param column moonshard.Column
@@ -60,13 +60,53 @@ function Lineage:row(item)
   end
 end
 
----The rule of an output whose place or name is not certain, so that its values cannot be followed.
+---@param query moonshard.Query
+---@return table? rule of any of its outputs
+function Lineage:any_output(query)
+  if query.arms then return self:any_output(query.arms[1]) or self:any_output(query.arms[2]) end
+  for position = 1, #query.outputs do
+    local rule = self:output(query, position)
+    if rule then return rule end
+  end
+end
+
+local function find_item(list, test)
+  for _, item in ipairs(list) do
+    local found = test(item) or item.kind == "join" and find_item({ item.left, item.right }, test)
+    if found then return found end
+  end
+end
+
+local function is_open(query)
+  return query.open or query.arms and (is_open(query.arms[1]) or is_open(query.arms[2]))
+end
+
+---The rule of a value whose place or name in a query is not certain, so that it cannot be followed.
 ---@param query moonshard.Query
 ---@return table?
 function Lineage:untraceable(query)
-  local is_lost = query.open or (query.cte and query.cte.recursive and query.arms)
-  for position = 1, is_lost and #query.outputs or 0 do
-    local rule = self:output(query, position)
+  return is_open(query) and self:any_output(query) or find_item(query.from, function(item)
+    -- Under RECURSIVE, a WITH query can be read before its columns are known.
+    if item.cte and not item.body then return self:any_output(item.cte.body) end
+    local is_renamed = item.kind == "join" and item.open and item.node.alias and item.node.alias.colnames
+    return is_renamed and (self:row(item.left) or self:row(item.right))
+  end)
+end
+
+---The rule of a column that a name may mean, when the resolver could not tell what it does mean.
+---@param view moonshard.View
+---@param reference moonshard.Node
+---@return table?
+function Lineage:doubtful(view, reference)
+  local name = not (reference.column or reference.item or reference.output) and reference.fields[#reference.fields].sval
+  local function named(item)
+    for _, column in ipairs(item.columns) do
+      local rule = column.name == name and self:column(column)
+      if rule then return rule end
+    end
+  end
+  for _, query in ipairs(name and view.queries or {}) do
+    local rule = find_item(query.from, named)
     if rule then return rule end
   end
 end

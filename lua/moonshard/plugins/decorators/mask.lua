@@ -23,9 +23,7 @@ end
 local function source_of(traced, node)
   if is_count(node) or node.tag == "NullTest" or node.subLinkType == "EXISTS_SUBLINK" then return nil end
   local found = node.column and traced:column(node.column) or is_row(node) and traced:row(node.item)
-  for position = 1, node.query and #node.query.outputs or 0 do
-    found = found or traced:output(node.query, position)
-  end
+  found = found or node.query and traced:any_output(node.query)
   for _, child in ipairs(node) do
     local chooses_rows = child == node.over or child == node.subselect or child == node.agg_filter
     found = found or (not chooses_rows and source_of(traced, child))
@@ -56,10 +54,8 @@ local function check_assignments(traced, query)
     end
   end
   forbid(traced, node.mergeWhenClauses, "MERGE")
-  for position = 1, query.source and #query.source.outputs or 0 do
-    local rule = traced:output(query.source, position)
-    if rule then refuse(rule, "inserting it") end
-  end
+  local inserted = query.source and traced:any_output(query.source)
+  if inserted then refuse(inserted, "inserting it") end
 end
 
 local function check(traced, query)
@@ -85,6 +81,10 @@ local function decorate(ctx)
   local traced = lineage.new(function(column)
     return rules_of[column.item] and rules_of[column.item].named[column.stored]
   end, either)
+  for _, reference in ipairs(view.references) do
+    local rule = traced:doubtful(view, reference)
+    if rule then refuse(rule, "a name that may mean another column too") end
+  end
   for _, query in ipairs(view.queries) do
     if not (query.sublink and query.sublink.subLinkType == "EXISTS_SUBLINK") then check(traced, query) end
   end
@@ -94,13 +94,37 @@ local function decorate(ctx)
   end
 end
 
--- A view or a table made from a query would hold the clear values under a name that no rule covers.
+local function named_in(node, masked)
+  local found = node.tag == "ColumnRef" and masked.named[node.fields[#node.fields].sval]
+  for _, child in ipairs(node) do
+    found = found or named_in(child, masked)
+  end
+  return found
+end
+
+local function check_columns(node, masked)
+  local computed = node.contype == "CONSTR_GENERATED" and node.raw_expr
+    or node.subtype == "AT_AlterColumnType" and not masked.named[node.name] and node.def
+  local rule = computed and named_in(computed, masked)
+  if rule then refuse(rule, "computing another column from it") end
+  for _, child in ipairs(node) do
+    check_columns(child, masked)
+  end
+end
+
+-- A view, a copy or a new name would hold the clear values where no rule covers them.
 ---@param ctx moonshard.Context
 local function decorate_definition(ctx)
   local root = ctx.statement.root
-  for _, relation in ipairs((root.query or root.intoClause) and ctx:relations_named() or {}) do
+  for _, relation in ipairs(ctx:relations_named()) do
     local masked = ctx.rules:masked_columns(relation.schemaname, relation.relname)
-    if masked then refuse(masked[1], "a view or a copy") end
+    if masked and (root.query or root.intoClause) then refuse(masked[1], "a view or a copy") end
+    if masked and relation == root.relation then
+      local renamed = root.renameType == "OBJECT_TABLE" and masked[1]
+        or root.renameType == "OBJECT_COLUMN" and masked.named[root.subname]
+      if renamed then refuse(renamed, "RENAME") end
+      check_columns(root, masked)
+    end
   end
 end
 

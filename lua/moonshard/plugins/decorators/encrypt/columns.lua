@@ -33,12 +33,23 @@ function columns.lookup(rule)
   return rule.is_key and cipher or rule.assisted or cipher
 end
 
----@param stored moonshard.StoredColumn
+---@param encryptor table? nil for a plain column
 ---@param text string|lightuserdata|nil
 ---@return string|lightuserdata|nil
-function columns.encode(stored, text)
-  if type(text) ~= "string" or not stored.encryptor then return text end
-  return stored.encryptor.encrypt(text)
+function columns.encode(encryptor, text)
+  if type(text) ~= "string" or not encryptor then return text end
+  return encryptor.encrypt(text)
+end
+
+---Refuses the name of a stored column, which would read ciphertext, or write to one stored column alone.
+---@param rules moonshard.EncryptedColumns
+---@param name string?
+function columns.check_logical(rules, name)
+  for _, rule in ipairs(name and not rules.named[name] and rules or {}) do
+    for _, stored in ipairs(columns.stored(rule)) do
+      if stored.column == name then plugin.refuse("%s stores %s.%s: use that name", name, rule.table, rule.name) end
+    end
+  end
 end
 
 local function logical_names(list, logical_of)

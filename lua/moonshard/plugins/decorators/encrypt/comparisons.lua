@@ -1,5 +1,7 @@
--- Rewrites the tests that ciphertext can answer: equality, membership, NULL tests and counts.
+-- Rewrites the tests that ciphertext can answer: equality, membership, partitions, NULL tests and counts.
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
+local forms = require "moonshard.plugins.decorators.encrypt.forms"
+local null = require("moonshard.plugin").null
 
 local comparisons = {}
 
@@ -7,96 +9,178 @@ local EQUALITY = { ["="] = true, ["<>"] = true }
 local BINARY = { AEXPR_OP = true, AEXPR_DISTINCT = true, AEXPR_NOT_DISTINCT = true }
 local LISTS = { AEXPR_IN = true, AEXPR_OP_ANY = true, AEXPR_OP_ALL = true }
 
-local function against_constant(statement, side, other)
-  local stored, read = statement:comparable(side)[1], statement.ctx:constant(other)
-  if not stored or not read or other.ival or other.fval or other.boolval then return end
-  statement:point_at(side, stored)
-  statement.ctx:replace(other, statement.ctx:hole(function(call)
-    return columns.encode(stored, read(call))
-  end, { after = "::text" }))
+local function cells_of(node)
+  return node.tag == "RowExpr" and node.args or { node }
 end
 
-local function against_column(statement, left, right)
-  for _, ours in ipairs(statement:comparable(left)) do
-    for _, theirs in ipairs(statement:comparable(right)) do
-      if ours.encryptor == theirs.encryptor then
-        statement:point_at(left, ours)
-        statement:point_at(right, theirs)
-        return true
-      end
+local function write_all(statement, nodes, encryptor)
+  local found = {}
+  for i, node in ipairs(nodes) do
+    found[i] = forms.of(statement, node, encryptor)
+    if not found[i] then return false end
+  end
+  for _, form in ipairs(found) do
+    forms.write(statement, form)
+  end
+  return true
+end
+
+-- Gives expressions that are compared with each other one form. Those left as they are get refused later.
+local function unify(statement, nodes)
+  for _, node in ipairs(nodes) do
+    for _, encryptor in ipairs(forms.comparable(statement, node)) do
+      if write_all(statement, nodes, encryptor) then return encryptor end
     end
   end
 end
 
-local function encoded_array(rule, stored, read)
-  return function(call)
-    local encoded = {}
-    for i, text in ipairs(read(call) or columns.refuse(rule, "an array that is not a flat list")) do
-      encoded[i] = columns.encode(stored, text)
+local function column_of(operands, j)
+  local column = {}
+  for i, operand in ipairs(operands) do
+    column[i] = cells_of(operand)[j]
+    if (operand.tag == "RowExpr") ~= (operands[1].tag == "RowExpr") or not column[i] then return {} end
+  end
+  return column
+end
+
+local function unify_rows(statement, operands)
+  for j = 1, #cells_of(operands[1]) do
+    unify(statement, column_of(operands, j))
+  end
+end
+
+local function against_array(statement, node, list)
+  local ctx, rule = statement.ctx, statement.traced:expression(node.lexpr)
+  local read = rule and ctx:elements(list)
+  local encryptor = read and unify(statement, { node.lexpr })
+  if not encryptor then return end
+  statement:conceal(node.rexpr)
+  ctx:replace(list.span, ctx:hole(function(call)
+    local texts, encoded = read(call) or columns.refuse(rule, "an array that is not a flat list"), {}
+    if texts == null then return null end
+    for i, text in ipairs(texts) do
+      encoded[i] = columns.encode(encryptor, text)
     end
     return encoded
+  end))
+end
+
+-- `column` is the tested expression, and then cell `j` of each item of the list.
+local function against_items(statement, column, list, j)
+  for _, node in ipairs(column) do
+    if forms.is_typed(node) then return end
+  end
+  local read = column[1] and statement.traced:expression(column[1]) and statement.ctx:cells(list, j)
+  local encryptor = unify(statement, read and { column[1] } or column)
+  if not (read and encryptor) then return end
+  for _, node in ipairs(column) do
+    statement:conceal(node)
+  end
+  statement.ctx:edit(list).cells[j] = function(call, i)
+    return columns.encode(encryptor, read(call, i))
   end
 end
 
 local function against_list(statement, node)
-  local ctx, choices, rule = statement.ctx, statement:comparable(node.lexpr)
-  local stored = choices[1]
-  local list = stored and ctx:list(node)
-  local read = list and (list.array and ctx:elements(list) or not list.array and ctx:cells(list, 1))
-  if not list or not read then return end
-  statement:point_at(node.lexpr, stored)
-  if list.array then return ctx:replace(list.span, ctx:hole(encoded_array(rule, stored, read))) end
-  ctx:edit(list).cells[1] = function(call, i)
-    return columns.encode(stored, read(call, i))
+  local list = statement.ctx:list(node)
+  if not list then return end
+  if list.array then return against_array(statement, node, list) end
+  local items = node.rexpr.items or (node.rexpr.arg or node.rexpr).elements
+  local operands = table.move(items, 1, #items, 2, { node.lexpr })
+  for j = 1, #cells_of(node.lexpr) do
+    against_items(statement, column_of(operands, j), list, j)
   end
 end
 
-local function is_selected_plainly(query)
-  local node, output = query.node, query.outputs[1]
-  return output and output.expression and not (node.groupClause or node.distinctClause or node.sortClause)
+local function against_values(statement, cell, node, j)
+  local operands, list = { cell }, not node.sortClause and statement.ctx:list(node)
+  for i, row in ipairs(node.valuesLists) do
+    operands[i + 1] = row.items[j]
+  end
+  if list then against_items(statement, operands, list, j) end
+  return true
+end
+
+local function against_output(statement, cell, query, j)
+  if query.kind == "values" then return against_values(statement, cell, query.node, j) end
+  local output, theirs = forms.free_output(query, j), statement.traced:output(query, j)
+  if output then return unify(statement, { cell, output }) or not theirs end
+  if not theirs then return true end
+  return theirs.cipher.encryptor.deterministic and write_all(statement, { cell }, theirs.cipher.encryptor)
 end
 
 local function against_subquery(statement, node)
-  local query, theirs = node.query, statement.traced:output(node.query, 1)
-  if is_selected_plainly(query) then
-    statement.settled[query] = against_column(statement, node.testexpr, query.outputs[1].expression)
-    return
+  local cells = cells_of(node.testexpr or node.lexpr)
+  local sublink = node.testexpr and node or node.rexpr
+  local settled = #cells == #sublink.query.outputs
+  for j, cell in ipairs(cells) do
+    settled = settled and against_output(statement, cell, sublink.query, j)
   end
-  for _, ours in ipairs(theirs and statement:comparable(node.testexpr) or {}) do
-    if ours.encryptor == theirs.cipher.encryptor and not statement.settled[query] then
-      statement:point_at(node.testexpr, ours)
-      statement.settled[query] = true
-    end
-  end
+  statement.settled[sublink] = settled or nil
 end
 
 local function operator_of(node)
   local name = node.name or node.operName
-  return name and #name == 1 and name[1].sval or (node.query and not name and "=")
+  if not name then return node.testexpr and "=" end
+  return (#name == 1 or name[1].sval == "pg_catalog") and name[#name].sval
+end
+
+-- Every stored column is NULL when the logical one is. Under a randomised cipher, groups have only the lookup column.
+local function test_presence(statement, node)
+  local rule = statement.traced:expression(node)
+  if rule and not rule.cipher.encryptor.deterministic and unify(statement, { node }) then return end
+  if rule then write_all(statement, { node }, rule.cipher.encryptor) end
+  if node.tag == "ColumnRef" and not node.column then statement.settled[node] = true end
+end
+
+local function simple_case(statement, node)
+  local operands = { node.arg }
+  for i, when in ipairs(node.args) do
+    operands[i + 1] = when.expr
+  end
+  unify(statement, operands)
+end
+
+local function is_count(node)
+  local name = node.funcname
+  return name and node.args and name[#name].sval == "count" and (not name[2] or name[1].sval == "pg_catalog")
 end
 
 ---@param statement moonshard.EncryptedStatement
 ---@param node moonshard.Node
 function comparisons.rewrite(statement, node)
-  local traced = statement.traced
-  if node.tag == "A_Expr" and EQUALITY[operator_of(node)] then
-    local left, right = traced:expression(node.lexpr), traced:expression(node.rexpr)
-    if BINARY[node.kind] and left and right then
-      against_column(statement, node.lexpr, node.rexpr)
-    elseif BINARY[node.kind] and (left or right) then
-      against_constant(statement, left and node.lexpr or node.rexpr, left and node.rexpr or node.lexpr)
-    elseif LISTS[node.kind] and left then
-      against_list(statement, node)
+  if node.tag == "A_Expr" and EQUALITY[operator_of(node)] and node.lexpr then
+    if LISTS[node.kind] then return against_list(statement, node) end
+    if not BINARY[node.kind] then return end
+    if node.lexpr.tag == "RowExpr" and node.rexpr.subLinkType == "EXPR_SUBLINK" then
+      return against_subquery(statement, node)
     end
-  elseif node.testexpr and EQUALITY[operator_of(node)] and traced:expression(node.testexpr) then
+    unify_rows(statement, { node.lexpr, node.rexpr })
+  elseif node.testexpr and EQUALITY[operator_of(node)] then
     against_subquery(statement, node)
-  elseif node.tag == "NullTest" or (node.funcname and node.funcname[#node.funcname].sval == "count") then
-    local argument = node.arg or (node.args and node.args[1])
-    local rule = traced:expression(argument)
-    local stored = rule and rule.cipher
-    if rule and node.agg_distinct then stored = statement:comparable(argument)[1] end
-    if stored then statement:point_at(argument, stored) end
+  elseif node.tag == "CaseExpr" and node.arg then
+    simple_case(statement, node)
+  elseif is_count(node) and node.agg_distinct then
+    unify_rows(statement, { node.args[1] })
+  elseif node.tag == "NullTest" or is_count(node) then
+    test_presence(statement, node.arg or node.args[1])
   end
+  for _, key in ipairs(node.partitionClause or {}) do
+    unify(statement, { key })
+  end
+end
+
+---`$1 IS NULL OR card = $1` must not send `$1` in clear for its first half.
+---@param statement moonshard.EncryptedStatement
+---@param node moonshard.Node
+function comparisons.conceal_null_test(statement, node)
+  local tested = node.tag == "NullTest" and node.arg
+  local parameter = tested and (tested.tag == "TypeCast" and tested.arg or tested)
+  if not parameter or parameter.tag ~= "ParamRef" or not statement.concealed[parameter.number] then return end
+  local read = assert(statement.ctx:constant(parameter))
+  statement.ctx:replace(node.arg, statement.ctx:hole(function(call)
+    return type(read(call)) == "string" and "" or null
+  end, { after = "::text" }))
 end
 
 return comparisons

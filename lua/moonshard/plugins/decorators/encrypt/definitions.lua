@@ -47,17 +47,18 @@ local function define(ctx, rule, definition, separator)
   if added[1] then ctx:append({ first = first - 1, last = end_of_entry(view, first) }, table.concat(added)) end
 end
 
-local function rename_keys(ctx, rules, from)
+local function rename_keys(ctx, rules, from, choose)
   local view, open = ctx.statement, from
   while view.tokens.kind[open] ~= "(" do
     open = open + 1
   end
   for _, entry in ipairs(view:split({ first = open + 1, last = view.partner[open] - 1 })) do
     local rule = view.tokens.kind[entry.first + 1] ~= "(" and rules.named[name_at(view, entry.first)]
-    if rule then
-      ctx:replace(token(entry.first), ctx:quote_name((columns.lookup(rule) or columns.refuse(rule, "an index")).column))
-    end
+    local stored = rule and ((choose or columns.lookup)(rule) or columns.refuse(rule, "an index"))
+    if stored then ctx:replace(token(entry.first), ctx:quote_name(stored.column)) end
   end
+  local after = view.partner[open] + 1
+  if view:word(after) == "include" then rename_keys(ctx, rules, after, columns.read) end
 end
 
 local function alter(ctx, rule, command, span)
@@ -78,6 +79,8 @@ local function alter(ctx, rule, command, span)
 end
 
 local function visit(ctx, rules, node, separator)
+  local tested = node.tag == "NullTest" and node.arg.fields and rules.named[node.arg.fields[#node.arg.fields].sval]
+  if tested then return ctx:replace(node.arg, ctx:quote_name(tested.cipher.column)) end
   local rule = rules.named[node.colname or (node.fields and node.fields[#node.fields].sval) or false]
   if node.tag == "ColumnDef" and rule and node.typeName then return define(ctx, rule, node, separator) end
   if node.tag == "ColumnRef" and rule then columns.refuse(rule, "an expression in a definition") end
@@ -100,15 +103,51 @@ local function alter_columns(ctx, rules, root, after_name)
   end
 end
 
+local function comment_on_column(ctx, names)
+  local view, schema = ctx.statement, names[#names - 2]
+  local rules = names[2] and ctx.rules:encrypted_columns(schema and schema.sval, names[#names - 1].sval)
+  local rule = rules and rules.named[names[#names].sval]
+  if rule then ctx:replace(token(view:whole().first + 1 + 2 * #names), ctx:quote_name(rule.cipher.column)) end
+end
+
+local function analyze_columns(ctx, entry)
+  local relation = entry.va_cols and entry.relation
+  local rules = relation and ctx.rules:encrypted_columns(relation.schemaname, relation.relname)
+  if rules then
+    rename_keys(ctx, rules, ctx.statement.token_at[relation.location], function(rule)
+      return columns.lookup(rule) or rule.cipher
+    end)
+  end
+end
+
+-- A table made LIKE another, or inheriting from it, would show the stored columns under no rule.
+local function is_copied(node, relation)
+  local found = node.tag == "TableLikeClause" and node.relation == relation
+  for _, parent in ipairs(node.inhRelations or {}) do
+    found = found or parent == relation and not node.partbound
+  end
+  for _, child in ipairs(node) do
+    found = found or is_copied(child, relation)
+  end
+  return found
+end
+
 ---@param ctx moonshard.Context
 function definitions.rewrite(ctx)
   local view, root = ctx.statement, ctx.statement.root
+  if root.tag == "CommentStmt" and root.objtype == "OBJECT_COLUMN" then comment_on_column(ctx, root.object.items) end
+  for _, entry in ipairs(root.tag == "VacuumStmt" and root.rels or {}) do
+    analyze_columns(ctx, entry)
+  end
   for _, relation in ipairs(ctx:relations_named()) do
     local rules = ctx.rules:encrypted_columns(relation.schemaname, relation.relname)
-    if rules and (root.query or root.intoClause) then columns.refuse(rules[1], "a view or a copy") end
+    local is_bare_copy = rules and root.relation and is_copied(root, relation)
+      and not ctx.rules:encrypted_columns(root.relation.schemaname, root.relation.relname)
+    if rules and (root.query or root.intoClause or is_bare_copy) then columns.refuse(rules[1], "a view or a copy") end
     if rules and relation == root.relation then
       local after_name = view.token_at[relation.location] + (relation.schemaname and 3 or 1)
       local renamed = root.renameType == "OBJECT_COLUMN" and (rules.named[root.subname] or rules.named[root.newname])
+        or root.renameType == "OBJECT_TABLE" and rules[1]
       if renamed then columns.refuse(renamed, "RENAME") end
       visit(ctx, rules, root, ", ")
       if root.tag == "IndexStmt" then rename_keys(ctx, rules, after_name) end

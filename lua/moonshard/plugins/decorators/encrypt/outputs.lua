@@ -1,5 +1,6 @@
--- Rewrites select lists, RETURNING, GROUP BY and DISTINCT: ciphertext is passed on under the logical name.
+-- Rewrites select lists and RETURNING: ciphertext is passed on under the logical name.
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
+local forms = require "moonshard.plugins.decorators.encrypt.forms"
 
 local outputs = {}
 
@@ -22,6 +23,10 @@ local function wrap_tables(statement, item)
 end
 
 local function check_merged(statement, join)
+  for _, column in ipairs(join.open and join.columns or {}) do
+    local rule = (join.node.isNatural or column.sides and not column.sides[2]) and statement.traced:column(column)
+    if rule then columns.refuse(rule, "a join with USING on columns that are not all known") end
+  end
   for _, sides in ipairs(join.merged) do
     local left, right = statement.traced:column(sides[1]), statement.traced:column(sides[2])
     local alike = left and right and left.cipher.encryptor == right.cipher.encryptor
@@ -32,10 +37,34 @@ local function check_merged(statement, join)
   end
 end
 
+local function count_named(list, name)
+  local count = 0
+  for _, item in ipairs(list) do
+    for _, column in ipairs(item.columns) do
+      count = count + (column.name == name and 1 or 0)
+    end
+    if item.open then return math.huge end
+  end
+  return count
+end
+
+-- Whether `*` over a join with USING can be written as a list of names.
+local function is_listable(statement, join)
+  for _, column in ipairs(join.columns) do
+    local own = statement:unjoined(column)
+    if count_named(own.sides and join.query.from or { own.item }, own.name) ~= 1 then return false end
+  end
+  return not join.open
+end
+
+local function has_alias(item)
+  return item.kind == "join" and (item.node.alias or has_alias(item.left) or has_alias(item.right))
+end
+
 local function choose_wrapped(statement, item, under_star)
   if item.kind == "join" then
-    local hides_names = item.node.alias or item.node.isNatural or (under_star and item.merged[1])
-    if hides_names then wrap_tables(statement, item) end
+    local is_unlisted = under_star and item.merged[1] and (has_alias(item) or not is_listable(statement, item))
+    if item.node.alias or item.node.isNatural or is_unlisted then wrap_tables(statement, item) end
     check_merged(statement, item)
     choose_wrapped(statement, item.left, under_star)
     choose_wrapped(statement, item.right, under_star)
@@ -45,12 +74,18 @@ local function choose_wrapped(statement, item, under_star)
   end
 end
 
+local function listed(statement, column, qualifier)
+  local rule, name = statement:rule_of(column), statement.ctx:quote_name(column.stored)
+  if not rule then return qualifier .. name end
+  if qualifier == "" then return statement.ctx:quote_name(columns.read(rule).column) .. " AS " .. name end
+  return statement:column_sql(column, columns.read(rule)) .. " AS " .. name
+end
+
 local function column_list(statement, item, qualifier)
-  local ctx, list = statement.ctx, {}
+  local list = {}
   if item.open then columns.refuse(statement.rules_of[item][1], "`*` without the table's definition") end
   for i, column in ipairs(item.columns) do
-    local rule, name = statement:rule_of(column), ctx:quote_name(column.stored)
-    list[i] = qualifier .. (rule and ctx:quote_name(columns.read(rule).column) .. " AS " .. name or name)
+    list[i] = listed(statement, column, qualifier)
   end
   return table.concat(list, ", ")
 end
@@ -70,6 +105,7 @@ function outputs.wrap(statement)
   end
   for _, item in ipairs(view.tables) do
     if statement.wrapped[item] then
+      if item.sampled then columns.refuse(statement.rules_of[item][1], "TABLESAMPLE under USING or an alias list") end
       local keyword = { first = item.span.first - 1, last = item.span.first - 1 }
       if view:word(keyword.first) == "table" then ctx:replace(keyword, "SELECT * FROM") end
       local alias = item.node.alias and "" or " AS " .. ctx:quote_name(item.name)
@@ -78,105 +114,85 @@ function outputs.wrap(statement)
   end
 end
 
+local function list_join(statement, join, parts)
+  for _, column in ipairs(join.columns) do
+    local own = statement:unjoined(column)
+    local qualifier = own.sides and "" or statement.ctx:quote_name(own.item.name) .. "."
+    parts[#parts + 1] = statement:direct(own) and listed(statement, own, qualifier)
+      or qualifier .. statement.ctx:quote_name(own.name)
+  end
+end
+
+local function shows_stored(statement, item)
+  if item.kind == "join" then return shows_stored(statement, item.left) or shows_stored(statement, item.right) end
+  return statement.rules_of[item] and not statement.wrapped[item]
+end
+
 local function expansion(statement, list, parts)
-  local changed = false
   for _, item in ipairs(list) do
     if item.kind == "join" and not item.name and not item.merged[1] then
-      changed = expansion(statement, { item.left, item.right }, parts) or changed
-    elseif statement.rules_of[item] and not statement.wrapped[item] then
-      parts[#parts + 1], changed = column_list(statement, item, statement.ctx:quote_name(item.name) .. "."), true
+      expansion(statement, { item.left, item.right }, parts)
+    elseif item.kind == "join" and not has_alias(item) and is_listable(statement, item) then
+      list_join(statement, item, parts)
+    elseif item.kind == "table" and shows_stored(statement, item) then
+      parts[#parts + 1] = column_list(statement, item, statement.ctx:quote_name(item.name) .. ".")
     else
       parts[#parts + 1] = item.name and statement.ctx:quote_name(item.name) .. ".*" or false
     end
   end
-  return changed
 end
 
-local function expand_star(statement, query, reference)
-  local parts = {}
+local function expand_star(statement, query, target)
+  local reference, parts, changes = target.val, {}, false
+  local list = #reference.fields > 1 and { reference.item } or query.from
   statement.settled[reference] = true
-  if not expansion(statement, #reference.fields > 1 and { reference.item } or query.from, parts) then return end
+  for _, item in ipairs(list) do
+    changes = changes or shows_stored(statement, item)
+  end
+  if not changes then return end
+  expansion(statement, list, parts)
   for _, part in ipairs(parts) do
-    if not part then columns.refuse(select(2, next(statement.rules_of))[1], "`*` beside a join with USING") end
+    if not part then columns.refuse(statement:first_rule(), "`*` beside a join with USING") end
   end
-  statement.ctx:replace(reference, table.concat(parts, ", "))
+  local span = statement:bracketed(reference, statement.view.token_at[target.location])
+  statement.ctx:replace(span, " " .. table.concat(parts, ", ") .. " ")
 end
 
--- Equal values have different ciphertexts under a randomised encryptor, so groups form on the lookup column.
-local function group(statement, query)
-  local regrouped = {}
-  for _, key in ipairs(query.node.groupClause or {}) do
-    local output = key.output or query.outputs[statement.view:ordinal(key)]
-    local column = output and output.from or not output and key.column
-    local rule = column and statement.traced:column(column)
-    local direct, qualifier = statement:direct(column or nil)
-    if rule and not rule.cipher.encryptor.deterministic then
-      if not direct or not rule.assisted then columns.refuse(rule, "GROUP BY") end
-      regrouped[statement:unjoined(column)], statement.settled[key] = true, true
-      statement.ctx:replace(key, qualifier .. statement.ctx:quote_name(rule.assisted.column))
-    elseif rule and output then
-      statement.settled[key] = true
-    elseif rule then
-      statement:point_at(key, rule.cipher)
-    end
-    -- HAVING tests the lookup column, which the groups must then have too.
-    if rule and direct and rule.assisted and rule.cipher.encryptor.deterministic and query.node.havingClause then
-      statement.ctx:append(key, ", " .. qualifier .. statement.ctx:quote_name(rule.assisted.column))
-    end
-  end
-  return regrouped
+local function as_cipher(statement, node, rule)
+  local form = forms.of(statement, node, rule.cipher.encryptor)
+  forms.write(statement, form or columns.refuse(rule, "an expression that mixes it with other values"))
 end
 
-local function check_order(statement, query)
-  local node = query.node
-  for _, sort in ipairs(node.sortClause or {}) do
-    for position, output in ipairs(query.outputs) do
-      local rule = statement.traced:output(query, position)
-      if rule and (sort.node.output == output or statement.view:ordinal(sort.node) == position) then
-        columns.refuse(rule, "ORDER BY")
-      end
-    end
-  end
-  for position = 1, node.distinctClause and #query.outputs or 0 do
-    local rule = statement.traced:output(query, position)
-    if rule and not rule.cipher.encryptor.deterministic then columns.refuse(rule, "DISTINCT") end
-  end
-  for _, key in ipairs(node.distinctClause or {}) do
-    local rule = statement.traced:expression(key)
-    if rule and rule.cipher.encryptor.deterministic then statement:point_at(key, rule.cipher) end
-  end
+local function pass_on(statement, output)
+  local value, ctx = output.expression, statement.ctx
+  local rule, direct = statement.traced:expression(value), statement:direct(value.column)
+  if statement.settled[value] or not (rule or direct) then return end
+  if rule then as_cipher(statement, value, rule) end
+  if output.target.name or (value.column and not direct) then return end
+  local span = statement:bracketed(value, statement.view.token_at[output.target.location])
+  ctx:append({ first = span.first - 1, last = span.last }, " AS " .. ctx:quote_name(output.name) .. " ")
 end
 
-local function pass_on(statement, target, regrouped)
-  local value, ctx = target.val, statement.ctx
-  local rule = statement:direct(value.column)
-  if statement.settled[value] or not (rule or statement.traced:expression(value)) then return end
-  if rule and regrouped[statement:unjoined(value.column)] then
-    ctx:prepend(value, "min(")
-    local definition = statement:unjoined(value.column).definition
-    ctx:append(value, ")" .. (definition and "::" .. definition.type_sql or ""))
-  end
-  statement:point_at(value, rule and columns.read(rule))
-  if rule and not target.name then
-    local span = statement.view:span(value)
-    local opened = span.first - statement.view.token_at[target.location]
-    ctx:append({ first = span.first - opened - 1, last = span.last + opened }, " AS " .. ctx:quote_name(rule.name))
+-- The constants of one arm join the encrypted values of the other.
+local function align_arms(statement, query, position)
+  local rule = statement.traced:output(query, position)
+  for _, arm in ipairs(rule and query.arms or {}) do
+    for _, node in ipairs(statement:constants(arm, position) or {}) do
+      as_cipher(statement, node, rule)
+    end
   end
 end
 
 ---@param statement moonshard.EncryptedStatement
 ---@param query moonshard.Query
 function outputs.rewrite(statement, query)
-  local lost = statement.traced:untraceable(query)
-  if lost then columns.refuse(lost, "a query whose columns are not all known") end
-  check_order(statement, query)
-  local regrouped = group(statement, query)
+  for position, output in ipairs(query.outputs) do
+    if query.arms then align_arms(statement, query, position) end
+    if output.expression then pass_on(statement, output) end
+  end
   for _, target in ipairs(targets_of(query)) do
-    if is_star(target) then
-      if target.location then expand_star(statement, query, target.val) end
-    else
-      pass_on(statement, target, regrouped)
-    end
+    if is_star(target) and target.location then expand_star(statement, query, target) end
+    if is_star(target) then statement.settled[target.val] = true end
   end
 end
 

@@ -1,6 +1,8 @@
 -- One statement under encryption: which references are to encrypted columns, and which have been dealt with.
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
+local forms = require "moonshard.plugins.decorators.encrypt.forms"
 local lineage = require "moonshard.plugins.decorators.lineage"
+local null = require("moonshard.plugin").null
 
 ---@class moonshard.EncryptedStatement
 ---@field ctx moonshard.Context
@@ -9,12 +11,30 @@ local lineage = require "moonshard.plugins.decorators.lineage"
 ---@field traced moonshard.Lineage
 ---@field wrapped table<moonshard.Item, true> tables read through a subquery that gives them their logical names
 ---@field settled table<moonshard.Node, true>
+---@field looked_up table<moonshard.Column, true> columns whose assisted column is read
+---@field regrouped table<moonshard.Column, true> columns whose groups form on the assisted column
+---@field concealed table<integer, table> by parameter that is encrypted somewhere: its holes, by encryptor
 local Statement = {}
 Statement.__index = Statement
 
-local function merge(left, right, query)
+---@param query moonshard.Query an arm of a set operation
+---@param position integer
+---@param into? moonshard.Node[]
+---@return moonshard.Node[]? constants that output in each of its arms, if all are constants
+function Statement:constants(query, position, into)
+  into = into or {}
+  if query.arms then
+    return self:constants(query.arms[1], position, into) and self:constants(query.arms[2], position, into)
+  end
+  local node = query.outputs[position] and query.outputs[position].expression
+  into[#into + 1] = node
+  return node and self.ctx:constant(node) and not forms.is_typed(node) and into or nil
+end
+
+local function merge(statement, left, right, query, position)
   local rule = left or right
-  if not left or not right or left.cipher.encryptor ~= right.cipher.encryptor then
+  local alike = left and right and left.cipher.encryptor == right.cipher.encryptor
+  if not alike and not statement:constants(query.arms[left and 2 or 1], position) then
     columns.refuse(rule, "a set operation with other values")
   end
   if not rule.cipher.encryptor.deterministic and not (query.node.all and query.node.op == "SETOP_UNION") then
@@ -32,12 +52,22 @@ function Statement.new(ctx)
   end
   if not next(rules_of) then return nil end
   local statement = { ctx = ctx, view = ctx.statement, rules_of = rules_of, wrapped = {}, settled = {} }
+  statement.looked_up, statement.regrouped, statement.concealed = {}, {}, {}
   setmetatable(statement, Statement)
   statement.traced = lineage.new(function(column)
     local rule = statement:rule_of(column)
     return rule and not rule.reads_plain and rule or nil
-  end, merge)
+  end, function(...)
+    return merge(statement, ...)
+  end, forms.branches)
   return statement
+end
+
+---@return any rule one to name in a refusal that concerns no column in particular
+function Statement:first_rule()
+  for _, item in ipairs(self.view.tables) do
+    if self.rules_of[item] then return self.rules_of[item][1] end
+  end
 end
 
 ---@param column moonshard.Column
@@ -67,28 +97,79 @@ function Statement:direct(column)
   return rule, self.ctx:quote_name(column.item.name) .. "."
 end
 
----Writes a stored column in a reference's place.
----@param reference moonshard.Node
----@param stored moonshard.StoredColumn
-function Statement:point_at(reference, stored)
-  local rule, qualifier = self:direct(reference.column)
-  self.settled[reference] = true
-  if not rule then return end
-  local is_alone = not self.view.tables[2] and #reference.fields == 1
-  self.ctx:replace(reference, (is_alone and "" or qualifier) .. self.ctx:quote_name(stored.column))
+---@param column moonshard.Column?
+---@param encryptor table? nil for the plain column
+---@return moonshard.StoredColumn? stored the one at hand that holds this column under that encryptor
+function Statement:stored_as(column, encryptor)
+  local rule = self:direct(column)
+  for _, stored in ipairs(rule and columns.stored(rule) or {}) do
+    if stored.encryptor == encryptor then return stored end
+  end
 end
 
----The stored columns in which equal values are equal, for an expression that passes on an encrypted one.
+local function needs_qualifier(view, reference, name)
+  for _, output in ipairs(view.query.outputs) do
+    if output.target and output.target.name == name then return true end
+  end
+  return view.tables[2] or view.queries[2] or view.query.from[2] or #reference.fields > 1
+end
+
+---@param column moonshard.Column one that is `direct`
+---@param stored moonshard.StoredColumn
+---@param bare? boolean
+---@return string sql
+function Statement:column_sql(column, stored, bare)
+  local rule, qualifier = self:direct(column)
+  local own, sql = self:unjoined(column), (bare and "" or qualifier) .. self.ctx:quote_name(stored.column)
+  ---@cast own -?
+  if rule and stored == rule.assisted then self.looked_up[own] = true end
+  if not (rule and stored == rule.cipher and self.regrouped[own]) then return sql end
+  -- Any ciphertext of the group decrypts to its value.
+  return "min(" .. sql .. ")" .. (own.definition and "::" .. own.definition.type_sql or "")
+end
+
+---@param reference moonshard.Node
+---@param stored moonshard.StoredColumn
+---@return string sql what to write in the reference's place
+function Statement:reference(reference, stored)
+  return self:column_sql(reference.column, stored, not needs_qualifier(self.view, reference, stored.column))
+end
+
+---Notes that a constant is sent only encrypted, so that no NULL test of the same parameter sends it in clear.
 ---@param node moonshard.Node
----@return moonshard.StoredColumn[] choices the best first
----@return moonshard.EncryptedColumn? rule
-function Statement:comparable(node)
-  local rule, choices = self.traced:expression(node), {}
-  if not rule then return choices end
-  choices[1] = self:direct(node.column) and columns.lookup(rule) or nil
-  if rule.cipher.encryptor.deterministic then choices[#choices + 1] = rule.cipher end
-  choices[#choices + 1] = self:direct(node.column) and rule.assisted or nil
-  return choices, rule
+---@return table? holes by encryptor, for a parameter that the statement may repeat
+function Statement:conceal(node)
+  local parameter = node.tag == "TypeCast" and node.arg or node
+  if parameter.tag ~= "ParamRef" or not self.view.params_repeat then return nil end
+  self.concealed[parameter.number] = self.concealed[parameter.number] or {}
+  return self.concealed[parameter.number]
+end
+
+---Equal constants stay equal in the text, since GROUP BY and DISTINCT match expressions by how they are written.
+---@param node moonshard.Node a literal or parameter
+---@param encryptor table?
+---@param cast? string
+---@return moonshard.Hole
+function Statement:encoded(node, encryptor, cast)
+  local read, holes = assert(self.ctx:constant(node)), self:conceal(node)
+  local shared = holes and not cast and encryptor and encryptor.deterministic and holes
+  local hole = shared and shared[encryptor] or self.ctx:hole(function(call)
+    return columns.encode(encryptor, read(call) or null)
+  end, { as = (node.arg or node).tag == "A_Const" and "literal" or "parameter", after = cast })
+  if shared and encryptor then shared[encryptor] = hole end
+  return hole
+end
+
+---@param node moonshard.Node an expression
+---@param from integer the first token that may be one of its parentheses
+---@return moonshard.Span span with the parentheses around it
+function Statement:bracketed(node, from)
+  local span = self.view:span(node)
+  local first, last = span.first, span.last
+  while first > from and self.view.partner[first - 1] == last + 1 do
+    first, last = first - 1, last + 1
+  end
+  return { first = first, last = last }
 end
 
 return Statement

@@ -1,5 +1,6 @@
 -- Rewrites INSERT and SET: one logical value goes to each of the stored columns.
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
+local forms = require "moonshard.plugins.decorators.encrypt.forms"
 local null = require("moonshard.plugin").null
 
 local writes = {}
@@ -34,63 +35,125 @@ local function write_column_list(statement, query, names)
   ctx:prepend({ first = open, last = open }, list .. " ")
 end
 
-local function encrypt_cells(statement, rows, j, rule, names)
-  local read = statement.ctx:cells(rows, j)
-  if not read then columns.refuse(rule, "a value that is not a literal or parameter") end
-  local edit = statement.ctx:edit(rows)
+local function encrypt_cells(statement, rows, j, rule)
+  local read, edit = statement.ctx:cells(rows, j), statement.ctx:edit(rows)
   for i, stored in ipairs(columns.stored(rule)) do
     local function encoded(call, row)
-      return columns.encode(stored, read(call, row) or null)
+      return columns.encode(stored.encryptor, read(call, row) or null)
     end
     if i == 1 then
       edit.cells[j] = encoded
     else
-      edit.extra[#edit.extra + 1], names[#names + 1] = encoded, stored.column
+      edit.extra[#edit.extra + 1] = encoded
     end
   end
 end
 
-local function copy_output(statement, source, j, rule)
-  local given = statement.traced:output(source, j)
-  local fits = rule and given and given.cipher.encryptor == rule.cipher.encryptor and not columns.stored(rule)[2]
-  if (rule or given) and not fits then columns.refuse(rule or given, "INSERT ... SELECT") end
+-- The cipher column's value takes the expression's place. The others' go to `extra`, each after its `lead`.
+local function spread(statement, value, rule, extra, lead)
+  for i, stored in ipairs(columns.stored(rule)) do
+    local form = forms.assigned(statement, value, rule, stored)
+    if i == 1 then
+      forms.write(statement, form)
+    else
+      extra[#extra + 1] = lead and lead(stored) or ","
+      forms.copy(statement, form, extra)
+    end
+  end
+end
+
+local function append(statement, query, last, extra)
+  if extra[1] then statement.ctx:append({ first = query.target.span.first, last = last }, unpack(extra)) end
+end
+
+local function insert_values(statement, query, rule_at, width)
+  local ctx, node = statement.ctx, query.source.node
+  local rows = ctx:list(node)
+  local is_constant = true
+  for j = 1, width do
+    if rule_at[j] and (not rows or node.sortClause) then columns.refuse(rule_at[j], "sorted or uneven VALUES") end
+    is_constant = is_constant and (not rule_at[j] or ctx:cells(rows, j) ~= nil)
+  end
+  for j = 1, is_constant and width or 0 do
+    if rule_at[j] then encrypt_cells(statement, rows, j, rule_at[j]) end
+  end
+  for i, row in ipairs(not is_constant and node.valuesLists or {}) do
+    local extra = {}
+    for j = 1, width do
+      if rule_at[j] then spread(statement, row.items[j], rule_at[j], extra) end
+    end
+    append(statement, query, rows.items[i].span.last - 1, extra)
+  end
+end
+
+-- An output of a star or a set operation keeps the form that it has.
+local function copy_output(statement, source, j, rule, extra)
+  local given, column = statement.traced:output(source, j), source.outputs[j] and source.outputs[j].from
+  if not given or given.cipher.encryptor ~= rule.cipher.encryptor then columns.refuse(rule, "INSERT ... SELECT") end
+  for i, stored in ipairs(columns.stored(rule)) do
+    local theirs = i > 1 and statement:stored_as(column, stored.encryptor)
+    if i > 1 and not theirs then columns.refuse(rule, "INSERT ... SELECT") end
+    if theirs then extra[#extra + 1] = ", " .. statement:column_sql(column, theirs) end
+  end
+end
+
+local function end_of_target(statement, target)
+  local last = statement:bracketed(target.val, statement.view.token_at[target.location]).last
+  return not target.name and last or last + (statement.view:word(last + 1) == "as" and 2 or 1)
+end
+
+local function insert_select(statement, query, rule_at, width)
+  local source, extra = query.source, {}
+  for j = 1, width do
+    local rule, given = rule_at[j], statement.traced:output(source, j)
+    local value = given and source.outputs[j].expression or forms.free_output(source, j)
+    if given and not rule then columns.refuse(given, "INSERT ... SELECT") end
+    if rule and source.node.groupClause and not rule.cipher.encryptor.deterministic then
+      columns.refuse(rule, "INSERT ... SELECT with GROUP BY")
+    end
+    if rule and value and (not given or given.cipher.encryptor == rule.cipher.encryptor) then
+      spread(statement, value, rule, extra)
+    elseif rule then
+      copy_output(statement, source, j, rule, extra)
+    end
+  end
+  local last = extra[1] and source.node.targetList[#source.node.targetList]
+  if last and not last.location then columns.refuse(statement.rules_of[query.target][1], "INSERT ... TABLE") end
+  if last then append(statement, query, end_of_target(statement, last), extra) end
 end
 
 local function insert(statement, query, rules)
-  local source = query.source
+  local source, rule_at = query.source, {}
   local names = rules and inserted_names(query, rules) or {}
-  local is_plain = source.kind == "values" and not source.open and not source.node.sortClause
-  local rows = is_plain and statement.ctx:list(source.node)
-  for j = 1, math.max(#names, #source.outputs) do
-    local rule = rules and rules.named[names[j]]
-    if not rows then copy_output(statement, source, j, rule) end
-    if rule and rows and j <= rows.arity then encrypt_cells(statement, rows, j, rule, names) end
-    names[j] = rule and rule.cipher.column or names[j]
+  for j = 1, #names do
+    columns.check_logical(rules, names[j])
+    rule_at[j] = rules.named[names[j]]
+    for i, stored in ipairs(rule_at[j] and columns.stored(rule_at[j]) or {}) do
+      names[i == 1 and j or #names + 1] = stored.column
+    end
+    if rule_at[j] and source.open then columns.refuse(rule_at[j], "a query whose columns are not all known") end
+  end
+  if source.kind == "values" then
+    insert_values(statement, query, rule_at, #source.outputs)
+  else
+    insert_select(statement, query, rule_at, #source.outputs)
   end
   if rules then write_column_list(statement, query, names) end
 end
 
--- Another encrypted column can be copied when it has a stored column of every kind that this one needs.
-local function copied(statement, value, stored)
-  local rule, qualifier = statement:direct(value.column)
-  for _, theirs in ipairs(rule and columns.stored(rule) or {}) do
-    if theirs.encryptor == stored.encryptor then return qualifier .. statement.ctx:quote_name(theirs.column) end
+local function assign(statement, query, assignment, rule)
+  local ctx, whole, extra = statement.ctx, assignment.val, {}
+  local value, name = whole, single_token(statement.view, assignment.location)
+  if whole.tag == "MultiAssignRef" then
+    whole = whole.source
+    value = whole.tag == "RowExpr" and #(whole.args or {}) == value.ncolumns and whole.args[value.colno]
   end
-end
-
-local function assign(statement, assignment, rule)
-  local ctx, value, pieces = statement.ctx, assignment.val, {}
-  if value.tag == "MultiAssignRef" or assignment.indirection then columns.refuse(rule, "this form of SET") end
-  local read = ctx:constant(value)
-  for i, stored in ipairs(columns.stored(rule)) do
-    pieces[#pieces + 1] = (i > 1 and ", " or "") .. ctx:quote_name(stored.column) .. " = "
-    pieces[#pieces + 1] = read and ctx:hole(function(call)
-      return columns.encode(stored, read(call) or null)
-    end) or copied(statement, value, stored) or columns.refuse(rule, "a value that is not a literal or parameter")
-  end
-  local name, span = single_token(statement.view, assignment.location), statement.view:span(value)
-  statement.settled[value] = true
-  ctx:replace({ first = name.first, last = span.last + (span.first - name.last - 2) }, unpack(pieces))
+  if not value or assignment.indirection then return columns.refuse(rule, "this form of SET") end
+  ctx:replace(name, ctx:quote_name(rule.cipher.column))
+  spread(statement, value, rule, extra, function(stored)
+    return ", " .. ctx:quote_name(stored.column) .. " ="
+  end)
+  append(statement, query, statement:bracketed(whole, name.first).last, extra)
 end
 
 local function infer(statement, clause, rules)
@@ -114,7 +177,8 @@ function writes.rewrite(statement, query)
   if query.kind == "merge" then columns.refuse(rules[1], "MERGE") end
   if node.onConflictClause then infer(statement, node.onConflictClause, rules) end
   for _, assignment in ipairs((node.onConflictClause or node).targetList or {}) do
-    if rules.named[assignment.name] then assign(statement, assignment, rules.named[assignment.name]) end
+    columns.check_logical(rules, assignment.name)
+    if rules.named[assignment.name] then assign(statement, query, assignment, rules.named[assignment.name]) end
   end
 end
 

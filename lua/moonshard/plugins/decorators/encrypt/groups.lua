@@ -1,0 +1,125 @@
+-- Rewrites GROUP BY and DISTINCT to a form in which equal values are equal, and refuses ORDER BY.
+local columns = require "moonshard.plugins.decorators.encrypt.columns"
+local forms = require "moonshard.plugins.decorators.encrypt.forms"
+
+local groups = {}
+
+local function output_rule(statement, query, key)
+  local ordinal = statement.view:ordinal(key)
+  for position, output in ipairs(query.outputs) do
+    if key.output == output or ordinal == position then return statement.traced:output(query, position), output end
+  end
+end
+
+local function as_cipher(statement, key, rule, use)
+  local form = rule.cipher.encryptor.deterministic and forms.of(statement, key, rule.cipher.encryptor)
+  forms.write(statement, form or columns.refuse(rule, use))
+end
+
+local function is_in_primary_key(column)
+  for _, name in ipairs(column.item.relation and column.item.relation.primary_key or {}) do
+    if name == column.stored then return true end
+  end
+  return false
+end
+
+local function group_key(statement, query, key, in_set)
+  local rule, output = output_rule(statement, query, key)
+  rule = rule or statement.traced:expression(key)
+  if not rule then return end
+  local ctx, column = statement.ctx, statement:unjoined(output and output.from or key.column)
+  local direct = statement:direct(column) and rule.assisted
+  if not rule.cipher.encryptor.deterministic then
+    -- Equal values have different ciphertexts, so groups form on the lookup column.
+    if not direct or in_set then columns.refuse(rule, "GROUP BY") end
+    statement.regrouped[column], statement.settled[key] = true, true
+    return ctx:replace(key, statement:column_sql(column, rule.assisted))
+  end
+  if direct and (statement.looked_up[column] or is_in_primary_key(column)) then
+    -- A later test may read the lookup column, and a primary key may lie on it, so the groups must have it too.
+    local both = statement:column_sql(column, rule.cipher) .. ", " .. statement:column_sql(column, rule.assisted)
+    local is_listed = not in_set and statement:bracketed(key, 1).first == statement.view:span(key).first
+    statement.settled[key] = true
+    return ctx:replace(key, is_listed and both or "(" .. both .. ")")
+  end
+  if not output then as_cipher(statement, key, rule, "GROUP BY") end
+end
+
+local function group_keys(statement, query, keys, in_set)
+  for _, key in ipairs(keys) do
+    if key.tag == "GroupingSet" or key.row_format == "COERCE_IMPLICIT_CAST" then
+      group_keys(statement, query, key, in_set or key.tag == "GroupingSet")
+    else
+      group_key(statement, query, key, in_set)
+    end
+  end
+end
+
+local function is_grouped_by_key(statement, query, item)
+  local grouped, key = {}, item.relation and item.relation.primary_key
+  for _, node in ipairs(query.node.groupClause) do
+    local output = node.output or query.outputs[statement.view:ordinal(node)]
+    local column = output and output.from or node.column
+    while column and column.from do
+      column = column.from
+    end
+    if column and column.item == item then grouped[column.stored] = true end
+  end
+  for _, name in ipairs(key or {}) do
+    if not grouped[name] then return false end
+  end
+  return key ~= nil
+end
+
+-- A table's primary key covers its other columns, but that of a subquery in its place does not.
+local function cover_wrapped(statement, query)
+  local ctx, keys, added = statement.ctx, query.node.groupClause, {}
+  for _, item in ipairs(statement.view.tables) do
+    local is_covered = item.query == query and statement.wrapped[item] and is_grouped_by_key(statement, query, item)
+    for _, column in ipairs(is_covered and item.columns or {}) do
+      added[#added + 1] = column.used and ctx:quote_name(item.name) .. "." .. ctx:quote_name(column.name) .. ", " or nil
+    end
+  end
+  for _, key in ipairs(added[1] and keys or {}) do
+    if key.tag == "ColumnRef" or key.ival then
+      return ctx:prepend(statement:bracketed(key, 1), " " .. table.concat(added))
+    end
+  end
+end
+
+local function distinct(statement, query, keys)
+  for position = 1, not keys[1].tag and #query.outputs or 0 do
+    local rule = statement.traced:output(query, position)
+    if rule and not rule.cipher.encryptor.deterministic then columns.refuse(rule, "DISTINCT") end
+  end
+  for _, key in ipairs(keys) do
+    local shown, rule = output_rule(statement, query, key), statement.traced:expression(key)
+    if shown and not shown.cipher.encryptor.deterministic then columns.refuse(shown, "DISTINCT") end
+    if rule then as_cipher(statement, key, rule, "DISTINCT") end
+  end
+end
+
+---@param statement moonshard.EncryptedStatement
+---@param query moonshard.Query
+function groups.rewrite(statement, query)
+  local node = query.node
+  for _, sort in ipairs(node.sortClause or {}) do
+    local rule = output_rule(statement, query, sort.node)
+    if rule then columns.refuse(rule, "ORDER BY") end
+  end
+  if node.distinctClause then distinct(statement, query, node.distinctClause) end
+  if not node.groupClause then return end
+  group_keys(statement, query, node.groupClause)
+  cover_wrapped(statement, query)
+end
+
+---@param statement moonshard.EncryptedStatement
+---@param node moonshard.Node
+function groups.rewrite_grouping_call(statement, node)
+  for _, key in ipairs(node.tag == "GroupingFunc" and node.args or {}) do
+    local rule = statement.traced:expression(key)
+    if rule then as_cipher(statement, key, rule, "GROUPING") end
+  end
+end
+
+return groups

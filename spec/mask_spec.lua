@@ -41,6 +41,7 @@ describe("masked columns", function()
 
   for sql, expected in pairs({
     ["SELECT * FROM person WHERE id = 1"] = { id = 1, mail = "***@x.org", pin = "1**4", note = null },
+    ["SELECT pin FROM person WHERE id = 1"] = { pin = "1**4" },
     ["SELECT mail AS m FROM person WHERE mail = 'zoë@x.org'"] = { m = "***@x.org" },
     ["WITH q (p) AS (SELECT pin FROM person) SELECT p FROM q ORDER BY p DESC"] = { p = "9**6" },
     ["SELECT 555 AS n UNION ALL SELECT pin FROM person ORDER BY 1 DESC"] = { n = "9**6" },
@@ -50,6 +51,9 @@ describe("masked columns", function()
   }) do
     it("are masked in " .. sql, function()
       assert.same(expected, assert(w.session:query(sql))[1])
+      for _ = 1, 2 do
+        assert.same(expected, assert(w.engine:query(sql))[1])
+      end
       local streamed = {}
       for row in w.session:rows(sql) do
         streamed[#streamed + 1] = row

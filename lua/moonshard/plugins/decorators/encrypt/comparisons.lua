@@ -163,7 +163,9 @@ function comparisons.rewrite(statement, node)
   elseif is_count(node) and node.agg_distinct then
     unify_rows(statement, { node.args[1] })
   elseif node.tag == "NullTest" or is_count(node) then
-    test_presence(statement, node.arg or node.args[1])
+    for _, cell in ipairs(cells_of(node.arg or node.args[1])) do
+      test_presence(statement, cell)
+    end
   end
   for _, key in ipairs(node.partitionClause or {}) do
     unify(statement, { key })

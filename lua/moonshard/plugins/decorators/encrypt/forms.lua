@@ -135,7 +135,9 @@ end
 ---@return table[] encryptors the best first
 function forms.comparable(statement, node)
   local rule, choices = statement.traced:expression(node), {}
-  for _, stored in ipairs(rule and { columns.lookup(rule) or rule.cipher, rule.cipher, rule.assisted } or {}) do
+  -- An expression that is grouped on is written on the cipher column, and a test of it must match.
+  local best = rule and (node.column and columns.lookup(rule) or rule.cipher)
+  for _, stored in ipairs(rule and { best, rule.cipher, rule.assisted } or {}) do
     if stored.encryptor.deterministic then choices[#choices + 1] = stored.encryptor end
   end
   return choices

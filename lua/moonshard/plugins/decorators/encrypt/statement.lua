@@ -24,6 +24,7 @@ Statement.__index = Statement
 function Statement:constants(query, position, into)
   into = into or {}
   if query.arms then
+    if query.node.sortClause then return nil end
     return self:constants(query.arms[1], position, into) and self:constants(query.arms[2], position, into)
   end
   local node = query.outputs[position] and query.outputs[position].expression

@@ -33,6 +33,13 @@ describe("the public API", function()
     assert.same({ { id = 7 } }, engine:query("SELECT id FROM customer WHERE id = 7"))
   end)
 
+  it("counts affected rows for a new table, but not for a SELECT of no columns", function()
+    assert.same({ {} }, engine:query("SELECT FROM customer WHERE id = 7"))
+    assert.same({ {}, {} }, engine:query("SELECT FROM customer LIMIT 2"))
+    assert.same({}, engine:query("SELECT FROM customer WHERE id < 0 AND id > 0"))
+    assert.same({ affected_rows = 2 }, engine:query("CREATE TABLE pair AS VALUES (1), (2)"))
+  end)
+
   it("sends nil, null, false and arrays as parameters", function()
     local sql = [[SELECT $1::int AS a, $2::int AS b, $3::bool AS c, id FROM customer
       WHERE id = ANY ($4) AND $5::int IS NULL]]

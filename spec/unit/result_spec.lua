@@ -27,7 +27,7 @@ describe("results", function()
   end)
 
   it("have affected_rows only for writes", function()
-    assert.same({ affected_rows = 2 }, keyed "CREATE TEMP TABLE t AS VALUES (1), (2)")
+    assert.same({ {}, {} }, keyed "SELECT FROM generate_series(1, 2)")
     assert.same({}, keyed "CREATE TEMP TABLE t ()")
     local returning = cursor.of({ { name = "id", type = 23 } }, { { "1" } }, 1)
     assert.same({ { id = 1 }, affected_rows = 1 }, result.keyed(returning))

@@ -12,6 +12,7 @@ local FIRST_USER_OID = 16384
 ---@field columns moonshard.ResultColumn[] shared: do not change; empty if the statement returns no rows
 ---@field count? integer the command tag's count, once drained
 ---@field tag? string once drained
+---@field defines? boolean it answers DDL, whose tag is SELECT too when it fills a new table
 ---@field source? string of a write's rows: the data source whose type numbers its columns have
 ---@field exact_text boolean false if a float or a time in it may not be printed exactly and in ISO style
 ---@field transcoded? boolean its server stores text in an encoding whose bytes sort unlike UTF-8's

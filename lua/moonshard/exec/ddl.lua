@@ -48,7 +48,9 @@ function ddl.run(route)
     engine.knowledge:forget()
   end
   if not ok then error(answer, 0) end
-  return answer or cursor.empty("")
+  answer = answer or cursor.empty("")
+  answer.defines = true
+  return answer
 end
 
 return ddl

@@ -112,7 +112,7 @@ end
 ---@return table
 function result.keyed(cursor, options)
   local list = drain(cursor, keyed_row, options and options.bigint_as_string)
-  local is_select = cursor.columns[1] and cursor.tag and cursor.tag:sub(1, 6) == "SELECT"
+  local is_select = not cursor.defines and cursor.tag and cursor.tag:sub(1, 6) == "SELECT"
   if not is_select then list.affected_rows = cursor.count end
   return list
 end

@@ -38,10 +38,17 @@ end
 local function through_table_names(parent)
   local within, derived = parent.table, copy(parent.table)
   derived.targets = parent.sources
-  function derived.exact(key, type_name)
-    local name = within.exact(key, type_name)
+  local function source_of(name)
     return name and parent.nodes_named[name][1].source
   end
+  function derived.exact(key, type_name)
+    return source_of(within.exact(key, type_name))
+  end
+  derived.attempt = within.attempt and function(key, type_name)
+    return source_of(within.attempt(key, type_name))
+  end
+  derived.by_residue = within.by_residue and {}
+  for residue, name in pairs(within.by_residue or {}) do derived.by_residue[residue] = source_of(name) end
   function derived.range(low, high, type_name)
     local spanned = within.range(low, high, type_name)
     if not spanned then return nil end

@@ -263,7 +263,9 @@ if present then
       ["03-shardingsphere-samples"] = {
         "SELECT id FROM t_user WHERE age = 3 AND create_time = '2024-02-03 04:05:06'", "ds_1", "t_user_202402",
       },
-      ["04-spring-boot-init-template"] = { "SELECT id FROM t_user WHERE user_password = 'x'", "ds_master", "$1" },
+      ["04-spring-boot-init-template"] = {
+        "SELECT id FROM t_user WHERE user_password = 'x'", "ds_master", "= 'hpzHkrEqQeOoamB6dQSTDg=='",
+      },
     } do
       it("plan a statement: " .. name, function()
         local units = assert(assert(moonshard.load(SAMPLES .. name .. ".yaml")):plan(case[1])).units

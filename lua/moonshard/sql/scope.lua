@@ -40,6 +40,7 @@ local tree = require "moonshard.sql.tree"
 ---@field expression? moonshard.Node of an output
 ---@field target? moonshard.Node of an output: its entry in the select list
 ---@field sides? moonshard.Column[] of a merged join column
+---@field proposed? moonshard.Column of `excluded`: the target's column
 ---@field used? boolean
 
 ---@class moonshard.Scope

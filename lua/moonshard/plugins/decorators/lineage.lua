@@ -46,7 +46,7 @@ function Lineage:column(column)
   if column.sides then return self:column(column.sides[1]) or (column.sides[2] and self:column(column.sides[2])) end
   local body = column.item and column.item.body
   for position, output in ipairs(body and body.arms and body.outputs or {}) do
-    if output == column.from then return self:output(body, position) end
+    if body and output == column.from then return self:output(body, position) end
   end
   return column.from and self:column(column.from) or self:expression(column.expression)
 end

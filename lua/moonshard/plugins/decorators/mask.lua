@@ -22,11 +22,12 @@ end
 -- Any masked column that a value is computed from. A window's order and a subquery's filter only choose rows.
 local function source_of(traced, node)
   if is_count(node) or node.tag == "NullTest" or node.subLinkType == "EXISTS_SUBLINK" then return nil end
+  ---@type any
   local found = node.column and traced:column(node.column) or is_row(node) and traced:row(node.item)
   found = found or node.query and traced:any_output(node.query)
   for _, child in ipairs(node) do
     local chooses_rows = child == node.over or child == node.subselect or child == node.agg_filter
-    found = found or (not chooses_rows and source_of(traced, child))
+    if not (found or chooses_rows) then found = source_of(traced, child) end
   end
   return found or nil
 end

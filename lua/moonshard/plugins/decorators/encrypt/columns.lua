@@ -5,8 +5,9 @@ local columns = {}
 
 ---@param rule moonshard.EncryptedColumn
 ---@param use string
+---@return any never so that it can stand after `or`
 function columns.refuse(rule, use)
-  plugin.refuse("%s cannot use the encrypted column %s.%s", use, rule.table, rule.name)
+  return plugin.refuse("%s cannot use the encrypted column %s.%s", use, rule.table, rule.name)
 end
 
 ---@param rule moonshard.EncryptedColumn

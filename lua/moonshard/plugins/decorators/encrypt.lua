@@ -80,7 +80,7 @@ local function decorate(ctx)
     local rule = statement.traced:output(view.query, position)
     local decrypt = rule and rule.cipher.encryptor.decrypt
     if rule and not decrypt then columns.refuse(rule, "its encryptor is one-way, so a result") end
-    if rule then ctx:transform(position, decrypt) end
+    if decrypt then ctx:transform(position, decrypt) end
   end
 end
 

@@ -114,7 +114,7 @@ local function against_subquery(statement, node)
   local sublink = node.testexpr and node or node.rexpr
   local settled = #cells == #sublink.query.outputs
   for j, cell in ipairs(cells) do
-    settled = settled and against_output(statement, cell, sublink.query, j)
+    if settled and not against_output(statement, cell, sublink.query, j) then settled = false end
   end
   statement.settled[sublink] = settled or nil
 end

@@ -18,13 +18,17 @@ local SUCCESS, FAILURE, USAGE = 0, 1, 2
 ---In the order of `--help`. Each loads the engine only when it runs, so that the others start quickly.
 ---@type moonshard.Command[]
 local commands = {
+  (require "moonshard.cli.check"),
   (require "moonshard.cli.explain"),
+  (require "moonshard.cli.spread"),
+  (require "moonshard.cli.diff"),
   (require "moonshard.cli.test"),
   (require "moonshard.cli.shell"),
   (require "moonshard.cli.run"),
   (require "moonshard.cli.verify"),
   (require "moonshard.cli.lua"),
   (require "moonshard.cli.recover"),
+  (require "moonshard.cli.id"),
 }
 
 local function exit_with_usage(parser, message)
@@ -34,6 +38,11 @@ end
 
 local function new_parser()
   local parser = argparse("moonshard", "A Lua-scriptable sharding engine for PostgreSQL."):command_target("command")
+  parser:epilog [[
+Examples:
+   moonshard check rules.yaml
+   moonshard explain rules.yaml 'SELECT * FROM t_order WHERE user_id = 7'
+   moonshard diff --help]]
   parser.error = exit_with_usage
   parser:flag("--version", "Show the version and exit."):action(function()
     print("moonshard " .. version)
@@ -59,6 +68,17 @@ local function command_named(name)
   end
 end
 
+-- argparse would take the negative number in `--param -5` for an option.
+local function with_values_attached(argv)
+  local words = {}
+  for _, word in ipairs(argv) do
+    local option = word:find "^%-%d" and words[#words] or ""
+    local joint = option:find "^%-%-[%a-]+$" and "=" or option:find "^%-%a$" and ""
+    if joint then words[#words] = option .. joint .. word else words[#words + 1] = word end
+  end
+  return words
+end
+
 -- The engine's errors are the user's to mend. Anything else is a fault here, and its traceback is wanted.
 local function describe(caught)
   return errors.is(caught) and caught.message or debug.traceback(tostring(caught), 2)
@@ -68,7 +88,8 @@ end
 ---@return integer status
 function cli.main(argv)
   local command = command_named(argv[1])
-  local options = new_parser():parse(command and command.own_arguments and command.own_arguments(argv) or argv)
+  local words = command and command.own_arguments and command.own_arguments(argv) or with_values_attached(argv)
+  local options = new_parser():parse(words)
   command = assert(command_named(options.command))
 
   local finished, result, message = xpcall(command.run, describe, options, argv)

@@ -10,7 +10,7 @@ describe("moonshard explain", function()
   it("shows the route and the rewritten statement", function()
     local outcome = explain(RULES, "SELECT * FROM t_order WHERE user_id = $1 AND order_id = 4", "--param", "7")
     assert.same({ 0, "" }, { outcome.status, outcome.stderr })
-    assert.matches("^relay, 1 unit[^\n]*\n  ds_1  SELECT %* FROM t_order_0 [^\n]+\n +$1 = '7'\n$", outcome.stdout)
+    assert.matches("^relay, 1 unit[^\n]*\n  ds_1  SELECT %* FROM t_order_0 .+\n +$1 = '7'\n", outcome.stdout)
   end)
 
   it("reads the statement from standard input", function()
@@ -18,8 +18,8 @@ describe("moonshard explain", function()
     assert.matches("^concat, 4 units", outcome.stdout)
   end)
 
-  it("reports a syntax error in one line", function()
-    local message = 'moonshard: syntax error at or near "SELEC" (SQLSTATE 42601)\n'
+  it("reports a syntax error at its place", function()
+    local message = 'moonshard: syntax error at or near "SELEC" (SQLSTATE 42601)\nLINE 1: SELEC 1\n        ^\n'
     assert.same({ status = 1, stdout = "", stderr = message }, explain(RULES, "SELEC 1"))
   end)
 

@@ -1,30 +1,58 @@
--- `moonshard explain`: shows where a statement would go and how it would be rewritten.
+-- `moonshard explain`: shows where a statement would go, why, and how it would be rewritten.
+local errors = require "moonshard.errors"
+local terminal = require "moonshard.cli.terminal"
+
 local command = { name = "explain" }
 
 ---@param parser table
 function command.declare(parser)
   parser:summary("Show a statement's route and rewritten SQL.")
-  parser:description("Shows where a statement would go and what each data source would get. Opens no connection.")
-  parser:epilog("Example:\n   moonshard explain rules.yaml 'SELECT * FROM t_order WHERE user_id = $1' --param 7")
+  parser:description("Shows what each data source would get, why those nodes were chosen, and which plugin changed\n"
+    .. "what. Opens no connection.")
+  parser:epilog [[
+Examples:
+   moonshard explain rules.yaml 'SELECT * FROM t_order WHERE user_id = $1' --param 7
+   moonshard explain rules.yaml - --json < report.sql
+   moonshard explain rules.yaml 'SELECT * FROM task' --var tenant=42]]
   parser:argument("rules", "The rules file.")
   parser:argument("sql", "The statement, or - for standard input.")
-  parser:option("-p --param", "The text of $1; repeat it for $2 and so on."):argname("<value>"):count("*")
+  parser:option("-p --param", "The text of $1; repeat it for $2 and so on. \\N is NULL."):argname("<value>"):count("*")
+  parser:option("--var", "A session variable, for plugins to read."):argname("<name=value>"):count("*")
+  parser:flag("--json", "Write one JSON object.")
 end
 
----@param options { rules: string, sql: string, param: string[] }
+---@param options { var: string[] }
+---@return string? fault
+function command.misuse(options)
+  for _, setting in ipairs(options.var) do
+    if not setting:find "^[^=]+=" then return ("--var takes name=value, not '%s'"):format(setting) end
+  end
+end
+
+local function call_of(sql, options)
+  local call = { text = sql, params = {}, vars = {} }
+  for i, text in ipairs(options.param) do call.params[i] = text == "\\N" and require "moonshard.null" or text end
+  for _, setting in ipairs(options.var) do
+    local name, text = setting:match "^([^=]+)=(.*)$"
+    call.vars[name] = text:find "^%-?%d+$" and tostring(tonumber(text)) == text and tonumber(text) or text
+  end
+  return call
+end
+
+---@param options { rules: string, sql: string, param: string[], var: string[], json: boolean? }
 ---@return boolean? ok
 ---@return string? message
 function command.run(options)
-  -- Required here, so that the other commands start without loading the engine.
-  local moonshard = require "moonshard"
-  local plan_text = require "moonshard.cli.plan_text"
-
-  local engine, problems = moonshard.load(options.rules)
-  if not engine then return nil, problems end
-  local sql = options.sql == "-" and io.read("*a") or options.sql
-  local plan, message, sqlstate = engine:plan(sql, unpack(options.param))
-  if not plan then return nil, ("%s (SQLSTATE %s)"):format(message, sqlstate) end
-  print(plan_text(plan))
+  local engine, problem = require("moonshard").load(options.rules)
+  if not engine then return nil, problem end
+  ---@type string?
+  local sql = options.sql
+  if sql == "-" then sql, problem = terminal.read "-" end
+  if not sql then return nil, problem end
+  local ok, account = pcall(require "moonshard.cli.explain.account", engine, call_of(sql, options))
+  if not ok and not errors.is(account) then error(account, 0) end
+  if not ok then return nil, terminal.failure(account, sql) end
+  print(require(options.json and "moonshard.cli.json_text" or "moonshard.cli.explain.text")(account, sql))
   return true
 end
 

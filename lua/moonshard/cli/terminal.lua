@@ -133,6 +133,13 @@ function terminal.lines(text)
   return ended:gsub("\r\n", "\n"):gmatch "([^\n]*)\n"
 end
 
+---@param text string
+---@return string start with "..." for the rest of a long text
+function terminal.shorten(text)
+  if #text <= EXCERPT_BYTES then return text end
+  return text:sub(1, EXCERPT_BYTES):gsub("[\192-\255][\128-\191]*$", "") .. "..."
+end
+
 local function shown(text)
   return terminal.safe((text:gsub("\t", " ")))
 end
@@ -157,9 +164,8 @@ function terminal.point_at(text, position, first_line)
   for after in text:sub(1, offset - 1):gmatch "\n()" do line, start = line + 1, after end
   local before, rest = text:sub(start, offset - 1), text:match("^[^\r\n]*", offset)
   if #before > EXCERPT_BYTES then before = "..." .. before:sub(-EXCERPT_BYTES):gsub("^[\128-\191]+", "") end
-  if #rest > EXCERPT_BYTES then rest = rest:sub(1, EXCERPT_BYTES):gsub("[\192-\255][\128-\191]*$", "") .. "..." end
   local head = ("LINE %d: %s"):format(line, shown(before))
-  return ("%s%s\n%s^"):format(head, shown(rest), (" "):rep(terminal.width(head))), line
+  return ("%s%s\n%s^"):format(head, shown(terminal.shorten(rest)), (" "):rep(terminal.width(head))), line
 end
 
 ---@param failure { message: string, sqlstate?: string, position?: integer, detail?: string, hint?: string }

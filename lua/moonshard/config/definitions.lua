@@ -9,6 +9,7 @@ local registry = require "moonshard.registry"
 ---@field line integer
 ---@field plugin moonshard.Plugin
 ---@field props table<string, any> checked and converted
+---@field given table<string, string> the props that the file sets
 
 ---@class moonshard.Definitions
 ---@field private noun string
@@ -53,7 +54,7 @@ local function define(kind, noun, entry, report)
   for _, problem in ipairs(problems) do
     report:problem(lines[problem.name] or entry.line, '%s "%s": %s', noun, entry.name, problem.message)
   end
-  return #problems == 0 and { name = entry.name, line = entry.line, plugin = plugin, props = values }
+  return #problems == 0 and { name = entry.name, line = entry.line, plugin = plugin, props = values, given = given }
 end
 
 ---@param kind string of plugin

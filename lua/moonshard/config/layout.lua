@@ -30,6 +30,7 @@ local layout = {}
 ---@field requires_key? boolean a statement must give its sharding key
 ---@field binding table shared by the tables of one binding group
 ---@field key? { column: string, generator: { next: fun(): any }, generator_name: string }
+---@field key_definition? moonshard.Definition of that generator
 
 ---@alias moonshard.NodeName { source: string, table: string }
 

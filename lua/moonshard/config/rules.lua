@@ -90,6 +90,12 @@ function Rules:masked_columns(schema, name)
   return column_rules.find(self.masked, schema, name)
 end
 
+---@param logical moonshard.Table one of `tables`
+---@return integer line of its rule
+function Rules:line(logical)
+  return self.line_of[logical]
+end
+
 -- The rest is for the sections, while the file loads.
 
 ---@param source moonshard.Source

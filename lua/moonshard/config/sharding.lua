@@ -135,7 +135,7 @@ function Loader:generator(record)
   if definition and self.generator_named[name] == nil then
     self.generator_named[name] = definitions:instantiate(definition, ('"%s"'):format(name), "next") or false
   end
-  return self.generator_named[name], name
+  return self.generator_named[name], name, definition
 end
 
 function Loader:warn_unplaced(added, line)
@@ -152,14 +152,16 @@ function Loader:key_rule(record)
   local key = is_given(record.keyGenerateStrategy) and record.keyGenerateStrategy
     or self.section.defaultKeyGenerateStrategy
   if not is_given(key) then return nil end
-  local generator, name = self:generator(key)
-  return generator and key.column and { column = key.column, generator = generator, name = name } or nil
+  local generator, name, definition = self:generator(key)
+  if not (generator and key.column) then return nil end
+  return { column = key.column, generator = generator, name = name, definition = definition }
 end
 
 local function give_key(spellings, key)
   for _, spelling in ipairs(key and spellings or {}) do
     local column = names.column(key.column, spelling.spell)
     spelling.table.key = { column = column, generator = key.generator, generator_name = key.name }
+    spelling.table.key_definition = key.definition
   end
 end
 

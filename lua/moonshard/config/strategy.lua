@@ -13,6 +13,7 @@ local strategy = {}
 ---@field columns string[]
 ---@field algorithm_name string
 ---@field algorithm_type string
+---@field props table<string, any> the algorithm's
 ---@field algorithm table the plugin's instance
 ---@field targets string[] source names, or distinct physical names
 ---@field signature string equal signatures put equal keys of one type on the same target
@@ -149,6 +150,7 @@ function strategy.wrap(rule, spell_column, spell_target)
     columns = strategy.columns(rule, spell_column),
     algorithm_name = definition.name,
     algorithm_type = definition.plugin.name,
+    props = definition.props,
     algorithm = algorithm,
     targets = targets,
     pattern = pattern,

@@ -36,6 +36,8 @@ local planner = {}
 ---@field decorator integer the first one to run
 ---@field wide boolean plan a read for many nodes
 ---@field reader table the router's functions that read a call, which holes use
+---@field explains? boolean leave the rewrite context in `context`
+---@field context? moonshard.Context
 
 local BASE_BYTES, BYTES_PER_TOKEN = 1500, 150
 
@@ -149,6 +151,7 @@ local function plan_view(view, setting, request)
   local plan = session.plan(view)
   if plan then return plan end
   local context = Context.new(view, setting.rules, setting.catalog, request.reader)
+  if request.explains then request.context = context end
   if resolve.is_query(view.root) and not view.root.intoClause then return plan_query(context, request) end
   plan = decoration.first_pass(context, request.decorator, "decorate_definition") or ddl.plan(context)
   plan.once = true

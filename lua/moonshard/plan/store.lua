@@ -36,6 +36,7 @@ local state = shape.state
 ---@field private reader table
 ---@field by_text moonshard.Cache
 ---@field by_shape moonshard.Cache
+---@field observe? fun(call: moonshard.Call, plan: moonshard.Plan, context: moonshard.Context?) in place of caching
 local Store = {}
 Store.__index = Store
 
@@ -96,12 +97,17 @@ function Store:compile(key, call, catalog_for, variant)
   end
   local setting = { rules = self.rules, catalog = catalog_for(call) }
   local request = { decorator = call.decorator or 1, wide = variant == "wide", reader = self.reader }
+  request.explains = self.observe and true
   local plan, pins = planner.compile(call.text, setting, request)
   shape.ensure(call.text)
   plan.commented = has_comment() or nil
   -- A comment may hold a hint, which the short path does not read.
   if plan.point and plan.commented then plan.point.is_plain = false end
-  if not plan.once then file(self.by_shape, key, not variant and point.alone(plan) or plan, pins) end
+  if self.observe then
+    self.observe(call, plan, request.context)
+  elseif not plan.once then
+    file(self.by_shape, key, not variant and point.alone(plan) or plan, pins)
+  end
   return plan
 end
 

@@ -1,0 +1,80 @@
+-- `moonshard check`: reports what is wrong with a rules file, and lists its tables.
+local errors = require "moonshard.errors"
+local terminal = require "moonshard.cli.terminal"
+
+local command = { name = "check" }
+
+local STYLE_OF = { error = "red", warning = "yellow", ignored = "dim" }
+
+---@param parser table
+function command.declare(parser)
+  parser:summary("Check a rules file and list its tables.")
+  parser:description("Reports every error in a rules file, lists its tables and their nodes, and warns of likely\n"
+    .. "mistakes. Without --connect, it opens no connection.")
+  parser:epilog [[
+Examples:
+   moonshard check rules.yaml
+   moonshard check rules.yaml --connect --strict]]
+  parser:argument("rules", "The rules file.")
+  parser:flag("--connect", "Also compare the shards' tables and settings with the rules.")
+  parser:flag("--strict", "Fail on warnings too.")
+end
+
+local function placed_by(logical)
+  local wording, tie, parts = require "moonshard.cli.wording", logical.tie, {}
+  if tie then return ("%s = %s.%s"):format(tie.join_key, wording.table(tie.parent), tie.parent_key) end
+  for _, level in ipairs { "database", "table" } do
+    parts[#parts + 1] = logical[level] and level .. ": " .. wording.strategy(logical[level])
+  end
+  return table.concat(parts, "; ")
+end
+
+local function list_tables(rules)
+  local wording, rows = require "moonshard.cli.wording", { { "table", "kind", "nodes" } }
+  for i, heading in ipairs(rows[1]) do rows[1][i] = terminal.paint("bold", heading) end
+  for _, logical in ipairs(rules.tables) do
+    local nodes = ("%d: %s"):format(#logical.nodes, wording.list(wording.nodes(logical.nodes)))
+    local rule = placed_by(logical)
+    rows[#rows + 1] = { terminal.safe(wording.table(logical)), wording.kind(logical), terminal.safe(nodes) }
+    if rule ~= "" then rows[#rows + 1] = { "", "", terminal.safe(rule) } end
+  end
+  print(table.concat(terminal.columns(rows), "\n"))
+end
+
+local function tell(counts, path, findings, usual_severity)
+  io.stdout:flush()
+  for _, finding in ipairs(findings) do
+    local severity = finding.severity or usual_severity
+    counts[severity] = counts[severity] + 1
+    io.stderr:write(terminal.safe(finding.line and path .. ":" .. finding.line or path), ": ",
+      terminal.paint(STYLE_OF[severity], severity, io.stderr), ": ", terminal.safe_lines(finding.message), "\n")
+  end
+end
+
+local function load(path)
+  local rules = require("moonshard.config").load(path)
+  return require("moonshard.engine").new(rules, require "moonshard.standalone.host", {})
+end
+
+---@param options { rules: string, connect: boolean?, strict: boolean? }
+---@return boolean? ok
+---@return string? message
+function command.run(options)
+  local counts, path = { error = 0, warning = 0, ignored = 0 }, options.rules
+  local loaded, engine = pcall(load, path)
+  if loaded then
+    list_tables(engine.rules)
+    tell(counts, path, engine.rules.ignored, "ignored")
+    tell(counts, path, engine.rules.warnings, "warning")
+    tell(counts, path, require "moonshard.cli.check.advice"(engine), "warning")
+    if options.connect then tell(counts, path, require "moonshard.cli.check.servers"(engine)) end
+  else
+    tell(counts, path, errors.is(engine) and rawget(engine, "problems") or error(engine, 0), "error")
+  end
+  local summary = ("%s, %s"):format(terminal.count(counts.error, "error"), terminal.count(counts.warning, "warning"))
+  if counts.error > 0 or (options.strict and counts.warning > 0) then return nil, summary end
+  if counts.warning > 0 then terminal.say(summary) end
+  return true
+end
+
+return command

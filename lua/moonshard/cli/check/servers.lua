@@ -1,0 +1,135 @@
+-- Compares the data sources' tables and settings with the rules, and with one another. It changes nothing.
+local errand = require "moonshard.exec.errand"
+local errors = require "moonshard.errors"
+local json = require "cjson"
+local placement = require "moonshard.placement"
+local queries = require "moonshard.exec.introspect_sql"
+local quote = require "moonshard.sql.quote"
+local wording = require "moonshard.cli.wording"
+
+local SETTINGS = [[
+SELECT current_setting('max_prepared_transactions'), pg_is_in_recovery(),
+  (SELECT system_identifier FROM pg_control_system()) || '.' || oid,
+  current_setting('server_version_num')::int / 10000, current_setting('server_encoding'), datcollate, datctype,
+  current_setting('TimeZone'), current_setting('DateStyle'), current_setting('IntervalStyle')
+FROM pg_database WHERE datname = current_database()]]
+local MUST_AGREE = { "major version", "encoding", "collation", "LC_CTYPE", "TimeZone", "DateStyle", "IntervalStyle" }
+local FIRST_AGREED = 4
+
+-- An errand starts with pg_catalog alone, and the tables are where the user's own search path finds them.
+local OWN_PATH = "SELECT reset_val FROM pg_settings WHERE name = 'search_path'"
+local RESOLVED = "SELECT to_regclass($2)::oid FROM (SELECT set_config('search_path', $1, true) OFFSET 0) AS path"
+local QUALIFIED = "SELECT $1::oid::regclass::text"
+
+local function relation_on(link, path, logical, node)
+  local name = (logical.schema and quote.name(logical.schema) .. "." or "") .. quote.name(node.table)
+  local oid = link:query(RESOLVED, { path, name }).rows[1][1]
+  if type(oid) ~= "string" then return false end
+  return json.decode(link:query(queries.relation, { link:query(QUALIFIED, { oid }).rows[1][1] }).rows[1][1])
+end
+
+local function survey(link, rules, name, relations)
+  local path = link:query(OWN_PATH).rows[1][1]
+  for _, logical in ipairs(rules.tables) do
+    for _, node in ipairs(logical.nodes_on[name] or {}) do relations[node] = relation_on(link, path, logical, node) end
+  end
+  return link:query(SETTINGS).rows[1]
+end
+
+local function greet(link)
+  link:query "SELECT 1"
+end
+
+local function column_text(column)
+  if not column then return "nothing" end
+  local collation = column.collation and " COLLATE " .. column.collation or ""
+  return ("%s %s%s%s"):format(column.name, column.type_sql, collation, column.not_null and " NOT NULL" or "")
+end
+
+local function difference(relation, model)
+  for i = 1, math.max(#relation.columns, #model.columns) do
+    local own, other = column_text(relation.columns[i]), column_text(model.columns[i])
+    if own ~= other then return ("column %d is %s, not %s"):format(i, own, other) end
+  end
+  local own, other = table.concat(relation.primary_key or {}, ", "), table.concat(model.primary_key or {}, ", ")
+  if own ~= other then return ("the primary key is (%s), not (%s)"):format(own, other) end
+end
+
+local function check_columns(engine, logical, node, relation, fault)
+  local named, needed = {}, { unpack(placement.of(logical).columns) }
+  local declared = engine.current.offline():get(logical.schema, logical.name)
+  for _, column in ipairs(relation.columns) do named[column.name] = column end
+  needed[#needed + 1] = logical.key and logical.key.column ~= needed[1] and logical.key.column ~= needed[2]
+    and logical.key.column or nil
+  for _, name in ipairs(needed) do
+    local own, other = named[name], declared and declared.column_named[name]
+    if not own then
+      fault("%s has no column %s", wording.node(node), name)
+    elseif other and own.type ~= other.type and not own.type:find "%." then
+      fault("%s.%s is %s, but %s in the schema file", wording.node(node), name, own.type_sql, other.type_sql)
+    end
+  end
+end
+
+local function check_table(engine, logical, relations, fault)
+  local missing, model = {}, nil
+  for _, node in ipairs(logical.nodes) do
+    local relation = relations[node]
+    if relation == false and not node.later then missing[#missing + 1] = wording.node(node) end
+    local differs = relation and model and difference(relation, relations[model])
+    if differs then fault("%s differs from %s: %s", wording.node(node), wording.node(model), differs) end
+    if relation and not model then
+      model = node
+      check_columns(engine, logical, node, relation, fault)
+    end
+  end
+  if missing[1] then fault("missing: %s", wording.list(missing)) end
+end
+
+local function check_settings(rules, reached, report)
+  local first, owner = reached[1], {}
+  for _, source in ipairs(reached) do
+    local can_prepare, is_standby, identity = source[1] ~= "0", source[2] == "t", source[3]
+    if is_standby then report("error", '"%s" is a standby, which takes no writes', source.name) end
+    if not can_prepare and rules.sources[2] and not rules.commit.best_effort then
+      report("error", '"%s" has max_prepared_transactions = 0, so writes to several data sources fail', source.name)
+    end
+    if owner[identity] then report("warning", '"%s" and "%s" are one database', owner[identity], source.name) end
+    owner[identity] = source.name
+    for i, setting in ipairs(MUST_AGREE) do
+      local own, other = source[FIRST_AGREED + i - 1], first[FIRST_AGREED + i - 1]
+      if own ~= other then
+        report(i == 1 and "warning" or "error", 'the %s is %s on "%s", but %s on "%s"', setting, own, source.name,
+          other, first.name)
+      end
+    end
+  end
+end
+
+---@param engine moonshard.Engine
+---@return { severity: string, line: integer?, message: string }[]
+return function(engine)
+  local rules, findings, relations, reached = engine.rules, {}, {}, {}
+  local function report(severity, format, ...)
+    findings[#findings + 1] = { severity = severity, message = format:format(...) }
+  end
+  local function attempt(source, ...)
+    local ok, answer = pcall(errand.run, source, engine.pools.host, ...)
+    if ok then return answer end
+    local _, message = errors.report(answer)
+    report("error", "%s", message)
+  end
+  for _, source in ipairs(rules.sources) do
+    local settings = attempt(source, survey, rules, source.name, relations)
+    if settings then reached[#reached + 1], settings.name = settings, source.name end
+    for _, replica in ipairs(source.group and source.group.replicas or {}) do attempt(replica, greet) end
+  end
+  check_settings(rules, reached, report)
+  for _, logical in ipairs(rules.tables) do
+    check_table(engine, logical, relations, function(format, ...)
+      report("error", 'table "%s": %s', wording.table(logical), format:format(...))
+      findings[#findings].line = rules:line(logical)
+    end)
+  end
+  return findings
+end

@@ -1,0 +1,76 @@
+-- Plans a statement afresh, watching every pass, and gives all that was decided as plain data.
+local null = require "moonshard.null"
+local reasons = require "moonshard.cli.explain.reasons"
+local router = require "moonshard.route.router"
+local text_of = require("moonshard.value").text
+
+local HOLES = { table = "physical table", list = "the unit's list", sql = "SQL for the unit" }
+local STORE_BYTES = 2 ^ 20
+
+local function span_text(view, span)
+  return view.text:sub(view:start_of(span.first) + 1, view:stop_of(span.last))
+end
+
+local function pieces_text(view, pieces)
+  local parts = {}
+  for i, piece in ipairs(pieces) do
+    parts[i] = type(piece) == "string" and piece or piece.nested and pieces_text(view, piece.nested)
+      or piece.first and span_text(view, piece)
+      or ("%s<%s>%s"):format(piece.before or "", HOLES[piece.as] or piece.as, piece.after or "")
+  end
+  return table.concat(parts)
+end
+
+local function describe_pass(rules, seen)
+  local view, tokens = seen.context.statement, {}
+  for i, token in ipairs(seen.context.tokens) do
+    tokens[i] = {
+      generator = token.generator or "planner", action = token.action, at = span_text(view, token),
+      text = pieces_text(view, token.pieces),
+    }
+  end
+  local checks, transforms = {}, {}
+  for i, check in ipairs(seen.context.checks) do checks[i] = check.author end
+  for i, transform in ipairs(seen.context.transforms) do
+    transforms[i] = { generator = transform.author, column = transform.position }
+  end
+  local decorator = seen.plan.kind == "rewrite" and rules.decorators[seen.plan.next - 1].name or "sharding"
+  return { decorator = decorator, sql = view.text, tokens = tokens, checks = checks, transforms = transforms }
+end
+
+local function describe_units(units)
+  local described = {}
+  for i, unit in ipairs(units or {}) do
+    local params = {}
+    for j = 1, #unit.params do params[j] = text_of(unit.params[j]) or null end
+    described[i] = { source = unit.source, sql = unit.sql, params = params }
+  end
+  return described
+end
+
+---Raises what planning raises.
+---@param engine moonshard.Engine
+---@param call moonshard.Call
+---@return table account docs/cli.md lists its fields
+return function(engine, call)
+  local store, observed, seen_for = router.new_store(engine.rules, STORE_BYTES), {}, {}
+  -- A statement that needs several nodes is planned twice, and the second plan is the one that runs.
+  function store.observe(part, plan, context)
+    if not context then return end
+    if not seen_for[part] then
+      seen_for[part] = { call = part }
+      observed[#observed + 1] = seen_for[part]
+    end
+    seen_for[part].plan, seen_for[part].context = plan, context
+  end
+  local route = router.route(call, store, engine.current.offline)
+  local account = {
+    tier = route.tier, reason = route.reason, units = describe_units(route.units),
+    finish = describe_units(route.finish), passes = {}, tables = {},
+  }
+  for i, seen in ipairs(observed) do
+    account.passes[i] = describe_pass(engine.rules, seen)
+    reasons.add(account.tables, route, seen.call, seen.context.facts)
+  end
+  return account
+end

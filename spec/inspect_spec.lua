@@ -191,6 +191,13 @@ describe("the commands that inspect rules", function()
       has(outcome.stdout, "id = 900000000 (ds_0.t_2 -> ds_0.t_1)")
     end)
 
+    it("finds that a list's default has changed, without a schema", function()
+      local function listed(default)
+        return sharded(2, ('{type: LIST, props: {sharding-values: "eu=t_0", default-target: %s}}'):format(default))
+      end
+      has(moonshard({ "diff", listed "t_0", listed "t_1" }).stdout, "(ds_0.t_0 -> ds_0.t_1)")
+    end)
+
     it("reports tables that come, go or change kind", function()
       local plain, more = counted("MOD", 4), counted("MOD", 4, "- !BROADCAST {tables: [b]}\n")
       local added, removed = moonshard { "diff", plain, more }, moonshard { "diff", more, plain }

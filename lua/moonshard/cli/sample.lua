@@ -59,7 +59,8 @@ end
 local function written(domain, number)
   local column = domain.column
   number = math.floor(number)
-  if not is_time(domain) then return IS_TEXT[column.family] and ("%.0f"):format(number) or number end
+  local is_text = IS_TEXT[column.family] or (not column.type and domain.listed[1])
+  if not is_time(domain) then return is_text and ("%.0f"):format(number) or number end
   if domain.pattern and IS_TEXT[column.family] then return domain.pattern:format(number) end
   return key_text(number, IS_TIME[column.family] and column.family or "timestamp")
 end

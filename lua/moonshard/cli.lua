@@ -94,7 +94,7 @@ function cli.main(argv)
 
   local finished, result, message = xpcall(command.run, describe, options, argv)
   if finished and result then return SUCCESS end
-  if not finished then message = result end
+  if not finished then message = tostring(result) end
   if message then terminal.say("moonshard: " .. tostring(message)) end
   return FAILURE
 end

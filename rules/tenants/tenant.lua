@@ -11,7 +11,7 @@ local function check_written(ctx, query, column)
   if written == false then plugin.refuse("%s must be given as a literal or a parameter", column) end
   if not written then return end
   ctx:check(function(call)
-    local tenant = key.text(tenant_of(call))
+    local tenant = key.text(tenant_of(call) --[[@as moonshard.Key]])
     for _, value in ipairs(written(call)) do
       if value ~= tenant then plugin.refuse("a row's %s must be the session's tenant", column) end
     end

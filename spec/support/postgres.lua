@@ -65,9 +65,22 @@ function postgres.start()
   return server
 end
 
--- The server stops when this process ends.
+-- Files that are deleted young never reach the disk, and a run makes hundreds of databases.
+local function drop_databases()
+  for number = shared.dropped + 1, shared.databases do
+    pcall(shared.query, shared, "postgres", ("DROP DATABASE spec_%d WITH (FORCE)"):format(number))
+  end
+  shared.dropped = shared.databases
+  return nil, true
+end
+
+-- The server stops when this process ends. Under busted, its databases last as long as the spec file that made them.
 function postgres.shared()
-  shared = shared or postgres.start()
+  if not shared then
+    shared = postgres.start()
+    shared.dropped = 0
+    if package.loaded.busted then require("busted").subscribe({ "file", "end" }, drop_databases) end
+  end
   return shared
 end
 

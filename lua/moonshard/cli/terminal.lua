@@ -116,6 +116,7 @@ end
 ---@return string? text
 ---@return string? message
 function terminal.read(path)
+  ---@type file*?, string?
   local file, problem = io.stdin, nil
   if path ~= "-" then file, problem = io.open(path, "rb") end
   if not file then return nil, "cannot read " .. problem end
@@ -155,13 +156,13 @@ function terminal.point_at(text, position, first_line)
   for at in text:gmatch "()[^\128-\191]" do
     position = position - 1
     if position == 0 then
-      offset = at
+      offset = at --[[@as integer]]
       break
     end
   end
   -- An error at the end of the input belongs to the last line that holds anything.
   if offset > #text then offset = #(text:match "^.*%S" or "") + 1 end
-  for after in text:sub(1, offset - 1):gmatch "\n()" do line, start = line + 1, after end
+  for after in text:sub(1, offset - 1):gmatch "\n()" do line, start = line + 1, after --[[@as integer]] end
   local before, rest = text:sub(start, offset - 1), text:match("^[^\r\n]*", offset)
   if #before > EXCERPT_BYTES then before = "..." .. before:sub(-EXCERPT_BYTES):gsub("^[\128-\191]+", "") end
   local head = ("LINE %d: %s"):format(line, shown(before))

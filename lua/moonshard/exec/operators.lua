@@ -128,7 +128,7 @@ end
 ---@param operator moonshard.Operator
 ---@param streams? boolean
 ---@return moonshard.Cursor rows
----@return moonshard.Unit origin SQL that gives the same columns
+---@return moonshard.Unit? origin SQL that gives the same columns; only for an input
 function run(call, operator, streams)
   if operator.kind == "final" then return run_final(call, operator) end
   return run_rows(call, operator, streams)

@@ -76,7 +76,7 @@ function point_read.try(generation, text, params)
   local started = pools.host.now()
   knowledge:expire(started)
   local node, sql, plan = router.point({ text = text, params = params }, knowledge.plans)
-  if not (node and is_plain_read(plan) and freshness.is_trusted(plan, started)) then return nil end
+  if not (node and plan and is_plain_read(plan) and freshness.is_trusted(plan, started)) then return nil end
   local rows, failure = run(generation, plan, node, sql, params)
   if not rows and deserves_another_try(failure) then return nil end
   meter:routed("relay", false)

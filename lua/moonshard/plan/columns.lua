@@ -85,10 +85,10 @@ local function grouped_columns(view, query)
   for _, key in ipairs(query.node.groupClause or {}) do
     for _, part in ipairs(key.row_format == "COERCE_IMPLICIT_CAST" and key.args or { key }) do
       local output = traits.output_of(view, query, part) or part.likely_output
-      local column = output and output.from or not output and part.column
+      local column = output and output.from or not output and part.column or nil
       while column do
         grouped[column] = true
-        column = column.item.kind == "join" and column.from
+        column = column.item.kind == "join" and column.from or nil
       end
     end
   end

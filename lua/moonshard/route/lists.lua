@@ -78,9 +78,9 @@ local function sort_items(call, found, test)
   local within = covers(logical.table, test) and logical.table
   if not count or not (database or within) then return false end
   local only = not (database and within) and (database or within)
-  local buckets = only and plain_integer_column(found, test, only) and sort_integers(call, found, test, only)
-  if buckets then return buckets end
-  buckets = {}
+  local sorted = only and plain_integer_column(found, test, only) and sort_integers(call, found, test, only)
+  if sorted then return sorted end
+  local buckets = {}
   for i = 0, count - 1 do
     ---@type string|false|nil, string|false|nil
     local source, name = ANY, ANY

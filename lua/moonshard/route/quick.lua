@@ -52,7 +52,7 @@ local function with_parameters(store, text, params)
   if not point or exact.params ~= #params then return nil end
   local node = node_of(point, params[exact.database], params[exact.within])
   local sql = node and exact.sql[node]
-  if not sql or node.absent then return nil end
+  if not (node and sql) or node.absent then return nil end
   return node, sql, exact.plan
 end
 
@@ -65,7 +65,7 @@ local function with_literals(store, text)
   if not cut or (point.rows and slots[point.rows].count ~= 1) then return nil end
   local node = node_of(point, point.database and literal_at(point.database), point.within and literal_at(point.within))
   local name = node and node.quoted
-  if not name or node.absent then return nil end
+  if not (node and name) or node.absent then return nil end
   -- An algorithm may have planned another statement.
   shape.ensure(text)
   slots = state.slots

@@ -11,7 +11,8 @@ local render = {}
 
 ---One statement for one data source.
 ---@class moonshard.Unit: moonshard.Request
----@field params table the values of `$1`..., with their count in `n`
+---@field params any[] the values of `$1`..., with `moonshard.null` for NULL
+---@field order? integer[] internal: the number that each parameter had in the statement
 
 local state = shape.state
 -- Longer lists get their new cells as literals, to stay clear of the protocol's 65,535 parameters.

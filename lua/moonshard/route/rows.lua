@@ -130,7 +130,7 @@ local function hinted_target(call, logical, level)
   elseif next(targets, (next(targets))) then
     errors.refuse("the %s hint must choose one node of %s for a new row", level, logical.name)
   end
-  return (next(targets))
+  return (next(targets --[[@as table]]))
 end
 
 -- Gives nil if any key is not certain.

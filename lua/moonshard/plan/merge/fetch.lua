@@ -112,7 +112,7 @@ end
 ---@return moonshard.Input, moonshard.Hole
 function fetch.table(context, item, conditions, neighbours)
   local view, overrides, tables = context.statement, {}, { item }
-  local alias = context:quote_name(item.name == "partner" and "own" or item.name)
+  local alias = context:quote_name(item.name == "partner" and "own" or assert(item.name))
   local name_of = stored_names(context, alias)
   local list, names, position = selection(item, name_of)
   local pieces = add(add({ "SELECT " .. list .. " FROM " }, table_pieces(context, item)), { " AS " .. alias })

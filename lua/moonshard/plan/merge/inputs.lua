@@ -110,9 +110,7 @@ end
 ---@param column moonshard.Column
 ---@return boolean
 function inputs.can_carry_column(column)
-  while column.from do
-    column = column.from
-  end
+  if column.from then return inputs.can_carry_column(column.from) end
   return inputs.can_carry(column.expression)
 end
 

@@ -32,8 +32,8 @@ local CLOCK_CALLS = { "%f[%w_]now%(%)", "transaction_timestamp%(%)", "statement_
 ---@param definition table
 ---@return boolean reads its default depends on when a source's part of the transaction began
 function defaults.reads_clock(definition)
-  local default = not definition.generated and not defaults.is_serial(definition) and definition.default
-  for _, pattern in ipairs(default and CLOCK_CALLS or {}) do
+  local default = not definition.generated and not defaults.is_serial(definition) and definition.default or ""
+  for _, pattern in ipairs(CLOCK_CALLS) do
     if default:find(pattern) then return true end
   end
   return false

@@ -40,7 +40,7 @@ local function targets_by_key(entries, type_name)
   for _, entry in ipairs(entries) do
     local key = reader and reader.text(entry.value)
     if key == nil then plugin.refuse("%q is not certainly a value of type %s", entry.value, type_name) end
-    local text = key_text(key)
+    local text = key_text(key --[[@as moonshard.Key]])
     if (found[text] or entry.target) ~= entry.target then
       plugin.refuse("the value %q has two targets", entry.value)
     end

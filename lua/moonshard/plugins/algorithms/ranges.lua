@@ -97,8 +97,9 @@ local function boundary_scale(props)
 end
 
 local function seconds_prop(props, name)
-  return calendar.seconds(DATE_TIME:parse(props[name])
-    or errors.raise("bad_rules", "%s %q is not written as %s", name, props[name], DATE_TIME.source))
+  local time = DATE_TIME:parse(props[name])
+  if not time then errors.raise("bad_rules", "%s %q is not written as %s", name, props[name], DATE_TIME.source) end
+  return calendar.seconds(time --[[@as integer]])
 end
 
 local function time_scale(props)

@@ -66,14 +66,14 @@ local function collect(statement, node, encryptor, found)
 end
 
 ---What it takes to write an expression under one encryptor.
----@class moonshard.Form
+---@class moonshard.CipherForm
 ---@field [integer] { node: moonshard.Node, piece: moonshard.Hole?, stored: moonshard.StoredColumn? }
 ---@field nodes moonshard.Node[] all that it accounts for
 
 ---@param statement moonshard.EncryptedStatement
 ---@param node moonshard.Node
 ---@param encryptor table? nil for a plain column's form
----@return moonshard.Form? form nil when a part of the expression does not have that form
+---@return moonshard.CipherForm? form nil when a part of the expression does not have that form
 function forms.of(statement, node, encryptor)
   local found = { nodes = {} }
   return collect(statement, node, encryptor, found) and found or nil
@@ -84,7 +84,7 @@ end
 ---@param node moonshard.Node
 ---@param rule moonshard.EncryptedColumn
 ---@param stored moonshard.StoredColumn
----@return moonshard.Form
+---@return moonshard.CipherForm
 function forms.assigned(statement, node, rule, stored)
   if forms.is_typed(node) then
     return { { node = node, piece = statement:encoded(node, stored.encryptor) }, nodes = { node } }
@@ -99,7 +99,7 @@ end
 
 ---Puts a form in its expression's place.
 ---@param statement moonshard.EncryptedStatement
----@param form moonshard.Form
+---@param form moonshard.CipherForm
 function forms.write(statement, form)
   for _, node in ipairs(form.nodes) do
     statement.settled[node] = true
@@ -111,7 +111,7 @@ end
 
 ---Adds to `pieces` a copy of an expression in a further form.
 ---@param statement moonshard.EncryptedStatement
----@param form moonshard.Form
+---@param form moonshard.CipherForm
 ---@param pieces moonshard.Piece[]
 function forms.copy(statement, form, pieces)
   local whole = statement.view:span(form.nodes[1])

@@ -249,6 +249,27 @@ Context.constant, Context.assigned = constants.constant, assigned
 -- Internal, like all below.
 Context.list, Context.cells, Context.elements = constants.list, constants.cells, constants.elements
 
+---The name of a table's row type on the unit's data source. The node that the unit reads is preferred, so that the
+---type is that of its whole rows.
+---@param logical moonshard.Table
+---@param written moonshard.Piece the logical name, for text that is planned again
+---@return moonshard.Hole
+function Context:row_type(logical, written)
+  local index
+  for _, item in ipairs(self.statement.tables) do
+    index = index or item.table == logical and item.index or nil
+  end
+  local function fill(_, place)
+    if not place.source then return nil end
+    local node = index and place[index] or (logical.nodes_on[place.source] or {})[1]
+    if not node then
+      errors.refuse('the row type of %s is needed on data source "%s", which lacks it', logical.name, place.source)
+    end
+    return node.table
+  end
+  return { as = "name", fill = fill, otherwise = { written }, author = self.author }
+end
+
 local function keeps(pieces, inner)
   for _, piece in ipairs(pieces or {}) do
     if type(piece) == "table" then

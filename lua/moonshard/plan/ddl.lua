@@ -1,7 +1,10 @@
 -- Plans every statement that is not a query, transaction control or a setting.
 local Draft = require "moonshard.plan.ddl.draft"
+local errors = require "moonshard.errors"
 local refusals = require "moonshard.plan.ddl.refusals"
+local row_type = require "moonshard.sql.row_type"
 local template = require "moonshard.plan.template"
+local tree = require "moonshard.sql.tree"
 
 local ddl = {}
 
@@ -28,12 +31,23 @@ end
 
 local GENERATORS = { "ddl_table_names", "index_names", "constraint_names", "object_lists" }
 
+local function refuse_row_types(context)
+  tree.walk(context.statement.root, function(node)
+    local type_name = node.typeName or node.argType or node.returnType
+    local logical = type_name and type_name.names and row_type.table_of(context.rules, type_name)
+    if logical and logical.kind == "sharded" then
+      errors.refuse("each node of %s has a row type of its own: use a type made with CREATE TYPE", logical.name)
+    end
+  end)
+end
+
 ---@param context moonshard.Context
 ---@return moonshard.DdlPlan
 function ddl.plan(context)
   local draft, root = Draft.new(context), context.statement.root
   local planner = PLANNERS[root.tag] or refusals.statement
   planner(draft, root)
+  refuse_row_types(context)
   for _, name in ipairs(GENERATORS) do context:use(name) end
   context:check_overlaps()
   return {

@@ -1,6 +1,7 @@
 -- The built-in token generators and parameter rewriters.
 return {
   require "moonshard.plugins.tokens.table_names",
+  require "moonshard.plugins.tokens.row_types",
   require "moonshard.plugins.tokens.in_split",
   require "moonshard.plugins.tokens.array_split",
   require "moonshard.plugins.tokens.values_split",

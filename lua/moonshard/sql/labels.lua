@@ -16,7 +16,7 @@ local function last_name(parts)
   end
 end
 
--- Returns the name, and whether it is a weak one that an enclosing cast or CASE overrides.
+-- Returns the name and, for a weak one that an enclosing cast or CASE overrides, the node that gave it.
 local function figure(node)
   local tag = node.tag
   if FIXED[tag] then return FIXED[tag] end
@@ -36,7 +36,7 @@ local function figure(node)
     local name, weak
     if inner then name, weak = figure(inner) end
     if name and not weak then return name end
-    return tag == "TypeCast" and last_name(node.typeName.names) or "case", true
+    return tag == "TypeCast" and last_name(node.typeName.names) or "case", node
   end
   if tag == "SubLink" then
     if node.subLinkType ~= "EXPR_SUBLINK" then return SUBLINKS[node.subLinkType] end
@@ -49,6 +49,13 @@ end
 ---@return string
 function labels.of(target)
   return target.name or figure(target.val) or "?column?"
+end
+
+---@param expression moonshard.Node
+---@return moonshard.Node? type_name the type that the expression takes its name from
+function labels.cast_named_by(expression)
+  local _, weak = figure(expression)
+  return weak and weak.typeName
 end
 
 return labels

@@ -3,6 +3,7 @@
 ---@param ctx moonshard.Context
 local function decorate(ctx)
   ctx:use("table_names")
+  ctx:use("row_types")
   ctx:use("in_split")
   ctx:use("array_split")
   ctx:use("transaction_time")

@@ -1,0 +1,30 @@
+-- Writes a table's name that serves as a type, as in `NULL::t_order`, as a physical table of the unit's data source.
+local labels = require "moonshard.sql.labels"
+local plugin = require "moonshard.plugin"
+local row_type = require "moonshard.sql.row_type"
+local tree = require "moonshard.sql.tree"
+
+local function check_label(ctx, type_name, name)
+  for _, query in ipairs(ctx.statement.queries) do
+    for _, output in ipairs(query.outputs) do
+      if output.expression and not output.target.name and labels.cast_named_by(output.expression) == type_name then
+        plugin.refuse("a column would take its name from a physical table of %s: name it with AS", name)
+      end
+    end
+  end
+end
+
+---@param ctx moonshard.Context
+local function generate(ctx)
+  local view = ctx.statement
+  tree.walk(view.root, function(node)
+    local logical = node.tag == "TypeName" and node.location and row_type.table_of(ctx.rules, node)
+    if not logical then return end
+    if logical.kind == "sharded" then check_label(ctx, node, logical.name) end
+    local token = view.token_at[node.location] + 2 * (#node.names - 1)
+    local written = { first = token, last = view:word(token + 1) == "uescape" and token + 2 or token }
+    ctx:replace(written, ctx:row_type(logical, written))
+  end)
+end
+
+return { kind = "token_generator", name = "row_types", generate = generate }

@@ -1,0 +1,30 @@
+-- Tells which table a type's name means.
+local tree = require "moonshard.sql.tree"
+
+local row_type = {}
+
+-- pg_catalog comes first in the search path, so its types hide tables of the same name.
+local BUILT_IN = {}
+for name in ([[
+  aclitem bit bool box bpchar bytea char cid cidr circle cstring date datemultirange daterange float4 float8 inet
+  int2 int2vector int4 int4multirange int4range int8 int8multirange int8range interval json jsonb jsonpath line lseg
+  macaddr macaddr8 money name numeric nummultirange numrange oid oidvector path point polygon record refcursor
+  regclass regcollation regconfig regdictionary regnamespace regoper regoperator regproc regprocedure regrole regtype
+  text tid time timestamp timestamptz timetz trigger tsmultirange tsquery tsrange tstzmultirange tstzrange tsvector
+  txid_snapshot unknown uuid varbit varchar void xid xid8 xml
+]]):gmatch("%S+") do
+  BUILT_IN[name] = true
+end
+
+---@param rules moonshard.Rules
+---@param type_name moonshard.Node
+---@return moonshard.Table? table a sharded or single one that the rules name
+function row_type.table_of(rules, type_name)
+  local names = tree.names(type_name.names)
+  local name, schema = names[#names], names[#names - 1]
+  if type_name.pct_type or schema == "pg_catalog" or (not schema and BUILT_IN[name]) then return nil end
+  local logical = rules:table(schema, name)
+  return logical.kind ~= "broadcast" and not logical.implicit and logical or nil
+end
+
+return row_type

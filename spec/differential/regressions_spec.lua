@@ -1,4 +1,4 @@
--- One case for each kind of fault that the random queries have found.
+-- One case for each kind of fault that comparisons with PostgreSQL have found.
 local world = require "spec.support.world"
 
 local CASES = {
@@ -35,11 +35,57 @@ local CASES = {
   { "a subquery in DISTINCT ON is not a FROM item",
     [[SELECT * FROM (SELECT DISTINCT ON ((SELECT name FROM customer WHERE id = customer_id)) sale_id FROM sale
       ORDER BY (SELECT name FROM customer WHERE id = customer_id), sale_id) s]] },
+  { "a primary key that is in every grouping set covers its table's columns",
+    "SELECT name, count(*) FROM customer GROUP BY GROUPING SETS ((id, town), (since, id))",
+    "SELECT c.name, word, count(*) FROM customer c JOIN word ON uses = id GROUP BY id, ROLLUP (word)" },
+  { "a primary key covers columns through USING with a function",
+    "SELECT id, name, count(*) FROM customer JOIN generate_series(1::bigint, 3) id USING (id) GROUP BY id" },
+  { "a primary key covers columns that have no equality",
+    "SELECT c.id, doc, spots, count(*) FROM customer c JOIN sale s ON s.customer_id = c.id GROUP BY c.id",
+    "SELECT c.*, count(*) FROM customer c JOIN word ON uses = id GROUP BY c.id",
+    "SELECT * FROM customer c JOIN word w ON uses = id GROUP BY c.id, w.word",
+    "SELECT to_json(c), ROW(c.*)::text FROM word LEFT JOIN customer c ON uses = id + 3 GROUP BY c.id",
+    [[SELECT id, doc ->> 'a', (SELECT count(*) FROM state WHERE doc ->> 'a' = '1')
+      FROM customer JOIN word ON uses = id GROUP BY id, 2 HAVING doc IS NOT NULL ORDER BY doc ->> 'a', 1]] },
+  { "a sharded table's name is a type",
+    [[SELECT * FROM json_populate_record(NULL::customer, '{"id": 1}')]],
+    { "SELECT (json_populate_record(NULL::public.sale, $1)).*", '{"units": 4}' },
+    "SELECT sale_id, coalesce(s, NULL::sale)::text FROM sale s",
+    "SELECT c.id, r.word FROM customer c JOIN word w ON uses = id, jsonb_populate_record(NULL::word, to_jsonb(w)) r",
+    [[INSERT INTO word SELECT * FROM json_populate_recordset(NULL::word, '[{"word": "p"}, {"word": "q"}]')]],
+    [[DELETE FROM word w USING json_populate_recordset(NULL::word, '[{"word": "p"}, {"word": "q"}]') r
+      WHERE r.word = w.word]] },
+  { "a built-in type hides a table of its name", "SELECT '{1,2,3}'::line" },
+  { "a gathered row keeps its fields through functions",
+    "SELECT (array_agg(c ORDER BY id))[1].name FROM customer c",
+    "SELECT (lag(s) OVER (ORDER BY sale_id)).* FROM sale s",
+    "SELECT u.* FROM unnest((SELECT array_agg(customer) FROM customer)) u",
+    "SELECT (coalesce(c, c)).name, to_json(c)::text FROM word LEFT JOIN customer c ON uses = id + 3" },
+  { "a sequence is used on its own data source",
+    "SELECT count(DISTINCT nextval('ticket')) FROM customer",
+    "SELECT id, nextval('public.ticket') FROM customer ORDER BY id LIMIT 3",
+    "SELECT nextval('ticket') FROM customer WHERE id = 1",
+    "SELECT nextval('ticket') FROM customer WHERE id = 2",
+    "SELECT nextval('ticket') FROM town ORDER BY 1",
+    "INSERT INTO visit SELECT '2024-01-05', nextval('ticket') FROM customer RETURNING customer_id" },
 }
 
-describe("a fault that random queries found stays fixed:", function()
+local REFUSED = {
+  "SELECT NULL::customer",
+  "SELECT * FROM json_populate_record(NULL::town, '{}')",
+  "CREATE TABLE archive (old customer[])",
+  "CREATE FUNCTION label(customer) RETURNS text LANGUAGE sql AS 'SELECT $1.name'",
+  "SELECT c.xmin FROM customer c JOIN word ON uses = id",
+  "SELECT array_agg(ctid) FROM customer",
+}
+
+describe("a fault that a comparison found stays fixed:", function()
   local w
-  lazy_setup(function() w = world.new { setup = require "spec.fixtures.rows" } end)
+  lazy_setup(function()
+    w = world.new { setup = require "spec.fixtures.rows" }
+    assert(w:same "CREATE SEQUENCE ticket")
+    assert(w:same [[ALTER TABLE customer ADD doc json DEFAULT '{"a":  1}', ADD spots point[] DEFAULT '{"(1,2)"}']])
+  end)
   lazy_teardown(function() w:close() end)
 
   for _, case in ipairs(CASES) do
@@ -48,6 +94,12 @@ describe("a fault that random queries found stays fixed:", function()
         local query = type(case[i]) == "table" and case[i] or { case[i] }
         assert.is_truthy(w:same(query[1], { unpack(query, 2) }))
       end
+    end)
+  end
+
+  for _, sql in ipairs(REFUSED) do
+    it("refuses " .. sql, function()
+      assert.same("0A000", select(3, w.session:raw(sql)))
     end)
   end
 end)

@@ -80,18 +80,43 @@ function columns.is_text(type_name)
   return canonical.family(type_name) == "text"
 end
 
-local function grouped_columns(view, query)
-  local grouped = {}
-  for _, key in ipairs(query.node.groupClause or {}) do
-    for _, part in ipairs(key.row_format == "COERCE_IMPLICIT_CAST" and key.args or { key }) do
-      local output = traits.output_of(view, query, part) or part.likely_output
-      local column = output and output.from or not output and part.column or nil
-      while column do
-        grouped[column] = true
-        column = column.item.kind == "join" and column.from or nil
+local WITHOUT_EQUALITY = {}
+for name in ("box circle json jsonpath line lseg path pg_snapshot point polygon txid_snapshot xml"):gmatch("%S+") do
+  WITHOUT_EQUALITY[name], WITHOUT_EQUALITY["_" .. name] = true, true
+end
+
+---@param column moonshard.Column
+---@return boolean lacks it cannot be a key of GROUP BY
+function columns.lacks_equality(column)
+  return column.definition ~= nil and WITHOUT_EQUALITY[column.definition.type] == true
+end
+
+-- Adds the columns that a key of GROUP BY puts in every grouping set.
+local function add_grouped(view, query, key, grouped)
+  if key.row_format == "COERCE_IMPLICIT_CAST" then
+    for _, part in ipairs(key.args) do add_grouped(view, query, part, grouped) end
+  elseif key.kind == "GROUPING_SET_SETS" then
+    local sets_with = {}
+    for _, set in ipairs(key.content) do
+      for column in pairs(add_grouped(view, query, set, {})) do
+        sets_with[column] = (sets_with[column] or 0) + 1
+        if sets_with[column] == #key.content then grouped[column] = true end
       end
     end
+  elseif key.tag ~= "GroupingSet" then
+    local output = traits.output_of(view, query, key) or key.likely_output
+    local column = output and output.from or not output and key.column or nil
+    while column do
+      grouped[column] = true
+      column = column.item.kind == "join" and (column.from or column.likely_from) or nil
+    end
   end
+  return grouped
+end
+
+local function grouped_columns(view, query)
+  local grouped = {}
+  for _, key in ipairs(query.node.groupClause or {}) do add_grouped(view, query, key, grouped) end
   return grouped
 end
 
@@ -103,7 +128,7 @@ end
 function columns.depends_on_groups(view, query, column)
   local item, grouped = column.item, grouped_columns(view, query)
   local key = item and item.relation and item.relation.primary_key
-  if not item or not key or item.query ~= query or traits.has_grouping_sets(query) then return false end
+  if not item or not key or item.query ~= query then return false end
   for _, name in ipairs(key) do
     if not grouped[columns.stored(item, name)] then return false end
   end

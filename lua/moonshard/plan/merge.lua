@@ -4,6 +4,7 @@ local colocation = require "moonshard.plan.colocation"
 local gather = require "moonshard.plan.merge.gather"
 local inputs = require "moonshard.plan.merge.inputs"
 local order = require "moonshard.plan.merge.order"
+local sequences = require "moonshard.plan.sequences"
 local stand_ins = require "moonshard.plan.merge.stand_ins"
 local subqueries = require "moonshard.plan.merge.subqueries"
 local traits = require "moonshard.sql.traits"
@@ -13,7 +14,7 @@ local merge = {}
 local function plan_cheaply(context, query)
   local view = context.statement
   local spread = query.kind == "select" and colocation.spread(view, query)
-  if not spread or not spread.members[1] then return nil end
+  if not spread or not spread.members[1] or sequences.source(context, query) then return nil end
   if colocation.groups_are_local(view, query, spread) and colocation.windows_are_local(query, spread) then
     return order.plan(context, query, spread)
   end

@@ -2,6 +2,7 @@
 local inputs = require "moonshard.plan.merge.inputs"
 local merge = require "moonshard.plan.merge"
 local point = require "moonshard.plan.point"
+local sequences = require "moonshard.plan.sequences"
 local template = require "moonshard.plan.template"
 
 local read = {}
@@ -11,7 +12,9 @@ local read = {}
 function read.plan(context)
   local tables, whole = context.facts.conditions, template.whole(context)
   local locks = inputs.locks_rows(context.statement.query) or nil
-  local plan = { kind = "read", tables = tables, template = whole, point = point.of(tables, whole), locks = locks }
+  local plan = { kind = "read", tables = tables, template = whole, locks = locks }
+  plan.sequence_source = sequences.source(context, context.statement.query)
+  plan.point = not plan.sequence_source and point.of(tables, whole) or nil
   plan.types_hold = plan.point and point.binds_only_integers(plan.point, context.statement) or nil
   return plan
 end

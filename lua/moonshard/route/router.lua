@@ -42,7 +42,9 @@ local function hinted_place(call, plan)
 end
 
 local function relay(call, plan, store)
-  local place = places.single(call, plan.tables, store.rules.default_source, hinted_place(call, plan))
+  local needed = not (call.hint and call.hint.source) and plan.sequence_source
+  local place = places.single(call, plan.tables, needed or store.rules.default_source, hinted_place(call, plan))
+  if place and needed and place.source ~= needed then return nil end
   return place and relayed(call, plan, render.unit(plan.template, call, place))
 end
 

@@ -135,6 +135,8 @@ local function merge_columns(item)
     if left and right then
       item.merged[#item.merged + 1] = column.sides
       column.from = item.join == "right" and right or item.join ~= "full" and left or nil
+    elseif item.join ~= "full" then
+      column.likely_from = item.join == "right" and right or item.join ~= "right" and left or nil
     end
     taken[left or column], taken[right or column] = true, true
     item.columns[#item.columns + 1] = column

@@ -15,6 +15,7 @@ local tree = require "moonshard.sql.tree"
 ---@field captured? boolean of a table: a WITH query in scope has the name of one of its physical tables
 ---@field by_position? boolean its own or a join's column aliases count its columns
 ---@field whole_row? boolean the statement uses its rows as values
+---@field system_column? string one that the statement reads, such as ctid
 ---@field body? moonshard.Query of a subquery or WITH query
 ---@field cte? table
 ---@field left? moonshard.Item of a join, like the three below
@@ -41,6 +42,7 @@ local tree = require "moonshard.sql.tree"
 ---@field target? moonshard.Node of an output: its entry in the select list
 ---@field sides? moonshard.Column[] of a merged join column
 ---@field proposed? moonshard.Column of `excluded`: the target's column
+---@field likely_from? moonshard.Column of one merged with an unknown column: `from`, if their types agree
 ---@field used? boolean
 
 ---@class moonshard.Scope
@@ -149,6 +151,20 @@ local function bind_row(level, reference, item, is_value)
   mark_correlated(level, item.query)
 end
 
+local SYSTEM_COLUMNS = { cmax = true, cmin = true, ctid = true, tableoid = true, xmax = true, xmin = true }
+
+-- A join hides the system columns of its tables.
+local function bind_system_column(level, outer, name)
+  for _, item in ipairs(outer.items) do
+    if item.kind == "table" and not item.open then
+      item.system_column = name
+      mark_correlated(level, outer.query)
+      return true
+    end
+  end
+  return false
+end
+
 local function bind_unqualified(level, reference, name)
   local outer, doubtful = level, false
   while outer do
@@ -159,6 +175,7 @@ local function bind_unqualified(level, reference, name)
       reference.column = not doubtful and column or nil
       return
     end
+    if SYSTEM_COLUMNS[name] and not doubtful and bind_system_column(level, outer, name) then return end
     if uncertain then mark_correlated(level, outer.query) end
     outer, doubtful = outer.parent, doubtful or uncertain
   end
@@ -182,6 +199,7 @@ function scope.bind(level, reference, expands)
   item.hidden = item.hidden or scope.item_named(level, item.name) ~= item and count > 2
   if tree.is_star(reference) then return bind_row(level, reference, item, not expands) end
   local column = scope.column_of(item, names[count])
+  if not column and item.kind == "table" and SYSTEM_COLUMNS[names[count]] then item.system_column = names[count] end
   -- `t.f` calls the function f on the row when t has no such column.
   if not column then return bind_row(level, reference, item, not item.open) end
   reference.column, reference.item, item.named = column, item, true

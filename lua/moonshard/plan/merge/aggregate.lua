@@ -122,6 +122,7 @@ end
 function Split:add_dependent(reference)
   local column = reference.column and equality.unjoined(reference.column)
   if not column or not columns.depends_on_groups(self.view, self.query, column) then return false end
+  if columns.lacks_equality(column) then return false end
   local name = self:select(true, self.view:span(reference))
   table.insert(self.keys, { node = reference, column = name, varies = true })
   table.insert(self.dependents, name)

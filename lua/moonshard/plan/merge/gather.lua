@@ -1,10 +1,12 @@
 -- Plans the general case: one server runs the original text, with each remote part replaced by its rows.
 local colocation = require "moonshard.plan.colocation"
+local dependents = require "moonshard.plan.merge.dependents"
 local errors = require "moonshard.errors"
 local fetch = require "moonshard.plan.merge.fetch"
 local filters = require "moonshard.plan.merge.filters"
 local inputs = require "moonshard.plan.merge.inputs"
 local layout = require "moonshard.sql.layout"
+local sequences = require "moonshard.plan.sequences"
 local stand_ins = require "moonshard.plan.merge.stand_ins"
 local template = require "moonshard.plan.template"
 
@@ -57,6 +59,9 @@ end
 function Gathering:table(item, conditions, neighbours, probed)
   if self:stays(item) then return end
   if item.sublinks and item.sublinks[1] then errors.refuse("TABLESAMPLE with a subquery needs one node") end
+  if item.system_column then
+    errors.refuse("the system column %s of %s cannot be read from gathered rows", item.system_column, item.name)
+  end
   -- Gathered rows have no schema to be told apart by.
   if item.hidden then errors.refuse("%s shares its name with another item of FROM: give it an alias", item.name) end
   local input, hole = fetch.table(self.context, item, conditions, neighbours)
@@ -113,7 +118,7 @@ function Gathering:query(query, probed)
   for _, child in ipairs(query.children) do
     if not child.holder then self:part(child, probed) end
   end
-  stand_ins.complete_groups(self.context, query, self.overrides, function(item)
+  dependents.cover(self.context, query, self.overrides, function(item)
     return not self:stays(item)
   end)
 end
@@ -124,7 +129,8 @@ local function new_gathering(context, plan_cheaply)
   return setmetatable(gathering, Gathering)
 end
 
-local function why(query)
+local function why(context, query)
+  if sequences.source(context, query) then return "a sequence lives on one data source" end
   if query.arms then return "a set operation compares the rows of all nodes" end
   if query.traits.windows[1] then return "a window spans nodes" end
   if query.from[2] or (query.from[1] and query.from[1].join) then return "the joined rows do not all lie together" end
@@ -139,12 +145,14 @@ end
 function gather.plan(context, query, plan_cheaply)
   local view = context.statement
   if not context.rules.limits.allow_gather then
-    errors.refuse("%s, and the rules set allow-gather to false", why(query))
+    errors.refuse("%s, and the rules set allow-gather to false", why(context, query))
   end
   local gathering = new_gathering(context, plan_cheaply)
+  gathering.source = sequences.source(context, query)
   gathering:query(query, false)
   local final = template.compose(context, { layout.span(view, query) }, gathering.overrides)
-  return { kind = "final", tier = "gather", reason = why(query), template = final, source = gathering.source }
+  local reason = why(context, query)
+  return { kind = "final", tier = "gather", reason = reason, template = final, source = gathering.source }
 end
 
 ---Gathers for a write, whose target stays where it is. What is replaced is marked as being everywhere.

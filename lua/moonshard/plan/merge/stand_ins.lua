@@ -1,11 +1,44 @@
 -- Puts a subquery in a table's place, and makes up for what a subquery lacks.
-local columns = require "moonshard.plan.columns"
-local items = require "moonshard.sql.items"
-local layout = require "moonshard.sql.layout"
+local dependents = require "moonshard.plan.merge.dependents"
 local template = require "moonshard.plan.template"
-local traits = require "moonshard.sql.traits"
+local tree = require "moonshard.sql.tree"
 
 local stand_ins = {}
+
+local function is_whole_row(node)
+  return node.tag == "ColumnRef" and not node.column and node.item ~= nil
+end
+
+local function may_hold_rows(node)
+  if node.tag ~= "ColumnRef" then return false end
+  local column = node.column
+  while column and column.from do
+    column = column.from
+  end
+  return is_whole_row(node) or (column ~= nil and not column.definition)
+end
+
+-- PostgreSQL finds the fields of a subquery's row only while it can trace the value back to that subquery.
+local function needs_row_type(node)
+  if node.tag == "A_Indirection" then
+    local last = node.indirection[#node.indirection]
+    return last.tag ~= "A_Indices" and not is_whole_row(node.arg) and tree.find(node.arg, may_hold_rows)
+  end
+  local call = node.tag == "RangeFunction" and not node.coldeflist and node.functions[1].items[1]
+  local name = call and call.funcname and call.funcname[#call.funcname].sval or ""
+  return (name == "unnest" or name:find("populate_record")) and tree.find(node, may_hold_rows)
+end
+
+-- Unlike a subquery, a function in FROM gives rows of a named type.
+local function from_item(context, item, rows)
+  local is_everywhere = #item.table.sources == #context.rules.source_names
+  if not (item.whole_row and is_everywhere and not item.open and tree.find(context.statement.root, needs_row_type)) then
+    return { "(", rows, ")" }
+  end
+  local schema = item.node.schemaname and context:quote_name(item.node.schemaname) .. "." or ""
+  local name = context:row_type(item.table, context:quote_name(item.node.relname))
+  return { "unnest(ARRAY(SELECT CAST(ROW(moonshard.*) AS " .. schema, name, ") FROM (", rows, ") AS moonshard))" }
+end
 
 ---@param context moonshard.Context
 ---@param item moonshard.Item a table
@@ -18,78 +51,15 @@ function stand_ins.replace(context, item, rows, overrides)
     local keyword = { first = span.first - 1, last = span.first - 1 }
     table.insert(overrides, template.token("replace", keyword, "SELECT * FROM"))
   end
-  table.insert(overrides, template.token("replace", span, "(", rows, ")" .. alias))
+  local pieces = from_item(context, item, rows)
+  pieces[#pieces + 1] = alias
+  table.insert(overrides, template.token("replace", span, unpack(pieces)))
   if item.sample then table.insert(overrides, template.token("replace", item.sample, "")) end
   for _, reference in ipairs(item.table.kind ~= "sharded" and view.references or {}) do
     if reference.item == item and #reference.fields > 2 then
       local written = view:span(reference)
       table.insert(overrides, template.token("replace", { first = written.first, last = written.last - 3 }, ""))
     end
-  end
-end
-
--- A column that USING merged is one side's column too, except in a full join.
-local function under_joins(column)
-  while column.from and column.item.kind == "join" do
-    column = column.from
-  end
-  return column
-end
-
--- Maps each column outside aggregates to SQL that names it, or to true. A join's alias may hide its table's name.
-local function shown_columns(view, query)
-  local shown, is_aggregate = {}, {}
-  for _, call in ipairs(query.traits.aggregates) do
-    is_aggregate[call] = true
-  end
-  local function visit(node)
-    if is_aggregate[node] then return end
-    if node.column then shown[under_joins(node.column)] = view:span(node) end
-    if node.tag == "ColumnRef" and not node.column and node.item and node.item.whole_row then
-      shown[node.item] = true
-    end
-    for _, column in ipairs(node.tag == "ColumnRef" and not node.column and node.item and node.item.columns or {}) do
-      shown[under_joins(column)] = shown[under_joins(column)] or true
-    end
-    for _, child in ipairs(node) do
-      visit(child)
-    end
-  end
-  for position, output in ipairs(query.outputs) do
-    if output.from then shown[under_joins(output.from)] = query.open or tostring(position) end
-  end
-  local node = query.node
-  for _, field in ipairs({ "targetList", "sortClause", "windowClause", "distinctClause" }) do
-    for _, entry in ipairs(node[field] or {}) do
-      visit(entry)
-    end
-  end
-  if node.havingClause then visit(node.havingClause) end
-  return shown
-end
-
----A subquery has no primary key, so the columns that GROUP BY covered through one are added to it.
----@param context moonshard.Context
----@param query moonshard.Query
----@param overrides moonshard.Token[]
----@param is_replaced fun(item: moonshard.Item): boolean
-function stand_ins.complete_groups(context, query, overrides, is_replaced)
-  if not query.node.groupClause or traits.has_grouping_sets(query) then return end
-  local view, shown, added = context.statement, shown_columns(context.statement, query), {}
-  items.each(query.from, function(item)
-    for _, column in ipairs(item.kind == "table" and is_replaced(item) and item.columns or {}) do
-      if shown[column] and columns.depends_on_groups(view, query, column) then
-        local qualified = context:quote_name(item.name) .. "." .. context:quote_name(column.name)
-        added[#added + 1] = ", "
-        added[#added + 1] = shown[column] == true and qualified or shown[column]
-      end
-    end
-    if shown[item] and item.kind == "table" and columns.depends_on_groups(view, query, item.columns[1]) then
-      added[#added + 1] = ", " .. context:quote_name(item.name) .. ".*"
-    end
-  end)
-  if added[1] then
-    table.insert(overrides, template.token("append", layout.clauses(view, query).group, unpack(added)))
   end
 end
 
@@ -114,7 +84,7 @@ function stand_ins.probe(context)
     if is_replaced(item) then stand_ins.replace(context, item, empty_rows(context, item), overrides) end
   end
   for _, query in ipairs(view.queries) do
-    stand_ins.complete_groups(context, query, overrides, is_replaced)
+    dependents.cover(context, query, overrides, is_replaced)
   end
   return template.compose(context, { view:whole() }, overrides)
 end

@@ -5,6 +5,7 @@ local inputs = require "moonshard.plan.merge.inputs"
 local items = require "moonshard.sql.items"
 local layout = require "moonshard.sql.layout"
 local scatter = require "moonshard.plan.scatter"
+local sequences = require "moonshard.plan.sequences"
 local template = require "moonshard.plan.template"
 local traits = require "moonshard.sql.traits"
 
@@ -27,7 +28,7 @@ end
 local function plan_exists(context, query)
   local view = context.statement
   local spread = query.sublink.subLinkType == "EXISTS_SUBLINK" and colocation.of_body(view, query)
-  if not spread then return nil end
+  if not spread or sequences.source(context, query) then return nil end
   local steps = template.compose(context, { "SELECT true FROM (", layout.span(view, query), ") AS q LIMIT 1" })
   return inputs.concat(scatter.new(context, steps, colocation.tables(query), spread), "one row decides EXISTS")
 end

@@ -109,11 +109,11 @@ test: all
 	@build/moonshard lua spec/support/run.lua $(SPEC)
 
 # A second interpreter, which finds the instrumented core beside it.
-build/sanitize/moonshard: bindings/standalone/main.c $(CORE_SOURCES) $(CORE_HEADERS) | packages
+build/sanitize/moonshard: $(wildcard bindings/standalone/*.[ch]) $(CORE_SOURCES) $(CORE_HEADERS) | packages
 	@mkdir -p $(@D)/lib/moonshard
 	@ln -sfn ../lua $(@D)/lua
 	$(CC) $(STRICT) $(SANITIZE) -fPIC -shared $(CORE_SOURCES) $(CORE_LIBS) -o $(@D)/lib/moonshard/libcore.so
-	$(CC) $(STRICT) $(SANITIZE) $(LUAJIT_CFLAGS) $< $(LUAJIT_LIBS) -o $@
+	$(CC) $(STRICT) $(SANITIZE) $(LUAJIT_CFLAGS) $(filter bindings/%.c,$^) $(LUAJIT_LIBS) -ledit -o $@
 
 # The core's scratch memory lives as long as the process. Leaks are left to the fuzz targets, which free it.
 test-sanitize: all build/sanitize/moonshard

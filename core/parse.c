@@ -11,6 +11,8 @@
 
 /* libpg_query writes its tree by unchecked recursion, at about 128 bytes a level and at most a level a token. */
 enum { TOKENS_ON_CALLERS_STACK = 500, STACK_BASE = 1 << 20, STACK_PER_TOKEN = 320 };
+/* Its stack, tree and JSON, whose buffer doubles and is then copied. A byte may be written as \u0001. */
+enum { HEAP_PER_TOKEN = 1200, HEAP_PER_BYTE = 24, SMALL_HEAP = 1 << 20 };
 
 static ms_text_status add_token(ms_parse *parse, ms_token token, int32_t slot) {
   if (parse->token_count == MS_PARSE_MAX_TOKENS) return MS_TEXT_TOO_MANY_TOKENS;
@@ -137,13 +139,72 @@ static void mend_encoding(char *message) {
   for (size_t at = 0; (at += ms_lex_valid_prefix(message + at, length - at)) < length;) message[at] = '?';
 }
 
+/* The tree holds the source of `SET (a, b) = source` once for each column, and such clauses can nest. */
+typedef struct {
+  int64_t around, copies; /* how often the brackets are written, and how often the current item in them */
+  int32_t commas;
+  bool assigns, lists_columns;
+} bracket_level;
+
+typedef struct {
+  int64_t tokens, bytes;
+} tree_size;
+
+static ms_text_status measure_tree(const ms_parse *parse, const char *text, tree_size *size) {
+  bracket_level *levels = malloc(((size_t)parse->token_count + 1) * sizeof *levels), *level = levels;
+  if (!levels) return MS_TEXT_NO_MEMORY;
+  *level = (bracket_level){.around = 1, .copies = 1};
+  ms_token previous = {0};
+  ms_text_status status = MS_TEXT_OK;
+  for (int32_t i = 0; i < parse->token_count && status == MS_TEXT_OK; i++) {
+    const ms_parse_token *listed = &parse->tokens[i];
+    ms_token token = {(ms_token_kind)listed->kind, (uint32_t)listed->start, (uint32_t)listed->stop};
+    size->tokens += level->copies;
+    size->bytes += level->copies * (token.stop - token.start);
+    if (size->tokens > MS_PARSE_MAX_TOKENS) {
+      status = MS_TEXT_TOO_MANY_TOKENS;
+    } else if (size->bytes > MS_TEXT_MAX_LENGTH) {
+      status = MS_TEXT_TOO_LONG;
+    } else if (token.kind == MS_TOKEN_OPEN || token.kind == MS_TOKEN_OPEN_BRACKET) {
+      bool starts_item = previous.kind == MS_TOKEN_COMMA || ms_token_is(text, previous, "set");
+      level[1] = (bracket_level){level->copies, level->copies, .lists_columns = level->assigns && starts_item};
+      level++;
+    } else if ((token.kind == MS_TOKEN_CLOSE || token.kind == MS_TOKEN_CLOSE_BRACKET) && level > levels) {
+      level--;
+      if (level[1].lists_columns) level->copies *= level[1].commas + 1;
+    } else if (token.kind == MS_TOKEN_COMMA) {
+      level->commas++;
+      level->copies = level->around;
+    } else if (ms_token_is(text, token, "set")) {
+      level->assigns = true;
+    } else if (token.kind == MS_TOKEN_SEMICOLON ||
+               (ms_token_is(text, token, "where") && previous.kind != MS_TOKEN_DOT)) {
+      level->assigns = false;
+      level->copies = level->around;
+    }
+    previous = token;
+  }
+  free(levels);
+  return status;
+}
+
+/* libpg_query ends the process when an allocation fails, so the room for a large tree is tried out first. */
+static bool has_room(tree_size size, size_t text_length) {
+  size_t needed = (size_t)size.tokens * HEAP_PER_TOKEN + (size_t)size.bytes * HEAP_PER_BYTE + 2 * text_length;
+  if (needed < SMALL_HEAP) return true;
+  void *room = mmap(NULL, needed, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return room != MAP_FAILED && munmap(room, needed) == 0;
+}
+
 ms_text_status ms_parse_tree(ms_parse *parse, const ms_shape *shape) {
   if (has_long_operator_run(parse)) return MS_TEXT_OPERATOR_RUN;
+  tree_size size = {0};
+  ms_text_status status = measure_tree(parse, shape->text, &size);
+  if (status != MS_TEXT_OK) return status;
   PgQueryParseResult *result = calloc(1, sizeof *result);
   parse->result = result;
   char *text = blanked_text(parse, shape);
-  ms_text_status status = MS_TEXT_OK;
-  if (!result || !text || !run_parser(text, parse->token_count, result)) {
+  if (!result || !text || !has_room(size, (size_t)shape->length) || !run_parser(text, parse->token_count, result)) {
     status = MS_TEXT_NO_MEMORY;
   } else if (result->error) {
     status = MS_TEXT_SYNTAX;

@@ -73,7 +73,9 @@ end
 ---@return table
 function tree.decode(text)
   local shallow, decoded = pcall(json.decode, text)
-  return shallow and decoded or decode_in_pieces(text)
+  if shallow then return decoded end
+  if decoded == "not enough memory" then error(decoded, 0) end
+  return decode_in_pieces(text)
 end
 
 return tree

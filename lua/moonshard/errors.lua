@@ -49,6 +49,7 @@ errors.sqlstate = {
   pool_exhausted = "53300",
   limit_exceeded = "54000",
   too_complex = "54001",
+  too_many_columns = "54011",
   wrong_state = "55000",
   timeout = "57014",
   system = "58000",
@@ -88,6 +89,7 @@ end
 ---@return string message
 ---@return string sqlstate
 function errors.report(caught)
+  if caught == "not enough memory" then return nil, "out of memory", errors.sqlstate.out_of_memory end
   if not errors.is(caught) then error(caught, 0) end
   return nil, caught.message, caught.sqlstate
 end

@@ -67,7 +67,7 @@ large.wide = {
   family("columns", "SELECT {units + # AS c#|,} FROM sale ORDER BY units LIMIT 1"),
   family("aggregates", "SELECT {avg(units + #)|,} FROM sale"),
   family("groups", "SELECT {units + #|,} FROM sale GROUP BY {units + #|,}"),
-  family("sort keys", "SELECT sale_id FROM sale ORDER BY {units + #|,}"),
+  family("sort keys", "SELECT sale_id FROM sale ORDER BY {units + #,} sale_id"),
   family("sort positions", "SELECT {units + #|,} FROM sale ORDER BY {#|,}"),
   family("windows", "SELECT {rank() OVER (ORDER BY units + #)|,} FROM sale"),
   family("subqueries", "SELECT count(*) FROM sale WHERE {units <> (SELECT max(id) + # FROM customer)| AND }"),

@@ -16,9 +16,13 @@ local colocation = {}
 
 local EVERYWHERE = { members = {}, solid = {}, fine = false }
 
+-- What looking at a query, or at a pair of tables, costs for `View:spend`.
+local VISIT_STEPS = 4
+
 local function collect_tables(query, into, seen)
   if seen[query] or query.materialized then return into end
   seen[query] = true
+  query.view:spend(VISIT_STEPS)
   items.each(query.from, function(item)
     if item.kind == "table" and not item.materialized then into[#into + 1] = item end
     if item.kind == "cte" then collect_tables(item.cte.body, into, seen) end
@@ -56,6 +60,7 @@ local function is_whole(query, anchors)
     if item.table.kind ~= "broadcast" then waiting[#waiting + 1] = item end
   end
   for _, anchor in ipairs(settled) do
+    query.view:spend(VISIT_STEPS * #waiting)
     for i = #waiting, 1, -1 do
       if links.follows(waiting[i].facts, waiting[i], anchor) then settled[#settled + 1] = table.remove(waiting, i) end
     end
@@ -76,6 +81,7 @@ local function are_linked(known, a, b)
   if not a.members[1] or not b.members[1] then return true end
   local link = a.fine and b.fine and links.same_node or links.same_source
   for _, first in ipairs(a.members) do
+    first.query.view:spend(VISIT_STEPS * #b.members)
     for _, second in ipairs(b.members) do
       if link(known, first, second) then return true end
     end

@@ -43,9 +43,11 @@ end
 
 local function passes_on(column)
   local item, from = column.item, column.from
-  local sides = from and column.sides
-  if not from or sides and not columns.are_comparable(columns.base(sides[1]), columns.base(sides[2])) then
-    return nil
+  if not from then return nil end
+  if column.sides then
+    -- Each side is followed once, or a chain of joins with USING would take exponential time.
+    local left, right = columns.base(column.sides[1]), columns.base(column.sides[2])
+    return columns.are_comparable(left, right) and (from == column.sides[1] and left or right) or nil
   end
   if not item or not item.body then return from end
   local inner = from.from

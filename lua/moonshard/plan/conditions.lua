@@ -134,6 +134,7 @@ function conditions.of(item)
       narrowing.columns[found.keys[name]] = column
     end
   end
+  item.query.view:spend(#item.facts)
   if narrowing.usable[1] then found.groups = narrowing:all_of(item.facts) end
   return found
 end

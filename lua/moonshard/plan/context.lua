@@ -27,6 +27,8 @@ local tree = require "moonshard.sql.tree"
 ---@field rules moonshard.Rules internal, like all the fields below
 ---@field catalog moonshard.Catalog
 ---@field facts table what decorators have found, for generators and the router
+---@field starting? table<integer, moonshard.Token[]> internal: the first `indexed` tokens, by where they start
+---@field indexed? integer
 ---@field tokens moonshard.Token[]
 ---@field transforms moonshard.Transform[]
 ---@field checks moonshard.Hole[]

@@ -10,12 +10,16 @@ local facts = {}
 
 local NONE = {}
 
-local function union(a, b)
-  if not a[1] or not b[1] then return a[1] and a or b end
-  local both, listed = {}, {}
-  for _, list in ipairs({ a, b }) do
-    for _, fact in ipairs(list) do
-      if not listed[fact] then both[#both + 1], listed[fact] = fact, true end
+-- Gives `a` itself when `b` adds nothing, so that a chain of joins shares one list, and what is noted on it.
+local function union(view, a, b)
+  if not a[1] or not b[1] or a == b then return a[1] and a or b end
+  view:spend(#a + #b)
+  local both, listed = a, {}
+  for i = 1, #a do listed[a[i]] = true end
+  for _, fact in ipairs(b) do
+    if not listed[fact] then
+      if both == a then both = table.move(a, 1, #a, 1, {}) end
+      both[#both + 1], listed[fact] = fact, true
     end
   end
   return both
@@ -44,7 +48,7 @@ local function join_condition(view, join)
     for _, sides in ipairs(join.merged) do
       add(merged, formula.same(columns.base(sides[1]), columns.base(sides[2])))
     end
-    join.condition = union(merged, stated(view, join.node.quals))
+    join.condition = union(view, merged, stated(view, join.node.quals))
   end
   return join.condition
 end
@@ -57,7 +61,9 @@ local function holding(view, item)
   local found = NONE
   if item.kind == "join" and item.join ~= "full" then
     found = holding(view, item.join == "right" and item.right or item.left)
-    if item.join == "inner" then found = union(union(found, holding(view, item.right)), join_condition(view, item)) end
+    if item.join == "inner" then
+      found = union(view, union(view, found, holding(view, item.right)), join_condition(view, item))
+    end
   elseif columns.is_transparent(item.body) and not item.body.correlated then
     found = holding_in(view, item.body)
   end
@@ -69,7 +75,7 @@ function holding_in(view, query)
   if not query.holding then
     query.holding = stated(view, query.node.whereClause)
     for _, item in ipairs(query.from) do
-      query.holding = union(query.holding, holding(view, item))
+      query.holding = union(view, query.holding, holding(view, item))
     end
   end
   return query.holding
@@ -80,9 +86,9 @@ local visit_query
 local function visit_item(view, item, known)
   item.facts = known
   if item.kind == "join" then
-    local on = union(known, join_condition(view, item))
+    local on = union(view, known, join_condition(view, item))
     local left, right = holding(view, item.left), holding(view, item.right)
-    item.matched = union(union(on, left), right)
+    item.matched = union(view, union(view, on, left), right)
     local inner = item.join == "inner"
     visit_item(view, item.left, (inner or item.join == "right") and item.matched or known)
     visit_item(view, item.right, (inner or item.join == "left") and item.matched or known)
@@ -110,14 +116,16 @@ end
 
 function visit_query(view, query, inherited)
   if query.facts then return end
-  local known = union(inherited, holding_in(view, query))
+  local known = union(view, inherited, holding_in(view, query))
   query.facts = known
   for _, item in ipairs(query.from) do
     visit_item(view, item, known)
   end
   for _, conjunct in ipairs(query.sublinks[1] and tree.conjuncts(query.node.whereClause) or NONE) do
     tree.walk(conjunct, function(node)
-      if node.query then visit_query(view, node.query, node == conjunct and union(known, semi_join(node)) or known) end
+      if node.query then
+        visit_query(view, node.query, node == conjunct and union(view, known, semi_join(node)) or known)
+      end
       return node.tag ~= "SelectStmt"
     end)
   end
@@ -143,6 +151,7 @@ end
 
 local function root_of(parents, column)
   while parents[column] do
+    parents[column] = parents[parents[column]] or parents[column] -- halves the path
     column = parents[column]
   end
   return column

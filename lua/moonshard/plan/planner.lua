@@ -194,6 +194,8 @@ function planner.compile(text, setting, request)
   if ok then return plan, pins end
   if type(plan) == "string" and plan:find("stack overflow", 1, true) then
     errors.raise("too_complex", "the statement is nested too deeply")
+  elseif type(plan) == "string" and plan:find("too many results to unpack", 1, true) then
+    errors.raise("too_complex", "the statement is too complex to plan")
   end
   error(plan, 0)
 end

@@ -1,5 +1,6 @@
 -- Compiles pieces and tokens into a template: ranges of the statement's text, fixed text, and holes.
 local Context = require "moonshard.plan.context"
+local clone = require "table.clone"
 
 local NONE = {}
 
@@ -72,6 +73,7 @@ function Compiler:span(steps, span, from, to)
   local view, closing, i = self.view, {}, span.first
   while i <= span.last do
     local stop = i
+    view:spend(1)
     for _, token in ipairs(self.starting[i] or NONE) do
       if token.last <= span.last and not self.active[token] then
         self.active[token] = true
@@ -101,20 +103,27 @@ function Compiler:span(steps, span, from, to)
   self:copy(steps, from, to)
 end
 
-local function tokens_by_start(context, overrides)
-  local tokens = {}
-  for _, list in ipairs({ overrides or {}, context.tokens }) do
-    for _, token in ipairs(list) do
-      tokens[#tokens + 1], token.overrides = token, list == overrides
-    end
+-- Replaces the lists that it adds to, since other indexes may share them.
+local function index_tokens(starting, tokens, from, are_overrides)
+  local added = {}
+  for i = from, #tokens do
+    local token = tokens[i]
+    added[token.first] = added[token.first] or clone(starting[token.first] or NONE)
+    table.insert(added[token.first], token)
+    token.overrides = are_overrides
   end
-  Context.sort(tokens)
-  local starting = {}
-  for _, token in ipairs(tokens) do
-    starting[token.first] = starting[token.first] or {}
-    table.insert(starting[token.first], token)
+  for first, list in pairs(added) do
+    Context.sort(list)
+    starting[first] = list
   end
   return starting
+end
+
+-- A statement may need a template for each of its subqueries, so the context's own tokens are indexed only once.
+local function own_tokens(context)
+  context.starting = index_tokens(context.starting or {}, context.tokens, (context.indexed or 0) + 1, false)
+  context.indexed = #context.tokens
+  return context.starting
 end
 
 function Compiler:nested(steps, piece)
@@ -130,11 +139,12 @@ end
 ---@param overrides moonshard.Token[]
 ---@return moonshard.Piece
 function template.nested(context, pieces, overrides)
-  return { nested = pieces, starting = tokens_by_start(context, overrides) }
+  context.statement:spend(#context.tokens)
+  return { nested = pieces, starting = index_tokens(clone(own_tokens(context)), overrides, 1, true) }
 end
 
 local function new_compiler(context, overrides)
-  local starting = tokens_by_start(context, overrides)
+  local starting = index_tokens(setmetatable({}, { __index = own_tokens(context) }), overrides or NONE, 1, true)
   return setmetatable({ view = context.statement, starting = starting, active = {}, open = {}, seen = {} }, Compiler)
 end
 

@@ -1,6 +1,9 @@
 -- Tells whether two expressions are the same one written twice. It may say no when they are; never yes when not.
 local equality = {}
 
+-- What comparing two tokens costs, for `View:spend`.
+local TOKEN_STEPS = 2
+
 ---@param column moonshard.Column
 ---@return moonshard.Column column the same one as its own FROM item has it, rather than a join
 function equality.unjoined(column)
@@ -41,6 +44,7 @@ end
 
 -- Adds the pair of slots at two tokens to `slots`, or compares the tokens if they are not slots.
 local function tokens_match(view, i, j, slots)
+  view:spend(TOKEN_STEPS)
   local slot, other = view.tokens.slot[i], view.tokens.slot[j]
   if slot and other then
     slots[#slots + 1] = { slot, other }
@@ -90,6 +94,7 @@ end
 ---@return boolean
 function equality.same(view, a, b)
   if a == b then return true end
+  view:spend(1)
   if a.tag ~= b.tag or not view.token_at[a.at] or not view.token_at[b.at] then return false end
   local slots = align(view, view:span(a), view:span(b))
   return slots ~= nil and pin_alike(view, slots)

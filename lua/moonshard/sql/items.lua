@@ -9,12 +9,16 @@ local items = {}
 
 local JOIN_KINDS = { JOIN_INNER = "inner", JOIN_LEFT = "left", JOIN_RIGHT = "right", JOIN_FULL = "full" }
 
+-- What a column that is passed on costs, for `View:spend`. Each join of a chain repeats all those before it.
+local COLUMN_STEPS = 10
+
 local function new_item(kind, node, level, name)
   name = node.alias and node.alias.aliasname or name
   return { kind = kind, node = node, query = level.query, name = name, columns = {} }
 end
 
 local function pass_on(item, columns, except)
+  item.query.view:spend(COLUMN_STEPS * #columns)
   for _, column in ipairs(columns) do
     if not (except and except[column]) then
       item.columns[#item.columns + 1] = { name = column.name, item = item, from = column }

@@ -1,14 +1,19 @@
 -- Resolves the names of a SELECT, INSERT, UPDATE, DELETE or MERGE into queries, items and columns.
+local errors = require "moonshard.errors"
 local items = require "moonshard.sql.items"
 local labels = require "moonshard.sql.labels"
 local scope = require "moonshard.sql.scope"
 local tree = require "moonshard.sql.tree"
 
 local NONE = {}
+-- The first is PostgreSQL's own bound on a select list with its sort and group keys.
+local MAX_ENTRIES, MAX_TABLES, MAX_QUERIES = 1664, 2500, 10000
+local BOUNDED_LISTS = { "targetList", "returningList", "sortClause", "groupClause", "distinctClause" }
 
 ---@class moonshard.Query
 ---@field kind "select"|"values"|"set"|"insert"|"update"|"delete"|"merge"
 ---@field node moonshard.Node
+---@field view moonshard.View
 ---@field parent? moonshard.Query
 ---@field children moonshard.Query[]
 ---@field from moonshard.Item[] for a write, its target comes first
@@ -97,6 +102,7 @@ function Resolver:star(target, level)
   for _, item in ipairs(expanded) do
     scope.use_all(item)
     query.open = query.open or item.open
+    self.view:spend(#item.columns)
     for _, column in ipairs(item.columns) do
       table.insert(query.outputs, { name = column.name, from = column, target = target })
     end
@@ -239,6 +245,20 @@ function Resolver:write(node, level)
   if query.kind == "update" and node.returningList then separate_new_values(query) end
 end
 
+local function too_many_entries()
+  errors.raise("too_many_columns", "target lists can have at most %d entries", MAX_ENTRIES)
+end
+
+local function check_size(view, node)
+  for _, name in ipairs(BOUNDED_LISTS) do
+    if #(node[name] or NONE) > MAX_ENTRIES then too_many_entries() end
+  end
+  if #(node.fromClause or node.usingClause or NONE) > MAX_TABLES or #view.tables > MAX_TABLES then
+    errors.raise("too_complex", "the statement names tables more than %d times", MAX_TABLES)
+  end
+  if #view.queries > MAX_QUERIES then errors.raise("too_complex", "the statement has over %d queries", MAX_QUERIES) end
+end
+
 ---@param node moonshard.Node
 ---@param outer moonshard.Scope?
 ---@return moonshard.Query
@@ -247,6 +267,7 @@ function Resolver:query(node, outer)
   local query = {
     kind = WRITES[node.tag] or "select",
     node = node,
+    view = view,
     parent = parent,
     children = {},
     from = {},
@@ -257,6 +278,7 @@ function Resolver:query(node, outer)
     last_table = 0,
   }
   table.insert(view.queries, query)
+  check_size(view, node)
   if parent then table.insert(parent.children, query) end
   local level = self:with(node.withClause, { query = query, parent = outer, items = {} })
   if WRITES[node.tag] then
@@ -265,6 +287,8 @@ function Resolver:query(node, outer)
     self:select(node, level)
   end
   query.last_table = #view.tables
+  check_size(view, NONE)
+  if #query.outputs > MAX_ENTRIES then too_many_entries() end
   return query
 end
 

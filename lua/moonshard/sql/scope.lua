@@ -124,6 +124,7 @@ end
 ---@return boolean uncertain it is ambiguous, or an item with unknown columns may have it
 function scope.column_at(level, name)
   local found, uncertain = nil, false
+  level.query.view:spend(#level.items)
   for _, item in ipairs(level.items) do
     local column, ambiguous = scope.column_of(item, name)
     if column and found then

@@ -1,4 +1,5 @@
 -- One parsed statement: its tree, its tokens, and positions that hold for every text of its shape.
+local errors = require "moonshard.errors"
 local new_table = require "table.new"
 local parse = require "moonshard.ffi.parse"
 local shape = require "moonshard.ffi.shape"
@@ -15,6 +16,7 @@ local tree = require "moonshard.sql.tree"
 ---@field stop integer
 ---@field kind integer
 ---@field arity integer
+---@field pinned? string its text
 ---@field param? integer the `$n` number in this text
 
 ---@class moonshard.View
@@ -29,6 +31,7 @@ local tree = require "moonshard.sql.tree"
 ---@field has_params boolean
 ---@field params_repeat boolean
 ---@field pins integer[] the slots whose text planning has looked at
+---@field steps integer see `spend`
 ---@field query? moonshard.Query set by name resolution, like the lists below
 ---@field queries moonshard.Query[]
 ---@field tables moonshard.Item[]
@@ -37,6 +40,8 @@ local View = {}
 View.__index = View
 
 local OPENS, CLOSES = { ["("] = true, ["["] = true }, { [")"] = true, ["]"] = true }
+
+local MAX_STEPS = 40000000
 
 local function index_tokens(view)
   local tokens, open = view.tokens, { [0] = 0 }
@@ -82,9 +87,17 @@ function View.parse(text)
     has_params = shape.state.max_param > 0,
     params_repeat = shape.state.params_repeat,
     pins = {},
+    steps = 0,
   }, View)
   index_tokens(view)
   return view
+end
+
+---Counts work that can grow faster than the text, such as comparing its parts in pairs, and stops an excess.
+---@param steps integer
+function View:spend(steps)
+  self.steps = self.steps + steps
+  if self.steps > MAX_STEPS then errors.raise("too_complex", "the statement is too complex to plan") end
 end
 
 ---@param i integer
@@ -177,8 +190,10 @@ end
 ---@return string
 function View:pin(k)
   local slot = self.slots[k]
-  self.pins[#self.pins + 1] = k
-  return self.text:sub(slot.start + 1, slot.stop)
+  if not slot.pinned then
+    self.pins[#self.pins + 1], slot.pinned = k, self.text:sub(slot.start + 1, slot.stop)
+  end
+  return slot.pinned
 end
 
 ---@param node moonshard.Node

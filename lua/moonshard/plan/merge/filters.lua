@@ -8,6 +8,9 @@ local tree = require "moonshard.sql.tree"
 
 local filters = {}
 
+-- What trying a condition on a table costs, for `View:spend`.
+local CONDITION_STEPS = 8
+
 ---A condition in force at a FROM item.
 ---@class moonshard.Condition
 ---@field node moonshard.Node
@@ -97,7 +100,7 @@ function filters.write(view, node, name_of, overrides)
     if part.tag == "ColumnRef" then
       local name = part.column and name_of(as_stored(part.column))
       usable = usable and name ~= nil
-      tokens[#tokens + 1] = template.token("replace", view:span(part), name)
+      tokens[#tokens + 1] = usable and template.token("replace", view:span(part), name) or nil
     elseif part.tag == "SubLink" then
       usable = usable and part.query.materialized
     elseif part.routine then
@@ -139,6 +142,7 @@ function filters.of(view, item, list, name_of, overrides)
     return own and name_of(own)
   end
   local found = {}
+  view:spend(CONDITION_STEPS * #list)
   for _, condition in ipairs(list) do
     local is_plain = is_plain_test(condition.node)
     local joins = condition.node.lexpr and condition.node.rexpr.column and condition.node.lexpr.column

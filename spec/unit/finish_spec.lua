@@ -85,7 +85,8 @@ describe("finishing over held rows", function()
   it("probes a map that is built once in a read-only transaction", function()
     after("SET TRANSACTION READ ONLY", function()
       assert.same(expected, run(CORRELATED, family()))
-      assert.matches("Function Scan on moonshard_rows[%w_]* %(actual rows=998 loops=1%)", plan(CORRELATED, family()))
+      assert.matches("Function Scan on moonshard_rows[%w_]* %(actual rows=998[.0]* loops=1%)",
+        plan(CORRELATED, family()))
       local join = "SELECT * FROM (?) AS c JOIN (?) AS p ON id = parent WHERE id + 0 = id AND word || '' = word"
       assert.not_matches("Nested Loop", plan(join, { { held = bench:hold(CHILDREN) }, { held = bench:hold(PARENTS) } }))
     end)

@@ -62,7 +62,8 @@ SELECT pg_catalog.json_strip_nulls(pg_catalog.json_build_object(
   'indexes', ARRAY(SELECT pg_catalog.json_build_object('columns', columns, 'unique', is_unique)
     FROM indexes WHERE is_plain ORDER BY indexrelid),
   'object_names', ARRAY(SELECT relname FROM indexes
-    UNION SELECT conname FROM pg_catalog.pg_constraint WHERE conrelid = target.oid AND contype <> 't' ORDER BY 1)
+    UNION SELECT conname FROM pg_catalog.pg_constraint WHERE conrelid = target.oid AND contype NOT IN ('t', 'n')
+    ORDER BY 1)
 )) AS relation
 FROM target]]
 

@@ -7,6 +7,7 @@ local limits = {}
 ---@class moonshard.Limits
 ---@field rows integer the most that one statement may hold from the shards
 ---@field bytes integer
+---@field result_bytes? integer the most that one data source may answer in one round trip
 ---@field allow_gather boolean
 ---@field require_key boolean
 ---@field lock_timeout integer milliseconds; 0 for none
@@ -18,9 +19,19 @@ local limits = {}
 local MAX_BYTES = 500 * 2 ^ 20
 local UNITS = { kb = 2 ^ 10, mb = 2 ^ 20, gb = 2 ^ 30 }
 
-local function size(text)
+local function size_within(text, min, max)
   local digits, unit = text:lower():match "^(%d+) ?([kmg]b)$"
-  local bytes = props.convert({ type = "integer", min = 1, max = MAX_BYTES }, digits and digits * UNITS[unit] or text)
+  return (props.convert({ type = "integer", min = min, max = max }, digits and digits * UNITS[unit] or text))
+end
+
+-- The least leaves room for the catalog's answers, and for a stream's batches.
+local function result_size(text)
+  local bytes = size_within(text, 4 * UNITS.mb)
+  return bytes, not bytes and "must be a number of bytes, or a size such as 64MB, from 4MB" or nil
+end
+
+local function size(text)
+  local bytes = size_within(text, 1, MAX_BYTES)
   return bytes, not bytes and "must be a number of bytes, or a size such as 64MB, up to 500MB" or nil
 end
 
@@ -42,6 +53,7 @@ local SETTINGS = {
   ["max-catalog-age-seconds"] = { field = "catalog_age", read = count, default = 60 },
   ["max-gather-bytes"] = { field = "bytes", read = size, default = 256 * 2 ^ 20 },
   ["max-gather-rows"] = { field = "rows", read = count, default = 1000000 },
+  ["max-result-bytes"] = { field = "result_bytes", read = result_size },
   ["require-sharding-key"] = { field = "require_key", read = switch, default = false },
   ["slow-statement-milliseconds"] = { field = "slow_statement", read = milliseconds },
   ["statement-timeout-milliseconds"] = { field = "statement_timeout", read = milliseconds, default = 0 },
@@ -75,6 +87,7 @@ function limits.apply(entries, rules, report)
       report:ignore(prop.line, "props." .. prop.name)
     end
   end
+  for _, source in ipairs(rules.sources) do source.max_result_bytes = rules.limits.result_bytes end
   for _, each in ipairs(rules.limits.require_key and rules.spellings or {}) do
     if each.kind == "sharded" then each.requires_key = true end
   end

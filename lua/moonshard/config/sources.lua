@@ -19,6 +19,7 @@ local sources = {}
 ---@field driver? string of a JDBC URL for another database system; the source then has no address
 ---@field group? moonshard.Group it is the primary of replicas
 ---@field pgbouncer? boolean its connections go through a pooler
+---@field max_result_bytes? integer
 ---@field pool { size: integer, queue: integer?, connect_timeout: number, idle_timeout: number, lifetime: number }
 ---in seconds; 0 is never
 

@@ -12,6 +12,8 @@ local SORTS_AS_UTF8 = { UTF8 = true, SQL_ASCII = true, LATIN1 = true }
 
 -- A buffer that grew past this is freed after use, so that idle connections stay small.
 local KEPT_BUFFER_SIZE = 256 * 1024
+-- Above the most that a gather may hold.
+local MAX_RESULT_BYTES = 512 * 2 ^ 20
 local READY_AND_IDLE = "Z\0\0\0\5I"
 -- An answer that came while another server was being waited for takes no longer than this to read.
 local LAST_CALL_SECONDS = 0.05
@@ -32,6 +34,8 @@ local LAST_CALL_SECONDS = 0.05
 ---@field unanswered? boolean it has served before, and said nothing since the last send
 ---@field waiting? boolean
 ---@field secured? boolean
+---@field received integer bytes since the last send, or since a part of a reply was handed on
+---@field max_received? integer
 ---@field closed boolean
 local Channel = {}
 Channel.__index = Channel
@@ -42,6 +46,7 @@ Channel.__index = Channel
 function channel.new(socket, source)
   return setmetatable({
     socket = socket, source = source, output = buffer.new(), input = buffer.new(), settings = {}, closed = false,
+    received = 0,
   }, Channel)
 end
 
@@ -104,6 +109,7 @@ local function lose(self, what, why, was_sent)
 end
 
 function Channel:flush()
+  self.received = 0
   local output = self.output
   local bytes = output:get()
   if #bytes > KEPT_BUFFER_SIZE then output:free() end
@@ -113,6 +119,15 @@ function Channel:flush()
   lose(self, "the connection was lost while sending", why, false)
 end
 
+local function overflow(self, limit)
+  self:close()
+  self.input:free()
+  local failure = errors.new(errors.sqlstate.limit_exceeded, ('data source "%s": the result is over %d bytes: '
+    .. "narrow it, stream it with session:rows, or raise max-result-bytes"):format(self.source, limit))
+  failure.source, failure.abandoned = self.source, true
+  error(failure, 0)
+end
+
 -- May return with nothing new.
 local function await_bytes(self)
   self.waiting = true
@@ -120,6 +135,9 @@ local function await_bytes(self)
   self.waiting = false
   if bytes then
     self.input:put(bytes)
+    self.received = self.received + #bytes
+    local limit = self.max_received or MAX_RESULT_BYTES
+    if self.received > limit then overflow(self, limit) end
   elseif why ~= "timeout" or self.patience or not is_cancellable(self) then
     lose(self, "the connection was lost", why, true)
   elseif not self.alarm:ring() then

@@ -313,7 +313,7 @@ function Connection:read(known_columns, byte_limit)
       channel:unexpected(type)
     end
   end
-  reply.unfinished = true
+  reply.unfinished, channel.received = true, 0
   return reply
 end
 

@@ -76,7 +76,7 @@ local function open_channel(source, host, transport, deadline, lease)
   local socket, why = host.connect(source.host, source.port, deadline, lease)
   if not socket then return nil, why end
   local channel = channels.new(socket, source.name)
-  channel.deadline = deadline
+  channel.deadline, channel.max_received = deadline, source.max_result_bytes
   if transport == "plain" then return channel end
   local in_handshake
   channel.secured, why, in_handshake = tls.negotiate(socket, source, transport, deadline)

@@ -55,6 +55,10 @@ local CASES = {
     [[INSERT INTO word SELECT * FROM json_populate_recordset(NULL::word, '[{"word": "p"}, {"word": "q"}]')]],
     [[DELETE FROM word w USING json_populate_recordset(NULL::word, '[{"word": "p"}, {"word": "q"}]') r
       WHERE r.word = w.word]] },
+  { "a set in the select list is expanded after ORDER BY and DISTINCT ON",
+    "SELECT DISTINCT ON (town) town, generate_series(1, 3) FROM customer ORDER BY town, id",
+    "SELECT word, generate_series(9, 1, -1) FROM word ORDER BY word",
+    "SELECT unnest(places) FROM word ORDER BY word LIMIT 3" },
   { "a built-in type hides a table of its name", "SELECT '{1,2,3}'::line" },
   { "a gathered row keeps its fields through functions",
     "SELECT (array_agg(c ORDER BY id))[1].name FROM customer c",

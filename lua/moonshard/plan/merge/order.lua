@@ -126,6 +126,23 @@ local function add_hidden(view, query, hidden, overrides)
   table.insert(overrides, template.token("append", layout.clauses(view, query).select, unpack(pieces)))
 end
 
+local function returns_set(node)
+  return node.routine and node.routine.returns_set
+end
+
+-- Unless they are sorted on, PostgreSQL expands sets after ORDER BY and DISTINCT ON. Sorting a shard's expanded rows
+-- again would shuffle each set, or keep only one row of it.
+local function expands_sets_last(view, query)
+  local node = query.node
+  if not query.traits.returns_sets or (node.distinctClause and not traits.has_distinct_on(query)) then return false end
+  if node.distinctClause then return true end
+  for _, sort in ipairs(node.sortClause or {}) do
+    local output = traits.output_of(view, query, sort.node)
+    if tree.find(output and output.expression or sort.node, returns_set) then return false end
+  end
+  return true
+end
+
 local function choose_tier(operator)
   if operator.distinct then return "finish", "DISTINCT must compare the rows of all nodes" end
   if not operator.order[1] then return "concat", "each node's rows are complete by themselves" end
@@ -152,6 +169,7 @@ function order.plan(context, query, spread)
   if hidden[1] then add_hidden(view, query, hidden, overrides) end
   operator.hidden, operator.page = #hidden, page.plan(context, query, overrides)
   operator.tier, operator.reason = choose_tier(operator)
+  if operator.tier == "finish" and expands_sets_last(view, query) then return nil end
   local steps
   if query.parent or operator.tier == "finish" or operator.tier == "ordered" then
     steps = template.compose(context, { layout.span(view, query) }, overrides)

@@ -7,7 +7,7 @@ local traits = {}
 ---@field aggregates moonshard.Node[]
 ---@field windows moonshard.Node[]
 ---@field grouped boolean it has aggregates, GROUP BY or HAVING
----@field hoisted? boolean one of its aggregates is written inside a subquery
+---@field hoisted? boolean one of its aggregates is written inside a subquery, or as a field
 ---@field returns_sets? boolean
 ---@field volatile? boolean it or a subquery calls a volatile function
 
@@ -41,6 +41,30 @@ local function note_call(query, call, catalog)
   end
 end
 
+-- The names that may call a function as if it were a field: `t.f` and `(x).f` mean f(t) and f(x) with no such field.
+local function doubtful_fields(node)
+  if node.tag == "ColumnRef" then
+    local is_call = node.item and not node.column and not node.item.open and node.fields[2]
+    return is_call and { node.fields[#node.fields] } or nil
+  end
+  if node.tag ~= "A_Indirection" then return nil end
+  local row = node.arg.tag == "ColumnRef" and not node.arg.column and node.arg.item
+  for _, column in ipairs(row and row.columns or {}) do
+    if column.name == node.indirection[1].sval then return { unpack(node.indirection, 2) } end
+  end
+  return node.indirection
+end
+
+-- Only a server can tell a field from a call, so a possible aggregate has no partials, like a hoisted one.
+local function note_fields(query, node, catalog)
+  for _, field in ipairs(doubtful_fields(node) or {}) do
+    local routine = field.sval and catalog:routine(field.sval) or {}
+    if routine.returns_set then query.traits.returns_sets = true end
+    local owner = routine.aggregate and owner_of(query, node)
+    if owner and owner.kind == "select" then owner.traits.grouped, owner.traits.hoisted = true, true end
+  end
+end
+
 ---Visits the nodes of one query, leaving out its subqueries.
 ---@param root moonshard.Node the query's node, or an expression in it
 ---@param visit fun(node: moonshard.Node): boolean?
@@ -68,8 +92,12 @@ function traits.find(view, catalog)
       for _, entry in ipairs(list) do
         traits.each_own(entry, function(node)
           if node.routine and node.routine.returns_set then query.traits.returns_sets = true end
+          note_fields(query, node, catalog)
         end)
       end
+    end
+    if query.node.havingClause then
+      traits.each_own(query.node.havingClause, function(node) note_fields(query, node, catalog) end)
     end
   end
 end

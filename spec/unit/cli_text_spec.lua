@@ -12,7 +12,7 @@ concat, 2 units: no key
   ds_1  SELECT 1]], plan_text {
       tier = "concat", reason = "no key",
       units = {
-        { source = "a", sql = "SELECT $1,\n$2, $3", params = { "it's", 9007199254740993LL, n = 3 } },
+        { source = "a", sql = "SELECT $1,\n$2, $3", params = { "it's", 9007199254740993LL, require "moonshard.null" } },
         { source = "ds_1", sql = "SELECT 1", params = {} },
       },
     })

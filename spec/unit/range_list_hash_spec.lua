@@ -59,8 +59,11 @@ describe("LIST", function()
     assert.equal("us", list("007=us, 100000=eu").exact("7", "int2"))
     assert.equal("us", list("9007199254740993=us").exact("9007199254740993", "int8"))
     assert.equal("us", list("yes=us").exact("t", "bool"))
-    assert.matches("two targets", support.rejection(list("1=us, 01=eu").exact, "1", "int4"))
-    assert.matches("type int4", support.rejection(list("de=eu").exact, "1", "int4"))
+    for values, complaint in pairs { ["1=us, 01=eu"] = "two targets", ["de=eu"] = "type int4" } do
+      local _, refusal = pcall(list(values).exact, "1", "int4")
+      assert.equal("0A000", refusal.sqlstate)
+      assert.matches(complaint, refusal.message)
+    end
   end)
 
   it("rejects a faulty list", function()

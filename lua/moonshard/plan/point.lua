@@ -20,6 +20,7 @@ local point = {}
 ---@field is_plain? boolean its keys have no cast, sign or other use
 ---@field rows? integer the slot of an INSERT's rows, which must hold just one
 ---@field cut? moonshard.Cut
+---@field cuts? moonshard.Cut[] two of them, for a join
 
 ---The one span to replace, as offsets from the ends of slots.
 ---@class moonshard.Cut
@@ -27,6 +28,7 @@ local point = {}
 ---@field from integer
 ---@field to_slot integer
 ---@field to integer
+---@field table? moonshard.Table whose name it is, in a join
 ---@field alias string written after the physical name
 
 local PLAIN = {}
@@ -98,6 +100,16 @@ local function cut_at_name(steps, kept)
   }
 end
 
+-- The commonest join renames two tables and nothing else.
+local function cuts_at_two_names(steps, tables)
+  local second = steps[3] and steps[3].as == "text" and 5 or 4
+  local head, tail = table.move(steps, 1, second - 1, 1, {}), table.move(steps, second - 1, #steps, 1, {})
+  local cuts = { cut_at_name(head), (cut_at_name(tail)) }
+  if not (cuts[1] and cuts[2]) then return nil end
+  cuts[1].table, cuts[2].table = tables[head[2].index].table, tables[tail[2].index].table
+  return cuts
+end
+
 ---For a statement on one sharded table, or on bound tables that are all given the same keys.
 ---@param tables moonshard.Conditions[]
 ---@param steps moonshard.Template
@@ -113,6 +125,7 @@ function point.of(tables, steps)
     end
   end
   if first then first.cut = cut_at_name(steps) end
+  if first and not first.cut then first.cuts = cuts_at_two_names(steps, tables) end
   return first
 end
 

@@ -56,12 +56,26 @@ local function with_parameters(store, text, params)
   return node, sql, exact.plan
 end
 
+local function write_name(cut, from, node)
+  local name = cut.table.nodes[node.index].quoted
+  splice.copy(from, state.slots[cut.from_slot].stop + cut.from)
+  splice.text(cut.alias == "" and name or name .. cut.alias)
+  return state.slots[cut.to_slot].stop + cut.to
+end
+
+local function joined(cuts, text, node)
+  if not (cuts[1].table.nodes[node.index].quoted and cuts[2].table.nodes[node.index].quoted) then return nil end
+  splice.begin(false)
+  splice.copy(write_name(cuts[2], write_name(cuts[1], 0, node), node), #text)
+  return (splice.finish())
+end
+
 local function with_literals(store, text)
   local recent = store.by_shape.recent
   if not recent or not shape.try_scan(text) or state.max_param > 0 then return nil end
   local plan = recent[state.key_hash]
   local point = plan and shape.has_key(plan.key) and plan.point
-  local cut, slots = point and point.is_plain and point.cut, state.slots
+  local cut, slots = point and point.is_plain and (point.cut or point.cuts), state.slots
   if not cut or (point.rows and slots[point.rows].count ~= 1) then return nil end
   local node = node_of(point, point.database and literal_at(point.database), point.within and literal_at(point.within))
   local name = node and node.quoted
@@ -69,6 +83,10 @@ local function with_literals(store, text)
   -- An algorithm may have planned another statement.
   shape.ensure(text)
   slots = state.slots
+  if point.cuts then
+    local sql = joined(cut, text, node)
+    return sql and node, sql, sql and plan
+  end
   if cut.alias ~= "" then name = name .. cut.alias end
   return node, splice.replace(slots[cut.from_slot].stop + cut.from, slots[cut.to_slot].stop + cut.to, name), plan
 end

@@ -18,8 +18,30 @@ local function under_joins(column)
   return column
 end
 
+local function add_keys(list, keys)
+  for _, key in ipairs(keys) do
+    if key.tag == "GroupingSet" or key.row_format == "COERCE_IMPLICIT_CAST" then
+      add_keys(list, key)
+    else
+      list[#list + 1] = key
+    end
+  end
+  return list
+end
+
+-- A key is NULL in the grouping sets that lack it, and must not be added to them.
+local function key_columns(view, query)
+  local found = {}
+  for _, key in ipairs(add_keys({}, query.node.groupClause)) do
+    local output = traits.output_of(view, query, key) or key.likely_output
+    local column = output and output.from or key.column
+    if column then found[under_joins(column)] = true end
+  end
+  return found
+end
+
 local function is_group_key(view, query, node)
-  for _, key in ipairs(query.node.groupClause) do
+  for _, key in ipairs(add_keys({}, query.node.groupClause)) do
     local output = traits.output_of(view, query, key)
     if equality.same(view, output and output.expression or key, node) then return true end
   end
@@ -155,14 +177,14 @@ function dependents.cover(context, query, overrides, is_replaced)
   if not query.node.groupClause then return end
   local view, added, picked = context.statement, {}, {}
   local references = loose_references(query)
-  local shown = shown_columns(view, query, references)
+  local shown, is_key = shown_columns(view, query, references), key_columns(view, query)
   items.each(query.from, function(item)
     local first = item.kind == "table" and is_replaced(item) and item.columns[1]
     if not (first and columns.depends_on_groups(view, query, first)) then return end
     for _, column in ipairs(item.columns) do
       if columns.lacks_equality(column) then
         picked[column], picked[item] = true, true
-      elseif shown[column] then
+      elseif shown[column] and not is_key[column] then
         added[#added + 1] = ", "
         added[#added + 1] = shown[column] == true and qualified(context, column) or shown[column]
       end

@@ -228,6 +228,7 @@ describe("strategies", function()
       w:same "SELECT * FROM public.event"
       create("ds_0", "event_202406")
       assert(w.engine:query "SELECT * FROM event")
+      w.engine.pools.host.sleep(1) -- until the deepest check is due
       w:same "INSERT INTO event VALUES (8, '2024-06-06')"
       w:same "SELECT * FROM event"
       w:same "COMMIT"

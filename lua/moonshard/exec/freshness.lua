@@ -60,7 +60,8 @@ end
 
 CONDITIONS[MODIFIERS] = function(use, name)
   local stamp = queries.stamp:format(quote.string(name) .. "::pg_catalog.regclass")
-  return ("%s AND %s = %s"):format(CONDITIONS[COLUMNS](use), stamp, quote.string(use.relation.stamp))
+  -- A table that is newer than the transaction's snapshot shows no columns there, and is judged by its row type.
+  return ("%s AND %s IN (%s, '{}')"):format(CONDITIONS[COLUMNS](use), stamp, quote.string(use.relation.stamp))
 end
 
 local function check_sql(use, node, depth)

@@ -63,10 +63,28 @@ describe("a large statement", function()
   end)
 end)
 
+describe("a rules file", function()
+  it("is refused if an expression names too many nodes", function()
+    for _, nodes in ipairs { "ds_0.t_${0..999999999}", "ds_0.t_${0..9999}_${0..9999}" } do
+      local text = process.read_file("spec/fixtures/rules.yaml"):gsub("ds_0.customer_0, ds_1.customer_1", nodes)
+      local path = process.write_file(os.tmpname(), text)
+      local _, message, sqlstate = moonshard.load(path)
+      os.remove(path)
+      assert.equal("F0000", sqlstate)
+      assert.matches("100,?000", message)
+    end
+  end)
+end)
+
 describe("a growing statement", function()
   local w
   setup(function() w = world.new { setup = require "spec.fixtures.rows" } end)
   teardown(function() w:close() end)
+
+  it("may be 16 MB long", function()
+    local sql = ("SELECT count(*) FROM customer WHERE name <> '%s'"):format(("x"):rep(2 ^ 24))
+    assert.same(w:reference(sql).rows, assert(w.session:raw(sql)).rows)
+  end)
 
   it("answers as PostgreSQL does", function()
     for _, list in ipairs { large.deep, large.wide } do

@@ -136,6 +136,12 @@ describe("the prompts", function()
       assert.matches("LINE 1: SELEC 1\n        %^", piped("\\explain SELEC 1", "shell", s.rules).stderr)
     end)
 
+    it("explains as the explain command does", function()
+      local sql = "SELECT count(*) FROM customer WHERE id IN (1, 2)"
+      local expected = process.run { "build/moonshard", "explain", s.rules, sql }
+      assert.same(expected, piped("\\explain " .. sql, "shell", s.rules))
+    end)
+
     it("reloads the rules, and keeps the old ones if the new are faulty", function()
       local rules = process.write_file(s.folder .. "/changing.yaml", process.read_file(s.rules))
       local function change(from, to)

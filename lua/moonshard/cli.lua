@@ -32,7 +32,7 @@ local commands = {
 }
 
 local function exit_with_usage(parser, message)
-  terminal.say(("%s\n\nmoonshard: %s"):format(parser:get_usage(), message))
+  terminal.say(("%s\n\nmoonshard: %s\nAdd --help for more."):format(parser:get_usage(), message))
   os.exit(USAGE)
 end
 

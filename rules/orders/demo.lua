@@ -37,6 +37,10 @@ local STEPS = {
     "Without a key, all nodes are asked at once.",
     "SELECT * FROM t_order WHERE status = 'new'",
   },
+  {
+    "Each node counts its own rows, and one server adds the counts up.",
+    "SELECT status, count(*) FROM t_order GROUP BY status ORDER BY status",
+  },
 }
 
 local function print_indented(label, text)

@@ -26,6 +26,8 @@ Serving on URL until you press Ctrl-C. Try:
 io.stdout:flush()
 
 local prefix = server.directory:gsub("'", [['\'']])
-local status = os.execute(("exec /usr/sbin/nginx -e stderr -p '%s/' -c nginx.conf"):format(prefix))
+-- setpriv has nginx stop with this process, also if that is killed.
+local status = os.execute(("exec setpriv --pdeathsig TERM /usr/sbin/nginx -e stderr -p '%s/' -c nginx.conf")
+  :format(prefix))
 server:stop()
 os.exit(status == 0 or status == true)

@@ -24,7 +24,7 @@ function command.run(options)
   local lines = {}
   for i, failure in ipairs(report.failures) do lines[i] = failure.message end
   if report.pending > 0 then lines[#lines + 1] = "some transactions are still pending; run this again" end
-  if lines[1] then return nil, table.concat(lines, "\n") end
+  if lines[1] then return nil, table.concat(lines, "\nmoonshard: ") end
   return true
 end
 

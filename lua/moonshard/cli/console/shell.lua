@@ -1,4 +1,6 @@
 -- The SQL prompt: gathers lines into statements and backslash commands, and runs them in one session.
+local account = require "moonshard.cli.explain.account"
+local account_text = require "moonshard.cli.explain.text"
 local commands = require "moonshard.cli.console.commands"
 local describe = require "moonshard.cli.console.describe"
 local errors = require "moonshard.errors"
@@ -7,7 +9,6 @@ local host = require "moonshard.standalone.host"
 local interrupt = require "moonshard.standalone.interrupt"
 local links = require "moonshard.exec.link"
 local place = require "moonshard.cli.console.place"
-local plan_text = require "moonshard.cli.plan_text"
 local script = require "moonshard.ffi.script"
 local terminal = require "moonshard.cli.terminal"
 
@@ -86,15 +87,16 @@ local function report(self, failure, text, piece)
   end
 end
 
-local function show_plan(session, sql)
-  local ok, answer = session:try_plan(sql, {})
+local function show_plan(self, sql)
+  local call = { text = sql, params = {}, vars = self.session.vars, hint = self.session.hints }
+  local ok, answer = pcall(account, self.engine, call)
   if not ok then return errors.is(answer) and answer or error(answer, 0) end
-  print(terminal.safe_lines(plan_text(answer)))
+  print(account_text(answer, sql))
 end
 
 ---@param sql string
 function Shell:explain(sql)
-  local failure = show_plan(self.session, sql)
+  local failure = show_plan(self, sql)
   if failure then report(self, failure, sql, { start = 1, first_token = 1, stop = #sql + 1 }) end
 end
 
@@ -120,7 +122,7 @@ local function run_statement(self, text, piece)
     if is_piped then interrupt.release() end
     if is_piped and interrupt.pressed() then self.is_over, self.has_failed = true, true end
   else
-    failure = show_plan(self.session, sql)
+    failure = show_plan(self, sql)
     -- A script whose statements were meant to run must not seem to have succeeded.
     self.has_failed = self.has_failed or self.fell_back
   end

@@ -109,6 +109,7 @@ local LIKE_POSTGRES = {
 }
 
 local REFUSED = {
+  "SELECT * FROM json_populate_record(NULL::person, '{}')",
   "SELECT id FROM person ORDER BY phone",
   "SELECT * FROM person ORDER BY 2",
   "SELECT phone || 'x' FROM person",

@@ -20,6 +20,10 @@ local function generate(ctx)
   tree.walk(view.root, function(node)
     local logical = node.tag == "TypeName" and node.location and row_type.table_of(ctx.rules, node)
     if not logical then return end
+    local names = tree.names(node.names)
+    if ctx.rules:encrypted_columns(names[#names - 1], names[#names]) then
+      plugin.refuse("the row type of %s has its stored columns in place of the encrypted ones", logical.name)
+    end
     if logical.kind == "sharded" then check_label(ctx, node, logical.name) end
     local token = view.token_at[node.location] + 2 * (#node.names - 1)
     local written = { first = token, last = view:word(token + 1) == "uescape" and token + 2 or token }

@@ -1,6 +1,9 @@
 -- What is known about tables and functions, as plain data under the names that statements use.
 local catalog = {}
 
+-- Types from here on are a database's own, and have another oid on each data source.
+catalog.FIRST_USER_OID = 16384
+
 ---@class moonshard.StoredColumn
 ---@field name string
 ---@field type string `pg_type.typname`; of a domain, its base type's

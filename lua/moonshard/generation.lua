@@ -1,5 +1,5 @@
 -- One reading of a rules file, with the pools, catalog and plans that serve it. A reload makes the next one.
-local Knowledge = require "moonshard.exec.knowledge"
+local Knowledge = require "moonshard.exec.catalog.knowledge"
 local pools = require "moonshard.exec.pools"
 local schema_file = require "moonshard.plan.schema_file"
 

@@ -1,7 +1,7 @@
 -- Breaks transfers at the steps of their commit, in an order drawn from a seed, and audits the bank.
 local banks = require "spec.crash.bank"
 local host = require "moonshard.standalone.host"
-local passes = require "moonshard.exec.recovery_pass"
+local passes = require "moonshard.exec.commit.recovery_pass"
 local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"
 

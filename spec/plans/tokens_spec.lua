@@ -100,7 +100,7 @@ local CASES = {
     { "SELECT 1 FROM visit WHERE at = '2031-01-01'", "ds_0: SELECT 1 FROM visit_202401 WHERE at = '2031-01-01'" },
     { "SELECT 1 FROM sale WHERE sale_id = $1", "ds_0: SELECT 1 FROM sale_0 WHERE sale_id = $1 <- NULL",
       params = { null } },
-    { "SELECT 1 FROM sale WHERE sale_id = $1", "takes 1 parameters, but 2", params = { 1, 2 }, fails = "08P01" },
+    { "SELECT 1 FROM sale WHERE sale_id = $1", "1 needed, 2 given", params = { 1, 2 }, fails = "08P01" },
   },
   ["VALUES split"] = {
     {

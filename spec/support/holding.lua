@@ -1,5 +1,5 @@
 -- A link to two fresh databases, `a` and `b`, for the specs of held rows.
-local held = require "moonshard.exec.held"
+local held = require "moonshard.exec.merge.held"
 local host = require "moonshard.standalone.host"
 local limits = require "moonshard.config.limits"
 local links = require "moonshard.exec.link"

@@ -1,7 +1,7 @@
 -- DDL and the catalog against real PostgreSQL.
 local catalog = require "moonshard.catalog"
 local ddl_rules = require "spec.support.ddl_rules"
-local introspect = require "moonshard.exec.introspect"
+local introspect = require "moonshard.exec.catalog.introspect"
 local links = require "moonshard.exec.link"
 local null = require "moonshard.null"
 local postgres = require "spec.support.postgres"

@@ -1,4 +1,4 @@
-local finish = require "moonshard.exec.finish"
+local finish = require "moonshard.exec.merge.finish"
 local holding = require "spec.support.holding"
 local postgres = require "spec.support.postgres"
 local result = require "moonshard.exec.result"

@@ -1,6 +1,6 @@
 local cursor = require "moonshard.exec.cursor"
-local finish = require "moonshard.exec.finish"
-local held = require "moonshard.exec.held"
+local finish = require "moonshard.exec.merge.finish"
+local held = require "moonshard.exec.merge.held"
 local holding = require "spec.support.holding"
 local null = require "moonshard.null"
 local postgres = require "spec.support.postgres"

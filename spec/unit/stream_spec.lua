@@ -2,7 +2,7 @@
 local cursor = require "moonshard.exec.cursor"
 local host = require "moonshard.standalone.host"
 local links = require "moonshard.exec.link"
-local merge = require "moonshard.exec.merge"
+local merge = require "moonshard.exec.merge.ordered"
 local pools = require "moonshard.exec.pools"
 local postgres = require "spec.support.postgres"
 local result = require "moonshard.exec.result"

@@ -3,7 +3,7 @@ local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
 local fanout = require "moonshard.exec.fanout"
 local result = require "moonshard.exec.result"
-local two_phase = require "moonshard.exec.two_phase"
+local two_phase = require "moonshard.exec.commit.two_phase"
 
 local commit = {}
 

@@ -1,12 +1,12 @@
 -- The pull interface through which all results pass, and its simplest sources.
+local catalog = require "moonshard.catalog"
 local errors = require "moonshard.errors"
 local rows = require "moonshard.ffi.rows"
 local wire = require "moonshard.ffi.wire"
 
 local cursor = {}
 
--- Types from here on are a database's own, and have another oid on each shard.
-local FIRST_USER_OID = 16384
+local FIRST_USER_OID = catalog.FIRST_USER_OID
 
 ---@class moonshard.Cursor
 ---@field columns moonshard.ResultColumn[] shared: do not change; empty if the statement returns no rows

@@ -1,5 +1,5 @@
 -- Runs DDL: in one transaction where PostgreSQL allows that, and otherwise node by node.
-local Knowledge = require "moonshard.exec.knowledge"
+local Knowledge = require "moonshard.exec.catalog.knowledge"
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
 

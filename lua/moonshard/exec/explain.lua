@@ -1,7 +1,7 @@
 -- Runs EXPLAIN on each unit of a statement.
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
-local operators = require "moonshard.exec.operators"
+local operators = require "moonshard.exec.merge.operators"
 local outline = require "moonshard.route.outline"
 local result = require "moonshard.exec.result"
 

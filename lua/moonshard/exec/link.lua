@@ -4,7 +4,7 @@ local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
 local fanout = require "moonshard.exec.fanout"
 local reuse = require "moonshard.exec.reuse"
-local settings = require "moonshard.exec.settings"
+local settings = require "moonshard.exec.session.settings"
 local stream = require "moonshard.exec.stream"
 local transaction = require "moonshard.exec.transaction"
 

@@ -3,11 +3,11 @@
 local alarms = require "moonshard.pg.alarm"
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
-local freshness = require "moonshard.exec.freshness"
+local freshness = require "moonshard.exec.catalog.freshness"
 local result = require "moonshard.exec.result"
 local reuse = require "moonshard.exec.reuse"
 local router = require "moonshard.route.router"
-local settings = require "moonshard.exec.settings"
+local settings = require "moonshard.exec.session.settings"
 local slow_log = require "moonshard.metrics.slow_log"
 
 local point_read = {}

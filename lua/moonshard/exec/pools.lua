@@ -1,6 +1,6 @@
 -- An engine's connection pools, one for each data source.
 local pool = require "moonshard.pg.pool"
-local recovery = require "moonshard.exec.recovery"
+local recovery = require "moonshard.exec.commit.recovery"
 local replicas = require "moonshard.exec.replicas"
 local stream = require "moonshard.exec.stream"
 

@@ -1,14 +1,14 @@
 -- A session: the public calls that run statements.
-local block = require "moonshard.exec.block"
+local block = require "moonshard.exec.session.block"
 local errors = require "moonshard.errors"
 local hints = require "moonshard.route.hints"
 local link = require "moonshard.exec.link"
-local loops = require "moonshard.exec.loop"
+local loops = require "moonshard.exec.stream.loop"
 local null = require "moonshard.null"
 local pack = require "moonshard.pack"
 local result = require "moonshard.exec.result"
 local router = require "moonshard.route.router"
-local settings = require "moonshard.exec.settings"
+local settings = require "moonshard.exec.session.settings"
 local slow_log = require "moonshard.metrics.slow_log"
 local statement = require "moonshard.exec.statement"
 
@@ -215,17 +215,6 @@ function Session:hint(given)
   self.hints = hint
 end
 
----Internal: `session:plan`, with the results of `pcall`.
----@param sql string
----@param params any[]
----@return boolean ok
----@return any route or failure
-function Session:try_plan(sql, params)
-  local engine = self.link.transaction and self.engine or self.owner.current
-  local call = { text = sql, params = params, vars = self.vars, hint = self.hints }
-  return pcall(router.route, call, engine.knowledge.previews, engine.offline)
-end
-
 ---As `engine:plan`, with this session's variables and hints. It opens no connection, and leaves a transaction as it is.
 ---@param sql string
 ---@param ... any the values of `$1`, `$2`, ...
@@ -234,7 +223,9 @@ end
 ---@return string? sqlstate
 function Session:plan(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
-  local ok, route = self:try_plan(sql, pack(...))
+  local engine = self.link.transaction and self.engine or self.owner.current
+  local call = { text = sql, params = pack(...), vars = self.vars, hint = self.hints }
+  local ok, route = pcall(router.route, call, engine.knowledge.previews, engine.offline)
   if ok then return route end
   return errors.report(route)
 end

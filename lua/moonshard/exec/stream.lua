@@ -1,6 +1,6 @@
 -- The cursors of one streamed statement, which fail together, and the recovery of those that nobody reads.
 local errors = require "moonshard.errors"
-local feed = require "moonshard.exec.feed"
+local feed = require "moonshard.exec.stream.feed"
 
 local stream = {}
 

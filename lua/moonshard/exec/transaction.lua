@@ -2,7 +2,7 @@
 local commit = require "moonshard.exec.commit"
 local errors = require "moonshard.errors"
 local fanout = require "moonshard.exec.fanout"
-local journal = require "moonshard.exec.journal"
+local journal = require "moonshard.exec.session.journal"
 
 local transaction = {}
 

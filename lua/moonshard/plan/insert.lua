@@ -1,5 +1,6 @@
 -- Plans an INSERT: which cell of each row holds which key, and which key must be generated.
 local canonical = require "moonshard.key.canonical"
+local catalog = require "moonshard.catalog"
 local colocation = require "moonshard.plan.colocation"
 local defaults = require "moonshard.plan.write.defaults"
 local errors = require "moonshard.errors"
@@ -19,8 +20,7 @@ local write = require "moonshard.plan.write"
 
 local insert = {}
 
--- From here on, a type's number differs from one database to the next.
-local FIRST_USER_OID = 16384
+local FIRST_USER_OID = catalog.FIRST_USER_OID
 
 ---@class moonshard.Insert
 ---@field target moonshard.Conditions

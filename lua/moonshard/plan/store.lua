@@ -131,7 +131,7 @@ end
 
 local function check_count(params, needed)
   if #params ~= needed then
-    errors.raise("protocol_violation", "the statement takes %d parameters, but %d were given", needed, #params)
+    errors.raise("protocol_violation", "wrong number of parameters: %d needed, %d given", needed, #params)
   end
 end
 

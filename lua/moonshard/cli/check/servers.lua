@@ -1,9 +1,9 @@
 -- Compares the data sources' tables and settings with the rules, and with one another. It changes nothing.
-local errand = require "moonshard.exec.errand"
+local errand = require "moonshard.exec.commit.errand"
 local errors = require "moonshard.errors"
 local json = require "cjson"
 local placement = require "moonshard.placement"
-local queries = require "moonshard.exec.introspect_sql"
+local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
 local wording = require "moonshard.cli.wording"
 

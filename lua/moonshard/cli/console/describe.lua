@@ -1,7 +1,7 @@
 -- The shell's `\d`: the rules' tables, or one table's columns and placement.
 local catalog = require "moonshard.catalog"
 local errors = require "moonshard.errors"
-local introspect = require "moonshard.exec.introspect"
+local introspect = require "moonshard.exec.catalog.introspect"
 local quote = require "moonshard.sql.quote"
 local table_text = require "moonshard.cli.table_text"
 local terminal = require "moonshard.cli.terminal"

@@ -1,5 +1,6 @@
 -- Runs a test file's statements on throwaway shards and on one plain database, and compares the answers.
 local View = require "moonshard.sql.view"
+local catalog = require "moonshard.catalog"
 local config = require "moonshard.config"
 local difference = require "moonshard.cli.test.difference"
 local errors = require "moonshard.errors"
@@ -20,8 +21,7 @@ Answers.__index = Answers
 
 -- Above the keys that tests write out, since rows stay until the file's end.
 local KEYS_START_AFTER = 1000000
--- Types from here on have another number in each database.
-local FIRST_USER_OID = 16384
+local FIRST_USER_OID = catalog.FIRST_USER_OID
 
 local function open(server, path, set, change)
   config.redirect(function(rules)

@@ -2,7 +2,7 @@
 local catalog = require "moonshard.catalog"
 local checks = require "moonshard.cli.verify.checks"
 local errors = require "moonshard.errors"
-local introspect = require "moonshard.exec.introspect"
+local introspect = require "moonshard.exec.catalog.introspect"
 local names = require "moonshard.config.names"
 local result = require "moonshard.exec.result"
 local scan = require "moonshard.cli.verify.scan"

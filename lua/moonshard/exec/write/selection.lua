@@ -1,8 +1,8 @@
 -- Runs INSERT ... SELECT into many nodes: reads the rows, then writes the INSERT that lists them.
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
-local exact = require "moonshard.exec.exact"
-local operators = require "moonshard.exec.operators"
+local exact = require "moonshard.exec.merge.exact"
+local operators = require "moonshard.exec.merge.operators"
 local places = require "moonshard.route.places"
 local quote = require "moonshard.sql.quote"
 local render = require "moonshard.route.render"

@@ -2,7 +2,7 @@
 local errors = require "moonshard.errors"
 local result = require "moonshard.exec.result"
 local shape = require "moonshard.ffi.shape"
-local types = require "moonshard.exec.types"
+local types = require "moonshard.exec.merge.types"
 
 local casts = {}
 

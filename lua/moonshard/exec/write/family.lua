@@ -1,6 +1,6 @@
 -- Finds where parent rows lie, and refuses a write that parted children from their parents.
 local errors = require "moonshard.errors"
-local operators = require "moonshard.exec.operators"
+local operators = require "moonshard.exec.merge.operators"
 local parents = require "moonshard.route.parents"
 local render = require "moonshard.route.render"
 local result = require "moonshard.exec.result"

@@ -1,6 +1,6 @@
 -- Runs a write inside WITH by itself, and then the rest of the statement over the rows that it returned.
 local errors = require "moonshard.errors"
-local held = require "moonshard.exec.held"
+local held = require "moonshard.exec.merge.held"
 local quote = require "moonshard.sql.quote"
 local render = require "moonshard.route.render"
 

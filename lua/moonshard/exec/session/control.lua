@@ -1,9 +1,9 @@
 -- Runs the statements that act on the session, by PostgreSQL's rules for each state of a transaction block.
-local block = require "moonshard.exec.block"
+local block = require "moonshard.exec.session.block"
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
-local set = require "moonshard.exec.set"
-local settings = require "moonshard.exec.settings"
+local set = require "moonshard.exec.session.set"
+local settings = require "moonshard.exec.session.settings"
 local value = require "moonshard.value"
 
 local control = {}

@@ -2,9 +2,9 @@
 -- A check goes ahead of the statement in its round trip, and fails if the table is no longer as the plan assumes.
 local catalog = require "moonshard.catalog"
 local errors = require "moonshard.errors"
-local introspect = require "moonshard.exec.introspect"
+local introspect = require "moonshard.exec.catalog.introspect"
 local placement = require "moonshard.placement"
-local queries = require "moonshard.exec.introspect_sql"
+local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
 local reuse = require "moonshard.exec.reuse"
 

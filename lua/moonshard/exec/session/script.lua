@@ -1,5 +1,5 @@
 -- Runs a string of several statements in order. Those outside a transaction block share an implicit one.
-local block = require "moonshard.exec.block"
+local block = require "moonshard.exec.session.block"
 
 local script = {}
 

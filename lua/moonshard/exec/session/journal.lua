@@ -1,6 +1,6 @@
 -- The commands that every branch of a transaction must have run: BEGIN, settings and savepoints.
 -- A branch gets those that it lacks ahead of its next statement, in the same round trip.
-local settings = require "moonshard.exec.settings"
+local settings = require "moonshard.exec.session.settings"
 
 local journal = {}
 

@@ -1,7 +1,7 @@
 -- Commits several writers as one. The first is the decider: its COMMIT, with the decision row, is the commit point.
 local cursor = require "moonshard.exec.cursor"
-local decisions = require "moonshard.exec.decisions"
-local errand = require "moonshard.exec.errand"
+local decisions = require "moonshard.exec.commit.decisions"
+local errand = require "moonshard.exec.commit.errand"
 local errors = require "moonshard.errors"
 local fanout = require "moonshard.exec.fanout"
 local random = require "moonshard.ffi.random"

@@ -1,5 +1,5 @@
 -- Decides when an engine's recovery runs, and counts what it has done.
-local passes = require "moonshard.exec.recovery_pass"
+local passes = require "moonshard.exec.commit.recovery_pass"
 
 local recovery = {}
 

@@ -1,9 +1,9 @@
 -- Has one server run a statement over rows held from the shards.
-local buckets = require "moonshard.exec.buckets"
+local buckets = require "moonshard.exec.merge.buckets"
 local errors = require "moonshard.errors"
-local exact = require "moonshard.exec.exact"
+local exact = require "moonshard.exec.merge.exact"
 local result = require "moonshard.exec.result"
-local staging = require "moonshard.exec.staging"
+local staging = require "moonshard.exec.merge.staging"
 
 local finish = {}
 

@@ -1,7 +1,7 @@
 -- A transaction block that the user opened, with its savepoints. Only what ends something talks to a server.
 local errors = require "moonshard.errors"
-local journal = require "moonshard.exec.journal"
-local settings = require "moonshard.exec.settings"
+local journal = require "moonshard.exec.session.journal"
+local settings = require "moonshard.exec.session.settings"
 
 local block = {}
 

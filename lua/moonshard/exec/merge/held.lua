@@ -1,6 +1,6 @@
 -- Rows pulled from the shards, kept in the form in which one server takes them back.
 local arrays = require "moonshard.ffi.arrays"
-local casts = require "moonshard.exec.casts"
+local casts = require "moonshard.exec.merge.casts"
 local errors = require "moonshard.errors"
 local quote = require "moonshard.sql.quote"
 

@@ -1,4 +1,5 @@
 -- Asks a data source what its types are called, and whether their text can be read back.
+local catalog = require "moonshard.catalog"
 local null = require "moonshard.null"
 local result = require "moonshard.exec.result"
 
@@ -15,8 +16,7 @@ local types = {}
 ---@field hash boolean
 ---@field spoilt_by? string the setting under which its text may lose information
 
--- From here on an oid may be given to another type, and a name depends on search_path.
-local FIRST_USER_OID = 16384
+local FIRST_USER_OID = catalog.FIRST_USER_OID
 
 -- varchar and cidr are indexed as text and inet are.
 -- A type is as readable as its parts: elements, bounds, base types and fields. An extension's type may print floats.

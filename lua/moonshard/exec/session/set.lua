@@ -1,11 +1,11 @@
 -- Changes a session's settings. A server checks each change and says what the value has become.
-local block = require "moonshard.exec.block"
+local block = require "moonshard.exec.session.block"
 local errors = require "moonshard.errors"
-local introspect = require "moonshard.exec.introspect"
-local journal = require "moonshard.exec.journal"
+local introspect = require "moonshard.exec.catalog.introspect"
+local journal = require "moonshard.exec.session.journal"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.exec.result"
-local settings = require "moonshard.exec.settings"
+local settings = require "moonshard.exec.session.settings"
 
 local set = {}
 

@@ -1,6 +1,6 @@
 -- One pass of recovery: ends the prepared transactions that a commit left behind, then deletes spent decision rows.
-local decisions = require "moonshard.exec.decisions"
-local errand = require "moonshard.exec.errand"
+local decisions = require "moonshard.exec.commit.decisions"
+local errand = require "moonshard.exec.commit.errand"
 local errors = require "moonshard.errors"
 
 local pass = {}

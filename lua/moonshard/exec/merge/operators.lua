@@ -1,20 +1,20 @@
 -- Runs the steps of a read that spans nodes, inputs first.
+local catalog = require "moonshard.catalog"
 local cursor = require "moonshard.exec.cursor"
-local exact = require "moonshard.exec.exact"
-local finish = require "moonshard.exec.finish"
-local held = require "moonshard.exec.held"
-local merge = require "moonshard.exec.merge"
+local exact = require "moonshard.exec.merge.exact"
+local finish = require "moonshard.exec.merge.finish"
+local held = require "moonshard.exec.merge.held"
+local merge = require "moonshard.exec.merge.ordered"
 local outline = require "moonshard.route.outline"
 local page = require "moonshard.route.page"
 local places = require "moonshard.route.places"
 local render = require "moonshard.route.render"
 local result = require "moonshard.exec.result"
-local sorting = require "moonshard.exec.sorting"
+local sorting = require "moonshard.exec.merge.sorting"
 
 local operators = {}
 
--- Types from here on have another oid on each server.
-local FIRST_USER_OID = 16384
+local FIRST_USER_OID = catalog.FIRST_USER_OID
 
 local run
 

@@ -1,9 +1,9 @@
 -- A catalog that asks the data sources for what it does not know yet.
 local errors = require "moonshard.errors"
 local json = require "cjson"
-local later_tables = require "moonshard.exec.later_tables"
+local later_tables = require "moonshard.exec.catalog.later_tables"
 local object_names = require "moonshard.object_names"
-local queries = require "moonshard.exec.introspect_sql"
+local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.exec.result"
 

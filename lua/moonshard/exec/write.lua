@@ -1,16 +1,16 @@
 -- Runs a write on its nodes, all or nothing, and gives the answer that the logical table would.
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
-local evaluations = require "moonshard.exec.evaluations"
-local family = require "moonshard.exec.family"
+local evaluations = require "moonshard.exec.write.evaluations"
+local family = require "moonshard.exec.write.family"
 local guard = require "moonshard.route.guard"
-local operators = require "moonshard.exec.operators"
+local operators = require "moonshard.exec.merge.operators"
 local places = require "moonshard.route.places"
 local render = require "moonshard.route.render"
 local result = require "moonshard.exec.result"
 local rows = require "moonshard.route.rows"
-local selection = require "moonshard.exec.selection"
-local stage = require "moonshard.exec.stage"
+local selection = require "moonshard.exec.write.selection"
+local stage = require "moonshard.exec.write.stage"
 
 local writes = {}
 

@@ -1,7 +1,7 @@
 -- Has one server evaluate the cells of an INSERT that cannot be left to the nodes.
-local exact = require "moonshard.exec.exact"
+local exact = require "moonshard.exec.merge.exact"
 local keys = require "moonshard.route.keys"
-local operators = require "moonshard.exec.operators"
+local operators = require "moonshard.exec.merge.operators"
 local render = require "moonshard.route.render"
 local result = require "moonshard.exec.result"
 local rows = require "moonshard.route.rows"

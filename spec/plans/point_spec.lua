@@ -43,6 +43,24 @@ describe("a cached point statement", function()
     check("INSERT INTO sale (customer_id, sale_id) VALUES ($1, $2), ($3, $4)", 1, 2, 2, 3)
   end)
 
+  it("is planned alike with no catalog, however its keys are written", function()
+    local function bare_engine()
+      local engine = golden.engine()
+      local none = require("moonshard.catalog").new()
+      engine.current.offline = function() return none end
+      return engine
+    end
+    local warm = bare_engine()
+    for _, key in ipairs { 7, -7, "7", " 8", "x", 7LL, 9007199254740993LL, "9007199254740993" } do
+      for _, sql in ipairs { "SELECT 1 FROM customer WHERE id = $1", "SELECT 1 FROM word WHERE word = $1" } do
+        local expected = answer(bare_engine(), sql, key)
+        for _ = 1, 4 do
+          assert.same(expected, answer(warm, sql, key))
+        end
+      end
+    end
+  end)
+
   it("takes the point path", function()
     local engine = golden.engine()
     for _, form in ipairs(FORMS) do

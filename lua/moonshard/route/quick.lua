@@ -9,6 +9,7 @@ local quick = {}
 
 local type, tonumber = type, tonumber
 local state, int64 = shape.state, ffi.typeof("int64_t")
+local read_int8 = canonical.reader("int8").integer
 local INTEGER, STRING = shape.INTEGER, shape.STRING
 local EXACT, INT4 = 2 ^ 53, 2 ^ 31
 
@@ -19,9 +20,11 @@ local function target_of(where, given)
     if where.period and given >= 0 then return where.by_residue[given % where.period] end
     key, type_name = given + 0, type_name or (given < INT4 and given >= -INT4 and "int4" or "int8")
   elseif kind == "string" then
-    key = where.reader and where.reader.text(given)
-  elseif kind == "cdata" and type_name == "int8" and ffi.istype(int64, given) then
-    key = where.reader.integer(given)
+    type_name = type_name or canonical.guess(given, where.column.strategy)
+    key = (where.reader or canonical.reader(type_name)).text(given)
+  elseif kind == "cdata" and (type_name or "int8") == "int8" and ffi.istype(int64, given) then
+    type_name = type_name or canonical.guess(given)
+    key = read_int8(given)
   end
   if not key or (where.typmod and not canonical.fits(key, type_name, where.typmod)) then return nil end
   return (where.attempt(key, type_name))

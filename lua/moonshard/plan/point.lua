@@ -1,4 +1,5 @@
 -- Recognises the hottest statements: those whose keys name one node, and whose rewriting depends on that node alone.
+local new_table = require "table.new"
 local shape = require "moonshard.ffi.shape"
 
 local point = {}
@@ -17,6 +18,7 @@ local point = {}
 ---@field table moonshard.Table
 ---@field database? moonshard.PointKey
 ---@field within? moonshard.PointKey for the table strategy
+---@field by_residue? table<integer, moonshard.DataNode|false>|false
 ---@field is_plain? boolean its keys have no cast, sign or other use
 ---@field rows? integer the slot of an INSERT's rows, which must hold just one
 ---@field cut? moonshard.Cut
@@ -52,6 +54,19 @@ local function key_at(strategy, column, value, slot, offset, stored)
   return key
 end
 
+-- Where one repeating strategy alone decides, a key's remainder gives its node in one step.
+local function nodes_by_residue(logical, strategy)
+  if not logical.by_residue then
+    local candidates = strategy == logical.table and logical.nodes_named or logical.nodes_on
+    logical.by_residue = new_table(strategy.period, 0)
+    for residue = 0, strategy.period - 1 do
+      local found = candidates[strategy.by_residue[residue]]
+      logical.by_residue[residue] = found and not found[2] and found[1] or false
+    end
+  end
+  return logical.by_residue
+end
+
 -- `key_for` gives a strategy's key, or nil.
 local function with_keys(logical, key_for)
   local found = { table = logical }
@@ -61,6 +76,7 @@ local function with_keys(logical, key_for)
   end
   local first, last = found.database or found.within, found.within or found.database
   found.is_plain = first and first.attempt ~= nil and last.attempt ~= nil
+  found.by_residue = found.is_plain and first == last and first.period and nodes_by_residue(logical, first.strategy)
   return first and found
 end
 

@@ -41,6 +41,10 @@ local function literal_at(where)
 end
 
 local function node_of(point, first, second)
+  local only, given = point.by_residue and (point.database or point.within), first or second
+  if only and type(given) == "number" and given % 1 == 0 and given >= 0 and given <= only.high then
+    return point.by_residue[given % only.period]
+  end
   local source = point.database and target_of(point.database, first)
   local name = point.within and target_of(point.within, second)
   local logical = point.table

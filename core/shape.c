@@ -154,6 +154,12 @@ typedef struct {
   char *classes;
 } list_reader;
 
+static inline void add_class(list_reader *list, int32_t column, slot_class class) {
+  uint8_t *set = (uint8_t *)list->classes + 2 * (size_t)column;
+  if (list->slot.count == 0) set[0] = set[1] = 0;
+  set[class / 8] |= (uint8_t)(1U << (class % 8));
+}
+
 static bool read_list_cell(scanner *s, list_reader *list, ms_token token, int32_t column) {
   const char *text = s->lexer.text;
   bool negative = token.kind == MS_TOKEN_OPERATOR && text[token.start] == '-';
@@ -167,9 +173,7 @@ static bool read_list_cell(scanner *s, list_reader *list, ms_token token, int32_
   /* Here the sign is part of the cell, so nothing will negate it. */
   if (class == CLASS_INT4_IF_NEGATED) class = CLASS_INT8;
   if (class == CLASS_INT8_IF_NEGATED) class = CLASS_NUMERIC;
-  uint8_t *set = (uint8_t *)list->classes + 2 * (size_t)column;
-  if (list->slot.count == 0) set[0] = set[1] = 0;
-  set[class / 8] |= (uint8_t)(1U << (class % 8));
+  add_class(list, column, class);
   return true;
 }
 
@@ -185,6 +189,28 @@ static int32_t read_list_item(scanner *s, list_reader *list, ms_token first) {
   return -1;
 }
 
+/* The bulk of most long lists: short integers, each with its comma right after it. Stops before anything else. */
+static void read_plain_integers(scanner *s, list_reader *list) {
+  ms_shape *shape = s->shape;
+  const char *text = s->lexer.text;
+  for (;;) {
+    uint32_t start = list->lexer.at + (text[list->lexer.at] == ' ');
+    uint32_t stop = start;
+    uint64_t value = 0;
+    for (; ms_char_is(text[stop], MS_CHAR_DIGIT); stop++) value = value * 10 + (uint64_t)(text[stop] - '0');
+    if (stop == start || stop - start > SAFE_DIGITS || text[stop] != ',') return;
+    ms_cell *cell = element(s, &shape->cell_memory, shape->cell_count, sizeof *cell);
+    if (!cell) return;
+    *cell =
+        (ms_cell){.start = (int32_t)start, .stop = (int32_t)stop, .kind = MS_SHAPE_INTEGER, .value = (int64_t)value};
+    shape->cell_count++;
+    add_class(list, 0, value <= INT32_MAX ? CLASS_INT4 : CLASS_INT8);
+    add_span(s, &shape->item_memory, &shape->item_count, start, stop);
+    list->slot.count++;
+    list->lexer.at = stop + 1;
+  }
+}
+
 /* `closer` is MS_TOKEN_END for the rows after VALUES, which end wherever no comma follows. */
 static bool read_list(scanner *s, list_reader *list, ms_token first, ms_token_kind closer) {
   for (ms_token token = first;; token = ms_lex_next(&list->lexer)) {
@@ -195,7 +221,10 @@ static bool read_list(scanner *s, list_reader *list, ms_token first, ms_token_ki
     list->slot.count++;
     list->slot.stop = (int32_t)list->lexer.at;
     ms_token_kind after = ms_lex_next(&list->lexer).kind;
-    if (after == MS_TOKEN_COMMA) continue;
+    if (after == MS_TOKEN_COMMA) {
+      if (!arity) read_plain_integers(s, list);
+      continue;
+    }
     if (closer != MS_TOKEN_END) return after == closer;
     while (after == MS_TOKEN_COMMENT) after = ms_lex_next(&list->lexer).kind;
     return after != MS_TOKEN_COMMA;

@@ -110,6 +110,22 @@ describe("slots", function()
     assert.same({ shape.DEFAULT }, { shape.cell(list.first_cell + 2) })
   end)
 
+  it("read the integers of a list alike, however it is spaced", function()
+    local function read(items, separator)
+      local found = { key = shape.scan("SELECT a IN (" .. table.concat(items, separator) .. ")") }
+      assert.equal(#items, state.slots[1].count)
+      for i = 1, #items do found[i] = { state.cells[i - 1].kind, tostring((select(2, shape.cell(i - 1)))) } end
+      return found
+    end
+    for _, item in ipairs({
+      "0", "007", "2147483647", "2147483648", "999999999999999999", "9223372036854775807", "9223372036854775808",
+      "18446744073709551617", "1.5", "1e3", "-4", "NULL",
+    }) do
+      local items = { "1", "2", item, "3", "4" }
+      for _, separator in ipairs({ ",", ", ", ",\n" }) do assert.same(read(items, " , "), read(items, separator)) end
+    end
+  end)
+
   it("collapse all of a list or none", function()
     for _, text in ipairs {
       "SELECT a IN (1, 2, b)", "SELECT a IN (1, - 2)", "SELECT a IN (1, 2::int)", "SELECT a IN ((1), 2)",

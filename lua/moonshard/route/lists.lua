@@ -1,5 +1,6 @@
 -- Finds where each item of a list can match, and so each node's share of the list.
 local keys = require "moonshard.route.keys"
+local new_table = require "table.new"
 local null = require "moonshard.null"
 local shape = require "moonshard.ffi.shape"
 
@@ -53,6 +54,8 @@ local function sort_integers(call, found, test, strategy)
   local cells, step = shape.state.cells + keys.cell_index(call, test.list, 0, test.cells[name]), math.max(slot.arity, 1)
   local period, by_residue, by_target = strategy.period, strategy.by_residue, {}
   local largest = found.keys[name].type == "int4" and INT4_MAX or INT8_MAX
+  -- Growing a bucket costs more than filling it, so each starts a little above an even share.
+  local room = math.ceil(slot.count * 1.25 / period)
   for i = 0, slot.count - 1 do
     local cell = cells[i * step]
     if cell.kind ~= INTEGER or cell.value < 0 or cell.value > largest then return nil end
@@ -61,7 +64,8 @@ local function sort_integers(call, found, test, strategy)
     if not target then return nil end
     local bucket = by_target[target]
     if not bucket then
-      bucket = { size = 0 }
+      bucket = new_table(room, 1)
+      bucket.size = 0
       by_target[target] = bucket
     end
     bucket.size = bucket.size + 1

@@ -34,4 +34,12 @@ describe("array text", function()
     local sql = "SELECT t::text[]::text FROM unnest($1::text[]) WITH ORDINALITY u(t, i) ORDER BY i"
     assert.same(server:query(server:fresh_database(), sql, { array.format(texts) }).rows, written)
   end)
+
+  it("of digits is written bare, unless an element needs more", function()
+    assert.equal("{}", array.format {})
+    assert.equal("{1,20,300}", array.format { "1", "20", "300" })
+    assert.equal('{1,"",3}', array.format { "1", "", "3" })
+    assert.equal('{1,"2,3"}', array.format { "1", "2,3" })
+    assert.equal("{1,NULL}", array.format { "1", null })
+  end)
 end)

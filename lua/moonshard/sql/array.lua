@@ -57,10 +57,20 @@ function array.parse(text)
   return elements
 end
 
+-- The commonest long array. One match over the whole costs far less than one for each element.
+local function is_all_digits(elements)
+  for _, element in ipairs(elements) do
+    if type(element) ~= "string" or element == "" then return false end
+  end
+  local joined = table.concat(elements)
+  return joined:match "^%d*()" > #joined
+end
+
 ---Quotes only the elements that PostgreSQL would.
 ---@param elements (string|lightuserdata)[]
 ---@return string
 function array.format(elements)
+  if is_all_digits(elements) then return "{" .. table.concat(elements, ",") .. "}" end
   local parts = {}
   for i, element in ipairs(elements) do
     if type(element) ~= "string" then

@@ -72,6 +72,23 @@ describe("a cached point statement", function()
     assert.truthy(held.plan.point and engine:plan(FORMS[#FORMS]:format(1, 2)).plan.point)
   end)
 
+  it("keeps two shapes of one hash on the short path", function()
+    local quick, shape = require "moonshard.route.quick", require "moonshard.ffi.shape"
+    local fresh, by_hash, pair = golden.engine(), {}, nil
+    for i = 1, math.huge do
+      local text = ("SELECT 1 AS c%d FROM sale WHERE customer_id = 1 AND sale_id = 2"):format(i)
+      shape.scan(text)
+      pair = by_hash[shape.state.key_hash] and { by_hash[shape.state.key_hash], text }
+      if pair then break end
+      by_hash[shape.state.key_hash] = text
+    end
+    local first = { fresh:plan(pair[1]).units[1].sql, fresh:plan(pair[2]).units[1].sql }
+    for _, text in ipairs(pair) do assert(fresh:plan(text)) end
+    for i, text in ipairs(pair) do
+      assert.equal(first[i], (select(2, quick.find(fresh.knowledge.previews, text, {}))))
+    end
+  end)
+
   it("runs in compiled code, with no trace abandoned", function()
     local script = [[
       local engine = assert(require("moonshard").load("spec/fixtures/rules.yaml"))

@@ -62,8 +62,10 @@ end
 function Cache:note_recent(hash, hashes, key, entry)
   if self.young[key] ~= entry then return end
   -- An array of full size, so that one trace serves every hash.
-  self.recent = self.recent or new_table(hashes, 0)
-  self.recent[hash], entry.key = entry, key
+  self.recent = self.recent or new_table(hashes + 1, 0)
+  -- Two keys with one hash would push each other out on every use, so the second takes the next place.
+  local first = self.recent[hash]
+  self.recent[first and first.key ~= key and hash + 1 or hash], entry.key = entry, key
 end
 
 return Cache

@@ -81,7 +81,12 @@ local function with_literals(store, text)
   local recent = store.by_shape.recent
   if not recent or not shape.try_scan(text) or state.max_param > 0 then return nil end
   local plan = recent[state.key_hash]
-  local point = plan and shape.has_key(plan.key) and plan.point
+  local is_found = plan and shape.has_key(plan.key)
+  if not is_found then
+    plan = recent[state.key_hash + 1]
+    is_found = plan and shape.has_key(plan.key)
+  end
+  local point = is_found and plan.point
   local cut, slots = point and point.is_plain and (point.cut or point.cuts), state.slots
   if not cut or (point.rows and slots[point.rows].count ~= 1) then return nil end
   local node = node_of(point, point.database and literal_at(point.database), point.within and literal_at(point.within))

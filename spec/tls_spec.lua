@@ -103,6 +103,15 @@ describe("TLS", function()
     end)
   end
 
+  it("names a failed check that nginx reports only by closing the socket", function()
+    assert.matches("mismatch", web:run(function(port)
+      local deadline = require("moonshard.nginx.clock").now() + 5
+      local socket = assert(require("moonshard.nginx.socket").connect("127.0.0.1", port, deadline))
+      socket.raw.sslhandshake = function(raw) return raw:close() end
+      return (select(2, socket:start_tls({ host = "127.0.0.1", verifies_chain = true }, deadline)))
+    end, server.port))
+  end)
+
   it("does not trust an unknown authority by default", function()
     assert.matches("^08001 .*TLS failed", probe(rules_for("localhost", "sslmode=verify-full")))
     assert.matches("^08001 .*needs a file", probe(rules_for("localhost", "sslmode=verify-ca")))

@@ -118,8 +118,10 @@ function Socket:start_tls(options, deadline)
   local names_host = options.verifies_name or not (options.verifies_chain or is_address)
   set_deadline(self, deadline)
   local secured, why = self.raw:sslhandshake(false, names_host and options.host or nil, options.verifies_chain)
-  if secured then return true end
-  return nil, why
+  if not secured then return nil, why end
+  -- A handshake that never had to wait reports success even when the check has failed and closed the socket.
+  if not self.raw:getreusedtimes() then return nil, "an untrusted certificate, or a host name mismatch" end
+  return true
 end
 
 function Socket:park(seconds)

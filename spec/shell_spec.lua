@@ -57,7 +57,7 @@ describe("the prompts", function()
       assert.matches("\nBo\n", enter("WHERE id = 2;"))
       t:type("\\tim\t"):expect("ing ")
       assert.matches("Timing is on", enter(""))
-      assert.matches("\n9\n.*Time: %d+%.%d+ ms", enter("SELECT ascii('\t');"):gsub(" +9", "9"))
+      assert.matches("\n +9\n%(1 row%)\nTime: %d+%.%d+ ms", enter("SELECT ascii('\t');"))
       t:type("\\d s\t"):expect("sale  state")
     end)
 

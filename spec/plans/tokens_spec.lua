@@ -127,6 +127,13 @@ local CASES = {
       generates = true,
     },
     {
+      "INSERT INTO sale VALUES (DEFAULT,1,'a'), (6,$2,'b'), (8,$1,'c')",
+      "ds_1: INSERT INTO sale_1 VALUES ($1, 1, 'a') <- 101",
+      "ds_0: INSERT INTO sale_0 VALUES (6,$1,'b'), (8,$2,'c') <- 4 2",
+      params = { 2, 4 },
+      generates = true,
+    },
+    {
       "INSERT INTO sale VALUES (DEFAULT, $1, lower('A')), (7, $1, 'b')",
       "ds_1: INSERT INTO sale_1 VALUES ($1, $2, lower('A')), (7, $2, 'b') <- 101 3",
       params = { 3 },

@@ -93,6 +93,16 @@ function result.raw(cursor)
   return { columns = columns, rows = list, count = cursor.count }
 end
 
+local function first_field(bytes)
+  return rows.text(bytes, 1) or null
+end
+
+---@param cursor moonshard.Cursor
+---@return (string|lightuserdata)[] texts of each row's first column
+function result.first_column(cursor)
+  return drain(cursor, first_field)
+end
+
 ---@param batch moonshard.Batch
 ---@param columns moonshard.ResultColumn[]
 ---@return (string|lightuserdata)[][] rows as in `result.raw`

@@ -1,6 +1,7 @@
 -- Builds the queries that look for the parents of a batch of keys: one for each node that may hold any.
 local array = require "moonshard.sql.array"
 local keys = require "moonshard.route.keys"
+local new_table = require "table.new"
 
 local parents = {}
 
@@ -34,7 +35,7 @@ end
 ---@param texts string[] keys, which may repeat
 ---@return moonshard.LookupUnit[]
 function parents.units(lookup, texts)
-  local distinct, listed = {}, {}
+  local distinct, listed = new_table(#texts, 0), new_table(0, #texts)
   for _, text in ipairs(texts) do
     if not listed[text] then distinct[#distinct + 1], listed[text] = text, true end
   end

@@ -18,6 +18,7 @@ local state = shape.state
 -- Longer lists get their new cells as literals, to stay clear of the protocol's 65,535 parameters.
 local MAX_BOUND_ITEMS = 1000
 local NO_VARS = setmetatable({}, { __newindex = function() error("there is no session to hold a variable", 2) end })
+local AS_TYPED = {}
 local IS_PLAIN = { string = true, number = true, boolean = true, ["nil"] = true }
 
 ---@param node moonshard.DataNode
@@ -54,19 +55,22 @@ local function fill_list(step, call, place)
   local chosen = edit.keep and ask(edit, edit.keep, call, place)
   if not step.by_cell then return chosen and { chosen = chosen } end
   local filled, arity = { chosen = chosen or {} }, math.max(edit.list.arity, 1)
-  local changed = chosen
   for i = 1, chosen and 0 or keys.count(call, edit.list) do
     filled.chosen[i] = i - 1
   end
   for n, i in ipairs(filled.chosen) do
-    local cells = {}
+    local cells = AS_TYPED
     for j = 1, arity + #edit.extra do
-      local fill = edit.cells[j] or edit.extra[j - arity]
-      if fill then cells[j] = ask(edit, fill, call, i) end
+      local fill, value = edit.cells[j] or edit.extra[j - arity], nil
+      if fill then value = ask(edit, fill, call, i) end
+      if type(value) ~= "nil" then
+        if cells == AS_TYPED then cells = {} end
+        cells[j], filled.has_cells = value, true
+      end
     end
-    filled[n], changed = cells, changed or next(cells)
+    filled[n] = cells
   end
-  return changed and filled or nil
+  return (chosen or filled.has_cells) and filled or nil
 end
 
 -- Plugins run before the splicer starts, since they may plan other statements or yield.
@@ -131,7 +135,8 @@ end
 
 local function write_list(step, call, place, filled)
   local list, chosen, only = step.hole.list, filled[step.hole].chosen, step.hole.only
-  if list.slot and not step.by_cell then return splice.items(list.slot, chosen) end
+  local is_edited = only or step.hole.extra[1] or filled[step.hole].has_cells
+  if list.slot and not is_edited then return splice.items(list.slot, chosen) end
   for n, i in ipairs(chosen) do
     if n > 1 then splice.text(", ") end
     if only then

@@ -1,5 +1,6 @@
 -- Finds where parent rows lie, and refuses a write that parted children from their parents.
 local errors = require "moonshard.errors"
+local new_table = require "table.new"
 local operators = require "moonshard.exec.merge.operators"
 local parents = require "moonshard.route.parents"
 local render = require "moonshard.route.render"
@@ -15,11 +16,11 @@ local NONE = {}
 ---@param texts string[] join keys
 ---@return string[] sources one for each key
 function family.sources(link, lookup, texts)
-  local tie, units, source_of = lookup.tie, parents.units(lookup, texts), {}
+  local tie, units, source_of = lookup.tie, parents.units(lookup, texts), new_table(0, #texts)
   for i, answer in ipairs(units[1] and link:run(units) or NONE) do
     local source, asked = units[i].source, units[i].keys
-    for _, row in ipairs(result.raw(answer).rows) do
-      local text = lookup.by_position and asked[tonumber(row[1])] or row[1]
+    for _, found in ipairs(result.first_column(answer)) do
+      local text = lookup.by_position and asked[tonumber(found)] or found
       if (source_of[text] or source) ~= source then
         errors.raise("ambiguous_parent", '%s.%s = %s has parents in %s.%s on two data sources, "%s" and "%s"',
           tie.child.name, tie.join_key, text, tie.parent.name, tie.parent_key, source_of[text], source)
@@ -27,7 +28,7 @@ function family.sources(link, lookup, texts)
       source_of[text] = source
     end
   end
-  local sources = {}
+  local sources = new_table(#texts, 0)
   for i, text in ipairs(texts) do
     sources[i] = source_of[text] or errors.raise("missing_parent", "%s.%s = %s has no parent in %s.%s",
       tie.child.name, tie.join_key, text, tie.parent.name, tie.parent_key)

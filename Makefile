@@ -12,7 +12,7 @@
 # Each target first installs the Debian packages that it needs and the system lacks.
 
 BUILD_PACKAGES = gcc libc6-dev pkg-config luajit2 libluajit2-5.1-dev libpg-query-dev libyaml-dev libssl-dev \
-	libedit-dev lua-argparse lua-cjson lua-cqueues lua-filesystem lua-luaossl tzdata
+	libidn-dev libedit-dev lua-argparse lua-cjson lua-cqueues lua-filesystem lua-luaossl tzdata
 DEMO_PACKAGES = postgresql
 SERVE_PACKAGES = postgresql nginx libnginx-mod-http-lua
 TEST_PACKAGES = postgresql lua-busted nginx libnginx-mod-http-lua wrk
@@ -21,7 +21,7 @@ LINT_PACKAGES = clang-format clang-tidy lua-check
 
 CFLAGS ?= -O2 -g
 STRICT = -std=c11 -D_GNU_SOURCE -Wall -Wextra -Werror
-CORE_LIBS = -Wl,--exclude-libs,ALL -l:libpg_query.a -lyaml -lcrypto -lpthread -lm
+CORE_LIBS = -Wl,--exclude-libs,ALL -l:libpg_query.a -lyaml -lcrypto -lidn -lpthread -lm
 # Left to the shell, because make would expand these before the packages are installed.
 LUAJIT_CFLAGS = $$(pkg-config --cflags luajit)
 LUAJIT_LIBS = $$(pkg-config --libs luajit)

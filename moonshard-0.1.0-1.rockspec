@@ -1,4 +1,5 @@
--- For `luarocks make` in a clone or in the unpacked archive. The C libraries come from the system: see the Makefile.
+-- For `luarocks make` in a clone or in the unpacked archive. The C libraries come from the system: libpg_query,
+-- libyaml, OpenSSL, libidn and libedit. The Makefile names their Debian packages.
 rockspec_format = "3.0"
 package = "moonshard"
 version = "0.1.0-1"

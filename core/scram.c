@@ -5,7 +5,11 @@
 #include <openssl/evp.h>
 #include <openssl/hmac.h>
 #include <openssl/rand.h>
+#include <stdlib.h>
 #include <string.h>
+#include <stringprep.h>
+
+#include "lex.h"
 
 /* Deriving the key blocks the process, so the server cannot ask for any amount of it. */
 enum { MAX_ITERATIONS = 10000000 };
@@ -20,6 +24,33 @@ static bool sign(const uint8_t *key, const char *text, uint8_t *out) {
   return HMAC(EVP_sha256(), key, KEY_SIZE, (const uint8_t *)text, strlen(text), out, NULL) != NULL;
 }
 
+/* SASLprep in PostgreSQL's order: it looks for prohibited characters before it normalises, and the RFC after. */
+static bool saslprep(char *text, size_t capacity) {
+  enum { MAX_STEPS = 32 };
+  Stringprep_profile steps[MAX_STEPS + 2] = {0};
+  size_t count = 0;
+  for (const Stringprep_profile *step = stringprep_saslprep; step->operation && count < MAX_STEPS; step++) {
+    if (step->operation != STRINGPREP_NFKC) steps[count++] = *step;
+  }
+  steps[count].operation = STRINGPREP_NFKC;
+  return stringprep(text, capacity, STRINGPREP_NO_UNASSIGNED, steps) == STRINGPREP_OK;
+}
+
+/* PostgreSQL hashes the bytes as they are if they are not UTF-8, or if SASLprep rejects them or leaves nothing. */
+static bool hash_password(const char *password, const uint8_t *salt, int salt_size, int iterations, uint8_t *out) {
+  enum { MAX_GROWTH = 11 }; /* of UTF-8 under NFKC */
+  size_t length = strlen(password), capacity = length * MAX_GROWTH + 1;
+  char *prepared = malloc(capacity);
+  if (!prepared) return false;
+  memcpy(prepared, password, length + 1);
+  bool is_usable = ms_lex_valid_prefix(password, length) == length && saslprep(prepared, capacity) && *prepared;
+  const char *text = is_usable ? prepared : password;
+  bool ok = PKCS5_PBKDF2_HMAC(text, (int)strlen(text), salt, salt_size, iterations, EVP_sha256(), KEY_SIZE, out) == 1;
+  OPENSSL_cleanse(prepared, capacity);
+  free(prepared);
+  return ok;
+}
+
 static bool derive_key(const char *password, const char *salt_text, int iterations, uint8_t *out) {
   uint8_t salt[MAX_SALT_TEXT];
   size_t length = strlen(salt_text);
@@ -27,8 +58,7 @@ static bool derive_key(const char *password, const char *salt_text, int iteratio
   /* OpenSSL decodes the padding as zero bytes. */
   int padding = (salt_text[length - 1] == '=') + (salt_text[length - 2] == '=');
   int size = EVP_DecodeBlock(salt, (const uint8_t *)salt_text, (int)length) - padding;
-  return size > 0 &&
-         PKCS5_PBKDF2_HMAC(password, (int)strlen(password), salt, size, iterations, EVP_sha256(), KEY_SIZE, out) == 1;
+  return size > 0 && hash_password(password, salt, size, iterations, out);
 }
 
 bool ms_scram_prove(const char *password, const char *salt, double iterations, const char *transcript,

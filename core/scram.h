@@ -15,7 +15,8 @@ typedef struct {
 
 MS_API MS_CHECKED bool ms_scram_nonce(char *out);
 
-/* `salt` is in base64; `transcript` is the RFC's AuthMessage. Fails on a bad salt or iteration count. */
+/* Applies SASLprep to the password. `salt` is in base64; `transcript` is the RFC's AuthMessage. Fails on a bad salt or
+ * iteration count. */
 MS_API MS_CHECKED bool ms_scram_prove(const char *password, const char *salt, double iterations, const char *transcript,
                                       ms_scram_keys *keys);
 

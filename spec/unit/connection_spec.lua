@@ -50,6 +50,32 @@ describe("connecting", function()
     end)
   end
 
+  for i, case in ipairs {
+    { "a combining accent", "se\u{301}cret" },
+    { "a ligature and a no-break space", "\u{FB01}n\u{A0}al" },
+    { "a soft hyphen", "se\u{AD}cret" },
+    { "the character that grows most", "\u{FDFA}" },
+    { "nothing but a soft hyphen", "\u{AD}" },
+    { "a control character", "\u{FB01}\t" },
+    { "a character that Unicode 3.2 lacks", "\u{FB01}\u{1F600}" },
+    { "both directions of writing", "\u{5D0}\u{FB01}" },
+    { "a prohibited character that normalising would remove", "a\u{340}" },
+    { "directions that mix only once normalised", "\u{5D0}\u{2122}\u{5D0}" },
+  } do
+    it("hashes as the server does a password with " .. case[1], function()
+      local user, password = "prepped_" .. i, case[2]
+      run(source_for(server), ("CREATE USER %s PASSWORD '%s'"):format(user, password))
+      assert.same({ user }, first_row(source_for(server, { user = user, password = password }), "SELECT user"))
+    end)
+  end
+
+  it("hashes a password that is not UTF-8 as it is", function()
+    run(source_for(server), "CREATE DATABASE latin TEMPLATE template0 ENCODING LATIN1 LOCALE 'C'")
+    run(source_for(server, { database = "latin" }), "CREATE USER latin PASSWORD 'sécret\u{AA}'")
+    local source = source_for(server, { user = "latin", password = "s\233cret\170" })
+    assert.same({ "latin" }, first_row(source, "SELECT user"))
+  end)
+
   it("needs no password where the server asks for none", function()
     assert.same({ "trusted" }, first_row(source_for(server, { user = "trusted", password = false }), "SELECT user"))
   end)

@@ -265,7 +265,7 @@ typedef struct {
 static inline void open_bracket(scanner *s, context *c, ms_token token) {
   const char *text = s->lexer.text;
   bool round = token.kind == MS_TOKEN_OPEN;
-  if (c->statements.head == MS_HEAD_QUERY && !c->qualified) {
+  if (c->statements.head == MS_HEAD_QUERY && !c->qualified && text[0] != MS_SHAPE_OPEN_LISTS) {
     if (round && ms_token_is(text, c->previous, "values") && collapse_list(s, token, MS_TOKEN_END)) return;
     if (round ? ms_token_is(text, c->previous, "in") : ms_token_is(text, c->previous, "array")) {
       collapse_list(s, token, round ? MS_TOKEN_CLOSE : MS_TOKEN_CLOSE_BRACKET);

@@ -39,6 +39,9 @@ enum {
 
 enum { MS_SHAPE_HASHES = 1 << 14 };
 
+/* In a text that starts with this blank, no list is collapsed. */
+enum { MS_SHAPE_OPEN_LISTS = 0x0C };
+
 typedef struct {
   int32_t start, stop;
 } ms_span;

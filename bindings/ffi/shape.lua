@@ -29,6 +29,7 @@ local shape = {
   COMMENT = core.MS_SHAPE_COMMENT,
   LIST = core.MS_SHAPE_LIST,
   HASHES = core.MS_SHAPE_HASHES,
+  OPEN_LISTS = string.char(core.MS_SHAPE_OPEN_LISTS),
 }
 
 local UNTERMINATED = {

@@ -130,7 +130,7 @@ describe("slots", function()
     for _, text in ipairs {
       "SELECT a IN (1, 2, b)", "SELECT a IN (1, - 2)", "SELECT a IN (1, 2::int)", "SELECT a IN ((1), 2)",
       "SELECT ARRAY[(1, 2)]", "VALUES (1), (2, a)", "VALUES (1), (2), (a)", "SELECT s.in(1, 2)",
-      "SELECT; CREATE TABLE p PARTITION OF t FOR VALUES IN (1, 2)",
+      "SELECT; CREATE TABLE p PARTITION OF t FOR VALUES IN (1, 2)", shape.OPEN_LISTS .. "SELECT a IN (1, 2)",
     } do
       assert.same({ "1", "2" }, slots(text), text)
       assert.equal(2, state.cell_count)

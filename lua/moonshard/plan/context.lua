@@ -35,6 +35,8 @@ local tree = require "moonshard.sql.tree"
 ---@field restrictions table<table, { pieces: moonshard.Piece[], tail: integer }> by query or item
 ---@field reader table
 ---@field reshaped_by? integer the first decorator that shows a table with other columns than it has
+---@field sample? moonshard.Sample when the statement is one
+---@field entered_list? boolean a plugin has named something inside one of the sample's lists
 ---@field private edits table<integer, moonshard.ListEdit>
 ---@field private author string the plugin that is running
 local Context = {}
@@ -76,23 +78,33 @@ function Context:use(name, ...)
   self:run(generator, generator.generate, ...)
 end
 
+local function note_use(context, span)
+  local list_at = context.sample and context.sample.list_at
+  if not list_at then return end
+  local first, last = list_at[span.first], list_at[span.last]
+  local starts_inside = first and (first == last or list_at[span.first - 1] == first)
+  if starts_inside or (last and list_at[span.last + 1] == last) then context.entered_list = true end
+end
+
 -- A fault is raised at the line that called the context's method.
-local function span_of(view, where, level)
+local function span_of(context, where, level)
+  local view = context.statement
   local span = type(where) == "table" and (where.first and where or where.at and view:span(where))
   local first, last = span and span.first, span and span.last
   if type(first) ~= "number" or type(last) ~= "number" or not (view.depth[first] and view.depth[last]) then
     error("expected a span or an expression of this statement", level)
   end
+  note_use(context, span)
   return span --[[@as moonshard.Span]]
 end
 
-local function pieces_of(view, pieces)
+local function pieces_of(context, pieces)
   for i = 1, pieces.n or #pieces do
     local piece = pieces[i]
     if type(piece) ~= "string" and type(piece) ~= "table" then
       error(("a piece is SQL text, a span, an expression or a hole, not %s"):format(type(piece)), 3)
     end
-    if type(piece) == "table" and not piece.as and not piece.nested then pieces[i] = span_of(view, piece, 4) end
+    if type(piece) == "table" and not piece.as and not piece.nested then pieces[i] = span_of(context, piece, 4) end
   end
   return pieces
 end
@@ -102,7 +114,7 @@ end
 ---@param where moonshard.Span|moonshard.Node
 ---@param pieces moonshard.Piece[]
 function Context:add(action, where, pieces)
-  local span = span_of(self.statement, where, 4)
+  local span = span_of(self, where, 4)
   local token = { action = action, first = span.first, last = span.last, pieces = pieces, generator = self.author }
   table.insert(self.tokens, token)
 end
@@ -111,19 +123,19 @@ end
 ---@param where moonshard.Span|moonshard.Node
 ---@param ... moonshard.Piece
 function Context:replace(where, ...)
-  self:add("replace", where, pieces_of(self.statement, pack(...)))
+  self:add("replace", where, pieces_of(self, pack(...)))
 end
 
 ---@param where moonshard.Span|moonshard.Node
 ---@param ... moonshard.Piece
 function Context:prepend(where, ...)
-  self:add("prepend", where, pieces_of(self.statement, pack(...)))
+  self:add("prepend", where, pieces_of(self, pack(...)))
 end
 
 ---@param where moonshard.Span|moonshard.Node
 ---@param ... moonshard.Piece
 function Context:append(where, ...)
-  self:add("append", where, pieces_of(self.statement, pack(...)))
+  self:add("append", where, pieces_of(self, pack(...)))
 end
 
 local function require_early(context, method)
@@ -140,7 +152,7 @@ end
 function Context:restrict(item, ...)
   require_early(self, "restrict")
   if type(item) ~= "table" or item.kind ~= "table" or not ... then error("expected a table and a predicate", 2) end
-  restriction.add(self, item, pieces_of(self.statement, pack(...)))
+  restriction.add(self, item, pieces_of(self, pack(...)))
 end
 
 ---@param item moonshard.Item one of `ctx.statement.tables`
@@ -183,7 +195,7 @@ function Context:hole(fill, options)
     error("a hole's before and after are SQL text", 2)
   end
   hole.before, hole.after = options.before, options.after
-  hole.otherwise = options.otherwise and pieces_of(self.statement, options.otherwise)
+  hole.otherwise = options.otherwise and pieces_of(self, options.otherwise)
   return hole
 end
 
@@ -246,7 +258,15 @@ function Context:relations_named()
   return found
 end
 
-Context.constant, Context.assigned = constants.constant, assigned
+---@param node moonshard.Node
+---@return (fun(call: moonshard.Call): string|lightuserdata|nil)? read nil unless the node is a literal or parameter
+function Context:constant(node)
+  local read = constants.constant(self, node)
+  if read and self.sample then note_use(self, self.statement:span(node)) end
+  return read
+end
+
+Context.assigned = assigned
 
 -- Internal, like all below.
 Context.list, Context.cells, Context.elements = constants.list, constants.cells, constants.elements

@@ -1,5 +1,8 @@
 -- Runs the decorators that come before sharding. Each that changes anything has a pass of its own,
 -- and what it writes is planned in its turn.
+local Context = require "moonshard.plan.context"
+local resolve = require "moonshard.sql.resolve"
+local sample = require "moonshard.plan.sample"
 local template = require "moonshard.plan.template"
 
 local decoration = {}
@@ -46,6 +49,26 @@ function decoration.catalog(context, first)
   return logical
 end
 
+-- A collapsed list shows only its first item, and a user's plugin may want each. A trial on a sample tells.
+local function enters_list(context, i, method)
+  local decorators, sharding = decoration.decorators(context.rules)
+  local decorator = decorators[i]
+  local short = decorator[method] and not decorator.built_in and sample.of(context.statement)
+  if not short then return false end
+  local trial = Context.new(short.view, context.rules, context.catalog, context.reader)
+  trial.sample, trial.facts.decorator = short, i > sharding and sharding or nil
+  if method == "decorate" then
+    resolve.statement(short.view, short.view.root, context.rules, decoration.catalog(trial, i))
+  end
+  trial:run(decorator, decorator[method])
+  return trial.entered_list
+end
+
+local function opening_pass(context, next_decorator)
+  local steps = template.with_open_lists(context)
+  return { kind = "rewrite", template = steps, next = next_decorator, transforms = {}, opens_lists = true }
+end
+
 ---@param context moonshard.Context
 ---@param first integer
 ---@param method "decorate"|"decorate_definition"
@@ -53,6 +76,7 @@ end
 function decoration.first_pass(context, first, method)
   local decorators, sharding = decoration.decorators(context.rules)
   for i = first, sharding - 1 do
+    if enters_list(context, i, method) then return opening_pass(context, i) end
     if decorators[i][method] then context:run(decorators[i], decorators[i][method]) end
     if context.tokens[1] or context.transforms[1] or context.checks[1] or context.reshaped_by == i then
       context:check_overlaps()
@@ -63,6 +87,9 @@ function decoration.first_pass(context, first, method)
         transforms = context.transforms, lists_columns = context.reshaped_by ~= nil,
       }
     end
+  end
+  for i = sharding + 1, #decorators do
+    if enters_list(context, i, method) then return opening_pass(context, sharding) end
   end
 end
 

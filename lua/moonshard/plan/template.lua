@@ -1,6 +1,7 @@
 -- Compiles pieces and tokens into a template: ranges of the statement's text, fixed text, and holes.
 local Context = require "moonshard.plan.context"
 local clone = require "table.clone"
+local shape = require "moonshard.ffi.shape"
 
 local NONE = {}
 
@@ -175,10 +176,20 @@ end
 function template.whole(context, overrides)
   local compiler, view = new_compiler(context, overrides), context.statement
   local steps = { open = compiler.open, renumbers = overrides ~= nil }
-  compiler:span(steps, { first = 1, last = view.tokens.n }, 0, #view.text)
+  local from = view.text:sub(1, 1) == shape.OPEN_LISTS and 1 or 0
+  compiler:span(steps, { first = 1, last = view.tokens.n }, from, #view.text)
   for _, token in ipairs(context.tokens) do
     steps.renumbers = steps.renumbers or may_drop_slots(view, token)
   end
+  return steps
+end
+
+---A template for the whole text, marked so that the next pass sees every item of its lists.
+---@param context moonshard.Context
+---@return moonshard.Template
+function template.with_open_lists(context)
+  local steps = template.whole(context)
+  table.insert(steps, 1, { as = "text", text = shape.OPEN_LISTS })
   return steps
 end
 

@@ -2,6 +2,7 @@
 local null = require "moonshard.null"
 local reasons = require "moonshard.cli.explain.reasons"
 local router = require "moonshard.route.router"
+local shape = require "moonshard.ffi.shape"
 local text_of = require("moonshard.value").text
 
 local HOLES = { table = "physical table", list = "the unit's list", sql = "SQL for the unit" }
@@ -35,7 +36,8 @@ local function describe_pass(rules, seen)
     transforms[i] = { generator = transform.author, column = transform.position }
   end
   local decorator = seen.plan.kind == "rewrite" and rules.decorators[seen.plan.next - 1].name or "sharding"
-  return { decorator = decorator, sql = view.text, tokens = tokens, checks = checks, transforms = transforms }
+  local sql = view.text:gsub("^" .. shape.OPEN_LISTS, "")
+  return { decorator = decorator, sql = sql, tokens = tokens, checks = checks, transforms = transforms }
 end
 
 local function describe_units(units)
@@ -56,7 +58,7 @@ return function(engine, call)
   local store, observed, seen_for = router.new_store(engine.rules, STORE_BYTES), {}, {}
   -- A statement that needs several nodes is planned twice, and the second plan is the one that runs.
   function store.observe(part, plan, context)
-    if not context then return end
+    if not context or plan.opens_lists then return end
     if not seen_for[part] then
       seen_for[part] = { call = part }
       observed[#observed + 1] = seen_for[part]

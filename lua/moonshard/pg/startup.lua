@@ -13,7 +13,9 @@ local CANCEL_REQUEST, CANCEL_SECONDS = "\4\210\22\46", 1
 local NOT_AUTHORISED = "28000"
 -- A shorter wait, which a statement's own limit cut off, says little about the server.
 local TELLING_SILENCE = 1
-local FLOAT_DIGITS = "SELECT WHERE pg_catalog.current_setting('extra_float_digits')::pg_catalog.int4 < 1\0"
+local UNFIT_SETTINGS = [[
+SELECT WHERE pg_catalog.current_setting('extra_float_digits')::pg_catalog.int4 < 1
+  OR pg_catalog.current_setting('array_nulls') = 'off' OR pg_catalog.current_setting('transform_null_equals') = 'on']]
 
 local function cannot_connect(source, why)
   local failure = errors.new(errors.sqlstate.cannot_connect,
@@ -34,20 +36,28 @@ local function startup_message(source)
   add("application_name", options.application_name or options.ApplicationName or "moonshard")
   add("options", options.options)
   add("search_path", options.currentSchema)
-  -- Floats are then printed exactly, whatever the server, the database, the role or `options` say.
-  add("extra_float_digits", not source.pgbouncer and "1")
+  -- Whatever the server, the database, the role or `options` say, floats must print exactly, and NULL must read as it
+  -- does to the router and in gathered rows.
+  if not source.pgbouncer then
+    add("extra_float_digits", "1")
+    add("array_nulls", "on")
+    add("transform_null_equals", "off")
+  end
   add("client_encoding", channels.REQUIRED_SETTINGS.client_encoding)
   add("standard_conforming_strings", channels.REQUIRED_SETTINGS.standard_conforming_strings)
   return table.concat(parts) .. "\0"
 end
 
--- PgBouncer rejects this setting at start-up, so the server's own must do.
-local function check_float_digits(channel)
-  channel:send("Q", FLOAT_DIGITS)
+-- PgBouncer rejects these settings at start-up, so the server's own must do.
+local function check_own_settings(channel)
+  channel:send("Q", UNFIT_SETTINGS .. "\0")
   repeat
     local type, body = channel:receive(0)
     if type == "E" then error(channel:server_error(body), 0) end
-    if type == "D" then channel:fail("refused", "behind PgBouncer, extra_float_digits must be 1 or more") end
+    if type == "D" then
+      channel:fail("refused",
+        "behind PgBouncer, extra_float_digits must be 1 or more, array_nulls on and transform_null_equals off")
+    end
   until type == "Z"
 end
 
@@ -65,7 +75,7 @@ local function handshake(channel, source, message)
   if not (channel.settings.client_encoding and channel.settings.standard_conforming_strings) then
     channel:fail("refused", "the server does not report client_encoding and standard_conforming_strings")
   end
-  if source.pgbouncer then check_float_digits(channel) end
+  if source.pgbouncer then check_own_settings(channel) end
   return cancel_key
 end
 

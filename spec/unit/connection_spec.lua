@@ -87,6 +87,24 @@ describe("connecting", function()
         current_setting('application_name'), current_setting('search_path')]]))
   end)
 
+  for i, setting in ipairs { "array_nulls = off", "transform_null_equals = on", "extra_float_digits = 0" } do
+    it("overrides a role's " .. setting .. ", and refuses it behind PgBouncer", function()
+      local login = { user = "legacy_" .. i, password = "p" }
+      run(source_for(server), ("CREATE USER %s PASSWORD 'p'"):format(login.user))
+      run(source_for(server), ("ALTER USER %s SET %s"):format(login.user, setting))
+      assert.same({ "t", "t", "0.30000000000000004" }, first_row(source_for(server, login),
+        "SELECT ('{NULL}'::text[])[1] IS NULL, (1 = NULL) IS NULL, 0.1::float8 + 0.2"))
+      login.pgbouncer = true
+      local failure = failure_of(run, source_for(server, login), "SELECT 1")
+      assert.equal("0A000", failure.sqlstate)
+      assert.matches(setting:match "%S+", failure.message)
+    end)
+  end
+
+  it("takes a server's default settings behind PgBouncer", function()
+    assert.same({ "1" }, first_row(source_for(server, { pgbouncer = true }), "SELECT 1"))
+  end)
+
   it("reports a missing database", function()
     assert.equal("3D000", failure_of(run, source_for(server, { database = "missing" }), "SELECT 1").sqlstate)
   end)
@@ -129,9 +147,9 @@ describe("a server that misbehaves", function()
   local HANG_UP = false
 
   -- Answers each thing that the client sends with the script's next entry.
-  local function failure_against(script, connect_timeout)
+  local function failure_against(script, connect_timeout, password)
     local listener = assert(socket.listen("127.0.0.1", 0):listen())
-    local mock = { host = "127.0.0.1", port = select(3, listener:localname()), user = "u", password = "p" }
+    local mock = { host = "127.0.0.1", port = select(3, listener:localname()), user = "u", password = password or "p" }
     local source, controller, failure = source_for(mock), cqueues.new(), nil
     source.pool.connect_timeout = connect_timeout or 10
     controller:wrap(function()
@@ -158,6 +176,8 @@ describe("a server that misbehaves", function()
     { "is not PostgreSQL", "08P01", { "HTTP/1.1 400 Bad Request\r\n\r\n" } },
     { "hangs up at once", "08001", { HANG_UP } },
     { "wants Kerberos", "08001", { request(7) } },
+    { "offers only channel binding", "08001", { request(10, "SCRAM-SHA-256-PLUS\0\0") } },
+    { "negotiates down from protocol 3.0", "08P01", { message("v", ("\0"):rep(8)) .. READY } },
     { "keeps backslash escapes", "0A000", { greeting("off") } },
     { "reports no settings", "0A000", { request(0) .. message("Z", "I") } },
     { "ignores the nonce", "08P01", { SASL, request(11, "r=" .. ("x"):rep(40) .. ",s=c2FsdA==,i=1") } },
@@ -176,6 +196,10 @@ describe("a server that misbehaves", function()
       assert.equal(case[2], failure_against(case[3]).sqlstate)
     end)
   end
+
+  it("wants Kerberos of a user who has no password", function()
+    assert.matches("unsupported kind of authentication", failure_against({ request(7) }, nil, "").message)
+  end)
 
   it("never answers", function()
     local failure = failure_against({}, 0.1)

@@ -54,17 +54,17 @@ end
 function auth.authenticate(channel, user, password)
   local request, data = receive_request(channel)
   if request == OK then return end
+  local is_scram = request == SASL and ("\0" .. data):find("\0" .. MECHANISM .. "\0", 1, true)
+  if not (is_scram or request == MD5 and #data == 4 or request == CLEAR_TEXT) then
+    channel:fail("cannot_connect", "the server wants an unsupported kind of authentication (code %d)", request)
+  end
   if not password or password == "" then
     return channel:fail("bad_password", 'the server wants a password for user "%s", and the rules give none', user)
   end
-  if request == SASL and ("\0" .. data):find("\0" .. MECHANISM .. "\0", 1, true) then
+  if is_scram then
     exchange_scram(channel, password)
-  elseif request == MD5 and #data == 4 then
-    channel:send("p", scram.md5(user, password, data) .. "\0")
-  elseif request == CLEAR_TEXT then
-    channel:send("p", password .. "\0")
   else
-    channel:fail("cannot_connect", "the server wants an unsupported kind of authentication (code %d)", request)
+    channel:send("p", (request == MD5 and scram.md5(user, password, data) or password) .. "\0")
   end
   expect(channel, OK)
 end

@@ -9,7 +9,7 @@ local errors = {}
 ---@field detail? string
 ---@field hint? string
 ---@field unanswered? boolean a connection from the pool proved dead before it said anything
----@field abandoned? boolean a cancelled server never said how its work ended
+---@field abandoned? boolean the connection ended before the server said how its work did
 ---@field can_retry? boolean the request did nothing, and may succeed if it is sent afresh
 local Error = {}
 Error.__index = Error

@@ -202,6 +202,25 @@ describe("a link", function()
     assert.equal("2", scalar("a", "SELECT nextval('attempts')"))
   end)
 
+  it("cannot tell a write's outcome when its session ends during the commit", function()
+    rows("a", [[CREATE FUNCTION die() RETURNS trigger LANGUAGE plpgsql
+      AS 'BEGIN PERFORM pg_terminate_backend(pg_backend_pid()), pg_sleep(60); END']])
+    rows("a", "CREATE CONSTRAINT TRIGGER die AFTER INSERT ON t INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION die()")
+    finally(function() rows("a", "DROP FUNCTION die CASCADE") end)
+    assert.equal("08007", failure_of(link.run, link, { insert("a", 1) }, true).sqlstate)
+  end)
+
+  it("does not report a committed write as refused", function()
+    local write = unit("a", "INSERT INTO t SELECT length(set_config('client_encoding', 'LATIN1', false))")
+    assert.equal("08007", failure_of(link.run, link, { write }, true).sqlstate)
+    assert.same({ "1", "0" }, counts())
+  end)
+
+  it("passes on a write's error of class 08 from a server that is still there", function()
+    local write = unit("a", "DO 'BEGIN RAISE connection_failure; END'")
+    assert.equal("08006", failure_of(link.run, link, { write }, true).sqlstate)
+  end)
+
   for sql, refused in pairs {
     ["COPY t FROM STDIN"] = true, ["COPY t TO STDOUT"] = true, ["SET client_encoding = LATIN1"] = true,
     ["SET standard_conforming_strings = off"] = true, ["BEGIN"] = false,

@@ -150,11 +150,12 @@ local function exchange(self, units, writes, queue, retried)
     failure = failure or ended_transaction(legs)
     if failure then current.failed = true end
   else
+    local was_cut_off = failure and prepared and writes and legs[1].connection:is_closed()
     release(legs)
     if failure and may_retry(self, failure, writes, retried) then
       return exchange(self, units, writes, queue, retried or failure.unanswered)
     end
-    if failure and prepared and writes then failure = transaction.in_doubt(failure) end
+    if was_cut_off then failure = transaction.in_doubt(failure) end
   end
   if failure then error(failure, 0) end
   return replies

@@ -317,17 +317,28 @@ function Connection:read(known_columns, byte_limit)
   return reply
 end
 
----Reads the end of the pipeline. Outside a transaction block the commit happens here, and may fail.
----@return moonshard.Error? failure
-function Connection:finish()
-  local channel, failure = self.channel, nil
-  local type, body = "Z", "I"
-  if not channel:take_idle() then type, body = channel:receive(-1) end
-  if type == "E" then
-    failure = channel:server_error(body)
+local function read_ending(self)
+  local channel, first_failure = self.channel, nil
+  local type, body = channel:receive(-1)
+  while type == "E" do
+    local failure = channel:server_error(body)
+    first_failure = first_failure or failure
     type, body = channel:receive(-1)
   end
   note_ready(self, type, body)
+  return first_failure
+end
+
+---Reads the end of the pipeline. Outside a transaction block the commit happens here, and may fail.
+---@return moonshard.Error? failure
+function Connection:finish()
+  local ended, failure = true, nil
+  if self.channel:take_idle() then self.status = "idle" else ended, failure = pcall(read_ending, self) end
+  if not ended then
+    -- Even a FATAL error may have come after the commit.
+    if errors.is(failure) then (failure --[[@as moonshard.Error]]).abandoned = true end
+    error(failure, 0)
+  end
   end_pipeline(self)
   return failure
 end

@@ -246,6 +246,24 @@ describe("atomic commit", function()
     assert.same({ 1, 1 }, { counts()[1], rows })
   end)
 
+  it("rolls back when a cancel ends a participant's wait for its synchronous standby", function()
+    local lonely = sandbox.start { settings = { synchronous_standby_names = "absent", synchronous_commit = "local" } }
+    finally(function() lonely:stop() end)
+    local sources = { source("a", a), server.source(lonely, "b", "postgres") }
+    local function count(relation) return postgres.run(sources[2], "SELECT FROM " .. relation).count end
+    postgres.run(sources[2], "CREATE TABLE t (id int)")
+    local link, controller, failure = link_to(sources), cqueues.new(), nil
+    link.alarm:begin_call()
+    controller:wrap(function() failure = failure_of(write_both, link, 1) end)
+    controller:wrap(function()
+      repeat cqueues.sleep(0.01) until count "pg_stat_activity WHERE wait_event = 'SyncRep'" == 1
+      link.alarm:ring()
+    end)
+    assert(controller:loop(60))
+    assert.equal("57014", failure.sqlstate)
+    assert.same({ 0, 0, 0 }, { counts()[1], count "t", count "pg_prepared_xacts" })
+  end)
+
   describe("recovery", function()
     it("follows the decisions, under any names and order of the sources", function()
       leave_behind(1, true)

@@ -141,6 +141,9 @@ local function prepare_others(attempt)
       failure = failure or rolled_back(leg.source)
       if not leg.connection:is_closed() then gids[i] = nil end
     end
+    -- A cancel ends the wait for a synchronous standby with success, and a failover could then lose that branch.
+    local alarm = leg.connection.channel.alarm
+    failure = failure or alarm and alarm.reason and alarm:failure()
   end
   if not failure then return end
   finish(attempt, false)

@@ -4,7 +4,7 @@ local quote = require "moonshard.sql.quote"
 describe("quoting", function()
   it("leaves bare only names that are safe anywhere", function()
     for _, name in ipairs { "t_0", "_a", "name", "abort", "zone" } do assert.equal(name, quote.name(name)) end
-    for _, name in ipairs { "order", "user", "int", "left", "T", "0a", "a b", "a$", "é" } do
+    for _, name in ipairs { "order", "user", "int", "left", "system_user", "json", "T", "0a", "a b", "a$", "é" } do
       assert.equal('"' .. name .. '"', quote.name(name))
     end
   end)

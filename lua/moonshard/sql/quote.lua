@@ -4,11 +4,16 @@ local text_errors = require "moonshard.ffi.text_errors"
 
 local quote = {}
 
+-- Keywords of PostgreSQL 16 to 18, which the parser takes for plain names.
+local IS_NEWER_KEYWORD = {}
+for word in ([[json json_array json_arrayagg json_exists json_object json_objectagg json_query json_scalar
+  json_serialize json_table json_value merge_action system_user]]):gmatch "%S+" do IS_NEWER_KEYWORD[word] = true end
+
 ---Bare if PostgreSQL would read it back unchanged, else in double quotes.
 ---@param name string
 ---@return string
 function quote.name(name)
-  if name:find "^[a-z_][a-z0-9_]*$" and not parse.is_keyword(name) then return name end
+  if name:find "^[a-z_][a-z0-9_]*$" and not (IS_NEWER_KEYWORD[name] or parse.is_keyword(name)) then return name end
   text_errors.check_encoding(name)
   return '"' .. name:gsub('"', '""') .. '"'
 end

@@ -93,8 +93,10 @@ local function written_values(text)
 end
 
 local function add_pair(hint, pair, rules)
-  local key, text = pair:match "^%s*([^=%s]+)%s*=%s*([^=]*[^=%s])%s*$"
-  if not key then errors.refuse('a hint is written KEY=value, not "%s"', pair:match "^%s*(.*%S)") end
+  -- In steps, since one pattern would backtrack over each run of spaces.
+  local key, start = pair:match "^%s*([^=%s]+)%s*=%s*()"
+  local text = key and not pair:find("=", start, true) and pair:match("^.*%S", start)
+  if not text then errors.refuse('a hint is written KEY=value, not "%s"', pair:match "^%s*(.*%S)") end
   local table_name, name = key:lower():match "^(.+)%.([^.]*)$"
   name = (name or key:lower()):gsub("_", "")
   local field, flag = FIELD_OF[name], BOOLEANS[text:lower()]

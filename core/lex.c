@@ -225,3 +225,11 @@ ms_token_kind ms_lex_token(ms_lexer *lexer) {
     return ends_at(lexer, p + 1, MS_TOKEN_JUNK);
   }
 }
+
+ms_token_kind ms_lex_left_open(const char *text) {
+  ms_lexer lexer = {.text = text};
+  ms_token token = ms_lex_next(&lexer);
+  while (text[token.stop]) token = ms_lex_next(&lexer);
+  bool is_line_comment = token.kind == MS_TOKEN_COMMENT && text[token.start] == '-';
+  return is_line_comment || token.kind == MS_TOKEN_UNTERMINATED ? token.kind : MS_TOKEN_END;
+}

@@ -31,6 +31,9 @@ typedef enum {
 /* The offset of the first NUL or ill-formed UTF-8 sequence; `length` if there is none. */
 MS_API size_t ms_lex_valid_prefix(const char *text, size_t length);
 
+/* What the text ends inside of: MS_TOKEN_UNTERMINATED, MS_TOKEN_COMMENT for a line comment, or else MS_TOKEN_END. */
+MS_API ms_token_kind ms_lex_left_open(const char *text);
+
 #ifndef MS_CDEF
 typedef struct {
   ms_token_kind kind;

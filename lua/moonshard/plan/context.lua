@@ -4,6 +4,7 @@ local assigned = require "moonshard.plan.assigned"
 local blame = require "moonshard.blame"
 local constants = require "moonshard.plan.constants"
 local errors = require "moonshard.errors"
+local fragment = require "moonshard.ffi.fragment"
 local pack = require "moonshard.pack"
 local quote = require "moonshard.sql.quote"
 local registry = require "moonshard.registry"
@@ -98,13 +99,28 @@ local function span_of(context, where, level)
   return span --[[@as moonshard.Span]]
 end
 
+-- Quoting protects a value only outside comments and quotes, so a plugin's text must close those that it opens.
+---@return string ending a line break, if the text needs one
+local function ending_of(text, is_last, level)
+  local open = fragment.left_open(text)
+  if not open then return "" end
+  if open == "line" and is_last then return "\n" end
+  error(("the text %q leaves a comment, a string or a quoted name open"):format(text), level)
+end
+
 local function pieces_of(context, pieces)
-  for i = 1, pieces.n or #pieces do
+  local count, text_from = pieces.n or #pieces, 1
+  for i = 1, count do
     local piece = pieces[i]
     if type(piece) ~= "string" and type(piece) ~= "table" then
       error(("a piece is SQL text, a span, an expression or a hole, not %s"):format(type(piece)), 3)
     end
     if type(piece) == "table" and not piece.as and not piece.nested then pieces[i] = span_of(context, piece, 4) end
+    if type(piece) ~= "string" then
+      text_from = i + 1
+    elseif i == count or type(pieces[i + 1]) ~= "string" then
+      pieces[i] = piece .. ending_of(table.concat(pieces, "", text_from, i), i == count, 4)
+    end
   end
   return pieces
 end
@@ -194,7 +210,8 @@ function Context:hole(fill, options)
   if type(options.before or "") ~= "string" or type(options.after or "") ~= "string" then
     error("a hole's before and after are SQL text", 2)
   end
-  hole.before, hole.after = options.before, options.after
+  hole.before = options.before and options.before .. ending_of(options.before, false, 3)
+  hole.after = options.after and options.after .. ending_of(options.after, true, 3)
   hole.otherwise = options.otherwise and pieces_of(self, options.otherwise)
   return hole
 end

@@ -1,4 +1,5 @@
 -- Gives `now()` and its kin one value on all nodes, as they have in one PostgreSQL.
+local fragment = require "moonshard.ffi.fragment"
 
 local FUNCTIONS = { now = true, transaction_timestamp = true, statement_timestamp = true }
 local TYPES = {
@@ -52,7 +53,7 @@ local function replace_default(ctx, query, assignment)
   local default = definition and not definition.generated and definition.default or ""
   local before, after = default:match("^(.-)%f[%w_.]now%(%)(.*)$")
   if not before then before, after = default:match("^(.-)CURRENT_TIMESTAMP%f[^%w(](.*)$") end
-  if not before or select(2, before:gsub("'", "")) % 2 == 1 then return end
+  if not before or fragment.left_open(before) then return end
   local span = ctx.statement:span(value)
   local form = { before = before .. "(", after = "::timestamptz)" .. after, otherwise = { span } }
   ctx:replace(span, ctx:hole(transaction_time, form))

@@ -44,6 +44,7 @@ local function by_source(a, b)
 end
 
 -- Everyone takes connections in one order, so two statements cannot each hold what the other waits for.
+---@return moonshard.Leg[]
 local function group_by_source(units)
   if #units == 1 then
     return { { source = units[1].source, pool = nil, connection = nil, places = { 1 }, failed_at = 0 } }

@@ -96,7 +96,7 @@ local function add_pair(hint, pair, rules)
   -- In steps, since one pattern would backtrack over each run of spaces.
   local key, start = pair:match "^%s*([^=%s]+)%s*=%s*()"
   local text = key and not pair:find("=", start, true) and pair:match("^.*%S", start)
-  if not text then errors.refuse('a hint is written KEY=value, not "%s"', pair:match "^%s*(.*%S)") end
+  if not text then return errors.refuse('a hint is written KEY=value, not "%s"', pair:match "^%s*(.*%S)") end
   local table_name, name = key:lower():match "^(.+)%.([^.]*)$"
   name = (name or key:lower()):gsub("_", "")
   local field, flag = FIELD_OF[name], BOOLEANS[text:lower()]

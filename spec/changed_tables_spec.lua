@@ -29,6 +29,7 @@ describe("a table that another process changes", function()
     for _, sql in ipairs {
       "ALTER TABLE customer ADD age int DEFAULT 1", "ALTER TABLE customer DROP name",
       "ALTER TABLE customer RENAME age TO n", "ALTER TABLE customer ALTER n TYPE numeric(5, 2)",
+      "ALTER TABLE customer ALTER town TYPE int USING id % 2",
     } do
       -- Often enough for the check to be a prepared statement.
       for _ = 1, 8 do w:same(GATHER) end

@@ -40,7 +40,8 @@ local function types_are(relation, names)
       table.insert(expected, relation.declared_types[name])
     end
     if column and COLLATABLE[column.type] then
-      table.insert(found, ("pg_catalog.pg_collation_for(%s)"):format(value))
+      -- The cast keeps the collation. Without it, a new type that has none would fail the check with another error.
+      table.insert(found, ("pg_catalog.pg_collation_for(%s::pg_catalog.text)"):format(value))
       table.insert(expected, column.collation or '"default"')
     end
   end

@@ -66,12 +66,14 @@ describe("a repeated read of one node through engine:query", function()
   end)
 
   it("obeys the statement timeout", function()
-    start "statement-timeout-milliseconds: 500"
+    start()
     local other = assert(moonshard.load(site:write {}))
     local holder = other:session()
     assert(holder:query "BEGIN")
     holder.link:run { { source = "ds_0", sql = "LOCK t" } }
+    engine.rules.limits.statement_timeout = 200
     local _, message, sqlstate = engine:query(READ, 2)
+    engine.rules.limits.statement_timeout = 0
     holder:close()
     other:close()
     assert.same({ "canceling statement due to statement timeout", "57014" }, { message, sqlstate })

@@ -1,11 +1,12 @@
 local cqueues = require "cqueues"
+local eventually = require("spec.support.nginx").eventually
 local process = require "spec.support.process"
 local socket = require "cqueues.socket"
 local world = require "spec.support.world"
 
 local RULES = [[
 dataSources:
-  ds_0: { url: "postgresql://localhost/a", maxPoolSize: 2, connectionTimeoutMilliseconds: 2000 }
+  ds_0: { url: "postgresql://localhost/a", maxPoolSize: 2 }
   ds_1: { url: "postgresql://localhost/b", maxPoolSize: 2 }
 rules:
 - !SHARDING
@@ -25,6 +26,8 @@ local SETUP = {
 }
 local SLOW = "SELECT id FROM t WHERE pg_sleep(60) IS NOT NULL"
 local TIMEOUT = "canceling statement due to statement timeout"
+-- In milliseconds. A statement whose time is up before it is sent fails in another way.
+local TIME_TO_SEND = 1000
 
 describe("a statement", function()
   local w, session, stopped
@@ -91,8 +94,10 @@ describe("a statement", function()
     assert(session:query "SET statement_timeout = '500ms'")
     assert.equal("57014", state_of [[
       SELECT pg_sleep(0.3) FROM (SELECT id FROM t WHERE pg_sleep(0.3)::text = '' ORDER BY id LIMIT 1) s]])
+    local patient = w.engine:session()
+    assert(patient:query "SET statement_timeout = 0")
     limit(100)
-    assert(session:query "SET statement_timeout = 0; SELECT pg_sleep(0.2)")
+    assert(patient:query "SELECT pg_sleep(0.2)")
   end)
 
   it("that runs out of time aborts its transaction as far as a savepoint", function()
@@ -116,8 +121,9 @@ describe("a statement", function()
 
   it("on a stalled server costs that one connection", function()
     local healthy = backend(1)
+    assert(session:query "SELECT * FROM t")
     stall(0)
-    limit(200)
+    limit(TIME_TO_SEND)
     local _, message, sqlstate = session:query "SELECT * FROM t"
     assert.same({ "57014", 'data source "ds_0": ' .. TIMEOUT .. ": the server did not answer" }, { sqlstate, message })
     limit(0)
@@ -128,19 +134,19 @@ describe("a statement", function()
   it("that writes on a stalled server has an unknown outcome", function()
     assert(session:query "UPDATE t SET v = 1 WHERE id = 0")
     stall(0)
-    limit(200)
+    limit(TIME_TO_SEND)
     assert.equal("08007", state_of "UPDATE t SET v = 1 WHERE id = 0")
   end)
 
   it("finishes a commit that runs out of time after its commit point", function()
     assert(session:query "UPDATE t SET v = 1; COMMIT; BEGIN; UPDATE t SET v = 2")
-    local connection = session.link.transaction.branch_on.ds_1.connection
+    local connection, alarm = session.link.transaction.branch_on.ds_1.connection, session.link.alarm
     function connection:queue(sql, ...)
-      if sql:find "^COMMIT PREPARED" then cqueues.sleep(0.7) end
+      if sql:find "^COMMIT PREPARED" then alarm:set(0) end
       return getmetatable(self).queue(self, sql, ...)
     end
-    limit(600)
     assert(session:query "COMMIT")
+    assert.equal(0, alarm.seconds)
     assert.same({ { "2" } }, w:on("ds_1", "SELECT v FROM t").rows)
   end)
 
@@ -161,13 +167,13 @@ describe("a statement", function()
     together(function()
       assert.same({ nil, "canceling statement due to user request", "57014" }, { session:query(SLOW) })
     end, function()
-      repeat until sleepers() == 2
+      eventually("both servers slept", function() return sleepers() == 2 end)
       assert.is_true(session:cancel())
     end)
     assert.equal(0, sleepers())
     stall(0)
     together(function() assert.equal("57014", state_of "SELECT * FROM t") end, function()
-      repeat cqueues.sleep(0.01) until session:cancel()
+      eventually("the statement began", function() return session:cancel() end)
     end)
     assert(session:query "SELECT * FROM t")
   end)

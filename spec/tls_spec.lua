@@ -11,9 +11,14 @@ openssl req -x509 $key -subj /CN=server -CA ca.crt -CAkey ca.key -addext subject
   -addext basicConstraints=CA:FALSE -keyout server.key -out server.crt
 chmod 755 .; chmod 644 *.crt; chown --reference="$2" server.key]]
 
--- Runs on either host. Returns whether the connection has TLS, or the failure.
-local function probe(path, sql)
+-- Runs on either host. Returns whether the connection has TLS, or the failure. `milliseconds` limits the statement.
+local function probe(path, sql, milliseconds)
   local engine = assert(require("moonshard").load(path))
+  if milliseconds then
+    -- Connecting takes none of that time.
+    assert(engine:query "SELECT 1")
+    engine.rules.limits.statement_timeout = milliseconds
+  end
   local rows, message, sqlstate
   for _ = 1, 2 do
     rows, message, sqlstate = engine:query(sql or "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()")
@@ -28,10 +33,9 @@ describe("TLS", function()
 
   local function rules_for(host, query, user, target)
     target = target or server
-    return process.write_file(folder .. "/rules.yaml", ([[
-      dataSources: { ds: { url: "postgresql://%s:%d/postgres?%s", username: %s, password: "%s" } }
-      props: { statement-timeout-milliseconds: 1000 }]]):format(host, target.port, query, user or target.user,
-      target.password))
+    return process.write_file(folder .. "/rules.yaml",
+      ('dataSources: { ds: { url: "postgresql://%s:%d/postgres?%s", username: %s, password: "%s" } }\n')
+        :format(host, target.port, query, user or target.user, target.password))
   end
 
   setup(function()
@@ -94,7 +98,7 @@ describe("TLS", function()
     it("carries a large reply, and a cancellation, " .. host.name, function()
       local path = rules_for("localhost", "sslmode=require")
       assert.equal(3000000, #run(path, "SELECT repeat('x', 3000000) AS ssl"))
-      assert.equal("57014 canceling statement due to statement timeout", run(path, "SELECT pg_sleep(60)"))
+      assert.equal("57014 canceling statement due to statement timeout", run(path, "SELECT pg_sleep(60)", 300))
     end)
 
     it("gives way to a Unix socket " .. host.name, function()

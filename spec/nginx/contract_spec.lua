@@ -30,7 +30,7 @@ for _, name in ipairs { "standalone", "nginx" } do
     setup(function()
       local rules
       server = postgres.shared()
-      rules, databases = shop.new({ server, server }, "maxPoolSize: 2, connectionTimeoutMilliseconds: 1000")
+      rules, databases = shop.new({ server, server }, "maxPoolSize: 2")
       run, stop = hosts[name](rules)
     end)
     teardown(function() stop() end)
@@ -116,7 +116,12 @@ for _, name in ipairs { "standalone", "nginx" } do
       assert.same({ 'data source "ds_0": all 2 connections are in use', "53300" }, { run(function()
         local sessions = { engine:session(), engine:session() }
         for _, session in ipairs(sessions) do assert(session:query("BEGIN; SELECT FROM item WHERE owner = 0")) end
+        -- Only now, since it also limits connecting.
+        local limits = engine.pools:of("ds_0").source.pool
+        local usual = limits.connect_timeout
+        limits.connect_timeout = 0.1
         local _, message, sqlstate = engine:query("SELECT FROM item WHERE owner = 0")
+        limits.connect_timeout = usual
         for _, session in ipairs(sessions) do session:close() end
         return message, sqlstate
       end) })

@@ -7,6 +7,6 @@ files["rules/orders/api.lua"] = { std = "ngx_lua" }
 files["spec"] = { std = "+busted" }
 files["spec/soak/service.lua"] = { std = "ngx_lua" }
 files["spec/nginx"] = {
-  read_globals = { "engine", "ngx", "in_use", "kill_after", "write_both", "begun", "SLEEP", "MANY" },
+  read_globals = { "engine", "ngx", "in_use", "kill_after", "kill_when", "write_both", "begun", "SLEEP", "MANY" },
   globals = { "kept" },
 }

@@ -150,7 +150,9 @@ describe("atomic commit", function()
     write_both(link_to(nil, engine_on(nil, "transaction: {defaultType: LOCAL}").rules.commit), 2)
     assert.same({ 1, 2 }, counts())
     assert.same({ 0, 0 }, counts("pg_namespace WHERE nspname = 'moonshard'"))
-    write_both(link_to(nil, engine_on(nil, "transaction: {defaultType: XA}").rules.commit), 3)
+    -- A pass of recovery could delete the decision before it is counted.
+    local atomic = engine_on(nil, "transaction: {defaultType: XA, recoveryIntervalMilliseconds: 0}")
+    write_both(link_to(nil, atomic.rules.commit), 3)
     assert.equal("1", scalar(a, "SELECT count(*) FROM moonshard.decision_v1"))
   end)
 

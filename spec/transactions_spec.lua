@@ -207,10 +207,11 @@ describe("transactions", function()
 
   it("raise when two coroutines use one session at once", function()
     local loop = cqueues.new()
-    loop:wrap(function() assert(w.session:query "SELECT pg_sleep(0.1)") end)
+    loop:wrap(function() assert.equal("57014", state "SELECT pg_sleep(60)") end)
     loop:wrap(function()
       while not w.session.busy do cqueues.sleep(0) end
       assert.error_matches(function() w.session:query "SELECT 1" end, "each coroutine needs its own")
+      assert.is_true(w.session:cancel())
     end)
     assert(loop:loop())
   end)

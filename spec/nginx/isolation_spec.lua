@@ -13,6 +13,12 @@ local INIT = [[
     ngx.sleep(seconds)
     assert(ngx.thread.kill(thread))
   end
+  function kill_when(flag, fn)
+    local thread = ngx.thread.spawn(fn)
+    repeat ngx.sleep(0.01) until kept[flag]
+    kept[flag] = nil
+    assert(ngx.thread.kill(thread))
+  end
   function write_both(session)
     assert(session:query("SET TIME ZONE 'Asia/Tokyo'"))
     assert(session:query("INSERT INTO item VALUES (1, 1), (2, 2)"))
@@ -111,13 +117,14 @@ describe("in nginx, with one connection to each source,", function()
       for _ in engine:session():rows(MANY) do ngx.exit(204) end
     end, 204 },
     { "a thread killed in a query", function()
-      kill_after(0.1, function() engine:query(SLEEP) end)
+      kill_when("asleep", function() engine:query(SLEEP) end)
       assert(engine:query("SELECT 1 AS n")[1].n == 1)
-    end },
+    end, sleeps = true },
     { "a thread killed in a transaction, whose rows its request then writes", function()
-      kill_after(0.2, function()
+      kill_when("written", function()
         engine:transaction(function(session)
           write_both(session)
+          kept.written = true
           ngx.sleep(600)
         end)
       end)
@@ -126,11 +133,11 @@ describe("in nginx, with one connection to each source,", function()
     end },
     { "a thread killed in a session that its parent then closes", function()
       local session = begun()
-      kill_after(0.1, function() session:query(SLEEP) end)
+      kill_when("asleep", function() session:query(SLEEP) end)
       assert(select(2, pcall(session.query, session, "COMMIT")):find("killed in a statement: close it"))
       session:close()
       assert(in_use() == 0 and session:query("SELECT count(*) FROM item")[1].count == 0)
-    end },
+    end, sleeps = true },
     { "threads killed in the queue", function()
       local session = begun()
       for _ = 1, 5 do
@@ -160,7 +167,13 @@ describe("in nginx, with one connection to each source,", function()
     end },
   } do
     it("nothing is left of " .. case[1], function()
-      local _, status = server:begin(case[2]):response()
+      local request = server:begin(case[2])
+      -- A server ignores a cancel that comes before its statement has begun.
+      if case.sleeps then
+        await_sleeper()
+        server:run(function() kept.asleep = true end)
+      end
+      local _, status = request:response()
       assert.equal(case[3] or 200, status, server:log():sub(-1500))
       check_clean()
     end)

@@ -34,6 +34,8 @@ describe("operating an engine in nginx", function()
     start { workers = 2, http = "lua_shared_dict moonshard_metrics 1m;" }
     local _, first = place_of_2()
     process.run { "kill", "-STOP", first }
+    -- Until it has left its wait, the kernel may wake it alone for the next connection.
+    nginx.eventually("it stopped", function() return process.read_file("/proc/" .. first .. "/stat"):find "%) T " end)
     local ok, _, second = pcall(place_of_2)
     process.run { "kill", "-CONT", first }
     assert.is_true(ok and second ~= first)

@@ -63,10 +63,10 @@ describe("the example service", function()
   it("asks only the database that the header picks", function()
     local function round_trips(source)
       local _, text = request("/metrics")
-      return deployment.samples(text)[('round_trip_seconds_count{source="%s"}'):format(source)]
+      return deployment.samples(text)[('round_trip_seconds_count{source="%s"}'):format(source)] or 0
     end
     for _ = 1, 100 do orders_of(7) end
     nginx.eventually("the reads were counted", function() return round_trips "ds_1" >= 100 end)
-    assert.is_true((round_trips "ds_0" or 0) < 100)
+    assert.is_true(round_trips "ds_0" < 100)
   end)
 end)

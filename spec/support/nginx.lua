@@ -90,12 +90,13 @@ function nginx.start(options)
     init = (options.rules and LOAD_RULES or "") .. "\n" .. (options.init or ""),
     main = options.main or "", http = options.http or "", server = options.server or "",
   })))
-  process.write_file(self.folder .. "/error.log", "")
+  for _, name in ipairs { "error.log", "notice.log" } do process.write_file(self.folder .. "/" .. name, "") end
   self.supervisor = assert(io.popen(("cd '%s' || exit; %s"):format(self.folder, SUPERVISOR), "we"))
   local started, failure = pcall(nginx.eventually, "nginx started", function()
     local log = self:log()
     assert(not log:find("%[emerg%]") and not log:find("init_by_lua error"), log)
-    return lfs.attributes(self.folder .. "/nginx.pid") and self:master()
+    -- The pid file comes sooner, while the master can still miss a signal.
+    return self:notices("start worker process %d") >= self.workers
   end)
   if started then return self end
   self:stop()
@@ -108,6 +109,11 @@ end
 
 function Server:log()
   return process.read_file(self.folder .. "/error.log")
+end
+
+-- How often nginx has logged this.
+function Server:notices(pattern)
+  return select(2, process.read_file(self.folder .. "/notice.log"):gsub(pattern, ""))
 end
 
 function Server:master()
@@ -160,9 +166,7 @@ end
 
 -- Returns once only new workers take requests.
 function Server:reload()
-  local function retired()
-    return select(2, process.read_file(self.folder .. "/notice.log"):gsub("gracefully shutting down", ""))
-  end
+  local function retired() return self:notices("gracefully shutting down") end
   local before = retired()
   assert(process.run({ "kill", "-HUP", self:master() }).status == 0)
   nginx.eventually("nginx reloaded", function() return retired() >= before + self.workers end)

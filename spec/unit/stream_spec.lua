@@ -1,5 +1,6 @@
 -- Streams on a link: their rows, their bounds, and the state in which they leave connections.
 local cursor = require "moonshard.exec.cursor"
+local eventually = require("spec.support.nginx").eventually
 local host = require "moonshard.standalone.host"
 local links = require "moonshard.exec.link"
 local merge = require "moonshard.exec.merge.ordered"
@@ -135,8 +136,17 @@ describe("a stream", function()
   end)
 
   it("cancels a server that has gone quiet", function()
-    link:stream(units("a", "SELECT g, pg_sleep((g / 9000) * 600) FROM generate_series(1, 9000) g"))[1]:close()
-    link:stream(units("aa", "SELECT g, pg_sleep((g / 300) * 600) FROM generate_series(1, 300) g"))[1]:next()
+    local function await_sleepers(count)
+      local sql = "SELECT FROM pg_stat_activity WHERE datname = $1 AND wait_event = 'PgSleep'"
+      eventually(count .. " sleepers", function() return server:query("postgres", sql, { database }).count == count end)
+    end
+    local lone = link:stream(units("a", "SELECT g, pg_sleep((g / 9000) * 600) FROM generate_series(1, 9000) g"))[1]
+    await_sleepers(1)
+    lone:close()
+    await_sleepers(0)
+    local first = link:stream(units("aa", "SELECT g, pg_sleep((g / 300) * 600) FROM generate_series(1, 300) g"))[1]
+    first:next()
+    await_sleepers(1)
     link:close()
   end)
 

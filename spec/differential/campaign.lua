@@ -84,6 +84,8 @@ function Campaign:run(options)
 end
 
 function Campaign:close()
+  assert(self.world:reference "ALTER SYSTEM RESET jit")
+  assert(self.world:reference "SELECT pg_reload_conf()")
   self.world:close()
 end
 

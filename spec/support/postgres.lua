@@ -58,7 +58,11 @@ end
 function postgres.start()
   local server = sandbox.start {
     icu_locale = "en-US",
-    settings = { max_prepared_transactions = 200, max_connections = 300 },
+    settings = {
+      max_prepared_transactions = 200, max_connections = 300,
+      -- It would take locks, and change plans and so the order of rows, at moments of its own.
+      autovacuum = package.loaded.busted and "off" or "on",
+    },
   }
   server.databases = 0
   for name, helper in pairs(helpers) do server[name] = helper end

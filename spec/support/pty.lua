@@ -26,7 +26,8 @@ Terminal.__index = Terminal
 function pty.start(words)
   local master = C.pty_open(O_RDWR + O_NOCTTY + O_CLOEXEC)
   assert(master >= 0 and C.pty_unlock(master) == 0, "cannot open a pseudo-terminal")
-  local on_terminal = [[exec <"$0" >"$0" 2>&1; stty cols 200 rows 50; exec setsid -w -c env TERM=xterm NO_COLOR=1 "$@"]]
+  local on_terminal = [[exec <"$0" >"$0" 2>&1; stty cols 200 rows 50
+    exec setsid -w -c env TERM=xterm NO_COLOR=1 EDITRC=/dev/null "$@"]]
   local wait = process.start { "sh", "-c", on_terminal, ffi.string(C.pty_name(master)), unpack(words) }
   return setmetatable({ master = master, wait = wait, unread = "" }, Terminal)
 end

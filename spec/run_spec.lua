@@ -54,6 +54,12 @@ LINE 2: SELECT 'é'; SELECT 1, FROM t
 ]], run("SELECT 1;\r\nSELECT 'é'; SELECT 1, FROM t;\r\n").stderr)
   end)
 
+  it("does not point at a place that a server found in rewritten SQL", function()
+    local stderr = run("SELECT id FROM customer\nWHERE id IN (1, 2, 3) AND nosuch(1);").stderr
+    assert.matches("^moonshard: stdin:1: function nosuch", stderr)
+    assert.not_matches("LINE", stderr)
+  end)
+
   it("runs what comes before an unterminated string, and points at that", function()
     assert.same({ status = 1, stdout = "INSERT 0 1\n", stderr = [[
 moonshard: stdin:3: unterminated quoted string at or near "'oops;..." (SQLSTATE 42601)

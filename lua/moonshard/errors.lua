@@ -5,7 +5,7 @@ local errors = {}
 ---@field message string
 ---@field sqlstate string
 ---@field source? string the data source that reported it
----@field position? integer 1-based character in the statement
+---@field position? integer 1-based character in the statement, or with a `source` in the SQL sent there
 ---@field detail? string
 ---@field hint? string
 ---@field unanswered? boolean a connection from the pool proved dead before it said anything

@@ -19,8 +19,9 @@ function place.failure(failure, text, piece, name, first_line)
   first_line = first_line or 1
   local through = text:sub(1, piece.stop - 1)
   local line = first_line + place.line_breaks(text:sub(1, piece.first_token - 1))
-  local shown = setmetatable({}, { __index = failure })
-  if failure.position then
+  local shown = { sqlstate = failure.sqlstate, detail = failure.detail, hint = failure.hint }
+  -- A server counts in the SQL that it was sent, which has been rewritten.
+  if failure.position and not failure.source then
     shown.position = failure.position + select(2, text:sub(1, piece.start - 1):gsub("[^\128-\191]", ""))
     line = select(2, terminal.point_at(through, shown.position, first_line))
   end

@@ -20,10 +20,15 @@ local CLAUSE_OF = {
 local TRAILING = { order = true, limit = true, offset = true, lock = true }
 local BINDS_LOOSELY = { union = true, except = true, intersect = false }
 
+-- In `AS as`, the second is a name.
+local function follows_as(view, i)
+  return view:word(i - 1) == "as" and view.tokens.kind[i - 2] ~= "." and not follows_as(view, i - 1)
+end
+
 -- The word at `i`, unless it serves as a name or as part of an expression there.
 local function keyword(view, i)
   local word, before = view:word(i), view:word(i - 1)
-  if view.tokens.kind[i - 1] == "." or (before == "as" and view.tokens.kind[i - 2] ~= ".") then return nil end
+  if view.tokens.kind[i - 1] == "." or follows_as(view, i) then return nil end
   if word == "group" and view:word(i + 1) ~= "by" or word == "for" and view.tokens.kind[i + 1] == "(" then
     return nil
   end

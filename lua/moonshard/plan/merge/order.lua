@@ -1,4 +1,5 @@
 -- Plans a query whose rows each shard can compute, leaving DISTINCT, ORDER BY and the page to the merge.
+local clone = require "table.clone"
 local colocation = require "moonshard.plan.colocation"
 local columns = require "moonshard.plan.columns"
 local equality = require "moonshard.sql.equality"
@@ -92,6 +93,22 @@ local function note_direction(view, key, sort)
   end
 end
 
+local function place_of(key)
+  return key.output or -key.hidden
+end
+
+-- PostgreSQL sees one expression in spellings that are told apart here, as in `a + 1` and `(a) + 1`.
+local function sorts_by_distinct_first(operator)
+  local unsorted = {}
+  for _, key in ipairs(operator.distinct) do unsorted[place_of(key)] = true end
+  local is_distinct = clone(unsorted)
+  for _, key in ipairs(operator.order) do
+    if not is_distinct[place_of(key)] then return next(unsorted) == nil end
+    unsorted[place_of(key)] = nil
+  end
+  return true
+end
+
 local function find_keys(view, query, operator, hidden)
   for i, sort in ipairs(query.node.sortClause or {}) do
     operator.order[i] = locate(view, query, sort.node, hidden)
@@ -103,7 +120,7 @@ local function find_keys(view, query, operator, hidden)
       operator.distinct[i] = locate(view, query, node, hidden)
       if not operator.distinct[i] then return false end
     end
-    return true
+    return not operator.distinct or sorts_by_distinct_first(operator)
   end
   -- Under DISTINCT, one more column would change the rows.
   return not query.node.distinctClause or (not hidden[1] and inputs.can_carry_outputs(query))

@@ -11,7 +11,8 @@ catalog.FIRST_USER_OID = 16384
 ---@field type_sql string the declared type as SQL, with its modifier
 ---@field typmod integer -1 if it has none
 ---@field collation? string its SQL name; nil for the default
----@field enum? boolean known only from a server
+---@field enum? boolean known only from a server, like `domain`
+---@field domain? boolean
 ---@field deterministic boolean
 ---@field not_null boolean
 ---@field default? string SQL

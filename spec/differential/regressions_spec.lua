@@ -81,6 +81,12 @@ local CASES = {
     "SELECT nextval('ticket') FROM customer WHERE id = 2",
     "SELECT nextval('ticket') FROM town ORDER BY 1",
     "INSERT INTO visit SELECT '2024-01-05', nextval('ticket') FROM customer RETURNING customer_id" },
+  { "a set-returning key of GROUP BY that is written twice is expanded once",
+    "SELECT generate_series(1, 3) AS n, generate_series(1, 3) * 2, count(*) FROM sale GROUP BY n" },
+  { "a key of DISTINCT ON that ORDER BY spells otherwise",
+    "SELECT DISTINCT ON (units % 3) sale_id FROM sale ORDER BY (units) % 3, sale_id" },
+  { "a column that is named as",
+    "SELECT max(units) AS as FROM sale" },
 }
 
 local REFUSED = {

@@ -34,7 +34,8 @@ end
 function merge.prepare(context)
   local view = context.statement
   traits.find(view, context.catalog)
-  local plan = { kind = "wide", collations = inputs.has_collations(view) }
+  local plan = { kind = "wide", domains = inputs.has_own_types(view) or nil }
+  plan.collations = plan.domains or inputs.has_collations(view)
   -- A repeated parameter takes its type from its first use, which may end up in another piece of SQL.
   plan.probe = view.params_repeat and not view.query.target and stand_ins.probe(context) or nil
   subqueries.share_repeats(context)

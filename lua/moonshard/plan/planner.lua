@@ -39,7 +39,7 @@ local planner = {}
 ---@field explains? boolean leave the rewrite context in `context`
 ---@field context? moonshard.Context
 
-local BASE_BYTES, BYTES_PER_TOKEN = 1500, 150
+local BASE_BYTES, BYTES_PER_TOKEN, BYTES_PER_FETCH = 1500, 150, 500
 
 local function require_tables(view)
   for _, item in ipairs(view.tables) do
@@ -180,7 +180,7 @@ local function compile(text, setting, request)
   local view = parse_view(text, setting, request)
   if not view then return { kind = "empty", bytes = BASE_BYTES }, {} end
   local plan = plan_view(view, setting, request)
-  plan.bytes = BASE_BYTES + BYTES_PER_TOKEN * view.tokens.n
+  plan.bytes = BASE_BYTES + BYTES_PER_TOKEN * view.tokens.n + (request.wide and BYTES_PER_FETCH * #view.tables or 0)
   return plan, view.pins
 end
 

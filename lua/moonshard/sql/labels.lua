@@ -16,6 +16,8 @@ local function last_name(parts)
   end
 end
 
+local UNKNOWN = {}
+
 -- Returns the name and, for a weak one that an enclosing cast or CASE overrides, the node that gave it.
 local function figure(node)
   local tag = node.tag
@@ -41,14 +43,16 @@ local function figure(node)
   if tag == "SubLink" then
     if node.subLinkType ~= "EXPR_SUBLINK" then return SUBLINKS[node.subLinkType] end
     local first = node.query and node.query.outputs[1]
-    return first and first.name
+    return node.query and node.query.open and UNKNOWN or first and first.name
   end
 end
 
 ---@param target moonshard.Node a ResTarget
----@return string
+---@return string name
+---@return boolean is_guess it comes from a subquery whose columns only a server knows
 function labels.of(target)
-  return target.name or figure(target.val) or "?column?"
+  local name = target.name or figure(target.val)
+  return type(name) == "string" and name or "?column?", name == UNKNOWN
 end
 
 ---@param expression moonshard.Node

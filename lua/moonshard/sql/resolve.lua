@@ -120,8 +120,9 @@ function Resolver:outputs(targets, level)
       if tree.is_star(value) then
         query.open = true
       else
-        local output = { name = labels.of(target), from = value.column, expression = value, target = target }
-        table.insert(query.outputs, output)
+        local name, is_guess = labels.of(target)
+        table.insert(query.outputs, { name = name, from = value.column, expression = value, target = target })
+        query.open = query.open or is_guess or nil
       end
     end
   end

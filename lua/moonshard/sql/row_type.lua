@@ -16,14 +16,20 @@ for name in ([[
   BUILT_IN[name] = true
 end
 
+---@param type_name moonshard.Node
+---@return boolean
+function row_type.is_built_in(type_name)
+  local names = type_name.names
+  return names[2] and names[#names - 1].sval == "pg_catalog" or not names[2] and BUILT_IN[names[1].sval] == true
+end
+
 ---@param rules moonshard.Rules
 ---@param type_name moonshard.Node
 ---@return moonshard.Table? table a sharded or single one that the rules name
 function row_type.table_of(rules, type_name)
+  if type_name.pct_type or row_type.is_built_in(type_name) then return nil end
   local names = tree.names(type_name.names)
-  local name, schema = names[#names], names[#names - 1]
-  if type_name.pct_type or schema == "pg_catalog" or (not schema and BUILT_IN[name]) then return nil end
-  local logical = rules:table(schema, name)
+  local logical = rules:table(names[#names - 1], names[#names])
   return logical.kind ~= "broadcast" and not logical.implicit and logical or nil
 end
 

@@ -30,6 +30,7 @@ WITH RECURSIVE target AS (
     'typmod', b.typmod,
     'collation', CASE WHEN o.collprovider <> 'd' THEN o.oid::pg_catalog.regcollation END,
     'enum', CASE WHEN t.typtype = 'e' THEN true END,
+    'domain', CASE WHEN declared.typtype = 'd' THEN true END,
     'deterministic', coalesce(o.collisdeterministic, true),
     'not_null', b.not_null,
     'default', CASE WHEN a.attgenerated = ''

@@ -16,18 +16,43 @@ local casts = {}
 local DEFAULT_COLLATION = '"default"'
 local EXACT_WHEN = { DateStyle = "ISO", extra_float_digits = "1 or more" }
 
--- A result does not describe its collations. The planner drops the origin from this join, so no row is read.
-local function probe_collations(link, origin, column_types)
+-- A cast checks the constraints again, so a domain with one that stored values may break is left out.
+local SOUND_DOMAINS = [[
+WITH RECURSIVE chain(whole, part) AS (
+  SELECT oid, oid FROM pg_catalog.pg_type WHERE oid = ANY ($1::pg_catalog.oid[]) AND typtype = 'd'
+  UNION ALL SELECT whole, typbasetype FROM chain JOIN pg_catalog.pg_type ON oid = part AND typtype = 'd'
+)
+SELECT whole, pg_catalog.format_type(whole, -1) FROM chain LEFT JOIN pg_catalog.pg_constraint ON contypid = part
+GROUP BY whole HAVING pg_catalog.bool_and(convalidated IS NOT FALSE)]]
+
+local function collation_of(name, column_type)
+  return column_type.collation and "pg_catalog.pg_collation_for(" .. name .. ")" or "NULL"
+end
+
+local function type_of(name)
+  return "pg_catalog.pg_typeof(" .. name .. ")::pg_catalog.oid"
+end
+
+-- Asks what a result does not describe. The planner drops the origin from this join, so no row is read.
+local function probe_columns(link, origin, column_types, question)
   local names, targets = {}, {}
   for i, column_type in ipairs(column_types) do
     names[i] = "c" .. i
-    targets[i] = column_type.collation and ("pg_catalog.pg_collation_for(c%d)"):format(i) or "NULL"
+    targets[i] = question(names[i], column_type)
   end
   local span = shape.split(origin.sql)[1]
   local sql = ("SELECT %s FROM (SELECT) AS one LEFT JOIN (SELECT * FROM (%s\n) AS origin LIMIT 0) AS none(%s) ON false")
     :format(table.concat(targets, ", "), origin.sql:sub(span.start + 1, span.stop), table.concat(names, ", "))
   local probe = { source = origin.source, sql = sql, params = origin.params, types = origin.types }
   return result.raw(link:run({ probe })[1]).rows[1]
+end
+
+local function probe_domains(link, origin, column_types)
+  local oids, named, domains = probe_columns(link, origin, column_types, type_of), {}, {}
+  local request = { source = origin.source, sql = SOUND_DOMAINS, params = { "{" .. table.concat(oids, ",") .. "}" } }
+  for _, row in ipairs(result.raw(link:run({ request })[1]).rows) do named[row[1]] = row[2] end
+  for i, oid in ipairs(oids) do domains[i] = named[oid] end
+  return domains
 end
 
 local function any_collatable(column_types)
@@ -37,11 +62,16 @@ local function any_collatable(column_types)
   return false
 end
 
-local function cast(position, column_type, probed)
+local function cast(position, column_type, probed, domain)
   -- Only as an array's element does every type go through its input function.
   local form = column_type.has_cast and "(ARRAY[moonshard_rows.c%d]::text::%s[])[1]" or "moonshard_rows.c%d::%s"
   local sql = form:format(position, column_type.sql)
   local collation = type(probed) == "string" and probed or column_type.collation
+  if domain then
+    -- An outer join gives NULL even in a domain that forbids it. Only as an element does it keep the type unchecked.
+    sql = ("(CASE WHEN moonshard_rows.c%d IS NOT NULL THEN ARRAY[(%s)::%s] END)[1]"):format(position, sql, domain)
+    return collation and sql .. " COLLATE " .. collation or sql
+  end
   -- Left alone, a cast takes the collation of the text or that of the type, depending on the kind of type.
   if collation == column_type.collation and (collation or DEFAULT_COLLATION) == DEFAULT_COLLATION then return sql end
   return sql .. " COLLATE " .. collation
@@ -63,7 +93,9 @@ end
 local function build(columns, options)
   local link, origin = options.link, options.origin
   local column_types = types.of(link, origin.source, columns)
-  local probed = options.collations and any_collatable(column_types) and probe_collations(link, origin, column_types)
+  local probed = options.collations and any_collatable(column_types)
+    and probe_columns(link, origin, column_types, collation_of)
+  local domains = options.domains and columns[1] and probe_domains(link, origin, column_types) or {}
   local found = {
     columns = columns, types = column_types, type_sql = {},
     typed = refusing_gaps(columns, column_types), typed_if_inexact = refusing_gaps(columns, column_types),
@@ -71,7 +103,7 @@ local function build(columns, options)
   for i, column_type in ipairs(column_types) do
     found.type_sql[i] = column_type.sql
     if not column_type.unreadable then
-      found.typed[i] = cast(i, column_type, probed and probed[i])
+      found.typed[i] = cast(i, column_type, probed and probed[i], domains[i])
       if not column_type.spoilt_by then found.typed_if_inexact[i] = found.typed[i] end
     end
   end

@@ -16,6 +16,7 @@ local held = {}
 ---@field label string the logical tables, for messages
 ---@field origin moonshard.Request SQL that gives these columns
 ---@field collations? boolean a column may have a collation that is not its type's
+---@field domains? boolean a column may be of a domain, which its rows must have again
 ---@field memo table lives as long as the plan
 
 ---@class moonshard.Held

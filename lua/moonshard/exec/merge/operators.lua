@@ -27,6 +27,7 @@ local function collect(call, rows, origin, label, memo)
     label = label,
     origin = origin,
     collations = call.wide.collations,
+    domains = call.wide.domains,
     memo = memo,
   })
 end

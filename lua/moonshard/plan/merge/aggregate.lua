@@ -3,7 +3,9 @@ local colocation = require "moonshard.plan.colocation"
 local columns = require "moonshard.plan.columns"
 local equality = require "moonshard.sql.equality"
 local inputs = require "moonshard.plan.merge.inputs"
+local labels = require "moonshard.sql.labels"
 local layout = require "moonshard.sql.layout"
+local quote = require "moonshard.sql.quote"
 local scatter = require "moonshard.plan.scatter"
 local template = require "moonshard.plan.template"
 local traits = require "moonshard.sql.traits"
@@ -32,8 +34,8 @@ function Split:replace(node, ...)
   table.insert(self.overrides, template.token("replace", self.view:span(node), ...))
 end
 
-local function reads_column(node)
-  return node.tag == "ColumnRef"
+local function varies(node)
+  return node.tag == "ColumnRef" or (node.routine and (node.routine.returns_set or node.routine.volatile))
 end
 
 function Split:add_key(node)
@@ -51,7 +53,7 @@ function Split:add_key(node)
   local expression = output and output.expression or node
   local column = self:key_for(expression) or self:select(true, self.view:span(expression))
   -- A constant key stands only for itself: the same constant elsewhere may take another type.
-  table.insert(self.keys, { node = expression, column = column, varies = tree.find(expression, reads_column) })
+  table.insert(self.keys, { node = expression, column = column, varies = tree.find(expression, varies) })
   if not output then self:replace(node, column) end
   return true
 end
@@ -130,8 +132,25 @@ function Split:add_dependent(reference)
   return true
 end
 
-function Split:rewrite(node)
+local function is_collate(node)
+  return node.tag == "CollateClause"
+end
+
+-- XMLFOREST and XMLATTRIBUTES take a column's name for a tag.
+function Split:keep_tags(node)
+  for _, entry in ipairs(node.named_args or {}) do
+    if not entry.name and entry.val.tag == "ColumnRef" then
+      local label = " AS " .. quote.name((labels.of(entry)))
+      table.insert(self.overrides, template.token("append", self.view:span(entry.val), label))
+    end
+  end
+end
+
+function Split:rewrite(node, is_operand)
   local column = node.tag and self:key_for(node)
+  -- A column's collation is implicit, so it would no longer win over that of another operand.
+  if is_operand and (column or self.is_aggregate[node]) and tree.find(node, is_collate) then return false end
+  self:keep_tags(node)
   if column then
     self:replace(node, column)
     return true
@@ -140,10 +159,10 @@ function Split:rewrite(node)
   if node.tag == "ColumnRef" then return node.output ~= nil or self:add_dependent(node) end
   if node.query then
     local stays = node.query.materialized or (inputs.stands_alone(node.query) and not inputs.reads_shards(node.query))
-    return stays and (not node.testexpr or self:rewrite(node.testexpr))
+    return stays and (not node.testexpr or self:rewrite(node.testexpr, true))
   end
   for _, child in ipairs(node) do
-    if not self:rewrite(child) then return false end
+    if not self:rewrite(child, node.tag ~= "ResTarget" and node.tag ~= "SortBy") then return false end
   end
   return true
 end
@@ -211,7 +230,7 @@ end
 function aggregate.plan(context, query, spread)
   local view = context.statement
   local found = layout.clauses(view, query)
-  if found.scattered or found.lock or query.traits.hoisted or has_star(query) then return nil end
+  if found.scattered or found.lock or query.traits.hoisted or query.open or has_star(query) then return nil end
   local split = setmetatable({
     view = view, query = query, selected = {}, grouped = {}, keys = {}, aggregates = {}, dependents = {},
     overrides = {}, is_aggregate = {}, box = {},

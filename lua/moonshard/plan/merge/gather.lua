@@ -9,6 +9,7 @@ local layout = require "moonshard.sql.layout"
 local sequences = require "moonshard.plan.sequences"
 local stand_ins = require "moonshard.plan.merge.stand_ins"
 local template = require "moonshard.plan.template"
+local tree = require "moonshard.sql.tree"
 
 local gather = {}
 
@@ -24,12 +25,27 @@ local function has_untyped_output(query)
   return false
 end
 
-function Gathering:replace(span, hole)
-  table.insert(self.overrides, template.token("replace", span, hole))
+local function is_collate(node)
+  return node.tag == "CollateClause"
+end
+
+-- A set operation prefers an explicit collation, and that of fetched rows is implicit.
+local function has_explicit_collation(query)
+  for _, output in ipairs(query.parent.arms and query.outputs or {}) do
+    if output.expression and tree.find(output.expression, is_collate) then return true end
+  end
+  return false
+end
+
+function Gathering:replace(query, hole)
+  -- Outside the subquery, the COLLATE that restores a column's collation is no longer explicit.
+  local pieces = query.parent.arms and { "SELECT * FROM (", hole, ") AS moonshard" } or { hole }
+  table.insert(self.overrides, template.token("replace", layout.span(self.view, query), unpack(pieces)))
 end
 
 local function can_fetch(query)
   return inputs.stands_alone(query) and inputs.can_carry_outputs(query) and not has_untyped_output(query)
+    and not has_explicit_collation(query)
 end
 
 -- A part that a cheaper tier can answer arrives finished; any other is taken apart in its turn.
@@ -44,7 +60,7 @@ function Gathering:part(query, probed)
   table.insert(self.replaced, query)
   local input, hole = inputs.new(operator, colocation.tables(query))
   input.probed = probed
-  self:replace(layout.span(self.view, query), hole)
+  self:replace(query, hole)
 end
 
 function Gathering:stays(item)
@@ -78,7 +94,7 @@ function Gathering:subquery(item, conditions, probed)
   local input, hole = fetch.subquery(self.context, item, spread, conditions)
   input.probed = probed
   table.insert(self.replaced, body)
-  self:replace(layout.span(self.view, body), hole)
+  self:replace(body, hole)
 end
 
 local function flatten(item, conditions, into)

@@ -1,5 +1,7 @@
 -- An input: rows that are fetched first and then stand in another query's text.
+local catalog = require "moonshard.catalog"
 local colocation = require "moonshard.plan.colocation"
+local row_type = require "moonshard.sql.row_type"
 local tree = require "moonshard.sql.tree"
 
 local inputs = {}
@@ -136,6 +138,24 @@ function inputs.has_collations(view)
   return tree.find(view.root, function(node)
     return node.tag == "CollateClause" or (node.typeName and node.typeName.names[1].sval == "name")
   end) ~= nil
+end
+
+local function may_give_own_type(node)
+  if node.routine then return not node.routine.builtin end
+  return node.tag == "TypeName" and not row_type.is_built_in(node)
+end
+
+---Whether some value of the statement may be of a domain, or be a field with a collation. Results describe neither.
+---@param view moonshard.View its traits are found
+---@return boolean
+function inputs.has_own_types(view)
+  for _, item in ipairs(view.tables) do
+    for _, column in ipairs(item.columns) do
+      local definition = column.used and not (column.definition or {}).enum and column.definition
+      if definition and (definition.domain or (definition.type_oid or 0) >= catalog.FIRST_USER_OID) then return true end
+    end
+  end
+  return tree.find(view.root, may_give_own_type) ~= nil
 end
 
 ---@param query moonshard.Query

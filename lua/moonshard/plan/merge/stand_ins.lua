@@ -29,15 +29,40 @@ local function needs_row_type(node)
   return (name == "unnest" or name:find("populate_record")) and tree.find(node, may_hold_rows)
 end
 
--- Unlike a subquery, a function in FROM gives rows of a named type.
-local function from_item(context, item, rows)
-  local is_everywhere = #item.table.sources == #context.rules.source_names
-  if not (item.whole_row and is_everywhere and not item.open and tree.find(context.statement.root, needs_row_type)) then
-    return { "(", rows, ")" }
+-- `t.*` is a value too, but for where it stands for a list of columns.
+local function row_values(node, item, found)
+  local expands = node.tag == "RowExpr" or node.tag == "List" or node.tag == "ResTarget"
+  for _, child in ipairs(node) do
+    if is_whole_row(child) and child.item == item and node.tag ~= "A_Indirection" and not child.fields[3] then
+      if not child.fields[2] or (tree.is_star(child) and not expands) then found[#found + 1] = child end
+    end
+    row_values(child, item, found)
   end
+  return found
+end
+
+-- A cast alone would turn the NULL of an outer join into a row of NULLs.
+local function cast_rows(view, item, schema, name, overrides)
+  for _, reference in ipairs(row_values(view.root, item, {})) do
+    local span = view:span(reference)
+    table.insert(overrides, template.token("replace", span,
+      "CASE WHEN ", span, " IS NOT DISTINCT FROM NULL THEN NULL ELSE CAST(", span, " AS " .. schema, name, ") END"))
+  end
+end
+
+-- Unlike a subquery, a function in FROM gives rows of a named type, but it has no indexes.
+local function from_item(context, item, rows, overrides)
+  local view, is_everywhere = context.statement, #item.table.sources == #context.rules.source_names
+  if not (item.whole_row and is_everywhere and not item.open) then return { "(", rows, ")" } end
   local schema = item.node.schemaname and context:quote_name(item.node.schemaname) .. "." or ""
   local name = context:row_type(item.table, context:quote_name(item.node.relname))
-  return { "unnest(ARRAY(SELECT CAST(ROW(moonshard.*) AS " .. schema, name, ") FROM (", rows, ") AS moonshard))" }
+  -- GROUP BY matches a row only as it is written, so it takes no cast. Its fields must not take column aliases.
+  local is_grouped = item.query.node.groupClause
+  if (is_grouped and item.node.alias and item.node.alias.colnames) or tree.find(view.root, needs_row_type) then
+    return { "unnest(ARRAY(SELECT CAST(ROW(moonshard.*) AS " .. schema, name, ") FROM (", rows, ") AS moonshard))" }
+  end
+  if not is_grouped then cast_rows(view, item, schema, name, overrides) end
+  return { "(", rows, ")" }
 end
 
 ---@param context moonshard.Context
@@ -51,7 +76,7 @@ function stand_ins.replace(context, item, rows, overrides)
     local keyword = { first = span.first - 1, last = span.first - 1 }
     table.insert(overrides, template.token("replace", keyword, "SELECT * FROM"))
   end
-  local pieces = from_item(context, item, rows)
+  local pieces = from_item(context, item, rows, overrides)
   pieces[#pieces + 1] = alias
   table.insert(overrides, template.token("replace", span, unpack(pieces)))
   if item.sample then table.insert(overrides, template.token("replace", item.sample, "")) end

@@ -11,6 +11,7 @@ local errors = {}
 ---@field unanswered? boolean a connection from the pool proved dead before it said anything
 ---@field abandoned? boolean the connection ended before the server said how its work did
 ---@field can_retry? boolean the request did nothing, and may succeed if it is sent afresh
+---@field uncarried? boolean a column's type cannot be read back from text
 local Error = {}
 Error.__index = Error
 

@@ -10,6 +10,7 @@ local explain = require "moonshard.exec.explain"
 local freshness = require "moonshard.exec.catalog.freshness"
 local introspect = require "moonshard.exec.catalog.introspect"
 local later_tables = require "moonshard.exec.catalog.later_tables"
+local lazy = require "moonshard.exec.merge.lazy"
 local operators = require "moonshard.exec.merge.operators"
 local parse = require "moonshard.ffi.parse"
 local replicas = require "moonshard.exec.replicas"
@@ -71,11 +72,16 @@ function run_nested(call)
   return execute(route), route.call
 end
 
-local function execute_in_own_modes(route)
+local function execute_once(route)
   local link = route.call.session.link
   if link.transaction or not link.settings.modes then return (execute(route)) end
   route.call.streams = nil
   return link:atomically(execute, route)
+end
+
+local function execute_in_own_modes(route)
+  if route.wide and route.wide.hazards then return lazy.run(route, execute_once, live_catalog) end
+  return (execute_once(route))
 end
 
 -- In a block, a check runs under a savepoint, so that its failure need not end the transaction.

@@ -2,6 +2,7 @@
 local aggregate = require "moonshard.plan.merge.aggregate"
 local colocation = require "moonshard.plan.colocation"
 local gather = require "moonshard.plan.merge.gather"
+local hazards = require "moonshard.plan.merge.hazards"
 local inputs = require "moonshard.plan.merge.inputs"
 local order = require "moonshard.plan.merge.order"
 local sequences = require "moonshard.plan.sequences"
@@ -13,7 +14,7 @@ local merge = {}
 
 local function plan_cheaply(context, query)
   local view = context.statement
-  local spread = query.kind == "select" and colocation.spread(view, query)
+  local spread = query.kind == "select" and not view.lazy and colocation.spread(view, query)
   if not spread or not spread.members[1] or sequences.source(context, query) then return nil end
   if colocation.groups_are_local(view, query, spread) and colocation.windows_are_local(query, spread) then
     return order.plan(context, query, spread)
@@ -38,6 +39,8 @@ function merge.prepare(context)
   plan.collations = plan.domains or inputs.has_collations(view)
   -- A repeated parameter takes its type from its first use, which may end up in another piece of SQL.
   plan.probe = view.params_repeat and not view.query.target and stand_ins.probe(context) or nil
+  if view.lazy then return plan end
+  plan.hazards = hazards.lie_ahead(view) or nil
   subqueries.share_repeats(context)
   plan.reads_first = subqueries.run_first(context, merge.operator)
   return plan

@@ -35,6 +35,7 @@ local planner = {}
 ---@class moonshard.PlanRequest
 ---@field decorator integer the first one to run
 ---@field wide boolean plan a read for many nodes
+---@field lazy? boolean and leave every expression that may fail to the last step
 ---@field reader table the router's functions that read a call, which holes use
 ---@field explains? boolean leave the rewrite context in `context`
 ---@field context? moonshard.Context
@@ -137,6 +138,7 @@ local function plan_query(context, request)
   local may_write, may_linger = effects.of(view, context.catalog)
   local inserts = context.facts.insert and view.query.target.table.kind ~= "single"
   local kind = inserts and insert or writes_anything(view) and write or read
+  view.lazy = request.lazy
   local inner = request.wide and stage.first_write(view)
   local plan = inner and stage.plan(context, inner) or request.wide and kind.plan_wide(context)
     or kind == write and insert.plan_inside_with(context) or kind.plan(context)

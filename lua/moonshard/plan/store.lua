@@ -96,7 +96,8 @@ function Store:compile(key, call, catalog_for, variant)
     return planner.script(call.text, #call.params)
   end
   local setting = { rules = self.rules, catalog = catalog_for(call) }
-  local request = { decorator = call.decorator or 1, wide = variant == "wide", reader = self.reader }
+  local request = { decorator = call.decorator or 1, lazy = variant == "lazy", reader = self.reader }
+  request.wide = variant == "wide" or request.lazy
   request.explains = self.observe and true
   local plan, pins = planner.compile(call.text, setting, request)
   shape.ensure(call.text)
@@ -195,10 +196,11 @@ function Store:keep_sql(exact, node, sql)
   if self.by_text:grow(exact, #sql + STRING_BYTES) then exact.sql[node] = sql end
 end
 
----A plan that most statements never need: "wide" for several steps or nodes, "full" for a point that is none.
+---A plan that most statements never need: "wide" for several steps or nodes, "full" for a point that is none,
+---"lazy" for a wide one that failed in a part that ran ahead.
 ---@param call moonshard.Call
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
----@param variant "wide"|"full"
+---@param variant "wide"|"full"|"lazy"
 ---@return moonshard.Plan
 function Store:variant(call, catalog_for, variant)
   shape.ensure(call.text)

@@ -32,6 +32,7 @@ local tree = require "moonshard.sql.tree"
 ---@field params_repeat boolean
 ---@field pins integer[] the slots whose text planning has looked at
 ---@field steps integer see `spend`
+---@field lazy? boolean it is being planned so that only stored columns are fetched ahead of the last step
 ---@field query? moonshard.Query set by name resolution, like the lists below
 ---@field queries moonshard.Query[]
 ---@field tables moonshard.Item[]

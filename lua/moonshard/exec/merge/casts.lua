@@ -14,6 +14,7 @@ local casts = {}
 ---@field typed_if_inexact string[] without the columns whose text may have lost information
 
 local DEFAULT_COLLATION = '"default"'
+local UNREADABLE = 'column "%s" must pass from the shards to one server, and type %s cannot be read back from text'
 local EXACT_WHEN = { DateStyle = "ISO", extra_float_digits = "1 or more" }
 
 -- A cast checks the constraints again, so a domain with one that stored values may break is left out.
@@ -82,8 +83,9 @@ local function refusing_gaps(columns, column_types)
     local column, column_type = columns[position], column_types[position]
     if not column then return nil end
     if column_type.unreadable then
-      errors.refuse('column "%s" must pass from the shards to one server, and type %s cannot be read back from text',
-        column.name, column_type.sql)
+      local failure = errors.new(errors.sqlstate.refused, UNREADABLE:format(column.name, column_type.sql))
+      failure.uncarried = true
+      error(failure, 0)
     end
     errors.refuse('column "%s" of type %s must pass from the shards to one server as text, which is exact only '
       .. "while %s is %s", column.name, column_type.sql, column_type.spoilt_by, EXACT_WHEN[column_type.spoilt_by])

@@ -34,9 +34,10 @@ end
 
 local function fetch(call, input)
   if not call[input] then
+    call.fetching = call.fetching + 1
     local rows, origin = run(call, input.operator, true)
     local fetched = collect(call, rows, origin, input.label, input.memo)
-    call[input] = { held = fetched, source = origin.source }
+    call[input], call.fetching = { held = fetched, source = origin.source }, call.fetching - 1
   end
   return call[input]
 end
@@ -155,7 +156,7 @@ end
 ---@param call moonshard.Call
 ---@param wide moonshard.Plan
 function operators.begin(call, wide)
-  call.wide, call.spent = wide, {}
+  call.wide, call.spent, call.fetching = wide, {}, 0
   if wide.probe then call.types = call.types or parameter_types(call, wide) end
 end
 

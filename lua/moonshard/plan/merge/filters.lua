@@ -2,6 +2,7 @@
 -- They all stay in the final query too, so a filter only has to keep every row that matters.
 local columns = require "moonshard.plan.columns"
 local facts = require "moonshard.plan.facts"
+local hazards = require "moonshard.plan.merge.hazards"
 local template = require "moonshard.plan.template"
 local traits = require "moonshard.sql.traits"
 local tree = require "moonshard.sql.tree"
@@ -97,7 +98,9 @@ end
 function filters.write(view, node, name_of, overrides)
   local tokens, usable = {}, true
   traits.each_own(node, function(part)
-    if part.tag == "ColumnRef" then
+    if view.lazy and hazards.is_hazard(part) then
+      usable = false
+    elseif part.tag == "ColumnRef" then
       local name = part.column and name_of(as_stored(part.column))
       usable = usable and name ~= nil
       tokens[#tokens + 1] = usable and template.token("replace", view:span(part), name) or nil

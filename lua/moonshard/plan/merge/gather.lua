@@ -89,7 +89,7 @@ end
 function Gathering:subquery(item, conditions, probed)
   local body = item.body
   local fits = item.columns[1] and not item.open and inputs.reads_shards(body) and can_fetch(body)
-  local spread = fits and not body.traits.volatile and colocation.of_body(self.view, body)
+  local spread = fits and not self.view.lazy and not body.traits.volatile and colocation.of_body(self.view, body)
   if not spread then return self:part(body, probed) end
   local input, hole = fetch.subquery(self.context, item, spread, conditions)
   input.probed = probed
@@ -179,7 +179,8 @@ end
 ---@return moonshard.Token[] overrides
 function gather.around_target(context, query, plan_cheaply, is_shared)
   local gathering = new_gathering(context, plan_cheaply)
-  gathering.target, gathering.is_shared = query.target, is_shared
+  -- A lazy plan leaves a part on which the nodes could disagree in place, and is then refused.
+  gathering.target, gathering.is_shared = query.target, is_shared and not gathering.view.lazy
   gathering:query(query, false)
   if gathering.replaced[1] and query.kind ~= "insert" and not context.rules.limits.allow_gather then
     errors.refuse("this write reads rows of other nodes, and the rules set allow-gather to false")

@@ -103,6 +103,15 @@ describe("data sources", function()
       { source.host, source.database, source.password, source.pool.size, source.options.sslmode })
   end)
 
+  it("verifies a server in full when told to trust the system's authorities", function()
+    for query, mode in pairs {
+      ["sslrootcert=system"] = "verify-full", ["sslrootcert=system&sslmode=disable"] = "disable",
+      ["sslrootcert=ca.crt"] = "prefer",
+    } do
+      assert.equal(mode, config.parse(one(("url: 'postgresql://h/d?%s'"):format(query))).sources[1].options.sslmode)
+    end
+  end)
+
   it("reads a libpq URL", function()
     local source = config.parse(one "url: 'postgres://a%40b:p+%2F:q@[::1]:5/d?connect_timeout=2'").sources[1]
     assert.same({ "a@b", "p+/:q", "::1", 5, "d", 2 },

@@ -135,7 +135,7 @@ local function apply_parameter(parameter, parts, source, complain)
 end
 
 local function settle_tls(options, report, complain)
-  local implied = SSL_MODE_FOR[(options.ssl or "false"):lower()]
+  local implied = SSL_MODE_FOR[(options.ssl or options.sslrootcert == "system" and "true" or "false"):lower()]
   if not implied then complain "has an ssl that must be true or false" end
   options.sslmode, options.ssl = options.sslmode or implied, nil
   if options.sslmode and nearest.among(options.sslmode, SSL_MODES) ~= options.sslmode then

@@ -2,10 +2,28 @@ local Cache = require "moonshard.plan.cache"
 local generate = require "spec.differential.generator"
 local golden = require "spec.support.golden"
 local model = require "spec.differential.model"
-local router = require "moonshard.route.router"
+local process = require "spec.support.process"
 local world = require "spec.support.world"
 
 local SEED, SHAPES, VARIANTS = 20, 150, 4
+
+-- In a process of its own, since the heap also moves with what earlier specs have left in it.
+local WEIGHING = [[
+  jit.off()
+  local engine = assert(require("moonshard").load "spec/fixtures/rules.yaml")
+  local function heap()
+    -- Each pass only halves a buffer that has grown.
+    for _ = 1, 20 do collectgarbage() end
+    return collectgarbage("count") * 1024
+  end
+  local function plan(first, last)
+    for i = first, last do assert(engine:plan(arg[1]:format(i))) end
+    return heap(), engine.knowledge.previews.by_shape.bytes
+  end
+  local heap_before, weight_before = plan(1, 10)
+  local heap_after, weight_after = plan(11, 200)
+  print(heap_after - heap_before, weight_after - weight_before)
+]]
 
 local function outcome(engine, query)
   local plan, message = engine:plan(query.sql, unpack(query.params))
@@ -42,13 +60,6 @@ describe("the plan cache", function()
   end)
 
   it("weighs a plan at no less than it holds", function()
-    local LIMIT = 2 * 2 ^ 20
-    local engine = golden.engine()
-    local function heap()
-      jit.flush()
-      for _ = 1, 6 do collectgarbage() end
-      return collectgarbage("count") * 1024
-    end
     for _, form in ipairs({
       "SELECT 1 AS a%d FROM sale WHERE customer_id = 1 AND sale_id = 2",
       "SELECT 1 AS a%d FROM sale WHERE sale_id IN (1, 2) ORDER BY total LIMIT 3",
@@ -56,11 +67,10 @@ describe("the plan cache", function()
       "INSERT INTO sale AS a%d (customer_id) VALUES (1), (2)",
       "UPDATE sale AS a%d SET units = (SELECT max(n) FROM line)",
     }) do
-      engine.current.knowledge.previews = router.new_store(engine.current.rules, LIMIT)
-      local before = heap()
-      for i = 1, 1000 do assert(engine:plan(form:format(i))) end
-      local growth = heap() - before
-      assert(growth < LIMIT, ("%s grew the heap by %d bytes"):format(form, growth))
+      local run = process.run({ "build/moonshard", "lua", "-", form }, WEIGHING)
+      assert.equal(0, run.status, run.stderr)
+      local held, weight = run.stdout:match "^(%d+)\t(%d+)\n$"
+      assert(tonumber(held) <= tonumber(weight), ("%s holds %s bytes, and weighs %s"):format(form, held, weight))
     end
   end)
 end)

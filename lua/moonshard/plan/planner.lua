@@ -40,7 +40,9 @@ local planner = {}
 ---@field explains? boolean leave the rewrite context in `context`
 ---@field context? moonshard.Context
 
-local BASE_BYTES, BYTES_PER_TOKEN, BYTES_PER_FETCH = 1500, 150, 500
+local BASE_BYTES, BYTES_PER_TOKEN = 1500, 150
+-- A wide plan may have an operator and a template for each table.
+local BYTES_PER_TABLE, WIDE_BYTES_PER_TABLE = 2000, 5000
 
 local function require_tables(view)
   for _, item in ipairs(view.tables) do
@@ -182,7 +184,8 @@ local function compile(text, setting, request)
   local view = parse_view(text, setting, request)
   if not view then return { kind = "empty", bytes = BASE_BYTES }, {} end
   local plan = plan_view(view, setting, request)
-  plan.bytes = BASE_BYTES + BYTES_PER_TOKEN * view.tokens.n + (request.wide and BYTES_PER_FETCH * #view.tables or 0)
+  local table_bytes = view.tables and #view.tables * (request.wide and WIDE_BYTES_PER_TABLE or BYTES_PER_TABLE) or 0
+  plan.bytes = BASE_BYTES + BYTES_PER_TOKEN * view.tokens.n + table_bytes
   return plan, view.pins
 end
 

@@ -87,6 +87,15 @@ local CASES = {
     "SELECT DISTINCT ON (units % 3) sale_id FROM sale ORDER BY (units) % 3, sale_id" },
   { "a column that is named as",
     "SELECT max(units) AS as FROM sale" },
+  { "avg calls a volatile function once for each row",
+    "SELECT round(avg(CASE WHEN random() < 0.5 THEN 7 END)) FROM sale",
+    "SELECT round(avg(700) FILTER (WHERE random() < 0.5)) FROM sale" },
+  { "EXISTS over gathered rows stops at the first",
+    "SELECT EXISTS (SELECT FROM sale a, sale b, sale c, sale d, sale e)",
+    "SELECT EXISTS (WITH RECURSIVE r (n) AS (SELECT id FROM customer UNION ALL SELECT n + 1 FROM r) TABLE r)" },
+  { "the conditions on a WITH query that is read once",
+    "WITH q (a, b) AS (SELECT customer_id, units, total FROM sale) SELECT total FROM q, word WHERE b = uses AND a > 9",
+    "WITH q AS (SELECT units, total FROM sale) SELECT * FROM word LEFT JOIN q ON units = uses AND total > 200" },
 }
 
 local REFUSED = {

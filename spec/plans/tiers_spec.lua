@@ -69,3 +69,15 @@ describe("the tier and the shards' SQL of", function()
     end)
   end
 end)
+
+describe("a WITH query that is read once", function()
+  it("is gathered with its reader's conditions, unless it is materialized", function()
+    local engine = golden.engine()
+    local function first_unit(how)
+      local sql = "WITH q AS %s (SELECT units FROM sale) SELECT * FROM q, word WHERE units > 7"
+      return assert(engine:plan(sql:format(how))).units[1].sql
+    end
+    assert.matches("> 7", first_unit "")
+    assert.not_matches("> 7", first_unit "MATERIALIZED")
+  end)
+end)

@@ -266,6 +266,13 @@ function insert.plan_inside_with(context)
   return plan
 end
 
+local function reads_other_nodes(query)
+  for _, item in ipairs(colocation.tables(query)) do
+    if item ~= query.target and item.table.kind ~= "broadcast" then return true end
+  end
+  return false
+end
+
 ---Plans an INSERT that needs a server before its rows can be placed, or a check after.
 ---@param context moonshard.Context
 ---@return moonshard.Plan
@@ -274,17 +281,20 @@ function insert.plan_wide(context)
   local plan, logical, overrides = merge.prepare(context), found.target.table, {}
   plan.insert, plan.copies = found, logical.kind == "broadcast" and logical or nil
   plan.selection = found.from_query and selection.plan(context) or nil
+  if not plan.selection and reads_other_nodes(query) then
+    overrides, plan.reads_first = merge.fetch_remote(context, query, true), true
+  end
   plan.tables = {}
   for i, item in ipairs(colocation.tables(query)) do
     if item ~= query.target and item.table.kind ~= "broadcast" and not plan.selection then
-      errors.refuse("an INSERT into %s can read %s only in a subquery that stands alone", logical.name, item.table.name)
+      errors.refuse("the VALUES of an INSERT into %s cannot read %s in this way", logical.name, item.table.name)
     end
     plan.tables[i] = context.facts.conditions[item.index]
   end
   if plan.selection or plan.reads_first then probe.add(context, plan) end
   if plan.selection then return plan end
   plan.lookup = looks_up_parents(query) and family.lookup(query.target, context.catalog) or nil
-  plan.as_typed = template.whole(context)
+  plan.as_typed = template.whole(context, overrides[1] and overrides)
   plan.evaluations = evaluation.plan(context, found)
   write.require_sharable(logical, query.node)
   plan.guard = guard.plan(context, query, overrides)

@@ -159,6 +159,14 @@ function template.compose(context, pieces, overrides)
   return compiler:pieces({ open = compiler.open, renumbers = true }, pieces)
 end
 
+---@param steps moonshard.Template
+---@param before string SQL to put around it
+---@param after string
+function template.enclose(steps, before, after)
+  table.insert(steps, 1, { as = "text", text = before })
+  table.insert(steps, { as = "text", text = after })
+end
+
 -- A hole that falls back on the original text asks for renumbering itself, on the calls that fill it.
 local function may_drop_slots(view, token)
   local only = #token.pieces == 1 and token.pieces[1]

@@ -103,11 +103,17 @@ function Split:combination(call, name)
   return { COMBINED_BY[name] .. "(" .. partial .. ")" }
 end
 
+local function is_volatile(node)
+  return node.routine and node.routine.volatile
+end
+
 function Split:add_aggregate(call)
   local name, arguments = tree.builtin_name(call.funcname), call.args or {}
   if not COMBINED_BY[name] or not call.routine.builtin or call.agg_order then return false end
   if #arguments ~= (call.agg_star and name == "count" and 0 or 1) then return false end
   if (call.agg_distinct or name ~= "count") and not inputs.can_carry(arguments[1]) then return false end
+  -- Its sum and its count would each make the calls anew.
+  if name == "avg" and tree.find(call, is_volatile) then return false end
   for _, earlier in ipairs(self.aggregates) do
     if equality.same(self.view, earlier.call, call) then
       self:replace(call, unpack(earlier.pieces))

@@ -132,7 +132,7 @@ function fetch.table(context, item, conditions, neighbours)
 end
 
 ---@param context moonshard.Context
----@param item moonshard.Item a subquery that each unit can run by itself
+---@param item moonshard.Item a subquery, or the only reader of a WITH query, that each unit can run by itself
 ---@param spread moonshard.Spread
 ---@param conditions moonshard.Condition[]
 ---@return moonshard.Input, moonshard.Hole
@@ -150,9 +150,9 @@ function fetch.subquery(context, item, spread, conditions)
   local where = filters.of(view, item, conditions, name_of, overrides)
   local steps = template.compose(context, add_where(pieces, where), overrides)
   local input, hole = new_input(context, steps, colocation.tables(item.body), spread, names)
-  input.lookup = lookup.of(context, item, conditions, function(column)
+  input.lookup = not item.cte and lookup.of(context, item, conditions, function(column)
     return tonumber(place_of[column]:match "%d+")
-  end)
+  end) or nil
   return input, hole
 end
 

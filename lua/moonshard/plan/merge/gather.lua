@@ -86,15 +86,25 @@ function Gathering:table(item, conditions, neighbours, probed)
   stand_ins.replace(self.context, item, hole, self.overrides)
 end
 
-function Gathering:subquery(item, conditions, probed)
+-- Fetches a subquery that each unit can run by itself, with the conditions on its columns.
+function Gathering:filtered(item, conditions, probed)
   local body = item.body
   local fits = item.columns[1] and not item.open and inputs.reads_shards(body) and can_fetch(body)
   local spread = fits and not self.view.lazy and not body.traits.volatile and colocation.of_body(self.view, body)
-  if not spread then return self:part(body, probed) end
+  if not spread then return false end
   local input, hole = fetch.subquery(self.context, item, spread, conditions)
   input.probed = probed
   table.insert(self.replaced, body)
   self:replace(body, hole)
+  self.fetched[body] = true
+  return true
+end
+
+-- As in PostgreSQL, no condition enters a WITH query that is shared, materialized, or locks rows.
+local function takes_conditions(item)
+  local cte = item.cte
+  if cte.recursive or cte.readers[2] or cte.node.ctematerialized == "CTEMaterializeAlways" then return false end
+  return item.body.parent == item.query and not inputs.locks_rows(item.body)
 end
 
 local function flatten(item, conditions, into)
@@ -117,7 +127,9 @@ function Gathering:product(list, conditions, probed)
     if item.kind == "table" then
       self:table(item, own, neighbours, probed)
     elseif item.kind == "subquery" then
-      self:subquery(item, own, probed)
+      if not self:filtered(item, own, probed) then self:part(item.body, probed) end
+    elseif item.kind == "cte" and takes_conditions(item) then
+      self:filtered(item, own, probed)
     elseif item.kind == "join" then
       self:product({ item.left }, filters.below(own, item, "left"), probed)
       self:product({ item.right }, filters.below(own, item, "right"), probed)
@@ -132,7 +144,7 @@ function Gathering:query(query, probed)
   end
   self:product(query.from, filters.with({}, query.node.whereClause), probed)
   for _, child in ipairs(query.children) do
-    if not child.holder then self:part(child, probed) end
+    if not child.holder and child ~= self.listed and not self.fetched[child] then self:part(child, probed) end
   end
   dependents.cover(self.context, query, self.overrides, function(item)
     return not self:stays(item)
@@ -141,7 +153,7 @@ end
 
 local function new_gathering(context, plan_cheaply)
   local gathering = { context = context, view = context.statement, plan_cheaply = plan_cheaply }
-  gathering.overrides, gathering.replaced = {}, {}
+  gathering.overrides, gathering.replaced, gathering.fetched = {}, {}, {}
   return setmetatable(gathering, Gathering)
 end
 
@@ -181,8 +193,10 @@ function gather.around_target(context, query, plan_cheaply, is_shared)
   local gathering = new_gathering(context, plan_cheaply)
   -- A lazy plan leaves a part on which the nodes could disagree in place, and is then refused.
   gathering.target, gathering.is_shared = query.target, is_shared and not gathering.view.lazy
+  local insert = context.facts.insert
+  gathering.listed = insert and insert.rows and query.source
   gathering:query(query, false)
-  if gathering.replaced[1] and query.kind ~= "insert" and not context.rules.limits.allow_gather then
+  if gathering.replaced[1] and not (insert and insert.from_query) and not context.rules.limits.allow_gather then
     errors.refuse("this write reads rows of other nodes, and the rules set allow-gather to false")
   end
   for _, part in ipairs(gathering.replaced) do

@@ -24,12 +24,18 @@ local function runs_first(query)
   return not colocation.is_whole(query, tables_beside(query))
 end
 
+local BEFORE_TEST, AFTER_TEST = "SELECT true WHERE EXISTS (", ")"
+
 -- One row from each node is enough to tell whether there is any.
-local function plan_exists(context, query)
+local function plan_exists(context, query, plan)
   local view = context.statement
-  local spread = query.sublink.subLinkType == "EXISTS_SUBLINK" and colocation.of_body(view, query)
-  if not spread or sequences.source(context, query) then return nil end
-  local steps = template.compose(context, { "SELECT true FROM (", layout.span(view, query), ") AS q LIMIT 1" })
+  local spread = not sequences.source(context, query) and colocation.of_body(view, query)
+  if not spread then
+    local operator = plan(context, query)
+    if operator.kind == "final" then template.enclose(operator.template, BEFORE_TEST, AFTER_TEST) end
+    return operator
+  end
+  local steps = template.compose(context, { BEFORE_TEST, layout.span(view, query), AFTER_TEST })
   return inputs.concat(scatter.new(context, steps, colocation.tables(query), spread), "one row decides EXISTS")
 end
 
@@ -80,7 +86,9 @@ function subqueries.run_first(context, plan)
     local query = view.queries[i]
     if runs_first(query) then
       if not query.repeats then
-        local _, hole = inputs.new(plan_exists(context, query) or plan(context, query), colocation.tables(query))
+        local is_test = query.sublink.subLinkType == "EXISTS_SUBLINK"
+        local operator = is_test and plan_exists(context, query, plan) or plan(context, query)
+        local _, hole = inputs.new(operator, colocation.tables(query))
         context:replace(layout.span(view, query), hole)
       end
       query.materialized, any = true, true

@@ -16,10 +16,17 @@ local selection = {}
 
 local function with_clause(view, query)
   if not query.node.withClause then return nil end
-  for _, sublink in ipairs(query.sublinks) do
-    if sublink.query.reads_outer_cte then errors.refuse("ON CONFLICT and RETURNING cannot read a WITH query here") end
-  end
   return { first = view:whole().first, last = query.target.span.first - 3 }
+end
+
+-- ON CONFLICT and RETURNING are in the second statement, where a WITH query that they read runs again.
+local function reads_with_later(query)
+  local reads = false
+  for _, sublink in ipairs(query.sublinks) do reads = reads or sublink.query.reads_outer_cte end
+  for _, cte in ipairs(reads and query.ctes or {}) do
+    if cte.body.traits.volatile then errors.refuse("ON CONFLICT and RETURNING cannot read a volatile WITH query") end
+  end
+  return reads
 end
 
 local function cast_list(context, query, plan)
@@ -64,7 +71,7 @@ function selection.plan(context)
     return { call.values }
   end
   local logical = { template.token("replace", source, { as = "sql", fill = values_list }) }
-  logical[2] = with and template.token("replace", with, "")
+  logical[2] = with and not reads_with_later(query) and template.token("replace", with, "") or nil
   plan.insert = template.whole(Context.new(view, context.rules, context.catalog), logical)
   return plan
 end

@@ -18,6 +18,8 @@ local CASES = {
     [[WITH names AS (SELECT name, count(*) AS n FROM customer WHERE name <> '' GROUP BY name)
       INSERT INTO word SELECT name FROM names
       ON CONFLICT (word) DO UPDATE SET uses = (SELECT n FROM names WHERE name = excluded.word)]] },
+  { "a single table takes a cell whose subquery cannot run first",
+    "INSERT INTO town VALUES ((SELECT ROW(id, name) FROM customer ORDER BY id LIMIT 1)::text) RETURNING *" },
   { "every copy of a broadcast table gets the same answer",
     [[INSERT INTO state VALUES ('open'), ('paid') ON CONFLICT (state)
       DO UPDATE SET label = (SELECT count(*) FROM sale WHERE sale.state = excluded.state) RETURNING *]] },

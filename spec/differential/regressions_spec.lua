@@ -96,10 +96,13 @@ local CASES = {
   { "the conditions on a WITH query that is read once",
     "WITH q (a, b) AS (SELECT customer_id, units, total FROM sale) SELECT total FROM q, word WHERE b = uses AND a > 9",
     "WITH q AS (SELECT units, total FROM sale) SELECT * FROM word LEFT JOIN q ON units = uses AND total > 200" },
+  { "a column that is named after a table's row type",
+    "SELECT (word).uses FROM (SELECT (('(a,1,)'::word)), 2) q",
+    "SELECT to_json(q) FROM (SELECT NULL::word, count(*) FROM sale) q",
+    "SELECT to_json(q) FROM (SELECT CAST(NULL AS word) FROM sale ORDER BY sale_id LIMIT 2) q" },
 }
 
 local REFUSED = {
-  "SELECT NULL::customer",
   "SELECT * FROM json_populate_record(NULL::town, '{}')",
   "CREATE TABLE archive (old customer[])",
   "CREATE FUNCTION label(customer) RETURNS text LANGUAGE sql AS 'SELECT $1.name'",

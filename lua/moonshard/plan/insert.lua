@@ -14,6 +14,7 @@ local point = require "moonshard.plan.point"
 local probe = require "moonshard.plan.write.probe"
 local shape = require "moonshard.ffi.shape"
 local template = require "moonshard.plan.template"
+local traits = require "moonshard.sql.traits"
 local tree = require "moonshard.sql.tree"
 local values = require "moonshard.plan.values"
 local write = require "moonshard.plan.write"
@@ -28,6 +29,7 @@ local FIRST_USER_OID = catalog.FIRST_USER_OID
 ---@field cell_of table<string, integer>
 ---@field rows? moonshard.List nil for DEFAULT VALUES and for a query
 ---@field from_query? boolean
+---@field expands? boolean its one row of VALUES calls a set-returning function, and is read as a select list
 ---@field types? table<integer, integer> the types to declare for parameters when the rows are split
 ---@field serial_cells? integer[]
 ---@field keeps_runs? boolean a unit takes only rows that follow one another
@@ -89,6 +91,17 @@ local function is_default(node)
   return node.tag == "SetToDefault"
 end
 
+-- Only a lone row of VALUES may do so.
+local function returns_sets(source, known)
+  local found = false
+  if source.kind ~= "values" or source.node.valuesLists[2] then return false end
+  traits.each_own(source.node, function(node)
+    local routine = node.tag == "FuncCall" and known:routine(node.funcname[#node.funcname].sval)
+    found = found or routine and routine.returns_set
+  end)
+  return found
+end
+
 -- A cell that reads a WITH query cannot be evaluated by itself.
 local function reads_with(source)
   return source.reads_outer_cte and not tree.find(source.node, is_default)
@@ -112,17 +125,20 @@ local function repeated_parameter_types(view, query, names)
   return types
 end
 
----@param view moonshard.View
+---@param context moonshard.Context
 ---@param query moonshard.Query
 ---@param target moonshard.Conditions
 ---@return moonshard.Insert
-function insert.describe(view, query, target)
+function insert.describe(context, query, target)
+  local view = context.statement
   local found = { target = target, names = column_names(query), cell_of = {} }
   for j, name in ipairs(found.names or {}) do
     found.cell_of[name] = j
   end
   local source = query.source
-  found.from_query = source and (not is_plain_values(source) or has_star(source) or reads_with(source))
+  local expands = source and is_plain_values(source) and returns_sets(source, context.catalog)
+  found.expands = expands and not tree.find(source.node, is_default) or nil
+  found.from_query = source and (not is_plain_values(source) or found.expands or has_star(source) or reads_with(source))
   if query.source and not found.from_query then
     note_parameter_types(query, found.names)
     found.rows = values.rows(view, query.source.node)
@@ -138,6 +154,9 @@ function insert.describe(view, query, target)
   local cell = key and found.cell_of[key.column]
   if key and found.names and (not cell or not found.rows or says_default(view, found.rows, cell)) then
     found.generated = { column = key.column, generator = key.generator, cell = cell }
+    if expands and found.rows then
+      errors.refuse("the rows of a set would share one generated %s: leave out each DEFAULT", key.column)
+    end
   end
   return found
 end
@@ -251,7 +270,7 @@ function insert.plan_inside_with(context)
   local query = only_write(view)
   local logical = query and query.cte and query.kind == "insert" and query.target.table
   if not (query and logical and logical.nodes[2]) or logical.kind == "broadcast" then return nil end
-  local found = insert.describe(view, query, tables[query.target.index])
+  local found = insert.describe(context, query, tables[query.target.index])
   if not (found.rows and found.names) or found.generated or query.node.override == "OVERRIDING_USER_VALUE"
     or looks_up_parents(query) or guard.is_wanted(view, query, found) or takes_key_from_default(view, query, found)
     or tree.find(query.node, calls_nextval) or ((query.node.onConflictClause or {}).infer or {}).conname then

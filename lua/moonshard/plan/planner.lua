@@ -88,7 +88,7 @@ local function analyse(context, reader)
   end
   context.facts.conditions, context.facts.lists = found, lists
   if view.query.kind == "insert" then
-    context.facts.insert = insert.describe(view, view.query, found[view.query.target.index])
+    context.facts.insert = insert.describe(context, view.query, found[view.query.target.index])
   end
 end
 

@@ -193,10 +193,10 @@ function gather.around_target(context, query, plan_cheaply, is_shared)
   local gathering = new_gathering(context, plan_cheaply)
   -- A lazy plan leaves a part on which the nodes could disagree in place, and is then refused.
   gathering.target, gathering.is_shared = query.target, is_shared and not gathering.view.lazy
-  local insert = context.facts.insert
-  gathering.listed = insert and insert.rows and query.source
+  -- The nodes share out a list of VALUES, and need not agree on it.
+  gathering.listed = is_shared and query.source
   gathering:query(query, false)
-  if gathering.replaced[1] and not (insert and insert.from_query) and not context.rules.limits.allow_gather then
+  if gathering.replaced[1] and (is_shared or query.kind ~= "insert") and not context.rules.limits.allow_gather then
     errors.refuse("this write reads rows of other nodes, and the rules set allow-gather to false")
   end
   for _, part in ipairs(gathering.replaced) do

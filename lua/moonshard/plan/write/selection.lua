@@ -61,10 +61,14 @@ function selection.plan(context)
   local casts, names, known = cast_list(context, query, plan)
   local head = with or ""
   plan.check = template.whole(context, overrides)
-  local rows = { head, " SELECT ", casts, " FROM (", source, ") AS q (", names, ")" }
+  local keyword, rest = "", source
+  if context.facts.insert.expands then
+    keyword, rest = "SELECT ", { first = source.first + 2, last = source.last - 1 }
+  end
+  local rows = { head, " SELECT ", casts, " FROM (", keyword, rest, ") AS q (", names, ")" }
   plan.rows = template.compose(context, rows, overrides)
   if not known then
-    plan.width = template.compose(context, { head, " SELECT * FROM (", source, ") AS q" }, overrides)
+    plan.width = template.compose(context, { head, " SELECT * FROM (", keyword, rest, ") AS q" }, overrides)
   end
 
   local function values_list(call)

@@ -4,11 +4,18 @@ local plugin = require "moonshard.plugin"
 local row_type = require "moonshard.sql.row_type"
 local tree = require "moonshard.sql.tree"
 
-local function check_label(ctx, type_name, name)
+local function with_brackets(view, target)
+  local first, span = view.token_at[target.location], view:span(target.val)
+  return { first = first, last = span.last + span.first - first }
+end
+
+-- A column that is named after the type must not take the physical table's name.
+local function keep_label(ctx, type_name)
   for _, query in ipairs(ctx.statement.queries) do
     for _, output in ipairs(query.outputs) do
       if output.expression and not output.target.name and labels.cast_named_by(output.expression) == type_name then
-        plugin.refuse("a column would take its name from a physical table of %s: name it with AS", name)
+        ctx:append(with_brackets(ctx.statement, output.target), " AS " .. ctx:quote_name(output.name))
+        output.target.name = output.name
       end
     end
   end
@@ -24,7 +31,7 @@ local function generate(ctx)
     if ctx.rules:encrypted_columns(names[#names - 1], names[#names]) then
       plugin.refuse("the row type of %s has its stored columns in place of the encrypted ones", logical.name)
     end
-    if logical.kind == "sharded" then check_label(ctx, node, logical.name) end
+    if logical.kind == "sharded" then keep_label(ctx, node) end
     local token = view.token_at[node.location] + 2 * (#node.names - 1)
     local written = { first = token, last = view:word(token + 1) == "uescape" and token + 2 or token }
     ctx:replace(written, ctx:row_type(logical, written))

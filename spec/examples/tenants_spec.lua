@@ -23,6 +23,10 @@ local READS = {
   "SELECT * FROM priority r LEFT JOIN (task t JOIN project p ON p.id = t.project_id) ON t.priority = r.level",
   "SELECT j.title FROM (task JOIN priority ON level = priority) j",
   "SELECT * FROM task t(id, tenant_id)",
+  "SELECT t.*, count(*) FROM project p LEFT JOIN task t ON t.project_id = p.id GROUP BY t.tenant_id, t.id",
+  "SELECT upper(title) FROM (task JOIN priority ON level = priority) j (a, b) GROUP BY a, b ORDER BY project_id, 1",
+  "SELECT (SELECT max(id) FROM task) FROM project GROUP BY (SELECT max(id) FROM task)",
+  "SELECT DISTINCT ON ((SELECT max(id) FROM task)) id FROM project ORDER BY (SELECT max(id) FROM task), id",
   "SELECT * FROM task TABLESAMPLE BERNOULLI (100)",
   "SELECT t.id FROM project p LEFT JOIN task AS t TABLESAMPLE BERNOULLI (100) ON t.project_id = p.id",
   "SELECT name, (SELECT count(*) FROM task WHERE project_id = project.id) FROM project",
@@ -125,6 +129,11 @@ describe("the tenants example", function()
     refused("only its own rows", "TRUNCATE task")
     refused("only its own rows", "DELETE FROM priority")
     assert.same(before, others())
+  end)
+
+  it("refuses what a subquery in a table's place would change", function()
+    refused("system column ctid", "SELECT t.ctid FROM project p LEFT JOIN task t ON t.project_id = p.id")
+    refused("column aliases", "SELECT to_json(t) FROM task t (a, b)")
   end)
 
   it("refuses a session with no tenant, but for shared tables", function()

@@ -34,6 +34,8 @@ local tree = require "moonshard.sql.tree"
 ---@field transforms moonshard.Transform[]
 ---@field checks moonshard.Hole[]
 ---@field restrictions table<table, { pieces: moonshard.Piece[], tail: integer }> by query or item
+---@field bound_alike? table<string, moonshard.Hole> the first hole of each restriction, by what it is written like
+---@field enclosed table<moonshard.Item, true> tables that a subquery stands for
 ---@field reader table
 ---@field reshaped_by? integer the first decorator that shows a table with other columns than it has
 ---@field sample? moonshard.Sample when the statement is one
@@ -51,6 +53,7 @@ Context.__index = Context
 function Context.new(statement, rules, catalog, reader)
   local context = { statement = statement, rules = rules, catalog = catalog, facts = {}, tokens = {}, edits = {} }
   context.reader, context.transforms, context.checks, context.restrictions = reader, {}, {}, {}
+  context.enclosed = {}
   return setmetatable(context, Context)
 end
 

@@ -1,6 +1,7 @@
 -- Runs the decorators that come before sharding. Each that changes anything has a pass of its own,
 -- and what it writes is planned in its turn.
 local Context = require "moonshard.plan.context"
+local enclosure = require "moonshard.plan.enclosure"
 local resolve = require "moonshard.sql.resolve"
 local sample = require "moonshard.plan.sample"
 local template = require "moonshard.plan.template"
@@ -78,6 +79,7 @@ function decoration.first_pass(context, first, method)
   for i = first, sharding - 1 do
     if enters_list(context, i, method) then return opening_pass(context, i) end
     if decorators[i][method] then context:run(decorators[i], decorators[i][method]) end
+    if next(context.enclosed) then context:run(decorators[i], enclosure.mend) end
     if context.tokens[1] or context.transforms[1] or context.checks[1] or context.reshaped_by == i then
       context:check_overlaps()
       local steps = template.whole(context)

@@ -73,7 +73,7 @@ local function open_where(context, item)
 end
 
 local function open_subquery(context, item)
-  local view, name = context.statement, quote.name(item.name)
+  local name = quote.name(item.name)
   local pieces, span = { "(SELECT * FROM ", item.span, " AS " .. name }, item.span
   local tail = item.node.alias and { ")" } or { ") AS " .. name .. " " }
   if item.sample then
@@ -83,14 +83,32 @@ local function open_subquery(context, item)
   end
   pieces[#pieces + 1] = " WHERE "
   context:add("replace", span, table.move(tail, 1, #tail, #pieces + 1, pieces))
-  for _, reference in ipairs(view.references) do
-    -- A subquery has no schema.
-    if reference.item == item and #reference.fields > 2 then
-      local written = view:span(reference)
-      context:replace({ first = written.first, last = written.last - 3 }, "")
+  context.enclosed[item] = true
+  return { pieces = pieces, tail = #tail }
+end
+
+local function may_be_matched(query)
+  while query.parent do
+    query = query.parent
+    if query.node.groupClause or query.node.distinctClause then return true end
+  end
+  return false
+end
+
+-- GROUP BY and DISTINCT match a repeated subquery by its text, so its copies must have the same `$n`.
+local function bind_alike(context, item, predicate)
+  local parts = { item.node.schemaname or "", item.node.relname }
+  for i, piece in ipairs(predicate) do
+    parts[i + 2] = tostring(type(piece) == "table" and piece.fill or piece)
+  end
+  local written, first = table.concat(parts, "\0"), context.bound_alike or {}
+  context.bound_alike = first
+  for i, piece in ipairs(predicate) do
+    if piece.as == "parameter" then
+      first[i .. written] = first[i .. written] or piece
+      piece.binds_as = piece.binds_as or first[i .. written]
     end
   end
-  return { pieces = pieces, tail = #tail }
 end
 
 ---@param context moonshard.Context
@@ -104,6 +122,7 @@ function restriction.add(context, item, predicate)
     if query.kind == "insert" and not (conflict and conflict.targetList) then return end
   end
   require_own_name(item)
+  if may_be_matched(query) then bind_alike(context, item, predicate) end
   local holder = fits_where(item) and query or item
   local open = context.restrictions[holder]
   local added = { open and " AND (" or "(", unpack(predicate) }

@@ -20,15 +20,7 @@ local function row_rule(statement, item)
   return rules and not statement.wrapped[item] and rules[1] or statement.traced:row(item)
 end
 
--- The subquery in a wrapped table's place has no schema.
-local function drop_schema(statement, reference)
-  if not (reference.fields[3] and statement.wrapped[reference.item]) then return end
-  local span = statement.view:span(reference)
-  statement.ctx:replace({ first = span.first, last = span.last - 3 }, "")
-end
-
 local function settle(statement, node)
-  if node.tag == "ColumnRef" then drop_schema(statement, node) end
   if statement.settled[node] then return end
   local plain = node.column and statement:direct(node.column)
   if plain and plain.reads_plain then return statement.ctx:replace(node, statement:reference(node, plain.plain)) end

@@ -55,38 +55,6 @@ local function group_keys(statement, query, keys, in_set)
   end
 end
 
-local function is_grouped_by_key(statement, query, item)
-  local grouped, key = {}, item.relation and item.relation.primary_key
-  for _, node in ipairs(query.node.groupClause) do
-    local output = node.output or query.outputs[statement.view:ordinal(node)]
-    local column = output and output.from or node.column
-    while column and column.from do
-      column = column.from
-    end
-    if column and column.item == item then grouped[column.stored] = true end
-  end
-  for _, name in ipairs(key or {}) do
-    if not grouped[name] then return false end
-  end
-  return key ~= nil
-end
-
--- A table's primary key covers its other columns, but that of a subquery in its place does not.
-local function cover_wrapped(statement, query)
-  local ctx, keys, added = statement.ctx, query.node.groupClause, {}
-  for _, item in ipairs(statement.view.tables) do
-    local is_covered = item.query == query and statement.wrapped[item] and is_grouped_by_key(statement, query, item)
-    for _, column in ipairs(is_covered and item.columns or {}) do
-      added[#added + 1] = column.used and ctx:quote_name(item.name) .. "." .. ctx:quote_name(column.name) .. ", " or nil
-    end
-  end
-  for _, key in ipairs(added[1] and keys or {}) do
-    if key.tag == "ColumnRef" or key.ival then
-      return ctx:prepend(statement:bracketed(key, 1), " " .. table.concat(added))
-    end
-  end
-end
-
 local function distinct(statement, query, keys)
   for position = 1, not keys[1].tag and #query.outputs or 0 do
     local rule = statement.traced:output(query, position)
@@ -108,9 +76,7 @@ function groups.rewrite(statement, query)
     if rule then columns.refuse(rule, "ORDER BY") end
   end
   if node.distinctClause then distinct(statement, query, node.distinctClause) end
-  if not node.groupClause then return end
-  group_keys(statement, query, node.groupClause)
-  cover_wrapped(statement, query)
+  if node.groupClause then group_keys(statement, query, node.groupClause) end
 end
 
 ---@param statement moonshard.EncryptedStatement

@@ -52,7 +52,7 @@ function Statement.new(ctx)
     rules_of[item] = ctx.rules:encrypted_columns(item.node.schemaname, item.node.relname)
   end
   if not next(rules_of) then return nil end
-  local statement = { ctx = ctx, view = ctx.statement, rules_of = rules_of, wrapped = {}, settled = {} }
+  local statement = { ctx = ctx, view = ctx.statement, rules_of = rules_of, wrapped = ctx.enclosed, settled = {} }
   statement.looked_up, statement.regrouped, statement.concealed = {}, {}, {}
   setmetatable(statement, Statement)
   statement.traced = lineage.new(function(column)

@@ -26,6 +26,9 @@ rules:
     handset:
       columns:
         phone: {cipherColumn: phone, encryptorName: aes}
+    badge:
+      columns:
+        code: {cipherColumn: code_c, plainColumn: code_p, encryptorName: aes, queryWithCipherColumn: false}
   encryptors:
     aes: {type: AES, props: {aes-key-value: secret}}
     md5: {type: MD5}
@@ -36,6 +39,7 @@ rules:
 local SETUP = {
   "CREATE TABLE person (id int PRIMARY KEY, phone text NOT NULL, tax varchar(40), nick text, age int)",
   "CREATE TABLE handset (phone text PRIMARY KEY, model text)",
+  "CREATE TABLE badge (code text PRIMARY KEY, doc jsonb, marks int[])",
   "CREATE INDEX by_tax ON person (tax, age)",
   "INSERT INTO person VALUES (1, 'SECRET-1', 'SECRET-x', 'al', 30), (2, 'SECRET-2', 'SECRET-x', 'bo', 40)",
   "INSERT INTO person (age, tax, phone, id) VALUES (50, NULL, 'SECRET-1', 3), (60, 'SECRET''y', 'SECRET-é', 4)",
@@ -51,6 +55,10 @@ local LIKE_POSTGRES = {
   { "SELECT id FROM person WHERE tax <> ALL ($1) OR phone = ANY (ARRAY['SECRET-2'])", { "{SECRET-x}" } },
   "SELECT id FROM person WHERE tax IS DISTINCT FROM 'SECRET-x' AND phone IS NOT NULL",
   "SELECT upper(nick) FROM person WHERE nick > 'b' ORDER BY nick",
+  "SELECT nick::varchar(1), (nick COLLATE \"C\"), CASE WHEN age > 30 THEN 'x' ELSE nick END FROM person",
+  "INSERT INTO badge (doc['a'], code, marks[2]) VALUES ('1', 'k', 5) RETURNING *",
+  "SELECT * FROM badge GROUP BY code",
+  "SELECT marks, code FROM badge GROUP BY 2",
   "SELECT tax, count(*) FROM person GROUP BY tax",
   "SELECT tax AS t, count(*) FROM person GROUP BY 1 HAVING tax = 'SECRET-x'",
   "SELECT phone, count(DISTINCT tax), count(tax) FROM person GROUP BY phone HAVING phone <> 'SECRET-2'",
@@ -96,6 +104,10 @@ local LIKE_POSTGRES = {
   "INSERT INTO person (id, phone) SELECT 20, 'SECRET-7' WHERE NOT EXISTS (SELECT FROM person WHERE phone = 'SECRET-7')",
   "INSERT INTO person (id, tax, phone) VALUES (21, (SELECT tax FROM person WHERE id = 1), 'SECRET-8'), (22, NULL, 5)",
   "INSERT INTO person (phone, id) VALUES ('SECRET-8')",
+  { "INSERT INTO person (id, phone) VALUES (23, $1)", { "SECRET\255" } },
+  { "UPDATE person SET tax = $1", { "SECRET\0" } },
+  { "SELECT id FROM person WHERE tax = ANY ($1)", { "{SECRET\255}" } },
+  "UPDATE person SET tax = DEFAULT WHERE id = 21",
   { "UPDATE person SET tax = ($1), age = 1, nick = 'cy' WHERE phone = 'SECRET-1' RETURNING *", { "SECRET-z" } },
   "INSERT INTO person VALUES (1, 'SECRET-5', DEFAULT) ON CONFLICT (id) DO UPDATE SET phone = excluded.phone",
   "INSERT INTO handset VALUES ('SECRET-1', 'd'), (12345, 'e') ON CONFLICT (phone) DO UPDATE SET model = 'f'",
@@ -124,6 +136,15 @@ local REFUSED = {
   "SELECT p.ctid FROM person p JOIN handset USING (phone)",
   "SELECT ARRAY(SELECT phone FROM person)",
   "SELECT id FROM person WHERE phone IN (1, 2)",
+  "DELETE FROM person WHERE phone NOT IN ('SECRET-1', 2)",
+  "SELECT id FROM person WHERE (id, tax) IN (VALUES (1, NULL), (2, true))",
+  "SELECT id FROM person WHERE phone = DEFAULT",
+  "INSERT INTO person (id, phone, tax) SELECT 8, 'SECRET-8', DEFAULT",
+  "INSERT INTO person (id, phone[1]) VALUES (8, 'SECRET-8')",
+  { "INSERT INTO person (id, phone) VALUES ($1::int, $1)", { "08" } },
+  { "UPDATE person SET phone = $1 WHERE id = $1", { "01" } },
+  "CREATE POLICY own ON handset USING (phone = 'SECRET-1')",
+  "CREATE RULE log AS ON DELETE TO badge DO ALSO INSERT INTO badge VALUES ('SECRET-1')",
   "SELECT COALESCE(phone, model) FROM handset",
   "SELECT NULLIF(tax, 'SECRET-x') FROM person",
   "SELECT tax FROM person UNION SELECT NULL",
@@ -160,9 +181,10 @@ describe("encrypted columns", function()
     w:close()
   end)
 
-  for _, sql in ipairs(REFUSED) do
+  for _, case in ipairs(REFUSED) do
+    local sql, params = case[1] or case, case[2]
     it("refuse " .. sql, function()
-      local _, message, sqlstate = w.session:raw(sql)
+      local _, message, sqlstate = w.session:raw(sql, params)
       assert.same("0A000", sqlstate, message)
     end)
   end

@@ -34,7 +34,7 @@ end
 ---@param context moonshard.Context
 ---@param list moonshard.List not one array value
 ---@param j integer a column, from 1
----@return (fun(call: moonshard.Call, item: integer): string|lightuserdata|nil)? read nil unless all are constants
+---@return (fun(call: moonshard.Call, item: integer): any, boolean?)? read as `texts.cell`; nil unless all are constants
 function constants.cells(context, list, j)
   for _, item in ipairs(list.items or {}) do
     if not item.values[j] or not keeps_text(item.values[j].cast) then return nil end
@@ -51,9 +51,19 @@ end
 function constants.elements(context, list)
   local reader = context.reader
   return keeps_text(list.cast) and function(call)
-    local elements = reader.elements(call, list)
-    return elements and not elements[1] and type(reader.text(call, list.array)) ~= "string" and null or elements
+    return type(reader.text(call, list.array)) ~= "string" and null or reader.elements(call, list)
   end or nil
+end
+
+---@param context moonshard.Context
+---@param node moonshard.Node
+---@return boolean is_retyped it is a parameter that another use may make other than text, and so print otherwise
+function constants.is_retyped(context, node)
+  local value = values.of(context.statement, node)
+  for family in pairs(value and value.uses or {}) do
+    if family and family ~= "text" then return true end
+  end
+  return false
 end
 
 return constants

@@ -290,6 +290,7 @@ Context.assigned = assigned
 
 -- Internal, like all below.
 Context.list, Context.cells, Context.elements = constants.list, constants.cells, constants.elements
+Context.is_retyped = constants.is_retyped
 
 ---The name of a table's row type on the unit's data source. The node that the unit reads is preferred, so that the
 ---type is that of its whole rows.

@@ -3,16 +3,25 @@ local errors = require "moonshard.errors"
 local keys = require "moonshard.route.keys"
 local null = require "moonshard.null"
 local shape = require "moonshard.ffi.shape"
+local text_errors = require "moonshard.ffi.text_errors"
 local text_of = require("moonshard.value").text
 
 local texts = {}
 
 local WORDS = { [shape.TRUE] = "true", [shape.FALSE] = "false", [shape.NULL] = null }
+local TYPED = { [shape.INTEGER] = true, [shape.DECIMAL] = true, [shape.TRUE] = true, [shape.FALSE] = true }
+
+-- A value that a plugin replaces never meets the server's own check.
+local function parameter_text(parameter)
+  local text = text_of(parameter)
+  if text then text_errors.check_encoding(text) end
+  return text or null
+end
 
 local function cell_text(call, index, negated)
   local kind, content = shape.cell(index)
   if kind == shape.DEFAULT then return nil end
-  if kind == shape.PARAM then return text_of(call.params[content]) or null end
+  if kind == shape.PARAM then return parameter_text(call.params[content]) end
   if kind == shape.INTEGER then return text_of(negated and content ~= 0 and -content or content) end
   if kind == shape.DECIMAL then
     local is_canonical = content:find("^-?[1-9]%d*%.?%d+$") or content:find("^-?0%.%d*[1-9]%d*$")
@@ -36,9 +45,11 @@ end
 ---@param i integer the item, from 0
 ---@param j integer its cell, from 1
 ---@return string|lightuserdata|nil text nil for DEFAULT
+---@return boolean? is_typed it is a number or a truth value in a collapsed list, where planning cannot see it
 function texts.cell(call, list, i, j)
-  if list.slot then return cell_text(call, keys.cell_index(call, list, i, j)) end
-  return texts.value(call, list.items[i + 1].values[j] --[[@as moonshard.Value]])
+  if not list.slot then return texts.value(call, list.items[i + 1].values[j] --[[@as moonshard.Value]]) end
+  local index = keys.cell_index(call, list, i, j)
+  return cell_text(call, index), TYPED[shape.state.cells[index].kind]
 end
 
 return texts

@@ -120,6 +120,7 @@ local function decorate_definition(ctx)
   for _, relation in ipairs(ctx:relations_named()) do
     local masked = ctx.rules:masked_columns(relation.schemaname, relation.relname)
     if masked and (root.query or root.intoClause) then refuse(masked[1], "a view or a copy") end
+    if masked and root.actions then refuse(masked[1], "a rule") end
     if masked and relation == root.relation then
       local renamed = root.renameType == "OBJECT_TABLE" and masked[1]
         or root.renameType == "OBJECT_COLUMN" and masked.named[root.subname]

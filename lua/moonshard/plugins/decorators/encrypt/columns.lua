@@ -81,6 +81,7 @@ function columns.logical_relation(rules, relation)
       table.insert(logical.columns, logical.column_named[name])
     end
   end
+  logical.stored_key = relation.primary_key
   logical.primary_key = relation.primary_key and logical_names(relation.primary_key, logical_of)
   return logical
 end

@@ -70,14 +70,17 @@ local function against_items(statement, column, list, j)
   for _, node in ipairs(column) do
     if forms.is_typed(node) then return end
   end
-  local read = column[1] and statement.traced:expression(column[1]) and statement.ctx:cells(list, j)
+  local rule = statement.traced:expression(column[1])
+  local read = rule and statement.ctx:cells(list, j)
   local encryptor = unify(statement, read and { column[1] } or column)
-  if not (read and encryptor) then return end
+  if not (rule and read and encryptor) then return end
   for _, node in ipairs(column) do
     statement:conceal(node)
   end
   statement.ctx:edit(list).cells[j] = function(call, i)
-    return columns.encode(encryptor, read(call, i))
+    local text, is_typed = read(call, i)
+    if is_typed then columns.refuse(rule, "a comparison with a number or a truth value") end
+    return columns.encode(encryptor, text)
   end
 end
 

@@ -144,6 +144,8 @@ function definitions.rewrite(ctx)
     local is_bare_copy = rules and root.relation and is_copied(root, relation)
       and not ctx.rules:encrypted_columns(root.relation.schemaname, root.relation.relname)
     if rules and (root.query or root.intoClause or is_bare_copy) then columns.refuse(rules[1], "a view or a copy") end
+    if rules and root.tag == "RuleStmt" then columns.refuse(rules[1], "a rule") end
+    if rules and root.policy_name then visit(ctx, rules, root) end
     if rules and relation == root.relation then
       local after_name = view.token_at[relation.location] + (relation.schemaname and 3 or 1)
       local renamed = root.renameType == "OBJECT_COLUMN" and (rules.named[root.subname] or rules.named[root.newname])

@@ -47,7 +47,7 @@ end
 -- Marks nothing, so that several forms can be tried. What may stay as typed is no leaf.
 local function collect(statement, node, encryptor, found)
   found.nodes[#found.nodes + 1] = node
-  if node.isnull then return true end
+  if node.isnull or node.tag == "SetToDefault" then return node.isnull end
   if statement.ctx:constant(node) then
     local cast = node.tag == "TypeCast" and "::" .. (text_cast(node) or "text") or nil
     found[#found + 1] = { node = node, piece = statement:encoded(node, encryptor, cast) }
@@ -79,14 +79,14 @@ function forms.of(statement, node, encryptor)
   return collect(statement, node, encryptor, found) and found or nil
 end
 
----As `forms.of`, for a value that is stored in a column: there a number becomes its text.
+---As `forms.of`, for a value that is stored in a column: there a number becomes its text, and DEFAULT is NULL.
 ---@param statement moonshard.EncryptedStatement
 ---@param node moonshard.Node
 ---@param rule moonshard.EncryptedColumn
 ---@param stored moonshard.StoredColumn
 ---@return moonshard.CipherForm
 function forms.assigned(statement, node, rule, stored)
-  if forms.is_typed(node) then
+  if forms.is_typed(node) or node.tag == "SetToDefault" then
     return { { node = node, piece = statement:encoded(node, stored.encryptor) }, nodes = { node } }
   end
   return forms.of(statement, node, stored.encryptor)

@@ -16,18 +16,33 @@ local function as_cipher(statement, key, rule, use)
   forms.write(statement, form or columns.refuse(rule, use))
 end
 
-local function is_in_primary_key(column)
-  for _, name in ipairs(column.item.relation and column.item.relation.primary_key or {}) do
-    if name == column.stored then return true end
+local function is_in_primary_key(column, stored)
+  for _, name in ipairs(column.item.relation and column.item.relation.stored_key or {}) do
+    if name == stored.column then return true end
   end
   return false
+end
+
+local function group_on_both(statement, key, column, rule, other, in_set)
+  local both = statement:column_sql(column, rule.cipher) .. ", " .. statement:column_sql(column, other)
+  local is_listed = not in_set and statement:bracketed(key, 1).first == statement.view:span(key).first
+  statement.settled[key] = true
+  statement.ctx:replace(key, is_listed and both or "(" .. both .. ")")
+end
+
+-- Queries read the plain column, but only the primary key on the cipher column covers the others.
+local function plain_key(statement, key, column, in_set)
+  local rule = statement:direct(column)
+  if rule and rule.cipher.encryptor.deterministic and is_in_primary_key(column, rule.cipher) then
+    group_on_both(statement, key, column, rule, rule.plain, in_set)
+  end
 end
 
 local function group_key(statement, query, key, in_set)
   local rule, output = output_rule(statement, query, key)
   rule = rule or statement.traced:expression(key)
-  if not rule then return end
   local ctx, column = statement.ctx, statement:unjoined(output and output.from or key.column)
+  if not rule then return plain_key(statement, key, column, in_set) end
   local direct = statement:direct(column) and rule.assisted
   if not rule.cipher.encryptor.deterministic then
     -- Equal values have different ciphertexts, so groups form on the lookup column.
@@ -35,12 +50,9 @@ local function group_key(statement, query, key, in_set)
     statement.regrouped[column], statement.settled[key] = true, true
     return ctx:replace(key, statement:column_sql(column, rule.assisted))
   end
-  if direct and (statement.looked_up[column] or is_in_primary_key(column)) then
+  if direct and (statement.looked_up[column] or is_in_primary_key(column, rule.assisted)) then
     -- A later test may read the lookup column, and a primary key may lie on it, so the groups must have it too.
-    local both = statement:column_sql(column, rule.cipher) .. ", " .. statement:column_sql(column, rule.assisted)
-    local is_listed = not in_set and statement:bracketed(key, 1).first == statement.view:span(key).first
-    statement.settled[key] = true
-    return ctx:replace(key, is_listed and both or "(" .. both .. ")")
+    return group_on_both(statement, key, column, rule, rule.assisted, in_set)
   end
   if not output then as_cipher(statement, key, rule, "GROUP BY") end
 end

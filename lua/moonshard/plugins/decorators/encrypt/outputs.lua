@@ -163,10 +163,20 @@ local function as_cipher(statement, node, rule)
   forms.write(statement, form or columns.refuse(rule, "an expression that mixes it with other values"))
 end
 
+-- A cast, a collation or a CASE takes its name from the column inside it.
+local function is_named_for_plain(statement, node, name)
+  local rule = statement:direct(node.column)
+  if rule then return rule.reads_plain and rule.name == name end
+  local inner = node.defresult or node.tag ~= "CaseExpr" and node.arg
+  return inner and is_named_for_plain(statement, inner, name)
+end
+
 local function pass_on(statement, output)
   local value, ctx = output.expression, statement.ctx
   local rule, direct = statement.traced:expression(value), statement:direct(value.column)
-  if statement.settled[value] or not (rule or direct) then return end
+  if statement.settled[value] or not (rule or direct or is_named_for_plain(statement, value, output.name)) then
+    return
+  end
   if rule then as_cipher(statement, value, rule) end
   if output.target.name or (value.column and not direct) then return end
   local span = statement:bracketed(value, statement.view.token_at[output.target.location])

@@ -25,17 +25,31 @@ local function inserted_names(query, rules)
 end
 
 local function write_column_list(statement, query, names)
-  local ctx, view, quoted = statement.ctx, statement.view, {}
-  for i, name in ipairs(names) do
-    quoted[i] = ctx:quote_name(name)
-  end
+  local ctx, view, listed, added = statement.ctx, statement.view, query.node.cols or {}, {}
   local open = query.target.span.last + (query.node.relation.alias and 3 or 1)
-  local list = "(" .. table.concat(quoted, ", ") .. ")"
-  if query.node.cols then return ctx:replace({ first = open, last = view.partner[open] }, list) end
-  ctx:prepend({ first = open, last = open }, list .. " ")
+  for j, name in ipairs(names) do
+    if not listed[j] then
+      added[#added + 1] = ctx:quote_name(name)
+    elseif listed[j].name ~= name then
+      ctx:replace(single_token(view, listed[j].location), ctx:quote_name(name))
+    end
+  end
+  local list = table.concat(added, ", ")
+  if not listed[1] then return ctx:prepend({ first = open, last = open }, "(" .. list .. ") ") end
+  if added[1] then ctx:append({ first = open, last = view.partner[open] - 1 }, ", " .. list) end
 end
 
-local function encrypt_cells(statement, rows, j, rule)
+local function check_parameters(statement, nodes, rule)
+  for _, node in ipairs(nodes) do
+    if statement.ctx:is_retyped(node) then columns.refuse(rule, "a parameter that has another type elsewhere") end
+  end
+end
+
+local function encrypt_cells(statement, node, rows, j, rule)
+  for _, row in ipairs(statement.view.params_repeat and node.valuesLists or {}) do
+    check_parameters(statement, { row.items[j] }, rule)
+    statement:conceal(row.items[j])
+  end
   local read, edit = statement.ctx:cells(rows, j), statement.ctx:edit(rows)
   for i, stored in ipairs(columns.stored(rule)) do
     local function encoded(call, row)
@@ -54,6 +68,7 @@ local function spread(statement, value, rule, extra, lead)
   for i, stored in ipairs(columns.stored(rule)) do
     local form = forms.assigned(statement, value, rule, stored)
     if i == 1 then
+      check_parameters(statement, form.nodes, rule)
       forms.write(statement, form)
     else
       extra[#extra + 1] = lead and lead(stored) or ","
@@ -75,7 +90,7 @@ local function insert_values(statement, query, rule_at, width)
     is_constant = is_constant and (not rule_at[j] or ctx:cells(rows, j) ~= nil)
   end
   for j = 1, is_constant and width or 0 do
-    if rule_at[j] then encrypt_cells(statement, rows, j, rule_at[j]) end
+    if rule_at[j] then encrypt_cells(statement, node, rows, j, rule_at[j]) end
   end
   for i, row in ipairs(not is_constant and node.valuesLists or {}) do
     local extra = {}
@@ -107,6 +122,7 @@ local function insert_select(statement, query, rule_at, width)
   for j = 1, width do
     local rule, given = rule_at[j], statement.traced:output(source, j)
     local value = given and source.outputs[j].expression or forms.free_output(source, j)
+    if rule and value and value.tag == "SetToDefault" then columns.refuse(rule, "DEFAULT in a select list") end
     if given and not rule then columns.refuse(given, "INSERT ... SELECT") end
     if rule and source.node.groupClause and not rule.cipher.encryptor.deterministic then
       columns.refuse(rule, "INSERT ... SELECT with GROUP BY")
@@ -131,6 +147,8 @@ local function insert(statement, query, rules)
     for i, stored in ipairs(rule_at[j] and columns.stored(rule_at[j]) or {}) do
       names[i == 1 and j or #names + 1] = stored.column
     end
+    local listed = rule_at[j] and query.node.cols and query.node.cols[j]
+    if listed and listed.indirection then columns.refuse(rule_at[j], "a subscript") end
     if rule_at[j] and source.open then columns.refuse(rule_at[j], "a query whose columns are not all known") end
   end
   if source.kind == "values" then

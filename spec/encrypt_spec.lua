@@ -149,6 +149,7 @@ local REFUSED = {
   "SELECT NULLIF(tax, 'SECRET-x') FROM person",
   "SELECT tax FROM person UNION SELECT NULL",
   "SELECT tax, count(*) FROM person GROUP BY ROLLUP (tax)",
+  "SELECT p.tax AS t FROM person p, generate_series(1, 2) GROUP BY t",
   "SELECT count(*) FROM (SELECT phone FROM handset UNION SELECT model FROM handset) q",
   "SELECT * FROM unnest(ARRAY['a']) UNION SELECT phone FROM handset",
   "SELECT (SELECT c FROM generate_series(1, 1)) FROM (SELECT phone AS c FROM handset) q",

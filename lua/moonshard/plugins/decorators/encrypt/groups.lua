@@ -39,6 +39,10 @@ local function plain_key(statement, key, column, in_set)
 end
 
 local function group_key(statement, query, key, in_set)
+  local likely = key.likely_output and statement.traced:column(key.likely_output)
+  if likely and not likely.cipher.encryptor.deterministic then
+    columns.refuse(likely, "GROUP BY a name that may mean another column too")
+  end
   local rule, output = output_rule(statement, query, key)
   rule = rule or statement.traced:expression(key)
   local ctx, column = statement.ctx, statement:unjoined(output and output.from or key.column)

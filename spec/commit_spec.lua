@@ -162,6 +162,26 @@ describe("atomic commit", function()
     assert.same({ 3, 0 }, counts())
   end)
 
+  it("keeps a pooler's server from the PREPARE of a branch to its end", function()
+    local sources, statuses = { source("a", a), source("b", b), source("c", b) }, {}
+    for _, each in ipairs(sources) do each.pgbouncer = true end
+    local link = link_to(sources)
+    link:atomically(function()
+      write_both(link, 1)
+      local connection = link.transaction.branch_on.b.connection
+      function connection:flush(shielded)
+        statuses[self.status] = true
+        return getmetatable(self).flush(self, shielded)
+      end
+    end)
+    assert.same({ open = true }, statuses)
+    assert.same({ 1, 1 }, counts())
+    assert.equal("0A000", failure_of(write, link,
+      "a", "INSERT INTO t VALUES (2)", "b", "INSERT INTO t VALUES (2)", "c", "CREATE TEMP TABLE x ()").sqlstate)
+    write_both(link, 3)
+    assert.same({ 2, 2 }, counts())
+  end)
+
   it("gives a deferred constraint's own SQLSTATE, wherever it fails", function()
     local good, bad = "INSERT INTO t VALUES (1)", "INSERT INTO t VALUES (1), (1)"
     assert.equal("23505", failure_of(write, link_to(), "a", bad, "b", good).sqlstate)

@@ -148,3 +148,13 @@ describe("settings", function()
     w.steps "SET ROLE NONE\n SELECT count(*) FROM customer"
   end)
 end)
+
+describe("settings behind PgBouncer", function()
+  it("are refused to a statement that cannot run in a transaction", function()
+    local w = sessions.world(nil, "pgbouncer: true")
+    finally(w.close)
+    w.steps "VACUUM customer\n SET work_mem = '7MB'\n SELECT current_setting('work_mem') FROM customer"
+    assert.equal("0A000", column(w.session, "VACUUM customer"))
+    w.steps "RESET ALL\n VACUUM customer"
+  end)
+end)

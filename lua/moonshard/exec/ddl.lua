@@ -9,7 +9,18 @@ local function node_name(place)
   return place[1] and ("%s.%s"):format(place.source, place[1].table) or place.source
 end
 
+-- Outside a transaction, a setting would stay on whichever server PgBouncer lent, and the statement might get another.
+local function check_poolers(link, units)
+  for _, unit in ipairs(link.settings[1] and units or {}) do
+    if link.pools:of(unit.source).source.pgbouncer then
+      errors.refuse('data source "%s" is behind PgBouncer, where this statement cannot have the session\'s settings: '
+        .. "run it in a session without any", unit.source)
+    end
+  end
+end
+
 local function node_by_node(link, units, places)
+  check_poolers(link, units)
   local done, last = {}, nil
   for i, unit in ipairs(units) do
     local ok, answer = pcall(link.run_alone, link, unit)

@@ -55,6 +55,20 @@ local function leg_taking_over(branch, place, sql, params)
   return leg
 end
 
+-- PgBouncer lends an idle server to others. If they all wait for the prepared branch's locks, none is left to end it.
+local function hold_server(leg)
+  leg.connection:queue("BEGIN")
+  table.insert(leg.places, 0)
+end
+
+local function leg_ending(branch, gid, commits)
+  local is_held = branch.connection.status ~= "idle"
+  if is_held then branch.connection:queue("ROLLBACK") end
+  local leg = leg_for(branch, 0, errand.ending(gid, commits))
+  if is_held then table.insert(leg.places, 0) end
+  return leg
+end
+
 local function on_fresh_connection(pools, branch, fn, ...)
   return errand.run(pools:of(branch.source).source, pools.host, fn, ...)
 end
@@ -109,7 +123,7 @@ local function finish(attempt, commits, readers)
   local pools, legs, leg_of = attempt.pools, {}, {}
   for i, branch in ipairs(attempt.others) do
     if attempt.gids[i] and not branch.connection:is_closed() then
-      leg_of[i] = leg_for(branch, 0, errand.ending(attempt.gids[i], commits))
+      leg_of[i] = leg_ending(branch, attempt.gids[i], commits)
       legs[#legs + 1] = leg_of[i]
     end
   end
@@ -134,6 +148,7 @@ local function prepare_others(attempt)
   for i, branch in ipairs(attempt.others) do
     gids[i] = decisions.gid(attempt.id, i, attempt.identity, attempt.decider.source)
     legs[i] = leg_taking_over(branch, i, ("PREPARE TRANSACTION '%s'"):format(gids[i]))
+    if branch.connection.source.pgbouncer then hold_server(legs[i]) end
   end
   local failure = fanout.exchange(attempt.pools.host, legs, replies)
   for i, leg in ipairs(legs) do

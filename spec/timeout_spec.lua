@@ -172,9 +172,13 @@ describe("a statement", function()
     end)
     assert.equal(0, sleepers())
     stall(0)
+    local stalled = w.engine.pools.named.ds_0.idle[1]
     together(function() assert.equal("57014", state_of "SELECT * FROM t") end, function()
-      eventually("the statement began", function() return session:cancel() end)
+      -- Cancelled any sooner, the statement would leave the stalled connection in the pool.
+      eventually("the statement was sent", function() return stalled.channel.waiting end)
+      assert.is_true(session:cancel())
     end)
+    assert.is_true(stalled:is_closed())
     assert(session:query "SELECT * FROM t")
   end)
 

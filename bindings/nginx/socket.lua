@@ -1,6 +1,7 @@
 -- A stream socket for the nginx host: a cosocket while a request uses it, and a keepalive pool of one in between.
 local clock = require "moonshard.nginx.clock"
 local context = require "moonshard.nginx.context"
+local duplex = require "moonshard.nginx.duplex"
 
 local CHUNK_SIZE = 65536
 -- OpenResty's LuaJIT hashes only samples of a string of 128 bytes or more. Short replies that differ in a few bytes
@@ -22,7 +23,6 @@ local LONGEST_KEEPALIVE = 2 ^ 21
 ---@field timeout? integer what `raw` was last given
 ---@field resolving_until? number a cosocket looks closed while nginx looks up its address
 ---@field early? string[] what arrived while `send` was blocked
----@field sending? boolean
 ---@field turn_bytes integer received since the last pause
 local Socket = {}
 Socket.__index = Socket
@@ -43,46 +43,17 @@ local function obstacle(self)
   return context.obstacle()
 end
 
-local function write(self, raw, bytes)
-  local sent, why = raw:send(bytes)
-  self.sending = false
-  return sent, why
-end
-
-local function read_while_sending(self, raw)
-  while self.sending do
-    local bytes, why = raw:receiveany(CHUNK_SIZE)
-    if bytes then
-      self.early = self.early or {}
-      table.insert(self.early, bytes)
-    elseif why ~= "timeout" then
-      return
-    end
-  end
-end
-
--- Each direction has a thread of its own. Killing a thread closes the cosocket that it waits for, and nginx would
--- never wake the other. The reader's last wait ends because a server answers every pipeline.
-local function send_while_reading(self, bytes)
-  self.sending = true
-  local writer = ngx.thread.spawn(write, self, self.raw, bytes)
-  local reader = self.sending and ngx.thread.spawn(read_while_sending, self, self.raw)
-  local _, sent, why = ngx.thread.wait(writer)
-  if reader and sent then
-    ngx.thread.wait(reader)
-  elseif reader then
-    ngx.thread.kill(reader)
-  end
-  return sent, why
-end
-
 function Socket:send(bytes, deadline)
   local why = obstacle(self)
   if why then return nil, why end
   set_deadline(self, deadline)
   self.turn_bytes = 0
   local sent
-  if #bytes <= UNBLOCKED_SIZE then sent, why = self.raw:send(bytes) else sent, why = send_while_reading(self, bytes) end
+  if #bytes <= UNBLOCKED_SIZE then
+    sent, why = self.raw:send(bytes)
+  else
+    sent, why, self.early = duplex.send(self.raw, bytes, self.early)
+  end
   if sent then return true end
   return nil, why
 end

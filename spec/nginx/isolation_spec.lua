@@ -162,9 +162,11 @@ describe("in nginx, with one connection to each source,", function()
     end },
     { "a thread killed while it sends a large pipeline", function()
       local large = { source = "ds_0", sql = "SELECT length($1)", params = { ("x"):rep(2 ^ 24) } }
-      local slow = { source = "ds_0", sql = "SELECT pg_sleep(1)" }
-      kill_after(0.2, function() engine:session().link:run { slow, large } end)
-    end },
+      kill_when("asleep", function() engine:session().link:run { { source = "ds_0", sql = SLEEP }, large } end)
+    end, sleeps = true },
+    { "a thread killed after it has sent a large statement", function()
+      kill_when("asleep", function() engine:query(SLEEP .. ", length($1)", ("x"):rep(2 ^ 24)) end)
+    end, sleeps = true },
   } do
     it("nothing is left of " .. case[1], function()
       local request = server:begin(case[2])

@@ -1,0 +1,54 @@
+-- Sends much on a cosocket while reading from it, since a server whose answers pile up stops reading.
+local context = require "moonshard.nginx.context"
+
+local duplex = {}
+
+local CHUNK_SIZE = 65536
+local WATCH_PAUSE = 0.05
+
+local function write(transfer, bytes)
+  transfer.sent, transfer.why = transfer.raw:send(bytes)
+  transfer.done = true
+end
+
+local function read(transfer)
+  while not transfer.done do
+    local bytes, why = transfer.raw:receiveany(CHUNK_SIZE)
+    if bytes then
+      transfer.early = transfer.early or {}
+      table.insert(transfer.early, bytes)
+    elseif why ~= "timeout" then
+      return
+    end
+  end
+end
+
+local function outlive(thread)
+  repeat ngx.sleep(WATCH_PAUSE) until context.has_ended(thread)
+end
+
+-- Only its parent can kill a thread, and the caller may be killed itself, so this one stands between them.
+-- Killing a thread closes the cosocket that it waits for, so after a send that worked the reader must end by itself.
+-- It does, because a server answers every pipeline.
+local function supervise(transfer, bytes, caller)
+  local writer = ngx.thread.spawn(write, transfer, bytes)
+  if transfer.done then return ngx.thread.wait(writer) end
+  local reader, watcher = ngx.thread.spawn(read, transfer), ngx.thread.spawn(outlive, caller)
+  ngx.thread.wait(writer, watcher)
+  if transfer.sent then ngx.thread.wait(reader, watcher) end
+  for _, thread in ipairs { writer, reader, watcher } do ngx.thread.kill(thread) end
+end
+
+---@param raw any the cosocket
+---@param bytes string
+---@param early? string[] what has arrived so far
+---@return integer? sent
+---@return string? why
+---@return string[]? early with what arrived meanwhile
+function duplex.send(raw, bytes, early)
+  local transfer = { raw = raw, early = early }
+  assert(ngx.thread.wait(ngx.thread.spawn(supervise, transfer, bytes, coroutine.running())))
+  return transfer.sent, transfer.why, transfer.early
+end
+
+return duplex

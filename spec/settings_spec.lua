@@ -50,6 +50,7 @@ describe("settings", function()
 
   it("take every spelling", function()
     w.steps [[
+      SET client_encoding TO 'unicode'
       SET TIME ZONE INTERVAL '+02:30' HOUR TO MINUTE
       SET DateStyle = SQL
       SET DateStyle = DMY

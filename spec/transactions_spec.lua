@@ -116,6 +116,33 @@ describe("transactions", function()
       MODES]]):gsub("MODES", modes)))
   end)
 
+  for _, change in ipairs {
+    "SET TRANSACTION READ ONLY", "SET LOCAL transaction_read_only = on", "SAVEPOINT a; SET TRANSACTION READ ONLY",
+    "SAVEPOINT a; SET TRANSACTION READ ONLY; RELEASE a; SET TRANSACTION READ ONLY; SAVEPOINT b",
+  } do
+    it("commit on several sources after " .. change, function()
+      w.steps("BEGIN\n UPDATE customer SET name = 'kept'\n" .. change:gsub(";", "\n") .. [[
+
+        SAVEPOINT c
+        UPDATE customer SET name = 'lost'
+        ROLLBACK TO c
+        COMMIT
+      ]] .. NAMES)
+      assert(w.session:raw("UPDATE customer SET name = 'again'; SET TRANSACTION READ ONLY; SELECT 1"))
+      assert.equal("again again again", column(w.session, NAMES))
+    end)
+  end
+
+  it("take a mode by its setting's name, whatever the session has set before", function()
+    w.steps [[
+      SELECT set_config('search_path', 'public', false)
+      BEGIN
+      SET transaction_isolation = 'serializable'
+      SET transaction_isolation = 'repeatable read'
+      SELECT current_setting('transaction_isolation') FROM customer
+    ]]
+  end)
+
   it("defer constraints on sources that join later", function()
     w.steps [[
       ALTER TABLE customer ADD CONSTRAINT once UNIQUE (name) DEFERRABLE

@@ -17,6 +17,7 @@ local block = {}
 ---@field lasting moonshard.Settings what a commit leaves
 ---@field savepoints moonshard.Savepoint[]
 ---@field knowledge? moonshard.Knowledge its own, once it has run DDL
+---@field writable_at? integer a savepoint whose release undoes the change to READ ONLY
 ---@field verified table<moonshard.Relation, integer> how far each was checked; it has been locked since
 
 -- Only the session refers to this, so it is collected with a session that was never closed.
@@ -44,6 +45,18 @@ function block.open(session, modes)
   return session.block
 end
 
+local function commit(link, open)
+  local branches = link.transaction.branches
+  if open.writable_at and branches[2] then
+    local units = {}
+    for i, branch in ipairs(branches) do
+      units[i] = { source = branch.source, sql = "RELEASE moonshard_" .. open.writable_at }
+    end
+    link:run(units)
+  end
+  link:commit()
+end
+
 ---Ends the block. One that has failed is rolled back, whatever is asked.
 ---@param session moonshard.Session
 ---@param commits boolean
@@ -52,7 +65,8 @@ function block.close(session, commits)
   local link, open = session.link, assert(session.block)
   commits = commits and not link.transaction.failed
   session.block = nil
-  local ok, failure = pcall(commits and link.commit or link.rollback, link)
+  local ok, failure = pcall(commits and commit or link.rollback, link, open)
+  if not ok then link:rollback() end
   link.settings = ok and commits and open.lasting or open.initial
   if open.knowledge and commits then session.engine.knowledge:forget() end
   if not ok then error(failure, 0) end
@@ -97,6 +111,19 @@ function block.note_modes(session, modes)
   if not transaction.branches[1] then transaction.commands[1] = journal.new(settings.NONE, transaction.modes)[1] end
 end
 
+---Call before a change to READ ONLY. A commit on several sources must still write its decision, and only the end of
+---a savepoint makes a transaction writable again.
+---@param session moonshard.Session
+---@param modes moonshard.Modes
+function block.allow_commit(session, modes)
+  local open = assert(session.block)
+  -- The other modes cannot change under a savepoint, nor after a write.
+  if open.savepoints[1] or not (modes.transaction_isolation or modes.transaction_deferrable) then
+    open.writable_at = open.writable_at or open.savepoints[1] and open.savepoints[1].position
+      or session.link.transaction:savepoint()
+  end
+end
+
 ---@param session moonshard.Session
 ---@param name string?
 ---@return integer depth
@@ -126,7 +153,9 @@ end
 ---@param depth integer
 function block.release(session, depth)
   local savepoints = session.block.savepoints
-  session.link.transaction:release(savepoints[depth].position)
+  local position = savepoints[depth].position
+  session.link.transaction:release(position)
+  if session.block.writable_at == position then session.block.writable_at = nil end
   keep(savepoints, depth - 1)
 end
 

@@ -21,11 +21,7 @@ end
 local ACTIONS = {}
 
 function ACTIONS.set_transaction(session, plan)
-  local open, sql = session.block, settings.modes_sql(plan.modes)
-  if not open or sql == "" then return "SET" end
-  -- Until something has run, the modes simply join BEGIN.
-  if open.savepoints[1] or session.link.transaction.branches[1] then set.apply(session, "SET TRANSACTION" .. sql) end
-  block.note_modes(session, plan.modes)
+  if session.block and next(plan.modes) then set.modes(session, plan.modes) end
   return "SET"
 end
 

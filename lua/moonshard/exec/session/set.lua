@@ -21,7 +21,7 @@ local READS_ALIKE = "the servers must read a statement as the router does"
 local FIXED = {
   array_nulls = { ON, READS_ALIKE },
   backslash_quote = { any_of "safe_encoding", READS_ALIKE },
-  client_encoding = { any_of "utf8 utf-8", READS_ALIKE },
+  client_encoding = { any_of "utf8 utf-8 unicode", READS_ALIKE },
   standard_conforming_strings = { ON, READS_ALIKE },
   transform_null_equals = { OFF, READS_ALIKE },
   seed = { {}, "it would stay on a pooled connection" },
@@ -31,6 +31,12 @@ local FIXED = {
 local NAME_LISTS = any_of "search_path temp_tablespaces local_preload_libraries session_preload_libraries"
 local IS_MODE = any_of(table.concat(settings.MODES, " "))
 
+local function try_out(session, commands)
+  return introspect.on_any(introspect.all_sources(session.engine.rules), function(source)
+    return session.link:try_out(source, commands)
+  end)
+end
+
 -- Replays the session's state on a borrowed connection, so that asking adds no source to its transaction.
 local function ask_aside(session, command, question)
   local link = session.link
@@ -38,9 +44,7 @@ local function ask_aside(session, command, question)
   commands = table.move(commands, 1, #commands, 1, {})
   commands[#commands + 1] = command
   commands[#commands + 1] = question
-  return introspect.on_any(introspect.all_sources(session.engine.rules), function(source)
-    return link:try_out(source, commands)
-  end)
+  return try_out(session, commands)
 end
 
 ---Runs a command for the rest of the transaction, if there is one, and in any case has a server check it.
@@ -54,6 +58,25 @@ function set.apply(session, command, question)
   local answer = ask_aside(session, command, question)
   if transaction then transaction:record(command) end
   return answer
+end
+
+---Changes modes of the open transaction. Until something has run, they simply join BEGIN.
+---@param session moonshard.Session
+---@param modes moonshard.Modes
+function set.modes(session, modes)
+  if session.block.savepoints[1] or session.link.transaction.branches[1] then
+    if modes.transaction_read_only == "on" then block.allow_commit(session, modes) end
+    set.apply(session, "SET TRANSACTION" .. settings.modes_sql(modes))
+  end
+  block.note_modes(session, modes)
+end
+
+-- A mode's value as SHOW gives it. The session's own settings could take the snapshot, after which it cannot change.
+local function change_mode(session, name, command)
+  local commands = { "BEGIN", command, "SHOW " .. name }
+  local value = result.raw(try_out(session, commands)).rows[1][1] --[[@as string]]
+  if session.block then set.modes(session, { [name] = value }) end
+  return value
 end
 
 local function note(session, name, entry, is_local)
@@ -78,14 +101,11 @@ function set.change(session, change)
     errors.refuse("%s cannot be changed: %s", name, fixed[2])
   end
   if name == "session_authorization" then name = "role" end
+  if IS_MODE[name] then return change_mode(session, name, command or settings.command(name)) end
   local answer = set.apply(session, command or settings.command(name), "SHOW " .. quote.name(name))
   local value = result.raw(answer).rows[1][1] --[[@as string]]
-  if not IS_MODE[name] then
-    local replay = NAME_LISTS[name] and command or settings.command(name, value)
-    note(session, name, command and { name = name, value = value, command = replay }, change.is_local)
-  elseif session.block then
-    block.note_modes(session, { [name] = value })
-  end
+  local replay = NAME_LISTS[name] and command or settings.command(name, value)
+  note(session, name, command and { name = name, value = value, command = replay }, change.is_local)
   return value
 end
 

@@ -71,6 +71,25 @@ local LIKE_POSTGRES = {
   { GET_OR_CREATE, { "9401" } },
   { GET_OR_CREATE, { "9402" } },
   "WITH n AS (INSERT INTO customer VALUES (9402) ON CONFLICT ON CONSTRAINT customer_pkey DO NOTHING) SELECT 1",
+  { "INSERT INTO sale (sale_id, customer_id, units, state) VALUES (9600, 1, $1 + 1, 'x'), (9601, 2, 1, $1)",
+    { "007" } },
+  { "INSERT INTO customer (id, name) VALUES ($1::int + 9600, $1)", { "02" } },
+  { "INSERT INTO sale (total, sale_id, customer_id) VALUES ($1::numeric, $1 / 2 * 2, 1)", { "9603" } },
+  { "INSERT INTO customer (id, name) VALUES ($1, $1), (9605, 'x')", { "9604" } },
+  { "INSERT INTO customer (id) SELECT $1 + 0 ON CONFLICT ON CONSTRAINT customer_pkey DO UPDATE SET name = $1",
+    { "09602" } },
+  { "WITH n AS (INSERT INTO customer SELECT (json_populate_record(NULL::customer, $2)).id + $1 "
+    .. "ON CONFLICT ON CONSTRAINT customer_pkey DO NOTHING) SELECT $1", { "1", '{"id": 9605}' } },
+  "INSERT INTO customer (id) VALUES (9), (10), (9) ON CONFLICT (id) DO UPDATE SET name = 'x' WHERE true RETURNING id",
+  "INSERT INTO customer (id) VALUES (9), (10), (9 + 0) ON CONFLICT (id) DO UPDATE SET name = 'x' "
+    .. "WHERE customer.name IS DISTINCT FROM 'x' RETURNING id",
+  "INSERT INTO customer (id) VALUES (9610), (generate_series(9611, 9611))",
+  "INSERT INTO customer (id) VALUES (now())",
+  "INSERT INTO customer (since, id) SELECT '2024-01-01', date FROM generate_series(9620, 9629) date "
+    .. "ORDER BY date DESC LIMIT 1",
+  "INSERT INTO sale (sale_id, customer_id) SELECT 9630, 1 WHERE now() IS NOT NULL",
+  "WITH a AS (DELETE FROM sale WHERE sale_id = 9630 AND customer_id = 1 RETURNING now()), "
+    .. "b AS (INSERT INTO customer (id) VALUES (9630) RETURNING now()) SELECT a.now = b.now FROM a, b",
   "DELETE FROM state WHERE state IN (SELECT state FROM state ORDER BY 1 LIMIT 1)",
 }
 
@@ -79,6 +98,7 @@ local REFUSED = {
   { "UPDATE sale SET (units, customer_id) = (SELECT 1, 2)", "wrong node" },
   { "INSERT INTO sale SELECT * FROM sale ON CONFLICT (sale_id) DO UPDATE SET customer_id = 2", "wrong node" },
   { "UPDATE state SET label = random()", "random()" },
+  { "INSERT INTO customer SELECT FROM sale", "needs a column" },
   { "DELETE FROM sale WHERE ctid IN (SELECT ctid FROM sale LIMIT 1)", "ctid" },
   { "WITH gone AS (DELETE FROM sale RETURNING 1) SELECT count(*) FROM gone, sale", "must not show the change" },
   { "WITH n AS (INSERT INTO customer VALUES (9500)) SELECT count(*) FROM customer", "must not show the change" },

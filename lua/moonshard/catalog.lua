@@ -13,6 +13,7 @@ catalog.FIRST_USER_OID = 16384
 ---@field collation? string its SQL name; nil for the default
 ---@field enum? boolean known only from a server, like `domain`
 ---@field domain? boolean
+---@field element_base? string of an array of a domain: that domain's base type
 ---@field deterministic boolean
 ---@field not_null boolean
 ---@field default? string SQL

@@ -5,6 +5,7 @@ local evaluations = require "moonshard.exec.write.evaluations"
 local family = require "moonshard.exec.write.family"
 local guard = require "moonshard.route.guard"
 local operators = require "moonshard.exec.merge.operators"
+local part = require "moonshard.exec.write.part"
 local places = require "moonshard.route.places"
 local render = require "moonshard.route.render"
 local result = require "moonshard.exec.result"
@@ -35,7 +36,20 @@ local function combine(list, cursors, source)
   return answer
 end
 
+-- An upsert fails if two of its rows meet in one, which a server sees only within a statement. So one that is
+-- sent in runs is first tried with a statement for each node, and undone.
+local function rehearse(call, insert, template, list)
+  local joined = insert and insert.updates and insert.keeps_runs and list[2] and rows.by_node(insert, list)
+  if not joined or #joined == #list then return end
+  local link = call.session.link
+  local savepoint = link.transaction:savepoint()
+  link:run(render.units(template, call, joined), true)
+  link.transaction:rollback_to(savepoint)
+  link.transaction:release(savepoint)
+end
+
 local function write_units(link, route)
+  rehearse(route.call, route.plan.insert, route.plan.template, route.places)
   return combine(route.places, link:run(route.units, true), route.units[1].source)
 end
 
@@ -65,6 +79,7 @@ local function write(call, wide, template, list)
   operators.supply(call, template)
   local units = render.units(template, call, list)
   if wide.copies then return combine(list, { write_copies(link, wide.copies, units) }, list[1].source) end
+  rehearse(call, wide.insert, template, list)
   local kinship = wide.guard and wide.guard.kinship
   local before = kinship and family.read_before(call, kinship, list)
   local cursors, returned = link:run(units, true), {}
@@ -79,11 +94,7 @@ local function insert_rows(call, wide)
   call.evaluated = {}
   rows.generate_keys(call, wide.insert)
   operators.supply(call, wide.template)
-  if evaluations.run(call, wide) then
-    -- A cast allows more than an assignment does, so the statement as typed must pass too.
-    local typed = render.unit(wide.as_typed, call, places.any(wide.insert.target, wide.tables))
-    call.session.link:describe(typed.source, typed.sql)
-  end
+  evaluations.run(call, wide)
   if wide.lookup then
     call.parent_sources = family.sources(call.session.link, wide.lookup, assert(rows.join_keys(call, wide.insert)))
   end
@@ -95,11 +106,7 @@ end
 local function insert_selection(call, wide, run_statement)
   local unit, nothing = selection.run(call, wide)
   if not unit then return nothing end
-  local listed = { text = unit.sql, params = unit.params, session = call.session, decorator = wide.decorator }
-  listed.hint = call.hint
-  local answer, routed = run_statement(listed)
-  call.generated_keys = routed.generated_keys
-  return answer
+  return (part.run(call, wide, unit, run_statement))
 end
 
 local function change_rows(call, wide)

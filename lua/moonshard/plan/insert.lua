@@ -1,6 +1,6 @@
 -- Plans an INSERT: which cell of each row holds which key, and which key must be generated.
+local Context = require "moonshard.plan.context"
 local canonical = require "moonshard.key.canonical"
-local catalog = require "moonshard.catalog"
 local colocation = require "moonshard.plan.colocation"
 local defaults = require "moonshard.plan.write.defaults"
 local errors = require "moonshard.errors"
@@ -21,8 +21,6 @@ local write = require "moonshard.plan.write"
 
 local insert = {}
 
-local FIRST_USER_OID = catalog.FIRST_USER_OID
-
 ---@class moonshard.Insert
 ---@field target moonshard.Conditions
 ---@field names? string[] the column of each cell; nil when neither the statement nor a catalog tells
@@ -30,9 +28,9 @@ local FIRST_USER_OID = catalog.FIRST_USER_OID
 ---@field rows? moonshard.List nil for DEFAULT VALUES and for a query
 ---@field from_query? boolean
 ---@field expands? boolean its one row of VALUES calls a set-returning function, and is read as a select list
----@field types? table<integer, integer> the types to declare for parameters when the rows are split
 ---@field serial_cells? integer[]
 ---@field keeps_runs? boolean a unit takes only rows that follow one another
+---@field updates? boolean it is an upsert, which fails if two of its rows meet in one
 ---@field added_names? string[] the SQL that names the columns which the engine adds
 ---@field generated? { column: string, generator: table, cell: integer? }
 
@@ -94,35 +92,17 @@ end
 -- Only a lone row of VALUES may do so.
 local function returns_sets(source, known)
   local found = false
-  if source.kind ~= "values" or source.node.valuesLists[2] then return false end
   traits.each_own(source.node, function(node)
     local routine = node.tag == "FuncCall" and known:routine(node.funcname[#node.funcname].sval)
     found = found or routine and routine.returns_set
   end)
+  if found and source.node.valuesLists[2] then errors.refuse("set-returning functions are not allowed in VALUES") end
   return found
 end
 
 -- A cell that reads a WITH query cannot be evaluated by itself.
 local function reads_with(source)
   return source.reads_outer_cte and not tree.find(source.node, is_default)
-end
-
--- A parameter that is used again gets its type from its cell, which only one unit keeps.
-local function repeated_parameter_types(view, query, names)
-  local relation, types, cells = query.target.relation, {}, {}
-  if not view.params_repeat or not relation or query.node.withClause then return nil end
-  for _, row in ipairs(query.source.node.valuesLists) do
-    for j, cell in ipairs(row.items) do
-      local column = not (query.node.cols and query.node.cols[j].indirection) and relation.column_named[names[j]]
-      local oid = cell.tag == "ParamRef" and column and column.type_oid
-      tree.walk(cell, function(node)
-        if node.tag == "ParamRef" and node.number and not cells[node.number] then
-          cells[node.number], types[node.number] = true, oid and oid < FIRST_USER_OID and oid or nil
-        end
-      end)
-    end
-  end
-  return types
 end
 
 ---@param context moonshard.Context
@@ -148,7 +128,6 @@ function insert.describe(context, query, target)
         or "target columns than expressions"
       errors.raise("syntax", "INSERT has more %s", excess)
     end
-    found.types = repeated_parameter_types(view, query, found.names)
   end
   local key = target.table.key
   local cell = key and found.cell_of[key.column]
@@ -170,12 +149,14 @@ local function check_columns(query)
   end
 end
 
-local function check_overriding(query)
+local function check_keys(query)
   local relation, logical = query.target.relation, query.target.table
-  if not relation or query.node.override ~= "OVERRIDING_USER_VALUE" then return end
-  for _, name in ipairs(placement.of(logical).columns) do
-    if relation.column_named[name] and relation.column_named[name].identity then
+  for _, name in ipairs(relation and placement.of(logical).columns or {}) do
+    local definition = relation.column_named[name] or {}
+    if definition.identity and query.node.override == "OVERRIDING_USER_VALUE" then
       errors.refuse("OVERRIDING USER VALUE would replace %s.%s, which decides the row's node", logical.name, name)
+    elseif definition.generated then
+      errors.refuse("%s.%s decides the row's node, so it cannot be a generated column", logical.name, name)
     end
   end
 end
@@ -223,7 +204,7 @@ local function prepare(context)
   local query, logical = assert(view.query), found.target.table
   write.check(view)
   check_columns(query)
-  check_overriding(query)
+  check_keys(query)
   if not found.names and not found.from_query and logical.kind ~= "broadcast" then
     errors.refuse("without the columns of %s, this INSERT cannot be routed: list them, or name a schema file",
       logical.name)
@@ -233,13 +214,31 @@ local function prepare(context)
   -- Rows that are skipped leave no trace of their place, so the order of RETURNING needs a statement for each run.
   local conflict = node.onConflictClause or {}
   found.keeps_runs = node.returningList and (conflict.action == "ONCONFLICT_NOTHING" or conflict.whereClause ~= nil)
+  found.updates = conflict.action == "ONCONFLICT_UPDATE"
   return view, query, found
+end
+
+local function evaluates_defaults(query, found)
+  for _, definition in ipairs(query.target.relation and query.target.relation.columns or {}) do
+    if defaults.runs_first(found, definition) then return true end
+  end
+  return false
+end
+
+-- Evaluated defaults need a row to be written into.
+local function as_row_of_defaults(context, query)
+  local view = context.statement
+  local first = query.target.span.last + (query.node.relation.alias and 3 or 1)
+  local row = template.token("replace", { first = first, last = first + 1 }, "VALUES (DEFAULT)")
+  local steps = template.whole(Context.new(view, context.rules, context.catalog), { row })
+  return { kind = "rewrite", template = steps, next = context.facts.decorator, transforms = {} }
 end
 
 ---@param context moonshard.Context
 ---@return moonshard.Plan
 function insert.plan(context)
   local view, query, found = prepare(context)
+  if not query.source and evaluates_defaults(query, found) then return as_row_of_defaults(context, query) end
   local is_plain = found.target.table.kind ~= "broadcast" and not found.from_query
   is_plain = is_plain and not view.queries[found.rows and 3 or 2]
   is_plain = is_plain and not looks_up_parents(query) and not guard.is_wanted(view, query, found)
@@ -248,7 +247,8 @@ function insert.plan(context)
     return { kind = "insert", always_wide = true }
   end
   local plan = { kind = "insert", insert = found, tables = context.facts.conditions }
-  plan.template = template.whole(context)
+  -- A repeated parameter gets its type from its first use, which only one unit may keep.
+  plan.template, plan.shares_params = template.whole(context), view.params_repeat or nil
   plan.reads_clock = takes_default(view, query, found, defaults.reads_clock)
   plan.point = not found.serial_cells[1] and point.of_insert(found, plan.template) or nil
   return plan
@@ -273,12 +273,12 @@ function insert.plan_inside_with(context)
   local found = insert.describe(context, query, tables[query.target.index])
   if not (found.rows and found.names) or found.generated or query.node.override == "OVERRIDING_USER_VALUE"
     or looks_up_parents(query) or guard.is_wanted(view, query, found) or takes_key_from_default(view, query, found)
-    or tree.find(query.node, calls_nextval) or ((query.node.onConflictClause or {}).infer or {}).conname then
+    or tree.find(query.node, calls_nextval) then
     return nil
   end
   write.check(view)
   check_columns(query)
-  found.serial_cells, found.types = serial_cells(query, found), nil
+  found.serial_cells = serial_cells(query, found)
   local plan = { kind = "write", tables = tables, template = template.whole(context) }
   plan.inner = { insert = found, tables = { found.target } }
   plan.reads_clock = takes_default(view, query, found, defaults.reads_clock)
@@ -310,7 +310,7 @@ function insert.plan_wide(context)
     end
     plan.tables[i] = context.facts.conditions[item.index]
   end
-  if plan.selection or plan.reads_first then probe.add(context, plan) end
+  probe.add(context, plan)
   if plan.selection then return plan end
   plan.lookup = looks_up_parents(query) and family.lookup(query.target, context.catalog) or nil
   plan.as_typed = template.whole(context, overrides[1] and overrides)

@@ -17,6 +17,7 @@ local state = shape.state
 ---@field existing? table<moonshard.DataNode, true> the later nodes that this call has found
 ---@field find_later? fun(call: moonshard.Call, uses: moonshard.TableUse[]) asks the data sources for those
 ---@field decorator? integer the first decorator that has yet to see this text
+---@field whole? moonshard.Call the write that this statement is a part of
 ---@field [any] any
 
 ---What is known of one text with parameters, so that its calls need no scan.

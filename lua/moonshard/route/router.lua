@@ -131,7 +131,7 @@ local function derived(call, text, params, decorator)
   return {
     text = text, params = params, decorator = decorator, session = call.session, streams = call.streams,
     vars = call.vars, hint = call.hint, find_later = call.find_later,
-    clock = call.clock, knowledge = call.knowledge, looked_up = call.looked_up,
+    clock = call.clock, knowledge = call.knowledge, looked_up = call.looked_up, whole = call.whole,
   }
 end
 
@@ -170,7 +170,7 @@ end
 
 function BY_KIND.insert(call, plan, store, catalog_for)
   local list = not plan.always_wide and rows.places(call, plan)
-  if not list or (plan.reads_clock and needs_shared_time(call, list)) then
+  if not list or (list[2] and plan.shares_params) or (plan.reads_clock and needs_shared_time(call, list)) then
     return in_steps(call, plan, store, catalog_for)
   end
   local route = { tier = "relay", reason = ONE_NODE, units = render.units(plan.template, call, list), plan = plan }

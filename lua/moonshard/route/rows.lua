@@ -1,5 +1,6 @@
 -- Sends each row of an INSERT to its node, after giving keys to the rows that need one.
 local canonical = require "moonshard.key.canonical"
+local clone = require "table.clone"
 local defaults = require "moonshard.plan.write.defaults"
 local errors = require "moonshard.errors"
 local hints = require "moonshard.route.hints"
@@ -200,12 +201,26 @@ function rows.places(call, plan)
     end
     place.rows[#place.rows + 1] = i
   end
-  if list[2] then
-    call.types = call.types or insert.types
-  else
-    list[1].rows, list[1].alone = nil, true
-  end
+  if not list[2] then list[1].rows, list[1].alone = nil, true end
   return list
+end
+
+---Joins the places of an INSERT that lie on one node.
+---@param insert moonshard.Insert
+---@param list moonshard.Place[]
+---@return moonshard.Place[]
+function rows.by_node(insert, list)
+  local joined, place_of = {}, {}
+  for _, run in ipairs(list) do
+    local node = run[insert.target.index]
+    if not place_of[node] then
+      place_of[node] = clone(run)
+      joined[#joined + 1], place_of[node].rows = place_of[node], {}
+    end
+    local all = place_of[node].rows
+    table.move(run.rows, 1, #run.rows, #all + 1, all)
+  end
+  return joined
 end
 
 return rows

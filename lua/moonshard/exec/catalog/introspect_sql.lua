@@ -28,6 +28,8 @@ WITH RECURSIVE target AS (
     'type_oid', t.oid::pg_catalog.int8,
     'type_sql', pg_catalog.format_type(a.atttypid, a.atttypmod),
     'typmod', b.typmod,
+    'element_base', (SELECT base.typname FROM pg_catalog.pg_type element
+      JOIN pg_catalog.pg_type base ON base.oid = element.typbasetype WHERE element.oid = t.typelem),
     'collation', CASE WHEN o.collprovider <> 'd' THEN o.oid::pg_catalog.regcollation END,
     'enum', CASE WHEN t.typtype = 'e' THEN true END,
     'domain', CASE WHEN declared.typtype = 'd' THEN true END,

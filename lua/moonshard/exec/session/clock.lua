@@ -27,9 +27,10 @@ function clock.shared_time(call, place, of_statement)
     if not session.link.transaction.time then ask(call, place) end
     return session.link.transaction.time
   end
-  if place.alone and not call.time then return nil end
-  if not call.time then ask(call, place) end
-  return call.time
+  if place.alone and not (call.time or call.whole) then return nil end
+  local whole = call.whole or call
+  if not whole.time then ask(whole, place) end
+  return whole.time
 end
 
 return clock

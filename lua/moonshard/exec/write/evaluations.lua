@@ -2,6 +2,7 @@
 local exact = require "moonshard.exec.merge.exact"
 local keys = require "moonshard.route.keys"
 local operators = require "moonshard.exec.merge.operators"
+local places = require "moonshard.route.places"
 local render = require "moonshard.route.render"
 local result = require "moonshard.exec.result"
 local rows = require "moonshard.route.rows"
@@ -23,7 +24,6 @@ end
 ---Fills `call.evaluated[column][row]`.
 ---@param call moonshard.Call
 ---@param wide moonshard.Plan
----@return boolean any some cell was evaluated as typed
 function evaluations.run(call, wide)
   -- Sequences live on the default source.
   local source, units, asked = call.session.engine.rules.default_source, {}, {}
@@ -46,7 +46,12 @@ function evaluations.run(call, wide)
       asked[#units] = { name = found.name, rows = defaulted }
     end
   end
-  if not units[1] then return false end
+  if not units[1] then return end
+  if any then
+    -- A cast allows more than an assignment does, so the statement as typed must pass too.
+    local typed = render.unit(wide.as_typed, call, places.any(wide.insert.target, wide.tables))
+    link:describe(typed.source, typed.sql)
+  end
   for n, answer in ipairs(link.settings.inexact and exact.run(link, units, math.huge) or link:run(units)) do
     local values = call.evaluated[asked[n].name] or {}
     for k, row in ipairs(result.raw(answer).rows) do
@@ -54,7 +59,6 @@ function evaluations.run(call, wide)
     end
     call.evaluated[asked[n].name] = values
   end
-  return any
 end
 
 return evaluations

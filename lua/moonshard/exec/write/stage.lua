@@ -1,6 +1,8 @@
 -- Runs a write inside WITH by itself, and then the rest of the statement over the rows that it returned.
+local array = require "moonshard.sql.array"
 local errors = require "moonshard.errors"
 local held = require "moonshard.exec.merge.held"
+local part = require "moonshard.exec.write.part"
 local quote = require "moonshard.sql.quote"
 local render = require "moonshard.route.render"
 
@@ -8,31 +10,33 @@ local stage = {}
 
 local NOWHERE = {}
 
--- A foreign key acts on other tables only when a row that it refers to is changed.
+-- What PostgreSQL would fire only after the whole statement: the user's triggers, the keys that refer to a row which
+-- is deleted ($2) or has one of their columns set ($3), and the keys that refer to a table which gets rows later ($4).
 local TRIGGERS = [[
-SELECT FROM pg_catalog.pg_trigger JOIN pg_catalog.pg_proc p ON p.oid = tgfoid WHERE tgrelid = $1::pg_catalog.regclass
-  AND (NOT tgisinternal OR $2 AND proname ~ '^RI_FKey_(cascade|set|noaction_del)') LIMIT 1]]
+SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = $1::pg_catalog.regclass AND NOT tgisinternal
+UNION ALL
+SELECT FROM pg_catalog.pg_constraint k WHERE contype = 'f' AND (
+  confrelid = $1::pg_catalog.regclass AND ($2 OR EXISTS (SELECT FROM pg_catalog.pg_attribute
+    WHERE attrelid = confrelid AND attnum = ANY (confkey) AND (attname = ANY ($3) OR attgenerated <> '')))
+  OR conrelid = $1::pg_catalog.regclass AND NOT condeferred AND NOT $2
+    AND (SELECT relname FROM pg_catalog.pg_class WHERE oid = confrelid) = ANY ($4))
+LIMIT 1]]
 
 local function check_triggers(link, plan)
-  local node = plan.target.table.nodes[1]
+  local node, filled = plan.target.table.nodes[1], {}
+  for _, logical in ipairs(plan.filled_later) do
+    for _, each in ipairs(logical.nodes_on[node.source] or {}) do filled[#filled + 1] = each.table end
+  end
   local name = quote.name(plan.target.relation.schema) .. "." .. quote.name(node.table)
-  if link:run({ { source = node.source, sql = TRIGGERS, params = { name, not plan.inserts } } })[1].count > 0 then
+  local params = { name, plan.deletes, (array.format(plan.assigned)), (array.format(filled)) }
+  if link:run({ { source = node.source, sql = TRIGGERS, params = params } })[1].count > 0 then
     errors.refuse("a write to %s cannot stand inside WITH: its triggers or foreign keys would act before the rest of "
       .. "the statement", plan.target.table.name)
   end
 end
 
 local function run_half(call, wide, template, run_statement)
-  local unit = render.unit(template, call, NOWHERE)
-  local half = { text = unit.sql, params = unit.params, types = unit.types }
-  half.session, half.decorator, half.time, half.hint = call.session, wide.decorator, call.time, call.hint
-  local answer, routed = run_statement(half)
-  local made = routed.generated_keys
-  if made then
-    local all = call.generated_keys or {}
-    call.generated_keys = table.move(made, 1, #made, #all + 1, all)
-  end
-  return answer
+  return part.run(call, wide, render.unit(template, call, NOWHERE), run_statement)
 end
 
 ---@param call moonshard.Call

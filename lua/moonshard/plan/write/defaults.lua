@@ -49,6 +49,16 @@ function defaults.places_row(insert, definition)
     and not defaults.is_serial(definition) and not (key and key.column == definition.name)
 end
 
+---Whether one server must evaluate a column's default, ahead of the nodes.
+---@param insert moonshard.Insert
+---@param definition table
+---@return boolean
+function defaults.runs_first(insert, definition)
+  local is_copied = insert.target.table.kind == "broadcast"
+  return is_copied and defaults.varies(definition) and not defaults.is_serial(definition)
+    or defaults.reads_clock(definition) or defaults.places_row(insert, definition)
+end
+
 ---@param logical moonshard.Table
 ---@param name string
 function defaults.refuse_serial(logical, name)
@@ -89,7 +99,7 @@ end
 ---@return string sql
 function defaults.cast_type(definition)
   local unbounded = { varchar = "varchar", bpchar = "bpchar", bit = "varbit", varbit = "varbit" }
-  local element = definition.type:match("^_(.*)")
+  local element = definition.element_base or definition.type:match("^_(.*)")
   return unbounded[definition.type] or (unbounded[element] and unbounded[element] .. "[]") or definition.type_sql
 end
 

@@ -41,14 +41,14 @@ local function describe(context, insert, definition)
   local logical, name = insert.target.table, definition.name
   local found = { name = name, cell = insert.cell_of[name], key = insert.target.keys[name], always = {} }
   local before, after = wrapping(definition)
-  local is_shared = logical.kind == "broadcast" and defaults.varies(definition) and not defaults.is_serial(definition)
   found.reads_clock = defaults.reads_clock(definition)
-  if is_shared or (insert.rows and (found.reads_clock or defaults.places_row(insert, definition))) then
-    found.default = before .. definition.default .. after
-  end
-  if found.cell then found.always = rows_with_calls(logical, context.statement.query, found.cell) end
+  if defaults.runs_first(insert, definition) then found.default = before .. definition.default .. after end
+  -- A cell for part of a column has another type, which the catalog does not tell.
+  local query = context.statement.query --[[@as moonshard.Query]]
+  if found.cell and query.node.cols and query.node.cols[found.cell].indirection then return nil end
+  if found.cell then found.always = rows_with_calls(logical, query, found.cell) end
   if found.cell and (found.key or next(found.always)) then
-    if context.statement.query.source.reads_outer_cte then
+    if query.source.reads_outer_cte then
       errors.refuse("a VALUES list that reads a WITH query cannot also say DEFAULT: leave that column out")
     end
     local only = { as = "list", list = insert.rows, cells = {}, extra = {}, keep = chosen_rows }
@@ -73,9 +73,6 @@ function evaluation.plan(context, insert)
   local relation, list, added = context.statement.query.target.relation, {}, {}
   for _, definition in ipairs(relation and relation.columns or {}) do
     list[#list + 1] = describe(context, insert, definition)
-  end
-  if list[1] and not insert.rows then
-    errors.refuse("the default of %s.%s would differ between the copies", insert.target.table.name, list[1].name)
   end
   -- Only now, so that the evaluations above quote the cells as typed.
   for _, found in ipairs(list) do

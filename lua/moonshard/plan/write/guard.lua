@@ -48,9 +48,10 @@ function guard.assigned(view, query)
   for _, assignment in ipairs(target.table.nodes[2] and guard.assignments(query) or {}) do
     for _, name in ipairs(placement.of(target.table).columns) do
       local value = tree.assigned(assignment) or assignment
-      if assignment.name == name and not keeps_place(target, name, value) then
+      local follows_others = (target.relation and target.relation.column_named[name] or {}).generated
+      if follows_others or (assignment.name == name and not keeps_place(target, name, value)) then
         assigned = assigned or {}
-        assigned[name] = values.of(view, value) or false
+        assigned[name] = not follows_others and values.of(view, value) or false
       end
     end
   end

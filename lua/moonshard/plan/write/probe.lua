@@ -24,7 +24,7 @@ function probe.add(context, plan)
   end
   if not plan.probe_place then return end
   local renamed = Context.new(view, context.rules, context.catalog)
-  renamed:use("table_names")
+  for _, generator in ipairs { "table_names", "row_types", "constraint_names" } do renamed:use(generator) end
   plan.probe = template.compose(renamed, { view:whole() })
 end
 

@@ -38,6 +38,7 @@ local function cast_list(context, query, plan)
     types[i] = defaults.cast_type(relation.column_named[column.name])
   end
   local known = query.node.cols and #query.node.cols or not query.source.open and #query.source.outputs
+  if known == 0 then errors.refuse("INSERT ... SELECT needs a column") end
   local function listed(format)
     local function fill(call)
       local parts = {}
@@ -48,7 +49,22 @@ local function cast_list(context, query, plan)
     end
     return { as = "sql", fill = fill, author = context.author }
   end
-  return listed("CAST(q.c%d AS %s)"), listed("c%d"), known
+  return listed("CAST(q.c%d AS %s)"), listed("c%d"), known, types
+end
+
+-- A bare string or parameter is read as its column's type, but in a subquery it would become text first.
+local function with_typed_outputs(view, source, types, overrides)
+  local typed = table.move(overrides, 1, #overrides, 1, {})
+  for i, output in ipairs(source.kind == "select" and not source.open and source.outputs or {}) do
+    local node = output.target and output.expression
+    if node and types[i] and (node.tag == "ParamRef" or (node.tag == "A_Const" and node.sval)) then
+      local span = view:span(node)
+      -- A bare cast would name the output after its type, where ORDER BY could find it.
+      local after = (' AS %s) AS "?column?")'):format(types[i])
+      typed[#typed + 1] = template.token("replace", span, "(SELECT CAST(", span, after)
+    end
+  end
+  return typed
 end
 
 ---@param context moonshard.Context after `merge.prepare`
@@ -58,7 +74,7 @@ function selection.plan(context)
   local query = view.query --[[@as moonshard.Query]]
   local with, source = with_clause(view, query), layout.span(view, query.source)
   local overrides = merge.fetch_remote(context, query, false)
-  local casts, names, known = cast_list(context, query, plan)
+  local casts, names, known, types = cast_list(context, query, plan)
   local head = with or ""
   plan.check = template.whole(context, overrides)
   local keyword, rest = "", source
@@ -66,7 +82,7 @@ function selection.plan(context)
     keyword, rest = "SELECT ", { first = source.first + 2, last = source.last - 1 }
   end
   local rows = { head, " SELECT ", casts, " FROM (", keyword, rest, ") AS q (", names, ")" }
-  plan.rows = template.compose(context, rows, overrides)
+  plan.rows = template.compose(context, rows, with_typed_outputs(view, query.source, types, overrides))
   if not known then
     plan.width = template.compose(context, { head, " SELECT * FROM (", keyword, rest, ") AS q" }, overrides)
   end

@@ -2,6 +2,7 @@
 local Context = require "moonshard.plan.context"
 local clauses = require "moonshard.sql.clauses"
 local errors = require "moonshard.errors"
+local guard = require "moonshard.plan.write.guard"
 local inputs = require "moonshard.plan.merge.inputs"
 local layout = require "moonshard.sql.layout"
 local probe = require "moonshard.plan.write.probe"
@@ -13,7 +14,9 @@ local stage = {}
 
 ---@class moonshard.Stage
 ---@field target moonshard.Item
----@field inserts boolean
+---@field deletes boolean
+---@field assigned string[] the columns that it sets
+---@field filled_later moonshard.Table[] those that the rest inserts into
 ---@field has_neighbours boolean the rest uses tables, which a trigger of the write could change
 ---@field first moonshard.Template the write, as a logical statement
 ---@field rest moonshard.Template the logical statement, with the query in `call.returned` in the write's place
@@ -82,6 +85,18 @@ local function check_form(view, write)
   end
 end
 
+local function filled_later(view, write)
+  local list, tie = {}, write.kind ~= "delete" and write.target.table.tie
+  for _, query in ipairs(view.queries) do
+    local logical = query ~= write and query.kind == "insert" and query.target.table
+    if logical and tie and tie.looked_up and tie.parent.name == logical.name then
+      refuse(write, "it would run before the INSERT of its parents in %s", logical.name)
+    end
+    list[#list + 1] = logical or nil
+  end
+  return list
+end
+
 local function returned_rows(call)
   return call.returned
 end
@@ -95,7 +110,9 @@ function stage.plan(context, write)
   check_form(view, write)
   local ctes, position = view.query.ctes, position_of(view, write)
   local keeps_earlier = are_read_later(view, position)
-  local plan = { target = write.target, inserts = write.kind == "insert" }
+  local plan = { target = write.target, deletes = write.kind == "delete", assigned = {} }
+  for i, assignment in ipairs(guard.assignments(write)) do plan.assigned[i] = assignment.name end
+  plan.filled_later = filled_later(view, write)
   plan.has_neighbours = check_rest(view, write, position, keeps_earlier)
 
   local logical = Context.new(view, context.rules, context.catalog)

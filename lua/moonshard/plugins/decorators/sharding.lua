@@ -7,11 +7,11 @@ local function decorate(ctx)
   ctx:use("in_split")
   ctx:use("array_split")
   ctx:use("transaction_time")
+  ctx:use("constraint_names")
   local insert = ctx.facts.insert
   if insert and insert.target.table.kind ~= "single" then
     ctx:use("values_split")
     ctx:use("generated_keys")
-    ctx:use("constraint_names")
   end
 end
 

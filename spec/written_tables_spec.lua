@@ -1,0 +1,111 @@
+-- Writes whose outcome depends on a table's types, defaults and foreign keys.
+local sessions = require "spec.support.sessions"
+
+describe("a write", function()
+  local w
+
+  local function refused(sql, reason)
+    local _, message, sqlstate = w.session:raw(sql)
+    assert.same("0A000", sqlstate, message)
+    assert.matches(reason, message, 1, true)
+  end
+
+  setup(function() w = sessions.world() end)
+  teardown(function() w.close() end)
+  before_each(function() w.steps "BEGIN" end)
+  after_each(function() w.steps "ROLLBACK" end)
+
+  it("reads a bare string of INSERT ... SELECT as its column's type", function()
+    w.steps [[
+      ALTER TABLE customer ADD wait interval minute
+      INSERT INTO customer (id, wait) SELECT 7, '5' RETURNING wait
+      CREATE TYPE mood AS ENUM ('calm')
+      ALTER TABLE customer ADD mood mood
+    ]]
+    local sql = "INSERT INTO customer (id, mood, name) SELECT 8, $1, $1::mood::text RETURNING name"
+    assert.same("calm", sessions.column(w.session, sql, { "calm" }))
+  end)
+
+  it("does not cut the text in an array of a domain", function()
+    w.steps [[
+      CREATE DOMAIN code AS varchar(3)
+      ALTER TABLE customer ADD codes code[]
+      INSERT INTO customer (id, codes) SELECT 7, ARRAY['abc'] RETURNING codes
+      INSERT INTO customer (id, codes) SELECT 8, ARRAY['abcd']
+    ]]
+  end)
+
+  it("takes DEFAULT VALUES where a default places the row or must be shared", function()
+    w.steps [[
+      ALTER TABLE customer ALTER id SET DEFAULT 6 + 1
+      INSERT INTO customer AS c DEFAULT VALUES RETURNING c.id
+      SELECT id FROM customer WHERE id = 7
+      ALTER TABLE state ALTER state SET DEFAULT gen_random_uuid()
+      INSERT INTO state DEFAULT VALUES
+    ]]
+    local function copy_on(source)
+      return sessions.column(w.session, ("/* SHARDINGSPHERE_HINT: DATA_SOURCE_NAME=%s */ SELECT state FROM state")
+        :format(source))
+    end
+    assert.same(36, #copy_on "ds_0")
+    assert.same(copy_on "ds_0", copy_on "ds_1")
+  end)
+
+  it("is refused when a volatile call fills part of a broadcast column", function()
+    w.steps "ALTER TABLE state ADD numbers int[]"
+    refused("INSERT INTO state (state, numbers[1]) VALUES ('x', random())", "random()")
+  end)
+
+  it("is refused when a generated column would decide a new row's node", function()
+    w.steps "DROP TABLE customer\n CREATE TABLE customer (n int, id int GENERATED ALWAYS AS (n + 1) STORED)"
+    refused("INSERT INTO customer VALUES (1)", "generated column")
+  end)
+
+  it("is refused when a generated column would leave a row on the wrong node", function()
+    w.steps "ROLLBACK\n DROP TABLE visit\n CREATE TABLE visit (day date, at timestamp GENERATED ALWAYS AS (day) STORED)"
+    w:on("ds_0", "INSERT INTO visit_202401 VALUES ('2024-01-01')")
+    assert.same(1, w.session:raw("UPDATE visit SET day = day + 1").count)
+    refused("UPDATE visit SET day = day + 31", "wrong node")
+  end)
+
+  describe("inside WITH", function()
+    before_each(function()
+      w.steps [[
+        INSERT INTO state VALUES ('open'), ('paid')
+        ALTER TABLE sale ADD FOREIGN KEY (state) REFERENCES state ON DELETE RESTRICT
+        INSERT INTO sale VALUES (1, 1, 'open'), (2, 2, 'open')
+      ]]
+    end)
+
+    it("runs where no foreign key acts", function()
+      w.steps [[
+        WITH s AS (UPDATE state SET label = 'x' RETURNING state) SELECT count(*) FROM s JOIN sale USING (state)
+        WITH s AS (INSERT INTO state VALUES ('new') RETURNING state) INSERT INTO sale SELECT 3, 3, state FROM s
+        WITH s AS (INSERT INTO sale VALUES (4, 4, 'paid'), (5, 5, 'paid')) INSERT INTO customer VALUES (4)
+      ]]
+    end)
+
+    for _, sql in ipairs {
+      "WITH s AS (DELETE FROM state RETURNING state) DELETE FROM sale USING s WHERE s.state = sale.state",
+      "WITH s AS (UPDATE state SET state = state || '2') UPDATE sale SET state = state || '2'",
+      "WITH s AS (INSERT INTO sale VALUES (3, 3, 'new')) INSERT INTO state VALUES ('new')",
+    } do
+      it("is refused where a foreign key would be checked too soon: " .. sql, function()
+        refused(sql, "foreign keys")
+      end)
+    end
+  end)
+end)
+
+describe("a write that runs as several statements", function()
+  it("has one time in all of them", function()
+    local w = sessions.world()
+    finally(w.close)
+    w.steps [[
+      INSERT INTO sale (sale_id, customer_id, made) SELECT 1, 1, now() RETURNING made = now()
+      BEGIN
+      INSERT INTO sale SELECT 3, 1, NULL, 0, 0, statement_timestamp() RETURNING made - statement_timestamp()
+      COMMIT
+    ]]
+  end)
+end)

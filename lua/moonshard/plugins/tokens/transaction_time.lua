@@ -1,5 +1,7 @@
 -- Gives `now()` and its kin one value on all nodes, as they have in one PostgreSQL.
 local fragment = require "moonshard.ffi.fragment"
+local plugin = require "moonshard.plugin"
+local tree = require "moonshard.sql.tree"
 
 local FUNCTIONS = { now = true, transaction_timestamp = true, statement_timestamp = true }
 local TYPES = {
@@ -20,25 +22,33 @@ local function clock_call(node)
   return FUNCTIONS[name] and name, "timestamptz"
 end
 
-local function replace(ctx, node, name, type_name)
+local function replace(ctx, node, name, type_name, item)
   local span = ctx.statement:span(node)
   local precision = node.op and node.op:find("_N$") and ctx.statement:pin(ctx.statement.tokens.slot[span.last - 1])
-  local cast = "::timestamptz::" .. type_name .. (precision and "(" .. precision .. ")" or "")
+  local wanted = type_name .. (precision and "(" .. precision .. ")" or "")
   local function shared_time(call, place)
     return call.clock and call.clock(call, place, name == "statement_timestamp")
   end
   -- A subquery keeps the column's name. Equal calls share a hole, so that GROUP BY still matches them.
-  local after = cast .. ' AS "' .. name .. '")'
-  local hole = ctx:hole(shared_time, { before = "(SELECT ", after = after, otherwise = { span } })
+  local before, after = "(SELECT ", ('::timestamptz::%s AS "%s")'):format(wanted, name)
+  if item then
+    -- FROM takes a cast as it takes a call, and an alias keeps the name.
+    before, after = "CAST(", ("::timestamptz AS %s)"):format(wanted)
+    local last = span.last + (item.ordinality and 2 or 0)
+    if not item.alias then ctx:append({ first = span.first, last = last }, (' AS "%s"'):format(name)) end
+  end
+  local hole = ctx:hole(shared_time, { before = before, after = after, otherwise = { span } })
   hole.binds_as = name == "statement_timestamp" and name or "now"
   ctx:replace(span, hole)
 end
 
-local function visit(ctx, node, is_from_item)
+-- `item` is the FROM item whose function the node is.
+local function visit(ctx, node, item)
   local name, type_name = clock_call(node)
-  if name and not is_from_item then return replace(ctx, node, name, type_name) end
+  if name and item and item.is_rowsfrom then plugin.refuse("%s cannot stand in ROWS FROM", name) end
+  if name then return replace(ctx, node, name, type_name, item) end
   for _, child in ipairs(node) do
-    visit(ctx, child, node.tag == "RangeFunction" or (is_from_item and node.tag == "List"))
+    visit(ctx, child, node.tag == "RangeFunction" and node or node.tag == "List" and item or nil)
   end
 end
 
@@ -48,7 +58,7 @@ end
 
 -- `SET changed = DEFAULT` is written out, if that default has one plain reading of the clock.
 local function replace_default(ctx, query, assignment)
-  local relation, value = query.target.relation, assignment.val
+  local relation, value = query.target.relation, tree.assigned(assignment) or assignment
   local definition = value.tag == "SetToDefault" and relation and relation.column_named[assignment.name]
   local default = definition and not definition.generated and definition.default or ""
   local before, after = default:match("^(.-)%f[%w_.]now%(%)(.*)$")
@@ -66,7 +76,7 @@ local function generate(ctx)
       replace_default(ctx, query, assignment)
     end
   end
-  visit(ctx, ctx.statement.root, false)
+  visit(ctx, ctx.statement.root)
 end
 
 return { kind = "token_generator", name = "transaction_time", generate = generate }

@@ -68,6 +68,52 @@ describe("a write", function()
     refused("UPDATE visit SET day = day + 31", "wrong node")
   end)
 
+  it("of no rows still needs a transaction that may write", function()
+    w.steps [[
+      INSERT INTO state SELECT name FROM customer WHERE false RETURNING *
+      SET TRANSACTION READ ONLY
+      INSERT INTO customer SELECT * FROM customer WHERE false
+    ]]
+  end)
+
+  it("gives every node the same rows of a volatile WITH query", function()
+    for _, sql in ipairs {
+      "UPDATE customer SET name = (SELECT x FROM r WHERE id > 0) RETURNING name",
+      "INSERT INTO customer VALUES (1), (2), (3) ON CONFLICT (id) DO UPDATE SET name = (TABLE r) RETURNING name",
+      "SELECT (SELECT x FROM r WHERE id > 0) FROM customer",
+    } do
+      local rows = assert(w.session:raw("WITH r AS (SELECT gen_random_uuid() AS x) " .. sql)).rows
+      assert.same({ rows[1], rows[1], rows[1] }, rows, sql)
+    end
+  end)
+
+  it("has one time on all nodes, from FROM and from a list of defaults", function()
+    w.steps [[
+      INSERT INTO sale VALUES (1, 1), (2, 2)
+      UPDATE sale SET made = now FROM now() RETURNING made = now()
+      UPDATE sale SET made = t FROM CURRENT_TIMESTAMP WITH ORDINALITY AS clock (t) RETURNING made = now()
+      ALTER TABLE sale ALTER made SET DEFAULT now()
+      UPDATE sale SET (units, made) = (1, DEFAULT) RETURNING made = now()
+    ]]
+  end)
+
+  it("is refused when the copies of a broadcast table would choose different rows", function()
+    w.steps "ROLLBACK\n INSERT INTO state VALUES ('a'), ('b')"
+    finally(function() w.steps "DELETE FROM state" end)
+    w:on("ds_1", "WITH gone AS (DELETE FROM state WHERE state = 'a' RETURNING *) INSERT INTO state TABLE gone")
+    local first = "UPDATE state s SET label = (SELECT state FROM state WHERE s.state > '' %s LIMIT 1)"
+    refused(first:format(""), "different values")
+    w.steps "SELECT count(label) FROM state"
+    w.steps(first:format("ORDER BY state") .. " RETURNING label")
+  end)
+
+  for _, definition in ipairs { "VIEW other AS TABLE base", "TABLE other () INHERITS (base)" } do
+    it("inside WITH is refused when the rest would see it through CREATE " .. definition, function()
+      w.steps("CREATE TABLE base (id int)\n CREATE " .. definition)
+      refused("WITH d AS (DELETE FROM other) SELECT FROM base, customer", "a view or inheritance")
+    end)
+  end
+
   describe("inside WITH", function()
     before_each(function()
       w.steps [[

@@ -53,32 +53,54 @@ local function write_units(link, route)
   return combine(route.places, link:run(route.units, true), route.units[1].source)
 end
 
+local function without_last_columns(answer, count)
+  local found, visible, cut = result.raw(answer), #answer.columns - count, {}
+  for i, row in ipairs(found.rows) do
+    cut[i] = visible == 0 and row or table.move(row, visible + 1, #row, 1, {})
+  end
+  local columns = table.move(answer.columns, 1, visible, 1, {})
+  return cursor.of(columns, columns[1] and found.rows or {}, found.count, answer.tag), cut
+end
+
+local function run_copies(link, wide, units)
+  local answers, witnessed = link:run(units, true), {}
+  for i = 1, wide.witness and #answers or 0 do
+    local written
+    answers[i], written = without_last_columns(answers[i], 1)
+    for n, row in ipairs(written) do written[n] = row[1] end
+    table.sort(written)
+    witnessed[i] = table.concat(written)
+  end
+  return answers, witnessed
+end
+
 -- The first copy goes alone, so that two writers queue there and reach the others in the same order.
-local function write_copies(link, logical, units)
-  local first = link:run({ table.remove(units, 1) }, true)[1]
-  for _, other in ipairs(units[1] and link:run(units, true) or {}) do
-    if other.count ~= first.count then
-      errors.raise("serialization_failure", "the write met other rows in one copy of %s than in another", logical.name)
+local function write_copies(link, wide, units)
+  local name, first, expected = wide.copies.name, run_copies(link, wide, { table.remove(units, 1) })
+  if not units[1] then return first[1] end
+  local others, witnessed = run_copies(link, wide, units)
+  for i, other in ipairs(others) do
+    if other.count ~= first[1].count then
+      errors.raise("serialization_failure", "the write met other rows in one copy of %s than in another", name)
+    elseif witnessed[i] ~= expected[1] then
+      errors.refuse("the copies of %s would get different values: the write must not depend on the order of rows, "
+        .. "or on a system column", name)
     end
   end
-  return first
+  return first[1]
 end
 
 local function without_guard_columns(plan, place, answer)
-  local found, visible, returned = result.raw(answer), #answer.columns - plan.width, {}
-  for i, row in ipairs(found.rows) do
-    returned[i] = visible == 0 and row or table.move(row, visible + 1, #row, 1, {})
-    guard.check(plan, place, returned[i])
-  end
-  local columns = table.move(answer.columns, 1, visible, 1, {})
-  return cursor.of(columns, columns[1] and found.rows or {}, found.count, answer.tag), returned
+  local visible, returned = without_last_columns(answer, plan.width)
+  for _, row in ipairs(returned) do guard.check(plan, place, row) end
+  return visible, returned
 end
 
 local function write(call, wide, template, list)
   local link = call.session.link
   operators.supply(call, template)
   local units = render.units(template, call, list)
-  if wide.copies then return combine(list, { write_copies(link, wide.copies, units) }, list[1].source) end
+  if wide.copies then return combine(list, { write_copies(link, wide, units) }, list[1].source) end
   rehearse(call, wide.insert, template, list)
   local kinship = wide.guard and wide.guard.kinship
   local before = kinship and family.read_before(call, kinship, list)

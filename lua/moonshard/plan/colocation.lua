@@ -49,11 +49,27 @@ local function picks_rows(query)
   return false
 end
 
+-- PostgreSQL runs an uncorrelated subquery once, so all units must agree on it.
+local function may_differ(query)
+  return not query.materialized and not query.correlated and (query.traits.volatile or picks_rows(query))
+end
+
+-- So it does a WITH query, however often that is read.
+local function reads_differing(query, seen)
+  if seen[query] or query.materialized then return false end
+  seen[query] = true
+  local found = false
+  items.each(query.from, function(item)
+    found = found or item.kind == "cte" and (may_differ(item.cte.body) or reads_differing(item.cte.body, seen))
+  end)
+  for _, child in ipairs(query.children) do found = found or reads_differing(child, seen) end
+  return found
+end
+
 -- Whether every unit can answer a subquery in full, for the rows of `anchors` that it holds.
 local function is_whole(query, anchors)
   if query.materialized then return true end
-  -- PostgreSQL runs an uncorrelated subquery once, so all units must agree on it.
-  if not query.correlated and (query.traits.volatile or picks_rows(query)) then return false end
+  if may_differ(query) or reads_differing(query, {}) then return false end
   local settled, waiting = table.move(anchors, 1, #anchors, 1, {}), {}
   for _, item in ipairs(colocation.tables(query)) do
     if item.sampled then return false end

@@ -17,6 +17,7 @@ local template = require "moonshard.plan.template"
 local traits = require "moonshard.sql.traits"
 local tree = require "moonshard.sql.tree"
 local values = require "moonshard.plan.values"
+local witness = require "moonshard.plan.write.witness"
 local write = require "moonshard.plan.write"
 
 local insert = {}
@@ -292,6 +293,17 @@ local function reads_other_nodes(query)
   return false
 end
 
+-- A subquery that every node runs, or a WITH query that several cells read, must give the same rows on each.
+local function nodes_may_disagree(query)
+  for _, part in ipairs { query, query.source } do
+    for _, sublink in ipairs(part.sublinks) do
+      local is_shared = part == query or sublink.query.reads_outer_cte
+      if is_shared and not colocation.is_whole(sublink.query, {}) then return true end
+    end
+  end
+  return false
+end
+
 ---Plans an INSERT that needs a server before its rows can be placed, or a check after.
 ---@param context moonshard.Context
 ---@return moonshard.Plan
@@ -300,8 +312,11 @@ function insert.plan_wide(context)
   local plan, logical, overrides = merge.prepare(context), found.target.table, {}
   plan.insert, plan.copies = found, logical.kind == "broadcast" and logical or nil
   plan.selection = found.from_query and selection.plan(context) or nil
-  if not plan.selection and reads_other_nodes(query) then
+  if not plan.selection and (reads_other_nodes(query) or nodes_may_disagree(query)) then
     overrides, plan.reads_first = merge.fetch_remote(context, query, true), true
+    if logical.nodes[2] and nodes_may_disagree(query) then
+      errors.refuse("the nodes of %s cannot each be given the rows that this write reads", logical.name)
+    end
   end
   plan.tables = {}
   for i, item in ipairs(colocation.tables(query)) do
@@ -317,6 +332,7 @@ function insert.plan_wide(context)
   plan.evaluations = evaluation.plan(context, found)
   write.require_sharable(logical, query.node)
   plan.guard = guard.plan(context, query, overrides)
+  plan.witness = witness.plan(context, query, overrides)
   plan.template = template.whole(context, overrides[1] and overrides)
   return plan
 end

@@ -10,6 +10,7 @@ local probe = require "moonshard.plan.write.probe"
 local scatter = require "moonshard.plan.scatter"
 local template = require "moonshard.plan.template"
 local tree = require "moonshard.sql.tree"
+local witness = require "moonshard.plan.write.witness"
 
 local write = {}
 
@@ -115,6 +116,7 @@ function write.plan_wide(context)
   if plan.reads_first then probe.add(context, plan) end
   write.require_sharable(logical, query.node)
   plan.guard = guard.plan(context, query, overrides)
+  plan.witness = witness.plan(context, query, overrides)
   local steps = template.whole(context, overrides[1] and overrides)
   plan.scatter = scatter.new(context, steps, colocation.tables(query), assert(spread))
   plan.copies = logical.kind == "broadcast" and logical or nil

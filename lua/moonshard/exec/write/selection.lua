@@ -50,11 +50,13 @@ function selection.run(call, wide)
   local plan = wide.selection
   local place = places.any(wide.insert.target, wide.tables)
   operators.supply(call, plan.check)
-  local returned = describe(call, plan.check, place)
+  describe(call, plan.check, place)
   call[plan] = plan.width and #describe(call, plan.width, place)
   local list = read_rows(call, wide, place)
   if not list[1] then
-    local nothing = cursor.of(returned, {}, 0, "INSERT 0 0")
+    -- Even so it needs its privileges and a transaction that may write, and fires statement triggers.
+    local everywhere = wide.copies and places.copies(wide.copies, wide.tables) or { place }
+    local nothing = call.session.link:run(render.units(plan.nothing, call, everywhere), true)[1]
     nothing.source = place.source
     return nil, nothing
   end

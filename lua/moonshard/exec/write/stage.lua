@@ -12,8 +12,15 @@ local NOWHERE = {}
 
 -- What PostgreSQL would fire only after the whole statement: the user's triggers, the keys that refer to a row which
 -- is deleted ($2) or has one of their columns set ($3), and the keys that refer to a table which gets rows later ($4).
+-- A view, a rule or inheritance may also show the change under a name that the rest uses ($5).
 local TRIGGERS = [[
 SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = $1::pg_catalog.regclass AND NOT tgisinternal
+UNION ALL
+SELECT FROM pg_catalog.pg_rewrite WHERE ev_class = $1::pg_catalog.regclass
+UNION ALL
+SELECT FROM pg_catalog.pg_inherits own, pg_catalog.pg_inherits other, pg_catalog.pg_class c
+WHERE $1::pg_catalog.regclass IN (own.inhrelid, own.inhparent) AND c.oid IN (other.inhrelid, other.inhparent)
+  AND c.relname = ANY ($5)
 UNION ALL
 SELECT FROM pg_catalog.pg_constraint k WHERE contype = 'f' AND (
   confrelid = $1::pg_catalog.regclass AND ($2 OR EXISTS (SELECT FROM pg_catalog.pg_attribute
@@ -22,16 +29,22 @@ SELECT FROM pg_catalog.pg_constraint k WHERE contype = 'f' AND (
     AND (SELECT relname FROM pg_catalog.pg_class WHERE oid = confrelid) = ANY ($4))
 LIMIT 1]]
 
-local function check_triggers(link, plan)
-  local node, filled = plan.target.table.nodes[1], {}
-  for _, logical in ipairs(plan.filled_later) do
-    for _, each in ipairs(logical.nodes_on[node.source] or {}) do filled[#filled + 1] = each.table end
+local function names_on(source, tables)
+  local names = {}
+  for _, logical in ipairs(tables) do
+    for _, node in ipairs(logical.nodes_on[source] or {}) do names[#names + 1] = node.table end
   end
-  local name = quote.name(plan.target.relation.schema) .. "." .. quote.name(node.table)
-  local params = { name, plan.deletes, (array.format(plan.assigned)), (array.format(filled)) }
-  if link:run({ { source = node.source, sql = TRIGGERS, params = params } })[1].count > 0 then
-    errors.refuse("a write to %s cannot stand inside WITH: its triggers or foreign keys would act before the rest of "
-      .. "the statement", plan.target.table.name)
+  return (array.format(names))
+end
+
+local function check_triggers(link, plan)
+  local node = plan.target.table.nodes[1]
+  local name, source = quote.name(plan.target.relation.schema) .. "." .. quote.name(node.table), node.source
+  local params = { name, plan.deletes, (array.format(plan.assigned)), names_on(source, plan.filled_later),
+    names_on(source, plan.neighbours) }
+  if link:run({ { source = source, sql = TRIGGERS, params = params } })[1].count > 0 then
+    errors.refuse("a write to %s cannot stand inside WITH: through triggers, foreign keys, a view or inheritance it "
+      .. "would act before the rest of the statement", plan.target.table.name)
   end
 end
 
@@ -46,7 +59,7 @@ end
 function stage.run(call, wide, run_statement)
   local plan, session = wide.stage, call.session --[[@as moonshard.Session]]
   local link = session.link
-  if plan.has_neighbours then check_triggers(link, plan) end
+  if plan.neighbours[1] then check_triggers(link, plan) end
   local answer = run_half(call, wide, plan.first, run_statement)
   call.returned = { "SELECT" }
   if answer.columns[1] then

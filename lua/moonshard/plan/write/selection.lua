@@ -12,6 +12,7 @@ local selection = {}
 ---@field check moonshard.Template the statement for one node, which is only described, to get its errors
 ---@field width? moonshard.Template the query by itself, when only a server knows how many columns it has
 ---@field rows moonshard.Template the query with each value in its column's type; takes the width from the call
+---@field nothing moonshard.Template the statement for one node, with a query that gives no rows
 ---@field insert moonshard.Template the logical statement around the call's VALUES list
 
 local function with_clause(view, query)
@@ -49,7 +50,7 @@ local function cast_list(context, query, plan)
     end
     return { as = "sql", fill = fill, author = context.author }
   end
-  return listed("CAST(q.c%d AS %s)"), listed("c%d"), known, types
+  return listed("CAST(q.c%d AS %s)"), listed("c%d"), listed("NULL"), known, types
 end
 
 -- A bare string or parameter is read as its column's type, but in a subquery it would become text first.
@@ -74,7 +75,7 @@ function selection.plan(context)
   local query = view.query --[[@as moonshard.Query]]
   local with, source = with_clause(view, query), layout.span(view, query.source)
   local overrides = merge.fetch_remote(context, query, false)
-  local casts, names, known, types = cast_list(context, query, plan)
+  local casts, names, nulls, known, types = cast_list(context, query, plan)
   local head = with or ""
   plan.check = template.whole(context, overrides)
   local keyword, rest = "", source
@@ -86,6 +87,9 @@ function selection.plan(context)
   if not known then
     plan.width = template.compose(context, { head, " SELECT * FROM (", keyword, rest, ") AS q" }, overrides)
   end
+
+  local no_rows = template.token("replace", source, "SELECT ", nulls, " WHERE false")
+  plan.nothing = template.whole(context, table.move(overrides, 1, #overrides, 2, { no_rows }))
 
   local function values_list(call)
     return { call.values }

@@ -17,7 +17,7 @@ local stage = {}
 ---@field deletes boolean
 ---@field assigned string[] the columns that it sets
 ---@field filled_later moonshard.Table[] those that the rest inserts into
----@field has_neighbours boolean the rest uses tables, which a trigger of the write could change
+---@field neighbours moonshard.Table[] those that the rest uses, which a trigger of the write could change
 ---@field first moonshard.Template the write, as a logical statement
 ---@field rest moonshard.Template the logical statement, with the query in `call.returned` in the write's place
 
@@ -59,11 +59,11 @@ end
 
 -- In PostgreSQL the rest does not see the write, but here it would.
 local function check_rest(view, write, position, keeps_earlier)
-  local has_neighbours = false
+  local neighbours = {}
   for _, item in ipairs(view.tables) do
     local at = position_of(view, item.query)
     if at > position or (at < position and keeps_earlier) then
-      has_neighbours = true
+      neighbours[#neighbours + 1] = item.table
       if item.table.name == write.target.table.name or (item.relation or {}).kind == "v" then
         refuse(write, "the statement also uses %s, which must not show the change", item.table.name)
       end
@@ -72,7 +72,7 @@ local function check_rest(view, write, position, keeps_earlier)
   for i = 1, keeps_earlier and write.reads_outer_cte and position - 1 or 0 do
     if tree.find(view.query.ctes[i].node, is_volatile) then refuse(write, "a volatile function would run twice") end
   end
-  return has_neighbours
+  return neighbours
 end
 
 local function check_form(view, write)
@@ -113,7 +113,7 @@ function stage.plan(context, write)
   local plan = { target = write.target, deletes = write.kind == "delete", assigned = {} }
   for i, assignment in ipairs(guard.assignments(write)) do plan.assigned[i] = assignment.name end
   plan.filled_later = filled_later(view, write)
-  plan.has_neighbours = check_rest(view, write, position, keeps_earlier)
+  plan.neighbours = check_rest(view, write, position, keeps_earlier)
 
   local logical = Context.new(view, context.rules, context.catalog)
   local start, comma = view.token_at[ctes[1].node.location], view.token_at[write.cte.node.location] - 1

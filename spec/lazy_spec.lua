@@ -16,6 +16,8 @@ local ANSWERED = {
   "SELECT (q.pair).key FROM (SELECT jsonb_each(jsonb_build_object(word, uses)) AS pair FROM word) q, town",
   "SELECT DISTINCT jsonb_each(jsonb_build_object('uses', uses)) FROM word",
   "UPDATE sale SET total = CASE WHEN sale_id < 0 THEN (SELECT max(word::int) FROM word) ELSE total + 1 END",
+  [[INSERT INTO sale VALUES (CASE WHEN now() IS NULL THEN (SELECT max(word::int) FROM word)
+    ELSE (SELECT max(sale_id) + 1 FROM sale) END, 4, 'open', '1.50', NULL, '2024-03-04')]],
 }
 local DEAD = ANSWERED[1]
 local LIVE = "SELECT id, (SELECT sum(10 / units) FROM sale) FROM customer"

@@ -112,6 +112,15 @@ describe("settings", function()
     assert.same("321", answer.rows[1][2] .. answer.rows[2][2] .. answer.rows[3][2])
   end)
 
+  it("keep the members of a set in order when a server must sort", function()
+    local sql = "SELECT id, generate_series(1, 9) FROM customer ORDER BY id LIMIT 12 OFFSET 4"
+    local expected = assert(w.session:raw(sql))
+    assert(w.session:query "SET DateStyle = German")
+    local answer = w.session:raw(sql)
+    assert(w.session:query "RESET ALL")
+    assert.same(expected.rows, answer.rows)
+  end)
+
   it("pass floats and times between servers whole, and print them in the session's style", function()
     w.steps [[
       SET DateStyle = 'SQL, DMY'

@@ -101,9 +101,10 @@ local function returns_sets(source, known)
   return found
 end
 
--- A cell that reads a WITH query cannot be evaluated by itself.
-local function reads_with(source)
-  return source.reads_outer_cte and not tree.find(source.node, is_default)
+-- A cell cannot be evaluated by itself if it reads a WITH query, or has a subquery that must not run first.
+local function needs_query(source)
+  local is_tied = source.reads_outer_cte or (source.view.lazy and source.children[1])
+  return is_tied and not tree.find(source.node, is_default)
 end
 
 ---@param context moonshard.Context
@@ -119,7 +120,7 @@ function insert.describe(context, query, target)
   local source = query.source
   local expands = source and is_plain_values(source) and returns_sets(source, context.catalog)
   found.expands = expands and not tree.find(source.node, is_default) or nil
-  found.from_query = source and (not is_plain_values(source) or found.expands or has_star(source) or reads_with(source))
+  found.from_query = source and (not is_plain_values(source) or found.expands or has_star(source) or needs_query(source))
   if query.source and not found.from_query then
     note_parameter_types(query, found.names)
     found.rows = values.rows(view, query.source.node)

@@ -136,11 +136,11 @@ local function plan_query(context, request)
   require_tables(view)
   local rewritten = decoration.first_pass(context, request.decorator, "decorate")
   if rewritten then return rewritten end
+  view.lazy = request.lazy
   decorate_units(context)
   local may_write, may_linger = effects.of(view, context.catalog)
   local inserts = context.facts.insert and view.query.target.table.kind ~= "single"
   local kind = inserts and insert or writes_anything(view) and write or read
-  view.lazy = request.lazy
   local inner = request.wide and stage.first_write(view)
   local plan = inner and stage.plan(context, inner) or request.wide and kind.plan_wide(context)
     or kind == write and insert.plan_inside_with(context) or kind.plan(context)

@@ -39,6 +39,7 @@ local function statement_around(operator, held, visible, cut, reprints)
     tail = ") AS moonshard_rows"
   end
   if operator.order[1] then tail = tail .. " ORDER BY " .. key_list(operator.order, held, visible) end
+  if operator.order[1] and operator.has_runs then tail = tail .. ", pg_catalog.row_number() OVER ()" end
   return head, tail .. page_clause(operator, cut)
 end
 

@@ -11,11 +11,12 @@ local inputs = {}
 ---@field kind "rows"|"final"
 ---@field tier "concat"|"ordered"|"finish"|"gather"
 ---@field reason string
----@field scatter? moonshard.Scatter of "rows", like the four below
+---@field scatter? moonshard.Scatter of "rows", like the five below
 ---@field hidden? integer sort keys added after the selected columns
 ---@field order? moonshard.SortKey[]
 ---@field distinct? moonshard.SortKey[] the keys of DISTINCT ON; empty for plain DISTINCT
 ---@field page? moonshard.Page
+---@field has_runs? boolean rows with equal keys are the members of a set, and keep their order
 ---@field template? moonshard.Template of "final"
 ---@field source? string of "final": where it must run, if that matters
 

@@ -186,7 +186,8 @@ function order.plan(context, query, spread)
   if hidden[1] then add_hidden(view, query, hidden, overrides) end
   operator.hidden, operator.page = #hidden, page.plan(context, query, overrides)
   operator.tier, operator.reason = choose_tier(operator)
-  if operator.tier == "finish" and expands_sets_last(view, query) then return nil end
+  operator.has_runs = expands_sets_last(view, query) or nil
+  if operator.tier == "finish" and operator.has_runs then return nil end
   local steps
   if query.parent or operator.tier == "finish" or operator.tier == "ordered" then
     steps = template.compose(context, { layout.span(view, query) }, overrides)

@@ -12,6 +12,10 @@ local SETUP = {
     ADD bytes text COLLATE "C", ADD swedish text COLLATE "sv-x-icu"]],
   "UPDATE customer SET bytes = name, swedish = town, memo = ROW(name, 1)::note",
   "ALTER DOMAIN small ADD CHECK (VALUE < 5) NOT VALID",
+  "CREATE FUNCTION ceiling_now() RETURNS int LANGUAGE sql STABLE RETURN 10",
+  "CREATE DOMAIN capped AS int CHECK (VALUE < ceiling_now())",
+  "ALTER TABLE customer ADD quota capped DEFAULT 9",
+  "CREATE OR REPLACE FUNCTION ceiling_now() RETURNS int LANGUAGE sql STABLE RETURN 5",
 }
 
 local CASES = {
@@ -22,8 +26,10 @@ local CASES = {
   { "a domain that forbids NULL, after an outer join",
     [[SELECT kind_of(stars), stars FROM (SELECT stars FROM sale LEFT JOIN customer c ON c.id = customer_id
       ORDER BY sale_id LIMIT 100) q, town]] },
-  { "a value that breaks a constraint which was never validated",
-    "SELECT size, rank() OVER (ORDER BY id) FROM customer" },
+  { "a value that breaks a constraint which was never validated, or is not immutable",
+    "SELECT size, quota, rank() OVER (ORDER BY id) FROM customer" },
+  { "a domain in rows that are locked",
+    "SELECT name, stars FROM customer ORDER BY stars, name, id LIMIT 3 FOR UPDATE" },
   { "the collation of a domain or a field",
     "SELECT t FROM (SELECT word::tag AS t FROM word) q, town ORDER BY t",
     "SELECT (memo).body, count(*) FROM customer GROUP BY 1 ORDER BY 1" },

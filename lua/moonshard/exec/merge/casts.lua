@@ -17,14 +17,19 @@ local DEFAULT_COLLATION = '"default"'
 local UNREADABLE = 'column "%s" must pass from the shards to one server, and type %s cannot be read back from text'
 local EXACT_WHEN = { DateStyle = "ISO", extra_float_digits = "1 or more" }
 
--- A cast checks the constraints again, so a domain with one that stored values may break is left out.
+-- A cast checks the constraints again, so a domain is left out if stored values may break one: it was never
+-- validated, or is not immutable.
 local SOUND_DOMAINS = [[
 WITH RECURSIVE chain(whole, part) AS (
   SELECT oid, oid FROM pg_catalog.pg_type WHERE oid = ANY ($1::pg_catalog.oid[]) AND typtype = 'd'
+    AND pg_catalog.has_schema_privilege(typnamespace, 'USAGE')
   UNION ALL SELECT whole, typbasetype FROM chain JOIN pg_catalog.pg_type ON oid = part AND typtype = 'd'
 )
 SELECT whole, pg_catalog.format_type(whole, -1) FROM chain LEFT JOIN pg_catalog.pg_constraint ON contypid = part
-GROUP BY whole HAVING pg_catalog.bool_and(convalidated IS NOT FALSE)]]
+GROUP BY whole HAVING pg_catalog.bool_and(conbin IS NULL OR convalidated
+  AND conbin::pg_catalog.text !~ 'SQLVALUEFUNCTION' AND NOT EXISTS (
+    SELECT FROM pg_catalog.regexp_matches(conbin::pg_catalog.text, 'funcid ([0-9]+)', 'g') AS called(id)
+    JOIN pg_catalog.pg_proc p ON p.oid = id[1]::pg_catalog.oid WHERE provolatile <> 'i'))]]
 
 local function collation_of(name, column_type)
   return column_type.collation and "pg_catalog.pg_collation_for(" .. name .. ")" or "NULL"

@@ -119,8 +119,9 @@ function insert.describe(context, query, target)
   end
   local source = query.source
   local expands = source and is_plain_values(source) and returns_sets(source, context.catalog)
-  found.expands = expands and not tree.find(source.node, is_default) or nil
-  found.from_query = source and (not is_plain_values(source) or found.expands or has_star(source) or needs_query(source))
+  found.expands = source and expands and not tree.find(source.node, is_default) or nil
+  found.from_query = found.expands
+    or source and (not is_plain_values(source) or has_star(source) or needs_query(source))
   if query.source and not found.from_query then
     note_parameter_types(query, found.names)
     found.rows = values.rows(view, query.source.node)

@@ -114,6 +114,15 @@ describe("a write", function()
     end)
   end
 
+  it("inside WITH returns stored columns with their collations", function()
+    w.steps [[
+      ALTER TABLE customer ALTER name TYPE text COLLATE "C"
+      INSERT INTO customer VALUES (4, 'B', 'Y')
+      WITH u AS (UPDATE customer SET since = NULL RETURNING *) SELECT min(name), min(town) FROM u
+    ]]
+    refused("WITH u AS (DELETE FROM customer RETURNING name || '' AS name) SELECT min(name) FROM u", "collation")
+  end)
+
   describe("inside WITH", function()
     before_each(function()
       w.steps [[

@@ -64,10 +64,16 @@ function stage.run(call, wide, run_statement)
   call.returned = { "SELECT" }
   if answer.columns[1] then
     answer.exact_text = answer.exact_text and not link.settings.inexact
-    call.returned = held.collect(answer, {
+    local rows = held.collect(answer, {
       link = link, limits = session.engine.rules.limits, spent = {}, label = plan.target.table.name,
       origin = { source = assert(answer.source), sql = "" }, memo = {},
-    }):select()
+    })
+    local values = {}
+    for i = 1, #rows.columns do
+      local sql = rows.typed[i]
+      values[i] = plan.collations[i] and ("(%s) COLLATE %s"):format(sql, plan.collations[i]) or sql
+    end
+    call.returned = rows:between("SELECT " .. rows:targets(nil, values) .. " FROM ")
   end
   return run_half(call, wide, plan.rest, run_statement)
 end

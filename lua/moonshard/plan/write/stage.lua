@@ -15,6 +15,7 @@ local stage = {}
 ---@class moonshard.Stage
 ---@field target moonshard.Item
 ---@field deletes boolean
+---@field collations table<integer, string> of the columns that it returns, where not the default
 ---@field assigned string[] the columns that it sets
 ---@field filled_later moonshard.Table[] those that the rest inserts into
 ---@field neighbours moonshard.Table[] those that the rest uses, which a trigger of the write could change
@@ -79,10 +80,21 @@ local function check_form(view, write)
   local cte = write.cte
   if write.parent ~= view.query then refuse(write, "it must be at the top level") end
   if cte.readers[1] and not write.node.returningList then refuse(write, "it is read, and has no RETURNING") end
-  if cte.readers[1] and inputs.has_collations(view) then refuse(write, "its rows would lose their collations") end
   if cte.recursive or (write.reads_outer_cte and write.node.withClause) then
     refuse(write, "that WITH is recursive, or the write has another of its own")
   end
+end
+
+-- A result does not describe collations, and the catalog tells only those of stored columns.
+local function collations_of(view, write)
+  local collations = {}
+  if not (write.cte.readers[1] and inputs.has_collations(view)) then return collations end
+  for i, output in ipairs(write.outputs) do
+    local definition = not write.open and output.from and output.from.definition
+    if not definition then refuse(write, "what it computes in RETURNING would lose its collation") end
+    collations[i] = definition.collation
+  end
+  return collations
 end
 
 local function filled_later(view, write)
@@ -112,7 +124,7 @@ function stage.plan(context, write)
   local keeps_earlier = are_read_later(view, position)
   local plan = { target = write.target, deletes = write.kind == "delete", assigned = {} }
   for i, assignment in ipairs(guard.assignments(write)) do plan.assigned[i] = assignment.name end
-  plan.filled_later = filled_later(view, write)
+  plan.filled_later, plan.collations = filled_later(view, write), collations_of(view, write)
   plan.neighbours = check_rest(view, write, position, keeps_earlier)
 
   local logical = Context.new(view, context.rules, context.catalog)

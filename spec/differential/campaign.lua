@@ -30,7 +30,7 @@ function Campaign:shrink(case, query, verdict)
     if not tried[choice] then
       tried[choice], case.muted[choice] = true, true
       local simpler = generate(self.data, case)
-      local outcome = #simpler.sql < #query.sql and judge(self.world, simpler)
+      local outcome = #simpler.sql < #query.sql and judge.query(self.world, simpler)
       runs = runs + (outcome and 1 or 0)
       if outcome and outcome.fault == verdict.fault then
         query, verdict, next_choice = simpler, outcome, 1
@@ -66,7 +66,7 @@ function Campaign:run(options)
     for variant = 1, math.min(VARIANTS, options.count - totals.queries) do
       local case = { seed = options.seed, number = number, variant = variant }
       local query = generate(self.data, case)
-      local verdict = judge(self.world, query)
+      local verdict = judge.query(self.world, query)
       totals.queries = totals.queries + 1
       if verdict.fault then
         totals.faults = totals.faults + 1

@@ -1,4 +1,4 @@
--- Makes the SELECT that a seed and a number stand for. Its variants have the same shape and other values.
+-- Makes the statement that a seed and a number stand for. Its variants have the same shape and other values.
 local Dice = require "spec.differential.dice"
 
 local MAX_DEPTH, MAX_NESTED = 3, 4
@@ -7,7 +7,7 @@ local Generator = setmetatable({}, Dice)
 Generator.__index = Generator
 
 -- Each rule of the grammar is a branch of the dice, so the shrinker can simplify it alone.
-for _, part in ipairs { "expressions", "aggregates", "predicates", "from", "select", "queries" } do
+for _, part in ipairs { "expressions", "aggregates", "predicates", "from", "select", "queries", "writes" } do
   for name, rule in pairs(require("spec.differential.grammar." .. part)) do
     Generator[name] = function(g, ...) return g:branch(rule, ...) end
   end
@@ -46,16 +46,16 @@ local function number_parameters(g, text)
   return text:gsub("\1(%d+)\2", numbers), params
 end
 
--- `case` is { seed, number, variant, muted? } and `data` comes from model.survey.
--- Returns { sql, params, sorted, choices }; muting one of `choices` gives a simpler query.
+-- `case` is { seed, number, variant, muted?, writes? } and `data` comes from model.survey.
+-- Returns { sql, params, sorted, choices, targets? }; muting one of `choices` gives a simpler statement.
 return function(data, case)
   local g = setmetatable(Dice.new(case.seed, case.number, case.variant, case.muted), Generator)
   g.data, g.names, g.nested, g.values, g.last_parameter, g.unaliased = data, 0, 0, {}, {}, {}
   g.parameter_share, g.mistake_wanted = g:pick { 0, 0, 30, 90 }, g:chance(3)
   -- Left to chance, few joins would lie on the keys, where the planner takes its short cuts.
   g.on_keys = g:chance(45)
-  local query = g:query({ ctes = {}, depth = 0 }, { outermost = true })
+  local query = case.writes and g:write() or g:query({ ctes = {}, depth = 0 }, { outermost = true })
   local choices = { unpack(g.trail) }
   local sql, params = number_parameters(g, query.sql)
-  return { sql = sql, params = params, sorted = query.sorted, choices = choices }
+  return { sql = sql, params = params, sorted = query.sorted, choices = choices, targets = query.targets }
 end

@@ -43,8 +43,10 @@ local function compare(query, expected, actual)
   if expected.count ~= actual.count then return "count", ("%s; got %s"):format(expected.count, actual.count) end
 end
 
+local judge = { compare = compare }
+
 -- Returns { fault?, detail?, expected?, sqlstate? }. Faults of one cause tend to have the same `fault`.
-return function(world, query)
+function judge.query(world, query)
   local expected, expected_message, expected_state = world:reference(query.sql, query.params)
   local ran, actual, message, sqlstate = pcall(world.session.raw, world.session, query.sql, query.params)
   local verdict = { expected = expected, sqlstate = expected_state, message = expected_message }
@@ -58,3 +60,5 @@ return function(world, query)
   end
   return verdict
 end
+
+return judge

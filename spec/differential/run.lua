@@ -1,12 +1,12 @@
--- Compares the engine with PostgreSQL on random queries: build/moonshard lua spec/differential/run.lua --help
-local Campaign = require "spec.differential.campaign"
+-- Compares the engine with PostgreSQL on random statements: build/moonshard lua spec/differential/run.lua --help
 local argparse = require "argparse"
 
-local parser = argparse("run.lua", "Compares the engine with one PostgreSQL on random SELECTs.")
-parser:option("--count", "How many queries to run.", "20000", tonumber)
-parser:option("--seed", "Chooses the queries.", "1", tonumber)
-parser:option("--first", "The number of the first shape, to repeat a failure.", "1", tonumber)
-parser:option("--shrink", "How many failing queries to shrink.", "30", tonumber)
+local parser = argparse("run.lua", "Compares the engine with one PostgreSQL on random SELECTs or writes.")
+parser:flag("--writes", "Run sequences of writes.")
+parser:option("--count", "How many statements to run.", "20000", tonumber)
+parser:option("--seed", "Chooses the statements.", "1", tonumber)
+parser:option("--first", "The number of the first shape or sequence, to repeat a failure.", "1", tonumber)
+parser:option("--shrink", "How many failing statements to shrink.", "30", tonumber)
 local options = parser:parse(arg)
 
 function options.on_fault(text)
@@ -14,14 +14,15 @@ function options.on_fault(text)
   io.flush()
 end
 
-local campaign = Campaign.new()
+local campaign = require(options.writes and "spec.differential.writes.campaign" or "spec.differential.campaign").new()
 local totals = campaign:run(options)
 campaign:close()
 
 local names = {}
 for name in pairs(totals.outcomes) do names[#names + 1] = name end
 table.sort(names)
-for _, name in ipairs(names) do print(("%-12s %6d"):format(name, totals.outcomes[name])) end
-print(("seed %d: %d queries, %d with rows, %d faults"):format(options.seed, totals.queries, totals.with_rows,
-  totals.faults))
+for _, name in ipairs(names) do print(("%-14s %6d"):format(name, totals.outcomes[name])) end
+local ran = options.writes and totals.writes .. " writes"
+  or ("%d queries, %d with rows"):format(totals.queries, totals.with_rows)
+print(("seed %d: %s, %d faults"):format(options.seed, ran, totals.faults))
 os.exit(totals.faults == 0 and 0 or 1, true)

@@ -1,0 +1,113 @@
+-- A session beside one PostgreSQL connection. Both get the same statements, but for those that the engine declines.
+local connections = require "moonshard.pg.connection"
+local cursor = require "moonshard.exec.cursor"
+local host = require "moonshard.standalone.host"
+local judge = require "spec.differential.judge"
+local lists = require "spec.differential.lists"
+local result = require "moonshard.exec.result"
+local tables = require "spec.differential.writes.tables"
+local world = require "spec.support.world"
+
+local Twins = {}
+Twins.__index = Twins
+
+local UNSORTED = { sorted = {} }
+-- Beside refusals, the engine has its own failures for a row with no key, no node or no parent.
+local DECLINES = { ["0A000"] = true, ["23502"] = true, ["23503"] = true, ["23514"] = true }
+
+function Twins.new()
+  local w = world.new { rules = tables.rules, setup = tables.definitions }
+  local self = setmetatable({ world = w }, Twins)
+  self.connection = connections.open(w.server:source("reference", w.reference_database), host)
+  self:reset()
+  return self
+end
+
+-- Statements in one pipeline share an implicit transaction, as those of one string do.
+function Twins:reference(statements)
+  local connection, reply, failure = self.connection, nil, nil
+  for _, each in ipairs(statements) do connection:queue(each.sql, each.params) end
+  connection:flush()
+  for _ = 1, #statements do
+    if not failure then reply, failure = connection:read() end
+  end
+  failure = connection:finish() or failure
+  if failure then return nil, failure.message, failure.sqlstate end
+  return result.raw(cursor.buffered(reply))
+end
+
+function Twins:reset()
+  local statements = lists.join({ "ROLLBACK", "RESET ALL" },
+    lists.times(#tables.all, function(i) return "DELETE FROM " .. tables.all[i].name end), tables.rows)
+  for _, sql in ipairs(statements) do
+    assert(self.world.session:raw(sql))
+    assert(self:reference { { sql = sql } })
+  end
+end
+
+-- Of several faults in one statement, which is met first depends on the order of its rows, or of its parts.
+local function are_alike(a, b)
+  return a == b or a ~= nil and b ~= nil and a:sub(1, 1) == b:sub(1, 1) and a ~= "25P02" and b ~= "25P02"
+end
+
+-- Runs one statement, or several as one string. Returns { fault?, detail?, outcome? }.
+function Twins:run(statements)
+  local session, last = self.world.session, statements[#statements]
+  local sql = table.concat(lists.times(#statements, function(i) return statements[i].sql end), "; ")
+  local ran, actual, message, sqlstate = pcall(session.raw, session, sql, last.params)
+  if not ran then return { fault = "crash", detail = tostring(actual) } end
+  if DECLINES[sqlstate] and (sqlstate == "0A000" or not message:find "violates") then
+    self:reference { { sql = "SELECT 1 / 0" } }
+    return { outcome = "declined " .. sqlstate }
+  end
+  local expected, expected_message, expected_state = self:reference(statements)
+  if not are_alike(sqlstate, expected_state) then
+    local fault = ("%s instead of %s"):format(sqlstate or "success", expected_state or "success")
+    return { fault = fault, detail = ("%s; got %s"):format(expected_message or "success", message or "success") }
+  end
+  if sqlstate then return { outcome = "error " .. sqlstate } end
+  local fault, detail = judge.compare(last.sorted and last or UNSORTED, expected, actual)
+  return { fault = fault, detail = detail, outcome = (actual.count or 0) > 0 and "rows" or "no rows" }
+end
+
+function Twins:compare_rows(source)
+  local verdict = self:run { { sql = "SELECT * FROM " .. source.name } }
+  return verdict.fault and { fault = "contents of " .. source.name, detail = verdict.detail }
+end
+
+-- A row is found by its keys only on its own node, and each copy of a broadcast table must hold every row.
+local function misplaced(self, source)
+  local w, keys = self.world, lists.having(source, "key", true)
+  local logical = w.engine.rules:table(nil, source.name)
+  for _, node in ipairs(logical.nodes) do
+    local sql = ("SELECT %s FROM %s"):format(keys[1] and lists.commas(keys, "name") or "*", node.table)
+    local found = w:on(node.source, sql)
+    if logical.kind == "broadcast" then
+      local fault, detail = judge.compare(UNSORTED, assert(self:reference { { sql = sql } }), found)
+      if fault then return detail end
+    end
+    local where = lists.times(#keys, function(i) return keys[i].name .. " = $" .. i end)
+    sql = ("SELECT FROM %s WHERE %s"):format(source.parent or source.name, table.concat(where, " AND "))
+    for _, row in ipairs(keys[1] and found.rows or {}) do
+      local unit = assert(w.engine:plan(sql, unpack(row))).units[1]
+      -- The id of a sale tells its source, whether or not the sale is still there.
+      local home = source.parent and "ds_" .. (row[1]:sub(-2) % 4 < 2 and 0 or 1) or unit.source
+      if home ~= node.source or not (source.parent or unit.sql:find(node.table, 1, true)) then
+        return ("(%s) lies on %s.%s"):format(lists.commas(row), node.source, node.table)
+      end
+    end
+  end
+end
+
+-- For a session that is in no transaction.
+function Twins:check_table(source)
+  local detail = misplaced(self, source)
+  return detail and { fault = "placement in " .. source.name, detail = detail } or self:compare_rows(source)
+end
+
+function Twins:close()
+  self.connection:close()
+  self.world:close()
+end
+
+return Twins

@@ -137,12 +137,14 @@ describe("a write", function()
         WITH s AS (UPDATE state SET label = 'x' RETURNING state) SELECT count(*) FROM s JOIN sale USING (state)
         WITH s AS (INSERT INTO state VALUES ('new') RETURNING state) INSERT INTO sale SELECT 3, 3, state FROM s
         WITH s AS (INSERT INTO sale VALUES (4, 4, 'paid'), (5, 5, 'paid')) INSERT INTO customer VALUES (4)
+        WITH s AS (UPDATE sale SET units = 1) INSERT INTO state VALUES ('newer')
       ]]
     end)
 
     for _, sql in ipairs {
       "WITH s AS (DELETE FROM state RETURNING state) DELETE FROM sale USING s WHERE s.state = sale.state",
       "WITH s AS (UPDATE state SET state = state || '2') UPDATE sale SET state = state || '2'",
+      "WITH s AS (UPDATE sale SET state = 'new') INSERT INTO state VALUES ('new')",
       "WITH s AS (INSERT INTO sale VALUES (3, 3, 'new')) INSERT INTO state VALUES ('new')",
     } do
       it("is refused where a foreign key would be checked too soon: " .. sql, function()

@@ -10,10 +10,12 @@ local stage = {}
 
 local NOWHERE = {}
 
--- What PostgreSQL would fire only after the whole statement: the user's triggers, the keys that refer to a row which
--- is deleted ($2) or has one of their columns set ($3), and the keys that refer to a table which gets rows later ($4).
--- A view, a rule or inheritance may also show the change under a name that the rest uses ($5).
+-- What would let the rest of the statement feel a write of kind $2 that sets the columns $3: a trigger, a view or a
+-- rule, inheritance with a table that the rest uses ($5), a foreign key that refers to a changed row, and one that a
+-- new row needs from a table that the rest fills ($4).
 local TRIGGERS = [[
+WITH assigned (columns) AS (SELECT ARRAY(SELECT attnum FROM pg_catalog.pg_attribute
+  WHERE attrelid = $1::pg_catalog.regclass AND (attname = ANY ($3) OR attgenerated <> '' AND $3 <> '{}')))
 SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = $1::pg_catalog.regclass AND NOT tgisinternal
 UNION ALL
 SELECT FROM pg_catalog.pg_rewrite WHERE ev_class = $1::pg_catalog.regclass
@@ -22,10 +24,9 @@ SELECT FROM pg_catalog.pg_inherits own, pg_catalog.pg_inherits other, pg_catalog
 WHERE $1::pg_catalog.regclass IN (own.inhrelid, own.inhparent) AND c.oid IN (other.inhrelid, other.inhparent)
   AND c.relname = ANY ($5)
 UNION ALL
-SELECT FROM pg_catalog.pg_constraint k WHERE contype = 'f' AND (
-  confrelid = $1::pg_catalog.regclass AND ($2 OR EXISTS (SELECT FROM pg_catalog.pg_attribute
-    WHERE attrelid = confrelid AND attnum = ANY (confkey) AND (attname = ANY ($3) OR attgenerated <> '')))
-  OR conrelid = $1::pg_catalog.regclass AND NOT condeferred AND NOT $2
+SELECT FROM pg_catalog.pg_constraint, assigned WHERE contype = 'f' AND (
+  confrelid = $1::pg_catalog.regclass AND ($2 = 'delete' OR confkey && columns)
+  OR conrelid = $1::pg_catalog.regclass AND NOT condeferred AND ($2 = 'insert' OR conkey && columns)
     AND (SELECT relname FROM pg_catalog.pg_class WHERE oid = confrelid) = ANY ($4))
 LIMIT 1]]
 
@@ -40,7 +41,7 @@ end
 local function check_triggers(link, plan)
   local node = plan.target.table.nodes[1]
   local name, source = quote.name(plan.target.relation.schema) .. "." .. quote.name(node.table), node.source
-  local params = { name, plan.deletes, (array.format(plan.assigned)), names_on(source, plan.filled_later),
+  local params = { name, plan.kind, (array.format(plan.assigned)), names_on(source, plan.filled_later),
     names_on(source, plan.neighbours) }
   if link:run({ { source = source, sql = TRIGGERS, params = params } })[1].count > 0 then
     errors.refuse("a write to %s cannot stand inside WITH: through triggers, foreign keys, a view or inheritance it "

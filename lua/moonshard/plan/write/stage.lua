@@ -14,7 +14,7 @@ local stage = {}
 
 ---@class moonshard.Stage
 ---@field target moonshard.Item
----@field deletes boolean
+---@field kind string of the write
 ---@field collations table<integer, string> of the columns that it returns, where not the default
 ---@field assigned string[] the columns that it sets
 ---@field filled_later moonshard.Table[] those that the rest inserts into
@@ -98,10 +98,11 @@ local function collations_of(view, write)
 end
 
 local function filled_later(view, write)
-  local list, tie = {}, write.kind ~= "delete" and write.target.table.tie
+  local list, tie = {}, write.target.table.tie
+  local needs_parents = tie and tie.looked_up and (write.kind == "insert" or guard.assigned(view, write) ~= nil)
   for _, query in ipairs(view.queries) do
     local logical = query ~= write and query.kind == "insert" and query.target.table
-    if logical and tie and tie.looked_up and tie.parent.name == logical.name then
+    if logical and needs_parents and tie.parent.name == logical.name then
       refuse(write, "it would run before the INSERT of its parents in %s", logical.name)
     end
     list[#list + 1] = logical or nil
@@ -122,7 +123,7 @@ function stage.plan(context, write)
   check_form(view, write)
   local ctes, position = view.query.ctes, position_of(view, write)
   local keeps_earlier = are_read_later(view, position)
-  local plan = { target = write.target, deletes = write.kind == "delete", assigned = {} }
+  local plan = { target = write.target, kind = write.kind, assigned = {} }
   for i, assignment in ipairs(guard.assignments(write)) do plan.assigned[i] = assignment.name end
   plan.filled_later, plan.collations = filled_later(view, write), collations_of(view, write)
   plan.neighbours = check_rest(view, write, position, keeps_earlier)

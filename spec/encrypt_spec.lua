@@ -26,6 +26,10 @@ rules:
     handset:
       columns:
         phone: {cipherColumn: phone, encryptorName: aes}
+    login:
+      columns:
+        mail: {cipher: {name: mail_c, encryptorName: gcm}, assistedQuery: {name: mail_a, encryptorName: hmac}}
+        alias: {cipher: {name: alias_c, encryptorName: gcm}, assistedQuery: {name: alias_a, encryptorName: hmac}}
     badge:
       columns:
         code: {cipherColumn: code_c, plainColumn: code_p, encryptorName: aes, queryWithCipherColumn: false}
@@ -40,6 +44,9 @@ local SETUP = {
   "CREATE TABLE person (id int PRIMARY KEY, phone text NOT NULL, tax varchar(40), nick text, age int)",
   "CREATE TABLE handset (phone text PRIMARY KEY, model text)",
   "CREATE TABLE badge (code text PRIMARY KEY, doc jsonb, marks int[])",
+  "CREATE TABLE login (mail text PRIMARY KEY, n int)",
+  "ALTER TABLE login ADD alias text NOT NULL CONSTRAINT one_alias UNIQUE",
+  "INSERT INTO login VALUES ('SECRET-m', 1, 'SECRET-a')",
   "CREATE INDEX by_tax ON person (tax, age)",
   "INSERT INTO person VALUES (1, 'SECRET-1', 'SECRET-x', 'al', 30), (2, 'SECRET-2', 'SECRET-x', 'bo', 40)",
   "INSERT INTO person (age, tax, phone, id) VALUES (50, NULL, 'SECRET-1', 3), (60, 'SECRET''y', 'SECRET-é', 4)",
@@ -57,6 +64,14 @@ local LIKE_POSTGRES = {
   "SELECT upper(nick) FROM person WHERE nick > 'b' ORDER BY nick",
   "SELECT nick::varchar(1), (nick COLLATE \"C\"), CASE WHEN age > 30 THEN 'x' ELSE nick END FROM person",
   "INSERT INTO badge (doc['a'], code, marks[2]) VALUES ('1', 'k', 5) RETURNING *",
+  "INSERT INTO login VALUES ('SECRET-m', 2, 'SECRET-b') ON CONFLICT ON CONSTRAINT login_pkey DO NOTHING",
+  "INSERT INTO login VALUES ('SECRET-n', 2, 'SECRET-a') ON CONFLICT ON CONSTRAINT one_alias DO NOTHING",
+  "INSERT INTO login VALUES ('SECRET-n', 2, NULL)",
+  "ALTER TABLE login ALTER alias DROP NOT NULL",
+  "INSERT INTO login VALUES ('SECRET-o', 2, NULL)",
+  "SELECT * FROM login GROUP BY mail",
+  "SELECT tax FROM person UNION ALL (SELECT 'SECRET-a' UNION ALL SELECT 'SECRET-a')",
+  "SELECT phone FROM person UNION ALL (SELECT 'SECRET-a' UNION SELECT 'SECRET-a')",
   "SELECT * FROM badge GROUP BY code",
   "SELECT marks, code FROM badge GROUP BY 2",
   "SELECT tax, count(*) FROM person GROUP BY tax",
@@ -148,6 +163,7 @@ local REFUSED = {
   "SELECT COALESCE(phone, model) FROM handset",
   "SELECT NULLIF(tax, 'SECRET-x') FROM person",
   "SELECT tax FROM person UNION SELECT NULL",
+  "SELECT tax FROM person UNION ALL (SELECT 'SECRET-a' EXCEPT SELECT 'SECRET-a')",
   "SELECT tax, count(*) FROM person GROUP BY ROLLUP (tax)",
   "SELECT p.tax AS t FROM person p, generate_series(1, 2) GROUP BY t",
   "SELECT count(*) FROM (SELECT phone FROM handset UNION SELECT model FROM handset) q",

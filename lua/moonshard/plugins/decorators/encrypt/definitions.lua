@@ -23,28 +23,34 @@ local function end_of_entry(view, first)
   return i
 end
 
-local function is_unique(rule, definition)
-  local unique = false
+local function constraints_of(rule, definition)
+  local has = {}
   for _, constraint in ipairs(definition.constraints or {}) do
     if not HARMLESS[constraint.contype] then columns.refuse(rule, "a default, check or reference") end
-    unique = unique or constraint.contype == "CONSTR_UNIQUE" or constraint.contype == "CONSTR_PRIMARY"
+    has[constraint.contype] = true
   end
+  local unique = has.CONSTR_UNIQUE or has.CONSTR_PRIMARY
   if unique and not columns.lookup(rule) then columns.refuse(rule, "a unique constraint") end
-  return unique
+  return unique, has.CONSTR_NOTNULL or has.CONSTR_PRIMARY
 end
 
 local function define(ctx, rule, definition, separator)
   local view, type_name = ctx.statement, definition.typeName
   local stored_type = not type_name.arrayBounds and STORED_TYPE[type_name.names[#type_name.names].sval]
   if not stored_type or definition.collClause then columns.refuse(rule, "a type other than text or varchar") end
-  local first, unique, added = view.token_at[definition.location], is_unique(rule, definition), {}
-  local name_and_type = { first = first, last = view:span(type_name).last }
-  ctx:replace(name_and_type, ctx:quote_name(rule.cipher.column) .. " " .. stored_type)
+  local first, lookup, entries = view.token_at[definition.location], columns.lookup(rule), {}
+  local unique, not_null = constraints_of(rule, definition)
+  -- Random ciphertext is always unique, so the constraints as written go to the lookup column, which comes next.
+  local holder = unique and lookup == rule.assisted and not rule.cipher.encryptor.deterministic and 2 or 1
   for i, stored in ipairs(columns.stored(rule)) do
-    local constraint = unique and stored == columns.lookup(rule) and " UNIQUE" or ""
-    added[#added + 1] = i > 1 and separator .. ctx:quote_name(stored.column) .. " " .. stored_type .. constraint or nil
+    entries[i] = (i > 1 and separator or "") .. ctx:quote_name(stored.column) .. " " .. stored_type
+    if i < holder and not_null then entries[i] = entries[i] .. " NOT NULL" end
+    if i > holder and unique and stored == lookup then entries[i] = entries[i] .. " UNIQUE" end
   end
-  if added[1] then ctx:append({ first = first - 1, last = end_of_entry(view, first) }, table.concat(added)) end
+  ctx:replace({ first = first, last = view:span(type_name).last }, table.concat(entries, "", 1, holder))
+  if entries[holder + 1] then
+    ctx:append({ first = first - 1, last = end_of_entry(view, first) }, table.concat(entries, "", holder + 1))
+  end
 end
 
 local function rename_keys(ctx, rules, from, choose)
@@ -71,7 +77,9 @@ local function alter(ctx, rule, command, span)
       local head = command.missing_ok and ", DROP COLUMN IF EXISTS " or ", DROP COLUMN "
       repeated[#repeated + 1] = i > 1 and head .. ctx:quote_name(stored.column) or nil
     end
-  elseif command.subtype ~= "AT_SetNotNull" and command.subtype ~= "AT_DropNotNull" then
+  elseif command.subtype == "AT_DropNotNull" then
+    repeated[1] = rule.assisted and ", ALTER COLUMN " .. ctx:quote_name(rule.assisted.column) .. " DROP NOT NULL"
+  elseif command.subtype ~= "AT_SetNotNull" then
     columns.refuse(rule, "this ALTER TABLE")
   end
   ctx:replace(token(name), ctx:quote_name(rule.cipher.column))

@@ -187,7 +187,7 @@ end
 local function align_arms(statement, query, position)
   local rule = statement.traced:output(query, position)
   for _, arm in ipairs(rule and query.arms or {}) do
-    for _, node in ipairs(statement:constants(arm, position) or {}) do
+    for _, node in ipairs(statement:constants(arm, position, rule) or {}) do
       as_cipher(statement, node, rule)
     end
   end

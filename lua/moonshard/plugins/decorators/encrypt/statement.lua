@@ -17,15 +17,20 @@ local null = require("moonshard.plugin").null
 local Statement = {}
 Statement.__index = Statement
 
+local function compares_ciphertext(query, rule)
+  return not rule.cipher.encryptor.deterministic and not (query.node.all and query.node.op == "SETOP_UNION")
+end
+
 ---@param query moonshard.Query an arm of a set operation
 ---@param position integer
+---@param rule moonshard.EncryptedColumn whose values they join
 ---@param into? moonshard.Node[]
----@return moonshard.Node[]? constants that output in each of its arms, if all are constants
-function Statement:constants(query, position, into)
+---@return moonshard.Node[]? constants that output in each of its arms, if all are constants that can be encrypted
+function Statement:constants(query, position, rule, into)
   into = into or {}
   if query.arms then
-    if query.node.sortClause then return nil end
-    return self:constants(query.arms[1], position, into) and self:constants(query.arms[2], position, into)
+    if query.node.sortClause or compares_ciphertext(query, rule) then return nil end
+    return self:constants(query.arms[1], position, rule, into) and self:constants(query.arms[2], position, rule, into)
   end
   local node = query.outputs[position] and query.outputs[position].expression
   into[#into + 1] = node
@@ -35,12 +40,10 @@ end
 local function merge(statement, left, right, query, position)
   local rule = left or right
   local alike = left and right and left.cipher.encryptor == right.cipher.encryptor
-  if not alike and not statement:constants(query.arms[left and 2 or 1], position) then
+  if not alike and not statement:constants(query.arms[left and 2 or 1], position, rule) then
     columns.refuse(rule, "a set operation with other values")
   end
-  if not rule.cipher.encryptor.deterministic and not (query.node.all and query.node.op == "SETOP_UNION") then
-    columns.refuse(rule, "a set operation that compares rows")
-  end
+  if compares_ciphertext(query, rule) then columns.refuse(rule, "a set operation that compares rows") end
   return rule
 end
 

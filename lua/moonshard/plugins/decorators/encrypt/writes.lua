@@ -124,7 +124,7 @@ local function insert_select(statement, query, rule_at, width)
     local value = given and source.outputs[j].expression or forms.free_output(source, j)
     if rule and value and value.tag == "SetToDefault" then columns.refuse(rule, "DEFAULT in a select list") end
     if given and not rule then columns.refuse(given, "INSERT ... SELECT") end
-    if rule and source.node.groupClause and not rule.cipher.encryptor.deterministic then
+    if rule and source.node.groupClause and (given and rule.plain or not rule.cipher.encryptor.deterministic) then
       columns.refuse(rule, "INSERT ... SELECT with GROUP BY")
     end
     if rule and value and (not given or given.cipher.encryptor == rule.cipher.encryptor) then

@@ -27,6 +27,7 @@ local READS = {
   "SELECT upper(title) FROM (task JOIN priority ON level = priority) j (a, b) GROUP BY a, b ORDER BY project_id, 1",
   "SELECT (SELECT max(id) FROM task) FROM project GROUP BY (SELECT max(id) FROM task)",
   "SELECT DISTINCT ON ((SELECT max(id) FROM task)) id FROM project ORDER BY (SELECT max(id) FROM task), id",
+  "SELECT array_agg(DISTINCT (SELECT max(id) FROM task) ORDER BY (SELECT max(id) FROM task)) FROM project",
   "SELECT * FROM task TABLESAMPLE BERNOULLI (100)",
   "SELECT t.id FROM project p LEFT JOIN task AS t TABLESAMPLE BERNOULLI (100) ON t.project_id = p.id",
   "SELECT name, (SELECT count(*) FROM task WHERE project_id = project.id) FROM project",

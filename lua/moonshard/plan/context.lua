@@ -34,7 +34,7 @@ local tree = require "moonshard.sql.tree"
 ---@field transforms moonshard.Transform[]
 ---@field checks moonshard.Hole[]
 ---@field restrictions table<table, { pieces: moonshard.Piece[], tail: integer }> by query or item
----@field bound_alike? table<string, moonshard.Hole> the first hole of each restriction, by what it is written like
+---@field matches_by_text? boolean the statement has a GROUP BY or a DISTINCT
 ---@field enclosed table<moonshard.Item, true> tables that a subquery stands for
 ---@field reader table
 ---@field reshaped_by? integer the first decorator that shows a table with other columns than it has
@@ -197,6 +197,7 @@ end
 ---@field after? string SQL written after the value
 ---@field otherwise? moonshard.Piece[] written in place of all that when `fill` returns nil
 ---@field author? string
+---@field use? string internal: holes of one use share a parameter when their values are equal
 ---@field [string] any
 
 local FORMS = { parameter = true, literal = true, name = true }

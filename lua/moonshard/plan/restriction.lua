@@ -4,6 +4,7 @@ local errors = require "moonshard.errors"
 local items = require "moonshard.sql.items"
 local layout = require "moonshard.sql.layout"
 local quote = require "moonshard.sql.quote"
+local tree = require "moonshard.sql.tree"
 
 local restriction = {}
 
@@ -87,27 +88,21 @@ local function open_subquery(context, item)
   return { pieces = pieces, tail = #tail }
 end
 
-local function may_be_matched(query)
-  while query.parent do
-    query = query.parent
-    if query.node.groupClause or query.node.distinctClause then return true end
-  end
-  return false
+local function matches_by_text(node)
+  return node.groupClause or node.distinctClause or node.agg_distinct
 end
 
 -- GROUP BY and DISTINCT match a repeated subquery by its text, so its copies must have the same `$n`.
 local function bind_alike(context, item, predicate)
+  if context.matches_by_text == nil then
+    context.matches_by_text = tree.find(context.statement.root, matches_by_text) ~= nil
+  end
   local parts = { item.node.schemaname or "", item.node.relname }
   for i, piece in ipairs(predicate) do
-    parts[i + 2] = tostring(type(piece) == "table" and piece.fill or piece)
+    parts[i + 2] = type(piece) == "string" and piece or (piece.before or "") .. "$" .. (piece.after or "")
   end
-  local written, first = table.concat(parts, "\0"), context.bound_alike or {}
-  context.bound_alike = first
-  for i, piece in ipairs(predicate) do
-    if piece.as == "parameter" then
-      first[i .. written] = first[i .. written] or piece
-      piece.binds_as = piece.binds_as or first[i .. written]
-    end
+  for i, piece in ipairs(context.matches_by_text and predicate or {}) do
+    if piece.as == "parameter" then piece.use = piece.use or i .. table.concat(parts, "\0") .. "\0" end
   end
 end
 
@@ -122,7 +117,7 @@ function restriction.add(context, item, predicate)
     if query.kind == "insert" and not (conflict and conflict.targetList) then return end
   end
   require_own_name(item)
-  if may_be_matched(query) then bind_alike(context, item, predicate) end
+  if query.parent then bind_alike(context, item, predicate) end
   local holder = fits_where(item) and query or item
   local open = context.restrictions[holder]
   local added = { open and " AND (" or "(", unpack(predicate) }

@@ -153,6 +153,12 @@ local function write_list(step, call, place, filled)
   end
 end
 
+local function identity_of(hole, value)
+  if not hole.use then return hole.binds_as or hole end
+  local text = text_of(value)
+  return text and hole.use .. "=" .. text or hole.use
+end
+
 local function write_hole(step, call, place, filled)
   local hole, form = step.hole, step.as
   local value = filled and filled[hole]
@@ -160,7 +166,7 @@ local function write_hole(step, call, place, filled)
   if form == "list" then return write_list(step, call, place, filled) end
   if hole.before then splice.text(hole.before) end
   if form == "parameter" then
-    local identity = hole.binds_as or hole
+    local identity = identity_of(hole, value)
     filled.numbers[identity] = filled.numbers[identity] or bind(filled, value)
     splice.param(filled.numbers[identity])
   elseif form == "literal" then

@@ -54,15 +54,16 @@ local function against_array(statement, node, list)
   local read = rule and ctx:elements(list)
   local encryptor = read and unify(statement, { node.lexpr })
   if not encryptor then return end
-  statement:conceal(node.rexpr)
-  ctx:replace(list.span, ctx:hole(function(call)
+  local hole = ctx:hole(function(call)
     local texts, encoded = read(call) or columns.refuse(rule, "an array that is not a flat list"), {}
     if texts == null then return null end
     for i, text in ipairs(texts) do
       encoded[i] = columns.encode(encryptor, text)
     end
     return encoded
-  end))
+  end)
+  hole.use = statement:conceal(node.rexpr) and "ciphertexts" or nil
+  ctx:replace(list.span, hole)
 end
 
 -- `column` is the tested expression, and then cell `j` of each item of the list.
@@ -71,12 +72,10 @@ local function against_items(statement, column, list, j)
     if forms.is_typed(node) then return end
   end
   local rule = statement.traced:expression(column[1])
-  local read = rule and statement.ctx:cells(list, j)
+  -- A parameter that is repeated must stay one, which only a hole of its own ensures.
+  local read = rule and not (statement.view.params_repeat and list.items) and statement.ctx:cells(list, j)
   local encryptor = unify(statement, read and { column[1] } or column)
   if not (rule and read and encryptor) then return end
-  for _, node in ipairs(column) do
-    statement:conceal(node)
-  end
   statement.ctx:edit(list).cells[j] = function(call, i)
     local text, is_typed = read(call, i)
     if is_typed then columns.refuse(rule, "a comparison with a number or a truth value") end

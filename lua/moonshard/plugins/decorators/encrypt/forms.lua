@@ -41,7 +41,9 @@ end
 ---@param node moonshard.Node
 ---@return boolean? is_typed it is a number or a truth value, which PostgreSQL does not compare with text
 function forms.is_typed(node)
-  return (node.ival or node.fval or node.boolval) and true
+  local has_plus = node.tag == "A_Expr" and not node.lexpr and not node.name[2] and node.name[1].sval == "+"
+  local number = has_plus and node.rexpr or node
+  return (number.ival or number.fval or node.boolval) and true
 end
 
 -- Marks nothing, so that several forms can be tried. What may stay as typed is no leaf.

@@ -90,6 +90,14 @@ local LIKE_POSTGRES = {
   "INSERT INTO sale (sale_id, customer_id) SELECT 9630, 1 WHERE now() IS NOT NULL",
   "WITH a AS (DELETE FROM sale WHERE sale_id = 9630 AND customer_id = 1 RETURNING now()), "
     .. "b AS (INSERT INTO customer (id) VALUES (9630) RETURNING now()) SELECT a.now = b.now FROM a, b",
+  "WITH old AS (SELECT * FROM word), u AS (UPDATE word SET uses = 9) SELECT * FROM old",
+  { "WITH p AS (SELECT $1::int AS top), other AS (TABLE town), "
+    .. "old (k) AS (SELECT sale_id FROM sale, p WHERE sale_id < top), "
+    .. "d AS (DELETE FROM sale USING old, other WHERE sale_id = k RETURNING sale_id) "
+    .. "SELECT count(*), $1 FROM old, d", { "12" } },
+  "WITH job AS (SELECT line_id FROM line ORDER BY 1 LIMIT 2 FOR UPDATE SKIP LOCKED), "
+    .. "kept AS (INSERT INTO word SELECT 'line ' || line_id FROM job) "
+    .. "DELETE FROM line WHERE line_id IN (TABLE job) RETURNING line_id",
   "DELETE FROM state WHERE state IN (SELECT state FROM state ORDER BY 1 LIMIT 1)",
 }
 
@@ -102,7 +110,6 @@ local REFUSED = {
   { "DELETE FROM sale WHERE ctid IN (SELECT ctid FROM sale LIMIT 1)", "ctid" },
   { "WITH gone AS (DELETE FROM sale RETURNING 1) SELECT count(*) FROM gone, sale", "must not show the change" },
   { "WITH n AS (INSERT INTO customer VALUES (9500)) SELECT count(*) FROM customer", "must not show the change" },
-  { "WITH r AS (SELECT random()), d AS (DELETE FROM sale USING r) SELECT * FROM r", "would run twice" },
 }
 
 describe("a write", function()

@@ -87,6 +87,13 @@ describe("a write", function()
     end
   end)
 
+  it("inside WITH and the rest see the same rows of a query that both read", function()
+    w.steps "CREATE FUNCTION unnest(bool) RETURNS bool LANGUAGE sql VOLATILE RETURN $1"
+    local sql = "WITH r AS (SELECT id, gen_random_uuid()::text AS x FROM customer), "
+      .. "s AS (INSERT INTO sale SELECT id, id, x FROM r RETURNING state) SELECT count(*) FROM r JOIN s ON state = x"
+    w.steps(sql)
+  end)
+
   it("has one time on all nodes, from FROM and from a list of defaults", function()
     w.steps [[
       INSERT INTO sale VALUES (1, 1), (2, 2)

@@ -23,9 +23,11 @@ local function plan_cheaply(context, query)
 end
 
 ---@param context moonshard.Context after `merge.prepare`
----@param query moonshard.Query one that stands alone
+---@param query moonshard.Query one that stands alone, but for `with`
+---@param with? moonshard.Piece[] the WITH queries that it reads, none of which reads a table
 ---@return moonshard.Operator
-function merge.operator(context, query)
+function merge.operator(context, query, with)
+  if with and with[1] then return gather.plan(context, query, plan_cheaply, with) end
   return plan_cheaply(context, query) or gather.plan(context, query, plan_cheaply)
 end
 

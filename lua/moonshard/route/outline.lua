@@ -70,6 +70,8 @@ function outline.of(call, wide, default_source)
   local found = { units = {}, finish = {}, seen = {}, default_source = default_source }
   if wide.operator then
     add_operator(found, call, wide.operator)
+  elseif wide.stage then
+    add_inputs(found, call, wide.stage.rest)
   elseif wide.selection then
     add_final(found, call, wide.selection.rows)
   elseif wide.lookup then

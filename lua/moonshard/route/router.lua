@@ -83,6 +83,8 @@ local function in_steps(call, plan, store, catalog_for)
   local route = { tier = "concat", reason = "each node changes its own rows", wide = wide, plan = plan, call = call }
   if wide.operator then
     route.tier, route.reason = wide.operator.tier, wide.operator.reason
+  elseif wide.stage and not wide.stage.first then
+    route.tier, route.reason = "gather", "a WITH query is read first, and then the write and the rest use its rows"
   elseif wide.stage then
     route.tier, route.reason = "gather", "the write inside WITH runs first, and the rest over the rows that it returns"
   elseif wide.selection then
@@ -95,7 +97,7 @@ local function in_steps(call, plan, store, catalog_for)
   -- Refuses a table that the hints leave no node of, even one that the last step would read in place.
   for _, use in ipairs(call.hint and plan.uses or NOWHERE) do reach.hinted(call, use.table) end
   if wide.copies then refuse_one_source(call, "a write to a broadcast table") end
-  if wide.stage and not call.session then
+  if wide.stage and wide.stage.first and not call.session then
     local first = render.unit(wide.stage.first, call, NOWHERE)
     local inner = { text = first.sql, params = first.params, decorator = wide.decorator, hint = call.hint }
     route.units, route.finish = router.route(inner, store, catalog_for).units, {}

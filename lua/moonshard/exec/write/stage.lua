@@ -2,6 +2,7 @@
 local array = require "moonshard.sql.array"
 local errors = require "moonshard.errors"
 local held = require "moonshard.exec.merge.held"
+local operators = require "moonshard.exec.merge.operators"
 local part = require "moonshard.exec.write.part"
 local quote = require "moonshard.sql.quote"
 local render = require "moonshard.route.render"
@@ -60,6 +61,10 @@ end
 function stage.run(call, wide, run_statement)
   local plan, session = wide.stage, call.session --[[@as moonshard.Session]]
   local link = session.link
+  if not plan.first then
+    operators.supply(call, plan.rest)
+    return run_half(call, wide, plan.rest, run_statement)
+  end
   if plan.neighbours[1] then check_triggers(link, plan) end
   local answer = run_half(call, wide, plan.first, run_statement)
   call.returned = { "SELECT" }

@@ -169,8 +169,9 @@ end
 ---@param context moonshard.Context
 ---@param query moonshard.Query
 ---@param plan_cheaply fun(context: moonshard.Context, query: moonshard.Query): moonshard.Operator?
+---@param with? moonshard.Piece[] a WITH clause to put before it
 ---@return moonshard.Operator
-function gather.plan(context, query, plan_cheaply)
+function gather.plan(context, query, plan_cheaply, with)
   local view = context.statement
   if not context.rules.limits.allow_gather then
     errors.refuse("%s, and the rules set allow-gather to false", why(context, query))
@@ -178,7 +179,9 @@ function gather.plan(context, query, plan_cheaply)
   local gathering = new_gathering(context, plan_cheaply)
   gathering.source = sequences.source(context, query)
   gathering:query(query, false)
-  local final = template.compose(context, { layout.span(view, query) }, gathering.overrides)
+  local pieces = { layout.span(view, query) }
+  if with then pieces = table.move({ "SELECT * FROM (", pieces[1], ") AS moonshard" }, 1, 3, #with + 1, with) end
+  local final = template.compose(context, pieces, gathering.overrides)
   local reason = why(context, query)
   return { kind = "final", tier = "gather", reason = reason, template = final, source = gathering.source }
 end

@@ -1,14 +1,17 @@
 -- Plans a statement with a write inside WITH as two: that write, and then the rest over the rows that it returned.
+-- A WITH query that must not run again after the write is read ahead of both.
 local Context = require "moonshard.plan.context"
 local clauses = require "moonshard.sql.clauses"
+local colocation = require "moonshard.plan.colocation"
 local errors = require "moonshard.errors"
 local guard = require "moonshard.plan.write.guard"
 local inputs = require "moonshard.plan.merge.inputs"
 local layout = require "moonshard.sql.layout"
+local merge = require "moonshard.plan.merge"
 local probe = require "moonshard.plan.write.probe"
 local template = require "moonshard.plan.template"
 local traits = require "moonshard.sql.traits"
-local tree = require "moonshard.sql.tree"
+local with_list = require "moonshard.plan.write.with_list"
 
 local stage = {}
 
@@ -19,7 +22,7 @@ local stage = {}
 ---@field assigned string[] the columns that it sets
 ---@field filled_later moonshard.Table[] those that the rest inserts into
 ---@field neighbours moonshard.Table[] those that the rest uses, which a trigger of the write could change
----@field first moonshard.Template the write, as a logical statement
+---@field first? moonshard.Template the write, as a logical statement; nil if only a WITH query is read ahead
 ---@field rest moonshard.Template the logical statement, with the query in `call.returned` in the write's place
 
 ---@param view moonshard.View
@@ -34,44 +37,17 @@ local function refuse(write, reason, ...)
   errors.refuse("this %s on %s cannot stand inside WITH: " .. reason, write.kind:upper(), write.target.table.name, ...)
 end
 
--- Which of the statement's own WITH queries holds an item; the main query counts as the last.
-local function position_of(view, query)
-  while query.parent and query.parent ~= view.query do
-    query = query.parent
-  end
-  for i, cte in ipairs(view.query.ctes) do
-    if cte.body == query then return i end
-  end
-  return #view.query.ctes + 1
-end
-
-local function are_read_later(view, position)
-  for i = 1, position - 1 do
-    for _, reader in ipairs(view.query.ctes[i].readers) do
-      if position_of(view, reader.query) > position then return true end
-    end
-  end
-  return false
-end
-
-local function is_volatile(node)
-  return node.routine and node.routine.volatile
-end
-
 -- In PostgreSQL the rest does not see the write, but here it would.
-local function check_rest(view, write, position, keeps_earlier)
+local function check_rest(view, write, position, read_later)
   local neighbours = {}
   for _, item in ipairs(view.tables) do
-    local at = position_of(view, item.query)
-    if at > position or (at < position and keeps_earlier) then
+    local at = with_list.position_of(view, item.query)
+    if at > position or read_later[at] then
       neighbours[#neighbours + 1] = item.table
       if item.table.name == write.target.table.name or (item.relation or {}).kind == "v" then
         refuse(write, "the statement also uses %s, which must not show the change", item.table.name)
       end
     end
-  end
-  for i = 1, keeps_earlier and write.reads_outer_cte and position - 1 or 0 do
-    if tree.find(view.query.ctes[i].node, is_volatile) then refuse(write, "a volatile function would run twice") end
   end
   return neighbours
 end
@@ -92,7 +68,7 @@ local function collations_of(view, write)
   for i, output in ipairs(write.outputs) do
     local definition = not write.open and output.from and output.from.definition
     if not definition then refuse(write, "what it computes in RETURNING would lose its collation") end
-    collations[i] = definition.collation
+    collations[i] = definition and definition.collation or nil
   end
   return collations
 end
@@ -114,6 +90,59 @@ local function returned_rows(call)
   return call.returned
 end
 
+local function reads_table(query, logical)
+  for _, item in ipairs(colocation.tables(query)) do
+    if item.table.name == logical.name then return true end
+  end
+  return false
+end
+
+-- Rows that are held never change, even if some overload of `unnest` is volatile.
+local function may_change(body)
+  local is_held = body.from[1] and body.from[1].name == "moonshard_rows"
+  return colocation.tables(body)[1] or body.traits.volatile and not is_held
+end
+
+-- The first WITH query that could give the rest other rows than it gave the write, or than it had before the write.
+local function first_to_keep(view, write, position, read_later)
+  local ctes, kept = view.query.ctes, {}
+  local shared = with_list.read_by(view, position, function(at) return at == position end)
+  for i in pairs(read_later) do kept[i] = shared[i] or reads_table(ctes[i].body, write.target.table) end
+  local needed = with_list.read_by(view, position, function(at) return kept[at] end)
+  for i = 1, position - 1 do
+    if (kept[i] or needed[i]) and may_change(ctes[i].body) then return i end
+  end
+end
+
+local function plan_keeping(context, logical, position)
+  local view = context.statement
+  local body = view.query.ctes[position].body
+  local tables, wide = colocation.tables(body), merge.prepare(context)
+  local _, rows = inputs.new(merge.operator(context, body, with_list.ahead_of(view, position)), tables)
+  local span = clauses.cte_body(view, body.cte.node)
+  wide.stage, wide.probe = { rest = template.whole(logical, { template.token("replace", span, rows) }) }, nil
+  return wide
+end
+
+local function plan_write(view, logical, write, position, read_later)
+  local plan = { target = write.target, kind = write.kind, assigned = {} }
+  for i, assignment in ipairs(guard.assignments(write)) do plan.assigned[i] = assignment.name end
+  plan.filled_later, plan.collations = filled_later(view, write), collations_of(view, write)
+  plan.neighbours = check_rest(view, write, position, read_later)
+  local pieces = with_list.ahead_of(view, position)
+  pieces[#pieces + 1] = layout.span(view, write)
+  plan.first = template.compose(logical, pieces)
+  local rows = { as = "sql", fill = returned_rows }
+  local overrides = { template.token("replace", clauses.cte_body(view, write.cte.node), rows) }
+  for i = 1, position - 1 do
+    local span = with_list.span(view, i)
+    span.last = span.last + 1
+    overrides[#overrides + 1] = not read_later[i] and template.token("replace", span, "") or nil
+  end
+  plan.rest = template.whole(logical, overrides)
+  return { kind = "wide", stage = plan }
+end
+
 ---@param context moonshard.Context
 ---@param write moonshard.Query
 ---@return moonshard.Plan
@@ -121,24 +150,11 @@ function stage.plan(context, write)
   local view = context.statement
   traits.find(view, context.catalog)
   check_form(view, write)
-  local ctes, position = view.query.ctes, position_of(view, write)
-  local keeps_earlier = are_read_later(view, position)
-  local plan = { target = write.target, kind = write.kind, assigned = {} }
-  for i, assignment in ipairs(guard.assignments(write)) do plan.assigned[i] = assignment.name end
-  plan.filled_later, plan.collations = filled_later(view, write), collations_of(view, write)
-  plan.neighbours = check_rest(view, write, position, keeps_earlier)
-
+  local position = with_list.position_of(view, write)
+  local read_later = with_list.read_by(view, position, function(at) return at > position end)
   local logical = Context.new(view, context.rules, context.catalog)
-  local start, comma = view.token_at[ctes[1].node.location], view.token_at[write.cte.node.location] - 1
-  local body = layout.span(view, write)
-  local with = write.reads_outer_cte and { first = start - 1, last = comma - 1 } or ""
-  plan.first = template.compose(logical, { with, " ", body })
-  local rows = { as = "sql", fill = returned_rows }
-  local overrides = { template.token("replace", clauses.cte_body(view, write.cte.node), rows) }
-  overrides[2] = position > 1 and not keeps_earlier and template.token("replace", { first = start, last = comma }, "")
-    or nil
-  plan.rest = template.whole(logical, overrides)
-  local wide = { kind = "wide", stage = plan }
+  local kept = first_to_keep(view, write, position, read_later)
+  local wide = kept and plan_keeping(context, logical, kept) or plan_write(view, logical, write, position, read_later)
   probe.add(context, wide)
   if view.params_repeat and not wide.probe then
     refuse(write, "a parameter is used twice, and no data source has all the tables to tell its type")

@@ -114,6 +114,25 @@ describe("a write", function()
     w.steps(first:format("ORDER BY state") .. " RETURNING label")
   end)
 
+  it("is refused when the copies of a broadcast table would each read 'now' from their own clock", function()
+    w.steps "ROLLBACK\n ALTER TABLE state ADD at timestamptz, ADD span tstzrange\n INSERT INTO state VALUES ('a')"
+    finally(function() w.steps "DELETE FROM state\n ALTER TABLE state DROP at, DROP span" end)
+    for _, sql in ipairs {
+      "UPDATE state SET at = 'now'", "UPDATE state SET label = (timestamp ' NOW ')::text RETURNING state",
+      "INSERT INTO state (state, span) VALUES ('b', NULL), ('c', '[now,)')",
+      "INSERT INTO state VALUES ('a') ON CONFLICT (state) DO UPDATE SET at = coalesce(state.at, 'now')",
+    } do
+      refused(sql, "a time written as 'now'")
+    end
+    assert.equal("0A000", select(3, w.session:query("UPDATE state SET at = $1", "now")))
+    w.steps [[
+      INSERT INTO state (state, at) VALUES ('now', '2024-03-01') RETURNING state
+      UPDATE state SET label = 'now'
+      UPDATE state SET label = 'later' WHERE state = 'a' RETURNING label
+      SELECT * FROM state
+    ]]
+  end)
+
   for _, definition in ipairs { "VIEW other AS TABLE base", "TABLE other () INHERITS (base)" } do
     it("inside WITH is refused when the rest would see it through CREATE " .. definition, function()
       w.steps("CREATE TABLE base (id int)\n CREATE " .. definition)

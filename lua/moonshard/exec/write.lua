@@ -62,9 +62,9 @@ local function without_last_columns(answer, count)
   return cursor.of(columns, columns[1] and found.rows or {}, found.count, answer.tag), cut
 end
 
-local function run_copies(link, wide, units)
+local function run_copies(link, units, has_witness)
   local answers, witnessed = link:run(units, true), {}
-  for i = 1, wide.witness and #answers or 0 do
+  for i = 1, has_witness and #answers or 0 do
     local written
     answers[i], written = without_last_columns(answers[i], 1)
     for n, row in ipairs(written) do written[n] = row[1] end
@@ -75,16 +75,17 @@ local function run_copies(link, wide, units)
 end
 
 -- The first copy goes alone, so that two writers queue there and reach the others in the same order.
-local function write_copies(link, wide, units)
-  local name, first, expected = wide.copies.name, run_copies(link, wide, { table.remove(units, 1) })
+local function write_copies(call, wide, units)
+  local link, has_witness = call.session.link, wide.witness and wide.witness(call)
+  local name, first, expected = wide.copies.name, run_copies(link, { table.remove(units, 1) }, has_witness)
   if not units[1] then return first[1] end
-  local others, witnessed = run_copies(link, wide, units)
+  local others, witnessed = run_copies(link, units, has_witness)
   for i, other in ipairs(others) do
     if other.count ~= first[1].count then
       errors.raise("serialization_failure", "the write met other rows in one copy of %s than in another", name)
     elseif witnessed[i] ~= expected[1] then
       errors.refuse("the copies of %s would get different values: the write must not depend on the order of rows, "
-        .. "or on a system column", name)
+        .. "on a system column, or on a time written as 'now'", name)
     end
   end
   return first[1]
@@ -100,7 +101,7 @@ local function write(call, wide, template, list)
   local link = call.session.link
   operators.supply(call, template)
   local units = render.units(template, call, list)
-  if wide.copies then return combine(list, { write_copies(link, wide, units) }, list[1].source) end
+  if wide.copies then return combine(list, { write_copies(call, wide, units) }, list[1].source) end
   rehearse(call, wide.insert, template, list)
   local kinship = wide.guard and wide.guard.kinship
   local before = kinship and family.read_before(call, kinship, list)

@@ -334,7 +334,7 @@ function insert.plan_wide(context)
   plan.evaluations = evaluation.plan(context, found)
   write.require_sharable(logical, query.node)
   plan.guard = guard.plan(context, query, overrides)
-  plan.witness = witness.plan(context, query, overrides)
+  plan.witness = witness.plan(context, query, overrides, found.names)
   plan.template = template.whole(context, overrides[1] and overrides)
   return plan
 end

@@ -213,7 +213,7 @@ function rules.write(g)
   end
   local context = { ctes = ctes, depth = 1 }
   local reads = targets[1] and g:chance(50)
-  local write = reads and g:query(context, { outermost = true }) or g:plain_write(context, targets)
+  local write = reads and g:simple_query(context, { outermost = true }) or g:plain_write(context, targets)
   local with = ctes[1] and "WITH " .. (ctes[1].recursive and "RECURSIVE " or "") .. lists.commas(ctes, "sql") .. " "
   return { sql = (with or "") .. write.sql, sorted = write.sorted, targets = targets }
 end

@@ -45,9 +45,10 @@ function Twins:reset()
   end
 end
 
--- Of several faults in one statement, which is met first depends on the order of its rows, or of its parts.
-local function are_alike(a, b)
-  return a == b or a ~= nil and b ~= nil and a:sub(1, 1) == b:sub(1, 1) and a ~= "25P02" and b ~= "25P02"
+-- Which of a statement's faults is met first depends on the order of its rows, and of its steps.
+local function are_alike(actual, expected)
+  if not (actual and expected) then return actual == expected end
+  return actual == expected or actual:find "^2[123]" and (expected:find "^2[123]" or expected:find "^42")
 end
 
 -- Runs one statement, or several as one string. Returns { fault?, detail?, outcome? }.

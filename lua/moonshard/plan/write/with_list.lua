@@ -8,9 +8,8 @@ local with_list = {}
 ---@param query moonshard.Query
 ---@return integer position
 function with_list.position_of(view, query)
-  while query.parent and query.parent ~= view.query do
-    query = query.parent
-  end
+  local parent = query.parent
+  if parent and parent ~= view.query then return with_list.position_of(view, parent) end
   for i, cte in ipairs(view.query.ctes) do
     if cte.body == query then return i end
   end

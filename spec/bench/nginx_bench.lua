@@ -10,7 +10,7 @@ if not (PGMOON and io.open(PGMOON .. "/pgmoon/init.lua")) then
 end
 
 local ROWS, CLIENTS, ROUNDS, SECONDS, TARGET = 100000, 32, tonumber(os.getenv("ROUNDS")) or 7, 2, 1.3
-local WORKERS = os.getenv("WORKERS") or "auto"
+local WORKERS = tonumber(os.getenv("WORKERS") or process.run({ "nproc" }).stdout)
 
 local RULES = [[
 dataSources:
@@ -125,7 +125,7 @@ for round = 0, ROUNDS do
 end
 server:stop()
 
-print(("point read in nginx, worker_processes %s, %d clients; CPU time is per request"):format(WORKERS, CLIENTS))
+print(("point read in nginx, %d workers, %d clients; CPU time is per request"):format(WORKERS, CLIENTS))
 for _, case in ipairs(CASES) do
   local function figure(name) return median(function(round) return round[case][name] end) end
   print(("  %-18s %8.0f /s   worker %6.1f us   PostgreSQL %6.1f us"):format(

@@ -170,7 +170,6 @@ describe("in nginx, with one connection to each source,", function()
   } do
     it("nothing is left of " .. case[1], function()
       local request = server:begin(case[2])
-      -- A server ignores a cancel that comes before its statement has begun.
       if case.sleeps then
         await_sleeper()
         server:run(function() kept.asleep = true end)
@@ -190,6 +189,36 @@ describe("in nginx, with one connection to each source,", function()
     leaver:abort()
     assert.same({ { count = 0 } }, waiter:results())
     check_clean()
+  end)
+
+  -- A server also ignores a request that comes before it has begun the statement, but that cannot be timed.
+  describe("a query that outlives the first requests to cancel", function()
+    setup(function()
+      database:query(databases[1], [[
+        CREATE FUNCTION deaf_for(seconds float) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+          BEGIN PERFORM pg_sleep(600); EXCEPTION WHEN query_canceled THEN NULL; END;
+          DECLARE until timestamptz = clock_timestamp() + seconds * interval '1s'; BEGIN
+            WHILE clock_timestamp() < until LOOP
+              BEGIN PERFORM pg_sleep_until(until); EXCEPTION WHEN query_canceled THEN NULL; END;
+            END LOOP;
+          END;
+          PERFORM pg_sleep(600);
+        END $$]])
+    end)
+
+    it("is stopped after its client's abort", function()
+      local leaver = server:begin(function() engine:query("SELECT deaf_for(0)") end)
+      await_sleeper()
+      leaver:abort()
+      check_clean()
+    end)
+
+    it("is stopped after its statement has given the server up", function()
+      assert.equal("57014", server:run(function()
+        return select(3, engine:query("SET statement_timeout = 300; SELECT deaf_for(1.2)"))
+      end))
+      check_clean()
+    end)
   end)
 
   it("the log phase can close a session whose client left in mid-statement", function()

@@ -31,10 +31,20 @@ local function ask(self, shard, sql, params)
   return self.shards[shard]:query(self.databases[shard], sql, params).rows
 end
 
+local OTHER_BACKENDS = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid() "
+  .. "AND backend_type = 'client backend'"
+
 local function backends(self, condition)
-  local sql = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid() "
-    .. "AND backend_type = 'client backend' AND " .. condition
+  local sql = ("SELECT count(*) %s AND %s"):format(OTHER_BACKENDS, condition)
   return math.max(tonumber(ask(self, 1, sql)[1][1]), tonumber(ask(self, 2, sql)[1][1]))
+end
+
+local function report_backends(self)
+  local sql = "SELECT format('%s %s since %s: %s', count(*), state, max(now() - state_change), min(query)) "
+    .. OTHER_BACKENDS .. " GROUP BY state"
+  for shard = 1, 2 do
+    for _, row in ipairs(ask(self, shard, sql)) do fault(self, "left on shard %d: %s", shard, row[1]) end
+  end
 end
 
 -- Runs wrk, and meanwhile aborts clients and calls `step` with the share of the time that has passed.
@@ -107,9 +117,10 @@ local function hold_steady(self, seconds)
   if tally.resident_growth > RESIDENT_SLACK_KB then fault(self, "a worker grew by %d kB", tally.resident_growth) end
   -- A connection that was given up lasts until its server has acted on the cancel.
   if tally.connections > 2 * WORKERS * POOL_SIZE then fault(self, "a shard had %d connections", tally.connections) end
-  nginx.eventually("only the pools' idle connections were left", function()
+  local is_quiet = pcall(nginx.eventually, "only the pools' idle connections were left", function()
     return backends(self, "state <> 'idle'") == 0 and backends(self, "true") <= WORKERS * POOL_SIZE
   end)
+  if not is_quiet then report_backends(self) end
 end
 
 -- The ids of each write's row on each shard, by token.

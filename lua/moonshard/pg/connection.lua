@@ -194,7 +194,7 @@ local function heed_alarm(self, alarm, shielded)
     error(failure, 0)
   end
   if self.round ~= alarm.round then enlist(self, alarm) end
-  self.channel.shielded, self.channel.patience = shielded, shielded and alarm:patience()
+  self.channel.patience = shielded and alarm:patience()
 end
 
 ---Sends the pipeline, in one write if it fits. The server skips whatever follows a statement that fails.
@@ -202,7 +202,7 @@ end
 ---@param shielded? boolean the pipeline is sent even so, and is never cancelled
 function Connection:flush(shielded)
   if self.channel.alarm then heed_alarm(self, self.channel.alarm, shielded) end
-  self.status, self.channel.unanswered = "busy", self.completed > 0
+  self.status, self.channel.unanswered, self.channel.shielded = "busy", self.completed > 0, shielded
   if self.prepared and self.prepared.unwanted[1] then close_unwanted(self.channel.output, self.prepared) end
   self.channel.output:put(wire.SYNC)
   self.channel:flush()

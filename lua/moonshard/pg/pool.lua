@@ -1,6 +1,7 @@
 -- The connections to one data source: at most `size`, with a queue of those who wait for one.
 local connections = require "moonshard.pg.connection"
 local errors = require "moonshard.errors"
+local orphans = require "moonshard.pg.orphans"
 
 local pool = {}
 
@@ -27,6 +28,7 @@ local FIRST_PAUSE = 0.05
 ---@field slots moonshard.Semaphore one for each connection that may be in use
 ---@field idle moonshard.Connection[] the most recently used last
 ---@field leases moonshard.Lease[]
+---@field orphans moonshard.Orphans
 ---@field streaming integer the connections that streams hold
 ---@field transacting integer the connections that transactions hold
 ---@field lent integer those of users' transactions
@@ -45,6 +47,7 @@ Pool.__index = Pool
 function pool.new(source, host, events)
   return setmetatable({
     source = source, host = host, slots = host.semaphore(source.pool.size), idle = {}, leases = {},
+    orphans = orphans.new(host),
     in_use = 0, streaming = 0, transacting = 0, lent = 0, streams_waiting = 0, events = events, closed = false,
   }, Pool)
 end
@@ -69,12 +72,12 @@ end
 
 -- The connection is never used again, so its user, even if it lives, cannot reach another's.
 local function revoke(self, lease)
-  local connection, host = lease.connection, self.host
+  local connection = lease.connection
   if connection and not connection:is_closed() then
     connection.channel:close()
-    if connection.status == "busy" then host.after(0, function() connection:cancel() end) end
     if lease.transaction and connection.status ~= "open" then self.events.interrupted() end
   end
+  if connection then self.orphans:adopt(connection) end
   lease.socket:close()
   end_lease(self, lease)
 end
@@ -97,11 +100,11 @@ local function revoke_where(self, test)
   end
 end
 
----Takes back the slots whose users the host has stopped. It never waits.
----@return boolean in_use
+---Takes back the slots whose users the host has stopped, and stops the work that they left. It never waits.
+---@return boolean unfinished
 function Pool:sweep()
   revoke_where(self, "is_abandoned")
-  return self.leases[1] ~= nil
+  return self.orphans:pursue() or self.leases[1] ~= nil
 end
 
 ---@return number seconds how much longer the connection may stay idle
@@ -215,6 +218,7 @@ function Pool:release(connection)
     self.idle[#self.idle + 1] = connection
   else
     connection:close()
+    if lease.place and self.host.watch then self.orphans:adopt(connection) end
   end
   end_lease(self, lease)
 end

@@ -27,7 +27,7 @@ function context.obstacle()
   end
 end
 
----@param thread thread one of the running request's: nginx calls any other dead
+---@param thread thread one of the running request's: for one of an ended request, nginx reads freed memory
 ---@return boolean
 function context.has_ended(thread)
   local phase = get_phase()

@@ -124,20 +124,21 @@ function Socket:close()
   if self.parked and context.address() then ngx.timer.at(0, close_parked, self) end
 end
 
----Any request may ask: this is the one method of a cosocket that does not check its caller.
+---Any request may ask: `getreusedtimes` is the one method of a cosocket that does not check its caller.
 ---@param thread? thread its user, if only that one can give it back
 ---@return boolean
 function Socket:is_abandoned(thread)
   if not self.raw then return true end
   if not self.raw:getreusedtimes() then return clock.now() >= (self.resolving_until or 0) end
-  return self:was_killed(thread)
+  -- An open cosocket's request is alive, so here its address names no other.
+  return thread ~= nil and self.request == context.address() and context.has_ended(thread)
 end
 
----nginx knows the state of a thread only inside that thread's request.
+---A quicker `is_abandoned`, which looks only at a socket that may be the running request's.
 ---@param thread? thread
 ---@return boolean
 function Socket:was_killed(thread)
-  return thread ~= nil and self.request == context.address() and context.has_ended(thread)
+  return thread ~= nil and self.request == context.address() and self:is_abandoned(thread)
 end
 
 local function address_of(host, port)

@@ -32,6 +32,21 @@ local INIT = [[
   SLEEP, MANY = "SELECT pg_sleep(600)", "SELECT generate_series(1, 100000000)"
 ]]
 
+-- Asked for the status of a thread whose request has ended, nginx reads freed memory, but only rarely crashes.
+local THREAD_GUARD = [[
+  local running, status, request_of = coroutine.running, coroutine.status, {}
+  function coroutine.running()
+    local thread = running()
+    if thread then request_of[thread] = ngx.var.connection end
+    return thread
+  end
+  function coroutine.status(thread)
+    if request_of[thread] == ngx.var.connection then return status(thread) end
+    ngx.log(ngx.ALERT, "asked for the status of another request's thread")
+    return "dead"
+  end
+]]
+
 local HTTP = [[
   init_worker_by_lua_block {
     collectgarbage("stop")
@@ -95,7 +110,7 @@ describe("in nginx, with one connection to each source,", function()
     local rules
     database = postgres.shared()
     rules, databases = shop.new({ database, database }, "maxPoolSize: 1, maxWaiting: 3, connectionTimeout: 20000")
-    server = nginx.start { rules = rules, init = INIT, http = HTTP, server = LOCATIONS }
+    server = nginx.start { rules = rules, init = INIT .. THREAD_GUARD, http = HTTP, server = LOCATIONS }
   end)
   teardown(function() server:stop() end)
 
@@ -179,6 +194,25 @@ describe("in nginx, with one connection to each source,", function()
       check_clean()
     end)
   end
+
+  it("a request that has the address of an ended one leaves that one's threads alone", function()
+    local function leave_a_transaction()
+      local address = tostring(require("resty.core.base").get_request())
+      kept.has_same_address, kept.address = kept.has_same_address or address == kept.address and in_use() > 0, address
+      -- nginx uses a request's first thread again, but not the others.
+      ngx.thread.wait(ngx.thread.spawn(function()
+        engine:transaction(function(session)
+          write_both(session)
+          ngx.exit(204)
+        end)
+      end))
+    end
+    nginx.eventually("nginx used an address again", function()
+      for _ = 1, 5 do assert.equal(204, select(2, server:begin(leave_a_transaction):response())) end
+      return server:run(function() return kept.has_same_address end)
+    end)
+    check_clean()
+  end)
 
   it("a client's abort cancels its query, and serves those who wait", function()
     local leaver = server:begin(function() begun():query(SLEEP) end)

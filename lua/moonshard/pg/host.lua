@@ -31,8 +31,9 @@
 ---verify less than is asked
 ---@field close fun(self)
 ---@field wake? fun(self) makes another coroutine's `receive` fail
----@field was_killed? fun(self, thread?: thread): boolean it is the caller's request's, and that thread has ended
----@field is_abandoned? fun(self, thread?: thread): boolean that, or it is closed. Both are for a host with `watch`.
+---@field is_abandoned? fun(self, thread?: thread): boolean it is closed, or it is the caller's request's and that
+---thread has ended. This and the next are for a host with `watch`.
+---@field was_killed? fun(self, thread?: thread): boolean the same, but it may overlook other requests' sockets
 
 ---@class moonshard.Semaphore
 ---@field wait fun(self, timeout: number): boolean first come, first served

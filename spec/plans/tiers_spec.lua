@@ -31,6 +31,13 @@ local CASES = {
     "SELECT town, sum((id) * 1), count(id), name, max(since) FROM customer_0 WHERE id > 3 GROUP BY 1, 4",
   },
   {
+    "SELECT coalesce(extract(year FROM since), 0) FROM customer "
+      .. "GROUP BY ROLLUP (extract(year FROM since), date_trunc('month', since), town)",
+    "finish",
+    "SELECT extract(year FROM since), date_trunc('month', since), town FROM customer_0 GROUP BY 1, 2, 3",
+  },
+  { "SELECT count(*) FROM customer c GROUP BY CUBE (id, id::bigint)", "gather", "SELECT c.id FROM customer_0 AS c" },
+  {
     "SELECT id FROM customer WHERE since = (SELECT max(since) FROM customer)",
     "concat",
     "SELECT max(since) FROM customer_0",

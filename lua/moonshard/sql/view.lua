@@ -197,15 +197,27 @@ function View:pin(k)
   return slot.pinned
 end
 
----@param node moonshard.Node
----@return integer? position the value of an integer constant, pinned, as in `ORDER BY 2`
-function View:ordinal(node)
-  if node.tag ~= "A_Const" or not node.ival then return nil end
+local function pin_all(self, node)
   local span = self:span(node)
   for i = span.first, span.last do
     if self.tokens.slot[i] then self:pin(self.tokens.slot[i] --[[@as integer]]) end
   end
+end
+
+---@param node moonshard.Node
+---@return integer? position the value of an integer constant, pinned, as in `ORDER BY 2`
+function View:ordinal(node)
+  if node.tag ~= "A_Const" or not node.ival then return nil end
+  pin_all(self, node)
   return node.ival.ival or 0
+end
+
+---@param node moonshard.Node
+---@return string? text the value of a string constant, pinned
+function View:string(node)
+  if node.tag ~= "A_Const" or not node.sval then return nil end
+  pin_all(self, node)
+  return node.sval.sval or ""
 end
 
 return View

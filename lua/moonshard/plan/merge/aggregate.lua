@@ -5,6 +5,7 @@ local equality = require "moonshard.sql.equality"
 local inputs = require "moonshard.plan.merge.inputs"
 local labels = require "moonshard.sql.labels"
 local layout = require "moonshard.sql.layout"
+local likeness = require "moonshard.plan.merge.likeness"
 local quote = require "moonshard.sql.quote"
 local scatter = require "moonshard.plan.scatter"
 local template = require "moonshard.plan.template"
@@ -129,13 +130,12 @@ end
 -- A column outside GROUP BY is allowed when its table's primary key is in it.
 function Split:add_dependent(reference)
   local column = reference.column and equality.unjoined(reference.column)
-  if not column or not columns.depends_on_groups(self.view, self.query, column) then return false end
-  if columns.lacks_equality(column) then return false end
+  if not column or not columns.depends_on_groups(self.view, self.query, column) then return nil end
+  if columns.lacks_equality(column) then return nil end
   local name = self:select(true, self.view:span(reference))
   table.insert(self.keys, { node = reference, column = name, varies = true })
   table.insert(self.dependents, name)
-  self:replace(reference, name)
-  return true
+  return name
 end
 
 local function is_collate(node)
@@ -157,12 +157,17 @@ function Split:rewrite(node, is_operand)
   -- A column's collation is implicit, so it would no longer win over that of another operand.
   if is_operand and (column or self.is_aggregate[node]) and tree.find(node, is_collate) then return false end
   self:keep_tags(node)
+  if not column and node.tag == "ColumnRef" then
+    if node.output then return true end
+    column = self:add_dependent(node)
+    if not column then return false end
+  end
   if column then
+    if is_operand then self.is_operand[column] = true end
     self:replace(node, column)
     return true
   end
   if self.is_aggregate[node] then return self:add_aggregate(node) end
-  if node.tag == "ColumnRef" then return node.output ~= nil or self:add_dependent(node) end
   if node.query then
     local stays = node.query.materialized or (inputs.stands_alone(node.query) and not inputs.reads_shards(node.query))
     return stays and (not node.testexpr or self:rewrite(node.testexpr, true))
@@ -239,12 +244,13 @@ function aggregate.plan(context, query, spread)
   if found.scattered or found.lock or query.traits.hoisted or query.open or has_star(query) then return nil end
   local split = setmetatable({
     view = view, query = query, selected = {}, grouped = {}, keys = {}, aggregates = {}, dependents = {},
-    overrides = {}, is_aggregate = {}, box = {},
+    overrides = {}, is_aggregate = {}, is_operand = {}, box = {},
   }, Split)
   for _, call in ipairs(query.traits.aggregates) do
     split.is_aggregate[call] = true
   end
   if not split:rewrite_all() then return nil end
+  if traits.has_grouping_sets(query) and likeness.is_in_doubt(view, split.keys, split.is_operand) then return nil end
 
   local tables, names = colocation.tables(query), {}
   for i = 1, #split.selected do

@@ -4,6 +4,7 @@ local equality = require "moonshard.sql.equality"
 local errors = require "moonshard.errors"
 local items = require "moonshard.sql.items"
 local layout = require "moonshard.sql.layout"
+local scope = require "moonshard.sql.scope"
 local template = require "moonshard.plan.template"
 local traits = require "moonshard.sql.traits"
 local tree = require "moonshard.sql.tree"
@@ -29,12 +30,36 @@ local function add_keys(list, keys)
   return list
 end
 
+-- The operand of a cast, a call or a field selection, and the type, function or field.
+local function unwrap(node)
+  if node.tag == "TypeCast" then
+    local names = node.typeName.names
+    return node.arg, (node.typeName.arrayBounds and "_" or "") .. names[#names].sval
+  end
+  if node.tag == "FuncCall" and node.args and #node.args == 1 then
+    return node.args[1], node.funcname[#node.funcname].sval
+  end
+  if node.tag == "A_Indirection" and #node.indirection == 1 then return node.arg, node.indirection[1].sval end
+end
+
+-- PostgreSQL reads `(t).a`, `a(t)` and a cast to the column's own type as the column itself.
+local function column_behind(node)
+  if node.tag == "ColumnRef" then return node.column and under_joins(node.column) end
+  local inner, name = unwrap(node)
+  if not (inner and name) then return nil end
+  if inner.tag == "ColumnRef" and not inner.column then return inner.item and scope.column_of(inner.item, name) end
+  local column = column_behind(inner)
+  local definition = column and column.definition
+  return definition and (definition.type == name or definition.type_sql == name) and column or nil
+end
+
 -- A key is NULL in the grouping sets that lack it, and must not be added to them.
 local function key_columns(view, query)
-  local found = {}
+  local found, has_sets = {}, traits.has_grouping_sets(query)
   for _, key in ipairs(add_keys({}, query.node.groupClause)) do
     local output = traits.output_of(view, query, key) or key.likely_output
     local column = output and output.from or key.column
+    column = column or has_sets and column_behind(output and output.expression or key)
     if column then found[under_joins(column)] = true end
   end
   return found

@@ -22,6 +22,7 @@ local LONGEST_KEEPALIVE = 2 ^ 21
 ---@field parked boolean
 ---@field timeout? integer what `raw` was last given
 ---@field resolving_until? number a cosocket looks closed while nginx looks up its address
+---@field resolving_for? table the identity of the request that waits for that
 ---@field early? string[] what arrived while `send` was blocked
 ---@field turn_bytes integer received since the last pause
 local Socket = {}
@@ -129,8 +130,11 @@ end
 ---@return boolean
 function Socket:is_abandoned(thread)
   if not self.raw then return true end
-  if not self.raw:getreusedtimes() then return clock.now() >= (self.resolving_until or 0) end
-  -- An open cosocket's request is alive, so here its address names no other.
+  if not self.raw:getreusedtimes() then
+    if clock.now() >= (self.resolving_until or 0) then return true end
+    if self.resolving_for ~= context.request() then return false end
+  end
+  -- Its request is alive, so here that address names no other.
   return thread ~= nil and self.request == context.address() and context.has_ended(thread)
 end
 
@@ -165,7 +169,8 @@ function socket.connect(host, port, deadline, lease)
   named = named + 1
   local self = setmetatable({
     raw = raw, request = context.address(), keepalive = { pool = name_prefix .. named }, parked = false,
-    resolving_until = is_name and deadline + 1 or nil, turn_bytes = 0,
+    resolving_until = is_name and deadline + 1 or nil, resolving_for = is_name and context.request() or nil,
+    turn_bytes = 0,
   }, Socket)
   if lease then lease.socket = self end
   set_deadline(self, deadline)
@@ -175,7 +180,7 @@ function socket.connect(host, port, deadline, lease)
   else
     connected, why = raw:connect(address, self.keepalive)
   end
-  self.resolving_until = nil
+  self.resolving_until, self.resolving_for = nil, nil
   if connected then return self end
   return nil, why
 end

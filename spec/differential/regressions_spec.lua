@@ -118,10 +118,16 @@ local CASES = {
     "SELECT pg_catalog.abs(units - total) FROM sale GROUP BY units, total, ROLLUP (abs(units - total))",
     "SELECT sale_id, (units) + 1 FROM sale GROUP BY sale_id, ROLLUP (units + 1)",
     "SELECT line_id, l.sale_id FROM line l JOIN sale USING (sale_id, customer_id) GROUP BY 1, ROLLUP (sale_id)",
-    "SELECT sale_id, units FROM sale GROUP BY sale_id, ROLLUP (units::int)",
-    "SELECT sale_id, units, state FROM sale s GROUP BY sale_id, CUBE ((s).units, state(s))",
-    "SELECT sale_id, units, made FROM sale GROUP BY sale_id, CUBE (int4(units), made::date, units + 1)",
-    "SELECT word, places FROM word GROUP BY word, ROLLUP (places::int[])" },
+    "SELECT sale_id, units, made FROM sale GROUP BY sale_id, CUBE (made::date, units::numeric, units + 1)",
+    "SELECT sale_id, units::int, mode() WITHIN GROUP (ORDER BY units) FROM sale GROUP BY sale_id, ROLLUP (2)" },
+  { "a key of grouping sets that is no column is NULL where a set lacks it",
+    "SELECT 1 + 1, current_user, count(*) FROM sale GROUP BY ROLLUP (1 + 1, current_user)",
+    "SELECT (SELECT max(id) FROM customer), count(*) FROM sale GROUP BY ROLLUP ((SELECT max(id) FROM customer))",
+    "SELECT sale_id, s::text FROM sale s GROUP BY sale_id, ROLLUP (s)" },
+  { "a set-returning or volatile key in another spelling is not evaluated again",
+    "SELECT unnest(places), count(*) FROM word GROUP BY places, unnest((places))",
+    "SELECT generate_series(1, 2), count(*) FROM sale GROUP BY pg_catalog.generate_series(1, 2)",
+    "SELECT random() < 2, count(*) FROM sale GROUP BY ROLLUP ((random()) < 2)" },
 }
 
 local REFUSED = {
@@ -130,6 +136,15 @@ local REFUSED = {
   "CREATE FUNCTION label(customer) RETURNS text LANGUAGE sql AS 'SELECT $1.name'",
   "SELECT c.xmin FROM customer c JOIN word ON uses = id",
   "SELECT array_agg(ctid) FROM customer",
+  "SELECT sale_id, units FROM sale GROUP BY sale_id, ROLLUP (units::int)",
+  "SELECT sale_id, units FROM sale s GROUP BY sale_id, ROLLUP (int4((s).units))",
+  'SELECT sale_id, state FROM sale s GROUP BY sale_id, ROLLUP (state(s) COLLATE "default")',
+  "SELECT a, c FROM (sale JOIN line USING (sale_id, customer_id)) j (a, b, c) GROUP BY a, CUBE ((j).c)",
+  "SELECT word, places FROM word GROUP BY word, ROLLUP (places::int[])",
+  "SELECT line_id, n FROM line l LEFT JOIN customer c (n) USING (n) GROUP BY line_id, ROLLUP (l.n::bigint)",
+  "SELECT total FROM sale GROUP BY CUBE (total, total::numeric)",
+  "SELECT count(*) FROM sale GROUP BY ROLLUP (current_date) HAVING current_date IS NULL",
+  "SELECT (SELECT max(id) FROM customer) FROM sale GROUP BY ROLLUP ((SELECT max(customer.id) FROM customer))",
 }
 
 describe("a fault that a comparison found stays fixed:", function()

@@ -11,6 +11,13 @@ function equality.unjoined(column)
   return is_joined and column.from and equality.unjoined(column.from) or column
 end
 
+---Like `unjoined`, and a column that USING merged counts as one side's, except in a full join.
+---@param column moonshard.Column
+---@return moonshard.Column
+function equality.under_joins(column)
+  return column.from and column.item.kind == "join" and equality.under_joins(column.from) or column
+end
+
 local function references_by_token(view)
   if not view.reference_at then
     view.reference_at = {}

@@ -102,6 +102,23 @@ function traits.find(view, catalog)
   end
 end
 
+local function add_keys(list, keys)
+  for _, key in ipairs(keys) do
+    if key.tag == "GroupingSet" or key.row_format == "COERCE_IMPLICIT_CAST" then
+      add_keys(list, key)
+    else
+      list[#list + 1] = key
+    end
+  end
+  return list
+end
+
+---@param query moonshard.Query
+---@return moonshard.Node[] keys of GROUP BY, in whatever sets
+function traits.group_keys(query)
+  return add_keys({}, query.node.groupClause or {})
+end
+
 ---@param query moonshard.Query
 ---@return boolean
 function traits.has_grouping_sets(query)

@@ -35,8 +35,12 @@ function Split:replace(node, ...)
   table.insert(self.overrides, template.token("replace", self.view:span(node), ...))
 end
 
+local function differs_when_repeated(node)
+  return node.routine and (node.routine.returns_set or node.routine.volatile)
+end
+
 local function varies(node)
-  return node.tag == "ColumnRef" or (node.routine and (node.routine.returns_set or node.routine.volatile))
+  return node.tag == "ColumnRef" or differs_when_repeated(node)
 end
 
 function Split:add_key(node)
@@ -55,6 +59,7 @@ function Split:add_key(node)
   local column = self:key_for(expression) or self:select(true, self.view:span(expression))
   -- A constant key stands only for itself: the same constant elsewhere may take another type.
   table.insert(self.keys, { node = expression, column = column, varies = tree.find(expression, varies) })
+  self.has_unrepeatable_key = self.has_unrepeatable_key or tree.find(expression, differs_when_repeated)
   if not output then self:replace(node, column) end
   return true
 end
@@ -168,6 +173,8 @@ function Split:rewrite(node, is_operand)
     return true
   end
   if self.is_aggregate[node] then return self:add_aggregate(node) end
+  -- It may be that key in another spelling.
+  if self.has_unrepeatable_key and differs_when_repeated(node) then return false end
   if node.query then
     local stays = node.query.materialized or (inputs.stands_alone(node.query) and not inputs.reads_shards(node.query))
     return stays and (not node.testexpr or self:rewrite(node.testexpr, true))

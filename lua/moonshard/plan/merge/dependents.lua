@@ -4,69 +4,29 @@ local equality = require "moonshard.sql.equality"
 local errors = require "moonshard.errors"
 local items = require "moonshard.sql.items"
 local layout = require "moonshard.sql.layout"
-local scope = require "moonshard.sql.scope"
+local likeness = require "moonshard.plan.merge.likeness"
 local template = require "moonshard.plan.template"
 local traits = require "moonshard.sql.traits"
 local tree = require "moonshard.sql.tree"
 
 local dependents = {}
 
--- A column that USING merged is one side's column too, except in a full join.
-local function under_joins(column)
-  while column.from and column.item.kind == "join" do
-    column = column.from
-  end
-  return column
-end
-
-local function add_keys(list, keys)
-  for _, key in ipairs(keys) do
-    if key.tag == "GroupingSet" or key.row_format == "COERCE_IMPLICIT_CAST" then
-      add_keys(list, key)
-    else
-      list[#list + 1] = key
-    end
-  end
-  return list
-end
-
--- The operand of a cast, a call or a field selection, and the type, function or field.
-local function unwrap(node)
-  if node.tag == "TypeCast" then
-    local names = node.typeName.names
-    return node.arg, (node.typeName.arrayBounds and "_" or "") .. names[#names].sval
-  end
-  if node.tag == "FuncCall" and node.args and #node.args == 1 then
-    return node.args[1], node.funcname[#node.funcname].sval
-  end
-  if node.tag == "A_Indirection" and #node.indirection == 1 then return node.arg, node.indirection[1].sval end
-end
-
--- PostgreSQL reads `(t).a`, `a(t)` and a cast to the column's own type as the column itself.
-local function column_behind(node)
-  if node.tag == "ColumnRef" then return node.column and under_joins(node.column) end
-  local inner, name = unwrap(node)
-  if not (inner and name) then return nil end
-  if inner.tag == "ColumnRef" and not inner.column then return inner.item and scope.column_of(inner.item, name) end
-  local column = column_behind(inner)
-  local definition = column and column.definition
-  return definition and (definition.type == name or definition.type_sql == name) and column or nil
-end
+local under_joins = equality.under_joins
 
 -- A key is NULL in the grouping sets that lack it, and must not be added to them.
 local function key_columns(view, query)
-  local found, has_sets = {}, traits.has_grouping_sets(query)
-  for _, key in ipairs(add_keys({}, query.node.groupClause)) do
+  local found = {}
+  for _, key in ipairs(traits.group_keys(query)) do
     local output = traits.output_of(view, query, key) or key.likely_output
     local column = output and output.from or key.column
-    column = column or has_sets and column_behind(output and output.expression or key)
-    if column then found[under_joins(column)] = true end
+    local whole_row = not column and (output and output.expression or key).item
+    if column or whole_row then found[whole_row or under_joins(column)] = true end
   end
   return found
 end
 
 local function is_group_key(view, query, node)
-  for _, key in ipairs(add_keys({}, query.node.groupClause)) do
+  for _, key in ipairs(traits.group_keys(query)) do
     local output = traits.output_of(view, query, key)
     if equality.same(view, output and output.expression or key, node) then return true end
   end
@@ -106,6 +66,14 @@ local function within_keys(view, query)
       tree.walk(node, function(inner) found[inner] = true end)
       return false
     end)
+  end
+  return found
+end
+
+local function outside_keys(view, query, references)
+  local covered, found = within_keys(view, query), {}
+  for _, node in ipairs(references) do
+    if not covered[node] then found[#found + 1] = node end
   end
   return found
 end
@@ -186,10 +154,9 @@ local function pick_value(context, query, node, picked, star_holder)
 end
 
 local function pick_values(context, query, references, picked, overrides)
-  local view = context.statement
-  local covered, stars = within_keys(view, query), expanding_stars(query)
-  for _, node in ipairs(references) do
-    local pieces = not covered[node] and { pick_value(context, query, node, picked, stars[node]) } or {}
+  local view, stars = context.statement, expanding_stars(query)
+  for _, node in ipairs(outside_keys(view, query, references)) do
+    local pieces = { pick_value(context, query, node, picked, stars[node]) }
     if pieces[1] then table.insert(overrides, template.token("replace", view:span(node), unpack(pieces))) end
   end
 end
@@ -201,7 +168,10 @@ end
 function dependents.cover(context, query, overrides, is_replaced)
   if not query.node.groupClause then return end
   local view, added, picked = context.statement, {}, {}
-  local references = loose_references(query)
+  local references, may_be_key = loose_references(query), {}
+  if traits.has_grouping_sets(query) then
+    references, may_be_key = outside_keys(view, query, references), likeness.disguised_columns(view, query)
+  end
   local shown, is_key = shown_columns(view, query, references), key_columns(view, query)
   items.each(query.from, function(item)
     local first = item.kind == "table" and is_replaced(item) and item.columns[1]
@@ -210,11 +180,14 @@ function dependents.cover(context, query, overrides, is_replaced)
       if columns.lacks_equality(column) then
         picked[column], picked[item] = true, true
       elseif shown[column] and not is_key[column] then
+        if may_be_key[column] then likeness.refuse(('the column "%s"'):format(column.name)) end
         added[#added + 1] = ", "
         added[#added + 1] = shown[column] == true and qualified(context, column) or shown[column]
       end
     end
-    if shown[item] and not picked[item] then added[#added + 1] = ", " .. context:quote_name(item.name) .. ".*" end
+    if shown[item] and not (picked[item] or is_key[item]) then
+      added[#added + 1] = ", " .. context:quote_name(item.name) .. ".*"
+    end
   end)
   if next(picked) then pick_values(context, query, references, picked, overrides) end
   if added[1] then

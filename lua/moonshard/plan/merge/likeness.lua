@@ -153,12 +153,15 @@ function likeness.disguised_columns(view, query)
   for _, key in ipairs(key_expressions(view, query)) do
     if tree.find(key, reads_clock) and not tree.find(key, is_reference) then likeness.refuse("the current time") end
     local column = behind(key)
-    if column and changes_type(query, key, column) then column = nil end
-    local other = column and first_key[column]
-    if other and (turns_on_modifier(key, column) or turns_on_modifier(other, column)) then
-      if not equality.same(view, key, other) then likeness.refuse(('a cast of "%s"'):format(column.name)) end
+    if column and not changes_type(query, key, column) then
+      local first = first_key[column] or key
+      local is_at_risk = turns_on_modifier(key, column) or turns_on_modifier(first, column)
+      if is_at_risk and not equality.same(view, key, first) then
+        likeness.refuse(('a cast of "%s"'):format(column.name))
+      end
+      first_key[column] = first
+      if not is_reference(key) then found[column] = true end
     end
-    if column then first_key[column], found[column] = other or key, found[column] or not is_reference(key) or nil end
   end
   return found
 end

@@ -150,4 +150,17 @@ function traits.output_of(view, query, key)
   return key.output or (not query.open and query.outputs[view:ordinal(key)]) or nil
 end
 
+---Like `group_keys`, with the output's expression in place of its name or position.
+---@param view moonshard.View
+---@param query moonshard.Query
+---@return moonshard.Node[]
+function traits.group_expressions(view, query)
+  local keys = traits.group_keys(query)
+  for i, key in ipairs(keys) do
+    local output = traits.output_of(view, query, key)
+    keys[i] = output and output.expression or key
+  end
+  return keys
+end
+
 return traits

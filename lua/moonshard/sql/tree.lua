@@ -137,6 +137,12 @@ end
 
 ---@param node moonshard.Node
 ---@return boolean
+function tree.is_reference(node)
+  return node.tag == "ColumnRef"
+end
+
+---@param node moonshard.Node
+---@return boolean
 function tree.is_star(node)
   local parts = node.tag == "ColumnRef" and node.fields or node.tag == "A_Indirection" and node.indirection
   return parts and parts[#parts].tag == "A_Star" or false

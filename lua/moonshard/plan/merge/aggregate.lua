@@ -44,12 +44,6 @@ local function varies(node)
 end
 
 function Split:add_key(node)
-  if node.tag == "GroupingSet" or node.row_format == "COERCE_IMPLICIT_CAST" then
-    for _, part in ipairs(node) do
-      if not self:add_key(part) then return false end
-    end
-    return true
-  end
   if node.likely_output then return false end
   local output = traits.output_of(self.view, self.query, node)
   if (node.tag == "A_Const" and not output) or not inputs.can_carry(output and output.expression or node) then
@@ -187,7 +181,7 @@ end
 
 function Split:rewrite_all()
   local node = self.query.node
-  for _, key in ipairs(node.groupClause or {}) do
+  for _, key in ipairs(traits.group_keys(self.query)) do
     if not self:add_key(key) then return false end
   end
   for _, field in ipairs({ "targetList", "windowClause", "distinctClause", "sortClause" }) do

@@ -1,10 +1,10 @@
 -- A subquery has no primary key, so the columns that GROUP BY covered through one must be covered otherwise.
 local columns = require "moonshard.plan.columns"
+local disguises = require "moonshard.plan.merge.disguises"
 local equality = require "moonshard.sql.equality"
 local errors = require "moonshard.errors"
 local items = require "moonshard.sql.items"
 local layout = require "moonshard.sql.layout"
-local likeness = require "moonshard.plan.merge.likeness"
 local template = require "moonshard.plan.template"
 local traits = require "moonshard.sql.traits"
 local tree = require "moonshard.sql.tree"
@@ -25,10 +25,9 @@ local function key_columns(view, query)
   return found
 end
 
-local function is_group_key(view, query, node)
-  for _, key in ipairs(traits.group_keys(query)) do
-    local output = traits.output_of(view, query, key)
-    if equality.same(view, output and output.expression or key, node) then return true end
+local function is_group_key(view, keys, node)
+  for _, key in ipairs(keys) do
+    if equality.same(view, key, node) then return true end
   end
   return false
 end
@@ -59,10 +58,10 @@ end
 
 -- The references inside a repeated key of GROUP BY need no cover. PostgreSQL looks for no keys inside a subquery.
 local function within_keys(view, query)
-  local found = {}
+  local found, keys = {}, traits.group_expressions(view, query)
   for _, root in ipairs(grouped_expressions(query)) do
     traits.each_own(root, function(node)
-      if not (node.tag and is_group_key(view, query, node)) then return true end
+      if not (node.tag and is_group_key(view, keys, node)) then return true end
       tree.walk(node, function(inner) found[inner] = true end)
       return false
     end)
@@ -155,7 +154,7 @@ end
 
 local function pick_values(context, query, references, picked, overrides)
   local view, stars = context.statement, expanding_stars(query)
-  for _, node in ipairs(outside_keys(view, query, references)) do
+  for _, node in ipairs(references) do
     local pieces = { pick_value(context, query, node, picked, stars[node]) }
     if pieces[1] then table.insert(overrides, template.token("replace", view:span(node), unpack(pieces))) end
   end
@@ -168,11 +167,10 @@ end
 function dependents.cover(context, query, overrides, is_replaced)
   if not query.node.groupClause then return end
   local view, added, picked = context.statement, {}, {}
-  local references, may_be_key = loose_references(query), {}
-  if traits.has_grouping_sets(query) then
-    references, may_be_key = outside_keys(view, query, references), likeness.disguised_columns(view, query)
-  end
-  local shown, is_key = shown_columns(view, query, references), key_columns(view, query)
+  local references, has_sets = loose_references(query), traits.has_grouping_sets(query)
+  local outside = has_sets and outside_keys(view, query, references)
+  local may_be_key = has_sets and disguises.columns(view, query) or {}
+  local shown, is_key = shown_columns(view, query, outside or references), key_columns(view, query)
   items.each(query.from, function(item)
     local first = item.kind == "table" and is_replaced(item) and item.columns[1]
     if not (first and columns.depends_on_groups(view, query, first)) then return end
@@ -180,7 +178,7 @@ function dependents.cover(context, query, overrides, is_replaced)
       if columns.lacks_equality(column) then
         picked[column], picked[item] = true, true
       elseif shown[column] and not is_key[column] then
-        if may_be_key[column] then likeness.refuse(('the column "%s"'):format(column.name)) end
+        if may_be_key[column] then disguises.refuse(('the column "%s"'):format(column.name)) end
         added[#added + 1] = ", "
         added[#added + 1] = shown[column] == true and qualified(context, column) or shown[column]
       end
@@ -189,7 +187,9 @@ function dependents.cover(context, query, overrides, is_replaced)
       added[#added + 1] = ", " .. context:quote_name(item.name) .. ".*"
     end
   end)
-  if next(picked) then pick_values(context, query, references, picked, overrides) end
+  if next(picked) then
+    pick_values(context, query, outside or outside_keys(view, query, references), picked, overrides)
+  end
   if added[1] then
     table.insert(overrides, template.token("append", layout.clauses(view, query).group, unpack(added)))
   end

@@ -1,10 +1,10 @@
 -- Runs uncorrelated subqueries first, so that their rows can go into the shards' SQL.
 local colocation = require "moonshard.plan.colocation"
+local disguises = require "moonshard.plan.merge.disguises"
 local equality = require "moonshard.sql.equality"
 local inputs = require "moonshard.plan.merge.inputs"
 local items = require "moonshard.sql.items"
 local layout = require "moonshard.sql.layout"
-local likeness = require "moonshard.plan.merge.likeness"
 local scatter = require "moonshard.plan.scatter"
 local sequences = require "moonshard.plan.sequences"
 local template = require "moonshard.plan.template"
@@ -64,7 +64,7 @@ local function find_repeats(view, query)
       if not body.repeats then distinct[#distinct + 1] = body end
     end
   end
-  if traits.has_grouping_sets(query) then likeness.check_subqueries(view, query, distinct) end
+  if traits.has_grouping_sets(query) then disguises.check_subqueries(view, query, distinct) end
 end
 
 ---Writes a repeated subquery as its first occurrence is written, whatever becomes of that one.

@@ -1,26 +1,8 @@
 -- Gives `now()` and its kin one value on all nodes, as they have in one PostgreSQL.
+local clock = require "moonshard.sql.clock"
 local fragment = require "moonshard.ffi.fragment"
 local plugin = require "moonshard.plugin"
 local tree = require "moonshard.sql.tree"
-
-local FUNCTIONS = { now = true, transaction_timestamp = true, statement_timestamp = true }
-local TYPES = {
-  CURRENT_TIMESTAMP = "timestamptz",
-  LOCALTIMESTAMP = "timestamp",
-  CURRENT_TIME = "timetz",
-  LOCALTIME = "time",
-  CURRENT_DATE = "date",
-}
-
-local function clock_call(node)
-  if node.tag == "SQLValueFunction" then
-    local name = node.op:match("^SVFOP_(.-)_?N?$")
-    return TYPES[name] and name:lower(), TYPES[name]
-  end
-  local parts = node.tag == "FuncCall" and not node.args and not node.over and node.funcname
-  local name = parts and (#parts == 1 or parts[1].sval == "pg_catalog") and parts[#parts].sval
-  return FUNCTIONS[name] and name, "timestamptz"
-end
 
 local function replace(ctx, node, name, type_name, item)
   local span = ctx.statement:span(node)
@@ -44,7 +26,7 @@ end
 
 -- `item` is the FROM item whose function the node is.
 local function visit(ctx, node, item)
-  local name, type_name = clock_call(node)
+  local name, type_name = clock.call_of(node)
   if name and item and item.is_rowsfrom then plugin.refuse("%s cannot stand in ROWS FROM", name) end
   if name then return replace(ctx, node, name, type_name, item) end
   for _, child in ipairs(node) do

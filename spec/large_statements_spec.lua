@@ -30,6 +30,25 @@ describe("a large statement", function()
     end
   end)
 
+  it("takes at most quadratic work, whatever is nested", function()
+    -- Thousands of VM instructions, which only the interpreter counts.
+    local function work(sql)
+      local count = 0
+      debug.sethook(function() count = count + 1 end, "", 1000)
+      local plan, message = engine:plan(sql)
+      debug.sethook()
+      assert(plan, message)
+      return count
+    end
+    jit.off()
+    jit.flush()
+    finally(jit.on)
+    for _, each in ipairs(large.deep) do
+      local half, whole = work(each.sql(50)), work(each.sql(100))
+      assert.is_true(whole < 4.5 * half, ("%s: %d, then %d"):format(each.name, half, whole))
+    end
+  end)
+
   it("is refused with 20,000 levels of any kind", function()
     for _, each in ipairs(large.deep) do assert.equal("54001", sqlstate_of(each.sql(20000)), each.name) end
   end)

@@ -39,37 +39,42 @@ function colocation.tables(query)
   return collect_tables(query, {}, {})
 end
 
-local function picks_rows(query)
-  if query.materialized then return false end
+local function picks_rows(query, seen)
+  if seen[query] or query.materialized then return false end
+  seen[query] = true
+  query.view:spend(VISIT_STEPS)
   local is_test = query.sublink and query.sublink.subLinkType == "EXISTS_SUBLINK"
   if traits.is_limited(query) and not is_test then return true end
   for _, child in ipairs(query.children) do
-    if picks_rows(child) then return true end
+    if picks_rows(child, seen) then return true end
   end
   return false
 end
 
 -- PostgreSQL runs an uncorrelated subquery once, so all units must agree on it.
-local function may_differ(query)
-  return not query.materialized and not query.correlated and (query.traits.volatile or picks_rows(query))
+local function may_differ(query, searched)
+  return not query.materialized and not query.correlated and (query.traits.volatile or picks_rows(query, searched))
 end
 
--- So it does a WITH query, however often that is read.
-local function reads_differing(query, seen)
+-- So it does a WITH query, however often that is read. The first find ends the search, so none is searched twice.
+local function reads_differing(query, seen, searched)
   if seen[query] or query.materialized then return false end
   seen[query] = true
+  query.view:spend(VISIT_STEPS)
   local found = false
   items.each(query.from, function(item)
-    found = found or item.kind == "cte" and (may_differ(item.cte.body) or reads_differing(item.cte.body, seen))
+    local body = item.kind == "cte" and item.cte.body
+    found = found or body and (may_differ(body, searched) or reads_differing(body, seen, searched))
   end)
-  for _, child in ipairs(query.children) do found = found or reads_differing(child, seen) end
+  for _, child in ipairs(query.children) do found = found or reads_differing(child, seen, searched) end
   return found
 end
 
 -- Whether every unit can answer a subquery in full, for the rows of `anchors` that it holds.
 local function is_whole(query, anchors)
   if query.materialized then return true end
-  if may_differ(query) or reads_differing(query, {}) then return false end
+  local searched = {}
+  if may_differ(query, searched) or reads_differing(query, {}, searched) then return false end
   local settled, waiting = table.move(anchors, 1, #anchors, 1, {}), {}
   for _, item in ipairs(colocation.tables(query)) do
     if item.sampled then return false end
@@ -227,17 +232,32 @@ local function is_read(cte)
   return false
 end
 
----How the rows that pass a query's FROM and WHERE are divided, if every unit can find its own.
----@param view moonshard.View its facts and traits are found
----@param query moonshard.Query
----@return moonshard.Spread?
-function colocation.spread(view, query)
+local function find_spread(view, query)
   local spread = spread_of_product(view, query.from, query.facts, {})
   if not spread or not are_whole(query.sublinks, spread.members) then return nil end
   for _, cte in ipairs(query.ctes) do
     if not is_read(cte) and not is_whole(cte.body, {}) then return nil end
   end
   return spread
+end
+
+---How the rows that pass a query's FROM and WHERE are divided, if every unit can find its own.
+---@param view moonshard.View its facts and traits are found
+---@param query moonshard.Query
+---@return moonshard.Spread?
+function colocation.spread(view, query)
+  -- Gathering asks again at each level of a nest, and each answer rests on all the levels below.
+  if view.unspread[query] then return nil end
+  local spread = find_spread(view, query)
+  if not spread then view.unspread[query] = true end
+  return spread
+end
+
+---Notes that a part is replaced by its rows, which every unit then has.
+---@param view moonshard.View
+---@param part moonshard.Query|moonshard.Item
+function colocation.materialize(view, part)
+  part.materialized, view.unspread = true, {}
 end
 
 local function includes(query, chosen, column)

@@ -32,6 +32,7 @@ local tree = require "moonshard.sql.tree"
 ---@field params_repeat boolean
 ---@field pins integer[] the slots whose text planning has looked at
 ---@field steps integer see `spend`
+---@field unspread table<moonshard.Query, true> the queries that units are known to be unable to share out
 ---@field lazy? boolean it is being planned so that only stored columns are fetched ahead of the last step
 ---@field query? moonshard.Query set by name resolution, like the lists below
 ---@field queries moonshard.Query[]
@@ -89,6 +90,7 @@ function View.parse(text)
     params_repeat = shape.state.params_repeat,
     pins = {},
     steps = 0,
+    unspread = {},
   }, View)
   index_tokens(view)
   return view

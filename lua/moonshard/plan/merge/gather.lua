@@ -203,7 +203,8 @@ function gather.around_target(context, query, plan_cheaply, is_shared)
     errors.refuse("this write reads rows of other nodes, and the rules set allow-gather to false")
   end
   for _, part in ipairs(gathering.replaced) do
-    part.materialized, part.node.fetched = true, true
+    colocation.materialize(gathering.view, part)
+    part.node.fetched = true
   end
   return gathering.overrides
 end

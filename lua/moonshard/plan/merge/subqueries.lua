@@ -93,7 +93,8 @@ function subqueries.run_first(context, plan)
         local _, hole = inputs.new(operator, colocation.tables(query))
         context:replace(layout.span(view, query), hole)
       end
-      query.materialized, any = true, true
+      colocation.materialize(view, query)
+      any = true
     end
   end
   return any

@@ -1,2 +1,2 @@
 -- The release that this source belongs to.
-return "0.1.0"
+return "0.2.0"

@@ -2,9 +2,9 @@
 -- libyaml, OpenSSL, libidn and libedit. The Makefile names their Debian packages.
 rockspec_format = "3.0"
 package = "moonshard"
-version = "0.1.0-1"
+version = "0.2.0-1"
 
-source = { url = "file://build/moonshard-0.1.0.tar.gz" }
+source = { url = "file://build/moonshard-0.2.0.tar.gz" }
 
 description = {
   summary = "A sharding engine for PostgreSQL that runs inside nginx or LuaJIT",

@@ -1,7 +1,6 @@
 -- What two-phase commit stores, in version 1 of its format: the gid and the decision table.
 -- Other releases read both, so a change needs a new version. docs/recovery.md describes it.
-local errors = require "moonshard.errors"
-local quote = require "moonshard.sql.quote"
+local metadata = require "moonshard.exec.metadata"
 
 local decisions = {}
 
@@ -10,29 +9,22 @@ decisions.GID_PREFIX = "moonshard:"
 local GID = "^moonshard:1:(" .. ("%x"):rep(8) .. ("%-%x%x%x%x"):rep(4) .. ("%x"):rep(8)
   .. "):%d+:(%-?%d+%.%d+%.%d+):([%w_]*)$"
 
-local NO_PRIVILEGE = "42501"
-local LOST_A_RACE = { ["23505"] = true, ["42P06"] = true, ["42P07"] = true, ["42710"] = true }
-local CREATE_ATTEMPTS = 3
+---@type moonshard.MetadataTable
+local TABLE = {
+  name = "decision_v1", columns = "id uuid PRIMARY KEY, participants text[] NOT NULL",
+  privileges = "SELECT, INSERT, DELETE", needed_by = "a write to several data sources",
+}
 
 -- The statements here assume that the search path is pg_catalog.
 -- A copy of a database, from a template or a dump, would copy a row of ours. It does not copy these identifiers.
 decisions.FACTS = [[
-  SELECT (SELECT system_identifier FROM pg_control_system()) || '.' || d.oid, home.table_oid, home.nspname,
-    current_setting('max_prepared_transactions'), current_user, to_regrole('moonshard') IS NOT NULL
-  FROM pg_database d LEFT JOIN (
-    SELECT n.nspname, c.oid AS table_oid
-    FROM pg_namespace n LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = 'decision_v1'
-    WHERE n.nspname IN ('moonshard', 'moonshard_commit') ORDER BY c.oid, n.nspname LIMIT 1
-  ) home ON true
+  SELECT location.*, (SELECT system_identifier FROM pg_control_system()) || '.' || d.oid,
+    current_setting('max_prepared_transactions')
+  FROM pg_database d, (]] .. metadata.locate_sql(TABLE) .. [[) location
   WHERE d.datname = current_database()]]
 
-local function statements_in(schema)
-  local name = schema .. ".decision_v1"
+local function statements_on(name)
   return {
-    schema = schema,
-    table = name,
-    create_schema = "CREATE SCHEMA " .. schema,
-    create_table = "CREATE TABLE " .. name .. " (id uuid PRIMARY KEY, participants text[] NOT NULL)",
     insert = "INSERT INTO " .. name .. " (id, participants) VALUES ($1, $2) RETURNING tableoid",
     probe = "INSERT INTO " .. name .. " (id, participants) VALUES ($1, '{}') ON CONFLICT DO NOTHING",
     page = "SELECT id, array_to_string(participants, ' ') FROM " .. name .. " WHERE id > $1 ORDER BY id LIMIT $2",
@@ -40,14 +32,11 @@ local function statements_in(schema)
   }
 end
 
-local STATEMENTS = { moonshard = statements_in "moonshard", moonshard_commit = statements_in "moonshard_commit" }
-
 ---@class moonshard.CommitFacts
 ---@field database string the server's system identifier and the database's OID
 ---@field identity? string the same and the decision table's OID, if there is one
----@field has_schema boolean
+---@field location moonshard.MetadataLocation
 ---@field can_prepare boolean
----@field user string
 ---@field sql table<string, string> the statements, for the schema where the table is or will be
 
 ---@param facts moonshard.CommitFacts
@@ -60,10 +49,11 @@ end
 ---@param row any[] the answer to `FACTS`
 ---@return moonshard.CommitFacts
 function decisions.facts(row)
-  local facts = { database = row[1], has_schema = type(row[3]) == "string", can_prepare = row[4] ~= "0", user = row[5] }
-  facts.identity = type(row[2]) == "string" and decisions.identity(facts, row[2]) or nil
-  -- By default a role's search path starts with the schema of its name, so making that would move its new tables.
-  facts.sql = STATEMENTS[facts.has_schema and row[3] or row[6] == "t" and "moonshard_commit" or "moonshard"]
+  local location = metadata.location(TABLE, row)
+  local facts = {
+    database = row[5], location = location, can_prepare = row[6] ~= "0", sql = statements_on(location.table),
+  }
+  facts.identity = location.oid and decisions.identity(facts, location.oid)
   return facts
 end
 
@@ -111,15 +101,7 @@ end
 ---@param facts moonshard.CommitFacts
 ---@return any failure
 function decisions.explain(failure, source, facts)
-  if not errors.is(failure) or failure.sqlstate ~= NO_PRIVILEGE then return failure end
-  local user, sql, steps = quote.name(facts.user), facts.sql, {}
-  if not facts.has_schema then steps[#steps + 1] = sql.create_schema end
-  if not facts.identity then steps[#steps + 1] = sql.create_table end
-  steps[#steps + 1] = ("GRANT USAGE ON SCHEMA %s TO %s"):format(sql.schema, user)
-  steps[#steps + 1] = ("GRANT SELECT, INSERT, DELETE ON %s TO %s"):format(sql.table, user)
-  failure.message = ('data source "%s": %s; a write to several data sources needs the table %s, so have an '
-    .. "administrator run this on each: %s;"):format(source, failure.message, sql.table, table.concat(steps, "; "))
-  return failure
+  return metadata.explain(failure, source, TABLE, facts.location)
 end
 
 ---@param errand moonshard.Errand
@@ -132,17 +114,8 @@ end
 ---@param errand moonshard.Errand
 ---@return moonshard.CommitFacts
 function decisions.create(errand)
-  local facts = decisions.survey(errand)
-  for attempt = 1, CREATE_ATTEMPTS do
-    if facts.identity then break end
-    local ok, failure = pcall(errand.query, errand, facts.has_schema and facts.sql.create_table
-      or facts.sql.create_schema .. " " .. facts.sql.create_table)
-    if not ok and (attempt == CREATE_ATTEMPTS or not LOST_A_RACE[(failure --[[@as moonshard.Error]]).sqlstate]) then
-      error(decisions.explain(failure, errand.source.name, facts), 0)
-    end
-    facts = decisions.survey(errand)
-  end
-  return facts
+  metadata.create(errand, TABLE)
+  return decisions.survey(errand)
 end
 
 ---Whether a transaction that has prepared a branch is committed. Its decision row went in before that, so the

@@ -1,5 +1,5 @@
--- A short-lived connection for the commit protocol's own work. It is outside the pool, so it never waits for a
--- slot that its caller holds, and it has none of a user's settings.
+-- A short-lived connection for the engine's own work, such as the commit protocol. It is outside the pool, so it never
+-- waits for a slot that its caller holds, and it has none of a user's settings.
 local connections = require "moonshard.pg.connection"
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
@@ -56,26 +56,51 @@ local function exchange(self, places)
   return fanout.exchange(self.host, { leg }, replies), replies[1]
 end
 
----Runs a statement in a transaction of its own. All of it is sent at once, so a stalled caller holds no lock.
----@param sql string
----@param params? table
----@param ending? "ROLLBACK"
----@return { rows: any[][], count: integer? }
-function Errand:query(sql, params, ending)
+---@alias moonshard.ErrandResult { rows: any[][], count: integer? }
+
+local function transact(self, mode, statements, ending)
   check_open(self)
-  local connection = self.connection
-  connection:queue("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE")
+  local connection, places = self.connection, { 0, 0, 0 }
+  connection:queue("BEGIN ISOLATION LEVEL READ COMMITTED " .. mode)
   connection:queue("SET LOCAL search_path = pg_catalog, pg_temp")
   connection:queue(("SET LOCAL lock_timeout = %d"):format(self.lock_seconds * 1000))
-  connection:queue(sql, params)
+  for i, statement in ipairs(statements) do
+    connection:queue(statement[1], statement[2])
+    places[#places + 1] = i == #statements and 1 or 0
+  end
   connection:queue(ending or "COMMIT")
-  local failure, reply = exchange(self, { 0, 0, 0, 1, 0 })
+  places[#places + 1] = 0
+  local failure, reply = exchange(self, places)
   if not failure then return result.raw(cursor.buffered(reply)) end
   if not connection:is_closed() then
     connection:queue("ROLLBACK")
     exchange(self, { 0 })
   end
   error(failure, 0)
+end
+
+---Runs a statement in a transaction of its own. All of it is sent at once, so a stalled caller holds no lock.
+---@param sql string
+---@param params? table
+---@param ending? "ROLLBACK"
+---@return moonshard.ErrandResult
+function Errand:query(sql, params, ending)
+  return transact(self, "READ WRITE", { { sql, params } }, ending)
+end
+
+---Like `query` in a read-only transaction, which a standby accepts too.
+---@param sql string
+---@param params? table
+---@return moonshard.ErrandResult
+function Errand:read(sql, params)
+  return transact(self, "READ ONLY", { { sql, params } })
+end
+
+---Like `query`, for several statements in one transaction.
+---@param statements { [1]: string, [2]: table? }[] each one's SQL and parameters
+---@return moonshard.ErrandResult result the last one's
+function Errand:batch(statements)
+  return transact(self, "READ WRITE", statements)
 end
 
 ---@param gid string as `decisions.gid` makes it

@@ -11,6 +11,7 @@ local parser = {}
 ---@field name? string a variable, a closure's parameter, a method or an operator
 ---@field class? string of a literal
 ---@field value? any of a literal
+---@field size? integer of a choice that `if` made: how many of those it holds
 ---@field open_low? boolean of a range
 ---@field open_high? boolean of a range
 ---@field [integer] moonshard.GroovyNode
@@ -32,6 +33,8 @@ local CONSTANTS = {
   ["Long.MAX_VALUE"] = 9223372036854775807LL, ["Long.MIN_VALUE"] = -9223372036854775807LL - 1,
 }
 local ESCAPES = { ["\\"] = "\\", ["'"] = "'", ['"'] = '"', ["$"] = "$", n = "\n", t = "\t" }
+local UNSUPPORTED_WORDS = {}
+for word in ("def else for if new return switch throw try var while"):gmatch "%S+" do UNSUPPORTED_WORDS[word] = true end
 local NAME = "[%a_\128-\255][%w_\128-\255]*"
 
 local Parser = {}
@@ -73,9 +76,7 @@ function Parser:placeholder()
   end
   if self.text:sub(self.at, self.at) ~= "{" then self:fail("expected `{` after `$`") end
   self.at = self.at + 1
-  local node = self:expression()
-  self:expect("}")
-  return node
+  return self:body()
 end
 
 -- Reads up to the closing quote; "" stands for the end of the text.
@@ -135,8 +136,7 @@ function Parser:primary()
   if self:take("%[") then return self:items({ kind = "list" }, "]") end
   if self:take("{") then
     local node = { kind = "closure", name = self:take("(" .. NAME .. ")%s*%->") or "it" }
-    node[1] = self:expression()
-    self:expect("}")
+    node[1] = self:body()
     return node
   end
   if self:take("%(") then
@@ -146,6 +146,8 @@ function Parser:primary()
   end
   local name = self:take("(" .. NAME .. ")") or self:fail("unsupported syntax")
   if name == "true" or name == "false" then return literal("Boolean", name == "true") end
+  if UNSUPPORTED_WORDS[name] then self:fail("`" .. name .. "` is not supported here") end
+  if self.text:find("^%s*%(", self.at) then self:fail("unknown function " .. name) end
   if not STATIC[name] then return { kind = "name", name = name } end
   self:expect(".")
   local member = name .. "." .. (self:take("(" .. NAME .. ")") or self:fail("expected a name"))
@@ -229,6 +231,61 @@ function Parser:expression()
   end
   self.depth = depth
   return node
+end
+
+function Parser:keyword(word)
+  return self:take(word .. "%f[^%w_\128-\255]")
+end
+
+-- A statement is { value, returns }, { test, yes, no } or a block, which is a list of statements.
+function Parser:statement()
+  local depth, statement = self.depth, {}
+  self:deepen()
+  if self:keyword("if") then
+    self:expect("(")
+    statement.test = self:expression()
+    self:expect(")")
+    statement.yes = self:take("{") and self:block() or self:statement()
+    statement.no = self:keyword("else") and (self:take("{") and self:block() or self:statement()) or {}
+  else
+    statement.returns = self:keyword("return")
+    statement.value = self:expression()
+  end
+  self:take(";")
+  self.depth = depth
+  return statement
+end
+
+-- Reads up to the closing brace. Only an `if` can be followed by more statements: nothing else has an effect.
+function Parser:block()
+  local depth, block = self.depth, {}
+  while not self:take("}") do
+    if block[1] and not block[#block].test then self:fail("expected `}`") end
+    self:deepen()
+    block[#block + 1] = self:statement()
+  end
+  self.depth = depth
+  return block
+end
+
+-- The expression for a statement's value. `rest` is that of the statements after it, if there are any.
+--   if (a) { return 1 }; return 2   ->   a ? 1 : 2
+function Parser:value_of(statement, rest)
+  if statement.value then return not statement.returns and rest or statement.value end
+  if statement.test then
+    local yes, no = self:value_of(statement.yes, rest), self:value_of(statement.no, rest)
+    -- Both branches may go on to `rest`, so each `if` can double the expression.
+    local size = 1 + (yes.size or 0) + (no.size or 0)
+    if size > MAX_DEPTH then self:fail("the expression is too complex") end
+    return { kind = "choice", size = size, statement.test, yes, no }
+  end
+  for i = #statement, 1, -1 do rest = self:value_of(statement[i], rest) end
+  return rest or self:fail("a value is missing, as after an `if` without `else`,")
+end
+
+-- The inside of a placeholder or a closure, with its closing brace.
+function Parser:body()
+  return self:value_of(self:block())
 end
 
 ---Parses text as the inside of a double-quoted Groovy string, in which `$->{` stands for `${`.

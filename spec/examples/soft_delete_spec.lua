@@ -29,6 +29,24 @@ describe("the soft delete example", function()
       w:on("ds_0", "SELECT body FROM note WHERE deleted_at IS NOT NULL ORDER BY id").rows)
   end)
 
+  it("stores the new row when an upsert meets a deleted one", function()
+    for _, ending in ipairs {
+      "(id) DO UPDATE SET body = excluded.body",
+      "(id) DO UPDATE SET body = n.body || excluded.body WHERE n.body <> 'c' OR n.id = 0 RETURNING id, body",
+      "(id) DO UPDATE SET deleted_at = (NULL), body = (upper(n.body)) WHERE (n.id) = (3)",
+      "ON CONSTRAINT note_pkey DO UPDATE SET body = 'z'",
+      "(id) DO NOTHING RETURNING id",
+      "DO NOTHING",
+    } do
+      assert(w:same "DELETE FROM note WHERE id IN (1, 2, 7)")
+      assert(w:same("INSERT INTO note AS n (id, body) VALUES (1, 'p'), (2, 'q'), (3, 'r'), (4, 's'), (7, 't') "
+        .. "ON CONFLICT " .. ending))
+      assert.equal(7, #w:same("TABLE note").rows)
+    end
+    local sql = "INSERT INTO note VALUES (1, 'p') ON CONFLICT (id) DO UPDATE SET body = DEFAULT"
+    assert.equal("0A000", select(3, w.session:query(sql)))
+  end)
+
   it("shows and restores deleted rows on request", function()
     assert(w.session:query "DELETE FROM note WHERE id < 3")
     w.session.vars.with_deleted = true

@@ -1,4 +1,6 @@
 -- Which statements one connection keeps prepared on its server. Nothing here does I/O.
+local random = require "moonshard.ffi.random"
+
 local prepared = {}
 
 ---@class moonshard.PreparedLimits
@@ -24,6 +26,7 @@ local sightings_on = setmetatable({}, { __mode = "k" })
 
 ---@class moonshard.PreparedCache
 ---@field limits moonshard.PreparedLimits
+---@field prefix string of its names. It is random: behind a pooler, other clients' statements are on the server too.
 ---@field sightings { count: integer, of: table<string, integer> }
 ---@field entries table<string, moonshard.Prepared>
 ---@field count integer
@@ -45,7 +48,7 @@ function prepared.new(source)
   sightings_on[source] = sightings_on[source] or { count = 0, of = {} }
   return setmetatable({
     limits = limits, sightings = sightings_on[source], entries = {}, count = 0, bytes = 0, clock = 0, has_new = false,
-    unwanted = {},
+    unwanted = {}, prefix = "moonshard_" .. random.uuid(4, false) .. "_",
   }, Cache)
 end
 
@@ -107,7 +110,7 @@ function Cache:admit(key, epoch, sql)
     return nil
   end
   self.clock = self.clock + 1
-  local entry = { key = key, name = ("moonshard_%d"):format(self.clock), epoch = epoch, used_at = self.clock }
+  local entry = { key = key, name = self.prefix .. self.clock, epoch = epoch, used_at = self.clock }
   self.entries[key], self.count, self.bytes, self.has_new = entry, self.count + 1, self.bytes + #key, true
   return entry
 end

@@ -1,10 +1,12 @@
 -- moonshard: a sharding engine for PostgreSQL that runs inside your process.
 local Engine = require "moonshard.engine"
 local config = require "moonshard.config"
+local environment = require "moonshard.config.environment"
 local errors = require "moonshard.errors"
 local registry = require "moonshard.registry"
 
 local host = require(package.loaded.ngx and "moonshard.nginx.host" or "moonshard.standalone.host")
+environment.read_with(host.getenv or os.getenv)
 
 local moonshard = {
   null = require "moonshard.null",

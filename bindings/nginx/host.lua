@@ -2,6 +2,7 @@
 local board = require "moonshard.nginx.board"
 local clock = require "moonshard.nginx.clock"
 local context = require "moonshard.nginx.context"
+local environment = require "moonshard.nginx.environment"
 local semaphore = require "ngx.semaphore"
 local socket = require "moonshard.nginx.socket"
 local watcher = require "moonshard.nginx.watcher"
@@ -50,6 +51,7 @@ return {
   wait = function(task) return select(2, assert(ngx.thread.wait(task))) end,
   semaphore = function(count) return setmetatable({ count = count }, Semaphore) end,
   warn = function(line) ngx.log(ngx.WARN, line) end,
+  getenv = environment.get,
   obstacle = context.obstacle,
   request = context.request,
   has_ended = context.has_ended,

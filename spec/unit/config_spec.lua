@@ -105,7 +105,7 @@ describe("data sources", function()
 
   it("verifies a server in full when told to trust the system's authorities", function()
     for query, mode in pairs {
-      ["sslrootcert=system"] = "verify-full", ["sslrootcert=system&sslmode=disable"] = "disable",
+      ["sslrootcert=system"] = "verify-full", ["sslrootcert=system&sslmode=verify-ca"] = "verify-ca",
       ["sslrootcert=ca.crt"] = "prefer",
     } do
       assert.equal(mode, config.parse(one(("url: 'postgresql://h/d?%s'"):format(query))).sources[1].options.sslmode)

@@ -1,6 +1,22 @@
 -- Fills `$${NAME::default}` placeholders from the environment. No message shows a value.
 local environment = {}
 
+---@type fun(name: string): string?, string?
+local lookup = os.getenv
+
+---Has the host answer for the environment from now on.
+---@param getenv fun(name: string): string?, string? also says why a variable that seems unset may not be
+function environment.read_with(getenv)
+  lookup = getenv
+end
+
+---@param name string
+---@return string? value nil also if it is empty
+function environment.get(name)
+  local value = lookup(name)
+  return value ~= "" and value or nil
+end
+
 local function fill(text, report, line)
   local complete = true
   local function complain(...)
@@ -12,7 +28,10 @@ local function fill(text, report, line)
     local name, rest = braced:match "^{([%a_][%w_.]*)(.*)}$"
     local default = rest and rest:match "^::(.*)$"
     if not default and rest ~= "" then return complain "a placeholder must look like $${NAME} or $${NAME::default}" end
-    return os.getenv(name) or default or complain("the environment variable %s is not set, and has no default", name)
+    local value, doubt = lookup(name)
+    if doubt then return complain("cannot tell whether the environment variable %s is set: %s", name, doubt) end
+    return value == "" and default or value or default
+      or complain("the environment variable %s is not set, and has no default", name)
   end)
   return complete and filled or nil
 end

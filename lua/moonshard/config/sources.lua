@@ -1,8 +1,9 @@
 -- The dataSources section, in the proxy's form and the JDBC form.
 local form = require "moonshard.config.form"
 local nearest = require "moonshard.nearest"
-local paths = require "moonshard.config.paths"
+local pool_properties = require "moonshard.config.pool_properties"
 local props = require "moonshard.props"
+local tls_mode = require "moonshard.config.tls_mode"
 local url = require "moonshard.config.url"
 
 local sources = {}
@@ -28,7 +29,7 @@ local MILLISECONDS = form.scalar { type = "integer", min = 0 }
 
 local ADDRESS_PARAMETERS = { host = "host", port = "port", dbname = "database", user = "user", password = "password" }
 local CONNECTION_PARAMETERS = {
-  "ApplicationName", "application_name", "currentSchema", "options", "ssl", "sslmode", "sslrootcert",
+  "ApplicationName", "application_name", "currentSchema", "options", "ssl", "sslmode", "sslrootcert", "useSSL",
 }
 local IS_CONNECTION_PARAMETER = {}
 for _, name in ipairs(CONNECTION_PARAMETERS) do IS_CONNECTION_PARAMETER[name] = true end
@@ -37,10 +38,8 @@ local JAVA_PARAMETERS = form.add({}, form.ignored, [[
   binaryTransferEnable cancelSignalTimeout characterEncoding charSet databaseMetadataCacheFields defaultRowFetchSize
   disableColumnSanitiser loggerFile loggerLevel loginTimeout logUnclosedConnections preferQueryMode receiveBufferSize
   reWriteBatchedInserts rewriteBatchedStatements sendBufferSize serverTimezone socketTimeout stringtype tcpKeepAlive
-  tcpNoDelay unknownLength useSSL useUnicode zeroDateTimeBehavior
+  tcpNoDelay unknownLength useUnicode zeroDateTimeBehavior
 ]])
-local SSL_MODES = { "disable", "allow", "prefer", "require", "verify-ca", "verify-full" }
-local SSL_MODE_FOR = { [""] = "verify-full", ["true"] = "verify-full", ["false"] = "prefer" }
 local TIMEOUT_PARAMETERS = { connectTimeout = true, connect_timeout = true }
 local PREPARED_PARAMETERS = {
   prepareThreshold = { field = "threshold", unit = 1, min = -1 },
@@ -63,7 +62,7 @@ local function with_pool_fields(fields)
   form.add(fields, only(true), "autoCommit defaultAutoCommit")
   form.add(fields, form.unsupported "a pool's session settings are", [[
     catalog connectionInitSql connectionInitSqls connectionProperties dataSourceProperties defaultCatalog
-    defaultSchema defaultTransactionIsolation schema transactionIsolation
+    defaultTransactionIsolation transactionIsolation
   ]])
   return form.add(fields, form.ignored, [[
     connectionTestQuery dataSourceClassName driverClassName initialSize keepaliveTime leakDetectionThreshold
@@ -73,7 +72,8 @@ local function with_pool_fields(fields)
 end
 
 ---The JDBC form takes whatever properties its pool class has.
-local function pool_property(_, node, is_near)
+local function pool_property(key, node, is_near)
+  if pool_properties.covers(key) then return form.node end
   if node.tag and not is_near then return form.ignored end
   for _, entry in ipairs(node.entries) do
     if entry.key == "dataSourceClassName" and not is_near then return form.ignored end
@@ -81,7 +81,9 @@ local function pool_property(_, node, is_near)
 end
 
 local FIELDS = with_pool_fields {
-  customPoolProps = form.record(with_pool_fields {}, function() return form.ignored end),
+  customPoolProps = form.record(with_pool_fields {}, function(key)
+    return pool_properties.covers(key) and form.node or form.ignored
+  end),
 }
 form.add(FIELDS, form.boolean, "pgbouncer")
 form.add(FIELDS, form.string, "url jdbcUrl username password")
@@ -92,7 +94,15 @@ form.add(FIELDS, MILLISECONDS, [[
   maxLifetimeMilliseconds maxLifetime
 ]])
 
-sources.form = form.map(form.record(FIELDS, pool_property))
+local RECORD = form.record(FIELDS, pool_property)
+
+sources.form = form.map {
+  read = function(node, report, path, line)
+    local record = RECORD.read(node, report, path, line)
+    if record then record.properties = pool_properties.read(node, report, path, FIELDS) end
+    return record
+  end,
+}
 
 ---The value given under any of a setting's names, and its line.
 local function synonym(record, report, ...)
@@ -110,6 +120,12 @@ local function seconds(milliseconds, default)
   return milliseconds and milliseconds / 1000 or default
 end
 
+-- To let one of two values win would drop the other, which may be the request for TLS.
+local function set_option(options, name, value, complain)
+  if options[name] and options[name] ~= value then complain(("gives two different values for %s"):format(name)) end
+  options[name] = value
+end
+
 local function apply_parameter(parameter, parts, source, complain)
   local name, value = parameter.name, parameter.value
   if ADDRESS_PARAMETERS[name] then
@@ -125,24 +141,13 @@ local function apply_parameter(parameter, parts, source, complain)
     source.prepared = source.prepared or {}
     source.prepared[setting.field] = limit * setting.unit
   elseif IS_CONNECTION_PARAMETER[name] then
-    source.options[name] = value
+    set_option(source.options, name, value, complain)
   elseif parameter.may_be_secret then
     complain "has a parameter that is not supported; percent-encode any &, ? or @ in a password"
   else
     complain(('has the parameter "%s", which is not supported%s'):format(name,
       nearest.advice(name, CONNECTION_PARAMETERS)))
   end
-end
-
-local function settle_tls(options, report, complain)
-  local implied = SSL_MODE_FOR[(options.ssl or options.sslrootcert == "system" and "true" or "false"):lower()]
-  if not implied then complain "has an ssl that must be true or false" end
-  options.sslmode, options.ssl = options.sslmode or implied, nil
-  if options.sslmode and nearest.among(options.sslmode, SSL_MODES) ~= options.sslmode then
-    complain("has an sslmode that must be one of " .. table.concat(SSL_MODES, ", "))
-  end
-  local root = options.sslrootcert
-  options.sslrootcert = root ~= "" and (root == "system" and root or root and paths.beside(report.file, root)) or nil
 end
 
 local function apply_url(source, record, report)
@@ -168,7 +173,14 @@ local function apply_url(source, record, report)
       apply_parameter(parameter, parts, source, complain)
     end
   end
-  settle_tls(source.options, report, complain)
+  for _, property in ipairs(record.properties) do
+    set_option(source.options, property.name, property.value, function(conflict)
+      report:problem(property.line, 'data source "%s" %s; remove "%s"', source.name, conflict, property.key)
+    end)
+  end
+  tls_mode.settle(source.options, report, complain, function(warning)
+    report:warn(line, 'data source "%s" %s', source.name, warning)
+  end)
   if source.pgbouncer and (source.options.options or source.options.currentSchema) then
     complain "has options or currentSchema, which PgBouncer does not pass on; set them on the role or the database"
   end

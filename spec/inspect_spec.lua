@@ -70,7 +70,7 @@ describe("the commands that inspect rules", function()
       assert.matches("yaml:3: error: .*yaml:4: error: .*2 errors", outcome.stderr)
     end)
 
-    it("warns of a node out of reach, skew and a missing worker id", function()
+    it("warns of a node out of reach, and of skew", function()
       has(moonshard({ "check", sharded(3, "{type: MOD, props: {sharding-count: 2}}") }).stderr, "reaches ds_0.t_2\n")
       local path = rules [[
 - !SHARDING
@@ -85,7 +85,6 @@ describe("the commands that inspect rules", function()
 ]]
       local outcome = moonshard { "check", path }
       assert.matches(":5: warning: [^\n]*skew[^\n]*ds_0.t_1, ds_1.t_0\n", outcome.stderr)
-      has(outcome.stderr, ':11: warning: "ids" has no worker-id')
       assert.same({ 0, 1 }, { outcome.status, moonshard({ "check", path, "--strict" }).status })
     end)
 

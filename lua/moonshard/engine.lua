@@ -11,6 +11,7 @@ local prometheus = require "moonshard.metrics.prometheus"
 local quick = require "moonshard.route.quick"
 local result = require "moonshard.exec.result"
 local router = require "moonshard.route.router"
+local worker_ids = require "moonshard.worker_ids"
 
 ---@class moonshard.Options
 ---@field bigint_as_string? boolean
@@ -167,7 +168,7 @@ end
 function Engine:next_key(name)
   local key = self.rules:table(nil, name).key
   if not key then error(("the table %s has no key generator"):format(name), 2) end
-  local ok, made = pcall(key.generator.next)
+  local ok, made = pcall(worker_ids.with, self.current.worker_leases, key.generator.next)
   if ok then return result.keys({ made }, self.options)[1] end
   return errors.report(made)
 end
@@ -199,6 +200,7 @@ function Engine:reload(path)
   local ok, new = pcall(next_generation, self, path or self.path)
   if not ok then return errors.report(new) end
   local old_pools = self.pools
+  if new.worker_leases ~= self.current.worker_leases then self.current.worker_leases:stop() end
   self.path = paths.beside("", new.rules.path)
   adopt(self, new)
   if new.pools ~= old_pools then old_pools:retire() end
@@ -213,6 +215,7 @@ end
 ---Closes the idle connections, and stops recovery.
 function Engine:close()
   self.closed = true
+  self.current.worker_leases:stop()
   self.pools:close()
 end
 

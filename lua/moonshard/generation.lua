@@ -2,6 +2,7 @@
 local Knowledge = require "moonshard.exec.catalog.knowledge"
 local pools = require "moonshard.exec.pools"
 local schema_file = require "moonshard.plan.schema_file"
+local worker_leases = require "moonshard.exec.worker_leases"
 
 local generation = {}
 
@@ -9,6 +10,7 @@ local generation = {}
 ---@field rules moonshard.Rules
 ---@field pools moonshard.Pools
 ---@field knowledge moonshard.Knowledge
+---@field worker_leases moonshard.WorkerLeases
 ---@field options moonshard.Options
 ---@field meter moonshard.Meter
 ---@field offline fun(): moonshard.Catalog
@@ -53,7 +55,9 @@ function generation.new(rules, host, options, meter, previous)
   local knowledge = Knowledge.new(rules)
   local catalog = offline_catalog(knowledge, rules.schema_file and schema_file.load(rules.schema_file))
   local kept = previous and connect_alike(previous.rules, rules) and previous.pools
+  local leases = previous and kept and previous.rules.default_source == rules.default_source and previous.worker_leases
   return {
+    worker_leases = leases or worker_leases.new(rules.source_named[rules.default_source], host),
     rules = rules, pools = kept or pools.new(rules, host, meter), knowledge = knowledge, options = options,
     meter = meter, offline = function() return catalog end,
   }

@@ -7,10 +7,25 @@ local value = {}
 local MAX_DIMENSIONS = 6
 local int64, uint64 = ffi.typeof("int64_t"), ffi.typeof("uint64_t")
 
+value.INEXACT = "a Lua number of 2^53 or more may have lost digits: pass the integer as a string or an int64"
+
+---@param message string a server's
+---@return boolean rejected it says that the text of such a number is not an integer
+function value.is_inexact_rejected(message)
+  return message:find("%d%.%d+e%+1[5-8]") ~= nil
+end
+
 local function number_text(number)
   if number % 1 == 0 then
     if number == 0 then return 1 / number < 0 and "-0" or "0" end
-    return (math.abs(number) <= 2 ^ 53 and "%d" or "%.0f"):format(number)
+    local size = math.abs(number)
+    if size < 2 ^ 53 then return ("%d"):format(number) end
+    local digits = ("%.0f"):format(number)
+    if size > 2 ^ 63 then return digits end
+    -- 9007199254740993 has already become ...992, and as a bigint it would name another row. PostgreSQL reads
+    -- 9.007199254740992e+15 exactly as a float or a numeric, and rejects it as an integer.
+    local first, rest = digits:match("^(%-?%d)(%d+)$")
+    return ("%s.%se+%d"):format(first, rest, #rest)
   end
   if number ~= number then return "NaN" end
   if math.abs(number) == math.huge then return number > 0 and "Infinity" or "-Infinity" end

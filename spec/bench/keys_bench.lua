@@ -1,10 +1,12 @@
 -- How fast one process makes keys, against the snowflake format's ceiling of 4,096 ids a millisecond.
+local fake_leases = require "spec.support.worker_ids"
 local harness = require "spec.bench.harness"
 local process = require "spec.support.process"
 local registry = require "moonshard.registry"
 
 local function case(name, module, props)
   local next_key = registry.instantiate(require(module), props).next
+  fake_leases.with(next_key)
   return { name = name, run = function(count) for _ = 1, count do next_key() end end }
 end
 

@@ -186,12 +186,11 @@ if vectors then
           finally(function() process.remove_folder(folder) end)
           local now = tonumber(value)
           local id = snowflake.new {
-            path = folder .. "/state", worker = tonumber(props["worker-id"]), spread = 256, tolerance = 10,
+            prefix = folder .. "/state", worker = 0, spread = 256, tolerance = 10,
+            lease = function() return { worker = tonumber(props["worker-id"]), first = now, last = now } end,
             epoch = 1477958400000 - hours * 3600000,
             clock = { now = function() return now end, sleep = function() now = tonumber(value) end },
           }
-          -- A new state file waits out the millisecond in which it was made.
-          now = now - 1
           -- Where a millisecond's sequence starts is the generator's own choice.
           assert.equal(expected, ("%d"):format(bit.band(id(), -4096LL) + tonumber(props.sequence)))
         end)

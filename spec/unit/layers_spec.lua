@@ -4,7 +4,7 @@ local lfs = require "lfs"
 -- A part may use the parts of earlier lines only.
 local LAYERS = {
   "cdef errors null nearest version",
-  "ffi blame pack plugin props value object_names catalog placement",
+  "ffi blame pack plugin props value object_names catalog placement worker_ids",
   "key registry standalone nginx",
   "groovy sql pg metrics",
   "plugins",

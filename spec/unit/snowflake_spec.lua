@@ -1,3 +1,4 @@
+local fake_leases = require "spec.support.worker_ids"
 local ffi = require "ffi"
 local lfs = require "lfs"
 local process = require "spec.support.process"
@@ -7,6 +8,7 @@ local plugin = require "moonshard.plugins.keys.snowflake"
 
 local EPOCH = 1477958400000
 local START = 1700000000000
+local USER = process.run({ "id", "-u" }).stdout:match("%d+")
 
 local function millisecond(id) return tonumber(bit.rshift(id, 22)) + EPOCH end
 local function worker(id) return tonumber(bit.band(bit.rshift(id, 12), 1023)) end
@@ -25,14 +27,15 @@ describe("snowflake ids", function()
   local function generator(options)
     options = options or {}
     return snowflake.new {
-      path = options.path or path, worker = 5, epoch = options.epoch or EPOCH, spread = 256,
+      prefix = options.prefix or folder .. "/state", worker = 0, epoch = options.epoch or EPOCH, spread = 256,
       tolerance = options.tolerance or 10, clock = clock,
+      lease = options.lease or function() return { worker = 5, first = 1, last = 2 ^ 52 } end,
     }
   end
 
   before_each(function()
     folder = process.make_folder()
-    path, time = folder .. "/state", START
+    path, time = folder .. "/state-" .. USER, START
     clock = { now = function() return math.floor(time) end, sleep = function(pause) time = time + pause end }
   end)
   after_each(function() process.remove_folder(folder) end)
@@ -54,13 +57,13 @@ describe("snowflake ids", function()
       assert(id > previous and millisecond(id) == clock.now())
       previous, counts[millisecond(id)] = id, (counts[millisecond(id)] or 0) + 1
     end
-    for at = START + 1, START + 5 do assert.is_true(counts[at] > 4096 - 8 and counts[at] <= 4096) end
+    for at = START + 1, START + 4 do assert.is_true(counts[at] > 4096 - 8 and counts[at] <= 4096) end
   end)
 
   it("fill the 41 bits and fail outside them", function()
     time = EPOCH - 1
     assert_fails("before the epoch", generator())
-    time = EPOCH + 2 ^ 41 - 2
+    time = EPOCH + 2 ^ 41 - 1
     assert.equal(EPOCH + 2 ^ 41 - 1, millisecond(generator()()))
     time = EPOCH + 2 ^ 41
     assert_fails("69 years", generator())
@@ -104,7 +107,31 @@ describe("snowflake ids", function()
 
     it("stands still, fail and do not hang", function()
       clock.sleep = function() end
-      assert_fails("does not advance", generator())
+      local next_id = generator()
+      assert_fails("does not advance", function() for _ = 1, 4097 do next_id() end end)
+    end)
+  end)
+
+  describe("under a lease", function()
+    it("stop at its end, however long the pause, and never go before its start", function()
+      local leases = { { worker = 1, first = START, last = START + 10 } }
+      local next_id = generator { lease = function() return table.remove(leases) or error("no lease", 0) end }
+      next_id()
+      time = START + 10
+      assert.equal(1, worker(next_id()))
+      time = START + 11
+      assert.error(next_id, "no lease")
+      leases[1] = { worker = 2, first = START + 15, last = START + 99 }
+      local id = next_id()
+      assert.same({ 2, START + 15 }, { worker(id), millisecond(id) })
+    end)
+
+    it("ask again after an example", function()
+      local lease
+      local next_id = generator { lease = function() return lease end }
+      assert.equal(0, worker(next_id()))
+      lease = { worker = 7, first = START, last = START }
+      assert.equal(7, worker(next_id()))
     end)
   end)
 
@@ -149,32 +176,45 @@ describe("snowflake ids", function()
   end)
 
   describe("keep a state file that", function()
-    it("appears with the first id, open to every user", function()
+    it("appears with the first id, closed to other users", function()
       local next_id = generator()
       assert.is_nil(lfs.attributes(path))
       next_id()
-      assert.equal("rw-rw-rw-", lfs.attributes(path, "permissions"))
-      assert.equal("state\n", process.run({ "ls", folder }).stdout)
+      assert.equal("rw-------", lfs.attributes(path, "permissions"))
+      assert.equal("state-" .. USER .. "\n", process.run({ "ls", folder }).stdout)
     end)
 
-    it("may be removed while in use", function()
-      local old, new = generator(), generator()
-      old()
-      os.remove(path)
-      local last_of_old_file = old()
-      local first_of_new_file = new()
-      assert.is_true(millisecond(first_of_new_file) > millisecond(last_of_old_file))
-      assert.is_true(old() == first_of_new_file + 1)
-    end)
+    for how, lose in pairs {
+      removed = function() os.remove(path) end,
+      emptied = function() process.write_file(path, "") end,
+      ["replaced by a copy"] = function()
+        process.run { "cp", path, path .. ".copy" }
+        assert(os.rename(path .. ".copy", path))
+      end,
+    } do
+      it("is another holder once it is " .. how, function()
+        local holders = {}
+        local options = { lease = function(holder, now)
+          holders[#holders + 1] = holder
+          return { worker = #holders, first = now, last = now + 1000 }
+        end }
+        local next_id = generator(options)
+        assert.equal(1, worker(next_id()))
+        lose()
+        time = time + 1
+        assert.equal(2, worker(next_id()))
+        generator(options)()
+        assert.not_equal(holders[1], holders[2])
+        assert.equal(holders[2], holders[3])
+      end)
+    end
 
-    it("is mended after it was emptied", function()
+    it("is refused if another user can write to it", function()
       local next_id = generator()
-      local before = next_id()
-      process.write_file(path, "")
+      next_id()
+      process.run { "chmod", "666", path }
       time = time + 1
-      local after = next_id()
-      assert.is_true(after > before)
-      assert.is_true(generator()() == after + 1)
+      assert_fails("that only this user can write", next_id)
     end)
 
     it("is never somebody else's", function()
@@ -192,7 +232,7 @@ describe("snowflake ids", function()
     end)
 
     it("is named when it cannot be made", function()
-      assert_fails("/none/state: No such file or directory", generator { path = folder .. "/none/state" })
+      assert_fails("/none/state%-%d+: No such file or directory", generator { prefix = folder .. "/none/state" })
     end)
   end)
 
@@ -200,29 +240,36 @@ describe("snowflake ids", function()
     it("follow its props and the system's clock", function()
       local props = { ["state-directory"] = folder, ["worker-id"] = 1023, epoch = EPOCH - 28800000 }
       local before = os.time()
-      local id = registry.instantiate(plugin, props).next()
+      local id = fake_leases.with(registry.instantiate(plugin, props).next)
       local second = math.floor((millisecond(id) - 28800000) / 1000)
       assert.is_true(second >= before and second <= os.time() + 1)
       assert.equal(1023, worker(id))
-      assert.equal("moonshard-snowflake-1023\n", process.run({ "ls", folder }).stdout)
+      assert.equal("moonshard-snowflake-user-" .. USER .. "\n", process.run({ "ls", folder }).stdout)
+    end)
+
+    it("are refused outside an engine, where nothing can lease a worker id", function()
+      local _, failure = pcall(registry.instantiate(plugin, { ["state-directory"] = folder }).next)
+      assert.matches("engine:next_key", failure.message)
     end)
 
     it("need an absolute state directory", function()
       assert.error_matches(function() plugin.new { ["state-directory"] = "state" } end, "absolute path")
     end)
 
-    -- Forks just after an id, as nginx's master may. As root, the child also becomes `nobody` and starts afresh.
+    -- Forks just after an id, as nginx's master may.
     local FORKING = [[
       local ffi = require "ffi"
-      ffi.cdef "int fork(void); int wait(int *status); int setuid(unsigned user);"
+      ffi.cdef "int fork(void); int wait(int *status);"
       local function start()
         local plugin = require "moonshard.plugins.keys.snowflake"
-        return require("moonshard.registry").instantiate(plugin, { ["state-directory"] = arg[1] }).next
+        local next_id = require("moonshard.registry").instantiate(plugin, { ["state-directory"] = arg[1] }).next
+        dofile("spec/support/worker_ids.lua").with(next_id)
+        return next_id
       end
       local inherited = start()
       local ids = { ("%d"):format(inherited()) }
       local is_child = ffi.C.fork() == 0
-      if is_child then ids = {}; ffi.C.setuid(65534) end
+      if is_child then ids = {} end
       local own = start()
       for _ = 1, 10000 do
         ids[#ids + 1] = ("%d"):format(inherited())
@@ -232,8 +279,7 @@ describe("snowflake ids", function()
       print(table.concat(ids, "\n"))
     ]]
 
-    it("never repeat among processes, forks and users", function()
-      process.run { "chmod", "1777", folder }
+    it("never repeat among processes and forks", function()
       local running, seen, distinct = {}, {}, 0
       for i = 1, 4 do running[i] = process.start({ "build/moonshard", "lua", "-", folder }, FORKING) end
       for _, finish in ipairs(running) do

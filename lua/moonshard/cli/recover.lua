@@ -5,7 +5,7 @@ local command = { name = "recover" }
 function command.declare(parser)
   parser:summary("Finish interrupted commits.")
   parser:description("Commits or rolls back what interrupted commits left prepared, and deletes spent decision rows.\n"
-    .. "It is safe beside live traffic. It fails if a data source did, or if a transaction is still pending.")
+    .. "It is safe beside live traffic. It fails if a data source did, or if a transaction is left prepared.")
   parser:epilog("Example:\n   moonshard recover rules.yaml")
   parser:argument("rules", "The rules file.")
 end
@@ -24,6 +24,10 @@ function command.run(options)
   local lines = {}
   for i, failure in ipairs(report.failures) do lines[i] = failure.message end
   if report.pending > 0 then lines[#lines + 1] = "some transactions are still pending; run this again" end
+  if report.foreign > 0 then
+    lines[#lines + 1] = "some transactions are foreign, and keep their locks: recover them with the role, release and "
+      .. "rules that prepared them (see pg_prepared_xacts)"
+  end
   if lines[1] then return nil, table.concat(lines, "\nmoonshard: ") end
   return true
 end

@@ -1,5 +1,6 @@
 -- `moonshard spread`: charts where a table's keys land.
 local terminal = require "moonshard.cli.terminal"
+local worker_ids = require "moonshard.worker_ids"
 
 local command = { name = "spread" }
 
@@ -63,7 +64,7 @@ function command.run(options)
   local key = logical.key
   if options.generate then
     if not key or rows[1][key.column] == nil then return nil, logical.name .. " has no generated sharding column" end
-    for _, row in ipairs(rows) do row[key.column] = key.generator.next() end
+    for _, row in ipairs(rows) do row[key.column] = worker_ids.with(worker_ids.EXAMPLES, key.generator.next) end
   end
   local noun = options.keys and "given key" or options.generate and "generated key" or "sample key"
   print(terminal.safe(("%s: %s (%s)"):format(logical.name, terminal.count(#rows, noun), table.concat(names, ", "))))

@@ -33,7 +33,7 @@ local insert = {}
 ---@field keeps_runs? boolean a unit takes only rows that follow one another
 ---@field updates? boolean it is an upsert, which fails if two of its rows meet in one
 ---@field added_names? string[] the SQL that names the columns which the engine adds
----@field generated? { column: string, generator: table, cell: integer? }
+---@field generated? { column: string, generator: table, cell: integer?, definition: moonshard.StoredColumn? }
 
 local function is_plain_values(source)
   local node = source.node
@@ -135,7 +135,8 @@ function insert.describe(context, query, target)
   local key = target.table.key
   local cell = key and found.cell_of[key.column]
   if key and found.names and (not cell or not found.rows or says_default(view, found.rows, cell)) then
-    found.generated = { column = key.column, generator = key.generator, cell = cell }
+    local definition = query.target.relation and query.target.relation.column_named[key.column]
+    found.generated = { column = key.column, generator = key.generator, cell = cell, definition = definition }
     if expands and found.rows then
       errors.refuse("the rows of a set would share one generated %s: leave out each DEFAULT", key.column)
     end

@@ -3,6 +3,7 @@ local canonical = require "moonshard.key.canonical"
 local clone = require "table.clone"
 local defaults = require "moonshard.plan.write.defaults"
 local errors = require "moonshard.errors"
+local generated_keys = require "moonshard.route.generated_keys"
 local hints = require "moonshard.route.hints"
 local keys = require "moonshard.route.keys"
 local nodes = require "moonshard.route.nodes"
@@ -25,7 +26,7 @@ end
 ---@param call moonshard.Call
 ---@param insert moonshard.Insert
 function rows.generate_keys(call, insert)
-  local generated, made = insert.generated, {}
+  local generated, wanting = insert.generated, {}
   if call.row_keys or not (generated or insert.serial_cells[1]) then return end
   for i = 0, rows.count(call, insert) - 1 do
     for _, cell in ipairs(insert.serial_cells) do
@@ -34,12 +35,10 @@ function rows.generate_keys(call, insert)
       end
     end
     if generated and (not generated.cell or keys.is_default(call, insert.rows, i, generated.cell)) then
-      made[i] = generated.generator.next()
-      call.generated_keys = call.generated_keys or {}
-      table.insert(call.generated_keys, made[i])
+      wanting[#wanting + 1] = i
     end
   end
-  call.row_keys = made
+  call.row_keys = generated_keys.make(call, insert, wanting)
 end
 
 -- An assignment drops the blanks that do not fit a column, and refuses to drop anything else.

@@ -3,6 +3,8 @@ local locator = require "moonshard.cli.locator"
 local sample = require "moonshard.cli.sample"
 local wording = require "moonshard.cli.wording"
 
+local TOO_NARROW = { int2 = true, int4 = true, float4 = true, float8 = true }
+
 local function first_failure(found, rows)
   local ok, failure = pcall(found.node, found, rows[1])
   return not ok and tostring(failure) or nil
@@ -42,29 +44,26 @@ local function check_schema(engine, found, warn)
   for _, column in ipairs(found.columns) do
     if not column.type then warn("its sharding column %s is not in the schema file", column.name) end
   end
-  if logical.key and not relation.column_named[logical.key.column] then
+  local generated = logical.key and relation.column_named[logical.key.column]
+  if logical.key and not generated then
     warn("its generated column %s is not in the schema file", logical.key.column)
+  elseif generated and TOO_NARROW[generated.type] and logical.key_definition.plugin.name == "SNOWFLAKE" then
+    warn("its generated column %s is of type %s, but SNOWFLAKE needs a bigint", generated.name, generated.type_sql)
   end
 end
 
 ---@param engine moonshard.Engine
 ---@return { line: integer, message: string }[]
 return function(engine)
-  local findings, told = {}, {}
+  local findings = {}
   for _, logical in ipairs(engine.rules.tables) do
     local function warn(format, ...)
       local message = ('table "%s": %s'):format(wording.table(logical), format:format(...))
       findings[#findings + 1] = { line = engine.rules:line(logical), message = message }
     end
-    local found, generator = locator.new(engine, logical), logical.key_definition
+    local found = locator.new(engine, logical)
     check_schema(engine, found, warn)
     if not locator.obstacle(logical) then check_reach(found, warn) end
-    if generator and generator.plugin.name == "SNOWFLAKE" and not generator.given["worker-id"]
-      and not told[generator.name] then
-      local message = '"%s" has no worker-id, so two hosts would make the same ids'
-      findings[#findings + 1] = { line = generator.line, message = message:format(generator.name) }
-      told[generator.name] = true
-    end
   end
   return findings
 end

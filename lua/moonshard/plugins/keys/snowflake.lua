@@ -1,5 +1,6 @@
 -- SNOWFLAKE: rising 64-bit ids made of 41 bits of time, 10 of worker and 12 of sequence.
 local snowflake = require "moonshard.ffi.snowflake"
+local worker_ids = require "moonshard.worker_ids"
 
 local NOVEMBER_2016 = 1477958400000
 local LEAST_SPREAD = 256
@@ -15,7 +16,7 @@ return {
   kind = "key_generator",
   name = "SNOWFLAKE",
   props = {
-    ["worker-id"] = { type = "integer", min = 0, max = 1023, default = 0 },
+    ["worker-id"] = { type = "integer", min = 0, max = 1023 },
     ["epoch"] = { type = "integer", min = 0, default = NOVEMBER_2016 },
     ["max-tolerate-time-difference-milliseconds"] = { type = "integer", min = 0, default = 10 },
     ["max-vibration-offset"] = { type = "integer", min = 0, max = 4095, default = LEAST_SPREAD - 1 },
@@ -27,8 +28,9 @@ return {
     if not directory:find("^/%Z*$") then error("state-directory must be an absolute path", 0) end
     return {
       next = snowflake.new {
-        path = ("%s/moonshard-snowflake-%d"):format(directory, props["worker-id"]),
-        worker = props["worker-id"],
+        prefix = directory .. "/moonshard-snowflake-user",
+        worker = props["worker-id"] or 0,
+        lease = function(holder, now) return worker_ids.lease(holder, now, props["worker-id"]) end,
         epoch = props.epoch,
         spread = spread_covering(props["max-vibration-offset"]),
         tolerance = props["max-tolerate-time-difference-milliseconds"],

@@ -1,0 +1,44 @@
+-- Makes the keys of an INSERT's rows.
+local errors = require "moonshard.errors"
+local text_of = require("moonshard.value").text
+local worker_ids = require "moonshard.worker_ids"
+
+local generated_keys = {}
+
+local OUT_OF_RANGE = "22003"
+-- The largest integer that each type holds exactly. A float would round a larger key, and so repeat it.
+local LARGEST = { int2 = 2 ^ 15 - 1, int4 = 2 ^ 31 - 1, float4 = 2 ^ 24, float8 = 2 ^ 53 }
+
+local function check_fits(key, insert)
+  local definition, logical = insert.generated.definition, insert.target.table
+  local largest = definition and LARGEST[definition.type]
+  if not (definition and largest) or type(key) == "string" or key <= largest then return end
+  local message = ('the key generator "%s" made %s, which is out of range for %s.%s of type %s: make the column a '
+    .. "bigint, as SNOWFLAKE needs"):format(logical.key.generator_name, text_of(key), logical.name, definition.name,
+    definition.type_sql)
+  error(errors.new(OUT_OF_RANGE, message), 0)
+end
+
+local function make_all(call, insert, row_numbers)
+  local made, listed = {}, call.generated_keys or {}
+  for _, i in ipairs(row_numbers) do
+    made[i] = insert.generated.generator.next()
+    check_fits(made[i], insert)
+    listed[#listed + 1] = made[i]
+  end
+  call.generated_keys = listed
+  return made
+end
+
+---Also lists them in `call.generated_keys`. It may wait for a worker id, unless the call has no session.
+---@param call moonshard.Call
+---@param insert moonshard.Insert
+---@param row_numbers integer[] from 0
+---@return table<integer, any> keys by row
+function generated_keys.make(call, insert, row_numbers)
+  if not row_numbers[1] then return {} end
+  local provider = call.session and call.session.engine.worker_leases or worker_ids.EXAMPLES
+  return worker_ids.with(provider, make_all, call, insert, row_numbers)
+end
+
+return generated_keys

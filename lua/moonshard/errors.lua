@@ -84,6 +84,27 @@ function errors.is(value)
   return getmetatable(value) == Error
 end
 
+-- Errors about data and syntax quote a value or a piece of the statement, which can be of any length. Other errors may
+-- hold long instructions, such as the SQL that grants a privilege, and the rules' problems are all listed.
+local QUOTING_BYTES, OTHER_BYTES = 500, 4000
+local HEAD_BYTES, TAIL_BYTES = 300, 150
+
+local function without_middle(text, limit)
+  if not text or #text <= limit then return text end
+  local head = text:sub(1, HEAD_BYTES):gsub("[\194-\255][\128-\191]*$", "")
+  return head .. " ... " .. text:sub(-TAIL_BYTES):gsub("^[\128-\191]+", "")
+end
+
+---Cuts the middle out of an overlong message and detail, in place. Anything but an error is left alone.
+---@param failure any
+function errors.shorten(failure)
+  local sqlstate = errors.is(failure) and failure.sqlstate
+  if not sqlstate or sqlstate == errors.sqlstate.bad_rules then return end
+  local quotes = (sqlstate:find "^2[23]" or sqlstate:find "^42") and sqlstate ~= "42501"
+  local limit = quotes and QUOTING_BYTES or OTHER_BYTES
+  failure.message, failure.detail = without_middle(failure.message, limit), without_middle(failure.detail, limit)
+end
+
 ---Turns what `pcall` caught into the public `nil, message, sqlstate`. Misuse is raised again.
 ---@param caught any
 ---@return nil
@@ -92,6 +113,7 @@ end
 function errors.report(caught)
   if caught == "not enough memory" then return nil, "out of memory", errors.sqlstate.out_of_memory end
   if not errors.is(caught) then error(caught, 0) end
+  errors.shorten(caught)
   return nil, caught.message, caught.sqlstate
 end
 

@@ -22,7 +22,7 @@ local statement = require "moonshard.exec.statement"
 ---@field sentinel? userdata
 ---@field failure? any what last aborted a block
 ---@field thread? thread the only one that can close it
----@field is_shared? boolean its user could keep it beyond a request, or give it to a thread
+---@field is_shared? boolean its user could keep it beyond a request, or give it to a thread; not so in `engine:query`
 ---@field busy boolean|thread who is running a statement
 ---@field planned boolean routing has missed the plan cache
 local Session = {}
@@ -91,7 +91,10 @@ local function guarded(session, fn, first, second)
   local ok, answer = pcall(fn, first, second)
   alarm:end_call()
   session.busy = false
-  if not ok then session.engine.meter:failed(answer) end
+  if not ok then
+    errors.shorten(answer)
+    session.engine.meter:failed(answer)
+  end
   if not ok and session.block then
     block.fail(session)
     local is_echo = errors.is(answer) and answer.sqlstate == errors.sqlstate.aborted_transaction

@@ -18,6 +18,8 @@ local state = shape.state
 ---@field find_later? fun(call: moonshard.Call, uses: moonshard.TableUse[]) asks the data sources for those
 ---@field decorator? integer the first decorator that has yet to see this text
 ---@field whole? moonshard.Call the write that this statement is a part of
+---@field script? string[] all the statements of the string that this one is part of
+---@field script_position? integer its place among them
 ---@field [any] any
 
 ---What is known of one text with parameters, so that its calls need no scan.

@@ -2,6 +2,7 @@
 local block = require "moonshard.exec.session.block"
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
+local parse = require "moonshard.ffi.parse"
 local set = require "moonshard.exec.session.set"
 local settings = require "moonshard.exec.session.settings"
 local value = require "moonshard.value"
@@ -135,6 +136,25 @@ function ACTIONS.set_config(session, plan, params)
   return answer
 end
 
+local SETS = { set_transaction = true, set_constraints = true, set_characteristics = true, set_config = true }
+
+local function is_followed_by_work(call)
+  for i = (call.script_position or 0) + 1, #(call.script or {}) do
+    local first = parse.statement(call.script[i])[1]
+    if first and not (first.stmt.TransactionStmt or first.stmt.VariableSetStmt) then return true end
+  end
+  return false
+end
+
+-- The session of `engine:query` ends with the call. After engine:query("SET ROLE reader"), its user would go on with
+-- all the login's rights, believing otherwise.
+local function check_has_effect(session, call, plan)
+  local sets = SETS[plan.action] or plan.action == "set" and plan.command
+  if session.is_shared or not sets or is_followed_by_work(call) then return end
+  errors.refuse("a setting lasts only as long as its session, and engine:query has a new session for each call: "
+    .. "use engine:session or engine:transaction")
+end
+
 local ENDS_FAILURE = { commit = true, rollback = true, rollback_to = true }
 
 ---@param call moonshard.Call
@@ -143,6 +163,7 @@ local ENDS_FAILURE = { commit = true, rollback = true, rollback_to = true }
 function control.run(call, plan)
   local session = call.session --[[@as moonshard.Session]]
   if session.block and not ENDS_FAILURE[plan.action] then session.link.transaction:check_usable() end
+  check_has_effect(session, call, plan)
   local answer = ACTIONS[plan.action](session, plan, call.params)
   return type(answer) == "string" and cursor.empty(answer) or answer
 end

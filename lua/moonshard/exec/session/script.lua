@@ -7,7 +7,9 @@ local function run_all(call, texts, run_statement)
   local session, earlier = call.session, {}
   for i, text in ipairs(texts) do
     if not session.block then block.open(session).implicit = true end
-    local answer, routed = run_statement { text = text, params = call.params, session = session }
+    local answer, routed = run_statement {
+      text = text, params = call.params, session = session, script = texts, script_position = i,
+    }
     earlier[i] = { cursor = answer, call = routed }
   end
   return earlier

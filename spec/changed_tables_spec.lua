@@ -82,6 +82,91 @@ describe("a table that another process changes", function()
     w.steps(GATHER)
   end)
 
+  local function on_nodes(name, sql)
+    for _, node in ipairs(w.engine.rules:table(nil, name).nodes) do w:on(node.source, sql:format(node.table)) end
+  end
+
+  it("is read by its key's new type at once, however the read is sent", function()
+    local function recreate(type_name)
+      change("DROP TABLE word", ("CREATE TABLE word (word %s)"):format(type_name),
+        "INSERT INTO word SELECT generate_series(-12, -5)")
+    end
+    local function by_query(sql, ...) return #assert(w.engine:query(sql, ...)) end
+    for _, read in ipairs {
+      function(key) return by_query("SELECT word FROM word WHERE word = $1", key) end,
+      function(key) return by_query("/* a */ SELECT 1 FROM word WHERE word = $1 AND 1 = $2", key, 1) end,
+      function(key) return by_query(("SELECT 1 FROM word WHERE word = '%s'"):format(key)) end,
+      function(key) return #assert(w.session:query("SELECT 1 FROM word WHERE word IN ($1, $1)", key)) end,
+      function(key) return assert(w.engine:query("UPDATE word SET word = word WHERE word = $1", key)).affected_rows end,
+      function(key)
+        local count = 0
+        for _ in w.session:rows("SELECT 1 FROM word WHERE word = $1", key) do count = count + 1 end
+        return count
+      end,
+    } do
+      for _, warmings in ipairs { 1, 6 } do
+        recreate "int"
+        w.engine.knowledge:forget()
+        for _ = 1, warmings do assert.equal(1, read "-5") end
+        recreate "text"
+        -- As if no time had passed.
+        w.engine.knowledge.catalog:get(nil, "word").checked_at = math.huge
+        for key = -5, -12, -1 do assert.equal(1, read(tostring(key))) end
+      end
+    end
+  end)
+
+  it("fails a transaction's read whose key has another type, and runs the next", function()
+    local sql = "SELECT word FROM word WHERE word = '7'"
+    w.steps(sql)
+    change("DROP TABLE word", "CREATE TABLE word (word int)", "INSERT INTO word VALUES (7)")
+    w.engine.knowledge.catalog:get(nil, "word").checked_at = math.huge
+    w.steps "BEGIN"
+    assert.equal("40001", column(w.session, sql))
+    w.steps("ROLLBACK\n BEGIN\n" .. sql .. "\n COMMIT")
+  end)
+
+  it("is written with its new defaults by the very next statement", function()
+    change("DROP TABLE word", "CREATE TABLE word (word text DEFAULT 'a', n int, due date DEFAULT CURRENT_DATE + 1)")
+    local writes = "INSERT INTO word (n) VALUES (1)\n INSERT INTO word (word) VALUES ('a'), ('b'), ('c'), ('d')\n"
+    for _, sql in ipairs {
+      "ALTER TABLE word ALTER due SET DEFAULT CURRENT_DATE + 2", "ALTER TABLE word ALTER word SET DEFAULT 'b'",
+      "ALTER TABLE word ALTER due SET DEFAULT '2020-01-01'",
+    } do
+      w.steps(writes:rep(6))
+      change(sql)
+    end
+    w.steps("BEGIN\n" .. writes .. "COMMIT\n SELECT * FROM word ORDER BY 1, 2, 3")
+  end)
+
+  it("takes writes while its nodes' defaults differ, and the new default once all have it", function()
+    local insert = "INSERT INTO word (n) VALUES (%d) RETURNING word"
+    change("DROP TABLE word", "CREATE TABLE word (word text DEFAULT 'b', n int)")
+    local nodes = w.engine.rules:table(nil, "word").nodes
+    assert.equal("b", column(w.session, insert:format(1)))
+    for i = #nodes, 1, -1 do
+      w:on(nodes[i].source, ("ALTER TABLE %s ALTER word SET DEFAULT 'c'"):format(nodes[i].table))
+      assert.equal(i == 1 and "c" or "b", column(w.session, insert:format(i)))
+    end
+  end)
+
+  it("is planned for again by the first write after it gets a trigger, or the trigger another body", function()
+    local update = "UPDATE customer SET name = 'z' WHERE id = 2"
+    local body = "CREATE OR REPLACE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql AS "
+      .. "'BEGIN NEW.town := %d; RETURN NEW; END'"
+    local function replans()
+      local epoch = w.engine.knowledge.epoch
+      assert(w.engine:query(update))
+      return w.engine.knowledge.epoch ~= epoch
+    end
+    change(body:format(1))
+    for _ = 1, 8 do assert.is_false(replans()) end
+    on_nodes("customer", "CREATE TRIGGER stamp BEFORE UPDATE ON %s FOR EACH ROW EXECUTE FUNCTION stamp()")
+    assert.same({ true, false }, { replans(), replans() })
+    change(body:format(2))
+    assert.same({ true, false }, { replans(), replans() })
+  end)
+
   it("is missed once it is dropped", function()
     w.steps(GATHER)
     change "DROP TABLE customer"

@@ -53,7 +53,7 @@ describe("prepared statements", function()
     open()
     warm("SELECT v FROM t WHERE id = $1", { 2 })
     assert.same({ { "4" } }, on_connection [[
-      SELECT generic_plans + custom_plans FROM pg_prepared_statements WHERE statement LIKE 'SELECT v %']])
+      SELECT generic_plans + custom_plans FROM pg_prepared_statements WHERE statement LIKE '%SELECT v %']])
   end)
 
   it("gives the same replies of any size, and around a notice", function()

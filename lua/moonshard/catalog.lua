@@ -36,7 +36,11 @@ catalog.FIRST_USER_OID = 16384
 ---@field stamp? string from a server: the columns' names, types and collations
 ---@field checked_at? number when that was last known to hold
 ---@field replica_checked_at? number the same on a replica
----@field checks? table<moonshard.DataNode, string>[] SQL that checks it, by depth
+---@field stamps? table<string, string> from a server: the values of the expressions in exec/catalog/stamps.lua
+---@field checks? table<integer, table<moonshard.DataNode, moonshard.Check>> by the parts that they cover
+---@field nodes_differ? boolean some node has defaults or trigger functions of its own
+---@field has_plain_keys? boolean its sharding columns are of built-in types
+---@field key_assertions? table<moonshard.DataNode, string|false>
 ---@field given_names? table<string, true> from a schema file: the index and constraint names that it chose
 
 ---Flags over all overloads of a name. `builtin` holds of all of them, the others of at least one.
@@ -46,6 +50,7 @@ catalog.FIRST_USER_OID = 16384
 ---@field volatile boolean
 ---@field stable boolean
 ---@field builtin boolean
+---@field stamp? string from a server: changes with the definition of any overload that is not built in
 
 ---@class moonshard.Catalog
 ---@field relations table<string, moonshard.Relation|false>

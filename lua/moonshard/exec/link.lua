@@ -29,7 +29,7 @@ local link = {}
 ---@field checks? moonshard.Checks go ahead of the running statement's units
 ---@field may_linger? boolean the running statement may leave something on its connections
 ---@field epoch? integer of the running statement's knowledge; nil if its units must not be prepared
----@field uses? moonshard.TableUse[] its tables
+---@field plan? moonshard.Plan the running statement's
 local Link = {}
 Link.__index = Link
 

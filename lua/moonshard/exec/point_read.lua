@@ -26,7 +26,7 @@ end
 local function exchange(generation, connection, plan, epoch, node, sql, params)
   node.alone = node.alone or { node }
   unit.sql, unit.params, unit.nodes = sql, params, node.alone
-  link.epoch, link.uses = epoch, not plan.types_hold and plan.uses or nil
+  link.epoch, link.plan = epoch, plan
   reuse.queue_unit(link, connection, unit)
   unit.params = nil
   local now = generation.pools.host.now

@@ -1,5 +1,6 @@
 -- Decides which units may run as prepared statements, and what must be equal for two to share one.
 -- Only units outside a transaction may: there, a statement that has gone stale can be run again unseen.
+local key_types = require "moonshard.exec.catalog.key_types"
 local quote = require "moonshard.sql.quote"
 
 local reuse = {}
@@ -57,6 +58,43 @@ function reuse.queue_own(link, connection, sql, params)
   connection:queue(sql, params)
 end
 
+---Queues a check of definitions. It has no parameters and no columns, so it cannot go stale, and is prepared even
+---in a transaction.
+---@param link moonshard.Link
+---@param connection moonshard.Connection
+---@param sql string
+function reuse.queue_check(link, connection, sql)
+  local cache, epoch = connection.prepared, link.epoch
+  -- Code that ran on the connection may have deallocated it.
+  if not (cache and epoch) or connection.needs_reset then return connection:queue(sql) end
+  -- Its literals are only compared as text, so none is a moment such as 'now' that parsing would fix.
+  local entry = cache:find(sql, epoch) or cache:admit(sql, epoch, "")
+  if entry then return connection:queue_prepared(entry, sql) end
+  connection:queue(sql)
+end
+
+-- A write's check covers the types of its keys.
+local function assertion_for(plan, unit)
+  return plan and plan.kind == "read" and unit.nodes and key_types.assertion(unit.nodes, plan.uses) or nil
+end
+
+-- The server parses a prepared statement again when its tables change. A WITH query that nothing reads is parsed
+-- then too, and costs nothing when the statement runs.
+local function queue_new(connection, entry, unit, plan)
+  local sql, params, assertion = unit.sql, unit.params, assertion_for(plan, unit)
+  local has_params = params and (params.n or #params) > 0
+  local guard = has_params and plan and not plan.types_hold and guard_sql(unit, plan.uses) or nil
+  if assertion then
+    local with = ("WITH moonshard_key_types AS (%s) "):format(assertion)
+    if guard or not sql:lower():find "^%s*select" then
+      guard = with .. (guard or "SELECT 1")
+    else
+      sql = with .. sql
+    end
+  end
+  connection:queue_prepared(entry, sql, params, unit.types, guard)
+end
+
 ---@param link moonshard.Link
 ---@param connection moonshard.Connection
 ---@param unit moonshard.Request
@@ -67,11 +105,10 @@ function reuse.queue_unit(link, connection, unit)
     local entry = cache:find(key, epoch)
     if entry then return connection:queue_prepared(entry, sql, params) end
     entry = table.maxn(unit.nodes) > 0 and cache:admit(key, epoch, sql) or nil
-    if entry then
-      local guard = params and (params.n or #params) > 0 and guard_sql(unit, link.uses) or nil
-      return connection:queue_prepared(entry, sql, params, unit.types, guard)
-    end
+    if entry then return queue_new(connection, entry, unit, link.plan) end
   end
+  local assertion = assertion_for(link.plan, unit)
+  if assertion then connection:queue_analysis(assertion) end
   connection:queue(sql, params, unit.types)
 end
 

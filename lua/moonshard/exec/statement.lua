@@ -22,6 +22,8 @@ local writes = require "moonshard.exec.write"
 local statement = {}
 
 local NO_USES = {}
+-- Each step of a statement may meet another node whose defaults or functions are its own.
+local MAX_RETRIES = 8
 
 local function knowledge_of(session)
   local all = session.block and session.block.knowledge or session.engine.knowledge
@@ -84,6 +86,12 @@ local function execute_in_own_modes(route)
   return (execute_once(route))
 end
 
+---@return moonshard.Suspects
+local function suspects_of(route, checks)
+  local plan = route.plan
+  return { uses = plan.uses, functions = plan.functions, known = route.call.knowledge.catalog, checks = checks }
+end
+
 -- In a block, a check runs under a savepoint, so that its failure need not end the transaction.
 local function execute_checked(route, checks, now)
   local session = route.call.session
@@ -102,12 +110,21 @@ local function execute_checked(route, checks, now)
     is_suspect = pcall(block.rollback_to, session, depth)
     if is_suspect then block.release(session, depth) end
   end
-  return false, answer, is_suspect and route.plan.uses
+  return false, answer, is_suspect and suspects_of(route, checks)
+end
+
+-- A read has only the assertion of its keys' types, with no savepoint. In a block, its failure is final.
+local function execute_unchecked(route)
+  local ok, answer = pcall(execute_in_own_modes, route)
+  if ok or not freshness.may_explain(answer) then return ok, answer end
+  if not route.call.session.block then return false, answer, answer.source and suspects_of(route) end
+  freshness.distrust(route.plan.uses)
+  return false, answer
 end
 
 ---@return boolean ok
 ---@return any answer or failure
----@return moonshard.TableUse[]|false|nil suspects of a failure that has changed nothing
+---@return moonshard.Suspects|false|nil suspects of a failure that has changed nothing
 local function run_route(route, now)
   local plan, session = route.plan, route.call.session
   local kind = plan.kind
@@ -116,12 +133,15 @@ local function run_route(route, now)
   session.link.may_linger = plan.may_linger or plan.changes_catalog
   if kind == "ddl" then return true, ddl.run(route) end
   session.link.epoch = not (plan.may_linger or route.explains) and route.call.knowledge.epoch or nil
-  session.link.uses = not plan.types_hold and plan.uses or nil
+  session.link.plan = plan
   local checks = freshness.checks_for(route, now, session.block and session.block.verified,
     session.link.members ~= nil)
+  if checks and freshness.is_outdated(session, route) then
+    return false, errors.new(errors.sqlstate.serialization_failure, "a table is being changed"), suspects_of(route)
+  end
   -- A later table may have been dropped since it was last seen.
   if checks or plan.grows and not session.block then return execute_checked(route, checks, now) end
-  return true, execute_in_own_modes(route)
+  return execute_unchecked(route)
 end
 
 ---@return boolean ok
@@ -150,7 +170,8 @@ end
 local function routing_suspects(call, failure)
   if not freshness.may_explain(failure) or failure.source then return nil end
   local plan = call.knowledge.plans:find(call)
-  return plan and plan.uses or call.looked_up.uses
+  local uses = plan and plan.uses or call.looked_up.uses or NO_USES
+  return { uses = uses, functions = failure.functions, known = call.knowledge.catalog }
 end
 
 ---@return boolean ok
@@ -162,7 +183,7 @@ local function try(call, avoided)
   local now = engine.pools.host.now()
   engine.knowledge:expire(now)
   if session.block and link.transaction.failed then check_failed_block(call) end
-  link.may_linger, link.epoch, call.looked_up = nil, nil, {}
+  link.may_linger, link.epoch, link.plan, call.looked_up = nil, nil, nil, {}
   local routed, route = pcall(route_call, call)
   if not routed then return false, route, routing_suspects(call, route) end
   if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end
@@ -177,24 +198,39 @@ end
 
 local function fail(failure)
   if freshness.check_failed(failure) then
-    errors.raise("serialization_failure", 'data source "%s": the columns of a table differ from those of its '
-      .. "first node, or have changed since this transaction's snapshot", failure.source)
+    errors.raise("serialization_failure", 'data source "%s": the columns or triggers of a table differ from those '
+      .. "of its first node, or have changed during this transaction", failure.source)
   end
   error(failure, 0)
 end
 
-local function try_again(call, failure, suspects)
+---@return "changed"|"differs"|nil cause a definition has changed, or a node has one of its own
+local function diagnose(call, failure, suspects)
   local session = call.session
-  local asked, changed = pcall(freshness.has_changed, session, suspects or NO_USES)
-  if asked and not changed and suspects and failure.source then
-    asked, changed = pcall(later_tables.find_all, call, suspects)
+  local accept = suspects.checks and freshness.check_failed(failure)
+    and freshness.read_stamps(session.link, suspects.checks)
+  if freshness.has_changed(session, suspects) then return "changed" end
+  if failure.source and later_tables.find_all(call, suspects.uses) then return "changed" end
+  return accept and accept() and "differs" or nil
+end
+
+local function try_again(call, failure, suspects)
+  local session, has_replanned = call.session, false
+  for _ = 1, MAX_RETRIES do
+    if not suspects then break end
+    local asked, cause = pcall(diagnose, call, failure, suspects)
+    if not (asked and cause) or cause == "changed" and has_replanned then break end
+    if cause == "changed" then
+      has_replanned = true
+      session.engine.knowledge:forget()
+      if session.block and session.block.knowledge then session.block.knowledge:forget() end
+    end
+    call = afresh(call)
+    local ok, answer, routed = try(call)
+    if ok then return answer, routed end
+    failure, suspects = answer, routed
   end
-  if not (asked and changed) then fail(failure) end
-  session.engine.knowledge:forget()
-  if session.block and session.block.knowledge then session.block.knowledge:forget() end
-  local ok, answer, routed = try(afresh(call))
-  if not ok then fail(answer) end
-  return answer, routed
+  fail(failure)
 end
 
 ---Gives a statement, or a stream's next fetch, its time from now.

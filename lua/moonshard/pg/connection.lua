@@ -147,6 +147,13 @@ function Connection:queue_close(portal)
   wire.frame(self.channel.output, "C", "P" .. portal .. "\0")
 end
 
+---Has the server parse a statement, and so lock its tables, without running it. There is no reply to read:
+---its failure is that of the next request.
+---@param sql string
+function Connection:queue_analysis(sql)
+  queue_parse(self.channel.output, UNNAMED, sql)
+end
+
 ---Adds a request for a statement's columns and parameter types, without running it.
 ---@param sql string
 ---@param types? table<integer, integer>

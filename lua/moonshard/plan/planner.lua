@@ -26,6 +26,7 @@ local planner = {}
 ---@field commented? boolean its shape has a comment, which may be a hint
 ---@field grows? boolean one of its tables may have more nodes than the rules list
 ---@field once? boolean it must not be cached
+---@field written? table<moonshard.Relation, true> the tables that it writes, of several
 ---@field [string] any
 
 ---@class moonshard.Setting
@@ -130,6 +131,16 @@ local function uses_of(view)
   return only.relation.sole_use[1].schema == uses[1].schema and only.relation.sole_use or uses
 end
 
+-- Nil if the only table is the one.
+local function written_relations(view)
+  if not view.tables[2] then return nil end
+  local written = {}
+  for _, query in ipairs(view.queries) do
+    if query.target and query.target.relation then written[query.target.relation] = true end
+  end
+  return written
+end
+
 local function plan_query(context, request)
   local view = context.statement
   resolve.statement(view, view.root, context.rules, decoration.catalog(context, request.decorator))
@@ -147,6 +158,7 @@ local function plan_query(context, request)
   plan.decorator, plan.once = context.facts.decorator, plan.once or context.facts.provisional
   plan.uses, plan.may_write, plan.may_linger = uses_of(view), may_write, may_linger
   for _, use in ipairs(plan.uses) do plan.grows = plan.grows or use.table.growth and true end
+  plan.written = kind ~= read and written_relations(view) or nil
   plan.by_position = inserts and not view.root.cols or nil
   return plan
 end

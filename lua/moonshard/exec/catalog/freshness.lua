@@ -1,89 +1,39 @@
--- Notices that someone else has changed a table since it was planned for.
--- A check goes ahead of the statement in its round trip, and fails if the table is no longer as the plan assumes.
+-- Notices that someone else has changed a table or a function since it was planned for.
+-- A check goes ahead of the statement in its round trip, and fails if a definition is no longer as the plan assumes.
+local bit = require "bit"
 local catalog = require "moonshard.catalog"
+local check_sql = require "moonshard.exec.catalog.check_sql"
 local errors = require "moonshard.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
-local placement = require "moonshard.placement"
-local queries = require "moonshard.exec.catalog.introspect_sql"
-local quote = require "moonshard.sql.quote"
+local key_types = require "moonshard.exec.catalog.key_types"
+local result = require "moonshard.exec.result"
 local reuse = require "moonshard.exec.reuse"
 
 local freshness = {}
 
--- How long a table may go without the deepest check.
+local PARTS, NONE = check_sql.parts, {}
+-- How long a table may go without a check of all its columns.
 local TRUSTED_SECONDS = 1
-local MARK = "moonshard: changed table"
--- What a check or a statement says when a table, a column or a type has gone.
-local MISSING = { ["42P01"] = true, ["42703"] = true, ["42704"] = true, ["3F000"] = true }
+-- What a check or a statement says when a table, a column, a type or a function has gone.
+local MISSING = { ["42P01"] = true, ["42703"] = true, ["42704"] = true, ["3F000"] = true, ["42883"] = true }
 
--- The WITH query is never run, but parsing it locks the table until the transaction ends.
-local CHECK = "WITH held AS (SELECT FROM %s) SELECT FROM (SELECT (NULL::%s).*) t "
-  .. "WHERE (CASE WHEN %s THEN 'f' ELSE '" .. MARK .. "' END)::pg_catalog.bool"
-local COLLATABLE = { text = true, varchar = true, bpchar = true }
-
--- Each depth implies those before it. The first two look only at the row type: they scan nothing, and no snapshot
--- hides a change from them.
-local KEYS, COLUMNS, MODIFIERS = 1, 2, 3
-local CONDITIONS = {}
-
-local function joined(expressions, expected)
-  return ([[pg_catalog.array_to_string(ARRAY[%s]::pg_catalog.text[], ',') = %s COLLATE pg_catalog."C"]]):format(
-    table.concat(expressions, ", "), quote.string(table.concat(expected, ",")))
-end
-
-local function types_are(relation, names)
-  local found, expected = {}, {}
-  for _, name in ipairs(names) do
-    local column, value = relation.column_named[name], "t." .. quote.name(name)
-    if column then
-      table.insert(found, ("pg_catalog.pg_typeof(%s)"):format(value))
-      table.insert(expected, relation.declared_types[name])
-    end
-    if column and COLLATABLE[column.type] then
-      -- The cast keeps the collation. Without it, a new type that has none would fail the check with another error.
-      table.insert(found, ("pg_catalog.pg_collation_for(%s::pg_catalog.text)"):format(value))
-      table.insert(expected, column.collation or '"default"')
-    end
-  end
-  return joined(found, expected)
-end
-
-CONDITIONS[KEYS] = function(use)
-  return types_are(use.relation, placement.of(use.table).columns)
-end
-
-CONDITIONS[COLUMNS] = function(use)
-  local names = {}
-  for i, column in ipairs(use.relation.columns) do names[i] = column.name end
-  return types_are(use.relation, names)
-    .. " AND pg_catalog.row_to_json(t.*)::pg_catalog.text = " .. quote.string(use.relation.null_row)
-end
-
-CONDITIONS[MODIFIERS] = function(use, name)
-  local stamp = queries.stamp:format(quote.string(name) .. "::pg_catalog.regclass")
-  -- A table that is newer than the transaction's snapshot shows no columns there, and is judged by its row type.
-  return ("%s AND %s IN (%s, '{}')"):format(CONDITIONS[COLUMNS](use), stamp, quote.string(use.relation.stamp))
-end
-
-local function check_sql(use, node, depth)
-  local relation = use.relation
-  relation.checks = relation.checks or { {}, {}, {} }
-  local made = relation.checks[depth]
-  if not made[node] then
-    local name = quote.name(relation.schema) .. "." .. quote.name(node.table)
-    made[node] = CHECK:format(name, name, CONDITIONS[depth](use, name))
-  end
-  return made[node]
-end
-
----The tables that one statement must check, once on each source where it uses them.
+---What one statement must check, once on each source that it uses.
 ---@class moonshard.Checks
 ---@field [integer] moonshard.TableUse
----@field depths integer[]
+---@field parts integer[] of each of those tables
+---@field plan moonshard.Plan
+---@field known moonshard.Catalog
 ---@field on_replicas? boolean
----@field sent table<string, true>
+---@field sent table<string, { source: string, check: moonshard.Check }>
 local Checks = {}
 Checks.__index = Checks
+
+---The definitions whose change could explain a failure.
+---@class moonshard.Suspects
+---@field uses moonshard.TableUse[]
+---@field functions? table<string, true>
+---@field known moonshard.Catalog
+---@field checks? moonshard.Checks
 
 local function node_of(logical, nodes)
   for i = 1, table.maxn(nodes) do
@@ -92,46 +42,76 @@ local function node_of(logical, nodes)
   end
 end
 
+local function function_check(self, source)
+  local made = self.plan.function_checks or {}
+  made[source] = made[source] or check_sql.of_functions(self.plan.functions, self.known)
+  self.plan.function_checks = made
+  return made[source]
+end
+
 ---@param unit moonshard.Request
 ---@param connection moonshard.Connection
 ---@param link moonshard.Link
 ---@return integer queued
 function Checks:queue(unit, connection, link)
-  local queued = 0
-  for i = 1, unit.nodes and #self or 0 do
-    local node, key = node_of(self[i].table, unit.nodes), unit.source .. "\0" .. i
-    if node and not self.sent[key] then
-      reuse.queue_own(link, connection, check_sql(self[i], node, self.depths[i]))
-      self.sent[key], queued = true, queued + 1
+  local queued, source = 0, unit.source
+  -- Number 0 is the check of the functions.
+  for i = self.plan.functions and 0 or 1, unit.nodes and #self or -1 do
+    local node, key = i > 0 and node_of(self[i].table, unit.nodes), source .. "\0" .. i
+    if (node or i == 0) and not self.sent[key] then
+      local check = node and check_sql.of_table(self[i], node, self.parts[i]) or function_check(self, source)
+      if check.lock then connection:queue_analysis(check.lock) end
+      reuse.queue_check(link, connection, check.sql)
+      self.sent[key], queued = { source = source, check = check }, queued + 1
     end
   end
   return queued
 end
 
 -- A write of several steps casts values to their columns' types. Points and appended reads only route.
-local function depth_of(route)
+local function columns_needed(route)
   local wide = route.wide
-  if wide and not wide.operator then return MODIFIERS end
+  if wide and not wide.operator then return PARTS.MODIFIERS end
   local lists_columns = route.plan.by_position or route.call.lists_columns
-  if lists_columns or wide and (route.tier ~= "concat" or wide.probe) then return COLUMNS end
-  return route.plan.kind == "insert" and KEYS or 0
+  if lists_columns or wide and (route.tier ~= "concat" or wide.probe) then return PARTS.COLUMNS end
+  return (route.plan.kind ~= "read" or route.call.streams) and PARTS.KEYS or 0
+end
+
+local function parts_needed(route, use, is_due)
+  local plan, relation, parts = route.plan, use.relation, 0
+  if route.wide or use.table.kind == "sharded" then
+    parts = is_due and PARTS.MODIFIERS or columns_needed(route)
+    if parts == 0 and not key_types.can_assert(use) then parts = PARTS.KEYS end
+  end
+  if plan.kind ~= "read" and (not plan.written or plan.written[relation]) then
+    -- A point gives all its keys. Another write may leave one to its default.
+    parts = parts + PARTS.WRITES + ((route.places or route.wide) and PARTS.KEY_DEFAULTS or 0)
+  end
+  return relation.kind == "v" and parts + PARTS.VIEW or parts
+end
+
+local function new_checks(route, on_replicas)
+  return setmetatable({
+    parts = {}, sent = {}, on_replicas = on_replicas, plan = route.plan, known = route.call.knowledge.catalog,
+  }, Checks)
 end
 
 ---@param route moonshard.Route
 ---@param now number
----@param verified? table<moonshard.Relation, integer> how deeply the transaction has checked, and so locked, each table
+---@param verified? table<moonshard.Relation, integer> the parts that the transaction has checked, and so locked
 ---@param on_replicas? boolean a replica may lag, so its word counts only for other reads there
 ---@return moonshard.Checks?
 function freshness.checks_for(route, now, verified, on_replicas)
-  local uses, needed, checks = route.plan.uses, depth_of(route), nil
-  for i = 1, uses and #uses or 0 do
-    local relation = uses[i].relation
+  -- No lock keeps a function as it is, so every statement of a transaction checks it.
+  local checks = route.plan.functions and new_checks(route, on_replicas)
+  for _, use in ipairs(route.plan.uses or NONE) do
+    local relation = use.relation
     local checked_at = on_replicas and relation.replica_checked_at or relation.checked_at
-    local depth = now - checked_at >= TRUSTED_SECONDS and MODIFIERS or needed
-    if depth > (verified and verified[relation] or 0) and (route.wide or uses[i].table.kind == "sharded") then
-      checks = checks or setmetatable({ depths = {}, sent = {}, on_replicas = on_replicas }, Checks)
-      checks[#checks + 1] = uses[i]
-      checks.depths[#checks] = depth
+    local parts = parts_needed(route, use, now - checked_at >= TRUSTED_SECONDS)
+    if bit.band(parts, bit.bnot(verified and verified[relation] or 0)) ~= 0 then
+      checks = checks or new_checks(route, on_replicas)
+      checks[#checks + 1] = use
+      checks.parts[#checks] = parts
     end
   end
   return checks
@@ -139,14 +119,15 @@ end
 
 ---@param plan moonshard.Plan of a read that one node answers
 ---@param now number
----@return boolean trusted it needs no check
+---@return boolean trusted it needs no check but the assertion of its keys' types
 function freshness.is_trusted(plan, now)
   local uses = plan.uses
-  if plan.by_position or not (uses and uses[1]) then return false end
+  if plan.functions or not (uses and uses[1]) then return false end
   -- Most plans have one table, and a loop would end the caller's trace.
-  if not uses[2] then return now - uses[1].relation.checked_at < TRUSTED_SECONDS end
+  if not uses[2] then return now - uses[1].relation.checked_at < TRUSTED_SECONDS and key_types.can_assert(uses[1]) end
   for _, use in ipairs(uses) do
-    if use.table.kind == "sharded" and now - use.relation.checked_at >= TRUSTED_SECONDS then return false end
+    local is_due = use.table.kind == "sharded" and now - use.relation.checked_at >= TRUSTED_SECONDS
+    if is_due or not key_types.can_assert(use) then return false end
   end
   return true
 end
@@ -156,21 +137,29 @@ end
 ---@param verified? table<moonshard.Relation, integer>
 function freshness.passed(checks, now, verified)
   for i, use in ipairs(checks) do
-    if checks.depths[i] == MODIFIERS then
+    local parts = checks.parts[i]
+    if bit.band(parts, PARTS.MODIFIERS) == PARTS.MODIFIERS then
       use.relation[checks.on_replicas and "replica_checked_at" or "checked_at"] = now
     end
-    if verified then verified[use.relation] = checks.depths[i] end
+    if verified then verified[use.relation] = bit.bor(parts, verified[use.relation] or 0) end
   end
+end
+
+---Has the next statement on these tables check them in full.
+---@param uses moonshard.TableUse[]?
+function freshness.distrust(uses)
+  for _, use in ipairs(uses or NONE) do use.relation.checked_at, use.relation.replica_checked_at = -math.huge, nil end
 end
 
 ---@param failure any
 ---@return boolean
 function freshness.check_failed(failure)
-  return errors.is(failure) and failure.source ~= nil and failure.message:find(MARK, 1, true) ~= nil
+  if not (errors.is(failure) and failure.source) then return false end
+  return failure.message:find(check_sql.MARK, 1, true) ~= nil or key_types.has_failed(failure)
 end
 
 ---@param failure any
----@return boolean suspect a changed table could be its cause
+---@return boolean suspect a changed definition could be its cause
 function freshness.may_explain(failure)
   if not errors.is(failure) then return false end
   local sqlstate = failure.sqlstate
@@ -178,15 +167,63 @@ function freshness.may_explain(failure)
   return sqlstate:find "^2[23]" ~= nil or sqlstate:find "^42" ~= nil or sqlstate == errors.sqlstate.refused
 end
 
----Reads tables again.
+---Reads tables and functions again.
 ---@param session moonshard.Session
----@param uses moonshard.TableUse[]
+---@param suspects moonshard.Suspects
 ---@return boolean changed
-function freshness.has_changed(session, uses)
-  local live = introspect.catalog(session.link, session.engine.rules, catalog.new())
-  for _, use in ipairs(uses) do
+function freshness.has_changed(session, suspects)
+  local store = catalog.new()
+  -- So that only the functions that are asked for are read.
+  store.has_routines = true
+  local live = introspect.catalog(session.link, session.engine.rules, store)
+  for _, use in ipairs(suspects.uses) do
     local new = live:get(use.schema, use.relation.name)
     if not new or new.text ~= use.relation.text then return true end
+  end
+  for name in pairs(suspects.functions or NONE) do
+    if (live:routine(name) or NONE).stamp ~= (suspects.known:routine(name) or NONE).stamp then return true end
+  end
+  return false
+end
+
+---After a failed check, asks each node for its own defaults and function bodies, which may differ from the first's.
+---Call the result once `has_changed` has then found the first node unchanged.
+---@param link moonshard.Link
+---@param checks moonshard.Checks
+---@return fun(): boolean accept makes the checks expect those, and tells whether that changed any
+function freshness.read_stamps(link, checks)
+  local asked, units = {}, {}
+  for _, sent in pairs(checks.sent) do
+    if sent.check.stamp then
+      table.insert(asked, sent.check)
+      table.insert(units, { source = sent.source, sql = "SELECT " .. sent.check.stamp })
+    end
+  end
+  local answers = units[1] and link:run(units)
+  return function()
+    local differs = false
+    for i, check in ipairs(asked) do
+      local before = check.sql
+      check.expect(result.first_column(answers[i])[1])
+      if check.sql ~= before then
+        differs = true
+        if check.relation then check.relation.nodes_differ = true end
+      end
+    end
+    return differs
+  end
+end
+
+---The engine evaluates the first node's defaults, and a node that has its own cannot vouch for those. That is the
+---case halfway through a migration that is run on one node after another. So such a table is read again.
+---@param session moonshard.Session
+---@param route moonshard.Route
+---@return boolean
+function freshness.is_outdated(session, route)
+  for _, use in ipairs(route.wide and route.plan.kind ~= "read" and route.plan.uses or NONE) do
+    if use.relation.nodes_differ and freshness.has_changed(session, { uses = { use }, known = catalog.new() }) then
+      return true
+    end
   end
   return false
 end

@@ -1,4 +1,6 @@
 -- The queries that read pg_catalog. Every name that they look for is a parameter.
+local stamps = require "moonshard.exec.catalog.stamps"
+
 local queries = {}
 
 -- An expression that differs when a table's columns do. It takes the table's oid.
@@ -57,6 +59,11 @@ SELECT pg_catalog.json_strip_nulls(pg_catalog.json_build_object(
   'schema', nspname,
   'kind', relkind,
   'stamp', ]] .. queries.stamp:format("target.oid") .. [[,
+  'stamps', pg_catalog.json_build_object(
+    'defaults', ]] .. stamps.defaults:format("target.oid") .. [[,
+    'trigger_events', ]] .. stamps.trigger_events:format("target.oid") .. [[,
+    'trigger_functions', ]] .. stamps.trigger_functions:format("target.oid") .. [[,
+    'view', CASE WHEN relkind = 'v' THEN ]] .. stamps.view:format("target.oid") .. [[ END),
   'columns', ARRAY(SELECT entry FROM columns ORDER BY attnum),
   'declared_types', (SELECT pg_catalog.json_object_agg(attname, declared_type ORDER BY attnum) FROM columns),
   'null_row', '{' || pg_catalog.array_to_string(
@@ -73,6 +80,7 @@ FROM target]]
 -- $1 is a function's bare name, or NULL for all.
 queries.routines = [[
 SELECT proname AS name,
+  ]] .. stamps.overloads .. [[ AS stamp,
   pg_catalog.bool_or(prokind = 'a') AS aggregate,
   pg_catalog.bool_or(proretset) AS returns_set,
   pg_catalog.bool_or(provolatile = 'v') AS volatile,

@@ -1,0 +1,151 @@
+-- Writes the queries that fail when a table or a function is no longer as the catalog has it.
+local bit = require "bit"
+local placement = require "moonshard.placement"
+local queries = require "moonshard.exec.catalog.introspect_sql"
+local quote = require "moonshard.sql.quote"
+local stamps = require "moonshard.exec.catalog.stamps"
+
+local check_sql = {}
+
+-- The parts of a table that a check can cover, as bits. COLUMNS includes KEYS, and MODIFIERS includes both.
+-- KEYS and COLUMNS look only at the row type: they scan nothing, and no snapshot hides a change from them.
+local KEYS, COLUMNS, MODIFIERS, WRITES, KEY_DEFAULTS, VIEW = 1, 3, 7, 8, 16, 32
+check_sql.parts = {
+  KEYS = KEYS, COLUMNS = COLUMNS, MODIFIERS = MODIFIERS, WRITES = WRITES, KEY_DEFAULTS = KEY_DEFAULTS, VIEW = VIEW,
+}
+
+check_sql.MARK = "moonshard: changed definition"
+
+local VERDICT = "WHERE (CASE WHEN %s THEN 'f' ELSE '" .. check_sql.MARK .. "' END)::pg_catalog.bool"
+-- The WITH query is never run, but parsing it locks the table until the transaction ends.
+local OF_TABLE = "WITH held AS (SELECT FROM %s) SELECT FROM (SELECT (NULL::%s).*) t "
+local COLLATABLE = { text = true, varchar = true, bpchar = true }
+
+---A check of one physical table, or of functions on one data source.
+---Columns and trigger events must be the same on all nodes. A default or a function's body need not be: think of
+---a `shard_id()` that returns another constant on each source. Those are in `stamp`, which a node may have its own of.
+---@class moonshard.Check
+---@field sql string
+---@field lock? string to be parsed ahead of `sql`, and never run
+---@field relation? moonshard.Relation
+---@field stamp? string an SQL expression
+---@field expect fun(value: string) makes `sql` want this value of `stamp`
+
+local function joined(expressions)
+  return ([[pg_catalog.array_to_string(ARRAY[%s]::pg_catalog.text[], ',')]]):format(table.concat(expressions, ", "))
+end
+
+local function equals(expression, value)
+  return ([[%s = %s COLLATE pg_catalog."C"]]):format(expression, quote.string(value))
+end
+
+local function types_are(relation, names)
+  local found, expected = {}, {}
+  for _, name in ipairs(names) do
+    local column, value = relation.column_named[name], "t." .. quote.name(name)
+    if column then
+      table.insert(found, ("pg_catalog.pg_typeof(%s)"):format(value))
+      table.insert(expected, relation.declared_types[name])
+    end
+    if column and COLLATABLE[column.type] then
+      -- The cast keeps the collation. Without it, a new type that has none would fail the check with another error.
+      table.insert(found, ("pg_catalog.pg_collation_for(%s::pg_catalog.text)"):format(value))
+      table.insert(expected, column.collation or '"default"')
+    end
+  end
+  return equals(joined(found), table.concat(expected, ","))
+end
+
+local function has(parts, part)
+  return bit.band(parts, part) == part
+end
+
+local function row_type_is(use, parts)
+  local relation, names = use.relation, {}
+  if not has(parts, COLUMNS) then return types_are(relation, placement.of(use.table).columns) end
+  for i, column in ipairs(relation.columns) do names[i] = column.name end
+  return types_are(relation, names)
+    .. " AND pg_catalog.row_to_json(t.*)::pg_catalog.text = " .. quote.string(relation.null_row)
+end
+
+local function table_stamps(use, oid, parts)
+  local relation, found, expected = use.relation, {}, {}
+  local function add(expression, value)
+    found[#found + 1], expected[#found + 1] = expression, value
+  end
+  if has(parts, WRITES) then
+    add(stamps.trigger_functions:format(oid), relation.stamps.trigger_functions)
+    if use.table.kind ~= "single" then add(stamps.defaults:format(oid), relation.stamps.defaults) end
+  end
+  for _, name in ipairs(has(parts, KEY_DEFAULTS) and placement.of(use.table).columns or {}) do
+    local default = (relation.column_named[name] or {}).default or ""
+    if not default:find("nextval(", 1, true) then add(stamps.default_of:format(oid, quote.string(name)), default) end
+  end
+  if has(parts, VIEW) then add(stamps.view:format(oid), relation.stamps.view) end
+  return found[1] and joined(found), table.concat(expected, ",")
+end
+
+local function new_check(stamp, value, write)
+  local check = { stamp = stamp }
+  function check.expect(wanted)
+    check.sql = write(stamp and equals(stamp, wanted) or "true")
+  end
+  check.expect(value)
+  return check
+end
+
+local function table_check(use, node, parts)
+  local relation = use.relation
+  local name = quote.name(relation.schema) .. "." .. quote.name(node.table)
+  local oid = quote.string(name) .. "::pg_catalog.regclass"
+  local stamp, value = table_stamps(use, oid, parts)
+  local check = new_check(stamp, value, function(stamp_holds)
+    local stored = { stamp and stamp_holds }
+    if has(parts, MODIFIERS) then table.insert(stored, equals(queries.stamp:format(oid), relation.stamp)) end
+    if has(parts, WRITES) then
+      table.insert(stored, equals(stamps.trigger_events:format(oid), relation.stamps.trigger_events))
+    end
+    local condition = row_type_is(use, parts)
+    if stored[1] then
+      -- A table that is newer than the transaction's snapshot is not in pg_class there. Its row type must do.
+      condition = ("%s AND (%s OR NOT EXISTS (SELECT FROM pg_catalog.pg_class WHERE oid = %s))"):format(
+        condition, table.concat(stored, " AND "), oid)
+    end
+    return OF_TABLE:format(name, name) .. VERDICT:format(condition)
+  end)
+  check.relation = relation
+  -- CREATE TRIGGER does not wait for readers. Without a writer's lock, it could commit between check and write.
+  if has(parts, WRITES) and (relation.kind == "r" or relation.kind == "p") then
+    check.lock = "DELETE FROM ONLY " .. name
+  end
+  return check
+end
+
+---@param use moonshard.TableUse
+---@param node moonshard.DataNode
+---@param parts integer
+---@return moonshard.Check
+function check_sql.of_table(use, node, parts)
+  local relation = use.relation
+  relation.checks = relation.checks or {}
+  local made = relation.checks[parts] or {}
+  relation.checks[parts], made[node] = made, made[node] or table_check(use, node, parts)
+  return made[node]
+end
+
+---@param names table<string, true>
+---@param known moonshard.Catalog
+---@return moonshard.Check
+function check_sql.of_functions(names, known)
+  local found, expected = {}, {}
+  for name in pairs(names) do
+    local routine = known:routine(name)
+    table.insert(found, stamps.routine:format(quote.string(name)))
+    table.insert(expected, routine and routine.stamp or "0")
+  end
+  return new_check(joined(found), table.concat(expected, ","), function(stamp_holds)
+    return "SELECT " .. VERDICT:format(stamp_holds)
+  end)
+end
+
+return check_sql

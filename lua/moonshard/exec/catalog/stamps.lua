@@ -1,0 +1,47 @@
+-- SQL expressions whose value changes when a part of a definition does. The catalog keeps the values that it saw,
+-- and a check compares them with the server's. Each takes SQL for the table's oid, unless it says otherwise.
+local stamps = {}
+
+-- The defaults that are computed, such as now(). Every node fills in a constant alike, so no plan depends on one.
+-- Each node's serial column names a sequence of its own, so those all count as equal.
+stamps.defaults = [[
+ARRAY(SELECT attname || '='
+    || CASE WHEN pg_catalog.strpos(expression, 'nextval(') > 0 THEN 'nextval' ELSE expression END
+  FROM (SELECT attname, CASE WHEN atthasdef THEN (SELECT pg_catalog.pg_get_expr(adbin, adrelid)
+        FROM pg_catalog.pg_attrdef WHERE adrelid = attrelid AND adnum = attnum
+          AND NOT pg_catalog.starts_with(adbin::pg_catalog.text, '{CONST'))
+      ELSE (SELECT typdefault FROM pg_catalog.pg_type WHERE oid = atttypid) END AS expression
+    FROM pg_catalog.pg_attribute WHERE attrelid = %s AND attnum > 0 AND attgenerated = ''
+      AND (atthasdef OR atttypid >= 16384) ORDER BY attnum OFFSET 0) AS defaults
+  WHERE expression IS NOT NULL)::pg_catalog.text]]
+
+-- One column's default as the catalog has it, or ''. It also takes the column's name, as a literal.
+stamps.default_of = [[
+coalesce((SELECT coalesce(
+    (SELECT pg_catalog.pg_get_expr(adbin, adrelid) FROM pg_catalog.pg_attrdef
+      WHERE adrelid = attrelid AND adnum = attnum),
+    (SELECT typdefault FROM pg_catalog.pg_type WHERE oid = atttypid))
+  FROM pg_catalog.pg_attribute WHERE attrelid = %s AND attname = %s AND attgenerated = ''), '')]]
+
+local function of_triggers(value)
+  return "ARRAY(SELECT DISTINCT " .. value .. " FROM pg_catalog.pg_trigger "
+    .. "WHERE tgrelid = %s AND NOT tgisinternal AND tgenabled <> 'D' ORDER BY 1)::pg_catalog.text"
+end
+
+-- When the triggers fire: BEFORE or AFTER, and on which commands.
+stamps.trigger_events = of_triggers "tgtype"
+
+stamps.trigger_functions = of_triggers "pg_catalog.hashtext(pg_catalog.pg_get_functiondef(tgfoid))"
+
+-- A view's query.
+stamps.view = "coalesce(pg_catalog.hashtext(pg_catalog.pg_get_viewdef(%s)), 0)::pg_catalog.text"
+
+-- An aggregate over the rows of pg_proc that have one name. It takes nothing.
+stamps.overloads = [[
+coalesce(pg_catalog.sum(CASE WHEN prokind <> 'a' AND pronamespace <> 'pg_catalog'::pg_catalog.regnamespace
+  THEN pg_catalog.hashtext(pg_catalog.pg_get_functiondef(pg_proc.oid)) END), 0)::pg_catalog.text]]
+
+-- The same for the name that it takes, as a literal.
+stamps.routine = "(SELECT " .. stamps.overloads .. " FROM pg_catalog.pg_proc WHERE proname = %s)"
+
+return stamps

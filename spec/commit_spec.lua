@@ -348,6 +348,11 @@ describe("atomic commit", function()
       assert.matches('data source "a".*still pending', failed.stderr)
       local line = "committed 1, rolled back 0, pending 0, foreign 0, decision rows deleted 1\n"
       assert.same({ status = 0, stderr = "", stdout = line }, recover(server:url(a)))
+      prepare(b, "moonshard:2:later", "INSERT INTO t VALUES (2)")
+      local foreign = recover(server:url(a))
+      server:query(b, "ROLLBACK PREPARED 'moonshard:2:later'")
+      assert.equal(1, foreign.status)
+      assert.matches("some transactions are foreign", foreign.stderr)
     end)
 
     for place, run in pairs {

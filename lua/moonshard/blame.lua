@@ -48,7 +48,7 @@ local function is_text(value)
 end
 
 local function is_key(value)
-  if type(value) == "number" then return value % 1 == 0 end
+  if type(value) == "number" then return value % 1 == 0 and math.abs(value) < 2 ^ 53 end
   return type(value) == "string" or ffi.istype("int64_t", value) or ffi.istype("uint64_t", value)
 end
 
@@ -61,7 +61,7 @@ end
 
 local TEXT = { fits = is_text, wanted = "a string" }
 local CONTRACTS = {
-  key_generator = { next = { fits = is_key, wanted = "an integer or a string" } },
+  key_generator = { next = { fits = is_key, wanted = "an integer below 2^53, an int64 or a string" } },
   encryptor = { encrypt = TEXT, decrypt = TEXT },
   mask = { mask = TEXT },
   load_balancer = { choose = { fits = is_offered, wanted = "the name of an available replica or nil" } },

@@ -3,6 +3,7 @@ local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
 local evaluations = require "moonshard.exec.write.evaluations"
 local family = require "moonshard.exec.write.family"
+local generated_keys = require "moonshard.route.generated_keys"
 local guard = require "moonshard.route.guard"
 local operators = require "moonshard.exec.merge.operators"
 local part = require "moonshard.exec.write.part"
@@ -110,6 +111,7 @@ local function write(call, wide, template, list)
     cursors[i], returned[i] = without_guard_columns(wide.guard, place, cursors[i])
   end
   if kinship then family.check(link, kinship, list, returned, before) end
+  if returned[1] and wide.guard.returns_generated then generated_keys.keep_stored(call, wide.insert, returned) end
   return combine(list, cursors, list[1].source)
 end
 

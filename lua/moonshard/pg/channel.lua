@@ -1,6 +1,7 @@
 -- Protocol messages over one socket. Whatever fails here closes it.
 local buffer = require "string.buffer"
 local errors = require "moonshard.errors"
+local value = require "moonshard.value"
 local wire = require "moonshard.ffi.wire"
 
 local channel = {}
@@ -8,6 +9,7 @@ local channel = {}
 -- The lexer and every quoted value assume these.
 channel.REQUIRED_SETTINGS = { client_encoding = "UTF8", standard_conforming_strings = "on" }
 
+local INVALID_TEXT = "22P02"
 local SORTS_AS_UTF8 = { UTF8 = true, SQL_ASCII = true, LATIN1 = true }
 
 -- A buffer that grew past this is freed after use, so that idle connections stay small.
@@ -82,6 +84,9 @@ function Channel:server_error(body)
   local failure = errors.new(fields.C, fields.M)
   failure.source, failure.detail, failure.hint = self.source, fields.D, fields.H
   failure.position = tonumber(fields.P)
+  if fields.C == INVALID_TEXT and value.is_inexact_rejected(fields.M) then
+    failure.message = ("%s; %s"):format(failure.message, value.INEXACT)
+  end
   if fields.C == errors.sqlstate.timeout then failure.message = self.alarm and self.alarm.reason or fields.M end
   if (fields.V or fields.S) == "ERROR" then return failure end
   self:close()

@@ -1,4 +1,5 @@
--- Makes the keys of an INSERT's rows.
+-- Makes the keys of an INSERT's rows, and reports those that were stored.
+local canonical = require "moonshard.key.canonical"
 local errors = require "moonshard.errors"
 local text_of = require("moonshard.value").text
 local worker_ids = require "moonshard.worker_ids"
@@ -39,6 +40,27 @@ function generated_keys.make(call, insert, row_numbers)
   if not row_numbers[1] then return {} end
   local provider = call.session and call.session.engine.worker_leases or worker_ids.EXAMPLES
   return worker_ids.with(provider, make_all, call, insert, row_numbers)
+end
+
+---Leaves in `call.generated_keys` only the keys that came back in RETURNING.
+---@param call moonshard.Call
+---@param insert moonshard.Insert
+---@param returned any[][][] the rows of each node, whose last column is the key as text
+function generated_keys.keep_stored(call, insert, returned)
+  if not call.generated_keys then return end
+  local definition, is_stored, kept = insert.generated.definition, {}, {}
+  local read = canonical.reader(definition and definition.type or "text").text
+  -- A column may print a key in another way: a uuid gains dashes, and a char(n) blanks.
+  local function normal(text) return text_of(read(text) or text) or text end
+  for _, rows in ipairs(returned) do
+    for _, row in ipairs(rows) do
+      if type(row[#row]) == "string" then is_stored[normal(row[#row])] = true end
+    end
+  end
+  for _, key in ipairs(call.generated_keys) do
+    if is_stored[normal(text_of(key))] then kept[#kept + 1] = key end
+  end
+  call.generated_keys = kept
 end
 
 return generated_keys

@@ -46,7 +46,7 @@ end
 ---@param list moonshard.Place[]
 ---@return boolean
 function guard.is_needed(call, plan, list)
-  if plan.kinship then return true end
+  if plan.kinship or (plan.returns_generated and call.generated_keys) then return true end
   local function read(column)
     local value = plan.assigned[column.name]
     if value then return keys.read(call, value, column) end

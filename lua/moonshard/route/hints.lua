@@ -4,6 +4,7 @@ local errors = require "moonshard.errors"
 local ffi = require "ffi"
 local integer = require "moonshard.key.integer"
 local shape = require "moonshard.ffi.shape"
+local INEXACT = require("moonshard.value").INEXACT
 
 local hints = {}
 
@@ -37,8 +38,8 @@ end
 
 local function given_value(given)
   if type(given) == "string" then return { key = given, type = "text" } end
-  local is_integer = ffi.istype("int64_t", given)
-    or type(given) == "number" and given % 1 == 0 and math.abs(given) <= 2 ^ 53
+  if type(given) == "number" and math.abs(given) >= 2 ^ 53 then error(INEXACT, 0) end
+  local is_integer = ffi.istype("int64_t", given) or type(given) == "number" and given % 1 == 0
   if not is_integer then error("a hint value must be an integer, a string or a list of those", 0) end
   local key = integer.narrow(0LL + given)
   return { key = key, type = canonical.guess(key) }

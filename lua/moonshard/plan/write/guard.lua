@@ -14,6 +14,7 @@ local guard = {}
 ---@field width integer how many columns the write returns after the user's own
 ---@field columns string[] the first of them: the sharding columns
 ---@field kinship? moonshard.Kinship
+---@field returns_generated? boolean the last of them is the generated key
 ---@field assigned table<string, moonshard.Value|false> what each one is set to, if that is a constant
 
 ---@param query moonshard.Query a write
@@ -58,6 +59,11 @@ function guard.assigned(view, query)
   return assigned
 end
 
+-- INSERT ... ON CONFLICT may skip a row or update another, and then the key made for it is not stored.
+local function may_drop_generated_key(query, insert)
+  return insert ~= nil and insert.generated ~= nil and query.node.onConflictClause ~= nil
+end
+
 ---Whether a write may need its rows checked.
 ---@param view moonshard.View
 ---@param query moonshard.Query a write
@@ -65,6 +71,7 @@ end
 ---@return boolean
 function guard.is_wanted(view, query, insert)
   return guard.assigned(view, query) ~= nil or kinship.sets_parent_key(query, insert)
+    or may_drop_generated_key(query, insert)
 end
 
 ---@param context moonshard.Context
@@ -80,6 +87,10 @@ function guard.plan(context, query, overrides)
     returned[i] = kinship.as_text(kinship.qualifier(context, target), context:quote_name(name))
   end
   plan.kinship = kinship.plan(context, query, plan.assigned, overrides, returned)
+  if may_drop_generated_key(query, context.facts.insert) then
+    local column = context:quote_name(context.facts.insert.generated.column)
+    returned[#returned + 1], plan.returns_generated = kinship.as_text(kinship.qualifier(context, target), column), true
+  end
   plan.width = #returned
   if plan.width == 0 then return nil end
   local pieces = {}

@@ -109,13 +109,17 @@ describe("strategies", function()
       assert_fails("0A000", "names no node", "DELETE FROM note")
     end)
 
-    it("follow the session, under the statement's comment", function()
+    it("follow the session, and a comment where the session gives no value", function()
       session:hint { database = 3, table = 0 }
       assert(session:query "INSERT INTO note VALUES (10)")
       local comment = "/* SHARDINGSPHERE_HINT: SHARDING_TABLE_VALUE=1 */ "
+      assert.same({ 10 }, ids(comment .. "SELECT id FROM note"))
+      session:hint { database = 3 }
       assert(session:query(comment .. "INSERT INTO note SELECT 9 + id + id FROM plain"))
+      session:hint { table = 0 }
       assert(session:query "INSERT INTO note VALUES (0) /* ShardingSphere hint: NOTE.SHARDING_DATABASE_VALUE=-2 */")
       assert.same({ { "11" }, { "13" } }, w:on("ds_1", "SELECT id FROM note_1 ORDER BY 1").rows)
+      session:hint { database = 3, table = 0 }
       assert.same({ 10 }, ids "SELECT id FROM note")
       session:hint { database = 0, tables = { note = { database = 1 } } }
       assert.same({ 10, 11, 13 }, ids "SELECT note.id FROM note JOIN plain ON plain.id = 2")

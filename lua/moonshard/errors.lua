@@ -8,6 +8,7 @@ local errors = {}
 ---@field position? integer 1-based character in the statement, or with a `source` in the SQL sent there
 ---@field detail? string
 ---@field hint? string
+---@field reported? table<string, string> the fields of a server's ErrorResponse, by their letters
 ---@field unanswered? boolean a connection from the pool proved dead before it said anything
 ---@field abandoned? boolean the connection ended before the server said how its work did
 ---@field can_retry? boolean the request did nothing, and may succeed if it is sent afresh

@@ -34,4 +34,15 @@ function plugin.refuse(message, ...)
   errors.refuse("%s", select("#", ...) > 0 and message:format(...) or message)
 end
 
+---Fails the statement as PostgreSQL would, with a SQLSTATE of the plugin's choice. It does not return.
+---@param sqlstate string five digits or capitals
+---@param message string a format, if values follow
+---@param ... any
+function plugin.fail(sqlstate, message, ...)
+  if not tostring(sqlstate):find("^" .. ("[%u%d]"):rep(5) .. "$") then
+    error("a SQLSTATE is five digits or capitals", 2)
+  end
+  error(errors.new(tostring(sqlstate), select("#", ...) > 0 and message:format(...) or message), 0)
+end
+
 return plugin

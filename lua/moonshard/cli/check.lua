@@ -68,6 +68,7 @@ function command.run(options)
     tell(counts, path, engine.rules.warnings, "warning")
     tell(counts, path, require "moonshard.cli.check.advice"(engine), "warning")
     if options.connect then tell(counts, path, require "moonshard.cli.check.servers"(engine)) end
+    if options.connect then tell(counts, path, require "moonshard.cli.check.protected_columns"(engine)) end
   else
     tell(counts, path, errors.is(engine) and rawget(engine, "problems") or error(engine, 0), "error")
   end

@@ -4,6 +4,7 @@ local column_rules = require "moonshard.config.column_rules"
 local errors = require "moonshard.errors"
 local form = require "moonshard.config.form"
 local names = require "moonshard.config.names"
+local protection = require "moonshard.config.protection"
 
 local encrypt = { tag = "!ENCRYPT" }
 
@@ -127,6 +128,7 @@ function encrypt.apply(section, rules, report)
     if logical.tie then check_tie(rules, logical.tie, encrypted, report) end
     if encrypted then route_on_ciphertext(logical, encrypted, report) end
   end
+  protection.note(rules)
 end
 
 return encrypt

@@ -2,6 +2,7 @@
 local Definitions = require "moonshard.config.definitions"
 local column_rules = require "moonshard.config.column_rules"
 local form = require "moonshard.config.form"
+local protection = require "moonshard.config.protection"
 
 local mask = { tag = "!MASK" }
 
@@ -21,6 +22,7 @@ function mask.apply(section, rules, report)
     local instance = mask_named(entry.value.maskAlgorithm, entry.value.lines.maskAlgorithm)
     return instance and { mask = instance }
   end)
+  protection.note(rules)
 end
 
 return mask

@@ -4,6 +4,7 @@ local alarms = require "moonshard.pg.alarm"
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
 local freshness = require "moonshard.exec.catalog.freshness"
+local redaction = require "moonshard.exec.redaction"
 local result = require "moonshard.exec.result"
 local reuse = require "moonshard.exec.reuse"
 local router = require "moonshard.route.router"
@@ -80,7 +81,10 @@ function point_read.try(generation, text, params)
   local rows, failure = run(generation, plan, node, sql, params)
   if not rows and deserves_another_try(failure) then return nil end
   meter:routed("relay", false)
-  if not rows then meter:failed(failure) end
+  if not rows then
+    meter:failed(failure)
+    redaction.apply(generation.rules, failure, text)
+  end
   slow_log.note(generation, text, started, failure)
   meter:settle()
   return rows, failure

@@ -6,6 +6,7 @@ local link = require "moonshard.exec.link"
 local loops = require "moonshard.exec.stream.loop"
 local null = require "moonshard.null"
 local pack = require "moonshard.pack"
+local redaction = require "moonshard.exec.redaction"
 local result = require "moonshard.exec.result"
 local router = require "moonshard.route.router"
 local settings = require "moonshard.exec.session.settings"
@@ -108,6 +109,7 @@ local function run_call(session, convert, call)
   local engine = session.engine
   local started = engine.pools.host.now()
   local ok, answer = guarded(session, answer_as, convert, call)
+  if not ok then redaction.apply(engine.rules, answer, call.text) end
   slow_log.note(engine, call.text, started, not ok and answer)
   engine.meter:settle()
   return ok, answer
@@ -121,20 +123,21 @@ local function attempt(session, convert, sql, params)
   return errors.report(answer)
 end
 
-local function raising(session, fn, argument)
+local function raising(session, sql, fn, argument)
   check_free(session, 3)
   statement.start_clock(session)
   local ok, answer = guarded(session, fn, argument)
-  if not ok then error(answer, 0) end
-  return answer
+  if ok then return answer end
+  redaction.apply(session.engine.rules, answer, sql)
+  error(answer, 0)
 end
 
 -- Fetching uses the session's connections too.
-local function guarded_cursor(session, cursor)
+local function guarded_cursor(session, sql, cursor)
   return {
     columns = cursor.columns,
-    next = function() return raising(session, cursor.next, cursor) end,
-    close = function() raising(session, cursor.close, cursor) end,
+    next = function() return raising(session, sql, cursor.next, cursor) end,
+    close = function() raising(session, sql, cursor.close, cursor) end,
   }
 end
 
@@ -172,7 +175,7 @@ function Session:rows(sql, ...)
   check_free(self, 2)
   local ok, cursor = run_call(self, nil, { text = sql, params = pack(...), session = self, streams = true })
   if not ok then error(cursor, 0) end
-  local next_row, loop = result.iterator(guarded_cursor(self, cursor), self.engine.options), loops.new()
+  local next_row, loop = result.iterator(guarded_cursor(self, sql, cursor), self.engine.options), loops.new()
   if not self.link:tie_streams(loop) then return next_row end
   local entered = false
   local function iterator()
@@ -194,7 +197,7 @@ function Session:cursor(sql, streams)
   check_free(self, 2)
   local ok, cursor = run_call(self, nil, { text = sql, params = {}, session = self, streams = streams or nil })
   if not ok then error(cursor, 0) end
-  return guarded_cursor(self, cursor), cursor
+  return guarded_cursor(self, sql, cursor), cursor
 end
 
 ---Internal: takes up reloaded rules without waiting for the next statement.

@@ -1,6 +1,8 @@
 -- Applies what decorators do to result columns, such as decrypting or masking them.
 local blame = require "moonshard.blame"
 local cursor = require "moonshard.exec.cursor"
+local errors = require "moonshard.errors"
+local lengths = require "moonshard.plugins.decorators.encrypt.lengths"
 local result = require "moonshard.exec.result"
 
 local transform = {}
@@ -10,11 +12,20 @@ local TEXT, VARCHAR = 25, 1043
 local Transformed = {}
 Transformed.__index = Transformed
 
+-- A plugin's message may quote the value that it failed on, which is the very one that it was to hide.
+local function without(text, failure)
+  local is_own = errors.is(failure)
+  local message = is_own and failure.message or failure
+  if type(message) ~= "string" or text == "" then return failure end
+  message = message:gsub(text:gsub("%p", "%%%0"), "[hidden]")
+  return is_own and errors.new(failure.sqlstate, message) or message
+end
+
 local function apply(step, text)
   local ok, changed = pcall(step.apply, text)
   if ok and type(changed) == "string" then return changed end
   local title = ('a transform of "%s"'):format(step.author)
-  if not ok then blame.raised(title, step.apply, changed) end
+  if not ok then blame.raised(title, step.apply, without(text, changed)) end
   blame.returned(title, step.apply, changed, "a string")
 end
 
@@ -50,7 +61,9 @@ function transform.cursor(inner, steps)
   local columns = table.move(inner.columns, 1, #inner.columns, 1, {})
   for _, step in ipairs(steps) do
     local column = columns[step.position]
-    if column.type ~= VARCHAR then columns[step.position] = { name = column.name, type = TEXT, typmod = -1 } end
+    columns[step.position] = column.type == VARCHAR
+      and { name = column.name, type = VARCHAR, typmod = lengths.declared(column.typmod) }
+      or { name = column.name, type = TEXT, typmod = -1 }
   end
   return setmetatable({ inner = inner, steps = steps, columns = columns }, Transformed)
 end

@@ -83,7 +83,7 @@ function Channel:server_error(body)
   if not (fields.M and fields.C and fields.C:find("^%w%w%w%w%w$")) then self:unexpected("E") end
   local failure = errors.new(fields.C, fields.M)
   failure.source, failure.detail, failure.hint = self.source, fields.D, fields.H
-  failure.position = tonumber(fields.P)
+  failure.position, failure.reported = tonumber(fields.P), fields
   if fields.C == INVALID_TEXT and value.is_inexact_rejected(fields.M) then
     failure.message = ("%s; %s"):format(failure.message, value.INEXACT)
   end

@@ -10,6 +10,8 @@ local facts = require "moonshard.plan.facts"
 local family = require "moonshard.plan.family"
 local insert = require "moonshard.plan.insert"
 local parse = require "moonshard.ffi.parse"
+local physical_names = require "moonshard.plan.physical_names"
+local protected_columns = require "moonshard.plan.protected_columns"
 local read = require "moonshard.plan.read"
 local resolve = require "moonshard.sql.resolve"
 local session = require "moonshard.plan.session"
@@ -26,6 +28,8 @@ local planner = {}
 ---@field commented? boolean its shape has a comment, which may be a hint
 ---@field grows? boolean one of its tables may have more nodes than the rules list
 ---@field once? boolean it must not be cached
+---@field physical? string the refusal for a call without a source hint: it names a physical table
+---@field defines? { schemaname: string?, relname: string } the table that it creates or alters
 ---@field written? table<moonshard.Relation, true> the tables that it writes, of several
 ---@field [string] any
 
@@ -144,7 +148,9 @@ end
 local function plan_query(context, request)
   local view = context.statement
   resolve.statement(view, view.root, context.rules, decoration.catalog(context, request.decorator))
+  local physical = physical_names.check_query(view, context.rules)
   require_tables(view)
+  if request.decorator == 1 then protected_columns.check_query(context) end
   local rewritten = decoration.first_pass(context, request.decorator, "decorate")
   if rewritten then return rewritten end
   view.lazy = request.lazy
@@ -160,6 +166,8 @@ local function plan_query(context, request)
   for _, use in ipairs(plan.uses) do plan.grows = plan.grows or use.table.growth and true end
   plan.written = kind ~= read and written_relations(view) or nil
   plan.by_position = inserts and not view.root.cols or nil
+  -- The short path for points reads no hint.
+  if physical then plan.physical, plan.point = physical, nil end
   return plan
 end
 
@@ -169,8 +177,12 @@ local function plan_view(view, setting, request)
   local context = Context.new(view, setting.rules, setting.catalog, request.reader)
   if request.explains then request.context = context end
   if resolve.is_query(view.root) and not view.root.intoClause then return plan_query(context, request) end
+  physical_names.check_definition(context)
+  protected_columns.check_definition(context)
   plan = decoration.first_pass(context, request.decorator, "decorate_definition") or ddl.plan(context)
   plan.once = true
+  local defined = (view.root.tag == "CreateStmt" or view.root.tag == "AlterTableStmt") and view.root.relation
+  plan.defines = defined and { schemaname = defined.schemaname, relname = defined.relname } or nil
   return plan
 end
 

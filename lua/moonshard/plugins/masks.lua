@@ -54,7 +54,8 @@ end
 local function beside_marker(is_before)
   return function(props, text, length)
     local first, last = text:find(props["special-chars"], 1, true)
-    if not first then return within(0, -1, true) end
+    -- Text without the marker is not in the expected form, so any part of it may be the secret.
+    if not first then return within(0, length, true) end
     if is_before then return within(0, length_of(text:sub(1, first - 1)) - 1, true) end
     return within(length_of(text:sub(1, last)), length, true)
   end

@@ -17,7 +17,7 @@ local hints = {}
 ---@field database? moonshard.HintValues
 ---@field table? moonshard.HintValues
 ---@field tables table<string, { database: moonshard.HintValues?, table: moonshard.HintValues? }> by lower-case name
----@field outer? moonshard.Hint the session's, under that of a comment
+---@field outer? moonshard.Hint the session's, which wins over this one of a comment
 
 local MARKERS = { "SHARDINGSPHERE_HINT:", "ShardingSphere hint:" }
 
@@ -133,7 +133,7 @@ function hints.may_be_in(text)
   return text:find(MARKERS[1], 1, true) ~= nil or text:find(MARKERS[2], 1, true) ~= nil
 end
 
----Lays the hints in the call's comments over those that it has.
+---Adds the hints in the call's comments. The session's win: code sets those, perhaps to confine a tenant.
 ---@param call moonshard.Call
 ---@param rules moonshard.Rules
 function hints.read_comments(call, rules)
@@ -147,8 +147,8 @@ function hints.read_comments(call, rules)
     end
   end
   if hint.outer then
-    hint.source = hint.source or hint.outer.source
-    if hint.primary == nil then hint.primary = hint.outer.primary end
+    hint.source = hint.outer.source or hint.source
+    if hint.outer.primary ~= nil then hint.primary = hint.outer.primary end
   end
   call.hint = hint
 end
@@ -161,9 +161,9 @@ end
 function hints.targets(call, logical, level)
   local strategy, hint, values = logical[level], call.hint, nil
   if not strategy or strategy.kind ~= "hint" then return nil end
-  while hint and not values do
+  while hint do
     local own = hint.tables[logical.name:lower()]
-    values, hint = own and own[level] or hint[level], hint.outer
+    values, hint = own and own[level] or hint[level] or values, hint.outer
   end
   if not values then return nil end
   local targets = {}

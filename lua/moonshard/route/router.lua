@@ -33,9 +33,9 @@ local function relayed(call, plan, unit)
   return { tier = "relay", reason = ONE_NODE, units = { unit }, plan = plan, call = call }
 end
 
--- A table in no rule is read where the hint says.
+-- A table in no rule is read where the hint says. A physical table is written there too.
 local function hinted_place(call, plan)
-  if not (call.hint and call.hint.source and plan.kind == "read") then return nil end
+  if not (call.hint and call.hint.source and (plan.kind == "read" or plan.physical)) then return nil end
   local place = { alone = true, source = call.hint.source }
   for _, found in ipairs(plan.tables) do place[found.index] = found.table.implicit and found.table.nodes[1] or nil end
   return place
@@ -222,6 +222,7 @@ local function general(call, store, catalog_for, plan)
   if call.hint and call.hint.source and not store.rules.source_named[call.hint.source] then
     errors.refuse('the hint names "%s", which is not a data source', call.hint.source)
   end
+  if plan.physical and not (call.hint and call.hint.source) then errors.refuse("%s", plan.physical) end
   if plan.grows and call.find_later then return (route_growing(call, plan, store, catalog_for)) end
   return (BY_KIND[plan.kind](call, plan, store, catalog_for))
 end

@@ -88,9 +88,10 @@ end
 
 ---Adds to the history, unless the text starts with a space.
 ---@param text string
-function Input:remember(text)
+---@param is_secret? boolean it can be recalled until the program ends, but is not written to the file
+function Input:remember(text, is_secret)
   if not self.is_interactive or text:find "^ " or not text:find "%S" then return end
-  local saved, problem = editor.remember(text:match "^.*%S", self.history)
+  local saved, problem = editor.remember(text:match "^.*%S", not is_secret and self.history or nil)
   if saved then return end
   self.history = nil
   terminal.say("the history is not being saved: " .. problem)

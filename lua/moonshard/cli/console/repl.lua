@@ -1,6 +1,7 @@
 -- The Lua prompt of `moonshard lua` and of the shell's `\lua`.
 local interrupt = require "moonshard.standalone.interrupt"
 local lua_text = require "moonshard.cli.console.lua_text"
+local protection = require "moonshard.config.protection"
 local terminal = require "moonshard.cli.terminal"
 
 local repl = {}
@@ -77,7 +78,7 @@ function repl.run(input, session)
     code = line and code .. line or ""
     local chunk, problem = compile(code)
     if chunk or not is_unfinished(problem) then
-      input:remember(code)
+      input:remember(code, protection.is_mentioned_in_any(code))
       ok, code = repl.evaluate(code, session) and ok, ""
     end
   end

@@ -9,6 +9,7 @@ local host = require "moonshard.standalone.host"
 local interrupt = require "moonshard.standalone.interrupt"
 local links = require "moonshard.exec.link"
 local place = require "moonshard.cli.console.place"
+local protection = require "moonshard.config.protection"
 local script = require "moonshard.ffi.script"
 local terminal = require "moonshard.cli.terminal"
 
@@ -187,7 +188,7 @@ local function take_typed(self, typed, line)
   while piece.ending == ";" do piece = script.next(text, piece.stop + 1, true) end
   typed = typed .. line
   if piece.is_blank or piece.ending == "\\" then
-    self.input:remember(typed)
+    self.input:remember(typed, protection.is_mentioned(self.engine.rules, typed .. text))
     typed = ""
   end
   consume(self)

@@ -3,6 +3,7 @@ local errors = require "moonshard.errors"
 local json = require "cjson"
 local later_tables = require "moonshard.exec.catalog.later_tables"
 local object_names = require "moonshard.object_names"
+local physical = require "moonshard.config.physical"
 local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.exec.result"
@@ -86,8 +87,9 @@ function Live:get(schema, name)
     table.insert(self.looked_up.uses, { table = logical, relation = known, schema = schema })
   end
   if known ~= nil then return known end
-  local rows, source = ask_any(self.link, logical.sources, queries.relation, function(source)
-    return { qualified(schema, logical.nodes_on[source][1].table) }
+  local holders = logical.implicit and physical.sources(self.rules, schema, name)
+  local rows, source = ask_any(self.link, holders or logical.sources, queries.relation, function(source)
+    return { qualified(schema, holders and name or logical.nodes_on[source][1].table) }
   end)
   if not rows[1] then return false end
   local relation = json.decode(rows[1].relation)

@@ -1,5 +1,6 @@
 -- Rewrites CREATE TABLE, ALTER TABLE and CREATE INDEX: one logical column becomes its stored columns.
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
+local lengths = require "moonshard.plugins.decorators.encrypt.lengths"
 
 local definitions = {}
 
@@ -34,6 +35,15 @@ local function constraints_of(rule, definition)
   return unique, has.CONSTR_NOTNULL or has.CONSTR_PRIMARY
 end
 
+local function limit_of(rule, type_name)
+  local given = type_name.typmods
+  if not given then return nil end
+  if given[2] or not given[1].ival or type_name.names[#type_name.names].sval ~= "varchar" then
+    columns.refuse(rule, "this type modifier")
+  end
+  return given[1].ival.ival or 0
+end
+
 local function define(ctx, rule, definition, separator)
   local view, type_name = ctx.statement, definition.typeName
   local stored_type = not type_name.arrayBounds and STORED_TYPE[type_name.names[#type_name.names].sval]
@@ -42,8 +52,10 @@ local function define(ctx, rule, definition, separator)
   local unique, not_null = constraints_of(rule, definition)
   -- Random ciphertext is always unique, so the constraints as written go to the lookup column, which comes next.
   local holder = unique and lookup == rule.assisted and not rule.cipher.encryptor.deterministic and 2 or 1
+  local limit = limit_of(rule, type_name)
   for i, stored in ipairs(columns.stored(rule)) do
-    entries[i] = (i > 1 and separator or "") .. ctx:quote_name(stored.column) .. " " .. stored_type
+    local type_sql = limit and stored == rule.cipher and lengths.cipher_type(limit) or stored_type
+    entries[i] = (i > 1 and separator or "") .. ctx:quote_name(stored.column) .. " " .. type_sql
     if i < holder and not_null then entries[i] = entries[i] .. " NOT NULL" end
     if i > holder and unique and stored == lookup then entries[i] = entries[i] .. " UNIQUE" end
   end

@@ -1,5 +1,6 @@
 -- Writes an expression that only passes values on, such as a COALESCE of a column and a parameter, in a stored form.
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
+local lengths = require "moonshard.plugins.decorators.encrypt.lengths"
 
 local forms = {}
 
@@ -46,13 +47,22 @@ function forms.is_typed(node)
   return (number.ival or number.fval or node.boolval) and true
 end
 
+local function fitter(found, node)
+  if not found.limit then return nil end
+  local whole = found.nodes[1]
+  local is_stored = node == whole or whole.tag == "CoalesceExpr" and node == whole.args[1]
+  return function(text)
+    return lengths.fit(text, found.limit, not is_stored)
+  end
+end
+
 -- Marks nothing, so that several forms can be tried. What may stay as typed is no leaf.
 local function collect(statement, node, encryptor, found)
   found.nodes[#found.nodes + 1] = node
   if node.isnull or node.tag == "SetToDefault" then return node.isnull end
   if statement.ctx:constant(node) then
     local cast = node.tag == "TypeCast" and "::" .. (text_cast(node) or "text") or nil
-    found[#found + 1] = { node = node, piece = statement:encoded(node, encryptor, cast) }
+    found[#found + 1] = { node = node, piece = statement:encoded(node, encryptor, cast, fitter(found, node)) }
     return not forms.is_typed(node)
   end
   if node.kind == "AEXPR_NULLIF" and encryptor and not encryptor.deterministic then return false end
@@ -62,6 +72,9 @@ local function collect(statement, node, encryptor, found)
     if not collect(statement, branch, encryptor, found) then return false end
   end
   if branches then return true end
+  if statement.traced:expression(node) or statement:direct(node.column) then
+    lengths.check_copy(node.column, found.limit)
+  end
   local stored, rule = statement:stored_as(node.column, encryptor), statement.traced:expression(node)
   if stored then found[#found + 1] = { node = node, stored = stored } end
   return stored ~= nil or (rule ~= nil and rule.cipher.encryptor == encryptor)
@@ -71,13 +84,15 @@ end
 ---@class moonshard.CipherForm
 ---@field [integer] { node: moonshard.Node, piece: moonshard.Hole?, stored: moonshard.StoredColumn? }
 ---@field nodes moonshard.Node[] all that it accounts for
+---@field limit? integer of the varchar(n) that it is stored in
 
 ---@param statement moonshard.EncryptedStatement
 ---@param node moonshard.Node
 ---@param encryptor table? nil for a plain column's form
+---@param limit? integer
 ---@return moonshard.CipherForm? form nil when a part of the expression does not have that form
-function forms.of(statement, node, encryptor)
-  local found = { nodes = {} }
+function forms.of(statement, node, encryptor, limit)
+  local found = { nodes = {}, limit = limit }
   return collect(statement, node, encryptor, found) and found or nil
 end
 
@@ -86,12 +101,15 @@ end
 ---@param node moonshard.Node
 ---@param rule moonshard.EncryptedColumn
 ---@param stored moonshard.StoredColumn
+---@param limit? integer
 ---@return moonshard.CipherForm
-function forms.assigned(statement, node, rule, stored)
+function forms.assigned(statement, node, rule, stored, limit)
   if forms.is_typed(node) or node.tag == "SetToDefault" then
-    return { { node = node, piece = statement:encoded(node, stored.encryptor) }, nodes = { node } }
+    local form = { nodes = { node }, limit = limit }
+    form[1] = { node = node, piece = statement:encoded(node, stored.encryptor, nil, fitter(form, node)) }
+    return form
   end
-  return forms.of(statement, node, stored.encryptor)
+  return forms.of(statement, node, stored.encryptor, limit)
     or columns.refuse(rule, "a value that is computed, or not stored under the same encryptors,")
 end
 

@@ -1,6 +1,7 @@
 -- One statement under encryption: which references are to encrypted columns, and which have been dealt with.
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
 local forms = require "moonshard.plugins.decorators.encrypt.forms"
+local lengths = require "moonshard.plugins.decorators.encrypt.lengths"
 local lineage = require "moonshard.plugins.decorators.lineage"
 local null = require("moonshard.plugin").null
 
@@ -65,6 +66,15 @@ function Statement.new(ctx)
     return merge(statement, ...)
   end, forms.branches)
   return statement
+end
+
+---@param query moonshard.Query a write
+---@param rule moonshard.EncryptedColumn one of its target's
+---@return integer? limit the n of varchar(n)
+function Statement.limit(_, query, rule)
+  for _, column in ipairs(query.target.columns) do
+    if column.stored == rule.name then return lengths.of(column) end
+  end
 end
 
 ---@return any rule one to name in a refusal that concerns no column in particular
@@ -153,12 +163,14 @@ end
 ---@param node moonshard.Node a literal or parameter
 ---@param encryptor table?
 ---@param cast? string
+---@param fit? fun(text: string|lightuserdata): string|lightuserdata makes the value fit the column that stores it
 ---@return moonshard.Hole
-function Statement:encoded(node, encryptor, cast)
+function Statement:encoded(node, encryptor, cast, fit)
   local read, holes = assert(self.ctx:constant(node)), self:conceal(node)
-  local shared = holes and not cast and encryptor and encryptor.deterministic and holes
+  local shared = holes and not (cast or fit) and encryptor and encryptor.deterministic and holes
   local hole = shared and shared[encryptor] or self.ctx:hole(function(call)
-    return columns.encode(encryptor, read(call) or null)
+    local text = read(call) or null
+    return columns.encode(encryptor, fit and fit(text) or text)
   end, { as = (node.arg or node).tag == "A_Const" and "literal" or "parameter", after = cast })
   if shared and encryptor then shared[encryptor] = hole end
   return hole

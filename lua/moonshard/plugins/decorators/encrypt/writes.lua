@@ -1,6 +1,7 @@
 -- Rewrites INSERT and SET: one logical value goes to each of the stored columns.
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
 local forms = require "moonshard.plugins.decorators.encrypt.forms"
+local lengths = require "moonshard.plugins.decorators.encrypt.lengths"
 local null = require("moonshard.plugin").null
 
 local writes = {}
@@ -45,7 +46,8 @@ local function check_parameters(statement, nodes, rule)
   end
 end
 
-local function encrypt_cells(statement, node, rows, j, rule)
+local function encrypt_cells(statement, query, rows, j, rule)
+  local node, limit = query.source.node, statement:limit(query, rule)
   for _, row in ipairs(statement.view.params_repeat and node.valuesLists or {}) do
     check_parameters(statement, { row.items[j] }, rule)
     statement:conceal(row.items[j])
@@ -53,7 +55,7 @@ local function encrypt_cells(statement, node, rows, j, rule)
   local read, edit = statement.ctx:cells(rows, j), statement.ctx:edit(rows)
   for i, stored in ipairs(columns.stored(rule)) do
     local function encoded(call, row)
-      return columns.encode(stored.encryptor, read(call, row) or null)
+      return columns.encode(stored.encryptor, lengths.fit(read(call, row) or null, limit))
     end
     if i == 1 then
       edit.cells[j] = encoded
@@ -64,9 +66,9 @@ local function encrypt_cells(statement, node, rows, j, rule)
 end
 
 -- The cipher column's value takes the expression's place. The others' go to `extra`, each after its `lead`.
-local function spread(statement, value, rule, extra, lead)
+local function spread(statement, query, value, rule, extra, lead)
   for i, stored in ipairs(columns.stored(rule)) do
-    local form = forms.assigned(statement, value, rule, stored)
+    local form = forms.assigned(statement, value, rule, stored, statement:limit(query, rule))
     if i == 1 then
       check_parameters(statement, form.nodes, rule)
       forms.write(statement, form)
@@ -90,12 +92,12 @@ local function insert_values(statement, query, rule_at, width)
     is_constant = is_constant and (not rule_at[j] or ctx:cells(rows, j) ~= nil)
   end
   for j = 1, is_constant and width or 0 do
-    if rule_at[j] then encrypt_cells(statement, node, rows, j, rule_at[j]) end
+    if rule_at[j] then encrypt_cells(statement, query, rows, j, rule_at[j]) end
   end
   for i, row in ipairs(not is_constant and node.valuesLists or {}) do
     local extra = {}
     for j = 1, width do
-      if rule_at[j] then spread(statement, row.items[j], rule_at[j], extra) end
+      if rule_at[j] then spread(statement, query, row.items[j], rule_at[j], extra) end
     end
     append(statement, query, rows.items[i].span.last - 1, extra)
   end
@@ -128,9 +130,10 @@ local function insert_select(statement, query, rule_at, width)
       columns.refuse(rule, "INSERT ... SELECT with GROUP BY")
     end
     if rule and value and (not given or given.cipher.encryptor == rule.cipher.encryptor) then
-      spread(statement, value, rule, extra)
+      spread(statement, query, value, rule, extra)
     elseif rule then
       copy_output(statement, source, j, rule, extra)
+      lengths.check_copy(source.outputs[j], statement:limit(query, rule))
     end
   end
   local last = extra[1] and source.node.targetList[#source.node.targetList]
@@ -168,7 +171,7 @@ local function assign(statement, query, assignment, rule)
   end
   if not value or assignment.indirection then return columns.refuse(rule, "this form of SET") end
   ctx:replace(name, ctx:quote_name(rule.cipher.column))
-  spread(statement, value, rule, extra, function(stored)
+  spread(statement, query, value, rule, extra, function(stored)
     return ", " .. ctx:quote_name(stored.column) .. " ="
   end)
   append(statement, query, statement:bracketed(whole, name.first).last, extra)

@@ -1,0 +1,95 @@
+-- Reads and writes the table of key check values on one data source.
+local check_values = require "moonshard.exec.encryption.check_values"
+local errors = require "moonshard.errors"
+local metadata = require "moonshard.exec.metadata"
+local null = require "moonshard.null"
+local quote = require "moonshard.sql.quote"
+
+local key_records = {}
+
+---@type moonshard.MetadataTable
+local TABLE = {
+  name = "key_check_v1",
+  columns = "table_name text, table_oid oid, column_name text, column_number smallint, key_number integer, "
+    .. "sealed_probe text, open_probe text, digest text, "
+    .. "PRIMARY KEY (table_name, table_oid, column_name, column_number, key_number)",
+  privileges = "SELECT, INSERT, DELETE",
+  needed_by = "checking encryption keys",
+}
+
+local READ = [[
+SELECT sealed_probe, open_probe, digest FROM %s
+WHERE table_name = $1 AND table_oid = $2 AND column_name = $3 AND column_number = $4]]
+local ADD = "INSERT INTO %s VALUES ($1, $2, $3, $4, 1, $5, $6, $7) ON CONFLICT DO NOTHING"
+local FORGET_DROPPED = [[
+DELETE FROM %s WHERE table_name = $1 AND table_oid <> $2 AND NOT EXISTS (SELECT FROM pg_class WHERE oid = table_oid)]]
+
+-- A role without the privilege, or a read-only server, goes by the stored rows instead.
+local NOT_ALLOWED = { ["42501"] = true, ["25006"] = true }
+
+---A cipher or assisted column of the first node on a data source. By the table's oid and the column's number, one that
+---was dropped and made again is a new column, and may have another key.
+---@class moonshard.KeyedColumn
+---@field rule moonshard.EncryptedColumn
+---@field stored moonshard.StoredColumn
+---@field source string
+---@field table string
+---@field oid string
+---@field number string
+
+local function if_allowed(fn, ...)
+  local ok, answer = pcall(fn, ...)
+  if ok then return answer end
+  if not (errors.is(answer) and NOT_ALLOWED[answer.sqlstate]) then error(answer, 0) end
+end
+
+local function text_of(cell)
+  return type(cell) == "string" and cell or nil
+end
+
+local function compare(errand, column)
+  local location = metadata.find(errand, TABLE)
+  if not location.oid then return false end
+  local params = { column.table, column.oid, column.stored.column, column.number }
+  local rows = errand:read(READ:format(location.table), params).rows
+  for _, row in ipairs(rows) do
+    local value = { sealed_probe = text_of(row[1]), open_probe = text_of(row[2]), digest = text_of(row[3]) }
+    if check_values.matches(column.rule, column.stored, value) then return true end
+  end
+  if not rows[1] then return false end
+  errors.refuse('%s.%s is stored under another key or encryptor than the rules give %s on data source "%s": correct '
+    .. "the rules; or, if its rows are gone or were encrypted anew, run this on each data source: "
+    .. "DELETE FROM %s WHERE column_name = %s;", column.rule.table, column.rule.name, column.stored.column,
+    column.source, location.table, quote.string(column.stored.column))
+end
+
+---Refuses if the column has check values, and none is of this process's key.
+---@param errand moonshard.Errand
+---@param column moonshard.KeyedColumn
+---@return boolean? is_recorded
+function key_records.compare(errand, column)
+  return if_allowed(compare, errand, column)
+end
+
+local function add(errand, column, value)
+  local name = metadata.create(errand, TABLE).table
+  errand:batch {
+    { FORGET_DROPPED:format(name), { column.table, column.oid } },
+    { ADD:format(name), {
+      column.table, column.oid, column.stored.column, column.number,
+      value.sealed_probe or null, value.open_probe or null, value.digest or null,
+    } },
+  }
+end
+
+---Records this process's key, unless another process has just recorded one. It then compares with that.
+---@param errand moonshard.Errand
+---@param column moonshard.KeyedColumn
+---@return boolean? is_recorded
+function key_records.add(errand, column)
+  local value = check_values.make(column.rule, column.stored)
+  if value then if_allowed(add, errand, column, value) end
+  return key_records.compare(errand, column)
+end
+
+return key_records

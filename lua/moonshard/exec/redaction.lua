@@ -1,0 +1,66 @@
+-- Takes stored values out of a server's error, when it concerns a table with masked or encrypted columns.
+-- "Failing row contains (1, ann@x.org)" is in the DETAIL, and `WHERE email::int = 1` puts a value in the message.
+local errors = require "moonshard.errors"
+local protection = require "moonshard.config.protection"
+
+local redaction = {}
+
+local HIDDEN = protection.HIDDEN
+
+-- The classes whose messages name only objects, such as 23 (constraints) and 40 (deadlocks).
+local NAMES_ONLY = {
+  ["08"] = true, ["23"] = true, ["25"] = true, ["28"] = true, ["2B"] = true, ["40"] = true, ["53"] = true,
+  ["57"] = true,
+}
+-- Deferred constraints and triggers fail in these.
+local ENDS_WORK = { commit = true, ["end"] = true, set = true }
+
+-- Keeps a message's opening words, and any quoted names that the statement has or that are its tables'.
+local function opening_of(rules, message, text)
+  local at = 1
+  while true do
+    at = message:match("^[%a _,:()-]*()", at)
+    local quoted, after = message:match('^"([^"]*)"()', at)
+    local is_known = quoted and (protection.has_word(text:lower(), quoted:lower())
+      or quoted:find "^[%w_]+$" and protection.is_mentioned(rules, quoted))
+    if not is_known then break end
+    at = after
+  end
+  local kept = message:sub(1, at - 1)
+  -- A value may follow a colon without quotes.
+  local unquoted = kept:match '^(.-: )[^"]'
+  return unquoted or kept
+end
+
+local function safe_message(rules, failure, text)
+  local message = failure.reported.M
+  if failure.reported.R == "exec_stmt_raise" or failure.sqlstate:find "^P0" then return HIDDEN end
+  -- An error with a position arose while the statement was parsed, before any row was read.
+  if failure.position or NAMES_ONLY[failure.sqlstate:sub(1, 2)] then return message end
+  local kept = opening_of(rules, message, text)
+  return kept == message and message or kept .. HIDDEN
+end
+
+local function is_concerned(rules, failure, text)
+  return ENDS_WORK[text:match "^%s*(%a*)":lower()] and failure.reported.W ~= nil
+    or protection.is_mentioned(rules, ("%s %s %s"):format(text, failure.reported.t or "", failure.reported.W or ""))
+end
+
+---Changes the failure in place. Its SQLSTATE stays.
+---@param rules moonshard.Rules
+---@param failure any
+---@param text string the statement
+function redaction.apply(rules, failure, text)
+  if not (errors.is(failure) and failure.reported and protection.applies(rules)) then return end
+  if not is_concerned(rules, failure, text) then return end
+  local first, last = failure.message:find(failure.reported.M, 1, true)
+  local safe = safe_message(rules, failure, text)
+  if first then failure.message = failure.message:sub(1, first - 1) .. safe .. failure.message:sub(last + 1) end
+  if not failure.position then
+    failure.detail = failure.detail and HIDDEN
+    failure.hint = safe == failure.reported.M and failure.hint or nil
+  end
+  failure.reported = nil
+end
+
+return redaction

@@ -11,7 +11,9 @@
 # make lint     checks all code; `make format` lays out the C
 # Each target first installs the Debian packages that it needs and the system lacks.
 
-BUILD_PACKAGES = gcc libc6-dev pkg-config luajit2 libluajit2-5.1-dev libpg-query-dev libyaml-dev libssl-dev \
+# OpenResty's LuaJIT is luajit2 on Debian 12, and luajit on Debian 13.
+LUAJIT_PACKAGES = 'luajit2|luajit' 'libluajit2-5.1-dev|libluajit-5.1-dev'
+BUILD_PACKAGES = gcc libc6-dev pkg-config $(LUAJIT_PACKAGES) libpg-query-dev libyaml-dev libssl-dev \
 	libidn-dev libedit-dev lua-argparse lua-cjson lua-cqueues lua-filesystem lua-luaossl tzdata
 DEMO_PACKAGES = postgresql
 SERVE_PACKAGES = postgresql nginx libnginx-mod-http-lua

@@ -15,6 +15,7 @@ local TOOLS = {
       *nginx*) if "$DPKG_ROOT/usr/sbin/policy-rc.d" nginx start; then echo "nginx started" >&2; fi ;;
       *) echo "${SUDO:+sudo }apt-get $*" >&2 ;;
     esac]],
+  ["apt-cache"] = 'case $2 in absent) echo "  Candidate: (none)" ;; *) echo "  Candidate: 1.0" ;; esac',
   ["invoke-rc.d"] = 'echo "invoke-rc.d $*"',
   ["update-rc.d"] = 'echo "update-rc.d $*"',
   id = 'echo "$USER_ID"',
@@ -50,8 +51,14 @@ describe("installing packages", function()
     assert.matches("\napt%-get install [^\n]*recommends removed\n$", install(0, "one", "removed", "two"))
   end)
 
+  it("takes the second of two alternatives only where the distribution lacks the first", function()
+    assert.equal("", install(0, "one|removed", "absent|two"))
+    assert.matches("recommends removed\n$", install(0, "absent|removed"))
+    assert.matches("recommends removed\n$", install(0, "removed|one"))
+  end)
+
   it("goes through sudo for other users than root", function()
-    assert.matches("\nsudo apt%-get update[^\n]*\nsudo apt%-get install ", install(1000, "removed"))
+    assert.matches("^sudo apt%-get update.*\nsudo apt%-get install ", install(1000, "removed"))
   end)
 
   it("keeps a new nginx from starting, now and at boot", function()

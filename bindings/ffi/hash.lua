@@ -11,10 +11,11 @@ local function of_integer(value)
   return (core.ms_hash_partition_integer(value))
 end
 
----By column type. Each takes a canonical key and gives a uint64.
+---By column type. Each takes a canonical key, or the bytes of a bytea, and gives a uint64.
 ---@type table<string, fun(key: any): integer>
 hash.partition = {
   int2 = of_integer, int4 = of_integer, int8 = of_integer, text = of_text, varchar = of_text, bpchar = of_text,
+  citext = of_text, bytea = of_text,
   uuid = function(text) return (core.ms_hash_partition_uuid(text, #text)) end,
 }
 

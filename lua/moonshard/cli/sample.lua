@@ -11,7 +11,7 @@ local LARGEST_KEY, LARGEST_INT2 = 2 ^ 31 - 1, 2 ^ 15 - 1
 local YEAR = 365 * 86400e6
 local START_OF_2020 = 1577836800e6
 local IS_TIME = { date = true, timestamp = true, timestamptz = true }
-local IS_TEXT = { text = true, bpchar = true }
+local IS_TEXT = { text = true, bpchar = true, citext = true, bytea = true }
 
 local function widen(domain, value)
   domain.low, domain.high = math.min(domain.low or value, value), math.max(domain.high or value, value)

@@ -1,4 +1,6 @@
 -- Gives each value of a column's type one form, so that 5, '5' and $1 reach an algorithm as the same key.
+local bytea = require "moonshard.key.bytea"
+local citext = require "moonshard.key.citext"
 local ffi_key = require "moonshard.ffi.key"
 local integer = require "moonshard.key.integer"
 
@@ -23,7 +25,7 @@ local VARHDRSZ = 4 -- PostgreSQL adds this to the typmod of a variable-length ty
 
 local FAMILIES = {
   int2 = "integer", int4 = "integer", int8 = "integer", numeric = "numeric",
-  text = "text", varchar = "text", bpchar = "bpchar", uuid = "uuid",
+  text = "text", varchar = "text", bpchar = "bpchar", uuid = "uuid", citext = "citext", bytea = "bytea",
   date = "date", timestamp = "timestamp", timestamptz = "timestamptz", bool = "bool",
 }
 
@@ -91,6 +93,8 @@ local READERS = {
   numeric = { text = read_numeric, integer = whole, decimal = read_numeric },
   text = text_reader(function(text) return text end),
   bpchar = text_reader(function(text) return without_trailing(text, 32) end),
+  citext = text_reader(citext.key),
+  bytea = text_reader(bytea.key),
   uuid = text_reader(ffi_key.read_uuid),
   bool = text_reader(function(text) return BOOLEANS[text:lower()] end),
   date = text_reader(function(text)

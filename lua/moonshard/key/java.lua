@@ -23,6 +23,7 @@ local DAY = 86400000000
 local CLASS_OF = {
   int2 = "Integer", int4 = "Integer", int8 = "Long", text = "String", varchar = "String", bpchar = "String",
   uuid = "String", date = "Date", timestamp = "Timestamp", timestamptz = "Timestamp", bool = "Boolean",
+  citext = "String", bytea = "String",
 }
 
 local function long_hash(value)

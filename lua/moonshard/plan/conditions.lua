@@ -52,6 +52,8 @@ function conditions.keys(item)
       key.type, key.typmod, key.type_sql = (item.placed_as or definition).type, definition.typmod, definition.type_sql
       if definition.enum then key.type = "text" end -- placed by its label
       key.family = definition.deterministic ~= false and canonical.family(key.type) or nil
+      -- A parent is looked up by the value itself, which cannot be had back from a citext key.
+      if key.family == "citext" and logical.tie and logical.tie.looked_up then key.family = nil end
       key.reader = key.family and canonical.reader(key.type)
     end
     keys[name] = key

@@ -133,11 +133,22 @@ local function hinted_target(call, logical, level)
   return (next(targets --[[@as table]]))
 end
 
+-- The key that an algorithm is given.
+local function placing_key(call, insert, column, i)
+  if column.type and not column.family then
+    local collation = canonical.family(column.type) and " with a nondeterministic collation" or ""
+    errors.refuse("rows cannot be placed by %s.%s, which is of type %s%s: a sharding column can be an integer, "
+      .. "numeric, text, citext, bytea, uuid, boolean, enum, date or timestamp",
+      insert.target.table.name, column.name, column.type_sql, collation)
+  end
+  return required_key(call, insert, column, i)
+end
+
 -- Gives nil if any key is not certain.
 local function required_keys(call, insert, strategy, i)
   local found, types = {}, {}
   for j, name in ipairs(strategy.columns) do
-    found[j], types[j] = required_key(call, insert, insert.target.keys[name], i)
+    found[j], types[j] = placing_key(call, insert, insert.target.keys[name], i)
     if found[j] == nil then return nil end
   end
   return found, types
@@ -152,7 +163,7 @@ local function target_of(call, insert, level, i)
     key, type_name = required_keys(call, insert, strategy, i)
   else
     local column = insert.target.keys[strategy.columns[1]]
-    key, type_name = required_key(call, insert, column, i)
+    key, type_name = placing_key(call, insert, column, i)
     local repeats = strategy.period and column.family == "integer" and type(key) == "number" and key >= 0
     if repeats and strategy.by_residue[key % strategy.period] then return strategy.by_residue[key % strategy.period] end
   end

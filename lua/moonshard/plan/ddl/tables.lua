@@ -1,6 +1,7 @@
 -- Plans CREATE TABLE and ALTER TABLE, and the triggers and policies of a table.
 local columns = require "moonshard.plan.ddl.columns"
 local errors = require "moonshard.errors"
+local exclusion = require "moonshard.plan.ddl.exclusion"
 local foreign_keys = require "moonshard.plan.ddl.foreign_keys"
 local index_uses = require "moonshard.plan.ddl.index_uses"
 local names = require "moonshard.plan.ddl.names"
@@ -20,6 +21,7 @@ local function plan_constraint(draft, subject, constraint, column)
   if constraint.indexname then
     draft:index_name(subject, names.after(draft.view, token, "using", "index"), constraint.indexname)
   end
+  if constraint.exclusions then exclusion.check(subject, constraint) end
   if constraint.pktable then foreign_keys.plan(draft, subject, constraint, column) end
 end
 

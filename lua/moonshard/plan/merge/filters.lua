@@ -79,13 +79,15 @@ local function as_stored(column)
   return column
 end
 
+-- Equal values of these types can differ, as 1.0 and 1.00 or 'Ann' and 'ANN' do, so one cannot stand for the other.
+local HAS_SPELLINGS = { numeric = true, bpchar = true, citext = true }
+
 local function equal_column(item, column)
   local base = columns.base(column)
   for _, own in ipairs(item.kind == "table" and base.definition and item.columns or {}) do
     local ours, theirs = own.definition, base.definition
     local alike = ours and theirs and ours.type == theirs.type and ours.collation == theirs.collation
-    alike = alike and ours.type ~= "numeric"
-    if alike and ours.type ~= "bpchar" and facts.equate(item.facts, own, base) then return own end
+    if alike and not HAS_SPELLINGS[ours.type] and facts.equate(item.facts, own, base) then return own end
   end
 end
 

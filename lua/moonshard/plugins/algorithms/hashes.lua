@@ -1,4 +1,5 @@
 -- PG_HASH, which places keys as a hash-partitioned table does, and JUMP_HASH, which moves few when it gains a shard.
+local bytea = require "moonshard.key.bytea"
 local errors = require "moonshard.errors"
 local hash = require "moonshard.ffi.hash"
 local numbered = require "moonshard.plugins.algorithms.numbered"
@@ -7,8 +8,8 @@ local IS_INTEGER = { int2 = true, int4 = true, int8 = true }
 
 local function hashed(key, type_name)
   local of_type = hash.partition[type_name]
-  if not of_type then errors.raise("bad_rules", "it takes integer, text and uuid keys, not %s", type_name) end
-  return (of_type(key))
+  if not of_type then errors.raise("bad_rules", "it takes integer, text, bytea and uuid keys, not %s", type_name) end
+  return (of_type(type_name == "bytea" and bytea.bytes(key) or key))
 end
 
 -- By the numbers that end the names if they run from 0, else by position.

@@ -9,6 +9,7 @@
 /* clang-format off */
 const uint8_t ms_char_classes[256] = {
   [' '] = MS_CHAR_SPACE, ['\t'] = MS_CHAR_SPACE, ['\n'] = MS_CHAR_SPACE, ['\r'] = MS_CHAR_SPACE, ['\f'] = MS_CHAR_SPACE,
+  ['\v'] = MS_CHAR_SPACE,
   ['a' ... 'z'] = LETTER, ['A' ... 'Z'] = LETTER, ['_'] = LETTER, [0x80 ... 0xff] = LETTER,
   ['0' ... '9'] = MS_CHAR_DIGIT | MS_CHAR_NAME, ['$'] = MS_CHAR_NAME,
   ['+'] = MS_CHAR_OPERATOR, ['-'] = MS_CHAR_OPERATOR, ['*'] = MS_CHAR_OPERATOR, ['/'] = MS_CHAR_OPERATOR,
@@ -149,18 +150,52 @@ static ms_token_kind lex_dollar(ms_lexer *lexer, const char *p) {
   return ends_at(lexer, dollar_string_end(p, (size_t)(tag_end + 1 - p)), MS_TOKEN_STRING);
 }
 
+static uint32_t base_of(const char *number) {
+  if (number[0] != '0') return 10;
+  switch (number[1] | 0x20) {
+  case 'x': return 16;
+  case 'o': return 8;
+  case 'b': return 2;
+  default: return 10;
+  }
+}
+
+/* Each digit may have one underscore before it. */
+static const char *skip_digits(const char *p, uint32_t base) {
+  while (ms_digit_value(p[*p == '_']) < base) p += 1 + (*p == '_');
+  return p;
+}
+
+uint64_t ms_lex_integer(const char *start, const char *stop) {
+  uint32_t base = stop - start > 2 ? base_of(start) : 10;
+  uint64_t value = 0;
+  for (const char *p = base == 10 ? start : start + 2; p < stop; p++) {
+    if (*p == '_') continue;
+    if (__builtin_mul_overflow(value, base, &value) || __builtin_add_overflow(value, ms_digit_value(*p), &value)) {
+      return UINT64_MAX;
+    }
+  }
+  return value;
+}
+
 static ms_token_kind lex_number(ms_lexer *lexer, const char *p) {
+  uint32_t base = base_of(p);
+  if (base != 10) {
+    const char *end = skip_digits(p + 2, base);
+    if (end > p + 2 && !ms_char_is(*end, MS_CHAR_NAME)) return ends_at(lexer, end, MS_TOKEN_INTEGER);
+    return ends_at(lexer, skip(p, MS_CHAR_NAME), MS_TOKEN_JUNK);
+  }
   ms_token_kind kind = MS_TOKEN_INTEGER;
-  const char *stop = skip(p, MS_CHAR_DIGIT);
+  const char *stop = skip_digits(p, 10);
   if (stop[0] == '.' && stop[1] != '.') {
     kind = MS_TOKEN_DECIMAL;
-    stop = skip(stop + 1, MS_CHAR_DIGIT);
+    stop = ms_char_is(stop[1], MS_CHAR_DIGIT) ? skip_digits(stop + 1, 10) : stop + 1;
   }
   if (*stop == 'e' || *stop == 'E') {
     const char *exponent = stop + 1 + (stop[1] == '+' || stop[1] == '-');
     if (ms_char_is(*exponent, MS_CHAR_DIGIT)) {
       kind = MS_TOKEN_DECIMAL;
-      stop = skip(exponent, MS_CHAR_DIGIT);
+      stop = skip_digits(exponent, 10);
     }
   }
   return unless_junk_follows(lexer, stop, kind);

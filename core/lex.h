@@ -1,4 +1,4 @@
-/* PostgreSQL 15's tokens, with standard_conforming_strings on, in time linear in the text. */
+/* PostgreSQL 17's tokens, with standard_conforming_strings on, in time linear in the text. */
 #ifndef MS_LEX_H
 #define MS_LEX_H
 
@@ -61,6 +61,16 @@ extern const uint8_t ms_char_classes[256];
 static inline bool ms_char_is(char c, unsigned classes) {
   return ms_char_classes[(uint8_t)c] & classes;
 }
+
+/* The value of a hexadecimal digit, or UINT32_MAX. */
+static inline uint32_t ms_digit_value(char c) {
+  if (c >= '0' && c <= '9') return (uint32_t)(c - '0');
+  int letter = c | 0x20;
+  return letter >= 'a' && letter <= 'f' ? (uint32_t)(letter - 'a' + 10) : UINT32_MAX;
+}
+
+/* The value of an integer token in any form, such as 1001, 1_001 or 0x3E9. UINT64_MAX if it is no less. */
+uint64_t ms_lex_integer(const char *start, const char *stop);
 
 /* Sets `lexer->at` past the token that starts there. */
 ms_token_kind ms_lex_token(ms_lexer *lexer);

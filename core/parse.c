@@ -1,13 +1,20 @@
 /* Lists a text's tokens and runs libpg_query over them. */
 #include "parse.h"
 
+#include <inttypes.h>
 #include <pg_query.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
 #include "lex.h"
+
+/* Version 18 moves RETURNING to another field, which the planner would overlook. */
+#if PG_VERSION_NUM < 150000 || PG_VERSION_NUM >= 180000
+#error "moonshard needs libpg_query 15, 16 or 17"
+#endif
 
 /* libpg_query writes its tree by unchecked recursion, at about 128 bytes a level and at most a level a token. */
 enum { TOKENS_ON_CALLERS_STACK = 500, STACK_BASE = 1 << 20, STACK_PER_TOKEN = 320 };
@@ -72,6 +79,24 @@ static void blank_continuations(char *p, const char *stop) {
   }
 }
 
+/* Rewrites 1_000.5 as 01000.5 and 0x10 as 0016, in the same bytes, so that the grammar of 15 reads them too. */
+static void write_plain_number(char *start, char *stop, bool is_integer) {
+  if (is_integer) {
+    char digits[sizeof "18446744073709551615"];
+    uint64_t value = ms_lex_integer(start, stop);
+    int length = snprintf(digits, sizeof digits, "%" PRIu64, value);
+    if (value == UINT64_MAX || length > stop - start) return;
+    memset(start, '0', (size_t)(stop - start));
+    memcpy(stop - length, digits, (size_t)length);
+    return;
+  }
+  char *out = stop;
+  for (const char *p = stop; p > start;) {
+    if (*--p != '_') *--out = *p;
+  }
+  memset(start, '0', (size_t)(out - start));
+}
+
 /* libpg_query mishandles comments. Line ends go too, or two strings that a comment kept apart would join. */
 static char *blanked_text(const ms_parse *parse, const ms_shape *shape) {
   char *text = malloc((size_t)shape->length + 1);
@@ -83,6 +108,9 @@ static char *blanked_text(const ms_parse *parse, const ms_shape *shape) {
     memcpy(text + token->start, shape->text + token->start, (size_t)(token->stop - token->start));
     if (token->kind == MS_TOKEN_STRING || token->kind == MS_TOKEN_SPECIAL_STRING) {
       blank_continuations(text + token->start, text + token->stop);
+    } else if (token->kind == MS_TOKEN_INTEGER || token->kind == MS_TOKEN_DECIMAL) {
+      bool is_plain = strspn(text + token->start, "0123456789") == (size_t)(token->stop - token->start);
+      if (!is_plain) write_plain_number(text + token->start, text + token->stop, token->kind == MS_TOKEN_INTEGER);
     }
   }
   return text;
@@ -196,6 +224,17 @@ static bool has_room(tree_size size, size_t text_length) {
   return room != MAP_FAILED && munmap(room, needed) == 0;
 }
 
+/* libpg_query 17 reads $1a as `$1 a`. PostgreSQL rejects it, and the shape has no slot for that parameter. */
+static ms_text_status reject_junk(ms_parse *parse) {
+  for (int32_t i = 0; i < parse->token_count; i++) {
+    if (parse->tokens[i].kind != MS_TOKEN_JUNK) continue;
+    parse->message = "trailing junk after parameter";
+    parse->fault = parse->tokens[i].start;
+    return MS_TEXT_SYNTAX;
+  }
+  return MS_TEXT_OK;
+}
+
 ms_text_status ms_parse_tree(ms_parse *parse, const ms_shape *shape) {
   if (has_long_operator_run(parse)) return MS_TEXT_OPERATOR_RUN;
   tree_size size = {0};
@@ -213,7 +252,7 @@ ms_text_status ms_parse_tree(ms_parse *parse, const ms_shape *shape) {
     parse->fault = offset_of_character(text, result->error->cursorpos);
   } else {
     parse->json = result->parse_tree;
-    if (!parse->json) status = MS_TEXT_NO_MEMORY;
+    status = parse->json ? reject_junk(parse) : MS_TEXT_NO_MEMORY;
   }
   free(text);
   return status;
@@ -224,6 +263,10 @@ void ms_parse_free(ms_parse *parse) {
   free(parse->result);
   ms_scratch_free(&parse->token_memory);
   *parse = (ms_parse){0};
+}
+
+int32_t ms_parse_version(void) {
+  return PG_VERSION_NUM / 10000;
 }
 
 bool ms_parse_bare(const char *text) {

@@ -34,6 +34,9 @@ MS_API MS_CHECKED ms_text_status ms_parse_tree(ms_parse *parse, const ms_shape *
 
 MS_API void ms_parse_free(ms_parse *parse);
 
+/* The major version of PostgreSQL whose grammar this build has. */
+MS_API int32_t ms_parse_version(void);
+
 /* libpg_query alone, with no guard: the benchmark's yardstick. True if the text parses. */
 MS_API bool ms_parse_bare(const char *text);
 

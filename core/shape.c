@@ -78,15 +78,13 @@ static void add_to_marker(scanner *s, int32_t number) {
   s->key += sizeof number;
 }
 
-/* Any value that is beyond 2^63 comes back beyond 2^63. */
+/* Any value that is beyond 2^63 comes back beyond 2^63. Short runs of plain digits are read inline. */
 static inline uint64_t magnitude(const char *digits, const char *stop) {
+  if (stop - digits > SAFE_DIGITS) return ms_lex_integer(digits, stop);
   uint64_t value = 0;
-  for (const char *safe = stop - digits > SAFE_DIGITS ? digits + SAFE_DIGITS : stop; digits < safe; digits++) {
-    value = value * 10 + (uint64_t)(*digits - '0');
-  }
-  for (; digits < stop; digits++) {
-    if (value > INT64_MAX / 10) return UINT64_MAX;
-    value = value * 10 + (uint64_t)(*digits - '0');
+  for (const char *p = digits; p < stop; p++) {
+    if (*p > '9') return ms_lex_integer(digits, stop);
+    value = value * 10 + (uint64_t)(*p - '0');
   }
   return value;
 }

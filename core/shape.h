@@ -79,7 +79,7 @@ MS_API MS_CHECKED ms_text_status ms_shape_scan(ms_shape *shape, const char *text
 
 MS_API bool ms_shape_has_key(const ms_shape *shape, const char *key, size_t length);
 
-/* Decodes a STRING cell. */
+/* Decodes a STRING cell. MS_TEXT_BAD_ESCAPE if PostgreSQL would reject it, or its versions read it differently. */
 MS_API MS_CHECKED ms_text_status ms_shape_string(ms_shape *shape, int32_t cell);
 
 MS_API void ms_shape_free(ms_shape *shape);

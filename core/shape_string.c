@@ -9,16 +9,11 @@ typedef struct {
   char *out;
 } decoder;
 
-static uint32_t digit_value(char c) {
-  if (c >= '0' && c <= '9') return (uint32_t)(c - '0');
-  int letter = c | 0x20;
-  return letter >= 'a' && letter <= 'f' ? (uint32_t)(letter - 'a' + 10) : UINT32_MAX;
-}
-
 /* Reads up to `most` digits, and returns how many there were. */
 static int read_digits(decoder *d, uint32_t base, int most, uint32_t *value) {
   int count = 0;
-  for (*value = 0; count < most && digit_value(*d->in) < base; count++) *value = *value * base + digit_value(*d->in++);
+  for (*value = 0; count < most && ms_digit_value(*d->in) < base; count++)
+    *value = *value * base + ms_digit_value(*d->in++);
   return count;
 }
 
@@ -53,6 +48,8 @@ static bool decode_escape(decoder *d) {
   static const char letters[] = "bfnrt";
   char c = d->in[1];
   if (c == 'u' || c == 'U') return decode_unicode(d);
+  /* A vertical tab since PostgreSQL 17, and the letter v before. Only the server can say which. */
+  if (c == 'v') return false;
   d->in++;
   uint32_t byte;
   if (!read_digits(d, 8, 3, &byte)) {

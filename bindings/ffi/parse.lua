@@ -8,6 +8,9 @@ local tree = require "moonshard.ffi.tree"
 
 local parse = {}
 
+---@type integer the major version of PostgreSQL whose grammar this build has
+parse.version = core.ms_parse_version()
+
 ---The tokens that the parser saw: no comments, and only the first item of each collapsed list.
 ---@class moonshard.Tokens
 ---@field n integer
@@ -42,8 +45,7 @@ local parser = ffi.new "ms_parse"
 
 ---@param status integer
 ---@param text string
-local function check(status, text)
-  if status == core.MS_TEXT_OK then return end
+local function fail(status, text)
   local message, offset = status == core.MS_TEXT_SYNTAX and ffi.string(parser.message), parser.fault
   core.ms_parse_free(parser)
   if not message then return text_errors.raise(status) end
@@ -54,6 +56,15 @@ local function check(status, text)
     name = "bad_encoding"
   end
   text_errors.raise_at(name, message, text, offset)
+end
+
+-- Compiled by Debian 12's LuaJIT, it reads `parser.fault` after the call that clears it.
+jit.off(fail)
+
+---@param status integer
+---@param text string
+local function check(status, text)
+  if status ~= core.MS_TEXT_OK then fail(status, text) end
 end
 
 ---@param text string

@@ -65,14 +65,14 @@ local WELL_KNOWN = {
     dense_rank every json_agg json_object_agg jsonb_agg jsonb_object_agg max min mode percent_rank percentile_cont
     percentile_disc range_agg range_intersect_agg rank regr_avgx regr_avgy regr_count regr_intercept regr_r2
     regr_slope regr_sxx regr_sxy regr_syy stddev stddev_pop stddev_samp string_agg sum var_pop var_samp variance
-    xmlagg]] },
+    xmlagg any_value json_agg_strict jsonb_agg_strict]] },
   { "returns_set", [[generate_series generate_subscripts json_array_elements json_array_elements_text json_each
     json_each_text json_object_keys json_populate_recordset json_to_recordset jsonb_array_elements
     jsonb_array_elements_text jsonb_each jsonb_each_text jsonb_object_keys jsonb_path_query
     jsonb_populate_recordset jsonb_to_recordset regexp_matches regexp_split_to_table string_to_table unnest]] },
   { "volatile", [[clock_timestamp currval gen_random_uuid lastval nextval pg_advisory_lock pg_advisory_unlock
     pg_advisory_xact_lock pg_notify pg_sleep pg_try_advisory_lock pg_try_advisory_xact_lock random set_config
-    setseed setval timeofday]] },
+    setseed setval timeofday random_normal uuidv4 uuidv7]] },
   { "stable", [[current_database current_schema current_setting now pg_backend_pid pg_current_xact_id
     statement_timestamp transaction_timestamp txid_current]] },
 }
@@ -82,6 +82,14 @@ for _, group in ipairs(WELL_KNOWN) do
   local routine = { aggregate = false, returns_set = false, volatile = false, stable = false, builtin = true }
   routine[group[1]] = true
   for name in group[2]:gmatch "%S+" do well_known[name] = routine end
+end
+
+-- The SQL/JSON calls of PostgreSQL 16 and 17 are part of the grammar, so pg_proc does not list them.
+local in_grammar = {}
+for name in ([[json json_array json_arrayagg json_exists json_objectagg json_query json_scalar json_serialize
+  json_value]]):gmatch "%S+" do
+  local aggregate = name:sub(-3) == "agg"
+  in_grammar[name] = { aggregate = aggregate, returns_set = false, volatile = false, stable = true, builtin = true }
 end
 
 local function key_of(schema, name)
@@ -115,7 +123,7 @@ end
 ---@param name string without its schema
 ---@return moonshard.Routine?
 function Catalog:routine(name)
-  return self.routines[name] or (not self.has_routines and well_known[name]) or nil
+  return self.routines[name] or (not self.has_routines and well_known[name]) or in_grammar[name]
 end
 
 ---@param name string

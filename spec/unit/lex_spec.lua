@@ -19,7 +19,7 @@ end
 
 local KINDS = kind_of_code {
   word = "a", quoted = 'U&"a"', number = "1 1.5", string = "'a' B'1' X'1' U&'a'", param = "$1", comment = "/**/ --",
-  operator = "+ - * / % ^ < > = <= >= <> => := .. @@", junk = "$ \\ { \v",
+  operator = "+ - * / % ^ < > = <= >= <> => := .. @@", junk = "$ \\ {",
 }
 
 local function expected_tokens(text, tokens)
@@ -67,6 +67,10 @@ describe("the lexer", function()
       local scanned, actual = pcall(actual_tokens, text)
       -- Unlike PostgreSQL, the reference does not continue a string past a comment.
       local comparable = not text:find "'%s*%-%-.*[\r\n]%s*'" and (scanned or actual.sqlstate ~= "42P02")
+      -- The lexer reads what 16 and 17 added: 1_000, 0x10, and a vertical tab as a blank.
+      if parse.version < 17 and (text:find "%d_%d" or text:find "0[xb]" or text:find "\v") then comparable = false end
+      -- Unlike PostgreSQL, libpg_query 17 lets a name follow a parameter.
+      if parse.version > 15 and text:find "%$%d+[%a_\128-\255]" then comparable = false end
       if comparable and tokens then
         compared = compared + 1
         local expected = expected_tokens(text, tokens)
@@ -78,6 +82,20 @@ describe("the lexer", function()
       end
     end
     assert.is_true(compared > 15000 and rejected > 5000)
+  end)
+
+  it("reads the numbers of PostgreSQL 16, whatever the grammar", function()
+    for text, value in pairs { ["1_001"] = 1001, ["0x10"] = 16, ["0XfF_ff"] = 65535, ["0o_17"] = 15, ["0b101"] = 5 } do
+      local target = parse.statement("SELECT " .. text)[1].stmt.SelectStmt.targetList[1].ResTarget
+      assert.same({ value, shape.INTEGER, value }, { target.val.A_Const.ival.ival, shape.cell(0) })
+    end
+    shape.scan "0x7FFFFFFFFFFFFFFF, 0x10000000000000001"
+    assert.is_true(select(2, shape.cell(0)) == 0x7FFFFFFFFFFFFFFFLL)
+    assert.equal(shape.DECIMAL, (shape.cell(1)))
+    assert.same({ "1_0.2_5e1_0", "a" }, spellings "1_0.2_5e1_0\va")
+    for text in ("1_ 1__0 1._5 0x 0x_ 0x1g 0b12 0o8 1e_1"):gmatch "%S+" do
+      assert.same({ "junk" }, parse.tokens(text).kind, text)
+    end
   end)
 
   it("ends operators, numbers and strings where PostgreSQL does", function()

@@ -11,6 +11,7 @@ local freshness = require "moonshard.exec.catalog.freshness"
 local introspect = require "moonshard.exec.catalog.introspect"
 local later_tables = require "moonshard.exec.catalog.later_tables"
 local lazy = require "moonshard.exec.merge.lazy"
+local newer_syntax = require "moonshard.exec.newer_syntax"
 local operators = require "moonshard.exec.merge.operators"
 local parse = require "moonshard.ffi.parse"
 local replicas = require "moonshard.exec.replicas"
@@ -185,7 +186,7 @@ local function try(call, avoided)
   if session.block and link.transaction.failed then check_failed_block(call) end
   link.may_linger, link.epoch, link.plan, call.looked_up = nil, nil, nil, {}
   local routed, route = pcall(route_call, call)
-  if not routed then return false, route, routing_suspects(call, route) end
+  if not routed then return false, newer_syntax.explain(call, route), routing_suspects(call, route) end
   if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end
   engine.meter:routed(route.tier, session.planned)
   local may_use_replicas = link.pools.replica_sets and avoided ~= "all" and replicas.may_serve(route)

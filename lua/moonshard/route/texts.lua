@@ -18,6 +18,10 @@ local function parameter_text(parameter)
   return text or null
 end
 
+local function has_escaped_v(text, cell)
+  return text:sub(cell.start + 1, cell.stop):gsub("\\[^v]", ""):find("\\v", 1, true) ~= nil
+end
+
 local function cell_text(call, index, negated)
   local kind, content = shape.cell(index)
   if kind == shape.DEFAULT then return nil end
@@ -27,6 +31,9 @@ local function cell_text(call, index, negated)
     local is_canonical = content:find("^-?[1-9]%d*%.?%d+$") or content:find("^-?0%.%d*[1-9]%d*$")
     if not is_canonical then errors.refuse("write this number as a string, so that its digits are certain") end
     return (negated and "-" or "") .. content
+  end
+  if kind == shape.STRING and not content and has_escaped_v(call.text, shape.state.cells[index]) then
+    errors.refuse("E'\\v' is a vertical tab since PostgreSQL 17 and the letter v before: write \\013 or v")
   end
   return content or WORDS[kind] or errors.raise("bad_encoding", "a string has an invalid escape sequence")
 end

@@ -1,5 +1,6 @@
 -- Turns libpg_query's JSON into nodes that know their tag and list their children in text order.
 local new_table = require "table.new"
+local normalise = require "moonshard.sql.normalise"
 
 local NONE = {}
 
@@ -42,6 +43,8 @@ local function convert(raw, implied)
   local initial = tag and tag:byte() or 0
   if initial < 65 or initial > 90 then
     tag, fields = implied, raw
+  else
+    tag, fields = normalise.node(tag --[[@as string]], fields)
   end
   ---@cast fields table
   -- Room for the usual children and notes, since growing a table costs more than filling it.

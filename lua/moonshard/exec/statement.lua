@@ -9,6 +9,7 @@ local errors = require "moonshard.errors"
 local explain = require "moonshard.exec.explain"
 local freshness = require "moonshard.exec.catalog.freshness"
 local introspect = require "moonshard.exec.catalog.introspect"
+local key_check = require "moonshard.exec.encryption.key_check"
 local later_tables = require "moonshard.exec.catalog.later_tables"
 local lazy = require "moonshard.exec.merge.lazy"
 local newer_syntax = require "moonshard.exec.newer_syntax"
@@ -189,9 +190,11 @@ local function try(call, avoided)
   if not routed then return false, newer_syntax.explain(call, route), routing_suspects(call, route) end
   if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end
   engine.meter:routed(route.tier, session.planned)
+  key_check.before(route, now)
   local may_use_replicas = link.pools.replica_sets and avoided ~= "all" and replicas.may_serve(route)
   local ok, answer, suspects, to_avoid = (may_use_replicas and run_on_replicas or run_route)(route, now, avoided)
   if to_avoid then return try(afresh(call), to_avoid) end
+  if ok and route.plan.defines then key_check.after_definition(route) end
   local transforms = ok and not route.explains and route.call.transforms
   if transforms then answer = transform.cursor(answer, transforms) end
   return ok, answer, ok and route.call or suspects

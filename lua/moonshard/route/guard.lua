@@ -2,6 +2,7 @@
 local canonical = require "moonshard.key.canonical"
 local errors = require "moonshard.errors"
 local keys = require "moonshard.route.keys"
+local protection = require "moonshard.config.protection"
 
 local guard = {}
 
@@ -72,7 +73,8 @@ function guard.check(plan, place, row)
   if ok or not column then return end
   local text = text_of[column.name]
   errors.refuse("setting %s.%s to %s would leave a row on the wrong node: delete the row and insert it again",
-    plan.target.table.name, column.name, type(text) == "string" and text or "NULL")
+    plan.target.table.name, column.name,
+    type(text) == "string" and protection.shown(plan.target.table, column.name, text) or "NULL")
 end
 
 return guard

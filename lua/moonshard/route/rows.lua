@@ -10,6 +10,7 @@ local nodes = require "moonshard.route.nodes"
 local places = require "moonshard.route.places"
 local reach = require "moonshard.route.reach"
 local key_text = require("moonshard.key").text
+local protection = require "moonshard.config.protection"
 
 local rows = {}
 
@@ -116,7 +117,8 @@ local function no_node(call, insert, strategy, i)
   for j, name in ipairs(strategy.columns) do
     local key, type_name = key_of(call, insert, insert.target.keys[name], i)
     local evaluated = call.evaluated and call.evaluated[name] and call.evaluated[name][i]
-    parts[j] = ("%s = %s"):format(name, key ~= nil and key_text(key, type_name) or evaluated or "that value")
+    local text = key ~= nil and key_text(key, type_name) or evaluated or "that value"
+    parts[j] = ("%s = %s"):format(name, protection.shown(logical, name, text))
   end
   errors.raise("no_node", "no node of %s takes a row with %s", logical.name,
     parts[1] and table.concat(parts, " and ") or "these hints")

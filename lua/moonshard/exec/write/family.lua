@@ -4,11 +4,16 @@ local new_table = require "table.new"
 local operators = require "moonshard.exec.merge.operators"
 local parents = require "moonshard.route.parents"
 local render = require "moonshard.route.render"
+local protection = require "moonshard.config.protection"
 local result = require "moonshard.exec.result"
 
 local family = {}
 
 local NONE = {}
+
+local function shown(tie, text)
+  return protection.shown(tie.child, tie.join_key, protection.shown(tie.parent, tie.parent_key, text))
+end
 
 ---Locks the parent rows against deletion, so it must run inside the write's transaction.
 ---@param link moonshard.Link
@@ -23,7 +28,7 @@ function family.sources(link, lookup, texts)
       local text = lookup.by_position and asked[tonumber(found)] or found
       if (source_of[text] or source) ~= source then
         errors.raise("ambiguous_parent", '%s.%s = %s has parents in %s.%s on two data sources, "%s" and "%s"',
-          tie.child.name, tie.join_key, text, tie.parent.name, tie.parent_key, source_of[text], source)
+          tie.child.name, tie.join_key, shown(tie, text), tie.parent.name, tie.parent_key, source_of[text], source)
       end
       source_of[text] = source
     end
@@ -31,7 +36,7 @@ function family.sources(link, lookup, texts)
   local sources = new_table(#texts, 0)
   for i, text in ipairs(texts) do
     sources[i] = source_of[text] or errors.raise("missing_parent", "%s.%s = %s has no parent in %s.%s",
-      tie.child.name, tie.join_key, text, tie.parent.name, tie.parent_key)
+      tie.child.name, tie.join_key, shown(tie, text), tie.parent.name, tie.parent_key)
   end
   return sources
 end
@@ -69,7 +74,7 @@ local function check_new_parents(link, plan, list, returned)
   for i, source in ipairs(texts[1] and family.sources(link, plan.lookup, texts) or NONE) do
     if source ~= homes[i] then
       errors.refuse("setting %s.%s to %s would leave a row on the wrong node: delete the row and insert it again",
-        tie.child.name, tie.join_key, texts[i])
+        tie.child.name, tie.join_key, shown(tie, texts[i]))
     end
   end
 end
@@ -131,7 +136,9 @@ function family.check(link, plan, list, returned, before)
   for i, answer in ipairs(units[1] and link:run(units) or NONE) do
     local row, unit = result.raw(answer).rows[1], units[i]
     local tie = unit.tie
-    if row then errors.refuse(unit.complaint, tie.parent.name, tie.parent_key, row[1], tie.child.name, unit.source) end
+    if row then
+      errors.refuse(unit.complaint, tie.parent.name, tie.parent_key, shown(tie, row[1]), tie.child.name, unit.source)
+    end
   end
 end
 

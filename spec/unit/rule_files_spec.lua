@@ -1,6 +1,7 @@
 local Engine = require "moonshard.engine"
 local config = require "moonshard.config"
 local host = require "moonshard.standalone.host"
+local fake_leases = require "spec.support.worker_ids"
 local moonshard = require "moonshard"
 
 local SOURCES = "dataSources: {p: {url: 'postgresql://h/p'}, a: {url: 'postgresql://h/a'}, "
@@ -112,7 +113,7 @@ props: {sql.show: true, query.with.cipher.column: false}
       assert.matches("^ds0: .*t1", route(rules, "SELECT 1 FROM t WHERE id = 3 AND owner = 2"))
       assert.same("ds1", rules.default_source)
       assert.same("RANDOM", rules.sources[1].group.balancer.plugin.name)
-      assert.same(3, tonumber(rules:table(nil, "t").key.generator.next() / 4096 % 1024))
+      assert.same(3, tonumber(fake_leases.with(rules:table(nil, "t").key.generator.next) / 4096 % 1024))
       assert.is_true(rules:encrypted_columns(nil, "u").named.pw.reads_plain)
     end
   end)

@@ -152,6 +152,15 @@ local function bind_row(level, reference, item, is_value)
   mark_correlated(level, item.query)
 end
 
+-- Since PostgreSQL 18, RETURNING can call the written row `old` or `new`. What WHERE says of that row holds for at
+-- most one of the two, so they stay unbound. But a subquery that reads them cannot run ahead of the write.
+local function note_old_or_new(level, name)
+  if name ~= "old" and name ~= "new" then return end
+  local write = level.query
+  while write and not (write.target and write.node.returningList) do write = write.parent end
+  if write then mark_correlated(level, write) end
+end
+
 local SYSTEM_COLUMNS = { cmax = true, cmin = true, ctid = true, tableoid = true, xmax = true, xmin = true }
 
 -- A join hides the system columns of its tables.
@@ -181,7 +190,7 @@ local function bind_unqualified(level, reference, name)
     outer, doubtful = outer.parent, doubtful or uncertain
   end
   local item = scope.item_named(level, name)
-  if not item then return end
+  if not item then return note_old_or_new(level, name) end
   item.named_bare = true
   bind_row(level, reference, item, true)
 end
@@ -195,7 +204,7 @@ function scope.bind(level, reference, expands)
   local count = #names
   if count == 1 then return bind_unqualified(level, reference, names[1]) end
   local item = scope.item_named(level, names[count - 1], names[count - 2])
-  if not item then return end
+  if not item then return note_old_or_new(level, names[1]) end
   item.named_bare = item.named_bare or count == 2
   item.hidden = item.hidden or scope.item_named(level, item.name) ~= item and count > 2
   if tree.is_star(reference) then return bind_row(level, reference, item, not expands) end

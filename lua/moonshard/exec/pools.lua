@@ -1,4 +1,5 @@
 -- An engine's connection pools, one for each data source.
+local common_settings = require "moonshard.exec.common_settings"
 local pool = require "moonshard.pg.pool"
 local recovery = require "moonshard.exec.commit.recovery"
 local replicas = require "moonshard.exec.replicas"
@@ -34,6 +35,8 @@ function pools.new(rules, host, meter)
   }, Pools)
   if meter then self.meter, self.recovery.totals, meter.pools[self] = meter, meter.recovery, true end
   local events = { reclaim = function() self:reclaim() end, interrupted = function() self.recovery:hasten() end }
+  local common = common_settings.new(rules, host)
+  events.connect = common and function(source, lease) return common:connect(source, lease) end
   local function open(source)
     self.named[source.name] = pool.new(source, host, events)
     return self.named[source.name]

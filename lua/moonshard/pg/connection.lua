@@ -11,6 +11,7 @@ local NO_PARAMS, NO_COLUMNS = {}, {}
 local UNNAMED = ""
 local TRANSACTION_STATUS = { I = "idle", T = "open", E = "failed" }
 local EXECUTE_ALL = "E\0\0\0\9\0\0\0\0\0"
+local NO_SUCH_STATEMENT = "26000"
 local CANCEL_PAUSE = 0.001
 -- A wait that was cut short, or a lack of resources: no fault of a prepared statement's age.
 local NOT_STALE = { ["40"] = true, ["53"] = true, ["55"] = true, ["57"] = true }
@@ -61,12 +62,13 @@ Connection.__index = Connection
 ---@param source moonshard.Source
 ---@param host moonshard.Host
 ---@param lease? moonshard.Lease
+---@param settings? table<string, string> more for the session to start with
 ---@return moonshard.Connection
-function connection.open(source, host, lease)
+function connection.open(source, host, lease, settings)
   if source.driver then
     errors.refuse('data source "%s" is for %s; only PostgreSQL is supported', source.name, source.driver)
   end
-  local channel, cancel_key = startup.connect(source, host, lease)
+  local channel, cancel_key = startup.connect(source, host, lease, settings)
   local now = host.now()
   return setmetatable({
     channel = channel, status = "idle", cancel_key = cancel_key, opened_at = now, parked_at = now, completed = 0,
@@ -249,6 +251,7 @@ local function read_binding(self, entry)
   local failure = channel:server_error(body)
   if not NOT_STALE[failure.sqlstate:sub(1, 2)] then
     failure.can_retry = true
+    if failure.sqlstate == NO_SUCH_STATEMENT then self.prepared:note_loss(entry) end
     self.prepared:drop(entry)
   end
   return failure

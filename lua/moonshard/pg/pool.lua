@@ -21,6 +21,7 @@ local FIRST_PAUSE = 0.05
 ---@class moonshard.PoolEvents
 ---@field reclaim fun() releases the connections of abandoned streams and sessions
 ---@field interrupted fun() a transaction's user was stopped, perhaps in its commit
+---@field connect? fun(source: moonshard.Source, lease: moonshard.Lease): moonshard.Connection opens a connection
 ---@field opened? fun(connection: moonshard.Connection) sees a new connection before its first use, and may raise
 
 ---@class moonshard.Pool
@@ -168,7 +169,8 @@ end
 
 local function open(self, lease)
   if self.closed then errors.raise("wrong_state", 'data source "%s": the engine is closed', self.source.name) end
-  local connection = connections.open(self.source, self.host, lease)
+  local connect = self.events.connect
+  local connection = connect and connect(self.source, lease) or connections.open(self.source, self.host, lease)
   if not self.events.opened then return connection end
   connection.channel.alarm = lease.alarm
   local ok, failure = pcall(self.events.opened, connection)

@@ -9,6 +9,7 @@ local prepared = {}
 ---@field bytes integer of text
 
 local THRESHOLD, COUNT, BYTES = 5, 256, 2 ^ 20
+local MOST_LOSSES = 3
 local LONGEST_TEXT, SIGHTING_WINDOW = 8192, 1024
 -- A literal such as 'now' gets its value when the statement is parsed. The last three could spell one in disguise.
 local MOMENTS = { "now[^(%a]", "today", "tomorrow", "yesterday", "\\", "u&'", "'%s*[\r\n-].*'" }
@@ -33,6 +34,7 @@ local sightings_on = setmetatable({}, { __mode = "k" })
 ---@field bytes integer
 ---@field clock integer
 ---@field has_new boolean
+---@field losses integer how often the server has turned out to lack its statements
 ---@field unwanted string[] names that the server has yet to close
 local Cache = {}
 Cache.__index = Cache
@@ -48,7 +50,7 @@ function prepared.new(source)
   sightings_on[source] = sightings_on[source] or { count = 0, of = {} }
   return setmetatable({
     limits = limits, sightings = sightings_on[source], entries = {}, count = 0, bytes = 0, clock = 0, has_new = false,
-    unwanted = {}, prefix = "moonshard_" .. random.uuid(4, false) .. "_",
+    losses = 0, unwanted = {}, prefix = "moonshard_" .. random.uuid(4, false) .. "_",
   }, Cache)
 end
 
@@ -104,7 +106,7 @@ end
 ---@return moonshard.Prepared? entry if the caller is now to prepare it
 function Cache:admit(key, epoch, sql)
   if #key > LONGEST_TEXT or self.entries[key] or not is_frequent(self, key) then return nil end
-  if is_overfull(self) then return nil end
+  if is_overfull(self) or self.losses >= MOST_LOSSES then return nil end
   if may_name_a_moment(sql) then
     self.sightings.of[key] = -math.huge
     return nil
@@ -129,6 +131,15 @@ function Cache:settle()
     end
     self:drop(oldest)
   end
+end
+
+---The server does not know a statement. If that keeps happening, a pooler is changing the server. Nothing more is
+---prepared then, since each statement would be left behind on a server that others use.
+---@param entry moonshard.Prepared
+function Cache:note_loss(entry)
+  if self.entries[entry.key] ~= entry then return end
+  self.losses = self.losses + 1
+  for _, each in pairs(self.entries) do self:drop(each) end
 end
 
 ---The server has deallocated everything.

@@ -24,7 +24,7 @@ local function cannot_connect(source, why)
   return failure
 end
 
-local function startup_message(source)
+local function startup_message(source, settings)
   local parts, options = { PROTOCOL_3_0 }, source.options
   local function add(name, setting)
     if not setting then return end
@@ -36,6 +36,7 @@ local function startup_message(source)
   add("application_name", options.application_name or options.ApplicationName or "moonshard")
   add("options", options.options)
   add("search_path", options.currentSchema)
+  for name, setting in pairs(settings or {}) do add(name, setting) end
   -- Whatever the server, the database, the role or `options` say, floats must print exactly, and NULL must read as it
   -- does to the router and in gathered rows.
   if not source.pgbouncer then
@@ -115,10 +116,11 @@ end
 ---@param source moonshard.Source
 ---@param host moonshard.Host
 ---@param lease? moonshard.Lease
+---@param settings? table<string, string> more for the session to start with
 ---@return moonshard.Channel channel
 ---@return string? cancel_key the server's BackendKeyData
-function startup.connect(source, host, lease)
-  local message, started, alarm = startup_message(source), host.now(), lease and lease.alarm
+function startup.connect(source, host, lease, settings)
+  local message, started, alarm = startup_message(source, settings), host.now(), lease and lease.alarm
   local limit = source.pool.connect_timeout
   local deadline = math.min(started + limit, alarm and alarm.deadline or math.huge)
   local refusal = health.refusal(source, started, deadline)

@@ -17,6 +17,7 @@ local BUSY_ATTEMPTS, BUSY_PAUSE = 20, 0.01
 ---@field host moonshard.Host
 ---@field connection moonshard.Connection
 ---@field lock_seconds number how long a statement waits for a lock
+---@field deadline? number for all its work
 local Errand = {}
 Errand.__index = Errand
 
@@ -44,6 +45,23 @@ function errand.run(source, host, fn, ...)
   return outcome
 end
 
+---Like `run`, on a pool's new connection, which stays open.
+---@param connection moonshard.Connection
+---@param alarm? moonshard.Alarm that of the statement which waits for the connection
+---@param fn fun(errand: moonshard.Errand, ...: any): any
+---@param ... any
+---@return any
+function errand.borrow(connection, alarm, fn, ...)
+  local self = setmetatable({
+    source = connection.source, host = connection.host, connection = connection, lock_seconds = LOCK_SECONDS,
+    deadline = alarm and alarm.deadline,
+  }, Errand)
+  local ok, outcome = pcall(fn, self, ...)
+  connection.channel.deadline, connection.completed = nil, 0
+  if not ok then error(alarm and alarm:failure() or outcome, 0) end
+  return outcome
+end
+
 local function check_open(self)
   if not self.connection:is_closed() then return end
   errors.raise("connection_lost", 'data source "%s": the connection was lost', self.source.name)
@@ -51,7 +69,7 @@ end
 
 local function exchange(self, places)
   local connection, replies = self.connection, {}
-  connection.channel.deadline = self.host.now() + REPLY_SECONDS
+  connection.channel.deadline = math.min(self.host.now() + REPLY_SECONDS, self.deadline or math.huge)
   local leg = { source = self.source.name, connection = connection, places = places }
   return fanout.exchange(self.host, { leg }, replies), replies[1]
 end

@@ -1,6 +1,7 @@
 -- One reading of a rules file, with the pools, catalog and plans that serve it. A reload makes the next one.
 local Knowledge = require "moonshard.exec.catalog.knowledge"
 local pools = require "moonshard.exec.pools"
+local record_guard = require "moonshard.exec.record.guard"
 local schema_file = require "moonshard.plan.schema_file"
 local worker_leases = require "moonshard.exec.worker_leases"
 
@@ -10,6 +11,7 @@ local generation = {}
 ---@field rules moonshard.Rules
 ---@field pools moonshard.Pools
 ---@field knowledge moonshard.Knowledge
+---@field records moonshard.RecordGuard
 ---@field worker_leases moonshard.WorkerLeases
 ---@field options moonshard.Options
 ---@field meter moonshard.Meter
@@ -44,7 +46,7 @@ local function connect_alike(a, b)
     and a.limits.lock_timeout == b.limits.lock_timeout
 end
 
----Opens nothing, and leaves `previous` as it is.
+---Opens nothing. If it raises, `previous` is as it was.
 ---@param rules moonshard.Rules
 ---@param host moonshard.Host
 ---@param options moonshard.Options
@@ -56,9 +58,11 @@ function generation.new(rules, host, options, meter, previous)
   local catalog = offline_catalog(knowledge, rules.schema_file and schema_file.load(rules.schema_file))
   local kept = previous and connect_alike(previous.rules, rules) and previous.pools
   local leases = previous and kept and previous.rules.default_source == rules.default_source and previous.worker_leases
+  local used = kept or pools.new(rules, host, meter)
+  used.records = record_guard.new(rules, used, knowledge)
   return {
     worker_leases = leases or worker_leases.new(rules.source_named[rules.default_source], host),
-    rules = rules, pools = kept or pools.new(rules, host, meter), knowledge = knowledge, options = options,
+    rules = rules, pools = used, records = used.records, knowledge = knowledge, options = options,
     meter = meter, offline = function() return catalog end,
   }
 end

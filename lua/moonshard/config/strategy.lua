@@ -11,6 +11,7 @@ local strategy = {}
 ---@class moonshard.Strategy
 ---@field kind "standard"|"complex"|"hint"
 ---@field columns string[]
+---@field rule moonshard.StrategyRule
 ---@field algorithm_name string
 ---@field algorithm_type string
 ---@field props table<string, any> the algorithm's
@@ -147,6 +148,7 @@ function strategy.wrap(rule, spell_column, spell_target)
   local period = rule.kind == "standard" and (algorithm._period or math.huge) <= LONGEST_PERIOD and algorithm._period
   return {
     kind = rule.kind,
+    rule = rule,
     columns = strategy.columns(rule, spell_column),
     algorithm_name = definition.name,
     algorithm_type = definition.plugin.name,

@@ -36,6 +36,7 @@ local LAST_CALL_SECONDS = 0.05
 ---@field unanswered? boolean it has served before, and said nothing since the last send
 ---@field waiting? boolean
 ---@field secured? boolean
+---@field must_stay_standby? boolean it serves as a replica
 ---@field received integer bytes since the last send, or since a part of a reply was handed on
 ---@field max_received? integer
 ---@field closed boolean
@@ -162,6 +163,9 @@ local function note_setting(self, body)
   if not name then self:unexpected("S") end
   local required = channel.REQUIRED_SETTINGS[name]
   if required and setting ~= required then self:fail("refused", "%s must be %s, not %s", name, required, setting) end
+  if self.must_stay_standby and name == "in_hot_standby" and setting == "off" then
+    self:fail("connection_lost", "the replica has been promoted")
+  end
   if self.settings[name] then
     self.first_settings = self.first_settings or {}
     self.first_settings[name] = self.first_settings[name] or self.settings[name]

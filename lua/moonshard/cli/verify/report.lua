@@ -70,6 +70,11 @@ function Report:note(text)
   self:print("note", "yellow", text)
 end
 
+---@return string[] kinds of the findings in the latest table
+function Report:kinds_found()
+  return self.kinds
+end
+
 function Report:end_table()
   if not self.kinds[1] then self:print("ok", "green") end
   for _, kind in ipairs(self.kinds) do

@@ -4,6 +4,7 @@ local checks = require "moonshard.cli.verify.checks"
 local errors = require "moonshard.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
 local names = require "moonshard.config.names"
+local quote = require "moonshard.sql.quote"
 local result = require "moonshard.exec.result"
 local scan = require "moonshard.cli.verify.scan"
 
@@ -86,9 +87,12 @@ end
 ---@param engine moonshard.Engine
 ---@param logical moonshard.Table
 ---@param report moonshard.VerifyReport
-function tables.verify(engine, logical, report)
+---@param schema? string where to look for it, in place of the search path
+function tables.verify(engine, logical, report, schema)
   local session = engine:session()
-  report:begin_table((logical.schema and logical.schema .. "." or "") .. logical.name)
+  schema = logical.schema or schema
+  report:begin_table((schema and schema .. "." or "") .. logical.name)
+  if schema and not logical.schema then assert(session:raw("SET search_path = " .. quote.name(schema))) end
   assert(session:raw "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
   local ok, failure = pcall(verify, session.link, engine.rules, logical, report)
   session:close()

@@ -15,6 +15,7 @@ local introspect = {}
 ---@field rules moonshard.Rules
 ---@field store moonshard.Catalog
 ---@field looked_up { uses: moonshard.TableUse[]? }
+---@field on_load? fun(schema: string?, logical: moonshard.Table, relation: moonshard.Relation?) may refuse a table
 local Live = {}
 Live.__index = Live
 
@@ -91,8 +92,9 @@ function Live:get(schema, name)
   local rows, source = ask_any(self.link, holders or logical.sources, queries.relation, function(source)
     return { qualified(schema, holders and name or logical.nodes_on[source][1].table) }
   end)
-  if not rows[1] then return false end
-  local relation = json.decode(rows[1].relation)
+  local relation = rows[1] and json.decode(rows[1].relation)
+  if self.on_load then self.on_load(schema, logical, relation) end
+  if not relation then return false end
   if logical.kind == "sharded" then
     relation.name_forms = object_names.forms(relation.object_names, name, logical.nodes_on[source][1].table)
   end

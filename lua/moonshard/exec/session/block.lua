@@ -1,6 +1,7 @@
 -- A transaction block that the user opened, with its savepoints. Only what ends something talks to a server.
 local errors = require "moonshard.errors"
 local journal = require "moonshard.exec.session.journal"
+local record_statements = require "moonshard.exec.record.statements"
 local settings = require "moonshard.exec.session.settings"
 
 local block = {}
@@ -17,6 +18,8 @@ local block = {}
 ---@field lasting moonshard.Settings what a commit leaves
 ---@field savepoints moonshard.Savepoint[]
 ---@field knowledge? moonshard.Knowledge its own, once it has run DDL
+---@field dropped? table<moonshard.Table, true> the tables that it has dropped
+---@field created? moonshard.DdlItem[] the tables that it has made
 ---@field writable_at? integer a savepoint whose release undoes the change to READ ONLY
 ---@field verified table<moonshard.Relation, integer> how far each was checked; it has been locked since
 
@@ -70,6 +73,7 @@ function block.close(session, commits)
   link.settings = ok and commits and open.lasting or open.initial
   if open.knowledge and commits then session.engine.knowledge:forget() end
   if not ok then error(failure, 0) end
+  if open.knowledge and commits then record_statements.after_ddl(session, open.created) end
   return commits
 end
 

@@ -29,7 +29,7 @@ local names = require "moonshard.plan.ddl.names"
 ---@field transactional boolean
 ---@field writes boolean
 ---@field changes_catalog boolean
----@field private item_count integer
+---@field items moonshard.DdlItem[] every table that it names
 local Draft = {}
 Draft.__index = Draft
 
@@ -40,7 +40,7 @@ function Draft.new(context)
   facts.table_names, facts.index_names, facts.constraint_names = {}, {}, {}
   return setmetatable({
     view = context.statement, rules = context.rules, catalog = context.catalog, facts = facts,
-    places = {}, transactional = true, writes = true, changes_catalog = true, item_count = 0,
+    places = {}, transactional = true, writes = true, changes_catalog = true, items = {},
   }, Draft)
 end
 
@@ -48,14 +48,15 @@ end
 ---@param name string
 ---@return moonshard.DdlItem
 function Draft:item(schema, name)
-  self.item_count = self.item_count + 1
   local logical, live = self.rules:table(schema, name), self.catalog --[[@as moonshard.LiveCatalog]]
   local later = logical.growth and live.later_nodes and live:later_nodes(schema, logical)
   local function exists(node)
     if later and node.later then return later[node] == true end
     return not node.absent
   end
-  return { index = self.item_count, schema = schema, name = name, table = logical, exists = exists }
+  local index = #self.items + 1
+  self.items[index] = { index = index, schema = schema, name = name, table = logical, exists = exists }
+  return self.items[index]
 end
 
 ---@param range_var moonshard.Node

@@ -1,0 +1,117 @@
+-- Takes `adopt` through the tables: it verifies them all before it records any.
+local Report = require "moonshard.cli.verify.report"
+local compare = require "moonshard.exec.record.compare"
+local errand = require "moonshard.exec.commit.errand"
+local errors = require "moonshard.errors"
+local nearest = require "moonshard.nearest"
+local records = require "moonshard.cli.records"
+local store = require "moonshard.exec.record.store"
+local survey = require "moonshard.exec.record.survey"
+local terminal = require "moonshard.cli.terminal"
+local verify = require "moonshard.cli.verify.tables"
+local wording = require "moonshard.cli.wording"
+
+local tables = {}
+
+local LISTED_FINDINGS = 20
+-- These rows are wrong, but the rules find them.
+local HARMLESS = { duplicate = true, orphaned = true }
+
+local function title(each)
+  return (each.schema and each.schema .. "." or "") .. each.logical.name
+end
+
+local function chosen_tables(all, wanted)
+  local chosen, known = {}, {}
+  for i, each in ipairs(all) do
+    known[i] = title(each)
+    if not (wanted[1] or each.is_foreign) then chosen[#chosen + 1] = each end
+  end
+  for _, name in ipairs(wanted) do
+    local count = #chosen
+    for _, each in ipairs(all) do
+      if title(each):lower() == name:lower() then chosen[#chosen + 1] = each end
+    end
+    if #chosen == count then
+      errors.raise("undefined_table", 'no sharded or broadcast table is named "%s"%s', name,
+        nearest.advice(name, known))
+    end
+  end
+  return chosen
+end
+
+---@return moonshard.Comparison comparison
+---@return moonshard.Share[] abandoned those that have a record which the rules have no use for
+local function gather(rules, each, visit)
+  local logical, shares, abandoned, all = each.logical, {}, {}, {}
+  for i, source in ipairs(rules.source_names) do
+    all[i] = visit(source, survey.share, source, logical, each.schema)
+    if logical.nodes_on[source] and logical.kind ~= "single" then
+      shares[#shares + 1] = all[i]
+    elseif all[i].record then
+      abandoned[#abandoned + 1] = all[i]
+    end
+  end
+  local comparison = { rules = rules, logical = logical, shares = shares, visit = visit }
+  compare.check_distinct(comparison)
+  compare.check_unlisted { rules = rules, logical = logical, shares = all, visit = visit }
+  local is_known, unseen = {}, nil
+  for _, share in ipairs(all) do is_known[share.database.id or ""] = true end
+  for _, share in ipairs(all) do
+    for _, id in ipairs(share.record and share.record.members or {}) do unseen = unseen or not is_known[id] end
+  end
+  if unseen then
+    print(("%s: note: it was also on a database that these rules do not name, and rows left there are not checked")
+      :format(terminal.safe(title(each))))
+  end
+  return comparison, abandoned
+end
+
+local function key_types_of(adoptions, parent)
+  for _, adoption in ipairs(adoptions) do
+    local comparison = adoption.comparison
+    if comparison.logical == parent and comparison.current then return comparison.current[comparison.shares[1]].keys end
+  end
+end
+
+local function record(adoption, visit)
+  local written = not adoption.comparison.current or compare.record(adoption.comparison)
+  for _, share in ipairs(adoption.abandoned) do
+    -- With no relations, a record counts as that of a dropped table.
+    written = written and visit(share.source, store.write, share.database,
+      { schema = share.schema, name = share.name, replaces = share.version, record = share.record, oids = {} })
+  end
+  if not written then
+    errors.raise("serialization_failure", 'someone else changed the record of "%s" meanwhile: run adopt again',
+      wording.table(adoption.comparison.logical))
+  end
+end
+
+---@param engine moonshard.Engine
+---@param wanted string[] names; none for all
+---@return boolean? ok
+---@return string? message
+function tables.adopt(engine, wanted)
+  local rules, answers, adoptions, report = engine.rules, {}, {}, Report.new(LISTED_FINDINGS)
+  local function visit(source, ...) return errand.run(rules.source_named[source], engine.pools.host, ...) end
+  for i, source in ipairs(rules.source_names) do answers[i] = visit(source, records.read) end
+  local faults = 0
+  for _, each in ipairs(chosen_tables(records.tables(rules, answers), wanted)) do
+    local comparison, abandoned = gather(rules, each, visit)
+    comparison.parent_keys = each.logical.tie and key_types_of(adoptions, each.logical.tie.parent)
+    compare.describe(comparison)
+    if comparison.relation then
+      verify.verify(engine, each.logical, report, each.schema)
+      for _, kind in ipairs(report:kinds_found()) do faults = faults + (HARMLESS[kind] and 0 or 1) end
+    end
+    if comparison.relation or abandoned[1] then
+      adoptions[#adoptions + 1] = { comparison = comparison, abandoned = abandoned }
+    end
+  end
+  if faults > 0 then return nil, "these rules would not find every row, so nothing was recorded" end
+  for _, adoption in ipairs(adoptions) do record(adoption, visit) end
+  print(("%s adopted"):format(terminal.count(#adoptions, "table")))
+  return true
+end
+
+return tables

@@ -1,0 +1,111 @@
+-- Tells what a change from a table's recorded rule to its current one means for the rows of one data source.
+local description = require "moonshard.exec.record.description"
+local trial_keys = require "moonshard.exec.record.trial_keys"
+
+local change = {}
+
+local LEAST_TRIALS, TRIALS_PER_TARGET, MOST_TRIALS, RECORDED_TRIALS = 2000, 20, 100000, 200
+
+-- These are edited in place as an application grows, and an edit concerns only some keys. So are users' plugins.
+local IS_EDITED = { LIST = true, BOUNDARY_RANGE = true, VOLUME_RANGE = true, AUTO_INTERVAL = true, INTERVAL = true }
+
+---@class moonshard.RuleChange
+---@field mismatch? string why the new rule cannot be right, whatever the rows are
+---@field suspects string[] physical tables whose rows must all be checked, since some of their keys get another place
+---@field gains? boolean keys of another data source come here
+
+---Adds to a record what a user's plugin does with some keys. Its code may change while its name does not.
+---@param logical moonshard.Table
+---@param record moonshard.PlacementRecord
+function change.add_trials(logical, record)
+  local outcome = description.outcomes(logical, record)
+  record.trials = {}
+  for _, keys in ipairs(trial_keys.make({ record }, RECORDED_TRIALS)) do
+    local place = outcome(keys)
+    record.trials[#record.trials + 1] = place and { keys = keys, outcome = place }
+  end
+end
+
+local function old_trials(name, old, new)
+  if description.has_plugin(old) then return old.trials end
+  local targets = #(old.table or old.database).targets
+  local count = math.min(math.max(targets * TRIALS_PER_TARGET, LEAST_TRIALS), MOST_TRIALS)
+  local outcome, trials = description.outcomes(description.strategies(old, name), old), {}
+  for _, keys in ipairs(trial_keys.make({ old, new }, count)) do
+    local place = outcome(keys)
+    trials[#trials + 1] = place and { keys = keys, outcome = place }
+  end
+  return trials
+end
+
+local function has_same_columns(old, new)
+  for _, pair in ipairs { { old.keys, new.keys }, { new.keys, old.keys } } do
+    for column in pairs(pair[1]) do
+      if not pair[2][column] then return false end
+    end
+  end
+  return true
+end
+
+local function is_edit(old, new)
+  local edited = false
+  for _, level in ipairs(description.LEVELS) do
+    local before, after = old[level] or {}, new[level] or {}
+    if before.algorithm ~= after.algorithm or before.kind == "hint" then return false end
+    if IS_EDITED[before.algorithm] or before.algorithm and not before.props then
+      edited = true
+    elseif not description.is_same(before, after) then
+      return false
+    end
+  end
+  return edited
+end
+
+local function compare_trials(logical, old, new)
+  local outcome, found, is_tried, loses = description.outcomes(logical, new), { suspects = {} }, {}, {}
+  for _, trial in ipairs(old_trials(logical.name, old, new)) do
+    local before, after = trial.outcome, outcome(trial.keys)
+    is_tried[before] = true
+    if before == description.ELSEWHERE then
+      found.gains = found.gains or after and after ~= before
+    elseif after ~= before then
+      loses[before] = true
+    end
+  end
+  for _, name in ipairs(old.nodes) do
+    local is_unknown = not (description.has_plugin(old) or is_tried[name] or is_tried[description.ANY_NODE])
+    if loses[name] or loses[description.ANY_NODE] or is_unknown and not logical.hinted then
+      table.insert(found.suspects, name)
+    end
+  end
+  return found, found.gains or next(loses) ~= nil
+end
+
+---@param logical moonshard.Table
+---@param old moonshard.PlacementRecord
+---@param new moonshard.PlacementRecord
+---@return moonshard.RuleChange? change nil if the rule is the same
+function change.between(logical, old, new)
+  local was, is = description.text(old), description.text(new)
+  local other_rule = was == is and ("its rows were placed by other settings or nodes (it is %s)"):format(is)
+    or ("it was %s, and these rules make it %s"):format(was, is)
+  if old.kind ~= new.kind or not description.is_same(old.parent, new.parent) then
+    return { mismatch = other_rule, suspects = {} }
+  end
+  if old.parent or old.kind == "broadcast" then return nil end
+  if not has_same_columns(old, new) then return { mismatch = other_rule, suspects = {} } end
+  local swapped = old.source ~= new.source and logical.nodes_on[old.source]
+    and ('the database of "%s" holds the rows of "%s": are their URLs swapped?'):format(new.source, old.source)
+  if not (old.database or old.table) then return swapped and { mismatch = swapped, suspects = {} } or nil end
+  local is_same = old.source == new.source and not description.has_plugin(old)
+  for _, field in ipairs { "database", "table", "keys", "nodes" } do
+    is_same = is_same and description.is_same(old[field], new[field])
+  end
+  if is_same then return nil end
+  local found, moves_keys = compare_trials(logical, old, new)
+  -- Even on an empty table: a host with the old rules may be about to write to it.
+  if moves_keys then found.mismatch = swapped or not is_edit(old, new) and other_rule or nil end
+  return found
+end
+
+return change

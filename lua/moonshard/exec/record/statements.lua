@@ -1,0 +1,79 @@
+-- Says when a session's statements have their tables compared with the records.
+local catalog = require "moonshard.catalog"
+local errors = require "moonshard.errors"
+local introspect = require "moonshard.exec.catalog.introspect"
+
+local statements = {}
+
+local function is_system(schema, name)
+  return (schema or name):find "^pg_" ~= nil or schema == "information_schema"
+end
+
+local function schema_of(session, schema, relation)
+  return schema or session.link.settings.scope and relation and relation.schema or nil
+end
+
+-- Records are read outside the transaction, where a table that it has dropped still stands, and is locked.
+local function is_exempt(session, logical, schema)
+  local dropped = session.block and session.block.dropped
+  return logical.implicit and is_system(schema, logical.name) or dropped and dropped[logical]
+end
+
+---Call when the planner first looks a table up.
+---@param session moonshard.Session
+---@param schema string|nil
+---@param logical moonshard.Table
+---@param relation moonshard.Relation|false|nil
+function statements.check_table(session, schema, logical, relation)
+  if is_exempt(session, logical, schema) then return end
+  session.engine.records:check(session.link, logical, schema_of(session, schema, relation))
+end
+
+-- Under a search_path that the session has set, only its own connection can tell which schema a bare name is in.
+local function resolve(session, item)
+  if item.schema or not session.link.settings.scope then return nil end
+  return introspect.catalog(session.link, session.engine.rules, catalog.new()):get(nil, item.name)
+end
+
+---@param session moonshard.Session
+---@param plan moonshard.DdlPlan
+function statements.before_ddl(session, plan)
+  local open = session.block
+  for _, item in ipairs(plan.items) do
+    local relation = resolve(session, item)
+    if relation ~= false and not is_exempt(session, item.table, item.schema) then
+      local guard, schema = session.engine.records, schema_of(session, item.schema, relation)
+      if plan.drops_tables then
+        guard:check_drop(session.link, item.table, schema)
+      else
+        guard:check(session.link, item.table, schema)
+      end
+    end
+    if open and plan.drops_tables then
+      open.dropped = open.dropped or {}
+      open.dropped[item.table] = true
+    end
+  end
+  if open and plan.creates then
+    open.created = open.created or {}
+    table.insert(open.created, plan.creates)
+  end
+end
+
+---Records the tables that a committed CREATE TABLE has made, so that they are guarded before they have rows.
+---@param session moonshard.Session
+---@param created? moonshard.DdlItem[]
+function statements.after_ddl(session, created)
+  session.engine.records:expire()
+  for _, item in ipairs(created or {}) do
+    local ok, failure = pcall(function()
+      if item.table.kind ~= "single" then
+        statements.check_table(session, item.schema, item.table, resolve(session, item))
+      end
+    end)
+    -- The DDL stands. The table's first use compares again, and reports what is wrong.
+    if not ok and not errors.is(failure) then error(failure, 0) end
+  end
+end
+
+return statements

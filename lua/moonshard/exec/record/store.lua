@@ -1,0 +1,172 @@
+-- Reads and writes one database's id and placement records. docs/metadata.md gives the formats.
+local json = require "cjson"
+local metadata = require "moonshard.exec.metadata"
+local null = require "moonshard.null"
+local random = require "moonshard.ffi.random"
+
+local store = {}
+
+-- Every role may read both, so that a read-only role is protected too. Neither holds a value from a user's row.
+---@type moonshard.MetadataTable
+local SOURCE = {
+  name = "source_v1", columns = "id uuid NOT NULL, only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row)",
+  privileges = "SELECT, INSERT", needed_by = "recording the rules", public_read = true,
+}
+---@type moonshard.MetadataTable
+local PLACEMENT = {
+  name = "placement_v1",
+  columns = "schema_name text, table_name text, version bigint NOT NULL, record jsonb NOT NULL, "
+    .. "relations regclass[] NOT NULL, PRIMARY KEY (schema_name, table_name)",
+  privileges = "SELECT, INSERT, UPDATE", needed_by = "recording the rules", public_read = true,
+}
+
+local OWN_PATH = { "SET LOCAL search_path TO DEFAULT" }
+local FACTS = [[
+SELECT source.*, placement.*, (SELECT system_identifier FROM pg_catalog.pg_control_system()) || '.' || d.oid,
+  pg_catalog.extract('epoch', pg_catalog.pg_postmaster_start_time()), pg_catalog.pg_is_in_recovery(),
+  pg_catalog.current_setting('default_transaction_read_only'), pg_catalog.to_json(pg_catalog.current_schemas(false))
+FROM pg_catalog.pg_database d, (]] .. metadata.locate_sql(SOURCE) .. ") source, (" .. metadata.locate_sql(PLACEMENT)
+  .. ") placement WHERE d.datname = pg_catalog.current_database()"
+
+-- A regclass follows its table through dump and restore, and points at nothing once the table is dropped.
+local RECORDS = [[
+SELECT schema_name, table_name, version, record, to_json(ARRAY(
+  SELECT c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+  WHERE c.oid = ANY (relations::oid[]) AND n.nspname = schema_name AND record->'nodes' ? c.relname::text))
+FROM %s WHERE $1::text IS NULL OR table_name = $1 ORDER BY 1, 2]]
+local RELATIONS = [[
+SELECT n.nspname, c.relname, c.oid, c.relkind FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE n.nspname = ANY ($1::name[]) AND c.relkind IN ('r', 'p', 'f', 'v', 'm')
+  AND (c.relname = ANY ($2::name[]) OR starts_with(c.relname, $3))]]
+local WRITE = [[
+INSERT INTO %s AS stored VALUES ($1, $2, $3::int8 + 1, $4, $5::oid[]::regclass[])
+ON CONFLICT (schema_name, table_name) DO UPDATE
+SET version = excluded.version, record = excluded.record, relations = excluded.relations WHERE stored.version = $3]]
+
+---What a connection has reached.
+---@class moonshard.Database
+---@field id? string random, and kept by replicas, dumps and clones; nil until a table is recorded there
+---@field lineage string the same on a primary and its standbys
+---@field instance string the same only for connections to one database of one running server
+---@field is_standby boolean
+---@field read_only boolean
+---@field search_path string[]
+---@field source_table moonshard.MetadataLocation
+---@field placement_table moonshard.MetadataLocation
+
+---@class moonshard.StoredRecord
+---@field schema string
+---@field name string
+---@field version integer
+---@field record moonshard.PlacementRecord
+---@field standing string[] the physical tables that it was written for and that are still there
+
+local function read(errand, definition, location, sql, params)
+  if not location.oid then return {} end
+  local ok, answer = pcall(errand.read, errand, sql:format(location.table), params)
+  if not ok then error(metadata.explain(answer, errand.source.name, definition, location), 0) end
+  return answer.rows
+end
+
+local function read_id(errand, database)
+  local row = read(errand, SOURCE, database.source_table, "SELECT id FROM %s")[1]
+  database.id = row and row[1]
+end
+
+---@param errand moonshard.Errand
+---@return moonshard.Database
+function store.identify(errand)
+  local row = errand:batch({ OWN_PATH, { FACTS } }, "READ ONLY").rows[1]
+  local database = {
+    source_table = metadata.location(SOURCE, row), placement_table = metadata.location(PLACEMENT, { unpack(row, 5) }),
+    lineage = row[9], instance = row[9] .. "@" .. row[10], is_standby = row[11] == "t",
+    read_only = row[11] == "t" or row[12] == "on", search_path = json.decode(row[13]),
+  }
+  read_id(errand, database)
+  return database
+end
+
+---@param errand moonshard.Errand
+---@param database moonshard.Database
+---@param name? string only the records of tables with this name
+---@return moonshard.StoredRecord[]
+function store.records(errand, database, name)
+  local records = {}
+  for i, row in ipairs(read(errand, PLACEMENT, database.placement_table, RECORDS, { name or null })) do
+    records[i] = {
+      schema = row[1], name = row[2], version = tonumber(row[3]), record = json.decode(row[4]),
+      standing = json.decode(row[5]),
+    }
+  end
+  return records
+end
+
+---@param errand moonshard.Errand
+---@param database moonshard.Database
+---@return { schema: string, name: string, version: integer, source: string }[] summaries of all its records
+function store.summaries(errand, database)
+  local sql, summaries = "SELECT schema_name, table_name, version, record->>'source' FROM %s", {}
+  for i, row in ipairs(read(errand, PLACEMENT, database.placement_table, sql)) do
+    summaries[i] = { schema = row[1], name = row[2], version = tonumber(row[3]), source = row[4] }
+  end
+  return summaries
+end
+
+---@alias moonshard.FoundRelations table<string, { oid: string, kind: string }> by name
+
+---@param errand moonshard.Errand
+---@param schemas string[]
+---@param names string[]
+---@param prefix? string also finds the names that start with this
+---@return table<string, moonshard.FoundRelations> found by schema
+function store.relations(errand, schemas, names, prefix)
+  local found = {}
+  for _, row in ipairs(errand:read(RELATIONS, { schemas, names, prefix or null }).rows) do
+    found[row[1]] = found[row[1]] or {}
+    found[row[1]][row[2]] = { oid = row[3], kind = row[4] }
+  end
+  return found
+end
+
+---Makes the two tables and the database's id, unless they are there. Others may be doing the same.
+---@param errand moonshard.Errand
+---@param database moonshard.Database
+function store.prepare(errand, database)
+  if not database.placement_table.oid then database.placement_table = metadata.create(errand, PLACEMENT) end
+  if database.id then return end
+  local location = metadata.create(errand, SOURCE)
+  metadata.query(errand, SOURCE, location, ("INSERT INTO %s VALUES ($1) ON CONFLICT DO NOTHING"):format(location.table),
+    { random.uuid(4, true) })
+  database.source_table = location
+  read_id(errand, database)
+end
+
+---@param errand moonshard.Errand
+---@param database moonshard.Database
+---@param row { schema: string, name: string, replaces: integer, record: moonshard.PlacementRecord, oids: string[] }
+---@return boolean written false if the version is no longer `replaces`, which is 0 for no row
+function store.write(errand, database, row)
+  local location, oids = database.placement_table, "{" .. table.concat(row.oids, ",") .. "}"
+  local params = { row.schema, row.name, row.replaces, json.encode(row.record), oids }
+  return metadata.query(errand, PLACEMENT, location, WRITE:format(location.table), params).count == 1
+end
+
+---@param errand moonshard.Errand
+---@param database moonshard.Database
+---@return boolean
+function store.may_write(errand, database)
+  local location = database.placement_table
+  local test = location.oid and ("has_table_privilege(%s::oid, 'INSERT')"):format(location.oid)
+    or location.has_schema and ("has_schema_privilege('%s', 'CREATE')"):format(location.schema)
+    or "has_database_privilege(current_database(), 'CREATE')"
+  return errand:read("SELECT " .. test).rows[1][1] == "t"
+end
+
+---@param database moonshard.Database
+---@return string sql what an administrator runs to let the engine's role record its rules
+function store.setup_sql(database)
+  local placement = setmetatable({ has_schema = true }, { __index = database.placement_table })
+  return metadata.setup_sql(SOURCE, database.source_table) .. " " .. metadata.setup_sql(PLACEMENT, placement)
+end
+
+return store

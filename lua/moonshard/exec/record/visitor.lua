@@ -1,0 +1,85 @@
+-- Lends connections for reading and writing records, apart from the caller's transaction and settings.
+local alarms = require "moonshard.pg.alarm"
+local errand = require "moonshard.exec.commit.errand"
+
+local visitor = {}
+
+local CONTACT_SECONDS = 3
+
+---@class moonshard.Visitor
+---@field pools moonshard.Pools
+---@field alarm? moonshard.Alarm the statement's
+---@field private own? table<string, moonshard.Errand> nil if it borrows from the pools
+---@field private held table<string, moonshard.Connection>
+local Visitor = {}
+Visitor.__index = Visitor
+
+---@param pools moonshard.Pools
+---@param alarm? moonshard.Alarm
+---@param held? table<string, moonshard.Connection> connections to use, by source. Give it, even empty, if the caller
+---holds any of the pools' connections: waiting for another could then be a deadlock, so new ones are opened instead.
+---@return moonshard.Visitor
+function visitor.new(pools, alarm, held)
+  return setmetatable({ pools = pools, alarm = alarm, held = held or {}, own = held and {} }, Visitor)
+end
+
+local function released(pool, connection, ok, ...)
+  connection:discard()
+  pool:release(connection)
+  if not ok then error((...), 0) end
+  return ...
+end
+
+local function visit(self, deadline, source, fn, ...)
+  local pool, host = self.pools:of(source), self.pools.host
+  if self.held[source] then return errand.borrow(self.held[source], deadline, fn, ...) end
+  if self.own then
+    self.own[source] = self.own[source] or errand.open(pool.source, host, deadline)
+    return errand.borrow(self.own[source].connection, deadline, fn, ...)
+  end
+  local alarm = alarms.new(host)
+  alarm:set(deadline and deadline - host.now())
+  local connection = pool:acquire(false, nil, alarm)
+  return released(pool, connection, pcall(errand.borrow, connection, deadline, fn, ...))
+end
+
+---@param source string
+---@param fn fun(errand: moonshard.Errand, ...: any): any
+---@param ... any
+---@return any
+function Visitor:visit(source, fn, ...)
+  return visit(self, nil, source, fn, ...)
+end
+
+---Like `visit`, for a source that may be silent and that the statement may not need. It takes at most half of the
+---statement's remaining time.
+---@param source string
+---@param fn fun(errand: moonshard.Errand, ...: any): any
+---@param ... any
+---@return any
+function Visitor:contact(source, fn, ...)
+  local now, limit = self.pools.host.now(), self.alarm and self.alarm.deadline
+  return visit(self, now + math.min(CONTACT_SECONDS, limit and (limit - now) / 2 or math.huge), source, fn, ...)
+end
+
+---@param source string
+---@return boolean
+function Visitor:holds(source)
+  return self.held[source] ~= nil
+end
+
+local function closed(self, ok, ...)
+  for _, each in pairs(self.own or {}) do each:close() end
+  if not ok then error((...), 0) end
+  return ...
+end
+
+---Calls a function, and then closes the connections that were opened for it.
+---@param fn function
+---@param ... any
+---@return any
+function Visitor:run(fn, ...)
+  return closed(self, pcall(fn, ...))
+end
+
+return visitor

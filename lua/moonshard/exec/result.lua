@@ -80,7 +80,7 @@ local function drain(cursor, make_row, option)
 end
 
 ---@class moonshard.RawResult
----@field columns { name: string, type: integer }[]
+---@field columns moonshard.ResultColumn[]
 ---@field rows (string|lightuserdata)[][]
 ---@field count? integer
 
@@ -88,7 +88,9 @@ end
 ---@return moonshard.RawResult
 function result.raw(cursor)
   local columns = {}
-  for i, column in ipairs(cursor.columns) do columns[i] = { name = column.name, type = column.type } end
+  for i, column in ipairs(cursor.columns) do
+    columns[i] = { name = column.name, type = column.type, typmod = column.typmod }
+  end
   local list = drain(cursor, raw_row)
   return { columns = columns, rows = list, count = cursor.count }
 end

@@ -31,6 +31,10 @@ GROUP BY whole HAVING pg_catalog.bool_and(conbin IS NULL OR convalidated
     SELECT FROM pg_catalog.regexp_matches(conbin::pg_catalog.text, 'funcid ([0-9]+)', 'g') AS called(id)
     JOIN pg_catalog.pg_proc p ON p.oid = id[1]::pg_catalog.oid WHERE provolatile <> 'i'))]]
 
+local TYPE_NAMES = [[
+SELECT pg_catalog.format_type(($1::pg_catalog.oid[])[i], ($2::pg_catalog.int4[])[i])
+FROM pg_catalog.generate_subscripts($1::pg_catalog.oid[], 1) AS i ORDER BY i]]
+
 local function collation_of(name, column_type)
   return column_type.collation and "pg_catalog.pg_collation_for(" .. name .. ")" or "NULL"
 end
@@ -68,10 +72,21 @@ local function any_collatable(column_types)
   return false
 end
 
-local function cast(position, column_type, probed, domain)
+-- A column keeps its modifier through the last step, as in numeric(12,2), since the result describes it.
+local function modified_types(link, source, columns)
+  local oids, typmods, is_needed = {}, {}, false
+  for i, column in ipairs(columns) do
+    oids[i], typmods[i] = column.type, column.typmod or -1
+    is_needed = is_needed or typmods[i] >= 0
+  end
+  if not is_needed then return {} end
+  return result.first_column(link:run({ { source = source, sql = TYPE_NAMES, params = { oids, typmods } } })[1])
+end
+
+local function cast(position, column_type, type_sql, probed, domain)
   -- Only as an array's element does every type go through its input function.
   local form = column_type.has_cast and "(ARRAY[moonshard_rows.c%d]::text::%s[])[1]" or "moonshard_rows.c%d::%s"
-  local sql = form:format(position, column_type.sql)
+  local sql = form:format(position, type_sql)
   local collation = type(probed) == "string" and probed or column_type.collation
   if domain then
     -- An outer join gives NULL even in a domain that forbids it. Only as an element does it keep the type unchecked.
@@ -103,6 +118,7 @@ local function build(columns, options)
   local probed = options.collations and any_collatable(column_types)
     and probe_columns(link, origin, column_types, collation_of)
   local domains = options.domains and columns[1] and probe_domains(link, origin, column_types) or {}
+  local modified = modified_types(link, origin.source, columns)
   local found = {
     columns = columns, types = column_types, type_sql = {},
     typed = refusing_gaps(columns, column_types), typed_if_inexact = refusing_gaps(columns, column_types),
@@ -110,7 +126,7 @@ local function build(columns, options)
   for i, column_type in ipairs(column_types) do
     found.type_sql[i] = column_type.sql
     if not column_type.unreadable then
-      found.typed[i] = cast(i, column_type, probed and probed[i], domains[i])
+      found.typed[i] = cast(i, column_type, modified[i] or column_type.sql, probed and probed[i], domains[i])
       if not column_type.spoilt_by then found.typed_if_inexact[i] = found.typed[i] end
     end
   end
@@ -120,7 +136,8 @@ end
 local function same_types(ours, theirs)
   if ours == theirs then return true end
   for i = 1, math.max(#ours, #theirs) do
-    if not (ours[i] and theirs[i] and ours[i].type == theirs[i].type) then return false end
+    local a, b = ours[i], theirs[i]
+    if not (a and b and a.type == b.type and a.typmod == b.typmod) then return false end
   end
   return true
 end

@@ -29,12 +29,36 @@ local function needs_row_type(node)
   return (name == "unnest" or name:find("populate_record")) and tree.find(node, may_hold_rows)
 end
 
+local function has_domain(item)
+  for _, column in ipairs(item.relation and item.relation.columns or {}) do
+    if column.domain or column.element_base then return true end
+  end
+  return false
+end
+
+-- Whether a row's parent node uses only its fields' names and values, and not its type.
+local function takes_any_row(view, parent)
+  if parent.tag == "FuncCall" then
+    local name = parent.funcname[#parent.funcname].sval
+    return (parent.routine or {}).builtin and name ~= "pg_typeof" and not name:find "populate" and (name:find "json"
+      or name == "count" or name == "concat" or name == "format")
+  end
+  if parent.tag == "ResTarget" then
+    for _, target in ipairs(view.root.targetList or {}) do
+      if target == parent then return true end
+    end
+  end
+  return parent.tag == "NullTest" or parent.tag == "TypeCast" and tree.builtin_name(parent.typeName.names) == "text"
+end
+
 -- `t.*` is a value too, but for where it stands for a list of columns.
 local function row_values(node, item, found)
   local expands = node.tag == "RowExpr" or node.tag == "List" or node.tag == "ResTarget"
   for _, child in ipairs(node) do
     if is_whole_row(child) and child.item == item and node.tag ~= "A_Indirection" and not child.fields[3] then
-      if not child.fields[2] or (tree.is_star(child) and not expands) then found[#found + 1] = child end
+      if not child.fields[2] or (tree.is_star(child) and not expands) then
+        found[#found + 1] = { reference = child, parent = node }
+      end
     end
     row_values(child, item, found)
   end
@@ -42,11 +66,15 @@ local function row_values(node, item, found)
 end
 
 -- A cast alone would turn the NULL of an outer join into a row of NULLs.
+-- It also checks domains again, which stored values may break after `ADD CHECK ... NOT VALID`. So a row with a domain
+-- is cast only where its type matters.
 local function cast_rows(view, item, schema, name, overrides)
-  for _, reference in ipairs(row_values(view.root, item, {})) do
-    local span = view:span(reference)
-    table.insert(overrides, template.token("replace", span,
-      "CASE WHEN ", span, " IS NOT DISTINCT FROM NULL THEN NULL ELSE CAST(", span, " AS " .. schema, name, ") END"))
+  for _, value in ipairs(row_values(view.root, item, {})) do
+    local span = view:span(value.reference)
+    if not (has_domain(item) and takes_any_row(view, value.parent)) then
+      table.insert(overrides, template.token("replace", span,
+        "CASE WHEN ", span, " IS NOT DISTINCT FROM NULL THEN NULL ELSE CAST(", span, " AS " .. schema, name, ") END"))
+    end
   end
 end
 

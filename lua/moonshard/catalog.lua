@@ -56,6 +56,7 @@ catalog.FIRST_USER_OID = 16384
 ---@field relations table<string, moonshard.Relation|false>
 ---@field index_tables table<string, string>
 ---@field routines table<string, moonshard.Routine>
+---@field on_put? fun() called when a relation is stored
 ---@field has_routines boolean a server's functions are loaded, and replace the short list below
 local Catalog = {}
 Catalog.__index = Catalog
@@ -118,6 +119,7 @@ function Catalog:put(schema, name, relation)
     for _, column in ipairs(relation.columns) do relation.column_named[column.name] = column end
   end
   self.relations[key_of(schema, name)] = relation
+  if self.on_put then self.on_put() end
 end
 
 ---@param name string without its schema

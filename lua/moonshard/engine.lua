@@ -52,7 +52,7 @@ function Engine.new(rules, host, options)
 end
 
 local function preview(engine, sql, params)
-  local ok, answer = pcall(router.route, { text = sql, params = params }, engine.knowledge.previews, engine.offline)
+  local ok, answer = pcall(router.preview, { text = sql, params = params }, engine.knowledge.previews, engine.offline)
   if ok then return answer end
   return errors.report(answer)
 end
@@ -69,8 +69,8 @@ jit.off(preview)
 function Engine:plan(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
   local params, store = pack(...), self.knowledge.previews
-  local node, text = quick.find(store, sql, params)
-  if node then return (router.packed(node.source, text, params)) end
+  local node, text, plan = quick.find(store, sql, params)
+  if node and plan then return (router.packed(node.source, text, params, plan.untyped)) end
   local route, message, sqlstate = preview(self, sql, params)
   if route then return route end
   return nil, message, sqlstate

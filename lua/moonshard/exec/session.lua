@@ -231,7 +231,7 @@ function Session:plan(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
   local engine = self.link.transaction and self.engine or self.owner.current
   local call = { text = sql, params = pack(...), vars = self.vars, hint = self.hints }
-  local ok, route = pcall(router.route, call, engine.knowledge.previews, engine.offline)
+  local ok, route = pcall(router.preview, call, engine.knowledge.previews, engine.offline)
   if ok then return route end
   return errors.report(route)
 end

@@ -12,6 +12,7 @@ local insert = require "moonshard.plan.insert"
 local parse = require "moonshard.ffi.parse"
 local physical_names = require "moonshard.plan.physical_names"
 local protected_columns = require "moonshard.plan.protected_columns"
+local placement = require "moonshard.placement"
 local read = require "moonshard.plan.read"
 local resolve = require "moonshard.sql.resolve"
 local session = require "moonshard.plan.session"
@@ -30,6 +31,7 @@ local planner = {}
 ---@field once? boolean it must not be cached
 ---@field physical? string the refusal for a call without a source hint: it names a physical table
 ---@field defines? { schemaname: string?, relname: string } the table that it creates or alters
+---@field untyped? string the sharding columns whose type it had to guess
 ---@field written? table<moonshard.Relation, true> the tables that it writes, of several
 ---@field [string] any
 
@@ -145,6 +147,19 @@ local function written_relations(view)
   return written
 end
 
+-- Without a catalog, a key's type is guessed from its value, and "7" may belong elsewhere than 7.
+local function untyped_keys(context)
+  local names = {}
+  for _, found in ipairs(context.facts.conditions) do
+    local is_routed = found.groups or context.facts.insert and context.facts.insert.target == found
+    for _, column in ipairs(is_routed and found.table.kind == "sharded" and placement.of(found.table).columns or {}) do
+      local name = found.table.name .. "." .. column
+      if not (found.keys[column].type or names[name]) then names[#names + 1], names[name] = name, true end
+    end
+  end
+  return names[1] and table.concat(names, ", ")
+end
+
 local function plan_query(context, request)
   local view = context.statement
   resolve.statement(view, view.root, context.rules, decoration.catalog(context, request.decorator))
@@ -164,6 +179,7 @@ local function plan_query(context, request)
   plan.decorator, plan.once = context.facts.decorator, plan.once or context.facts.provisional
   plan.uses, plan.may_write, plan.may_linger = uses_of(view), may_write, may_linger
   for _, use in ipairs(plan.uses) do plan.grows = plan.grows or use.table.growth and true end
+  plan.untyped = untyped_keys(context)
   plan.written = kind ~= read and written_relations(view) or nil
   plan.by_position = inserts and not view.root.cols or nil
   -- The short path for points reads no hint.

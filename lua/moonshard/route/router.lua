@@ -18,6 +18,7 @@ local router = {}
 ---@class moonshard.Route
 ---@field tier "relay"|"concat"|"ordered"|"finish"|"gather"|"copies"|"lookup"|"ddl"|"session"|"script"
 ---@field reason string
+---@field unknown_types? string of a preview: the sharding columns whose type was guessed
 ---@field units? moonshard.Unit[] left to the executor when there are several steps
 ---@field finish? moonshard.Unit[] the SQL that a server runs over the units' rows
 ---@field places? moonshard.Place[] of an INSERT
@@ -123,7 +124,9 @@ function BY_KIND.script(call, plan, store, catalog_for)
   local route = { tier = "script", reason = "the statements run in order", units = {}, plan = plan, call = call }
   for _, text in ipairs(call.session and {} or plan.texts) do
     local part = { text = text, params = call.params, vars = call.vars, hint = call.hint }
-    local units = assert(router.route(part, store, catalog_for).units)
+    local routed = router.route(part, store, catalog_for)
+    local units = assert(routed.units)
+    route.unknown_types = route.unknown_types or routed.plan.untyped
     table.move(units, 1, #units, #route.units + 1, route.units)
   end
   return route
@@ -258,11 +261,30 @@ function router.route(call, store, catalog_for)
   return (relayed(call, plan, unit))
 end
 
+local function with_doubt(reason, untyped)
+  return ("%s, but the type of %s is unknown, so a run may choose other nodes: name a `schema` file in the rules")
+    :format(reason, untyped)
+end
+
+---Like `route`, for a route that is only shown, from a catalog that may lack tables.
+---@param call moonshard.Call
+---@param store moonshard.PlanStore
+---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
+---@return moonshard.Route
+function router.preview(call, store, catalog_for)
+  local route = router.route(call, store, catalog_for)
+  route.unknown_types = route.unknown_types or route.plan.untyped
+  if route.unknown_types then route.reason = with_doubt(route.reason, route.unknown_types) end
+  return route
+end
+
 local RELAY = { tier = "relay", reason = ONE_NODE }
 local PACKED = {
   __index = function(route, field)
     if field == "units" then return { { source = route[1], sql = route[2], params = route[3] } } end
-    return RELAY[field]
+    local untyped = rawget(route, 4)
+    if field == "unknown_types" then return untyped end
+    return field == "reason" and untyped and with_doubt(ONE_NODE, untyped) or RELAY[field]
   end,
 }
 
@@ -271,9 +293,10 @@ local PACKED = {
 ---@param source string
 ---@param sql string?
 ---@param params any[]
+---@param untyped? string as in the plan
 ---@return moonshard.Route
-function router.packed(source, sql, params)
-  return (setmetatable({ source, sql, params }, PACKED)) --[[@as moonshard.Route]]
+function router.packed(source, sql, params, untyped)
+  return (setmetatable({ source, sql, params, untyped }, PACKED)) --[[@as moonshard.Route]]
 end
 
 return router

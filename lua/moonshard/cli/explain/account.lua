@@ -65,7 +65,7 @@ return function(engine, call)
     end
     seen_for[part].plan, seen_for[part].context = plan, context
   end
-  local route = router.route(call, store, engine.current.offline)
+  local route = router.preview(call, store, engine.current.offline)
   local account = {
     tier = route.tier, reason = route.reason, units = describe_units(route.units),
     finish = describe_units(route.finish), passes = {}, tables = {},

@@ -35,9 +35,13 @@ function Knowledge:forget()
   self.epoch = epochs
   self.catalog, self.scopes, self.scope_count, self.expires_at = catalog.new(), {}, 0, nil
   self.plans, self.previews = router.new_store(self.rules, self.bytes), router.new_store(self.rules, self.bytes)
+  -- A preview may have guessed what the servers now say.
+  function self.catalog.on_put()
+    self.previews = router.new_store(self.rules, self.bytes)
+  end
 end
 
----Forgets what is too old. This catches the changes that no statement checks for, as of functions and defaults.
+---Forgets what is too old. This catches the changes that no statement checks for, such as a new index.
 ---@param now number
 function Knowledge:expire(now)
   if self.expires_at and now >= self.expires_at then self:forget() end

@@ -155,7 +155,7 @@ local REFUSALS = {
   { "ALTER TABLE t_order ADD n int DEFAULT 1 + nextval('s')", "repeat across the nodes" },
   { "ALTER TABLE t_order ADD n int DEFAULT ticket()", "repeat across the nodes" },
   { "ALTER TABLE t_status ADD n float DEFAULT random()", "differ between the copies" },
-  { "ALTER TABLE t_status ADD n timestamp DEFAULT current_timestamp", "differ between the copies" },
+  { "ALTER TABLE t_status ADD n timestamp DEFAULT clock_timestamp()", "differ between the copies" },
   { "ALTER TABLE t_status ADD n timestamp DEFAULT 'now'", "differ between the copies" },
   { "ALTER TABLE t_status ALTER n TYPE timestamptz USING now()", "differ between the copies" },
   { "ALTER TABLE t_user ADD o int REFERENCES t_order", "another node" },

@@ -148,7 +148,7 @@ describe("DDL on PostgreSQL", function()
       table.sort(expected.indexes, by_first_column)
       table.sort(found.indexes, by_first_column)
       expected.text, expected.stamp, expected.declared_types, expected.checked_at = nil, nil, nil, nil
-      expected.null_row = nil
+      expected.null_row, expected.stamps = nil, nil
       assert.same(expected, found)
     end
     local a = served:get(nil, "a")
@@ -181,8 +181,9 @@ describe("DDL on PostgreSQL", function()
     end
     assert.is_nil(served:routine "late")
     server:query(databases.ds_0, "CREATE FUNCTION late() RETURNS SETOF int LANGUAGE sql AS 'SELECT 1'")
-    assert.same({ aggregate = false, returns_set = true, volatile = true, stable = false, builtin = false },
-      served:routine "late")
+    local late = served:routine "late"
+    late.stamp = nil
+    assert.same({ aggregate = false, returns_set = true, volatile = true, stable = false, builtin = false }, late)
   end)
 
   it("asks another data source when the first is down", function()

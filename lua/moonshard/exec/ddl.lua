@@ -2,6 +2,8 @@
 local Knowledge = require "moonshard.exec.catalog.knowledge"
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
+local fillings = require "moonshard.exec.fillings"
+local namesakes = require "moonshard.exec.catalog.namesakes"
 
 local ddl = {}
 
@@ -38,6 +40,8 @@ end
 
 local function run(link, route)
   local plan = route.plan
+  namesakes.check_drop(route.call)
+  if plan.fillings then route.units = fillings.units(route) end
   if not plan.transactional then return node_by_node(link, route.units, plan.places) end
   if link.settings.modes and plan.writes then return link:atomically(link.run, link, route.units, true)[1] end
   return link:run(route.units, plan.writes)[1]
@@ -58,7 +62,7 @@ function ddl.run(route)
   elseif plan.changes_catalog then
     engine.knowledge:forget()
   end
-  if not ok then error(answer, 0) end
+  if not ok then error(namesakes.explain(route.call, answer), 0) end
   answer = answer or cursor.empty("")
   answer.defines = true
   return answer

@@ -13,6 +13,7 @@ local key_check = require "moonshard.exec.encryption.key_check"
 local later_tables = require "moonshard.exec.catalog.later_tables"
 local lazy = require "moonshard.exec.merge.lazy"
 local newer_syntax = require "moonshard.exec.newer_syntax"
+local namesakes = require "moonshard.exec.catalog.namesakes"
 local operators = require "moonshard.exec.merge.operators"
 local parse = require "moonshard.ffi.parse"
 local replicas = require "moonshard.exec.replicas"
@@ -234,7 +235,7 @@ local function try_again(call, failure, suspects)
     if ok then return answer, routed end
     failure, suspects = answer, routed
   end
-  fail(failure)
+  fail(namesakes.explain(call, failure))
 end
 
 ---Gives a statement, or a stream's next fetch, its time from now.

@@ -1,6 +1,7 @@
 -- Plans every statement that is not a query, transaction control or a setting.
 local Draft = require "moonshard.plan.ddl.draft"
 local errors = require "moonshard.errors"
+local fillings = require "moonshard.plan.ddl.fillings"
 local refusals = require "moonshard.plan.ddl.refusals"
 local row_type = require "moonshard.sql.row_type"
 local template = require "moonshard.plan.template"
@@ -16,6 +17,7 @@ local ddl = {}
 ---@field transactional boolean false if PostgreSQL cannot run it in a transaction
 ---@field writes boolean
 ---@field changes_catalog boolean
+---@field fillings? moonshard.Filling[]
 
 local PLANNERS = {}
 for _, group in ipairs {
@@ -49,10 +51,12 @@ function ddl.plan(context)
   planner(draft, root)
   refuse_row_types(context)
   for _, name in ipairs(GENERATORS) do context:use(name) end
+  local to_fill = fillings.plan(context)
   context:check_overlaps()
   return {
     kind = "ddl",
     template = template.whole(context),
+    fillings = to_fill,
     places = draft.places,
     transactional = draft.transactional,
     writes = draft.writes,

@@ -28,8 +28,9 @@ local function of_triggers(value)
     .. "WHERE tgrelid = %s AND NOT tgisinternal AND tgenabled <> 'D' ORDER BY 1)::pg_catalog.text"
 end
 
--- When the triggers fire: BEFORE or AFTER, and on which commands.
-stamps.trigger_events = of_triggers "tgtype"
+-- When the triggers fire (BEFORE or AFTER, and on which commands), and whether row security is on.
+stamps.trigger_events = "(SELECT relrowsecurity::pg_catalog.text || " .. of_triggers("tgtype"):format("pg_class.oid")
+  .. " FROM pg_catalog.pg_class WHERE oid = %s)"
 
 stamps.trigger_functions = of_triggers "pg_catalog.hashtext(pg_catalog.pg_get_functiondef(tgfoid))"
 

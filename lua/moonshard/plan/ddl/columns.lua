@@ -1,4 +1,5 @@
 -- Refuses the column changes that would misplace rows, or fill the nodes with different or repeated values.
+local clock = require "moonshard.sql.clock"
 local errors = require "moonshard.errors"
 local placement = require "moonshard.placement"
 local quote = require "moonshard.sql.quote"
@@ -63,10 +64,29 @@ local function routine_of(draft, node)
   return node.tag == "FuncCall" and draft.catalog:routine(node.funcname[#node.funcname].sval) or {}
 end
 
+local function is_stable(draft, node)
+  return routine_of(draft, node).stable or node.tag == "SQLValueFunction"
+end
+
+local function is_volatile(draft, node)
+  return routine_of(draft, node).volatile
+end
+
+-- Each server reads this literal as its own time.
+local function is_now(_, node)
+  return node.tag == "A_Const" and node.sval and (node.sval.sval or ""):lower():find "^%s*now%s*$"
+end
+
+local function reads_clock(draft, node)
+  return clock.call_of(node) or is_now(draft, node)
+end
+
 local function varies(draft, node)
-  local routine = routine_of(draft, node)
-  local text = node.tag == "A_Const" and node.sval and node.sval.sval or ""
-  return routine.volatile or routine.stable or node.tag == "SQLValueFunction" or text:lower():find "^%s*now%s*$"
+  return is_volatile(draft, node) or is_stable(draft, node) or is_now(draft, node)
+end
+
+local function has(draft, expression, test)
+  return tree.find(expression, function(node) return test(draft, node) end)
 end
 
 -- A user's volatile function may draw on a sequence.
@@ -87,7 +107,15 @@ end
 function columns.check_filling(draft, subject, name, expression)
   if not expression or not subject.table.nodes[2] then return end
   local test = subject.table.kind == "broadcast" and varies or may_count
-  if tree.find(expression, function(node) return test(draft, node) end) then refuse_filling(subject, name) end
+  if has(draft, expression, test) then refuse_filling(subject, name) end
+  if has(draft, expression, reads_clock) then
+    errors.refuse('column "%s" would get another time on each node of "%s": fill it with UPDATE', name, subject.name)
+  end
+end
+
+-- PostgreSQL itself rejects a default with a column or a subquery.
+local function cannot_run_first(draft, node)
+  return is_volatile(draft, node) or is_now(draft, node) or node.tag == "ColumnRef" or node.tag == "SubLink"
 end
 
 ---@param draft moonshard.Draft
@@ -95,13 +123,21 @@ end
 ---@param definition moonshard.Node a ColumnDef
 function columns.check_added(draft, subject, definition)
   local counts = SERIALS[tree.builtin_name(definition.typeName.names)]
+  local added = { subject = subject, definition = definition, has_default = false }
   for _, constraint in ipairs(definition.constraints or {}) do
     counts = counts or constraint.contype == "CONSTR_IDENTITY"
-    if constraint.contype == "CONSTR_DEFAULT" then
-      columns.check_filling(draft, subject, definition.colname, constraint.raw_expr)
+    local default = constraint.contype == "CONSTR_DEFAULT" and constraint.raw_expr
+    added.has_default = added.has_default or constraint.raw_expr ~= nil and constraint.contype ~= "CONSTR_CHECK"
+    if default and has(draft, default, is_stable) and not has(draft, default, cannot_run_first) then
+      added.stable_default = default
+    elseif default then
+      columns.check_filling(draft, subject, definition.colname, default)
     end
   end
-  if counts and subject.table.nodes[2] then refuse_filling(subject, definition.colname) end
+  if not subject.table.nodes[2] then return end
+  if counts then refuse_filling(subject, definition.colname) end
+  draft.facts.added_columns = draft.facts.added_columns or {}
+  table.insert(draft.facts.added_columns, added)
 end
 
 return columns

@@ -1,0 +1,72 @@
+-- A rule for `t` covers `t` in every schema, so that each tenant may have a schema with the same shards.
+-- If `archive.t` is one plain table instead, its nodes are missing. This tells the user so, and what to do.
+local View = require "moonshard.sql.view"
+local errors = require "moonshard.errors"
+local quote = require "moonshard.sql.quote"
+local result = require "moonshard.exec.result"
+local tree = require "moonshard.sql.tree"
+
+local namesakes = {}
+
+local SCHEMA_OF = [[
+SELECT nspname FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+WHERE c.oid = pg_catalog.to_regclass($1)]]
+
+local function schema_of(link, source, schema, name)
+  local params = { (schema and quote.name(schema) .. "." or "") .. quote.name(name) }
+  return result.first_column(link:run({ { source = source, sql = SCHEMA_OF, params = params } })[1])[1]
+end
+
+local function check(session, schema, written)
+  local link, rules = session.link, session.engine.rules
+  local logical = rules:table(schema, written)
+  if logical.kind == "single" or logical.schema then return end
+  local home, name = rules.homes[schema] or rules.homes[rules.ANY] or rules.default_source, logical.name
+  local found, asked = schema_of(link, home, schema, name), false
+  for _, source in ipairs(found and logical.sources or {}) do
+    local node = logical.nodes_on[source][1]
+    if source ~= home or node.table ~= name then
+      if schema_of(link, source, found, node.table) then return end
+      asked = true
+    end
+  end
+  if not asked then return end
+  errors.refuse('the rule for "%s" covers every schema, but %s.%s is one plain table on "%s": list %s.%s.%s under '
+    .. "!SINGLE and name it with its schema, or create the rule's nodes in that schema",
+    name, found, name, home, home, found, name)
+end
+
+local function check_all(call)
+  tree.walk(assert(View.parse(call.text)).root, function(node)
+    if node.tag == "RangeVar" then check(call.session, node.schemaname, node.relname) end
+    for _, object in ipairs(node.removeType == "OBJECT_TABLE" and node.objects or {}) do
+      local names = tree.names(object.items)
+      check(call.session, names[#names - 1], names[#names])
+    end
+  end)
+end
+
+---@param call moonshard.Call
+---@param failure any of that call
+---@return any failure a refusal in its place, if a table was not found because it is a plain one
+function namesakes.explain(call, failure)
+  if not (errors.is(failure) and failure.sqlstate == errors.sqlstate.undefined_table) then return failure end
+  local _, refusal = pcall(check_all, call)
+  return errors.is(refusal) and refusal.sqlstate == errors.sqlstate.refused and refusal or failure
+end
+
+---`DROP TABLE IF EXISTS archive.t` would find no node, and succeed with the table still there.
+---@param call moonshard.Call of DDL
+function namesakes.check_drop(call)
+  if not call.text:lower():find "drop" then return end
+  local root = assert(View.parse(call.text)).root
+  for _, object in ipairs(root.removeType == "OBJECT_TABLE" and root.missing_ok and root.objects or {}) do
+    local names = tree.names(object.items)
+    local schema, name = names[#names - 1], names[#names]
+    if schema and not call.session.engine.rules:table(schema, name).nodes_named[name] then
+      check(call.session, schema, name)
+    end
+  end
+end
+
+return namesakes

@@ -1,0 +1,73 @@
+-- ADD COLUMN evaluates a stable default once, for all the rows that the table has. Each node would get another
+-- now(), so one server evaluates it first:
+--   ADD made timestamptz DEFAULT now()
+--   ADD made timestamptz DEFAULT '2024-03-31T08:00:00+00:00'::timestamptz, ALTER COLUMN made SET DEFAULT now()
+local quote = require "moonshard.sql.quote"
+local row_type = require "moonshard.sql.row_type"
+local tree = require "moonshard.sql.tree"
+
+local fillings = {}
+
+---A new column of a table with several nodes. It has `default` or `type_name`.
+---@class moonshard.Filling
+---@field table moonshard.Table
+---@field column string
+---@field default? string SQL
+---@field type_name? string it may be a domain, with a default of its own
+---@field unless_in? string with IF NOT EXISTS: the quoted name of the table's first node
+
+---A column as `columns.check_added` leaves it in `facts.added_columns`.
+---@class moonshard.AddedColumn
+---@field subject moonshard.DdlItem
+---@field definition moonshard.Node
+---@field stable_default? moonshard.Node
+---@field has_default boolean
+
+local function qualified(names)
+  local parts = {}
+  for i, name in ipairs(names) do parts[i] = quote.name(name) end
+  return table.concat(parts, ".")
+end
+
+local function command_of(view, definition)
+  for _, command in ipairs(view.root.cmds) do
+    if command.def == definition then
+      local rest = { first = view.token_at[definition.location], last = view:whole().last }
+      return command, view:split(rest)[1]
+    end
+  end
+end
+
+local function rewrite(context, filling, default, command_span)
+  local view, span = context.statement, context.statement:span(default)
+  filling.default = view.text:sub(view:start_of(span.first) + 1, view:stop_of(span.last))
+  local restoring = (", ALTER COLUMN %s SET DEFAULT %s"):format(quote.name(filling.column), filling.default)
+  context:replace(span, { as = "sql", otherwise = { span }, fill = function(call)
+    return call[filling] and { call[filling] }
+  end })
+  context:append(command_span, { as = "sql", otherwise = {}, fill = function(call)
+    return call[filling] and { restoring }
+  end })
+end
+
+---The executor puts each value in the call, as SQL under its filling. Without one, the text stays as typed.
+---@param context moonshard.Context
+---@return moonshard.Filling[]?
+function fillings.plan(context)
+  local list = {}
+  for _, added in ipairs(context.facts.added_columns or {}) do
+    local subject, definition = added.subject, added.definition
+    local command, span = command_of(context.statement, definition)
+    local filling, first = { table = subject.table, column = definition.colname }, subject.table.nodes[1].table
+    filling.unless_in = command.missing_ok and qualified(subject.schema and { subject.schema, first } or { first })
+    if added.stable_default then
+      rewrite(context, filling, added.stable_default, span)
+    elseif not (added.has_default or definition.typeName.arrayBounds or row_type.is_built_in(definition.typeName)) then
+      filling.type_name = qualified(tree.names(definition.typeName.names))
+    end
+    list[#list + 1] = (filling.default or filling.type_name) and filling or nil
+  end
+  return list[1] and list
+end
+
+return fillings

@@ -157,6 +157,15 @@ describe("masked and encrypted columns", function()
     end)
   end)
 
+  it("notice that another process has made the table anew with another key", function()
+    local old, new = session_with(), session_with { by = "6" }
+    run(old, "INSERT INTO own VALUES ('1')")
+    run(new, "DROP TABLE own", "CREATE TABLE own (word text)")
+    require("moonshard.standalone.host").sleep(1.05)
+    fails(old, "INSERT INTO own VALUES ('1')", "0A000", "another key")
+    run(right, "DROP TABLE own", "CREATE TABLE own (word text)")
+  end)
+
   describe("that are misspelt in the rules", function()
     it("refuse a write that would be in clear", function()
       local session = session_with { card = "crad", vault = "vualt" }
@@ -190,6 +199,18 @@ describe("masked and encrypted columns", function()
       fails(right, sql, "0A000", "mask")
     end
     run(right, "SELECT attname, n_distinct FROM pg_stats")
+  end)
+
+  it("are not shown through a partition or a parent", function()
+    local session = session_with()
+    run(session, "BEGIN", "DROP TABLE login", "CREATE TABLE login (n int, secret text) PARTITION BY LIST (n)",
+      "CREATE TABLE login_rest PARTITION OF login DEFAULT", "INSERT INTO login VALUES (1, 'x')")
+    fails(session, "SELECT * FROM login_rest", "0A000", "shares rows with login")
+    run(session, "ROLLBACK")
+    server:query(databases[1], "CREATE TABLE contact (mail text)")
+    server:query(databases[1], "ALTER TABLE person_0 INHERIT contact")
+    fails(session, "SELECT mail FROM contact", "0A000", "shares rows with person")
+    server:query(databases[1], "ALTER TABLE person_0 NO INHERIT contact")
   end)
 
   it("are not shown by errors, which keep their SQLSTATE", function()

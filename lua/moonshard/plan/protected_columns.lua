@@ -1,6 +1,7 @@
 -- Refuses the statements that would get around !ENCRYPT and !MASK without naming a column that those rules know.
 local errors = require "moonshard.errors"
 local nearest = require "moonshard.nearest"
+local physical = require "moonshard.config.physical"
 local tree = require "moonshard.sql.tree"
 
 local protected_columns = {}
@@ -104,13 +105,34 @@ local function check_names(context, item)
   end
 end
 
+-- A partition or an inheriting table shows its parent's rows under a name with no rule, and a parent its children's.
+local function check_relatives(context, item)
+  local rules, schema, name = context.rules, item.node.schemaname, item.node.relname
+  for _, relative in ipairs(item.relation.relatives or {}) do
+    local owner = physical.owner(rules, relative.schema, relative.name)
+    for _, columns_of in ipairs { rules.masked_columns, rules.encrypted_columns } do
+      local own = columns_of(rules, schema, name)
+      for _, rule in ipairs(columns_of(rules, relative.schema, owner and owner.name or relative.name) or {}) do
+        if item.relation.column_named[rule.cipher and rule.cipher.column or rule.name]
+          and not (own and own.named[rule.name]) then
+          errors.refuse("%s shares rows with %s, whose column %s is masked or encrypted: use that name, or give %s "
+            .. "the same rule", name, rule.table, rule.name, name)
+        end
+      end
+    end
+  end
+end
+
 ---@param context moonshard.Context of a query or a write, resolved with its logical columns
 function protected_columns.check_query(context)
   local view, rules = context.statement, context.rules
   if not (next(rules.encrypted) or next(rules.masked)) then return end
   for _, item in ipairs(view.tables) do
     check_samples(item)
-    if item.relation then check_names(context, item) end
+    if item.relation then
+      check_names(context, item)
+      check_relatives(context, item)
+    end
   end
   for _, query in ipairs(view.queries) do
     if query.target and query.node.returningList then check_old_and_new(query, rules) end

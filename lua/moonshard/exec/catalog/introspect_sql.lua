@@ -68,6 +68,14 @@ SELECT pg_catalog.json_strip_nulls(pg_catalog.json_build_object(
   'declared_types', (SELECT pg_catalog.json_object_agg(attname, declared_type ORDER BY attnum) FROM columns),
   'null_row', '{' || pg_catalog.array_to_string(
     ARRAY(SELECT pg_catalog.to_json(attname)::pg_catalog.text || ':null' FROM columns ORDER BY attnum), ',') || '}',
+  'relatives', (WITH RECURSIVE
+    above (id) AS (SELECT inhparent FROM pg_catalog.pg_inherits WHERE inhrelid = target.oid
+      UNION SELECT inhparent FROM above JOIN pg_catalog.pg_inherits ON inhrelid = id),
+    below (id) AS (SELECT inhrelid FROM pg_catalog.pg_inherits WHERE inhparent = target.oid
+      UNION SELECT inhrelid FROM below JOIN pg_catalog.pg_inherits ON inhparent = id)
+    SELECT pg_catalog.json_agg(pg_catalog.json_build_object('schema', s.nspname, 'name', r.relname) ORDER BY r.oid)
+    FROM pg_catalog.pg_class r JOIN pg_catalog.pg_namespace s ON s.oid = r.relnamespace
+    WHERE r.oid = ANY (ARRAY(TABLE above UNION TABLE below))),
   'primary_key', (SELECT columns FROM indexes WHERE indisprimary),
   'indexes', ARRAY(SELECT pg_catalog.json_build_object('columns', columns, 'unique', is_unique)
     FROM indexes WHERE is_plain ORDER BY indexrelid),

@@ -165,6 +165,17 @@ local function verify(keyed, source, use, last)
   return identity
 end
 
+-- A replica may still answer a read while its primary is down. A key that was right before will do for that.
+local function verify_if_reachable(keyed, source, use, last)
+  local ok, identity = pcall(verify, keyed, source, use, last)
+  if ok then return identity end
+  local is_down = errors.is(identity) and identity.sqlstate:find "^08" and not keyed.link.transaction
+  for _, is_right in pairs(is_down and use == "read" and proved[keyed.encrypted] or {}) do
+    if is_right then return nil end
+  end
+  error(identity, 0)
+end
+
 local function sources_of(route, logical)
   local unit = route.tier == "relay" and not route.wide and route.units[1]
   return unit and logical.nodes_on[unit.source] and { unit.source } or logical.sources
@@ -183,7 +194,7 @@ function key_check.before(route, now)
     for _, source in ipairs(keyed and sources_of(route, keyed.logical) or {}) do
       local last = looks[used.relation][source]
       if not last or use == "write" and (last.use ~= use or now - last.at >= TRUSTED_SECONDS) then
-        looks[used.relation][source] = { identity = verify(keyed, source, use, last), use = use, at = now }
+        looks[used.relation][source] = { identity = verify_if_reachable(keyed, source, use, last), use = use, at = now }
       end
     end
   end

@@ -27,6 +27,7 @@ catalog.FIRST_USER_OID = 16384
 ---@field columns moonshard.StoredColumn[]
 ---@field column_named table<string, moonshard.StoredColumn>
 ---@field primary_key? string[]
+---@field relatives? { schema: string, name: string }[] from a server: its parents and children, at any depth
 ---@field stored_key? string[] the primary key by its stored names, where a decorator shows others
 ---@field indexes { columns: string[], unique: boolean }[] those on plain columns; unique only if it always holds
 ---@field name_forms? table<string, moonshard.NameForm> from a server: how index and constraint names are stored

@@ -178,9 +178,7 @@ local function apply_url(source, record, report)
       report:problem(property.line, 'data source "%s" %s; remove "%s"', source.name, conflict, property.key)
     end)
   end
-  tls_mode.settle(source.options, report, complain, function(warning)
-    report:warn(line, 'data source "%s" %s', source.name, warning)
-  end)
+  tls_mode.settle(source.options, report, line, ('data source "%s"'):format(source.name))
   if source.pgbouncer and (source.options.options or source.options.currentSchema) then
     complain "has options or currentSchema, which PgBouncer does not pass on; set them on the role or the database"
   end

@@ -37,17 +37,18 @@ end
 ---Leaves `sslmode` set, and removes `ssl` and `useSSL`. As in libpq, the environment gives only defaults.
 ---@param options table<string, string?>
 ---@param report moonshard.Report
----@param complain fun(complaint: string)
----@param warn fun(complaint: string)
-function tls_mode.settle(options, report, complain, warn)
+---@param line integer
+---@param subject string begins each message
+function tls_mode.settle(options, report, line, subject)
+  local function complain(complaint) report:problem(line, "%s %s", subject, complaint) end
   local ssl, use_ssl = is_on(options, "ssl", complain), is_on(options, "useSSL", complain)
   local root, mode = root_of(options, report), checked(options.sslmode, "an sslmode", complain)
-  local inherited = checked(environment.get "PGSSLMODE", "PGSSLMODE in its environment, a setting", complain)
+  local inherited = checked(environment.get "PGSSLMODE", "a PGSSLMODE in the environment", complain)
   local request = ssl and "ssl=true" or root == "system" and "sslrootcert=system" or use_ssl and "useSSL=true"
   if mode and is_weak(mode) and request then
     complain(("has %s, which asks for TLS, and sslmode=%s, which allows plain text; remove one"):format(request, mode))
   elseif mode and inherited and is_weak(mode) and not is_weak(inherited) then
-    warn(("has sslmode=%s, which overrides PGSSLMODE=%s"):format(mode, inherited))
+    report:warn(line, "%s has sslmode=%s, which overrides PGSSLMODE=%s", subject, mode, inherited)
   end
   if not mode and request and (not inherited or is_weak(inherited)) then
     -- useSSL is the MySQL driver's word, and there it does not check the server.

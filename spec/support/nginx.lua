@@ -43,10 +43,7 @@ http {
 
 local LOAD_RULES = 'engine = assert(require("moonshard").load(ngx.config.prefix() .. "rules.yaml"))'
 
--- Stops nginx when this process closes the pipe, or dies.
-local SUPERVISOR = [[
-/usr/sbin/nginx -e error.log -p "$PWD/" -c nginx.conf </dev/null >>error.log 2>&1 & master=$!
-read -r line; kill $master 2>/dev/null; wait $master]]
+local COMMAND = '/usr/sbin/nginx -e error.log -p "$PWD/" -c nginx.conf </dev/null >>error.log 2>&1'
 
 local function absolute(search_path)
   return (search_path:gsub("[^;]+", function(entry)
@@ -91,7 +88,7 @@ function nginx.start(options)
     main = options.main or "", http = options.http or "", server = options.server or "",
   })))
   for _, name in ipairs { "error.log", "notice.log" } do process.write_file(self.folder .. "/" .. name, "") end
-  self.supervisor = assert(io.popen(("cd '%s' || exit; %s"):format(self.folder, SUPERVISOR), "we"))
+  self.stop = process.supervise(self.folder, COMMAND)
   local started, failure = pcall(nginx.eventually, "nginx started", function()
     local log = self:log()
     assert(not log:find("%[emerg%]") and not log:find("init_by_lua error"), log)
@@ -170,14 +167,6 @@ function Server:reload()
   local before = retired()
   assert(process.run({ "kill", "-HUP", self:master() }).status == 0)
   nginx.eventually("nginx reloaded", function() return retired() >= before + self.workers end)
-end
-
-function Server:stop()
-  if not self.supervisor then return end
-  self.supervisor:write("stop\n")
-  self.supervisor:close()
-  self.supervisor = nil
-  process.remove_folder(self.folder)
 end
 
 return nginx

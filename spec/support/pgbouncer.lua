@@ -20,10 +20,7 @@ pool_mode = transaction
 %s
 ]]
 
--- Stops PgBouncer when this process closes the pipe, or dies.
-local SUPERVISOR = [[
-cd '%s' || exit; %s/usr/sbin/pgbouncer pgbouncer.ini </dev/null >>log 2>&1 & pooler=$!
-read -r line; kill $pooler 2>/dev/null; wait $pooler]]
+local COMMAND = "/usr/sbin/pgbouncer pgbouncer.ini </dev/null >>log 2>&1"
 
 -- `settings` are more lines for its configuration.
 function pgbouncer.start(server, settings)
@@ -33,7 +30,7 @@ function pgbouncer.start(server, settings)
   process.write_file(self.folder .. "/users", ('"%s" "%s"\n'):format(server.user, server.password))
   local log = process.write_file(self.folder .. "/log", "")
   process.run { "chmod", "-R", "a+rX", self.folder }
-  self.supervisor = assert(io.popen(SUPERVISOR:format(self.folder, server.as_owner), "we"))
+  self.stop = process.supervise(self.folder, server.as_owner .. COMMAND)
   nginx.eventually("PgBouncer started", function()
     local said = process.read_file(log)
     assert(not said:find "FATAL" and not said:find "not found", said)
@@ -44,14 +41,6 @@ end
 
 function Pooler:url(database)
   return ("postgresql://%s:%s@127.0.0.1:%d/%s"):format(self.server.user, self.server.password, self.port, database)
-end
-
-function Pooler:stop()
-  if not self.supervisor then return end
-  self.supervisor:write("stop\n")
-  self.supervisor:close()
-  self.supervisor = nil
-  process.remove_folder(self.folder)
 end
 
 return pgbouncer

@@ -42,6 +42,19 @@ function process.run(words, input)
   return process.start(words, input)()
 end
 
+-- Runs a server's shell command in a folder, until this process dies or calls the function returned. That also removes
+-- the folder, and may be called again.
+function process.supervise(folder, command)
+  local script = "cd %s || exit; %s & server=$!; read -r line; kill $server 2>/dev/null; wait $server"
+  local pipe = assert(io.popen(script:format(quote(folder), command), "we"))
+  return function()
+    if io.type(pipe) ~= "file" then return end
+    pipe:write("stop\n")
+    pipe:close()
+    process.remove_folder(folder)
+  end
+end
+
 function process.make_folder()
   return (assert(process.run({ "mktemp", "-d" }).stdout:match("[^\n]+")))
 end

@@ -139,6 +139,27 @@ describe("a table that another process changes", function()
     w.steps("BEGIN\n" .. writes .. "COMMIT\n SELECT * FROM word ORDER BY 1, 2, 3")
   end)
 
+  it("is not written with a default that only an old snapshot shows", function()
+    local insert = "INSERT INTO word (n) VALUES (1) RETURNING word"
+    change("DROP TABLE word", "CREATE TABLE word (word text DEFAULT 'a', n int)")
+    w.steps(insert .. "\n BEGIN ISOLATION LEVEL REPEATABLE READ\n SELECT count(*) FROM customer")
+    change "ALTER TABLE word ALTER word SET DEFAULT 'b'"
+    assert.equal("40001", column(w.session, insert))
+    w.steps("ROLLBACK\n" .. insert)
+  end)
+
+  it("is written to the copies with its new default, or its domain's", function()
+    change("DROP TABLE state CASCADE", "CREATE DOMAIN code AS text DEFAULT lower('A')",
+      "CREATE TABLE state (n int, own text DEFAULT lower('A'), shared code)")
+    for _, sql in ipairs {
+      "ALTER TABLE state ALTER own SET DEFAULT lower('B')", "ALTER DOMAIN code SET DEFAULT 'c'",
+    } do
+      w.steps "INSERT INTO state (n) VALUES (1) RETURNING *"
+      change(sql)
+    end
+    w.steps "INSERT INTO state (n) VALUES (1) RETURNING *"
+  end)
+
   it("takes writes while its nodes' defaults differ, and the new default once all have it", function()
     local insert = "INSERT INTO word (n) VALUES (%d) RETURNING word"
     change("DROP TABLE word", "CREATE TABLE word (word text DEFAULT 'b', n int)")

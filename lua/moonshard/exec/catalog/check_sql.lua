@@ -105,6 +105,7 @@ local function table_check(use, node, parts)
     if has(parts, WRITES) then
       table.insert(stored, equals(stamps.trigger_events:format(oid), relation.stamps.trigger_events))
     end
+    if has(parts, KEY_DEFAULTS) then table.insert(stored, stamps.defaults_are_current:format(oid)) end
     local condition = row_type_is(use, parts)
     if stored[1] then
       -- A table that is newer than the transaction's snapshot is not in pg_class there. Its row type must do.

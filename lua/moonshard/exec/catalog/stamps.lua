@@ -23,6 +23,12 @@ coalesce((SELECT coalesce(
     (SELECT typdefault FROM pg_catalog.pg_type WHERE oid = atttypid))
   FROM pg_catalog.pg_attribute WHERE attrelid = %s AND attname = %s AND attgenerated = ''), '')]]
 
+-- Whether the defaults that the snapshot shows are still there. Under REPEATABLE READ, pg_attrdef may show one that
+-- has been replaced. pg_describe_object looks at the newest catalog, as the server's own INSERT does.
+stamps.defaults_are_current = [[
+NOT EXISTS (SELECT FROM pg_catalog.pg_attrdef WHERE adrelid = %s
+  AND CASE WHEN xmax <> 0 THEN pg_catalog.pg_describe_object(tableoid, oid, 0) IS NULL END)]]
+
 local function of_triggers(value)
   return "ARRAY(SELECT DISTINCT " .. value .. " FROM pg_catalog.pg_trigger "
     .. "WHERE tgrelid = %s AND NOT tgisinternal AND tgenabled <> 'D' ORDER BY 1)::pg_catalog.text"

@@ -71,6 +71,8 @@ describe("the lexer", function()
       if parse.version < 17 and (text:find "%d_%d" or text:find "0[xb]" or text:find "\v") then comparable = false end
       -- Unlike PostgreSQL, libpg_query 17 lets a name follow a parameter.
       if parse.version > 15 and text:find "%$%d+[%a_\128-\255]" then comparable = false end
+      -- To 17, 1e3$1 is one bad token, not a number and a parameter. Neither can stand in a statement.
+      if parse.version > 15 and text:find "[%d.][eE_][%d_eE]+%$" then comparable = false end
       if comparable and tokens then
         compared = compared + 1
         local expected = expected_tokens(text, tokens)

@@ -16,7 +16,7 @@ Examples:
    moonshard check rules.yaml
    moonshard check rules.yaml --connect --strict]]
   parser:argument("rules", "The rules file.")
-  parser:flag("--connect", "Also compare the shards' tables and settings with the rules.")
+  parser:flag("--connect", "Also compare the shards' tables, settings and records with the rules.")
   parser:flag("--strict", "Fail on warnings too.")
 end
 
@@ -68,6 +68,7 @@ function command.run(options)
     tell(counts, path, engine.rules.warnings, "warning")
     tell(counts, path, require "moonshard.cli.check.advice"(engine), "warning")
     if options.connect then tell(counts, path, require "moonshard.cli.check.servers"(engine)) end
+    if options.connect then tell(counts, path, require "moonshard.cli.check.records"(engine)) end
     if options.connect then tell(counts, path, require "moonshard.cli.check.protected_columns"(engine)) end
   else
     tell(counts, path, errors.is(engine) and rawget(engine, "problems") or error(engine, 0), "error")

@@ -4,6 +4,7 @@ local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
 local fillings = require "moonshard.exec.fillings"
 local namesakes = require "moonshard.exec.catalog.namesakes"
+local record_statements = require "moonshard.exec.record.statements"
 
 local ddl = {}
 
@@ -56,6 +57,7 @@ function ddl.run(route)
     errors.raise("active_transaction", "this statement cannot run inside a transaction block")
   end
   session.link:unlock_streams()
+  record_statements.before_ddl(session, plan)
   local ok, answer = pcall(run, session.link, route)
   if plan.changes_catalog and open then
     open.knowledge = Knowledge.new(engine.rules)
@@ -63,6 +65,7 @@ function ddl.run(route)
     engine.knowledge:forget()
   end
   if not ok then error(namesakes.explain(route.call, answer), 0) end
+  if plan.changes_catalog and not open then record_statements.after_ddl(session, { plan.creates }) end
   answer = answer or cursor.empty("")
   answer.defines = true
   return answer

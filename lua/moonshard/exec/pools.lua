@@ -15,6 +15,7 @@ local pools = {}
 ---@field best_effort boolean several writers commit without two-phase commit
 ---@field recovery moonshard.Recovery
 ---@field meter? moonshard.Meter
+---@field records? moonshard.RecordGuard that of the newest rules
 ---@field used boolean
 ---@field abandoned moonshard.Link[] of sessions that were collected in a transaction
 ---@field lock_timeout integer milliseconds, for transactions that span sources
@@ -37,6 +38,9 @@ function pools.new(rules, host, meter)
   local events = { reclaim = function() self:reclaim() end, interrupted = function() self.recovery:hasten() end }
   local common = common_settings.new(rules, host)
   events.connect = common and function(source, lease) return common:connect(source, lease) end
+  function events.opened(connection)
+    if self.records then self.records:inspect(connection) end
+  end
   local function open(source)
     self.named[source.name] = pool.new(source, host, events)
     return self.named[source.name]

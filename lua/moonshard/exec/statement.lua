@@ -16,6 +16,7 @@ local newer_syntax = require "moonshard.exec.newer_syntax"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local operators = require "moonshard.exec.merge.operators"
 local parse = require "moonshard.ffi.parse"
+local record_statements = require "moonshard.exec.record.statements"
 local replicas = require "moonshard.exec.replicas"
 local router = require "moonshard.route.router"
 local script = require "moonshard.exec.session.script"
@@ -37,7 +38,10 @@ end
 local function live_catalog(call)
   local session = call.session
   session.planned = true
-  return introspect.catalog(session.link, session.engine.rules, call.knowledge.catalog, call.looked_up)
+  local live = introspect.catalog(session.link, session.engine.rules, call.knowledge.catalog, call.looked_up)
+  ---@cast live moonshard.LiveCatalog
+  function live.on_load(...) record_statements.check_table(session, ...) end
+  return live
 end
 
 local function route_call(call)

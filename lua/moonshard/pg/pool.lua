@@ -36,6 +36,7 @@ local FIRST_PAUSE = 0.05
 ---@field lent integer those of users' transactions
 ---@field streams_waiting integer
 ---@field events moonshard.PoolEvents
+---@field inspect? fun(connection: moonshard.Connection) while set, sees each connection that is taken, and may raise
 ---@field closed boolean
 ---@field retired? boolean it keeps no idle connection
 ---@field in_use integer
@@ -167,16 +168,24 @@ local function wait_watched(self, patience)
   return self.slots:wait(is_queue_full(self) and 0 or patience)
 end
 
+local function inspected(connection, lease, inspect)
+  lease.connection, lease.socket, connection.channel.alarm = connection, connection.channel.socket, lease.alarm
+  local ok, failure = pcall(inspect, connection)
+  if ok then return connection end
+  connection:close()
+  error(failure, 0)
+end
+
 local function open(self, lease)
   if self.closed then errors.raise("wrong_state", 'data source "%s": the engine is closed', self.source.name) end
   local connect = self.events.connect
   local connection = connect and connect(self.source, lease) or connections.open(self.source, self.host, lease)
-  if not self.events.opened then return connection end
-  connection.channel.alarm = lease.alarm
-  local ok, failure = pcall(self.events.opened, connection)
-  if ok then return connection end
-  connection:close()
-  error(failure, 0)
+  return self.events.opened and inspected(connection, lease, self.events.opened) or connection
+end
+
+local function open_or_inspect(self, lease, reused)
+  local connection = reused or open(self, lease)
+  return self.inspect and inspected(connection, lease, self.inspect) or connection
 end
 
 ---Waits for up to `connect_timeout`. Every connection taken must be released.
@@ -203,8 +212,8 @@ function Pool:acquire(for_stream, transaction, alarm)
   count(self, lease, 1)
   if host.watch then host.watch(self, now) end
   local connection = reuse(self, now)
-  if not connection then
-    local ok, outcome = pcall(open, self, lease)
+  if not connection or self.inspect then
+    local ok, outcome = pcall(open_or_inspect, self, lease, connection)
     if not ok then
       end_lease(self, lease)
       error(outcome, 0)

@@ -17,6 +17,9 @@ local ddl = {}
 ---@field transactional boolean false if PostgreSQL cannot run it in a transaction
 ---@field writes boolean
 ---@field changes_catalog boolean
+---@field items moonshard.DdlItem[] the tables that it names
+---@field creates? moonshard.DdlItem
+---@field drops_tables boolean
 ---@field fillings? moonshard.Filling[]
 
 local PLANNERS = {}
@@ -58,6 +61,9 @@ function ddl.plan(context)
     template = template.whole(context),
     fillings = to_fill,
     places = draft.places,
+    items = draft.items,
+    creates = root.tag == "CreateStmt" and draft.items[1] or nil,
+    drops_tables = root.removeType == "OBJECT_TABLE",
     transactional = draft.transactional,
     writes = draft.writes,
     changes_catalog = draft.changes_catalog,

@@ -54,9 +54,7 @@ return function(engine)
     told[message] = true
   end
   local guard, link = guards.new(rules, engine.pools, engine.knowledge), links.new(engine.pools)
-  guard.writes, engine.pools.records = false, guard
-  -- Checking must not start recovery, which would end prepared transactions.
-  engine.pools.recovery:stop()
+  guard.is_dry_run = true
   for _, each in ipairs(records.tables(rules, check_sources(engine, report))) do
     local stored = each.left_out
     local is_split = stored and (stored.record.members[2] or #stored.standing > 1 or stored.standing[1] ~= stored.name)
@@ -68,6 +66,5 @@ return function(engine)
       if not ok then report("error", (select(2, errors.report(failure))), rules:line(each.logical)) end
     end
   end
-  engine:close()
   return findings
 end

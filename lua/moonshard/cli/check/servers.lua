@@ -1,4 +1,5 @@
 -- Compares the data sources' tables and settings with the rules, and with one another. It changes nothing.
+local common_settings = require "moonshard.exec.common_settings"
 local errand = require "moonshard.exec.commit.errand"
 local errors = require "moonshard.errors"
 local json = require "cjson"
@@ -9,12 +10,7 @@ local wording = require "moonshard.cli.wording"
 
 local SETTINGS = [[
 SELECT current_setting('max_prepared_transactions'), pg_is_in_recovery(),
-  (SELECT system_identifier FROM pg_control_system()) || '.' || oid,
-  current_setting('server_version_num')::int / 10000, current_setting('server_encoding'), datcollate, datctype,
-  current_setting('TimeZone'), current_setting('DateStyle'), current_setting('IntervalStyle')
-FROM pg_database WHERE datname = current_database()]]
-local MUST_AGREE = { "major version", "encoding", "collation", "LC_CTYPE", "TimeZone", "DateStyle", "IntervalStyle" }
-local FIRST_AGREED = 4
+  current_setting('server_version_num')::int / 10000]]
 
 -- An errand starts with pg_catalog alone, and the tables are where the user's own search path finds them.
 local OWN_PATH = "SELECT reset_val FROM pg_settings WHERE name = 'search_path'"
@@ -34,10 +30,6 @@ local function survey(link, rules, name, relations)
     for _, node in ipairs(logical.nodes_on[name] or {}) do relations[node] = relation_on(link, path, logical, node) end
   end
   return link:query(SETTINGS).rows[1]
-end
-
-local function greet(link)
-  link:query "SELECT 1"
 end
 
 local function column_text(column)
@@ -87,22 +79,25 @@ local function check_table(engine, logical, relations, fault)
 end
 
 local function check_settings(rules, reached, report)
-  local first, owner = reached[1], {}
+  local first = reached[1]
   for _, source in ipairs(reached) do
-    local can_prepare, is_standby, identity = source[1] ~= "0", source[2] == "t", source[3]
+    local can_prepare, is_standby, version = source[1] ~= "0", source[2] == "t", source[3]
     if is_standby then report("error", '"%s" is a standby, which takes no writes', source.name) end
     if not can_prepare and rules.sources[2] and not rules.commit.best_effort then
       report("error", '"%s" has max_prepared_transactions = 0, so writes to several data sources fail', source.name)
     end
-    if owner[identity] then report("warning", '"%s" and "%s" are one database', owner[identity], source.name) end
-    owner[identity] = source.name
-    for i, setting in ipairs(MUST_AGREE) do
-      local own, other = source[FIRST_AGREED + i - 1], first[FIRST_AGREED + i - 1]
-      if own ~= other then
-        report(i == 1 and "warning" or "error", 'the %s is %s on "%s", but %s on "%s"', setting, own, source.name,
-          other, first.name)
-      end
+    if version ~= first[3] then
+      report("warning", 'the major version is %s on "%s", but %s on "%s"', version, source.name, first[3], first.name)
     end
+  end
+end
+
+local function check_common_settings(rules, members, settings_of, report)
+  local wanted = settings_of[rules.source_named[rules.default_source]]
+  for _, member in ipairs(wanted and members or {}) do
+    local own = settings_of[member]
+    local conflict = own and common_settings.conflict(member, own, rules.default_source, wanted, {})
+    if conflict then report("error", "%s", conflict) end
   end
 end
 
@@ -119,12 +114,18 @@ return function(engine)
     local _, message = errors.report(answer)
     report("error", "%s", message)
   end
+  local members, settings_of = {}, {}
   for _, source in ipairs(rules.sources) do
     local settings = attempt(source, survey, rules, source.name, relations)
-    if settings then reached[#reached + 1], settings.name = settings, source.name end
-    for _, replica in ipairs(source.group and source.group.replicas or {}) do attempt(replica, greet) end
+    if settings then
+      reached[#reached + 1], members[#members + 1], settings.name = settings, source, source.name
+    end
+    local replicas = source.group and source.group.replicas or {}
+    table.move(replicas, 1, #replicas, #members + 1, members)
   end
+  for _, member in ipairs(members) do settings_of[member] = attempt(member, common_settings.survey) end
   check_settings(rules, reached, report)
+  check_common_settings(rules, members, settings_of, report)
   for _, logical in ipairs(rules.tables) do
     check_table(engine, logical, relations, function(format, ...)
       report("error", 'table "%s": %s', wording.table(logical), format:format(...))

@@ -23,10 +23,11 @@ Errand.__index = Errand
 
 ---@param source moonshard.Source
 ---@param host moonshard.Host
+---@param seconds? number the most to wait for the connection
 ---@return moonshard.Errand
-function errand.open(source, host)
+function errand.open(source, host, seconds)
   local limits = setmetatable(
-    { connect_timeout = math.min(source.pool.connect_timeout, CONNECT_SECONDS) }, { __index = source.pool })
+    { connect_timeout = math.min(source.pool.connect_timeout, seconds or CONNECT_SECONDS) }, { __index = source.pool })
   local connection = connections.open(setmetatable({ pool = limits }, { __index = source }), host)
   return setmetatable({ source = source, host = host, connection = connection, lock_seconds = LOCK_SECONDS }, Errand)
 end
@@ -45,7 +46,7 @@ function errand.run(source, host, fn, ...)
   return outcome
 end
 
----Like `run`, on a pool's new connection, which stays open.
+---Like `run`, on a pool's connection, which stays open.
 ---@param connection moonshard.Connection
 ---@param alarm? moonshard.Alarm that of the statement which waits for the connection
 ---@param fn fun(errand: moonshard.Errand, ...: any): any
@@ -56,8 +57,9 @@ function errand.borrow(connection, alarm, fn, ...)
     source = connection.source, host = connection.host, connection = connection, lock_seconds = LOCK_SECONDS,
     deadline = alarm and alarm.deadline,
   }, Errand)
+  local completed = connection.completed
   local ok, outcome = pcall(fn, self, ...)
-  connection.channel.deadline, connection.completed = nil, 0
+  connection.channel.deadline, connection.completed = nil, completed
   if not ok then error(alarm and alarm:failure() or outcome, 0) end
   return outcome
 end
@@ -116,9 +118,10 @@ end
 
 ---Like `query`, for several statements in one transaction.
 ---@param statements { [1]: string, [2]: table? }[] each one's SQL and parameters
+---@param mode? "READ ONLY"
 ---@return moonshard.ErrandResult result the last one's
-function Errand:batch(statements)
-  return transact(self, "READ WRITE", statements)
+function Errand:batch(statements, mode)
+  return transact(self, mode or "READ WRITE", statements)
 end
 
 ---@param gid string as `decisions.gid` makes it

@@ -63,13 +63,15 @@ end
 
 local function compare_trials(logical, old, new)
   local outcome, found, is_tried, loses = description.outcomes(logical, new), { suspects = {} }, {}, {}
+  local moves_keys = false
   for _, trial in ipairs(old_trials(logical.name, old, new)) do
     local before, after = trial.outcome, outcome(trial.keys)
     is_tried[before] = true
     if before == description.ELSEWHERE then
       found.gains = found.gains or after and after ~= before
     elseif after ~= before then
-      loses[before] = true
+      -- A key that is left with no place, as -1 is when MOD becomes `id % 2`, matters only if a row has it.
+      loses[before], moves_keys = true, moves_keys or after ~= nil or logical.hinted == true
     end
   end
   for _, name in ipairs(old.nodes) do
@@ -78,7 +80,7 @@ local function compare_trials(logical, old, new)
       table.insert(found.suspects, name)
     end
   end
-  return found, found.gains or next(loses) ~= nil
+  return found, found.gains or moves_keys
 end
 
 ---@param logical moonshard.Table

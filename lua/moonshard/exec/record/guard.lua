@@ -27,7 +27,7 @@ local WRITE_ATTEMPTS = 3
 ---@field rules moonshard.Rules
 ---@field pools moonshard.Pools
 ---@field knowledge moonshard.Knowledge
----@field writes boolean it records the rules that it approves
+---@field is_dry_run? boolean it writes nothing, and leaves the pools alone
 ---@field private approvals table<string, moonshard.Approval>
 ---@field private primaries table<string, moonshard.Database> as last seen, by source
 local Guard = {}
@@ -38,25 +38,25 @@ Guard.__index = Guard
 ---@param knowledge moonshard.Knowledge is forgotten when an approval is withdrawn
 ---@return moonshard.RecordGuard
 function guard.new(rules, pools, knowledge)
-  return setmetatable({
-    rules = rules, pools = pools, knowledge = knowledge, writes = true, approvals = {}, primaries = {},
-  }, Guard)
+  return setmetatable({ rules = rules, pools = pools, knowledge = knowledge, approvals = {}, primaries = {} }, Guard)
 end
 
 local function key_of(logical, schema)
   return (schema or "") .. "\0" .. logical.name
 end
 
--- Only the answer of a server that could be asked is a finding. Anything else leaves the question open.
+-- A missing privilege will not mend itself. After any other failure, the source is asked again before its next use.
 local function is_unreachable(failure)
-  return errors.is(failure) and failure.sqlstate:find "^4[02]" == nil and failure.sqlstate ~= errors.sqlstate.refused
+  return errors.is(failure) and failure.sqlstate:find "^42" == nil
 end
 
 local function inspect_all_leases(self, source)
-  local function inspect(connection) return self:inspect(connection) end
-  self.pools.named[source].inspect = inspect
-  local set = self.pools.replica_sets and self.pools.replica_sets[source]
-  for _, pool in pairs(set and set.named or {}) do pool.inspect = inspect end
+  local pools = self.pools
+  if self ~= pools.records then return end
+  local function inspect(connection) return pools.records:inspect(connection) end
+  pools.named[source].inspect = pools.named[source].inspect or inspect
+  local set = pools.replica_sets and pools.replica_sets[source]
+  for _, pool in pairs(set and set.named or {}) do pool.inspect = pool.inspect or inspect end
 end
 
 ---@return moonshard.Comparison
@@ -94,7 +94,7 @@ end
 
 -- A role that may not write still works: it compares the rules with a sample each time that it starts.
 local function try_to_record(self, comparison)
-  if not (self.writes and comparison.current) or #comparison.shares < #comparison.logical.sources then return true end
+  if self.is_dry_run or not comparison.current or #comparison.shares < #comparison.logical.sources then return true end
   for _, share in ipairs(comparison.shares) do
     if share.database.read_only then return true end
   end
@@ -150,7 +150,7 @@ end
 
 local function visitor_for(self, link)
   local holds = link.transaction and link.transaction.branches[1] or self.pools.streams[1]
-  return visitors.new(self.pools, link.alarm, holds and {} or nil)
+  return visitors.new(self.pools, link.alarm, (holds or self.is_dry_run) and {} or nil)
 end
 
 ---Raises 0A000 if statements must not use the table.
@@ -224,13 +224,17 @@ local function has_gaps(self, source)
   return false
 end
 
+---@type table<moonshard.Pool, true>
+local is_failing = setmetatable({}, { __mode = "k" })
+
 -- Statements that are waiting for a connection have been routed already, so they must fail too.
 local function fail_waiting(pool, failure)
   local waiting, inspect = pool.slots:waiting(), pool.inspect
-  if waiting == 0 then return end
+  if waiting == 0 or is_failing[pool] then return end
+  is_failing[pool] = true
   function pool.inspect()
     waiting = waiting - 1
-    if waiting == 0 then pool.inspect = inspect end
+    if waiting == 0 then pool.inspect, is_failing[pool] = inspect, nil end
     errors.raise("refused", "%s", failure.message)
   end
 end
@@ -248,7 +252,9 @@ local function inspect(self, visitor, connection, source, group)
     first_failure = first_failure or not ok and failure
   end
   if not first_failure then return end
-  if errors.is(first_failure) then fail_waiting(self.pools.named[connection.source.name], first_failure) end
+  if errors.is(first_failure) then
+    fail_waiting(self.pools.named[connection.source.name], first_failure)
+  end
   error(first_failure, 0)
 end
 
@@ -263,7 +269,7 @@ function Guard:inspect(connection)
     local visitor = visitors.new(self.pools, connection.channel.alarm, { [source] = connection })
     visitor:run(inspect, self, visitor, connection, source, group)
   end
-  if not has_gaps(self, source) then pool.inspect = nil end
+  if not (has_gaps(self, source) or is_failing[pool]) then pool.inspect = nil end
 end
 
 return guard

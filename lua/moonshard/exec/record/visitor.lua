@@ -25,22 +25,22 @@ end
 
 local function released(pool, connection, ok, ...)
   connection:discard()
+  connection.completed = connection.completed + 1
   pool:release(connection)
   if not ok then error((...), 0) end
   return ...
 end
 
-local function visit(self, deadline, source, fn, ...)
-  local pool, host = self.pools:of(source), self.pools.host
-  if self.held[source] then return errand.borrow(self.held[source], deadline, fn, ...) end
+local function visit(self, seconds, source, fn, ...)
+  local pool, alarm = self.pools.named[source], alarms.new(self.pools.host)
+  alarm:set(seconds)
+  if self.held[source] then return errand.borrow(self.held[source], self.alarm, fn, ...) end
   if self.own then
-    self.own[source] = self.own[source] or errand.open(pool.source, host, deadline)
-    return errand.borrow(self.own[source].connection, deadline, fn, ...)
+    self.own[source] = self.own[source] or errand.open(pool.source, pool.host, seconds)
+    return errand.borrow(self.own[source].connection, alarm, fn, ...)
   end
-  local alarm = alarms.new(host)
-  alarm:set(deadline and deadline - host.now())
   local connection = pool:acquire(false, nil, alarm)
-  return released(pool, connection, pcall(errand.borrow, connection, deadline, fn, ...))
+  return released(pool, connection, pcall(errand.borrow, connection, alarm, fn, ...))
 end
 
 ---@param source string
@@ -59,7 +59,8 @@ end
 ---@return any
 function Visitor:contact(source, fn, ...)
   local now, limit = self.pools.host.now(), self.alarm and self.alarm.deadline
-  return visit(self, now + math.min(CONTACT_SECONDS, limit and (limit - now) / 2 or math.huge), source, fn, ...)
+  local seconds = limit and math.max((limit - now) / 2, 0) or CONTACT_SECONDS
+  return visit(self, math.min(seconds, CONTACT_SECONDS), source, fn, ...)
 end
 
 ---@param source string

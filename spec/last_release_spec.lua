@@ -10,7 +10,7 @@ describe("databases written by release 0.1.0", function()
   local server, folder, databases, path, engine
 
   local function psql(database, script)
-    local outcome = process.run({ server.bin .. "/psql", "-qAt", "-v", "ON_ERROR_STOP=1", server:url(database) }, script)
+    local outcome = process.run({ server.bin .. "/psql", "-qAt", "-vON_ERROR_STOP=1", server:url(database) }, script)
     assert(outcome.status == 0, outcome.stderr)
     return (outcome.stdout:gsub("\n$", ""))
   end

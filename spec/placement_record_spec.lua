@@ -192,7 +192,8 @@ describe("the databases' record of the rules", function()
     assert.equal(20, count(open(edited(RULES, "MOD, props: {sharding-count: 2}",
       "INLINE, props: {algorithm-expression: 'ds_${id % 2}'}"))))
     local dump = process.run { server.bin .. "/pg_dump", server:url(b) }
-    assert.equal(0, process.run({ server.bin .. "/psql", "-v", "ON_ERROR_STOP=1", server:url(spare) }, dump.stdout).status)
+    local restore = process.run({ server.bin .. "/psql", "-vON_ERROR_STOP=1", server:url(spare) }, dump.stdout)
+    assert.equal(0, restore.status, restore.stderr)
     assert.equal(20, count(open(RULES, { a, spare })))
     refuses(open(RULES, { spare, a }), "swapped")
   end)

@@ -17,7 +17,11 @@ local function schema_of(link, source, schema, name)
   return result.first_column(link:run({ { source = source, sql = SCHEMA_OF, params = params } })[1])[1]
 end
 
-local function check(session, schema, written)
+---Raises 0A000 if the name means a plain table.
+---@param session moonshard.Session
+---@param schema string|nil
+---@param written string
+function namesakes.check(session, schema, written)
   local link, rules = session.link, session.engine.rules
   local logical = rules:table(schema, written)
   if logical.kind == "single" or logical.schema then return end
@@ -38,10 +42,10 @@ end
 
 local function check_all(call)
   tree.walk(assert(View.parse(call.text)).root, function(node)
-    if node.tag == "RangeVar" then check(call.session, node.schemaname, node.relname) end
+    if node.tag == "RangeVar" then namesakes.check(call.session, node.schemaname, node.relname) end
     for _, object in ipairs(node.removeType == "OBJECT_TABLE" and node.objects or {}) do
       local names = tree.names(object.items)
-      check(call.session, names[#names - 1], names[#names])
+      namesakes.check(call.session, names[#names - 1], names[#names])
     end
   end)
 end
@@ -64,7 +68,7 @@ function namesakes.check_drop(call)
     local names = tree.names(object.items)
     local schema, name = names[#names - 1], names[#names]
     if schema and not call.session.engine.rules:table(schema, name).nodes_named[name] then
-      check(call.session, schema, name)
+      namesakes.check(call.session, schema, name)
     end
   end
 end

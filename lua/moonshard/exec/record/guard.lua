@@ -95,9 +95,13 @@ end
 -- A role that may not write still works: it compares the rules with a sample each time that it starts.
 local function try_to_record(self, comparison)
   if self.is_dry_run or not comparison.current or #comparison.shares < #comparison.logical.sources then return true end
+  local is_recorded, is_whole = false, true
   for _, share in ipairs(comparison.shares) do
     if share.database.read_only then return true end
+    is_recorded, is_whole = is_recorded or share.record ~= nil, is_whole and share.has_nodes
   end
+  -- A table that only some sources have may not be the one that the rule means.
+  if not (is_recorded or is_whole) then return true end
   local ok, outcome = pcall(compare.record, comparison)
   if not ok and not errors.is(outcome) then error(outcome, 0) end
   return not ok or outcome

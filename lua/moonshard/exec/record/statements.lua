@@ -2,6 +2,7 @@
 local catalog = require "moonshard.catalog"
 local errors = require "moonshard.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
+local namesakes = require "moonshard.exec.catalog.namesakes"
 
 local statements = {}
 
@@ -26,7 +27,14 @@ end
 ---@param relation moonshard.Relation|false|nil
 function statements.check_table(session, schema, logical, relation)
   if is_exempt(session, logical, schema) then return end
-  session.engine.records:check(session.link, logical, schema_of(session, schema, relation))
+  local guard = session.engine.records
+  local ok, failure = pcall(guard.check, guard, session.link, logical, schema_of(session, schema, relation))
+  if ok then return end
+  -- archive.t may just be a plain table that shares its name with a sharded one, which has a simpler way out.
+  if schema and errors.is(failure) and failure.sqlstate == errors.sqlstate.refused then
+    namesakes.check(session, schema, logical.name)
+  end
+  error(failure, 0)
 end
 
 -- Under a search_path that the session has set, only its own connection can tell which schema a bare name is in.
@@ -41,13 +49,10 @@ function statements.before_ddl(session, plan)
   local open = session.block
   for _, item in ipairs(plan.items) do
     local relation = resolve(session, item)
-    if relation ~= false and not is_exempt(session, item.table, item.schema) then
-      local guard, schema = session.engine.records, schema_of(session, item.schema, relation)
-      if plan.drops_tables then
-        guard:check_drop(session.link, item.table, schema)
-      else
-        guard:check(session.link, item.table, schema)
-      end
+    if relation ~= false and not plan.drops_tables then
+      statements.check_table(session, item.schema, item.table, relation)
+    elseif relation ~= false and not is_exempt(session, item.table, item.schema) then
+      session.engine.records:check_drop(session.link, item.table, schema_of(session, item.schema, relation))
     end
     if open and plan.drops_tables then
       open.dropped = open.dropped or {}

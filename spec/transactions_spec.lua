@@ -179,6 +179,7 @@ describe("transactions", function()
   end)
 
   it("commit what a function in a SELECT wrote, or none of it", function()
+    w.engine.rules.local_functions.mark = true
     assert(w.session:query [[CREATE FUNCTION mark(id bigint, bad int) RETURNS bigint LANGUAGE plpgsql AS
       $$ BEGIN INSERT INTO state VALUES (id); RETURN 1 / (id - bad); END $$]])
     local function marks()

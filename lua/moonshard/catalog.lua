@@ -26,6 +26,7 @@ catalog.FIRST_USER_OID = 16384
 ---@field kind string `pg_class.relkind`
 ---@field columns moonshard.StoredColumn[]
 ---@field column_named table<string, moonshard.StoredColumn>
+---@field row_security? boolean from a server
 ---@field primary_key? string[]
 ---@field relatives? { schema: string, name: string }[] from a server: its parents and children, at any depth
 ---@field stored_key? string[] the primary key by its stored names, where a decorator shows others
@@ -58,6 +59,7 @@ catalog.FIRST_USER_OID = 16384
 ---@field index_tables table<string, string>
 ---@field routines table<string, moonshard.Routine>
 ---@field on_put? fun() called when a relation is stored
+---@field code? moonshard.CodeReader of a live catalog: reads triggers, views and function bodies
 ---@field has_routines boolean a server's functions are loaded, and replace the short list below
 local Catalog = {}
 Catalog.__index = Catalog

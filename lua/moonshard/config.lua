@@ -4,6 +4,7 @@ local Rules = require "moonshard.config.rules"
 local errors = require "moonshard.errors"
 local form = require "moonshard.config.form"
 local limits = require "moonshard.config.limits"
+local local_functions = require "moonshard.config.local_functions"
 local nearest = require "moonshard.nearest"
 local paths = require "moonshard.config.paths"
 local plugins = require "moonshard.config.plugins"
@@ -50,6 +51,7 @@ local FIELDS = {
   schema = form.string,
   transaction = transaction.form,
   plugins = plugins.form,
+  localFunctions = local_functions.form,
 }
 form.add(FIELDS, form.unsupported "a shadow database is", "shadowRule")
 form.add(FIELDS, form.ignored, [[
@@ -90,6 +92,7 @@ local function apply_file(file, rules, report)
   apply_sections(file.rules or {}, rules, report)
   rules:sort_tables()
   if file.transaction then transaction.apply(file.transaction, rules, report) end
+  local_functions.apply(file.localFunctions or {}, rules, report)
   limits.apply(file.props or {}, rules, report)
   if file.schema then
     rules.schema_file = paths.beside(rules.path, file.schema)

@@ -25,6 +25,7 @@ local transaction = require "moonshard.config.transaction"
 ---@field homes table<string, string> the source of tables in no rule, by schema, UNQUALIFIED or ANY
 ---@field encrypted table<string, moonshard.EncryptedColumns>
 ---@field masked table<string, table>
+---@field local_functions table<string, true> by `name` or `schema.name`
 ---@field plugins moonshard.Registry the global ones as they were at the load, and the file's own
 ---@field decorators moonshard.Rewriter[] in order
 ---@field generators table<string, moonshard.Rewriter> by name in lower case
@@ -49,7 +50,7 @@ function Rules.new(path)
     path = path, sources = {}, source_names = {}, source_named = {}, tables = {}, spellings = {}, props = {},
     homes = {}, named = { [Rules.ANY] = {} }, line_of = {}, implicit = setmetatable({}, { __mode = "v" }),
     node_count = 0, encrypted = {}, masked = {}, limits = limits.defaults(), commit = transaction.defaults(),
-    plugins = registry.copy(), decorators = {}, generators = {}, group_of = {},
+    plugins = registry.copy(), decorators = {}, generators = {}, group_of = {}, local_functions = {},
   }, Rules)
 end
 

@@ -9,7 +9,7 @@ local copies = {}
 function copies.can_serve(plan)
   local tables = plan.tables
   -- Row locks exclude each other only on one copy.
-  if plan.locks or plan.may_write or not (tables and tables[1]) then return false end
+  if plan.locks or plan.may_write or plan.function_source or not (tables and tables[1]) then return false end
   for i = 1, #tables do
     if tables[i].table.kind ~= "broadcast" then return false end
   end

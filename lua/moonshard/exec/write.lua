@@ -86,7 +86,8 @@ local function write_copies(call, wide, units)
       errors.raise("serialization_failure", "the write met other rows in one copy of %s than in another", name)
     elseif witnessed[i] ~= expected[1] then
       errors.refuse("the copies of %s would get different values: the write must not depend on the order of rows, "
-        .. "on a system column, or on a time written as 'now'", name)
+        .. "on a system column, on a time written as 'now', or on a clock or a random value in a trigger or a function",
+        name)
     end
   end
   return first[1]

@@ -217,7 +217,8 @@ local function prepare(context)
   local node = query.node
   -- Rows that are skipped leave no trace of their place, so the order of RETURNING needs a statement for each run.
   local conflict = node.onConflictClause or {}
-  found.keeps_runs = node.returningList and (conflict.action == "ONCONFLICT_NOTHING" or conflict.whereClause ~= nil)
+  local may_skip = conflict.action == "ONCONFLICT_NOTHING" or conflict.whereClause ~= nil or query.target.may_skip_row
+  found.keeps_runs = node.returningList and may_skip
   found.updates = conflict.action == "ONCONFLICT_UPDATE"
   return view, query, found
 end

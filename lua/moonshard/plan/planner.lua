@@ -15,6 +15,7 @@ local protected_columns = require "moonshard.plan.protected_columns"
 local placement = require "moonshard.placement"
 local read = require "moonshard.plan.read"
 local resolve = require "moonshard.sql.resolve"
+local routines = require "moonshard.plan.routines"
 local session = require "moonshard.plan.session"
 local shape = require "moonshard.ffi.shape"
 local stage = require "moonshard.plan.write.stage"
@@ -169,6 +170,7 @@ local function plan_query(context, request)
   local rewritten = decoration.first_pass(context, request.decorator, "decorate")
   if rewritten then return rewritten end
   view.lazy = request.lazy
+  local code = routines.of_query(context)
   decorate_units(context)
   local may_write, may_linger = effects.of(view, context.catalog)
   local inserts = context.facts.insert and view.query.target.table.kind ~= "single"
@@ -181,6 +183,7 @@ local function plan_query(context, request)
   for _, use in ipairs(plan.uses) do plan.grows = plan.grows or use.table.growth and true end
   plan.untyped = untyped_keys(context)
   plan.written = kind ~= read and written_relations(view) or nil
+  routines.apply(plan, code)
   plan.by_position = inserts and not view.root.cols or nil
   -- The short path for points reads no hint.
   if physical then plan.physical, plan.point = physical, nil end

@@ -72,9 +72,10 @@ function guard.check(plan, place, row)
   end)
   if ok or not column then return end
   local text = text_of[column.name]
-  errors.refuse("setting %s.%s to %s would leave a row on the wrong node: delete the row and insert it again",
+  local way_out = plan.has_trigger and ". If a BEFORE trigger set it, give that value in the statement" or ""
+  errors.refuse("setting %s.%s to %s would leave a row on the wrong node: delete the row and insert it again%s",
     plan.target.table.name, column.name,
-    type(text) == "string" and protection.shown(plan.target.table, column.name, text) or "NULL")
+    type(text) == "string" and protection.shown(plan.target.table, column.name, text) or "NULL", way_out)
 end
 
 return guard

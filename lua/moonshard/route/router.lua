@@ -43,7 +43,7 @@ local function hinted_place(call, plan)
 end
 
 local function relay(call, plan, store)
-  local needed = not (call.hint and call.hint.source) and plan.sequence_source
+  local needed = not (call.hint and call.hint.source) and (plan.sequence_source or plan.function_source)
   local place = places.single(call, plan.tables, needed or store.rules.default_source, hinted_place(call, plan))
   if place and needed and place.source ~= needed then return nil end
   return place and relayed(call, plan, render.unit(plan.template, call, place))
@@ -137,6 +137,7 @@ local function derived(call, text, params, decorator)
     text = text, params = params, decorator = decorator, session = call.session, streams = call.streams,
     vars = call.vars, hint = call.hint, find_later = call.find_later,
     clock = call.clock, knowledge = call.knowledge, looked_up = call.looked_up, whole = call.whole,
+    code_source = call.code_source,
   }
 end
 

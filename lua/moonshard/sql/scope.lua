@@ -25,6 +25,9 @@ local tree = require "moonshard.sql.tree"
 ---@field index? integer of a table, like those below: its place in `view.tables`
 ---@field table? moonshard.Table
 ---@field relation? moonshard.Relation
+---@field has_before_trigger? boolean of a target: the stored row may differ from what the statement gives
+---@field may_skip_row? boolean of a target: such a trigger may return NULL
+---@field runs_user_code? boolean the statement runs a user's function or trigger
 ---@field tie? moonshard.Tie of a child table
 ---@field placed_as? moonshard.StoredColumn the parent's column, when a child's key must be hashed in its type
 ---@field name_span? moonshard.Span the table's name, with its schema

@@ -34,6 +34,8 @@ local function is_down(failure)
   return sqlstate:find "^08" or sqlstate:find "^57P"
 end
 
+introspect.is_down = is_down
+
 ---Tries the sources in turn until one can be reached. If none can, the first one's failure is raised.
 ---@param sources string[]
 ---@param ask fun(source: string): any

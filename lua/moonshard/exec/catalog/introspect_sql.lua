@@ -12,7 +12,7 @@ ARRAY(SELECT ROW(attname, pg_catalog.format_type(atttypid, atttypmod), attcollat
 -- $1 is a relation's quoted name. The one row, if it exists, is a Relation as JSON.
 queries.relation = [[
 WITH RECURSIVE target AS (
-  SELECT c.oid, c.relkind, n.nspname
+  SELECT c.oid, c.relkind, c.relrowsecurity, n.nspname
   FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
   WHERE c.oid = pg_catalog.to_regclass($1)
 ), base (attnum, type, typmod, not_null) AS (
@@ -58,6 +58,7 @@ WITH RECURSIVE target AS (
 SELECT pg_catalog.json_strip_nulls(pg_catalog.json_build_object(
   'schema', nspname,
   'kind', relkind,
+  'row_security', NULLIF(relrowsecurity, false),
   'stamp', ]] .. queries.stamp:format("target.oid") .. [[,
   'stamps', pg_catalog.json_build_object(
     'defaults', ]] .. stamps.defaults:format("target.oid") .. [[,

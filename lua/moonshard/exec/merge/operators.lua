@@ -53,7 +53,7 @@ function operators.supply(call, template)
 end
 
 local function any_source(call)
-  return call.session.engine.rules.default_source
+  return call.wide.function_source or call.session.engine.rules.default_source
 end
 
 local function evaluate(call, template)
@@ -106,7 +106,8 @@ local function run_final(call, operator)
     fetched[#fetched + 1] = found
     list[#fetched] = setmetatable({ held = found.held }, { __index = input })
   end)
-  local place = { source = operator.source or (fetched[1] and fetched[1].source) or call.source or any_source(call) }
+  local source = operator.source or call.wide.function_source or (fetched[1] and fetched[1].source)
+  local place = { source = source or call.source or any_source(call) }
   local function write(pieces)
     for i, found in ipairs(fetched) do
       found.pieces = pieces[i]

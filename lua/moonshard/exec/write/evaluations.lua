@@ -26,7 +26,7 @@ end
 ---@param wide moonshard.Plan
 function evaluations.run(call, wide)
   -- Sequences live on the default source.
-  local source, units, asked = call.session.engine.rules.default_source, {}, {}
+  local source, units, asked = wide.function_source or call.session.engine.rules.default_source, {}, {}
   local link = call.session.link
   local first, any = link.transaction.branches[1], false
   for _, found in ipairs(wide.evaluations) do

@@ -1,6 +1,7 @@
 -- Plans the statements that apply to many kinds of object: DROP, COMMENT, GRANT, RENAME, SET SCHEMA and OWNER TO.
 local columns = require "moonshard.plan.ddl.columns"
 local errors = require "moonshard.errors"
+local functions = require "moonshard.plan.ddl.functions"
 local index_uses = require "moonshard.plan.ddl.index_uses"
 local names = require "moonshard.plan.ddl.names"
 local refusals = require "moonshard.plan.ddl.refusals"
@@ -46,7 +47,7 @@ function objects.DropStmt(draft, node)
   for _, object in ipairs(field and node.behavior == "DROP_CASCADE" and node.objects or {}) do
     columns.check_cascade(draft, field, table.remove(tree.names(object.names or object.items)))
   end
-  if class == "shared" then return draft:on_every_source() end
+  if class == "shared" then return functions.where_found(draft, node.removeType, node.objects) end
   draft.transactional = not node.concurrent
   if node.concurrent and node.objects[2] then
     errors.refuse("DROP INDEX CONCURRENTLY does not support dropping multiple objects")
@@ -64,7 +65,7 @@ end
 function objects.CommentStmt(draft, node)
   local class = class_of(draft, node, node.objtype)
   draft.changes_catalog = false
-  if class == "shared" then return draft:on_every_source() end
+  if class == "shared" then return functions.where_found(draft, node.objtype, { node.object }) end
   local token = past_kind(draft.view:whole().first + 2, node.objtype)
   local subject = draft:on_nodes(read_object(draft, class, node.object, token).use)
   if node.objtype == "OBJECT_TABCONSTRAINT" then
@@ -74,7 +75,8 @@ end
 
 function objects.GrantStmt(draft, node)
   local class = class_of(draft, node, node.objtype)
-  if class == "shared" or node.targtype == "ACL_TARGET_ALL_IN_SCHEMA" then return draft:on_every_source() end
+  if node.targtype == "ACL_TARGET_ALL_IN_SCHEMA" then return draft:on_every_source() end
+  if class == "shared" then return functions.where_found(draft, node.objtype, node.objects) end
   draft:on_tables(node.objects)
 end
 
@@ -106,7 +108,7 @@ function objects.RenameStmt(draft, node)
     check_schema_unruled(draft, node.subname)
     check_schema_unruled(draft, node.newname)
   end
-  if class == "shared" then return draft:on_every_source() end
+  if class == "shared" then return functions.where_found(draft, node.renameType, { node.object }) end
   if class == "index" then
     local use = index_uses.of(draft, node.relation)
     -- ALTER INDEX also renames a table of that name.
@@ -127,14 +129,16 @@ function objects.RenameStmt(draft, node)
 end
 
 function objects.AlterObjectSchemaStmt(draft, node)
-  if class_of(draft, node, node.objectType) == "shared" then return draft:on_every_source() end
+  if class_of(draft, node, node.objectType) == "shared" then
+    return functions.where_found(draft, node.objectType, { node.object })
+  end
   local subject = draft:on_table(node.relation)
   check_new_name(draft, subject, node.newschema, subject.name)
 end
 
 function objects.AlterOwnerStmt(draft, node)
   if class_of(draft, node, node.objectType) ~= "shared" then refusals.statement(draft, node) end
-  draft:on_every_source()
+  functions.where_found(draft, node.objectType, { node.object })
 end
 
 return objects

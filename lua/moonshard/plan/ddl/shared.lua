@@ -1,12 +1,14 @@
 -- Plans what every data source needs for itself: schemas, types, functions, extensions and the like.
 local errors = require "moonshard.errors"
+local functions = require "moonshard.plan.ddl.functions"
 local placement = require "moonshard.placement"
 local neighbours = require "moonshard.plan.ddl.neighbours"
+local routines = require "moonshard.plan.routines"
 
 local shared = {}
 
 local EVERYWHERE = [[AlterCollationStmt AlterDefaultPrivilegesStmt AlterDomainStmt AlterExtensionStmt
-  AlterFunctionStmt AlterOperatorStmt AlterOpFamilyStmt AlterTSConfigurationStmt AlterTSDictionaryStmt AlterTypeStmt
+  AlterOperatorStmt AlterOpFamilyStmt AlterTSConfigurationStmt AlterTSDictionaryStmt AlterTypeStmt
   CompositeTypeStmt CreateCastStmt CreateConversionStmt CreateDomainStmt CreateEnumStmt CreateExtensionStmt
   CreateOpClassStmt CreateOpFamilyStmt CreatePLangStmt CreateRangeStmt DefineStmt]]
 
@@ -42,25 +44,16 @@ function shared.CreateFunctionStmt(draft, node)
   if node.funcname[2] and node.funcname[#node.funcname - 1].sval == "pg_temp" then
     errors.refuse('"%s" cannot be temporary: a session has no connection of its own', name)
   end
-  draft:on_every_source()
+  functions.place_new(draft, node)
   neighbours.check_queries(draft, node, ('function "%s"'):format(name))
 end
 
-local function has_one_home(rules)
-  for _, source in pairs(rules.homes) do
-    if source ~= rules.default_source then return false end
-  end
-  for _, logical in ipairs(rules.tables) do
-    if logical.sources[2] or logical.sources[1] ~= rules.default_source then return false end
-  end
-  return true
+function shared.AlterFunctionStmt(draft, node)
+  functions.where_found(draft, node.objtype, { node.func })
 end
 
-function shared.DoStmt(draft)
-  if not has_one_home(draft.rules) then
-    errors.refuse("DO and CALL cannot be routed: their code would see only one data source's tables")
-  end
-  draft.places[1] = { source = draft.rules.default_source }
+function shared.DoStmt(draft, node)
+  draft.places[1] = { source = routines.source_of_block(draft, node) }
 end
 
 shared.CallStmt = shared.DoStmt

@@ -13,6 +13,7 @@ local guard = {}
 ---@field target moonshard.Conditions
 ---@field width integer how many columns the write returns after the user's own
 ---@field columns string[] the first of them: the sharding columns
+---@field has_trigger? boolean a BEFORE trigger may be what set them
 ---@field kinship? moonshard.Kinship
 ---@field returns_generated? boolean the last of them is the generated key
 ---@field assigned table<string, moonshard.Value|false> what each one is set to, if that is a constant
@@ -46,6 +47,14 @@ end
 ---@return table<string, moonshard.Value|false>? assigned nil if no row can need another node
 function guard.assigned(view, query)
   local target, assigned = assert(query.target), nil
+  -- A BEFORE trigger may change any key, as in `NEW.email := lower(NEW.email)`, so the stored ones are checked.
+  if target.has_before_trigger and target.table.nodes[2] then
+    for _, name in ipairs(placement.of(target.table).columns) do
+      assigned = assigned or {}
+      assigned[name] = false
+    end
+    return assigned
+  end
   for _, assignment in ipairs(target.table.nodes[2] and guard.assignments(query) or {}) do
     for _, name in ipairs(placement.of(target.table).columns) do
       local value = tree.assigned(assignment) or assignment
@@ -59,9 +68,11 @@ function guard.assigned(view, query)
   return assigned
 end
 
--- INSERT ... ON CONFLICT may skip a row or update another, and then the key made for it is not stored.
+-- INSERT ... ON CONFLICT may skip a row or update another, and a BEFORE trigger may skip it or replace its key.
+-- The key made for it is then not stored.
 local function may_drop_generated_key(query, insert)
-  return insert ~= nil and insert.generated ~= nil and query.node.onConflictClause ~= nil
+  local may_drop = query.node.onConflictClause ~= nil or query.target.has_before_trigger == true
+  return insert ~= nil and insert.generated ~= nil and may_drop
 end
 
 ---Whether a write may need its rows checked.
@@ -82,6 +93,7 @@ function guard.plan(context, query, overrides)
   local view, target = context.statement, assert(query.target)
   local assigned, returned = guard.assigned(view, query), {}
   local plan = { target = context.facts.conditions[target.index], assigned = assigned or {} }
+  plan.has_trigger = target.has_before_trigger
   plan.columns = assigned and placement.of(target.table).columns or {}
   for i, name in ipairs(plan.columns) do
     returned[i] = kinship.as_text(kinship.qualifier(context, target), context:quote_name(name))

@@ -49,17 +49,18 @@ local function changes(query, name)
   return false
 end
 
--- A generated column may follow any other.
+-- A generated column may follow any other, and a BEFORE trigger may set any.
 local function may_change(query, name)
   local node, relation = query.node, query.target.relation
   local definition = relation and relation.column_named[name]
-  return changes(query, name) or (definition and definition.generated and (node.onConflictClause or node).targetList)
+  local is_computed = definition and definition.generated or query.target.has_before_trigger
+  return changes(query, name) or (is_computed and (node.onConflictClause or node).targetList)
 end
 
 local function is_watched(query, tie, insert)
   if may_change(query, tie.parent_key) then return true end
   -- No child can have a key that is only now being made.
-  local generated = insert and insert.generated
+  local generated = insert and not query.target.has_before_trigger and insert.generated
   return query.kind == "insert" and not (generated and generated.column == tie.parent_key and not generated.cell)
 end
 

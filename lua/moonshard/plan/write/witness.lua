@@ -47,11 +47,16 @@ end
 
 -- The columns to compare on every call, and those to compare when a constant may be a time.
 local function compared_columns(query, inserted)
+  -- A trigger or a function may put its own server's time in any column.
+  if query.target.has_before_trigger or query.target.runs_user_code then
+    local all = {}
+    for i, column in ipairs(query.target.relation.columns) do all[i] = column.name end
+    return all, all
+  end
   local key = query.target.relation.primary_key or NONE
   local chosen, written = { unpack(key) }, { unpack(key) }
   table.move(inserted, 1, #inserted, #written + 1, written)
   for _, assignment in ipairs(guard.assignments(query)) do
-    -- A trigger may replace a constant by its own server's time.
     local tag = (tree.assigned(assignment) or assignment).tag
     if tag ~= "A_Const" and tag ~= "ParamRef" then chosen[#chosen + 1] = assignment.name end
     written[#written + 1] = assignment.name

@@ -1,0 +1,77 @@
+-- Lists the functions, views and triggers on the data sources that statements would be refused for.
+local Inspector = require "moonshard.plan.routines.inspector"
+local catalog = require "moonshard.catalog"
+local errors = require "moonshard.errors"
+local introspect = require "moonshard.exec.catalog.introspect"
+local result = require "moonshard.exec.result"
+local stored_code = require "moonshard.exec.catalog.stored_code"
+
+-- A trigger's function is judged with its table. A visible name comes without its schema, as statements write it.
+local OBJECTS = [[
+SELECT DISTINCT kind, CASE WHEN NOT visible THEN nspname END AS schema, name FROM (
+  SELECT 'function', tableoid, oid, pronamespace, proname, pg_catalog.pg_function_is_visible(oid)
+  FROM pg_catalog.pg_proc
+  WHERE prorettype NOT IN ('pg_catalog.trigger'::pg_catalog.regtype, 'pg_catalog.event_trigger'::pg_catalog.regtype)
+  UNION ALL
+  SELECT 'table', tableoid, oid, relnamespace, relname, pg_catalog.pg_table_is_visible(oid)
+  FROM pg_catalog.pg_class WHERE relkind IN ('r', 'p', 'v', 'm')
+) o (kind, class, id, namespace, name, visible) JOIN pg_catalog.pg_namespace n ON n.oid = namespace
+WHERE id >= 16384 AND nspname !~ '^pg_' AND pg_catalog.has_schema_privilege(n.oid, 'USAGE')
+  AND NOT EXISTS (SELECT FROM pg_catalog.pg_depend WHERE classid = class AND objid = id AND deptype = 'e')
+ORDER BY 1, 2, 3]]
+
+local EVENTS = { "select", "insert", "update", "delete", "truncate", "default" }
+
+-- The table whose first node on this source has that name, if the rules look for one there.
+local function logical_of(rules, source, schema, name)
+  for _, logical in ipairs(rules.spellings) do
+    local node = logical.kind == "sharded" and (logical.node_at[source] or {})[name]
+    if node then return node == logical.nodes_on[source][1] and logical or nil end
+  end
+  local logical = rules:table(schema, name)
+  return logical.kind ~= "sharded" and logical.nodes_on[source] and logical or nil
+end
+
+local function inspect_source(link, rules, source, judge)
+  local store = catalog.new()
+  local live = introspect.catalog(link, rules, store)
+  live.code = stored_code.reader(link, store, source)
+  for _, object in ipairs(result.keyed(link:run({ { source = source, sql = OBJECTS } })[1])) do
+    local schema = type(object.schema) == "string" and object.schema or nil
+    local logical = object.kind == "table" and logical_of(rules, source, schema, object.name)
+    if object.kind == "function" then
+      local call = { kind = "function", schema = schema, name = object.name }
+      judge(Inspector.call, Inspector.new(rules, live, { lookups = {} }), {}, call)
+    end
+    for _, event in ipairs(logical and EVENTS or {}) do
+      local inspector = Inspector.new(rules, live, { lookups = {} }, logical.sources)
+      local use = { schema = schema, name = logical.name, events = { [event] = true } }
+      judge(Inspector.attached, inspector, {}, use, logical)
+    end
+  end
+end
+
+---@param engine moonshard.Engine
+---@return { severity: string, message: string }[]
+return function(engine)
+  local findings, listed, session = {}, {}, engine:session()
+  local function judge(...)
+    local ok, failure = pcall(...)
+    if ok then return end
+    if not (errors.is(failure) and failure.sqlstate == errors.sqlstate.refused) then error(failure, 0) end
+    if listed[failure.message] then return end
+    findings[#findings + 1] = { severity = "warning", message = "would be refused: " .. failure.message }
+    listed[failure.message] = true
+  end
+  for _, source in ipairs(engine.rules.source_names) do
+    local ok, failure = pcall(inspect_source, session.link, engine.rules, source, judge)
+    if not ok then
+      local _, message = errors.report(failure)
+      -- A source that cannot be reached has been reported already.
+      local is_known = errors.is(failure) and (introspect.is_down(failure) or failure.sqlstate:find "^[23][8D]")
+      if not is_known then findings[#findings + 1] = { severity = "error", message = message } end
+    end
+  end
+  session:close()
+  return findings
+end

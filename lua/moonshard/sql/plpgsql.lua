@@ -1,0 +1,203 @@
+-- Lists the SQL inside a PL/pgSQL body: its commands as they are, and each expression as a SELECT.
+--
+--   IF f(x) THEN y := (SELECT 1 FROM t); END IF;   gives   "SELECT f(x)" and "SELECT (SELECT 1 FROM t)"
+--
+-- libpg_query's own PL/pgSQL parser has no catalog, so it rejects valid code: a field of a %ROWTYPE variable,
+-- ALIAS FOR $1, OPEN of a refcursor. A server has accepted the body, so finding where its parts end is enough.
+local parse = require "moonshard.ffi.parse"
+
+local plpgsql = {}
+
+---@class moonshard.PlpgsqlBody
+---@field statements string[]
+---@field dynamic? boolean it has EXECUTE
+---@field may_return_null? boolean some RETURN gives something else than NEW or OLD
+
+---@class moonshard.PlpgsqlReader
+---@field text string
+---@field tokens moonshard.Tokens
+---@field body moonshard.PlpgsqlBody
+---@field declaring? boolean
+local Reader = {}
+Reader.__index = Reader
+
+local function set_of(words)
+  local set = {}
+  for word in words:gmatch "%S+" do set[word] = true end
+  return set
+end
+
+local DEPTH = { ["("] = 1, ["["] = 1, [")"] = -1, ["]"] = -1 }
+local STARTS_QUERY = set_of "select insert update delete merge with values table explain"
+local SEMICOLON, EQUALS = set_of ";", set_of "= :="
+
+---@param i integer
+---@return string token a word in lower case, or punctuation; ";" past the end
+function Reader:at(i)
+  if i > self.tokens.n then return ";" end
+  return self.text:sub(self.tokens.start[i] + 1, self.tokens.stop[i]):lower()
+end
+
+---@param i integer
+---@param wanted table<string, true>
+---@return integer found the next of these tokens outside brackets, or else the statement's semicolon
+function Reader:find(i, wanted)
+  local depth = 0
+  while i <= self.tokens.n do
+    local token = self:at(i)
+    if depth == 0 and (token == ";" or wanted[token] and self:at(i - 1) ~= ".") then break end
+    i, depth = i + 1, depth + (DEPTH[token] or 0)
+  end
+  return i
+end
+
+---@param first integer
+---@param stop integer the token after the last
+---@return string
+function Reader:between(first, stop)
+  local start = self.tokens.start
+  return self.text:sub((start[first] or #self.text) + 1, start[stop] or #self.text)
+end
+
+function Reader:expression(first, stop)
+  if first < stop then table.insert(self.body.statements, "SELECT " .. self:between(first, stop)) end
+end
+
+-- `INTO [STRICT] a, b.c` names variables, and is no part of the command.
+function Reader:command(first, stop)
+  local into = self:find(first, set_of "into")
+  while into < stop and (self:at(into - 1) == "insert" or self:at(into - 1) == "merge") do
+    into = self:find(into + 1, set_of "into")
+  end
+  local sql = self:between(first, math.min(into, stop))
+  if into < stop then
+    local after = into + (self:at(into + 1) == "strict" and 3 or 2)
+    while self:at(after) == "," or self:at(after) == "." do after = after + 2 end
+    sql = sql .. self:between(after, stop)
+  end
+  if self:at(first) == "execute" then self.body.dynamic = true else table.insert(self.body.statements, sql) end
+end
+
+-- Each reads the statement that starts at token `i` and has its next semicolon at `stop`.
+-- One that ends before that semicolon returns its last token.
+---@type table<string, fun(reader: moonshard.PlpgsqlReader, i: integer, stop: integer): integer?>
+local STATEMENTS = {}
+
+local function define(words, read)
+  for word in words:gmatch "%S+" do STATEMENTS[word] = read end
+end
+
+local function condition_until(word)
+  return function(reader, i)
+    local stop = reader:find(i + 1, set_of(word))
+    reader:expression(i + 1, stop)
+    return word == "when" and stop - 1 or stop
+  end
+end
+
+define("if elsif elseif when", condition_until "then")
+define("while", condition_until "loop")
+define("case", condition_until "when")
+define("else loop exception", function(_, i) return i end)
+define("end null get close", function() end)
+define("<< #", function(_, i) return i + 2 end) -- <<label>>, and options such as #variable_conflict error
+define("perform assert", function(reader, i, stop) reader:expression(i + 1, stop) end)
+define("exit continue", function(reader, i, stop) reader:expression(reader:find(i, set_of "when") + 1, stop) end)
+
+define("declare begin", function(reader, i)
+  reader.declaring = reader:at(i) == "declare"
+  return i
+end)
+
+define("fetch move", function(reader, i)
+  local count = reader:find(i, set_of "absolute relative forward backward") + 1
+  local cursor = reader:find(i, set_of "from in")
+  if reader:at(count) ~= "all" then reader:expression(count, cursor) end
+end)
+
+-- A cursor's own query was read with its declaration, so only its arguments are left.
+local function cursor_arguments(reader, name, stop)
+  if name + 1 < stop then table.insert(reader.body.statements, "SELECT concat" .. reader:between(name + 1, stop)) end
+end
+
+define("open", function(reader, i, stop)
+  local query = reader:find(i, set_of "for") + 1
+  if query < stop then reader:command(query, stop) else cursor_arguments(reader, i + 1, stop) end
+end)
+
+define("for foreach", function(reader, i)
+  local first = reader:find(i, set_of "in") + 1
+  local stop, word = reader:find(first, set_of "loop"), reader:at(first)
+  if STARTS_QUERY[word] or word == "execute" then
+    reader:command(first, stop)
+    return stop
+  end
+  if word == "reverse" or word == "array" and reader:at(i) == "foreach" then first = first + 1 end
+  local by = math.min(reader:find(first, set_of "by"), stop)
+  -- The two bounds of `1..n` become a select list.
+  table.insert(reader.body.statements, "SELECT " .. reader:between(first, by):gsub("%.%.", " , "))
+  reader:expression(by + 1, stop)
+  return stop
+end)
+
+define("return", function(reader, i, stop)
+  local word = reader:at(i + 1)
+  if not (i + 2 == stop and (word == "new" or word == "old")) then reader.body.may_return_null = true end
+  if word == "query" and i + 2 < stop then return reader:command(i + 2, stop) end
+  reader:expression(word == "next" and i + 2 or i + 1, stop)
+end)
+
+-- RAISE level 'format', a, b USING option = c, option = d
+define("raise", function(reader, i, stop)
+  local option = reader:find(i, set_of "using")
+  reader:expression(reader:find(i, set_of ",") + 1, option)
+  while option < stop do
+    local following = reader:find(option + 1, set_of ",")
+    reader:expression(reader:find(option, EQUALS) + 1, following)
+    option = following
+  end
+end)
+
+function Reader:declaration(i, stop)
+  local mark = self:find(i + 1, set_of "cursor default := =")
+  if self:at(mark) == "cursor" then return self:command(self:find(mark, set_of "for is") + 1, stop) end
+  self:expression(mark + 1, stop)
+end
+
+-- The `=` of an assignment such as `a.b[1] := 2`, whose target may be named like a keyword.
+function Reader:equals_of(i)
+  local after = i + 1
+  while self:at(after) == "." or self:at(after) == "[" do
+    after = self:at(after) == "." and after + 2 or self:find(after + 1, set_of "]") + 1
+  end
+  return EQUALS[self:at(after)] and after or nil
+end
+
+---@param i integer
+---@return integer last token of the statement
+function Reader:statement(i)
+  local word, stop = self:at(i), self:find(i, SEMICOLON)
+  local equals = self:equals_of(i)
+  if self.declaring and word ~= "begin" and word ~= "declare" and word ~= "<<" then
+    self:declaration(i, stop)
+  elseif equals then
+    table.insert(self.body.statements, "SELECT (NULL)" .. self:between(i + 1, equals))
+    self:expression(equals + 1, stop)
+  elseif STATEMENTS[word] then
+    return STATEMENTS[word](self, i, stop) or stop
+  else
+    self:command(i, stop)
+  end
+  return stop
+end
+
+---@param text string
+---@return moonshard.PlpgsqlBody
+function plpgsql.read(text)
+  local reader = setmetatable({ text = text, tokens = parse.tokens(text), body = { statements = {} } }, Reader)
+  local i = 1
+  while i <= reader.tokens.n do i = math.max(reader:statement(i), i) + 1 end
+  return reader.body
+end
+
+return plpgsql

@@ -104,7 +104,7 @@ describe("a table that another process changes", function()
         return count
       end,
     } do
-      for _, warmings in ipairs { 1, 6 } do
+      for _, warmings in ipairs { 1, 8 } do
         recreate "int"
         w.engine.knowledge:forget()
         for _ = 1, warmings do assert.equal(1, read "-5") end
@@ -186,6 +186,27 @@ describe("a table that another process changes", function()
     assert.same({ true, false }, { replans(), replans() })
     change(body:format(2))
     assert.same({ true, false }, { replans(), replans() })
+  end)
+
+  it("is written in a block that has run DDL, though its nodes' defaults differ", function()
+    change "ALTER TABLE customer ADD n int DEFAULT abs(1)"
+    w:on("ds_1", "ALTER TABLE customer_1 ALTER n SET DEFAULT abs(-1)")
+    w.steps "BEGIN\n CREATE TABLE extra (n int)\n INSERT INTO customer (id) VALUES (5) RETURNING n\n COMMIT"
+  end)
+
+  it("is checked again on a server that has lost the prepared checks", function()
+    local function lose()
+      for _, source in ipairs(w.engine.rules.source_names) do
+        w.engine:session().link:run { { source = source, sql = "DEALLOCATE ALL" } }
+      end
+    end
+    for _, steps in ipairs {
+      "BEGIN\n UPDATE customer SET name = 'z' WHERE id = 1\n COMMIT", "SELECT name FROM customer WHERE id = %d",
+    } do
+      for i = 1, 20 do w.steps(steps:format(i)) end
+      lose()
+      w.steps(steps:format(21))
+    end
   end)
 
   it("is missed once it is dropped", function()

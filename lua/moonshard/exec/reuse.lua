@@ -8,6 +8,8 @@ local reuse = {}
 -- Names resolve and literals are read when a statement is parsed, so settings count, except those known not to.
 local PARSE_ALIKE = { application_name = true, lock_timeout = true, statement_timeout = true }
 
+local UNREAD = "WITH moonshard_key_types AS (%s) "
+
 local prefix_for = setmetatable({}, { __mode = "k" })
 
 local function prefix_of(settings)
@@ -85,7 +87,7 @@ local function queue_new(connection, entry, unit, plan)
   local has_params = params and (params.n or #params) > 0
   local guard = has_params and plan and not plan.types_hold and guard_sql(unit, plan.uses) or nil
   if assertion then
-    local with = ("WITH moonshard_key_types AS (%s) "):format(assertion)
+    local with = UNREAD:format(assertion)
     if guard or not sql:lower():find "^%s*select" then
       guard = with .. (guard or "SELECT 1")
     else
@@ -93,6 +95,16 @@ local function queue_new(connection, entry, unit, plan)
     end
   end
   connection:queue_prepared(entry, sql, params, unit.types, guard)
+end
+
+-- A text that is not prepared, such as one with a literal key, shares a prepared assertion with the others on its node.
+local function queue_assertion(link, connection, assertion)
+  local cache, epoch = connection.prepared, link.epoch
+  local entry = cache and epoch and not link.transaction
+    and (cache:find(assertion, epoch) or cache:admit(assertion, epoch, ""))
+  if not entry then return connection:queue_analysis(assertion) end
+  -- Binding checks the privileges on whatever a statement reads, but not on a WITH query that it leaves unread.
+  connection:queue_validation(entry, entry.columns and "" or UNREAD:format(assertion) .. "SELECT")
 end
 
 ---@param link moonshard.Link
@@ -108,7 +120,7 @@ function reuse.queue_unit(link, connection, unit)
     if entry then return queue_new(connection, entry, unit, link.plan) end
   end
   local assertion = assertion_for(link.plan, unit)
-  if assertion then connection:queue_analysis(assertion) end
+  if assertion then queue_assertion(link, connection, assertion) end
   connection:queue(sql, params, unit.types)
 end
 

@@ -114,7 +114,7 @@ local function execute_checked(route, checks, now)
   end
   local is_suspect = freshness.may_explain(answer)
   if depth and is_suspect then
-    is_suspect = pcall(block.rollback_to, session, depth)
+    is_suspect = pcall(block.rollback_to, session, depth, true)
     if is_suspect then block.release(session, depth) end
   end
   return false, answer, is_suspect and suspects_of(route, checks)
@@ -213,8 +213,9 @@ local function fail(failure)
   error(failure, 0)
 end
 
----@return "changed"|"differs"|nil cause a definition has changed, or a node has one of its own
+---@return "changed"|"differs"|"lost"|nil cause a definition has changed, a node has its own, or a check was not there
 local function diagnose(call, failure, suspects)
+  if freshness.check_lost(failure) then return "lost" end
   local session = call.session
   local accept = suspects.checks and freshness.check_failed(failure)
     and freshness.read_stamps(session.link, suspects.checks)

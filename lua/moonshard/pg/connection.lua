@@ -51,6 +51,7 @@ local columns_described_by = setmetatable({}, { __mode = "v" })
 ---@field needs_reset? boolean it ran code that may have left something on it
 ---@field prepared? moonshard.PreparedCache
 ---@field due table<integer, moonshard.Prepared?> by their place in the pipeline
+---@field validated table<integer, moonshard.Prepared?> by the place of the request that follows them
 ---@field asked integer requests in the pipeline
 ---@field answered integer
 ---@field opened_at number
@@ -72,7 +73,8 @@ function connection.open(source, host, lease, settings)
   local now = host.now()
   return setmetatable({
     channel = channel, status = "idle", cancel_key = cancel_key, opened_at = now, parked_at = now, completed = 0,
-    prepared = prepared.new(source), due = {}, asked = 0, answered = 0, source = source, host = host,
+    prepared = prepared.new(source), due = {}, validated = {}, asked = 0, answered = 0, source = source,
+    host = host,
   }, Connection)
 end
 
@@ -156,6 +158,17 @@ function Connection:queue_analysis(sql)
   queue_parse(self.channel.output, UNNAMED, sql)
 end
 
+---Like `queue_analysis`, for an entry of `prepared`. It is bound and not run, so the server parses it again only if
+---its tables have changed. A request that is not prepared must follow.
+---@param entry moonshard.Prepared
+---@param sql string with no parameters
+function Connection:queue_validation(entry, sql)
+  local output = self.channel.output
+  if not entry.columns then queue_parse(output, entry.name, sql) end
+  wire.bind(output, UNNAMED, entry.name, texts, 0)
+  self.validated[self.asked + 1] = entry
+end
+
 ---Adds a request for a statement's columns and parameter types, without running it.
 ---@param sql string
 ---@param types? table<integer, integer>
@@ -171,7 +184,7 @@ function Connection:queued_size()
 end
 
 local function end_pipeline(self)
-  if self.answered < self.asked then self.due = {} end
+  if self.answered < self.asked then self.due, self.validated = {}, {} end
   self.asked, self.answered = 0, 0
   if self.prepared then self.prepared:settle() end
 end
@@ -282,6 +295,13 @@ function Connection:read(known_columns, byte_limit)
   else
     self.answered = self.answered + 1
     entry, self.due[self.answered] = self.due[self.answered], nil
+    local validated = not entry and self.validated[self.answered]
+    if validated then
+      self.validated[self.answered] = nil
+      local failure = read_binding(self, validated)
+      if failure then return nil, failure end
+      validated.columns = NO_COLUMNS
+    end
   end
   if entry then
     local whole = entry.columns and read_at_once(self, entry.columns)

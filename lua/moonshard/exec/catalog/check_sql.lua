@@ -9,9 +9,10 @@ local check_sql = {}
 
 -- The parts of a table that a check can cover, as bits. COLUMNS includes KEYS, and MODIFIERS includes both.
 -- KEYS and COLUMNS look only at the row type: they scan nothing, and no snapshot hides a change from them.
-local KEYS, COLUMNS, MODIFIERS, WRITES, KEY_DEFAULTS, VIEW = 1, 3, 7, 8, 16, 32
+local KEYS, COLUMNS, MODIFIERS, TRIGGERS, DEFAULTS, KEY_DEFAULTS, VIEW = 1, 3, 7, 8, 16, 32, 64
 check_sql.parts = {
-  KEYS = KEYS, COLUMNS = COLUMNS, MODIFIERS = MODIFIERS, WRITES = WRITES, KEY_DEFAULTS = KEY_DEFAULTS, VIEW = VIEW,
+  KEYS = KEYS, COLUMNS = COLUMNS, MODIFIERS = MODIFIERS, TRIGGERS = TRIGGERS, DEFAULTS = DEFAULTS,
+  KEY_DEFAULTS = KEY_DEFAULTS, VIEW = VIEW,
 }
 
 check_sql.MARK = "moonshard: changed definition"
@@ -73,10 +74,11 @@ local function table_stamps(use, oid, parts)
   local function add(expression, value)
     found[#found + 1], expected[#found + 1] = expression, value
   end
-  if has(parts, WRITES) then
+  -- A table's first trigger shows in its trigger events.
+  if has(parts, TRIGGERS) and relation.stamps.trigger_functions ~= "{}" then
     add(stamps.trigger_functions:format(oid), relation.stamps.trigger_functions)
-    if use.table.kind ~= "single" then add(stamps.defaults:format(oid), relation.stamps.defaults) end
   end
+  if has(parts, DEFAULTS) then add(stamps.defaults:format(oid), relation.stamps.defaults) end
   for _, name in ipairs(has(parts, KEY_DEFAULTS) and placement.of(use.table).columns or {}) do
     local default = (relation.column_named[name] or {}).default or ""
     if not default:find("nextval(", 1, true) then add(stamps.default_of:format(oid, quote.string(name)), default) end
@@ -102,7 +104,7 @@ local function table_check(use, node, parts)
   local check = new_check(stamp, value, function(stamp_holds)
     local stored = { stamp and stamp_holds }
     if has(parts, MODIFIERS) then table.insert(stored, equals(queries.stamp:format(oid), relation.stamp)) end
-    if has(parts, WRITES) then
+    if has(parts, TRIGGERS) then
       table.insert(stored, equals(stamps.trigger_events:format(oid), relation.stamps.trigger_events))
     end
     if has(parts, KEY_DEFAULTS) then table.insert(stored, stamps.defaults_are_current:format(oid)) end
@@ -116,7 +118,7 @@ local function table_check(use, node, parts)
   end)
   check.relation = relation
   -- CREATE TRIGGER does not wait for readers. Without a writer's lock, it could commit between check and write.
-  if has(parts, WRITES) and (relation.kind == "r" or relation.kind == "p") then
+  if has(parts, TRIGGERS) and (relation.kind == "r" or relation.kind == "p") then
     check.lock = "DELETE FROM ONLY " .. name
   end
   return check

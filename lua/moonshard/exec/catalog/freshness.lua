@@ -14,6 +14,7 @@ local freshness = {}
 local PARTS, NONE = check_sql.parts, {}
 -- How long a table may go without a check of all its columns.
 local TRUSTED_SECONDS = 1
+local NO_SUCH_STATEMENT = "26000"
 -- What a check or a statement says when a table, a column, a type or a function has gone.
 local MISSING = { ["42P01"] = true, ["42703"] = true, ["42704"] = true, ["3F000"] = true, ["42883"] = true }
 
@@ -77,6 +78,12 @@ local function columns_needed(route)
   return (route.plan.kind ~= "read" or route.call.streams) and PARTS.KEYS or 0
 end
 
+-- A point gives all its keys, and a point UPDATE or DELETE leaves every default to its node.
+local function defaults_needed(route)
+  if route.places or route.wide then return PARTS.DEFAULTS + PARTS.KEY_DEFAULTS end
+  return route.plan.point and route.plan.kind == "write" and 0 or PARTS.DEFAULTS
+end
+
 local function parts_needed(route, use, is_due)
   local plan, relation, parts = route.plan, use.relation, 0
   if route.wide or use.table.kind == "sharded" then
@@ -84,8 +91,7 @@ local function parts_needed(route, use, is_due)
     if parts == 0 and not key_types.can_assert(use) then parts = PARTS.KEYS end
   end
   if plan.kind ~= "read" and (not plan.written or plan.written[relation]) then
-    -- A point gives all its keys. Another write may leave one to its default.
-    parts = parts + PARTS.WRITES + ((route.places or route.wide) and PARTS.KEY_DEFAULTS or 0)
+    parts = parts + PARTS.TRIGGERS + (use.table.kind == "single" and 0 or defaults_needed(route))
   end
   return relation.kind == "v" and parts + PARTS.VIEW or parts
 end
@@ -159,11 +165,19 @@ function freshness.check_failed(failure)
 end
 
 ---@param failure any
+---@return boolean lost the server lacks a check that was prepared, as behind a pooler; the next try prepares it again
+function freshness.check_lost(failure)
+  return errors.is(failure) and failure.can_retry == true and failure.sqlstate == NO_SUCH_STATEMENT
+end
+
+---@param failure any
 ---@return boolean suspect a changed definition could be its cause
 function freshness.may_explain(failure)
   if not errors.is(failure) then return false end
   local sqlstate = failure.sqlstate
-  if failure.source then return MISSING[sqlstate] or freshness.check_failed(failure) end
+  if failure.source then
+    return MISSING[sqlstate] or freshness.check_failed(failure) or freshness.check_lost(failure)
+  end
   return sqlstate:find "^2[23]" ~= nil or sqlstate:find "^42" ~= nil or sqlstate == errors.sqlstate.refused
 end
 

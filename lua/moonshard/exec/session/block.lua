@@ -165,13 +165,14 @@ end
 
 ---@param session moonshard.Session
 ---@param depth integer
-function block.rollback_to(session, depth)
+---@param ran_no_ddl? boolean since the savepoint, so that what the block knows of its tables still holds
+function block.rollback_to(session, depth, ran_no_ddl)
   local open, link = assert(session.block), session.link
   local savepoint = open.savepoints[depth]
   link.transaction:rollback_to(savepoint.position)
   keep(open.savepoints, depth)
   link.settings, open.lasting, open.verified = savepoint.settings, savepoint.lasting, {}
-  if open.knowledge then open.knowledge:forget() end
+  if open.knowledge and not ran_no_ddl then open.knowledge:forget() end
 end
 
 return block

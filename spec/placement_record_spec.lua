@@ -232,6 +232,30 @@ describe("the databases' record of the rules", function()
     refuses(open(bounded(2, "101, 200")), "ds_0.u_1 holds rows", "SELECT * FROM u")
   end)
 
+  it("needs no step for a new day, however large the other days' tables are", function()
+    local function days(last)
+      return rules_of_u(("ds_0.u_${20250101..%d}"):format(last), [[{type: INTERVAL, props: {
+        datetime-pattern: yyyy-MM-dd, datetime-lower: "2025-01-01", datetime-upper: "2099-01-01",
+        sharding-suffix-pattern: yyyyMMdd}}]])
+    end
+    assert(open(days(20250102)):query "CREATE TABLE u (k timestamp)")
+    on(a, "INSERT INTO u_20250101 SELECT date '2025-01-01' + g * interval '1 ms' FROM generate_series(0, 100000) g")
+    assert(open(days(20250103)):query "CREATE TABLE IF NOT EXISTS u (k timestamp)")
+    assert.equal(100001, count(open(days(20250102)), "u"))
+    assert(open(days(20250103)):query "INSERT INTO u VALUES ('2025-01-03')")
+    refuses(open(days(20250102)), "ds_0.u_20250103 holds rows of it", "SELECT * FROM u")
+  end)
+
+  it("reads the rows when a changed expression takes keys that it cannot guess", function()
+    local function by(expression)
+      return rules_of_u("ds_0.u_de, ds_0.u_fr",
+        ('{type: INLINE, props: {algorithm-expression: "%s"}}'):format(expression))
+    end
+    assert(open(by "u_${k.substring(9, 11)}"):query "CREATE TABLE u (k text); INSERT INTO u VALUES ('customer-de-fr')")
+    assert.equal(1, count(open(by "u_${k[9..10]}"), "u"))
+    refuses(open(by "u_${k[12..13]}"), "ds_0.u_de holds rows", "SELECT * FROM u")
+  end)
+
   it("follows a plugin whose directory changes", function()
     local directory = { [1] = 0, [2] = 1, [987654] = 1 }
     moonshard.register {
@@ -318,6 +342,11 @@ describe("the databases' record of the rules", function()
     assert(session:query "CREATE TABLE t (id int)")
     assert(session:query "SET search_path = tenant")
     assert.equal("0A000", select(3, session:query "SELECT * FROM t"))
+    on(b, "INSERT INTO tenant.t VALUES (1)")
+    assert.matches("tenant.t: misplaced", command("adopt", JUMP).stdout, 1, true)
+    on(b, "TRUNCATE tenant.t")
+    assert.equal(0, command("adopt", JUMP).status)
+    assert(session:query "SELECT * FROM t")
     session:close()
   end)
 

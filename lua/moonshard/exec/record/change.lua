@@ -61,6 +61,12 @@ local function is_edit(old, new)
   return edited
 end
 
+local function is_rewritten(before, after)
+  if not (before and before.props) then return false end
+  if not after or before.algorithm ~= after.algorithm then return true end
+  return not (IS_EDITED[before.algorithm] or description.is_same(before.props, after.props))
+end
+
 local function compare_trials(logical, old, new)
   local outcome, found, is_tried, loses = description.outcomes(logical, new), { suspects = {} }, {}, {}
   local moves_keys = false
@@ -74,8 +80,12 @@ local function compare_trials(logical, old, new)
       loses[before], moves_keys = true, moves_keys or after ~= nil or logical.hinted == true
     end
   end
+  local is_source_tried = is_tried[description.ANY_NODE]
+  for _, name in ipairs(old.nodes) do is_source_tried = is_source_tried or is_tried[name] end
   for _, name in ipairs(old.nodes) do
-    local is_unknown = not (description.has_plugin(old) or is_tried[name] or is_tried[description.ANY_NODE])
+    -- No made-up key may reach t_de under "t_${country}". If that expression has changed, only its rows can tell.
+    local is_unknown = not is_source_tried and is_rewritten(old.database, new.database)
+      or not is_tried[name] and is_rewritten(old.table, new.table)
     if loses[name] or loses[description.ANY_NODE] or is_unknown and not logical.hinted then
       table.insert(found.suspects, name)
     end

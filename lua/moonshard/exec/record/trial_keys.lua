@@ -19,14 +19,21 @@ local function new_dice(state)
   end
 end
 
+local function year_in(digits)
+  return tonumber(digits:match "^19%d%d" or digits:match "^2[01]%d%d" or "")
+end
+
 local function read_props(records)
-  local found = { words = {}, years = {}, patterns = {} }
+  local found, named_years = { words = {}, years = {}, patterns = {} }, {}
   for _, record in ipairs(records) do
     for _, level in ipairs(description.LEVELS) do
       local props = record[level] and record[level].props or {}
+      for _, target in ipairs(record[level] and record[level].targets or {}) do
+        named_years[#named_years + 1] = year_in(target:match "%d%d%d%d+" or "")
+      end
       for _, text in pairs(props) do
         for digits in text:gmatch "%d+" do
-          local number, year = integer.read(digits), tonumber(digits:match "^[12][019]%d%d")
+          local number, year = integer.read(digits), year_in(digits)
           for step = -1, number and 1 or -2 do
             table.insert(found.words, integer.text(0LL + number + step))
             table.insert(found.words, integer.text(0LL - number + step))
@@ -39,6 +46,8 @@ local function read_props(records)
       if props["datetime-pattern"] then table.insert(found.patterns, pattern.compile(props["datetime-pattern"])) end
     end
   end
+  -- A datetime-upper may lie decades after the last table.
+  if named_years[1] then found.years = named_years end
   table.sort(found.words)
   table.sort(found.years)
   return found

@@ -2,6 +2,7 @@
 local Knowledge = require "moonshard.exec.catalog.knowledge"
 local cursor = require "moonshard.exec.cursor"
 local errors = require "moonshard.errors"
+local quote = require "moonshard.sql.quote"
 local fillings = require "moonshard.exec.fillings"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local record_statements = require "moonshard.exec.record.statements"
@@ -39,8 +40,26 @@ local function node_by_node(link, units, places)
   return last
 end
 
+local function create_function(link, units, checked_on)
+  local function set_elsewhere(value)
+    local others = {}
+    for _, unit in ipairs(units) do
+      local sql = "SET LOCAL check_function_bodies TO " .. value
+      others[#others + 1] = unit.source ~= checked_on and { source = unit.source, sql = sql } or nil
+    end
+    link:run(others)
+  end
+  set_elsewhere "off"
+  local answer = link:run(units, true)[1]
+  set_elsewhere(quote.string(link.settings.value_of.check_function_bodies or "on"))
+  return answer
+end
+
 local function run(link, route)
   local plan = route.plan
+  if plan.body_checked_on and route.units[2] then
+    return link:atomically(create_function, link, route.units, plan.body_checked_on)
+  end
   namesakes.check_drop(route.call)
   if plan.fillings then route.units = fillings.units(route) end
   if not plan.transactional then return node_by_node(link, route.units, plan.places) end

@@ -20,6 +20,7 @@ local record_statements = require "moonshard.exec.record.statements"
 local replicas = require "moonshard.exec.replicas"
 local router = require "moonshard.route.router"
 local script = require "moonshard.exec.session.script"
+local stored_code = require "moonshard.exec.catalog.stored_code"
 local transform = require "moonshard.exec.transform"
 local writes = require "moonshard.exec.write"
 
@@ -41,6 +42,7 @@ local function live_catalog(call)
   local live = introspect.catalog(session.link, session.engine.rules, call.knowledge.catalog, call.looked_up)
   ---@cast live moonshard.LiveCatalog
   function live.on_load(...) record_statements.check_table(session, ...) end
+  live.code = stored_code.reader(session.link, call.knowledge.catalog, call.code_source)
   return live
 end
 
@@ -168,6 +170,19 @@ local function afresh(call)
   return { text = call.text, params = call.params, session = call.session, streams = call.streams }
 end
 
+-- The statement is planned again, by the code of the source where that differed.
+local function with_new_code(call, changed, source)
+  if call.code_source then
+    errors.refuse('the code of %s "%s" differs between the data sources: make it the same on all', changed.kind,
+      changed.name)
+  end
+  local session, again = call.session, afresh(call)
+  session.engine.knowledge:forget()
+  if session.block and session.block.knowledge then session.block.knowledge:forget() end
+  again.code_source = source
+  return again
+end
+
 -- In a failed transaction only a syntax error comes before the refusal.
 local function check_failed_block(call)
   local first = parse.statement(call.text)[1]
@@ -194,6 +209,8 @@ local function try(call, avoided)
   local routed, route = pcall(route_call, call)
   if not routed then return false, newer_syntax.explain(call, route), routing_suspects(call, route) end
   if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end
+  local changed, source = stored_code.find_change(link, route, call.is_retry and math.huge or now)
+  if changed then return try(with_new_code(call, changed, source), avoided) end
   engine.meter:routed(route.tier, session.planned)
   key_check.before(route, now)
   local may_use_replicas = link.pools.replica_sets and avoided ~= "all" and replicas.may_serve(route)
@@ -236,6 +253,7 @@ local function try_again(call, failure, suspects)
       if session.block and session.block.knowledge then session.block.knowledge:forget() end
     end
     call = afresh(call)
+    call.is_retry = true
     local ok, answer, routed = try(call)
     if ok then return answer, routed end
     failure, suspects = answer, routed

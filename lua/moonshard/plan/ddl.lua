@@ -3,6 +3,7 @@ local Draft = require "moonshard.plan.ddl.draft"
 local errors = require "moonshard.errors"
 local fillings = require "moonshard.plan.ddl.fillings"
 local refusals = require "moonshard.plan.ddl.refusals"
+local routines = require "moonshard.plan.routines"
 local row_type = require "moonshard.sql.row_type"
 local template = require "moonshard.plan.template"
 local tree = require "moonshard.sql.tree"
@@ -16,6 +17,7 @@ local ddl = {}
 ---@field places moonshard.Place[]
 ---@field transactional boolean false if PostgreSQL cannot run it in a transaction
 ---@field writes boolean
+---@field body_checked_on? string of CREATE FUNCTION: the only source that has the tables of its body
 ---@field changes_catalog boolean
 ---@field items moonshard.DdlItem[] the tables that it names
 ---@field creates? moonshard.DdlItem
@@ -52,6 +54,7 @@ function ddl.plan(context)
   local draft, root = Draft.new(context), context.statement.root
   local planner = PLANNERS[root.tag] or refusals.statement
   planner(draft, root)
+  routines.check_definition(draft, root)
   refuse_row_types(context)
   for _, name in ipairs(GENERATORS) do context:use(name) end
   local to_fill = fillings.plan(context)
@@ -66,6 +69,7 @@ function ddl.plan(context)
     drops_tables = root.removeType == "OBJECT_TABLE",
     transactional = draft.transactional,
     writes = draft.writes,
+    body_checked_on = context.facts.body_checked_on,
     changes_catalog = draft.changes_catalog,
   }
 end

@@ -267,6 +267,26 @@ describe("code in the database", function()
     assert.matches('view "high", through view "low", uses "account_0"', select(2, w.session:raw "TABLE high"))
   end)
 
+  it("notices at once a function that someone else has replaced, even on one source", function()
+    local function replace(source, body)
+      w:on(source, plpgsql("shifting", "bigint STABLE", "RETURN " .. body .. ";"))
+    end
+    local sql = "SELECT shifting() FROM account WHERE id = 1"
+    replace("ds_0", "1")
+    replace("ds_1", "1")
+    assert.same({ { "1" } }, run(sql).rows)
+    replace("ds_1", "(SELECT count(*) FROM account_1)")
+    assert.matches('uses "account_1"', select(2, w.session:raw(sql)))
+  end)
+
+  it("runs a function that gives each source a value of its own", function()
+    on_both "CREATE FUNCTION source_number() RETURNS int LANGUAGE sql STABLE AS 'SELECT #'"
+    for _ = 1, 2 do
+      assert.same({ { "1" } }, run("SELECT source_number() FROM account WHERE id = 1").rows)
+      assert.same({ { "0" }, { "1" } }, run("SELECT source_number() FROM account").rows)
+    end
+  end)
+
   it("is listed by check --connect if it would be refused", function()
     w:on("ds_1", "CREATE FUNCTION only_there() RETURNS bigint RETURN (SELECT count(*) FROM account_1)")
     local listed = {}

@@ -192,6 +192,37 @@ function references.of_body(language, text)
   return guarded(add_body, language, text)
 end
 
+---@param found moonshard.References
+---@return string text that is equal for two bodies that name the same things in the same way
+function references.summary(found)
+  local parts = {}
+  for _, field in ipairs { "unknown", "sets", "defines", "may_return_null" } do
+    parts[#parts + 1] = tostring(found[field] or false)
+  end
+  for _, use in ipairs(found.tables) do
+    local events = {}
+    for event in pairs(use.events) do events[#events + 1] = event end
+    table.sort(events)
+    parts[#parts + 1] = ("%s.%s:%s"):format(use.schema, use.name, table.concat(events, ","))
+  end
+  for _, call in ipairs(found.code) do
+    parts[#parts + 1] = ("%s %s.%s/%s"):format(call.kind, call.schema, call.name, call.args and #call.args)
+    -- The constants that decide what these calls do: a sequence's name, a setting's name and whether it lasts.
+    for i = 1, (call.name:find "val$" or call.name == "set_config") and #(call.args or NONE) or 0 do
+      parts[#parts + 1] = i ~= 2 and tostring(references.constant(call.args[i])) or nil
+    end
+  end
+  return table.concat(parts, " ") .. (found.updatable and " updatable" or "")
+end
+
+---@param node moonshard.Node?
+---@return string|boolean|nil value of a string or boolean constant, under any casts
+function references.constant(node)
+  while node and node.tag == "TypeCast" do node = node.arg end
+  if not node or node.tag ~= "A_Const" then return nil end
+  return node.sval and node.sval.sval or node.boolval and node.boolval.boolval
+end
+
 ---@param node moonshard.Node a DO or CALL statement
 ---@return moonshard.References
 function references.of_command(node)

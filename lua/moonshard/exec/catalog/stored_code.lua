@@ -7,6 +7,7 @@ local introspect = require "moonshard.exec.catalog.introspect"
 local json = require "cjson"
 local queries = require "moonshard.exec.catalog.stored_code_sql"
 local quote = require "moonshard.sql.quote"
+local references = require "moonshard.sql.references"
 local result = require "moonshard.exec.result"
 
 local stored_code = {}
@@ -23,7 +24,8 @@ local TRUSTED_SECONDS = 1
 ---@field table? moonshard.Table whose first node on each source stands for it
 ---@field version? table the Relation or Routine whose stamp the checks compare: the answer must not be older
 ---@field rows moonshard.Code[]
----@field text string all that the answer said
+---@field json string the answer as it came
+---@field text string what matters in it
 ---@field checked_at table<string, number> by source
 ---@field checked_in table<table, true> the transactions that have asked, and whose snapshots can show nothing newer
 ---@field outdated? boolean
@@ -58,15 +60,36 @@ local function in_order(link, sources, preferred)
   return table.move(rest, 1, #rest, #first + 1, first)
 end
 
+-- All that a verdict can rest on. Bodies that differ only in a constant, as `shard_id()` does on each source, or
+-- in their own table's physical name, give the same text.
+local function summary_of(rows)
+  local lines = {}
+  for i, code in ipairs(rows) do
+    code.references = references.of_body(code.language or "sql", code.body)
+    local parts = { references.summary(code.references), table.concat(code.transition_tables or NONE, ",") }
+    for field, value in pairs(code) do
+      if field ~= "body" and type(value) ~= "table" then parts[#parts + 1] = field .. "=" .. tostring(value) end
+    end
+    table.sort(parts)
+    lines[i] = table.concat(parts, " ")
+  end
+  table.sort(lines)
+  return table.concat(lines, "\n")
+end
+
 local function ask(link, lookup, source)
   local nodes = lookup.table and lookup.table.nodes_on[source]
   local name, asked_at = nodes and nodes[1].table or lookup.name, link.pools.host.now()
   local schema = lookup.schema and quote.name(lookup.schema) .. "." or ""
   local param = lookup.kind == "table" and schema .. quote.name(name) or name
   local row = result.keyed(link:run({ { source = source, sql = queries[lookup.kind], params = { param } } })[1])[1]
-  -- A policy may qualify a column with its own physical table, which must not count as a difference.
-  local text = nodes and row.rows:gsub(name:gsub("%p", "%%%0") .. "%.", "") or row.rows
-  return { json = row.rows, text = text, at = asked_at - row.age, is_behind = row.age > 0 }
+  local answer = { json = row.rows, rows = lookup.rows, text = lookup.text, at = asked_at - row.age }
+  if answer.json ~= lookup.json then
+    answer.rows = json.decode(answer.json)
+    answer.text = summary_of(answer.rows)
+  end
+  answer.is_behind = row.age > 0
+  return answer
 end
 
 local function note_checked(link, lookup, source, answer)
@@ -105,7 +128,7 @@ function Reader:look_up(lookup)
     lookup = known
   else
     if known then known.outdated = true end
-    lookup.rows, lookup.text = json.decode(answer.json), answer.text
+    lookup.json, lookup.rows, lookup.text = answer.json, answer.rows, answer.text
     lookup.checked_at, lookup.checked_in = {}, setmetatable({}, { __mode = "k" })
   end
   note_checked(link, lookup, source, answer)

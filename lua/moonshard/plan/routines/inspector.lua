@@ -9,7 +9,7 @@ local references = require "moonshard.sql.references"
 ---@field kind "function"|"operator"|"type"|"trigger"|"view"|"rule"|"policy"|"default"|"constraint"|"domain"
 ---@field name? string
 ---@field body string
----@field references? moonshard.References of the body, once it has been read
+---@field references moonshard.References of the body
 ---@field events? string the events that run it, with spaces between
 ---@field before_row? boolean of a trigger
 ---@field instead? boolean of a trigger or a rule
@@ -236,11 +236,6 @@ local LABELS = {
   view = 'view "%s"', default = 'the default of %s.%s', domain = 'the domain of %s.%s', constraint = 'a check on "%s"',
 }
 
-local function references_of(code)
-  code.references = code.references or references.of_body(code.language or "sql", code.body)
-  return code.references
-end
-
 ---Follows what a table runs by itself on these events: triggers, rules, policies, defaults, checks, a view's query.
 ---@param frame moonshard.CodeFrame
 ---@param use moonshard.TableReference
@@ -254,21 +249,16 @@ function Inspector:attached(frame, use, logical)
       local inner = called_from(frame, label or ('%s "%s" on "%s"'):format(code.kind, code.name, use.name))
       -- The server printed these names for the session's search path.
       inner.search_path, inner.transition_tables = nil, code.transition_tables
-      if self:is_first_visit(inner, code) then self:body(inner, references_of(code), code.kind == "default") end
+      if self:is_first_visit(inner, code) then self:body(inner, code.references, code.kind == "default") end
       fired[#fired + 1], is_replaced = code, is_replaced or code.instead
       if code.kind == "view" then view, view_frame = code, inner end
     end
   end
-  local base = view and not is_replaced and writes_any(use.events) and references_of(view).updatable
+  local base = view and not is_replaced and writes_any(use.events) and view.references.updatable
   if base and view and view_frame and self:is_first_visit(view_frame, view, use.events) then
     self:table(view_frame, { schema = base.schema, name = base.name, events = use.events })
   end
   return fired
-end
-
-local function constant_of(node)
-  while node and node.tag == "TypeCast" do node = node.arg end
-  return node and node.tag == "A_Const" and node or NONE
 end
 
 local function identifier(text)
@@ -277,8 +267,8 @@ end
 
 ---@private
 function Inspector:sequence(frame, call)
-  local written = (constant_of(call.args[1]).sval or NONE).sval
-  if not written then return self:unknown(frame, "computes the name of a sequence") end
+  local written = references.constant(call.args[1])
+  if type(written) ~= "string" then return self:unknown(frame, "computes the name of a sequence") end
   local schema, name = written:match "^([^.]+)%.([^.]+)$"
   self:table(frame, { schema = schema and identifier(schema), name = identifier(name or written), events = NONE })
 end
@@ -290,9 +280,9 @@ function Inspector:compiled(frame, call)
   if RUNS_SQL[name] and not (name == "ts_rewrite" and args[3]) then
     self:unknown(called_from(frame, ('function "%s"'):format(name)), "takes its query or table as a value")
   elseif name == "set_config" then
-    local setting = (constant_of(args[1]).sval or NONE).sval or ""
+    local setting = tostring(references.constant(args[1]))
     if setting:lower() == "search_path" then self:unknown(frame, "changes search_path") end
-    if (constant_of(args[3]).boolval or NONE).boolval then return end
+    if references.constant(args[3]) == true then return end
   end
   self.effects.may_linger = self.effects.may_linger or LINGERS[name]
 end
@@ -314,16 +304,13 @@ function Inspector:routine(frame, call, code)
     effects.may_skip_row = effects.may_skip_row or is_trigger or nil
     return self:compiled(frame, call)
   end
-  local found, inner = references_of(code), called_from(frame, ('function "%s"'):format(code.name))
+  local found, inner = code.references, called_from(frame, ('function "%s"'):format(code.name))
   inner.routine, inner.search_path = code.name, code.search_path or frame.search_path
   inner.is_local = frame.is_local or declared[code.name] or declared[code.schema .. "." .. code.name]
   inner.transition_tables, inner.is_body = is_trigger and frame.transition_tables or nil, true
   effects.runs_user_code = true
-  -- Only a function that the catalog knows has a stamp to compare. It may not know one that a single source has.
-  if self.catalog:routine(code.name) then
-    effects.functions = effects.functions or {}
-    effects.functions[code.name] = true
-  end
+  effects.functions = effects.functions or {}
+  effects.functions[code.name] = true
   effects.may_skip_row = effects.may_skip_row or is_trigger and found.may_return_null or nil
   if not self:is_first_visit(inner, code, inner.transition_tables) then return end
   self:body(inner, found)
@@ -345,7 +332,7 @@ function Inspector:call(frame, call, skips_sequences)
     if call.kind == "function" then
       if may_be_meant(frame, call, code) then self:routine(frame, call, code) end
     elseif self:is_first_visit(frame, code) then
-      self:body(called_from(frame, ('%s "%s"'):format(call.kind, call.name)), references_of(code), true)
+      self:body(called_from(frame, ('%s "%s"'):format(call.kind, call.name)), code.references, true)
     end
   end
 end

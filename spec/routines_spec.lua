@@ -279,6 +279,14 @@ describe("code in the database", function()
     assert.matches('uses "account_1"', select(2, w.session:raw(sql)))
   end)
 
+  it("refuses a write to several sources when one of them has a trigger function of its own", function()
+    run(trigger("AFTER UPDATE ON account", "RETURN NULL;"):gsub("\n", ";") .. "; UPDATE account SET n = n")
+    finally(function() run "DROP TRIGGER g ON account" end)
+    w:on("ds_1", plpgsql("fire", "trigger", "UPDATE tariff SET name = 'x'; RETURN NULL;"))
+    assert.same("0A000", select(3, w.session:raw "UPDATE account SET n = n"))
+    assert.same({ { "a" } }, w:on("ds_1", "SELECT name FROM tariff").rows)
+  end)
+
   it("runs a function that gives each source a value of its own", function()
     on_both "CREATE FUNCTION source_number() RETURNS int LANGUAGE sql STABLE AS 'SELECT #'"
     for _ = 1, 2 do

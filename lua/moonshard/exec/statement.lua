@@ -209,7 +209,7 @@ local function try(call, avoided)
   local routed, route = pcall(route_call, call)
   if not routed then return false, newer_syntax.explain(call, route), routing_suspects(call, route) end
   if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end
-  local changed, source = stored_code.find_change(link, route, call.is_retry and math.huge or now)
+  local changed, source = stored_code.find_change(link, route, now, call.code_differs)
   if changed then return try(with_new_code(call, changed, source), avoided) end
   engine.meter:routed(route.tier, session.planned)
   key_check.before(route, now)
@@ -253,7 +253,7 @@ local function try_again(call, failure, suspects)
       if session.block and session.block.knowledge then session.block.knowledge:forget() end
     end
     call = afresh(call)
-    call.is_retry = true
+    call.code_differs = cause == "differs"
     local ok, answer, routed = try(call)
     if ok then return answer, routed end
     failure, suspects = answer, routed

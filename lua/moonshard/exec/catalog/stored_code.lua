@@ -165,14 +165,17 @@ end
 ---@param link moonshard.Link
 ---@param route moonshard.Route
 ---@param now number
+---@param is_suspect? boolean a check has found a node with code of its own, so no earlier answer counts
 ---@return moonshard.CodeLookup? changed
 ---@return string? source where it differs
-function stored_code.find_change(link, route, now)
+function stored_code.find_change(link, route, now, is_suspect)
+  now = is_suspect and math.huge or now
   for _, lookup in ipairs(route.plan.stored_code or NONE) do
     if lookup.outdated then return lookup end
     local only = route.units and not route.units[2] and route.units[1]
     if not (only and is_trusted(link, lookup, only.source, now)) then
-      for _, source in ipairs(sources_to_ask(link, route, lookup, now)) do
+      local sources = is_suspect and not route.units and lookup.sources or sources_to_ask(link, route, lookup, now)
+      for _, source in ipairs(sources) do
         if not holds_on(link, lookup, source, now) then return lookup, source end
       end
     end

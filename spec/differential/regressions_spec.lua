@@ -5,6 +5,8 @@ local CASES = {
   { "aggregates in a parenthesised arm of a set operation",
     "SELECT id FROM customer UNION ALL (SELECT count(*) FROM customer GROUP BY name)",
     "((SELECT count(*) FROM sale GROUP BY state))" },
+  { "ORDER BY a name that two spellings of one column share",
+    "SELECT total, a.total FROM sale a JOIN sale USING (sale_id, customer_id, total) GROUP BY 1, 2 ORDER BY total" },
   { "column aliases on a join count the columns that are not used",
     "SELECT j.c, j.e FROM (visit v JOIN word w ON w.uses = v.customer_id) j (a, b, c, d, e, f)" },
   { "a subquery that is written twice stays one expression",

@@ -55,7 +55,7 @@ end
 ---@return any failure a refusal in its place, if a table was not found because it is a plain one
 function namesakes.explain(call, failure)
   if not (errors.is(failure) and failure.sqlstate == errors.sqlstate.undefined_table) then return failure end
-  local _, refusal = pcall(check_all, call)
+  local refusal = select(2, pcall(check_all, call)) --[[@as any]]
   return errors.is(refusal) and refusal.sqlstate == errors.sqlstate.refused and refusal or failure
 end
 

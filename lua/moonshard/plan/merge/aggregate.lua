@@ -151,13 +151,26 @@ function Split:keep_tags(node)
   end
 end
 
+-- In `SELECT total, a.total FROM a JOIN b USING (total) ... ORDER BY total`, PostgreSQL sees that both outputs are one
+-- column. Over the shards' partial rows they would be two, and the name ambiguous.
+function Split:is_shared_name(name)
+  local first
+  for _, output in ipairs(self.query.outputs) do
+    if output.name == name then
+      if first and not equality.same(self.view, first.expression, output.expression) then return true end
+      first = output
+    end
+  end
+  return false
+end
+
 function Split:rewrite(node, is_operand)
   local column = node.tag and self:key_for(node)
   -- A column's collation is implicit, so it would no longer win over that of another operand.
   if is_operand and (column or self.is_aggregate[node]) and tree.find(node, is_collate) then return false end
   self:keep_tags(node)
   if not column and node.tag == "ColumnRef" then
-    if node.output then return true end
+    if node.output then return not self:is_shared_name(node.fields[1].sval) end
     column = self:add_dependent(node)
     if not column then return false end
   end

@@ -42,11 +42,12 @@ local function inspect_source(link, rules, source, judge)
     if object.kind == "function" then
       local call = { kind = "function", schema = schema, name = object.name }
       judge(Inspector.call, Inspector.new(rules, live, { lookups = {} }), {}, call)
-    end
-    for _, event in ipairs(logical and EVENTS or {}) do
-      local inspector = Inspector.new(rules, live, { lookups = {} }, logical.sources)
-      local use = { schema = schema, name = logical.name, events = { [event] = true } }
-      judge(Inspector.attached, inspector, {}, use, logical)
+    elseif logical then
+      for _, event in ipairs(EVENTS) do
+        local inspector = Inspector.new(rules, live, { lookups = {} }, logical.sources)
+        local use = { schema = schema, name = logical.name, events = { [event] = true } }
+        judge(Inspector.attached, inspector, {}, use, logical)
+      end
     end
   end
 end
@@ -66,9 +67,9 @@ return function(engine)
   for _, source in ipairs(engine.rules.source_names) do
     local ok, failure = pcall(inspect_source, session.link, engine.rules, source, judge)
     if not ok then
-      local _, message = errors.report(failure)
-      -- A source that cannot be reached has been reported already.
-      local is_known = errors.is(failure) and (introspect.is_down(failure) or failure.sqlstate:find "^[23][8D]")
+      local _, message, sqlstate = errors.report(failure)
+      -- A source that cannot be reached or logged in to has been reported already.
+      local is_known = introspect.is_down(failure) or sqlstate:find "^28" or sqlstate == "3D000"
       if not is_known then findings[#findings + 1] = { severity = "error", message = message } end
     end
   end

@@ -40,7 +40,9 @@ local function required_tables(draft, node)
     local names = tree.names(type_name.names)
     local last = type_name.pct_type and #names - 1 or #names
     local relation = draft.catalog:get(names[last - 1], names[last])
-    if relation and relation.kind ~= "c" then tables[#tables + 1] = { schema = names[last - 1], name = names[last] } end
+    if relation and relation.kind ~= "c" then
+      tables[#tables + 1] = { schema = names[last - 1], name = names[last], events = NONE }
+    end
   end)
   return tables
 end

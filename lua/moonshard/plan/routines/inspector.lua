@@ -250,7 +250,7 @@ function Inspector:attached(frame, use, logical)
       -- The server printed these names for the session's search path.
       inner.search_path, inner.transition_tables = nil, code.transition_tables
       if self:is_first_visit(inner, code) then self:body(inner, code.references, code.kind == "default") end
-      fired[#fired + 1], is_replaced = code, is_replaced or code.instead
+      fired[#fired + 1], is_replaced = code, is_replaced or code.instead == true
       if code.kind == "view" then view, view_frame = code, inner end
     end
   end

@@ -9,8 +9,13 @@ local records = {}
 ---@field left_out? moonshard.StoredRecord it is sharded or broadcast, and the rules do not say so
 ---@field is_foreign? boolean of one that is left out: it seems to be another application's
 
+---@class moonshard.SourceRecords
+---@field database moonshard.Database
+---@field stored moonshard.StoredRecord[]
+---@field may_write? boolean
+
 ---@param errand moonshard.Errand
----@return { database: moonshard.Database, stored: moonshard.StoredRecord[] }
+---@return moonshard.SourceRecords
 function records.read(errand)
   local database = store.identify(errand)
   return { database = database, stored = store.records(errand, database) }
@@ -32,7 +37,7 @@ local function is_foreign(stored, own)
 end
 
 ---@param rules moonshard.Rules
----@param answers { database: moonshard.Database, stored: moonshard.StoredRecord[] }[] of `read`
+---@param answers moonshard.SourceRecords[]
 ---@return moonshard.RecordedTable[]
 function records.tables(rules, answers)
   local list, seen, own = {}, {}, {}

@@ -181,7 +181,7 @@ function compare.check(self)
   if not self.current then return end
   for _, share in ipairs(self.shares) do
     local old = share.record
-    changes[share] = not old and { suspects = {} } or change.between(logical, old, self.current[share])
+    changes[share] = old and change.between(logical, old, self.current[share]) or not old and { suspects = {} } or nil
     refuse_if(logical, changes[share] and changes[share].mismatch)
   end
   if logical.kind == "broadcast" then return check_copies(self) end

@@ -68,7 +68,8 @@ end
 function description.key_types(logical, relation, parent_keys)
   local types, tie = {}, logical.tie
   if tie and tie.looked_up then return types end
-  for name, key in pairs(conditions.keys({ table = logical, relation = relation } --[[@as moonshard.Item]])) do
+  local item = { table = logical, relation = relation }
+  for name, key in pairs(conditions.keys(item --[[@as moonshard.Item]])) do
     if not key.family then return nil end
     types[name] = tie and parent_keys and parent_keys[tie.parent_key] or key.type
   end

@@ -31,7 +31,7 @@ function statements.check_table(session, schema, logical, relation)
   local ok, failure = pcall(guard.check, guard, session.link, logical, schema_of(session, schema, relation))
   if ok then return end
   -- archive.t may just be a plain table that shares its name with a sharded one, which has a simpler way out.
-  if schema and errors.is(failure) and failure.sqlstate == errors.sqlstate.refused then
+  if schema and errors.is(failure) and (failure --[[@as moonshard.Error]]).sqlstate == errors.sqlstate.refused then
     namesakes.check(session, schema, logical.name)
   end
   error(failure, 0)

@@ -76,7 +76,7 @@ function ddl.run(route)
     errors.raise("active_transaction", "this statement cannot run inside a transaction block")
   end
   session.link:unlock_streams()
-  record_statements.before_ddl(session, plan)
+  record_statements.before_ddl(session, plan --[[@as moonshard.DdlPlan]])
   local ok, answer = pcall(run, session.link, route)
   if plan.changes_catalog and open then
     open.knowledge = Knowledge.new(engine.rules)

@@ -225,6 +225,12 @@ describe("a statement", function()
       kill_unseen()
       assert.same({ { v = 0 } }, session:query(sql))
     end
+    -- With the plan cached and the clock stopped, no read of the catalog meets the dead connection first.
+    local clock = w.engine.pools.host
+    local now, stopped_at = clock.now, clock.now()
+    finally(function() clock.now = now end)
+    function clock.now() return stopped_at end
+    assert(session:query "UPDATE t SET v = v + 0 WHERE id = 0")
     kill_unseen()
     assert.is_nil((session:query "UPDATE t SET v = v + 1 WHERE id = 0"))
     assert.same({ { v = 0 } }, session:query "SELECT v FROM t WHERE id = 0")

@@ -52,6 +52,15 @@ describe("keys", function()
       end)
     end
 
+    it("when a trigger skips a row or replaces its key", function()
+      assert(w.session:query([[CREATE FUNCTION meddle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        IF NEW.owner = 3 THEN RETURN NULL; ELSIF NEW.owner = 4 THEN NEW.id := 4; END IF; RETURN NEW; END $$]]))
+      assert(w.session:query("CREATE TRIGGER meddle BEFORE INSERT ON item FOR EACH ROW EXECUTE FUNCTION meddle()"))
+      finally(function() assert(w.session:query("DROP TRIGGER meddle ON item")) end)
+      local keys = assert(w.session:query("INSERT INTO item (owner) VALUES (3), (4), (5)")).generated_keys
+      assert.same({ assert(w.session:query("SELECT id FROM item WHERE owner = 5"))[1].id }, keys)
+    end)
+
     it("also when the column prints them in another way", function()
       local sql = "INSERT INTO token (owner) VALUES (1), (1) ON CONFLICT DO NOTHING"
       local keys = assert(w.session:query(sql)).generated_keys

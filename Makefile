@@ -17,7 +17,7 @@ BUILD_PACKAGES = gcc libc6-dev pkg-config $(LUAJIT_PACKAGES) libpg-query-dev lib
 	libidn-dev libedit-dev lua-argparse lua-cjson lua-cqueues lua-filesystem lua-luaossl tzdata
 DEMO_PACKAGES = postgresql
 SERVE_PACKAGES = postgresql nginx libnginx-mod-http-lua
-TEST_PACKAGES = postgresql lua-busted nginx libnginx-mod-http-lua wrk
+TEST_PACKAGES = postgresql lua-busted nginx libnginx-mod-http-lua pgbouncer wrk
 FUZZ_PACKAGES = clang libclang-rt-dev llvm
 LINT_PACKAGES = clang-format clang-tidy lua-check
 

@@ -5,13 +5,17 @@ local TOOLS = {
   ["dpkg-query"] = [[
     shift 3
     for name; do
-      case $name in absent | nginx) ;; removed) echo "config-files $name" ;; *) echo "installed $name" ;; esac
+      case $name in absent | nginx | pgbouncer) ;;
+        removed) echo "config-files $name" ;; *) echo "installed $name" ;; esac
     done]],
   ["apt-get"] = [[
     case "$*" in
       *--simulate*absent*) echo "Remv rival [1.0]" ;;
       *--simulate*nginx*) echo "Inst nginx-common (1.22.1-9 Debian:12/stable [all])" ;;
+      *--simulate*pgbouncer*) echo "Inst pgbouncer (1.18.0-1 Debian:12/stable [amd64])" ;;
       *--simulate*) ;;
+      *pgbouncer*) if "$DPKG_ROOT/usr/sbin/policy-rc.d" pgbouncer.service start; then
+        echo "pgbouncer started" >&2; fi ;;
       *nginx*) if "$DPKG_ROOT/usr/sbin/policy-rc.d" nginx start; then echo "nginx started" >&2; fi ;;
       *) echo "${SUDO:+sudo }apt-get $*" >&2 ;;
     esac]],
@@ -61,11 +65,13 @@ describe("installing packages", function()
     assert.matches("^sudo apt%-get update.*\nsudo apt%-get install ", install(1000, "removed"))
   end)
 
-  it("keeps a new nginx from starting, now and at boot", function()
-    local said = install(0, "nginx")
-    assert.not_matches("nginx started", said)
-    assert.matches("update-rc.d nginx disable", said, 1, true)
-    assert.is_nil((io.open(folder .. "/usr/sbin/policy-rc.d")))
+  it("keeps a new nginx or PgBouncer from starting, now and at boot", function()
+    for _, service in ipairs { "nginx", "pgbouncer" } do
+      local said = install(0, service)
+      assert.not_matches(service .. " started", said)
+      assert.matches(("update-rc.d %s disable"):format(service), said, 1, true)
+      assert.is_nil((io.open(folder .. "/usr/sbin/policy-rc.d")))
+    end
   end)
 
   it("keeps the system's own service policy, and stops what that let start", function()

@@ -107,6 +107,24 @@ describe("code in the database", function()
       ]]
     end)
 
+    it("lifts no mask for a local function", function()
+      run(plpgsql("log_here", "text", "RETURN (SELECT max(phone) FROM person);"))
+      refused("SELECT log_here()", "without their encryption or masks")
+      run(plpgsql("log_here", "text", "RETURN (SELECT max(histogram_bounds::text) FROM pg_stats);"))
+      refused("SELECT log_here()", "uses pg_stats")
+    end)
+
+    it("shows no other statement's text, which may hold a masked value", function()
+      for _, sql in ipairs {
+        "SELECT query FROM pg_stat_activity", "SELECT to_json(a) FROM pg_stat_activity a", "TABLE pg_cursors",
+        "SELECT statement FROM pg_prepared_statements", "SELECT * FROM pg_stat_get_activity(NULL)",
+        "SELECT pg_stat_get_backend_activity(1)",
+      } do
+        refused(sql, "masked")
+      end
+      run "SELECT pid, state, wait_event FROM pg_stat_activity"
+    end)
+
     it("checks the key that a BEFORE trigger stores", function()
       same(trigger("BEFORE INSERT OR UPDATE ON account", "NEW.id := NEW.id + NEW.n; RETURN NEW;"))
       same "INSERT INTO account VALUES (10, 2)\nSELECT n FROM account WHERE id = 12"

@@ -6,14 +6,29 @@ local tree = require "moonshard.sql.tree"
 
 local protected_columns = {}
 
--- The catalogs in which ANALYZE keeps samples of values, with the columns that hold them.
+-- The catalogs that show values, with the columns that hold them: ANALYZE's samples, and the literals in the text of
+-- other statements.
 local SAMPLES = {
   pg_stats = { "most_common_vals", "histogram_bounds", "most_common_elems", "range_bounds_histogram" },
   pg_stats_ext = { "most_common_vals" },
   pg_stats_ext_exprs = { "most_common_vals", "histogram_bounds", "most_common_elems" },
   pg_statistic = { "stavalues1", "stavalues2", "stavalues3", "stavalues4", "stavalues5" },
   pg_statistic_ext_data = { "stxdmcv", "stxdexpr" },
+  pg_stat_activity = { "query" },
+  pg_prepared_statements = { "statement" },
+  pg_cursors = { "statement" },
 }
+
+-- The functions behind those that show statements.
+local SHOWS_STATEMENTS = {
+  pg_stat_get_activity = true, pg_stat_get_backend_activity = true, pg_prepared_statement = true, pg_cursor = true,
+}
+
+---@param name string of a catalog or a built-in function
+---@return boolean
+function protected_columns.shows_values(name)
+  return SAMPLES[name] ~= nil or SHOWS_STATEMENTS[name] ~= nil
+end
 
 local function samples_in(relation)
   return (relation.schemaname or "pg_catalog") == "pg_catalog" and SAMPLES[relation.relname] or nil

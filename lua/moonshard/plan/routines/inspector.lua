@@ -2,6 +2,7 @@
 -- Such code is never rewritten: `SELECT count(*) FROM t_order` in a function sees at most one node's rows.
 local errors = require "moonshard.errors"
 local physical = require "moonshard.config.physical"
+local protected_columns = require "moonshard.plan.protected_columns"
 local references = require "moonshard.sql.references"
 
 ---A function, or something that a table runs by itself.
@@ -73,7 +74,6 @@ local LINGERS = set_of [[set_config setseed pg_advisory_lock pg_advisory_lock_sh
   pg_try_advisory_lock_shared set_limit dblink_connect dblink_connect_u]]
 local WRITES_NOTHING = set_of "clock_timestamp gen_random_uuid pg_sleep random timeofday set_config"
 local USES_SEQUENCE = set_of "nextval setval currval"
-local SHOWS_VALUES = set_of "pg_stats pg_stats_ext pg_stats_ext_exprs pg_statistic pg_statistic_ext_data"
 local COMPILED = set_of "c internal"
 local WRITE_EVENTS = { "insert", "update", "delete", "truncate" }
 
@@ -93,6 +93,11 @@ local function called_from(caller, label)
     caller = caller, label = label, routine = caller.routine, is_local = caller.is_local,
     search_path = caller.search_path,
   }
+end
+
+-- For a refusal that localFunctions would not lift, so that it does not suggest that.
+local function without_exemption(frame)
+  return { caller = frame.caller, label = frame.label or not frame.caller and "the statement" or nil }
 end
 
 ---@private
@@ -163,6 +168,26 @@ function Inspector:unknown(frame, reason)
   self:refuse(frame, "%s, so it may use a table that is sharded, protected or elsewhere", reason)
 end
 
+-- localFunctions says that one node's rows are enough. It does not lift a mask or encryption.
+---@private
+function Inspector:forbid_protected(frame, use)
+  local rules = self.rules
+  local owner = physical.owner(rules, use.schema, use.name)
+  local name = owner and owner.name or use.name
+  if rules:encrypted_columns(use.schema, name) or rules:masked_columns(use.schema, name) then
+    self:refuse(without_exemption(frame), 'uses "%s", whose columns it would see without their encryption or masks',
+      use.name)
+  end
+end
+
+---@private
+function Inspector:forbid_values(frame, name)
+  if protected_columns.shows_values(name) and has_secrets(self.rules) then
+    self:refuse(without_exemption(frame), "uses %s, which shows the stored values of encrypted and masked columns",
+      name)
+  end
+end
+
 ---@private
 function Inspector:require_whole(frame, logical, use, writes)
   local rules, name = self.rules, use.name
@@ -170,8 +195,6 @@ function Inspector:require_whole(frame, logical, use, writes)
   if owner then self:refuse(frame, 'uses "%s", which is one node of the sharded table "%s"', name, owner.name) end
   if logical.kind == "sharded" and (logical.nodes[2] or logical.nodes[1].table ~= name) then
     self:refuse(frame, 'uses the sharded table "%s"', name)
-  elseif rules:encrypted_columns(use.schema, name) or rules:masked_columns(use.schema, name) then
-    self:refuse(frame, 'uses "%s", whose columns it would see without their encryption or masks', name)
   elseif writes and logical.nodes[2] then
     self:refuse(frame, 'would write only one copy of the broadcast table "%s"', name)
   end
@@ -209,9 +232,7 @@ function Inspector:table(frame, use)
   for _, name in ipairs(not use.schema and frame.transition_tables or NONE) do
     if name == use.name then return end
   end
-  if SHOWS_VALUES[use.name] and has_secrets(self.rules) and not frame.is_local then
-    self:refuse(frame, "reads %s, which shows the stored values of encrypted and masked columns", use.name)
-  end
+  self:forbid_values(frame, use.name)
   local is_system = (use.schema or use.name):find "^pg_" and use.schema ~= "pg_temp"
   if is_system or use.schema == "information_schema" then return end
   local writes = writes_any(use.events)
@@ -219,6 +240,7 @@ function Inspector:table(frame, use)
   for _, schema in ipairs(schemas_of(frame, use)) do
     local found = { schema = schema or nil, name = use.name, events = use.events }
     local logical = self.rules:table(found.schema, use.name)
+    self:forbid_protected(frame, found)
     if not frame.is_local then self:require_whole(frame, logical, found, writes) end
     self:attached(frame, found, not frame.is_local and logical or nil)
     if not logical.implicit then return end
@@ -277,6 +299,7 @@ end
 ---@private
 function Inspector:compiled(frame, call)
   local name, args = call.name, call.args or NONE
+  self:forbid_values(frame, name)
   if RUNS_SQL[name] and not (name == "ts_rewrite" and args[3]) then
     self:unknown(called_from(frame, ('function "%s"'):format(name)), "takes its query or table as a value")
   elseif name == "set_config" then

@@ -107,6 +107,29 @@ describe("code in the database", function()
       ]]
     end)
 
+    it("refuses a trigger that copies a masked value, and runs one that only tests or tidies it", function()
+      same "ALTER TABLE person ADD tag text\nCREATE TABLE audit (entry text)"
+      same(trigger("BEFORE INSERT ON person", "IF NEW.phone = '' THEN RAISE 'empty'; END IF; "
+        .. "NEW.phone := trim(NEW.phone); INSERT INTO audit VALUES (NEW.tag); RETURN NEW;"))
+      run "INSERT INTO person VALUES ('123', 'a')"
+      assert.same({ { "a" } }, run("TABLE audit").rows)
+      for _, body in ipairs {
+        "INSERT INTO audit VALUES (to_jsonb(NEW));", 'NEW.tag := lower(NEW."phone");',
+        "DECLARE p text := NEW.phone; BEGIN INSERT INTO audit VALUES (p); END;",
+      } do
+        run(plpgsql("fire", "trigger", body .. " RETURN NEW;"))
+        refused("INSERT INTO person VALUES ('123')", 'may copy the masked column "phone"')
+      end
+    end)
+
+    it("refuses an operator or a cast whose function uses a sharded table", function()
+      run "CREATE FUNCTION one(date) RETURNS bigint LANGUAGE plpgsql AS 'BEGIN RETURN 1; END'"
+      run "CREATE OPERATOR + (rightarg = date, function = one)"
+      run "CREATE FUNCTION tally(date) RETURNS bigint LANGUAGE plpgsql AS 'BEGIN RETURN total(); END'"
+      refused("CREATE OPERATOR - (rightarg = date, function = tally)", 'uses the sharded table "account"')
+      refused("CREATE CAST (date AS bigint) WITH FUNCTION tally(date) AS IMPLICIT", 'uses the sharded table "account"')
+    end)
+
     it("lifts no mask for a local function", function()
       run(plpgsql("log_here", "text", "RETURN (SELECT max(phone) FROM person);"))
       refused("SELECT log_here()", "without their encryption or masks")
@@ -197,8 +220,9 @@ describe("code in the database", function()
 
     it("follows every way to a function", function()
       run [[CREATE VIEW inner_view AS SELECT total(); CREATE VIEW outer_view AS TABLE inner_view;
-        CREATE FUNCTION plus(a bigint, b int) RETURNS bigint RETURN a + total();
+        CREATE FUNCTION plus(a bigint, b int) RETURNS bigint RETURN a;
         CREATE OPERATOR ### (FUNCTION = plus, LEFTARG = bigint, RIGHTARG = int);
+        CREATE OR REPLACE FUNCTION plus(a bigint, b int) RETURNS bigint RETURN a + total();
         CREATE AGGREGATE summed(int) (SFUNC = plus, STYPE = bigint);
         CREATE FUNCTION given(a bigint DEFAULT total()) RETURNS bigint RETURN a;
         CREATE FUNCTION field(near) RETURNS bigint RETURN total();

@@ -133,8 +133,27 @@ end
 function DEFINITIONS.CreateTrigStmt(inspector, node)
   local names, frame = tree.names(node.funcname), { transition_tables = {} }
   frame.label = ('trigger "%s" on "%s"'):format(node.trigname, node.relation.relname)
+  frame.masked = inspector.rules:masked_columns(node.relation.schemaname, node.relation.relname)
   for i, transition in ipairs(node.transitionRels or {}) do frame.transition_tables[i] = transition.name end
   inspector:call(frame, { kind = "function", schema = names[#names - 1], name = names[#names], args = {} })
+end
+
+-- Statements do not name the function behind `a + b` or an implicit cast, so it is read when it gets that job.
+local function unnamed_function(inspector, label, name_list)
+  local names = tree.names(name_list)
+  inspector:call({ label = label }, { kind = "function", schema = names[#names - 1], name = names[#names] })
+end
+
+function DEFINITIONS.DefineStmt(inspector, node)
+  for _, option in ipairs(node.kind == "OBJECT_OPERATOR" and node.definition or {}) do
+    if (option.defname == "function" or option.defname == "procedure") and option.arg and option.arg.names then
+      unnamed_function(inspector, "the operator", option.arg.names)
+    end
+  end
+end
+
+function DEFINITIONS.CreateCastStmt(inspector, node)
+  if node.func then unnamed_function(inspector, "the cast", node.func.objname) end
 end
 
 ---@param draft moonshard.Draft with its places

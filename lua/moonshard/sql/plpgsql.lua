@@ -12,6 +12,12 @@ local plpgsql = {}
 ---@field statements string[]
 ---@field dynamic? boolean it has EXECUTE
 ---@field may_return_null? boolean some RETURN gives something else than NEW or OLD
+---@field row_copies moonshard.RowCopy[]
+
+---A value of NEW or OLD that goes into a command, a variable or another field. One that is only tested is not listed.
+---@class moonshard.RowCopy
+---@field field string or "*" for the whole row
+---@field into? string the field of NEW that is assigned
 
 ---@class moonshard.PlpgsqlReader
 ---@field text string
@@ -59,12 +65,27 @@ function Reader:between(first, stop)
   return self.text:sub((start[first] or #self.text) + 1, start[stop] or #self.text)
 end
 
+---@param i integer
+---@return string name
+function Reader:name_at(i)
+  return self:at(i):sub(1, 1) == '"' and self:between(i, i + 1):match '^"(.-)"' or self:at(i)
+end
+
+function Reader:note_row_copies(first, stop, into)
+  for i = first, stop - 1 do
+    if (self:at(i) == "new" or self:at(i) == "old") and self:at(i - 1) ~= "." then
+      table.insert(self.body.row_copies, { field = self:at(i + 1) == "." and self:name_at(i + 2) or "*", into = into })
+    end
+  end
+end
+
 function Reader:expression(first, stop)
   if first < stop then table.insert(self.body.statements, "SELECT " .. self:between(first, stop)) end
 end
 
 -- `INTO [STRICT] a, b.c` names variables, and is no part of the command.
 function Reader:command(first, stop)
+  self:note_row_copies(first, stop)
   local into = self:find(first, set_of "into")
   while into < stop and (self:at(into - 1) == "insert" or self:at(into - 1) == "merge") do
     into = self:find(into + 1, set_of "into")
@@ -101,7 +122,10 @@ define("case", condition_until "when")
 define("else loop exception", function(_, i) return i end)
 define("end null get close", function() end)
 define("<< #", function(_, i) return i + 2 end) -- <<label>>, and options such as #variable_conflict error
-define("perform assert", function(reader, i, stop) reader:expression(i + 1, stop) end)
+define("perform assert", function(reader, i, stop)
+  reader:note_row_copies(i, stop)
+  reader:expression(i + 1, stop)
+end)
 define("exit continue", function(reader, i, stop) reader:expression(reader:find(i, set_of "when") + 1, stop) end)
 
 define("declare begin", function(reader, i)
@@ -161,6 +185,7 @@ end)
 function Reader:declaration(i, stop)
   local mark = self:find(i + 1, set_of "cursor default := =")
   if self:at(mark) == "cursor" then return self:command(self:find(mark, set_of "for is") + 1, stop) end
+  self:note_row_copies(mark + 1, stop)
   self:expression(mark + 1, stop)
 end
 
@@ -182,6 +207,7 @@ function Reader:statement(i)
     self:declaration(i, stop)
   elseif equals then
     table.insert(self.body.statements, "SELECT (NULL)" .. self:between(i + 1, equals))
+    self:note_row_copies(equals + 1, stop, word == "new" and self:at(i + 1) == "." and self:name_at(i + 2) or nil)
     self:expression(equals + 1, stop)
   elseif STATEMENTS[word] then
     return STATEMENTS[word](self, i, stop) or stop
@@ -194,7 +220,8 @@ end
 ---@param text string
 ---@return moonshard.PlpgsqlBody
 function plpgsql.read(text)
-  local reader = setmetatable({ text = text, tokens = parse.tokens(text), body = { statements = {} } }, Reader)
+  local body = { statements = {}, row_copies = {} }
+  local reader = setmetatable({ text = text, tokens = parse.tokens(text), body = body }, Reader)
   local i = 1
   while i <= reader.tokens.n do i = math.max(reader:statement(i), i) + 1 end
   return reader.body

@@ -29,6 +29,7 @@ local references = {}
 ---@field sets? boolean it has SET, or another command whose effect outlasts the transaction
 ---@field defines? boolean it has DDL for something else than a table
 ---@field may_return_null? boolean as a BEFORE trigger, it may skip a row
+---@field row_copies? moonshard.RowCopy[] as a trigger
 ---@field updatable? moonshard.TableReference of a view's query: the table that a write through the view would reach
 
 local NONE = {}
@@ -172,6 +173,7 @@ function add_body(found, language, text)
   end
   local body = plpgsql.read(text)
   found.unknown, found.may_return_null = found.unknown or body.dynamic and "runs dynamic SQL", body.may_return_null
+  found.row_copies = body.row_copies
   for _, sql in ipairs(body.statements) do add_sql(found, sql) end
 end
 
@@ -205,6 +207,7 @@ function references.summary(found)
     table.sort(events)
     parts[#parts + 1] = ("%s.%s:%s"):format(use.schema, use.name, table.concat(events, ","))
   end
+  for _, copy in ipairs(found.row_copies or NONE) do parts[#parts + 1] = ("%s>%s"):format(copy.field, copy.into) end
   for _, call in ipairs(found.code) do
     parts[#parts + 1] = ("%s %s.%s/%s"):format(call.kind, call.schema, call.name, call.args and #call.args)
     -- The constants that decide what these calls do: a sequence's name, a setting's name and whether it lasts.

@@ -45,6 +45,7 @@ local references = require "moonshard.sql.references"
 ---@field is_local? boolean the rules vouch for this function, or for one of its callers
 ---@field search_path? string
 ---@field transition_tables? string[] set for a trigger and for its function
+---@field masked? table of a trigger: the masked columns of its table
 ---@field is_body? boolean it is a function
 
 ---@class moonshard.Inspector
@@ -271,6 +272,7 @@ function Inspector:attached(frame, use, logical)
       local inner = called_from(frame, label or ('%s "%s" on "%s"'):format(code.kind, code.name, use.name))
       -- The server printed these names for the session's search path.
       inner.search_path, inner.transition_tables = nil, code.transition_tables
+      inner.masked = self.rules:masked_columns(use.schema, use.name)
       if self:is_first_visit(inner, code) then self:body(inner, code.references, code.kind == "default") end
       fired[#fired + 1], is_replaced = code, is_replaced or code.instead == true
       if code.kind == "view" then view, view_frame = code, inner end
@@ -318,6 +320,30 @@ local function may_be_meant(frame, call, code)
   return not count or count >= (code.min_arguments or 0) and count <= (code.max_arguments or count)
 end
 
+-- `INSERT INTO audit VALUES (to_jsonb(NEW))` and `NEW.note := NEW.phone` store a masked value where it has no mask.
+local function copied_column(frame, found, masked, writes)
+  for _, copy in ipairs(found.row_copies or NONE) do
+    local is_stored = copy.into and not masked.named[copy.into] or not copy.into and writes
+    if is_stored and copy.field == "*" then return masked[1].name end
+    if is_stored and masked.named[copy.field] then return copy.field end
+  end
+  for _, use in ipairs(writes and found.tables or NONE) do
+    for _, name in ipairs(frame.transition_tables) do
+      if name == use.name then return masked[1].name end
+    end
+  end
+end
+
+---@private
+function Inspector:trigger_body(frame, found, masked)
+  local effects, wrote_before = self.effects, self.effects.may_write
+  effects.may_write = nil
+  self:body(frame, found)
+  local column = copied_column(frame, found, masked, effects.may_write)
+  effects.may_write = effects.may_write or wrote_before
+  if column then self:refuse(frame, 'may copy the masked column "%s" to where it has no mask', column) end
+end
+
 ---@private
 function Inspector:routine(frame, call, code)
   local effects, declared = self.effects, self.rules.local_functions
@@ -336,7 +362,11 @@ function Inspector:routine(frame, call, code)
   effects.functions[code.name] = true
   effects.may_skip_row = effects.may_skip_row or is_trigger and found.may_return_null or nil
   if not self:is_first_visit(inner, code, inner.transition_tables) then return end
-  self:body(inner, found)
+  if is_trigger and frame.masked and not inner.is_local then
+    self:trigger_body(inner, found, frame.masked)
+  else
+    self:body(inner, found)
+  end
   if code.argument_defaults then self:body(inner, references.of_body("sql", code.argument_defaults)) end
 end
 

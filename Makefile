@@ -108,7 +108,7 @@ dist:
 		--transform 's,^,moonshard-$(VERSION)/,S' $(DIST_FILES)
 
 test: all
-	@build/moonshard lua spec/support/run.lua $(SPEC)
+	@build/moonshard lua spec/support/parallel.lua $(SPEC)
 
 # A second interpreter, which finds the instrumented core beside it.
 build/sanitize/moonshard: $(wildcard bindings/standalone/*.[ch]) $(CORE_SOURCES) $(CORE_HEADERS) | packages

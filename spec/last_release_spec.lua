@@ -59,8 +59,8 @@ describe("databases written by release 0.1.0", function()
   it("take new rows, whose ids follow the old ones' layout", function()
     assert(engine:query "INSERT INTO t_account VALUES ('dee', '4000-4', '555-4')")
     assert.equal(4, #assert(engine:query "SELECT card, phone FROM t_account"))
-    local id = assert(engine:query "INSERT INTO t_order (user_id) VALUES (9) RETURNING order_id")[1].order_id
-    assert.same({ 7, 7 }, { tonumber(LAST_ORDER / 4096 % 1024), tonumber(id / 4096 % 1024) })
+    local new = assert(engine:query "INSERT INTO t_order (user_id) VALUES (9) RETURNING order_id / 4096 % 1024 AS w")
+    assert.same({ 7, 7 }, { tonumber(LAST_ORDER / 4096 % 1024), new[1].w })
   end)
 
   it("have their interrupted commits recovered", function()

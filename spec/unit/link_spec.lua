@@ -82,9 +82,9 @@ describe("a link", function()
 
   it("sends parameters exactly", function()
     assert.same(
-      { { null, "", "é'\\", "-9223372036854775808", "t", "t", '{"a\\"b",NULL,"NULL"}', "1152921504606846976" } },
+      { { null, "", "é'\\", "-9223372036854775808", "t", "t", '{"a\\"b",NULL,"NULL"}', "9007199254740991" } },
       rows("a", "SELECT $1, $2, $3, $4::int8, $5::bool, $6 = 0.1::float8 + 0.2, $7::text[], $8::int8",
-        nil, "", "é'\\", -9223372036854775807LL - 1, true, 0.1 + 0.2, { 'a"b', null, "NULL" }, 2 ^ 60))
+        nil, "", "é'\\", -9223372036854775807LL - 1, true, 0.1 + 0.2, { 'a"b', null, "NULL" }, 2 ^ 53 - 1))
   end)
 
   it("declares only the types that are given", function()

@@ -23,7 +23,7 @@ local inherited = ngx.get_phase() == "init" and copy()
 ---@return string? value
 ---@return string? doubt why a variable that seems unset may be set after all
 function environment.get(name)
-  local value = os.getenv(name) or inherited and inherited[name]
+  local value = os.getenv(name) or inherited and inherited[name] or nil
   if value or inherited then return value end
   return nil, "nginx hides it from a worker; require the moonshard module in init_by_lua"
 end

@@ -40,7 +40,7 @@ end
 
 -- DO NOTHING  ->  DO UPDATE SET body = excluded.body, deleted_at = excluded.deleted_at WHERE NOT (deleted_at IS NULL)
 local function overwrite_instead_of_nothing(ctx, item, conflict, column)
-  local key, at = key_of(item, conflict), item.span.last
+  local key, at = assert(key_of(item, conflict)), item.span.last
   repeat at = at + 1 until ctx.statement:word(at) == "do" and ctx.statement:word(at + 1) == "nothing"
   local assignments, quoted_key = {}, {}
   for i, name in ipairs(overwritten_columns(item, key)) do

@@ -67,8 +67,8 @@ end
 local function collation_of(database, encoding)
   local function field(name) return type(database[name]) == "string" and database[name] or nil end
   local locale, rules = field "datlocale" or field "daticulocale", field "daticurules"
-  local order = not locale and "libc " .. libc_locale(database.datcollate)
-    or (database.datlocprovider == "i" and "ICU " or "builtin ") .. locale:gsub("_", "-")
+  local provider = database.datlocprovider == "i" and "ICU " or "builtin "
+  local order = locale and provider .. tostring(locale):gsub("_", "-") or "libc " .. libc_locale(database.datcollate)
   return ("%s%s (LC_CTYPE %s, encoding %s)"):format(order, rules and " " .. rules or "", libc_locale(database.datctype),
     encoding)
 end

@@ -270,6 +270,7 @@ end
 
 -- The expression for a statement's value. `rest` is that of the statements after it, if there are any.
 --   if (a) { return 1 }; return 2   ->   a ? 1 : 2
+---@return table
 function Parser:value_of(statement, rest)
   if statement.value then return not statement.returns and rest or statement.value end
   if statement.test then

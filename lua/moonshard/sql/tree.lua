@@ -44,7 +44,7 @@ local function convert(raw, implied)
   if initial < 65 or initial > 90 then
     tag, fields = implied, raw
   else
-    tag, fields = normalise.node(tag --[[@as string]], fields)
+    tag, fields = normalise.node(tag --[[@as string]], fields --[[@as table]])
   end
   ---@cast fields table
   -- Room for the usual children and notes, since growing a table costs more than filling it.

@@ -59,8 +59,9 @@ function lengths.fit(text, limit, may_be_unused)
   if not limit or type(text) ~= "string" or #text <= limit then return text end
   local excess = 1
   for _ = 1, limit do
-    excess = text:find("[^\128-\191]", excess + 1)
-    if not excess then return text end
+    local next_character = text:find("[^\128-\191]", excess + 1)
+    if not next_character then return text end
+    excess = next_character
   end
   if may_be_unused then
     plugin.refuse("a value in this expression is too long for an encrypted character varying(%d)", limit)

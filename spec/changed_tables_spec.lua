@@ -188,6 +188,15 @@ describe("a table that another process changes", function()
     assert.same({ true, false }, { replans(), replans() })
   end)
 
+  it("is checked on each source that a transaction comes to use", function()
+    local update = "UPDATE customer SET name = 'z' WHERE id = "
+    change "CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END'"
+    w.steps("BEGIN\n" .. update .. 2)
+    w:on("ds_1", "CREATE TRIGGER pass BEFORE UPDATE ON customer_1 FOR EACH ROW EXECUTE FUNCTION pass()")
+    assert.equal("40001", column(w.session, update .. 1))
+    w.steps "ROLLBACK"
+  end)
+
   it("is written in a block that has run DDL, though its nodes' defaults differ", function()
     change "ALTER TABLE customer ADD n int DEFAULT abs(1)"
     w:on("ds_1", "ALTER TABLE customer_1 ALTER n SET DEFAULT abs(-1)")

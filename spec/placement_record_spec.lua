@@ -377,6 +377,63 @@ describe("the databases' record of the rules", function()
     refuses(engine, "is a URL wrong?")
   end)
 
+  it("refuses no statement on another table when a new connection finds a mismatch", function()
+    local engine = filled()
+    assert(engine:query "CREATE TABLE plain (id int)")
+    assert.same({ 20, 0 }, { count(engine), count(engine, "plain") })
+    on(a, [[UPDATE moonshard.placement_v1 SET version = 9, record = record || '{"kind": "broadcast"}'
+      WHERE table_name = 't']])
+    on(a, "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = current_database() "
+      .. "AND pid <> pg_backend_pid()")
+    assert.equal(0, count(engine, "plain"))
+    refuses(engine, "do not match its databases", "SELECT * FROM t WHERE id = 2")
+  end)
+
+  it("stops a running host before `adopt` returns", function()
+    local old = filled()
+    for _ = 1, 8 do assert.equal(1, #old:query("SELECT * FROM t WHERE id = $1", 1)) end
+    assert(old:query "TRUNCATE t, child")
+    assert(old:query("SELECT * FROM t WHERE id = $1", 1))
+    assert.equal(0, command("adopt", JUMP).status)
+    assert.equal("0A000", select(3, old:query("SELECT * FROM t WHERE id = $1", 1)))
+    refuses(old, "JUMP_HASH", "INSERT INTO t VALUES (1, 1)")
+  end)
+
+  describe("when an edit gives a key another place", function()
+    local function listed(values)
+      return open(rules_of_u("ds_0.u_a, ds_1.u_b",
+        ("{type: LIST, props: {sharding-values: '%s', default-target: u_b}}"):format(values)))
+    end
+
+    it("stops a running host, even in a transaction, before the new rules are used", function()
+      local old = listed "de=u_a"
+      assert(old:query "CREATE TABLE u (k text)")
+      local session = old:session()
+      assert(session:query "BEGIN; SELECT * FROM u WHERE k = 'fr'")
+      assert(listed "de=u_a, fr=u_a":query "INSERT INTO u VALUES ('it')")
+      assert.equal("0A000", select(3, session:query "SELECT * FROM u WHERE k = 'fr'"))
+      session:close()
+      refuses(old, "reload this host", "INSERT INTO u VALUES ('fr')")
+    end)
+
+    it("keeps the old rules if their host stores that key meanwhile", function()
+      local old, new, loop = listed "de=u_a", listed "de=u_a, fr=u_a", cqueues.new()
+      assert(old:query "CREATE TABLE u (k text)")
+      local session = old:session()
+      assert(session:query "BEGIN; INSERT INTO u VALUES ('fr')")
+      loop:wrap(function() refuses(new, "ds_1.u_b holds rows", "SELECT * FROM u") end)
+      loop:wrap(function()
+        while not on(b, "SELECT 1 FROM pg_locks WHERE NOT granted AND relation = 'u_b'::regclass").rows[1] do
+          cqueues.sleep(0.05)
+        end
+        assert(session:query "COMMIT")
+      end)
+      assert(loop:loop(20))
+      session:close()
+      assert.equal(1, count(old, "u WHERE k = 'fr'"))
+    end)
+  end)
+
   it("is replaced by `adopt` once every row has been moved", function()
     filled()
     local shifted = edited(RULES, "MOD, props: {sharding-count: 2}",
@@ -388,7 +445,7 @@ describe("the databases' record of the rules", function()
     on(a, "DELETE FROM t WHERE id = 20")
     on(b, "INSERT INTO t VALUES (20, 21)")
     outcome = command("adopt", shifted)
-    assert.same({ 0, { 2, 2 } }, { outcome.status, versions() }, outcome.stderr)
+    assert.same({ 0, { 3, 3 } }, { outcome.status, versions() }, outcome.stderr)
     assert.equal(1, count(open(shifted), "t WHERE id = 20"))
     refuses(open(RULES), "INLINE")
     local single = edited(shifted, "[copied]", "[]")

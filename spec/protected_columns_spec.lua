@@ -125,6 +125,15 @@ describe("masked and encrypted columns", function()
         "INSERT INTO login VALUES ('x')")
     end)
 
+    it("are refused at once when another process makes their table anew", function()
+      local old, new, insert = session_with(), session_with { by = "4" }, "INSERT INTO own VALUES ('1')"
+      for _ = 1, 8 do run(old, insert) end
+      run(new, "DROP TABLE own", "CREATE TABLE own (word text)")
+      fails(old, insert, "0A000", WRONG)
+      run(right, "DROP TABLE own", "CREATE TABLE own (word text)")
+      run(old, insert)
+    end)
+
     it("fail `check --connect`", function()
       local passed, failed = check(), check { key = OTHER_KEY }
       assert.same(0, passed.status, passed.stderr)

@@ -27,6 +27,7 @@ local link = {}
 ---@field settings moonshard.Settings
 ---@field members? moonshard.Members while the running statement may use replicas
 ---@field checks? moonshard.Checks go ahead of the running statement's units
+---@field guarded? { relation: { record_key: string? } }[] the running statement's tables
 ---@field may_linger? boolean the running statement may leave something on its connections
 ---@field epoch? integer of the running statement's knowledge; nil if its units must not be prepared
 ---@field plan? moonshard.Plan the running statement's
@@ -85,6 +86,8 @@ local function connect(self, leg, units, writes, for_stream)
     end
   end
   local connection = leg.connection
+  -- This connection, or one that the statement waited behind, may have found that a record has changed.
+  if self.guarded and self.pools.records then self.pools.records:check_refusals(self.guarded) end
   connection.inexact, connection.needs_reset = current.inexact, connection.needs_reset or self.may_linger
   for i = 1, self.checks and #places or 0 do
     queued = queued + self.checks:queue(units[places[i]], connection, self)

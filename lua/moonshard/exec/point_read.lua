@@ -10,6 +10,7 @@ local reuse = require "moonshard.exec.reuse"
 local router = require "moonshard.route.router"
 local settings = require "moonshard.exec.session.settings"
 local slow_log = require "moonshard.metrics.slow_log"
+local trust = require "moonshard.exec.trust"
 
 local point_read = {}
 
@@ -25,6 +26,7 @@ local function is_plain_read(plan)
 end
 
 local function exchange(generation, connection, plan, epoch, node, sql, params)
+  generation.records:check_refusals(plan.uses)
   node.alone = node.alone or { node }
   unit.sql, unit.params, unit.nodes = sql, params, node.alone
   link.epoch, link.plan = epoch, plan
@@ -78,6 +80,7 @@ function point_read.try(generation, text, params)
   knowledge:expire(started)
   local node, sql, plan = router.point({ text = text, params = params }, knowledge.plans)
   if not (node and plan and is_plain_read(plan) and freshness.is_trusted(plan, started)) then return nil end
+  if not trust.holds(generation.records.reviewed_at[node.source], started) then return nil end
   local rows, failure = run(generation, plan, node, sql, params)
   if not rows and deserves_another_try(failure) then return nil end
   meter:routed("relay", false)

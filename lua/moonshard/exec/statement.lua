@@ -134,7 +134,7 @@ end
 ---@return boolean ok
 ---@return any answer or failure
 ---@return moonshard.Suspects|false|nil suspects of a failure that has changed nothing
-local function run_route(route, now)
+local function run_route(route, now, key_checks)
   local plan, session = route.plan, route.call.session
   local kind = plan.kind
   if kind == "session" then return true, control.run(route.call, plan) end
@@ -145,6 +145,7 @@ local function run_route(route, now)
   session.link.plan = plan
   local checks = freshness.checks_for(route, now, session.block and session.block.verified,
     session.link.members ~= nil)
+  if checks then checks.of_keys = key_checks end
   if checks and freshness.is_outdated(session, route) then
     return false, errors.new(errors.sqlstate.serialization_failure, "a table is being changed"), suspects_of(route)
   end
@@ -157,10 +158,10 @@ end
 ---@return any answer or failure
 ---@return any suspects
 ---@return table<string, true>|"all"|nil avoided the replicas that another attempt should leave out
-local function run_on_replicas(route, now, avoided)
+local function run_on_replicas(route, now, key_checks, avoided)
   local link, members = route.call.session.link, { pool_of = {}, avoided = avoided }
   link.members = members
-  local ran, ok, answer, suspects = pcall(run_route, route, now)
+  local ran, ok, answer, suspects = pcall(run_route, route, now, key_checks)
   link.members = nil
   if not ran then ok, answer = false, ok end
   return ok, answer, suspects, not ok and replicas.after_failure(members, answer) or nil
@@ -205,16 +206,19 @@ local function try(call, avoided)
   local now = engine.pools.host.now()
   engine.knowledge:expire(now)
   if session.block and link.transaction.failed then check_failed_block(call) end
-  link.may_linger, link.epoch, link.plan, call.looked_up = nil, nil, nil, {}
+  link.may_linger, link.epoch, link.plan, link.guarded, call.looked_up = nil, nil, nil, nil, {}
   local routed, route = pcall(route_call, call)
   if not routed then return false, newer_syntax.explain(call, route), routing_suspects(call, route) end
   if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end
   local changed, source = stored_code.find_change(link, route, now, call.code_differs)
   if changed then return try(with_new_code(call, changed, source), avoided) end
   engine.meter:routed(route.tier, session.planned)
-  key_check.before(route, now)
+  record_statements.before(route, now)
+  local key_checks = key_check.before(route)
   local may_use_replicas = link.pools.replica_sets and avoided ~= "all" and replicas.may_serve(route)
-  local ok, answer, suspects, to_avoid = (may_use_replicas and run_on_replicas or run_route)(route, now, avoided)
+  local run = may_use_replicas and run_on_replicas or run_route
+  local ok, answer, suspects, to_avoid = run(route, now, key_checks, avoided)
+  link.guarded = nil
   if to_avoid then return try(afresh(call), to_avoid) end
   if ok and route.plan.defines then key_check.after_definition(route) end
   local transforms = ok and not route.explains and route.call.transforms
@@ -237,6 +241,7 @@ local function diagnose(call, failure, suspects)
   local accept = suspects.checks and freshness.check_failed(failure)
     and freshness.read_stamps(session.link, suspects.checks)
   if freshness.has_changed(session, suspects) then return "changed" end
+  if suspects.checks and key_check.has_changed(session, suspects.uses) then return "changed" end
   if failure.source and later_tables.find_all(call, suspects.uses) then return "changed" end
   return accept and accept() and "differs" or nil
 end

@@ -1,8 +1,10 @@
 -- Takes `adopt` through the tables: it verifies them all before it records any.
 local Report = require "moonshard.cli.verify.report"
+local change = require "moonshard.exec.record.change"
 local compare = require "moonshard.exec.record.compare"
 local errand = require "moonshard.exec.commit.errand"
 local errors = require "moonshard.errors"
+local handover = require "moonshard.exec.record.handover"
 local nearest = require "moonshard.nearest"
 local records = require "moonshard.cli.records"
 local store = require "moonshard.exec.record.store"
@@ -74,6 +76,41 @@ local function key_types_of(adoptions, parent)
   end
 end
 
+local function count_faults(engine, each, report)
+  local faults = 0
+  verify.verify(engine, each.logical, report, each.schema)
+  for _, kind in ipairs(report:kinds_found()) do faults = faults + (HARMLESS[kind] and 0 or 1) end
+  return faults
+end
+
+local function changes_rule(comparison)
+  for share, new in pairs(comparison.current or {}) do
+    local old = share.record
+    if old and (old.replaces or #old.members ~= #comparison.shares or change.between(comparison.logical, old, new)) then
+      return true
+    end
+  end
+  return false
+end
+
+-- Hosts with the old rules may have written while the rows were read, so they are read again once those have stopped.
+local function stop_old_hosts(engine, adoptions)
+  local comparisons, changed = {}, {}
+  for _, adoption in ipairs(adoptions) do
+    if changes_rule(adoption.comparison) then
+      comparisons[#comparisons + 1], changed[#changed + 1] = adoption.comparison, adoption.table
+    end
+  end
+  local done = not changed[1] or handover.prepare(comparisons, engine.pools.host, function()
+    for _, each in ipairs(changed) do
+      if count_faults(engine, each, Report.new(LISTED_FINDINGS)) > 0 then
+        errors.refuse("a host with the old rules has written rows that these would not find, so the old record stays")
+      end
+    end
+  end)
+  if not done then errors.raise("serialization_failure", "someone else changed a record meanwhile: run adopt again") end
+end
+
 local function record(adoption, visit)
   local written = not adoption.comparison.current or compare.record(adoption.comparison)
   for _, share in ipairs(adoption.abandoned) do
@@ -100,15 +137,13 @@ function tables.adopt(engine, wanted)
     local comparison, abandoned = gather(rules, each, visit)
     comparison.parent_keys = each.logical.tie and key_types_of(adoptions, each.logical.tie.parent)
     compare.describe(comparison)
-    if comparison.relation then
-      verify.verify(engine, each.logical, report, each.schema)
-      for _, kind in ipairs(report:kinds_found()) do faults = faults + (HARMLESS[kind] and 0 or 1) end
-    end
+    if comparison.relation then faults = faults + count_faults(engine, each, report) end
     if comparison.relation or abandoned[1] then
-      adoptions[#adoptions + 1] = { comparison = comparison, abandoned = abandoned }
+      adoptions[#adoptions + 1] = { comparison = comparison, abandoned = abandoned, table = each }
     end
   end
   if faults > 0 then return nil, "these rules would not find every row, so nothing was recorded" end
+  stop_old_hosts(engine, adoptions)
   for _, adoption in ipairs(adoptions) do record(adoption, visit) end
   print(("%s adopted"):format(terminal.count(#adoptions, "table")))
   return true

@@ -151,4 +151,10 @@ function check_sql.of_functions(names, known)
   end)
 end
 
+---@param condition string
+---@return moonshard.Check
+function check_sql.of_condition(condition)
+  return new_check(nil, nil, function() return "SELECT " .. VERDICT:format(condition) end)
+end
+
 return check_sql

@@ -8,12 +8,11 @@ local introspect = require "moonshard.exec.catalog.introspect"
 local key_types = require "moonshard.exec.catalog.key_types"
 local result = require "moonshard.exec.result"
 local reuse = require "moonshard.exec.reuse"
+local trust = require "moonshard.exec.trust"
 
 local freshness = {}
 
 local PARTS, NONE = check_sql.parts, {}
--- How long a table may go without a check of all its columns.
-local TRUSTED_SECONDS = 1
 local NO_SUCH_STATEMENT = "26000"
 -- What a check or a statement says when a table, a column, a type or a function has gone.
 local MISSING = { ["42P01"] = true, ["42703"] = true, ["42704"] = true, ["3F000"] = true, ["42883"] = true }
@@ -24,6 +23,7 @@ local MISSING = { ["42P01"] = true, ["42703"] = true, ["42704"] = true, ["3F000"
 ---@field parts integer[] of each of those tables
 ---@field plan moonshard.Plan
 ---@field known moonshard.Catalog
+---@field of_keys? table<moonshard.Relation, table<string, moonshard.Check>> of encrypted tables, by source
 ---@field on_replicas? boolean
 ---@field sent table<string, { source: string, check: moonshard.Check }>
 local Checks = {}
@@ -64,6 +64,12 @@ function Checks:queue(unit, connection, link)
       if check.lock then connection:queue_analysis(check.lock) end
       reuse.queue_check(link, connection, check.sql)
       self.sent[key], queued = { source = source, check = check }, queued + 1
+      -- It follows the table's check, whose lock keeps the table as it is.
+      local of_key = node and self.of_keys and (self.of_keys[self[i].relation] or NONE)[source]
+      if of_key then
+        reuse.queue_check(link, connection, of_key.sql)
+        queued = queued + 1
+      end
     end
   end
   return queued
@@ -102,9 +108,21 @@ local function new_checks(route, on_replicas)
   }, Checks)
 end
 
+-- The parts that a transaction has checked on all the sources where a statement may use a table.
+local function parts_verified(route, use, parts_on)
+  if not parts_on then return 0 end
+  local parts = -1
+  if route.units and not route.wide then
+    for _, unit in ipairs(route.units) do parts = bit.band(parts, parts_on[unit.source] or 0) end
+  else
+    for _, source in ipairs(use.table.sources) do parts = bit.band(parts, parts_on[source] or 0) end
+  end
+  return parts
+end
+
 ---@param route moonshard.Route
 ---@param now number
----@param verified? table<moonshard.Relation, integer> the parts that the transaction has checked, and so locked
+---@param verified? table<moonshard.Relation, table<string, integer>> the parts that the transaction has locked
 ---@param on_replicas? boolean a replica may lag, so its word counts only for other reads there
 ---@return moonshard.Checks?
 function freshness.checks_for(route, now, verified, on_replicas)
@@ -113,8 +131,8 @@ function freshness.checks_for(route, now, verified, on_replicas)
   for _, use in ipairs(route.plan.uses or NONE) do
     local relation = use.relation
     local checked_at = on_replicas and relation.replica_checked_at or relation.checked_at
-    local parts = parts_needed(route, use, now - checked_at >= TRUSTED_SECONDS)
-    if bit.band(parts, bit.bnot(verified and verified[relation] or 0)) ~= 0 then
+    local parts = parts_needed(route, use, not trust.holds(checked_at, now))
+    if bit.band(parts, bit.bnot(parts_verified(route, use, verified and verified[relation]))) ~= 0 then
       checks = checks or new_checks(route, on_replicas)
       checks[#checks + 1] = use
       checks.parts[#checks] = parts
@@ -130,9 +148,9 @@ function freshness.is_trusted(plan, now)
   local uses = plan.uses
   if plan.functions or not (uses and uses[1]) then return false end
   -- Most plans have one table, and a loop would end the caller's trace.
-  if not uses[2] then return now - uses[1].relation.checked_at < TRUSTED_SECONDS and key_types.can_assert(uses[1]) end
+  if not uses[2] then return trust.holds(uses[1].relation.checked_at, now) and key_types.can_assert(uses[1]) end
   for _, use in ipairs(uses) do
-    local is_due = use.table.kind == "sharded" and now - use.relation.checked_at >= TRUSTED_SECONDS
+    local is_due = use.table.kind == "sharded" and not trust.holds(use.relation.checked_at, now)
     if is_due or not key_types.can_assert(use) then return false end
   end
   return true
@@ -140,14 +158,19 @@ end
 
 ---@param checks moonshard.Checks of a statement that succeeded
 ---@param now number
----@param verified? table<moonshard.Relation, integer>
+---@param verified? table<moonshard.Relation, table<string, integer>>
 function freshness.passed(checks, now, verified)
   for i, use in ipairs(checks) do
     local parts = checks.parts[i]
     if bit.band(parts, PARTS.MODIFIERS) == PARTS.MODIFIERS then
       use.relation[checks.on_replicas and "replica_checked_at" or "checked_at"] = now
     end
-    if verified then verified[use.relation] = bit.bor(parts, verified[use.relation] or 0) end
+    for _, source in ipairs(verified and use.table.sources or NONE) do
+      if verified and checks.sent[source .. "\0" .. i] then
+        local parts_on = verified[use.relation] or {}
+        verified[use.relation], parts_on[source] = parts_on, bit.bor(parts, parts_on[source] or 0)
+      end
+    end
   end
 end
 

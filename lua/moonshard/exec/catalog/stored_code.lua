@@ -9,11 +9,11 @@ local queries = require "moonshard.exec.catalog.stored_code_sql"
 local quote = require "moonshard.sql.quote"
 local references = require "moonshard.sql.references"
 local result = require "moonshard.exec.result"
+local trust = require "moonshard.exec.trust"
 
 local stored_code = {}
 
 local NONE = {}
-local TRUSTED_SECONDS = 1
 
 ---One question to the catalog, and its answer.
 ---@class moonshard.CodeLookup
@@ -99,7 +99,7 @@ end
 
 local function is_trusted(link, lookup, source, now)
   local at = lookup.checked_at[source]
-  return at ~= nil and (now - at < TRUSTED_SECONDS or lookup.checked_in[link.transaction or false] == true)
+  return at ~= nil and (trust.holds(at, now) or lookup.checked_in[link.transaction or false] == true)
 end
 
 -- A function may have been made on one source only, so the search goes on until it is found.

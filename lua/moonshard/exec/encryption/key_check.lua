@@ -1,5 +1,6 @@
 -- Refuses the statements of a process whose encryption key is not the column's. Its writes would break every read, and
 -- its lookups would find nothing. A key is compared with the recorded check value, or else with some stored rows.
+local check_sql = require "moonshard.exec.catalog.check_sql"
 local check_values = require "moonshard.exec.encryption.check_values"
 local errand = require "moonshard.exec.commit.errand"
 local errors = require "moonshard.errors"
@@ -10,8 +11,6 @@ local result = require "moonshard.exec.result"
 
 local key_check = {}
 
--- How long writes go on before they look again whether the table was dropped and made anew.
-local TRUSTED_SECONDS = 1
 local SAMPLE_ROWS, ROWS_PER_NODE = 20, 5
 
 -- $1 is a schema or NULL, $2 lists tables and $3 columns. One row for each of those columns that exists.
@@ -154,6 +153,20 @@ local function identity_of(source, columns)
   return table.concat(parts, " ")
 end
 
+-- has_column_privilege is NULL for a dropped column or table, whatever the snapshot.
+local COLUMN_STANDS = "pg_catalog.has_column_privilege(%s::pg_catalog.oid, %s::pg_catalog.int2, 'SELECT') IS NOT NULL"
+
+-- Fails once the table or a column has been made anew, since it may then have another key.
+local function identity_check(used, source, columns)
+  local name = quote.name(used.relation.schema) .. "." .. quote.name(used.table.nodes_on[source][1].table)
+  local oid = ("pg_catalog.to_regclass(%s)::pg_catalog.oid"):format(quote.string(name))
+  -- No columns are found in a table that is newer than the transaction's snapshot.
+  local tests = { columns[1] and ("%s = %s::pg_catalog.oid"):format(oid, columns[1].oid)
+    or ("%s IS NULL OR EXISTS (SELECT FROM pg_catalog.pg_class WHERE oid = %s)"):format(oid, oid) }
+  for i, column in ipairs(columns) do tests[i + 1] = COLUMN_STANDS:format(column.oid, column.number) end
+  return check_sql.of_condition(table.concat(tests, " AND "))
+end
+
 local function verify(keyed, source, use, last)
   local columns = columns_on(keyed, source)
   local identity = identity_of(source, columns)
@@ -162,13 +175,13 @@ local function verify(keyed, source, use, last)
   if not (known[identity] or last and last.use == use and last.identity == identity) then
     known[identity] = not on_source(keyed, source, key_records.compare, columns)[1] or adopt(keyed, use)
   end
-  return identity
+  return identity, columns
 end
 
 -- A replica may still answer a read while its primary is down. A key that was right before will do for that.
 local function verify_if_reachable(keyed, source, use, last)
-  local ok, identity = pcall(verify, keyed, source, use, last)
-  if ok then return identity end
+  local ok, identity, columns = pcall(verify, keyed, source, use, last)
+  if ok then return identity, columns end
   local is_down = errors.is(identity) and identity.sqlstate:find "^08" and not keyed.link.transaction
   for _, is_right in pairs(is_down and use == "read" and proved[keyed.encrypted] or {}) do
     if is_right then return nil end
@@ -183,21 +196,43 @@ end
 
 ---Call before a query or a write runs.
 ---@param route moonshard.Route
----@param now number
-function key_check.before(route, now)
+---@return table<moonshard.Relation, table<string, moonshard.Check>>? checks by source, to go ahead of a write
+function key_check.before(route)
   local session = route.call.session --[[@as moonshard.Session]]
   local rules, use = session.engine.rules, route.plan.kind == "read" and "read" or "write"
-  if not (route.plan.uses and next(rules.encrypted)) then return end
+  if not (route.plan.uses and next(rules.encrypted)) then return nil end
+  local checks
   for _, used in ipairs(route.plan.uses) do
     local keyed = keyed_table(session.link, rules, used.schema, used.relation.name)
     looks[used.relation] = looks[used.relation] or {}
     for _, source in ipairs(keyed and sources_of(route, keyed.logical) or {}) do
       local last = looks[used.relation][source]
-      if not last or use == "write" and (last.use ~= use or now - last.at >= TRUSTED_SECONDS) then
-        looks[used.relation][source] = { identity = verify_if_reachable(keyed, source, use, last), use = use, at = now }
+      if not last or use == "write" and last.use ~= use then
+        local identity, columns = verify_if_reachable(keyed, source, use, last)
+        last = { identity = identity, use = use, check = columns and identity_check(used, source, columns) }
+        looks[used.relation][source] = last
+      end
+      if use == "write" then
+        checks = checks or {}
+        checks[used.relation] = checks[used.relation] or {}
+        checks[used.relation][source] = last.check
       end
     end
   end
+  return checks
+end
+
+---@param session moonshard.Session
+---@param uses moonshard.TableUse[]
+---@return boolean changed an encrypted table or column has been made anew since its key was verified
+function key_check.has_changed(session, uses)
+  for _, used in ipairs(uses) do
+    local keyed = keyed_table(session.link, session.engine.rules, used.schema, used.relation.name)
+    for source, last in pairs(keyed and looks[used.relation] or {}) do
+      if last.use == "write" and last.identity ~= identity_of(source, columns_on(keyed, source)) then return true end
+    end
+  end
+  return false
 end
 
 ---Records the keys of the columns that DDL has just made, before any other process can write there with another key.

@@ -12,6 +12,7 @@ local IS_EDITED = { LIST = true, BOUNDARY_RANGE = true, VOLUME_RANGE = true, AUT
 ---@class moonshard.RuleChange
 ---@field mismatch? string why the new rule cannot be right, whatever the rows are
 ---@field suspects string[] physical tables whose rows must all be checked, since some of their keys get another place
+---@field moves_keys? boolean a key has one place under the old rule and another under the new
 ---@field gains? boolean keys of another data source come here
 
 ---Adds to a record what a user's plugin does with some keys. Its code may change while its name does not.
@@ -115,6 +116,7 @@ function change.between(logical, old, new)
   end
   if is_same then return nil end
   local found, moves_keys = compare_trials(logical, old, new)
+  found.moves_keys = moves_keys
   -- Even on an empty table: a host with the old rules may be about to write to it.
   if moves_keys then found.mismatch = swapped or not is_edit(old, new) and other_rule or nil end
   return found

@@ -22,6 +22,8 @@ local WAY_OUT = "restore the rules that placed its rows, or move the rows and ru
 ---@field shares moonshard.Share[]
 ---@field visit moonshard.Visit
 ---@field parent_keys? table<string, string>
+---@field moves_keys? boolean the rules give some key another place than the record does
+---@field changed? table<moonshard.Share, moonshard.RuleChange> the shares whose record is of another rule
 ---@field relation? moonshard.Relation
 ---@field current? table<moonshard.Share, moonshard.PlacementRecord> what the rules say; nil if there is no such table
 
@@ -175,13 +177,21 @@ end
 ---@param self moonshard.Comparison
 function compare.check(self)
   local logical, changes = self.logical, {}
+  self.changed = {}
   compare.check_coverage(self)
   if logical.kind == "single" then return end
   compare.describe(self)
   if not self.current then return end
   for _, share in ipairs(self.shares) do
-    local old = share.record
-    changes[share] = old and change.between(logical, old, self.current[share]) or not old and { suspects = {} } or nil
+    local old, new = share.record, self.current[share]
+    local found = old and change.between(logical, old, new)
+    self.changed[share] = found
+    -- Until a handover is complete, rows may still have been placed by the rule before it.
+    if old and old.replaces and not (found and (found.moves_keys or found.mismatch)) then
+      found = change.between(logical, old.replaces, new)
+    end
+    changes[share], self.moves_keys = found or not old and { suspects = {} } or nil,
+      self.moves_keys or found and found.moves_keys
     refuse_if(logical, changes[share] and changes[share].mismatch)
   end
   if logical.kind == "broadcast" then return check_copies(self) end
@@ -235,6 +245,19 @@ function compare.record(self)
     end
   end
   return true
+end
+
+---Puts back the records that a handover was to replace.
+---@param self moonshard.Comparison
+function compare.restore(self)
+  for _, share in ipairs(self.shares) do
+    local old, oids = share.record and share.record.replaces, {}
+    for _, name in ipairs(old and old.nodes or {}) do oids[#oids + 1] = (share.relations[name] or {}).oid end
+    if old then
+      self.visit(share.source, store.write, share.database,
+        { schema = share.schema, name = share.name, replaces = share.version, record = old, oids = oids })
+    end
+  end
 end
 
 return compare

@@ -25,6 +25,7 @@ description.HINT = ""
 ---@class moonshard.PlacementRecord
 ---@field kind "sharded"|"broadcast"
 ---@field source string what the rules called this database
+---@field replaces? moonshard.PlacementRecord the record before it, while a handover is under way
 ---@field members string[] the ids of all the table's data sources
 ---@field nodes string[] its physical tables here
 ---@field keys table<string, string> the type of each sharding column

@@ -1,19 +1,20 @@
 -- Keeps statements off a table whose rule does not match what the databases remember.
--- A table is compared when the planner looks it up, and again when a new connection finds another record than was
--- compared. A statement that has a plan and a connection pays nothing.
+-- A table is compared when the planner looks it up, and again when a source has another record than was compared.
+-- The records' versions are read on each new connection, and before a statement once they are no longer trusted.
 local compare = require "moonshard.exec.record.compare"
 local errors = require "moonshard.errors"
+local handover = require "moonshard.exec.record.handover"
 local health = require "moonshard.pg.health"
 local replica = require "moonshard.exec.record.replica"
 local store = require "moonshard.exec.record.store"
 local survey = require "moonshard.exec.record.survey"
+local trust = require "moonshard.exec.trust"
 local visitors = require "moonshard.exec.record.visitor"
 
 local guard = {}
 
--- Lookups that come close together share one comparison.
-local TRUSTED_SECONDS = 1
 local WRITE_ATTEMPTS = 3
+local NO_PRIVILEGE = "42501"
 
 ---A comparison that found nothing wrong.
 ---@class moonshard.Approval
@@ -21,6 +22,7 @@ local WRITE_ATTEMPTS = 3
 ---@field schema? string
 ---@field at number
 ---@field shares table<string, moonshard.Share> by source; none for one that could not be reached
+---@field is_behind? boolean the record is of newer rules, which may come to store rows where these do not look
 ---@field keys? table<string, string> the types of its sharding columns
 
 ---@class moonshard.RecordGuard
@@ -28,6 +30,9 @@ local WRITE_ATTEMPTS = 3
 ---@field pools moonshard.Pools
 ---@field knowledge moonshard.Knowledge
 ---@field is_dry_run? boolean it writes nothing, and leaves the pools alone
+---@field reviewed_at table<string, number> when each source's versions were last read
+---@field private refusals table<string, any> why an approval was withdrawn, until there is a new one
+---@field private versions table<string, table<string, integer>> by table and source: the last record of these rules
 ---@field private approvals table<string, moonshard.Approval>
 ---@field private primaries table<string, moonshard.Database> as last seen, by source
 local Guard = {}
@@ -38,7 +43,10 @@ Guard.__index = Guard
 ---@param knowledge moonshard.Knowledge is forgotten when an approval is withdrawn
 ---@return moonshard.RecordGuard
 function guard.new(rules, pools, knowledge)
-  return setmetatable({ rules = rules, pools = pools, knowledge = knowledge, approvals = {}, primaries = {} }, Guard)
+  return setmetatable({
+    rules = rules, pools = pools, knowledge = knowledge, approvals = {}, primaries = {}, reviewed_at = {},
+    refusals = {}, versions = {},
+  }, Guard)
 end
 
 local function key_of(logical, schema)
@@ -80,6 +88,7 @@ local function is_same_database(a, b)
 end
 
 local function is_unchanged(approval, shares)
+  if approval.is_behind then return false end
   for _, share in ipairs(shares) do
     local known = approval.shares[share.source]
     if not (known and is_same_database(known.database, share.database) and known.version == share.version
@@ -102,6 +111,15 @@ local function try_to_record(self, comparison)
   end
   -- A table that only some sources have may not be the one that the rule means.
   if not (is_recorded or is_whole) then return true end
+  if comparison.moves_keys then
+    local is_verifying = false
+    local ok, done = pcall(handover.prepare, { comparison }, self.pools.host, function()
+      is_verifying = true
+      compare.check(comparison)
+    end)
+    if not ok and (is_verifying or not errors.is(done) or done.sqlstate ~= NO_PRIVILEGE) then error(done, 0) end
+    if not (ok and done) then return not ok end
+  end
   local ok, outcome = pcall(compare.record, comparison)
   if not ok and not errors.is(outcome) then error(outcome, 0) end
   return not ok or outcome
@@ -119,11 +137,32 @@ local function check_neighbours(self, visitor, share)
   end
 end
 
+-- A running host must not write its rules back over newer ones: the two would take turns for ever.
+---@return boolean is_superseded
+---@return boolean is_behind
+local function check_superseded(comparison, versions)
+  local is_superseded, is_behind = false, false
+  for _, share in ipairs(comparison.shares) do
+    local found, known = comparison.changed[share], versions[share.source]
+    if found and known and known ~= share.version then
+      if found.moves_keys then
+        errors.refuse('another host has recorded rules that give keys of table "%s" another place: reload this host '
+          .. "with those rules", comparison.logical.name)
+      end
+      is_superseded, is_behind = true, is_behind or found.suspects[1] ~= nil
+    end
+  end
+  return is_superseded, is_behind
+end
+
 local function judge(self, visitor, logical, schema, previous)
   local tie, parent_keys = logical.tie, nil
   for _, each in ipairs { tie, tie and tie.respelt } do
     parent_keys = approve(self, visitor, each.parent, each.parent.schema or schema).keys or parent_keys
   end
+  local key = key_of(logical, schema)
+  local versions = self.versions[key] or {}
+  self.versions[key] = versions
   for _ = 1, WRITE_ATTEMPTS do
     local comparison = gather(self, visitor, logical, schema)
     local first = comparison.shares[1]
@@ -131,8 +170,12 @@ local function judge(self, visitor, logical, schema, previous)
     comparison.parent_keys = parent_keys
     compare.check(comparison)
     if logical.kind == "single" and first then check_neighbours(self, visitor, first) end
+    local keys = comparison.current and comparison.current[first].keys
+    local is_superseded, is_behind = check_superseded(comparison, versions)
+    if is_superseded then return comparison.shares, keys, is_behind end
     if try_to_record(self, comparison) then
-      return comparison.shares, comparison.current and comparison.current[first].keys
+      for _, share in ipairs(comparison.shares) do versions[share.source] = share.record and share.version or nil end
+      return comparison.shares, keys
     end
   end
   errors.raise("serialization_failure", 'others keep changing the record of table "%s": do all hosts have the same '
@@ -142,13 +185,14 @@ end
 ---@return moonshard.Approval
 function approve(self, visitor, logical, schema)
   local key = key_of(logical, schema)
-  local shares, keys = judge(self, visitor, logical, schema, self.approvals[key])
+  local shares, keys, is_behind = judge(self, visitor, logical, schema, self.approvals[key])
   local approval = { logical = logical, schema = schema, at = self.pools.host.now(), shares = {}, keys = keys }
+  approval.is_behind = is_behind
   for _, share in ipairs(shares) do approval.shares[share.source] = share end
   for _, source in ipairs(logical.sources) do
     if not approval.shares[source] then inspect_all_leases(self, source) end
   end
-  self.approvals[key] = approval
+  self.approvals[key], self.refusals[key] = approval, nil
   return approval
 end
 
@@ -161,14 +205,15 @@ end
 ---@param link moonshard.Link
 ---@param logical moonshard.Table
 ---@param schema? string nil for each data source's own search path
+---@return string key for `check_refusals`
 function Guard:check(link, logical, schema)
   local key = key_of(logical, schema)
   local approval = self.approvals[key]
-  if approval and self.pools.host.now() - approval.at < TRUSTED_SECONDS then return end
+  if approval and trust.holds(approval.at, self.pools.host.now()) then return key end
   local visitor = visitor_for(self, link)
   local ok, failure = pcall(visitor.run, visitor, approve, self, visitor, logical, schema)
-  if ok then return end
-  if approval then self:withdraw(key) end
+  if ok then return key end
+  if approval then self:withdraw(key, failure) end
   error(failure, 0)
 end
 
@@ -188,9 +233,20 @@ end
 
 ---@private
 ---@param key string
-function Guard:withdraw(key)
-  self.approvals[key] = nil
+---@param failure any
+function Guard:withdraw(key, failure)
+  self.approvals[key], self.refusals[key] = nil, failure
   self.knowledge:forget()
+end
+
+---Refuses a statement that was routed before one of its tables lost its approval.
+---@param uses { relation: { record_key: string? } }[]
+function Guard:check_refusals(uses)
+  if not next(self.refusals) then return end
+  for _, use in ipairs(uses) do
+    local failure = self.refusals[use.relation.record_key or false]
+    if failure then error(errors.is(failure) and errors.new(failure.sqlstate, failure.message) or failure, 0) end
+  end
 end
 
 local function check_replica(self, connection, database, group)
@@ -216,6 +272,7 @@ local function doubted(self, source, database, summaries)
     local share = approval.shares[source]
     local is_settled = share and is_same_database(share.database, database)
       and share.version == (version_of[key_of(approval.logical, share.schema)] or 0)
+      and not (approval.is_behind or share.unlisted[1])
     if approval.logical.nodes_on[source] and not is_settled then list[key] = approval end
   end
   return list
@@ -228,19 +285,39 @@ local function has_gaps(self, source)
   return false
 end
 
----@type table<moonshard.Pool, true>
-local is_failing = setmetatable({}, { __mode = "k" })
-
--- Statements that are waiting for a connection have been routed already, so they must fail too.
-local function fail_waiting(pool, failure)
-  local waiting, inspect = pool.slots:waiting(), pool.inspect
-  if waiting == 0 or is_failing[pool] then return end
-  is_failing[pool] = true
-  function pool.inspect()
-    waiting = waiting - 1
-    if waiting == 0 then pool.inspect, is_failing[pool] = inspect, nil end
-    errors.raise("refused", "%s", failure.message)
+local function review(self, visitor, source, database, connection)
+  local now = self.pools.host.now()
+  for key, approval in pairs(doubted(self, source, database, visitor:contact(source, store.summaries, database))) do
+    local ok, failure = pcall(approve, self, visitor, approval.logical, approval.schema)
+    if not ok and connection and connection:is_closed() then error(failure, 0) end
+    if not ok then self:withdraw(key, failure) end
   end
+  self.reviewed_at[source] = now
+end
+
+local function review_primary(self, visitor, source)
+  local database = self.primaries[source]
+  if not (database and database.id and database.placement_table.oid) then
+    database = visitor:contact(source, store.identify)
+  end
+  review(self, visitor, source, database)
+end
+
+---Reads a source's versions again, unless they are still trusted. Call `check_refusals` afterwards.
+---@param link moonshard.Link
+---@param source string
+---@param now number
+function Guard:review(link, source, now)
+  if trust.holds(self.reviewed_at[source], now) then return end
+  if not health.is_avoided(self.pools.named[source].source, now) then
+    local visitor = visitor_for(self, link)
+    local ok, failure = pcall(visitor.run, visitor, review_primary, self, visitor, source)
+    if ok then return end
+    if not errors.is(failure) then error(failure, 0) end
+  end
+  -- A replica or another copy may still answer. The source itself is compared before it is next used.
+  inspect_all_leases(self, source)
+  self.reviewed_at[source] = now
 end
 
 local function inspect(self, visitor, connection, source, group)
@@ -248,18 +325,7 @@ local function inspect(self, visitor, connection, source, group)
   -- A replica may lag, so its records count only while its primary cannot be asked.
   if group and check_replica(self, connection, database, group) and not has_gaps(self, source) then return end
   if not group then self.primaries[source] = database end
-  local first_failure
-  for key, approval in pairs(doubted(self, source, database, visitor:contact(source, store.summaries, database))) do
-    local ok, failure = pcall(approve, self, visitor, approval.logical, approval.schema)
-    if not ok and connection:is_closed() then error(failure, 0) end
-    if not ok then self:withdraw(key) end
-    first_failure = first_failure or not ok and failure
-  end
-  if not first_failure then return end
-  if errors.is(first_failure) then
-    fail_waiting(self.pools.named[connection.source.name], first_failure)
-  end
-  error(first_failure, 0)
+  review(self, visitor, source, database, connection)
 end
 
 ---Sees a connection before it is used: a new one, or any to a source that a comparison could not reach.
@@ -269,11 +335,14 @@ function Guard:inspect(connection)
   local pool, group = self.pools.named[name], not self.rules.source_named[name]
     and self.rules.source_named[self.rules.group_of[name]] or nil
   local source = group and group.name or name
-  if group or next(self.approvals) then
+  if not (group or next(self.approvals)) then
+    -- Every approval to come is newer than this.
+    self.reviewed_at[source] = self.pools.host.now()
+  else
     local visitor = visitors.new(self.pools, connection.channel.alarm, { [source] = connection })
     visitor:run(inspect, self, visitor, connection, source, group)
   end
-  if not (has_gaps(self, source) or is_failing[pool]) then pool.inspect = nil end
+  if not has_gaps(self, source) then pool.inspect = nil end
 end
 
 return guard

@@ -25,16 +25,38 @@ end
 ---@param schema string|nil
 ---@param logical moonshard.Table
 ---@param relation moonshard.Relation|false|nil
+---@return string? key of its approval
 function statements.check_table(session, schema, logical, relation)
   if is_exempt(session, logical, schema) then return end
   local guard = session.engine.records
-  local ok, failure = pcall(guard.check, guard, session.link, logical, schema_of(session, schema, relation))
-  if ok then return end
+  local ok, outcome = pcall(guard.check, guard, session.link, logical, schema_of(session, schema, relation))
+  if ok then
+    if relation then relation.record_key = outcome end
+    return outcome
+  end
   -- archive.t may just be a plain table that shares its name with a sharded one, which has a simpler way out.
-  if schema and errors.is(failure) and (failure --[[@as moonshard.Error]]).sqlstate == errors.sqlstate.refused then
+  if schema and errors.is(outcome) and (outcome --[[@as moonshard.Error]]).sqlstate == errors.sqlstate.refused then
     namesakes.check(session, schema, logical.name)
   end
-  error(failure, 0)
+  error(outcome, 0)
+end
+
+---Call before a query or a write runs. Another host may have changed a record since the plan was made.
+---@param route moonshard.Route
+---@param now number
+function statements.before(route, now)
+  local session, uses = route.call.session --[[@as moonshard.Session]], route.plan.uses
+  if not (uses and uses[1]) then return end
+  local guard, link = session.engine.records, session.link
+  if route.units and route.units[1] and not route.wide then
+    for _, unit in ipairs(route.units) do guard:review(link, unit.source, now) end
+  else
+    for _, use in ipairs(uses) do
+      for _, source in ipairs(use.table.sources) do guard:review(link, source, now) end
+    end
+  end
+  guard:check_refusals(uses)
+  link.guarded = uses
 end
 
 -- Under a search_path that the session has set, only its own connection can tell which schema a bare name is in.
@@ -46,11 +68,12 @@ end
 ---@param session moonshard.Session
 ---@param plan moonshard.DdlPlan
 function statements.before_ddl(session, plan)
-  local open = session.block
+  local open, guarded = session.block, {}
   for _, item in ipairs(plan.items) do
     local relation = resolve(session, item)
     if relation ~= false and not plan.drops_tables then
-      statements.check_table(session, item.schema, item.table, relation)
+      local key = statements.check_table(session, item.schema, item.table, relation)
+      guarded[#guarded + 1] = { relation = { record_key = key } }
     elseif relation ~= false and not is_exempt(session, item.table, item.schema) then
       session.engine.records:check_drop(session.link, item.table, schema_of(session, item.schema, relation))
     end
@@ -59,6 +82,7 @@ function statements.before_ddl(session, plan)
       open.dropped[item.table] = true
     end
   end
+  session.link.guarded = guarded
   if open and plan.creates then
     open.created = open.created or {}
     table.insert(open.created, plan.creates)

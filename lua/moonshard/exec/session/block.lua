@@ -21,7 +21,7 @@ local block = {}
 ---@field dropped? table<moonshard.Table, true> the tables that it has dropped
 ---@field created? moonshard.DdlItem[] the tables that it has made
 ---@field writable_at? integer a savepoint whose release undoes the change to READ ONLY
----@field verified table<moonshard.Relation, integer> how far each was checked; it has been locked since
+---@field verified table<moonshard.Relation, table<string, integer>> how far each was checked on each source
 
 -- Only the session refers to this, so it is collected with a session that was never closed.
 local function new_sentinel(link)

@@ -67,8 +67,7 @@ local function inspect_all_leases(self, source)
   for _, pool in pairs(set and set.named or {}) do pool.inspect = pool.inspect or inspect end
 end
 
----@return moonshard.Comparison
-local function gather(self, visitor, logical, schema)
+local function survey_sources(self, visitor, logical, schema)
   local shares, now = {}, self.pools.host.now()
   for _, source in ipairs(logical.sources) do
     local is_held = visitor:holds(source)
@@ -79,6 +78,23 @@ local function gather(self, visitor, logical, schema)
       if ok and not share.database.is_standby then self.primaries[source] = share.database end
     end
   end
+  return shares
+end
+
+-- Another process may record the table while the sources are read, one after another. A later source's record then
+-- lists an id that an earlier source did not have yet. Ids are written before records, so one more reading settles it.
+local function may_be_overtaken(shares)
+  local has_record, lacks_id = false, false
+  for _, share in ipairs(shares) do
+    has_record, lacks_id = has_record or share.record ~= nil, lacks_id or not share.database.id
+  end
+  return has_record and lacks_id
+end
+
+---@return moonshard.Comparison
+local function gather(self, visitor, logical, schema)
+  local shares = survey_sources(self, visitor, logical, schema)
+  if may_be_overtaken(shares) then shares = survey_sources(self, visitor, logical, schema) end
   local function visit(...) return visitor:visit(...) end
   return { rules = self.rules, logical = logical, shares = shares, visit = visit }
 end

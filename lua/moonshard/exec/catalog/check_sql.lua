@@ -104,11 +104,15 @@ local function table_check(use, node, parts)
   local check = new_check(stamp, value, function(stamp_holds)
     local stored = { stamp and stamp_holds }
     if has(parts, MODIFIERS) then table.insert(stored, equals(queries.stamp:format(oid), relation.stamp)) end
-    if has(parts, TRIGGERS) then
+    local is_plain = relation.stamps.trigger_events == stamps.NO_TRIGGER_EVENTS
+    if has(parts, TRIGGERS) and not is_plain then
       table.insert(stored, equals(stamps.trigger_events:format(oid), relation.stamps.trigger_events))
     end
     if has(parts, KEY_DEFAULTS) then table.insert(stored, stamps.defaults_are_current:format(oid)) end
     local condition = row_type_is(use, parts)
+    if has(parts, TRIGGERS) and is_plain then
+      condition = condition .. " AND " .. stamps.has_no_trigger_events:format(oid, oid)
+    end
     if stored[1] then
       -- A table that is newer than the transaction's snapshot is not in pg_class there. Its row type must do.
       condition = ("%s AND (%s OR NOT EXISTS (SELECT FROM pg_catalog.pg_class WHERE oid = %s))"):format(

@@ -38,6 +38,12 @@ end
 stamps.trigger_events = "(SELECT relrowsecurity::pg_catalog.text || " .. of_triggers("tgtype"):format("pg_class.oid")
   .. " FROM pg_catalog.pg_class WHERE oid = %s)"
 
+-- The value of that for most tables, and a condition that says as much for the current role with one scan, not three.
+-- It takes the oid twice.
+stamps.NO_TRIGGER_EVENTS = "false{}"
+stamps.has_no_trigger_events = "NOT pg_catalog.row_security_active(%s) AND NOT EXISTS (SELECT FROM "
+  .. "pg_catalog.pg_trigger WHERE tgrelid = %s AND NOT tgisinternal AND tgenabled <> 'D')"
+
 stamps.trigger_functions = of_triggers "pg_catalog.hashtext(pg_catalog.pg_get_functiondef(tgfoid))"
 
 -- A view's query.

@@ -197,6 +197,17 @@ describe("a table that another process changes", function()
     w.steps "ROLLBACK"
   end)
 
+  it("is not written past a trigger that an old snapshot hides", function()
+    local begin = "BEGIN ISOLATION LEVEL REPEATABLE READ\n SELECT count(*) FROM word\n"
+    local update = "UPDATE customer SET name = 'z' WHERE id = 2"
+    change "CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END'"
+    w.steps(begin .. update .. "\n COMMIT\n" .. begin)
+    on_nodes("customer", "CREATE TRIGGER pass BEFORE UPDATE ON %s FOR EACH ROW EXECUTE FUNCTION pass()")
+    assert.equal("40001", column(w.session, update))
+    assert.equal("25P02", column(w.session, "SELECT 1"))
+    w.steps("ROLLBACK\n" .. begin .. update .. "\n COMMIT")
+  end)
+
   it("is written in a block that has run DDL, though its nodes' defaults differ", function()
     change "ALTER TABLE customer ADD n int DEFAULT abs(1)"
     w:on("ds_1", "ALTER TABLE customer_1 ALTER n SET DEFAULT abs(-1)")

@@ -8,6 +8,7 @@ local ddl = require "moonshard.exec.ddl"
 local errors = require "moonshard.errors"
 local explain = require "moonshard.exec.explain"
 local freshness = require "moonshard.exec.catalog.freshness"
+local hidden_triggers = require "moonshard.exec.catalog.hidden_triggers"
 local introspect = require "moonshard.exec.catalog.introspect"
 local key_check = require "moonshard.exec.encryption.key_check"
 local later_tables = require "moonshard.exec.catalog.later_tables"
@@ -111,6 +112,8 @@ local function execute_checked(route, checks, now)
   link.checks = nil
   if ok then
     if depth then block.release(session, depth) end
+    -- Another connection would not see the block's own DDL.
+    if checks and open and not open.knowledge then hidden_triggers.check(link, checks) end
     if checks then freshness.passed(checks, now, open and open.verified) end
     return true, answer
   end

@@ -28,6 +28,7 @@ local COLLATABLE = { text = true, varchar = true, bpchar = true }
 ---@class moonshard.Check
 ---@field sql string
 ---@field lock? string to be parsed ahead of `sql`, and never run
+---@field table? string the physical table's quoted name
 ---@field relation? moonshard.Relation
 ---@field stamp? string an SQL expression
 ---@field expect fun(value: string) makes `sql` want this value of `stamp`
@@ -120,7 +121,7 @@ local function table_check(use, node, parts)
     end
     return OF_TABLE:format(name, name) .. VERDICT:format(condition)
   end)
-  check.relation = relation
+  check.relation, check.table = relation, name
   -- CREATE TRIGGER does not wait for readers. Without a writer's lock, it could commit between check and write.
   if has(parts, TRIGGERS) and (relation.kind == "r" or relation.kind == "p") then
     check.lock = "DELETE FROM ONLY " .. name

@@ -182,7 +182,8 @@ end
 local function verify_if_reachable(keyed, source, use, last)
   local ok, identity, columns = pcall(verify, keyed, source, use, last)
   if ok then return identity, columns end
-  local is_down = errors.is(identity) and identity.sqlstate:find "^08" and not keyed.link.transaction
+  local failure = identity --[[@as any]]
+  local is_down = errors.is(failure) and failure.sqlstate:find "^08" and not keyed.link.transaction
   for _, is_right in pairs(is_down and use == "read" and proved[keyed.encrypted] or {}) do
     if is_right then return nil end
   end

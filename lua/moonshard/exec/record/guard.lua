@@ -133,7 +133,8 @@ local function try_to_record(self, comparison)
       is_verifying = true
       compare.check(comparison)
     end)
-    if not ok and (is_verifying or not errors.is(done) or done.sqlstate ~= NO_PRIVILEGE) then error(done, 0) end
+    local failure = not ok and done --[[@as any]]
+    if not ok and (is_verifying or not errors.is(failure) or failure.sqlstate ~= NO_PRIVILEGE) then error(done, 0) end
     if not (ok and done) then return not ok end
   end
   local ok, outcome = pcall(compare.record, comparison)

@@ -141,7 +141,7 @@ local function run_route(route, now, key_checks)
   local plan, session = route.plan, route.call.session
   local kind = plan.kind
   if kind == "session" then return true, (control.run(route.call, plan)) end
-  if kind == "empty" then return true, cursor.empty("") end
+  if kind == "empty" then return true, (cursor.empty("")) end
   session.link.may_linger = plan.may_linger or plan.changes_catalog
   if kind == "ddl" then return true, (ddl.run(route)) end
   session.link.epoch = not (plan.may_linger or route.explains) and route.call.knowledge.epoch or nil

@@ -69,6 +69,7 @@ function command.run(options)
     tell(counts, path, require "moonshard.cli.check.advice"(engine), "warning")
     if options.connect then tell(counts, path, require "moonshard.cli.check.servers"(engine)) end
     if options.connect then tell(counts, path, require "moonshard.cli.check.records"(engine)) end
+    if options.connect then tell(counts, path, require "moonshard.cli.check.unlisted_tables"(engine)) end
     if options.connect then tell(counts, path, require "moonshard.cli.check.protected_columns"(engine)) end
     if options.connect then tell(counts, path, require "moonshard.cli.check.routines"(engine)) end
   else

@@ -1,0 +1,55 @@
+-- Finds tables that no rule names and that exist on several data sources. Each may be a broadcast or child table whose
+-- rule was forgotten, and one that has no placement record yet would be read and written on a single source.
+local errors = require "moonshard.errors"
+local introspect = require "moonshard.exec.catalog.introspect"
+local links = require "moonshard.exec.link"
+local result = require "moonshard.exec.result"
+local wording = require "moonshard.cli.wording"
+
+local TABLES = [[
+SELECT nspname, relname FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+WHERE relkind IN ('r', 'p') AND NOT relispartition AND c.oid >= 16384 AND nspname !~ '^pg_' AND nspname <> 'moonshard'
+  AND pg_catalog.pg_table_is_visible(c.oid)
+  AND NOT EXISTS (SELECT FROM pg_catalog.pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')
+ORDER BY 2]]
+
+local function is_listed(rules, source, schema, name)
+  for _, logical in ipairs(rules.spellings) do
+    if logical.kind == "sharded" and (logical.node_at[source] or {})[name] then return true end
+  end
+  return not (rules:table(nil, name).implicit and rules:table(schema, name).implicit)
+end
+
+local function tables_on(link, source)
+  local ok, answers = pcall(link.run, link, { { source = source, sql = TABLES } })
+  if ok then return result.raw(answers[1]).rows end
+  local _, _, sqlstate = errors.report(answers)
+  -- A source that cannot be reached or used has been reported already.
+  if introspect.is_down(answers) or sqlstate:find "^28" or sqlstate == "3D000" or sqlstate == "0A000" then return {} end
+  error(answers, 0)
+end
+
+---@param engine moonshard.Engine
+---@return { severity: string, message: string }[]
+return function(engine)
+  local link, rules, names, sources_of, findings = links.new(engine.pools), engine.rules, {}, {}, {}
+  for _, source in ipairs(rules.source_names) do
+    for _, row in ipairs(tables_on(link, source)) do
+      local schema, name = row[1], row[2]
+      if not is_listed(rules, source, schema, name) then
+        if not sources_of[name] then names[#names + 1], sources_of[name] = name, {} end
+        table.insert(sources_of[name], source)
+      end
+    end
+  end
+  link:close()
+  for _, name in ipairs(names) do
+    if sources_of[name][2] then
+      local message = ('table "%s" is in no rule but exists on %s, and only %s would be used: give it its broadcast, '
+        .. "child or sharding rule, or name its data source under !SINGLE")
+        :format(name, wording.list(sources_of[name]), rules:table(nil, name).sources[1])
+      findings[#findings + 1] = { severity = "warning", message = message }
+    end
+  end
+  return findings
+end

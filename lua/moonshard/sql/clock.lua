@@ -23,4 +23,26 @@ function clock.call_of(node)
   return FUNCTIONS[name] and name, "timestamptz"
 end
 
+local TIME_TYPES = {
+  date = true, time = true, timetz = true, timestamp = true, timestamptz = true,
+  daterange = true, tsrange = true, tstzrange = true, datemultirange = true, tsmultirange = true, tstzmultirange = true,
+}
+local WORDS = { now = true, today = true, tomorrow = true, yesterday = true }
+
+---@param node moonshard.Node
+---@return moonshard.Node? literal the string that the node casts to a date or time type, as in `date '2024-03-01'`
+function clock.cast_literal(node)
+  local names = node.tag == "TypeCast" and node.typeName.names
+  if not (names and TIME_TYPES[names[#names].sval]) then return nil end
+  return node.arg.tag == "A_Const" and node.arg.sval and node.arg or nil
+end
+
+---@param text string a date or time as input
+---@return string? word the one in it that PostgreSQL reads from its clock, as in 'tomorrow 08:00'
+function clock.word_in(text)
+  for word in text:lower():gmatch "%a+" do
+    if WORDS[word] then return word end
+  end
+end
+
 return clock

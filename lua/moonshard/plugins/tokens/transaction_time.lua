@@ -24,11 +24,28 @@ local function replace(ctx, node, name, type_name, item)
   ctx:replace(span, hole)
 end
 
+-- Each node would read `'now'::timestamptz` by its own clock. Other literals share the plan, so each call is checked.
+local function refuse_clock_words(ctx, cast, literal)
+  local read = ctx:constant(literal)
+  if not read then return end
+  local function check(call, place)
+    if place.alone and not call.whole then return end
+    local text = read(call)
+    local word = type(text) == "string" and clock.word_in(text)
+    if word then
+      plugin.refuse("each node would read a time written as '%s' by its own clock: use now() or CURRENT_DATE", word)
+    end
+  end
+  ctx:append(ctx.statement:span(cast), ctx:hole(check, { otherwise = {} }))
+end
+
 -- `item` is the FROM item whose function the node is.
 local function visit(ctx, node, item)
   local name, type_name = clock.call_of(node)
   if name and item and item.is_rowsfrom then plugin.refuse("%s cannot stand in ROWS FROM", name) end
   if name then return replace(ctx, node, name, type_name, item) end
+  local literal = clock.cast_literal(node)
+  if literal then return refuse_clock_words(ctx, node, literal) end
   for _, child in ipairs(node) do
     visit(ctx, child, node.tag == "RangeFunction" and node or node.tag == "List" and item or nil)
   end

@@ -71,6 +71,7 @@ function command.run(options)
     if options.connect then tell(counts, path, require "moonshard.cli.check.records"(engine)) end
     if options.connect then tell(counts, path, require "moonshard.cli.check.unlisted_tables"(engine)) end
     if options.connect then tell(counts, path, require "moonshard.cli.check.protected_columns"(engine)) end
+    if options.connect then tell(counts, path, require "moonshard.cli.check.forgotten_encryption"(engine)) end
     if options.connect then tell(counts, path, require "moonshard.cli.check.routines"(engine)) end
   else
     tell(counts, path, errors.is(engine) and rawget(engine, "problems") or error(engine, 0), "error")

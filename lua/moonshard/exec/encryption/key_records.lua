@@ -92,4 +92,25 @@ function key_records.add(errand, column)
   return key_records.compare(errand, column)
 end
 
+local TABLES = [[
+SELECT DISTINCT n.nspname, c.relname, c.oid FROM %s k
+JOIN pg_class c ON c.oid = k.table_oid AND c.relname = k.table_name JOIN pg_namespace n ON n.oid = c.relnamespace
+JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = k.column_number AND a.attname = k.column_name
+ORDER BY 1, 2]]
+
+local function tables(errand)
+  local location, list = metadata.find(errand, TABLE), {}
+  for i, row in ipairs(location.oid and errand:read(TABLES:format(location.table)).rows or {}) do
+    list[i] = { schema = row[1], name = row[2], oid = row[3], records = location.table }
+  end
+  return list
+end
+
+---Lists the physical tables that still have a column with a check value.
+---@param errand moonshard.Errand
+---@return { schema: string, name: string, oid: string, records: string }[] tables `records` holds the check values
+function key_records.tables(errand)
+  return if_allowed(tables, errand) or {}
+end
+
 return key_records

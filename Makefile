@@ -33,8 +33,8 @@ CORE_SOURCES = $(wildcard core/*.c)
 CORE_OBJECTS = $(CORE_SOURCES:core/%.c=build/obj/%.o)
 C_FILES = $(shell find core bindings spec -name '*.[ch]' | sort)
 SANITIZE = -O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
-CORE_SPECS = $(patsubst %,spec/unit/%_spec.lua,array connection finish key lex merge parse range_list_hash result \
-	shape snowflake splice uuid wire yaml)
+CORE_SPECS = $(patsubst %,spec/unit/%_spec.lua,lex parse shape snowflake splice uuid wire yaml) \
+	$(patsubst %,spec/integration/%_spec.lua,array connection finish key merge_sort range_list_hash result)
 FUZZ_TARGETS = $(basename $(notdir $(wildcard spec/fuzz/*.c)))
 LANGUAGE_SERVER = build/tools/bin/lua-language-server
 
@@ -139,7 +139,7 @@ $(FUZZ_TARGETS:%=fuzz-%): fuzz-%: build/fuzz/% all
 	$< -max_total_time=$(FUZZ_SECONDS) -timeout=20 -verbosity=0 -print_final_stats=1 -artifact_prefix=$<- $<-corpus
 
 soak: all
-	@build/moonshard lua spec/soak/run.lua $(SECONDS)
+	@build/moonshard lua spec/stress/soak/run.lua $(SECONDS)
 
 demo: all
 	@build/moonshard lua --sandbox rules/orders/rules.yaml rules/orders/demo.lua

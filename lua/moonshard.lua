@@ -2,14 +2,14 @@
 local Engine = require "moonshard.engine"
 local config = require "moonshard.config"
 local environment = require "moonshard.config.environment"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local registry = require "moonshard.registry"
 
 local host = require(package.loaded.ngx and "moonshard.nginx.host" or "moonshard.standalone.host")
 environment.read_with(host.getenv or os.getenv)
 
 local moonshard = {
-  null = require "moonshard.null",
+  null = require "moonshard.util.null",
   version = require "moonshard.version",
   register = registry.register,
 }

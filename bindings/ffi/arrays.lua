@@ -1,7 +1,7 @@
 -- Builds one text[] literal for each column from batches of rows.
 local buffer = require "string.buffer"
 local core = require "moonshard.ffi.core"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local ffi = require "ffi"
 
 local arrays = {}

@@ -1,5 +1,5 @@
 -- The working directory, which plain Lua cannot ask for.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local ffi = require "ffi"
 
 -- Under a name of its own, so that it cannot clash with another library's declaration.

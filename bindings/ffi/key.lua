@@ -1,6 +1,6 @@
 -- Reads integers, times and uuids from text, and hashes strings as Java does.
-local ffi = require "ffi"
 local core = require "moonshard.ffi.core"
+local ffi = require "ffi"
 
 local key = {}
 

@@ -1,7 +1,7 @@
 -- A heap of sorted inputs: fed with batches, it gives their rows back as batches in one order.
 local buffer = require "string.buffer"
 local core = require "moonshard.ffi.core"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local ffi = require "ffi"
 
 local merge = {

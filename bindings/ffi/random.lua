@@ -1,7 +1,7 @@
 -- UUIDs from the kernel's random source.
-local ffi = require "ffi"
 local core = require "moonshard.ffi.core"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
+local ffi = require "ffi"
 local system_error = require "moonshard.ffi.system_error"
 
 local random = {}

@@ -2,9 +2,9 @@
 local bit = require "bit"
 local buffer = require "string.buffer"
 local core = require "moonshard.ffi.core"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local ffi = require "ffi"
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 
 local rows = {}
 

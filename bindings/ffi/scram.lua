@@ -1,6 +1,6 @@
 -- The cryptography of SCRAM-SHA-256 and MD5 authentication.
 local core = require "moonshard.ffi.core"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local ffi = require "ffi"
 
 local scram = {}

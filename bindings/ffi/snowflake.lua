@@ -1,7 +1,7 @@
 -- Snowflake ids from the core's shared counter, with the waiting that the clock calls for.
-local ffi = require "ffi"
 local core = require "moonshard.ffi.core"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
+local ffi = require "ffi"
 local system_error = require "moonshard.ffi.system_error"
 
 local snowflake = {}

@@ -1,6 +1,6 @@
 -- Turns the failures of the core's text modules into the engine's errors. Internal.
 local core = require "moonshard.ffi.core"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 
 local text_errors = {}
 

@@ -1,6 +1,6 @@
 -- Decodes libpg_query's JSON, which can nest deeper than cjson can follow on LuaJIT's stack. Internal.
 local cjson = require "cjson"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 
 local tree = {}
 

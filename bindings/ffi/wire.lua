@@ -1,6 +1,6 @@
 -- PostgreSQL's protocol over string buffers: appends requests to one, takes replies from another.
 local core = require "moonshard.ffi.core"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local ffi = require "ffi"
 
 local wire = {}

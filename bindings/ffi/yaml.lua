@@ -1,6 +1,6 @@
 -- Reads one YAML document into a tree that keeps tags, line numbers and the order of keys.
 local core = require "moonshard.ffi.core"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local ffi = require "ffi"
 
 local yaml = {}

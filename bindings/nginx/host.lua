@@ -1,9 +1,9 @@
 -- The host inside nginx: cosockets, light threads and timers.
-local board = require "moonshard.nginx.board"
 local clock = require "moonshard.nginx.clock"
 local context = require "moonshard.nginx.context"
 local environment = require "moonshard.nginx.environment"
 local semaphore = require "ngx.semaphore"
+local shared_metrics = require "moonshard.nginx.shared_metrics"
 local socket = require "moonshard.nginx.socket"
 local watcher = require "moonshard.nginx.watcher"
 
@@ -56,5 +56,5 @@ return {
   request = context.request,
   has_ended = context.has_ended,
   watch = watcher.watch,
-  board = board.new,
+  shared_metrics = shared_metrics.new,
 }

@@ -1,6 +1,6 @@
 -- The `moonshard` command: parses the arguments and hands them to one of the modules in cli/.
 local argparse = require "argparse"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local terminal = require "moonshard.cli.terminal"
 local version = require "moonshard.version"
 

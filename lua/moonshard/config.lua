@@ -1,18 +1,18 @@
 -- Loads a rules file, reporting all of its problems at once. Opens no connection.
 local Report = require "moonshard.config.report"
 local Rules = require "moonshard.config.rules"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local form = require "moonshard.config.form"
 local limits = require "moonshard.config.limits"
 local local_functions = require "moonshard.config.local_functions"
-local nearest = require "moonshard.nearest"
 local paths = require "moonshard.config.paths"
 local plugins = require "moonshard.config.plugins"
 local secrets = require "moonshard.config.secrets"
 local sources = require "moonshard.config.sources"
-local spring = require "moonshard.config.dialects.spring"
+local spring = require "moonshard.compat.dialects.spring"
+local suggest = require "moonshard.util.suggest"
 local transaction = require "moonshard.config.transaction"
-local version4 = require "moonshard.config.dialects.version4"
+local version4 = require "moonshard.compat.dialects.version4"
 local yaml = require "moonshard.ffi.yaml"
 
 require "moonshard.plugins.builtin"
@@ -69,7 +69,7 @@ local function apply_sections(items, rules, report)
     if not tag then
       report:problem(item.line, "a rule starts with a tag, such as !SHARDING")
     elseif not IS_TAG[tag] then
-      report:problem(item.line, 'unknown rule "%s"%s', tag, nearest.advice(tag, TAGS))
+      report:problem(item.line, 'unknown rule "%s"%s', tag, suggest.advice(tag, TAGS))
     elseif tagged[tag] then
       report:problem(item.line, "a second %s rule (first on line %d)", tag, tagged[tag].line)
     else

@@ -1,15 +1,15 @@
 -- An engine: one rules file, with its pools, catalog and plans.
-local Session = require "moonshard.exec.session"
+local Session = require "moonshard.session"
 local config = require "moonshard.config"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local generation = require "moonshard.generation"
 local meters = require "moonshard.metrics.meter"
-local pack = require "moonshard.pack"
+local pack = require "moonshard.util.pack"
 local paths = require "moonshard.config.paths"
 local point_read = require "moonshard.exec.point_read"
 local prometheus = require "moonshard.metrics.prometheus"
 local quick = require "moonshard.route.quick"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local router = require "moonshard.route.router"
 local worker_ids = require "moonshard.worker_ids"
 
@@ -22,7 +22,7 @@ local worker_ids = require "moonshard.worker_ids"
 ---@field current moonshard.Generation internal, like the fields below
 ---@field rules moonshard.Rules
 ---@field pools moonshard.Pools
----@field knowledge moonshard.Knowledge
+---@field schema_cache moonshard.SchemaCache
 ---@field options moonshard.Options
 ---@field private path string
 ---@field private closed? boolean
@@ -35,7 +35,7 @@ local LEFT_OPEN = "engine:query cannot leave a transaction open, so it was rolle
 
 local function adopt(engine, current)
   engine.current, engine.rules, engine.pools = current, current.rules, current.pools
-  engine.knowledge, engine.offline = current.knowledge, current.offline
+  engine.schema_cache, engine.offline = current.schema_cache, current.offline
 end
 
 ---Internal: use `moonshard.load`.
@@ -45,14 +45,15 @@ end
 ---@return moonshard.Engine
 function Engine.new(rules, host, options)
   local meter = meters.new()
-  meter.board = host.board and host.board(meter, options.metrics_dict) or false
+  meter.shared_metrics = host.shared_metrics and host.shared_metrics(meter, options.metrics_dict) or false
   local engine = setmetatable({ options = options, path = paths.beside("", rules.path) }, Engine)
   adopt(engine, generation.new(rules, host, options, meter))
   return engine
 end
 
 local function preview(engine, sql, params)
-  local ok, answer = pcall(router.preview, { text = sql, params = params }, engine.knowledge.previews, engine.offline)
+  local ok, answer = pcall(router.preview, { text = sql, params = params }, engine.schema_cache.previews,
+    engine.offline)
   if ok then return answer end
   return errors.report(answer)
 end
@@ -68,7 +69,7 @@ jit.off(preview)
 ---@return string? sqlstate
 function Engine:plan(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
-  local params, store = pack(...), self.knowledge.previews
+  local params, store = pack(...), self.schema_cache.previews
   local node, text, plan = quick.find(store, sql, params)
   if node and plan then return (router.packed(node.source, text, params, plan.untyped)) end
   local route, message, sqlstate = preview(self, sql, params)
@@ -126,7 +127,7 @@ end
 
 local function conclude(session, ok, ...)
   local first, message, sqlstate = ...
-  local cause = session.block and session.link.transaction.failed and session.failure
+  local cause = session.block and session.dispatcher.transaction.failed and session.failure
   if not ok then
     session:close()
     -- `assert(session:query(...))` raises the bare message, perhaps behind a position.

@@ -1,8 +1,8 @@
 -- One reading of a rules file, with the pools, catalog and plans that serve it. A reload makes the next one.
-local Knowledge = require "moonshard.exec.catalog.knowledge"
+local SchemaCache = require "moonshard.exec.catalog.schema_cache"
 local pools = require "moonshard.exec.pools"
 local record_guard = require "moonshard.exec.record.guard"
-local schema_file = require "moonshard.plan.schema_file"
+local schema_file = require "moonshard.catalog.schema_file"
 local worker_leases = require "moonshard.exec.worker_leases"
 
 local generation = {}
@@ -10,7 +10,7 @@ local generation = {}
 ---@class moonshard.Generation
 ---@field rules moonshard.Rules
 ---@field pools moonshard.Pools
----@field knowledge moonshard.Knowledge
+---@field schema_cache moonshard.SchemaCache
 ---@field records moonshard.RecordGuard
 ---@field worker_leases moonshard.WorkerLeases
 ---@field options moonshard.Options
@@ -18,10 +18,10 @@ local generation = {}
 ---@field offline fun(): moonshard.Catalog
 
 -- Answers from what the servers have said, else from the schema file, and asks nobody.
-local function offline_catalog(knowledge, declared)
+local function offline_catalog(schema_cache, declared)
   local function ask(method)
     return function(_, ...)
-      local learnt = knowledge.catalog
+      local learnt = schema_cache.catalog
       return learnt[method](learnt, ...) or (declared and declared[method](declared, ...)) or nil
     end
   end
@@ -54,15 +54,15 @@ end
 ---@param previous? moonshard.Generation lends its pools, if they fit
 ---@return moonshard.Generation
 function generation.new(rules, host, options, meter, previous)
-  local knowledge = Knowledge.new(rules)
-  local catalog = offline_catalog(knowledge, rules.schema_file and schema_file.load(rules.schema_file))
+  local schema_cache = SchemaCache.new(rules)
+  local catalog = offline_catalog(schema_cache, rules.schema_file and schema_file.load(rules.schema_file))
   local kept = previous and connect_alike(previous.rules, rules) and previous.pools
   local leases = previous and kept and previous.rules.default_source == rules.default_source and previous.worker_leases
   local used = kept or pools.new(rules, host, meter)
-  used.records = record_guard.new(rules, used, knowledge)
+  used.records = record_guard.new(rules, used, schema_cache)
   return {
     worker_leases = leases or worker_leases.new(rules.source_named[rules.default_source], host),
-    rules = rules, pools = used, records = used.records, knowledge = knowledge, options = options,
+    rules = rules, pools = used, records = used.records, schema_cache = schema_cache, options = options,
     meter = meter, offline = function() return catalog end,
   }
 end

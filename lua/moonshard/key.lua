@@ -1,7 +1,7 @@
 -- What a sharding algorithm needs to work on keys exactly, whether they are Lua numbers or int64 cdata.
 local calendar = require "moonshard.key.calendar"
 local integer = require "moonshard.key.integer"
-local java = require "moonshard.key.java"
+local java = require "moonshard.compat.java"
 local zone = require "moonshard.key.zone"
 
 local key = {}

@@ -1,7 +1,7 @@
 -- What a plugin may require of the engine, besides `moonshard.key`. Everything here is public: see docs/plugins.md.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 
-local plugin = { null = require "moonshard.null" }
+local plugin = { null = require "moonshard.util.null" }
 
 ---What a plugin's module returns.
 ---@class moonshard.Plugin

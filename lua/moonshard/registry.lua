@@ -1,8 +1,8 @@
 -- Holds the registered plugins, orders them and makes their instances.
-local blame = require "moonshard.blame"
-local errors = require "moonshard.errors"
-local nearest = require "moonshard.nearest"
-local props = require "moonshard.props"
+local errors = require "moonshard.util.errors"
+local plugin_errors = require "moonshard.util.plugin_errors"
+local props = require "moonshard.util.props"
+local suggest = require "moonshard.util.suggest"
 
 local KINDS = {
   "algorithm", "key_generator", "token_generator", "parameter_rewriter", "decorator", "encryptor", "mask",
@@ -19,7 +19,7 @@ end
 
 local function fault_of(plugin, shelf)
   if not shelf then
-    return ('unknown kind "%s"%s'):format(plugin.kind, nearest.advice(tostring(plugin.kind), KINDS))
+    return ('unknown kind "%s"%s'):format(plugin.kind, suggest.advice(tostring(plugin.kind), KINDS))
   end
   if (plugin.new ~= nil or NEEDS_NEW[plugin.kind]) and type(plugin.new) ~= "function" then
     return "new must be a function"
@@ -197,7 +197,7 @@ function registry.instantiate(plugin, given, ...)
   local ok, instance = pcall(plugin.new, values, ...)
   if not ok then errors.raise("bad_rules", "%s: %s", title, tostring(instance)) end
   if type(instance) ~= "table" then errors.raise("bad_rules", "%s: new must return a table", title) end
-  return built_in[plugin] and instance or blame.guard(plugin.kind, title, instance)
+  return built_in[plugin] and instance or plugin_errors.guard(plugin.kind, title, instance)
 end
 
 return registry

@@ -1,6 +1,6 @@
 -- Lets a key generator lease a worker id from the engine that is calling it. See docs/keys.md.
 -- The engine is found by the running coroutine, so a generator that wraps another has nothing to pass on.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 
 local worker_ids = {}
 

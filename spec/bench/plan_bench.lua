@@ -76,7 +76,7 @@ end
 
 print(("%d shapes in rotation, with changing values"):format(SHAPES))
 for _, case in ipairs(POINTS) do
-  engine.knowledge:forget()
+  engine.schema_cache:forget()
   time_point(case[1], case[2])
 end
 
@@ -85,7 +85,7 @@ engine = assert(moonshard.load("spec/fixtures/scripted.yaml"))
 time_point("SELECT, routed by a user's Lua,", POINTS[1][2])
 
 engine = built_in
-engine.knowledge:forget()
+engine.schema_cache:forget()
 for i = 1, 20000 do
   engine:plan(OTHERS[i % #OTHERS + 1]:format(i % 101, i))
 end

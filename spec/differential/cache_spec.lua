@@ -1,4 +1,4 @@
-local Cache = require "moonshard.plan.cache"
+local Cache = require "moonshard.util.cache"
 local generate = require "spec.differential.generator"
 local golden = require "spec.support.golden"
 local model = require "spec.differential.model"
@@ -39,7 +39,7 @@ describe("the plan cache", function()
     for number = 1, SHAPES do
       for variant = 1, VARIANTS do
         local query = generate(data, { seed = SEED, number = number, variant = variant })
-        cold.current.knowledge:forget()
+        cold.current.schema_cache:forget()
         assert.same(outcome(cold, query), outcome(warm, query), query.sql)
       end
     end

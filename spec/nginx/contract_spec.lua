@@ -96,8 +96,8 @@ for _, name in ipairs { "standalone", "nginx" } do
       assert.equal(24 * 2 ^ 20, run(function()
         local session, units, bytes = engine:session(), {}, 0
         for i = 1, 24 do units[i] = { source = "ds_" .. i % 2, sql = "SELECT $1", params = { ("x"):rep(2 ^ 20) } } end
-        for _, cursor in ipairs(session.link:run(units)) do
-          bytes = bytes + #require("moonshard.exec.result").raw(cursor).rows[1][1]
+        for _, cursor in ipairs(session.dispatcher:run(units)) do
+          bytes = bytes + #require("moonshard.pg.result").raw(cursor).rows[1][1]
         end
         session:close()
         return bytes

@@ -165,7 +165,7 @@ describe("in nginx, with one connection to each source,", function()
     end },
     { "a thread killed at each wait of connecting and loading the catalog", function()
       for waits = 0, 30 do
-        engine.knowledge:forget()
+        engine.schema_cache:forget()
         for _, pool in pairs(engine.pools.named) do
           if waits % 2 == 0 and pool.idle[1] then pool.idle[1].opened_at = -math.huge end
         end
@@ -177,7 +177,7 @@ describe("in nginx, with one connection to each source,", function()
     end },
     { "a thread killed while it sends a large pipeline", function()
       local large = { source = "ds_0", sql = "SELECT length($1)", params = { ("x"):rep(2 ^ 24) } }
-      kill_when("asleep", function() engine:session().link:run { { source = "ds_0", sql = SLEEP }, large } end)
+      kill_when("asleep", function() engine:session().dispatcher:run { { source = "ds_0", sql = SLEEP }, large } end)
     end, sleeps = true },
     { "a thread killed after it has sent a large statement", function()
       kill_when("asleep", function() engine:query(SLEEP .. ", length($1)", ("x"):rep(2 ^ 24)) end)

@@ -1,6 +1,6 @@
+local large = require "spec.support.large_statements"
 local nginx = require "spec.support.nginx"
 local process = require "spec.support.process"
-local large = require "spec.support.large_statements"
 
 local TIERS = {
   ["parentheses"] = "finish", ["CASE"] = "finish", ["sums"] = "finish", ["scalar subqueries"] = "gather",

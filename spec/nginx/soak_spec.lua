@@ -1,4 +1,4 @@
-local campaign = require "spec.soak.campaign"
+local campaign = require "spec.stress.soak.campaign"
 
 describe("nginx under load, with aborted clients, reloads and a shard's restart", function()
   it("crosses no answer, repeats no id, loses no write and leaks nothing", function()

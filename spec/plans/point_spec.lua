@@ -1,5 +1,5 @@
 local golden = require "spec.support.golden"
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 
 local FORMS = {
   "SELECT sale.state FROM sale WHERE customer_id = %s AND sale_id = %s",
@@ -19,7 +19,7 @@ describe("a cached point statement", function()
   it("is planned as it was the first time", function()
     local warm, cold = golden.engine(), golden.engine()
     local function check(...)
-      cold.knowledge:forget()
+      cold.schema_cache:forget()
       local expected = answer(cold, ...)
       for _ = 1, 3 do
         assert.same(expected, answer(warm, ...))
@@ -85,7 +85,7 @@ describe("a cached point statement", function()
     local first = { fresh:plan(pair[1]).units[1].sql, fresh:plan(pair[2]).units[1].sql }
     for _, text in ipairs(pair) do assert(fresh:plan(text)) end
     for i, text in ipairs(pair) do
-      assert.equal(first[i], (select(2, quick.find(fresh.knowledge.previews, text, {}))))
+      assert.equal(first[i], (select(2, quick.find(fresh.schema_cache.previews, text, {}))))
     end
   end)
 

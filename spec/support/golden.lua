@@ -1,7 +1,7 @@
 -- Turns a list of { sql, params =, expected units... } into specs on the fixture's rules.
 -- A unit is written "source: sql", with " <- values" when it has parameters.
 local moonshard = require "moonshard"
-local text_of = require("moonshard.value").text
+local text_of = require("moonshard.util.value").text
 
 local golden = {}
 

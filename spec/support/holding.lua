@@ -1,11 +1,11 @@
 -- A link to two fresh databases, `a` and `b`, for the specs of held rows.
-local held = require "moonshard.exec.merge.held"
+local dispatchers = require "moonshard.exec.dispatcher"
 local host = require "moonshard.standalone.host"
 local limits = require "moonshard.config.limits"
-local links = require "moonshard.exec.link"
 local pools = require "moonshard.exec.pools"
 local postgres = require "spec.support.postgres"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
+local spool = require "moonshard.exec.spool"
 
 local holding = {}
 
@@ -16,7 +16,7 @@ function holding.open()
   local server = postgres.shared()
   local databases = { a = server:fresh_database(), b = server:fresh_database() }
   local all = pools.new({ sources = { server:source("a", databases.a), server:source("b", databases.b) } }, host)
-  return setmetatable({ server = server, databases = databases, pools = all, link = links.new(all) }, Bench)
+  return setmetatable({ server = server, databases = databases, pools = all, dispatcher = dispatchers.new(all) }, Bench)
 end
 
 -- Each `?` in `sql` stands for the next list of pieces.
@@ -35,19 +35,19 @@ function holding.unit(source, sql, queries)
 end
 
 function Bench:query(sql)
-  return result.raw(self.link:run({ { source = "a", sql = sql } })[1])
+  return result.raw(self.dispatcher:run({ { source = "a", sql = sql } })[1])
 end
 
 function Bench:options(sql, given)
   return setmetatable(given or {}, { __index = {
-    link = self.link, limits = limits.defaults(), spent = {}, label = "t_test", memo = {},
+    dispatcher = self.dispatcher, limits = limits.defaults(), spent = {}, label = "t_test", memo = {},
     origin = { source = "a", sql = sql },
   } })
 end
 
 function Bench:hold(sql, given)
   local options = self:options(sql, given)
-  return held.collect(self.link:run({ options.origin })[1], options)
+  return spool.collect(self.dispatcher:run({ options.origin })[1], options)
 end
 
 function Bench:close()

@@ -1,10 +1,10 @@
 -- One real PostgreSQL server for a whole test run.
-local errors = require "moonshard.errors"
+local dispatchers = require "moonshard.exec.dispatcher"
+local errors = require "moonshard.util.errors"
 local host = require "moonshard.standalone.host"
-local links = require "moonshard.exec.link"
 local pools = require "moonshard.exec.pools"
 local process = require "spec.support.process"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local sandbox = require "moonshard.sandbox.postgres"
 
 local postgres = {}
@@ -41,8 +41,8 @@ end
 -- The same for any source, returning the cursor.
 function postgres.run(source, sql, params)
   local all = pools.new({ sources = { source } }, host)
-  local link = links.new(all)
-  local ok, cursors = pcall(link.run, link, { { source = source.name, sql = sql, params = params } }, false)
+  local dispatcher = dispatchers.new(all)
+  local ok, cursors = pcall(dispatcher.run, dispatcher, { { source = source.name, sql = sql, params = params } }, false)
   all:close()
   if not ok then error(cursors, 0) end
   return cursors[1]

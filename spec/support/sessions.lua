@@ -1,9 +1,9 @@
 -- Compares a session with one PostgreSQL connection, on which transactions and settings last.
 local assert = require "luassert"
 local connections = require "moonshard.pg.connection"
-local cursor = require "moonshard.exec.cursor"
+local cursor = require "moonshard.pg.cursor"
 local host = require "moonshard.standalone.host"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local world = require "spec.support.world"
 
 local sessions = {}

@@ -1,14 +1,14 @@
 -- An engine on fresh shards, beside one plain database that gets the same statements.
+local Engine = require "moonshard.engine"
 local assert = require "luassert"
 local config = require "moonshard.config"
-local errors = require "moonshard.errors"
+local dispatchers = require "moonshard.exec.dispatcher"
+local errors = require "moonshard.util.errors"
 local host = require "moonshard.standalone.host"
-local links = require "moonshard.exec.link"
 local pools = require "moonshard.exec.pools"
 local postgres = require "spec.support.postgres"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local shape = require "moonshard.ffi.shape"
-local Engine = require "moonshard.engine"
 
 local world = {}
 
@@ -44,7 +44,7 @@ function world.new(options)
   w.engine = Engine.new(rules, host, options.engine or {})
   w.session = w.engine:session()
   w.reference_pools = pools.new({ sources = { server:source("reference", w.reference_database, { size = 1 }) } }, host)
-  w.reference_link = links.new(w.reference_pools)
+  w.reference_dispatcher = dispatchers.new(w.reference_pools)
   for _, list in ipairs({ rules.schema_file and statements_in(rules.schema_file) or {}, options.setup or {} }) do
     for _, sql in ipairs(list) do
       assert(w.session:raw(sql))
@@ -56,8 +56,8 @@ end
 
 -- Runs a statement on the plain database alone, and answers as `session:raw` does.
 function World:reference(sql, params)
-  local link = self.reference_link
-  local ok, cursors = pcall(link.run, link, { { source = "reference", sql = sql, params = params } }, false)
+  local dispatcher = self.reference_dispatcher
+  local ok, cursors = pcall(dispatcher.run, dispatcher, { { source = "reference", sql = sql, params = params } }, false)
   if ok then return result.raw(cursors[1]) end
   return errors.report(cursors)
 end
@@ -94,12 +94,12 @@ end
 
 -- Calls a function with the session in a read-only transaction on every data source.
 function World:read_only(fn, ...)
-  local link, units = self.session.link, {}
+  local dispatcher, units = self.session.dispatcher, {}
   for i, source in ipairs(self.engine.rules.source_names) do
     units[i] = { source = source, sql = "SET TRANSACTION READ ONLY" }
   end
-  return link:atomically(function(...)
-    link:run(units)
+  return dispatcher:atomically(function(...)
+    dispatcher:run(units)
     return fn(...)
   end, ...)
 end
@@ -112,7 +112,7 @@ end
 function World:close()
   self.session:close()
   self.engine:close()
-  self.reference_link:close()
+  self.reference_dispatcher:close()
   self.reference_pools:close()
 end
 

@@ -1,7 +1,7 @@
 require "moonshard.plugins.builtin"
-local registry = require "moonshard.registry"
-local groovy = require "moonshard.groovy"
+local groovy = require "moonshard.compat.groovy"
 local process = require "spec.support.process"
+local registry = require "moonshard.registry"
 local snowflake = require "moonshard.ffi.snowflake"
 local support = require "spec.support.algorithm"
 

@@ -36,7 +36,7 @@ describe("the moonshard command", function()
 
     it("reports a mistake with its line and no traceback", function()
       assert.same({ status = 1, stdout = "", stderr = "moonshard: stdin:2: no\n" }, lua("\nerror('no')"))
-      assert.equal("moonshard: stdin:1: no\n", lua("require('moonshard.errors').refuse('no')").stderr)
+      assert.equal("moonshard: stdin:1: no\n", lua("require('moonshard.util.errors').refuse('no')").stderr)
       assert.matches("^moonshard: stdin:1: [^\n]+\n$", lua("x = = 1").stderr)
       assert.matches("^moonshard: cannot open", process.run({ "build/moonshard", "lua", folder .. "/none" }).stderr)
     end)
@@ -49,14 +49,14 @@ describe("the moonshard command", function()
     local WHERE = [[
       require "cjson"
       require "moonshard.ffi.core"
-      print(package.searchpath("moonshard.errors", package.path))
+      print(package.searchpath("moonshard.util.errors", package.path))
       print(package.searchpath("moonshard.libcore", package.cpath))
     ]]
 
     it("finds its modules from any folder, through a link", function()
       local checkout = require("lfs").currentdir()
       process.run { "ln", "-s", checkout .. "/build/moonshard", folder .. "/link" }
-      assert.equal(checkout .. "/lua/moonshard/errors.lua\n" .. checkout .. "/build/lib/moonshard/libcore.so\n",
+      assert.equal(checkout .. "/lua/moonshard/util/errors.lua\n" .. checkout .. "/build/lib/moonshard/libcore.so\n",
         process.run({ "env", "-C", folder, "./link", "lua", "-" }, WHERE).stdout)
     end)
 
@@ -66,7 +66,7 @@ describe("the moonshard command", function()
       process.run { "cp", "build/moonshard", folder .. "/bin" }
       process.run { "cp", "-rL", "lua/.", "build/lua/.", share }
       process.run { "cp", "-r", "build/lib/.", lib }
-      assert.equal(share .. "/moonshard/errors.lua\n" .. lib .. "/moonshard/libcore.so\n",
+      assert.equal(share .. "/moonshard/util/errors.lua\n" .. lib .. "/moonshard/libcore.so\n",
         process.run({ folder .. "/bin/moonshard", "lua", "-" }, WHERE).stdout)
     end)
   end)

@@ -1,4 +1,4 @@
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 local plan_text = require "moonshard.cli.plan_text"
 local table_text = require "moonshard.cli.table_text"
 
@@ -12,7 +12,8 @@ concat, 2 units: no key
   ds_1  SELECT 1]], plan_text {
       tier = "concat", reason = "no key",
       units = {
-        { source = "a", sql = "SELECT $1,\n$2, $3", params = { "it's", 9007199254740993LL, require "moonshard.null" } },
+        { source = "a", sql = "SELECT $1,\n$2, $3",
+          params = { "it's", 9007199254740993LL, require "moonshard.util.null" } },
         { source = "ds_1", sql = "SELECT 1", params = {} },
       },
     })

@@ -1,4 +1,4 @@
-local groovy = require "moonshard.groovy"
+local groovy = require "moonshard.compat.groovy"
 local support = require "spec.support.algorithm"
 
 describe("a node list", function()

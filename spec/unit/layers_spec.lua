@@ -1,19 +1,23 @@
 -- Holds `require` to the layer order that docs/architecture.md describes.
 local lfs = require "lfs"
 
--- A part may use the parts of earlier lines only.
+-- A part may use the parts of earlier lines only. A module belongs to the longest name that it starts with, so
+-- `key.` is the folder and `key` the public module.
 local LAYERS = {
-  "cdef errors null nearest version",
-  "ffi blame pack plugin props value object_names catalog placement worker_ids",
-  "key registry standalone nginx",
-  "groovy sql pg metrics",
+  "cdef version util.errors util.null util.suggest",
+  "ffi util",
+  "key. registry standalone nginx catalog",
+  "compat topology",
+  "key plugin worker_ids sql",
+  "pg metrics catalog.schema_file rewrite",
   "plugins",
   "config",
   "plan",
   "route",
+  "txn",
   "exec",
-  "generation",
-  "engine",
+  "session generation",
+  "engine admin",
   "moonshard",
   "sandbox",
   "cli",
@@ -43,7 +47,9 @@ end
 local sources = read_sources("bindings", "moonshard.", read_sources("lua", "", {}))
 
 local function part_of(module)
-  return module:match("^moonshard%.([%w_]+)") or module
+  local name = module:gsub("^moonshard%.", "")
+  local second, first = name:match("^[%w_]+%.[%w_]+"), name:match("^[%w_]+")
+  return layer_of[second] and second or second and layer_of[first .. "."] and first .. "." or first
 end
 
 local function required_by(module)

@@ -1,7 +1,7 @@
 local Engine = require "moonshard.engine"
 local config = require "moonshard.config"
-local host = require "moonshard.standalone.host"
 local fake_leases = require "spec.support.worker_ids"
+local host = require "moonshard.standalone.host"
 local moonshard = require "moonshard"
 
 local SOURCES = "dataSources: {p: {url: 'postgresql://h/p'}, a: {url: 'postgresql://h/a'}, "

@@ -1,10 +1,10 @@
 local fake_leases = require "spec.support.worker_ids"
 local ffi = require "ffi"
 local lfs = require "lfs"
+local plugin = require "moonshard.plugins.keys.snowflake"
 local process = require "spec.support.process"
 local registry = require "moonshard.registry"
 local snowflake = require "moonshard.ffi.snowflake"
-local plugin = require "moonshard.plugins.keys.snowflake"
 
 local EPOCH = 1477958400000
 local START = 1700000000000

@@ -1,6 +1,6 @@
+local plugin = require "moonshard.plugins.keys.uuid"
 local process = require "spec.support.process"
 local registry = require "moonshard.registry"
-local plugin = require "moonshard.plugins.keys.uuid"
 
 local function layout(template)
   return "^" .. template:gsub("%-", "%%-"):gsub("x", "[0-9a-f]"):gsub("v", "[89ab]") .. "$"

@@ -1,5 +1,5 @@
-local null = require "moonshard.null"
-local value = require "moonshard.value"
+local null = require "moonshard.util.null"
+local value = require "moonshard.util.value"
 
 describe("a parameter's text", function()
   it("is exact", function()

@@ -1,5 +1,5 @@
 local buffer = require "string.buffer"
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 local rows = require "moonshard.ffi.rows"
 local scram = require "moonshard.ffi.scram"
 local wire = require "moonshard.ffi.wire"

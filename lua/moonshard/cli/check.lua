@@ -1,5 +1,5 @@
 -- `moonshard check`: reports what is wrong with a rules file, and lists its tables.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local terminal = require "moonshard.cli.terminal"
 
 local command = { name = "check" }

@@ -1,5 +1,5 @@
 -- `moonshard explain`: shows where a statement would go, why, and how it would be rewritten.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local terminal = require "moonshard.cli.terminal"
 
 local command = { name = "explain" }
@@ -31,7 +31,7 @@ end
 
 local function call_of(sql, options)
   local call = { text = sql, params = {}, vars = {} }
-  for i, text in ipairs(options.param) do call.params[i] = text == "\\N" and require "moonshard.null" or text end
+  for i, text in ipairs(options.param) do call.params[i] = text == "\\N" and require "moonshard.util.null" or text end
   for _, setting in ipairs(options.var) do
     local name, text = setting:match "^([^=]+)=(.*)$"
     call.vars[name] = text:find "^%-?%d+$" and tostring(tonumber(text)) == text and tonumber(text) or text

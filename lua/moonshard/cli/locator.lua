@@ -1,9 +1,9 @@
 -- Finds the node of a row of one table from the text of its keys, as an INSERT would.
-local conditions = require "moonshard.plan.conditions"
-local errors = require "moonshard.errors"
+local conditions = require "moonshard.plan.analysis.conditions"
+local errors = require "moonshard.util.errors"
 local keys = require "moonshard.route.keys"
 local nodes = require "moonshard.route.nodes"
-local placement = require "moonshard.placement"
+local placement = require "moonshard.topology.placement"
 local wording = require "moonshard.cli.wording"
 
 local locator = {}
@@ -82,7 +82,7 @@ function locator.table_named(rules, name)
     names[i] = wording.table(logical)
     if names[i] == name:lower() then return logical end
   end
-  local advice = require("moonshard.nearest").advice(name, names)
+  local advice = require("moonshard.util.suggest").advice(name, names)
   error(errors.new(errors.sqlstate.undefined_table, ('%s has no table "%s"%s'):format(rules.path, name, advice)), 0)
 end
 

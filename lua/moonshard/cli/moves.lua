@@ -59,7 +59,7 @@ end
 local function example_text(before, example)
   local parts = {}
   for i, column in ipairs(before.columns) do
-    parts[i] = column.name .. " = " .. require("moonshard.value").text(example.row[column.name])
+    parts[i] = column.name .. " = " .. require("moonshard.util.value").text(example.row[column.name])
   end
   return ("rare keys would move, such as %s (%s -> %s)"):format(table.concat(parts, ", "), example.from, example.to)
 end

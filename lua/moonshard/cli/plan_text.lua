@@ -1,6 +1,6 @@
 -- Lays out a plan for people to read.
 local quote = require "moonshard.sql.quote"
-local value = require "moonshard.value"
+local value = require "moonshard.util.value"
 
 local function parameter_list(params)
   local list = {}

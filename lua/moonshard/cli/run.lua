@@ -46,7 +46,7 @@ end
 
 ---@return string? message of the first failure
 local function run_scripts(session, scripts, display)
-  local errors = require "moonshard.errors"
+  local errors = require "moonshard.util.errors"
   local execute = require "moonshard.cli.console.execute"
   local interrupt = require "moonshard.standalone.interrupt"
   local place = require "moonshard.cli.console.place"

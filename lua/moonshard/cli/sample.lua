@@ -1,7 +1,7 @@
 -- Makes up keys for a table, the same on every run, or reads the user's.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local key_text = require("moonshard.key").text
-local pattern = require "moonshard.key.pattern"
+local date_pattern = require "moonshard.compat.date_pattern"
 local terminal = require "moonshard.cli.terminal"
 
 local sample = {}
@@ -27,7 +27,7 @@ local function learn(domain, props)
     table.insert(domain.listed, (value:gsub("^'(.*)'$", "%1")))
   end
   if type(props["datetime-lower"]) ~= "string" then return end
-  domain.pattern = pattern.compile(props["datetime-pattern"] or "yyyy-MM-dd HH:mm:ss")
+  domain.pattern = date_pattern.compile(props["datetime-pattern"] or "yyyy-MM-dd HH:mm:ss")
   local lower = tonumber(domain.pattern:parse(props["datetime-lower"])) or START_OF_2020
   widen(domain, lower)
   widen(domain, tonumber((domain.pattern:parse(props["datetime-upper"] or ""))) or lower + 5 * YEAR)

@@ -58,7 +58,7 @@ function command.run(options)
   local logical = locator.table_named(engine.rules, options.table)
   local obstacle = locator.obstacle(logical)
   if obstacle then return nil, ("keys do not place the rows of %s: %s"):format(logical.name, obstacle) end
-  local found, names = locator.new(engine, logical), require("moonshard.placement").of(logical).columns
+  local found, names = locator.new(engine, logical), require("moonshard.topology.placement").of(logical).columns
   local rows = options.keys and sample.read(options.keys, { found })
     or sample.typical({ found }, options.count or sample.size(logical))
   local key = logical.key

@@ -1,5 +1,5 @@
 -- Lays out a raw result as a table for people to read.
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 local terminal = require "moonshard.cli.terminal"
 
 -- int8, int2, int4, oid, float4, float8, money and numeric.

@@ -1,6 +1,6 @@
 -- `moonshard verify`: reads every node, and reports the rows that break the rules.
-local nearest = require "moonshard.nearest"
 local sandbox = require "moonshard.cli.sandbox"
+local suggest = require "moonshard.util.suggest"
 local terminal = require "moonshard.cli.terminal"
 
 local command = { name = "verify" }
@@ -30,7 +30,7 @@ local function chosen_tables(rules, wanted)
   for i, name in ipairs(wanted) do
     chosen[i] = named[name:lower()]
     if not chosen[i] then
-      return nil, ('no sharded or broadcast table is named "%s"%s'):format(name, nearest.advice(name, known))
+      return nil, ('no sharded or broadcast table is named "%s"%s'):format(name, suggest.advice(name, known))
     end
   end
   return chosen
@@ -44,7 +44,7 @@ function command.run(options)
     local chosen, problem = chosen_tables(engine.rules, options.table)
     if not chosen then return nil, problem end
     local report = require("moonshard.cli.verify.report").new(options.limit)
-    for _, logical in ipairs(chosen) do require("moonshard.cli.verify.tables").verify(engine, logical, report) end
+    for _, logical in ipairs(chosen) do require("moonshard.admin.verify.tables").verify(engine, logical, report) end
     print(("%s, %s"):format(terminal.count(#chosen, "table"), terminal.count(report.total, "finding")))
     return report.total == 0
   end)

@@ -1,6 +1,6 @@
 -- ShardingSphere's auditors. Its only one, DML_SHARDING_CONDITIONS, makes a table refuse statements without a key.
 local form = require "moonshard.config.form"
-local nearest = require "moonshard.nearest"
+local suggest = require "moonshard.util.suggest"
 
 local audit = {}
 
@@ -20,7 +20,7 @@ function audit.requires_key(strategy, auditors, report)
   local named = strategy and strategy.auditorNames or {}
   for _, item in ipairs(named) do
     if not is_defined[item.value] then
-      report:problem(item.line, 'no auditor is defined as "%s"%s', item.value, nearest.advice(item.value, defined))
+      report:problem(item.line, 'no auditor is defined as "%s"%s', item.value, suggest.advice(item.value, defined))
     end
   end
   return named[1] and true

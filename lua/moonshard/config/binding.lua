@@ -1,6 +1,6 @@
 -- The bindingTables key: groups of tables whose equal keys lie on partner nodes.
-local names = require "moonshard.config.names"
-local nearest = require "moonshard.nearest"
+local names = require "moonshard.topology.names"
+local suggest = require "moonshard.util.suggest"
 
 local binding = {}
 
@@ -46,7 +46,7 @@ function binding.apply(items, sharded, report)
     for _, name in ipairs(group) do
       local member = named[names.fold(name)]
       if not member then
-        report:problem(item.line, 'bindingTables: "%s" is not a sharded table%s', name, nearest.advice(name, known))
+        report:problem(item.line, 'bindingTables: "%s" is not a sharded table%s', name, suggest.advice(name, known))
       elseif member.spellings then
         first = first or member
         local reason = difference(first.spellings[1].table, member.spellings[1].table)

@@ -1,7 +1,7 @@
 -- The !BROADCAST rule: tables with a full copy on every data source.
 local form = require "moonshard.config.form"
-local layout = require "moonshard.config.layout"
-local names = require "moonshard.config.names"
+local layout = require "moonshard.topology.layout"
+local names = require "moonshard.topology.names"
 
 local broadcast = { tag = "!BROADCAST" }
 

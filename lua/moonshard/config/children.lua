@@ -1,9 +1,9 @@
 -- The childTables key: tables whose rows lie on the data source of their parent row.
 local form = require "moonshard.config.form"
-local layout = require "moonshard.config.layout"
-local names = require "moonshard.config.names"
-local nearest = require "moonshard.nearest"
-local placement = require "moonshard.placement"
+local layout = require "moonshard.topology.layout"
+local names = require "moonshard.topology.names"
+local placement = require "moonshard.topology.placement"
+local suggest = require "moonshard.util.suggest"
 
 local children = {}
 
@@ -88,7 +88,7 @@ function Family:parent_of(entry)
   local member = self.named[names.fold(written)]
   if not member then
     return self.report:problem(line, 'the parent of "%s", "%s", is neither a sharded table nor a child table%s',
-      entry.name, written, nearest.advice(written, self.known))
+      entry.name, written, suggest.advice(written, self.known))
   end
   if member.adding then
     return self.report:problem(line, 'child table "%s" is its own ancestor', entry.name)

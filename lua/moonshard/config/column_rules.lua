@@ -1,6 +1,6 @@
 -- Rules that name a table's columns, as !ENCRYPT and !MASK do. The table itself may be of any kind.
 local Definitions = require "moonshard.config.definitions"
-local names = require "moonshard.config.names"
+local names = require "moonshard.topology.names"
 
 local column_rules = {}
 

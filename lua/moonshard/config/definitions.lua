@@ -1,8 +1,8 @@
 -- A section of named `{type, props}` definitions, such as shardingAlgorithms, each backed by a plugin.
 local form = require "moonshard.config.form"
 local lua_type = require "moonshard.config.lua_type"
-local nearest = require "moonshard.nearest"
 local registry = require "moonshard.registry"
+local suggest = require "moonshard.util.suggest"
 
 ---@class moonshard.Definition
 ---@field name string
@@ -29,7 +29,7 @@ local function plugin_named(kind, name, line, report)
   local simple = name:match "[^.$]*$"
   local plugin = report.plugins.find(kind, name) or report.plugins.find(kind, simple)
   return plugin or report:problem(line, 'no %s plugin is named "%s"%s%s', kind:gsub("_", " "), name,
-    nearest.advice(simple, report.plugins.names(kind)), HOW_TO_WRITE:format(kind, simple))
+    suggest.advice(simple, report.plugins.names(kind)), HOW_TO_WRITE:format(kind, simple))
 end
 
 local function plugin_of(kind, record, given, lines, report)
@@ -74,7 +74,7 @@ end
 ---@return moonshard.Definition|nil definition nil after a problem
 function Definitions:find(name, line)
   if self.named[name] == nil then
-    self.report:problem(line, 'no %s is defined as "%s"%s', self.noun, name, nearest.advice(name, self.names))
+    self.report:problem(line, 'no %s is defined as "%s"%s', self.noun, name, suggest.advice(name, self.names))
   end
   return self.named[name] or nil
 end

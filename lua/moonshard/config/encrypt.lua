@@ -1,9 +1,9 @@
 -- The !ENCRYPT rule: logical columns, and the stored columns behind each.
 local Definitions = require "moonshard.config.definitions"
 local column_rules = require "moonshard.config.column_rules"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local form = require "moonshard.config.form"
-local names = require "moonshard.config.names"
+local names = require "moonshard.topology.names"
 local protection = require "moonshard.config.protection"
 
 local encrypt = { tag = "!ENCRYPT" }

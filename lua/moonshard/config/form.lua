@@ -1,7 +1,7 @@
 -- Describes what a part of a rules file may hold, and reads YAML nodes by that description.
 local environment = require "moonshard.config.environment"
-local nearest = require "moonshard.nearest"
-local props = require "moonshard.props"
+local props = require "moonshard.util.props"
+local suggest = require "moonshard.util.suggest"
 
 local form = {}
 
@@ -122,14 +122,14 @@ function form.record(fields, other)
         -- Left empty, or filled with nothing from the environment.
         if field.required and record[key] == nil and #report.problems == told then record.lines[key] = nil end
       else
-        local meant = nearest.among(key, names)
+        local meant = suggest.among(key, names)
         local fallback = other and other(key, node, meant ~= nil)
         if fallback then
           fallback.read(entry.value, report, below(path, key), entry.line)
         else
           misspelt[meant or key] = true
           report:problem(entry.line, 'unknown key "%s"%s%s', key, path == "" and "" or " in " .. path,
-            nearest.advice(key, names))
+            suggest.advice(key, names))
         end
       end
     end

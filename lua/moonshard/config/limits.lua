@@ -1,6 +1,6 @@
 -- The file's `props`: the bounds on statements that span nodes. The rest tune Java and the proxy, and move no row.
-local nearest = require "moonshard.nearest"
-local props = require "moonshard.props"
+local props = require "moonshard.util.props"
+local suggest = require "moonshard.util.suggest"
 
 local limits = {}
 
@@ -81,8 +81,8 @@ function limits.apply(entries, rules, report)
       local value, complaint = setting.read(prop.value)
       rules.limits[setting.field] = value
       if complaint then report:problem(prop.line, "props.%s %s", prop.name, complaint) end
-    elseif not setting and nearest.among(prop.name, NAMES) then
-      report:problem(prop.line, 'unknown key "%s" in props%s', prop.name, nearest.advice(prop.name, NAMES))
+    elseif not setting and suggest.among(prop.name, NAMES) then
+      report:problem(prop.line, 'unknown key "%s" in props%s', prop.name, suggest.advice(prop.name, NAMES))
     elseif not setting then
       report:ignore(prop.line, "props." .. prop.name)
     end

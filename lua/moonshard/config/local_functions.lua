@@ -1,6 +1,6 @@
 -- `localFunctions`: the functions and procedures that are meant to see only the node where they run.
 local form = require "moonshard.config.form"
-local names = require "moonshard.config.names"
+local names = require "moonshard.topology.names"
 
 local local_functions = {}
 

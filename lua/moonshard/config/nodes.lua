@@ -1,7 +1,7 @@
 -- Works out where a sharded table's physical tables are, from actualDataNodes or for an auto table.
-local groovy = require "moonshard.groovy"
-local layout = require "moonshard.config.layout"
-local names = require "moonshard.config.names"
+local groovy = require "moonshard.compat.groovy"
+local layout = require "moonshard.topology.layout"
+local names = require "moonshard.topology.names"
 
 local nodes = {}
 

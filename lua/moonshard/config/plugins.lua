@@ -1,8 +1,8 @@
 -- The `plugins` list: loads its modules into the file's own registry, and fixes the decorators and generators.
 local form = require "moonshard.config.form"
-local nearest = require "moonshard.nearest"
 local paths = require "moonshard.config.paths"
 local registry = require "moonshard.registry"
+local suggest = require "moonshard.util.suggest"
 
 local plugins = {}
 
@@ -52,7 +52,7 @@ local function registered(scope, name)
     if found then return found end
     table.move(others, 1, #others, #names + 1, names)
   end
-  error("no decorator or generator is registered by that name" .. nearest.advice(name, names), 0)
+  error("no decorator or generator is registered by that name" .. suggest.advice(name, names), 0)
 end
 
 local function load_entry(entry, rules, listed)

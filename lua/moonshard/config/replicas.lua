@@ -1,8 +1,8 @@
 -- The !READWRITE_SPLITTING rule: a primary and its replicas become one data source, under the group's name.
 local Definitions = require "moonshard.config.definitions"
 local form = require "moonshard.config.form"
-local groovy = require "moonshard.groovy"
-local tree = require "moonshard.config.dialects.tree"
+local groovy = require "moonshard.compat.groovy"
+local tree = require "moonshard.compat.dialects.tree"
 
 local replicas = { tag = "!READWRITE_SPLITTING" }
 

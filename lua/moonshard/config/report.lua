@@ -1,5 +1,5 @@
 -- Collects what loading a rules file finds, so that every problem is told at once.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 
 ---@class moonshard.Finding
 ---@field file string

@@ -1,10 +1,10 @@
 -- The loaded rules: the data sources, and which table a name in a statement means.
 local column_rules = require "moonshard.config.column_rules"
-local layout = require "moonshard.config.layout"
+local layout = require "moonshard.topology.layout"
 local limits = require "moonshard.config.limits"
-local names = require "moonshard.config.names"
-local nearest = require "moonshard.nearest"
+local names = require "moonshard.topology.names"
 local registry = require "moonshard.registry"
+local suggest = require "moonshard.util.suggest"
 local transaction = require "moonshard.config.transaction"
 
 ---@class moonshard.Rules
@@ -123,7 +123,7 @@ function Rules:check_source(name, line, report)
   if self.group_of[name] then
     report:problem(line, 'data source "%s" is a member of "%s"; name that group instead', name, self.group_of[name])
   elseif #self.sources > 0 then
-    report:problem(line, 'unknown data source "%s"%s', name, nearest.advice(name, self.source_names))
+    report:problem(line, 'unknown data source "%s"%s', name, suggest.advice(name, self.source_names))
   end
   return false
 end

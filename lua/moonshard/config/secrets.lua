@@ -1,5 +1,5 @@
 -- Finds slips in how passwords and keys are written, before any message could repeat a piece of one.
-local tree = require "moonshard.config.dialects.tree"
+local tree = require "moonshard.compat.dialects.tree"
 
 local secrets = {}
 

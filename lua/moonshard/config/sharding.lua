@@ -4,12 +4,12 @@ local audit = require "moonshard.config.audit"
 local binding = require "moonshard.config.binding"
 local broadcast = require "moonshard.config.broadcast"
 local children = require "moonshard.config.children"
+local dynamic_nodes = require "moonshard.topology.dynamic_nodes"
 local form = require "moonshard.config.form"
-local growth = require "moonshard.config.growth"
-local layout = require "moonshard.config.layout"
-local names = require "moonshard.config.names"
+local layout = require "moonshard.topology.layout"
+local names = require "moonshard.topology.names"
 local nodes = require "moonshard.config.nodes"
-local strategy = require "moonshard.config.strategy"
+local strategy = require "moonshard.topology.strategy"
 
 local sharding = { tag = "!SHARDING" }
 
@@ -183,7 +183,7 @@ function Loader:add(entry, places, database_choice, table_choice)
     added.database = by_source and strategy.wrap(by_source, spell, names.keep)
     added.table = by_name and strategy.wrap(by_name, spell, spell)
     added.hinted = by_source and by_source.kind == "hint" or by_name and by_name.kind == "hint" or nil
-    growth.allow(added, by_name, spell)
+    dynamic_nodes.allow(added, by_name, spell)
   end
   give_key(spellings, key)
   if record.faulty or (database_choice and not by_source) or (table_choice and not by_name) then return nil end
@@ -233,7 +233,7 @@ function sharding.apply(section, rules, report)
   loader:add_all(section.tables, Loader.add_listed, sharded)
   loader:add_all(section.autoTables, Loader.add_auto, sharded)
   binding.apply(section.bindingTables or {}, sharded, report)
-  growth.settle(rules.spellings)
+  dynamic_nodes.settle(rules.spellings)
   children.apply(section.childTables or {}, sharded, loader, function(record, spellings)
     give_key(spellings, loader:key_rule(record))
     for _, spelling in ipairs(spellings) do spelling.table.requires_key = loader.requires_key end

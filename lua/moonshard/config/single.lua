@@ -1,7 +1,7 @@
 -- The !SINGLE rule: tables that live whole on one data source.
 local Rules = require "moonshard.config.rules"
 local form = require "moonshard.config.form"
-local names = require "moonshard.config.names"
+local names = require "moonshard.topology.names"
 
 local single = { tag = "!SINGLE" }
 

@@ -1,8 +1,8 @@
 -- The dataSources section, in the proxy's form and the JDBC form.
 local form = require "moonshard.config.form"
-local nearest = require "moonshard.nearest"
 local pool_properties = require "moonshard.config.pool_properties"
-local props = require "moonshard.props"
+local props = require "moonshard.util.props"
+local suggest = require "moonshard.util.suggest"
 local tls_mode = require "moonshard.config.tls_mode"
 local url = require "moonshard.config.url"
 
@@ -146,7 +146,7 @@ local function apply_parameter(parameter, parts, source, complain)
     complain "has a parameter that is not supported; percent-encode any &, ? or @ in a password"
   else
     complain(('has the parameter "%s", which is not supported%s'):format(name,
-      nearest.advice(name, CONNECTION_PARAMETERS)))
+      suggest.advice(name, CONNECTION_PARAMETERS)))
   end
 end
 

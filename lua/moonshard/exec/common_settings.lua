@@ -4,11 +4,11 @@
 -- The default source's settings are read once, and hold for as long as the pools do. Each source keeps a copy of them,
 -- so that a process which starts while the default source is down can still use the others.
 local connections = require "moonshard.pg.connection"
-local errand = require "moonshard.exec.commit.errand"
-local errors = require "moonshard.errors"
+local control_connection = require "moonshard.pg.control_connection"
+local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
 local json = require "cjson"
-local metadata = require "moonshard.exec.metadata"
+local metadata = require "moonshard.pg.metadata"
 
 local common_settings = {}
 
@@ -73,45 +73,45 @@ local function collation_of(database, encoding)
     encoding)
 end
 
----@param link moonshard.Errand
+---@param dispatcher moonshard.ControlConnection
 ---@return moonshard.SourceSettings settings those of the errand's connection
-function common_settings.survey(link)
-  local row = link:read(SURVEY).rows[1]
+function common_settings.survey(dispatcher)
+  local row = dispatcher:read(SURVEY).rows[1]
   local settings = json.decode(row[1])
   settings.collation = collation_of(json.decode(row[2]), row[3])
   return settings
 end
 
-local function read_copy(link)
-  local location, copy = metadata.find(link, COPY), {}
-  for _, row in ipairs(location.oid and link:read(READ_COPY:format(location.table)).rows or {}) do
+local function read_copy(dispatcher)
+  local location, copy = metadata.find(dispatcher, COPY), {}
+  for _, row in ipairs(location.oid and dispatcher:read(READ_COPY:format(location.table)).rows or {}) do
     copy[row[1]] = row[2]
   end
   return copy
 end
 
-local function write_copy(link, wanted)
-  local copy = read_copy(link)
+local function write_copy(dispatcher, wanted)
+  local copy = read_copy(dispatcher)
   for name, value in pairs(wanted) do
     if copy[name] ~= value then
-      return link:query(WRITE_COPY:format(metadata.create(link, COPY).table), { json.encode(wanted) })
+      return dispatcher:query(WRITE_COPY:format(metadata.create(dispatcher, COPY).table), { json.encode(wanted) })
     end
   end
 end
 
 ---@return moonshard.SourceSettings wanted
 ---@return boolean is_first_hand
-local function learn(self, link)
+local function learn(self, dispatcher)
   -- A source that has just failed is not waited for again, unless there is no other way.
-  local copy = health.is_avoided(self.default, self.host.now()) and read_copy(link)
+  local copy = health.is_avoided(self.default, self.host.now()) and read_copy(dispatcher)
   if copy and copy.collation then return copy, false end
-  local reached, outcome = pcall(errand.run, self.default, self.host, common_settings.survey)
+  local reached, outcome = pcall(control_connection.run, self.default, self.host, common_settings.survey)
   if reached then return outcome, true end
   if not errors.is(outcome) then error(outcome, 0) end
-  copy = copy or read_copy(link)
+  copy = copy or read_copy(dispatcher)
   if copy.collation then return copy, false end
   outcome.message = ('%s; data source "%s" must take its time zone and other settings from there, and has no copy yet')
-    :format(outcome.message, link.source.name)
+    :format(outcome.message, dispatcher.source.name)
   error(outcome, 0)
 end
 
@@ -135,16 +135,16 @@ function common_settings.conflict(source, own, default, wanted, asked)
 end
 
 ---@return table<string, string>? overrides for another connection, if this one's settings are not the wanted ones
-local function inspect(link, self, asked)
-  local source, own = link.source, common_settings.survey(link)
+local function inspect(dispatcher, self, asked)
+  local source, own = dispatcher.source, common_settings.survey(dispatcher)
   if not self.wanted then
     local wanted, is_first_hand = own, true
-    if source ~= self.default then wanted, is_first_hand = learn(self, link) end
+    if source ~= self.default then wanted, is_first_hand = learn(self, dispatcher) end
     -- Another coroutine may have been quicker.
     if not self.wanted then self.wanted, self.is_first_hand = wanted, is_first_hand end
   end
   local conflict = common_settings.conflict(source, own, self.default.name, self.wanted, asked)
-  if conflict then link.connection.channel:fail("refused", "%s", conflict) end
+  if conflict then dispatcher.connection.channel:fail("refused", "%s", conflict) end
   local overrides, differs = {}, false
   for _, name in ipairs(NAMES) do
     differs = differs or own[name] ~= self.wanted[name]
@@ -154,8 +154,8 @@ local function inspect(link, self, asked)
   if self.is_first_hand and not self.copied[source.name] then
     self.copied[source.name] = true
     -- A replica or a read-only role cannot write the copy, and does not need it while the default source is up.
-    local written, failure = pcall(write_copy, link, self.wanted)
-    if not written and link.connection:is_closed() then error(failure, 0) end
+    local written, failure = pcall(write_copy, dispatcher, self.wanted)
+    if not written and dispatcher.connection:is_closed() then error(failure, 0) end
   end
 end
 
@@ -167,7 +167,7 @@ end
 function CommonSettings:connect(source, lease)
   local asked = self.overrides[source.name] or {}
   local connection = connections.open(source, self.host, lease, asked)
-  local ok, outcome = pcall(errand.borrow, connection, lease.alarm, inspect, self, asked)
+  local ok, outcome = pcall(control_connection.borrow, connection, lease.alarm, inspect, self, asked)
   if ok and not outcome then return connection end
   connection:close()
   if not ok then error(outcome, 0) end

@@ -1,10 +1,10 @@
 -- Runs DDL: in one transaction where PostgreSQL allows that, and otherwise node by node.
-local Knowledge = require "moonshard.exec.catalog.knowledge"
-local cursor = require "moonshard.exec.cursor"
-local errors = require "moonshard.errors"
-local quote = require "moonshard.sql.quote"
+local SchemaCache = require "moonshard.exec.catalog.schema_cache"
+local cursor = require "moonshard.pg.cursor"
+local errors = require "moonshard.util.errors"
 local fillings = require "moonshard.exec.fillings"
 local namesakes = require "moonshard.exec.catalog.namesakes"
+local quote = require "moonshard.sql.quote"
 local record_statements = require "moonshard.exec.record.statements"
 
 local ddl = {}
@@ -14,20 +14,20 @@ local function node_name(place)
 end
 
 -- Outside a transaction, a setting would stay on whichever server PgBouncer lent, and the statement might get another.
-local function check_poolers(link, units)
-  for _, unit in ipairs(link.settings[1] and units or {}) do
-    if link.pools:of(unit.source).source.pgbouncer then
+local function check_poolers(dispatcher, units)
+  for _, unit in ipairs(dispatcher.settings[1] and units or {}) do
+    if dispatcher.pools:of(unit.source).source.pgbouncer then
       errors.refuse('data source "%s" is behind PgBouncer, where this statement cannot have the session\'s settings: '
         .. "run it in a session without any", unit.source)
     end
   end
 end
 
-local function node_by_node(link, units, places)
-  check_poolers(link, units)
+local function node_by_node(dispatcher, units, places)
+  check_poolers(dispatcher, units)
   local done, last = {}, nil
   for i, unit in ipairs(units) do
-    local ok, answer = pcall(link.run_alone, link, unit)
+    local ok, answer = pcall(dispatcher.run_alone, dispatcher, unit)
     if not ok then
       if errors.is(answer) then
         answer.message = ("%s (it failed on %s, node %d of %d%s)"):format(answer.message, node_name(places[i]), i,
@@ -40,48 +40,50 @@ local function node_by_node(link, units, places)
   return last
 end
 
-local function create_function(link, units, checked_on)
+local function create_function(dispatcher, units, checked_on)
   local function set_elsewhere(value)
     local others = {}
     for _, unit in ipairs(units) do
       local sql = "SET LOCAL check_function_bodies TO " .. value
       others[#others + 1] = unit.source ~= checked_on and { source = unit.source, sql = sql } or nil
     end
-    link:run(others)
+    dispatcher:run(others)
   end
   set_elsewhere "off"
-  local answer = link:run(units, true)[1]
-  set_elsewhere(quote.string(link.settings.value_of.check_function_bodies or "on"))
+  local answer = dispatcher:run(units, true)[1]
+  set_elsewhere(quote.string(dispatcher.settings.value_of.check_function_bodies or "on"))
   return answer
 end
 
-local function run(link, route)
+local function run(dispatcher, route)
   local plan = route.plan
   if plan.body_checked_on and route.units[2] then
-    return link:atomically(create_function, link, route.units, plan.body_checked_on)
+    return dispatcher:atomically(create_function, dispatcher, route.units, plan.body_checked_on)
   end
   namesakes.check_drop(route.call)
   if plan.fillings then route.units = fillings.units(route) end
-  if not plan.transactional then return node_by_node(link, route.units, plan.places) end
-  if link.settings.modes and plan.writes then return link:atomically(link.run, link, route.units, true)[1] end
-  return link:run(route.units, plan.writes)[1]
+  if not plan.transactional then return node_by_node(dispatcher, route.units, plan.places) end
+  if dispatcher.settings.modes and plan.writes then
+    return dispatcher:atomically(dispatcher.run, dispatcher, route.units, true)[1]
+  end
+  return dispatcher:run(route.units, plan.writes)[1]
 end
 
 ---@param route moonshard.Route
 ---@return moonshard.Cursor
 function ddl.run(route)
   local plan, session = route.plan, route.call.session --[[@as moonshard.Session]]
-  local engine, open = session.engine, session.block
+  local engine, open = session.generation, session.block
   if open and not plan.transactional then
     errors.raise("active_transaction", "this statement cannot run inside a transaction block")
   end
-  session.link:unlock_streams()
+  session.dispatcher:unlock_streams()
   record_statements.before_ddl(session, plan --[[@as moonshard.DdlPlan]])
-  local ok, answer = pcall(run, session.link, route)
+  local ok, answer = pcall(run, session.dispatcher, route)
   if plan.changes_catalog and open then
-    open.knowledge = Knowledge.new(engine.rules)
+    open.schema_cache = SchemaCache.new(engine.rules)
   elseif plan.changes_catalog then
-    engine.knowledge:forget()
+    engine.schema_cache:forget()
   end
   if not ok then error(namesakes.explain(route.call, answer), 0) end
   if plan.changes_catalog and not open then record_statements.after_ddl(session, { plan.creates }) end

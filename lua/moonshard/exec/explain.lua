@@ -1,15 +1,15 @@
 -- Runs EXPLAIN on each unit of a statement.
-local cursor = require "moonshard.exec.cursor"
-local errors = require "moonshard.errors"
+local cursor = require "moonshard.pg.cursor"
+local errors = require "moonshard.util.errors"
+local explains = require "moonshard.route.explain"
 local operators = require "moonshard.exec.merge.operators"
-local outline = require "moonshard.route.outline"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 
 local explain = {}
 
 local function needs_rows(template)
   local found = false
-  outline.each_input(template, function() found = true end)
+  explains.each_input(template, function() found = true end)
   return found
 end
 
@@ -17,27 +17,27 @@ end
 local function has_earlier_step(operator)
   if operator.scatter then return needs_rows(operator.scatter.template) end
   local found, inputs = false, 0
-  outline.each_input(operator.template, function(input)
+  explains.each_input(operator.template, function(input)
     inputs, found = inputs + 1, found or not input.operator.scatter or has_earlier_step(input.operator)
   end)
   return found or inputs ~= 1
 end
 
 local function units_of(route, analyze)
-  local call, wide = route.call, route.wide
-  if not wide then return route.units end
+  local call, distributed = route.call, route.distributed
+  if not distributed then return route.units end
   local is_stepped
-  if wide.operator then
-    is_stepped = has_earlier_step(wide.operator)
+  if distributed.operator then
+    is_stepped = has_earlier_step(distributed.operator)
   else
-    is_stepped = not wide.scatter or wide.reads_first or needs_rows(wide.scatter.template)
+    is_stepped = not distributed.scatter or distributed.reads_first or needs_rows(distributed.scatter.template)
   end
   if is_stepped then errors.refuse("EXPLAIN cannot show a statement of several steps: use engine:plan") end
-  if analyze and not wide.operator and (wide.guard or wide.copies) then
+  if analyze and not distributed.operator and (distributed.guard or distributed.copies) then
     errors.refuse("EXPLAIN ANALYZE cannot run a write whose outcome must be checked")
   end
-  operators.begin(call, wide)
-  return (outline.of(call, wide, call.session.engine.rules.default_source))
+  operators.begin(call, distributed)
+  return (explains.of(call, distributed, call.session.generation.rules.default_source))
 end
 
 ---@param route moonshard.Route of the statement to explain
@@ -50,7 +50,7 @@ function explain.run(route, plan)
     asked[i] = setmetatable({ sql = plan.prefix .. unit.sql }, { __index = unit })
   end
   local writes = plan.analyze and (route.plan.kind ~= "read" or route.plan.may_write)
-  local answers = route.call.session.link:run(asked, writes)
+  local answers = route.call.session.dispatcher:run(asked, writes)
   if not answers[2] then return answers[1] end
   local rows = {}
   for i, answer in ipairs(answers) do

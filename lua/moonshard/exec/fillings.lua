@@ -1,9 +1,9 @@
 -- Has one server evaluate the defaults with which ADD COLUMN fills the rows of every node.
-local defaults = require "moonshard.plan.write.defaults"
-local errors = require "moonshard.errors"
-local null = require "moonshard.null"
+local defaults = require "moonshard.plan.dml.defaults"
+local errors = require "moonshard.util.errors"
+local null = require "moonshard.util.null"
 local render = require "moonshard.route.render"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 
 local fillings = {}
 
@@ -17,15 +17,15 @@ SELECT CASE WHEN pg_catalog.pg_typeof(v) = 'pg_catalog.timestamptz'::pg_catalog.
   || '::' || pg_catalog.format_type(pg_catalog.pg_typeof(v), -1)
 FROM (SELECT %s OFFSET 0) AS evaluated(v)]]
 
-local function ask(link, source, sql, params)
-  local value = result.first_column(link:run({ { source = source, sql = sql, params = params } })[1])[1]
+local function ask(dispatcher, source, sql, params)
+  local value = result.first_column(dispatcher:run({ { source = source, sql = sql, params = params } })[1])[1]
   return value ~= null and value or nil
 end
 
 -- A column's default can be put back in the same statement. A domain's cannot.
-local function check_domain(link, filling)
+local function check_domain(dispatcher, filling)
   local logical = filling.table
-  local column = { default = ask(link, logical.nodes[1].source, DOMAIN_DEFAULT, { filling.type_name }) }
+  local column = { default = ask(dispatcher, logical.nodes[1].source, DOMAIN_DEFAULT, { filling.type_name }) }
   if (logical.kind == "broadcast" and defaults.varies or defaults.reads_clock)(column) then
     errors.refuse('the default of domain %s would fill column "%s" differently on each node of "%s": '
       .. "give the column a DEFAULT of its own", filling.type_name, filling.column, logical.name)
@@ -36,16 +36,16 @@ end
 ---@return moonshard.Unit[] units with the values written in
 function fillings.units(route)
   local call, plan = route.call, route.plan
-  local link = assert(call.session).link
+  local dispatcher = assert(call.session).dispatcher
   for _, filling in ipairs(plan.fillings) do
     local home = filling.table.nodes[1].source
-    local is_new = not (filling.unless_in and ask(link, home, HAS_COLUMN, { filling.unless_in, filling.column }))
+    local is_new = not (filling.unless_in and ask(dispatcher, home, HAS_COLUMN, { filling.unless_in, filling.column }))
     if is_new and filling.default then
       -- A transaction's time is that of the first source to join it.
-      local first = link.transaction and link.transaction.branches[1]
-      call[filling] = ask(link, first and first.source or home, AS_CONSTANT:format(filling.default))
+      local first = dispatcher.transaction and dispatcher.transaction.branches[1]
+      call[filling] = ask(dispatcher, first and first.source or home, AS_CONSTANT:format(filling.default))
     elseif is_new then
-      check_domain(link, filling)
+      check_domain(dispatcher, filling)
     end
   end
   return render.units(plan.template, call, plan.places)

@@ -1,5 +1,5 @@
 -- Tells a syntax error from syntax that a data source knows and the engine's older grammar does not.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local parse = require "moonshard.ffi.parse"
 
 local newer_syntax = {}
@@ -17,9 +17,9 @@ end
 
 -- The text is sent with a stray bracket after it, so it can never run. A server reports only the first syntax error:
 -- if that is the bracket, it has parsed all that comes before.
-local function server_parses(link, source, text)
+local function server_parses(dispatcher, source, text)
   local sql = without_literals(text) .. " ; )"
-  local _, failure = pcall(link.run, link, { { source = source, sql = sql } })
+  local _, failure = pcall(dispatcher.run, dispatcher, { { source = source, sql = sql } })
   local characters = select(2, sql:gsub("[^\128-\191]", ""))
   return errors.is(failure) and failure.sqlstate == errors.sqlstate.syntax and failure.position == characters
 end
@@ -35,7 +35,7 @@ end
 function newer_syntax.explain(call, failure)
   local session = call.session --[[@as moonshard.Session]]
   if not is_ungrammatical(call.text, failure) then return failure end
-  if not server_parses(session.link, session.engine.rules.default_source, call.text) then return failure end
+  if not server_parses(session.dispatcher, session.generation.rules.default_source, call.text) then return failure end
   local refusal = errors.new(errors.sqlstate.refused,
     ("the server knows this syntax, but moonshard was built with the grammar of PostgreSQL %d: "
       .. "write the statement as that version would take it (%s)"):format(parse.version, failure.message))

@@ -1,14 +1,14 @@
 -- The short way for `engine:query`'s commonest statement: a cached read of one node, which needs no session.
 -- It declines whatever is out of the ordinary, before it has had any effect, and a session then runs that.
-local alarms = require "moonshard.pg.alarm"
-local cursor = require "moonshard.exec.cursor"
-local errors = require "moonshard.errors"
-local freshness = require "moonshard.exec.catalog.freshness"
+local cursor = require "moonshard.pg.cursor"
+local deadlines = require "moonshard.pg.deadline"
+local errors = require "moonshard.util.errors"
 local redaction = require "moonshard.exec.redaction"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local reuse = require "moonshard.exec.reuse"
 local router = require "moonshard.route.router"
-local settings = require "moonshard.exec.session.settings"
+local schema_check = require "moonshard.exec.catalog.schema_check"
+local settings = require "moonshard.pg.settings"
 local slow_log = require "moonshard.metrics.slow_log"
 local trust = require "moonshard.exec.trust"
 
@@ -19,18 +19,18 @@ local LONGEST_TEXT = 4096
 
 -- Filled and read between two yields.
 ---@type any, any
-local unit, link = {}, { settings = settings.NONE }
+local unit, dispatcher = {}, { settings = settings.NONE }
 
 local function is_plain_read(plan)
-  return plan.kind == "read" and not (plan.may_write or plan.may_linger or plan.locks)
+  return plan.kind == "read" and not (plan.may_write or plan.leaves_session_state or plan.locks)
 end
 
 local function exchange(generation, connection, plan, epoch, node, sql, params)
   generation.records:check_refusals(plan.uses)
   node.alone = node.alone or { node }
   unit.sql, unit.params, unit.nodes = sql, params, node.alone
-  link.epoch, link.plan = epoch, plan
-  reuse.queue_unit(link, connection, unit)
+  dispatcher.epoch, dispatcher.plan = epoch, plan
+  reuse.queue_unit(dispatcher, connection, unit)
   unit.params = nil
   local now = generation.pools.host.now
   local sent_at = now()
@@ -44,7 +44,7 @@ end
 local function new_alarm(generation)
   local milliseconds = generation.rules.limits.statement_timeout
   if milliseconds == 0 then return nil end
-  local alarm = alarms.new(generation.pools.host)
+  local alarm = deadlines.new(generation.pools.host)
   alarm:begin_call()
   alarm:set(milliseconds / 1000)
   return alarm
@@ -53,7 +53,7 @@ end
 ---@return table|false rows
 ---@return any failure
 local function run(generation, plan, node, sql, params)
-  local pool, epoch = generation.pools:of(node.source), generation.knowledge.epoch
+  local pool, epoch = generation.pools:of(node.source), generation.schema_cache.epoch
   local acquired, connection = pcall(pool.acquire, pool, false, nil, new_alarm(generation))
   if not acquired then return false, connection end
   local ok, reply, failure = pcall(exchange, generation, connection, plan, epoch, node, sql, params)
@@ -65,7 +65,7 @@ local function run(generation, plan, node, sql, params)
 end
 
 local function deserves_another_try(failure)
-  return errors.is(failure) and (failure.can_retry or failure.unanswered or freshness.may_explain(failure))
+  return errors.is(failure) and (failure.can_retry or failure.unanswered or schema_check.may_explain(failure))
 end
 
 ---@param generation moonshard.Generation
@@ -74,12 +74,12 @@ end
 ---@return table|false|nil rows false if it failed, nil if it was declined
 ---@return any failure
 function point_read.try(generation, text, params)
-  local pools, knowledge, meter = generation.pools, generation.knowledge, generation.meter
+  local pools, schema_cache, meter = generation.pools, generation.schema_cache, generation.meter
   if #text > LONGEST_TEXT or pools.replica_sets or pools.streams[1] or pools.abandoned[1] then return nil end
   local started = pools.host.now()
-  knowledge:expire(started)
-  local node, sql, plan = router.point({ text = text, params = params }, knowledge.plans)
-  if not (node and plan and is_plain_read(plan) and freshness.is_trusted(plan, started)) then return nil end
+  schema_cache:expire(started)
+  local node, sql, plan = router.point({ text = text, params = params }, schema_cache.plans)
+  if not (node and plan and is_plain_read(plan) and schema_check.is_trusted(plan, started)) then return nil end
   if not trust.holds(generation.records.reviewed_at[node.source], started) then return nil end
   local rows, failure = run(generation, plan, node, sql, params)
   if not rows and deserves_another_try(failure) then return nil end

@@ -1,7 +1,7 @@
 -- An engine's connection pools, one for each data source.
 local common_settings = require "moonshard.exec.common_settings"
 local pool = require "moonshard.pg.pool"
-local recovery = require "moonshard.exec.commit.recovery"
+local recovery = require "moonshard.txn.recovery"
 local replicas = require "moonshard.exec.replicas"
 local stream = require "moonshard.exec.stream"
 
@@ -17,7 +17,7 @@ local pools = {}
 ---@field meter? moonshard.Meter
 ---@field records? moonshard.RecordGuard that of the newest rules
 ---@field used boolean
----@field abandoned moonshard.Link[] of sessions that were collected in a transaction
+---@field abandoned moonshard.Dispatcher[] of sessions that were collected in a transaction
 ---@field lock_timeout integer milliseconds, for transactions that span sources
 local Pools = {}
 Pools.__index = Pools

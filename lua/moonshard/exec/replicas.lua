@@ -1,5 +1,5 @@
 -- Decides which reads a replica may serve, which replica that is, and what follows when it fails.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
 local registry = require "moonshard.registry"
 
@@ -39,11 +39,13 @@ end
 ---@return boolean
 function replicas.may_serve(route)
   local plan, call = route.plan, route.call
-  local link = call.session.link
-  if plan.kind ~= "read" or plan.locks or plan.may_write or link.transaction then return false end
+  local dispatcher = call.session.dispatcher
+  if plan.kind ~= "read" or plan.locks or plan.may_write or dispatcher.transaction then return false end
   if call.hint and call.hint.primary then return false end
   -- A standby cannot be serializable.
-  if link.settings.modes and link.settings.modes.transaction_isolation == "serializable" then return false end
+  if dispatcher.settings.modes and dispatcher.settings.modes.transaction_isolation == "serializable" then
+    return false
+  end
   for i = 1, plan.uses and #plan.uses or 0 do
     if SYSTEM_SCHEMAS[plan.uses[i].relation.schema] then return false end
   end

@@ -48,13 +48,13 @@ local function guard_sql(unit, uses)
 end
 
 ---Queues one of the engine's own statements, whose parameter types rest on no table.
----@param link moonshard.Link
+---@param dispatcher moonshard.Dispatcher
 ---@param connection moonshard.Connection
 ---@param sql string
 ---@param params? table
-function reuse.queue_own(link, connection, sql, params)
-  local cache, epoch = connection.prepared, link.epoch
-  if not (cache and epoch) or link.transaction then return connection:queue(sql, params) end
+function reuse.queue_own(dispatcher, connection, sql, params)
+  local cache, epoch = connection.prepared, dispatcher.epoch
+  if not (cache and epoch) or dispatcher.transaction then return connection:queue(sql, params) end
   local entry = cache:find(sql, epoch) or cache:admit(sql, epoch, sql)
   if entry then return connection:queue_prepared(entry, sql, params) end
   connection:queue(sql, params)
@@ -62,11 +62,11 @@ end
 
 ---Queues a check of definitions. It has no parameters and no columns, so it cannot go stale, and is prepared even
 ---in a transaction.
----@param link moonshard.Link
+---@param dispatcher moonshard.Dispatcher
 ---@param connection moonshard.Connection
 ---@param sql string
-function reuse.queue_check(link, connection, sql)
-  local cache, epoch = connection.prepared, link.epoch
+function reuse.queue_check(dispatcher, connection, sql)
+  local cache, epoch = connection.prepared, dispatcher.epoch
   -- Code that ran on the connection may have deallocated it.
   if not (cache and epoch) or connection.needs_reset then return connection:queue(sql) end
   -- Its literals are only compared as text, so none is a moment such as 'now' that parsing would fix.
@@ -98,29 +98,29 @@ local function queue_new(connection, entry, unit, plan)
 end
 
 -- A text that is not prepared, such as one with a literal key, shares a prepared assertion with the others on its node.
-local function queue_assertion(link, connection, assertion)
-  local cache, epoch = connection.prepared, link.epoch
-  local entry = cache and epoch and not link.transaction
+local function queue_assertion(dispatcher, connection, assertion)
+  local cache, epoch = connection.prepared, dispatcher.epoch
+  local entry = cache and epoch and not dispatcher.transaction
     and (cache:find(assertion, epoch) or cache:admit(assertion, epoch, ""))
   if not entry then return connection:queue_analysis(assertion) end
   -- Binding checks the privileges on whatever a statement reads, but not on a WITH query that it leaves unread.
   connection:queue_validation(entry, entry.columns and "" or UNREAD:format(assertion) .. "SELECT")
 end
 
----@param link moonshard.Link
+---@param dispatcher moonshard.Dispatcher
 ---@param connection moonshard.Connection
 ---@param unit moonshard.Request
-function reuse.queue_unit(link, connection, unit)
-  local cache, epoch, sql, params = connection.prepared, link.epoch, unit.sql, unit.params
-  if cache and epoch and unit.nodes and not unit.has_rows and not link.transaction then
-    local key = key_of(unit, link.settings)
+function reuse.queue_unit(dispatcher, connection, unit)
+  local cache, epoch, sql, params = connection.prepared, dispatcher.epoch, unit.sql, unit.params
+  if cache and epoch and unit.nodes and not unit.has_rows and not dispatcher.transaction then
+    local key = key_of(unit, dispatcher.settings)
     local entry = cache:find(key, epoch)
     if entry then return connection:queue_prepared(entry, sql, params) end
     entry = table.maxn(unit.nodes) > 0 and cache:admit(key, epoch, sql) or nil
-    if entry then return queue_new(connection, entry, unit, link.plan) end
+    if entry then return queue_new(connection, entry, unit, dispatcher.plan) end
   end
-  local assertion = assertion_for(link.plan, unit)
-  if assertion then queue_assertion(link, connection, assertion) end
+  local assertion = assertion_for(dispatcher.plan, unit)
+  if assertion then queue_assertion(dispatcher, connection, assertion) end
   connection:queue(sql, params, unit.types)
 end
 

@@ -1,5 +1,5 @@
 -- The cursors of one streamed statement, which fail together, and the recovery of those that nobody reads.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local feed = require "moonshard.exec.stream.feed"
 
 local stream = {}
@@ -8,7 +8,7 @@ local stream = {}
 local BUFFER_LIMIT = 64 * 1024 * 1024
 
 ---@class moonshard.Stream
----@field link moonshard.Link
+---@field dispatcher moonshard.Dispatcher
 ---@field transaction? moonshard.Transaction
 ---@field feeds moonshard.Feed[]
 ---@field loop? moonshard.Loop reads it
@@ -18,15 +18,16 @@ local BUFFER_LIMIT = 64 * 1024 * 1024
 local Stream = {}
 Stream.__index = Stream
 
----@param link moonshard.Link
+---@param dispatcher moonshard.Dispatcher
 ---@return moonshard.Stream
-function stream.new(link)
-  local self = { link = link, transaction = link.transaction, feeds = {}, working = false, collected = false }
+function stream.new(dispatcher)
+  local self = { dispatcher = dispatcher, transaction = dispatcher.transaction, feeds = {}, working = false,
+    collected = false }
   return setmetatable(self, Stream)
 end
 
 local function unlist(self)
-  local open = self.link.pools.streams
+  local open = self.dispatcher.pools.streams
   for i = 1, #open do
     if open[i] == self then return table.remove(open, i) end
   end
@@ -112,11 +113,11 @@ end
 local function start(self, legs, units, connect)
   local portals = {}
   for i, leg in ipairs(legs) do
-    connect(self.link, leg, units, false, true)
+    connect(self.dispatcher, leg, units, false, true)
     self.feeds[i] = feed.new(self, leg)
     self.feeds[i]:queue(leg.places, units, portals)
   end
-  table.insert(self.link.pools.streams, self)
+  table.insert(self.dispatcher.pools.streams, self)
   for _, each in ipairs(self.feeds) do each:send() end
   for _, each in ipairs(self.feeds) do each:receive() end
   return portals
@@ -124,7 +125,8 @@ end
 
 ---@param legs moonshard.Leg[] at least one
 ---@param units moonshard.Request[]
----@param connect fun(link: moonshard.Link, leg: moonshard.Leg, units: table, writes: boolean, for_stream: boolean)
+---@param connect fun(dispatcher: moonshard.Dispatcher, leg: moonshard.Leg, units: table, writes: boolean, for_stream:
+---boolean)
 ---@return moonshard.Cursor[]
 function Stream:open(legs, units, connect)
   local cursors, sentinel = {}, nil
@@ -144,13 +146,13 @@ local function each_open(pools)
   return ipairs(table.move(pools.streams, 1, #pools.streams, 1, {}))
 end
 
-local function is_abandoned(self, link)
-  local own, loop = self.link == link, self.loop
+local function is_abandoned(self, dispatcher)
+  local own, loop = self.dispatcher == dispatcher, self.loop
   if self.working or self.transaction and not own then return false end
   -- Another request's sockets and threads are out of reach.
-  local request, host = self.link.request, self.link.pools.host
+  local request, host = self.dispatcher.request, self.dispatcher.pools.host
   if request and (request ~= host.request() or host.obstacle()) then return false end
-  return self.collected or loop and (own or not link or loop:is_in_this_coroutine()) and loop:was_left()
+  return self.collected or loop and (own or not dispatcher or loop:is_in_this_coroutine()) and loop:was_left()
 end
 
 local function holds_nothing(self)
@@ -162,50 +164,50 @@ end
 
 ---Ends the streams that nobody will read again.
 ---@param pools moonshard.Pools
----@param link? moonshard.Link about to run a statement: other coroutines' loops are then not looked at
-function stream.reclaim(pools, link)
+---@param dispatcher? moonshard.Dispatcher about to run a statement: other coroutines' loops are then not looked at
+function stream.reclaim(pools, dispatcher)
   for _, each in each_open(pools) do
-    if pools.host.watch and each.link ~= link and holds_nothing(each) then
+    if pools.host.watch and each.dispatcher ~= dispatcher and holds_nothing(each) then
       -- Its user may have been stopped, and the pools take back the slots by themselves.
       unlist(each)
-    elseif is_abandoned(each, link) then
+    elseif is_abandoned(each, dispatcher) then
       each:close("their loop was left")
-    elseif each.link == link and not each.working then
+    elseif each.dispatcher == dispatcher and not each.working then
       -- A failure here is kept for the stream's reader.
       for _, part in ipairs(each.feeds) do pcall(each.attempt, each, part.confirm_end, part) end
     end
   end
 end
 
-local function holds_connections(link)
-  for _, each in ipairs(link.pools.streams) do
-    if each.link == link and not each.transaction then return true end
+local function holds_connections(dispatcher)
+  for _, each in ipairs(dispatcher.pools.streams) do
+    if each.dispatcher == dispatcher and not each.transaction then return true end
   end
   return false
 end
 
 ---Makes a link's streams give up their own connections, and so their locks, by reading them into memory.
----@param link moonshard.Link
+---@param dispatcher moonshard.Dispatcher
 ---@return boolean done false if there are too many rows
-function stream.buffer(link)
-  if not holds_connections(link) then return true end
+function stream.buffer(dispatcher)
+  if not holds_connections(dispatcher) then return true end
   -- A full collection would hold up all of an nginx worker's requests.
-  if not link.pools.host.watch then collectgarbage() end
-  stream.reclaim(link.pools, link)
-  for _, each in each_open(link.pools) do
-    if each.link == link and not each.transaction then
+  if not dispatcher.pools.host.watch then collectgarbage() end
+  stream.reclaim(dispatcher.pools, dispatcher)
+  for _, each in each_open(dispatcher.pools) do
+    if each.dispatcher == dispatcher and not each.transaction then
       for _, part in ipairs(each.feeds) do pcall(each.attempt, each, part.buffer, part, BUFFER_LIMIT / #each.feeds) end
     end
   end
-  return not holds_connections(link)
+  return not holds_connections(dispatcher)
 end
 
----@param link moonshard.Link
+---@param dispatcher moonshard.Dispatcher
 ---@param why string
 ---@param transaction? moonshard.Transaction spares the streams outside this one
-function stream.close_all(link, why, transaction)
-  for _, each in each_open(link.pools) do
-    if each.link == link and (not transaction or each.transaction == transaction) then each:close(why) end
+function stream.close_all(dispatcher, why, transaction)
+  for _, each in each_open(dispatcher.pools) do
+    if each.dispatcher == dispatcher and (not transaction or each.transaction == transaction) then each:close(why) end
   end
 end
 

@@ -1,9 +1,9 @@
 -- Applies what decorators do to result columns, such as decrypting or masking them.
-local blame = require "moonshard.blame"
-local cursor = require "moonshard.exec.cursor"
-local errors = require "moonshard.errors"
+local cursor = require "moonshard.pg.cursor"
+local errors = require "moonshard.util.errors"
 local lengths = require "moonshard.plugins.decorators.encrypt.lengths"
-local result = require "moonshard.exec.result"
+local plugin_errors = require "moonshard.util.plugin_errors"
+local result = require "moonshard.pg.result"
 
 local transform = {}
 
@@ -25,8 +25,8 @@ local function apply(step, text)
   local ok, changed = pcall(step.apply, text)
   if ok and type(changed) == "string" then return changed end
   local title = ('a transform of "%s"'):format(step.author)
-  if not ok then blame.raised(title, step.apply, without(text, changed)) end
-  blame.returned(title, step.apply, changed, "a string")
+  if not ok then plugin_errors.raised(title, step.apply, without(text, changed)) end
+  plugin_errors.returned(title, step.apply, changed, "a string")
 end
 
 function Transformed:change(batch)

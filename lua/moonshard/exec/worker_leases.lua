@@ -1,9 +1,9 @@
 -- Leases worker ids from the default data source, and renews them in the background.
 -- A lease is a range of the keys' own time. Its holder stops at the end and a successor starts after it, so no pause
 -- and no difference between clocks can make two holders use one worker id for the same millisecond.
-local errand = require "moonshard.exec.commit.errand"
-local errors = require "moonshard.errors"
-local metadata = require "moonshard.exec.metadata"
+local control_connection = require "moonshard.pg.control_connection"
+local errors = require "moonshard.util.errors"
+local metadata = require "moonshard.pg.metadata"
 
 local worker_leases = {}
 
@@ -92,7 +92,7 @@ end
 local function request(self, state, now)
   local attempt = { until_time = self.host.now() + WAIT_FOR_OTHER }
   state.attempt = attempt
-  local ok, outcome = pcall(errand.run, self.source, self.host, take, state, now)
+  local ok, outcome = pcall(control_connection.run, self.source, self.host, take, state, now)
   if state.attempt == attempt then state.attempt = nil end
   if ok then return keep(self, state, outcome) end
   if errors.is(outcome) then outcome.message = "cannot lease a worker id: " .. outcome.message end

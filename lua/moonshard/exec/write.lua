@@ -1,18 +1,18 @@
 -- Runs a write on its nodes, all or nothing, and gives the answer that the logical table would.
-local cursor = require "moonshard.exec.cursor"
-local errors = require "moonshard.errors"
+local cursor = require "moonshard.pg.cursor"
+local errors = require "moonshard.util.errors"
 local evaluations = require "moonshard.exec.write.evaluations"
-local family = require "moonshard.exec.write.family"
 local generated_keys = require "moonshard.route.generated_keys"
-local guard = require "moonshard.route.guard"
+local insert_select = require "moonshard.exec.write.insert_select"
+local modifying_cte = require "moonshard.exec.write.modifying_cte"
 local operators = require "moonshard.exec.merge.operators"
-local part = require "moonshard.exec.write.part"
-local places = require "moonshard.route.places"
+local parent_checks = require "moonshard.exec.write.parent_check"
 local render = require "moonshard.route.render"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local rows = require "moonshard.route.rows"
-local selection = require "moonshard.exec.write.selection"
-local stage = require "moonshard.exec.write.stage"
+local shard_key_check = require "moonshard.route.shard_key_check"
+local substatement = require "moonshard.exec.write.substatement"
+local targets = require "moonshard.route.targets"
 
 local writes = {}
 
@@ -42,16 +42,16 @@ end
 local function rehearse(call, insert, template, list)
   local joined = insert and insert.updates and insert.keeps_runs and list[2] and rows.by_node(insert, list)
   if not joined or #joined == #list then return end
-  local link = call.session.link
-  local savepoint = link.transaction:savepoint()
-  link:run(render.units(template, call, joined), true)
-  link.transaction:rollback_to(savepoint)
-  link.transaction:release(savepoint)
+  local dispatcher = call.session.dispatcher
+  local savepoint = dispatcher.transaction:savepoint()
+  dispatcher:run(render.units(template, call, joined), true)
+  dispatcher.transaction:rollback_to(savepoint)
+  dispatcher.transaction:release(savepoint)
 end
 
-local function write_units(link, route)
+local function write_units(dispatcher, route)
   rehearse(route.call, route.plan.insert, route.plan.template, route.places)
-  return combine(route.places, link:run(route.units, true), route.units[1].source)
+  return combine(route.places, dispatcher:run(route.units, true), route.units[1].source)
 end
 
 local function without_last_columns(answer, count)
@@ -63,9 +63,9 @@ local function without_last_columns(answer, count)
   return cursor.of(columns, columns[1] and found.rows or {}, found.count, answer.tag), cut
 end
 
-local function run_copies(link, units, has_witness)
-  local answers, witnessed = link:run(units, true), {}
-  for i = 1, has_witness and #answers or 0 do
+local function run_copies(dispatcher, units, has_broadcast_check)
+  local answers, witnessed = dispatcher:run(units, true), {}
+  for i = 1, has_broadcast_check and #answers or 0 do
     local written
     answers[i], written = without_last_columns(answers[i], 1)
     for n, row in ipairs(written) do written[n] = row[1] end
@@ -76,11 +76,13 @@ local function run_copies(link, units, has_witness)
 end
 
 -- The first copy goes alone, so that two writers queue there and reach the others in the same order.
-local function write_copies(call, wide, units)
-  local link, has_witness = call.session.link, wide.witness and wide.witness(call)
-  local name, first, expected = wide.copies.name, run_copies(link, { table.remove(units, 1) }, has_witness)
+local function write_copies(call, distributed, units)
+  local dispatcher, has_broadcast_check = call.session.dispatcher, distributed.broadcast_check
+    and distributed.broadcast_check(call)
+  local name, first, expected = distributed.copies.name,
+    run_copies(dispatcher, { table.remove(units, 1) }, has_broadcast_check)
   if not units[1] then return first[1] end
-  local others, witnessed = run_copies(link, units, has_witness)
+  local others, witnessed = run_copies(dispatcher, units, has_broadcast_check)
   for i, other in ipairs(others) do
     if other.count ~= first[1].count then
       errors.raise("serialization_failure", "the write met other rows in one copy of %s than in another", name)
@@ -95,71 +97,75 @@ end
 
 local function without_guard_columns(plan, place, answer)
   local visible, returned = without_last_columns(answer, plan.width)
-  for _, row in ipairs(returned) do guard.check(plan, place, row) end
+  for _, row in ipairs(returned) do shard_key_check.check(plan, place, row) end
   return visible, returned
 end
 
-local function write(call, wide, template, list)
-  local link = call.session.link
+local function write(call, distributed, template, list)
+  local dispatcher = call.session.dispatcher
   operators.supply(call, template)
   local units = render.units(template, call, list)
-  if wide.copies then return combine(list, { write_copies(call, wide, units) }, list[1].source) end
-  rehearse(call, wide.insert, template, list)
-  local kinship = wide.guard and wide.guard.kinship
-  local before = kinship and family.read_before(call, kinship, list)
-  local cursors, returned = link:run(units, true), {}
-  for i, place in ipairs(wide.guard and call[wide.guard] and list or {}) do
-    cursors[i], returned[i] = without_guard_columns(wide.guard, place, cursors[i])
+  if distributed.copies then return combine(list, { write_copies(call, distributed, units) }, list[1].source) end
+  rehearse(call, distributed.insert, template, list)
+  local parent_check = distributed.guard and distributed.guard.parent_check
+  local before = parent_check and parent_checks.read_before(call, parent_check, list)
+  local cursors, returned = dispatcher:run(units, true), {}
+  for i, place in ipairs(distributed.guard and call[distributed.guard] and list or {}) do
+    cursors[i], returned[i] = without_guard_columns(distributed.guard, place, cursors[i])
   end
-  if kinship then family.check(link, kinship, list, returned, before) end
-  if returned[1] and wide.guard.returns_generated then generated_keys.keep_stored(call, wide.insert, returned) end
+  if parent_check then parent_checks.check(dispatcher, parent_check, list, returned, before) end
+  if returned[1] and distributed.guard.returns_generated then
+    generated_keys.keep_stored(call, distributed.insert, returned)
+  end
   return combine(list, cursors, list[1].source)
 end
 
-local function insert_rows(call, wide)
+local function insert_rows(call, distributed)
   call.evaluated = {}
-  rows.generate_keys(call, wide.insert)
-  operators.supply(call, wide.template)
-  evaluations.run(call, wide)
-  if wide.lookup then
-    call.parent_sources = family.sources(call.session.link, wide.lookup, assert(rows.join_keys(call, wide.insert)))
+  rows.generate_keys(call, distributed.insert)
+  operators.supply(call, distributed.template)
+  evaluations.run(call, distributed)
+  if distributed.lookup then
+    call.parent_sources = parent_checks.sources(call.session.dispatcher, distributed.lookup,
+      assert(rows.join_keys(call, distributed.insert)))
   end
-  local list = wide.copies and places.copies(wide.copies, wide.tables) or assert(rows.places(call, wide))
-  if wide.guard then call[wide.guard] = guard.is_needed(call, wide.guard, list) end
-  return write(call, wide, wide.template, list)
+  local list = distributed.copies and targets.copies(distributed.copies, distributed.tables)
+    or assert(rows.places(call, distributed))
+  if distributed.guard then call[distributed.guard] = shard_key_check.is_needed(call, distributed.guard, list) end
+  return write(call, distributed, distributed.template, list)
 end
 
-local function insert_selection(call, wide, run_statement)
-  local unit, nothing = selection.run(call, wide)
+local function insert_selection(call, distributed, run_statement)
+  local unit, nothing = insert_select.run(call, distributed)
   if not unit then return nothing end
-  return (part.run(call, wide, unit, run_statement))
+  return (substatement.run(call, distributed, unit, run_statement))
 end
 
-local function change_rows(call, wide)
-  local plan, link = wide.scatter, call.session.link
-  local list = wide.copies and places.copies(wide.copies, plan.tables) or places.scattered(call, plan)
-  if wide.guard then call[wide.guard] = guard.is_needed(call, wide.guard, list) end
-  if list[2] or wide.reads_first or call[wide.guard or wide] then
-    return link:atomically(write, call, wide, plan.template, list)
+local function change_rows(call, distributed)
+  local plan, dispatcher = distributed.scatter, call.session.dispatcher
+  local list = distributed.copies and targets.copies(distributed.copies, plan.tables) or targets.scattered(call, plan)
+  if distributed.guard then call[distributed.guard] = shard_key_check.is_needed(call, distributed.guard, list) end
+  if list[2] or distributed.reads_first or call[distributed.guard or distributed] then
+    return dispatcher:atomically(write, call, distributed, plan.template, list)
   end
   list[1].alone = true
-  return write(call, wide, plan.template, list)
+  return write(call, distributed, plan.template, list)
 end
 
 ---@param route moonshard.Route
 ---@param run_statement fun(call: moonshard.Call): moonshard.Cursor, moonshard.Call
 ---@return moonshard.Cursor
 function writes.run(route, run_statement)
-  local call, wide = route.call, route.wide
-  local link = call.session.link
+  local call, distributed = route.call, route.distributed
+  local dispatcher = call.session.dispatcher
   -- The answers of several nodes may not fit together, which must be found before the commit.
-  if not wide and route.units[2] then return link:atomically(write_units, link, route) end
-  if not wide then return write_units(link, route) end
-  operators.begin(call, wide)
-  if wide.stage then return link:atomically(stage.run, call, wide, run_statement) end
-  if wide.selection then return link:atomically(insert_selection, call, wide, run_statement) end
-  if wide.insert then return link:atomically(insert_rows, call, wide) end
-  return change_rows(call, wide)
+  if not distributed and route.units[2] then return dispatcher:atomically(write_units, dispatcher, route) end
+  if not distributed then return write_units(dispatcher, route) end
+  operators.begin(call, distributed)
+  if distributed.stage then return dispatcher:atomically(modifying_cte.run, call, distributed, run_statement) end
+  if distributed.selection then return dispatcher:atomically(insert_selection, call, distributed, run_statement) end
+  if distributed.insert then return dispatcher:atomically(insert_rows, call, distributed) end
+  return change_rows(call, distributed)
 end
 
 return writes

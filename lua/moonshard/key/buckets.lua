@@ -1,6 +1,6 @@
 -- Consecutive spans of time, numbered from 0, stepped as java.time steps them.
 local calendar = require "moonshard.key.calendar"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local integer = require "moonshard.key.integer"
 
 local buckets = {}

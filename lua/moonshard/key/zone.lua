@@ -1,6 +1,6 @@
 -- Time zones: fixed offsets, and IANA names read from the system's zoneinfo (RFC 8536).
 local calendar = require "moonshard.key.calendar"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local integer = require "moonshard.key.integer"
 
 local zone = {}

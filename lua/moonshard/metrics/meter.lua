@@ -1,5 +1,5 @@
 -- An engine's running totals in this process: plain counters, so that a statement pays a few additions.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 
 local meter = {}
 
@@ -10,7 +10,7 @@ meter.BOUNDS = BOUNDS
 ---@alias moonshard.Samples table<string, number>
 
 ---Adds up the meters of a host's processes.
----@class moonshard.Board
+---@class moonshard.SharedMetrics
 ---@field is_watching boolean a timer will publish what is counted now
 ---@field watch fun(self)
 ---@field read fun(self): moonshard.Samples
@@ -24,14 +24,14 @@ meter.BOUNDS = BOUNDS
 ---@field slow integer
 ---@field recovery moonshard.RecoveryTotals
 ---@field pools table<moonshard.Pools, true> of every generation that is still in use
----@field board moonshard.Board|false
+---@field shared_metrics moonshard.SharedMetrics|false
 local Meter = {}
 Meter.__index = Meter
 
 ---@return moonshard.Meter
 function meter.new()
   return setmetatable({
-    tiers = {}, error_classes = {}, latencies = {}, plan_hits = 0, plan_misses = 0, slow = 0, board = false,
+    tiers = {}, error_classes = {}, latencies = {}, plan_hits = 0, plan_misses = 0, slow = 0, shared_metrics = false,
     recovery = { passes = 0, failed_passes = 0, committed = 0, rolled_back = 0, cleaned = 0, pending = 0 },
     pools = setmetatable({}, { __mode = "k" }),
   }, Meter)
@@ -75,8 +75,8 @@ end
 
 ---Call when a statement is over, so that its counts reach the other processes.
 function Meter:settle()
-  local board = self.board
-  if board and not board.is_watching then board:watch() end
+  local shared_metrics = self.shared_metrics
+  if shared_metrics and not shared_metrics.is_watching then shared_metrics:watch() end
 end
 
 ---@return moonshard.Samples totals which only grow
@@ -123,7 +123,7 @@ end
 
 ---@return moonshard.Samples samples of every process on the board, or else of this one
 function Meter:read()
-  if self.board then return self.board:read() end
+  if self.shared_metrics then return self.shared_metrics:read() end
   local samples = self:counters()
   for series, level in pairs(self:gauges()) do samples[series] = level end
   return samples

@@ -1,5 +1,5 @@
 -- Reports a slow statement on one line, without any of its values.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local parse = require "moonshard.ffi.parse"
 
 local slow_log = {}

@@ -1,7 +1,7 @@
 -- Protocol messages over one socket. Whatever fails here closes it.
 local buffer = require "string.buffer"
-local errors = require "moonshard.errors"
-local value = require "moonshard.value"
+local errors = require "moonshard.util.errors"
+local value = require "moonshard.util.value"
 local wire = require "moonshard.ffi.wire"
 
 local channel = {}
@@ -30,7 +30,7 @@ local LAST_CALL_SECONDS = 0.05
 ---@field exact_text? boolean as for a cursor
 ---@field transcoded? boolean as for a cursor
 ---@field deadline? number for all sending and receiving
----@field alarm? moonshard.Alarm its user's; it applies when there is no `deadline`
+---@field alarm? moonshard.Deadline its user's; it applies when there is no `deadline`
 ---@field shielded? boolean the round trip must not be cancelled
 ---@field patience? number|false the round trip's last deadline, in place of the alarm's
 ---@field unanswered? boolean it has served before, and said nothing since the last send

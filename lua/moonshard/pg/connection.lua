@@ -1,8 +1,8 @@
 -- One PostgreSQL session on the extended protocol: queue statements, flush them, read their replies.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local prepared = require "moonshard.pg.prepared"
 local startup = require "moonshard.pg.startup"
-local value = require "moonshard.value"
+local value = require "moonshard.util.value"
 local wire = require "moonshard.ffi.wire"
 
 local connection = {}

@@ -15,7 +15,8 @@
 ---@field warn fun(line: string) writes to the program's log
 ---@field getenv? fun(name: string): string?, string? where `os.getenv` will not do; the second result says why a
 ---variable that seems unset may not be
----@field board? fun(meter: moonshard.Meter, name?: string): moonshard.Board? where its processes add up their metrics
+---@field shared_metrics? fun(meter: moonshard.Meter, name?: string): moonshard.SharedMetrics? where its processes add
+---up their metrics
 ---@field watch? fun(pool: moonshard.Pool, now: number) has the pool swept while it is in use. This and the next three
 ---are for a host that stops a caller without unwinding it, as nginx does when a request ends.
 ---@field obstacle? fun(): string? why the caller cannot wait here

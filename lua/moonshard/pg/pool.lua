@@ -1,6 +1,6 @@
 -- The connections to one data source: at most `size`, with a queue of those who wait for one.
 local connections = require "moonshard.pg.connection"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local orphans = require "moonshard.pg.orphans"
 
 local pool = {}
@@ -14,7 +14,7 @@ local FIRST_PAUSE = 0.05
 ---@field socket? moonshard.Socket
 ---@field connection? moonshard.Connection
 ---@field thread? thread the only one that can release it
----@field alarm? moonshard.Alarm its user's
+---@field alarm? moonshard.Deadline its user's
 ---@field for_stream? boolean
 ---@field transaction? table holds it
 
@@ -191,7 +191,7 @@ end
 ---Waits for up to `connect_timeout`. Every connection taken must be released.
 ---@param for_stream? boolean
 ---@param transaction? { thread: thread? } will hold it
----@param alarm? moonshard.Alarm limits this wait and all that the connection does until it is released
+---@param alarm? moonshard.Deadline limits this wait and all that the connection does until it is released
 ---@return moonshard.Connection
 function Pool:acquire(for_stream, transaction, alarm)
   local host, limits = self.host, self.source.pool

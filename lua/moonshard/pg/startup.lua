@@ -1,7 +1,7 @@
 -- Connects to a data source and takes the session as far as its first ReadyForQuery.
 local auth = require "moonshard.pg.auth"
 local channels = require "moonshard.pg.channel"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
 local tls = require "moonshard.pg.tls"
 

@@ -1,11 +1,11 @@
 -- Plans every statement that is not a query, transaction control or a setting.
 local Draft = require "moonshard.plan.ddl.draft"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local fillings = require "moonshard.plan.ddl.fillings"
 local refusals = require "moonshard.plan.ddl.refusals"
-local routines = require "moonshard.plan.routines"
+local routines = require "moonshard.plan.analysis.routines"
 local row_type = require "moonshard.sql.row_type"
-local template = require "moonshard.plan.template"
+local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 
 local ddl = {}

@@ -1,31 +1,31 @@
 -- Plans one statement: parses it, runs the decorators over it, and hands it to the planner for its kind.
-local Context = require "moonshard.plan.context"
-local View = require "moonshard.sql.view"
-local conditions = require "moonshard.plan.conditions"
+local Context = require "moonshard.rewrite.context"
+local View = require "moonshard.sql.statement"
+local conditions = require "moonshard.plan.analysis.conditions"
 local ddl = require "moonshard.plan.ddl"
-local decoration = require "moonshard.plan.decoration"
-local effects = require "moonshard.plan.effects"
-local errors = require "moonshard.errors"
-local facts = require "moonshard.plan.facts"
-local family = require "moonshard.plan.family"
-local insert = require "moonshard.plan.insert"
+local effects = require "moonshard.plan.analysis.effects"
+local errors = require "moonshard.util.errors"
+local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
+local insert = require "moonshard.plan.dml.insert"
+local modify = require "moonshard.plan.dml.modify"
+local modifying_cte = require "moonshard.plan.dml.modifying_cte"
+local parent_lookup = require "moonshard.plan.dml.parent_lookup"
 local parse = require "moonshard.ffi.parse"
-local physical_names = require "moonshard.plan.physical_names"
-local protected_columns = require "moonshard.plan.protected_columns"
-local placement = require "moonshard.placement"
+local passes = require "moonshard.rewrite.passes"
+local physical_names = require "moonshard.plan.analysis.physical_names"
+local placement = require "moonshard.topology.placement"
+local protected_columns = require "moonshard.plan.analysis.protected_columns"
 local read = require "moonshard.plan.read"
 local resolve = require "moonshard.sql.resolve"
-local routines = require "moonshard.plan.routines"
+local routines = require "moonshard.plan.analysis.routines"
 local session = require "moonshard.plan.session"
 local shape = require "moonshard.ffi.shape"
-local stage = require "moonshard.plan.write.stage"
-local write = require "moonshard.plan.write"
 
 local planner = {}
 
 ---Plain data that holds for every statement of one shape.
 ---@class moonshard.Plan
----@field kind "empty"|"rewrite"|"read"|"write"|"insert"|"ddl"|"wide"|"session"|"explain"|"script"
+---@field kind "empty"|"rewrite"|"read"|"write"|"insert"|"ddl"|"distributed"|"session"|"explain"|"script"
 ---@field bytes integer a generous estimate of its size
 ---@field commented? boolean its shape has a comment, which may be a hint
 ---@field grows? boolean one of its tables may have more nodes than the rules list
@@ -42,7 +42,7 @@ local planner = {}
 
 ---@class moonshard.PlanRequest
 ---@field decorator integer the first one to run
----@field wide boolean plan a read for many nodes
+---@field distributed boolean plan a read for many nodes
 ---@field lazy? boolean and leave every expression that may fail to the last step
 ---@field reader table the router's functions that read a call, which holes use
 ---@field explains? boolean leave the rewrite context in `context`
@@ -82,9 +82,9 @@ end
 
 local function analyse(context, reader)
   local view, found, lists = context.statement, {}, {}
-  facts.find(view)
+  implied_predicates.find(view)
   for i, item in ipairs(view.tables) do
-    family.resolve(item, context.catalog)
+    parent_lookup.resolve(item, context.catalog)
     found[i] = conditions.of(item)
     local is_inserted = item.query.kind == "insert" and item == item.query.target
     if item.table.requires_key and not found[i].groups and not is_inserted and not item.table.hinted then
@@ -102,7 +102,7 @@ end
 
 -- Sharding and the decorators after it share one context, so their holes see each unit.
 local function decorate_units(context)
-  local decorators, sharding = decoration.decorators(context.rules)
+  local decorators, sharding = passes.decorators(context.rules)
   context.facts.decorator = sharding
   analyse(context, context.reader)
   for i = sharding, #decorators do
@@ -163,23 +163,23 @@ end
 
 local function plan_query(context, request)
   local view = context.statement
-  resolve.statement(view, view.root, context.rules, decoration.catalog(context, request.decorator))
+  resolve.statement(view, view.root, context.rules, passes.catalog(context, request.decorator))
   local physical = physical_names.check_query(view, context.rules)
   require_tables(view)
   if request.decorator == 1 then protected_columns.check_query(context) end
-  local rewritten = decoration.first_pass(context, request.decorator, "decorate")
+  local rewritten = passes.first_pass(context, request.decorator, "decorate")
   if rewritten then return rewritten end
   view.lazy = request.lazy
   local code = routines.of_query(context)
   decorate_units(context)
-  local may_write, may_linger = effects.of(view, context.catalog)
+  local may_write, leaves_session_state = effects.of(view, context.catalog)
   local inserts = context.facts.insert and view.query.target.table.kind ~= "single"
-  local kind = inserts and insert or writes_anything(view) and write or read
-  local inner = request.wide and stage.first_write(view)
-  local plan = inner and stage.plan(context, inner) or request.wide and kind.plan_wide(context)
-    or kind == write and insert.plan_inside_with(context) or kind.plan(context)
+  local kind = inserts and insert or writes_anything(view) and modify or read
+  local inner = request.distributed and modifying_cte.first_write(view)
+  local plan = inner and modifying_cte.plan(context, inner) or request.distributed and kind.plan_distributed(context)
+    or kind == modify and insert.plan_inside_with(context) or kind.plan(context)
   plan.decorator, plan.once = context.facts.decorator, plan.once or context.facts.provisional
-  plan.uses, plan.may_write, plan.may_linger = uses_of(view), may_write, may_linger
+  plan.uses, plan.may_write, plan.leaves_session_state = uses_of(view), may_write, leaves_session_state
   for _, use in ipairs(plan.uses) do plan.grows = plan.grows or use.table.growth and true end
   plan.untyped = untyped_keys(context)
   plan.written = kind ~= read and written_relations(view) or nil
@@ -198,7 +198,7 @@ local function plan_view(view, setting, request)
   if resolve.is_query(view.root) and not view.root.intoClause then return plan_query(context, request) end
   physical_names.check_definition(context)
   protected_columns.check_definition(context)
-  plan = decoration.first_pass(context, request.decorator, "decorate_definition") or ddl.plan(context)
+  plan = passes.first_pass(context, request.decorator, "decorate_definition") or ddl.plan(context)
   plan.once = true
   local defined = (view.root.tag == "CreateStmt" or view.root.tag == "AlterTableStmt") and view.root.relation
   plan.defines = defined and { schemaname = defined.schemaname, relname = defined.relname } or nil
@@ -227,7 +227,8 @@ local function compile(text, setting, request)
   local view = parse_view(text, setting, request)
   if not view then return { kind = "empty", bytes = BASE_BYTES }, {} end
   local plan = plan_view(view, setting, request)
-  local table_bytes = view.tables and #view.tables * (request.wide and WIDE_BYTES_PER_TABLE or BYTES_PER_TABLE) or 0
+  local table_bytes = view.tables and #view.tables * (request.distributed and WIDE_BYTES_PER_TABLE or BYTES_PER_TABLE)
+    or 0
   plan.bytes = BASE_BYTES + BYTES_PER_TOKEN * view.tokens.n + table_bytes
   return plan, view.pins
 end

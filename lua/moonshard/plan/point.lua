@@ -174,7 +174,7 @@ end
 
 ---Whether the only parameters are integer keys. Compared with a column of any other type, those are exact or fail.
 ---@param found moonshard.Point
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@return boolean
 function point.binds_only_integers(found, view)
   for k, slot in ipairs(view.slots) do

@@ -1,9 +1,9 @@
 -- Plans a SELECT: first as the whole text on one node, and only when a call needs more, for many.
-local inputs = require "moonshard.plan.merge.inputs"
-local merge = require "moonshard.plan.merge"
+local distributed = require "moonshard.plan.distributed"
+local inputs = require "moonshard.plan.distributed.inputs"
 local point = require "moonshard.plan.point"
-local sequences = require "moonshard.plan.sequences"
-local template = require "moonshard.plan.template"
+local sequences = require "moonshard.plan.analysis.sequences"
+local template = require "moonshard.rewrite.template"
 
 local read = {}
 
@@ -21,9 +21,9 @@ end
 
 ---@param context moonshard.Context
 ---@return moonshard.Plan
-function read.plan_wide(context)
-  local plan = merge.prepare(context)
-  plan.operator = merge.operator(context, context.statement.query)
+function read.plan_distributed(context)
+  local plan = distributed.prepare(context)
+  plan.operator = distributed.operator(context, context.statement.query)
   return plan
 end
 

@@ -1,5 +1,5 @@
 -- Plans the statements that act on the session: transaction control, settings and EXPLAIN.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local resolve = require "moonshard.sql.resolve"
 local tree = require "moonshard.sql.tree"
 
@@ -127,7 +127,7 @@ function PLANNERS.ExplainStmt(view, node)
   return plan
 end
 
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@return moonshard.Plan? plan nil for any other statement
 function session.plan(view)
   local planner = PLANNERS[view.root.tag]

@@ -1,5 +1,5 @@
 -- The built-in sharding algorithms, each with the strategies that it can serve.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local hashes = require "moonshard.plugins.algorithms.hashes"
 local ranges = require "moonshard.plugins.algorithms.ranges"
 

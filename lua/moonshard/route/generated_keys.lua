@@ -1,7 +1,7 @@
 -- Makes the keys of an INSERT's rows, and reports those that were stored.
 local canonical = require "moonshard.key.canonical"
-local errors = require "moonshard.errors"
-local text_of = require("moonshard.value").text
+local errors = require "moonshard.util.errors"
+local text_of = require("moonshard.util.value").text
 local worker_ids = require "moonshard.worker_ids"
 
 local generated_keys = {}
@@ -38,7 +38,7 @@ end
 ---@return table<integer, any> keys by row
 function generated_keys.make(call, insert, row_numbers)
   if not row_numbers[1] then return {} end
-  local provider = call.session and call.session.engine.worker_leases or worker_ids.EXAMPLES
+  local provider = call.session and call.session.generation.worker_leases or worker_ids.EXAMPLES
   return worker_ids.with(provider, make_all, call, insert, row_numbers)
 end
 

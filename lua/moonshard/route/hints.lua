@@ -1,10 +1,10 @@
 -- Reads hints, from `session:hint` and from a statement's comments.
 local canonical = require "moonshard.key.canonical"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local ffi = require "ffi"
 local integer = require "moonshard.key.integer"
 local shape = require "moonshard.ffi.shape"
-local INEXACT = require("moonshard.value").INEXACT
+local INEXACT = require("moonshard.util.value").INEXACT
 
 local hints = {}
 

@@ -1,9 +1,9 @@
 -- Reads a call's literals and parameters as canonical keys. nil means "not certain"; NULL is `moonshard.null`.
 local array = require "moonshard.sql.array"
 local canonical = require "moonshard.key.canonical"
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 local shape = require "moonshard.ffi.shape"
-local text_of = require("moonshard.value").text
+local text_of = require("moonshard.util.value").text
 
 local keys = {}
 

@@ -1,7 +1,7 @@
 -- Finds where each item of a list can match, and so each node's share of the list.
 local keys = require "moonshard.route.keys"
 local new_table = require "table.new"
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 local shape = require "moonshard.ffi.shape"
 
 local lists = {}

@@ -1,10 +1,10 @@
 -- Finds the nodes of one table that can hold the rows that a call needs.
+local candidate_nodes = require "moonshard.route.candidate_nodes"
 local canonical = require "moonshard.key.canonical"
 local combinations = require "moonshard.route.combinations"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local keys = require "moonshard.route.keys"
 local lists = require "moonshard.route.lists"
-local reach = require "moonshard.route.reach"
 
 local nodes = {}
 
@@ -123,10 +123,11 @@ end
 -- Never empty: the node that would otherwise stand in for none could hold matching rows that are out of reach.
 local function find_in_reach(call, found)
   local logical = found.table
-  if logical.requires_key and logical.hinted and not found.groups and not reach.has_hint_value(call, logical) then
+  if logical.requires_key and logical.hinted and not found.groups
+    and not candidate_nodes.has_hint_value(call, logical) then
     errors.refuse("the rules require a hint or a condition on a sharding column of %s", logical.name)
   end
-  local allowed, keyed = reach.nodes(call, logical), found.groups and find(call, found) or logical.nodes
+  local allowed, keyed = candidate_nodes.nodes(call, logical), found.groups and find(call, found) or logical.nodes
   if keyed == logical.nodes then return allowed end
   if allowed == logical.nodes then return keyed end
   local is_keyed, both = {}, {}

@@ -2,10 +2,10 @@
 -- Finding the node and splicing one name need no loop, so each compiles to a trace whoever calls it.
 local canonical = require "moonshard.key.canonical"
 local keys = require "moonshard.route.keys"
-local places = require "moonshard.route.places"
 local render = require "moonshard.route.render"
 local shape = require "moonshard.ffi.shape"
 local splice = require "moonshard.ffi.splice"
+local targets = require "moonshard.route.targets"
 
 local point = {}
 
@@ -66,7 +66,7 @@ local function rendered(call, plan, node)
   for _, found in ipairs(plan.tables) do
     if found.table.kind ~= "broadcast" then place[found.index] = found.table.nodes[node.index] end
   end
-  places.fill(place, plan.tables)
+  targets.fill(place, plan.tables)
   return render.unit(plan.template, call, place).sql
 end
 

@@ -103,7 +103,7 @@ local function with_literals(store, text)
   return node, splice.replace(slots[cut.from_slot].stop + cut.from, slots[cut.to_slot].stop + cut.to, name), plan
 end
 
----@param store moonshard.PlanStore
+---@param store moonshard.PlanCache
 ---@param text string
 ---@param params any[]
 ---@return moonshard.DataNode? node

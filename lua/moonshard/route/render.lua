@@ -1,11 +1,11 @@
 -- Writes a template out for one call and one place.
-local blame = require "moonshard.blame"
 local keys = require "moonshard.route.keys"
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
+local plugin_errors = require "moonshard.util.plugin_errors"
 local quote = require "moonshard.sql.quote"
 local shape = require "moonshard.ffi.shape"
 local splice = require "moonshard.ffi.splice"
-local text_of = require("moonshard.value").text
+local text_of = require("moonshard.util.value").text
 
 local render = {}
 
@@ -34,7 +34,7 @@ end
 
 local function ask(hole, fill, call, argument)
   local ok, answer = pcall(fill, call, argument)
-  if not ok then blame.raised(title_of(hole), fill, answer) end
+  if not ok then plugin_errors.raised(title_of(hole), fill, answer) end
   return answer
 end
 
@@ -43,9 +43,9 @@ local function fill_value(hole, call, place)
   if form == "check" then return nil end
   if form == "sql" or (type(value) == "nil" and hole.otherwise) then return value end
   if form == "name" then
-    if type(value) ~= "string" then blame.returned(title_of(hole), hole.fill, value, "a name") end
+    if type(value) ~= "string" then plugin_errors.returned(title_of(hole), hole.fill, value, "a name") end
   elseif not IS_PLAIN[type(value)] and not pcall(text_of, value) then
-    blame.returned(title_of(hole), hole.fill, value, "a value that PostgreSQL can take")
+    plugin_errors.returned(title_of(hole), hole.fill, value, "a value that PostgreSQL can take")
   end
   return value
 end

@@ -1,17 +1,17 @@
 -- Turns a call into what must run: its units, and how their answers combine.
-local Store = require "moonshard.plan.store"
-local errors = require "moonshard.errors"
+local PlanCache = require "moonshard.plan.plan_cache"
+local candidate_nodes = require "moonshard.route.candidate_nodes"
+local errors = require "moonshard.util.errors"
+local explain = require "moonshard.route.explain"
 local hints = require "moonshard.route.hints"
 local keys = require "moonshard.route.keys"
 local lists = require "moonshard.route.lists"
-local outline = require "moonshard.route.outline"
-local places = require "moonshard.route.places"
+local literal_text = require "moonshard.route.literal_text"
 local point = require "moonshard.route.point"
 local quick = require "moonshard.route.quick"
-local reach = require "moonshard.route.reach"
 local render = require "moonshard.route.render"
 local rows = require "moonshard.route.rows"
-local texts = require "moonshard.route.texts"
+local targets = require "moonshard.route.targets"
 
 local router = {}
 
@@ -22,7 +22,7 @@ local router = {}
 ---@field units? moonshard.Unit[] left to the executor when there are several steps
 ---@field finish? moonshard.Unit[] the SQL that a server runs over the units' rows
 ---@field places? moonshard.Place[] of an INSERT
----@field wide? moonshard.Plan the steps
+---@field distributed? moonshard.Plan the steps
 ---@field explains? moonshard.Plan the EXPLAIN around the statement
 ---@field plan moonshard.Plan
 ---@field call moonshard.Call the call as the last decorator left it
@@ -44,14 +44,14 @@ end
 
 local function relay(call, plan, store)
   local needed = not (call.hint and call.hint.source) and (plan.sequence_source or plan.function_source)
-  local place = places.single(call, plan.tables, needed or store.rules.default_source, hinted_place(call, plan))
+  local place = targets.single(call, plan.tables, needed or store.rules.default_source, hinted_place(call, plan))
   if place and needed and place.source ~= needed then return nil end
   return place and relayed(call, plan, render.unit(plan.template, call, place))
 end
 
 -- A transaction's time is that of the first source to join it.
 local function has_the_time(call, source)
-  local transaction = call.session and call.session.link.transaction
+  local transaction = call.session and call.session.dispatcher.transaction
   local first = transaction and transaction.branches[1]
   return not first or first.source == source
 end
@@ -80,30 +80,31 @@ end
 
 -- With a session, the executor takes the steps one by one. Without, they are only shown.
 local function in_steps(call, plan, store, catalog_for)
-  local wide = store:variant(call, catalog_for, "wide")
-  local route = { tier = "concat", reason = "each node changes its own rows", wide = wide, plan = plan, call = call }
-  if wide.operator then
-    route.tier, route.reason = wide.operator.tier, wide.operator.reason
-  elseif wide.stage and not wide.stage.first then
+  local distributed = store:variant(call, catalog_for, "distributed")
+  local route = { tier = "concat", reason = "each node changes its own rows", distributed = distributed, plan = plan,
+    call = call }
+  if distributed.operator then
+    route.tier, route.reason = distributed.operator.tier, distributed.operator.reason
+  elseif distributed.stage and not distributed.stage.first then
     route.tier, route.reason = "gather", "a WITH query is read first, and then the write and the rest use its rows"
-  elseif wide.stage then
+  elseif distributed.stage then
     route.tier, route.reason = "gather", "the write inside WITH runs first, and the rest over the rows that it returns"
-  elseif wide.selection then
+  elseif distributed.selection then
     route.tier, route.reason = "gather", "the rows are read first, and then each goes to its node"
-  elseif wide.lookup then
+  elseif distributed.lookup then
     route.tier, route.reason = "lookup", "these units find the parents, and then each row goes to its parent's source"
-  elseif wide.copies then
+  elseif distributed.copies then
     route.tier, route.reason = "copies", "every copy gets the same write"
   end
   -- Refuses a table that the hints leave no node of, even one that the last step would read in place.
-  for _, use in ipairs(call.hint and plan.uses or NOWHERE) do reach.hinted(call, use.table) end
-  if wide.copies then refuse_one_source(call, "a write to a broadcast table") end
-  if wide.stage and wide.stage.first and not call.session then
-    local first = render.unit(wide.stage.first, call, NOWHERE)
-    local inner = { text = first.sql, params = first.params, decorator = wide.decorator, hint = call.hint }
+  for _, use in ipairs(call.hint and plan.uses or NOWHERE) do candidate_nodes.hinted(call, use.table) end
+  if distributed.copies then refuse_one_source(call, "a write to a broadcast table") end
+  if distributed.stage and distributed.stage.first and not call.session then
+    local first = render.unit(distributed.stage.first, call, NOWHERE)
+    local inner = { text = first.sql, params = first.params, decorator = distributed.decorator, hint = call.hint }
     route.units, route.finish = router.route(inner, store, catalog_for).units, {}
   elseif not call.session then
-    route.units, route.finish = outline.of(call, wide, store.rules.default_source)
+    route.units, route.finish = explain.of(call, distributed, store.rules.default_source)
     if route.tier == "concat" and not route.units[2] then route.tier, route.reason = "relay", ONE_NODE end
   end
   return route
@@ -136,7 +137,7 @@ local function derived(call, text, params, decorator)
   return {
     text = text, params = params, decorator = decorator, session = call.session, streams = call.streams,
     vars = call.vars, hint = call.hint, find_later = call.find_later,
-    clock = call.clock, knowledge = call.knowledge, looked_up = call.looked_up, whole = call.whole,
+    clock = call.clock, schema_cache = call.schema_cache, looked_up = call.looked_up, whole = call.whole,
     code_source = call.code_source,
   }
 end
@@ -162,20 +163,20 @@ function BY_KIND.rewrite(call, plan, store, catalog_for)
 end
 
 function BY_KIND.read(call, plan, store, catalog_for)
-  return not plan.always_wide and relay(call, plan, store) or in_steps(call, plan, store, catalog_for)
+  return not plan.always_distributed and relay(call, plan, store) or in_steps(call, plan, store, catalog_for)
 end
 
 function BY_KIND.write(call, plan, store, catalog_for)
   if not plan.inner then return (BY_KIND.read(call, plan, store, catalog_for)) end
   local list = rows.places(call, plan.inner)
   local fits = list and not list[2] and not (plan.reads_clock and needs_shared_time(call, list))
-  local place = list and fits and places.single(call, plan.tables, store.rules.default_source, list[1])
+  local place = list and fits and targets.single(call, plan.tables, store.rules.default_source, list[1])
   if not place then return in_steps(call, plan, store, catalog_for) end
   return (relayed(call, plan, render.unit(plan.template, call, place)))
 end
 
 function BY_KIND.insert(call, plan, store, catalog_for)
-  local list = not plan.always_wide and rows.places(call, plan)
+  local list = not plan.always_distributed and rows.places(call, plan)
   if not list or (list[2] and plan.shares_params) or (plan.reads_clock and needs_shared_time(call, list)) then
     return in_steps(call, plan, store, catalog_for)
   end
@@ -193,12 +194,13 @@ end
 
 ---@param rules moonshard.Rules
 ---@param max_bytes integer
----@return moonshard.PlanStore
+---@return moonshard.PlanCache
 function router.new_store(rules, max_bytes)
   local reader = {
-    share = lists.share, elements = keys.elements, count = keys.count, text = texts.value, cell_text = texts.cell,
+    share = lists.share, elements = keys.elements, count = keys.count, text = literal_text.value,
+      cell_text = literal_text.cell,
   }
-  return Store.new(rules, max_bytes, reader)
+  return PlanCache.new(rules, max_bytes, reader)
 end
 
 local function any_point(call, store)
@@ -211,7 +213,7 @@ end
 
 -- Rows whose tables are known to exist need no question to the data sources.
 local function route_growing(call, plan, store, catalog_for)
-  if plan.kind == "insert" and not plan.always_wide then
+  if plan.kind == "insert" and not plan.always_distributed then
     local ok, route = pcall(BY_KIND.insert, call, plan, store, catalog_for)
     if ok and route.places then return route end
   end
@@ -237,7 +239,7 @@ jit.off(general)
 
 ---The first half of `route`. It never plans, and reports no failure.
 ---@param call moonshard.Call
----@param store moonshard.PlanStore
+---@param store moonshard.PlanCache
 ---@return moonshard.DataNode? node if the statement is a point
 ---@return string? sql
 ---@return moonshard.Plan? plan if it is cached
@@ -251,7 +253,7 @@ function router.point(call, store)
 end
 
 ---@param call moonshard.Call
----@param store moonshard.PlanStore
+---@param store moonshard.PlanCache
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
 ---@return moonshard.Route
 function router.route(call, store, catalog_for)
@@ -269,7 +271,7 @@ end
 
 ---Like `route`, for a route that is only shown, from a catalog that may lack tables.
 ---@param call moonshard.Call
----@param store moonshard.PlanStore
+---@param store moonshard.PlanCache
 ---@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
 ---@return moonshard.Route
 function router.preview(call, store, catalog_for)

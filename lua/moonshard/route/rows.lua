@@ -1,14 +1,14 @@
 -- Sends each row of an INSERT to its node, after giving keys to the rows that need one.
+local candidate_nodes = require "moonshard.route.candidate_nodes"
 local canonical = require "moonshard.key.canonical"
 local clone = require "table.clone"
-local defaults = require "moonshard.plan.write.defaults"
-local errors = require "moonshard.errors"
+local defaults = require "moonshard.plan.dml.defaults"
+local errors = require "moonshard.util.errors"
 local generated_keys = require "moonshard.route.generated_keys"
 local hints = require "moonshard.route.hints"
 local keys = require "moonshard.route.keys"
 local nodes = require "moonshard.route.nodes"
-local places = require "moonshard.route.places"
-local reach = require "moonshard.route.reach"
+local unit_targets = require "moonshard.route.targets"
 local key_text = require("moonshard.key").text
 local protection = require "moonshard.config.protection"
 
@@ -189,7 +189,7 @@ local function node_of(call, insert, i)
     if found[2] then errors.refuse("the rule for %s does not choose one node for a new row", logical.name) end
     node = found[1]
   end
-  return node and reach.exists(call, node) and node or no_node(call, insert, logical.table, i)
+  return node and candidate_nodes.exists(call, node) and node or no_node(call, insert, logical.table, i)
 end
 
 ---@param call moonshard.Call
@@ -208,7 +208,7 @@ function rows.places(call, plan)
     local place = place_of[node]
     if not place or (insert.keeps_runs and place ~= list[#list]) then
       place = { source = node.source, [insert.target.index] = node, rows = {} }
-      assert(places.fill(place, plan.tables))
+      assert(unit_targets.fill(place, plan.tables))
       list[#list + 1], place_of[node] = place, place
     end
     place.rows[#place.rows + 1] = i

@@ -1,5 +1,5 @@
 -- Turns rules into those of one unsharded database. Plugins, encryption, masks and generated keys stay.
-local layout = require "moonshard.config.layout"
+local layout = require "moonshard.topology.layout"
 
 local function as_written(name)
   return name

@@ -1,5 +1,5 @@
 -- A throwaway PostgreSQL server on loopback, for the demo, the tests and the benchmarks.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 
 local postgres = {}
 

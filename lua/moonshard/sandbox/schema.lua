@@ -1,7 +1,7 @@
 -- Runs a rules file's schema through an engine. The file may be written by hand or by pg_dump.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
-local schema_file = require "moonshard.plan.schema_file"
+local schema_file = require "moonshard.catalog.schema_file"
 
 local schema = {}
 
@@ -45,8 +45,8 @@ end
 
 local function run_everywhere(session, sql, words)
   local units = {}
-  for i, source in ipairs(session.engine.rules.source_names) do units[i] = { source = source, sql = sql } end
-  local ok, failure = pcall(session.link.run, session.link, units)
+  for i, source in ipairs(session.generation.rules.source_names) do units[i] = { source = source, sql = sql } end
+  local ok, failure = pcall(session.dispatcher.run, session.dispatcher, units)
   -- The sequence of an identity column has another name on each node.
   if ok or words:find "^select" then return true end
   return errors.report(failure)

@@ -1,6 +1,6 @@
 -- Throwaway shards for any rules file: one server, with a database for each data source.
 local config = require "moonshard.config"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local moonshard = require "moonshard"
 local postgres = require "moonshard.sandbox.postgres"
 local quote = require "moonshard.sql.quote"
@@ -51,12 +51,12 @@ end
 ---@param left_out? table<integer, string> as for `schema.load`
 ---@return string[] warnings
 function shards.furnish(engine, left_out)
-  local link = engine:session().link
+  local dispatcher = engine:session().dispatcher
   for _, source in ipairs(engine.rules.sources) do
     local name = (source.options.currentSchema or ""):match "[^, ]+"
     if name then
       name = name:match '^"(.*)"$' or name:lower()
-      link:run { { source = source.name, sql = "CREATE SCHEMA IF NOT EXISTS " .. quote.name(name) } }
+      dispatcher:run { { source = source.name, sql = "CREATE SCHEMA IF NOT EXISTS " .. quote.name(name) } }
     end
   end
   return schema.load(engine, left_out or {})

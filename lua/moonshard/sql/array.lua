@@ -1,5 +1,5 @@
 -- Reads and writes the text of one-dimensional, comma-delimited arrays.
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 
 local array = {}
 

@@ -39,7 +39,7 @@ local function keyword(view, i)
 end
 
 ---Calls `visit` for each keyword of the span that stands outside brackets, until it returns true.
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param span moonshard.Span
 ---@param visit fun(word: string, token: integer): boolean?
 function clauses.each_keyword(view, span, visit)
@@ -51,7 +51,7 @@ function clauses.each_keyword(view, span, visit)
   end
 end
 
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param cte moonshard.Node
 ---@return moonshard.Span span the body, without its parentheses
 function clauses.cte_body(view, cte)
@@ -102,7 +102,7 @@ end
 ---@field scattered? boolean some clauses stand outside the parentheses around the others
 ---@field [string] moonshard.Span each clause with its keyword; `left` and `right` for a set operation
 
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param node moonshard.Node a SelectStmt
 ---@param span moonshard.Span all its text
 ---@return moonshard.Clauses

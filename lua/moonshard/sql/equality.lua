@@ -81,7 +81,7 @@ local function align(view, a, b)
 end
 
 ---Whether two runs of tokens are the same, spacing and the case of words aside. Pins as `same` does.
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param a moonshard.Span
 ---@param b moonshard.Span
 ---@return boolean
@@ -95,7 +95,7 @@ function equality.same_text(view, a, b)
 end
 
 ---Pins the literals that it has to compare.
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param a moonshard.Node
 ---@param b moonshard.Node
 ---@return boolean

@@ -1,6 +1,6 @@
 -- Builds the items of a FROM clause, each with its columns.
 local labels = require "moonshard.sql.labels"
-local placement = require "moonshard.placement"
+local placement = require "moonshard.topology.placement"
 local scope = require "moonshard.sql.scope"
 local spans = require "moonshard.sql.spans"
 local tree = require "moonshard.sql.tree"

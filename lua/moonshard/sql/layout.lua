@@ -52,7 +52,7 @@ local function find_span(view, query)
   return layout.clauses(view, parent)[parent.arms[1] == query and "left" or "right"]
 end
 
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param query moonshard.Query one that names a table or has an expression
 ---@return moonshard.Span span without any parentheses around it
 function layout.span(view, query)
@@ -66,7 +66,7 @@ function layout.span(view, query)
   return query.span
 end
 
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param query moonshard.Query
 ---@return moonshard.Clauses
 function layout.clauses(view, query)
@@ -74,7 +74,7 @@ function layout.clauses(view, query)
   return query.clauses
 end
 
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param query moonshard.Query a plain SELECT
 ---@return moonshard.Span[] spans each entry of the select list, with its alias
 function layout.targets(view, query)

@@ -1,5 +1,5 @@
 -- Gives the nodes of libpg_query 15, 16 and 17 one form, that of 15, and refuses those that the planner does not know.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 
 local normalise = {}
 

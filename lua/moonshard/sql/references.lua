@@ -1,5 +1,5 @@
 -- Lists what a piece of code names: tables, functions, operators and types. It resolves nothing.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local parse = require "moonshard.ffi.parse"
 local plpgsql = require "moonshard.sql.plpgsql"
 local row_type = require "moonshard.sql.row_type"

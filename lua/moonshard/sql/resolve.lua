@@ -1,5 +1,5 @@
 -- Resolves the names of a SELECT, INSERT, UPDATE, DELETE or MERGE into queries, items and columns.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local items = require "moonshard.sql.items"
 local labels = require "moonshard.sql.labels"
 local scope = require "moonshard.sql.scope"
@@ -13,7 +13,7 @@ local BOUNDED_LISTS = { "targetList", "returningList", "sortClause", "groupClaus
 ---@class moonshard.Query
 ---@field kind "select"|"values"|"set"|"insert"|"update"|"delete"|"merge"
 ---@field node moonshard.Node
----@field view moonshard.View
+---@field view moonshard.Statement
 ---@field parent? moonshard.Query
 ---@field children moonshard.Query[]
 ---@field from moonshard.Item[] for a write, its target comes first
@@ -33,7 +33,7 @@ local BOUNDED_LISTS = { "targetList", "returningList", "sortClause", "groupClaus
 ---@field [string] any
 
 ---@class moonshard.Resolver
----@field view moonshard.View
+---@field view moonshard.Statement
 ---@field rules moonshard.Rules
 ---@field catalog moonshard.Catalog
 local Resolver = {}
@@ -302,7 +302,7 @@ function resolve.is_query(node)
 end
 
 ---Fills the view's `query`, `queries`, `tables` and `references`.
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param node moonshard.Node the statement, or the one inside an EXPLAIN or a DDL statement
 ---@param rules moonshard.Rules
 ---@param catalog moonshard.Catalog

@@ -131,7 +131,7 @@ local TAIL = {
   end,
 }
 
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param node moonshard.Node an expression, or a part of one that has a location
 ---@return moonshard.Span span without the parentheses around it
 function spans.of(view, node)
@@ -154,7 +154,7 @@ function spans.of(view, node)
   return node.span
 end
 
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param range_var moonshard.Node
 ---@return moonshard.Span span the name of a relation, with its schema
 function spans.qualified_name(view, range_var)

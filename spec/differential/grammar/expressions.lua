@@ -4,7 +4,7 @@
 -- `identity` lists terms that tell its rows apart and `grouped` is the scope that its aggregates read.
 local lists = require "spec.differential.lists"
 local model = require "spec.differential.model"
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 local quote = require "moonshard.sql.quote"
 
 local rules = {}

@@ -123,7 +123,7 @@ function rules.join(g, context, left)
     if right.is_join then right.sql = "(" .. right.sql .. ")" end
   end
   local product = left.rows * right.rows
-  local link, sparsity = g:link(left.columns, right.columns)
+  local dispatcher, sparsity = g:dispatcher(left.columns, right.columns)
   local rows = math.max(left.rows, product / (sparsity or 1))
   if rows > MAX_ROWS then return left end
   local joined = { columns = lists.join(left.columns, right.columns), star = lists.join(left.star, right.star),
@@ -137,10 +137,10 @@ function rules.join(g, context, left)
     joined.sql = natural and ("%s NATURAL %s %s"):format(left.sql, kind, right.sql)
       or ("%s %s %s USING (%s)"):format(left.sql, kind, right.sql, lists.commas(using, "name"))
     merge_columns(joined, using)
-  elseif link and not (loose and g:chance(right.lateral and 70 or 12)) then
+  elseif dispatcher and not (loose and g:chance(right.lateral and 70 or 12)) then
     -- PostgreSQL refuses a FULL JOIN whose equality it has folded away, which depends on its plan.
     local extra = g:chance(30) and " AND " .. g:predicate(scope, 1) or ""
-    joined.sql = ("%s %s %s ON %s%s"):format(left.sql, kind, right.sql, link, extra)
+    joined.sql = ("%s %s %s ON %s%s"):format(left.sql, kind, right.sql, dispatcher, extra)
   else
     joined.rows = product
     joined.sql = loose and g:chance(65)
@@ -159,10 +159,10 @@ function rules.from(g, context)
   end
   if g:chance(10) then
     local other = g:from_item(context, item)
-    local link, sparsity = g:link(item.columns, other.columns)
+    local dispatcher, sparsity = g:dispatcher(item.columns, other.columns)
     local rows = item.rows * other.rows / (sparsity or 1)
     if rows <= MAX_ROWS then
-      conditions[1] = link
+      conditions[1] = dispatcher
       item = { sql = item.sql .. ", " .. other.sql, columns = lists.join(item.columns, other.columns),
         star = lists.join(item.star, other.star), identity = lists.join(item.identity, other.identity),
         rows = rows }

@@ -55,7 +55,7 @@ end
 
 -- Equates a column of each list, most often two of one domain. Returns nil if no two have the same type.
 -- The second result is about how many pairs of rows there are for each that passes.
-function rules.link(g, left, right)
+function rules.dispatcher(g, left, right)
   local keyed, alike, typed = {}, {}, {}
   for _, a in ipairs(left) do
     for _, b in ipairs(lists.having(right, "type", a.type)) do

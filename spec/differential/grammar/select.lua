@@ -87,7 +87,7 @@ function rules.select(g, context, wanted)
   local scope = { columns = from.columns, identity = from.identity, rows = from.rows }
   setmetatable(scope, { __index = context })
   if wanted.correlated and context.outer then
-    conditions[#conditions + 1] = g:link(from.columns, context.outer.columns)
+    conditions[#conditions + 1] = g:dispatcher(from.columns, context.outer.columns)
   end
   if g:chance(context.depth == 0 and 65 or 45) then conditions[#conditions + 1] = g:predicate(scope, 2) end
   local body = " FROM " .. from.sql .. (#conditions > 0 and " WHERE " .. table.concat(conditions, " AND ") or "")

@@ -157,14 +157,14 @@ function rules.chosen_rows(g, context, target)
     other = g:base_table()
     local primary = #other.identity == 1 and other.identity[1]
     local alike = primary and lists.having(target.columns, "domain", primary.domain) or {}
-    conditions[1] = primary and g:link(alike[1] and alike or target.columns, { primary })
+    conditions[1] = primary and g:dispatcher(alike[1] and alike or target.columns, { primary })
     usable = conditions[1] and other.columns or usable
     conditions[1] = conditions[1] or nil
   elseif g:chance(22) then
     other, conditions = g:from(context)
   end
   if other and (not usable[1] or g:chance(40)) then
-    conditions[#conditions + 1] = g:link(target.columns, other.columns)
+    conditions[#conditions + 1] = g:dispatcher(target.columns, other.columns)
   end
   local scope = scope_of(context, lists.join(target.columns, other and other.columns or {}))
   if g:chance(30) then

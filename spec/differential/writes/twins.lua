@@ -1,10 +1,10 @@
 -- A session beside one PostgreSQL connection. Both get the same statements, but for those that the engine declines.
 local connections = require "moonshard.pg.connection"
-local cursor = require "moonshard.exec.cursor"
+local cursor = require "moonshard.pg.cursor"
 local host = require "moonshard.standalone.host"
 local judge = require "spec.differential.judge"
 local lists = require "spec.differential.lists"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local tables = require "spec.differential.writes.tables"
 local world = require "spec.support.world"
 

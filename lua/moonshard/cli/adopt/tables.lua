@@ -2,15 +2,15 @@
 local Report = require "moonshard.cli.verify.report"
 local change = require "moonshard.exec.record.change"
 local compare = require "moonshard.exec.record.compare"
-local errand = require "moonshard.exec.commit.errand"
-local errors = require "moonshard.errors"
+local control_connection = require "moonshard.pg.control_connection"
+local errors = require "moonshard.util.errors"
 local handover = require "moonshard.exec.record.handover"
-local nearest = require "moonshard.nearest"
-local records = require "moonshard.cli.records"
+local records = require "moonshard.admin.records"
 local store = require "moonshard.exec.record.store"
+local suggest = require "moonshard.util.suggest"
 local survey = require "moonshard.exec.record.survey"
 local terminal = require "moonshard.cli.terminal"
-local verify = require "moonshard.cli.verify.tables"
+local verify = require "moonshard.admin.verify.tables"
 local wording = require "moonshard.cli.wording"
 
 local tables = {}
@@ -36,7 +36,7 @@ local function chosen_tables(all, wanted)
     end
     if #chosen == count then
       errors.raise("undefined_table", 'no sharded or broadcast table is named "%s"%s', name,
-        nearest.advice(name, known))
+        suggest.advice(name, known))
     end
   end
   return chosen
@@ -130,7 +130,9 @@ end
 ---@return string? message
 function tables.adopt(engine, wanted)
   local rules, answers, adoptions, report = engine.rules, {}, {}, Report.new(LISTED_FINDINGS)
-  local function visit(source, ...) return errand.run(rules.source_named[source], engine.pools.host, ...) end
+  local function visit(source, ...)
+    return control_connection.run(rules.source_named[source], engine.pools.host, ...)
+  end
   for i, source in ipairs(rules.source_names) do answers[i] = visit(source, records.read) end
   local faults = 0
   for _, each in ipairs(chosen_tables(records.tables(rules, answers), wanted)) do

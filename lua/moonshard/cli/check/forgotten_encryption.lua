@@ -1,6 +1,6 @@
 -- Finds columns that a data source records as encrypted, in tables that have no !ENCRYPT rule.
-local errand = require "moonshard.exec.commit.errand"
-local errors = require "moonshard.errors"
+local control_connection = require "moonshard.pg.control_connection"
+local errors = require "moonshard.util.errors"
 local key_records = require "moonshard.exec.encryption.key_records"
 local quote = require "moonshard.sql.quote"
 
@@ -19,7 +19,7 @@ end
 return function(engine)
   local rules, findings = engine.rules, {}
   for _, source in ipairs(rules.sources) do
-    local ok, answer = pcall(errand.run, source, engine.pools.host, key_records.tables)
+    local ok, answer = pcall(control_connection.run, source, engine.pools.host, key_records.tables)
     -- Other checks report a source that cannot be reached or logged in to.
     if not (ok or errors.is(answer)) then error(answer, 0) end
     for _, found in ipairs(ok and answer or {}) do

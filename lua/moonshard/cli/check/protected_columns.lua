@@ -1,11 +1,11 @@
 -- Compares !ENCRYPT and !MASK with the data sources: their tables and columns must exist, and the keys must be right.
 local catalog = require "moonshard.catalog"
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
-local errors = require "moonshard.errors"
+local dispatchers = require "moonshard.exec.dispatcher"
+local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
 local key_check = require "moonshard.exec.encryption.key_check"
-local links = require "moonshard.exec.link"
-local protected_columns = require "moonshard.plan.protected_columns"
+local protected_columns = require "moonshard.plan.analysis.protected_columns"
 
 local function check_stored(rule, relation, fault)
   for _, stored in ipairs(columns.stored(rule)) do
@@ -17,8 +17,8 @@ local function check_stored(rule, relation, fault)
 end
 
 ---@return boolean exists
-local function check_table(link, rules, tag, list, fault)
-  local stored = introspect.catalog(link, rules, catalog.new()):get(list.schema, list.table)
+local function check_table(dispatcher, rules, tag, list, fault)
+  local stored = introspect.catalog(dispatcher, rules, catalog.new()):get(list.schema, list.table)
   if not stored then return false end
   local encrypted = rules:encrypted_columns(list.schema, list.table)
   local logical = encrypted and columns.logical_relation(encrypted, stored) or stored
@@ -29,15 +29,15 @@ local function check_table(link, rules, tag, list, fault)
       check_stored(rule, stored, fault)
     end
   end
-  if list == encrypted then key_check.table(link, rules, list.schema, list.table) end
+  if list == encrypted then key_check.table(dispatcher, rules, list.schema, list.table) end
   return true
 end
 
-local function check_rule(link, rules, tag, all, fault)
+local function check_rule(dispatcher, rules, tag, all, fault)
   -- A name with capitals has two lists, which share their lines.
   local missing, found = {}, {}
   for _, list in pairs(all) do
-    local ok, outcome = pcall(check_table, link, rules, tag, list, fault)
+    local ok, outcome = pcall(check_table, dispatcher, rules, tag, list, fault)
     if not ok then
       local _, message, sqlstate = errors.report(outcome)
       -- Other checks report a source that cannot be reached, and a missing table that a rule places.
@@ -55,13 +55,13 @@ end
 ---@param engine moonshard.Engine
 ---@return { severity: string, line: integer, message: string }[]
 return function(engine)
-  local link, rules, findings = links.new(engine.pools), engine.rules, {}
+  local dispatcher, rules, findings = dispatchers.new(engine.pools), engine.rules, {}
   local function fault(rule, message)
     findings[#findings + 1] = { severity = "error", line = rule.line, message = message }
   end
-  check_rule(link, rules, "!ENCRYPT", rules.encrypted, fault)
-  check_rule(link, rules, "!MASK", rules.masked, fault)
-  link:close()
+  check_rule(dispatcher, rules, "!ENCRYPT", rules.encrypted, fault)
+  check_rule(dispatcher, rules, "!MASK", rules.masked, fault)
+  dispatcher:close()
   table.sort(findings, function(a, b) return a.line < b.line or a.line == b.line and a.message < b.message end)
   return findings
 end

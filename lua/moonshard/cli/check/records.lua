@@ -1,16 +1,16 @@
 -- Compares the rules with what the data sources remember, as a table's first use would. It writes nothing.
+local control_connection = require "moonshard.pg.control_connection"
 local description = require "moonshard.exec.record.description"
-local errand = require "moonshard.exec.commit.errand"
-local errors = require "moonshard.errors"
+local dispatchers = require "moonshard.exec.dispatcher"
+local errors = require "moonshard.util.errors"
 local guards = require "moonshard.exec.record.guard"
-local links = require "moonshard.exec.link"
-local records = require "moonshard.cli.records"
+local records = require "moonshard.admin.records"
 local replica = require "moonshard.exec.record.replica"
 local store = require "moonshard.exec.record.store"
 
-local function read(link)
-  local answer = records.read(link)
-  answer.may_write = store.may_write(link, answer.database)
+local function read(dispatcher)
+  local answer = records.read(dispatcher)
+  answer.may_write = store.may_write(dispatcher, answer.database)
   return answer
 end
 
@@ -18,7 +18,7 @@ local function check_sources(engine, report)
   local answers, owner = {}, {}
   -- A source that cannot be reached has been reported with its settings.
   local function attempt(source, fn)
-    local ok, answer = pcall(errand.run, source, engine.pools.host, fn)
+    local ok, answer = pcall(control_connection.run, source, engine.pools.host, fn)
     if ok then return answer end
     local _, message, sqlstate = errors.report(answer)
     if sqlstate == "42501" then report("error", message) end
@@ -53,7 +53,7 @@ return function(engine)
     if not told[message] then findings[#findings + 1] = { severity = severity, message = message, line = line } end
     told[message] = true
   end
-  local guard, link = guards.new(rules, engine.pools, engine.knowledge), links.new(engine.pools)
+  local guard, dispatcher = guards.new(rules, engine.pools, engine.schema_cache), dispatchers.new(engine.pools)
   guard.is_dry_run = true
   for _, each in ipairs(records.tables(rules, check_sources(engine, report))) do
     local stored = each.left_out
@@ -62,7 +62,7 @@ return function(engine)
       report("error", ('table "%s.%s" is %s, but these rules leave it out: restore its rule, or drop the table')
         :format(stored.schema, stored.name, description.text(stored.record)))
     elseif not stored then
-      local ok, failure = pcall(guard.check, guard, link, each.logical, each.schema)
+      local ok, failure = pcall(guard.check, guard, dispatcher, each.logical, each.schema)
       if not ok then report("error", (select(2, errors.report(failure))), rules:line(each.logical)) end
     end
   end

@@ -1,9 +1,9 @@
 -- Lists the functions, views and triggers on the data sources that statements would be refused for.
-local Inspector = require "moonshard.plan.routines.inspector"
+local Inspector = require "moonshard.plan.analysis.routines.inspector"
 local catalog = require "moonshard.catalog"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local stored_code = require "moonshard.exec.catalog.stored_code"
 
 -- A trigger's function is judged with its table. A visible name comes without its schema, as statements write it.
@@ -32,11 +32,11 @@ local function logical_of(rules, source, schema, name)
   return logical.kind ~= "sharded" and logical.nodes_on[source] and logical or nil
 end
 
-local function inspect_source(link, rules, source, judge)
+local function inspect_source(dispatcher, rules, source, judge)
   local store = catalog.new()
-  local live = introspect.catalog(link, rules, store)
-  live.code = stored_code.reader(link, store, source)
-  for _, object in ipairs(result.keyed(link:run({ { source = source, sql = OBJECTS } })[1])) do
+  local live = introspect.catalog(dispatcher, rules, store)
+  live.code = stored_code.reader(dispatcher, store, source)
+  for _, object in ipairs(result.keyed(dispatcher:run({ { source = source, sql = OBJECTS } })[1])) do
     local schema = type(object.schema) == "string" and object.schema or nil
     local logical = object.kind == "table" and logical_of(rules, source, schema, object.name)
     if object.kind == "function" then
@@ -65,7 +65,7 @@ return function(engine)
     listed[failure.message] = true
   end
   for _, source in ipairs(engine.rules.source_names) do
-    local ok, failure = pcall(inspect_source, session.link, engine.rules, source, judge)
+    local ok, failure = pcall(inspect_source, session.dispatcher, engine.rules, source, judge)
     if not ok then
       local _, message, sqlstate = errors.report(failure)
       -- A source that cannot be reached or logged in to has been reported already.

@@ -1,9 +1,9 @@
 -- Compares the data sources' tables and settings with the rules, and with one another. It changes nothing.
 local common_settings = require "moonshard.exec.common_settings"
-local errand = require "moonshard.exec.commit.errand"
-local errors = require "moonshard.errors"
+local control_connection = require "moonshard.pg.control_connection"
+local errors = require "moonshard.util.errors"
 local json = require "cjson"
-local placement = require "moonshard.placement"
+local placement = require "moonshard.topology.placement"
 local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
 local wording = require "moonshard.cli.wording"
@@ -17,19 +17,21 @@ local OWN_PATH = "SELECT reset_val FROM pg_settings WHERE name = 'search_path'"
 local RESOLVED = "SELECT to_regclass($2)::oid FROM (SELECT set_config('search_path', $1, true) OFFSET 0) AS path"
 local QUALIFIED = "SELECT $1::oid::regclass::text"
 
-local function relation_on(link, path, logical, node)
+local function relation_on(control, path, logical, node)
   local name = (logical.schema and quote.name(logical.schema) .. "." or "") .. quote.name(node.table)
-  local oid = link:query(RESOLVED, { path, name }).rows[1][1]
+  local oid = control:query(RESOLVED, { path, name }).rows[1][1]
   if type(oid) ~= "string" then return false end
-  return json.decode(link:query(queries.relation, { link:query(QUALIFIED, { oid }).rows[1][1] }).rows[1][1])
+  return json.decode(control:query(queries.relation, { control:query(QUALIFIED, { oid }).rows[1][1] }).rows[1][1])
 end
 
-local function survey(link, rules, name, relations)
-  local path = link:query(OWN_PATH).rows[1][1]
+local function survey(control, rules, name, relations)
+  local path = control:query(OWN_PATH).rows[1][1]
   for _, logical in ipairs(rules.tables) do
-    for _, node in ipairs(logical.nodes_on[name] or {}) do relations[node] = relation_on(link, path, logical, node) end
+    for _, node in ipairs(logical.nodes_on[name] or {}) do
+      relations[node] = relation_on(control, path, logical, node)
+    end
   end
-  return link:query(SETTINGS).rows[1]
+  return control:query(SETTINGS).rows[1]
 end
 
 local function column_text(column)
@@ -109,7 +111,7 @@ return function(engine)
     findings[#findings + 1] = { severity = severity, message = format:format(...) }
   end
   local function attempt(source, ...)
-    local ok, answer = pcall(errand.run, source, engine.pools.host, ...)
+    local ok, answer = pcall(control_connection.run, source, engine.pools.host, ...)
     if ok then return answer end
     local _, message = errors.report(answer)
     report("error", "%s", message)

@@ -1,9 +1,9 @@
 -- Finds tables that no rule names and that exist on several data sources. Each may be a broadcast or child table whose
 -- rule was forgotten, and one that has no placement record yet would be read and written on a single source.
-local errors = require "moonshard.errors"
+local dispatchers = require "moonshard.exec.dispatcher"
+local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
-local links = require "moonshard.exec.link"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local wording = require "moonshard.cli.wording"
 
 local TABLES = [[
@@ -20,8 +20,8 @@ local function is_listed(rules, source, schema, name)
   return not (rules:table(nil, name).implicit and rules:table(schema, name).implicit)
 end
 
-local function tables_on(link, source)
-  local ok, answers = pcall(link.run, link, { { source = source, sql = TABLES } })
+local function tables_on(dispatcher, source)
+  local ok, answers = pcall(dispatcher.run, dispatcher, { { source = source, sql = TABLES } })
   if ok then return result.raw(answers[1]).rows end
   local _, _, sqlstate = errors.report(answers)
   -- A source that cannot be reached or used has been reported already.
@@ -32,9 +32,9 @@ end
 ---@param engine moonshard.Engine
 ---@return { severity: string, message: string }[]
 return function(engine)
-  local link, rules, names, sources_of, findings = links.new(engine.pools), engine.rules, {}, {}, {}
+  local dispatcher, rules, names, sources_of, findings = dispatchers.new(engine.pools), engine.rules, {}, {}, {}
   for _, source in ipairs(rules.source_names) do
-    for _, row in ipairs(tables_on(link, source)) do
+    for _, row in ipairs(tables_on(dispatcher, source)) do
       local schema, name = row[1], row[2]
       if not is_listed(rules, source, schema, name) then
         if not sources_of[name] then names[#names + 1], sources_of[name] = name, {} end
@@ -42,7 +42,7 @@ return function(engine)
       end
     end
   end
-  link:close()
+  dispatcher:close()
   for _, name in ipairs(names) do
     if sources_of[name][2] then
       local message = ('table "%s" is in no rule but exists on %s, and only %s would be used: give it its broadcast, '

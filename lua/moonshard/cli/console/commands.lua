@@ -1,9 +1,9 @@
 -- The shell's backslash commands. Each fails by raising one of the engine's errors.
 local describe = require "moonshard.cli.console.describe"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local formats = require "moonshard.cli.console.formats"
-local nearest = require "moonshard.nearest"
 local repl = require "moonshard.cli.console.repl"
+local suggest = require "moonshard.util.suggest"
 local terminal = require "moonshard.cli.terminal"
 
 local commands = { names = {} }
@@ -92,7 +92,7 @@ function commands.run(shell, line)
   local name, rest = line:match "^\\([^%s;]*)%s*(.*)"
   local command = named[name]
   if not command then
-    local near = #name > 1 and nearest.among("\\" .. name, commands.names)
+    local near = #name > 1 and suggest.among("\\" .. name, commands.names)
     errors.raise("syntax", "there is no command \\%s; %s", name, near and "did you mean " .. near .. "?" or "try \\?")
   end
   local argument = rest:match(command.is_code and "^.*%S" or "^.*[^%s;]") or ""

@@ -1,6 +1,6 @@
 -- The shell's `\d`: the rules' tables, or one table's columns and placement.
 local catalog = require "moonshard.catalog"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
 local quote = require "moonshard.sql.quote"
 local table_text = require "moonshard.cli.table_text"
@@ -75,9 +75,9 @@ end
 ---@return string
 function describe.table(session, text, is_offline)
   local schema, name = split_name(text)
-  local engine = session.engine
+  local engine = session.generation
   local logical = engine.rules:table(schema, name)
-  local known = is_offline and engine.offline() or introspect.catalog(session.link, engine.rules, catalog.new())
+  local known = is_offline and engine.offline() or introspect.catalog(session.dispatcher, engine.rules, catalog.new())
   local relation = known:get(schema, name)
   if not relation and logical.implicit then errors.raise("undefined_table", "there is no table %s", text) end
 

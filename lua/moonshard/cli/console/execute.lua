@@ -1,8 +1,8 @@
 -- Runs one statement in a session and prints its result.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local formats = require "moonshard.cli.console.formats"
 local interrupt = require "moonshard.standalone.interrupt"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local terminal = require "moonshard.cli.terminal"
 
 ---@class moonshard.Display

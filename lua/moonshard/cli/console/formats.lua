@@ -1,6 +1,6 @@
 -- The output formats of `run` and `shell`. CSV and JSON give each row's text at once, so that results can stream.
 local json = require "cjson"
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 local table_text = require "moonshard.cli.table_text"
 
 ---@class moonshard.RowWriter

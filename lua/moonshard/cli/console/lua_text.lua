@@ -1,5 +1,5 @@
 -- Writes a Lua value for people to read, with a table's keys in order.
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 local terminal = require "moonshard.cli.terminal"
 
 local LINE_WIDTH, DEEPEST = 100, 5

@@ -3,11 +3,11 @@ local account = require "moonshard.cli.explain.account"
 local account_text = require "moonshard.cli.explain.text"
 local commands = require "moonshard.cli.console.commands"
 local describe = require "moonshard.cli.console.describe"
-local errors = require "moonshard.errors"
+local dispatchers = require "moonshard.exec.dispatcher"
+local errors = require "moonshard.util.errors"
 local execute = require "moonshard.cli.console.execute"
 local host = require "moonshard.standalone.host"
 local interrupt = require "moonshard.standalone.interrupt"
-local links = require "moonshard.exec.link"
 local place = require "moonshard.cli.console.place"
 local protection = require "moonshard.config.protection"
 local script = require "moonshard.ffi.script"
@@ -42,13 +42,13 @@ function Shell.new(engine, input, options)
 end
 
 local function probe(pools, source)
-  local link = links.new(pools)
-  link.alarm:begin_call()
-  link.alarm:set(PROBE_SECONDS)
+  local dispatcher = dispatchers.new(pools)
+  dispatcher.alarm:begin_call()
+  dispatcher.alarm:set(PROBE_SECONDS)
   ---@type boolean, any
-  local ok, failure = pcall(link.run, link, { { source = source, sql = "SELECT 1" } })
-  link.alarm:end_call()
-  link:close()
+  local ok, failure = pcall(dispatcher.run, dispatcher, { { source = source, sql = "SELECT 1" } })
+  dispatcher.alarm:end_call()
+  dispatcher:close()
   if ok then return nil end
   local is_silent = errors.is(failure) and failure.sqlstate == errors.sqlstate.timeout
   return is_silent and ('data source "%s" did not answer in %d s'):format(source, PROBE_SECONDS) or tostring(failure)
@@ -164,7 +164,7 @@ end
 
 -- As in psql: what is left open, then "*" in a transaction or "!" in a failed one.
 local function prompt(self)
-  local transaction = self.session.block and self.session.link.transaction
+  local transaction = self.session.block and self.session.dispatcher.transaction
   return ("%s%s%s> "):format(self.is_offline and "explain" or "moonshard",
     not self.pending[1] and "=" or self.open == "" and "-" or self.open,
     not transaction and "" or transaction.failed and "!" or "*")

@@ -1,9 +1,9 @@
 -- Plans a statement afresh, watching every pass, and gives all that was decided as plain data.
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 local reasons = require "moonshard.cli.explain.reasons"
 local router = require "moonshard.route.router"
 local shape = require "moonshard.ffi.shape"
-local text_of = require("moonshard.value").text
+local text_of = require("moonshard.util.value").text
 
 local HOLES = { table = "physical table", list = "the unit's list", sql = "SQL for the unit" }
 local STORE_BYTES = 2 ^ 20

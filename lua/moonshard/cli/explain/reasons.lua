@@ -1,6 +1,6 @@
 -- Says which conditions the planner found for a table, and which targets each of them leaves.
 local keys = require "moonshard.route.keys"
-local layout = require "moonshard.config.layout"
+local layout = require "moonshard.topology.layout"
 local nodes = require "moonshard.route.nodes"
 local rows = require "moonshard.route.rows"
 local wording = require "moonshard.cli.wording"

@@ -1,6 +1,6 @@
 -- Lays out the account of a plan for people to read.
 local changes = require "moonshard.cli.explain.changes"
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 local quote = require "moonshard.sql.quote"
 local terminal = require "moonshard.cli.terminal"
 local wording = require "moonshard.cli.wording"

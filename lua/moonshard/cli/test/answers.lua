@@ -1,9 +1,9 @@
 -- Runs a test file's statements on throwaway shards and on one plain database, and compares the answers.
-local View = require "moonshard.sql.view"
+local View = require "moonshard.sql.statement"
 local catalog = require "moonshard.catalog"
 local config = require "moonshard.config"
 local difference = require "moonshard.cli.test.difference"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local fixed = require "moonshard.cli.test.fixed"
 local make_plain = require "moonshard.sandbox.plain"
 local moonshard = require "moonshard"

@@ -1,12 +1,12 @@
 -- Reads a file of rule tests, in YAML or Lua.
 local Report = require "moonshard.config.report"
 local canonical = require "moonshard.key.canonical"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local form = require "moonshard.config.form"
-local nearest = require "moonshard.nearest"
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
+local suggest = require "moonshard.util.suggest"
 local terminal = require "moonshard.cli.terminal"
-local value = require "moonshard.value"
+local value = require "moonshard.util.value"
 local yaml = require "moonshard.ffi.yaml"
 
 local files = {}
@@ -118,7 +118,7 @@ local function check_table(given, types, place)
   table.sort(known)
   for key, content in pairs(given) do
     if not types[key] then
-      faults[#faults + 1] = ('unknown key "%s"%s'):format(tostring(key), nearest.advice(tostring(key), known))
+      faults[#faults + 1] = ('unknown key "%s"%s'):format(tostring(key), suggest.advice(tostring(key), known))
     elseif type(content) ~= types[key] then
       faults[#faults + 1] = ("%s must be a %s"):format(key, types[key])
     end

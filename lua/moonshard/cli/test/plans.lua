@@ -1,11 +1,11 @@
 -- Plans a rule test's statement, and holds the plan to what the test expects.
-local View = require "moonshard.sql.view"
+local View = require "moonshard.sql.statement"
 local difference = require "moonshard.cli.test.difference"
 local fixed = require "moonshard.cli.test.fixed"
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 local quote = require "moonshard.sql.quote"
 local tree = require "moonshard.sql.tree"
-local value = require "moonshard.value"
+local value = require "moonshard.util.value"
 
 local plans = {}
 

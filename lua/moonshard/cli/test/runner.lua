@@ -1,7 +1,7 @@
 -- Takes each file of rule tests through planning, updating and the sandbox.
 local Answers = require "moonshard.cli.test.answers"
 local config = require "moonshard.config"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local files = require "moonshard.cli.test.files"
 local fixed = require "moonshard.cli.test.fixed"
 local moonshard = require "moonshard"

@@ -1,7 +1,7 @@
 -- Writes what was planned into a YAML test file, touching only the lines of the expectations that changed.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local files = require "moonshard.cli.test.files"
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 local terminal = require "moonshard.cli.terminal"
 
 local update = {}

@@ -1,6 +1,6 @@
 -- Writes the queries that fail when a table or a function is no longer as the catalog has it.
 local bit = require "bit"
-local placement = require "moonshard.placement"
+local placement = require "moonshard.topology.placement"
 local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
 local stamps = require "moonshard.exec.catalog.stamps"

@@ -1,8 +1,8 @@
 -- Under REPEATABLE READ, pg_trigger shows the snapshot's triggers, but the server fires the newest ones. So what the
 -- transaction sees is compared with what another connection sees.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local visitors = require "moonshard.exec.record.visitor"
 
 local hidden_triggers = {}
@@ -12,28 +12,28 @@ local TRIGGERS = [[
 SELECT ARRAY(SELECT ROW(oid, tgfoid, tgtype, tgenabled) FROM pg_catalog.pg_trigger
   WHERE tgrelid = pg_catalog.to_regclass(%s) AND NOT tgisinternal ORDER BY oid)::pg_catalog.text]]
 
-local function read(errand, sql)
-  return errand:read(sql).rows[1][1]
+local function read(control, sql)
+  return control:read(sql).rows[1][1]
 end
 
-local function differs(link, source, name)
-  local sql, pool = TRIGGERS:format(quote.string(name)), link.pools.named[source]
-  local seen = result.first_column(link:run({ { source = source, sql = sql } })[1])[1]
+local function differs(dispatcher, source, name)
+  local sql, pool = TRIGGERS:format(quote.string(name)), dispatcher.pools.named[source]
+  local seen = result.first_column(dispatcher:run({ { source = source, sql = sql } })[1])[1]
   -- Waiting for a full pool while holding one of its connections could be a deadlock.
   local is_full = pool.in_use >= pool.source.pool.size or pool.slots:waiting() > 0
-  local visitor = visitors.new(link.pools, link.alarm, is_full and {} or nil)
+  local visitor = visitors.new(dispatcher.pools, dispatcher.alarm, is_full and {} or nil)
   return seen ~= visitor:run(visitor.contact, visitor, source, read, sql)
 end
 
 ---Call in a transaction block after a write's checks have passed. Their locks keep the triggers as they are.
----@param link moonshard.Link
+---@param dispatcher moonshard.Dispatcher
 ---@param checks moonshard.Checks
-function hidden_triggers.check(link, checks)
-  local modes = link.transaction.modes
+function hidden_triggers.check(dispatcher, checks)
+  local modes = dispatcher.transaction.modes
   local isolation = modes and modes.transaction_isolation
   if not isolation or isolation:lower():find "committed" then return end
   for _, sent in pairs(checks.sent) do
-    if sent.check.lock and differs(link, sent.source, sent.check.table) then
+    if sent.check.lock and differs(dispatcher, sent.source, sent.check.table) then
       errors.raise("serialization_failure", 'data source "%s": the triggers of %s have changed since this '
         .. "transaction began: run it again", sent.source, sent.check.table)
     end

@@ -1,17 +1,17 @@
 -- A catalog that asks the data sources for what it does not know yet.
-local errors = require "moonshard.errors"
+local dynamic_nodes = require "moonshard.exec.catalog.dynamic_nodes"
+local errors = require "moonshard.util.errors"
 local json = require "cjson"
-local later_tables = require "moonshard.exec.catalog.later_tables"
-local object_names = require "moonshard.object_names"
-local physical = require "moonshard.config.physical"
+local object_names = require "moonshard.catalog.object_names"
+local physical = require "moonshard.topology.physical"
 local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 
 local introspect = {}
 
 ---@class moonshard.LiveCatalog: moonshard.Catalog
----@field link moonshard.Link
+---@field dispatcher moonshard.Dispatcher
 ---@field rules moonshard.Rules
 ---@field store moonshard.Catalog
 ---@field looked_up { uses: moonshard.TableUse[]? }
@@ -20,13 +20,13 @@ local Live = {}
 Live.__index = Live
 
 ---Asks through a session's link, so that its `search_path` and its uncommitted DDL count.
----@param link moonshard.Link
+---@param dispatcher moonshard.Dispatcher
 ---@param rules moonshard.Rules
 ---@param store moonshard.Catalog keeps the answers
 ---@param looked_up? { uses: moonshard.TableUse[]? } gets the tables that were answered from `store`
 ---@return moonshard.Catalog
-function introspect.catalog(link, rules, store, looked_up)
-  return setmetatable({ link = link, rules = rules, store = store, looked_up = looked_up or {} }, Live)
+function introspect.catalog(dispatcher, rules, store, looked_up)
+  return setmetatable({ dispatcher = dispatcher, rules = rules, store = store, looked_up = looked_up or {} }, Live)
 end
 
 local function is_down(failure)
@@ -63,15 +63,15 @@ function introspect.all_sources(rules)
 end
 
 -- A source that the transaction already uses is asked rather than another, which would have to join it.
-local function ask_any(link, sources, sql, params_for)
-  for _, source in ipairs(link.transaction and sources or {}) do
-    if link.transaction.branch_on[source] then
+local function ask_any(dispatcher, sources, sql, params_for)
+  for _, source in ipairs(dispatcher.transaction and sources or {}) do
+    if dispatcher.transaction.branch_on[source] then
       sources = { source }
       break
     end
   end
   return introspect.on_any(sources, function(source)
-    return result.keyed(link:run({ { source = source, sql = sql, params = params_for(source) } })[1])
+    return result.keyed(dispatcher:run({ { source = source, sql = sql, params = params_for(source) } })[1])
   end)
 end
 
@@ -91,7 +91,7 @@ function Live:get(schema, name)
   end
   if known ~= nil then return known end
   local holders = logical.implicit and physical.sources(self.rules, schema, name)
-  local rows, source = ask_any(self.link, holders or logical.sources, queries.relation, function(source)
+  local rows, source = ask_any(self.dispatcher, holders or logical.sources, queries.relation, function(source)
     return { qualified(schema, holders and name or logical.nodes_on[source][1].table) }
   end)
   local relation = rows[1] and json.decode(rows[1].relation)
@@ -101,7 +101,7 @@ function Live:get(schema, name)
     relation.name_forms = object_names.forms(relation.object_names, name, logical.nodes_on[source][1].table)
   end
   relation.name, relation.object_names = name, nil
-  relation.text, relation.checked_at = rows[1].relation, self.link.pools.host.now()
+  relation.text, relation.checked_at = rows[1].relation, self.dispatcher.pools.host.now()
   self.store:put(schema, name, relation)
   return relation
 end
@@ -111,7 +111,7 @@ end
 ---@return table<moonshard.DataNode, true> existing among the nodes that its rule does not list
 function Live:later_nodes(schema, logical)
   local existing = {}
-  later_tables.find(self.link, schema, logical, existing)
+  dynamic_nodes.find(self.dispatcher, schema, logical, existing)
   return existing
 end
 
@@ -123,7 +123,7 @@ function Live:routine(name)
   if store.has_routines and store.routines[name] then return store.routines[name] end
   local sources = introspect.all_sources(self.rules)
   local params = { n = 1, store.has_routines and name or nil }
-  for _, row in ipairs((ask_any(self.link, sources, queries.routines, function() return params end))) do
+  for _, row in ipairs((ask_any(self.dispatcher, sources, queries.routines, function() return params end))) do
     local found = row.name
     row.name = nil
     store:put_routine(found, row)
@@ -162,7 +162,7 @@ function Live:index(schema, name)
     units[i] = { source = source.name, sql = queries.indexes, params = { n = 2, stored_names, schema } }
   end
   local unsharded
-  for i, cursor in ipairs(self.link:run(units)) do
+  for i, cursor in ipairs(self.dispatcher:run(units)) do
     for _, row in ipairs(result.keyed(cursor)) do
       local owner = owners[i][row.name .. "\0" .. row.table_name]
       if owner then return owner end

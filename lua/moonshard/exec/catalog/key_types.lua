@@ -3,7 +3,7 @@
 --   SELECT ARRAY[COALESCE(t.id, NULL)] = NULL::int8[] FROM public.customer_1 t
 -- Arrays compare only if their types are identical. COALESCE turns a domain into its base type.
 local catalog = require "moonshard.catalog"
-local placement = require "moonshard.placement"
+local placement = require "moonshard.topology.placement"
 local quote = require "moonshard.sql.quote"
 
 local key_types = {}

@@ -1,9 +1,9 @@
 -- A rule for `t` covers `t` in every schema, so that each tenant may have a schema with the same shards.
 -- If `archive.t` is one plain table instead, its nodes are missing. This tells the user so, and what to do.
-local View = require "moonshard.sql.view"
-local errors = require "moonshard.errors"
+local View = require "moonshard.sql.statement"
+local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local tree = require "moonshard.sql.tree"
 
 local namesakes = {}
@@ -12,9 +12,9 @@ local SCHEMA_OF = [[
 SELECT nspname FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
 WHERE c.oid = pg_catalog.to_regclass($1)]]
 
-local function schema_of(link, source, schema, name)
+local function schema_of(dispatcher, source, schema, name)
   local params = { (schema and quote.name(schema) .. "." or "") .. quote.name(name) }
-  return result.first_column(link:run({ { source = source, sql = SCHEMA_OF, params = params } })[1])[1]
+  return result.first_column(dispatcher:run({ { source = source, sql = SCHEMA_OF, params = params } })[1])[1]
 end
 
 ---Raises 0A000 if the name means a plain table.
@@ -22,15 +22,15 @@ end
 ---@param schema string|nil
 ---@param written string
 function namesakes.check(session, schema, written)
-  local link, rules = session.link, session.engine.rules
+  local dispatcher, rules = session.dispatcher, session.generation.rules
   local logical = rules:table(schema, written)
   if logical.kind == "single" or logical.schema then return end
   local home, name = rules.homes[schema] or rules.homes[rules.ANY] or rules.default_source, logical.name
-  local found, asked = schema_of(link, home, schema, name), false
+  local found, asked = schema_of(dispatcher, home, schema, name), false
   for _, source in ipairs(found and logical.sources or {}) do
     local node = logical.nodes_on[source][1]
     if source ~= home or node.table ~= name then
-      if schema_of(link, source, found, node.table) then return end
+      if schema_of(dispatcher, source, found, node.table) then return end
       asked = true
     end
   end
@@ -67,7 +67,7 @@ function namesakes.check_drop(call)
   for _, object in ipairs(root.removeType == "OBJECT_TABLE" and root.missing_ok and root.objects or {}) do
     local names = tree.names(object.items)
     local schema, name = names[#names - 1], names[#names]
-    if schema and not call.session.engine.rules:table(schema, name).nodes_named[name] then
+    if schema and not call.session.generation.rules:table(schema, name).nodes_named[name] then
       namesakes.check(call.session, schema, name)
     end
   end

@@ -2,13 +2,13 @@
 -- Each answer is trusted for a second on the source that gave it. After that, a plan that rests on it asks again.
 -- This covers what the checks in a statement's own round trip (freshness.lua) do not: policies, rules, the tables
 -- and views that only other code names, and code that differs between the sources.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
 local json = require "cjson"
 local queries = require "moonshard.exec.catalog.stored_code_sql"
 local quote = require "moonshard.sql.quote"
 local references = require "moonshard.sql.references"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local trust = require "moonshard.exec.trust"
 
 local stored_code = {}
@@ -31,7 +31,7 @@ local NONE = {}
 ---@field outdated? boolean
 
 ---@class moonshard.LiveCodeReader: moonshard.CodeReader
----@field link moonshard.Link
+---@field dispatcher moonshard.Dispatcher
 ---@field known table<string, moonshard.CodeLookup>
 ---@field preferred? string the source to ask first
 local Reader = {}
@@ -40,20 +40,20 @@ Reader.__index = Reader
 -- What a catalog has learnt is forgotten with it.
 local known_by = setmetatable({}, { __mode = "k" })
 
----@param link moonshard.Link
+---@param dispatcher moonshard.Dispatcher
 ---@param catalog moonshard.Catalog
 ---@param preferred? string
 ---@return moonshard.CodeReader
-function stored_code.reader(link, catalog, preferred)
+function stored_code.reader(dispatcher, catalog, preferred)
   known_by[catalog] = known_by[catalog] or {}
-  return setmetatable({ link = link, known = known_by[catalog], preferred = preferred }, Reader)
+  return setmetatable({ dispatcher = dispatcher, known = known_by[catalog], preferred = preferred }, Reader)
 end
 
 -- A source that the transaction already uses comes before another, which would have to join it.
-local function in_order(link, sources, preferred)
+local function in_order(dispatcher, sources, preferred)
   local first, joined, rest = {}, {}, {}
   for _, source in ipairs(sources) do
-    local has_joined = link.transaction and link.transaction.branch_on[source]
+    local has_joined = dispatcher.transaction and dispatcher.transaction.branch_on[source]
     table.insert(source == preferred and first or has_joined and joined or rest, source)
   end
   table.move(joined, 1, #joined, #first + 1, first)
@@ -77,12 +77,13 @@ local function summary_of(rows)
   return table.concat(lines, "\n")
 end
 
-local function ask(link, lookup, source)
+local function ask(dispatcher, lookup, source)
   local nodes = lookup.table and lookup.table.nodes_on[source]
-  local name, asked_at = nodes and nodes[1].table or lookup.name, link.pools.host.now()
+  local name, asked_at = nodes and nodes[1].table or lookup.name, dispatcher.pools.host.now()
   local schema = lookup.schema and quote.name(lookup.schema) .. "." or ""
   local param = lookup.kind == "table" and schema .. quote.name(name) or name
-  local row = result.keyed(link:run({ { source = source, sql = queries[lookup.kind], params = { param } } })[1])[1]
+  local row = result.keyed(dispatcher:run({ { source = source, sql = queries[lookup.kind],
+    params = { param } } })[1])[1]
   local answer = { json = row.rows, rows = lookup.rows, text = lookup.text, at = asked_at - row.age }
   if answer.json ~= lookup.json then
     answer.rows = json.decode(answer.json)
@@ -92,21 +93,21 @@ local function ask(link, lookup, source)
   return answer
 end
 
-local function note_checked(link, lookup, source, answer)
+local function note_checked(dispatcher, lookup, source, answer)
   lookup.checked_at[source] = math.max(answer.at, lookup.checked_at[source] or answer.at)
-  if answer.is_behind and link.transaction then lookup.checked_in[link.transaction] = true end
+  if answer.is_behind and dispatcher.transaction then lookup.checked_in[dispatcher.transaction] = true end
 end
 
-local function is_trusted(link, lookup, source, now)
+local function is_trusted(dispatcher, lookup, source, now)
   local at = lookup.checked_at[source]
-  return at ~= nil and (trust.holds(at, now) or lookup.checked_in[link.transaction or false] == true)
+  return at ~= nil and (trust.holds(at, now) or lookup.checked_in[dispatcher.transaction or false] == true)
 end
 
 -- A function may have been made on one source only, so the search goes on until it is found.
-local function ask_any(link, lookup, preferred)
-  local sources = in_order(link, lookup.sources, preferred)
+local function ask_any(dispatcher, lookup, preferred)
+  local sources = in_order(dispatcher, lookup.sources, preferred)
   while true do
-    local answer, source = introspect.on_any(sources, function(name) return ask(link, lookup, name) end)
+    local answer, source = introspect.on_any(sources, function(name) return ask(dispatcher, lookup, name) end)
     repeat until table.remove(sources, 1) == source
     if lookup.kind ~= "function" or answer.json ~= "[]" or not sources[1] then return answer, source end
   end
@@ -115,15 +116,15 @@ end
 ---@param lookup moonshard.CodeLookup only its question need be filled in
 ---@return moonshard.CodeLookup
 function Reader:look_up(lookup)
-  local link = self.link
+  local dispatcher = self.dispatcher
   local key = table.concat({
     lookup.kind, lookup.schema or "", lookup.name, ("%p"):format(lookup.version), table.concat(lookup.sources, "\0"),
   }, "\0")
-  local known, now = self.known[key], link.pools.host.now()
+  local known, now = self.known[key], dispatcher.pools.host.now()
   for _, source in ipairs(known and not known.outdated and lookup.sources or {}) do
-    if is_trusted(link, known, source, now) then return known end
+    if is_trusted(dispatcher, known, source, now) then return known end
   end
-  local answer, source = ask_any(link, lookup, self.preferred)
+  local answer, source = ask_any(dispatcher, lookup, self.preferred)
   if known and known.text == answer.text and not known.outdated then
     lookup = known
   else
@@ -131,52 +132,53 @@ function Reader:look_up(lookup)
     lookup.json, lookup.rows, lookup.text = answer.json, answer.rows, answer.text
     lookup.checked_at, lookup.checked_in = {}, setmetatable({}, { __mode = "k" })
   end
-  note_checked(link, lookup, source, answer)
+  note_checked(dispatcher, lookup, source, answer)
   self.known[key] = lookup
   return lookup
 end
 
-local function holds_on(link, lookup, source, now)
-  if is_trusted(link, lookup, source, now) then return true end
-  local ok, answer = pcall(ask, link, lookup, source)
+local function holds_on(dispatcher, lookup, source, now)
+  if is_trusted(dispatcher, lookup, source, now) then return true end
+  local ok, answer = pcall(ask, dispatcher, lookup, source)
   if not ok then
     -- Nothing changes on a source that is down, and a replica or another copy may still answer the statement.
-    if not link.transaction and errors.is(answer) and introspect.is_down(answer) then return true end
+    if not dispatcher.transaction and errors.is(answer) and introspect.is_down(answer) then return true end
     error(answer, 0)
   end
   local lives_elsewhere = lookup.kind == "function" and answer.json == "[]" and not lookup.checked_at[source]
   if answer.text ~= lookup.text and not lives_elsewhere then return false end
-  note_checked(link, lookup, source, answer)
+  note_checked(dispatcher, lookup, source, answer)
   return true
 end
 
 -- The units of a plan with several steps are not known yet, so one source stands for all.
-local function sources_to_ask(link, route, lookup, now)
+local function sources_to_ask(dispatcher, route, lookup, now)
   local wanted, list = {}, {}
   for _, unit in ipairs(route.units or {}) do wanted[unit.source] = true end
   for _, source in ipairs(lookup.sources) do
     if wanted[source] then list[#list + 1] = source end
-    if not route.units and is_trusted(link, lookup, source, now) then return list end
+    if not route.units and is_trusted(dispatcher, lookup, source, now) then return list end
   end
-  return list[1] and list or { in_order(link, lookup.sources)[1] }
+  return list[1] and list or { in_order(dispatcher, lookup.sources)[1] }
 end
 
 ---Checks that the code on which a plan rests is still there, on the sources where the statement is about to run.
----@param link moonshard.Link
+---@param dispatcher moonshard.Dispatcher
 ---@param route moonshard.Route
 ---@param now number
 ---@param is_suspect? boolean a check has found a node with code of its own, so no earlier answer counts
 ---@return moonshard.CodeLookup? changed
 ---@return string? source where it differs
-function stored_code.find_change(link, route, now, is_suspect)
+function stored_code.find_change(dispatcher, route, now, is_suspect)
   now = is_suspect and math.huge or now
   for _, lookup in ipairs(route.plan.stored_code or NONE) do
     if lookup.outdated then return lookup end
     local only = route.units and not route.units[2] and route.units[1]
-    if not (only and is_trusted(link, lookup, only.source, now)) then
-      local sources = is_suspect and not route.units and lookup.sources or sources_to_ask(link, route, lookup, now)
+    if not (only and is_trusted(dispatcher, lookup, only.source, now)) then
+      local sources = is_suspect and not route.units and lookup.sources
+        or sources_to_ask(dispatcher, route, lookup, now)
       for _, source in ipairs(sources) do
-        if not holds_on(link, lookup, source, now) then return lookup, source end
+        if not holds_on(dispatcher, lookup, source, now) then return lookup, source end
       end
     end
   end

@@ -2,12 +2,12 @@
 -- its lookups would find nothing. A key is compared with the recorded check value, or else with some stored rows.
 local check_sql = require "moonshard.exec.catalog.check_sql"
 local check_values = require "moonshard.exec.encryption.check_values"
-local errand = require "moonshard.exec.commit.errand"
-local errors = require "moonshard.errors"
+local control_connection = require "moonshard.pg.control_connection"
+local errors = require "moonshard.util.errors"
 local key_records = require "moonshard.exec.encryption.key_records"
-local null = require "moonshard.null"
+local null = require "moonshard.util.null"
 local quote = require "moonshard.sql.quote"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 
 local key_check = {}
 
@@ -24,20 +24,21 @@ ORDER BY 1, 2]]
 
 ---An encrypted table, seen through a session's link, so that its search path and its uncommitted rows count.
 ---@class moonshard.KeyedTable
----@field link moonshard.Link
+---@field dispatcher moonshard.Dispatcher
 ---@field rules moonshard.Rules
 ---@field schema? string
 ---@field logical moonshard.Table
 ---@field encrypted moonshard.EncryptedColumns
 
-local function keyed_table(link, rules, schema, name)
+local function keyed_table(dispatcher, rules, schema, name)
   local encrypted = rules:encrypted_columns(schema, name)
   return encrypted
-    and { link = link, rules = rules, schema = schema, logical = rules:table(schema, name), encrypted = encrypted }
+    and { dispatcher = dispatcher, rules = rules, schema = schema, logical = rules:table(schema, name),
+      encrypted = encrypted }
 end
 
 local function ask(keyed, source, sql, params)
-  return result.raw(keyed.link:run({ { source = source, sql = sql, params = params } })[1]).rows
+  return result.raw(keyed.dispatcher:run({ { source = source, sql = sql, params = params } })[1]).rows
 end
 
 ---@return moonshard.KeyedColumn[]
@@ -104,7 +105,7 @@ local function judge_rows(keyed, rule, stored)
 end
 
 local function on_source(keyed, source, fn, columns)
-  return errand.run(keyed.rules.source_named[source], keyed.link.pools.host, function(opened)
+  return control_connection.run(keyed.rules.source_named[source], keyed.dispatcher.pools.host, function(opened)
     local unrecorded = {}
     for _, column in ipairs(columns) do
       if not fn(opened, column) then unrecorded[#unrecorded + 1] = column end
@@ -183,7 +184,7 @@ local function verify_if_reachable(keyed, source, use, last)
   local ok, identity, columns = pcall(verify, keyed, source, use, last)
   if ok then return identity, columns end
   local failure = identity --[[@as any]]
-  local is_down = errors.is(failure) and failure.sqlstate:find "^08" and not keyed.link.transaction
+  local is_down = errors.is(failure) and failure.sqlstate:find "^08" and not keyed.dispatcher.transaction
   for _, is_right in pairs(is_down and use == "read" and proved[keyed.encrypted] or {}) do
     if is_right then return nil end
   end
@@ -191,7 +192,7 @@ local function verify_if_reachable(keyed, source, use, last)
 end
 
 local function sources_of(route, logical)
-  local unit = route.tier == "relay" and not route.wide and route.units[1]
+  local unit = route.tier == "relay" and not route.distributed and route.units[1]
   return unit and logical.nodes_on[unit.source] and { unit.source } or logical.sources
 end
 
@@ -200,11 +201,11 @@ end
 ---@return table<moonshard.Relation, table<string, moonshard.Check>>? checks by source, to go ahead of a write
 function key_check.before(route)
   local session = route.call.session --[[@as moonshard.Session]]
-  local rules, use = session.engine.rules, route.plan.kind == "read" and "read" or "write"
+  local rules, use = session.generation.rules, route.plan.kind == "read" and "read" or "write"
   if not (route.plan.uses and next(rules.encrypted)) then return nil end
   local checks
   for _, used in ipairs(route.plan.uses) do
-    local keyed = keyed_table(session.link, rules, used.schema, used.relation.name)
+    local keyed = keyed_table(session.dispatcher, rules, used.schema, used.relation.name)
     looks[used.relation] = looks[used.relation] or {}
     for _, source in ipairs(keyed and sources_of(route, keyed.logical) or {}) do
       local last = looks[used.relation][source]
@@ -228,7 +229,7 @@ end
 ---@return boolean changed an encrypted table or column has been made anew since its key was verified
 function key_check.has_changed(session, uses)
   for _, used in ipairs(uses) do
-    local keyed = keyed_table(session.link, session.engine.rules, used.schema, used.relation.name)
+    local keyed = keyed_table(session.dispatcher, session.generation.rules, used.schema, used.relation.name)
     for source, last in pairs(keyed and looks[used.relation] or {}) do
       if last.use == "write" and last.identity ~= identity_of(source, columns_on(keyed, source)) then return true end
     end
@@ -240,21 +241,22 @@ end
 ---@param route moonshard.Route
 function key_check.after_definition(route)
   local session, defined = route.call.session --[[@as moonshard.Session]], route.plan.defines
-  local keyed = defined and keyed_table(session.link, session.engine.rules, defined.schemaname, defined.relname)
+  local keyed = defined and keyed_table(session.dispatcher, session.generation.rules, defined.schemaname,
+    defined.relname)
   if not keyed then return end
   local ok, failure = pcall(adopt, keyed, "write")
   -- The DDL is done, unless this has aborted its transaction. The table's first use tries again, and reports.
-  local transaction = session.link.transaction
+  local transaction = session.dispatcher.transaction
   if not ok and (not errors.is(failure) or transaction and transaction.failed) then error(failure, 0) end
 end
 
 ---Refuses if a table's keys are wrong, and records nothing.
----@param link moonshard.Link
+---@param dispatcher moonshard.Dispatcher
 ---@param rules moonshard.Rules
 ---@param schema string?
 ---@param name string
-function key_check.table(link, rules, schema, name)
-  adopt(keyed_table(link, rules, schema, name), "check")
+function key_check.table(dispatcher, rules, schema, name)
+  adopt(keyed_table(dispatcher, rules, schema, name), "check")
 end
 
 return key_check

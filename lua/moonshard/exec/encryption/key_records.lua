@@ -1,8 +1,8 @@
 -- Reads and writes the table of key check values on one data source.
 local check_values = require "moonshard.exec.encryption.check_values"
-local errors = require "moonshard.errors"
-local metadata = require "moonshard.exec.metadata"
-local null = require "moonshard.null"
+local errors = require "moonshard.util.errors"
+local metadata = require "moonshard.pg.metadata"
+local null = require "moonshard.util.null"
 local quote = require "moonshard.sql.quote"
 
 local key_records = {}
@@ -47,11 +47,11 @@ local function text_of(cell)
   return type(cell) == "string" and cell or nil
 end
 
-local function compare(errand, column)
-  local location = metadata.find(errand, TABLE)
+local function compare(control, column)
+  local location = metadata.find(control, TABLE)
   if not location.oid then return false end
   local params = { column.table, column.oid, column.stored.column, column.number }
-  local rows = errand:read(READ:format(location.table), params).rows
+  local rows = control:read(READ:format(location.table), params).rows
   for _, row in ipairs(rows) do
     local value = { sealed_probe = text_of(row[1]), open_probe = text_of(row[2]), digest = text_of(row[3]) }
     if check_values.matches(column.rule, column.stored, value) then return true end
@@ -64,16 +64,16 @@ local function compare(errand, column)
 end
 
 ---Refuses if the column has check values, and none is of this process's key.
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@param column moonshard.KeyedColumn
 ---@return boolean? is_recorded
-function key_records.compare(errand, column)
-  return if_allowed(compare, errand, column)
+function key_records.compare(control, column)
+  return if_allowed(compare, control, column)
 end
 
-local function add(errand, column, value)
-  local name = metadata.create(errand, TABLE).table
-  errand:batch {
+local function add(control, column, value)
+  local name = metadata.create(control, TABLE).table
+  control:batch {
     { FORGET_DROPPED:format(name), { column.table, column.oid } },
     { ADD:format(name), {
       column.table, column.oid, column.stored.column, column.number,
@@ -83,13 +83,13 @@ local function add(errand, column, value)
 end
 
 ---Records this process's key, unless another process has just recorded one. It then compares with that.
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@param column moonshard.KeyedColumn
 ---@return boolean? is_recorded
-function key_records.add(errand, column)
+function key_records.add(control, column)
   local value = check_values.make(column.rule, column.stored)
-  if value then if_allowed(add, errand, column, value) end
-  return key_records.compare(errand, column)
+  if value then if_allowed(add, control, column, value) end
+  return key_records.compare(control, column)
 end
 
 local TABLES = [[
@@ -98,19 +98,19 @@ JOIN pg_class c ON c.oid = k.table_oid AND c.relname = k.table_name JOIN pg_name
 JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = k.column_number AND a.attname = k.column_name
 ORDER BY 1, 2]]
 
-local function tables(errand)
-  local location, list = metadata.find(errand, TABLE), {}
-  for i, row in ipairs(location.oid and errand:read(TABLES:format(location.table)).rows or {}) do
+local function tables(control)
+  local location, list = metadata.find(control, TABLE), {}
+  for i, row in ipairs(location.oid and control:read(TABLES:format(location.table)).rows or {}) do
     list[i] = { schema = row[1], name = row[2], oid = row[3], records = location.table }
   end
   return list
 end
 
 ---Lists the physical tables that still have a column with a check value.
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@return { schema: string, name: string, oid: string, records: string }[] tables `records` holds the check values
-function key_records.tables(errand)
-  return if_allowed(tables, errand) or {}
+function key_records.tables(control)
+  return if_allowed(tables, control) or {}
 end
 
 return key_records

@@ -1,16 +1,16 @@
 -- Runs the steps of a read that spans nodes, inputs first.
 local catalog = require "moonshard.catalog"
-local cursor = require "moonshard.exec.cursor"
-local exact = require "moonshard.exec.merge.exact"
+local cursor = require "moonshard.pg.cursor"
+local explain = require "moonshard.route.explain"
 local finish = require "moonshard.exec.merge.finish"
-local held = require "moonshard.exec.merge.held"
+local limit = require "moonshard.route.limit"
+local lossless = require "moonshard.exec.lossless"
 local merge = require "moonshard.exec.merge.ordered"
-local outline = require "moonshard.route.outline"
-local page = require "moonshard.route.page"
-local places = require "moonshard.route.places"
 local render = require "moonshard.route.render"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local sorting = require "moonshard.exec.merge.sorting"
+local spools = require "moonshard.exec.spool"
+local targets = require "moonshard.route.targets"
 
 local operators = {}
 
@@ -20,14 +20,14 @@ local run
 
 local function collect(call, rows, origin, label, memo)
   local session = call.session
-  return held.collect(rows, {
-    link = session.link,
-    limits = session.engine.rules.limits,
+  return spools.collect(rows, {
+    dispatcher = session.dispatcher,
+    limits = session.generation.rules.limits,
     spent = call.spent,
     label = label,
     origin = origin,
-    collations = call.wide.collations,
-    domains = call.wide.domains,
+    collations = call.distributed.collations,
+    domains = call.distributed.domains,
     memo = memo,
   })
 end
@@ -37,7 +37,7 @@ local function fetch(call, input)
     call.fetching = call.fetching + 1
     local rows, origin = run(call, input.operator, true)
     local fetched = collect(call, rows, origin, input.label, input.memo)
-    call[input], call.fetching = { held = fetched, source = origin.source }, call.fetching - 1
+    call[input], call.fetching = { spool = fetched, source = origin.source }, call.fetching - 1
   end
   return call[input]
 end
@@ -46,20 +46,20 @@ end
 ---@param call moonshard.Call
 ---@param template moonshard.Template
 function operators.supply(call, template)
-  outline.each_input(template, function(input)
+  explain.each_input(template, function(input)
     local fetched = fetch(call, input)
-    fetched.pieces = fetched.held:select(input.names)
+    fetched.pieces = fetched.spool:select(input.names)
   end)
 end
 
 local function any_source(call)
-  return call.wide.function_source or call.session.engine.rules.default_source
+  return call.distributed.function_source or call.session.generation.rules.default_source
 end
 
 local function evaluate(call, template)
   operators.supply(call, template)
   local unit = render.unit(template, call, { source = call.source or any_source(call) })
-  local text = result.raw(call.session.link:run({ unit })[1]).rows[1][1]
+  local text = result.raw(call.session.dispatcher:run({ unit })[1]).rows[1][1]
   return type(text) == "string" and text or nil
 end
 
@@ -75,22 +75,22 @@ local function merged(operator, cursors)
 end
 
 local function run_rows(call, operator, streams)
-  local link, plan = call.session.link, operator.scatter
-  local list = places.scattered(call, plan)
+  local dispatcher, plan = call.session.dispatcher, operator.scatter
+  local list = targets.scattered(call, plan)
   call.source = call.source or list[1].source
-  local cut = operator.page and page.settle(call, operator.page, evaluate)
+  local cut = operator.page and limit.settle(call, operator.page, evaluate)
   operators.supply(call, plan.template)
   local units = render.units(plan.template, call, list)
-  local is_final = operator == call.wide.operator
+  local is_final = operator == call.distributed.operator
   local is_sorted_here = operator.tier == "finish" or (operator.tier == "ordered" and not streams)
-  local reprints = link.settings.inexact and (is_sorted_here or not is_final)
-  local cursors = reprints and exact.run(link, units, call.session.engine.rules.limits.rows)
-    or (streams or operator.tier == "finish") and link:stream(units) or link:run(units)
+  local reprints = dispatcher.settings.inexact and (is_sorted_here or not is_final)
+  local cursors = reprints and lossless.run(dispatcher, units, call.session.generation.rules.limits.rows)
+    or (streams or operator.tier == "finish") and dispatcher:stream(units) or dispatcher:run(units)
   local rows = not (reprints and is_final) and merged(operator, cursors) or nil
   if not rows then
     operator.memo = operator.memo or {}
     local all = collect(call, cursor.concat(cursors), units[1], plan.driver.table.name, operator.memo)
-    rows = sorting.run(link, units[1].source, operator, all, cut, reprints and is_final)
+    rows = sorting.run(dispatcher, units[1].source, operator, all, cut, reprints and is_final)
     if reprints then rows.exact_text = not is_final end
     return rows, units[1]
   end
@@ -101,12 +101,12 @@ end
 
 local function run_final(call, operator)
   local list, fetched, unit = {}, {}, nil
-  outline.each_input(operator.template, function(input)
+  explain.each_input(operator.template, function(input)
     local found = fetch(call, input)
     fetched[#fetched + 1] = found
-    list[#fetched] = setmetatable({ held = found.held }, { __index = input })
+    list[#fetched] = setmetatable({ spool = found.spool }, { __index = input })
   end)
-  local source = operator.source or call.wide.function_source or (fetched[1] and fetched[1].source)
+  local source = operator.source or call.distributed.function_source or (fetched[1] and fetched[1].source)
   local place = { source = source or call.source or any_source(call) }
   local function write(pieces)
     for i, found in ipairs(fetched) do
@@ -114,13 +114,13 @@ local function run_final(call, operator)
     end
     return render.unit(operator.template, call, place)
   end
-  local link, options = call.session.link, { source = place.source }
-  if link.settings.inexact and operator ~= call.wide.operator then
-    options.exact_rows = call.session.engine.rules.limits.rows
+  local dispatcher, options = call.session.dispatcher, { source = place.source }
+  if dispatcher.settings.inexact and operator ~= call.distributed.operator then
+    options.exact_rows = call.session.generation.rules.limits.rows
   end
-  local rows = finish.run(link, list, write, options)
+  local rows = finish.run(dispatcher, list, write, options)
   -- Whoever holds these rows in turn may probe their SQL, which must not need temporary tables by then.
-  if operator ~= call.wide.operator then
+  if operator ~= call.distributed.operator then
     operators.supply(call, operator.template)
     unit = render.unit(operator.template, call, place)
   end
@@ -137,28 +137,29 @@ function run(call, operator, streams)
   return run_rows(call, operator, streams)
 end
 
-local function parameter_types(call, wide)
-  if not wide.types then
-    local list = wide.operator and wide.operator.scatter and places.scattered(call, wide.operator.scatter)
+local function parameter_types(call, distributed)
+  if not distributed.types then
+    local list = distributed.operator and distributed.operator.scatter
+      and targets.scattered(call, distributed.operator.scatter)
     call.keeps_order = true
-    local place = wide.probe_place or { source = list and list[1].source or any_source(call) }
-    local unit = render.unit(wide.probe, call, place)
-    local _, oids = call.session.link:describe(unit.source, unit.sql)
+    local place = distributed.probe_place or { source = list and list[1].source or any_source(call) }
+    local unit = render.unit(distributed.probe, call, place)
+    local _, oids = call.session.dispatcher:describe(unit.source, unit.sql)
     local types = {}
     for new, old in ipairs(unit.order) do
       types[old] = oids[new] < FIRST_USER_OID and old <= #call.params and oids[new] or nil
     end
-    wide.types = types
+    distributed.types = types
   end
-  return wide.types
+  return distributed.types
 end
 
 ---Readies a call for the steps of a plan.
 ---@param call moonshard.Call
----@param wide moonshard.Plan
-function operators.begin(call, wide)
-  call.wide, call.spent, call.fetching = wide, {}, 0
-  if wide.probe then call.types = call.types or parameter_types(call, wide) end
+---@param distributed moonshard.Plan
+function operators.begin(call, distributed)
+  call.distributed, call.spent, call.fetching = distributed, {}, 0
+  if distributed.probe then call.types = call.types or parameter_types(call, distributed) end
 end
 
 operators.run = run

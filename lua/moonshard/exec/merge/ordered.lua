@@ -1,5 +1,5 @@
 -- Merges cursors that are each in order into one, where C compares their keys exactly as PostgreSQL does.
-local cursor = require "moonshard.exec.cursor"
+local cursor = require "moonshard.pg.cursor"
 local native = require "moonshard.ffi.merge"
 
 local merge = {}

@@ -1,7 +1,7 @@
 -- Compares one table's rule with what its data sources remember and hold, and brings their records up to date.
 local change = require "moonshard.exec.record.change"
 local description = require "moonshard.exec.record.description"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local json = require "cjson"
 local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
@@ -95,10 +95,10 @@ function compare.check_coverage(self)
   compare.check_unlisted(self)
 end
 
-local function read_relation(errand, share, logical)
+local function read_relation(control, share, logical)
   for _, node in ipairs(logical.nodes_on[share.source]) do
     local name = quote.name(share.schema) .. "." .. quote.name(node.table)
-    local row = share.relations[node.table] and errand:read(queries.relation, { name }).rows[1]
+    local row = share.relations[node.table] and control:read(queries.relation, { name }).rows[1]
     if row then
       local relation = json.decode(row[1])
       relation.column_named = {}

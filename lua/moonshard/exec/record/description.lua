@@ -1,9 +1,9 @@
 -- A table's rule as plain data that can be stored, and back from that data to the place of a key.
 local canonical = require "moonshard.key.canonical"
-local conditions = require "moonshard.plan.conditions"
-local names = require "moonshard.config.names"
+local conditions = require "moonshard.plan.analysis.conditions"
+local names = require "moonshard.topology.names"
 local registry = require "moonshard.registry"
-local strategy = require "moonshard.config.strategy"
+local strategy = require "moonshard.topology.strategy"
 
 local description = {}
 

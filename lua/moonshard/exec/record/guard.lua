@@ -2,7 +2,7 @@
 -- A table is compared when the planner looks it up, and again when a source has another record than was compared.
 -- The records' versions are read on each new connection, and before a statement once they are no longer trusted.
 local compare = require "moonshard.exec.record.compare"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local handover = require "moonshard.exec.record.handover"
 local health = require "moonshard.pg.health"
 local replica = require "moonshard.exec.record.replica"
@@ -28,7 +28,7 @@ local NO_PRIVILEGE = "42501"
 ---@class moonshard.RecordGuard
 ---@field rules moonshard.Rules
 ---@field pools moonshard.Pools
----@field knowledge moonshard.Knowledge
+---@field schema_cache moonshard.SchemaCache
 ---@field is_dry_run? boolean it writes nothing, and leaves the pools alone
 ---@field reviewed_at table<string, number> when each source's versions were last read
 ---@field private refusals table<string, any> why an approval was withdrawn, until there is a new one
@@ -40,11 +40,11 @@ Guard.__index = Guard
 
 ---@param rules moonshard.Rules
 ---@param pools moonshard.Pools
----@param knowledge moonshard.Knowledge is forgotten when an approval is withdrawn
+---@param schema_cache moonshard.SchemaCache is forgotten when an approval is withdrawn
 ---@return moonshard.RecordGuard
-function guard.new(rules, pools, knowledge)
+function guard.new(rules, pools, schema_cache)
   return setmetatable({
-    rules = rules, pools = pools, knowledge = knowledge, approvals = {}, primaries = {}, reviewed_at = {},
+    rules = rules, pools = pools, schema_cache = schema_cache, approvals = {}, primaries = {}, reviewed_at = {},
     refusals = {}, versions = {},
   }, Guard)
 end
@@ -213,21 +213,21 @@ function approve(self, visitor, logical, schema)
   return approval
 end
 
-local function visitor_for(self, link)
-  local holds = link.transaction and link.transaction.branches[1] or self.pools.streams[1]
-  return visitors.new(self.pools, link.alarm, (holds or self.is_dry_run) and {} or nil)
+local function visitor_for(self, dispatcher)
+  local holds = dispatcher.transaction and dispatcher.transaction.branches[1] or self.pools.streams[1]
+  return visitors.new(self.pools, dispatcher.alarm, (holds or self.is_dry_run) and {} or nil)
 end
 
 ---Raises 0A000 if statements must not use the table.
----@param link moonshard.Link
+---@param dispatcher moonshard.Dispatcher
 ---@param logical moonshard.Table
 ---@param schema? string nil for each data source's own search path
 ---@return string key for `check_refusals`
-function Guard:check(link, logical, schema)
+function Guard:check(dispatcher, logical, schema)
   local key = key_of(logical, schema)
   local approval = self.approvals[key]
   if approval and trust.holds(approval.at, self.pools.host.now()) then return key end
-  local visitor = visitor_for(self, link)
+  local visitor = visitor_for(self, dispatcher)
   local ok, failure = pcall(visitor.run, visitor, approve, self, visitor, logical, schema)
   if ok then return key end
   if approval then self:withdraw(key, failure) end
@@ -235,11 +235,11 @@ function Guard:check(link, logical, schema)
 end
 
 ---Raises 0A000 if DROP TABLE would leave a part of the table behind.
----@param link moonshard.Link
+---@param dispatcher moonshard.Dispatcher
 ---@param logical moonshard.Table
 ---@param schema? string
-function Guard:check_drop(link, logical, schema)
-  local visitor = visitor_for(self, link)
+function Guard:check_drop(dispatcher, logical, schema)
+  local visitor = visitor_for(self, dispatcher)
   visitor:run(function() compare.check_coverage(gather(self, visitor, logical, schema)) end)
 end
 
@@ -253,7 +253,7 @@ end
 ---@param failure any
 function Guard:withdraw(key, failure)
   self.approvals[key], self.refusals[key] = nil, failure
-  self.knowledge:forget()
+  self.schema_cache:forget()
 end
 
 ---Refuses a statement that was routed before one of its tables lost its approval.
@@ -321,13 +321,13 @@ local function review_primary(self, visitor, source)
 end
 
 ---Reads a source's versions again, unless they are still trusted. Call `check_refusals` afterwards.
----@param link moonshard.Link
+---@param dispatcher moonshard.Dispatcher
 ---@param source string
 ---@param now number
-function Guard:review(link, source, now)
+function Guard:review(dispatcher, source, now)
   if trust.holds(self.reviewed_at[source], now) then return end
   if not health.is_avoided(self.pools.named[source].source, now) then
-    local visitor = visitor_for(self, link)
+    local visitor = visitor_for(self, dispatcher)
     local ok, failure = pcall(visitor.run, visitor, review_primary, self, visitor, source)
     if ok then return end
     if not errors.is(failure) then error(failure, 0) end

@@ -8,14 +8,15 @@ local trust = require "moonshard.exec.trust"
 local handover = {}
 
 -- The lock is granted once every transaction that has written to these tables has ended.
-local function wait_for_writers(errand, share)
+local function wait_for_writers(control, share)
   local names = {}
   for name, relation in pairs(share.relations) do
     names[#names + 1] = relation.kind:find "[rp]" and quote.name(share.schema) .. "." .. quote.name(name) or nil
   end
   if not names[1] then return end
   table.sort(names)
-  errand:batch { { "SET LOCAL lock_timeout TO '3s'" }, { ("LOCK %s IN SHARE MODE"):format(table.concat(names, ", ")) } }
+  control:batch { { "SET LOCAL lock_timeout TO '3s'" },
+    { ("LOCK %s IN SHARE MODE"):format(table.concat(names, ", ")) } }
 end
 
 local function verify_when_quiet(comparisons, host, verify)

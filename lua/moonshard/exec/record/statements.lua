@@ -1,6 +1,6 @@
 -- Says when a session's statements have their tables compared with the records.
 local catalog = require "moonshard.catalog"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 
@@ -11,7 +11,7 @@ local function is_system(schema, name)
 end
 
 local function schema_of(session, schema, relation)
-  return schema or session.link.settings.scope and relation and relation.schema or nil
+  return schema or session.dispatcher.settings.scope and relation and relation.schema or nil
 end
 
 -- Records are read outside the transaction, where a table that it has dropped still stands, and is locked.
@@ -28,8 +28,8 @@ end
 ---@return string? key of its approval
 function statements.check_table(session, schema, logical, relation)
   if is_exempt(session, logical, schema) then return end
-  local guard = session.engine.records
-  local ok, outcome = pcall(guard.check, guard, session.link, logical, schema_of(session, schema, relation))
+  local guard = session.generation.records
+  local ok, outcome = pcall(guard.check, guard, session.dispatcher, logical, schema_of(session, schema, relation))
   if ok then
     if relation then relation.record_key = outcome end
     return outcome
@@ -47,22 +47,22 @@ end
 function statements.before(route, now)
   local session, uses = route.call.session --[[@as moonshard.Session]], route.plan.uses
   if not (uses and uses[1]) then return end
-  local guard, link = session.engine.records, session.link
-  if route.units and route.units[1] and not route.wide then
-    for _, unit in ipairs(route.units) do guard:review(link, unit.source, now) end
+  local guard, dispatcher = session.generation.records, session.dispatcher
+  if route.units and route.units[1] and not route.distributed then
+    for _, unit in ipairs(route.units) do guard:review(dispatcher, unit.source, now) end
   else
     for _, use in ipairs(uses) do
-      for _, source in ipairs(use.table.sources) do guard:review(link, source, now) end
+      for _, source in ipairs(use.table.sources) do guard:review(dispatcher, source, now) end
     end
   end
   guard:check_refusals(uses)
-  link.guarded = uses
+  dispatcher.guarded = uses
 end
 
 -- Under a search_path that the session has set, only its own connection can tell which schema a bare name is in.
 local function resolve(session, item)
-  if item.schema or not session.link.settings.scope then return nil end
-  return introspect.catalog(session.link, session.engine.rules, catalog.new()):get(nil, item.name)
+  if item.schema or not session.dispatcher.settings.scope then return nil end
+  return introspect.catalog(session.dispatcher, session.generation.rules, catalog.new()):get(nil, item.name)
 end
 
 ---@param session moonshard.Session
@@ -75,14 +75,14 @@ function statements.before_ddl(session, plan)
       local key = statements.check_table(session, item.schema, item.table, relation)
       guarded[#guarded + 1] = { relation = { record_key = key } }
     elseif relation ~= false and not is_exempt(session, item.table, item.schema) then
-      session.engine.records:check_drop(session.link, item.table, schema_of(session, item.schema, relation))
+      session.generation.records:check_drop(session.dispatcher, item.table, schema_of(session, item.schema, relation))
     end
     if open and plan.drops_tables then
       open.dropped = open.dropped or {}
       open.dropped[item.table] = true
     end
   end
-  session.link.guarded = guarded
+  session.dispatcher.guarded = guarded
   if open and plan.creates then
     open.created = open.created or {}
     table.insert(open.created, plan.creates)
@@ -93,7 +93,7 @@ end
 ---@param session moonshard.Session
 ---@param created? moonshard.DdlItem[]
 function statements.after_ddl(session, created)
-  session.engine.records:expire()
+  session.generation.records:expire()
   for _, item in ipairs(created or {}) do
     local ok, failure = pcall(function()
       if item.table.kind ~= "single" then

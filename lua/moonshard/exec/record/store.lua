@@ -1,7 +1,7 @@
 -- Reads and writes one database's id and placement records. docs/metadata.md gives the formats.
 local json = require "cjson"
-local metadata = require "moonshard.exec.metadata"
-local null = require "moonshard.null"
+local metadata = require "moonshard.pg.metadata"
+local null = require "moonshard.util.null"
 local random = require "moonshard.ffi.random"
 
 local store = {}
@@ -61,38 +61,38 @@ SET version = excluded.version, record = excluded.record, relations = excluded.r
 ---@field record moonshard.PlacementRecord
 ---@field standing string[] the physical tables that it was written for and that are still there
 
-local function read(errand, definition, location, sql, params)
+local function read(control, definition, location, sql, params)
   if not location.oid then return {} end
-  local ok, answer = pcall(errand.read, errand, sql:format(location.table), params)
-  if not ok then error(metadata.explain(answer, errand.source.name, definition, location), 0) end
+  local ok, answer = pcall(control.read, control, sql:format(location.table), params)
+  if not ok then error(metadata.explain(answer, control.source.name, definition, location), 0) end
   return answer.rows
 end
 
-local function read_id(errand, database)
-  local row = read(errand, SOURCE, database.source_table, "SELECT id FROM %s")[1]
+local function read_id(control, database)
+  local row = read(control, SOURCE, database.source_table, "SELECT id FROM %s")[1]
   database.id = row and row[1]
 end
 
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@return moonshard.Database
-function store.identify(errand)
-  local row = errand:batch({ OWN_PATH, { FACTS } }, "READ ONLY").rows[1]
+function store.identify(control)
+  local row = control:batch({ OWN_PATH, { FACTS } }, "READ ONLY").rows[1]
   local database = {
     source_table = metadata.location(SOURCE, row), placement_table = metadata.location(PLACEMENT, { unpack(row, 5) }),
     lineage = row[9], instance = row[9] .. "@" .. row[10], is_standby = row[11] == "t",
     read_only = row[11] == "t" or row[12] == "on", search_path = json.decode(row[13]),
   }
-  read_id(errand, database)
+  read_id(control, database)
   return database
 end
 
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@param database moonshard.Database
 ---@param name? string only the records of tables with this name
 ---@return moonshard.StoredRecord[]
-function store.records(errand, database, name)
+function store.records(control, database, name)
   local records = {}
-  for i, row in ipairs(read(errand, PLACEMENT, database.placement_table, RECORDS, { name or null })) do
+  for i, row in ipairs(read(control, PLACEMENT, database.placement_table, RECORDS, { name or null })) do
     records[i] = {
       schema = row[1], name = row[2], version = tonumber(row[3]), record = json.decode(row[4]),
       standing = json.decode(row[5]),
@@ -101,12 +101,12 @@ function store.records(errand, database, name)
   return records
 end
 
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@param database moonshard.Database
 ---@return { schema: string, name: string, version: integer, source: string }[] summaries of all its records
-function store.summaries(errand, database)
+function store.summaries(control, database)
   local sql, summaries = "SELECT schema_name, table_name, version, record->>'source' FROM %s", {}
-  for i, row in ipairs(read(errand, PLACEMENT, database.placement_table, sql)) do
+  for i, row in ipairs(read(control, PLACEMENT, database.placement_table, sql)) do
     summaries[i] = { schema = row[1], name = row[2], version = tonumber(row[3]), source = row[4] }
   end
   return summaries
@@ -114,14 +114,14 @@ end
 
 ---@alias moonshard.FoundRelations table<string, { oid: string, kind: string }> by name
 
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@param schemas string[]
 ---@param names string[]
 ---@param prefix? string also finds the names that start with this
 ---@return table<string, moonshard.FoundRelations> found by schema
-function store.relations(errand, schemas, names, prefix)
+function store.relations(control, schemas, names, prefix)
   local found = {}
-  for _, row in ipairs(errand:read(RELATIONS, { schemas, names, prefix or null }).rows) do
+  for _, row in ipairs(control:read(RELATIONS, { schemas, names, prefix or null }).rows) do
     found[row[1]] = found[row[1]] or {}
     found[row[1]][row[2]] = { oid = row[3], kind = row[4] }
   end
@@ -129,37 +129,38 @@ function store.relations(errand, schemas, names, prefix)
 end
 
 ---Makes the two tables and the database's id, unless they are there. Others may be doing the same.
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@param database moonshard.Database
-function store.prepare(errand, database)
-  if not database.placement_table.oid then database.placement_table = metadata.create(errand, PLACEMENT) end
+function store.prepare(control, database)
+  if not database.placement_table.oid then database.placement_table = metadata.create(control, PLACEMENT) end
   if database.id then return end
-  local location = metadata.create(errand, SOURCE)
-  metadata.query(errand, SOURCE, location, ("INSERT INTO %s VALUES ($1) ON CONFLICT DO NOTHING"):format(location.table),
+  local location = metadata.create(control, SOURCE)
+  metadata.query(control, SOURCE, location,
+    ("INSERT INTO %s VALUES ($1) ON CONFLICT DO NOTHING"):format(location.table),
     { random.uuid(4, true) })
   database.source_table = location
-  read_id(errand, database)
+  read_id(control, database)
 end
 
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@param database moonshard.Database
 ---@param row { schema: string, name: string, replaces: integer, record: moonshard.PlacementRecord, oids: string[] }
 ---@return boolean written false if the version is no longer `replaces`, which is 0 for no row
-function store.write(errand, database, row)
+function store.write(control, database, row)
   local location, oids = database.placement_table, "{" .. table.concat(row.oids, ",") .. "}"
   local params = { row.schema, row.name, row.replaces, json.encode(row.record), oids }
-  return metadata.query(errand, PLACEMENT, location, WRITE:format(location.table), params).count == 1
+  return metadata.query(control, PLACEMENT, location, WRITE:format(location.table), params).count == 1
 end
 
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@param database moonshard.Database
 ---@return boolean
-function store.may_write(errand, database)
+function store.may_write(control, database)
   local location = database.placement_table
   local test = location.oid and ("has_table_privilege(%s::oid, 'INSERT')"):format(location.oid)
     or location.has_schema and ("has_schema_privilege('%s', 'CREATE')"):format(location.schema)
     or "has_database_privilege(current_database(), 'CREATE')"
-  return errand:read("SELECT " .. test).rows[1][1] == "t"
+  return control:read("SELECT " .. test).rows[1][1] == "t"
 end
 
 ---@param database moonshard.Database

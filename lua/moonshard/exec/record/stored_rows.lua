@@ -1,6 +1,6 @@
 -- Reads the keys of stored rows, to see whether they lie where the rules would look for them.
 local description = require "moonshard.exec.record.description"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
 
 local stored_rows = {}
@@ -19,8 +19,8 @@ local function table_sql(share, name)
 end
 
 ---@return any[][]? rows nil if the role may not see them all, or the read takes too long
-local function read(errand, sql)
-  local ok, answer = pcall(errand.batch, errand, { SETTLE, { sql } }, "READ ONLY")
+local function read(control, sql)
+  local ok, answer = pcall(control.batch, control, { SETTLE, { sql } }, "READ ONLY")
   if ok then return answer.rows end
   local sqlstate = errors.is(answer) and answer.sqlstate
   if sqlstate ~= NO_PRIVILEGE and sqlstate ~= errors.sqlstate.timeout then error(answer, 0) end
@@ -50,12 +50,12 @@ local function check(rows, columns, logical, share, types)
 end
 
 ---Reads each node's first rows, and some from all over it.
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@param logical moonshard.Table
 ---@param share moonshard.Share
 ---@param record moonshard.PlacementRecord of the current rules
 ---@return string? mismatch
-function stored_rows.sample(errand, logical, share, record)
+function stored_rows.sample(control, logical, share, record)
   local columns, cells = key_columns(record.keys)
   local limit = math.min(math.max(math.floor(ROWS_PER_SOURCE / #record.nodes), LEAST_PER_NODE), MOST_PER_NODE)
   local selects = {}
@@ -68,7 +68,8 @@ function stored_rows.sample(errand, logical, share, record)
         :format(head, SAMPLED_BYTES, found.oid, SAMPLED_BYTES, 4 * limit)
     end
     if selects[1] and (i % NODES_PER_QUERY == 0 or i == #record.nodes) then
-      local mismatch = check(read(errand, table.concat(selects, " UNION ")) or {}, columns, logical, share, record.keys)
+      local mismatch = check(read(control, table.concat(selects, " UNION ")) or {}, columns, logical, share,
+        record.keys)
       if mismatch then return mismatch end
       selects = {}
     end
@@ -76,39 +77,39 @@ function stored_rows.sample(errand, logical, share, record)
 end
 
 ---Reads every key of one node, unless there are too many for a statement to wait for.
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@param logical moonshard.Table
 ---@param share moonshard.Share
 ---@param record moonshard.PlacementRecord of the current rules
 ---@param name string of the physical table
 ---@return string? mismatch
-function stored_rows.scan(errand, logical, share, record, name)
+function stored_rows.scan(control, logical, share, record, name)
   local columns, cells = key_columns(record.keys)
-  local rows = read(errand, ("SELECT DISTINCT %s::text, %s FROM %s LIMIT %d"):format(quote.string(name), cells,
+  local rows = read(control, ("SELECT DISTINCT %s::text, %s FROM %s LIMIT %d"):format(quote.string(name), cells,
     table_sql(share, name), MOST_DISTINCT_KEYS + 1))
   return check(rows or {}, columns, logical, share, record.keys) or (not rows or #rows > MOST_DISTINCT_KEYS)
     and ("these rules may give another place to rows of %s.%s, which cannot all be read now"):format(share.source, name)
     or nil
 end
 
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@param share moonshard.Share
 ---@param name string of a physical table
 ---@return boolean
-function stored_rows.is_empty(errand, share, name)
-  local rows = read(errand, ("SELECT 1 FROM %s LIMIT 1"):format(table_sql(share, name)))
+function stored_rows.is_empty(control, share, name)
+  local rows = read(control, ("SELECT 1 FROM %s LIMIT 1"):format(table_sql(share, name)))
   return rows ~= nil and not rows[1]
 end
 
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@param share moonshard.Share of a broadcast table
 ---@param relation moonshard.Relation
 ---@return string[]? keys its least primary keys; without a primary key, an empty text for each of some rows
-function stored_rows.first_keys(errand, share, relation)
+function stored_rows.first_keys(control, share, relation)
   local cells = {}
   for i, column in ipairs(relation.primary_key or {}) do cells[i] = quote.name(column) end
   local list = table.concat(cells, ", ")
-  local rows = read(errand, ("SELECT ROW(%s)::text AS moonshard_key FROM %s%s LIMIT %d"):format(list,
+  local rows = read(control, ("SELECT ROW(%s)::text AS moonshard_key FROM %s%s LIMIT %d"):format(list,
     table_sql(share, share.name), cells[1] and " ORDER BY " .. list or "", MOST_COPY_ROWS))
   for i, row in ipairs(rows or {}) do assert(rows)[i] = row[1] end
   return rows

@@ -1,6 +1,6 @@
 -- Finds what one data source holds of one table: its record and its physical tables.
 local description = require "moonshard.exec.record.description"
-local growth = require "moonshard.config.growth"
+local dynamic_nodes = require "moonshard.topology.dynamic_nodes"
 local store = require "moonshard.exec.record.store"
 
 local survey = {}
@@ -26,7 +26,7 @@ end
 
 local function is_listed(logical, source, name)
   local nodes = logical.node_at[source]
-  return nodes and (nodes[name] or logical.growth and growth.suffix_of(logical, name))
+  return nodes and (nodes[name] or logical.growth and dynamic_nodes.suffix_of(logical, name))
 end
 
 local function sort_relations(share, logical, found, later)
@@ -42,21 +42,21 @@ local function sort_relations(share, logical, found, later)
   table.sort(share.unlisted)
 end
 
----@param errand moonshard.Errand
+---@param control moonshard.ControlConnection
 ---@param source string
 ---@param logical moonshard.Table
 ---@param schema? string nil for the data source's own search path
 ---@return moonshard.Share
-function survey.share(errand, source, logical, schema)
-  local database, stored_in, wanted, later = store.identify(errand), {}, {}, nil
+function survey.share(control, source, logical, schema)
+  local database, stored_in, wanted, later = store.identify(control), {}, {}, nil
   local path = schema and { schema } or database.search_path
   for i, node in ipairs(logical.nodes_on[source] or {}) do wanted[i] = node.table end
-  for _, stored in ipairs(store.records(errand, database, logical.name)) do
+  for _, stored in ipairs(store.records(control, database, logical.name)) do
     stored_in[stored.schema], later = stored, later or later_of(stored)
     table.move(stored.record.nodes, 1, #stored.record.nodes, #wanted + 1, wanted)
   end
   local found_in = (logical.kind ~= "single" or next(stored_in))
-    and store.relations(errand, path, wanted, later and later.prefix or nil) or {}
+    and store.relations(control, path, wanted, later and later.prefix or nil) or {}
   local first
   for _, candidate in ipairs(path) do
     local stored = stored_in[candidate] or { version = 0, standing = {} }

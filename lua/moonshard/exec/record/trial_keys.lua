@@ -1,9 +1,9 @@
 -- Makes up keys on which two rules are likely to differ if they differ at all: every number, word and year in their
 -- props, the neighbours of those, and a spread of others. They are the same on every run.
 local canonical = require "moonshard.key.canonical"
+local date_pattern = require "moonshard.compat.date_pattern"
 local description = require "moonshard.exec.record.description"
 local integer = require "moonshard.key.integer"
-local pattern = require "moonshard.key.pattern"
 
 local trial_keys = {}
 
@@ -43,7 +43,9 @@ local function read_props(records)
         for word in text:gmatch "%s*([^=,]-)%s*=" do table.insert(found.words, word) end
         for word in text:gsub("''", "\0"):gmatch "'([^']*)'" do table.insert(found.words, (word:gsub("%z", "'"))) end
       end
-      if props["datetime-pattern"] then table.insert(found.patterns, pattern.compile(props["datetime-pattern"])) end
+      if props["datetime-pattern"] then
+        table.insert(found.patterns, date_pattern.compile(props["datetime-pattern"]))
+      end
     end
   end
   -- A datetime-upper may lie decades after the last table.

@@ -1,6 +1,6 @@
 -- Lends connections for reading and writing records, apart from the caller's transaction and settings.
-local alarms = require "moonshard.pg.alarm"
-local errand = require "moonshard.exec.commit.errand"
+local control_connection = require "moonshard.pg.control_connection"
+local deadlines = require "moonshard.pg.deadline"
 
 local visitor = {}
 
@@ -8,14 +8,14 @@ local CONTACT_SECONDS = 3
 
 ---@class moonshard.Visitor
 ---@field pools moonshard.Pools
----@field alarm? moonshard.Alarm the statement's
----@field private own? table<string, moonshard.Errand> nil if it borrows from the pools
+---@field alarm? moonshard.Deadline the statement's
+---@field private own? table<string, moonshard.ControlConnection> nil if it borrows from the pools
 ---@field private held table<string, moonshard.Connection>
 local Visitor = {}
 Visitor.__index = Visitor
 
 ---@param pools moonshard.Pools
----@param alarm? moonshard.Alarm
+---@param alarm? moonshard.Deadline
 ---@param held? table<string, moonshard.Connection> connections to use, by source. Give it, even empty, if the caller
 ---holds any of the pools' connections: waiting for another could then be a deadlock, so new ones are opened instead.
 ---@return moonshard.Visitor
@@ -32,19 +32,19 @@ local function released(pool, connection, ok, ...)
 end
 
 local function visit(self, seconds, source, fn, ...)
-  local pool, alarm = self.pools.named[source], alarms.new(self.pools.host)
+  local pool, alarm = self.pools.named[source], deadlines.new(self.pools.host)
   alarm:set(seconds)
-  if self.held[source] then return errand.borrow(self.held[source], self.alarm, fn, ...) end
+  if self.held[source] then return control_connection.borrow(self.held[source], self.alarm, fn, ...) end
   if self.own then
-    self.own[source] = self.own[source] or errand.open(pool.source, pool.host, seconds)
-    return errand.borrow(self.own[source].connection, alarm, fn, ...)
+    self.own[source] = self.own[source] or control_connection.open(pool.source, pool.host, seconds)
+    return control_connection.borrow(self.own[source].connection, alarm, fn, ...)
   end
   local connection = pool:acquire(false, nil, alarm)
-  return released(pool, connection, pcall(errand.borrow, connection, alarm, fn, ...))
+  return released(pool, connection, pcall(control_connection.borrow, connection, alarm, fn, ...))
 end
 
 ---@param source string
----@param fn fun(errand: moonshard.Errand, ...: any): any
+---@param fn fun(control: moonshard.ControlConnection, ...: any): any
 ---@param ... any
 ---@return any
 function Visitor:visit(source, fn, ...)
@@ -54,7 +54,7 @@ end
 ---Like `visit`, for a source that may be silent and that the statement may not need. It takes at most half of the
 ---statement's remaining time.
 ---@param source string
----@param fn fun(errand: moonshard.Errand, ...: any): any
+---@param fn fun(control: moonshard.ControlConnection, ...: any): any
 ---@param ... any
 ---@return any
 function Visitor:contact(source, fn, ...)

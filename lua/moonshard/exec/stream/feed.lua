@@ -1,7 +1,7 @@
 -- One connection's share of a stream: fetches its units' rows a little ahead of their reader.
 -- A lone unit outside a transaction is read straight from the socket. Otherwise each unit is a named portal,
 -- and one round of row-limited Executes is in flight at a time.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 
 local feed = {}
 

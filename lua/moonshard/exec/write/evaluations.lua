@@ -1,11 +1,11 @@
 -- Has one server evaluate the cells of an INSERT that cannot be left to the nodes.
-local exact = require "moonshard.exec.merge.exact"
 local keys = require "moonshard.route.keys"
+local lossless = require "moonshard.exec.lossless"
 local operators = require "moonshard.exec.merge.operators"
-local places = require "moonshard.route.places"
 local render = require "moonshard.route.render"
-local result = require "moonshard.exec.result"
+local result = require "moonshard.pg.result"
 local rows = require "moonshard.route.rows"
+local targets = require "moonshard.route.targets"
 
 local evaluations = {}
 
@@ -23,18 +23,18 @@ end
 
 ---Fills `call.evaluated[column][row]`.
 ---@param call moonshard.Call
----@param wide moonshard.Plan
-function evaluations.run(call, wide)
+---@param distributed moonshard.Plan
+function evaluations.run(call, distributed)
   -- Sequences live on the default source.
-  local source, units, asked = wide.function_source or call.session.engine.rules.default_source, {}, {}
-  local link = call.session.link
-  local first, any = link.transaction.branches[1], false
-  for _, found in ipairs(wide.evaluations) do
-    local typed, defaulted = wanted_rows(call, wide.insert, found)
+  local source, units, asked = distributed.function_source or call.session.generation.rules.default_source, {}, {}
+  local dispatcher = call.session.dispatcher
+  local first, any = dispatcher.transaction.branches[1], false
+  for _, found in ipairs(distributed.evaluations) do
+    local typed, defaulted = wanted_rows(call, distributed.insert, found)
     if typed[1] then
       operators.supply(call, found.template)
       -- Naming a node has the table checked for changes first, or a cell cast by a stale plan would fail for ever.
-      local target = wide.insert.target
+      local target = distributed.insert.target
       local place = { source = source, rows = typed, [target.index] = (target.table.nodes_on[source] or {})[1] }
       units[#units + 1] = render.unit(found.template, call, place)
       asked[#units], any = { name = found.name, rows = typed }, true
@@ -49,10 +49,11 @@ function evaluations.run(call, wide)
   if not units[1] then return end
   if any then
     -- A cast allows more than an assignment does, so the statement as typed must pass too.
-    local typed = render.unit(wide.as_typed, call, places.any(wide.insert.target, wide.tables))
-    link:describe(typed.source, typed.sql)
+    local typed = render.unit(distributed.as_typed, call, targets.any(distributed.insert.target, distributed.tables))
+    dispatcher:describe(typed.source, typed.sql)
   end
-  for n, answer in ipairs(link.settings.inexact and exact.run(link, units, math.huge) or link:run(units)) do
+  for n, answer in ipairs(dispatcher.settings.inexact and lossless.run(dispatcher, units, math.huge)
+    or dispatcher:run(units)) do
     local values = call.evaluated[asked[n].name] or {}
     for k, row in ipairs(result.raw(answer).rows) do
       values[asked[n].rows[k]] = row[1]

@@ -1,7 +1,7 @@
 -- Refuses the column changes that would misplace rows, or fill the nodes with different or repeated values.
 local clock = require "moonshard.sql.clock"
-local errors = require "moonshard.errors"
-local placement = require "moonshard.placement"
+local errors = require "moonshard.util.errors"
+local placement = require "moonshard.topology.placement"
 local quote = require "moonshard.sql.quote"
 local tree = require "moonshard.sql.tree"
 

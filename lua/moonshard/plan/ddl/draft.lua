@@ -21,7 +21,7 @@ local names = require "moonshard.plan.ddl.names"
 ---@field use moonshard.NameUse
 
 ---@class moonshard.Draft
----@field view moonshard.View
+---@field view moonshard.Statement
 ---@field rules moonshard.Rules
 ---@field catalog moonshard.Catalog
 ---@field facts table

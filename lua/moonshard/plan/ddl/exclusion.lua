@@ -1,6 +1,6 @@
 -- Refuses an exclusion constraint that two rows on different nodes could violate, since each node checks only its own.
-local errors = require "moonshard.errors"
-local placement = require "moonshard.placement"
+local errors = require "moonshard.util.errors"
+local placement = require "moonshard.topology.placement"
 local tree = require "moonshard.sql.tree"
 
 local exclusion = {}

@@ -1,7 +1,7 @@
 -- Points a foreign key at the physical table that holds the referenced rows, or refuses it.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local neighbours = require "moonshard.plan.ddl.neighbours"
-local placement = require "moonshard.placement"
+local placement = require "moonshard.topology.placement"
 local tree = require "moonshard.sql.tree"
 
 local foreign_keys = {}

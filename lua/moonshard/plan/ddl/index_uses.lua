@@ -1,5 +1,5 @@
 -- Looks up the index names in a statement.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local names = require "moonshard.plan.ddl.names"
 
 local index_uses = {}

@@ -1,7 +1,7 @@
 -- Finds names among a DDL statement's tokens. The parser records no place for most of them.
 local names = {}
 
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param token integer
 ---@return moonshard.Span span one identifier, with its UESCAPE clause
 function names.part(view, token)
@@ -9,7 +9,7 @@ function names.part(view, token)
   return { first = token, last = escaped and token + 2 or token }
 end
 
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param token integer the start of a dotted name
 ---@return moonshard.Span[]
 function names.parts(view, token)
@@ -20,14 +20,14 @@ function names.parts(view, token)
   return parts
 end
 
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param token integer the start of a dotted name
 ---@return moonshard.Span
 function names.last_part(view, token)
   return table.remove(names.parts(view, token))
 end
 
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param range_var moonshard.Node
 ---@return moonshard.Span span the relation's name with its ONLY, its `*` or its list of columns
 function names.relation(view, range_var)
@@ -44,7 +44,7 @@ function names.relation(view, range_var)
   return { first = first, last = last }
 end
 
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param token integer
 ---@param ... string words in lower case
 ---@return integer token the one after the first run of these words, at the depth of `token` and not before it

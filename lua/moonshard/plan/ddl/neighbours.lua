@@ -1,5 +1,5 @@
 -- Decides whether the other tables that a definition mentions are there, wherever it runs.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local names = require "moonshard.plan.ddl.names"
 local resolve = require "moonshard.sql.resolve"
 local tree = require "moonshard.sql.tree"

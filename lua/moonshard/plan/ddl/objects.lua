@@ -1,6 +1,6 @@
 -- Plans the statements that apply to many kinds of object: DROP, COMMENT, GRANT, RENAME, SET SCHEMA and OWNER TO.
 local columns = require "moonshard.plan.ddl.columns"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local functions = require "moonshard.plan.ddl.functions"
 local index_uses = require "moonshard.plan.ddl.index_uses"
 local names = require "moonshard.plan.ddl.names"

@@ -1,5 +1,5 @@
 -- Says why a statement is not run.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 
 local refusals = {}
 

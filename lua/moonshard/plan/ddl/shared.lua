@@ -1,9 +1,9 @@
 -- Plans what every data source needs for itself: schemas, types, functions, extensions and the like.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local functions = require "moonshard.plan.ddl.functions"
-local placement = require "moonshard.placement"
 local neighbours = require "moonshard.plan.ddl.neighbours"
-local routines = require "moonshard.plan.routines"
+local placement = require "moonshard.topology.placement"
+local routines = require "moonshard.plan.analysis.routines"
 
 local shared = {}
 

@@ -1,5 +1,5 @@
 -- Plans the objects that live whole on a data source: views, sequences, rules and tables made from a query.
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local neighbours = require "moonshard.plan.ddl.neighbours"
 local refusals = require "moonshard.plan.ddl.refusals"
 

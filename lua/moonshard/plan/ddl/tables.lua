@@ -1,6 +1,6 @@
 -- Plans CREATE TABLE and ALTER TABLE, and the triggers and policies of a table.
 local columns = require "moonshard.plan.ddl.columns"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local exclusion = require "moonshard.plan.ddl.exclusion"
 local foreign_keys = require "moonshard.plan.ddl.foreign_keys"
 local index_uses = require "moonshard.plan.ddl.index_uses"

@@ -1,8 +1,8 @@
 -- COMPLEX_INLINE: a Groovy expression of several keys gives the target's name.
-local groovy = require "moonshard.groovy"
-local java = require "moonshard.key.java"
-local zone = require "moonshard.key.zone"
+local groovy = require "moonshard.compat.groovy"
+local java = require "moonshard.compat.java"
 local plugin = require "moonshard.plugin"
+local zone = require "moonshard.key.zone"
 
 local MODERN = { Timestamp = "LocalDateTime", Date = "LocalDate" }
 local LIKELY_CLASSES, MAX_TRIED = { "Long", "String", "Timestamp", "LocalDateTime" }, 4

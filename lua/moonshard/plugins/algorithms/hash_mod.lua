@@ -1,5 +1,5 @@
 -- HASH_MOD: the magnitude of the key's Java hashCode, modulo the number of shards.
-local java = require "moonshard.key.java"
+local java = require "moonshard.compat.java"
 local numbered = require "moonshard.plugins.algorithms.numbered"
 local zone = require "moonshard.key.zone"
 

@@ -1,6 +1,6 @@
 -- PG_HASH, which places keys as a hash-partitioned table does, and JUMP_HASH, which moves few when it gains a shard.
 local bytea = require "moonshard.key.bytea"
-local errors = require "moonshard.errors"
+local errors = require "moonshard.util.errors"
 local hash = require "moonshard.ffi.hash"
 local numbered = require "moonshard.plugins.algorithms.numbered"
 

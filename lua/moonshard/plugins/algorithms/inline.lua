@@ -1,8 +1,8 @@
 -- INLINE: a Groovy expression of the key gives the target's name.
-local groovy = require "moonshard.groovy"
-local java = require "moonshard.key.java"
-local zone = require "moonshard.key.zone"
+local groovy = require "moonshard.compat.groovy"
+local java = require "moonshard.compat.java"
 local plugin = require "moonshard.plugin"
+local zone = require "moonshard.key.zone"
 
 -- An expression that only java.time's classes can run was written for them.
 local MODERN = { Timestamp = "LocalDateTime", Date = "LocalDate" }

@@ -1,11 +1,11 @@
 -- INTERVAL: time is cut into buckets, and a bucket's start, formatted, is the suffix of its target.
 local buckets = require "moonshard.key.buckets"
 local calendar = require "moonshard.key.calendar"
+local date_pattern = require "moonshard.compat.date_pattern"
 local integer = require "moonshard.key.integer"
-local java = require "moonshard.key.java"
-local pattern = require "moonshard.key.pattern"
-local zone = require "moonshard.key.zone"
+local java = require "moonshard.compat.java"
 local plugin = require "moonshard.plugin"
+local zone = require "moonshard.key.zone"
 
 local DAY = 86400000000
 local MAX_BUCKETS = 65536 -- remembered, or walked for one range
@@ -44,7 +44,7 @@ end
 local function text_reader(format, domain)
   local by_length = { [#format.source] = format }
   for length = 1, #format.source - 1 do
-    local ok, shorter = pcall(pattern.compile, format.source:sub(1, length))
+    local ok, shorter = pcall(date_pattern.compile, format.source:sub(1, length))
     by_length[length] = ok and domain_of(shorter) == domain and shorter or nil
   end
   return function(text)
@@ -115,7 +115,8 @@ local function read_bound(props, name, format)
 end
 
 local function new(props, targets)
-  local format, suffix = pattern.compile(props["datetime-pattern"]), pattern.compile(props["sharding-suffix-pattern"])
+  local format, suffix = date_pattern.compile(props["datetime-pattern"]),
+    date_pattern.compile(props["sharding-suffix-pattern"])
   local domain = domain_of(format)
     or plugin.refuse("datetime-pattern %q is not a date, time, year or month", format.source)
   local lower, upper = read_bound(props, "datetime-lower", format), read_bound(props, "datetime-upper", format)

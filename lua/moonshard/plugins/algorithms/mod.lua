@@ -1,9 +1,9 @@
 -- MOD: the key, or some of its digits, modulo the number of shards.
 local decimal = require "moonshard.key.decimal"
 local integer = require "moonshard.key.integer"
-local java = require "moonshard.key.java"
+local java = require "moonshard.compat.java"
 local numbered = require "moonshard.plugins.algorithms.numbered"
-local utf16 = require "moonshard.key.utf16"
+local utf16 = require "moonshard.compat.utf16"
 local zone = require "moonshard.key.zone"
 
 local MAX_WALK = 65536

@@ -1,15 +1,15 @@
 -- VOLUME_RANGE, BOUNDARY_RANGE and AUTO_INTERVAL: the index of a key's target rises with the key.
 local calendar = require "moonshard.key.calendar"
-local errors = require "moonshard.errors"
+local date_pattern = require "moonshard.compat.date_pattern"
+local errors = require "moonshard.util.errors"
 local integer = require "moonshard.key.integer"
 local numbered = require "moonshard.plugins.algorithms.numbered"
-local pattern = require "moonshard.key.pattern"
 local zone = require "moonshard.key.zone"
 
 local MAX_COUNT = 2147483647
 local IS_NUMBER = { int2 = true, int4 = true, int8 = true, numeric = true }
 local IS_TIME = { date = true, timestamp = true, timestamptz = true }
-local DATE_TIME = pattern.compile "yyyy-MM-dd HH:mm:ss"
+local DATE_TIME = date_pattern.compile "yyyy-MM-dd HH:mm:ss"
 local REQUIRED_TEXT = { type = "string", required = true } -- an integer prop would stop at 2^53
 
 ---How one algorithm cuts up its keys.

@@ -94,7 +94,7 @@ function Lineage:untraceable(query)
 end
 
 ---The rule of a column that a name may mean, when the resolver could not tell what it does mean.
----@param view moonshard.View
+---@param view moonshard.Statement
 ---@param reference moonshard.Node
 ---@return table?
 function Lineage:doubtful(view, reference)

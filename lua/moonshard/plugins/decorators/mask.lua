@@ -1,6 +1,6 @@
 -- Masks columns in results. A masked value may be tested and passed on, but nothing may be computed from it.
-local plugin = require "moonshard.plugin"
 local lineage = require "moonshard.plugins.decorators.lineage"
+local plugin = require "moonshard.plugin"
 
 local function refuse(rule, use)
   plugin.refuse("%s would show the masked column %s.%s", use, rule.table, rule.name)

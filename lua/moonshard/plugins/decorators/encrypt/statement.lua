@@ -7,7 +7,7 @@ local null = require("moonshard.plugin").null
 
 ---@class moonshard.EncryptedStatement
 ---@field ctx moonshard.Context
----@field view moonshard.View
+---@field view moonshard.Statement
 ---@field rules_of table<moonshard.Item, moonshard.EncryptedColumns>
 ---@field traced moonshard.Lineage
 ---@field wrapped table<moonshard.Item, true> tables read through a subquery that gives them their logical names

@@ -66,7 +66,7 @@ local function encrypt_cells(statement, query, rows, j, rule)
 end
 
 -- The cipher column's value takes the expression's place. The others' go to `extra`, each after its `lead`.
-local function spread(statement, query, value, rule, extra, lead)
+local function distribution(statement, query, value, rule, extra, lead)
   for i, stored in ipairs(columns.stored(rule)) do
     local form = forms.assigned(statement, value, rule, stored, statement:limit(query, rule))
     if i == 1 then
@@ -97,7 +97,7 @@ local function insert_values(statement, query, rule_at, width)
   for i, row in ipairs(not is_constant and node.valuesLists or {}) do
     local extra = {}
     for j = 1, width do
-      if rule_at[j] then spread(statement, query, row.items[j], rule_at[j], extra) end
+      if rule_at[j] then distribution(statement, query, row.items[j], rule_at[j], extra) end
     end
     append(statement, query, rows.items[i].span.last - 1, extra)
   end
@@ -130,7 +130,7 @@ local function insert_select(statement, query, rule_at, width)
       columns.refuse(rule, "INSERT ... SELECT with GROUP BY")
     end
     if rule and value and (not given or given.cipher.encryptor == rule.cipher.encryptor) then
-      spread(statement, query, value, rule, extra)
+      distribution(statement, query, value, rule, extra)
     elseif rule then
       copy_output(statement, source, j, rule, extra)
       lengths.check_copy(source.outputs[j], statement:limit(query, rule))
@@ -171,7 +171,7 @@ local function assign(statement, query, assignment, rule)
   end
   if not value or assignment.indirection then return columns.refuse(rule, "this form of SET") end
   ctx:replace(name, ctx:quote_name(rule.cipher.column))
-  spread(statement, query, value, rule, extra, function(stored)
+  distribution(statement, query, value, rule, extra, function(stored)
     return ", " .. ctx:quote_name(stored.column) .. " ="
   end)
   append(statement, query, statement:bracketed(whole, name.first).last, extra)

@@ -1,5 +1,5 @@
 -- What the DDL generators share: a table's, index's or constraint's name on each node.
-local object_names = require "moonshard.object_names"
+local object_names = require "moonshard.catalog.object_names"
 
 local node_names = {}
 

@@ -1,0 +1,67 @@
+-- Lists the tables whose records `check --connect` and `adopt` look at.
+local store = require "moonshard.exec.record.store"
+
+local records = {}
+
+---@class moonshard.RecordedTable
+---@field logical moonshard.Table
+---@field schema? string nil for each data source's own search path
+---@field left_out? moonshard.StoredRecord it is sharded or broadcast, and the rules do not say so
+---@field is_foreign? boolean of one that is left out: it seems to be another application's
+
+---@class moonshard.SourceRecords
+---@field database moonshard.Database
+---@field stored moonshard.StoredRecord[]
+---@field may_write? boolean
+
+---@param control moonshard.ControlConnection
+---@return moonshard.SourceRecords
+function records.read(control)
+  local database = store.identify(control)
+  return { database = database, stored = store.records(control, database) }
+end
+
+local function has(list, wanted)
+  for _, each in ipairs(list) do
+    if each == wanted then return true end
+  end
+  return false
+end
+
+-- Two applications may share a database. A table is ours if it was ever declared together with one of ours.
+local function is_foreign(stored, own)
+  for _, each in ipairs(own) do
+    if has(stored.record.declared_with, each.name) or has(each.record.declared_with, stored.name) then return false end
+  end
+  return own[1] ~= nil
+end
+
+---@param rules moonshard.Rules
+---@param answers moonshard.SourceRecords[]
+---@return moonshard.RecordedTable[]
+function records.tables(rules, answers)
+  local list, seen, own = {}, {}, {}
+  local function add(logical, schema, left_out)
+    local key = (schema or "") .. "\0" .. logical.name
+    if not seen[key] then list[#list + 1] = { logical = logical, schema = schema, left_out = left_out } end
+    seen[key] = true
+  end
+  for _, logical in ipairs(rules.spellings) do
+    if logical.kind ~= "single" then add(logical, logical.schema) end
+  end
+  for _, answer in ipairs(answers) do
+    for _, stored in ipairs(answer.stored) do
+      local schema = not has(answer.database.search_path, stored.schema) and stored.schema or nil
+      local logical = rules:table(schema, stored.name)
+      if logical.kind == "single" then logical = rules:table(stored.schema, stored.name) end
+      if stored.standing[1] then
+        own[#own + 1] = logical.kind ~= "single" and stored or nil
+        add(logical, logical.schema or schema, logical.kind == "single" and stored or nil)
+      end
+    end
+  end
+  for _, each in ipairs(list) do each.is_foreign = each.left_out and is_foreign(each.left_out, own) end
+  return list
+end
+
+return records

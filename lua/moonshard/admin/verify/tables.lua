@@ -1,0 +1,103 @@
+-- Takes `verify` through the tables, each in a read-only transaction of its own.
+local catalog = require "moonshard.catalog"
+local checks = require "moonshard.admin.verify.checks"
+local errors = require "moonshard.util.errors"
+local introspect = require "moonshard.exec.catalog.introspect"
+local names = require "moonshard.topology.names"
+local quote = require "moonshard.sql.quote"
+local result = require "moonshard.pg.result"
+local scan = require "moonshard.admin.verify.scan"
+
+local tables = {}
+
+-- Values are compared as text, so every server must print them alike. A policy must not hide rows silently.
+local SETTLE = [[SELECT pg_catalog.set_config(name, value, true) FROM (VALUES ('TimeZone', 'UTC'),
+  ('DateStyle', 'ISO'), ('IntervalStyle', 'postgres'), ('extra_float_digits', '3'), ('bytea_output', 'hex'),
+  ('lc_monetary', 'C'), ('row_security', 'off')) AS wanted (name, value)]]
+
+-- A table that was never analysed has no count of rows, and one is guessed from its size.
+local ESTIMATE = [[SELECT CASE WHEN reltuples > 0 THEN reltuples ELSE pg_catalog.pg_relation_size(oid) / 60 END AS rows
+FROM pg_catalog.pg_class WHERE oid = pg_catalog.to_regclass($1)]]
+
+---@return moonshard.Inspected?
+---@return moonshard.DataNode[] missing
+local function inspect_spelling(dispatcher, live, logical)
+  local later = logical.growth and live:later_nodes(logical.schema, logical) or {}
+  local wanted, units = {}, {}
+  for _, node in ipairs(logical.nodes) do
+    if not node.later or later[node] then
+      wanted[#wanted + 1] = node
+      units[#wanted] = { source = node.source, sql = ESTIMATE, params = { scan.table_name(logical, node) } }
+    end
+  end
+  local inspected, missing = { table = logical, nodes = {}, estimate = 0 }, {}
+  for i, cursor in ipairs(dispatcher:run(units)) do
+    local row = result.keyed(cursor)[1]
+    table.insert(row and inspected.nodes or missing, wanted[i])
+    inspected.estimate = inspected.estimate + (row and row.rows or 0)
+  end
+  inspected.relation = inspected.nodes[1] and live:get(logical.schema, logical.name)
+  return inspected.nodes[1] and inspected, missing
+end
+
+-- A name with capitals may have been created folded or as written.
+local function inspect(dispatcher, rules, logical)
+  local live, first_missing = introspect.catalog(dispatcher, rules, catalog.new()), nil
+  local schema, name = names.fold(logical.schema or ""), names.fold(logical.name)
+  for _, spelling in ipairs(rules.spellings) do
+    if names.fold(spelling.name) == name and names.fold(spelling.schema or "") == schema then
+      local inspected, missing = inspect_spelling(dispatcher, live, spelling)
+      if inspected then return inspected.relation and inspected, missing end
+      first_missing = first_missing or missing
+    end
+  end
+  return nil, first_missing or {}
+end
+
+local function passes_for(dispatcher, rules, inspected, report)
+  local logical, passes = inspected.table, {}
+  if logical.kind == "broadcast" then return { checks.copies(inspected, report) } end
+  passes[1] = checks.placement(inspected, report)
+  for _, key in ipairs(inspected.nodes[2] and checks.unique_keys(inspected.relation) or {}) do
+    passes[#passes + 1] = checks.uniqueness(inspected, key, report)
+  end
+  local tie = logical.tie
+  local parent = tie and inspect(dispatcher, rules, tie.parent)
+  if tie and parent then
+    passes[#passes + 1] = checks.parentage(inspected, parent, parent.table == tie.parent and tie or tie.respelt, report)
+  elseif tie then
+    report:note(("its parent, %s, is missing, so orphans cannot be found"):format(tie.parent.name))
+  end
+  return passes
+end
+
+local function verify(dispatcher, rules, logical, report)
+  local units = {}
+  for i, source in ipairs(logical.sources) do units[i] = { source = source, sql = SETTLE } end
+  dispatcher:run(units)
+  local inspected, missing = inspect(dispatcher, rules, logical)
+  for _, node in ipairs(missing) do report:find("missing", ("there is no %s.%s"):format(node.source, node.table)) end
+  if not inspected then return report:note "its rows cannot be checked without its first node" end
+  local passes = passes_for(dispatcher, rules, inspected, report)
+  report:expect(inspected.estimate * #passes)
+  for _, pass in ipairs(passes) do pass(dispatcher) end
+end
+
+---A failure in one table is a finding, and the others are still read.
+---@param engine moonshard.Engine
+---@param logical moonshard.Table
+---@param report moonshard.VerifyReport
+---@param schema? string where to look for it, in place of the search path
+function tables.verify(engine, logical, report, schema)
+  local session = engine:session()
+  schema = logical.schema or schema
+  report:begin_table((schema and schema .. "." or "") .. logical.name)
+  if schema and not logical.schema then assert(session:raw("SET search_path = " .. quote.name(schema))) end
+  assert(session:raw "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+  local ok, failure = pcall(verify, session.dispatcher, engine.rules, logical, report)
+  session:close()
+  if not ok then report:find("unreadable", (select(2, errors.report(failure)))) end
+  report:end_table()
+end
+
+return tables

@@ -1,0 +1,62 @@
+-- Runs a read of broadcast tables alone on whichever data source is handiest, and on another if that one is down.
+local errors = require "moonshard.util.errors"
+local health = require "moonshard.pg.health"
+
+local broadcast_read = {}
+
+---@param plan moonshard.Plan
+---@return boolean
+function broadcast_read.can_serve(plan)
+  local tables = plan.tables
+  -- Row locks exclude each other only on one copy.
+  if plan.locks or plan.may_write or plan.function_source or not (tables and tables[1]) then return false end
+  for i = 1, #tables do
+    if tables[i].table.kind ~= "broadcast" then return false end
+  end
+  return true
+end
+
+local function rank_of(dispatcher, plan, name)
+  for _, found in ipairs(plan.tables) do
+    if not found.table.nodes_on[name] then return nil end
+  end
+  if dispatcher.transaction and dispatcher.transaction.branch_on[name] then return 1 end
+  return health.is_avoided(dispatcher.pools:of(name).source, dispatcher.pools.host.now()) and 3 or 2
+end
+
+local function handiest(dispatcher, plan, routed, tried)
+  local best, best_rank = routed, not tried[routed] and rank_of(dispatcher, plan, routed) or math.huge
+  for _, name in ipairs(plan.tables[1].table.sources) do
+    local rank = not tried[name] and rank_of(dispatcher, plan, name)
+    if rank and rank < best_rank then best, best_rank = name, rank end
+  end
+  return not tried[best] and best or nil
+end
+
+local function is_down(dispatcher, failure, source)
+  if not errors.is(failure) or not (failure.sqlstate:find "^08" or failure.sqlstate:find "^57P") then return false end
+  return not (dispatcher.transaction and dispatcher.transaction.branch_on[source])
+end
+
+---@param dispatcher moonshard.Dispatcher
+---@param route moonshard.Route with one unit
+---@param run fun(dispatcher: moonshard.Dispatcher, units: moonshard.Request[]): moonshard.Cursor[]
+---@return moonshard.Cursor
+function broadcast_read.read(dispatcher, route, run)
+  if dispatcher.transaction then dispatcher.transaction:check_usable() end
+  local unit, tried, first_failure = route.units[1], {}, nil
+  local routed = unit.source
+  local source = handiest(dispatcher, route.plan, routed, tried)
+  while source do
+    unit.source, tried[source] = source, true
+    local ok, answer = pcall(run, dispatcher, route.units)
+    if ok then return answer[1] end
+    if not is_down(dispatcher, answer, source) then error(answer, 0) end
+    first_failure, source = first_failure or answer, handiest(dispatcher, route.plan, routed, tried)
+    -- The source never joined, so the transaction has lost nothing.
+    if source and dispatcher.transaction then dispatcher.transaction.failed = false end
+  end
+  error(first_failure, 0)
+end
+
+return broadcast_read

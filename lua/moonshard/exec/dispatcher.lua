@@ -1,0 +1,370 @@
+-- A session's way to the data sources: runs units on pooled connections, or on its transaction's.
+local cursor = require "moonshard.pg.cursor"
+local deadlines = require "moonshard.pg.deadline"
+local errors = require "moonshard.util.errors"
+local fanout = require "moonshard.pg.fanout"
+local reuse = require "moonshard.exec.reuse"
+local settings = require "moonshard.pg.settings"
+local stream = require "moonshard.exec.stream"
+local transaction = require "moonshard.txn.transaction"
+
+local dispatchers = {}
+
+---@class moonshard.Request
+---@field source string
+---@field sql string
+---@field params? table
+---@field types? table<integer, integer>
+---@field nodes? table<integer, moonshard.DataNode> the physical tables in it
+---@field has_rows? boolean it carries gathered rows, whose number a generic plan would misjudge
+
+---@class moonshard.Dispatcher
+---@field pools moonshard.Pools
+---@field alarm moonshard.Deadline
+---@field transaction? moonshard.Transaction
+---@field latest? moonshard.Transaction that, or the one before, which may still be ending
+---@field request? any the identity of the request that it belongs to
+---@field settings moonshard.Settings
+---@field members? moonshard.Members while the running statement may use replicas
+---@field checks? moonshard.Checks go ahead of the running statement's units
+---@field guarded? { relation: { record_key: string? } }[] the running statement's tables
+---@field leaves_session_state? boolean the running statement may leave something on its connections
+---@field epoch? integer of the running statement's knowledge; nil if its units must not be prepared
+---@field plan? moonshard.Plan the running statement's
+local Dispatcher = {}
+Dispatcher.__index = Dispatcher
+
+---@param pools moonshard.Pools
+---@return moonshard.Dispatcher
+function dispatchers.new(pools)
+  return setmetatable({ pools = pools, settings = settings.NONE, alarm = deadlines.new(pools.host) }, Dispatcher)
+end
+
+local function by_source(a, b)
+  return a.source < b.source
+end
+
+-- Everyone takes connections in one order, so two statements cannot each hold what the other waits for.
+---@return moonshard.Leg[]
+local function group_by_source(units)
+  if #units == 1 then
+    return { { source = units[1].source, pool = nil, connection = nil, places = { 1 }, failed_at = 0 } }
+  end
+  local legs, leg_on = {}, {}
+  for place = 1, #units do
+    local source = units[place].source
+    local leg = leg_on[source]
+    if not leg then
+      leg = { source = source, pool = nil, connection = nil, places = {}, failed_at = 0 }
+      leg_on[source], legs[#legs + 1] = leg, leg
+    end
+    leg.places[#leg.places + 1] = place
+  end
+  table.sort(legs, by_source)
+  for i = 1, #legs do legs[i].has_company = legs[2] ~= nil end
+  return legs
+end
+
+local function queue_description(_, connection, unit)
+  connection:queue_description(unit.sql, unit.types)
+end
+
+-- Gives a leg its connection, and queues there whatever must precede its units.
+local function connect(self, leg, units, writes, for_stream)
+  local pool = self.pools:of(leg.source, self.members)
+  leg.pool = pool
+  -- Waiting would be for ever if every reader ran a statement inside its loop.
+  if pool.streaming >= pool.source.pool.size then stream.buffer(self) end
+  local queued, current, places = 0, self.settings, leg.places
+  if self.transaction then
+    queued = self.transaction:enlist(leg, writes, current.value_of.lock_timeout)
+  else
+    leg.connection = pool:acquire(for_stream, nil, self.alarm)
+    if current.request then
+      reuse.queue_own(self, leg.connection, current.request.sql, current.request.params)
+      queued = 1
+    end
+  end
+  local connection = leg.connection
+  -- This connection, or one that the statement waited behind, may have found that a record has changed.
+  if self.guarded and self.pools.records then self.pools.records:check_refusals(self.guarded) end
+  connection.inexact, connection.needs_reset = current.inexact, connection.needs_reset or self.leaves_session_state
+  for i = 1, self.checks and #places or 0 do
+    queued = queued + self.checks:queue(units[places[i]], connection, self)
+  end
+  if queued == 0 then return end
+  table.move(places, 1, #places, queued + 1)
+  for i = 1, queued do places[i] = 0 end
+end
+
+local function begin_statement(self)
+  if self.pools.abandoned[1] then self.pools:reclaim() end
+  if self.pools.streams[1] then stream.reclaim(self.pools, self) end
+  if self.transaction then self.transaction:check_usable() end
+end
+
+-- Nothing is sent until every connection is there and every unit is encoded.
+local function prepare(self, legs, units, writes, queue)
+  for i = 1, #legs do
+    local leg = legs[i]
+    connect(self, leg, units, writes)
+    local places = leg.places
+    for j = 1, #places do
+      if places[j] > 0 then queue(self, leg.connection, units[places[j]]) end
+    end
+  end
+end
+
+local function release(legs)
+  for i = 1, #legs do
+    local connection = legs[i].connection
+    if connection then
+      connection:discard()
+      legs[i].pool:release(connection)
+    end
+  end
+end
+
+local function ended_transaction(legs)
+  for i = 1, #legs do
+    if legs[i].connection.status ~= "open" then
+      return errors.new(errors.sqlstate.wrong_state,
+        ('data source "%s": a statement ended the transaction that it ran in'):format(legs[i].source))
+    end
+  end
+end
+
+-- Outside a transaction, a stale prepared statement has done nothing, and a read on a dead connection no harm.
+local function may_retry(self, failure, writes, retried)
+  if not errors.is(failure) then return false end
+  if not (failure.can_retry and self.epoch or failure.unanswered and not writes and not retried) then return false end
+  self.epoch = nil
+  if self.checks then self.checks.sent = {} end
+  return true
+end
+
+---@return moonshard.Reply[]
+local function exchange(self, units, writes, queue, retried)
+  local current = self.transaction
+  begin_statement(self)
+  local legs, replies = group_by_source(units), {}
+  local prepared, failure = pcall(prepare, self, legs, units, writes, queue)
+  if prepared then failure = fanout.exchange(self.pools.host, legs, replies, self.pools.meter) end
+  if current then
+    failure = failure or ended_transaction(legs)
+    if failure then current.failed = true end
+  else
+    local was_cut_off = failure and prepared and writes and legs[1].connection:is_closed()
+    release(legs)
+    if failure and may_retry(self, failure, writes, retried) then
+      return exchange(self, units, writes, queue, retried or failure.unanswered)
+    end
+    if was_cut_off then failure = transaction.in_doubt(failure) end
+  end
+  if failure then error(failure, 0) end
+  return replies
+end
+
+---Runs units concurrently across sources, and in order on each. Several that write are all or nothing.
+---A single unit outside `atomically` runs outside any transaction block.
+---@param units moonshard.Request[]
+---@param writes? boolean
+---@return moonshard.Cursor[] cursors one for each unit
+function Dispatcher:run(units, writes)
+  if writes and #units > 1 and not self.transaction then return self:atomically(self.run, self, units, true) end
+  local replies = exchange(self, units, writes or false, reuse.queue_unit)
+  for i = 1, #units do cursor.buffered(replies[i]) end
+  return replies --[[@as moonshard.Cursor[] ]]
+end
+
+local function open_stream(self, units)
+  return stream.new(self):open(group_by_source(units), units, connect)
+end
+
+---Like `run` for reads, but rows are fetched as they are read. Other statements may run meanwhile.
+---A failure of one unit is raised by all the cursors. Those opened in `atomically` end with it.
+---@param units moonshard.Request[]
+---@return moonshard.Cursor[] cursors one for each unit, to be drained or closed
+function Dispatcher:stream(units)
+  begin_statement(self)
+  if not units[1] then return {} end
+  -- A stream may open a transaction of its own, so nothing in it may be stale.
+  self.epoch = nil
+  local ok, answer = pcall(open_stream, self, units)
+  if ok then return answer end
+  if self.transaction or not may_retry(self, answer, false, false) then error(answer, 0) end
+  return open_stream(self, units)
+end
+
+---Lets the streams opened since the last call end when a loop is left.
+---@param loop moonshard.Loop
+---@return boolean tied false if none holds a connection
+function Dispatcher:tie_streams(loop)
+  local tied = false
+  for _, each in ipairs(self.pools.streams) do
+    if each.dispatcher == self and not each.loop then
+      each:hand_over(loop)
+      tied = true
+    end
+  end
+  return tied
+end
+
+---@return boolean streaming a loop that is still running holds a connection
+function Dispatcher:is_streaming()
+  stream.reclaim(self.pools, self)
+  for _, each in ipairs(self.pools.streams) do
+    if each.dispatcher == self then return true end
+  end
+  return false
+end
+
+---Call before a statement that could wait for the locks of this link's own streams.
+function Dispatcher:unlock_streams()
+  if not stream.buffer(self) then
+    errors.raise("wrong_state", "this statement cannot run while the session is reading a large result")
+  end
+end
+
+---@param source string
+---@param sql string
+---@param types? table<integer, integer>
+---@return moonshard.ResultColumn[] columns
+---@return integer[] param_types
+function Dispatcher:describe(source, sql, types)
+  local reply = exchange(self, { { source = source, sql = sql, types = types } }, false, queue_description)[1]
+  return reply.columns, reply.param_types
+end
+
+local function run_each(self, connection, source, commands)
+  local leg, replies = { source = source, connection = connection, places = {} }, {}
+  for i, sql in ipairs(commands) do
+    connection:queue(sql)
+    leg.places[i] = i
+  end
+  local failure = fanout.exchange(self.pools.host, { leg }, replies)
+  if failure then error(failure, 0) end
+  return replies
+end
+
+local function borrow(self, source, fn, ...)
+  local pool = self.pools:of(source)
+  if pool.streaming >= pool.source.pool.size then stream.buffer(self) end
+  local connection = pool:acquire(false, nil, self.alarm)
+  local ok, answer = pcall(fn, self, connection, source, ...)
+  connection:discard()
+  if connection.status == "failed" and not connection:is_closed() then
+    pcall(run_each, self, connection, source, { "ROLLBACK" })
+  end
+  pool:release(connection)
+  if not ok then error(answer, 0) end
+  return answer
+end
+
+---Runs commands apart from the link's transaction, and rolls them back.
+---@param source string
+---@param commands string[] the first is BEGIN
+---@return moonshard.Cursor cursor of the last
+function Dispatcher:try_out(source, commands)
+  local all = table.move(commands, 1, #commands, 1, {})
+  all[#all + 1] = "ROLLBACK"
+  return cursor.buffered(borrow(self, source, run_each, all)[#commands])
+end
+
+local function run_unwrapped(self, connection, source, unit)
+  connection.needs_reset = true
+  run_each(self, connection, source, settings.lasting_commands(self.settings))
+  return cursor.buffered(run_each(self, connection, source, { unit.sql })[1])
+end
+
+---Runs a statement that must be a transaction by itself, such as VACUUM.
+---@param unit moonshard.Request
+---@return moonshard.Cursor
+function Dispatcher:run_alone(unit)
+  if not self.settings[1] then return cursor.buffered(exchange(self, { unit }, false, reuse.queue_unit, true)[1]) end
+  return borrow(self, unit.source, run_unwrapped, unit)
+end
+
+local function leave_nested(current, ok, ...)
+  if ok then return ... end
+  current.failed = true
+  error((...), 0)
+end
+
+---@return any failure of a fetch that was still in flight
+local function end_streams(self, current)
+  if self.pools.streams[1] then stream.close_all(self, "their transaction has ended", current) end
+  local first_failure
+  for _, branch in ipairs(current.branches) do
+    local reader = branch.connection.reader
+    if reader then first_failure = first_failure or select(2, pcall(reader.settle, reader)) end
+  end
+  return first_failure
+end
+
+---@param modes moonshard.Modes?
+---@return moonshard.Transaction
+function Dispatcher:begin(modes)
+  self.transaction = transaction.new(self.pools, self.settings, modes)
+  self.latest, self.transaction.alarm = self.transaction, self.alarm
+  return self.transaction
+end
+
+function Dispatcher:commit()
+  local current = assert(self.transaction)
+  self.transaction = nil
+  local failure = end_streams(self, current)
+  if not failure then return current:commit() end
+  current:rollback()
+  error(failure, 0)
+end
+
+function Dispatcher:rollback()
+  local current = self.transaction
+  if not current then return end
+  self.transaction = nil
+  end_streams(self, current)
+  current:rollback()
+end
+
+local function leave_outermost(self, current, ok, ...)
+  if not ok then
+    self:rollback()
+    error((...), 0)
+  end
+  -- It has failed if the link was closed meanwhile.
+  if self.transaction then self:commit() else current:check_usable() end
+  return ...
+end
+
+---Calls `fn` with one transaction on each source that it uses: committed when it returns, rolled back
+---when it raises. A nested call joins the outer one, and its failure dooms that too.
+---@param fn function
+---@param ... any
+---@return any ... what `fn` returns
+function Dispatcher:atomically(fn, ...)
+  local current = self.transaction
+  if current then return leave_nested(current, pcall(fn, ...)) end
+  current = self:begin(self.settings.modes)
+  return leave_outermost(self, current, pcall(fn, ...))
+end
+
+---Ends the streams, and rolls back a transaction that is still open.
+function Dispatcher:close()
+  if self.pools.streams[1] then stream.close_all(self, "their session was closed") end
+  self:rollback()
+end
+
+---Gives up the connections of a transaction that was stopped in mid-statement. `close` is still due.
+function Dispatcher:revoke()
+  for _, pool in pairs(self.pools.named) do pool:revoke(self.latest) end
+end
+
+---Hangs up on an open transaction without waiting or touching a pool, as a finalizer must.
+function Dispatcher:sever()
+  if not self.transaction then return end
+  for _, branch in ipairs(self.transaction.branches) do branch.connection.channel:close() end
+  table.insert(self.pools.abandoned, self)
+end
+
+return dispatchers

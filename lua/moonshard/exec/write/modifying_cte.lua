@@ -1,0 +1,87 @@
+-- Runs a write inside WITH by itself, and then the rest of the statement over the rows that it returned.
+local array = require "moonshard.sql.array"
+local errors = require "moonshard.util.errors"
+local operators = require "moonshard.exec.merge.operators"
+local quote = require "moonshard.sql.quote"
+local render = require "moonshard.route.render"
+local spool = require "moonshard.exec.spool"
+local substatement = require "moonshard.exec.write.substatement"
+
+local modifying_cte = {}
+
+local NOWHERE = {}
+
+-- What would let the rest of the statement feel a write of kind $2 that sets the columns $3: a trigger, a view or a
+-- rule, inheritance with a table that the rest uses ($5), a foreign key that refers to a changed row, and one that a
+-- new row needs from a table that the rest fills ($4).
+local TRIGGERS = [[
+WITH assigned (columns) AS (SELECT ARRAY(SELECT attnum FROM pg_catalog.pg_attribute
+  WHERE attrelid = $1::pg_catalog.regclass AND (attname = ANY ($3) OR attgenerated <> '' AND $3 <> '{}')))
+SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = $1::pg_catalog.regclass AND NOT tgisinternal
+UNION ALL
+SELECT FROM pg_catalog.pg_rewrite WHERE ev_class = $1::pg_catalog.regclass
+UNION ALL
+SELECT FROM pg_catalog.pg_inherits own, pg_catalog.pg_inherits other, pg_catalog.pg_class c
+WHERE $1::pg_catalog.regclass IN (own.inhrelid, own.inhparent) AND c.oid IN (other.inhrelid, other.inhparent)
+  AND c.relname = ANY ($5)
+UNION ALL
+SELECT FROM pg_catalog.pg_constraint, assigned WHERE contype = 'f' AND (
+  confrelid = $1::pg_catalog.regclass AND ($2 = 'delete' OR confkey && columns)
+  OR conrelid = $1::pg_catalog.regclass AND NOT condeferred AND ($2 = 'insert' OR conkey && columns)
+    AND (SELECT relname FROM pg_catalog.pg_class WHERE oid = confrelid) = ANY ($4))
+LIMIT 1]]
+
+local function names_on(source, tables)
+  local names = {}
+  for _, logical in ipairs(tables) do
+    for _, node in ipairs(logical.nodes_on[source] or {}) do names[#names + 1] = node.table end
+  end
+  return (array.format(names))
+end
+
+local function check_triggers(dispatcher, plan)
+  local node = plan.target.table.nodes[1]
+  local name, source = quote.name(plan.target.relation.schema) .. "." .. quote.name(node.table), node.source
+  local params = { name, plan.kind, (array.format(plan.assigned)), names_on(source, plan.filled_later),
+    names_on(source, plan.neighbours) }
+  if dispatcher:run({ { source = source, sql = TRIGGERS, params = params } })[1].count > 0 then
+    errors.refuse("a write to %s cannot stand inside WITH: through triggers, foreign keys, a view or inheritance it "
+      .. "would act before the rest of the statement", plan.target.table.name)
+  end
+end
+
+local function run_half(call, distributed, template, run_statement)
+  return substatement.run(call, distributed, render.unit(template, call, NOWHERE), run_statement)
+end
+
+---@param call moonshard.Call
+---@param distributed moonshard.Plan
+---@param run_statement fun(call: moonshard.Call): moonshard.Cursor, moonshard.Call
+---@return moonshard.Cursor
+function modifying_cte.run(call, distributed, run_statement)
+  local plan, session = distributed.stage, call.session --[[@as moonshard.Session]]
+  local dispatcher = session.dispatcher
+  if not plan.first then
+    operators.supply(call, plan.rest)
+    return run_half(call, distributed, plan.rest, run_statement)
+  end
+  if plan.neighbours[1] then check_triggers(dispatcher, plan) end
+  local answer = run_half(call, distributed, plan.first, run_statement)
+  call.returned = { "SELECT" }
+  if answer.columns[1] then
+    answer.exact_text = answer.exact_text and not dispatcher.settings.inexact
+    local rows = spool.collect(answer, {
+      dispatcher = dispatcher, limits = session.generation.rules.limits, spent = {}, label = plan.target.table.name,
+      origin = { source = assert(answer.source), sql = "" }, memo = {},
+    })
+    local values = {}
+    for i = 1, #rows.columns do
+      local sql = rows.typed[i]
+      values[i] = plan.collations[i] and ("(%s) COLLATE %s"):format(sql, plan.collations[i]) or sql
+    end
+    call.returned = rows:between("SELECT " .. rows:targets(nil, values) .. " FROM ")
+  end
+  return run_half(call, distributed, plan.rest, run_statement)
+end
+
+return modifying_cte

@@ -1,0 +1,162 @@
+-- Drains a cursor into the tables that users get.
+local new_table = require "table.new"
+local null = require "moonshard.util.null"
+local rows = require "moonshard.ffi.rows"
+local value = require "moonshard.util.value"
+
+local result = {}
+
+local BOOL, INT8, INT2, INT4, FLOAT4, FLOAT8 = 16, 20, 21, 23, 700, 701
+local IS_NUMBER = { [INT2] = true, [INT4] = true, [FLOAT4] = true, [FLOAT8] = true }
+-- tostring and cjson print no more digits than this.
+local EXACT_DIGITS = 14
+-- A wider row does not fit in one trace.
+local ROWS_WORTH_COMPILING, WIDEST_COMPILED = 2000, 24
+local MINUS = ("-"):byte()
+
+local function decode(text, type, bigint_as_string)
+  if not text then return null end
+  if IS_NUMBER[type] then return (tonumber(text)) end
+  if type == BOOL then return text == "t" end
+  if type == INT8 and not bigint_as_string and #text <= EXACT_DIGITS + (text:byte() == MINUS and 1 or 0) then
+    return tonumber(text)
+  end
+  return text
+end
+
+-- Makes no string of an integer.
+local function field(bytes, column, type, bigint_as_string)
+  return (type == INT4 or type == INT2 or type == INT8 and not bigint_as_string) and rows.short_integer(bytes, column)
+    or decode(rows.text(bytes, column), type, bigint_as_string)
+end
+
+local function keyed_row(bytes, columns, bigint_as_string)
+  local row = new_table(0, #columns)
+  for i = 1, #columns do
+    local column = columns[i]
+    row[column.name] = field(bytes, i, column.type, bigint_as_string)
+  end
+  return row
+end
+
+local compiled = setmetatable({}, { __mode = "v" })
+
+-- A constructor with constant keys copies a ready-made table instead of hashing each name for each row.
+local function compile_keyed_row(columns)
+  local fields = {}
+  for i, column in ipairs(columns) do
+    fields[i] = ("[%q] = field(bytes, %d, %d, option)"):format(column.name, i, column.type)
+  end
+  local code = "local field = ... return function(bytes, _, option) return { " .. table.concat(fields, ", ") .. " } end"
+  local make_row = compiled[code] or assert(loadstring(code, "=keyed row"))(field)
+  compiled[code] = make_row
+  return make_row
+end
+
+local function faster(make_row, columns, rows_seen)
+  if make_row ~= keyed_row or rows_seen < ROWS_WORTH_COMPILING or #columns > WIDEST_COMPILED then return make_row end
+  return compile_keyed_row(columns)
+end
+
+local function raw_row(bytes, columns)
+  local row = new_table(#columns, 0)
+  for i = 1, #columns do row[i] = rows.text(bytes, i) or null end
+  return row
+end
+
+local function drain(cursor, make_row, option)
+  local list, size, columns = {}, 0, cursor.columns
+  for batch in cursor.next, cursor do
+    local bytes, offset = batch.bytes, 0
+    make_row = faster(make_row, columns, size + batch.count)
+    for _ = 1, batch.count do
+      offset = rows.locate(bytes, offset, #columns)
+      size = size + 1
+      list[size] = make_row(bytes, columns, option)
+    end
+  end
+  cursor:close()
+  return list
+end
+
+---@class moonshard.RawResult
+---@field columns moonshard.ResultColumn[]
+---@field rows (string|lightuserdata)[][]
+---@field count? integer
+
+---@param cursor moonshard.Cursor
+---@return moonshard.RawResult
+function result.raw(cursor)
+  local columns = {}
+  for i, column in ipairs(cursor.columns) do
+    columns[i] = { name = column.name, type = column.type, typmod = column.typmod }
+  end
+  local list = drain(cursor, raw_row)
+  return { columns = columns, rows = list, count = cursor.count }
+end
+
+local function first_field(bytes)
+  return rows.text(bytes, 1) or null
+end
+
+---@param cursor moonshard.Cursor
+---@return (string|lightuserdata)[] texts of each row's first column
+function result.first_column(cursor)
+  return drain(cursor, first_field)
+end
+
+---@param batch moonshard.Batch
+---@param columns moonshard.ResultColumn[]
+---@return (string|lightuserdata)[][] rows as in `result.raw`
+function result.raw_rows(batch, columns)
+  local list, offset = new_table(batch.count, 0), 0
+  for i = 1, batch.count do
+    offset = rows.locate(batch.bytes, offset, #columns)
+    list[i] = raw_row(batch.bytes, columns)
+  end
+  return list
+end
+
+---Rows keyed by column name; of two columns with one name, the later wins.
+---A SELECT's list has no `affected_rows`, so that it encodes as a JSON array.
+---@param cursor moonshard.Cursor
+---@param options? { bigint_as_string?: boolean }
+---@return table
+function result.keyed(cursor, options)
+  local list = drain(cursor, keyed_row, options and options.bigint_as_string)
+  local is_select = not cursor.defines and cursor.tag and cursor.tag:sub(1, 6) == "SELECT"
+  if not is_select then list.affected_rows = cursor.count end
+  return list
+end
+
+---@param cursor moonshard.Cursor
+---@param options { bigint_as_string?: boolean }
+---@return fun(): table? next_row keyed as by `result.keyed`
+function result.iterator(cursor, options)
+  local columns, bytes, offset = cursor.columns, "", 0
+  local make_row, rows_seen = keyed_row, 0
+  return function()
+    if offset == #bytes then
+      local batch = cursor:next()
+      if not batch then return cursor:close() end
+      bytes, offset, rows_seen = batch.bytes, 0, rows_seen + batch.count
+      make_row = faster(make_row, columns, rows_seen)
+    end
+    offset = rows.locate(bytes, offset, #columns)
+    return make_row(bytes, columns, options.bigint_as_string)
+  end
+end
+
+---Generated keys, in the form in which a query reads them back.
+---@param keys any[]
+---@param options { bigint_as_string?: boolean }
+---@return (number|string)[]
+function result.keys(keys, options)
+  local shown = {}
+  for i, key in ipairs(keys) do
+    shown[i] = type(key) == "string" and key or decode(value.text(key), INT8, options.bigint_as_string)
+  end
+  return shown
+end
+
+return result

@@ -1,0 +1,68 @@
+-- Proves that the rows of two tables that meet in a query lie in the same place.
+local columns = require "moonshard.sql.columns"
+local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
+local placement = require "moonshard.topology.placement"
+
+local colocated_joins = {}
+
+local function are_hashed_alike(a, b, by_value)
+  local first, second = a.item.placed_as or a.definition, b.item.placed_as or b.definition
+  if not first or not second or first.type == second.type then return true end
+  return columns.family(a) == "text" or (by_value and columns.family(a) == "integer")
+end
+
+local function keys_equal(known, a, b, which)
+  local first, second = placement.of(a.table)[which], placement.of(b.table)[which]
+  if not first or not second or first.signature ~= second.signature or #first.columns ~= #second.columns then
+    return false
+  end
+  for i, name in ipairs(first.columns) do
+    local left, right = columns.stored(a, name), columns.stored(b, second.columns[i])
+    if not implied_predicates.equate(known, left, right) or not are_hashed_alike(left, right, first.by_value) then
+      return false
+    end
+  end
+  return true
+end
+
+local function is_child_of(known, child, parent)
+  local tie = child.tie
+  return tie ~= nil and tie.parent == parent.table and child.node.schemaname == parent.node.schemaname
+    and implied_predicates.equate(known, columns.stored(child, tie.join_key), columns.stored(parent, tie.parent_key))
+end
+
+-- Each schema that a rule covers has a family of its own, with its own places.
+local function are_strangers(a, b)
+  local tie = a.table.tie
+  return tie ~= nil and tie.looked_up and a.node.schemaname ~= b.node.schemaname
+end
+
+---@param known moonshard.Facts
+---@param a moonshard.Item
+---@param b moonshard.Item
+---@return boolean linked matching rows lie in nodes of the same index
+function colocated_joins.same_node(known, a, b)
+  return keys_equal(known, a, b, "node_key")
+end
+
+---@param known moonshard.Facts
+---@param a moonshard.Item
+---@param b moonshard.Item
+---@return boolean linked matching rows lie on the same data source
+function colocated_joins.same_source(known, a, b)
+  if placement.of(a.table).sources ~= placement.of(b.table).sources then return false end
+  if #a.table.sources == 1 or is_child_of(known, a, b) or is_child_of(known, b, a) then return true end
+  return keys_equal(known, a, b, "source_key") and not are_strangers(a, b)
+end
+
+---Whether a unit that holds a row of `anchor` holds all the rows of `item` that the facts allow beside it.
+---@param known moonshard.Facts
+---@param item moonshard.Item
+---@param anchor moonshard.Item
+---@return boolean
+function colocated_joins.follows(known, item, anchor)
+  if placement.of(item.table).fine then return colocated_joins.same_node(known, item, anchor) end
+  return colocated_joins.same_source(known, item, anchor)
+end
+
+return colocated_joins

@@ -1,0 +1,343 @@
+-- Decides whether a query's rows are the union of what each unit gives, with each table read at one node.
+local columns = require "moonshard.sql.columns"
+local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
+local items = require "moonshard.sql.items"
+local links = require "moonshard.plan.analysis.colocated_joins"
+local placement = require "moonshard.topology.placement"
+local query_properties = require "moonshard.sql.query_properties"
+
+local colocation = {}
+
+---How rows are divided among units. With no members, every unit has them all.
+---@class moonshard.Distribution
+---@field members moonshard.Item[] the tables that divide them
+---@field non_nullable table<moonshard.Item, true> the members that no outer join can leave null
+---@field fine boolean a unit is a node, not a whole data source
+
+local EVERYWHERE = { members = {}, non_nullable = {}, fine = false }
+
+-- What looking at a query, or at a pair of tables, costs for `View:spend`.
+local VISIT_STEPS = 4
+
+local function collect_tables(query, into, seen)
+  if seen[query] or query.materialized then return into end
+  seen[query] = true
+  query.view:spend(VISIT_STEPS)
+  items.each(query.from, function(item)
+    if item.kind == "table" and not item.materialized then into[#into + 1] = item end
+    if item.kind == "cte" then collect_tables(item.cte.body, into, seen) end
+  end)
+  for _, child in ipairs(query.children) do
+    collect_tables(child, into, seen)
+  end
+  return into
+end
+
+---@param query moonshard.Query
+---@return moonshard.Item[] tables all that it reads, through WITH queries too
+function colocation.tables(query)
+  return collect_tables(query, {}, {})
+end
+
+local function picks_rows(query, seen)
+  if seen[query] or query.materialized then return false end
+  seen[query] = true
+  query.view:spend(VISIT_STEPS)
+  local is_test = query.sublink and query.sublink.subLinkType == "EXISTS_SUBLINK"
+  if query_properties.is_limited(query) and not is_test then return true end
+  for _, child in ipairs(query.children) do
+    if picks_rows(child, seen) then return true end
+  end
+  return false
+end
+
+-- PostgreSQL runs an uncorrelated subquery once, so all units must agree on it.
+local function may_differ(query, searched)
+  return not query.materialized and not query.correlated and (query.properties.volatile or picks_rows(query, searched))
+end
+
+-- So it does a WITH query, however often that is read. The first find ends the search, so none is searched twice.
+local function reads_differing(query, seen, searched)
+  if seen[query] or query.materialized then return false end
+  seen[query] = true
+  query.view:spend(VISIT_STEPS)
+  local found = false
+  items.each(query.from, function(item)
+    local body = item.kind == "cte" and item.cte.body
+    found = found or body and (may_differ(body, searched) or reads_differing(body, seen, searched))
+  end)
+  for _, child in ipairs(query.children) do found = found or reads_differing(child, seen, searched) end
+  return found
+end
+
+-- Whether every unit can answer a subquery in full, for the rows of `anchors` that it holds.
+local function is_whole(query, anchors)
+  if query.materialized then return true end
+  local searched = {}
+  if may_differ(query, searched) or reads_differing(query, {}, searched) then return false end
+  local settled, waiting = table.move(anchors, 1, #anchors, 1, {}), {}
+  for _, item in ipairs(colocation.tables(query)) do
+    if item.sampled then return false end
+    if item.table.kind ~= "broadcast" then waiting[#waiting + 1] = item end
+  end
+  for _, anchor in ipairs(settled) do
+    query.view:spend(VISIT_STEPS * #waiting)
+    for i = #waiting, 1, -1 do
+      if links.follows(waiting[i].facts, waiting[i], anchor) then settled[#settled + 1] = table.remove(waiting, i) end
+    end
+  end
+  return not waiting[1]
+end
+
+colocation.is_whole = is_whole
+
+local function are_whole(sublinks, anchors)
+  for _, sublink in ipairs(sublinks or {}) do
+    if not is_whole(sublink.query, anchors) then return false end
+  end
+  return true
+end
+
+local function are_linked(known, a, b)
+  if not a.members[1] or not b.members[1] then return true end
+  local dispatcher = a.fine and b.fine and links.same_node or links.same_source
+  for _, first in ipairs(a.members) do
+    first.query.view:spend(VISIT_STEPS * #b.members)
+    for _, second in ipairs(b.members) do
+      if dispatcher(known, first, second) then return true end
+    end
+  end
+  return false
+end
+
+local function combine(a, b, keeps_a, keeps_b)
+  local both = { members = {}, non_nullable = {}, fine = a.fine or b.fine }
+  for i, side in ipairs({ a, b }) do
+    for _, member in ipairs(side.members) do
+      table.insert(both.members, member)
+      both.non_nullable[member] = side.non_nullable[member] and (i == 1 and keeps_a or i == 2 and keeps_b) or nil
+    end
+  end
+  return both
+end
+
+-- A preserved row must lie in one unit only, or each of the others would add it with nulls.
+local function can_preserve(side, other)
+  return not other.members[1] or (side.members[1] ~= nil and (side.fine or not other.fine))
+end
+
+local spread_of_item
+
+local function flatten(list, leaves, joins)
+  for _, item in ipairs(list) do
+    if item.join == "inner" then
+      joins[#joins + 1] = item
+      flatten({ item.left, item.right }, leaves, joins)
+    else
+      leaves[#leaves + 1] = item
+    end
+  end
+  return leaves, joins
+end
+
+local function spread_of_product(view, list, known, beside)
+  local leaves, joins = flatten(list, {}, {})
+  local waiting, seen = {}, table.move(beside, 1, #beside, 1, {})
+  for i, leaf in ipairs(leaves) do
+    waiting[i] = spread_of_item(view, leaf, seen)
+    if not waiting[i] then return nil end
+    table.move(waiting[i].members, 1, #waiting[i].members, #seen + 1, seen)
+  end
+  local distribution, i = EVERYWHERE, 1
+  while waiting[i] do
+    if are_linked(known, distribution, waiting[i]) then
+      distribution, i = combine(distribution, table.remove(waiting, i), true, true), 1
+    else
+      i = i + 1
+    end
+  end
+  for _, join in ipairs(joins) do
+    if not are_whole(join.sublinks, distribution.members) then return nil end
+  end
+  return not waiting[1] and distribution or nil
+end
+
+local function spread_of_outer_join(view, join, beside)
+  local left = spread_of_item(view, join.left, beside)
+  if not left then return nil end
+  local seen = table.move(left.members, 1, #left.members, #beside + 1, table.move(beside, 1, #beside, 1, {}))
+  local right = spread_of_item(view, join.right, seen)
+  if not right or not are_linked(join.matched, left, right) then return nil end
+  if join.join ~= "right" and not can_preserve(left, right) then return nil end
+  if join.join ~= "left" and not can_preserve(right, left) then return nil end
+  local distribution = combine(left, right, join.join == "left", join.join == "right")
+  return are_whole(join.sublinks, distribution.members) and distribution or nil
+end
+
+---@param view moonshard.Statement
+---@param query moonshard.Query
+---@return moonshard.Distribution? spread of its result, if each unit can run it whole
+function colocation.of_body(view, query)
+  -- The query around it sees its rows in the order of its ORDER BY, and aggregates such as array_agg show that.
+  local is_plain = query.kind == "select" and not query_properties.is_limited(query) and not query.node.sortClause
+  local distribution = is_plain and colocation.distribution(view, query)
+  return distribution and distribution.members[1] and colocation.is_local(view, query, distribution) and distribution
+    or nil
+end
+
+local function spread_of_body(view, item, beside)
+  local body = item.body or item.cte.body
+  if is_whole(body, body.correlated and beside or {}) then return EVERYWHERE end
+  if item.cte and (item.cte.recursive or item.cte.readers[2]) then return nil end
+  return colocation.of_body(view, body)
+end
+
+---@param item moonshard.Item a table that is not broadcast
+---@return moonshard.Distribution
+function colocation.of_table(item)
+  return { members = { item }, non_nullable = { [item] = true }, fine = placement.of(item.table).fine }
+end
+
+local function calls_volatile(item)
+  local found = false
+  query_properties.each_own(item.node, function(node)
+    found = found or (node.routine and node.routine.volatile)
+  end)
+  return found
+end
+
+---@param view moonshard.Statement
+---@param item moonshard.Item
+---@param beside moonshard.Item[] the members that LATERAL can see
+---@return moonshard.Distribution?
+function spread_of_item(view, item, beside)
+  if item.materialized then return EVERYWHERE end
+  if item.join == "inner" then return spread_of_product(view, { item }, item.matched, beside) end
+  if item.join then return spread_of_outer_join(view, item, beside) end
+  if not are_whole(item.sublinks, beside) then return nil end
+  if item.kind == "function" then return not calls_volatile(item) and EVERYWHERE or nil end
+  if item.kind ~= "table" then return spread_of_body(view, item, beside) end
+  if item.table.kind == "broadcast" then return not item.sampled and EVERYWHERE or nil end
+  return colocation.of_table(item)
+end
+
+-- A recursive WITH query reads itself, which does not count.
+local function is_read(cte)
+  for _, reader in ipairs(cte.readers) do
+    local query = reader.query
+    while query and query ~= cte.body do
+      query = query.parent
+    end
+    if not query then return true end
+  end
+  return false
+end
+
+local function find_spread(view, query)
+  local distribution = spread_of_product(view, query.from, query.facts, {})
+  if not distribution or not are_whole(query.sublinks, distribution.members) then return nil end
+  for _, cte in ipairs(query.ctes) do
+    if not is_read(cte) and not is_whole(cte.body, {}) then return nil end
+  end
+  return distribution
+end
+
+---How the rows that pass a query's FROM and WHERE are divided, if every unit can find its own.
+---@param view moonshard.Statement its facts and traits are found
+---@param query moonshard.Query
+---@return moonshard.Distribution?
+function colocation.distribution(view, query)
+  -- Gathering asks again at each level of a nest, and each answer rests on all the levels below.
+  if view.unspread[query] then return nil end
+  local distribution = find_spread(view, query)
+  if not distribution then view.unspread[query] = true end
+  return distribution
+end
+
+---Notes that a part is replaced by its rows, which every unit then has.
+---@param view moonshard.Statement
+---@param part moonshard.Query|moonshard.Item
+function colocation.materialize(view, part)
+  part.materialized, view.unspread = true, {}
+end
+
+local function includes(query, chosen, column)
+  for _, candidate in ipairs(chosen) do
+    if implied_predicates.equate(query.holding, candidate, column) then return true end
+  end
+  return false
+end
+
+-- Whether rows that agree on the chosen columns lie in one unit.
+local function decide_unit(query, distribution, chosen)
+  for _, member in ipairs(distribution.members) do
+    local key = distribution.non_nullable[member] and placement.of(member.table)[distribution.fine and "node_key"
+      or "source_key"]
+    local covered = key
+    for _, name in ipairs(key and key.columns or {}) do
+      local column = columns.stored(member, name)
+      covered = covered and column and columns.family(column) and includes(query, chosen, column)
+    end
+    if covered then return true end
+  end
+  return false
+end
+
+local function key_columns(view, query, keys)
+  local chosen = {}
+  for _, key in ipairs(keys or {}) do
+    local output = view and query_properties.output_of(view, query, key)
+    chosen[#chosen + 1] = output and output.from and columns.base(output.from) or not output and columns.of(key) or nil
+  end
+  return chosen
+end
+
+local function partition_of(query, window)
+  local name = window.name or window.refname
+  for _, defined in ipairs(not window.partitionClause and query.node.windowClause or {}) do
+    if defined.name == name then return defined.partitionClause end
+  end
+  return window.partitionClause
+end
+
+---@param view moonshard.Statement
+---@param query moonshard.Query
+---@param distribution moonshard.Distribution
+---@return boolean local no group draws on two units
+function colocation.groups_are_local(view, query, distribution)
+  if not query.properties.grouped then return true end
+  local keys = key_columns(view, query, query.node.groupClause)
+  return not query_properties.has_grouping_sets(query) and decide_unit(query, distribution, keys)
+end
+
+---@param query moonshard.Query
+---@param distribution moonshard.Distribution
+---@return boolean local no window draws on two units
+function colocation.windows_are_local(query, distribution)
+  for _, call in ipairs(query.properties.windows) do
+    if not decide_unit(query, distribution, key_columns(nil, query, partition_of(query, call.over))) then
+      return false
+    end
+  end
+  return true
+end
+
+---Whether the whole query, ORDER BY and LIMIT aside, can run on each unit by itself.
+---@param view moonshard.Statement
+---@param query moonshard.Query
+---@param distribution moonshard.Distribution
+---@return boolean
+function colocation.is_local(view, query, distribution)
+  if not colocation.groups_are_local(view, query, distribution)
+    or not colocation.windows_are_local(query, distribution) then
+    return false
+  end
+  if not query.node.distinctClause then return true end
+  local chosen = key_columns(view, query, query.node.distinctClause)
+  for _, output in ipairs(query_properties.has_distinct_on(query) and {} or query.outputs) do
+    chosen[#chosen + 1] = output.from and columns.base(output.from)
+  end
+  return decide_unit(query, distribution, chosen)
+end
+
+return colocation

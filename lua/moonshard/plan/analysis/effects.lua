@@ -1,0 +1,38 @@
+-- Finds what a statement's function calls may do besides giving a value.
+local errors = require "moonshard.util.errors"
+local tree = require "moonshard.sql.tree"
+
+local effects = {}
+
+local ADVISORY = "%s would leave its lock on a pooled connection: use pg_advisory_xact_lock"
+local SEQUENCE = "%s depends on which pooled connection it meets: use RETURNING"
+local REFUSED = {
+  set_config = "%s is supported only in a SELECT of nothing else, with constants or parameters: use that, or SET",
+  setseed = "%s would stay on a pooled connection",
+  currval = SEQUENCE, lastval = SEQUENCE,
+  pg_advisory_lock = ADVISORY, pg_advisory_lock_shared = ADVISORY,
+  pg_try_advisory_lock = ADVISORY, pg_try_advisory_lock_shared = ADVISORY,
+}
+local HARMLESS = { clock_timestamp = true, gen_random_uuid = true, pg_sleep = true, random = true, timeofday = true }
+
+---Refuses the built-in functions whose effect outlasts a transaction.
+---@param view moonshard.Statement
+---@param catalog moonshard.Catalog
+---@return true? may_write it calls a volatile function
+---@return true? may_linger one of those is the user's, and so could change its connection in any way
+function effects.of(view, catalog)
+  local may_write, leaves_session_state
+  tree.walk(view.root, function(node)
+    if node.tag ~= "FuncCall" then return end
+    local builtin = tree.builtin_name(node.funcname)
+    if REFUSED[builtin] then errors.refuse(REFUSED[builtin], builtin) end
+    local name = node.funcname[#node.funcname].sval
+    local routine = catalog:routine(name)
+    if routine and routine.volatile and not (routine.builtin and HARMLESS[name]) then
+      may_write, leaves_session_state = true, leaves_session_state or not routine.builtin or nil
+    end
+  end)
+  return may_write, leaves_session_state
+end
+
+return effects

@@ -1,0 +1,46 @@
+-- Finds the data source that must make a query's calls of nextval and setval.
+local errors = require "moonshard.util.errors"
+local tree = require "moonshard.sql.tree"
+
+local sequences = {}
+
+local USES_SEQUENCE = { nextval = true, setval = true }
+
+local function is_use(node)
+  return node.tag == "FuncCall" and node.args and USES_SEQUENCE[tree.builtin_name(node.funcname)]
+end
+
+local function identifier(text)
+  return text:match('^"(.*)"$') or text:lower()
+end
+
+-- A name that is not written out is taken to be in no rule.
+local function source_of(context, argument)
+  while argument.tag == "TypeCast" do
+    argument = argument.arg
+  end
+  local written = argument.tag == "A_Const" and argument.sval and argument.sval.sval
+  if not written then return context.rules.default_source end
+  local view = context.statement
+  view:pin(view.tokens.slot[view.token_at[argument.location]] --[[@as integer]])
+  local schema, name = written:match("^([^.]+)%.([^.]+)$")
+  return context.rules:table(schema and identifier(schema), identifier(name or written)).sources[1]
+end
+
+---@param context moonshard.Context
+---@param query moonshard.Query
+---@return string? source nil if neither it nor its subqueries use a sequence
+function sequences.source(context, query)
+  local facts, found = context.facts, nil
+  if facts.uses_sequences == nil then facts.uses_sequences = tree.find(context.statement.root, is_use) ~= nil end
+  if not facts.uses_sequences then return nil end
+  tree.walk(query.node, function(node)
+    if not is_use(node) then return end
+    local source = source_of(context, node.args[1])
+    if found and source ~= found then errors.refuse("one query cannot use sequences of two data sources") end
+    found = source
+  end)
+  return found
+end
+
+return sequences

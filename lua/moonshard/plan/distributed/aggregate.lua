@@ -1,0 +1,283 @@
+-- Plans a grouped query as partial aggregates on the shards, which one server combines.
+local colocation = require "moonshard.plan.analysis.colocation"
+local columns = require "moonshard.sql.columns"
+local equality = require "moonshard.sql.equality"
+local grouping_sets = require "moonshard.plan.distributed.grouping_sets"
+local inputs = require "moonshard.plan.distributed.inputs"
+local labels = require "moonshard.sql.labels"
+local layout = require "moonshard.sql.layout"
+local query_properties = require "moonshard.sql.query_properties"
+local quote = require "moonshard.sql.quote"
+local scatter = require "moonshard.plan.distributed.scatter"
+local template = require "moonshard.rewrite.template"
+local tree = require "moonshard.sql.tree"
+
+local aggregate = {}
+
+-- The aggregate that combines each one's partials.
+local COMBINED_BY = { count = "sum", sum = "sum", avg = "sum" }
+for name in ("min max bool_and bool_or every bit_and bit_or bit_xor"):gmatch("%S+") do
+  COMBINED_BY[name] = name
+end
+
+---The query being cut in two: what the shards select, and what replaces it in the final text.
+local Split = {}
+Split.__index = Split
+
+function Split:select(is_key, ...)
+  local position = #self.selected + 1
+  self.selected[position] = { ... }
+  if is_key then table.insert(self.grouped, position) end
+  return "moonshard.moonshard_" .. position, position
+end
+
+function Split:replace(node, ...)
+  table.insert(self.overrides, template.token("replace", self.view:span(node), ...))
+end
+
+local function differs_when_repeated(node)
+  return node.routine and (node.routine.returns_set or node.routine.volatile)
+end
+
+local function varies(node)
+  return node.tag == "ColumnRef" or differs_when_repeated(node)
+end
+
+function Split:add_key(node)
+  if node.likely_output then return false end
+  local output = query_properties.output_of(self.view, self.query, node)
+  if (node.tag == "A_Const" and not output) or not inputs.can_carry(output and output.expression or node) then
+    return false
+  end
+  local expression = output and output.expression or node
+  local column = self:key_for(expression) or self:select(true, self.view:span(expression))
+  -- A constant key stands only for itself: the same constant elsewhere may take another type.
+  table.insert(self.keys, { node = expression, column = column, varies = tree.find(expression, varies) })
+  self.has_unrepeatable_key = self.has_unrepeatable_key or tree.find(expression, differs_when_repeated)
+  if not output then self:replace(node, column) end
+  return true
+end
+
+function Split:key_for(node)
+  for _, key in ipairs(self.keys) do
+    if key.node == node or (key.varies and equality.same(self.view, key.node, node)) then return key.column end
+  end
+end
+
+function Split:partial_type(position)
+  local box = self.box
+  local function fill(call)
+    local fetched = call[box.input]
+    return { fetched and fetched.spool.type_sql[position] or "<type>" }
+  end
+  return { as = "sql", fill = fill }
+end
+
+function Split:filter_of(call)
+  if not call.agg_filter then return "" end
+  return " FILTER (WHERE ", self.view:span(call.agg_filter), ")"
+end
+
+-- The distinct values become one more key on the shards. These aggregates all skip NULL.
+function Split:distinct_aggregate(call, name)
+  local argument = self.view:span(call.args[1])
+  local column = not call.agg_filter and self:key_for(call.args[1])
+  if call.agg_filter then
+    column = self:select(true, "CASE WHEN ", self.view:span(call.agg_filter), " THEN ", argument, " END")
+  end
+  return { name .. "(DISTINCT " .. (column or self:select(true, argument)) .. ")" }
+end
+
+function Split:combination(call, name)
+  if call.agg_distinct then return self:distinct_aggregate(call, name) end
+  if name == "avg" then
+    local argument = self.view:span(call.args[1])
+    -- Times one changes only a real, into the double precision in which avg adds it up.
+    local sum = self:select(false, "sum((", argument, ") * 1)", self:filter_of(call))
+    local count = self:select(false, "count(", argument, ")", self:filter_of(call))
+    return { "(sum(" .. sum .. ") / sum(" .. count .. "))" }
+  end
+  local partial, position = self:select(false, self.view:span(call))
+  if name == "count" then return { "CAST(coalesce(sum(" .. partial .. "), 0) AS bigint)" } end
+  if name == "sum" then return { "CAST(sum(" .. partial .. ") AS ", self:partial_type(position), ")" } end
+  return { COMBINED_BY[name] .. "(" .. partial .. ")" }
+end
+
+local function is_volatile(node)
+  return node.routine and node.routine.volatile
+end
+
+function Split:add_aggregate(call)
+  local name, arguments = tree.builtin_name(call.funcname), call.args or {}
+  if not COMBINED_BY[name] or not call.routine.builtin or call.agg_order then return false end
+  if #arguments ~= (call.agg_star and name == "count" and 0 or 1) then return false end
+  if (call.agg_distinct or name ~= "count") and not inputs.can_carry(arguments[1]) then return false end
+  -- Its sum and its count would each make the calls anew.
+  if name == "avg" and tree.find(call, is_volatile) then return false end
+  for _, earlier in ipairs(self.aggregates) do
+    if equality.same(self.view, earlier.call, call) then
+      self:replace(call, unpack(earlier.pieces))
+      return true
+    end
+  end
+  local pieces = self:combination(call, name)
+  table.insert(self.aggregates, { call = call, pieces = pieces })
+  self:replace(call, unpack(pieces))
+  return true
+end
+
+-- A column outside GROUP BY is allowed when its table's primary key is in it.
+function Split:add_dependent(reference)
+  local column = reference.column and equality.unjoined(reference.column)
+  if not column or not columns.depends_on_groups(self.view, self.query, column) then return nil end
+  if columns.lacks_equality(column) then return nil end
+  local name = self:select(true, self.view:span(reference))
+  table.insert(self.keys, { node = reference, column = name, varies = true })
+  table.insert(self.dependents, name)
+  return name
+end
+
+local function is_collate(node)
+  return node.tag == "CollateClause"
+end
+
+-- XMLFOREST and XMLATTRIBUTES take a column's name for a tag.
+function Split:keep_tags(node)
+  for _, entry in ipairs(node.named_args or {}) do
+    if not entry.name and entry.val.tag == "ColumnRef" then
+      local label = " AS " .. quote.name((labels.of(entry)))
+      table.insert(self.overrides, template.token("append", self.view:span(entry.val), label))
+    end
+  end
+end
+
+-- In `SELECT total, a.total FROM a JOIN b USING (total) ... ORDER BY total`, PostgreSQL sees that both outputs are one
+-- column. Over the shards' partial rows they would be two, and the name ambiguous.
+function Split:is_shared_name(name)
+  local first
+  for _, output in ipairs(self.query.outputs) do
+    if output.name == name then
+      if first and not equality.same(self.view, first.expression, output.expression) then return true end
+      first = output
+    end
+  end
+  return false
+end
+
+function Split:rewrite(node, is_operand)
+  local column = node.tag and self:key_for(node)
+  -- A column's collation is implicit, so it would no longer win over that of another operand.
+  if is_operand and (column or self.is_aggregate[node]) and tree.find(node, is_collate) then return false end
+  self:keep_tags(node)
+  if not column and node.tag == "ColumnRef" then
+    if node.output then return not self:is_shared_name(node.fields[1].sval) end
+    column = self:add_dependent(node)
+    if not column then return false end
+  end
+  if column then
+    if is_operand then self.is_operand[column] = true end
+    self:replace(node, column)
+    return true
+  end
+  if self.is_aggregate[node] then return self:add_aggregate(node) end
+  -- It may be that key in another spelling.
+  if self.has_unrepeatable_key and differs_when_repeated(node) then return false end
+  if node.query then
+    local stays = node.query.materialized or (inputs.stands_alone(node.query) and not inputs.reads_shards(node.query))
+    return stays and (not node.testexpr or self:rewrite(node.testexpr, true))
+  end
+  for _, child in ipairs(node) do
+    if not self:rewrite(child, node.tag ~= "ResTarget" and node.tag ~= "SortBy") then return false end
+  end
+  return true
+end
+
+function Split:rewrite_all()
+  local node = self.query.node
+  for _, key in ipairs(query_properties.group_keys(self.query)) do
+    if not self:add_key(key) then return false end
+  end
+  for _, field in ipairs({ "targetList", "windowClause", "distinctClause", "sortClause" }) do
+    for _, entry in ipairs(node[field] or {}) do
+      if not self:rewrite(entry) then return false end
+    end
+  end
+  for _, field in ipairs({ "havingClause", "limitCount", "limitOffset" }) do
+    if node[field] and not self:rewrite(node[field]) then return false end
+  end
+  return self.selected[1] ~= nil
+end
+
+local function add(pieces, ...)
+  for _, piece in ipairs({ ... }) do
+    pieces[#pieces + 1] = piece
+  end
+end
+
+function Split:shard_pieces(found)
+  local pieces, first = {}, layout.span(self.view, self.query).first
+  if first < found.select.first then add(pieces, { first = first, last = found.select.first - 1 }, " ") end
+  for i, selected in ipairs(self.selected) do
+    add(pieces, i == 1 and "SELECT " or ", ", unpack(selected))
+  end
+  add(pieces, " ", { first = found.from.first, last = (found.where or found.from).last })
+  if self.grouped[1] then add(pieces, " GROUP BY " .. table.concat(self.grouped, ", ")) end
+  return pieces
+end
+
+function Split:final_pieces(context, found, hole)
+  for i, span in ipairs(layout.targets(self.view, self.query)) do
+    local output = self.query.outputs[i]
+    if not output.target.name then
+      local label = template.token("append", span, " AS " .. context:quote_name(output.name))
+      table.insert(self.overrides, label)
+    end
+  end
+  local pieces = { found.select, " FROM (", hole, ") AS moonshard" }
+  for _, name in ipairs({ "group", "having", "window", "order", "offset", "limit" }) do
+    if found[name] then add(pieces, " ", found[name]) end
+    if name == "group" and self.dependents[1] then add(pieces, ", " .. table.concat(self.dependents, ", ")) end
+  end
+  return pieces
+end
+
+local function has_star(query)
+  for _, target in ipairs(query.node.targetList or {}) do
+    if tree.is_star(target.val) then return true end
+  end
+  return false
+end
+
+---@param context moonshard.Context
+---@param query moonshard.Query
+---@param distribution moonshard.Distribution
+---@return moonshard.Operator? operator nil when the aggregates have no partials
+function aggregate.plan(context, query, distribution)
+  local view = context.statement
+  local found = layout.clauses(view, query)
+  if found.scattered or found.lock or query.properties.hoisted or query.open or has_star(query) then return nil end
+  local split = setmetatable({
+    view = view, query = query, selected = {}, grouped = {}, keys = {}, aggregates = {}, dependents = {},
+    overrides = {}, is_aggregate = {}, is_operand = {}, box = {},
+  }, Split)
+  for _, call in ipairs(query.properties.aggregates) do
+    split.is_aggregate[call] = true
+  end
+  if not split:rewrite_all() then return nil end
+  if query_properties.has_grouping_sets(query) and grouping_sets.is_in_doubt(view, split.keys, split.is_operand) then
+    return nil
+  end
+
+  local tables, names = colocation.tables(query), {}
+  for i = 1, #split.selected do
+    names[i] = "moonshard_" .. i
+  end
+  local steps = template.compose(context, split:shard_pieces(found))
+  local partials = inputs.concat(scatter.new(context, steps, tables, distribution), "each node aggregates its own rows")
+  local input, hole = inputs.new(partials, tables, names)
+  split.box.input = input
+  local final = template.compose(context, split:final_pieces(context, found, hole), split.overrides)
+  return { kind = "final", tier = "finish", reason = "partial aggregates must be combined", template = final }
+end
+
+return aggregate

@@ -1,0 +1,145 @@
+-- Puts a subquery in a table's place, and makes up for what a subquery lacks.
+local functional_deps = require "moonshard.rewrite.functional_deps"
+local template = require "moonshard.rewrite.template"
+local tree = require "moonshard.sql.tree"
+
+local derived_table = {}
+
+local function is_whole_row(node)
+  return node.tag == "ColumnRef" and not node.column and node.item ~= nil
+end
+
+local function may_hold_rows(node)
+  if node.tag ~= "ColumnRef" then return false end
+  local column = node.column
+  while column and column.from do
+    column = column.from
+  end
+  return is_whole_row(node) or (column ~= nil and not column.definition)
+end
+
+-- PostgreSQL finds the fields of a subquery's row only while it can trace the value back to that subquery.
+local function needs_row_type(node)
+  if node.tag == "A_Indirection" then
+    local last = node.indirection[#node.indirection]
+    return last.tag ~= "A_Indices" and not is_whole_row(node.arg) and tree.find(node.arg, may_hold_rows)
+  end
+  local call = node.tag == "RangeFunction" and not node.coldeflist and node.functions[1].items[1]
+  local name = call and call.funcname and call.funcname[#call.funcname].sval or ""
+  return (name == "unnest" or name:find("populate_record")) and tree.find(node, may_hold_rows)
+end
+
+local function has_domain(item)
+  for _, column in ipairs(item.relation and item.relation.columns or {}) do
+    if column.domain or column.element_base then return true end
+  end
+  return false
+end
+
+-- Whether a row's parent node uses only its fields' names and values, and not its type.
+local function takes_any_row(view, parent)
+  if parent.tag == "FuncCall" then
+    local name = parent.funcname[#parent.funcname].sval
+    return (parent.routine or {}).builtin and name ~= "pg_typeof" and not name:find "populate" and (name:find "json"
+      or name == "count" or name == "concat" or name == "format")
+  end
+  if parent.tag == "ResTarget" then
+    for _, target in ipairs(view.root.targetList or {}) do
+      if target == parent then return true end
+    end
+  end
+  return parent.tag == "NullTest" or parent.tag == "TypeCast" and tree.builtin_name(parent.typeName.names) == "text"
+end
+
+-- `t.*` is a value too, but for where it stands for a list of columns.
+local function row_values(node, item, found)
+  local expands = node.tag == "RowExpr" or node.tag == "List" or node.tag == "ResTarget"
+  for _, child in ipairs(node) do
+    if is_whole_row(child) and child.item == item and node.tag ~= "A_Indirection" and not child.fields[3] then
+      if not child.fields[2] or (tree.is_star(child) and not expands) then
+        found[#found + 1] = { reference = child, parent = node }
+      end
+    end
+    row_values(child, item, found)
+  end
+  return found
+end
+
+-- A cast alone would turn the NULL of an outer join into a row of NULLs.
+-- It also checks domains again, which stored values may break after `ADD CHECK ... NOT VALID`. So a row with a domain
+-- is cast only where its type matters.
+local function cast_rows(view, item, schema, name, overrides)
+  for _, value in ipairs(row_values(view.root, item, {})) do
+    local span = view:span(value.reference)
+    if not (has_domain(item) and takes_any_row(view, value.parent)) then
+      table.insert(overrides, template.token("replace", span,
+        "CASE WHEN ", span, " IS NOT DISTINCT FROM NULL THEN NULL ELSE CAST(", span, " AS " .. schema, name, ") END"))
+    end
+  end
+end
+
+-- Unlike a subquery, a function in FROM gives rows of a named type, but it has no indexes.
+local function from_item(context, item, rows, overrides)
+  local view, is_everywhere = context.statement, #item.table.sources == #context.rules.source_names
+  if not (item.whole_row and is_everywhere and not item.open) then return { "(", rows, ")" } end
+  local schema = item.node.schemaname and context:quote_name(item.node.schemaname) .. "." or ""
+  local name = context:row_type(item.table, context:quote_name(item.node.relname))
+  -- GROUP BY matches a row only as it is written, so it takes no cast. Its fields must not take column aliases.
+  local is_grouped = item.query.node.groupClause
+  if (is_grouped and item.node.alias and item.node.alias.colnames) or tree.find(view.root, needs_row_type) then
+    return { "unnest(ARRAY(SELECT CAST(ROW(moonshard.*) AS " .. schema, name, ") FROM (", rows, ") AS moonshard))" }
+  end
+  if not is_grouped then cast_rows(view, item, schema, name, overrides) end
+  return { "(", rows, ")" }
+end
+
+---@param context moonshard.Context
+---@param item moonshard.Item a table
+---@param rows moonshard.Piece a SELECT with its columns
+---@param overrides moonshard.Token[]
+function derived_table.replace(context, item, rows, overrides)
+  local view, span = context.statement, assert(item.span)
+  local alias = item.node.alias and "" or " AS " .. context:quote_name(item.node.relname)
+  if view:word(span.first - 1) == "table" then
+    local keyword = { first = span.first - 1, last = span.first - 1 }
+    table.insert(overrides, template.token("replace", keyword, "SELECT * FROM"))
+  end
+  local pieces = from_item(context, item, rows, overrides)
+  pieces[#pieces + 1] = alias
+  table.insert(overrides, template.token("replace", span, unpack(pieces)))
+  if item.sample then table.insert(overrides, template.token("replace", item.sample, "")) end
+  for _, reference in ipairs(item.table.kind ~= "sharded" and view.references or {}) do
+    if reference.item == item and #reference.fields > 2 then
+      local written = view:span(reference)
+      table.insert(overrides, template.token("replace", { first = written.first, last = written.last - 3 }, ""))
+    end
+  end
+end
+
+local function empty_rows(context, item)
+  local list = {}
+  for i, definition in ipairs(item.relation.columns) do
+    list[i] = ("NULL::%s AS %s"):format(definition.type_sql, context:quote_name(definition.name))
+  end
+  return "SELECT " .. table.concat(list, ", ")
+end
+
+---The statement with empty subqueries for its tables. Any server can describe it, and so type its parameters.
+---@param context moonshard.Context before any subquery is replaced by its rows
+---@return moonshard.Template? template nil with no catalog
+function derived_table.probe(context)
+  local view, overrides = context.statement, {}
+  local function is_replaced(item)
+    return item.table.kind ~= "broadcast"
+  end
+  for _, item in ipairs(view.tables) do
+    if not item.relation then return nil end
+    if is_replaced(item) then derived_table.replace(context, item, empty_rows(context, item), overrides) end
+  end
+  for _, query in ipairs(view.queries) do
+    functional_deps.cover(context, query, overrides, is_replaced)
+  end
+  return template.compose(context, { view:whole() }, overrides)
+end
+
+return derived_table

@@ -1,0 +1,172 @@
+-- An input: rows that are fetched first and then stand in another query's text.
+local catalog = require "moonshard.catalog"
+local colocation = require "moonshard.plan.analysis.colocation"
+local row_type = require "moonshard.sql.row_type"
+local tree = require "moonshard.sql.tree"
+
+local inputs = {}
+
+---A step of a read that spans nodes: "rows" asks the shards; "final" has one server run SQL over its inputs.
+---@class moonshard.Operator
+---@field kind "rows"|"final"
+---@field tier "concat"|"ordered"|"finish"|"gather"
+---@field reason string
+---@field scatter? moonshard.Scatter of "rows", like the five below
+---@field hidden? integer sort keys added after the selected columns
+---@field order? moonshard.SortKey[]
+---@field distinct? moonshard.SortKey[] the keys of DISTINCT ON; empty for plain DISTINCT
+---@field page? moonshard.Limit
+---@field has_runs? boolean rows with equal keys are the members of a set, and keep their order
+---@field template? moonshard.Template of "final"
+---@field source? string of "final": where it must run, if that matters
+
+---@class moonshard.Input
+---@field operator moonshard.Operator
+---@field label string the tables that it reads, for messages
+---@field names? string[] for its columns, if not their own
+---@field indexes? integer[][] the table's indexes, by column position
+---@field probed? boolean it is read again for each row of an outer query
+---@field lookup? moonshard.Correlation
+---@field apart? boolean the statement joins it with nothing
+---@field meets_tables? boolean it may be joined with tables that are read in place
+---@field memo table for the executor
+
+---@param tables moonshard.Item[]
+---@return string
+function inputs.label(tables)
+  local names, listed = {}, {}
+  for _, item in ipairs(tables) do
+    local name = item.table.name
+    if not listed[name] then names[#names + 1], listed[name] = name, true end
+  end
+  return table.concat(names, ", ")
+end
+
+local function joins_nothing(query)
+  local first = query.from[1]
+  if query.from[2] or (first and first.join) or query.sublinks[1] or query.ctes[1] then return false end
+  return not query.parent or joins_nothing(query.parent)
+end
+
+---@param plan moonshard.Scatter
+---@param reason string
+---@return moonshard.Operator operator that appends the units' rows as they are
+function inputs.concat(plan, reason)
+  return { kind = "rows", tier = "concat", reason = reason, scatter = plan, order = {}, hidden = 0 }
+end
+
+---@param operator moonshard.Operator
+---@param tables moonshard.Item[]
+---@param names? string[]
+---@return moonshard.Input input
+---@return moonshard.Hole hole for a SELECT that gives its rows
+function inputs.new(operator, tables, names)
+  local input = { operator = operator, label = inputs.label(tables), names = names, memo = {} }
+  input.apart = tables[1] and joins_nothing(tables[1].query)
+  local pending = { "SELECT * FROM <rows of " .. input.label .. ">" }
+  local function fill(call)
+    return call[input] and call[input].pieces or pending
+  end
+  return input, { as = "sql", fill = fill, input = input }
+end
+
+---Whether a query can run by itself, with no query around it.
+---@param query moonshard.Query
+---@return boolean
+function inputs.stands_alone(query)
+  return not query.correlated and not query.reads_outer_cte
+end
+
+---@param query moonshard.Query
+---@return boolean
+function inputs.reads_shards(query)
+  for _, item in ipairs(colocation.tables(query)) do
+    if item.table.kind ~= "broadcast" then return true end
+  end
+  return false
+end
+
+local function makes_record(node)
+  if node.tag == "RowExpr" then return true end
+  return node.tag == "ColumnRef" and not node.column and node.item ~= nil and not node.item.open
+end
+
+local KEEPS_TYPE = { CoalesceExpr = true, CaseExpr = true, CaseWhen = true, A_ArrayExpr = true, MinMaxExpr = true }
+local POLYMORPHIC = { array_agg = true, first_value = true, last_value = true, lag = true, lead = true, unnest = true }
+
+---Whether a value can travel as text. A row cannot: its type has no name that another server knows.
+---@param node moonshard.Node?
+---@return boolean
+function inputs.can_carry(node)
+  if not node then return true end
+  if makes_record(node) then return false end
+  if node.column then return inputs.can_carry_column(node.column) end
+  if node.query then return node.subLinkType == "EXISTS_SUBLINK" or inputs.can_carry_outputs(node.query) end
+  if KEEPS_TYPE[node.tag] or (node.funcname and POLYMORPHIC[tree.builtin_name(node.funcname)]) then
+    for _, child in ipairs(node) do
+      if not inputs.can_carry(child) then return false end
+    end
+  end
+  return true
+end
+
+---@param column moonshard.Column
+---@return boolean
+function inputs.can_carry_column(column)
+  if column.from then return inputs.can_carry_column(column.from) end
+  return inputs.can_carry(column.expression)
+end
+
+---@param query moonshard.Query
+---@return boolean
+function inputs.can_carry_outputs(query)
+  if query.arms then return inputs.can_carry_outputs(query.arms[1]) end
+  for _, output in ipairs(query.outputs) do
+    if not inputs.can_carry_column(output) then return false end
+  end
+  return true
+end
+
+---Whether some value of the statement may have a collation other than its type's.
+---@param view moonshard.Statement
+---@return boolean
+function inputs.has_collations(view)
+  for _, item in ipairs(view.tables) do
+    for _, column in ipairs(item.columns) do
+      if column.used and column.definition and column.definition.collation then return true end
+    end
+  end
+  return tree.find(view.root, function(node)
+    return node.tag == "CollateClause" or (node.typeName and node.typeName.names[1].sval == "name")
+  end) ~= nil
+end
+
+local function may_give_own_type(node)
+  if node.routine then return not node.routine.builtin end
+  return node.tag == "TypeName" and not row_type.is_built_in(node)
+end
+
+---Whether some value of the statement may be of a domain, or be a field with a collation. Results describe neither.
+---@param view moonshard.Statement its traits are found
+---@return boolean
+function inputs.has_own_types(view)
+  for _, item in ipairs(view.tables) do
+    for _, column in ipairs(item.columns) do
+      local definition = column.used and not (column.definition or {}).enum and column.definition
+      if definition and (definition.domain or (definition.type_oid or 0) >= catalog.FIRST_USER_OID) then return true end
+    end
+  end
+  return tree.find(view.root, may_give_own_type) ~= nil
+end
+
+---@param query moonshard.Query
+---@return boolean locks it or a subquery has FOR UPDATE or FOR SHARE
+function inputs.locks_rows(query)
+  local found = query.node.lockingClause ~= nil
+  for _, child in ipairs(query.children) do
+    found = found or inputs.locks_rows(child)
+  end
+  return found
+end
+
+return inputs

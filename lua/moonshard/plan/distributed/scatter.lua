@@ -1,0 +1,43 @@
+-- Describes one piece of SQL that runs once for each node of a driving table.
+local placement = require "moonshard.topology.placement"
+
+local scatter = {}
+
+---@class moonshard.Scatter
+---@field template moonshard.Template
+---@field tables moonshard.Conditions[] every table in the template
+---@field driver moonshard.Conditions the table whose nodes are the units
+---@field driver_decides? boolean
+---@field deciding moonshard.Conditions[] tables without whose rows a unit yields nothing
+
+local function driver_of(distribution)
+  local fallback
+  for _, member in ipairs(distribution.members) do
+    if placement.of(member.table).fine == distribution.fine then
+      if distribution.non_nullable[member] then return member end
+      fallback = fallback or member
+    end
+  end
+  return fallback
+end
+
+---@param context moonshard.Context
+---@param template moonshard.Template
+---@param tables moonshard.Item[]
+---@param distribution moonshard.Distribution
+---@return moonshard.Scatter
+function scatter.new(context, template, tables, distribution)
+  local conditions = context.facts.conditions
+  local plan = { template = template, tables = {}, deciding = {} }
+  for i, item in ipairs(tables) do
+    plan.tables[i] = conditions[item.index]
+  end
+  for _, member in ipairs(distribution.members) do
+    if distribution.non_nullable[member] then table.insert(plan.deciding, conditions[member.index]) end
+  end
+  local driver = driver_of(distribution)
+  plan.driver, plan.driver_decides = driver and conditions[driver.index], distribution.non_nullable[driver]
+  return plan
+end
+
+return scatter

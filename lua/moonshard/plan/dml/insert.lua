@@ -1,0 +1,345 @@
+-- Plans an INSERT: which cell of each row holds which key, and which key must be generated.
+local Context = require "moonshard.rewrite.context"
+local broadcast_check = require "moonshard.plan.dml.broadcast_check"
+local canonical = require "moonshard.key.canonical"
+local colocation = require "moonshard.plan.analysis.colocation"
+local defaults = require "moonshard.plan.dml.defaults"
+local distributed = require "moonshard.plan.distributed"
+local errors = require "moonshard.util.errors"
+local evaluation = require "moonshard.plan.dml.evaluation"
+local insert_select = require "moonshard.plan.dml.insert_select"
+local modify = require "moonshard.plan.dml.modify"
+local parameter_types = require "moonshard.plan.dml.parameter_types"
+local parent_lookup = require "moonshard.plan.dml.parent_lookup"
+local placement = require "moonshard.topology.placement"
+local point = require "moonshard.plan.point"
+local query_properties = require "moonshard.sql.query_properties"
+local shape = require "moonshard.ffi.shape"
+local shard_key_check = require "moonshard.plan.dml.shard_key_check"
+local template = require "moonshard.rewrite.template"
+local tree = require "moonshard.sql.tree"
+local values = require "moonshard.sql.values"
+
+local insert = {}
+
+---@class moonshard.Insert
+---@field target moonshard.Conditions
+---@field names? string[] the column of each cell; nil when neither the statement nor a catalog tells
+---@field cell_of table<string, integer>
+---@field rows? moonshard.List nil for DEFAULT VALUES and for a query
+---@field from_query? boolean
+---@field expands? boolean its one row of VALUES calls a set-returning function, and is read as a select list
+---@field serial_cells? integer[]
+---@field keeps_runs? boolean a unit takes only rows that follow one another
+---@field updates? boolean it is an upsert, which fails if two of its rows meet in one
+---@field added_names? string[] the SQL that names the columns which the engine adds
+---@field generated? { column: string, generator: table, cell: integer?, definition: moonshard.StoredColumn? }
+
+local function is_plain_values(source)
+  local node = source.node
+  return source.kind == "values" and not (node.sortClause or node.limitCount or node.limitOffset or node.withClause)
+end
+
+local function column_names(query)
+  local names, relation, source = {}, query.target.relation, query.source
+  for i, column in ipairs(query.node.cols or {}) do
+    names[i] = column.name
+  end
+  if query.node.cols or not source then return names end
+  if not relation then return nil end
+  for i = 1, math.min(#source.outputs, #relation.columns) do
+    names[i] = relation.columns[i].name
+  end
+  return names
+end
+
+local function note_parameter_types(query, names)
+  local relation = query.target.relation
+  for _, row in ipairs(relation and query.source.node.valuesLists or {}) do
+    for j, cell in ipairs(row.items) do
+      local definition = relation.column_named[names[j]]
+      if cell.tag == "ParamRef" and definition then cell.family = canonical.family(definition.type) end
+    end
+  end
+end
+
+-- The answer holds for the whole shape, whose key lists the kinds of cell in each column.
+local function says_default(view, rows, j)
+  for _, item in ipairs(rows.items or {}) do
+    if item.values[j] and item.values[j].word == "default" then return true end
+  end
+  if not rows.slot then return false end
+  shape.ensure(view.text)
+  local slot = shape.state.slots[rows.slot]
+  for i = 0, slot.count - 1 do
+    if shape.state.cells[slot.first_cell + i * rows.arity + j - 1].kind == shape.DEFAULT then return true end
+  end
+  return false
+end
+
+local function has_star(source)
+  for _, row in ipairs(source.node.valuesLists) do
+    for _, cell in ipairs(row.items) do
+      if tree.is_star(cell) then return true end
+    end
+  end
+  return false
+end
+
+local function is_default(node)
+  return node.tag == "SetToDefault"
+end
+
+-- Only a lone row of VALUES may do so.
+local function returns_sets(source, known)
+  local found = false
+  query_properties.each_own(source.node, function(node)
+    local routine = node.tag == "FuncCall" and known:routine(node.funcname[#node.funcname].sval)
+    found = found or routine and routine.returns_set
+  end)
+  if found and source.node.valuesLists[2] then errors.refuse("set-returning functions are not allowed in VALUES") end
+  return found
+end
+
+-- A cell cannot be evaluated by itself if it reads a WITH query, or has a subquery that must not run first.
+local function needs_query(source)
+  local is_tied = source.reads_outer_cte or (source.view.lazy and source.children[1])
+  return is_tied and not tree.find(source.node, is_default)
+end
+
+---@param context moonshard.Context
+---@param query moonshard.Query
+---@param target moonshard.Conditions
+---@return moonshard.Insert
+function insert.describe(context, query, target)
+  local view = context.statement
+  local found = { target = target, names = column_names(query), cell_of = {} }
+  for j, name in ipairs(found.names or {}) do
+    found.cell_of[name] = j
+  end
+  local source = query.source
+  local expands = source and is_plain_values(source) and returns_sets(source, context.catalog)
+  found.expands = source and expands and not tree.find(source.node, is_default) or nil
+  found.from_query = found.expands
+    or source and (not is_plain_values(source) or has_star(source) or needs_query(source))
+  if query.source and not found.from_query then
+    note_parameter_types(query, found.names)
+    found.rows = values.rows(view, query.source.node)
+    if not found.rows then errors.raise("syntax", "VALUES lists must all be the same length") end
+    if found.names and #found.names ~= found.rows.arity then
+      local excess = #found.names < found.rows.arity and "expressions than target columns"
+        or "target columns than expressions"
+      errors.raise("syntax", "INSERT has more %s", excess)
+    end
+  end
+  local key = target.table.key
+  local cell = key and found.cell_of[key.column]
+  if key and found.names and (not cell or not found.rows or says_default(view, found.rows, cell)) then
+    local definition = query.target.relation and query.target.relation.column_named[key.column]
+    found.generated = { column = key.column, generator = key.generator, cell = cell, definition = definition }
+    if expands and found.rows then
+      errors.refuse("the rows of a set would share one generated %s: leave out each DEFAULT", key.column)
+    end
+  end
+  return found
+end
+
+local function check_columns(query)
+  local relation = query.target.relation
+  for _, column in ipairs(relation and query.node.cols or {}) do
+    if not relation.column_named[column.name] then
+      errors.raise("undefined_column", 'column "%s" of relation "%s" does not exist', column.name, relation.name)
+    end
+  end
+end
+
+local function check_keys(query)
+  local relation, logical = query.target.relation, query.target.table
+  for _, name in ipairs(relation and placement.of(logical).columns or {}) do
+    local definition = relation.column_named[name] or {}
+    if definition.identity and query.node.override == "OVERRIDING_USER_VALUE" then
+      errors.refuse("OVERRIDING USER VALUE would replace %s.%s, which decides the row's node", logical.name, name)
+    elseif definition.generated then
+      errors.refuse("%s.%s decides the row's node, so it cannot be a generated column", logical.name, name)
+    end
+  end
+end
+
+-- Lists the cells that must not say DEFAULT.
+local function serial_cells(query, found)
+  local cells, logical = {}, found.target.table
+  for _, definition in ipairs(query.target.relation and query.target.relation.columns or {}) do
+    local name = definition.name
+    if defaults.is_serial(definition) and not (logical.key and logical.key.column == name) then
+      local is_given = found.cell_of[name] or (found.from_query and not query.node.cols and query.source.open)
+      if not is_given or query.node.override == "OVERRIDING_USER_VALUE" then defaults.refuse_serial(logical, name) end
+      cells[#cells + 1] = not found.from_query and found.cell_of[name] or nil
+    end
+  end
+  return cells
+end
+
+local function calls_nextval(node)
+  return node.tag == "FuncCall" and node.funcname[#node.funcname].sval == "nextval"
+end
+
+local function looks_up_parents(query)
+  local tie = query.target.table.tie
+  return tie ~= nil and tie.looked_up
+end
+
+local function takes_default(view, query, found, test)
+  local relation = found.rows and query.target.relation
+  for _, definition in ipairs(relation and relation.columns or {}) do
+    local cell = found.cell_of[definition.name]
+    if test(definition) and (not cell or says_default(view, found.rows, cell)) then return true end
+  end
+  return false
+end
+
+local function takes_key_from_default(view, query, found)
+  return takes_default(view, query, found, function(definition)
+    return defaults.places_row(found, definition)
+  end)
+end
+
+local function prepare(context)
+  local view, found = context.statement, context.facts.insert
+  local query, logical = assert(view.query), found.target.table
+  modify.check(view)
+  check_columns(query)
+  check_keys(query)
+  if not found.names and not found.from_query and logical.kind ~= "broadcast" then
+    errors.refuse("without the columns of %s, this INSERT cannot be routed: list them, or name a schema file",
+      logical.name)
+  end
+  found.serial_cells = logical.nodes[2] and serial_cells(query, found) or {}
+  local node = query.node
+  -- Rows that are skipped leave no trace of their place, so the order of RETURNING needs a statement for each run.
+  local conflict = node.onConflictClause or {}
+  local may_skip = conflict.action == "ONCONFLICT_NOTHING" or conflict.whereClause ~= nil or query.target.may_skip_row
+  found.keeps_runs = node.returningList and may_skip
+  found.updates = conflict.action == "ONCONFLICT_UPDATE"
+  return view, query, found
+end
+
+local function evaluates_defaults(query, found)
+  for _, definition in ipairs(query.target.relation and query.target.relation.columns or {}) do
+    if defaults.runs_first(found, definition) then return true end
+  end
+  return false
+end
+
+-- Evaluated defaults need a row to be written into.
+local function as_row_of_defaults(context, query)
+  local view = context.statement
+  local first = query.target.span.last + (query.node.relation.alias and 3 or 1)
+  local row = template.token("replace", { first = first, last = first + 1 }, "VALUES (DEFAULT)")
+  local steps = template.whole(Context.new(view, context.rules, context.catalog), { row })
+  return { kind = "rewrite", template = steps, next = context.facts.decorator, transforms = {} }
+end
+
+---@param context moonshard.Context
+---@return moonshard.Plan
+function insert.plan(context)
+  local view, query, found = prepare(context)
+  if not query.source and evaluates_defaults(query, found) then return as_row_of_defaults(context, query) end
+  local is_plain = found.target.table.kind ~= "broadcast" and not found.from_query
+  is_plain = is_plain and not view.queries[found.rows and 3 or 2]
+  is_plain = is_plain and not looks_up_parents(query) and not shard_key_check.is_wanted(view, query, found)
+  is_plain = is_plain and not takes_key_from_default(view, query, found)
+  if not is_plain or tree.find(query.node, calls_nextval) then
+    return { kind = "insert", always_distributed = true }
+  end
+  local plan = { kind = "insert", insert = found, tables = context.facts.conditions }
+  -- A repeated parameter gets its type from its first use, which only one unit may keep.
+  plan.template, plan.shares_params = template.whole(context), view.params_repeat or nil
+  plan.reads_clock = takes_default(view, query, found, defaults.reads_clock)
+  plan.point = not found.serial_cells[1] and point.of_insert(found, plan.template) or nil
+  return plan
+end
+
+local function only_write(view)
+  local writes = {}
+  for _, query in ipairs(view.queries) do
+    writes[#writes + 1] = query.target and query or nil
+  end
+  return not writes[2] and writes[1] or nil
+end
+
+---Plans a SELECT around one plain INSERT inside WITH, which is sent whole if one node has all its rows.
+---@param context moonshard.Context
+---@return moonshard.Plan? plan nil for any other statement
+function insert.plan_inside_with(context)
+  local view, tables = context.statement, context.facts.conditions
+  local query = only_write(view)
+  local logical = query and query.cte and query.kind == "insert" and query.target.table
+  if not (query and logical and logical.nodes[2]) or logical.kind == "broadcast" then return nil end
+  local found = insert.describe(context, query, tables[query.target.index])
+  if not (found.rows and found.names) or found.generated or query.node.override == "OVERRIDING_USER_VALUE"
+    or looks_up_parents(query) or shard_key_check.is_wanted(view, query, found)
+      or takes_key_from_default(view, query, found)
+    or tree.find(query.node, calls_nextval) then
+    return nil
+  end
+  modify.check(view)
+  check_columns(query)
+  found.serial_cells = serial_cells(query, found)
+  local plan = { kind = "write", tables = tables, template = template.whole(context) }
+  plan.inner = { insert = found, tables = { found.target } }
+  plan.reads_clock = takes_default(view, query, found, defaults.reads_clock)
+  return plan
+end
+
+local function reads_other_nodes(query)
+  for _, item in ipairs(colocation.tables(query)) do
+    if item ~= query.target and item.table.kind ~= "broadcast" then return true end
+  end
+  return false
+end
+
+-- A subquery that every node runs, or a WITH query that several cells read, must give the same rows on each.
+local function nodes_may_disagree(query)
+  for _, part in ipairs { query, query.source } do
+    for _, sublink in ipairs(part.sublinks) do
+      local is_shared = part == query or sublink.query.reads_outer_cte
+      if is_shared and not colocation.is_whole(sublink.query, {}) then return true end
+    end
+  end
+  return false
+end
+
+---Plans an INSERT that needs a server before its rows can be placed, or a check after.
+---@param context moonshard.Context
+---@return moonshard.Plan
+function insert.plan_distributed(context)
+  local _, query, found = prepare(context)
+  local plan, logical, overrides = distributed.prepare(context), found.target.table, {}
+  plan.insert, plan.copies = found, logical.kind == "broadcast" and logical or nil
+  plan.selection = found.from_query and insert_select.plan(context) or nil
+  if not plan.selection and (reads_other_nodes(query) or nodes_may_disagree(query)) then
+    overrides, plan.reads_first = distributed.fetch_remote(context, query, true), true
+    if logical.nodes[2] and nodes_may_disagree(query) then
+      errors.refuse("the nodes of %s cannot each be given the rows that this write reads", logical.name)
+    end
+  end
+  plan.tables = {}
+  for i, item in ipairs(colocation.tables(query)) do
+    if item ~= query.target and item.table.kind ~= "broadcast" and not plan.selection then
+      errors.refuse("the VALUES of an INSERT into %s cannot read %s in this way", logical.name, item.table.name)
+    end
+    plan.tables[i] = context.facts.conditions[item.index]
+  end
+  parameter_types.add(context, plan)
+  if plan.selection then return plan end
+  plan.lookup = looks_up_parents(query) and parent_lookup.lookup(query.target, context.catalog) or nil
+  plan.as_typed = template.whole(context, overrides[1] and overrides)
+  plan.evaluations = evaluation.plan(context, found)
+  modify.require_sharable(logical, query.node)
+  plan.guard = shard_key_check.plan(context, query, overrides)
+  plan.broadcast_check = broadcast_check.plan(context, query, overrides, found.names)
+  plan.template = template.whole(context, overrides[1] and overrides)
+  return plan
+end
+
+return insert

@@ -1,0 +1,130 @@
+-- Plans UPDATE, DELETE, MERGE and statements with a write inside WITH.
+local broadcast_check = require "moonshard.plan.dml.broadcast_check"
+local colocation = require "moonshard.plan.analysis.colocation"
+local defaults = require "moonshard.plan.dml.defaults"
+local distributed = require "moonshard.plan.distributed"
+local errors = require "moonshard.util.errors"
+local parameter_types = require "moonshard.plan.dml.parameter_types"
+local placement = require "moonshard.topology.placement"
+local point = require "moonshard.plan.point"
+local scatter = require "moonshard.plan.distributed.scatter"
+local shard_key_check = require "moonshard.plan.dml.shard_key_check"
+local template = require "moonshard.rewrite.template"
+local tree = require "moonshard.sql.tree"
+
+local modify = {}
+
+local function check_defaults(query)
+  local logical, relation = query.target.table, query.target.relation
+  for _, assignment in ipairs(relation and logical.nodes[2] and shard_key_check.assignments(query) or {}) do
+    local says_default = (tree.assigned(assignment) or {}).tag == "SetToDefault"
+    local definition = says_default and relation.column_named[assignment.name]
+    if definition and defaults.is_serial(definition) then defaults.refuse_serial(logical, assignment.name) end
+    if definition and logical.kind == "broadcast" and defaults.varies(definition) then
+      errors.refuse("the default of %s.%s would differ between the copies", logical.name, assignment.name)
+    end
+  end
+end
+
+---Refuses the writes of a statement that no route could make safe.
+---@param view moonshard.Statement
+function modify.check(view)
+  for _, query in ipairs(view.queries) do
+    local logical = query.target and query.target.table
+    if logical and logical.nodes[2] then
+      if query.kind == "merge" then
+        errors.refuse("MERGE into %s, which has several nodes, is not supported", logical.name)
+      end
+      check_defaults(query)
+    end
+  end
+end
+
+-- Only a plain UPDATE or DELETE can be sent inside the text around it.
+local function needs_own_statement(view)
+  for _, query in ipairs(view.queries) do
+    local logical = query ~= view.query and query.target and query.target.table
+    if logical and logical.nodes[2] then
+      if logical.kind == "broadcast" or query.kind == "insert" or shard_key_check.is_wanted(view, query) then
+        return true
+      end
+    end
+  end
+  return false
+end
+
+---@param logical moonshard.Table
+---@param node moonshard.Node?
+function modify.require_sharable(logical, node)
+  local name = node and logical.nodes[2] and defaults.unsharable_call(logical, node)
+  if name then errors.refuse("%s() would give each node of %s another value", name, logical.name) end
+end
+
+---@param context moonshard.Context
+---@return moonshard.Plan
+function modify.plan(context)
+  local view = context.statement
+  local query = view.query --[[@as moonshard.Query]]
+  modify.check(view)
+  local is_checked = query.target and (query.target.table.kind == "broadcast" or shard_key_check.is_wanted(view, query))
+  if is_checked or needs_own_statement(view) then
+    return { kind = "write", always_distributed = true }
+  end
+  local tables, whole = context.facts.conditions, template.whole(context)
+  return { kind = "write", tables = tables, template = whole, point = point.of(tables, whole) }
+end
+
+-- Each row of the target must be met by exactly one unit, with all else that it needs beside it.
+local function distribution_around_target(view, query)
+  local distribution, logical = colocation.distribution(view, query), query.target.table
+  if not distribution or (query.source and not colocation.is_whole(query.source, distribution.members)) then
+    return nil
+  end
+  if logical.kind == "broadcast" then return not distribution.members[1] and distribution or nil end
+  return distribution.fine == placement.of(logical).fine and distribution or nil
+end
+
+local function is_ctid(node)
+  return node ~= nil and node.tag == "ColumnRef" and node.fields[#node.fields].sval == "ctid"
+end
+
+-- Two ctids of colocated rows can be compared; any other use may take one from another node.
+local function uses_ctid_as_value(node)
+  if is_ctid(node.lexpr) and is_ctid(node.rexpr) then return false end
+  for _, child in ipairs(node) do
+    if uses_ctid_as_value(child) then return true end
+  end
+  return is_ctid(node)
+end
+
+---Plans a write that spans nodes or must read other nodes first.
+---@param context moonshard.Context
+---@return moonshard.Plan
+function modify.plan_distributed(context)
+  local view = context.statement
+  local query = view.query --[[@as moonshard.Query]]
+  -- Every node has a row at (0,1), so a ctid would hit rows that were never meant.
+  if query.target.table.nodes[2] and uses_ctid_as_value(query.node) then
+    errors.refuse("a ctid names a row only within one node of %s", query.target.table.name)
+  end
+  local plan, logical, overrides = distributed.prepare(context), assert(query.target.table), {}
+  local distribution = distribution_around_target(view, query)
+  if not distribution then
+    overrides = distributed.fetch_remote(context, query, logical.nodes[2] ~= nil)
+    plan.reads_first, distribution = true, colocation.of_table(query.target)
+    if logical.nodes[2] then distribution = distribution_around_target(view, query) end
+  end
+  if not distribution then
+    errors.refuse("the nodes of %s cannot each be given the rows that this write reads", logical.name)
+  end
+  if plan.reads_first then parameter_types.add(context, plan) end
+  modify.require_sharable(logical, query.node)
+  plan.guard = shard_key_check.plan(context, query, overrides)
+  plan.broadcast_check = broadcast_check.plan(context, query, overrides)
+  local steps = template.whole(context, overrides[1] and overrides)
+  plan.scatter = scatter.new(context, steps, colocation.tables(query), assert(distribution))
+  plan.copies = logical.kind == "broadcast" and logical or nil
+  return plan
+end
+
+return modify

@@ -1,0 +1,168 @@
+-- Plans a statement with a write inside WITH as two: that write, and then the rest over the rows that it returned.
+-- A WITH query that must not run again after the write is read ahead of both.
+local Context = require "moonshard.rewrite.context"
+local clauses = require "moonshard.sql.clauses"
+local colocation = require "moonshard.plan.analysis.colocation"
+local distributed_plans = require "moonshard.plan.distributed"
+local errors = require "moonshard.util.errors"
+local inputs = require "moonshard.plan.distributed.inputs"
+local layout = require "moonshard.sql.layout"
+local parameter_types = require "moonshard.plan.dml.parameter_types"
+local query_properties = require "moonshard.sql.query_properties"
+local shard_key_check = require "moonshard.plan.dml.shard_key_check"
+local template = require "moonshard.rewrite.template"
+local with_list = require "moonshard.plan.dml.with_list"
+
+local modifying_cte = {}
+
+---@class moonshard.ModifyingCte
+---@field target moonshard.Item
+---@field kind string of the write
+---@field collations table<integer, string> of the columns that it returns, where not the default
+---@field assigned string[] the columns that it sets
+---@field filled_later moonshard.Table[] those that the rest inserts into
+---@field neighbours moonshard.Table[] those that the rest uses, which a trigger of the write could change
+---@field first? moonshard.Template the write, as a logical statement; nil if only a WITH query is read ahead
+---@field rest moonshard.Template the logical statement, with the query in `call.returned` in the write's place
+
+---@param view moonshard.Statement
+---@return moonshard.Query? write the first one inside WITH
+function modifying_cte.first_write(view)
+  for _, query in ipairs(view.queries) do
+    if query.target and query ~= view.query then return query end
+  end
+end
+
+local function refuse(write, reason, ...)
+  errors.refuse("this %s on %s cannot stand inside WITH: " .. reason, write.kind:upper(), write.target.table.name, ...)
+end
+
+-- In PostgreSQL the rest does not see the write, but here it would.
+local function check_rest(view, write, position, read_later)
+  local neighbours = {}
+  for _, item in ipairs(view.tables) do
+    local at = with_list.position_of(view, item.query)
+    if at > position or read_later[at] then
+      neighbours[#neighbours + 1] = item.table
+      if item.table.name == write.target.table.name or (item.relation or {}).kind == "v" then
+        refuse(write, "the statement also uses %s, which must not show the change", item.table.name)
+      end
+    end
+  end
+  return neighbours
+end
+
+local function check_form(view, write)
+  local cte = write.cte
+  if write.parent ~= view.query then refuse(write, "it must be at the top level") end
+  if cte.readers[1] and not write.node.returningList then refuse(write, "it is read, and has no RETURNING") end
+  if cte.recursive or (write.reads_outer_cte and write.node.withClause) then
+    refuse(write, "that WITH is recursive, or the write has another of its own")
+  end
+end
+
+-- A result does not describe collations, and the catalog tells only those of stored columns.
+local function collations_of(view, write)
+  local collations = {}
+  if not (write.cte.readers[1] and inputs.has_collations(view)) then return collations end
+  for i, output in ipairs(write.outputs) do
+    local definition = not write.open and output.from and output.from.definition
+    if not definition then refuse(write, "what it computes in RETURNING would lose its collation") end
+    collations[i] = definition and definition.collation or nil
+  end
+  return collations
+end
+
+local function filled_later(view, write)
+  local list, tie = {}, write.target.table.tie
+  local needs_parents = tie and tie.looked_up and (write.kind == "insert"
+    or shard_key_check.assigned(view, write) ~= nil)
+  for _, query in ipairs(view.queries) do
+    local logical = query ~= write and query.kind == "insert" and query.target.table
+    if logical and needs_parents and tie.parent.name == logical.name then
+      refuse(write, "it would run before the INSERT of its parents in %s", logical.name)
+    end
+    list[#list + 1] = logical or nil
+  end
+  return list
+end
+
+local function returned_rows(call)
+  return call.returned
+end
+
+local function reads_table(query, logical)
+  for _, item in ipairs(colocation.tables(query)) do
+    if item.table.name == logical.name then return true end
+  end
+  return false
+end
+
+-- Rows that are held never change, even if some overload of `unnest` is volatile.
+local function may_change(body)
+  local is_held = body.from[1] and body.from[1].name == "moonshard_rows"
+  return colocation.tables(body)[1] or body.properties.volatile and not is_held
+end
+
+-- The first WITH query that could give the rest other rows than it gave the write, or than it had before the write.
+local function first_to_keep(view, write, position, read_later)
+  local ctes, kept = view.query.ctes, {}
+  local shared = with_list.read_by(view, position, function(at) return at == position end)
+  for i in pairs(read_later) do kept[i] = shared[i] or reads_table(ctes[i].body, write.target.table) end
+  local needed = with_list.read_by(view, position, function(at) return kept[at] end)
+  for i = 1, position - 1 do
+    if (kept[i] or needed[i]) and may_change(ctes[i].body) then return i end
+  end
+end
+
+local function plan_keeping(context, logical, position)
+  local view = context.statement
+  local body = view.query.ctes[position].body
+  local tables, distributed = colocation.tables(body), distributed_plans.prepare(context)
+  local _, rows = inputs.new(distributed_plans.operator(context, body, with_list.ahead_of(view, position)), tables)
+  local span = clauses.cte_body(view, body.cte.node)
+  distributed.stage, distributed.probe = { rest = template.whole(logical, { template.token("replace", span, rows) }) },
+    nil
+  return distributed
+end
+
+local function plan_write(view, logical, write, position, read_later)
+  local plan = { target = write.target, kind = write.kind, assigned = {} }
+  for i, assignment in ipairs(shard_key_check.assignments(write)) do plan.assigned[i] = assignment.name end
+  plan.filled_later, plan.collations = filled_later(view, write), collations_of(view, write)
+  plan.neighbours = check_rest(view, write, position, read_later)
+  local pieces = with_list.ahead_of(view, position)
+  pieces[#pieces + 1] = layout.span(view, write)
+  plan.first = template.compose(logical, pieces)
+  local rows = { as = "sql", fill = returned_rows }
+  local overrides = { template.token("replace", clauses.cte_body(view, write.cte.node), rows) }
+  for i = 1, position - 1 do
+    local span = with_list.span(view, i)
+    span.last = span.last + 1
+    overrides[#overrides + 1] = not read_later[i] and template.token("replace", span, "") or nil
+  end
+  plan.rest = template.whole(logical, overrides)
+  return { kind = "distributed", stage = plan }
+end
+
+---@param context moonshard.Context
+---@param write moonshard.Query
+---@return moonshard.Plan
+function modifying_cte.plan(context, write)
+  local view = context.statement
+  query_properties.find(view, context.catalog)
+  check_form(view, write)
+  local position = with_list.position_of(view, write)
+  local read_later = with_list.read_by(view, position, function(at) return at > position end)
+  local logical = Context.new(view, context.rules, context.catalog)
+  local kept = first_to_keep(view, write, position, read_later)
+  local distributed = kept and plan_keeping(context, logical, kept)
+    or plan_write(view, logical, write, position, read_later)
+  parameter_types.add(context, distributed)
+  if view.params_repeat and not distributed.probe then
+    refuse(write, "a parameter is used twice, and no data source has all the tables to tell its type")
+  end
+  return distributed
+end
+
+return modifying_cte

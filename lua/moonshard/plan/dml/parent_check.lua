@@ -1,0 +1,187 @@
+-- Plans the checks that keep a write from parting child rows from their parents.
+local clauses = require "moonshard.sql.clauses"
+local columns = require "moonshard.sql.columns"
+local errors = require "moonshard.util.errors"
+local layout = require "moonshard.sql.layout"
+local parent_lookup = require "moonshard.plan.dml.parent_lookup"
+local template = require "moonshard.rewrite.template"
+local tree = require "moonshard.sql.tree"
+
+local parent_check = {}
+
+---A parent key that a write may set.
+---@class moonshard.WatchedKey
+---@field probe moonshard.ChildProbe
+---@field new integer its place among the guard's columns
+---@field old? integer of an upsert: the place of its earlier value
+---@field before? moonshard.Template of an UPDATE: locks the rows and gives their earlier values
+
+---@class moonshard.ParentCheck
+---@field keys moonshard.WatchedKey[]
+---@field lookup? moonshard.ParentLookup when the write sets the join key
+---@field join_key? integer its place among the guard's columns
+
+local NONE = {}
+
+local function conflict_columns(query)
+  local infer, names = query.node.onConflictClause.infer, {}
+  for i, element in ipairs(infer and not infer.whereClause and infer.indexElems or NONE) do
+    if not element.name then return NONE end
+    names[i] = element.name
+  end
+  return names
+end
+
+local function is_conflict_column(query, name)
+  for _, listed in ipairs(query.node.onConflictClause and conflict_columns(query) or NONE) do
+    if listed == name then return true end
+  end
+  return false
+end
+
+local function changes(query, name)
+  local own, node = columns.stored(query.target, name), query.node
+  for _, assignment in ipairs((node.onConflictClause or node).targetList or NONE) do
+    local from = (tree.assigned(assignment) or assignment).column
+    local is_kept = own and from and (from == own or (from.proposed == own and is_conflict_column(query, name)))
+    if assignment.name == name and not is_kept then return true end
+  end
+  return false
+end
+
+-- A generated column may follow any other, and a BEFORE trigger may set any.
+local function may_change(query, name)
+  local node, relation = query.node, query.target.relation
+  local definition = relation and relation.column_named[name]
+  local is_computed = definition and definition.generated or query.target.has_before_trigger
+  return changes(query, name) or (is_computed and (node.onConflictClause or node).targetList)
+end
+
+local function is_watched(query, tie, insert)
+  if may_change(query, tie.parent_key) then return true end
+  -- No child can have a key that is only now being made.
+  local generated = insert and not query.target.has_before_trigger and insert.generated
+  return query.kind == "insert" and not (generated and generated.column == tie.parent_key and not generated.cell)
+end
+
+---Whether a write may give a parent row a key under which children are looked up.
+---@param query moonshard.Query
+---@param insert? moonshard.Insert
+---@return boolean
+function parent_check.sets_parent_key(query, insert)
+  for _, tie in ipairs(query.target.table.dependants or NONE) do
+    if is_watched(query, tie, insert) then return true end
+  end
+  return false
+end
+
+local function as_text(qualifier, column)
+  return { "pg_catalog.to_json(", qualifier, "." .. column .. ") #>> '{}'" }
+end
+
+local function append(pieces, more)
+  return table.move(more, 1, #more, #pieces + 1, pieces)
+end
+
+local function is_volatile(node)
+  return node.routine and node.routine.volatile
+end
+
+local function update_keywords(view, query)
+  local whole, at = layout.span(view, query), {}
+  clauses.each_keyword(view, { first = query.target.span.last + 1, last = whole.last }, function(word, i)
+    if at.set or word == "set" then at[word] = at[word] or i end
+  end)
+  return at, whole, (at.returning or whole.last + 1) - 1
+end
+
+local function rows_before(context, query, qualifier, name, overrides)
+  local node, target = query.node, query.target
+  for _, part in ipairs(append({ node.whereClause }, node.fromClause or NONE)) do
+    if tree.find(part, is_volatile) then
+      errors.refuse("an UPDATE of %s.%s, which child rows refer to, cannot choose its rows by a volatile function",
+        target.table.name, name)
+    end
+  end
+  local at, whole, last = update_keywords(context.statement, query)
+  local pieces = { node.withClause and { first = whole.first, last = target.span.first - 2 } or "", " SELECT " }
+  append(pieces, as_text(qualifier, context:quote_name(name)))
+  append(pieces, { " FROM ", { first = target.span.first, last = at.set - 1 } })
+  if node.fromClause then append(pieces, { ", ", { first = at.from + 1, last = (at.where or last + 1) - 1 } }) end
+  if node.whereClause then append(pieces, { " ", { first = at.where, last = last } }) end
+  return template.compose(context, append(pieces, { " FOR UPDATE OF ", qualifier }), overrides)
+end
+
+-- A subquery in RETURNING sees the table as it was before the statement.
+local function value_before_upsert(context, query, qualifier, name)
+  local target, identity = query.target, conflict_columns(query)
+  local schema = target.node.schemaname and context:quote_name(target.node.schemaname) .. "." or ""
+  local pieces = append({ "(SELECT " }, as_text("moonshard_old", context:quote_name(name)))
+  append(pieces, { " FROM " .. schema, context:physical_name(target), " AS moonshard_old" })
+  local is_known = identity[1] ~= nil
+  for i, column in ipairs(identity) do
+    local quoted = context:quote_name(column)
+    is_known = is_known and not changes(query, column)
+    append(pieces, { (i > 1 and " AND" or " WHERE") .. " moonshard_old." .. quoted .. " = ", qualifier, "." .. quoted })
+  end
+  if not is_known then
+    errors.refuse("an upsert that sets %s.%s, which child rows refer to, must list its conflict columns and keep them",
+      target.table.name, name)
+  end
+  return append(pieces, { ")" })
+end
+
+---@param context moonshard.Context
+---@param query moonshard.Query
+---@param assigned table<string, any> the placing columns that the write sets
+---@param overrides moonshard.Token[]
+---@param returned moonshard.Piece[][] the guard's columns, which this adds to
+---@return moonshard.ParentCheck?
+function parent_check.plan(context, query, assigned, overrides, returned)
+  local target, plan = assert(query.target), { keys = {} }
+  local qualifier, tie = parent_check.qualifier(context, target), target.table.tie
+  local function add(pieces)
+    returned[#returned + 1] = pieces
+    return #returned
+  end
+  if tie and tie.looked_up and assigned[tie.join_key] ~= nil then
+    plan.lookup = parent_lookup.lookup(target, context.catalog)
+    plan.join_key = add(as_text(qualifier, context:quote_name(tie.join_key)))
+  end
+  local function watch(name)
+    local key = { new = add(as_text(qualifier, context:quote_name(name))) }
+    if query.kind == "update" then
+      key.before = rows_before(context, query, qualifier, name, overrides)
+    elseif may_change(query, name) then
+      key.old = add(value_before_upsert(context, query, qualifier, name))
+    end
+    return key
+  end
+  local watched, exists = {}, {}
+  for _, dependant in ipairs(target.table.dependants or NONE) do
+    local name, is_set = dependant.parent_key, is_watched(query, dependant, context.facts.insert)
+    local probe = is_set and parent_lookup.probe(target, dependant, context.catalog)
+    if probe then
+      local key = watched[name] or watch(name)
+      watched[name] = key
+      plan.keys[#plan.keys + 1] = { probe = probe, new = key.new, old = key.old, before = key.before }
+    end
+    if is_set then exists[dependant.rule] = exists[dependant.rule] or probe ~= nil end
+  end
+  -- The plan must not outlive a child table's absence.
+  for _, found in pairs(exists) do
+    context.facts.provisional = context.facts.provisional or not found
+  end
+  return (plan.lookup or plan.keys[1]) and plan or nil
+end
+
+---@param context moonshard.Context
+---@param target moonshard.Item
+---@return moonshard.Piece qualifier of the target's columns, in the rewritten statement
+function parent_check.qualifier(context, target)
+  return (target.node.alias or target.named) and context:quote_name(target.name) or context:physical_name(target)
+end
+
+parent_check.as_text = as_text
+
+return parent_check

@@ -1,0 +1,132 @@
+-- Writes the queries that find a child's parent rows and a parent's child rows.
+local canonical = require "moonshard.key.canonical"
+local conditions = require "moonshard.plan.analysis.conditions"
+local defaults = require "moonshard.plan.dml.defaults"
+local errors = require "moonshard.util.errors"
+local quote = require "moonshard.sql.quote"
+
+local parent_lookup = {}
+
+---Finds the parents of the keys in `$1`.
+---@class moonshard.ParentLookup
+---@field by_position boolean it answers with positions in that array, not with keys
+---@field tie moonshard.Tie
+---@field sql table<string, string> by physical name
+---@field narrowing? moonshard.KeyColumn the parent key, when it decides the physical table
+
+---Looks for children of the keys in `$1`, and gives the keys that have some.
+---@class moonshard.ChildProbe
+---@field tie moonshard.Tie
+---@field any string
+---@field orphaned table<string, string> by source: only a child that has no parent there
+
+-- A rule without a schema covers every schema, so the family is the one in the schema that the statement names.
+local function schema_of(item, relative)
+  return relative.schema or (not item.table.schema and item.node.schemaname or nil)
+end
+
+local function qualified(schema, name)
+  return (schema and quote.name(schema) .. "." or "") .. quote.name(name)
+end
+
+local function definition_in(relation, name)
+  local definition = relation and relation.column_named[name]
+  if relation and not definition then
+    errors.raise("undefined_column", 'column "%s" of relation "%s", which childTables names, does not exist',
+      name, relation.name)
+  end
+  return definition or nil
+end
+
+local function key_array(definition)
+  return definition and ("CAST($1 AS %s[])"):format(defaults.cast_type(definition)) or "$1"
+end
+
+local function existing_tie(item, logical, catalog)
+  local tie = logical.tie
+  local other = tie.respelt and tie.respelt.looked_up == tie.looked_up and tie.respelt
+  return other and catalog:get(schema_of(item, tie.parent), tie.parent.name) == false and other or tie
+end
+
+---Notes a child's tie, and the column whose type an algorithm must see in place of the join key's, since equal
+---values of two types can hash apart.
+---@param item moonshard.Item a table
+---@param catalog moonshard.Catalog
+function parent_lookup.resolve(item, catalog)
+  local logical = assert(item.table)
+  if not logical.tie then return end
+  local tie = existing_tie(item, logical, catalog)
+  item.tie = tie
+  if not logical.database then return end
+  local own = definition_in(item.relation, tie.join_key)
+  while tie.parent.tie do tie = existing_tie(item, tie.parent, catalog) end
+  local root = definition_in(own and catalog:get(schema_of(item, tie.parent), tie.parent.name), tie.parent_key)
+  if not own or not root or own.type == root.type then return end
+  if canonical.family(own.type) ~= canonical.family(root.type) then
+    errors.refuse("%s.%s (%s) cannot be placed as %s.%s (%s) is: give them one type",
+      logical.name, own.name, own.type_sql, tie.parent.name, root.name, root.type_sql)
+  end
+  if canonical.family(own.type) == "integer" and not logical.database.by_value then item.placed_as = root end
+end
+
+local BY_KEY = "SELECT p.%s FROM %s AS p WHERE p.%s = ANY (%s) FOR KEY SHARE"
+local BY_POSITION = "SELECT k.n FROM pg_catalog.unnest(%s) WITH ORDINALITY AS k (key, n)"
+  .. " JOIN %s AS p ON p.%s = k.key FOR KEY SHARE OF p"
+
+-- Whether equal keys are written alike, so that a parent's text tells which key found it.
+local function has_one_spelling(definition)
+  local kind = canonical.family(definition.type)
+  return definition.deterministic ~= false and (kind == "integer" or kind == "text")
+end
+
+---@param item moonshard.Item a child table whose parents are looked up
+---@param catalog moonshard.Catalog
+---@return moonshard.ParentLookup
+function parent_lookup.lookup(item, catalog)
+  local tie = assert(item.tie)
+  local parent, column = tie.parent, quote.name(tie.parent_key)
+  local lookup, schema = { tie = tie, sql = {} }, schema_of(item, parent)
+  local relation = catalog:get(schema, parent.name)
+  if relation == false then
+    errors.raise("undefined_table", 'relation "%s", the parent of "%s", does not exist', parent.name, tie.child.name)
+  end
+  local own, theirs = definition_in(item.relation, tie.join_key), definition_in(relation, tie.parent_key)
+  lookup.by_position = own ~= nil and theirs ~= nil and not (has_one_spelling(own) and has_one_spelling(theirs))
+  for _, node in ipairs(parent.nodes) do
+    local name = qualified(schema, node.table)
+    lookup.sql[node.table] = lookup.by_position and BY_POSITION:format(key_array(own), name, column)
+      or BY_KEY:format(column, name, column, key_array(own))
+  end
+  local is_alike = not own or not theirs or canonical.family(own.type) == canonical.family(theirs.type)
+  if is_alike and parent.table and parent.table.columns[1] == tie.parent_key and not parent.table.columns[2] then
+    local stand_in = { table = parent, relation = relation } --[[@as any]]
+    lookup.narrowing = conditions.keys(stand_in)[tie.parent_key]
+  end
+  return lookup
+end
+
+-- With a LIMIT the planner would expect an early match, and scan the table for it.
+local PROBE = "SELECT DISTINCT c.%s FROM %s AS c WHERE c.%s = ANY (%s)"
+local NO_PARENT = " AND NOT EXISTS (SELECT FROM %s AS p WHERE p.%s = c.%s)"
+
+---@param item moonshard.Item a parent table
+---@param tie moonshard.Tie
+---@param catalog moonshard.Catalog
+---@return moonshard.ChildProbe? probe nil while the child table does not exist
+function parent_lookup.probe(item, tie, catalog)
+  local schema, join_key = schema_of(item, tie.child), quote.name(tie.join_key)
+  if catalog:get(schema, tie.child.name) == false then return nil end
+  local wanted = key_array(definition_in(item.relation, tie.parent_key))
+  local head = PROBE:format(join_key, qualified(schema, tie.child.name), join_key, wanted)
+  local probe = { tie = tie, any = head, orphaned = {} }
+  for _, source in ipairs(tie.parent.sources) do
+    local parts = { head }
+    for i, node in ipairs(tie.parent.nodes_on[source]) do
+      parts[i + 1] = NO_PARENT:format(qualified(item.node.schemaname, node.table), quote.name(tie.parent_key), join_key)
+    end
+    probe.orphaned[source] = table.concat(parts)
+  end
+  return probe
+end
+
+return parent_lookup

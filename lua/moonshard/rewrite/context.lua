@@ -1,0 +1,362 @@
+-- The rewrite context: decorators choose generators, and generators attach tokens to spans of the text.
+-- Plugins may rely on what docs/plugins.md lists. What is marked internal here may change.
+local assigned = require "moonshard.rewrite.assigned"
+local constants = require "moonshard.rewrite.constants"
+local errors = require "moonshard.util.errors"
+local fragment = require "moonshard.ffi.fragment"
+local pack = require "moonshard.util.pack"
+local plugin_errors = require "moonshard.util.plugin_errors"
+local quote = require "moonshard.sql.quote"
+local registry = require "moonshard.registry"
+local restriction = require "moonshard.rewrite.restriction"
+local tree = require "moonshard.sql.tree"
+
+---What a token writes: SQL text, a span of the original (with its own tokens), an expression, or a hole.
+---@alias moonshard.Piece string|moonshard.Span|moonshard.Node|moonshard.Hole
+
+---@class moonshard.Token
+---@field action "replace"|"prepend"|"append"
+---@field first integer
+---@field last integer
+---@field pieces moonshard.Piece[]
+---@field generator? string
+---@field order? integer its place before sorting, which breaks ties
+---@field overrides? boolean it belongs to one template, and wins over the others on its span
+
+---@class moonshard.Context
+---@field statement moonshard.Statement
+---@field rules moonshard.Rules internal, like all the fields below
+---@field catalog moonshard.Catalog
+---@field facts table what decorators have found, for generators and the router
+---@field starting? table<integer, moonshard.Token[]> internal: the first `indexed` tokens, by where they start
+---@field indexed? integer
+---@field tokens moonshard.Token[]
+---@field transforms moonshard.Transform[]
+---@field checks moonshard.Hole[]
+---@field restrictions table<table, { pieces: moonshard.Piece[], tail: integer }> by query or item
+---@field matches_by_text? boolean the statement has a GROUP BY or a DISTINCT
+---@field enclosed table<moonshard.Item, true> tables that a subquery stands for
+---@field reader table
+---@field reshaped_by? integer the first decorator that shows a table with other columns than it has
+---@field sample? moonshard.Sample when the statement is one
+---@field entered_list? boolean a plugin has named something inside one of the sample's lists
+---@field private edits table<integer, moonshard.ListEdit>
+---@field private author string the plugin that is running
+local Context = {}
+Context.__index = Context
+
+---@param statement moonshard.Statement
+---@param rules moonshard.Rules
+---@param catalog moonshard.Catalog
+---@param reader? table see `moonshard.PlanRequest`
+---@return moonshard.Context
+function Context.new(statement, rules, catalog, reader)
+  local context = { statement = statement, rules = rules, catalog = catalog, facts = {}, tokens = {}, edits = {} }
+  context.reader, context.transforms, context.checks, context.restrictions = reader, {}, {}, {}
+  context.enclosed = {}
+  return setmetatable(context, Context)
+end
+
+---Internal. Runs a function of a plugin, which is named in the tokens that it adds and if it fails.
+---@param plugin table
+---@param method fun(context: moonshard.Context, ...)
+---@param ... any
+function Context:run(plugin, method, ...)
+  local outer = self.author
+  self.author = plugin.name
+  local ok, failure = pcall(method, self, ...)
+  self.author = outer
+  if ok then return end
+  local is_too_deep = type(failure) == "string" and failure:find("stack overflow", 1, true)
+  if is_too_deep and plugin.built_in then error(failure, 0) end
+  plugin_errors.raised(registry.title(plugin), method, failure)
+end
+
+---Runs a token generator or parameter rewriter on this statement.
+---@param name string one that the plugin lists in `uses`
+---@param ... any passed on to its `generate`
+function Context:use(name, ...)
+  local generator = self.rules.generators[name:lower()]
+  if not generator then error(("no token generator or parameter rewriter is named %s"):format(name), 2) end
+  if generator.standalone then error(('list "%s" in the plugin\'s `uses`'):format(name), 2) end
+  self:run(generator, generator.generate, ...)
+end
+
+local function note_use(context, span)
+  local list_at = context.sample and context.sample.list_at
+  if not list_at then return end
+  local first, last = list_at[span.first], list_at[span.last]
+  local starts_inside = first and (first == last or list_at[span.first - 1] == first)
+  if starts_inside or (last and list_at[span.last + 1] == last) then context.entered_list = true end
+end
+
+-- A fault is raised at the line that called the context's method.
+local function span_of(context, where, level)
+  local view = context.statement
+  local span = type(where) == "table" and (where.first and where or where.at and view:span(where))
+  local first, last = span and span.first, span and span.last
+  if type(first) ~= "number" or type(last) ~= "number" or not (view.depth[first] and view.depth[last]) then
+    error("expected a span or an expression of this statement", level)
+  end
+  note_use(context, span)
+  return span --[[@as moonshard.Span]]
+end
+
+-- Quoting protects a value only outside comments and quotes, so a plugin's text must close those that it opens.
+---@return string ending a line break, if the text needs one
+local function ending_of(text, is_last, level)
+  local open = fragment.left_open(text)
+  if not open then return "" end
+  if open == "line" and is_last then return "\n" end
+  error(("the text %q leaves a comment, a string or a quoted name open"):format(text), level)
+end
+
+local function pieces_of(context, pieces)
+  local count, text_from = pieces.n or #pieces, 1
+  for i = 1, count do
+    local piece = pieces[i]
+    if type(piece) ~= "string" and type(piece) ~= "table" then
+      error(("a piece is SQL text, a span, an expression or a hole, not %s"):format(type(piece)), 3)
+    end
+    if type(piece) == "table" and not piece.as and not piece.nested then pieces[i] = span_of(context, piece, 4) end
+    if type(piece) ~= "string" then
+      text_from = i + 1
+    elseif i == count or type(pieces[i + 1]) ~= "string" then
+      pieces[i] = piece .. ending_of(table.concat(pieces, "", text_from, i), i == count, 4)
+    end
+  end
+  return pieces
+end
+
+---Internal.
+---@param action "replace"|"prepend"|"append"
+---@param where moonshard.Span|moonshard.Node
+---@param pieces moonshard.Piece[]
+function Context:add(action, where, pieces)
+  local span = span_of(self, where, 4)
+  local token = { action = action, first = span.first, last = span.last, pieces = pieces, generator = self.author }
+  table.insert(self.tokens, token)
+end
+
+---Writes the pieces in place of a span or an expression. Strings are SQL, written as they are.
+---@param where moonshard.Span|moonshard.Node
+---@param ... moonshard.Piece
+function Context:replace(where, ...)
+  self:add("replace", where, pieces_of(self, pack(...)))
+end
+
+---@param where moonshard.Span|moonshard.Node
+---@param ... moonshard.Piece
+function Context:prepend(where, ...)
+  self:add("prepend", where, pieces_of(self, pack(...)))
+end
+
+---@param where moonshard.Span|moonshard.Node
+---@param ... moonshard.Piece
+function Context:append(where, ...)
+  self:add("append", where, pieces_of(self, pack(...)))
+end
+
+local function require_early(context, method)
+  if context.facts.decorator then error(("ctx:%s works only before sharding"):format(method), 3) end
+end
+
+local function require_function(fn)
+  if type(fn) ~= "function" then error(("expected a function, not %s"):format(type(fn)), 3) end
+end
+
+---Confines one reference to a table to the rows that pass a predicate. For decorators before sharding.
+---@param item moonshard.Item one of `ctx.statement.tables`
+---@param ... moonshard.Piece the predicate, with columns from `ctx:column`
+function Context:restrict(item, ...)
+  require_early(self, "restrict")
+  if type(item) ~= "table" or item.kind ~= "table" or not ... then error("expected a table and a predicate", 2) end
+  restriction.add(self, item, pieces_of(self, pack(...)))
+end
+
+---@param item moonshard.Item one of `ctx.statement.tables`
+---@param name string
+---@return string sql that column of that reference, for the predicate of `restrict`
+function Context.column(_, item, name)
+  return quote.name(item.name) .. "." .. quote.name(name)
+end
+
+---Calls `check` on every call, before anything is sent, so that it may refuse. For decorators before sharding.
+---@param check fun(call: moonshard.Call)
+function Context:check(check)
+  require_early(self, "check")
+  require_function(check)
+  table.insert(self.checks, { as = "check", fill = check, otherwise = {}, author = self.author })
+end
+
+---A place in a template that is filled on every call.
+---@class moonshard.Hole
+---@field as "parameter"|"literal"|"name"|"table"|"list"|"sql"|"check" the last four are the engine's own
+---@field fill? fun(call: moonshard.Call, place: moonshard.Place): any
+---@field before? string SQL written before the value
+---@field after? string SQL written after the value
+---@field otherwise? moonshard.Piece[] written in place of all that when `fill` returns nil
+---@field author? string
+---@field use? string internal: holes of one use share a parameter when their values are equal
+---@field [string] any
+
+local FORMS = { parameter = true, literal = true, name = true }
+
+---Makes a hole. What `fill` returns is bound as a parameter, or quoted as a literal or a name.
+---@param fill fun(call: moonshard.Call, place: moonshard.Place): any
+---@param options? { as?: "parameter"|"literal"|"name", before?: string, after?: string, otherwise?: moonshard.Piece[] }
+---@return moonshard.Hole
+function Context:hole(fill, options)
+  require_function(fill)
+  options = options or {}
+  local hole = { as = options.as or "parameter", fill = fill, author = self.author }
+  if not FORMS[hole.as] then error("a hole is written as a parameter, a literal or a name", 2) end
+  if type(options.before or "") ~= "string" or type(options.after or "") ~= "string" then
+    error("a hole's before and after are SQL text", 2)
+  end
+  hole.before = options.before and options.before .. ending_of(options.before, false, 3)
+  hole.after = options.after and options.after .. ending_of(options.after, true, 3)
+  hole.otherwise = options.otherwise and pieces_of(self, options.otherwise)
+  return hole
+end
+
+---@param name string
+---@return string sql the name as an identifier
+function Context.quote_name(_, name)
+  return quote.name(name)
+end
+
+---Internal. Makes a hole for the physical name of one of the statement's tables.
+---@param item moonshard.Item
+---@return moonshard.Hole
+function Context.physical_name(_, item)
+  return { as = "table", index = item.index }
+end
+
+---Changes to an IN, ARRAY or VALUES list, whose length may differ from call to call. Items count from 0.
+---@class moonshard.ListEdit: moonshard.Hole
+---@field list moonshard.List
+---@field keep? fun(call: moonshard.Call, place: moonshard.Place): integer[]? the items to write; nil for all
+---@field cells table<integer, fun(call: moonshard.Call, item: integer): any> by column; nil leaves a cell as typed
+---@field only? { cell: integer, before: string, after: string } internal: write this cell of each row, and no other
+---@field extra (fun(call: moonshard.Call, item: integer): any)[] cells added to each row
+
+---Internal. Gives the one record of changes that all generators share for a list.
+---@param list moonshard.List
+---@return moonshard.ListEdit
+function Context:edit(list)
+  local edit = self.edits[list.span.first]
+  if not edit then
+    edit = { as = "list", list = list, cells = {}, extra = {}, otherwise = { list.span }, author = self.author }
+    self.edits[list.span.first] = edit
+    self:replace(list.span, edit)
+  end
+  return edit
+end
+
+---@class moonshard.Transform
+---@field position integer
+---@field apply fun(text: string): string
+---@field author string
+
+---Changes each value of a result column that is not NULL. The column becomes text. For decorators before sharding.
+---@param position integer
+---@param apply fun(text: string): string
+function Context:transform(position, apply)
+  require_early(self, "transform")
+  require_function(apply)
+  local query = self.statement.query
+  if not (query and query.outputs[position]) then error(("the result has no column %s"):format(position), 2) end
+  table.insert(self.transforms, { position = position, apply = apply, author = self.author })
+end
+
+---@return moonshard.Node[] names every RangeVar of the statement, which a definition has in place of `tables`
+function Context:relations_named()
+  local found = {}
+  tree.walk(self.statement.root, function(node)
+    if node.relname then found[#found + 1] = node end
+  end)
+  return found
+end
+
+---@param node moonshard.Node
+---@return (fun(call: moonshard.Call): string|lightuserdata|nil)? read nil unless the node is a literal or parameter
+function Context:constant(node)
+  local read = constants.constant(self, node)
+  if read and self.sample then note_use(self, self.statement:span(node)) end
+  return read
+end
+
+Context.assigned = assigned
+
+-- Internal, like all below.
+Context.list, Context.cells, Context.elements = constants.list, constants.cells, constants.elements
+Context.is_retyped = constants.is_retyped
+
+---The name of a table's row type on the unit's data source. The node that the unit reads is preferred, so that the
+---type is that of its whole rows.
+---@param logical moonshard.Table
+---@param written moonshard.Piece the logical name, for text that is planned again
+---@return moonshard.Hole
+function Context:row_type(logical, written)
+  local index
+  for _, item in ipairs(self.statement.tables) do
+    index = index or item.table == logical and item.index or nil
+  end
+  local function fill(_, place)
+    if not place.source then return nil end
+    local node = index and place[index] or (logical.nodes_on[place.source] or {})[1]
+    if not node then
+      errors.refuse('the row type of %s is needed on data source "%s", which lacks it', logical.name, place.source)
+    end
+    return node.table
+  end
+  return { as = "name", fill = fill, otherwise = { written }, author = self.author }
+end
+
+local function keeps(pieces, inner)
+  for _, piece in ipairs(pieces or {}) do
+    if type(piece) == "table" then
+      if piece.first and piece.first <= inner.first and inner.last <= piece.last then return true end
+      if keeps(piece.otherwise, inner) then return true end
+    end
+  end
+  return false
+end
+
+local function outer_first(a, b)
+  if a.first ~= b.first then return a.first < b.first end
+  if a.last ~= b.last then return a.last > b.last end
+  if a.overrides ~= b.overrides then return a.overrides == true end
+  if (a.action == "replace") ~= (b.action == "replace") then return b.action == "replace" end
+  return a.order < b.order
+end
+
+---Sorts tokens so that one that holds another comes before it.
+---@param tokens moonshard.Token[]
+function Context.sort(tokens)
+  for i, token in ipairs(tokens) do
+    token.order = i
+  end
+  table.sort(tokens, outer_first)
+end
+
+---Fails if one token would swallow another's work.
+function Context:check_overlaps()
+  Context.sort(self.tokens)
+  local open = {}
+  for _, token in ipairs(self.tokens) do
+    while open[1] and open[#open].last < token.first do
+      open[#open] = nil
+    end
+    local outer = open[#open]
+    if outer and not keeps(outer.pieces, token) then
+      local view = self.statement
+      local near = view.text:sub(view:start_of(token.first) + 1, view.tokens.stop[token.first])
+      errors.raise("plugin_failed", "the tokens of %s and %s overlap at %q", outer.generator, token.generator, near)
+    end
+    if token.action == "replace" then open[#open + 1] = token end
+  end
+end
+
+return Context

@@ -1,0 +1,98 @@
+-- Runs the decorators that come before sharding. Each that changes anything has a pass of its own,
+-- and what it writes is planned in its turn.
+local Context = require "moonshard.rewrite.context"
+local derived_table = require "moonshard.rewrite.derived_table"
+local resolve = require "moonshard.sql.resolve"
+local sample = require "moonshard.rewrite.sample"
+local template = require "moonshard.rewrite.template"
+
+local passes = {}
+
+---@param rules moonshard.Rules
+---@return moonshard.Rewriter[] decorators
+---@return integer sharding its place among them
+function passes.decorators(rules)
+  local decorators = rules.decorators
+  for i, decorator in ipairs(decorators) do
+    if decorator.name == "sharding" then return decorators, i end
+  end
+  error("the sharding decorator is not registered")
+end
+
+---The catalog as the statement's author sees it: with the columns that the decorators still to come provide.
+---@param context moonshard.Context
+---@param first integer
+---@return moonshard.Catalog
+function passes.catalog(context, first)
+  local decorators, sharding = passes.decorators(context.rules)
+  local rules, stored, logical = context.rules, context.catalog, {}
+
+  function logical.get(_, schema, name)
+    local relation = stored:get(schema, name)
+    for i = sharding - 1, first, -1 do
+      local shown = decorators[i].relation and decorators[i].relation(rules, schema, name, relation) or relation
+      -- Sharding must see the table as it is stored, so this decorator has its pass even if it writes nothing.
+      if shown ~= relation then context.reshaped_by = i end
+      relation = shown
+    end
+    return relation
+  end
+
+  function logical.named_columns(_, schema, name)
+    local names = {}
+    for i = first, sharding - 1 do
+      local own = decorators[i].columns and decorators[i].columns(rules, schema, name) or {}
+      table.move(own, 1, #own, #names + 1, names)
+    end
+    return names
+  end
+
+  return logical
+end
+
+-- A collapsed list shows only its first item, and a user's plugin may want each. A trial on a sample tells.
+local function enters_list(context, i, method)
+  local decorators, sharding = passes.decorators(context.rules)
+  local decorator = decorators[i]
+  local short = decorator[method] and not decorator.built_in and sample.of(context.statement)
+  if not short then return false end
+  local trial = Context.new(short.view, context.rules, context.catalog, context.reader)
+  trial.sample, trial.facts.decorator = short, i > sharding and sharding or nil
+  if method == "decorate" then
+    resolve.statement(short.view, short.view.root, context.rules, passes.catalog(trial, i))
+  end
+  trial:run(decorator, decorator[method])
+  return trial.entered_list
+end
+
+local function opening_pass(context, next_decorator)
+  local steps = template.with_open_lists(context)
+  return { kind = "rewrite", template = steps, next = next_decorator, transforms = {}, opens_lists = true }
+end
+
+---@param context moonshard.Context
+---@param first integer
+---@param method "decorate"|"decorate_definition"
+---@return moonshard.Plan? plan the first pass, if any decorator needs one
+function passes.first_pass(context, first, method)
+  local decorators, sharding = passes.decorators(context.rules)
+  for i = first, sharding - 1 do
+    if enters_list(context, i, method) then return opening_pass(context, i) end
+    if decorators[i][method] then context:run(decorators[i], decorators[i][method]) end
+    if next(context.enclosed) then context:run(decorators[i], derived_table.mend) end
+    if context.tokens[1] or context.transforms[1] or context.checks[1] or context.reshaped_by == i then
+      context:check_overlaps()
+      local steps = template.whole(context)
+      for n, check in ipairs(context.checks) do table.insert(steps.open, n, { hole = check }) end
+      return {
+        kind = "rewrite", template = steps, next = i + 1,
+        transforms = context.transforms, lists_columns = context.reshaped_by ~= nil,
+      }
+    end
+  end
+  for i = sharding + 1, #decorators do
+    if enters_list(context, i, method) then return opening_pass(context, sharding) end
+  end
+end
+
+return passes

@@ -1,0 +1,254 @@
+-- A session: the public calls that run statements.
+local block = require "moonshard.session.block"
+local dispatchers = require "moonshard.exec.dispatcher"
+local errors = require "moonshard.util.errors"
+local hints = require "moonshard.route.hints"
+local loops = require "moonshard.exec.stream.loop"
+local null = require "moonshard.util.null"
+local pack = require "moonshard.util.pack"
+local redaction = require "moonshard.exec.redaction"
+local result = require "moonshard.pg.result"
+local router = require "moonshard.route.router"
+local settings = require "moonshard.pg.settings"
+local slow_log = require "moonshard.metrics.slow_log"
+local statement = require "moonshard.session.statement"
+
+---@class moonshard.Session
+---@field vars table for plugins to read
+---@field owner moonshard.Engine internal
+---@field generation moonshard.Generation internal: the owner as it was when the running work began
+---@field dispatcher moonshard.Dispatcher internal, like the fields below
+---@field hints? moonshard.Hint
+---@field block? moonshard.Block
+---@field sentinel? userdata
+---@field failure? any what last aborted a block
+---@field thread? thread the only one that can close it
+---@field is_shared? boolean its user could keep it beyond a request, or give it to a thread; not so in `engine:query`
+---@field busy boolean|thread who is running a statement
+---@field planned boolean routing has missed the plan cache
+local Session = {}
+Session.__index = Session
+
+---Internal: use `engine:session()`.
+---@param engine moonshard.Engine
+---@return moonshard.Session
+function Session.new(engine)
+  return setmetatable({
+    owner = engine, generation = engine.current, dispatcher = dispatchers.new(engine.pools), vars = {}, busy = false,
+      planned = false,
+  }, Session)
+end
+
+-- A transaction or a stream ends on the rules that it began with.
+local function follow_reload(session)
+  if session.dispatcher.transaction or session.dispatcher:is_streaming() then return end
+  session.generation = session.owner.current
+  session.dispatcher.pools = session.generation.pools
+end
+
+local function keyed(cursor, routed)
+  local options = routed.session.generation.options
+  local rows = result.keyed(cursor, options)
+  rows.generated_keys = routed.generated_keys and result.keys(routed.generated_keys, options)
+  return rows
+end
+
+local function answer_as(convert, call)
+  local cursor, routed = statement.run(call)
+  if not convert then return cursor end
+  local answer = convert(cursor, routed)
+  if routed.earlier then
+    answer.earlier = {}
+    for i, each in ipairs(routed.earlier) do answer.earlier[i] = convert(each.cursor, each.call) end
+  end
+  return answer
+end
+
+-- In nginx a session belongs to the request that first uses it.
+local function is_foreign(session)
+  local identify = session.is_shared and session.dispatcher.pools.host.request
+  if not identify then return false end
+  local request = identify()
+  session.dispatcher.request = session.dispatcher.request or request
+  return session.dispatcher.request ~= request
+end
+
+-- Only nginx can end a thread in the middle of a call.
+local function was_interrupted(session)
+  local has_ended = type(session.busy) == "thread" and session.dispatcher.pools.host.has_ended
+  return has_ended and has_ended(session.busy --[[@as thread]])
+end
+
+local function check_free(session, level)
+  if is_foreign(session) then error("the session belongs to another request: make one for each", level + 1) end
+  if was_interrupted(session) then error("the session's thread was killed in a statement: close it", level + 1) end
+  if session.busy then error("the session is already running a statement: each coroutine needs its own", level + 1) end
+end
+
+-- Whatever goes wrong in a transaction block aborts it.
+local function guarded(session, fn, first, second)
+  local alarm = session.dispatcher.alarm
+  session.busy = coroutine.running() or true
+  alarm:begin_call()
+  local ok, answer = pcall(fn, first, second)
+  alarm:end_call()
+  session.busy = false
+  if not ok then
+    errors.shorten(answer)
+    session.generation.meter:failed(answer)
+  end
+  if not ok and session.block then
+    block.fail(session)
+    local is_echo = errors.is(answer) and answer.sqlstate == errors.sqlstate.aborted_transaction
+    if not is_echo then session.failure = answer end
+  end
+  return ok, answer
+end
+
+local function run_call(session, convert, call)
+  if session.generation ~= session.owner.current then follow_reload(session) end
+  local generation = session.generation
+  local started = generation.pools.host.now()
+  local ok, answer = guarded(session, answer_as, convert, call)
+  if not ok then redaction.apply(generation.rules, answer, call.text) end
+  slow_log.note(generation, call.text, started, not ok and answer)
+  generation.meter:settle()
+  return ok, answer
+end
+
+local function attempt(session, convert, sql, params)
+  if type(sql) ~= "string" then error("the statement must be a string", 3) end
+  check_free(session, 3)
+  local ok, answer = run_call(session, convert, { text = sql, params = params, session = session })
+  if ok then return answer end
+  return errors.report(answer)
+end
+
+local function raising(session, sql, fn, argument)
+  check_free(session, 3)
+  statement.start_clock(session)
+  local ok, answer = guarded(session, fn, argument)
+  if ok then return answer end
+  redaction.apply(session.generation.rules, answer, sql)
+  error(answer, 0)
+end
+
+-- Fetching uses the session's connections too.
+local function guarded_cursor(session, sql, cursor)
+  return {
+    columns = cursor.columns,
+    next = function() return raising(session, sql, cursor.next, cursor) end,
+    close = function() raising(session, sql, cursor.close, cursor) end,
+  }
+end
+
+---@param sql string
+---@param ... any the values of `$1`, `$2`, ...
+---@return table? rows keyed by column name, with `affected_rows` and `generated_keys` for a write
+---@return string? message
+---@return string? sqlstate
+function Session:query(sql, ...)
+  return attempt(self, keyed, sql, pack(...))
+end
+
+---@param sql string
+---@param params? any[]
+---@return { columns: table[], rows: table[], count: integer? }? result every value as PostgreSQL's text
+---@return string? message
+---@return string? sqlstate
+function Session:raw(sql, params)
+  params = params or {}
+  local count = params --[[@as table]].n or table.maxn(params)
+  local list = {}
+  for i = 1, count do
+    list[i] = type(params[i]) == "nil" and null or params[i]
+  end
+  return attempt(self, result.raw, sql, list)
+end
+
+---Streams a result: `for row in session:rows(sql) do ... end`. A failure, at once or midway, is raised
+---as a table with `message` and `sqlstate`.
+---@param sql string
+---@param ... any the values of `$1`, `$2`, ...
+---@return fun(): table? next_row keyed by column name
+function Session:rows(sql, ...)
+  if type(sql) ~= "string" then error("the statement must be a string", 2) end
+  check_free(self, 2)
+  local ok, cursor = run_call(self, nil, { text = sql, params = pack(...), session = self, streams = true })
+  if not ok then error(cursor, 0) end
+  local next_row, loop = result.iterator(guarded_cursor(self, sql, cursor), self.generation.options), loops.new()
+  if not self.dispatcher:tie_streams(loop) then return next_row end
+  local entered = false
+  local function iterator()
+    if not entered then
+      entered = true
+      loop:enter(iterator)
+    end
+    return next_row()
+  end
+  return iterator
+end
+
+---Internal: for the command line, which wants rows as they come and a failure whole. It raises.
+---@param sql string
+---@param streams boolean
+---@return { columns: moonshard.ResultColumn[], next: (fun(): moonshard.Batch?), close: fun() } cursor
+---@return moonshard.Cursor inner has the command tag, once drained
+function Session:cursor(sql, streams)
+  check_free(self, 2)
+  local ok, cursor = run_call(self, nil, { text = sql, params = {}, session = self, streams = streams or nil })
+  if not ok then error(cursor, 0) end
+  return guarded_cursor(self, sql, cursor), cursor
+end
+
+---Internal: takes up reloaded rules without waiting for the next statement.
+Session.follow_reload = follow_reload
+
+---Internal: from another coroutine, makes the running call fail with 57014, unless it is already committing.
+---@return boolean found false if nothing was running
+function Session:cancel()
+  return self.dispatcher.alarm:cancel()
+end
+
+---Sets the hints of the statements that follow, in place of any earlier ones.
+---@param given? { database: any, table: any, tables: table?, source: string?, primary: boolean? } nil for none
+function Session:hint(given)
+  if given == nil then
+    self.hints = nil
+    return
+  end
+  local ok, hint = pcall(hints.of, given, self.owner.current.rules)
+  if not ok then error(hint, 2) end
+  self.hints = hint
+end
+
+---As `engine:plan`, with this session's variables and hints. It opens no connection, and leaves a transaction as it is.
+---@param sql string
+---@param ... any the values of `$1`, `$2`, ...
+---@return moonshard.Route? plan
+---@return string? message
+---@return string? sqlstate
+function Session:plan(sql, ...)
+  if type(sql) ~= "string" then error("the statement must be a string", 2) end
+  local generation = self.dispatcher.transaction and self.generation or self.owner.current
+  local call = { text = sql, params = pack(...), vars = self.vars, hint = self.hints }
+  local ok, route = pcall(router.preview, call, generation.schema_cache.previews, generation.offline)
+  if ok then return route end
+  return errors.report(route)
+end
+
+---Rolls back an open transaction, and forgets settings and hints. Another request's session is left to end with that.
+function Session:close()
+  if is_foreign(self) then return end
+  if was_interrupted(self) then
+    self.busy = false
+    self.dispatcher.alarm:end_call()
+    self.dispatcher:revoke()
+  end
+  check_free(self, 2)
+  if self.block then block.close(self, false) end
+  self.dispatcher.settings, self.hints = settings.NONE, nil
+  self.dispatcher:close()
+end
+
+return Session

@@ -1,0 +1,179 @@
+-- A transaction block that the user opened, with its savepoints. Only what ends something talks to a server.
+local errors = require "moonshard.util.errors"
+local record_statements = require "moonshard.exec.record.statements"
+local replay_log = require "moonshard.txn.replay_log"
+local settings = require "moonshard.pg.settings"
+
+local block = {}
+
+---@class moonshard.Savepoint
+---@field name? string nil for the engine's own
+---@field position integer in the journal
+---@field settings moonshard.Settings
+---@field lasting moonshard.Settings
+
+---@class moonshard.Block
+---@field implicit? boolean it is that of a string of several statements
+---@field initial moonshard.Settings what a rollback leaves
+---@field lasting moonshard.Settings what a commit leaves
+---@field savepoints moonshard.Savepoint[]
+---@field schema_cache? moonshard.SchemaCache its own, once it has run DDL
+---@field dropped? table<moonshard.Table, true> the tables that it has dropped
+---@field created? moonshard.DdlItem[] the tables that it has made
+---@field writable_at? integer a savepoint whose release undoes the change to READ ONLY
+---@field verified table<moonshard.Relation, table<string, integer>> how far each was checked on each source
+
+-- Only the session refers to this, so it is collected with a session that was never closed.
+local function new_sentinel(dispatcher)
+  local sentinel = newproxy(true)
+  getmetatable(sentinel).__gc = function() dispatcher:sever() end
+  return sentinel
+end
+
+local function merged(older, newer)
+  local modes = {}
+  for _, mode in ipairs(settings.MODES) do modes[mode] = newer and newer[mode] or older and older[mode] end
+  return modes
+end
+
+---@param session moonshard.Session
+---@param modes moonshard.Modes?
+---@return moonshard.Block
+function block.open(session, modes)
+  local dispatcher = session.dispatcher
+  session.sentinel = session.sentinel or new_sentinel(dispatcher)
+  local transaction = dispatcher:begin(merged(dispatcher.settings.modes, modes))
+  transaction.is_users, transaction.thread = true, session.thread
+  session.block = { initial = dispatcher.settings, lasting = dispatcher.settings, savepoints = {}, verified = {} }
+  return session.block
+end
+
+local function commit(dispatcher, open)
+  local branches = dispatcher.transaction.branches
+  if open.writable_at and branches[2] then
+    local units = {}
+    for i, branch in ipairs(branches) do
+      units[i] = { source = branch.source, sql = "RELEASE moonshard_" .. open.writable_at }
+    end
+    dispatcher:run(units)
+  end
+  dispatcher:commit()
+end
+
+---Ends the block. One that has failed is rolled back, whatever is asked.
+---@param session moonshard.Session
+---@param commits boolean
+---@return boolean committed
+function block.close(session, commits)
+  local dispatcher, open = session.dispatcher, assert(session.block)
+  commits = commits and not dispatcher.transaction.failed
+  session.block = nil
+  local ok, failure = pcall(commits and commit or dispatcher.rollback, dispatcher, open)
+  if not ok then dispatcher:rollback() end
+  dispatcher.settings = ok and commits and open.lasting or open.initial
+  if open.schema_cache and commits then session.generation.schema_cache:forget() end
+  if not ok then error(failure, 0) end
+  if open.schema_cache and commits then record_statements.after_ddl(session, open.created) end
+  return commits
+end
+
+---Aborts the block. With no savepoint to go back to, its locks and connections are freed at once.
+---@param session moonshard.Session
+function block.fail(session)
+  local dispatcher = session.dispatcher
+  dispatcher.transaction.failed = true
+  for _, savepoint in ipairs(session.block.savepoints) do
+    if savepoint.name then return end
+  end
+  local modes = dispatcher.transaction.modes
+  dispatcher:rollback()
+  dispatcher:begin(modes).failed = true
+end
+
+---Runs a command on the branches that there are, and keeps it for those to come.
+---@param session moonshard.Session
+---@param command string
+---@param question? string is asked of one source afterwards
+---@return moonshard.Cursor? answer
+function block.command(session, command, question)
+  local dispatcher = session.dispatcher
+  local transaction, units = assert(dispatcher.transaction), {}
+  for i, branch in ipairs(transaction.branches) do units[i] = { source = branch.source, sql = command } end
+  if units[1] and question then units[#units + 1] = { source = units[1].source, sql = question } end
+  local answers = units[1] and dispatcher:run(units)
+  transaction:record(command)
+  return answers and answers[#answers]
+end
+
+---@param session moonshard.Session
+---@param modes moonshard.Modes
+function block.note_modes(session, modes)
+  -- What is set under a savepoint ends with it.
+  if session.block.savepoints[1] then return end
+  local transaction = assert(session.dispatcher.transaction)
+  transaction.modes = merged(transaction.modes, modes)
+  if not transaction.branches[1] then transaction.commands[1] = replay_log.new(settings.NONE, transaction.modes)[1] end
+end
+
+---Call before a change to READ ONLY. A commit on several sources must still write its decision, and only the end of
+---a savepoint makes a transaction writable again.
+---@param session moonshard.Session
+---@param modes moonshard.Modes
+function block.allow_commit(session, modes)
+  local open = assert(session.block)
+  -- The other modes cannot change under a savepoint, nor after a write.
+  if open.savepoints[1] or not (modes.transaction_isolation or modes.transaction_deferrable) then
+    open.writable_at = open.writable_at or open.savepoints[1] and open.savepoints[1].position
+      or session.dispatcher.transaction:savepoint()
+  end
+end
+
+---@param session moonshard.Session
+---@param name string?
+---@return integer depth
+function block.savepoint(session, name)
+  local open, dispatcher = assert(session.block), session.dispatcher
+  local position = dispatcher.transaction:savepoint()
+  table.insert(open.savepoints, { name = name, position = position, settings = dispatcher.settings,
+    lasting = open.lasting })
+  return #open.savepoints
+end
+
+---@param session moonshard.Session
+---@param name string
+---@return integer depth of the newest savepoint of that name
+function block.find(session, name)
+  local savepoints = session.block.savepoints
+  local depth = #savepoints
+  while depth > 0 and savepoints[depth].name ~= name do depth = depth - 1 end
+  if depth == 0 then errors.raise("no_savepoint", 'savepoint "%s" does not exist', name) end
+  return depth
+end
+
+local function keep(savepoints, depth)
+  for i = #savepoints, depth + 1, -1 do savepoints[i] = nil end
+end
+
+---@param session moonshard.Session
+---@param depth integer
+function block.release(session, depth)
+  local savepoints = session.block.savepoints
+  local position = savepoints[depth].position
+  session.dispatcher.transaction:release(position)
+  if session.block.writable_at == position then session.block.writable_at = nil end
+  keep(savepoints, depth - 1)
+end
+
+---@param session moonshard.Session
+---@param depth integer
+---@param ran_no_ddl? boolean since the savepoint, so that what the block knows of its tables still holds
+function block.rollback_to(session, depth, ran_no_ddl)
+  local open, dispatcher = assert(session.block), session.dispatcher
+  local savepoint = open.savepoints[depth]
+  dispatcher.transaction:rollback_to(savepoint.position)
+  keep(open.savepoints, depth)
+  dispatcher.settings, open.lasting, open.verified = savepoint.settings, savepoint.lasting, {}
+  if open.schema_cache and not ran_no_ddl then open.schema_cache:forget() end
+end
+
+return block

@@ -1,0 +1,225 @@
+-- One parsed statement: its tree, its tokens, and positions that hold for every text of its shape.
+local errors = require "moonshard.util.errors"
+local new_table = require "table.new"
+local parse = require "moonshard.ffi.parse"
+local shape = require "moonshard.ffi.shape"
+local spans = require "moonshard.sql.spans"
+local tree = require "moonshard.sql.tree"
+
+---A run of tokens, both ends included.
+---@class moonshard.Span
+---@field first integer
+---@field last integer
+
+---@class moonshard.Slot
+---@field start integer
+---@field stop integer
+---@field kind integer
+---@field arity integer
+---@field pinned? string its text
+---@field param? integer the `$n` number in this text
+
+---@class moonshard.Statement
+---@field text string
+---@field root moonshard.Node
+---@field tokens { n: integer, start: integer[], stop: integer[], kind: string[], slot: (integer|false)[] }
+---@field token_at table<integer, integer> byte offset -> token
+---@field partner table<integer, integer> each bracket's other half
+---@field enclosing integer[] the opening bracket around each token, 0 at the top
+---@field depth integer[]
+---@field slots table<integer, moonshard.Slot>
+---@field has_params boolean
+---@field params_repeat boolean
+---@field pins integer[] the slots whose text planning has looked at
+---@field steps integer see `spend`
+---@field unspread table<moonshard.Query, true> the queries that units are known to be unable to share out
+---@field lazy? boolean it is being planned so that only stored columns are fetched ahead of the last step
+---@field query? moonshard.Query set by name resolution, like the lists below
+---@field queries moonshard.Query[]
+---@field tables moonshard.Item[]
+---@field references moonshard.Node[] every ColumnRef
+local View = {}
+View.__index = View
+
+local OPENS, CLOSES = { ["("] = true, ["["] = true }, { [")"] = true, ["]"] = true }
+
+local MAX_STEPS = 40000000
+
+local function index_tokens(view)
+  local tokens, open = view.tokens, { [0] = 0 }
+  local level = 0
+  for i = 1, tokens.n do
+    local kind = tokens.kind[i]
+    if CLOSES[kind] then
+      view.partner[i], view.partner[open[level]] = open[level], i
+      level = level - 1
+    end
+    view.token_at[tokens.start[i]], view.enclosing[i], view.depth[i] = i, open[level], level
+    if OPENS[kind] then
+      level = level + 1
+      open[level] = i
+    end
+  end
+end
+
+local function copy_slots()
+  local state, slots = shape.state, {}
+  for k = 0, state.slot_count do
+    local slot = state.slots[k]
+    slots[k] = { start = slot.start, stop = slot.stop, kind = slot.kind, arity = slot.arity }
+    if k > 0 and slot.kind == shape.PARAM then slots[k].param = tonumber(state.cells[slot.first_cell].value) end
+  end
+  return slots
+end
+
+---@param text string at most one statement
+---@return moonshard.Statement? view nil for a text with no statement
+function View.parse(text)
+  local statements, tokens = parse.statement(text)
+  if not statements[1] then return nil end
+  local view = setmetatable({
+    text = text,
+    root = tree.convert(statements[1].stmt),
+    tokens = tokens,
+    token_at = new_table(0, tokens.n),
+    partner = {},
+    enclosing = new_table(tokens.n, 0),
+    depth = new_table(tokens.n, 0),
+    slots = copy_slots(),
+    has_params = shape.state.max_param > 0,
+    params_repeat = shape.state.params_repeat,
+    pins = {},
+    steps = 0,
+    unspread = {},
+  }, View)
+  index_tokens(view)
+  return view
+end
+
+---Counts work that can grow faster than the text, such as comparing its parts in pairs, and stops an excess.
+---@param steps integer
+function View:spend(steps)
+  self.steps = self.steps + steps
+  if self.steps > MAX_STEPS then errors.raise("too_complex", "the statement is too complex to plan") end
+end
+
+---@param i integer
+---@return string? word the token in lower case, if it is an unquoted word
+function View:word(i)
+  if self.tokens.kind[i] == "word" then return self:token_text(i):lower() end
+end
+
+---@param i integer
+---@return string
+function View:token_text(i)
+  return self.text:sub(self.tokens.start[i] + 1, self.tokens.stop[i])
+end
+
+---@param node moonshard.Node an expression
+---@return moonshard.Span
+function View:span(node)
+  return spans.of(self, node)
+end
+
+---@return moonshard.Span span the statement without its semicolons
+function View:whole()
+  local first, last = 1, self.tokens.n
+  while self.tokens.kind[first] == ";" do
+    first = first + 1
+  end
+  while self.tokens.kind[last] == ";" do
+    last = last - 1
+  end
+  return { first = first, last = last }
+end
+
+---@param span moonshard.Span
+---@return moonshard.Span[] parts the span cut at its own commas
+function View:split(span)
+  local parts, first, i = {}, span.first, span.first
+  while i <= span.last do
+    local kind = self.tokens.kind[i]
+    if kind == "," then
+      parts[#parts + 1], first = { first = first, last = i - 1 }, i + 1
+    elseif OPENS[kind] then
+      i = self.partner[i]
+    end
+    i = i + 1
+  end
+  if first <= span.last then parts[#parts + 1] = { first = first, last = span.last } end
+  return parts
+end
+
+---@param i integer
+---@return integer offset where the token starts; a collapsed list counts as one token
+function View:start_of(i)
+  local slot = self.tokens.slot[i]
+  return slot and self.slots[slot].start or self.tokens.start[i]
+end
+
+---@param i integer
+---@return integer offset where the token stops; a collapsed list counts as one token
+function View:stop_of(i)
+  local slot = self.tokens.slot[i]
+  return slot and self.slots[slot].stop or self.tokens.stop[i]
+end
+
+---Names a byte offset in a way that holds for every text of this shape.
+---@param offset integer outside any slot
+---@return integer slot the last slot before it
+---@return integer distance from that slot's end
+function View:anchor(offset)
+  local low, high = 0, #self.slots
+  while low < high do
+    local middle = math.ceil((low + high) / 2)
+    if self.slots[middle].stop <= offset then
+      low = middle
+    else
+      high = middle - 1
+    end
+  end
+  return low, offset - self.slots[low].stop
+end
+
+---@param node moonshard.Node
+---@return integer? slot the collapsed list that the node stands first in
+function View:list_of(node)
+  local slot = self.tokens.slot[self.token_at[node.at]]
+  if slot and self.slots[slot].kind == shape.LIST then return slot end
+end
+
+---Reads a slot's text, so that the plan is reused only for that text.
+---@param k integer
+---@return string
+function View:pin(k)
+  local slot = self.slots[k]
+  if not slot.pinned then
+    self.pins[#self.pins + 1], slot.pinned = k, self.text:sub(slot.start + 1, slot.stop)
+  end
+  return slot.pinned
+end
+
+local function pin_all(self, node)
+  local span = self:span(node)
+  for i = span.first, span.last do
+    if self.tokens.slot[i] then self:pin(self.tokens.slot[i] --[[@as integer]]) end
+  end
+end
+
+---@param node moonshard.Node
+---@return integer? position the value of an integer constant, pinned, as in `ORDER BY 2`
+function View:ordinal(node)
+  if node.tag ~= "A_Const" or not node.ival then return nil end
+  pin_all(self, node)
+  return node.ival.ival or 0
+end
+
+---@param node moonshard.Node
+---@return string? text the value of a string constant, pinned
+function View:string(node)
+  if node.tag ~= "A_Const" or not node.sval then return nil end
+  pin_all(self, node)
+  return node.sval.sval or ""
+end
+
+return View

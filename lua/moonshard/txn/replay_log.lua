@@ -1,0 +1,49 @@
+-- The commands that every branch of a transaction must have run: BEGIN, settings and savepoints.
+-- A branch gets those that it lacks ahead of its next statement, in the same round trip.
+local settings = require "moonshard.pg.settings"
+
+local replay_log = {}
+
+-- A server's own limit stands. Asking takes the snapshot, which only matters above READ COMMITTED.
+local LIMIT_WAITS = "SELECT pg_catalog.set_config('lock_timeout', '%d', true) "
+  .. "WHERE pg_catalog.current_setting('lock_timeout') = '0'"
+local LIMIT_WAITS_BLINDLY = "SET LOCAL lock_timeout = %d"
+
+---@param current moonshard.Settings
+---@param modes moonshard.Modes?
+---@return string[] commands
+function replay_log.new(current, modes)
+  local commands = { "BEGIN" .. settings.modes_sql(modes) }
+  for i, entry in ipairs(current) do commands[i + 1] = entry.command end
+  return commands
+end
+
+---Brings `branch.done` up to date. What was queued may have failed, or never been sent.
+---@param branch moonshard.Branch with no replies in flight
+---@return integer done how many of the commands it has run
+function replay_log.progress(branch)
+  local completed = branch.connection.completed
+  branch.done = branch.done + math.min(branch.queued, completed - branch.mark)
+  branch.queued, branch.mark = 0, completed
+  return branch.done
+end
+
+---@param branch moonshard.Branch
+---@param commands string[]
+---@return integer queued
+function replay_log.catch_up(branch, commands)
+  local done = replay_log.progress(branch)
+  for i = done + 1, #commands do branch.connection:queue(commands[i]) end
+  branch.queued = #commands - done
+  return branch.queued
+end
+
+---No server sees a deadlock that spans data sources, so a transaction that does must not wait for ever.
+---@param connection moonshard.Connection
+---@param milliseconds integer
+---@param keeps_snapshot boolean
+function replay_log.limit_waits(connection, milliseconds, keeps_snapshot)
+  connection:queue((keeps_snapshot and LIMIT_WAITS_BLINDLY or LIMIT_WAITS):format(milliseconds))
+end
+
+return replay_log

@@ -1,0 +1,175 @@
+-- One transaction on each data source that a piece of work touches, ended together.
+local commit = require "moonshard.txn.commit"
+local errors = require "moonshard.util.errors"
+local fanout = require "moonshard.pg.fanout"
+local replay_log = require "moonshard.txn.replay_log"
+
+local transaction = {}
+
+---@class moonshard.Branch
+---@field source string
+---@field pool moonshard.Pool
+---@field connection moonshard.Connection
+---@field wrote boolean
+---@field joined_at integer how long the journal was then
+---@field done integer how much of the journal it is known to have run
+---@field queued integer how much more was queued, when its connection had completed `mark` statements
+---@field mark integer
+---@field limited? boolean its lock waits are
+
+---@class moonshard.Transaction
+---@field pools moonshard.Pools
+---@field branches moonshard.Branch[] in order of joining
+---@field branch_on table<string, moonshard.Branch>
+---@field failed boolean only a rollback can follow
+---@field commands string[] the journal
+---@field modes? moonshard.Modes
+---@field alarm? moonshard.Deadline
+---@field is_users? boolean it lasts from one call to the next
+---@field thread? thread the only one that can end it
+---@field time? string what `now()` gives
+local Transaction = {}
+Transaction.__index = Transaction
+
+---@param pools moonshard.Pools
+---@param settings moonshard.Settings
+---@param modes moonshard.Modes?
+---@return moonshard.Transaction
+function transaction.new(pools, settings, modes)
+  local self = { pools = pools, branches = {}, branch_on = {}, failed = false, modes = modes }
+  self.commands, self.thread = replay_log.new(settings, modes), coroutine.running()
+  return setmetatable(self, Transaction)
+end
+
+function Transaction:check_usable()
+  if self.failed then
+    errors.raise("aborted_transaction",
+      "current transaction is aborted, commands ignored until end of transaction block")
+  end
+end
+
+---@return boolean
+function Transaction:keeps_snapshot()
+  local isolation = self.modes and self.modes.transaction_isolation
+  return isolation == "repeatable read" or isolation == "serializable"
+end
+
+local function join(self, source, pool)
+  local connection = pool:acquire(false, self, self.alarm)
+  if self.is_users then pool.lent = pool.lent + 1 end
+  local branch = {
+    source = source, pool = pool, connection = connection, wrote = false, done = 0, queued = 0, mark = 0,
+  }
+  self.branch_on[source], branch.joined_at = branch, #self.commands
+  table.insert(self.branches, branch)
+  return branch
+end
+
+---Gives a leg its source's connection, and queues there what must come first, such as BEGIN.
+---@param leg moonshard.Leg
+---@param writes boolean
+---@param own_timeout? string the user's `lock_timeout`
+---@return integer queued
+function Transaction:enlist(leg, writes, own_timeout)
+  local branch = self.branch_on[leg.source] or join(self, leg.source, leg.pool)
+  local connection = branch.connection
+  branch.wrote, leg.connection = branch.wrote or writes, connection
+  if connection.reader then connection.reader:settle() end
+  local queued, timeout = replay_log.catch_up(branch, self.commands), self.pools.lock_timeout
+  if branch.limited or own_timeout or timeout == 0 or not (leg.has_company or self.branches[2]) then return queued end
+  replay_log.limit_waits(connection, timeout, self:keeps_snapshot())
+  branch.limited = true
+  return queued + 1
+end
+
+---Keeps, for branches to come, a command that all the present ones have just run.
+---@param command string
+function Transaction:record(command)
+  table.insert(self.commands, command)
+  for _, branch in ipairs(self.branches) do
+    branch.done, branch.queued, branch.limited = #self.commands, 0, nil
+  end
+end
+
+---@return integer position names the savepoint
+function Transaction:savepoint()
+  local position = #self.commands + 1
+  self.commands[position] = "SAVEPOINT moonshard_" .. position
+  return position
+end
+
+---@param position integer
+function Transaction:release(position)
+  table.insert(self.commands, "RELEASE moonshard_" .. position)
+end
+
+local function give_back(self, branches)
+  local open = {}
+  for _, branch in ipairs(branches) do
+    local connection = branch.connection
+    connection:discard()
+    if not connection:is_closed() and (connection.status == "open" or connection.status == "failed") then
+      open[#open + 1] = branch
+    end
+  end
+  fanout.run_on(self.pools.host, open, "ROLLBACK")
+  for _, branch in ipairs(branches) do
+    local pool = branch.pool
+    if self.is_users then pool.lent = pool.lent - 1 end
+    pool:release(branch.connection)
+  end
+end
+
+---Undoes what followed a savepoint, a failure included.
+---@param position integer
+function Transaction:rollback_to(position)
+  local kept, dropped, undone = {}, {}, {}
+  for _, branch in ipairs(self.branches) do
+    local connection = branch.connection
+    if connection.reader then pcall(connection.reader.settle, connection.reader) end
+    connection:discard()
+    local has_savepoint = replay_log.progress(branch) >= position
+    if not connection:is_closed() and (has_savepoint or connection.status == "open") then
+      table.insert(kept, branch)
+      if has_savepoint then table.insert(undone, branch) end
+    elseif branch.joined_at >= position then
+      table.insert(dropped, branch)
+    else
+      errors.raise("connection_lost", 'data source "%s": its part of the transaction is lost', branch.source)
+    end
+  end
+  self.branches = kept
+  for _, branch in ipairs(dropped) do self.branch_on[branch.source] = nil end
+  give_back(self, dropped)
+  local failure = fanout.run_on(self.pools.host, undone, "ROLLBACK TO moonshard_" .. position)
+  if failure then error(failure, 0) end
+  for _, branch in ipairs(kept) do
+    branch.done, branch.joined_at = math.min(branch.done, position), math.min(branch.joined_at, position)
+    branch.limited = nil
+  end
+  for i = #self.commands, position + 1, -1 do self.commands[i] = nil end
+  self.failed = false
+end
+
+---Rolls back what is still open and returns the connections. Never raises: closing also rolls back.
+function Transaction:rollback()
+  local branches = self.branches
+  self.branches, self.branch_on, self.failed = {}, {}, true
+  give_back(self, branches)
+end
+
+transaction.in_doubt = commit.in_doubt
+
+local function commit_branches(self)
+  self:check_usable()
+  commit.run(self.pools, self.branches)
+end
+
+---Returns the connections, and raises unless every write is committed.
+function Transaction:commit()
+  local ok, failure = pcall(commit_branches, self)
+  self:rollback()
+  if not ok then error(failure, 0) end
+end
+
+return transaction

@@ -1,0 +1,215 @@
+-- Commits several writers as one. The first is the decider: its COMMIT, with the decision row, is the commit point.
+local control_connection = require "moonshard.pg.control_connection"
+local cursor = require "moonshard.pg.cursor"
+local decisions = require "moonshard.txn.decisions"
+local errors = require "moonshard.util.errors"
+local fanout = require "moonshard.pg.fanout"
+local random = require "moonshard.ffi.random"
+local result = require "moonshard.pg.result"
+
+local two_phase = {}
+
+-- The rest of the transaction is ours: only the role that logged in can end it from another connection.
+local TAKE_OVER = {
+  "SET LOCAL SESSION AUTHORIZATION DEFAULT",
+  "SET LOCAL role TO DEFAULT",
+  "SET LOCAL search_path = pg_catalog, pg_temp",
+  "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') <> 'remote_apply'",
+}
+
+-- A connection stays with one database, and max_prepared_transactions changes only at a restart.
+---@type table<moonshard.Connection, moonshard.CommitFacts>
+local facts_of = setmetatable({}, { __mode = "k" })
+
+---@class moonshard.CommitAttempt
+---@field id string
+---@field started number
+---@field pools moonshard.Pools
+---@field decider moonshard.Branch
+---@field others moonshard.Branch[] the writers that are prepared
+---@field gids string[] theirs
+---@field identity? string the decider's
+
+---@return any[]
+local function first_row(reply)
+  return result.raw(cursor.buffered(reply)).rows[1]
+end
+
+-- In a failed transaction, PREPARE and COMMIT succeed with the tag ROLLBACK.
+local function rolled_back(source)
+  return errors.new(errors.sqlstate.aborted_transaction,
+    ('data source "%s": the transaction had failed, and was rolled back'):format(source))
+end
+
+---A leg that runs one statement, whose reply goes to `place`. Only those that come before the decision can time out.
+local function leg_for(branch, place, sql, params)
+  branch.connection:queue(sql, params)
+  return { source = branch.source, connection = branch.connection, places = { place }, shielded = true }
+end
+
+local function leg_taking_over(branch, place, sql, params)
+  for _, setting in ipairs(TAKE_OVER) do branch.connection:queue(setting) end
+  local leg = leg_for(branch, place, sql, params)
+  leg.shielded = false
+  for _ = 1, #TAKE_OVER do table.insert(leg.places, 1, 0) end
+  return leg
+end
+
+-- PgBouncer lends an idle server to others. If they all wait for the prepared branch's locks, none is left to end it.
+local function hold_server(leg)
+  leg.connection:queue("BEGIN")
+  table.insert(leg.places, 0)
+end
+
+local function leg_ending(branch, gid, commits)
+  local is_held = branch.connection.status ~= "idle"
+  if is_held then branch.connection:queue("ROLLBACK") end
+  local leg = leg_for(branch, 0, control_connection.ending(gid, commits))
+  if is_held then table.insert(leg.places, 0) end
+  return leg
+end
+
+local function on_fresh_connection(pools, branch, fn, ...)
+  return control_connection.run(pools:of(branch.source).source, pools.host, fn, ...)
+end
+
+local function learn_facts(pools, writers)
+  local legs, replies = {}, {}
+  for _, branch in ipairs(writers) do
+    if not facts_of[branch.connection] then
+      legs[#legs + 1] = leg_taking_over(branch, #legs + 1, decisions.FACTS)
+    end
+  end
+  local failure = fanout.exchange(pools.host, legs, replies)
+  if failure then error(failure, 0) end
+  for i, leg in ipairs(legs) do facts_of[leg.connection] = decisions.facts(first_row(replies[i])) end
+  for _, branch in ipairs(writers) do
+    if not facts_of[branch.connection].can_prepare then
+      errors.raise("wrong_state", 'data source "%s": max_prepared_transactions is 0, so a write to several data '
+        .. "sources cannot commit atomically; raise that setting, or accept a best-effort commit with "
+        .. "`transaction: {defaultType: LOCAL}` in the rules", branch.source)
+    end
+  end
+end
+
+---@param attempt moonshard.CommitAttempt
+local function insert_decision(attempt)
+  local pools, decider, participants, replies = attempt.pools, attempt.decider, {}, {}
+  local facts = facts_of[decider.connection]
+  if not facts.identity then
+    facts = on_fresh_connection(pools, decider, decisions.create)
+    facts_of[decider.connection] = facts
+  end
+  for i, branch in ipairs(attempt.others) do
+    participants[i] = decisions.participant(facts_of[branch.connection], branch.source)
+  end
+  local leg = leg_taking_over(decider, 1, facts.sql.insert, { attempt.id, participants })
+  local failure = fanout.exchange(pools.host, { leg }, replies)
+  if failure then
+    facts_of[decider.connection] = nil
+    error(decisions.explain(failure, decider.source, facts), 0)
+  end
+  attempt.identity = decisions.identity(facts, first_row(replies[1])[1])
+end
+
+local function end_prepared(fresh, gid, commits)
+  return fresh:finish(gid, commits)
+end
+
+---Ends the prepared branches, and commits the readers alongside. What cannot be ended is left to recovery.
+---@param attempt moonshard.CommitAttempt
+---@return boolean ended_any
+local function finish(attempt, commits, readers)
+  local pools, legs, leg_of = attempt.pools, {}, {}
+  for i, branch in ipairs(attempt.others) do
+    if attempt.gids[i] and not branch.connection:is_closed() then
+      leg_of[i] = leg_ending(branch, attempt.gids[i], commits)
+      legs[#legs + 1] = leg_of[i]
+    end
+  end
+  for _, branch in ipairs(readers or {}) do legs[#legs + 1] = leg_for(branch, 0, "COMMIT") end
+  fanout.exchange(pools.host, legs, {})
+  local ended_any = false
+  for i, branch in ipairs(attempt.others) do
+    local gid, ended = attempt.gids[i], leg_of[i] ~= nil and not leg_of[i].failure
+    if gid and not ended then
+      ended = select(2, pcall(on_fresh_connection, pools, branch, end_prepared, gid, commits)) == true
+      -- Even a gid that is not there may come: its PREPARE can outlive the connection.
+      if not ended then pools.recovery:hasten() end
+    end
+    ended_any = ended_any or ended
+  end
+  return ended_any
+end
+
+---@param attempt moonshard.CommitAttempt
+local function prepare_others(attempt)
+  local legs, replies, gids = {}, {}, attempt.gids
+  for i, branch in ipairs(attempt.others) do
+    gids[i] = decisions.gid(attempt.id, i, attempt.identity, attempt.decider.source)
+    legs[i] = leg_taking_over(branch, i, ("PREPARE TRANSACTION '%s'"):format(gids[i]))
+    if branch.connection.source.pgbouncer then hold_server(legs[i]) end
+  end
+  local failure = fanout.exchange(attempt.pools.host, legs, replies)
+  for i, leg in ipairs(legs) do
+    if not (replies[i] and replies[i].tag == "PREPARE TRANSACTION") then
+      failure = failure or rolled_back(leg.source)
+      if not leg.connection:is_closed() then gids[i] = nil end
+    end
+    -- A cancel ends the wait for a synchronous standby with success, and a failover could then lose that branch.
+    local alarm = leg.connection.channel.alarm
+    failure = failure or alarm and alarm.reason and alarm:failure()
+  end
+  if not failure then return end
+  finish(attempt, false)
+  error(failure, 0)
+end
+
+local function ask_decider(fresh, attempt)
+  local facts = decisions.survey(fresh)
+  if facts.identity ~= attempt.identity then
+    errors.raise("wrong_state", 'data source "%s" is now another database', fresh.source.name)
+  end
+  return decisions.is_committed(fresh, facts, attempt.id)
+end
+
+---Returns only if the commit point was passed.
+---@param attempt moonshard.CommitAttempt
+local function commit_decider(attempt)
+  local pools, decider, replies = attempt.pools, attempt.decider, {}
+  local failure = fanout.exchange(pools.host, { leg_for(decider, 1, "COMMIT") }, replies)
+  if replies[1] and replies[1].tag == "COMMIT" then return end
+  if not decider.connection:is_closed() then
+    finish(attempt, false)
+    error(failure or rolled_back(decider.source), 0)
+  end
+  local asked, committed = pcall(on_fresh_connection, pools, decider, ask_decider, attempt)
+  if asked and committed then return end
+  -- The row is also missing once recovery has committed every branch and cleaned up. A branch that was still
+  -- prepared rules that out.
+  if asked and finish(attempt, false) then error(failure, 0) end
+  pools.recovery:hasten()
+  errors.raise("outcome_unknown", "%s; the write may or may not have been committed, and recovery will make "
+    .. "every data source agree", tostring(failure))
+end
+
+---Returns if the transaction is committed. Any failure but 08007 means that it is not, and never will be.
+---@param pools moonshard.Pools
+---@param writers moonshard.Branch[] two or more, with no deferred trigger left to run
+---@param readers moonshard.Branch[]
+function two_phase.commit(pools, writers, readers)
+  learn_facts(pools, writers)
+  ---@type moonshard.CommitAttempt
+  local attempt = {
+    id = random.uuid(7, true), started = pools.host.now(), pools = pools,
+    decider = writers[1], others = table.move(writers, 2, #writers, 1, {}), gids = {},
+  }
+  pools.recovery.attempts[attempt.id] = attempt
+  insert_decision(attempt)
+  prepare_others(attempt)
+  commit_decider(attempt)
+  finish(attempt, true, readers)
+  pools.recovery.attempts[attempt.id] = nil
+end
+
+return two_phase

@@ -2,6 +2,7 @@
 local Session = require "moonshard.session"
 local config = require "moonshard.config"
 local errors = require "moonshard.util.errors"
+local executions = require "moonshard.route.execution"
 local generation = require "moonshard.generation"
 local meters = require "moonshard.metrics.meter"
 local pack = require "moonshard.util.pack"
@@ -52,8 +53,8 @@ function Engine.new(rules, host, options)
 end
 
 local function preview(engine, sql, params)
-  local ok, answer = pcall(router.preview, { text = sql, params = params }, engine.schema_cache.previews,
-    engine.offline)
+  local ok, answer = pcall(router.preview, executions.new { text = sql, params = params },
+    engine.schema_cache.previews, engine.offline)
   if ok then return answer end
   return errors.report(answer)
 end

@@ -2,6 +2,7 @@
 local block = require "moonshard.session.block"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
+local executions = require "moonshard.route.execution"
 local hints = require "moonshard.route.hints"
 local loops = require "moonshard.exec.stream.loop"
 local null = require "moonshard.util.null"
@@ -105,13 +106,15 @@ local function guarded(session, fn, first, second)
   return ok, answer
 end
 
-local function run_call(session, convert, call)
+local function run_call(session, convert, sql, params, streams)
+  local call = executions.new({ text = sql, params = params, vars = session.vars, hint = session.hints,
+    streams = streams }, session)
   if session.generation ~= session.owner.current then follow_reload(session) end
   local generation = session.generation
   local started = generation.pools.host.now()
   local ok, answer = guarded(session, answer_as, convert, call)
-  if not ok then redaction.apply(generation.rules, answer, call.text) end
-  slow_log.note(generation, call.text, started, not ok and answer)
+  if not ok then redaction.apply(generation.rules, answer, sql) end
+  slow_log.note(generation, sql, started, not ok and answer)
   generation.meter:settle()
   return ok, answer
 end
@@ -119,7 +122,7 @@ end
 local function attempt(session, convert, sql, params)
   if type(sql) ~= "string" then error("the statement must be a string", 3) end
   check_free(session, 3)
-  local ok, answer = run_call(session, convert, { text = sql, params = params, session = session })
+  local ok, answer = run_call(session, convert, sql, params)
   if ok then return answer end
   return errors.report(answer)
 end
@@ -174,7 +177,7 @@ end
 function Session:rows(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
   check_free(self, 2)
-  local ok, cursor = run_call(self, nil, { text = sql, params = pack(...), session = self, streams = true })
+  local ok, cursor = run_call(self, nil, sql, pack(...), true)
   if not ok then error(cursor, 0) end
   local next_row, loop = result.iterator(guarded_cursor(self, sql, cursor), self.generation.options), loops.new()
   if not self.dispatcher:tie_streams(loop) then return next_row end
@@ -196,7 +199,7 @@ end
 ---@return moonshard.Cursor inner has the command tag, once drained
 function Session:cursor(sql, streams)
   check_free(self, 2)
-  local ok, cursor = run_call(self, nil, { text = sql, params = {}, session = self, streams = streams or nil })
+  local ok, cursor = run_call(self, nil, sql, {}, streams or nil)
   if not ok then error(cursor, 0) end
   return guarded_cursor(self, sql, cursor), cursor
 end
@@ -231,7 +234,7 @@ end
 function Session:plan(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
   local generation = self.dispatcher.transaction and self.generation or self.owner.current
-  local call = { text = sql, params = pack(...), vars = self.vars, hint = self.hints }
+  local call = executions.new { text = sql, params = pack(...), vars = self.vars, hint = self.hints }
   local ok, route = pcall(router.preview, call, generation.schema_cache.previews, generation.offline)
   if ok then return route end
   return errors.report(route)

@@ -40,7 +40,7 @@ end
 
 ---@param dispatcher moonshard.Dispatcher
 ---@param route moonshard.Route with one unit
----@param run fun(dispatcher: moonshard.Dispatcher, units: moonshard.Request[]): moonshard.Cursor[]
+---@param run fun(dispatcher: moonshard.Dispatcher, units: moonshard.SourceSql[]): moonshard.Cursor[]
 ---@return moonshard.Cursor
 function broadcast_read.read(dispatcher, route, run)
   if dispatcher.transaction then dispatcher.transaction:check_usable() end

@@ -10,7 +10,7 @@ local transaction = require "moonshard.txn.transaction"
 
 local dispatchers = {}
 
----@class moonshard.Request
+---@class moonshard.SourceSql
 ---@field source string
 ---@field sql string
 ---@field params? table
@@ -167,7 +167,7 @@ end
 
 ---Runs units concurrently across sources, and in order on each. Several that write are all or nothing.
 ---A single unit outside `atomically` runs outside any transaction block.
----@param units moonshard.Request[]
+---@param units moonshard.SourceSql[]
 ---@param writes? boolean
 ---@return moonshard.Cursor[] cursors one for each unit
 function Dispatcher:run(units, writes)
@@ -183,7 +183,7 @@ end
 
 ---Like `run` for reads, but rows are fetched as they are read. Other statements may run meanwhile.
 ---A failure of one unit is raised by all the cursors. Those opened in `atomically` end with it.
----@param units moonshard.Request[]
+---@param units moonshard.SourceSql[]
 ---@return moonshard.Cursor[] cursors one for each unit, to be drained or closed
 function Dispatcher:stream(units)
   begin_statement(self)
@@ -278,7 +278,7 @@ local function run_unwrapped(self, connection, source, unit)
 end
 
 ---Runs a statement that must be a transaction by itself, such as VACUUM.
----@param unit moonshard.Request
+---@param unit moonshard.SourceSql
 ---@return moonshard.Cursor
 function Dispatcher:run_alone(unit)
   if not self.settings[1] then return cursor.buffered(exchange(self, { unit }, false, reuse.queue_unit, true)[1]) end

@@ -43,7 +43,7 @@ function fillings.units(route)
     if is_new and filling.default then
       -- A transaction's time is that of the first source to join it.
       local first = dispatcher.transaction and dispatcher.transaction.branches[1]
-      call[filling] = ask(dispatcher, first and first.source or home, AS_CONSTANT:format(filling.default))
+      call.state[filling] = ask(dispatcher, first and first.source or home, AS_CONSTANT:format(filling.default))
     elseif is_new then
       check_domain(dispatcher, filling)
     end

@@ -14,8 +14,8 @@ local RESTORE = "SELECT pg_catalog.set_config('DateStyle', $1, true), "
 
 ---Adds a query to a pipeline, followed by what brings the settings back.
 ---@param dispatcher moonshard.Dispatcher
----@param units moonshard.Request[]
----@param unit moonshard.Request
+---@param units moonshard.SourceSql[]
+---@param unit moonshard.SourceSql
 ---@param max_rows number one row more is read, so that the caller meets its limit
 function lossless.append(dispatcher, units, unit, max_rows)
   local span, value_of = shape.split(unit.sql)[1], dispatcher.settings.value_of
@@ -28,7 +28,7 @@ function lossless.append(dispatcher, units, unit, max_rows)
 end
 
 ---@param dispatcher moonshard.Dispatcher
----@param queries moonshard.Request[]
+---@param queries moonshard.SourceSql[]
 ---@param max_rows number for each
 ---@return moonshard.Cursor[] cursors one for each query
 function lossless.run(dispatcher, queries, max_rows)

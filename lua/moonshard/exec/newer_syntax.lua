@@ -29,13 +29,15 @@ local function is_ungrammatical(text, failure)
   return pcall(parse.tokens, text) and not pcall(parse.statement, text)
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param failure any what planning the call raised
 ---@return any failure a refusal if the default source can parse what the engine cannot, else the same one
 function newer_syntax.explain(call, failure)
   local session = call.session --[[@as moonshard.Session]]
-  if not is_ungrammatical(call.text, failure) then return failure end
-  if not server_parses(session.dispatcher, session.generation.rules.default_source, call.text) then return failure end
+  if not is_ungrammatical(call.request.text, failure) then return failure end
+  if not server_parses(session.dispatcher, session.generation.rules.default_source, call.request.text) then
+    return failure
+  end
   local refusal = errors.new(errors.sqlstate.refused,
     ("the server knows this syntax, but moonshard was built with the grammar of PostgreSQL %d: "
       .. "write the statement as that version would take it (%s)"):format(parse.version, failure.message))

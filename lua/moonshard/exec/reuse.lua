@@ -109,7 +109,7 @@ end
 
 ---@param dispatcher moonshard.Dispatcher
 ---@param connection moonshard.Connection
----@param unit moonshard.Request
+---@param unit moonshard.SourceSql
 function reuse.queue_unit(dispatcher, connection, unit)
   local cache, epoch, sql, params = connection.prepared, dispatcher.epoch, unit.sql, unit.params
   if cache and epoch and unit.nodes and not unit.has_rows and not dispatcher.transaction then

@@ -14,7 +14,7 @@ local spool = {}
 ---@field limits moonshard.Limits
 ---@field spent { rows: integer?, bytes: integer? } shared by all that one statement holds
 ---@field label string the logical tables, for messages
----@field origin moonshard.Request SQL that gives these columns
+---@field origin moonshard.SourceSql SQL that gives these columns
 ---@field collations? boolean a column may have a collation that is not its type's
 ---@field domains? boolean a column may be of a domain, which its rows must have again
 ---@field memo table lives as long as the plan

@@ -124,7 +124,7 @@ local function start(self, legs, units, connect)
 end
 
 ---@param legs moonshard.Leg[] at least one
----@param units moonshard.Request[]
+---@param units moonshard.SourceSql[]
 ---@param connect fun(dispatcher: moonshard.Dispatcher, leg: moonshard.Leg, units: table, writes: boolean, for_stream:
 ---boolean)
 ---@return moonshard.Cursor[]

@@ -110,7 +110,7 @@ local function write(call, distributed, template, list)
   local parent_check = distributed.guard and distributed.guard.parent_check
   local before = parent_check and parent_checks.read_before(call, parent_check, list)
   local cursors, returned = dispatcher:run(units, true), {}
-  for i, place in ipairs(distributed.guard and call[distributed.guard] and list or {}) do
+  for i, place in ipairs(distributed.guard and call.state[distributed.guard] and list or {}) do
     cursors[i], returned[i] = without_guard_columns(distributed.guard, place, cursors[i])
   end
   if parent_check then parent_checks.check(dispatcher, parent_check, list, returned, before) end
@@ -131,7 +131,7 @@ local function insert_rows(call, distributed)
   end
   local list = distributed.copies and targets.copies(distributed.copies, distributed.tables)
     or assert(rows.places(call, distributed))
-  if distributed.guard then call[distributed.guard] = shard_key_check.is_needed(call, distributed.guard, list) end
+  if distributed.guard then call.state[distributed.guard] = shard_key_check.is_needed(call, distributed.guard, list) end
   return write(call, distributed, distributed.template, list)
 end
 
@@ -144,8 +144,8 @@ end
 local function change_rows(call, distributed)
   local plan, dispatcher = distributed.scatter, call.session.dispatcher
   local list = distributed.copies and targets.copies(distributed.copies, plan.tables) or targets.scattered(call, plan)
-  if distributed.guard then call[distributed.guard] = shard_key_check.is_needed(call, distributed.guard, list) end
-  if list[2] or distributed.reads_first or call[distributed.guard or distributed] then
+  if distributed.guard then call.state[distributed.guard] = shard_key_check.is_needed(call, distributed.guard, list) end
+  if list[2] or distributed.reads_first or call.state[distributed.guard or distributed] then
     return dispatcher:atomically(write, call, distributed, plan.template, list)
   end
   list[1].alone = true
@@ -153,7 +153,7 @@ local function change_rows(call, distributed)
 end
 
 ---@param route moonshard.Route
----@param run_statement fun(call: moonshard.Call): moonshard.Cursor, moonshard.Call
+---@param run_statement fun(call: moonshard.Execution): moonshard.Cursor, moonshard.Execution
 ---@return moonshard.Cursor
 function writes.run(route, run_statement)
   local call, distributed = route.call, route.distributed

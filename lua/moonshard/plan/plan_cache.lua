@@ -8,20 +8,6 @@ local shape = require "moonshard.ffi.shape"
 local state = shape.state
 
 ---One use of a statement. Only `vars` is public.
----@class moonshard.Call
----@field vars? table the session's variables, empty without a session; always there for a hole or a check
----@field text string
----@field params any[] the values of `$1`..., with `moonshard.null` for NULL
----@field session? moonshard.Session
----@field hint? moonshard.Hint
----@field existing? table<moonshard.DataNode, true> the later nodes that this call has found
----@field find_later? fun(call: moonshard.Call, uses: moonshard.TableUse[]) asks the data sources for those
----@field decorator? integer the first decorator that has yet to see this text
----@field whole? moonshard.Call the write that this statement is a part of
----@field script? string[] all the statements of the string that this one is part of
----@field script_position? integer its place among them
----@field [any] any
-
 ---What is known of one text with parameters, so that its calls need no scan.
 ---@class moonshard.Exact
 ---@field plan moonshard.Plan
@@ -39,7 +25,7 @@ local state = shape.state
 ---@field private reader table
 ---@field by_text moonshard.Cache
 ---@field by_shape moonshard.Cache
----@field observe? fun(call: moonshard.Call, plan: moonshard.Plan, context: moonshard.Context?) in place of caching
+---@field observe? fun(call: moonshard.Execution, plan: moonshard.Plan, context: moonshard.Context?) in place of caching
 local PlanCache = {}
 PlanCache.__index = PlanCache
 
@@ -95,15 +81,17 @@ end
 ---@private
 function PlanCache:compile(key, call, catalog_for, variant)
   if state.statements > 1 then
-    if call.decorator then planner.blame_rewrite(self.rules, call.decorator, "it is several statements") end
-    return planner.script(call.text, #call.params)
+    if call.request.decorator then
+      planner.blame_rewrite(self.rules, call.request.decorator, "it is several statements")
+    end
+    return planner.script(call.request.text, #call.request.params)
   end
   local setting = { rules = self.rules, catalog = catalog_for(call) }
-  local request = { decorator = call.decorator or 1, lazy = variant == "lazy", reader = self.reader }
+  local request = { decorator = call.request.decorator or 1, lazy = variant == "lazy", reader = self.reader }
   request.distributed = variant == "distributed" or request.lazy
   request.explains = self.observe and true
-  local plan, pins = planner.compile(call.text, setting, request)
-  shape.ensure(call.text)
+  local plan, pins = planner.compile(call.request.text, setting, request)
+  shape.ensure(call.request.text)
   plan.commented = has_comment() or nil
   -- A comment may hold a hint, which the short path does not read.
   if plan.point and plan.commented then plan.point.is_plain = false end
@@ -130,7 +118,7 @@ local function look_up(cache, key)
 end
 
 local function staged(key, call)
-  return call.decorator and key .. "\0\0" .. call.decorator or key
+  return call.request.decorator and key .. "\0\0" .. call.request.decorator or key
 end
 
 local function check_count(params, needed)
@@ -159,20 +147,22 @@ local function exact_of(plan, text)
 end
 
 ---Never plans or raises, and so stays short enough for the JIT compiler, however many statements miss.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@return moonshard.Plan? plan
 ---@return moonshard.Exact? exact
 function PlanCache:find(call)
-  local text, params = call.text, call.params
+  local text, params = call.request.text, call.request.params
   -- A text with literals seldom comes twice, so only those with parameters are worth remembering.
-  local by_text = #params > 0 and not call.decorator
+  local by_text = #params > 0 and not call.request.decorator
   local exact = by_text and self.by_text:get(text)
   if exact and exact.params == #params then return exact.plan, exact end
   if not shape.try_scan(text) or state.max_param ~= #params then return nil end
   local key = staged(shape.key(), call)
   local plan = look_up(self.by_shape, key)
   if not plan then return nil end
-  if plan.point and not call.decorator then self.by_shape:note_recent(state.key_hash, shape.HASHES, key, plan) end
+  if plan.point and not call.request.decorator then
+    self.by_shape:note_recent(state.key_hash, shape.HASHES, key, plan)
+  end
   if by_text then
     self.by_text:put(text, exact_of(plan, text))
   end
@@ -180,14 +170,14 @@ function PlanCache:find(call)
 end
 
 ---For a call that `find` gave up on.
----@param call moonshard.Call
----@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
+---@param call moonshard.Execution
+---@param catalog_for fun(call: moonshard.Execution): moonshard.Catalog
 ---@return moonshard.Plan
 function PlanCache:plan(call, catalog_for)
-  shape.ensure(call.text)
+  shape.ensure(call.request.text)
   local key = staged(shape.key(), call)
   local plan = look_up(self.by_shape, key) or self:compile(key, call, catalog_for)
-  if not plan.once or plan.kind == "session" then check_count(call.params, state.max_param) end
+  if not plan.once or plan.kind == "session" then check_count(call.request.params, state.max_param) end
   return plan
 end
 
@@ -201,12 +191,12 @@ end
 
 ---A plan that most statements never need: "distributed" for several steps or nodes, "full" for a point that is none,
 ---"lazy" for a wide one that failed in a part that ran ahead.
----@param call moonshard.Call
----@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
+---@param call moonshard.Execution
+---@param catalog_for fun(call: moonshard.Execution): moonshard.Catalog
 ---@param variant "distributed"|"full"|"lazy"
 ---@return moonshard.Plan
 function PlanCache:variant(call, catalog_for, variant)
-  shape.ensure(call.text)
+  shape.ensure(call.request.text)
   local key = staged(shape.key(), call) .. "\0\0" .. variant
   return look_up(self.by_shape, key) or self:compile(key, call, catalog_for, variant)
 end

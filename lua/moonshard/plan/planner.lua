@@ -64,8 +64,8 @@ end
 ---A list that is compared with a sharding column.
 ---@class moonshard.KeyedList
 ---@field list moonshard.List
----@field share fun(call: moonshard.Call, place: moonshard.Place): integer[]? the unit's items, from 0; nil for all
----@field elements fun(call: moonshard.Call): any[] of a list that is one array value
+---@field share fun(call: moonshard.Execution, place: moonshard.Place): integer[]? the unit's items, from 0; nil for all
+---@field elements fun(call: moonshard.Execution): any[] of a list that is one array value
 
 local function keyed_list(reader, found, test)
   return {

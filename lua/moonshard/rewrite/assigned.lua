@@ -35,7 +35,7 @@ end
 ---@param context moonshard.Context
 ---@param query moonshard.Query
 ---@param column string
----@return (fun(call: moonshard.Call): any[])|false|nil read false if a value is computed, nil if none is written
+---@return (fun(call: moonshard.Execution): any[])|false|nil read false if a value is computed, nil if none is written
 return function(context, query, column)
   if not query.target then return nil end
   if query.kind == "merge" then return false end

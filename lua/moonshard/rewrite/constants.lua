@@ -11,7 +11,7 @@ end
 
 ---@param context moonshard.Context
 ---@param node moonshard.Node
----@return (fun(call: moonshard.Call): string|lightuserdata|nil)? read nil unless the node is a literal or parameter
+---@return (fun(call: moonshard.Execution): string|lightuserdata|nil)? read nil unless a literal or parameter
 function constants.constant(context, node)
   local value, reader = values.of(context.statement, node), context.reader
   if not value or not keeps_text(value.cast) then return nil end
@@ -34,7 +34,7 @@ end
 ---@param context moonshard.Context
 ---@param list moonshard.List not one array value
 ---@param j integer a column, from 1
----@return (fun(call: moonshard.Call, item: integer): any, boolean?)? read as `texts.cell`; nil unless all are constants
+---@return (fun(call: moonshard.Execution, item: integer): any, boolean?)? read nil unless all are constants
 function constants.cells(context, list, j)
   for _, item in ipairs(list.items or {}) do
     if not item.values[j] or not keeps_text(item.values[j].cast) then return nil end
@@ -47,7 +47,7 @@ end
 
 ---@param context moonshard.Context
 ---@param list moonshard.List one array value
----@return (fun(call: moonshard.Call): any)? read gives a list, null, or false for what is not a flat array
+---@return (fun(call: moonshard.Execution): any)? read gives a list, null, or false for what is not a flat array
 function constants.elements(context, list)
   local reader = context.reader
   return keeps_text(list.cast) and function(call)

@@ -182,7 +182,7 @@ function Context.column(_, item, name)
 end
 
 ---Calls `check` on every call, before anything is sent, so that it may refuse. For decorators before sharding.
----@param check fun(call: moonshard.Call)
+---@param check fun(call: moonshard.Execution)
 function Context:check(check)
   require_early(self, "check")
   require_function(check)
@@ -192,7 +192,7 @@ end
 ---A place in a template that is filled on every call.
 ---@class moonshard.Hole
 ---@field as "parameter"|"literal"|"name"|"table"|"list"|"sql"|"check" the last four are the engine's own
----@field fill? fun(call: moonshard.Call, place: moonshard.Place): any
+---@field fill? fun(call: moonshard.Execution, place: moonshard.Place): any
 ---@field before? string SQL written before the value
 ---@field after? string SQL written after the value
 ---@field otherwise? moonshard.Piece[] written in place of all that when `fill` returns nil
@@ -203,7 +203,7 @@ end
 local FORMS = { parameter = true, literal = true, name = true }
 
 ---Makes a hole. What `fill` returns is bound as a parameter, or quoted as a literal or a name.
----@param fill fun(call: moonshard.Call, place: moonshard.Place): any
+---@param fill fun(call: moonshard.Execution, place: moonshard.Place): any
 ---@param options? { as?: "parameter"|"literal"|"name", before?: string, after?: string, otherwise?: moonshard.Piece[] }
 ---@return moonshard.Hole
 function Context:hole(fill, options)
@@ -236,10 +236,10 @@ end
 ---Changes to an IN, ARRAY or VALUES list, whose length may differ from call to call. Items count from 0.
 ---@class moonshard.ListEdit: moonshard.Hole
 ---@field list moonshard.List
----@field keep? fun(call: moonshard.Call, place: moonshard.Place): integer[]? the items to write; nil for all
----@field cells table<integer, fun(call: moonshard.Call, item: integer): any> by column; nil leaves a cell as typed
+---@field keep? fun(call: moonshard.Execution, place: moonshard.Place): integer[]? the items to write; nil for all
+---@field cells table<integer, fun(call: moonshard.Execution, item: integer): any> by column; nil leaves a cell as typed
 ---@field only? { cell: integer, before: string, after: string } internal: write this cell of each row, and no other
----@field extra (fun(call: moonshard.Call, item: integer): any)[] cells added to each row
+---@field extra (fun(call: moonshard.Execution, item: integer): any)[] cells added to each row
 
 ---Internal. Gives the one record of changes that all generators share for a list.
 ---@param list moonshard.List
@@ -280,7 +280,7 @@ function Context:relations_named()
 end
 
 ---@param node moonshard.Node
----@return (fun(call: moonshard.Call): string|lightuserdata|nil)? read nil unless the node is a literal or parameter
+---@return (fun(call: moonshard.Execution): string|lightuserdata|nil)? read nil unless a literal or parameter
 function Context:constant(node)
   local read = constants.constant(self, node)
   if read and self.sample then note_use(self, self.statement:span(node)) end

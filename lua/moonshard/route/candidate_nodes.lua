@@ -5,7 +5,7 @@ local hints = require "moonshard.route.hints"
 local candidate_nodes = {}
 
 ---A node that the rules list is taken to exist. For a later one, a call that has not asked goes by the last answer.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param node moonshard.DataNode
 ---@return boolean
 function candidate_nodes.exists(call, node)
@@ -14,7 +14,7 @@ function candidate_nodes.exists(call, node)
   return not node.absent
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param logical moonshard.Table
 ---@return moonshard.DataNode[] nodes never empty; not to be changed
 function candidate_nodes.hinted(call, logical)
@@ -29,7 +29,7 @@ function candidate_nodes.hinted(call, logical)
   return allowed
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param logical moonshard.Table
 ---@return moonshard.DataNode[] nodes never empty; not to be changed
 function candidate_nodes.nodes(call, logical)
@@ -43,7 +43,7 @@ function candidate_nodes.nodes(call, logical)
 end
 
 ---Whether hints stand in for the sharding key that a table's auditor asks for.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param logical moonshard.Table
 ---@return boolean
 function candidate_nodes.has_hint_value(call, logical)

@@ -36,7 +36,7 @@ local function fewest_values(call, group, column)
   return fewest
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param found moonshard.Conditions
 ---@param strategy moonshard.Strategy
 ---@param group moonshard.Test[]

@@ -57,11 +57,11 @@ local function add_write(found, call, distributed)
   if distributed.insert and not distributed.copies then list = rows.places(call, distributed) end
   if distributed.insert and not list then refuse_expression(distributed.insert) end
   list = list or targets.scattered(call, plan)
-  if distributed.guard then call[distributed.guard] = shard_key_check.is_needed(call, distributed.guard, list) end
+  if distributed.guard then call.state[distributed.guard] = shard_key_check.is_needed(call, distributed.guard, list) end
   add_units(found, call, plan.template, list)
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param distributed moonshard.Plan
 ---@param default_source string
 ---@return moonshard.Unit[] units what the shards get

@@ -31,19 +31,19 @@ local function make_all(call, insert, row_numbers)
   return made
 end
 
----Also lists them in `call.generated_keys`. It may wait for a worker id, unless the call has no session.
----@param call moonshard.Call
+---Also lists them in `call.generated_keys`. It may wait for a worker id, except in a preview.
+---@param call moonshard.Execution
 ---@param insert moonshard.Insert
 ---@param row_numbers integer[] from 0
 ---@return table<integer, any> keys by row
 function generated_keys.make(call, insert, row_numbers)
   if not row_numbers[1] then return {} end
-  local provider = call.session and call.session.generation.worker_leases or worker_ids.EXAMPLES
+  local provider = call.worker_ids or worker_ids.EXAMPLES
   return worker_ids.with(provider, make_all, call, insert, row_numbers)
 end
 
 ---Leaves in `call.generated_keys` only the keys that came back in RETURNING.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param insert moonshard.Insert
 ---@param returned any[][][] the rows of each node, whose last column is the key as text
 function generated_keys.keep_stored(call, insert, returned)

@@ -134,11 +134,11 @@ function hints.may_be_in(text)
 end
 
 ---Adds the hints in the call's comments. The session's win: code sets those, perhaps to confine a tenant.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param rules moonshard.Rules
 function hints.read_comments(call, rules)
-  if not hints.may_be_in(call.text) then return end
-  shape.ensure(call.text)
+  if not hints.may_be_in(call.request.text) then return end
+  shape.ensure(call.request.text)
   local hint = { tables = {}, outer = call.hint }
   for number = 1, shape.state.slot_count do
     local list = shape.state.slots[number].kind == shape.COMMENT and pairs_in(shape.slot_text(number))
@@ -154,7 +154,7 @@ function hints.read_comments(call, rules)
 end
 
 ---The targets that a call's hints choose for one of a table's strategies.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param logical moonshard.Table
 ---@param level "database"|"table"
 ---@return table<string, true>? targets nil without a hint strategy there, or without a value for it

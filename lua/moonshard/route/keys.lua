@@ -79,7 +79,7 @@ function keys.given(given, value, column, cast)
   return convert(STRING, text, value, column, cast)
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param index integer among the cells of the text scanned last, which must be the call's
 ---@param value moonshard.Value
 ---@param column moonshard.KeyColumn
@@ -88,13 +88,13 @@ end
 ---@return string? type
 function keys.cell(call, index, value, column, cast)
   local kind, content = shape.cell(index)
-  if kind == PARAM then return keys.given(call.params[content], value, column, cast) end
+  if kind == PARAM then return keys.given(call.request.params[content], value, column, cast) end
   if kind == NULL then return null, column.type end
   if kind == DEFAULT then return keys.default, column.type end
   return convert(kind, content, value, column, cast)
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param value moonshard.Value
 ---@param column moonshard.KeyColumn
 ---@param cast? string of the array around it
@@ -102,7 +102,7 @@ end
 ---@return string? type
 function keys.read(call, value, column, cast)
   if value.slot then
-    shape.ensure(call.text)
+    shape.ensure(call.request.text)
     return keys.cell(call, state.slots[value.slot].first_cell, value, column, value.cast or cast)
   end
   if value.word == "null" then return null, column.type end
@@ -111,23 +111,23 @@ function keys.read(call, value, column, cast)
 end
 
 ---The elements of an array written as one string or parameter.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param list moonshard.List
 ---@return any[]|false elements false when it is not certainly a flat array
 function keys.elements(call, list)
-  if call[list] == nil then
+  if call.state[list] == nil then
     local kind, content = STRING, nil
-    shape.ensure(call.text)
+    shape.ensure(call.request.text)
     if list.array.slot then
       kind, content = shape.cell(state.slots[list.array.slot].first_cell)
     end
-    if kind == PARAM then content = text_of(call.params[content]) or "{}" end
-    call[list] = content and array.parse(content) or false
+    if kind == PARAM then content = text_of(call.request.params[content]) or "{}" end
+    call.state[list] = content and array.parse(content) or false
   end
-  return call[list]
+  return call.state[list]
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param list moonshard.List
 ---@return integer? count nil when the items cannot be read
 function keys.count(call, list)
@@ -136,21 +136,21 @@ function keys.count(call, list)
     local elements = keys.elements(call, list)
     return elements and #elements or nil
   end
-  shape.ensure(call.text)
+  shape.ensure(call.request.text)
   return state.slots[list.slot].count
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param list moonshard.List
 ---@param i integer from 0
 ---@param j integer from 1
 ---@return integer index among the cells of the scanned text
 function keys.cell_index(call, list, i, j)
-  shape.ensure(call.text)
+  shape.ensure(call.request.text)
   return state.slots[list.slot].first_cell + i * math.max(list.arity, 1) + j - 1
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param list moonshard.List
 ---@param i integer the item, from 0
 ---@param j integer its cell, from 1
@@ -159,14 +159,14 @@ end
 ---@return string? type
 function keys.item(call, list, i, j, column)
   if list.slot then return keys.cell(call, keys.cell_index(call, list, i, j), PLAIN, column, list.cast) end
-  if list.array then return keys.given(call[list][i + 1], list.array, column, list.cast) end
+  if list.array then return keys.given(call.state[list][i + 1], list.array, column, list.cast) end
   local value = list.items[i + 1].values[j]
   -- In ARRAY[...] an item's cast changes how its neighbours are read.
   if not value or (list.constructor and value.cast ~= (list.items[1].values[1] or PLAIN).cast) then return nil end
   return keys.read(call, value, column, list.cast)
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param list moonshard.List
 ---@param i integer
 ---@param j integer

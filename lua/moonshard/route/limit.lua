@@ -17,17 +17,17 @@ local function read(call, bound, evaluate)
 end
 
 ---Notes the page on the call, where the shards' row count reads it.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param plan moonshard.Limit
----@param evaluate? fun(call: moonshard.Call, template: moonshard.Template): string? asks a server
+---@param evaluate? fun(call: moonshard.Execution, template: moonshard.Template): string? asks a server
 ---@return { offset: integer, limit: integer? }? cut nil if it takes a server and there is none
 function limits.settle(call, plan, evaluate)
   local offset, limit = read(call, plan.offset, evaluate), read(call, plan.limit, evaluate)
   if offset and offset < 0 then errors.raise("negative_offset", "OFFSET must not be negative") end
   if limit and limit < 0 then errors.raise("negative_limit", "LIMIT must not be negative") end
   if offset == nil or limit == nil then return nil end
-  call[plan] = { offset = offset or 0, limit = limit or nil }
-  return call[plan]
+  call.state[plan] = { offset = offset or 0, limit = limit or nil }
+  return call.state[plan]
 end
 
 return limits

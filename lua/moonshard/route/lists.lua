@@ -100,13 +100,13 @@ local function sort_items(call, found, test)
   return buckets
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param found moonshard.Conditions
 ---@param test moonshard.Test
 ---@return moonshard.ItemBuckets|false buckets false when some item could match anywhere
 function lists.buckets(call, found, test)
-  if call[test] == nil then call[test] = sort_items(call, found, test) end
-  return call[test]
+  if call.state[test] == nil then call.state[test] = sort_items(call, found, test) end
+  return call.state[test]
 end
 
 ---@param buckets moonshard.ItemBuckets
@@ -145,7 +145,7 @@ local function with_repeated(list, bucket)
 end
 
 ---The items that can match a row of the node. One item that cannot stands in for none.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param found moonshard.Conditions
 ---@param test moonshard.Test
 ---@param node moonshard.DataNode
@@ -153,8 +153,8 @@ end
 function lists.share(call, found, test, node)
   local list, buckets = assert(test.list), lists.buckets(call, found, test)
   if not buckets or not next(buckets) or (list.array and list.array.uses) then return nil end
-  if list.constructor and call[list] == nil then call[list] = keeps_type(call, list) end
-  if list.constructor and not call[list] then return nil end
+  if list.constructor and call.state[list] == nil then call.state[list] = keeps_type(call, list) end
+  if list.constructor and not call.state[list] then return nil end
   local share = lists.bucket_of(buckets, node)
   if not share then
     local i = 0

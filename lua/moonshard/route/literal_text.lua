@@ -25,29 +25,29 @@ end
 local function cell_text(call, index, negated)
   local kind, content = shape.cell(index)
   if kind == shape.DEFAULT then return nil end
-  if kind == shape.PARAM then return parameter_text(call.params[content]) end
+  if kind == shape.PARAM then return parameter_text(call.request.params[content]) end
   if kind == shape.INTEGER then return text_of(negated and content ~= 0 and -content or content) end
   if kind == shape.DECIMAL then
     local is_canonical = content:find("^-?[1-9]%d*%.?%d+$") or content:find("^-?0%.%d*[1-9]%d*$")
     if not is_canonical then errors.refuse("write this number as a string, so that its digits are certain") end
     return (negated and "-" or "") .. content
   end
-  if kind == shape.STRING and not content and has_escaped_v(call.text, shape.state.cells[index]) then
+  if kind == shape.STRING and not content and has_escaped_v(call.request.text, shape.state.cells[index]) then
     errors.refuse("E'\\v' is a vertical tab since PostgreSQL 17 and the letter v before: write \\013 or v")
   end
   return content or WORDS[kind] or errors.raise("bad_encoding", "a string has an invalid escape sequence")
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param value moonshard.Value
 ---@return string|lightuserdata|nil text nil for DEFAULT
 function literal_text.value(call, value)
   if not value.slot then return value.word == "null" and null or value.word ~= "default" and value.word or nil end
-  shape.ensure(call.text)
+  shape.ensure(call.request.text)
   return cell_text(call, shape.state.slots[value.slot].first_cell, value.negated)
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param list moonshard.List whose cells in this column are constants
 ---@param i integer the item, from 0
 ---@param j integer its cell, from 1

@@ -136,14 +136,14 @@ local function find_in_reach(call, found)
   return both[1] and both or { allowed[1] }
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param found moonshard.Conditions
 ---@return moonshard.DataNode[] nodes in the rule's order; not to be changed
 function nodes.of(call, found)
   local is_limited = call.hint or found.table.hinted or found.table.growth
   if not (is_limited or found.groups) then return found.table.nodes end
-  call[found] = call[found] or (is_limited and find_in_reach or find)(call, found)
-  return call[found]
+  call.state[found] = call.state[found] or (is_limited and find_in_reach or find)(call, found)
+  return call.state[found]
 end
 
 return nodes

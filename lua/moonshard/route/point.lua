@@ -15,9 +15,9 @@ local function target_of(call, where, number)
   local column, value = where.column, where.value
   local key, type_name
   if number then
-    key, type_name = keys.given(call.params[number], value, column, value.cast)
+    key, type_name = keys.given(call.request.params[number], value, column, value.cast)
   else
-    shape.ensure(call.text)
+    shape.ensure(call.request.text)
     key, type_name = keys.cell(call, state.slots[where.slot].first_cell + where.offset, value, column, value.cast)
   end
   local kind = type(key)
@@ -31,13 +31,13 @@ local function present(node)
   return node and not node.absent and node or nil
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param plan moonshard.Point
 ---@param exact? moonshard.Exact
 ---@return moonshard.DataNode? node nil when this call's keys do not give exactly one
 function point.node(call, plan, exact)
   if plan.rows and not (exact and exact.one_row) then
-    shape.ensure(call.text)
+    shape.ensure(call.request.text)
     if state.slots[plan.rows].count ~= 1 then return nil end
   end
   local logical, source, name = plan.table, nil, nil
@@ -55,7 +55,7 @@ function point.node(call, plan, exact)
 end
 
 local function spliced(call, cut, node)
-  shape.ensure(call.text)
+  shape.ensure(call.request.text)
   local slots, name = state.slots, node.quoted or render.table_name(node)
   if cut.alias ~= "" then name = name .. cut.alias end
   return (splice.replace(slots[cut.from_slot].stop + cut.from, slots[cut.to_slot].stop + cut.to, name))
@@ -70,7 +70,7 @@ local function rendered(call, plan, node)
   return render.unit(plan.template, call, place).sql
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param plan moonshard.Plan with a point
 ---@param node moonshard.DataNode
 ---@return string sql

@@ -10,14 +10,13 @@ local text_of = require("moonshard.util.value").text
 local render = {}
 
 ---One statement for one data source.
----@class moonshard.Unit: moonshard.Request
+---@class moonshard.Unit: moonshard.SourceSql
 ---@field params any[] the values of `$1`..., with `moonshard.null` for NULL
 ---@field order? integer[] internal: the number that each parameter had in the statement
 
 local state = shape.state
 -- Longer lists get their new cells as literals, to stay clear of the protocol's 65,535 parameters.
 local MAX_BOUND_ITEMS = 1000
-local NO_VARS = setmetatable({}, { __newindex = function() error("there is no session to hold a variable", 2) end })
 local AS_TYPED = {}
 local IS_PLAIN = { string = true, number = true, boolean = true, ["nil"] = true }
 
@@ -76,7 +75,6 @@ end
 -- Plugins run before the splicer starts, since they may plan other statements or yield.
 local function fill_holes(template, call, place)
   local filled
-  call.vars = call.vars or call.session and call.session.vars or NO_VARS
   for _, step in ipairs(template.open) do
     local hole = step.hole
     local value
@@ -86,7 +84,7 @@ local function fill_holes(template, call, place)
       value = fill_value(hole, call, place)
     end
     if type(value) ~= "nil" or not hole.otherwise then
-      filled = filled or { bound = { n = #call.params }, numbers = {} }
+      filled = filled or { bound = { n = #call.request.params }, numbers = {} }
       filled[hole] = value
     end
   end
@@ -118,7 +116,7 @@ end
 local function write_cells(step, call, place, filled, n)
   local edit, list = step.hole, step.hole.list
   local i, cells = filled[edit].chosen[n], filled[edit][n]
-  local binds = #call.params > 0 and #filled[edit].chosen <= MAX_BOUND_ITEMS
+  local binds = #call.request.params > 0 and #filled[edit].chosen <= MAX_BOUND_ITEMS
   for j = 1, math.max(list.arity, 1) + #edit.extra do
     if j > 1 then splice.text(", ") end
     if type(cells[j]) ~= "nil" or j > math.max(list.arity, 1) then
@@ -206,7 +204,7 @@ function write_steps(steps, call, place, filled)
 end
 
 local function regroup(unit, order, call, bound)
-  local given, params = call.params, {}
+  local given, params = call.request.params, {}
   for new, old in ipairs(order) do
     if old > #given then
       params[new] = bound[old]
@@ -222,23 +220,23 @@ local function regroup(unit, order, call, bound)
 end
 
 ---@param template moonshard.Template
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param place moonshard.Place
 ---@return moonshard.Unit
 function render.unit(template, call, place)
   local filled = template.open[1] and fill_holes(template, call, place)
-  shape.ensure(call.text)
-  splice.begin(filled or (template.renumbers and #call.params > 0) or call.types)
+  shape.ensure(call.request.text)
+  splice.begin(filled or (template.renumbers and #call.request.params > 0) or call.types)
   write_steps(template, call, place, filled)
   local sql, order = splice.finish()
-  local unit = { source = place.source, sql = sql, params = call.params, nodes = call.session and place }
+  local unit = { source = place.source, sql = sql, params = call.request.params, nodes = call.is_live and place }
   if filled and filled.has_rows then unit.has_rows = true end
   if order then regroup(unit, order, call, filled and filled.bound) end
   return unit
 end
 
 ---@param template moonshard.Template
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param list moonshard.Place[]
 ---@return moonshard.Unit[]
 function render.units(template, call, list)

@@ -2,6 +2,7 @@
 local PlanCache = require "moonshard.plan.plan_cache"
 local candidate_nodes = require "moonshard.route.candidate_nodes"
 local errors = require "moonshard.util.errors"
+local executions = require "moonshard.route.execution"
 local explain = require "moonshard.route.explain"
 local hints = require "moonshard.route.hints"
 local keys = require "moonshard.route.keys"
@@ -25,7 +26,7 @@ local router = {}
 ---@field distributed? moonshard.Plan the steps
 ---@field explains? moonshard.Plan the EXPLAIN around the statement
 ---@field plan moonshard.Plan
----@field call moonshard.Call the call as the last decorator left it
+---@field call moonshard.Execution the call as the last decorator left it
 
 local ONE_NODE = "one node holds all the rows"
 local NOWHERE = {}
@@ -51,13 +52,12 @@ end
 
 -- A transaction's time is that of the first source to join it.
 local function has_the_time(call, source)
-  local transaction = call.session and call.session.dispatcher.transaction
-  local first = transaction and transaction.branches[1]
-  return not first or first.source == source
+  local first = call.clock_source and call.clock_source(call)
+  return not first or first == source
 end
 
 local function needs_shared_time(call, list)
-  for _, place in ipairs(call.session and list or NOWHERE) do
+  for _, place in ipairs(call.is_live and list or NOWHERE) do
     if place.source ~= list[1].source or not has_the_time(call, place.source) then return true end
   end
   return false
@@ -99,11 +99,11 @@ local function in_steps(call, plan, store, catalog_for)
   -- Refuses a table that the hints leave no node of, even one that the last step would read in place.
   for _, use in ipairs(call.hint and plan.uses or NOWHERE) do candidate_nodes.hinted(call, use.table) end
   if distributed.copies then refuse_one_source(call, "a write to a broadcast table") end
-  if distributed.stage and distributed.stage.first and not call.session then
+  if distributed.stage and distributed.stage.first and not call.is_live then
     local first = render.unit(distributed.stage.first, call, NOWHERE)
-    local inner = { text = first.sql, params = first.params, decorator = distributed.decorator, hint = call.hint }
+    local inner = executions.derive(call, first.sql, first.params, distributed.decorator)
     route.units, route.finish = router.route(inner, store, catalog_for).units, {}
-  elseif not call.session then
+  elseif not call.is_live then
     route.units, route.finish = explain.of(call, distributed, store.rules.default_source)
     if route.tier == "concat" and not route.units[2] then route.tier, route.reason = "relay", ONE_NODE end
   end
@@ -123,9 +123,8 @@ end
 -- With a session, each statement is routed when its turn comes.
 function BY_KIND.script(call, plan, store, catalog_for)
   local route = { tier = "script", reason = "the statements run in order", units = {}, plan = plan, call = call }
-  for _, text in ipairs(call.session and {} or plan.texts) do
-    local part = { text = text, params = call.params, vars = call.vars, hint = call.hint }
-    local routed = router.route(part, store, catalog_for)
+  for _, text in ipairs(call.is_live and {} or plan.texts) do
+    local routed = router.route(executions.derive(call, text, call.request.params), store, catalog_for)
     local units = assert(routed.units)
     route.unknown_types = route.unknown_types or routed.plan.untyped
     table.move(units, 1, #units, #route.units + 1, route.units)
@@ -133,17 +132,8 @@ function BY_KIND.script(call, plan, store, catalog_for)
   return route
 end
 
-local function derived(call, text, params, decorator)
-  return {
-    text = text, params = params, decorator = decorator, session = call.session, streams = call.streams,
-    vars = call.vars, hint = call.hint, find_later = call.find_later,
-    clock = call.clock, schema_cache = call.schema_cache, looked_up = call.looked_up, whole = call.whole,
-    code_source = call.code_source,
-  }
-end
-
 function BY_KIND.explain(call, plan, store, catalog_for)
-  local route = router.route(derived(call, plan.text, call.params), store, catalog_for)
+  local route = router.route(executions.derive(call, plan.text, call.request.params), store, catalog_for)
   if route.tier == "session" then errors.refuse("EXPLAIN cannot show set_config") end
   route.explains = plan
   return route
@@ -151,7 +141,7 @@ end
 
 function BY_KIND.rewrite(call, plan, store, catalog_for)
   local unit = render.unit(plan.template, call, NOWHERE)
-  local rewritten = derived(call, unit.sql, unit.params, plan.next)
+  local rewritten = executions.derive(call, unit.sql, unit.params, plan.next)
   rewritten.lists_columns, rewritten.transforms = call.lists_columns or plan.lists_columns, call.transforms
   if plan.transforms[1] then
     -- The result comes back through the decorators in reverse.
@@ -206,7 +196,9 @@ end
 local function any_point(call, store)
   local plan, exact = store:find(call)
   if not (plan and plan.point) then return nil, nil, plan end
-  if call.hint and call.hint.source or plan.commented and hints.may_be_in(call.text) then return nil, nil, plan end
+  if call.hint and call.hint.source or plan.commented and hints.may_be_in(call.request.text) then
+    return nil, nil, plan
+  end
   local node, sql = route_point(call, plan, store, exact)
   return node, sql, plan
 end
@@ -224,7 +216,7 @@ end
 local function general(call, store, catalog_for, plan)
   plan = plan or store:plan(call, catalog_for)
   if plan.is_point_alone then plan = store:variant(call, catalog_for, "full") end
-  if plan.commented and not call.decorator then hints.read_comments(call, store.rules) end
+  if plan.commented and not call.request.decorator then hints.read_comments(call, store.rules) end
   if call.hint and call.hint.source and not store.rules.source_named[call.hint.source] then
     errors.refuse('the hint names "%s", which is not a data source', call.hint.source)
   end
@@ -238,29 +230,31 @@ jit.off(any_point)
 jit.off(general)
 
 ---The first half of `route`. It never plans, and reports no failure.
----@param call moonshard.Call
+---@param request moonshard.Request
 ---@param store moonshard.PlanCache
+---@param call? moonshard.Execution
 ---@return moonshard.DataNode? node if the statement is a point
 ---@return string? sql
 ---@return moonshard.Plan? plan if it is cached
-function router.point(call, store)
+function router.point(request, store, call)
   local node, sql, plan
-  if not (call.decorator or call.types or call.hint) then
-    node, sql, plan = quick.find(store, call.text, call.params)
+  if not (request.decorator or request.types or request.hint) then
+    node, sql, plan = quick.find(store, request.text, request.params)
   end
-  if not plan or plan.reads_clock then node, sql, plan = any_point(call, store) end
+  if not plan or plan.reads_clock then node, sql, plan = any_point(call or executions.new(request), store) end
   return node, sql, plan
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param store moonshard.PlanCache
----@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
+---@param catalog_for fun(call: moonshard.Execution): moonshard.Catalog
 ---@return moonshard.Route
 function router.route(call, store, catalog_for)
-  local node, sql, plan = router.point(call, store)
+  local node, sql, plan = router.point(call.request, store, call)
   if not node then return (general(call, store, catalog_for, plan)) end
   node.alone = node.alone or { node }
-  local unit = { source = node.source, sql = sql, params = call.params, nodes = call.session and node.alone }
+  local unit = { source = node.source, sql = sql, params = call.request.params,
+    nodes = call.is_live and node.alone }
   return (relayed(call, plan, unit))
 end
 
@@ -270,9 +264,9 @@ local function with_doubt(reason, untyped)
 end
 
 ---Like `route`, for a route that is only shown, from a catalog that may lack tables.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param store moonshard.PlanCache
----@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
+---@param catalog_for fun(call: moonshard.Execution): moonshard.Catalog
 ---@return moonshard.Route
 function router.preview(call, store, catalog_for)
   local route = router.route(call, store, catalog_for)

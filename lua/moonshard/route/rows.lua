@@ -16,7 +16,7 @@ local rows = {}
 
 local PLAIN = {}
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param insert moonshard.Insert
 ---@return integer
 function rows.count(call, insert)
@@ -24,7 +24,7 @@ function rows.count(call, insert)
 end
 
 ---Gives the call a key for each row that needs one, once. Refuses a row that relies on a sequence.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param insert moonshard.Insert
 function rows.generate_keys(call, insert)
   local generated, wanting = insert.generated, {}
@@ -68,7 +68,7 @@ local function key_of(call, insert, column, i)
   if kind == "string" and column.family ~= "numeric" then return stored_text(key, column), type_name end
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param insert moonshard.Insert
 ---@param column moonshard.KeyColumn
 ---@param i integer the row, from 0
@@ -96,7 +96,7 @@ local function generated_text(call, insert, column, i)
 end
 
 ---The join key of each row of an INSERT into a child table.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param insert moonshard.Insert
 ---@return string[]? texts nil when a server must evaluate one first
 function rows.join_keys(call, insert)
@@ -192,7 +192,7 @@ local function node_of(call, insert, i)
   return node and candidate_nodes.exists(call, node) and node or no_node(call, insert, logical.table, i)
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param plan moonshard.Plan
 ---@return moonshard.Place[]? places nil when a server must evaluate a key first
 function rows.places(call, plan)

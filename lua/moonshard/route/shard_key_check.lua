@@ -42,7 +42,7 @@ local function belongs(plan, node, read)
 end
 
 ---Whether the rows must be checked. They need not be when constants keep them where they are.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param plan moonshard.ShardKeyCheck
 ---@param list moonshard.Place[]
 ---@return boolean

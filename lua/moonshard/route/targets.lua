@@ -24,7 +24,7 @@ local function fill(place, tables)
 end
 
 ---The one place that can run the SQL whole, if there is one.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param tables moonshard.Conditions[]
 ---@param default_source string
 ---@param place? moonshard.Place with the nodes that are already chosen
@@ -82,7 +82,7 @@ local function nodes_of_any(call, plan)
 end
 
 ---One place for each node that can yield rows. With none, one place still gives the columns or the error.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param plan moonshard.Scatter
 ---@return moonshard.Place[]
 function targets.scattered(call, plan)

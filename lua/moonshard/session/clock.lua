@@ -17,7 +17,7 @@ local function ask(call, place)
   call.time = call.session.block and row[2] or transaction and transaction.time or row[1]
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param place moonshard.Place
 ---@param of_statement? boolean
 ---@return string? time nil when the one server's own clock will do
@@ -31,6 +31,13 @@ function clock.shared_time(call, place, of_statement)
   local whole = call.whole or call
   if not whole.time then ask(whole, place) end
   return whole.time
+end
+
+---@param call moonshard.Execution
+---@return string? source the first to join the transaction, whose `now()` holds for all of it
+function clock.source(call)
+  local transaction = call.session.dispatcher.transaction
+  return transaction and transaction.branches[1] and transaction.branches[1].source
 end
 
 return clock

@@ -140,8 +140,8 @@ end
 local SETS = { set_transaction = true, set_constraints = true, set_characteristics = true, set_config = true }
 
 local function is_followed_by_work(call)
-  for i = (call.script_position or 0) + 1, #(call.script or {}) do
-    local first = parse.statement(call.script[i])[1]
+  for i = (call.request.script_position or 0) + 1, #(call.request.script or {}) do
+    local first = parse.statement(call.request.script[i])[1]
     if first and not (first.stmt.TransactionStmt or first.stmt.VariableSetStmt) then return true end
   end
   return false
@@ -158,14 +158,14 @@ end
 
 local ENDS_FAILURE = { commit = true, rollback = true, rollback_to = true }
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param plan moonshard.Plan
 ---@return moonshard.Cursor
 function control.run(call, plan)
   local session = call.session --[[@as moonshard.Session]]
   if session.block and not ENDS_FAILURE[plan.action] then session.dispatcher.transaction:check_usable() end
   check_has_effect(session, call, plan)
-  local answer = ACTIONS[plan.action](session, plan, call.params)
+  local answer = ACTIONS[plan.action](session, plan, call.request.params)
   return type(answer) == "string" and cursor.empty(answer) or answer
 end
 

@@ -29,7 +29,7 @@ end
 
 ---@param route moonshard.Route whose wide plan has `hazards`
 ---@param execute fun(route: moonshard.Route): moonshard.Cursor
----@param catalog_for fun(call: moonshard.Call): moonshard.Catalog
+---@param catalog_for fun(call: moonshard.Execution): moonshard.Catalog
 ---@return moonshard.Cursor
 function retry_unpushed.run(route, execute, catalog_for)
   local session = assert(route.call.session)

@@ -7,6 +7,7 @@ local cursor = require "moonshard.pg.cursor"
 local ddl = require "moonshard.exec.ddl"
 local dynamic_nodes = require "moonshard.exec.catalog.dynamic_nodes"
 local errors = require "moonshard.util.errors"
+local executions = require "moonshard.route.execution"
 local explain = require "moonshard.exec.explain"
 local hidden_triggers = require "moonshard.exec.catalog.hidden_triggers"
 local introspect = require "moonshard.exec.catalog.introspect"
@@ -49,8 +50,9 @@ local function live_catalog(call)
 end
 
 local function route_call(call)
-  call.clock, call.schema_cache = clock.shared_time, schema_cache_of(call.session)
-  call.hint, call.find_later = call.hint or call.session.hints, dynamic_nodes.find_all
+  call.is_live, call.clock, call.clock_source = true, clock.shared_time, clock.source
+  call.find_later, call.worker_ids = dynamic_nodes.find_all, call.session.generation.worker_leases
+  call.schema_cache = schema_cache_of(call.session)
   call.session.planned = false
   return (router.route(call, call.schema_cache.plans, live_catalog))
 end
@@ -174,7 +176,7 @@ local function run_on_replicas(route, now, key_checks, avoided)
 end
 
 local function afresh(call)
-  return { text = call.text, params = call.params, session = call.session, streams = call.streams }
+  return executions.new(call.request, call.session)
 end
 
 -- The statement is planned again, by the code of the source where that differed.
@@ -192,7 +194,7 @@ end
 
 -- In a failed transaction only a syntax error comes before the refusal.
 local function check_failed_block(call)
-  local first = parse.statement(call.text)[1]
+  local first = parse.statement(call.request.text)[1]
   if first and not first.stmt.TransactionStmt then call.session.dispatcher.transaction:check_usable() end
 end
 
@@ -206,7 +208,7 @@ end
 ---@return boolean ok
 ---@return any answer or failure
 ---@return any routed or suspects
-local function try(call, avoided)
+local function try(call, avoided, code_differs)
   local session = call.session
   local engine, dispatcher = session.generation, session.dispatcher
   local now = engine.pools.host.now()
@@ -217,7 +219,7 @@ local function try(call, avoided)
   local routed, route = pcall(route_call, call)
   if not routed then return false, newer_syntax.explain(call, route), routing_suspects(call, route) end
   if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end
-  local changed, source = stored_code.find_change(dispatcher, route, now, call.code_differs)
+  local changed, source = stored_code.find_change(dispatcher, route, now, code_differs)
   if changed then return try(with_new_code(call, changed, source), avoided) end
   engine.meter:routed(route.tier, session.planned)
   record_statements.before(route, now)
@@ -265,8 +267,7 @@ local function try_again(call, failure, suspects)
       if session.block and session.block.schema_cache then session.block.schema_cache:forget() end
     end
     call = afresh(call)
-    call.code_differs = cause == "differs"
-    local ok, answer, routed = try(call)
+    local ok, answer, routed = try(call, nil, cause == "differs")
     if ok then return answer, routed end
     failure, suspects = answer, routed
   end
@@ -281,9 +282,9 @@ function statement.start_clock(session)
   dispatcher.alarm:set(seconds > 0 and seconds or nil)
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@return moonshard.Cursor cursor
----@return moonshard.Call routed
+---@return moonshard.Execution routed
 function statement.run(call)
   statement.start_clock(call.session)
   local ok, answer, routed = try(call)

@@ -1,4 +1,5 @@
 -- Plans a statement afresh, watching every pass, and gives all that was decided as plain data.
+local executions = require "moonshard.route.execution"
 local null = require "moonshard.util.null"
 local reasons = require "moonshard.cli.explain.reasons"
 local router = require "moonshard.route.router"
@@ -52,9 +53,9 @@ end
 
 ---Raises what planning raises.
 ---@param engine moonshard.Engine
----@param call moonshard.Call
+---@param request moonshard.Request
 ---@return table account docs/cli.md lists its fields
-return function(engine, call)
+return function(engine, request)
   local store, observed, seen_for = router.new_store(engine.rules, STORE_BYTES), {}, {}
   -- A statement that needs several nodes is planned twice, and the second plan is the one that runs.
   function store.observe(part, plan, context)
@@ -65,7 +66,7 @@ return function(engine, call)
     end
     seen_for[part].plan, seen_for[part].context = plan, context
   end
-  local route = router.preview(call, store, engine.current.offline)
+  local route = router.preview(executions.new(request), store, engine.current.offline)
   local account = {
     tier = route.tier, reason = route.reason, units = describe_units(route.units),
     finish = describe_units(route.finish), passes = {}, tables = {},

@@ -146,7 +146,7 @@ end
 ---Adds an entry for each table that a statement names.
 ---@param tables table[]
 ---@param route moonshard.Route
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param facts table of the sharding pass
 function reasons.add(tables, route, call, facts)
   for _, found in ipairs(facts.conditions or {}) do

@@ -51,7 +51,7 @@ function node_discovery.find(dispatcher, schema, logical, existing)
 end
 
 ---Fills `call.existing`.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param uses moonshard.TableUse[]
 ---@return boolean lost
 function node_discovery.find_all(call, uses)

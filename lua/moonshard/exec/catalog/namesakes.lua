@@ -41,7 +41,7 @@ function namesakes.check(session, schema, written)
 end
 
 local function check_all(call)
-  tree.walk(assert(View.parse(call.text)).root, function(node)
+  tree.walk(assert(View.parse(call.request.text)).root, function(node)
     if node.tag == "RangeVar" then namesakes.check(call.session, node.schemaname, node.relname) end
     for _, object in ipairs(node.removeType == "OBJECT_TABLE" and node.objects or {}) do
       local names = tree.names(object.items)
@@ -50,7 +50,7 @@ local function check_all(call)
   end)
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param failure any of that call
 ---@return any failure a refusal in its place, if a table was not found because it is a plain one
 function namesakes.explain(call, failure)
@@ -60,10 +60,10 @@ function namesakes.explain(call, failure)
 end
 
 ---`DROP TABLE IF EXISTS archive.t` would find no node, and succeed with the table still there.
----@param call moonshard.Call of DDL
+---@param call moonshard.Execution of DDL
 function namesakes.check_drop(call)
-  if not call.text:lower():find "drop" then return end
-  local root = assert(View.parse(call.text)).root
+  if not call.request.text:lower():find "drop" then return end
+  local root = assert(View.parse(call.request.text)).root
   for _, object in ipairs(root.removeType == "OBJECT_TABLE" and root.missing_ok and root.objects or {}) do
     local names = tree.names(object.items)
     local schema, name = names[#names - 1], names[#names]

@@ -50,7 +50,7 @@ local function function_check(self, source)
   return made[source]
 end
 
----@param unit moonshard.Request
+---@param unit moonshard.SourceSql
 ---@param connection moonshard.Connection
 ---@param dispatcher moonshard.Dispatcher
 ---@return integer queued

@@ -93,7 +93,7 @@ end
 
 ---@param dispatcher moonshard.Dispatcher
 ---@param inputs moonshard.FinishInput[]
----@param render fun(queries: moonshard.SqlPiece[][]): moonshard.Request writes the statement around the queries
+---@param render fun(queries: moonshard.SqlPiece[][]): moonshard.SourceSql writes the statement around the queries
 ---@param options { source: string, exact_rows: number? } where it runs, and how many rows to print without loss
 ---@return moonshard.Cursor
 function finish.run(dispatcher, inputs, render, options)

@@ -33,17 +33,17 @@ local function collect(call, rows, origin, label, memo)
 end
 
 local function fetch(call, input)
-  if not call[input] then
+  if not call.state[input] then
     call.fetching = call.fetching + 1
     local rows, origin = run(call, input.operator, true)
     local fetched = collect(call, rows, origin, input.label, input.memo)
-    call[input], call.fetching = { spool = fetched, source = origin.source }, call.fetching - 1
+    call.state[input], call.fetching = { spool = fetched, source = origin.source }, call.fetching - 1
   end
-  return call[input]
+  return call.state[input]
 end
 
 ---Fetches the rows that a template needs before it can be written.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param template moonshard.Template
 function operators.supply(call, template)
   explain.each_input(template, function(input)
@@ -127,7 +127,7 @@ local function run_final(call, operator)
   return rows, unit
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param operator moonshard.Operator
 ---@param streams? boolean
 ---@return moonshard.Cursor rows
@@ -147,7 +147,7 @@ local function parameter_types(call, distributed)
     local _, oids = call.session.dispatcher:describe(unit.source, unit.sql)
     local types = {}
     for new, old in ipairs(unit.order) do
-      types[old] = oids[new] < FIRST_USER_OID and old <= #call.params and oids[new] or nil
+      types[old] = oids[new] < FIRST_USER_OID and old <= #call.request.params and oids[new] or nil
     end
     distributed.types = types
   end
@@ -155,7 +155,7 @@ local function parameter_types(call, distributed)
 end
 
 ---Readies a call for the steps of a plan.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param distributed moonshard.Plan
 function operators.begin(call, distributed)
   call.distributed, call.spent, call.fetching = distributed, {}, 0

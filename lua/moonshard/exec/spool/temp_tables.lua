@@ -60,7 +60,7 @@ end
 ---@param input moonshard.FinishInput with at least one row
 ---@param name string for the table
 ---@param source string
----@param units moonshard.Request[] gets the statements, which must share a transaction with the query
+---@param units moonshard.SourceSql[] gets the statements, which must share a transaction with the query
 ---@return moonshard.SqlPiece[] query reads the table
 function temp_tables.load(input, name, source, units)
   local spool, stored = input.spool, {}

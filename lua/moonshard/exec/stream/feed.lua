@@ -57,7 +57,7 @@ local function queue_command(self, sql)
 end
 
 ---@param places integer[] as in a leg
----@param units moonshard.Request[]
+---@param units moonshard.SourceSql[]
 ---@param portals moonshard.Portal[] filled by place
 function Feed:queue(places, units, portals)
   if not self.direct and not self.transaction then queue_command(self, "BEGIN") end

@@ -22,7 +22,7 @@ local function wanted_rows(call, insert, found)
 end
 
 ---Fills `call.evaluated[column][row]`.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param distributed moonshard.Plan
 function evaluations.run(call, distributed)
   -- Sequences live on the default source.

@@ -44,7 +44,7 @@ local function read_rows(call, distributed, place)
   return list
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param distributed moonshard.Plan
 ---@return moonshard.Unit? insert the logical statement; nil when there are no rows
 ---@return moonshard.Cursor? nothing the answer in that case
@@ -53,7 +53,7 @@ function insert_select.run(call, distributed)
   local place = targets.any(distributed.insert.target, distributed.tables)
   operators.supply(call, plan.check)
   describe(call, plan.check, place)
-  call[plan] = plan.width and #describe(call, plan.width, place)
+  call.state[plan] = plan.width and #describe(call, plan.width, place)
   local list = read_rows(call, distributed, place)
   if not list[1] then
     -- Even so it needs its privileges and a transaction that may write, and fires statement triggers.

@@ -54,9 +54,9 @@ local function run_half(call, distributed, template, run_statement)
   return substatement.run(call, distributed, render.unit(template, call, NOWHERE), run_statement)
 end
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param distributed moonshard.Plan
----@param run_statement fun(call: moonshard.Call): moonshard.Cursor, moonshard.Call
+---@param run_statement fun(call: moonshard.Execution): moonshard.Cursor, moonshard.Execution
 ---@return moonshard.Cursor
 function modifying_cte.run(call, distributed, run_statement)
   local plan, session = distributed.stage, call.session --[[@as moonshard.Session]]

@@ -42,7 +42,7 @@ function parent_check.sources(dispatcher, lookup, texts)
 end
 
 ---Reads the parent keys that an UPDATE is about to change.
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param plan moonshard.ParentCheck
 ---@param list moonshard.Place[]
 ---@return table<moonshard.Template, any[][][]> before the rows at each place

@@ -1,16 +1,18 @@
 -- Runs one of the logical statements that a write was cut into.
+local executions = require "moonshard.route.execution"
+
 local substatement = {}
 
----@param call moonshard.Call
+---@param call moonshard.Execution
 ---@param distributed moonshard.Plan
 ---@param unit moonshard.Unit
----@param run_statement fun(call: moonshard.Call): moonshard.Cursor, moonshard.Call
+---@param run_statement fun(call: moonshard.Execution): moonshard.Cursor, moonshard.Execution
 ---@return moonshard.Cursor
 function substatement.run(call, distributed, unit, run_statement)
-  local answer, routed = run_statement {
-    text = unit.sql, params = unit.params, types = unit.types, decorator = distributed.decorator,
-    session = call.session, hint = call.hint, whole = call.whole or call,
-  }
+  local step = executions.new({ text = unit.sql, params = unit.params, types = unit.types, vars = call.vars,
+    hint = call.hint, decorator = distributed.decorator }, call.session)
+  step.whole = call.whole or call
+  local answer, routed = run_statement(step)
   local made = routed.generated_keys
   if made then
     local all = call.generated_keys or {}

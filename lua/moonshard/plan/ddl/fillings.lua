@@ -43,10 +43,10 @@ local function rewrite(context, filling, default, command_span)
   filling.default = view.text:sub(view:start_of(span.first) + 1, view:stop_of(span.last))
   local restoring = (", ALTER COLUMN %s SET DEFAULT %s"):format(quote.name(filling.column), filling.default)
   context:replace(span, { as = "sql", otherwise = { span }, fill = function(call)
-    return call[filling] and { call[filling] }
+    return call.state[filling] and { call.state[filling] }
   end })
   context:append(command_span, { as = "sql", otherwise = {}, fill = function(call)
-    return call[filling] and { restoring }
+    return call.state[filling] and { restoring }
   end })
 end
 

@@ -67,7 +67,7 @@ end
 function Split:partial_type(position)
   local box = self.box
   local function fill(call)
-    local fetched = call[box.input]
+    local fetched = call.state[box.input]
     return { fetched and fetched.spool.type_sql[position] or "<type>" }
   end
   return { as = "sql", fill = fill }

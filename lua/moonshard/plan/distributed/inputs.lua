@@ -65,7 +65,7 @@ function inputs.new(operator, tables, names)
   input.apart = tables[1] and joins_nothing(tables[1].query)
   local pending = { "SELECT * FROM <rows of " .. input.label .. ">" }
   local function fill(call)
-    return call[input] and call[input].pieces or pending
+    return call.state[input] and call.state[input].pieces or pending
   end
   return input, { as = "sql", fill = fill, input = input }
 end

@@ -43,7 +43,7 @@ function limit.plan(context, query, overrides)
   if found.offset then table.insert(overrides, template.token("replace", found.offset, "")) end
   if found.limit then
     local function row_count(call)
-      local cut = call[plan]
+      local cut = call.state[plan]
       return cut and cut.limit and cut.offset + cut.limit < 2 ^ 53 and cut.offset + cut.limit or UNLIMITED
     end
     local hole = context:hole(row_count, { as = context.statement.has_params and "parameter" or "literal" })

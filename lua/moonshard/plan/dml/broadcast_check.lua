@@ -28,10 +28,10 @@ local function is_clock_word(text)
 end
 
 local function has_clock_word(call)
-  for _, value in ipairs(call.params) do
+  for _, value in ipairs(call.request.params) do
     if type(value) == "string" and is_clock_word(value) then return true end
   end
-  shape.ensure(call.text)
+  shape.ensure(call.request.text)
   for i = 0, shape.state.cell_count - 1 do
     local kind, text = shape.cell(i)
     if kind == shape.STRING and text and is_clock_word(text) then return true end
@@ -41,8 +41,8 @@ end
 
 -- Whether a value may be read as a time, such as 'now', which each server takes from its own clock.
 local function may_read_clock(call)
-  if call[broadcast_check] == nil then call[broadcast_check] = has_clock_word(call) end
-  return call[broadcast_check]
+  if call.state[broadcast_check] == nil then call.state[broadcast_check] = has_clock_word(call) end
+  return call.state[broadcast_check]
 end
 
 -- The columns to compare on every call, and those to compare when a constant may be a time.
@@ -87,7 +87,7 @@ end
 ---@param query moonshard.Query
 ---@param overrides moonshard.Token[]
 ---@param inserted? string[] the columns that an INSERT gives
----@return (fun(call: moonshard.Call): boolean)? is_added
+---@return (fun(call: moonshard.Execution): boolean)? is_added
 function broadcast_check.plan(context, query, overrides, inserted)
   local target = assert(query.target)
   if target.table.kind ~= "broadcast" or not (target.table.nodes[2] and target.relation) then return nil end

@@ -45,7 +45,7 @@ local function cast_list(context, query, plan)
   local function listed(format)
     local function fill(call)
       local parts = {}
-      for i = 1, known or call[plan] or 0 do
+      for i = 1, known or call.state[plan] or 0 do
         parts[i] = format:format(i, types[i] or "text")
       end
       return { table.concat(parts, ", ") }

@@ -112,7 +112,7 @@ function shard_key_check.plan(context, query, overrides)
     table.move(column, 1, #column, #pieces + 1, pieces)
   end
   local function unless_needed(call)
-    return not call[plan] and {} or nil
+    return not call.state[plan] and {} or nil
   end
   local hole = { as = "sql", fill = unless_needed, otherwise = pieces }
   table.insert(overrides, template.token("append", layout.span(view, query), hole))

@@ -17,7 +17,7 @@ local function names_token(ctx, insert)
 end
 
 ---@param ctx moonshard.Context
----@param added { name: string, value: fun(call: moonshard.Call, row: integer): any }[]
+---@param added { name: string, value: fun(call: moonshard.Execution, row: integer): any }[]
 local function generate(ctx, added)
   local insert = ctx.facts.insert
   insert.added_names = insert.added_names or names_token(ctx, insert)

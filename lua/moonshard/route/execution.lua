@@ -1,0 +1,78 @@
+-- The two objects of one call: what was asked, and all that is found out while answering it.
+-- Variables named `call` hold an Execution. It is also what plugins' holes and checks get.
+local executions = {}
+
+---What was asked. Nothing writes to it, so a retry can start from it again.
+---@class moonshard.Request
+---@field text string
+---@field params any[] the values of `$1`..., with `moonshard.null` for NULL
+---@field types? table<integer, integer> the type OIDs of those parameters that have one
+---@field vars? table the session's variables
+---@field hint? moonshard.Hint
+---@field streams? boolean the caller wants rows as they arrive
+---@field decorator? integer the first decorator that has yet to see this text
+---@field script? string[] all the statements of the string that this one is part of
+---@field script_position? integer its place among them
+
+---One attempt at a request. A preview has no session, and none of the fields from `session` to `code_source`.
+---@class moonshard.Execution
+---@field request moonshard.Request
+---@field state table<table, any> what a part of the cached plan, such as an operator, has worked out in this attempt
+---@field vars table the request's, or an empty table
+---@field hint? moonshard.Hint the request's, with those of the statement's comments
+---@field types? table<integer, integer> the request's, or what a server has inferred
+---@field streams? boolean the request's, unless the statement cannot be streamed
+---@field session moonshard.Session not for route/, which has the next five fields in its place
+---@field is_live? boolean the units will run
+---@field clock? fun(call: moonshard.Execution, place: moonshard.Place, of_statement?: boolean): string?
+---@field clock_source? fun(call: moonshard.Execution): string? the data source whose `now()` the transaction uses
+---@field find_later? fun(call: moonshard.Execution, uses: moonshard.TableUse[]) fills `existing`
+---@field worker_ids? moonshard.WorkerLeaseProvider
+---@field schema_cache moonshard.SchemaCache
+---@field looked_up { uses: moonshard.TableUse[]? } the tables whose definitions planning took from that cache
+---@field code_source? string the data source to read stored functions from, if not the usual one
+---@field whole? moonshard.Execution the write that this statement is a step of
+---@field time? string what all units take for `now()`
+---@field existing? table<moonshard.DataNode, true> the dynamic nodes that are known to exist
+---@field lists_columns? boolean a decorator has spelled out `*`, so the text depends on the table's columns
+---@field transforms? table[] what the decorators do to the result, in order
+---@field row_keys? table<integer, any> the key generated for each row of an INSERT, from 0
+---@field generated_keys? any[] the keys to report to the caller
+---@field evaluated? table<string, table<integer, any>> computed sharding keys, by column and row
+---@field parent_sources? string[] the data source of each inserted row's parent
+---@field values? string the VALUES list that INSERT ... SELECT has read
+---@field returned? moonshard.SqlPiece[] a query that gives the rows which a write inside WITH has returned
+---@field distributed? moonshard.Plan the plan whose operators are running
+---@field spent? table how much has been spooled so far
+---@field fetching? integer how many operators' inputs are being fetched
+---@field source? string the first data source that a read has used
+---@field keeps_order? boolean units note the number that each parameter had in the statement
+---@field earlier? { cursor: moonshard.Cursor, call: moonshard.Execution }[] the answers before it in a script
+
+local NO_VARS = setmetatable({}, { __newindex = function() error("there is no session to hold a variable", 2) end })
+
+---@param request moonshard.Request
+---@param session? moonshard.Session
+---@return moonshard.Execution
+function executions.new(request, session)
+  return { request = request, state = {}, session = session, vars = request.vars or NO_VARS, hint = request.hint,
+    types = request.types, streams = request.streams }
+end
+
+local INHERITED = { "is_live", "clock", "clock_source", "find_later", "worker_ids", "schema_cache", "looked_up",
+  "code_source", "whole" }
+
+---Goes on with another text: what a decorator has made of the statement, or the statement inside an EXPLAIN.
+---@param call moonshard.Execution
+---@param text string
+---@param params any[]
+---@param decorator? integer
+---@return moonshard.Execution
+function executions.derive(call, text, params, decorator)
+  local derived = executions.new({ text = text, params = params, decorator = decorator, vars = call.vars,
+    hint = call.hint, streams = call.streams }, call.session)
+  for i = 1, #INHERITED do derived[INHERITED[i]] = call[INHERITED[i]] end
+  return derived
+end
+
+return executions

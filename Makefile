@@ -45,7 +45,7 @@ LIBDIR = $(PREFIX)/lib/lua/5.1
 
 VERSION = $(shell sed -n 's/^return "\(.*\)"$$/\1/p' lua/moonshard/version.lua)
 DIST_FILES = .busted .ci .clang-format .clang-tidy .luacheckrc .luarc.json Makefile LICENSE \
-	$(wildcard *.md *.rockspec) bindings core docs lua rules spec
+	$(wildcard *.md *.rockspec) bindings core demo docs lua rules spec
 ARCHIVE = build/moonshard-$(VERSION).tar.gz
 
 SPEC ?= spec
@@ -142,10 +142,10 @@ soak: all
 	@build/moonshard lua spec/stress/soak/run.lua $(SECONDS)
 
 demo: all
-	@build/moonshard lua --sandbox rules/orders/rules.yaml rules/orders/demo.lua
+	@build/moonshard lua --sandbox rules/orders/rules.yaml demo/demo.lua
 
 serve: all
-	@build/moonshard lua rules/orders/serve.lua $(PORT)
+	@build/moonshard lua demo/serve.lua $(PORT)
 
 bench: all
 	@for file in spec/bench/$(BENCH)_bench.lua; do build/moonshard lua $$file || exit; done

@@ -1,4 +1,5 @@
--- Digests, ciphers and text encodings. Each function gives nil for input that it cannot take. Internal.
+-- Digests, ciphers and text encodings. Each function gives nil for input that it cannot take.
+-- Plugins get this table as `plugin.crypto`, so its functions are public.
 local core = require "moonshard.ffi.core"
 local ffi = require "ffi"
 

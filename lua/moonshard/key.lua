@@ -1,7 +1,16 @@
 -- What a sharding algorithm needs to work on keys exactly, whether they are Lua numbers or int64 cdata.
+-- Everything here is public: see docs/algorithms.md.
+local buckets = require "moonshard.key.buckets"
+local bytea = require "moonshard.key.bytea"
 local calendar = require "moonshard.key.calendar"
+local canonical = require "moonshard.key.canonical"
+local date_pattern = require "moonshard.compat.date_pattern"
+local decimal = require "moonshard.key.decimal"
+local groovy = require "moonshard.compat.groovy"
+local hash = require "moonshard.ffi.hash"
 local integer = require "moonshard.key.integer"
 local java = require "moonshard.compat.java"
+local utf16 = require "moonshard.compat.utf16"
 local zone = require "moonshard.key.zone"
 
 local key = {}
@@ -63,5 +72,50 @@ end
 function key.calendar(value, zone_name)
   return calendar.fields(zone.named(zone_name):to_local(value))
 end
+
+---The key that a text means in a column of that type. Any 64-bit value passes for a narrower integer type.
+---@param text string
+---@param type_name string
+---@return moonshard.Key? value nil unless the text certainly is a value of the type
+function key.parse(text, type_name)
+  local reader = canonical.reader(canonical.family(type_name) == "integer" and "int8" or type_name)
+  return reader and reader.text(text) --[[@as moonshard.Key?]]
+end
+
+---The hash by which PostgreSQL chooses a hash partition.
+---@param value moonshard.Key
+---@param type_name string
+---@return integer? hash a uint64; nil unless the type is an integer, text, bytea or uuid
+function key.pg_hash(value, type_name)
+  local of_type = hash.partition[type_name]
+  return of_type and of_type(type_name == "bytea" and bytea.bytes(value --[[@as string]]) or value)
+end
+
+---The key of a day's midnight.
+---@param year integer
+---@param month integer
+---@param day integer
+---@return integer
+function key.date(year, month, day)
+  return integer.narrow(calendar.days(year, month, day) * 86400000000LL)
+end
+
+key.narrow = integer.narrow
+key.jump_hash = hash.jump
+key.zone = zone.named
+key.date_pattern = date_pattern.compile
+key.intervals = buckets.new
+
+---For algorithms that must place rows where a Java program did.
+key.java = {
+  classes = java.classes,
+  object = java.object,
+  hash = java.hash,
+  text = java.text,
+  long_value = decimal.low_bits,
+  length = utf16.length,
+  substring = utf16.slice,
+  groovy = groovy.expression,
+}
 
 return key

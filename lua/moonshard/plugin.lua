@@ -45,4 +45,12 @@ function plugin.fail(sqlstate, message, ...)
   error(errors.new(tostring(sqlstate), select("#", ...) > 0 and message:format(...) or message), 0)
 end
 
+-- For plugins that check their own props, and for key generators, encryptors and masks: see docs/plugin-helpers.md.
+plugin.convert_prop = require("moonshard.util.props").convert
+plugin.suggest = require("moonshard.util.suggest").advice
+plugin.lease_worker_id = require("moonshard.worker_ids").lease
+plugin.snowflake = require("moonshard.ffi.snowflake").new
+plugin.uuid = require("moonshard.ffi.random").uuid
+plugin.crypto = require "moonshard.ffi.cipher"
+
 return plugin

@@ -1,4 +1,4 @@
--- Lets a key generator lease a worker id from the engine that is calling it. See docs/keys.md.
+-- Lets a key generator lease a worker id from the engine that is calling it. Plugins call `plugin.lease_worker_id`.
 -- The engine is found by the running coroutine, so a generator that wraps another has nothing to pass on.
 local errors = require "moonshard.util.errors"
 
@@ -13,14 +13,14 @@ local worker_ids = {}
 ---@class moonshard.WorkerLeaseProvider
 ---@field lease fun(self, holder: string, now: integer, wanted?: integer): moonshard.WorkerLease?
 
----Internal: the provider for keys that are only shown, as by `engine:plan`.
+---The provider for keys that are only shown, as by `engine:plan`.
 ---@type moonshard.WorkerLeaseProvider
 worker_ids.EXAMPLES = { lease = function() return nil end }
 
 local MAIN_THREAD = {}
 local provider_of = setmetatable({}, { __mode = "k" })
 
----Internal: calls a function that makes keys.
+---Calls a function that makes keys.
 ---@param provider moonshard.WorkerLeaseProvider
 ---@param fn fun(...: any): any
 ---@param ... any

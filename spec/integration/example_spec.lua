@@ -37,7 +37,7 @@ describe("the demo", function()
     process.run { "chmod", "755", folder }
     local outcome = process.run {
       "env", "TMPDIR=" .. folder, "build/moonshard", "lua", "--sandbox", "rules/orders/rules.yaml",
-      "rules/orders/demo.lua",
+      "demo/demo.lua",
     }
     assert.same({ 0, "" }, { outcome.status, outcome.stderr })
     assert.matches("paid +| teapot | 73.50", outcome.stdout)

@@ -26,7 +26,7 @@ describe("the example service", function()
     folder, port = process.make_folder(), nginx.free_port()
     process.run { "chmod", "755", folder }
     wait = process.start {
-      "env", "TMPDIR=" .. folder, "timeout", "300", "build/moonshard", "lua", "rules/orders/serve.lua", port,
+      "env", "TMPDIR=" .. folder, "timeout", "300", "build/moonshard", "lua", "demo/serve.lua", port,
     }
     master = nginx.eventually("nginx started", function()
       return tonumber(process.run({ "find", folder, "-name", "nginx.pid", "-exec", "cat", "{}", "+" }).stdout)

@@ -1,17 +1,17 @@
 -- The built-in sharding algorithms, each with the strategies that it can serve.
-local errors = require "moonshard.util.errors"
 local hashes = require "moonshard.plugins.algorithms.hashes"
+local plugin = require "moonshard.plugin"
 local ranges = require "moonshard.plugins.algorithms.ranges"
 
-local function serving(kinds, plugin)
-  local new = plugin.new
-  function plugin.new(props, targets, columns, kind)
+local function serving(kinds, algorithm)
+  local new = algorithm.new
+  function algorithm.new(props, targets, columns, kind)
     if kind and not kinds:find(kind, 1, true) then
-      errors.raise("bad_rules", "%s is for a %s strategy, not a %s one", plugin.name, kinds, kind)
+      plugin.fail("F0000", "%s is for a %s strategy, not a %s one", algorithm.name, kinds, kind)
     end
     return new(props, targets, columns)
   end
-  return plugin
+  return algorithm
 end
 
 local ONE_KEY = "standard or hint"

@@ -1,6 +1,5 @@
 -- The built-in load balancers, which choose a replica for a read.
-local check = require "moonshard.util.props"
-local suggest = require "moonshard.util.suggest"
+local plugin = require "moonshard.plugin"
 
 local function balancer(name, props, new)
   return { kind = "load_balancer", name = name, props = props, new = new }
@@ -27,9 +26,9 @@ local function weights_of(props, replicas)
       local given = {}
       for key in pairs(props) do given[#given + 1] = key end
       table.sort(given)
-      error(('the replica "%s" has no weight%s'):format(name, suggest.advice(name, given)), 0)
+      error(('the replica "%s" has no weight%s'):format(name, plugin.suggest(name, given)), 0)
     end
-    local weight, complaint = check.convert({ type = "number", min = 0 }, props[name])
+    local weight, complaint = plugin.convert_prop({ type = "number", min = 0 }, props[name])
     weights[name] = weight or error(('the weight of "%s" %s'):format(name, complaint), 0)
   end
   return weights

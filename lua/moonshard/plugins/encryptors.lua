@@ -1,9 +1,10 @@
 -- The built-in encryptors. What each one stores is a released format.
-local cipher = require "moonshard.ffi.cipher"
 local plugin = require "moonshard.plugin"
 
+local crypto = plugin.crypto
+
 local function key_from_hex(props, name, length)
-  local key = props[name] and cipher.from_hex(props[name])
+  local key = props[name] and crypto.from_hex(props[name])
   if not key or #key ~= length then plugin.refuse("%s must be %d hexadecimal digits", name, 2 * length) end
   return key
 end
@@ -13,14 +14,14 @@ local function decrypted(text)
 end
 
 local function block_encryptor(name, key, iv, encode, decode)
-  if not cipher.block(name, key, iv, true, "") then plugin.refuse("this OpenSSL has no %s", name) end
+  if not crypto.block(name, key, iv, true, "") then plugin.refuse("this OpenSSL has no %s", name) end
   return {
     deterministic = true,
     encrypt = function(text)
-      return encode(cipher.block(name, key, iv, true, text))
+      return encode(crypto.block(name, key, iv, true, text))
     end,
     decrypt = function(stored)
-      return decrypted(cipher.block(name, key, iv, false, decode(stored)))
+      return decrypted(crypto.block(name, key, iv, false, decode(stored)))
     end,
   }
 end
@@ -35,8 +36,8 @@ local aes = {
     },
   },
   new = function(props)
-    local digest = assert(cipher.digest((props["digest-algorithm-name"]:gsub("-", "")), props["aes-key-value"]))
-    return block_encryptor("AES-128-ECB", digest:sub(1, 16), nil, cipher.to_base64, cipher.from_base64)
+    local digest = assert(crypto.digest((props["digest-algorithm-name"]:gsub("-", "")), props["aes-key-value"]))
+    return block_encryptor("AES-128-ECB", digest:sub(1, 16), nil, crypto.to_base64, crypto.from_base64)
   end,
 }
 
@@ -52,7 +53,7 @@ local sm4 = {
   new = function(props)
     local mode, key = props["sm4-mode"], key_from_hex(props, "sm4-key", 16)
     local iv = mode == "CBC" and key_from_hex(props, "sm4-iv", 16) or nil
-    return block_encryptor("SM4-" .. mode, key, iv, cipher.to_hex, cipher.from_hex)
+    return block_encryptor("SM4-" .. mode, key, iv, crypto.to_hex, crypto.from_hex)
   end,
 }
 
@@ -64,7 +65,7 @@ local md5 = {
     return {
       deterministic = true,
       encrypt = function(text)
-        return cipher.to_hex(cipher.digest("MD5", text .. props.salt))
+        return crypto.to_hex(crypto.digest("MD5", text .. props.salt))
       end,
     }
   end,
@@ -80,11 +81,11 @@ local aes_gcm = {
     local key = key_from_hex(props, "key", 32)
     return {
       encrypt = function(text)
-        return GCM_VERSION .. cipher.to_base64(assert(cipher.seal(key, text)))
+        return GCM_VERSION .. crypto.to_base64(assert(crypto.seal(key, text)))
       end,
       decrypt = function(stored)
         local body = stored:sub(1, #GCM_VERSION) == GCM_VERSION and stored:sub(#GCM_VERSION + 1)
-        return decrypted(body and cipher.open(key, cipher.from_base64(body)))
+        return decrypted(body and crypto.open(key, crypto.from_base64(body)))
       end,
     }
   end,
@@ -99,7 +100,7 @@ local hmac = {
     return {
       deterministic = true,
       encrypt = function(text)
-        return cipher.to_hex(cipher.digest("SHA256", text, key))
+        return crypto.to_hex(crypto.digest("SHA256", text, key))
       end,
     }
   end,

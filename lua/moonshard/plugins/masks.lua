@@ -1,6 +1,7 @@
 -- The built-in masks. Positions count UTF-16 units from 0, as ShardingSphere's do.
-local cipher = require "moonshard.ffi.cipher"
 local plugin = require "moonshard.plugin"
+
+local crypto = plugin.crypto
 
 local CHARACTER = "[^\128-\191][\128-\191]*"
 local COUNT = { type = "integer", min = 0, required = true }
@@ -68,7 +69,7 @@ local md5 = {
   new = function(props)
     return {
       mask = function(text)
-        return cipher.to_hex(cipher.digest("MD5", text .. props.salt))
+        return crypto.to_hex(crypto.digest("MD5", text .. props.salt))
       end,
     }
   end,

@@ -144,8 +144,8 @@ function strategy.wrap(rule, spell_column, spell_target)
     if definition.plugin.name ~= "COMPLEX_INLINE" then pattern = pattern .. "\0" .. table.concat(columns, "\0") end
   end
   local attempt = attempt_of(exact, targets, rule)
-  -- `_period` is internal: only built-in algorithms give it.
-  local period = rule.kind == "standard" and (algorithm._period or math.huge) <= LONGEST_PERIOD and algorithm._period
+  local period = rule.kind == "standard" and (algorithm.key_period or math.huge) <= LONGEST_PERIOD
+    and algorithm.key_period
   return {
     kind = rule.kind,
     rule = rule,

@@ -1,13 +1,13 @@
 -- COMPLEX_INLINE: a Groovy expression of several keys gives the target's name.
-local groovy = require "moonshard.compat.groovy"
-local java = require "moonshard.compat.java"
+local keys = require "moonshard.key"
 local plugin = require "moonshard.plugin"
-local zone = require "moonshard.key.zone"
+
+local java = keys.java
 
 local MODERN = { Timestamp = "LocalDateTime", Date = "LocalDate" }
 local LIKELY_CLASSES, MAX_TRIED = { "Long", "String", "Timestamp", "LocalDateTime" }, 4
 
--- The column behind each variable.
+-- The sharding column that each of the expression's variables names.
 local function columns_of(expression, columns, listed)
   local named, used = {}, {}
   for _, column in ipairs(columns) do named[column:lower()] = column end
@@ -20,7 +20,7 @@ local function columns_of(expression, columns, listed)
   return used
 end
 
--- Types are not known yet, so an expression is faulty only if no classes suit it.
+-- The columns' types are not known at load. So try the likely Java classes, and fail only if none compiles.
 local function check_compiles(expression, in_zone)
   local count, first_problem = #expression.variables, nil
   if count > MAX_TRIED then return end
@@ -56,16 +56,16 @@ return {
   },
 
   new = function(props, _, columns)
-    local override, in_zone = props["java-type"], zone.named(props.zone)
-    local expression, compiled = groovy.expression(props["algorithm-expression"]), {}
+    local override, in_zone = props["java-type"], keys.zone(props.zone)
+    local expression, compiled = java.groovy(props["algorithm-expression"]), {}
     local used = columns_of(expression, columns, props["sharding-columns"])
     check_compiles(expression, in_zone)
     return {
       by_value = expression.by_value or override ~= nil,
-      exact = function(keys, types)
+      exact = function(given, types)
         local classes, values = {}, {}
         for i, column in ipairs(used) do
-          classes[i], values[i] = java.object(keys[column], types[column], override, in_zone)
+          classes[i], values[i] = java.object(given[column], types[column], override, in_zone)
           if not classes[i] then return nil end
         end
         local name = table.concat(classes, " ")

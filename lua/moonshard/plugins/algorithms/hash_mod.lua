@@ -1,7 +1,8 @@
 -- HASH_MOD: the magnitude of the key's Java hashCode, modulo the number of shards.
-local java = require "moonshard.compat.java"
+local keys = require "moonshard.key"
 local numbered = require "moonshard.plugins.algorithms.numbered"
-local zone = require "moonshard.key.zone"
+
+local java = keys.java
 
 return {
   kind = "algorithm",
@@ -18,7 +19,7 @@ return {
   end,
 
   new = function(props, targets)
-    local count, override, in_zone = props["sharding-count"], props["java-type"], zone.named(props.zone)
+    local count, override, in_zone = props["sharding-count"], props["java-type"], keys.zone(props.zone)
     local names = numbered(targets, count)
     return {
       by_value = override ~= nil, -- a negative Integer and Long hash differently

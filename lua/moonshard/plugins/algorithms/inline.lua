@@ -1,10 +1,10 @@
 -- INLINE: a Groovy expression of the key gives the target's name.
-local groovy = require "moonshard.compat.groovy"
-local java = require "moonshard.compat.java"
+local keys = require "moonshard.key"
 local plugin = require "moonshard.plugin"
-local zone = require "moonshard.key.zone"
 
--- An expression that only java.time's classes can run was written for them.
+local java = keys.java
+
+-- `${day.getMonthValue()}` does not compile for java.sql.Date, so the key is then taken as a java.time.LocalDate.
 local MODERN = { Timestamp = "LocalDateTime", Date = "LocalDate" }
 
 local function check_variables(expression, text, column)
@@ -16,7 +16,7 @@ local function check_variables(expression, text, column)
   end
 end
 
--- An expression that takes its key only as `key % N` repeats after N.
+-- `t_${id % 4}` uses its key only modulo 4, so its targets repeat every 4 keys.
 local function period_of(text, variable)
   local period = variable and text:match("[{(]%s*" .. variable .. "%s*%%%s*([1-9]%d*)%s*[})+]")
   local _, uses = text:gsub("%f[%w_]" .. (variable or "") .. "%f[^%w_]", "")
@@ -35,8 +35,8 @@ return {
   },
 
   new = function(props, _, columns)
-    local text, override, in_zone = props["algorithm-expression"], props["java-type"], zone.named(props.zone)
-    local expression = groovy.expression(text)
+    local text, override, in_zone = props["algorithm-expression"], props["java-type"], keys.zone(props.zone)
+    local expression = java.groovy(text)
     check_variables(expression, text, columns and columns[1])
 
     local compiled, problems = {}, {}
@@ -51,7 +51,7 @@ return {
     if not next(compiled) then error(problems.Long, 0) end
 
     return {
-      _period = expression.by_value and not override and period_of(text, expression.variables[1]) or nil,
+      key_period = expression.by_value and not override and period_of(text, expression.variables[1]) or nil,
       by_value = expression.by_value or override ~= nil,
       exact = function(key, type_name)
         local class, value = java.object(key, type_name, override, in_zone)

@@ -1,11 +1,8 @@
 -- INTERVAL: time is cut into buckets, and a bucket's start, formatted, is the suffix of its target.
-local buckets = require "moonshard.key.buckets"
-local calendar = require "moonshard.key.calendar"
-local date_pattern = require "moonshard.compat.date_pattern"
-local integer = require "moonshard.key.integer"
-local java = require "moonshard.compat.java"
+local keys = require "moonshard.key"
 local plugin = require "moonshard.plugin"
-local zone = require "moonshard.key.zone"
+
+local java = keys.java
 
 local DAY = 86400000000
 local MAX_BUCKETS = 65536 -- remembered, or walked for one range
@@ -28,15 +25,15 @@ local function suits(steps, domain)
   return steps.months and (domain ~= "year" or steps.months % 12 == 0)
 end
 
--- Drops from a time what the pattern does not show.
+-- Truncates a time to the fields of the pattern: under yyyy-MM-dd, 2024-03-05 10:30 becomes 2024-03-05 00:00.
 local function projection(format, domain)
   local has = format.width
   local precision = has.fraction and 10 ^ math.max(6 - has.fraction, 0) or has.second and 1e6 or has.minute and 6e7
     or has.hour and 36e8 or DAY
   return function(micros)
-    if domain == "month" then return calendar.days(1970, calendar.fields(micros).month, 1) * DAY end
-    if domain == "time" then micros = integer.floor_mod(micros, DAY) end
-    return integer.narrow(0LL + micros - integer.floor_mod(micros, precision))
+    if domain == "month" then return keys.date(1970, keys.calendar(micros).month, 1) end
+    if domain == "time" then micros = keys.mod(micros, DAY) end
+    return keys.narrow(0LL + micros - keys.mod(micros, precision))
   end
 end
 
@@ -44,7 +41,7 @@ end
 local function text_reader(format, domain)
   local by_length = { [#format.source] = format }
   for length = 1, #format.source - 1 do
-    local ok, shorter = pcall(date_pattern.compile, format.source:sub(1, length))
+    local ok, shorter = pcall(keys.date_pattern, format.source:sub(1, length))
     by_length[length] = ok and domain_of(shorter) == domain and shorter or nil
   end
   return function(text)
@@ -65,18 +62,19 @@ local function by_suffix(targets)
   return owner
 end
 
--- A time after which no bucket starts that has a target. There is none unless suffixes show the whole year.
+-- The end of the last year that has a target: for t_202411, the end of 2024. Nil unless suffixes have a full year.
 local function horizon(suffix, owner)
   if not suffix.width.year or suffix.width.year == 2 then return nil end
   local year = 0
   for text in pairs(owner) do
     local micros = suffix:parse(text)
-    if micros then year = math.max(year, calendar.fields(micros).year) end
+    if micros then year = math.max(year, keys.calendar(micros).year) end
   end
-  return integer.narrow((0LL + calendar.days(year + 1, 1, 1)) * DAY - 1)
+  return keys.narrow(0LL + keys.date(year + 1, 1, 1) - 1)
 end
 
--- Describes the targets after the latest one given. There are none if suffixes lack the year, and so come round again.
+-- Describes the tables that may be created after the last one listed: t_202501 and so on after t_202412.
+-- Suffixes without a year (t_01 to t_12) are reused, so they have no later tables.
 ---@return moonshard.Later?
 local function later_targets(targets, suffix, steps, lower)
   local function time_of(text)
@@ -115,18 +113,18 @@ local function read_bound(props, name, format)
 end
 
 local function new(props, targets)
-  local format, suffix = date_pattern.compile(props["datetime-pattern"]),
-    date_pattern.compile(props["sharding-suffix-pattern"])
+  local format, suffix = keys.date_pattern(props["datetime-pattern"]),
+    keys.date_pattern(props["sharding-suffix-pattern"])
   local domain = domain_of(format)
     or plugin.refuse("datetime-pattern %q is not a date, time, year or month", format.source)
   local lower, upper = read_bound(props, "datetime-lower", format), read_bound(props, "datetime-upper", format)
   if upper and upper < lower then plugin.refuse("datetime-upper is before datetime-lower") end
-  local steps = buckets.new(lower, props["datetime-interval-amount"], props["datetime-interval-unit"])
+  local steps = keys.intervals(lower, props["datetime-interval-amount"], props["datetime-interval-unit"])
   if not suits(steps, domain) then
     plugin.refuse("datetime-pattern %q cannot step by %s", format.source, props["datetime-interval-unit"])
   end
 
-  local in_zone, owner = zone.named(props.zone), by_suffix(targets)
+  local in_zone, owner = keys.zone(props.zone), by_suffix(targets)
   local project, read = projection(format, domain), text_reader(format, domain)
   local limit = horizon(suffix, owner)
   if upper and not (limit and limit < upper) then limit = upper end
@@ -156,7 +154,7 @@ local function new(props, targets)
   end
 
   local function range(low, high, type_name)
-    -- Text sorts by its collation, and months and times of day come round again.
+    -- A range of text follows its collation, not time. A bare month or time of day repeats. Both need every target.
     if not IS_TIME[type_name] or domain == "month" or domain == "time" then return nil end
     if type_name == "timestamptz" then
       low, high = low and in_zone:earliest_from(low), high and in_zone:latest_until(high)

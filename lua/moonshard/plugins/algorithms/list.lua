@@ -1,7 +1,6 @@
 -- LIST: each listed value has its target, and the others a default.
-local canonical = require "moonshard.key.canonical"
+local keys = require "moonshard.key"
 local plugin = require "moonshard.plugin"
-local key_text = require("moonshard.key").text
 
 local function target_named(text, targets)
   for _, name in ipairs(targets) do
@@ -34,13 +33,13 @@ local function read_entries(text, targets)
   return entries
 end
 
--- A value means what its column's type makes of it.
+-- Listed values are read as the column's type: 007 and 7 are one key for an integer column, and two for text.
 local function targets_by_key(entries, type_name)
-  local reader, found = canonical.reader(canonical.family(type_name) == "integer" and "int8" or type_name), {}
+  local found = {}
   for _, entry in ipairs(entries) do
-    local key = reader and reader.text(entry.value)
+    local key = keys.parse(entry.value, type_name)
     if key == nil then plugin.refuse("%q is not certainly a value of type %s", entry.value, type_name) end
-    local text = key_text(key --[[@as moonshard.Key]])
+    local text = keys.text(key --[[@as moonshard.Key]])
     if (found[text] or entry.target) ~= entry.target then
       plugin.refuse("the value %q has two targets", entry.value)
     end
@@ -61,7 +60,7 @@ return {
       by_value = true,
       exact = function(key, type_name)
         by_type[type_name] = by_type[type_name] or targets_by_key(entries, type_name)
-        return by_type[type_name][key_text(key)] or default
+        return by_type[type_name][keys.text(key)] or default
       end,
     }
   end,

@@ -1,10 +1,8 @@
 -- MOD: the key, or some of its digits, modulo the number of shards.
-local decimal = require "moonshard.key.decimal"
-local integer = require "moonshard.key.integer"
-local java = require "moonshard.compat.java"
+local keys = require "moonshard.key"
 local numbered = require "moonshard.plugins.algorithms.numbered"
-local utf16 = require "moonshard.compat.utf16"
-local zone = require "moonshard.key.zone"
+
+local java = keys.java
 
 local MAX_WALK = 65536
 local IS_INTEGER = { int2 = true, int4 = true, int8 = true }
@@ -41,19 +39,19 @@ return {
 
   new = function(props, targets)
     local count, start, stop = props["sharding-count"], props["start-offset"], props["stop-offset"]
-    local override, in_zone = props["java-type"], zone.named(props.zone)
-    local names = numbered(targets, count, props["zero-padding"] and #integer.text(count - 1) or 0)
+    local override, in_zone = props["java-type"], keys.zone(props.zone)
+    local names = numbered(targets, count, props["zero-padding"] and #keys.text(count - 1) or 0)
     local whole = start == 0 and stop == 0
 
     local function exact(key, type_name)
-      if whole and IS_INTEGER[type_name] then return names[integer.floor_mod(key, count)] end
+      if whole and IS_INTEGER[type_name] then return names[keys.mod(key, count)] end
       local class, value = java.object(key, type_name, override, in_zone)
       if not class then return nil end
       if whole and (class == "BigInteger" or class == "BigDecimal") then
-        return names[integer.floor_mod(decimal.low_bits(value), count)]
+        return names[keys.mod(java.long_value(value), count)]
       end
       local text = java.text[class](value)
-      return names[text_modulo(utf16.slice(text, start, utf16.length(text) - stop), count)]
+      return names[text_modulo(java.substring(text, start, java.length(text) - stop), count)]
     end
 
     local function range(low, high, type_name)
@@ -61,11 +59,11 @@ return {
       if low > high then return {} end
       local span = 0LL + high - low -- negative if it overflows
       if span < 0 or span >= math.min(count - 1, MAX_WALK) then return nil end
-      local list, first = {}, integer.floor_mod(low, count)
-      for index = first, first + integer.narrow(span) do list[#list + 1] = names[index % count] end
+      local list, first = {}, keys.mod(low, count)
+      for index = first, first + keys.narrow(span) do list[#list + 1] = names[index % count] end
       return list
     end
 
-    return { exact = exact, range = range, by_value = true, _period = whole and count or nil }
+    return { exact = exact, range = range, by_value = true, key_period = whole and count or nil }
   end,
 }

@@ -1,15 +1,12 @@
 -- VOLUME_RANGE, BOUNDARY_RANGE and AUTO_INTERVAL: the index of a key's target rises with the key.
-local calendar = require "moonshard.key.calendar"
-local date_pattern = require "moonshard.compat.date_pattern"
-local errors = require "moonshard.util.errors"
-local integer = require "moonshard.key.integer"
+local keys = require "moonshard.key"
 local numbered = require "moonshard.plugins.algorithms.numbered"
-local zone = require "moonshard.key.zone"
+local plugin = require "moonshard.plugin"
 
 local MAX_COUNT = 2147483647
 local IS_NUMBER = { int2 = true, int4 = true, int8 = true, numeric = true }
 local IS_TIME = { date = true, timestamp = true, timestamptz = true }
-local DATE_TIME = date_pattern.compile "yyyy-MM-dd HH:mm:ss"
+local DATE_TIME = keys.date_pattern "yyyy-MM-dd HH:mm:ss"
 local REQUIRED_TEXT = { type = "string", required = true } -- an integer prop would stop at 2^53
 
 ---How one algorithm cuts up its keys.
@@ -20,7 +17,7 @@ local REQUIRED_TEXT = { type = "string", required = true } -- an integer prop wo
 ---@field ends fun(low: any, high: any, type: string): integer?, integer? the places between which a range lies
 
 ---@param scale_of fun(props: table): moonshard.Scale
-local function plugin(name, schema, scale_of)
+local function algorithm(name, schema, scale_of)
   local function new(props, targets)
     local scale = scale_of(props)
     local read, index, names = scale.read, scale.index, numbered(targets, scale.count)
@@ -43,11 +40,11 @@ local function plugin(name, schema, scale_of)
 end
 
 local function parse_long(text)
-  return text:find "^[-+]?%d+$" and integer.read(text) or nil
+  return text:find "^[-+]?%d+$" and keys.parse(text, "int8") --[[@as integer?]] or nil
 end
 
 local function long_prop(name, text)
-  return parse_long(text) or errors.raise("bad_rules", "%s: %q is not a 64-bit integer", name, text)
+  return parse_long(text) or plugin.fail("F0000", "%s: %q is not a 64-bit integer", name, text)
 end
 
 local function read_long(key, type_name)
@@ -55,7 +52,7 @@ local function read_long(key, type_name)
   return IS_NUMBER[type_name] and key or nil
 end
 
--- A numeric that is not a 64-bit integer comes as text, and leaves its end open.
+-- In `id < 2.5` the bound is no 64-bit integer and arrives as text. That end of the range is then treated as open.
 local function long_ends(low, high, type_name)
   if not IS_NUMBER[type_name] then return nil, nil end
   return type(low) ~= "string" and low or nil, type(high) ~= "string" and high or nil
@@ -67,10 +64,10 @@ local function volume_scale(props)
   -- Unsigned, because the distance between two bigints may not be one.
   local function distance(value) return 0ULL + (0LL + value - lower) end
   if volume < 1 or upper <= lower or distance(upper) < 0LL + volume then
-    errors.raise("bad_rules", "sharding-volume must be from 1 to range-upper minus range-lower")
+    plugin.fail("F0000", "sharding-volume must be from 1 to range-upper minus range-lower")
   end
   local count = tonumber((distance(upper) - 1) / (0LL + volume)) + 3
-  if count > MAX_COUNT then errors.raise("bad_rules", "sharding-volume gives too many shards") end
+  if count > MAX_COUNT then plugin.fail("F0000", "sharding-volume gives too many shards") end
   local function index(value)
     if value < lower then return 0 end
     return value >= upper and count - 1 or 1 + tonumber(distance(value) / (0LL + volume))
@@ -83,7 +80,7 @@ local function boundary_scale(props)
   for text in props["sharding-ranges"]:gmatch "%s*([^,%s][^,]*)" do
     bounds[#bounds + 1] = 0LL + long_prop("sharding-ranges", (text:gsub("%s+$", "")))
   end
-  if not bounds[1] then errors.raise("bad_rules", "sharding-ranges is empty") end
+  if not bounds[1] then plugin.fail("F0000", "sharding-ranges is empty") end
   table.sort(bounds)
   local function index(value)
     local below, above = 0, #bounds
@@ -96,16 +93,20 @@ local function boundary_scale(props)
   return { count = #bounds + 1, read = read_long, index = index, ends = long_ends }
 end
 
+local function seconds_of(micros)
+  return tonumber(keys.div(micros, 1000000)) --[[@as integer]]
+end
+
 local function seconds_prop(props, name)
   local time = DATE_TIME:parse(props[name])
-  if not time then errors.raise("bad_rules", "%s %q is not written as %s", name, props[name], DATE_TIME.source) end
-  return calendar.seconds(time --[[@as integer]])
+  if not time then plugin.fail("F0000", "%s %q is not written as %s", name, props[name], DATE_TIME.source) end
+  return seconds_of(time --[[@as integer]])
 end
 
 local function time_scale(props)
   local lower, upper = seconds_prop(props, "datetime-lower"), seconds_prop(props, "datetime-upper")
-  if upper < lower then errors.raise("bad_rules", "datetime-upper is before datetime-lower") end
-  local step, in_zone = props["sharding-seconds"], zone.named(props.zone)
+  if upper < lower then plugin.fail("F0000", "datetime-upper is before datetime-lower") end
+  local step, in_zone = props["sharding-seconds"], keys.zone(props.zone)
   local count = math.floor((upper - lower) / step) + 2
   local function read(key, type_name)
     if type(key) == "string" then return (DATE_TIME:parse(key:sub(1, #DATE_TIME.source))) end
@@ -113,7 +114,7 @@ local function time_scale(props)
   end
   -- ShardingSphere rounds to two decimals first, so a shard keeps the first 0.5% of the next one's time.
   local function index(micros)
-    local rounded = tonumber(("%.2f"):format((calendar.seconds(micros) - lower) / step)) --[[@as number]]
+    local rounded = tonumber(("%.2f"):format((seconds_of(micros) - lower) / step)) --[[@as number]]
     return rounded <= 0 and 0 or math.min(math.ceil(rounded), count - 1)
   end
   local function ends(low, high, type_name)
@@ -125,11 +126,11 @@ local function time_scale(props)
 end
 
 return {
-  volume = plugin("VOLUME_RANGE", {
+  volume = algorithm("VOLUME_RANGE", {
     ["range-lower"] = REQUIRED_TEXT, ["range-upper"] = REQUIRED_TEXT, ["sharding-volume"] = REQUIRED_TEXT,
   }, volume_scale),
-  boundary = plugin("BOUNDARY_RANGE", { ["sharding-ranges"] = REQUIRED_TEXT }, boundary_scale),
-  time = plugin("AUTO_INTERVAL", {
+  boundary = algorithm("BOUNDARY_RANGE", { ["sharding-ranges"] = REQUIRED_TEXT }, boundary_scale),
+  time = algorithm("AUTO_INTERVAL", {
     ["datetime-lower"] = REQUIRED_TEXT, ["datetime-upper"] = REQUIRED_TEXT,
     ["sharding-seconds"] = { type = "integer", min = 1, required = true },
     zone = { type = "string", default = "UTC" },

@@ -1,11 +1,10 @@
 -- SNOWFLAKE: rising 64-bit ids made of 41 bits of time, 10 of worker and 12 of sequence.
-local snowflake = require "moonshard.ffi.snowflake"
-local worker_ids = require "moonshard.worker_ids"
+local plugin = require "moonshard.plugin"
 
 local NOVEMBER_2016 = 1477958400000
 local LEAST_SPREAD = 256
 
--- Only a power of two is even over every smaller one.
+-- Each millisecond's sequence starts below the spread. A power of two keeps `id % 2`, `id % 4` and so on balanced.
 local function spread_covering(offset)
   local spread = LEAST_SPREAD
   while spread <= offset do spread = spread * 2 end
@@ -27,10 +26,10 @@ return {
     -- Processes with different working directories would each find a file of their own.
     if not directory:find("^/%Z*$") then error("state-directory must be an absolute path", 0) end
     return {
-      next = snowflake.new {
+      next = plugin.snowflake {
         prefix = directory .. "/moonshard-snowflake-user",
         worker = props["worker-id"] or 0,
-        lease = function(holder, now) return worker_ids.lease(holder, now, props["worker-id"]) end,
+        lease = function(holder, now) return plugin.lease_worker_id(holder, now, props["worker-id"]) end,
         epoch = props.epoch,
         spread = spread_covering(props["max-vibration-offset"]),
         tolerance = props["max-tolerate-time-difference-milliseconds"],

@@ -1,5 +1,5 @@
 -- UUID: random (version 4) or time-ordered (version 7) UUIDs, as text.
-local random = require "moonshard.ffi.random"
+local plugin = require "moonshard.plugin"
 
 return {
   kind = "key_generator",
@@ -11,6 +11,6 @@ return {
   new = function(props)
     local version, dashes = props.version, props.dashes
     if version ~= 4 and version ~= 7 then error("version must be 4 or 7", 0) end
-    return { next = function() return random.uuid(version, dashes) end }
+    return { next = function() return plugin.uuid(version, dashes) end }
   end,
 }

@@ -3,7 +3,7 @@ local moonshard = require "moonshard"
 local plan_text = require "moonshard.cli.plan_text"
 local table_text = require "moonshard.cli.table_text"
 
-local HERE = arg[0]:match("^(.*/)") or ""
+local ORDERS = "rules/orders/"
 
 local STEPS = {
   {
@@ -54,12 +54,12 @@ local function show(engine, session, title, sql, params)
   print_indented("result", table_text(assert(session:raw(sql, params))))
 end
 
-print(("This is a throwaway PostgreSQL, with the tables of %sschema.sql on every node."):format(HERE))
-local engine = assert(moonshard.load(HERE .. "rules.yaml"))
+print(("This is a throwaway PostgreSQL, with the tables of %sschema.sql on every node."):format(ORDERS))
+local engine = assert(moonshard.load(ORDERS .. "rules.yaml"))
 local session = engine:session()
 
 for _, step in ipairs(STEPS) do show(engine, session, step[1], step[2], step[3] or {}) end
 
 session:close()
 print("\nThe server and its files now go. Without one, you can still try:")
-print(("  build/moonshard explain %srules.yaml 'SELECT * FROM t_order WHERE user_id = 7'"):format(HERE))
+print(("  build/moonshard explain %srules.yaml 'SELECT * FROM t_order WHERE user_id = 7'"):format(ORDERS))

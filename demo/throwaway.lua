@@ -1,18 +1,18 @@
--- Sets this folder's rules and tables up on a throwaway PostgreSQL, with a database for each data source.
+-- Sets the rules and tables of rules/orders up on a throwaway PostgreSQL, with a database for each data source.
 local moonshard = require "moonshard"
 local postgres = require "moonshard.sandbox.postgres"
 
 local throwaway = {}
 
-local HERE = arg[0]:match("^(.*/)") or ""
+local ORDERS = "rules/orders/"
 
----Copies a file of this folder into the server's.
+---Copies a file of rules/orders into the server's folder.
 ---@param server moonshard.Sandbox
 ---@param name string
 ---@param edit? fun(text: string): string
 ---@return string text
 function throwaway.copy(server, name, edit)
-  local original, copy = assert(io.open(HERE .. name)), assert(io.open(server.directory .. "/" .. name, "w"))
+  local original, copy = assert(io.open(ORDERS .. name)), assert(io.open(server.directory .. "/" .. name, "w"))
   local text = original:read("*a")
   original:close()
   assert(copy:write(edit and edit(text) or text))

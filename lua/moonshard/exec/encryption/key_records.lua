@@ -16,6 +16,7 @@ local TABLE = {
   privileges = "SELECT, INSERT, DELETE",
   needed_by = "checking encryption keys",
 }
+key_records.TABLE = TABLE
 
 local READ = [[
 SELECT sealed_probe, open_probe, digest FROM %s
@@ -96,21 +97,21 @@ local TABLES = [[
 SELECT DISTINCT n.nspname, c.relname, c.oid FROM %s k
 JOIN pg_class c ON c.oid = k.table_oid AND c.relname = k.table_name JOIN pg_namespace n ON n.oid = c.relnamespace
 JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = k.column_number AND a.attname = k.column_name
+WHERE $1::name[] IS NULL OR c.relname = ANY ($1) AND c.oid = (
+  SELECT o.oid FROM pg_class o JOIN pg_namespace s ON s.oid = o.relnamespace
+  WHERE o.relname = c.relname AND s.nspname = ANY ($2::name[]) ORDER BY array_position($2, s.nspname) LIMIT 1)
 ORDER BY 1, 2]]
-
-local function tables(control)
-  local location, list = metadata.find(control, TABLE), {}
-  for i, row in ipairs(location.oid and control:read(TABLES:format(location.table)).rows or {}) do
-    list[i] = { schema = row[1], name = row[2], oid = row[3], records = location.table }
-  end
-  return list
-end
 
 ---Lists the physical tables that still have a column with a check value.
 ---@param control moonshard.ControlConnection
----@return { schema: string, name: string, oid: string, records: string }[] tables `records` holds the check values
-function key_records.tables(control)
-  return if_allowed(tables, control) or {}
+---@param location moonshard.MetadataLocation of the check values
+---@param only? { names: string[], path: string[] } keeps the tables that these names mean under this search path
+---@return { schema: string, name: string, oid: string }[]
+function key_records.tables(control, location, only)
+  local params, list = { only and only.names or null, only and only.path[1] and only.path or null }, {}
+  local answer = location.oid and if_allowed(control.read, control, TABLES:format(location.table), params)
+  for i, row in ipairs(answer and answer.rows or {}) do list[i] = { schema = row[1], name = row[2], oid = row[3] } end
+  return list
 end
 
 return key_records

@@ -5,6 +5,7 @@ local compare = require "moonshard.exec.record.compare"
 local errors = require "moonshard.util.errors"
 local handover = require "moonshard.exec.record.handover"
 local health = require "moonshard.pg.health"
+local missing_rule = require "moonshard.exec.encryption.missing_rule"
 local replica = require "moonshard.exec.record.replica"
 local store = require "moonshard.exec.record.store"
 local survey = require "moonshard.exec.record.survey"
@@ -172,6 +173,20 @@ local function check_superseded(comparison, versions)
   return is_superseded, is_behind
 end
 
+local function check_encrypt_rule(comparison, schema)
+  local rules, logical = comparison.rules, comparison.logical
+  if rules:encrypted_columns(schema, logical.name) then return end
+  for _, share in ipairs(comparison.shares) do
+    local source, database = share.source, share.database
+    if database.key_table.oid then
+      local only = { names = {}, path = schema and { schema } or database.search_path }
+      for i, node in ipairs(logical.nodes_on[source]) do only.names[i] = node.table end
+      local message = comparison.visit(source, missing_rule.find, rules, source, database, only)[1]
+      if message then errors.refuse("%s", message) end
+    end
+  end
+end
+
 local function judge(self, visitor, logical, schema, previous)
   local tie, parent_keys = logical.tie, nil
   for _, each in ipairs { tie, tie and tie.respelt } do
@@ -183,6 +198,7 @@ local function judge(self, visitor, logical, schema, previous)
   for _ = 1, WRITE_ATTEMPTS do
     local comparison = gather(self, visitor, logical, schema)
     local first = comparison.shares[1]
+    check_encrypt_rule(comparison, schema)
     if previous and is_unchanged(previous, comparison.shares) then return comparison.shares, previous.keys end
     comparison.parent_keys = parent_keys
     compare.check(comparison)

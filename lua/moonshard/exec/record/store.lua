@@ -1,5 +1,6 @@
 -- Reads and writes one database's id and placement records. docs/metadata.md gives the formats.
 local json = require "cjson"
+local key_records = require "moonshard.exec.encryption.key_records"
 local metadata = require "moonshard.pg.metadata"
 local null = require "moonshard.util.null"
 local random = require "moonshard.ffi.random"
@@ -24,9 +25,11 @@ local OWN_PATH = { "SET LOCAL search_path TO DEFAULT" }
 local FACTS = [[
 SELECT source.*, placement.*, (SELECT system_identifier FROM pg_catalog.pg_control_system()) || '.' || d.oid,
   pg_catalog.extract('epoch', pg_catalog.pg_postmaster_start_time()), pg_catalog.pg_is_in_recovery(),
-  pg_catalog.current_setting('default_transaction_read_only'), pg_catalog.to_json(pg_catalog.current_schemas(false))
+  pg_catalog.current_setting('default_transaction_read_only'), pg_catalog.to_json(pg_catalog.current_schemas(false)),
+  keys.*
 FROM pg_catalog.pg_database d, (]] .. metadata.locate_sql(SOURCE) .. ") source, (" .. metadata.locate_sql(PLACEMENT)
-  .. ") placement WHERE d.datname = pg_catalog.current_database()"
+  .. ") placement, (" .. metadata.locate_sql(key_records.TABLE) .. ") keys "
+  .. "WHERE d.datname = pg_catalog.current_database()"
 
 -- A regclass follows its table through dump and restore, and points at nothing once the table is dropped.
 local RECORDS = [[
@@ -53,6 +56,7 @@ SET version = excluded.version, record = excluded.record, relations = excluded.r
 ---@field search_path string[]
 ---@field source_table moonshard.MetadataLocation
 ---@field placement_table moonshard.MetadataLocation
+---@field key_table moonshard.MetadataLocation the check values of encryption keys
 
 ---@class moonshard.StoredRecord
 ---@field schema string
@@ -81,6 +85,7 @@ function store.identify(control)
     source_table = metadata.location(SOURCE, row), placement_table = metadata.location(PLACEMENT, { unpack(row, 5) }),
     lineage = row[9], instance = row[9] .. "@" .. row[10], is_standby = row[11] == "t",
     read_only = row[11] == "t" or row[12] == "on", search_path = json.decode(row[13]),
+    key_table = metadata.location(key_records.TABLE, { unpack(row, 14) }),
   }
   read_id(control, database)
   return database

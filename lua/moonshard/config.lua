@@ -1,6 +1,6 @@
 -- Loads a rules file, reporting all of its problems at once. Opens no connection.
+local Builder = require "moonshard.config.builder"
 local Report = require "moonshard.config.report"
-local Rules = require "moonshard.config.rules"
 local errors = require "moonshard.util.errors"
 local form = require "moonshard.config.form"
 local limits = require "moonshard.config.limits"
@@ -22,7 +22,7 @@ local config = {}
 ---@class moonshard.Section
 ---@field tag string
 ---@field form moonshard.Form
----@field apply? fun(section: moonshard.Record, rules: moonshard.Rules, report: moonshard.Report)
+---@field apply? fun(section: moonshard.Record, rules: moonshard.Builder, report: moonshard.Report)
 
 ---The tagged items of `rules`, in the order in which they are applied, whatever their order in the file.
 ---@type moonshard.Section[]
@@ -122,7 +122,7 @@ end
 local redirection
 
 ---Has `fn` change the data sources of all rules that are read from now on.
----@param fn? fun(rules: moonshard.Rules)
+---@param fn? fun(rules: moonshard.Builder)
 function config.redirect(fn)
   redirection = fn
 end
@@ -132,7 +132,7 @@ end
 ---@return moonshard.Rules
 function config.parse(text, path)
   path = path or "rules.yaml"
-  local report, rules = Report.new(path), Rules.new(path)
+  local report, rules = Report.new(path), Builder.new(path)
   report.text, report.plugins = text, rules.plugins
   local root, problems = yaml.parse(text)
   for _, problem in ipairs(problems) do
@@ -146,7 +146,7 @@ function config.parse(text, path)
   report:conclude()
   rules.warnings, rules.ignored = report.warnings, report.ignored
   if redirection then redirection(rules) end
-  return rules
+  return rules:finish()
 end
 
 ---Raises F0000 with every problem, one to a line, each starting `file:line:`.

@@ -1,6 +1,6 @@
 -- Builds a catalog from a file of DDL, for planning without a server.
 local Schema = require "moonshard.catalog.schema_file.schema"
-local View = require "moonshard.sql.statement"
+local Statement = require "moonshard.sql.statement"
 local errors = require "moonshard.util.errors"
 local shape = require "moonshard.ffi.shape"
 
@@ -62,9 +62,9 @@ function schema_file.parse(text, path)
   local schema = Schema.new()
   for _, span in ipairs(statements) do
     local sql = text:sub(span.start + 1, span.stop)
-    local parsed, view = pcall(View.parse, sql)
-    if not parsed then fail(path, text, span.start, view) end
-    if view then schema:apply(view) end
+    local parsed, statement = pcall(Statement.parse, sql)
+    if not parsed then fail(path, text, span.start, statement) end
+    if statement then schema:apply(statement) end
   end
   return schema:catalog()
 end

@@ -8,7 +8,7 @@ local broadcast = { tag = "!BROADCAST" }
 broadcast.form = form.record { tables = form.list(form.string) }
 
 ---@param items { line: integer, value: string }[]
----@param rules moonshard.Rules
+---@param rules moonshard.Builder
 ---@param report moonshard.Report
 function broadcast.add_tables(items, rules, report)
   for _, item in ipairs(items) do
@@ -21,7 +21,7 @@ function broadcast.add_tables(items, rules, report)
 end
 
 ---@param section moonshard.Record
----@param rules moonshard.Rules
+---@param rules moonshard.Builder
 ---@param report moonshard.Report
 function broadcast.apply(section, rules, report)
   broadcast.add_tables(section.tables or {}, rules, report)

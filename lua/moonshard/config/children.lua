@@ -1,4 +1,5 @@
 -- The childTables key: tables whose rows lie on the data source of their parent row.
+local copy = require("moonshard.util.collections").copy
 local form = require "moonshard.config.form"
 local layout = require "moonshard.topology.layout"
 local names = require "moonshard.topology.names"
@@ -7,7 +8,7 @@ local suggest = require "moonshard.util.suggest"
 
 local children = {}
 
----Ties a child table to its parent. With a `database` strategy, the child computes its source instead.
+---Links a child table to its parent. If `parent_key` decides the parent's source, the child gets the same strategy.
 ---@class moonshard.Tie
 ---@field parent moonshard.Table
 ---@field child moonshard.Table
@@ -28,13 +29,8 @@ function children.form(key_strategy)
   })
 end
 
-local function copy(strategy)
-  local copied = {}
-  for field, value in pairs(strategy) do copied[field] = value end
-  return copied
-end
-
--- For a parent each of whose physical names is on one source only.
+-- A parent with only a table strategy, where each physical name is on one source: ds_0.t_0, ds_1.t_1.
+-- The child's database strategy picks the parent's table, and answers with the source that has it.
 local function through_table_names(parent)
   local within, derived = parent.table, copy(parent.table)
   derived.targets = parent.sources
@@ -80,10 +76,10 @@ local function tie(child, parent, record)
   return found, derived
 end
 
-local Family = {}
-Family.__index = Family
+local Hierarchy = {}
+Hierarchy.__index = Hierarchy
 
-function Family:parent_of(entry)
+function Hierarchy:parent_of(entry)
   local written, line = entry.value.parent, entry.value.lines.parent
   local member = self.named[names.fold(written)]
   if not member then
@@ -97,7 +93,7 @@ function Family:parent_of(entry)
   return member.spellings
 end
 
-function Family:add(member)
+function Hierarchy:add(member)
   local entry, record = member.entry, member.entry.value
   member.entry, member.adding = nil, true
   local parents = record and record.parent and self:parent_of(entry)
@@ -109,7 +105,7 @@ function Family:add(member)
     self.report:problem(entry.line, '"%s" would have to follow the later tables of "%s": give that a datetime-upper, '
       .. "or a database strategy on the parentKey", entry.name, parent.name)
   end
-  local sources = parents[1].table.sources
+  local sources = parent.sources
   if not self.rules:reserve_nodes(#sources, entry.line, self.report) then return end
   local places = layout.everywhere(sources, select(2, names.split(entry.name)))
   member.spellings = self.rules:add_table({ kind = "sharded", name = entry.name, line = entry.line, places = places },
@@ -125,19 +121,19 @@ end
 ---Adds the child tables, parents first. Call it once the sharded tables are bound.
 ---@param entries { name: string, line: integer, value: moonshard.Record? }[]
 ---@param sharded { name: string, spellings: table[]|nil }[] no spellings after a problem
----@param loader { rules: moonshard.Rules, report: moonshard.Report }
+---@param loader { rules: moonshard.Builder, report: moonshard.Report }
 ---@param finish fun(record: moonshard.Record, spellings: table[]) applies the keys that all tables share
 function children.apply(entries, sharded, loader, finish)
-  local family = setmetatable({ named = {}, known = {}, rules = loader.rules, report = loader.report }, Family)
+  local hierarchy = setmetatable({ named = {}, known = {}, rules = loader.rules, report = loader.report }, Hierarchy)
   local members = table.move(sharded, 1, #sharded, 1, {})
-  family.finish = finish
+  hierarchy.finish = finish
   for _, entry in ipairs(entries) do members[#members + 1] = { name = entry.name, entry = entry } end
   for i, member in ipairs(members) do
     local name = names.fold(member.name)
-    family.named[name], family.known[i] = family.named[name] or member, member.name
+    hierarchy.named[name], hierarchy.known[i] = hierarchy.named[name] or member, member.name
   end
   for _, member in ipairs(members) do
-    if member.entry then family:add(member) end
+    if member.entry then hierarchy:add(member) end
   end
 end
 

@@ -42,17 +42,4 @@ function column_rules.add(into, tables, build)
   end
 end
 
----A rule with a schema also covers the bare name, since leaving a column unprotected is the worse mistake.
----@param all table<string, table>
----@param schema string?
----@param name string
----@return table?
-function column_rules.find(all, schema, name)
-  local found = all[(schema or "") .. "\0" .. name] or all["\0" .. name]
-  for _, list in pairs(not found and not schema and all or {}) do
-    if list.table == name and (not found or list.schema < found.schema) then found = list end
-  end
-  return found
-end
-
 return column_rules

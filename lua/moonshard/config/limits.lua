@@ -15,7 +15,7 @@ local limits = {}
 ---@field catalog_age integer seconds
 ---@field slow_statement? integer milliseconds
 
--- Held rows go back in one message, which PostgreSQL limits to 1 GB. Escaping can double them.
+-- Spooled rows go back in one message, which PostgreSQL limits to 1 GB. Escaping can double their size.
 local MAX_BYTES = 500 * 2 ^ 20
 local UNITS = { kb = 2 ^ 10, mb = 2 ^ 20, gb = 2 ^ 30 }
 
@@ -24,7 +24,7 @@ local function size_within(text, min, max)
   return (props.convert({ type = "integer", min = min, max = max }, digits and digits * UNITS[unit] or text))
 end
 
--- The least leaves room for the catalog's answers, and for a stream's batches.
+-- The minimum leaves room for the answers to catalog queries, and for the batches of a stream.
 local function result_size(text)
   local bytes = size_within(text, 4 * UNITS.mb)
   return bytes, not bytes and "must be a number of bytes, or a size such as 64MB, from 4MB" or nil

@@ -1,7 +1,7 @@
 -- `type: LUA`: an algorithm whose source stands in the rules file.
 local lua_type = {}
 
--- A block scalar starts below its key, and an alias elsewhere, so the source's first words are looked up.
+-- `source: |` starts on the line below its key, and an alias somewhere else. So search the file for the first words.
 local function start_line(text, source, key_line)
   local blank, first = source:match "^(%s*)([^\r\n]*)"
   local number, earlier = 0, nil

@@ -12,7 +12,7 @@ local function expand(record, key, report)
   return list
 end
 
----Only the first fault is told: one slip in an expression repeats in every node.
+---Reports only the first fault, because one mistake in an expression repeats in every node.
 local function checked(places, line, rules, report)
   local seen = {}
   for _, place in ipairs(places) do
@@ -28,7 +28,7 @@ end
 
 ---@param name string the logical name, without a schema
 ---@param record moonshard.Record
----@param rules moonshard.Rules
+---@param rules moonshard.Builder
 ---@param report moonshard.Report
 ---@return moonshard.NodeName[]|nil places nil after a problem
 function nodes.listed(name, record, rules, report)
@@ -66,7 +66,7 @@ end
 ---@param name string the logical name, without a schema
 ---@param record moonshard.Record
 ---@param definition moonshard.Definition|nil of its algorithm
----@param rules moonshard.Rules
+---@param rules moonshard.Builder
 ---@param report moonshard.Report
 ---@return moonshard.NodeName[]|nil places nil after a problem
 function nodes.dealt(name, record, definition, rules, report)

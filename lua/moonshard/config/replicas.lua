@@ -111,7 +111,7 @@ local function members_of(record)
   return given[key], given.lines[key], given.readDataSourceNames or given["read-data-source-names"] or {}
 end
 
--- A name such as `rw_${0..1}` makes several groups, and each takes its turn's name from every expression.
+-- `rw_${0..1}` makes two groups. The first takes the first name of each of its expressions, the second the next.
 function Loader:add_all(entry)
   local record, report = entry.value, self.report
   local written, line, read_items = members_of(record)
@@ -139,7 +139,7 @@ end
 
 ---Comes before the rules that name data sources.
 ---@param section moonshard.Record
----@param rules moonshard.Rules
+---@param rules moonshard.Builder
 ---@param report moonshard.Report
 function replicas.apply(section, rules, report)
   local loader = setmetatable({

@@ -30,7 +30,7 @@ function Report.new(file)
   return setmetatable({ file = file, problems = {}, warnings = {}, ignored = {}, told = {} }, Report)
 end
 
----A default that many tables share is faulted once.
+---Drops repeats: a mistake in a default strategy would otherwise be reported for every table that uses it.
 ---@private
 function Report:add(findings, line, message)
   local finding = setmetatable({ file = self.file, line = line, message = message }, Finding)

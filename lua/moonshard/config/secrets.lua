@@ -1,14 +1,12 @@
 -- Finds slips in how passwords and keys are written, before any message could repeat a piece of one.
 local tree = require "moonshard.compat.dialects.tree"
+local word_set = require("moonshard.util.collections").word_set
 
 local secrets = {}
 
-local BOOLEANS = {}
-for word in ("yes Yes YES no No NO on On ON off Off OFF True TRUE False FALSE"):gmatch "%S+" do
-  BOOLEANS[word] = true
-end
+local BOOLEANS = word_set "yes Yes YES no No NO on On ON off Off OFF True TRUE False FALSE"
 
--- Numbers and dates that Java prints otherwise than they are written.
+-- Unquoted values that Java's YAML reader converts and then prints differently: 010 becomes 8, and 1.50 becomes 1.5.
 local RETYPED = {
   "^[-+]?0[0-7_]+$", "^[-+]?0x[%x_]+$", "^[-+]?0b[01_]+$", "^%+%d[%d_]*$", "^%-?%d+_[%d_]*$", "^[-+]?%d[%d_]*:[%d:.]+$",
   "^[-+]?[%d_]*%.[%d_]*%d$", "^[-+]?%.?%d[%d_.]*[eE][-+]?%d+$", "^%d%d%d%d%-%d%d%-%d%d$",

@@ -220,7 +220,7 @@ function Loader:add_all(entries, add, sharded)
 end
 
 ---@param section moonshard.Record
----@param rules moonshard.Rules
+---@param rules moonshard.Builder
 ---@param report moonshard.Report
 function sharding.apply(section, rules, report)
   local loader = setmetatable({

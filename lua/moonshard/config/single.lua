@@ -1,5 +1,5 @@
 -- The !SINGLE rule: tables that live whole on one data source.
-local Rules = require "moonshard.config.rules"
+local Rules = require "moonshard.topology.rules"
 local form = require "moonshard.config.form"
 local names = require "moonshard.topology.names"
 
@@ -35,7 +35,7 @@ local function warn_undiscovered(item, source, report)
     .. "list the tables that are elsewhere by name", item.value, source)
 end
 
----Nothing is connected to while loading, so a wildcard is a place to look and not a search.
+---Loading opens no connection, so `ds_1.*.*` cannot list tables. It says where to look for a table that has no rule.
 local function add_wildcard(source, schema, item, rules, report)
   local scopes = schema == "*" and { Rules.ANY } or { schema, names.fold(schema) }
   if is_default_schema(rules.source_named[source], schema) then scopes[#scopes + 1] = Rules.UNQUALIFIED end
@@ -63,7 +63,7 @@ local function add_item(item, rules, report)
 end
 
 ---@param section moonshard.Record
----@param rules moonshard.Rules
+---@param rules moonshard.Builder
 ---@param report moonshard.Report
 function single.apply(section, rules, report)
   local default = rules.group_of[section.defaultDataSource] or section.defaultDataSource

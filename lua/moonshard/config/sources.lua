@@ -120,7 +120,7 @@ local function seconds(milliseconds, default)
   return milliseconds and milliseconds / 1000 or default
 end
 
--- To let one of two values win would drop the other, which may be the request for TLS.
+-- Two values for one setting are an error. If one won silently, the loser might be the one that asks for TLS.
 local function set_option(options, name, value, complain)
   if options[name] and options[name] ~= value then complain(("gives two different values for %s"):format(name)) end
   options[name] = value
@@ -207,7 +207,7 @@ local function build(name, record, report)
 end
 
 ---@param entries moonshard.Entry[]
----@param rules moonshard.Rules
+---@param rules moonshard.Builder
 ---@param report moonshard.Report
 function sources.apply(entries, rules, report)
   local owner_of = {}

@@ -43,7 +43,7 @@ function url.parse(text)
   -- The JDBC driver reads a plus sign as a space; libpq does not.
   if jdbc then rest = rest:gsub("%+", " ") end
   local location, query = rest:match "^([^?]*)%??(.*)$"
-  -- Else the rest of such a password would be taken, and shown, as a database or a parameter's name.
+  -- Otherwise the rest of a password with a raw / or ? would be read as a database or parameter, and shown in errors.
   if location:gsub("^//[^/]*", ""):find "@" or ("&" .. query):find "&[^=&]*@" then
     return nil, "has a stray @; percent-encode any @, / or ? in a name or password"
   end

@@ -5,7 +5,7 @@ local function as_written(name)
   return name
 end
 
----@param rules moonshard.Rules not yet given to an engine
+---@param rules moonshard.Builder not yet given to an engine
 return function(rules)
   local source = rules.source_named[rules.default_source]
   source.group, rules.homes = nil, {}

@@ -1,4 +1,4 @@
--- Recognises `now()` and its kin: the calls that have one value throughout a statement.
+-- Recognises the calls that read the clock once for a whole statement, such as now() and CURRENT_DATE.
 local clock = {}
 
 local FUNCTIONS = { now = true, transaction_timestamp = true, statement_timestamp = true }

@@ -4,15 +4,12 @@ local query_properties = require "moonshard.sql.query_properties"
 
 local columns = {}
 
-local function has_window(query)
-  local found = false
-  query_properties.each_own(query.node, function(node)
-    found = found or node.over ~= nil
-  end)
-  return found
+local function is_window(node)
+  return node.over ~= nil
 end
 
 ---Whether a filter on a query's plain outputs can be applied to its input instead.
+---In `SELECT * FROM (SELECT id FROM t) s WHERE id = 1` it can. With LIMIT or a window inside, the answer would change.
 ---@param query moonshard.Query?
 ---@return boolean
 function columns.is_transparent(query)
@@ -20,7 +17,8 @@ function columns.is_transparent(query)
   if query.transparent == nil then
     local shared = query.cte and (query.cte.recursive or #query.cte.readers ~= 1)
     local picks = query_properties.is_limited(query) or query_properties.has_distinct_on(query)
-    query.transparent = not (shared or picks or query_properties.has_grouping_sets(query) or has_window(query))
+    local has_window = query_properties.any_own(query.node, is_window)
+    query.transparent = not (shared or picks or has_window or query_properties.has_grouping_sets(query))
   end
   return query.transparent
 end
@@ -94,19 +92,19 @@ function columns.lacks_equality(column)
 end
 
 -- Adds the columns that a key of GROUP BY puts in every grouping set.
-local function add_grouped(view, query, key, grouped)
+local function add_grouped(statement, query, key, grouped)
   if key.row_format == "COERCE_IMPLICIT_CAST" then
-    for _, part in ipairs(key.args) do add_grouped(view, query, part, grouped) end
+    for _, part in ipairs(key.args) do add_grouped(statement, query, part, grouped) end
   elseif key.kind == "GROUPING_SET_SETS" then
     local sets_with = {}
     for _, set in ipairs(key.content) do
-      for column in pairs(add_grouped(view, query, set, {})) do
+      for column in pairs(add_grouped(statement, query, set, {})) do
         sets_with[column] = (sets_with[column] or 0) + 1
         if sets_with[column] == #key.content then grouped[column] = true end
       end
     end
   elseif key.tag ~= "GroupingSet" then
-    local output = query_properties.output_of(view, query, key) or key.likely_output
+    local output = query_properties.output_of(statement, query, key) or key.likely_output
     local column = output and output.from or not output and key.column or nil
     while column do
       grouped[column] = true
@@ -116,19 +114,19 @@ local function add_grouped(view, query, key, grouped)
   return grouped
 end
 
-local function grouped_columns(view, query)
+local function grouped_columns(statement, query)
   local grouped = {}
-  for _, key in ipairs(query.node.groupClause or {}) do add_grouped(view, query, key, grouped) end
+  for _, key in ipairs(query.node.groupClause or {}) do add_grouped(statement, query, key, grouped) end
   return grouped
 end
 
----Whether GROUP BY holds the primary key of a column's table, and so allows the column.
----@param view moonshard.Statement
+---Whether PostgreSQL allows an ungrouped column because GROUP BY has its table's primary key: SELECT name GROUP BY id.
+---@param statement moonshard.Statement
 ---@param query moonshard.Query
 ---@param column moonshard.Column
 ---@return boolean
-function columns.depends_on_groups(view, query, column)
-  local item, grouped = column.item, grouped_columns(view, query)
+function columns.depends_on_groups(statement, query, column)
+  local item, grouped = column.item, grouped_columns(statement, query)
   local key = item and item.relation and item.relation.primary_key
   if not item or not key or item.query ~= query then return false end
   for _, name in ipairs(key) do

@@ -9,7 +9,7 @@ local items = {}
 
 local JOIN_KINDS = { JOIN_INNER = "inner", JOIN_LEFT = "left", JOIN_RIGHT = "right", JOIN_FULL = "full" }
 
--- What a column that is passed on costs, for `View:spend`. Each join of a chain repeats all those before it.
+-- What a column that is passed on costs, for `Statement:spend`. Each join of a chain repeats all those before it.
 local COLUMN_STEPS = 10
 
 local function new_item(kind, node, level, name)
@@ -26,7 +26,7 @@ local function pass_on(item, columns, except)
   end
 end
 
----Applies a list of column aliases. Where positions are unknown, so is what each alias means.
+---Applies column aliases, as in `t AS x (a, b)`. If the columns are unknown, so is which one each alias renames.
 ---@param item moonshard.Item
 ---@param aliases moonshard.Node[]?
 function items.rename(item, aliases)
@@ -65,22 +65,22 @@ end
 ---@param level moonshard.Scope
 ---@return moonshard.Item
 function items.table(resolver, node, level)
-  local view, item = resolver.view, new_item("table", node, level, node.relname)
+  local statement, item = resolver.statement, new_item("table", node, level, node.relname)
   item.table = resolver.rules:table(node.schemaname, node.relname)
   local relation = resolver.catalog:get(node.schemaname, node.relname)
   item.relation, item.missing = relation or nil, relation == false
-  item.name_span = spans.qualified_name(view, node)
+  item.name_span = spans.qualified_name(statement, node)
   local first, last = item.name_span.first, item.name_span.last
   if not node.inh then
-    local bracketed = view.tokens.kind[first - 1] == "("
+    local bracketed = statement.tokens.kind[first - 1] == "("
     first, last = first - (bracketed and 2 or 1), last + (bracketed and 1 or 0)
-  elseif view.tokens.kind[last + 1] == "operator" then
+  elseif statement.tokens.kind[last + 1] == "operator" then
     last = last + 1
   end
   item.span = { first = first, last = last }
   add_stored_columns(item, resolver.catalog)
-  item.index = #view.tables + 1
-  view.tables[item.index] = item
+  item.index = #statement.tables + 1
+  statement.tables[item.index] = item
   return item
 end
 
@@ -170,9 +170,9 @@ end
 
 local function from_sample(resolver, node, level, earlier)
   local item = from_name(resolver, node.relation, level)
-  local view = resolver.view
+  local statement = resolver.statement
   item.sampled, item.sublinks = true, {}
-  item.sample = { first = view.token_at[node.location] - 1, last = view:span(node).last }
+  item.sample = { first = statement.token_at[node.location] - 1, last = statement:span(node).last }
   for _, child in ipairs(node) do
     resolver:expression(child, { query = level.query, parent = level, items = earlier }, item.sublinks)
   end

@@ -1,23 +1,21 @@
 -- Gives the nodes of libpg_query 15, 16 and 17 one form, that of 15, and refuses those that the planner does not know.
 local errors = require "moonshard.util.errors"
+local word_set = require("moonshard.util.collections").word_set
 
 local normalise = {}
 
 local NONE = {}
 
 -- Statements are not listed: each has a planner of its own, or is refused for lack of one.
-local KNOWN = {}
-for tag in ([[A_ArrayExpr A_Const A_Expr A_Indices A_Indirection A_Star AccessPriv Alias AlterTableCmd BitString
-  BoolExpr Boolean BooleanTest CTECycleClause CTESearchClause CaseExpr CaseWhen CoalesceExpr CollateClause ColumnDef
-  ColumnRef CommonTableExpr Constraint CreateOpClassItem CurrentOfExpr DefElem Float FuncCall FunctionParameter
-  GroupingFunc GroupingSet IndexElem InferClause Integer IntoClause JoinExpr List LockingClause MergeWhenClause
-  MinMaxExpr MultiAssignRef NamedArgExpr NullTest ObjectWithArgs OnConflictClause ParamRef PartitionBoundSpec
-  PartitionCmd PartitionElem PartitionSpec PublicationObjSpec PublicationTable RangeFunction RangeSubselect
-  RangeTableFunc RangeTableFuncCol RangeTableSample RangeVar ResTarget RoleSpec RowExpr SQLValueFunction SetToDefault
-  SortBy StatsElem String SubLink TableLikeClause TriggerTransition TypeCast TypeName VacuumRelation WindowDef
-  WithClause XmlExpr XmlSerialize]]):gmatch "%S+" do
-  KNOWN[tag] = true
-end
+local KNOWN = word_set [[A_ArrayExpr A_Const A_Expr A_Indices A_Indirection A_Star AccessPriv Alias AlterTableCmd
+  BitString BoolExpr Boolean BooleanTest CTECycleClause CTESearchClause CaseExpr CaseWhen CoalesceExpr CollateClause
+  ColumnDef ColumnRef CommonTableExpr Constraint CreateOpClassItem CurrentOfExpr DefElem Float FuncCall
+  FunctionParameter GroupingFunc GroupingSet IndexElem InferClause Integer IntoClause JoinExpr List LockingClause
+  MergeWhenClause MinMaxExpr MultiAssignRef NamedArgExpr NullTest ObjectWithArgs OnConflictClause ParamRef
+  PartitionBoundSpec PartitionCmd PartitionElem PartitionSpec PublicationObjSpec PublicationTable RangeFunction
+  RangeSubselect RangeTableFunc RangeTableFuncCol RangeTableSample RangeVar ResTarget RoleSpec RowExpr SQLValueFunction
+  SetToDefault SortBy StatsElem String SubLink TableLikeClause TriggerTransition TypeCast TypeName VacuumRelation
+  WindowDef WithClause XmlExpr XmlSerialize]]
 
 -- How a user would name an unknown node, and what to write in its place.
 local ADVICE = {

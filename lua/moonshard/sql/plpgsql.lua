@@ -5,6 +5,7 @@
 -- libpg_query's own PL/pgSQL parser has no catalog, so it rejects valid code: a field of a %ROWTYPE variable,
 -- ALIAS FOR $1, OPEN of a refcursor. A server has accepted the body, so finding where its parts end is enough.
 local parse = require "moonshard.ffi.parse"
+local word_set = require("moonshard.util.collections").word_set
 
 local plpgsql = {}
 
@@ -27,15 +28,9 @@ local plpgsql = {}
 local Reader = {}
 Reader.__index = Reader
 
-local function set_of(words)
-  local set = {}
-  for word in words:gmatch "%S+" do set[word] = true end
-  return set
-end
-
 local DEPTH = { ["("] = 1, ["["] = 1, [")"] = -1, ["]"] = -1 }
-local STARTS_QUERY = set_of "select insert update delete merge with values table explain"
-local SEMICOLON, EQUALS = set_of ";", set_of "= :="
+local STARTS_QUERY = word_set "select insert update delete merge with values table explain"
+local SEMICOLON, EQUALS = word_set ";", word_set "= :="
 
 ---@param i integer
 ---@return string token a word in lower case, or punctuation; ";" past the end
@@ -86,9 +81,9 @@ end
 -- `INTO [STRICT] a, b.c` names variables, and is no part of the command.
 function Reader:command(first, stop)
   self:note_row_copies(first, stop)
-  local into = self:find(first, set_of "into")
+  local into = self:find(first, word_set "into")
   while into < stop and (self:at(into - 1) == "insert" or self:at(into - 1) == "merge") do
-    into = self:find(into + 1, set_of "into")
+    into = self:find(into + 1, word_set "into")
   end
   local sql = self:between(first, math.min(into, stop))
   if into < stop then
@@ -110,7 +105,7 @@ end
 
 local function condition_until(word)
   return function(reader, i)
-    local stop = reader:find(i + 1, set_of(word))
+    local stop = reader:find(i + 1, word_set(word))
     reader:expression(i + 1, stop)
     return word == "when" and stop - 1 or stop
   end
@@ -126,7 +121,7 @@ define("perform assert", function(reader, i, stop)
   reader:note_row_copies(i, stop)
   reader:expression(i + 1, stop)
 end)
-define("exit continue", function(reader, i, stop) reader:expression(reader:find(i, set_of "when") + 1, stop) end)
+define("exit continue", function(reader, i, stop) reader:expression(reader:find(i, word_set "when") + 1, stop) end)
 
 define("declare begin", function(reader, i)
   reader.declaring = reader:at(i) == "declare"
@@ -134,8 +129,8 @@ define("declare begin", function(reader, i)
 end)
 
 define("fetch move", function(reader, i)
-  local count = reader:find(i, set_of "absolute relative forward backward") + 1
-  local cursor = reader:find(i, set_of "from in")
+  local count = reader:find(i, word_set "absolute relative forward backward") + 1
+  local cursor = reader:find(i, word_set "from in")
   if reader:at(count) ~= "all" then reader:expression(count, cursor) end
 end)
 
@@ -145,19 +140,19 @@ local function cursor_arguments(reader, name, stop)
 end
 
 define("open", function(reader, i, stop)
-  local query = reader:find(i, set_of "for") + 1
+  local query = reader:find(i, word_set "for") + 1
   if query < stop then reader:command(query, stop) else cursor_arguments(reader, i + 1, stop) end
 end)
 
 define("for foreach", function(reader, i)
-  local first = reader:find(i, set_of "in") + 1
-  local stop, word = reader:find(first, set_of "loop"), reader:at(first)
+  local first = reader:find(i, word_set "in") + 1
+  local stop, word = reader:find(first, word_set "loop"), reader:at(first)
   if STARTS_QUERY[word] or word == "execute" then
     reader:command(first, stop)
     return stop
   end
   if word == "reverse" or word == "array" and reader:at(i) == "foreach" then first = first + 1 end
-  local by = math.min(reader:find(first, set_of "by"), stop)
+  local by = math.min(reader:find(first, word_set "by"), stop)
   -- The two bounds of `1..n` become a select list.
   table.insert(reader.body.statements, "SELECT " .. reader:between(first, by):gsub("%.%.", " , "))
   reader:expression(by + 1, stop)
@@ -173,18 +168,18 @@ end)
 
 -- RAISE level 'format', a, b USING option = c, option = d
 define("raise", function(reader, i, stop)
-  local option = reader:find(i, set_of "using")
-  reader:expression(reader:find(i, set_of ",") + 1, option)
+  local option = reader:find(i, word_set "using")
+  reader:expression(reader:find(i, word_set ",") + 1, option)
   while option < stop do
-    local following = reader:find(option + 1, set_of ",")
+    local following = reader:find(option + 1, word_set ",")
     reader:expression(reader:find(option, EQUALS) + 1, following)
     option = following
   end
 end)
 
 function Reader:declaration(i, stop)
-  local mark = self:find(i + 1, set_of "cursor default := =")
-  if self:at(mark) == "cursor" then return self:command(self:find(mark, set_of "for is") + 1, stop) end
+  local mark = self:find(i + 1, word_set "cursor default := =")
+  if self:at(mark) == "cursor" then return self:command(self:find(mark, word_set "for is") + 1, stop) end
   self:note_row_copies(mark + 1, stop)
   self:expression(mark + 1, stop)
 end
@@ -193,7 +188,7 @@ end
 function Reader:equals_of(i)
   local after = i + 1
   while self:at(after) == "." or self:at(after) == "[" do
-    after = self:at(after) == "." and after + 2 or self:find(after + 1, set_of "]") + 1
+    after = self:at(after) == "." and after + 2 or self:find(after + 1, word_set "]") + 1
   end
   return EQUALS[self:at(after)] and after or nil
 end

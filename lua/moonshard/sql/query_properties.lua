@@ -1,9 +1,9 @@
--- Finds each query's aggregates, window functions, and calls that return sets or vary.
+-- Finds each query's aggregates, window functions, set-returning functions and volatile functions.
 local tree = require "moonshard.sql.tree"
 
 local query_properties = {}
 
----@class moonshard.Traits
+---@class moonshard.QueryProperties
 ---@field aggregates moonshard.Node[]
 ---@field windows moonshard.Node[]
 ---@field grouped boolean it has aggregates, GROUP BY or HAVING
@@ -11,7 +11,7 @@ local query_properties = {}
 ---@field returns_sets? boolean
 ---@field volatile? boolean it or a subquery calls a volatile function
 
--- An aggregate belongs to the innermost query whose columns it reads.
+-- An aggregate belongs to the innermost query whose columns it reads: `SELECT (SELECT max(t.a)) FROM t` gives one row.
 local function owner_of(query, call)
   local read = {}
   tree.walk(call, function(node)
@@ -55,7 +55,7 @@ local function doubtful_fields(node)
   return node.indirection
 end
 
--- Only a server can tell a field from a call, so a possible aggregate has no partials, like a hoisted one.
+-- `t.count` may be the aggregate count(t). Only a server can tell, so the query is never split into partial aggregates.
 local function note_fields(query, node, catalog)
   for _, field in ipairs(doubtful_fields(node) or {}) do
     local routine = field.sval and catalog:routine(field.sval) or {}
@@ -75,16 +75,27 @@ function query_properties.each_own(root, visit)
   end)
 end
 
----Sets `traits` on every query of a resolved statement, and `routine` on every call.
----@param view moonshard.Statement
+---@param root moonshard.Node as for `each_own`
+---@param test fun(node: moonshard.Node): any
+---@return boolean found one of those nodes passes the test
+function query_properties.any_own(root, test)
+  local found = false
+  query_properties.each_own(root, function(node)
+    if test(node) then found = true end
+  end)
+  return found
+end
+
+---Sets `properties` on every query of a resolved statement, and `routine` on every call.
+---@param statement moonshard.Statement
 ---@param catalog moonshard.Catalog
-function query_properties.find(view, catalog)
-  if view.query.properties then return end
-  for _, query in ipairs(view.queries) do
+function query_properties.find(statement, catalog)
+  if statement.query.properties then return end
+  for _, query in ipairs(statement.queries) do
     local node = query.node
     query.properties = { aggregates = {}, windows = {}, grouped = (node.groupClause or node.havingClause) ~= nil }
   end
-  for _, query in ipairs(view.queries) do
+  for _, query in ipairs(statement.queries) do
     query_properties.each_own(query.node, function(node)
       if node.tag == "FuncCall" then note_call(query, node, catalog) end
     end)
@@ -142,22 +153,22 @@ function query_properties.is_limited(query)
 end
 
 ---The output that a key of ORDER BY, GROUP BY or DISTINCT ON names or numbers.
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param query moonshard.Query
 ---@param key moonshard.Node
 ---@return moonshard.Column?
-function query_properties.output_of(view, query, key)
-  return key.output or (not query.open and query.outputs[view:ordinal(key)]) or nil
+function query_properties.output_of(statement, query, key)
+  return key.output or (not query.open and query.outputs[statement:ordinal(key)]) or nil
 end
 
 ---Like `group_keys`, with the output's expression in place of its name or position.
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param query moonshard.Query
 ---@return moonshard.Node[]
-function query_properties.group_expressions(view, query)
+function query_properties.group_expressions(statement, query)
   local keys = query_properties.group_keys(query)
   for i, key in ipairs(keys) do
-    local output = query_properties.output_of(view, query, key)
+    local output = query_properties.output_of(statement, query, key)
     keys[i] = output and output.expression or key
   end
   return keys

@@ -3,7 +3,9 @@ local errors = require "moonshard.util.errors"
 local parse = require "moonshard.ffi.parse"
 local plpgsql = require "moonshard.sql.plpgsql"
 local row_type = require "moonshard.sql.row_type"
+local sorted_keys = require("moonshard.util.collections").sorted_keys
 local tree = require "moonshard.sql.tree"
+local word_set = require("moonshard.util.collections").word_set
 
 local references = {}
 
@@ -39,10 +41,8 @@ local EVENT_OF = { InsertStmt = "insert", UpdateStmt = "update", DeleteStmt = "d
 local MERGE_EVENT_OF = { CMD_INSERT = "insert", CMD_UPDATE = "update", CMD_DELETE = "delete" }
 
 -- Looking up every `=` would cost a round trip for each new statement.
-local STANDARD_OPERATORS = {}
-for name in ("= <> < > <= >= + - * / % ^ || ~ ~* !~ !~* ~~ ~~* !~~ !~~* -> ->> #> #>> @> <@ && ? @@"):gmatch "%S+" do
-  STANDARD_OPERATORS[name] = true
-end
+local STANDARD_OPERATORS = word_set [[= <> < > <= >= + - * / % ^ || ~ ~* !~ !~* ~~ ~~* !~~ !~~*
+  -> ->> #> #>> @> <@ && ? @@]]
 
 local function is_default(node)
   return node.tag == "SetToDefault"
@@ -202,10 +202,7 @@ function references.summary(found)
     parts[#parts + 1] = tostring(found[field] or false)
   end
   for _, use in ipairs(found.tables) do
-    local events = {}
-    for event in pairs(use.events) do events[#events + 1] = event end
-    table.sort(events)
-    parts[#parts + 1] = ("%s.%s:%s"):format(use.schema, use.name, table.concat(events, ","))
+    parts[#parts + 1] = ("%s.%s:%s"):format(use.schema, use.name, table.concat(sorted_keys(use.events), ","))
   end
   for _, copy in ipairs(found.row_copies or NONE) do parts[#parts + 1] = ("%s>%s"):format(copy.field, copy.into) end
   for _, call in ipairs(found.code) do
@@ -224,6 +221,18 @@ function references.constant(node)
   while node and node.tag == "TypeCast" do node = node.arg end
   if not node or node.tag ~= "A_Const" then return nil end
   return node.sval and node.sval.sval or node.boolval and node.boolval.boolval
+end
+
+local function identifier(text)
+  return text:match '^"(.*)"$' or text:lower()
+end
+
+---@param written string a relation's name inside a string, as in nextval('app."Ids"')
+---@return string? schema
+---@return string name
+function references.split_name(written)
+  local schema, name = written:match "^([^.]+)%.([^.]+)$"
+  return schema and identifier(schema), identifier(name or written)
 end
 
 ---@param node moonshard.Node a DO or CALL statement

@@ -28,12 +28,12 @@ local BOUNDED_LISTS = { "targetList", "returningList", "sortClause", "groupClaus
 ---@field correlated? boolean it reads columns of a query around it
 ---@field repeats? moonshard.Query an earlier subquery of its parent that has the same text
 ---@field reads_outer_cte? boolean
----@field first_table integer it and its subqueries hold `view.tables[first_table .. last_table]`
+---@field first_table integer it and its subqueries hold `statement.tables[first_table .. last_table]`
 ---@field last_table integer
 ---@field [string] any
 
 ---@class moonshard.Resolver
----@field view moonshard.Statement
+---@field statement moonshard.Statement
 ---@field rules moonshard.Rules
 ---@field catalog moonshard.Catalog
 local Resolver = {}
@@ -49,7 +49,7 @@ function Resolver:expression(node, level, sublinks)
   sublinks = sublinks or level.query.sublinks
   if node.tag == "ColumnRef" then
     scope.bind(level, node)
-    table.insert(self.view.references, node)
+    table.insert(self.statement.references, node)
   elseif node.tag == "SubLink" then
     self:expression(node.testexpr, level, sublinks)
     node.query = self:query(node.subselect, level)
@@ -98,11 +98,11 @@ function Resolver:star(target, level)
     expanded = { reference.item }
     query.open = query.open or not reference.item
   end
-  table.insert(self.view.references, reference)
+  table.insert(self.statement.references, reference)
   for _, item in ipairs(expanded) do
     scope.use_all(item)
     query.open = query.open or item.open
-    self.view:spend(#item.columns)
+    self.statement:spend(#item.columns)
     for _, column in ipairs(item.columns) do
       table.insert(query.outputs, { name = column.name, from = column, target = target })
     end
@@ -214,7 +214,8 @@ function Resolver:conflict(clause, level)
   self:expression(clause.whereClause, both)
 end
 
--- RETURNING sees the new row, so what WHERE says of a changed column does not hold for a subquery there.
+-- In `UPDATE t SET a = 2 WHERE a = 1 RETURNING (SELECT ... WHERE u.a = t.a)`, the subquery sees 2, not 1.
+-- So its `t.a` becomes a column of its own, to which `a = 1` does not apply.
 local function separate_new_values(query)
   local changed = {}
   for _, assignment in ipairs(query.node.targetList) do
@@ -250,36 +251,38 @@ local function too_many_entries()
   errors.raise("too_many_columns", "target lists can have at most %d entries", MAX_ENTRIES)
 end
 
-local function check_size(view, node)
+local function check_size(statement, node)
   for _, name in ipairs(BOUNDED_LISTS) do
     if #(node[name] or NONE) > MAX_ENTRIES then too_many_entries() end
   end
-  if #(node.fromClause or node.usingClause or NONE) > MAX_TABLES or #view.tables > MAX_TABLES then
+  if #(node.fromClause or node.usingClause or NONE) > MAX_TABLES or #statement.tables > MAX_TABLES then
     errors.raise("too_complex", "the statement names tables more than %d times", MAX_TABLES)
   end
-  if #view.queries > MAX_QUERIES then errors.raise("too_complex", "the statement has over %d queries", MAX_QUERIES) end
+  if #statement.queries > MAX_QUERIES then
+    errors.raise("too_complex", "the statement has over %d queries", MAX_QUERIES)
+  end
 end
 
 ---@param node moonshard.Node
 ---@param outer moonshard.Scope?
 ---@return moonshard.Query
 function Resolver:query(node, outer)
-  local view, parent = self.view, outer and outer.query
+  local statement, parent = self.statement, outer and outer.query
   local query = {
     kind = WRITES[node.tag] or "select",
     node = node,
-    view = view,
+    view = statement,
     parent = parent,
     children = {},
     from = {},
     outputs = {},
     sublinks = {},
     ctes = {},
-    first_table = #view.tables + 1,
+    first_table = #statement.tables + 1,
     last_table = 0,
   }
-  table.insert(view.queries, query)
-  check_size(view, node)
+  table.insert(statement.queries, query)
+  check_size(statement, node)
   if parent then table.insert(parent.children, query) end
   local level = self:with(node.withClause, { query = query, parent = outer, items = {} })
   if WRITES[node.tag] then
@@ -287,8 +290,8 @@ function Resolver:query(node, outer)
   else
     self:select(node, level)
   end
-  query.last_table = #view.tables
-  check_size(view, NONE)
+  query.last_table = #statement.tables
+  check_size(statement, NONE)
   if #query.outputs > MAX_ENTRIES then too_many_entries() end
   return query
 end
@@ -301,14 +304,14 @@ function resolve.is_query(node)
   return node.tag == "SelectStmt" or WRITES[node.tag] ~= nil
 end
 
----Fills the view's `query`, `queries`, `tables` and `references`.
----@param view moonshard.Statement
+---Fills the statement's `query`, `queries`, `tables` and `references`.
+---@param statement moonshard.Statement
 ---@param node moonshard.Node the statement, or the one inside an EXPLAIN or a DDL statement
 ---@param rules moonshard.Rules
 ---@param catalog moonshard.Catalog
-function resolve.statement(view, node, rules, catalog)
-  view.queries, view.tables, view.references = {}, {}, {}
-  view.query = setmetatable({ view = view, rules = rules, catalog = catalog }, Resolver):query(node)
+function resolve.statement(statement, node, rules, catalog)
+  statement.queries, statement.tables, statement.references = {}, {}, {}
+  statement.query = setmetatable({ statement = statement, rules = rules, catalog = catalog }, Resolver):query(node)
 end
 
 return resolve

@@ -1,20 +1,18 @@
 -- Tells which table a type's name means.
 local tree = require "moonshard.sql.tree"
+local word_set = require("moonshard.util.collections").word_set
 
 local row_type = {}
 
 -- pg_catalog comes first in the search path, so its types hide tables of the same name.
-local BUILT_IN = {}
-for name in ([[
+local BUILT_IN = word_set [[
   aclitem bit bool box bpchar bytea char cid cidr circle cstring date datemultirange daterange float4 float8 inet
   int2 int2vector int4 int4multirange int4range int8 int8multirange int8range interval json jsonb jsonpath line lseg
   macaddr macaddr8 money name numeric nummultirange numrange oid oidvector path point polygon record refcursor
   regclass regcollation regconfig regdictionary regnamespace regoper regoperator regproc regprocedure regrole regtype
   text tid time timestamp timestamptz timetz trigger tsmultirange tsquery tsrange tstzmultirange tstzrange tsvector
   txid_snapshot unknown uuid varbit varchar void xid xid8 xml
-]]):gmatch("%S+") do
-  BUILT_IN[name] = true
-end
+]]
 
 ---@param type_name moonshard.Node
 ---@return boolean

@@ -22,7 +22,7 @@ local tree = require "moonshard.sql.tree"
 ---@field right? moonshard.Item
 ---@field join? "inner"|"left"|"right"|"full"
 ---@field merged? moonshard.Column[][] the pairs of columns that USING or NATURAL compares
----@field index? integer of a table, like those below: its place in `view.tables`
+---@field index? integer of a table, like those below: its place in `statement.tables`
 ---@field table? moonshard.Table
 ---@field relation? moonshard.Relation
 ---@field has_before_trigger? boolean of a target: the stored row may differ from what the statement gives

@@ -32,29 +32,29 @@ local tree = require "moonshard.sql.tree"
 ---@field params_repeat boolean
 ---@field pins integer[] the slots whose text planning has looked at
 ---@field steps integer see `spend`
----@field unspread table<moonshard.Query, true> the queries that units are known to be unable to share out
+---@field not_colocated table<moonshard.Query, true> remembers where `colocation.distribution` gave nil
 ---@field lazy? boolean it is being planned so that only stored columns are fetched ahead of the last step
 ---@field query? moonshard.Query set by name resolution, like the lists below
 ---@field queries moonshard.Query[]
 ---@field tables moonshard.Item[]
 ---@field references moonshard.Node[] every ColumnRef
-local View = {}
-View.__index = View
+local Statement = {}
+Statement.__index = Statement
 
 local OPENS, CLOSES = { ["("] = true, ["["] = true }, { [")"] = true, ["]"] = true }
 
 local MAX_STEPS = 40000000
 
-local function index_tokens(view)
-  local tokens, open = view.tokens, { [0] = 0 }
+local function index_tokens(statement)
+  local tokens, open = statement.tokens, { [0] = 0 }
   local level = 0
   for i = 1, tokens.n do
     local kind = tokens.kind[i]
     if CLOSES[kind] then
-      view.partner[i], view.partner[open[level]] = open[level], i
+      statement.partner[i], statement.partner[open[level]] = open[level], i
       level = level - 1
     end
-    view.token_at[tokens.start[i]], view.enclosing[i], view.depth[i] = i, open[level], level
+    statement.token_at[tokens.start[i]], statement.enclosing[i], statement.depth[i] = i, open[level], level
     if OPENS[kind] then
       level = level + 1
       open[level] = i
@@ -73,11 +73,11 @@ local function copy_slots()
 end
 
 ---@param text string at most one statement
----@return moonshard.Statement? view nil for a text with no statement
-function View.parse(text)
+---@return moonshard.Statement? statement nil for a text with no statement
+function Statement.parse(text)
   local statements, tokens = parse.statement(text)
   if not statements[1] then return nil end
-  local view = setmetatable({
+  local statement = setmetatable({
     text = text,
     root = tree.convert(statements[1].stmt),
     tokens = tokens,
@@ -90,39 +90,39 @@ function View.parse(text)
     params_repeat = shape.state.params_repeat,
     pins = {},
     steps = 0,
-    unspread = {},
-  }, View)
-  index_tokens(view)
-  return view
+    not_colocated = {},
+  }, Statement)
+  index_tokens(statement)
+  return statement
 end
 
----Counts work that can grow faster than the text, such as comparing its parts in pairs, and stops an excess.
+---Charges work that grows faster than the text, such as comparing all pairs of tables. Raises 54001 past the budget.
 ---@param steps integer
-function View:spend(steps)
+function Statement:spend(steps)
   self.steps = self.steps + steps
   if self.steps > MAX_STEPS then errors.raise("too_complex", "the statement is too complex to plan") end
 end
 
 ---@param i integer
 ---@return string? word the token in lower case, if it is an unquoted word
-function View:word(i)
+function Statement:word(i)
   if self.tokens.kind[i] == "word" then return self:token_text(i):lower() end
 end
 
 ---@param i integer
 ---@return string
-function View:token_text(i)
+function Statement:token_text(i)
   return self.text:sub(self.tokens.start[i] + 1, self.tokens.stop[i])
 end
 
 ---@param node moonshard.Node an expression
 ---@return moonshard.Span
-function View:span(node)
+function Statement:span(node)
   return spans.of(self, node)
 end
 
 ---@return moonshard.Span span the statement without its semicolons
-function View:whole()
+function Statement:whole()
   local first, last = 1, self.tokens.n
   while self.tokens.kind[first] == ";" do
     first = first + 1
@@ -133,9 +133,15 @@ function View:whole()
   return { first = first, last = last }
 end
 
+---@param open integer an opening bracket
+---@return moonshard.Span span what the brackets hold
+function Statement:inside(open)
+  return { first = open + 1, last = self.partner[open] - 1 }
+end
+
 ---@param span moonshard.Span
 ---@return moonshard.Span[] parts the span cut at its own commas
-function View:split(span)
+function Statement:split(span)
   local parts, first, i = {}, span.first, span.first
   while i <= span.last do
     local kind = self.tokens.kind[i]
@@ -152,23 +158,29 @@ end
 
 ---@param i integer
 ---@return integer offset where the token starts; a collapsed list counts as one token
-function View:start_of(i)
+function Statement:start_of(i)
   local slot = self.tokens.slot[i]
   return slot and self.slots[slot].start or self.tokens.start[i]
 end
 
 ---@param i integer
 ---@return integer offset where the token stops; a collapsed list counts as one token
-function View:stop_of(i)
+function Statement:stop_of(i)
   local slot = self.tokens.slot[i]
   return slot and self.slots[slot].stop or self.tokens.stop[i]
 end
 
----Names a byte offset in a way that holds for every text of this shape.
+---@param span moonshard.Span
+---@return string text as typed in this statement; its slots are not pinned
+function Statement:text_of(span)
+  return self.text:sub(self:start_of(span.first) + 1, self:stop_of(span.last))
+end
+
+---Literals differ in length between texts of one shape, so an offset is stored as a distance from the slot before it.
 ---@param offset integer outside any slot
 ---@return integer slot the last slot before it
 ---@return integer distance from that slot's end
-function View:anchor(offset)
+function Statement:anchor(offset)
   local low, high = 0, #self.slots
   while low < high do
     local middle = math.ceil((low + high) / 2)
@@ -183,7 +195,7 @@ end
 
 ---@param node moonshard.Node
 ---@return integer? slot the collapsed list that the node stands first in
-function View:list_of(node)
+function Statement:list_of(node)
   local slot = self.tokens.slot[self.token_at[node.at]]
   if slot and self.slots[slot].kind == shape.LIST then return slot end
 end
@@ -191,7 +203,7 @@ end
 ---Reads a slot's text, so that the plan is reused only for that text.
 ---@param k integer
 ---@return string
-function View:pin(k)
+function Statement:pin(k)
   local slot = self.slots[k]
   if not slot.pinned then
     self.pins[#self.pins + 1], slot.pinned = k, self.text:sub(slot.start + 1, slot.stop)
@@ -208,7 +220,7 @@ end
 
 ---@param node moonshard.Node
 ---@return integer? position the value of an integer constant, pinned, as in `ORDER BY 2`
-function View:ordinal(node)
+function Statement:ordinal(node)
   if node.tag ~= "A_Const" or not node.ival then return nil end
   pin_all(self, node)
   return node.ival.ival or 0
@@ -216,10 +228,10 @@ end
 
 ---@param node moonshard.Node
 ---@return string? text the value of a string constant, pinned
-function View:string(node)
+function Statement:string(node)
   if node.tag ~= "A_Const" or not node.sval then return nil end
   pin_all(self, node)
   return node.sval.sval or ""
 end
 
-return View
+return Statement

@@ -42,9 +42,9 @@ local function family_met(node)
   return column and column.definition and canonical.family(column.definition.type)
 end
 
--- A repeated parameter takes its type from its first use, which may round or trim the value.
-local function parameter_uses(view)
-  if view.parameter_uses then return view.parameter_uses end
+-- A parameter takes its type from its first use. In `price = $1 AND id = $1` that may round or trim the key.
+local function parameter_uses(statement)
+  if statement.parameter_uses then return statement.parameter_uses end
   local uses, counts = {}, {}
   local function visit(node, family)
     if node.tag == "ParamRef" then
@@ -61,133 +61,129 @@ local function parameter_uses(view)
       visit(child, family)
     end
   end
-  visit(view.root)
+  visit(statement.root)
   for number, count in pairs(counts) do
     if count == 1 then uses[number] = nil end
   end
-  view.parameter_uses = uses
+  statement.parameter_uses = uses
   return uses
 end
 
-local function constant(view, node)
+local function constant(statement, node)
   if node.isnull then return { word = "null" } end
   if node.boolval then return { word = node.boolval.boolval and "true" or "false" } end
   if not node.location then return nil end
-  local span, negated = view:span(node), false
+  local span, negated = statement:span(node), false
   for i = span.first, span.last do
-    local slot = view.tokens.slot[i]
+    local slot = statement.tokens.slot[i]
     if slot then return { slot = slot, negated = negated } end
-    if view.tokens.kind[i] == "operator" then negated = not negated end
+    if statement.tokens.kind[i] == "operator" then negated = not negated end
   end
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param node moonshard.Node
 ---@return moonshard.Value? value nil for any expression but a constant or parameter, perhaps cast once
-function values.of(view, node)
-  if node.tag == "A_Const" then return constant(view, node) end
+function values.of(statement, node)
+  if node.tag == "A_Const" then return constant(statement, node) end
   if node.tag == "SetToDefault" then return { word = "default" } end
   if node.tag == "ParamRef" then
-    local slot = view.tokens.slot[view.token_at[node.location]] or nil
-    return { slot = slot, uses = view.params_repeat and parameter_uses(view)[node.number] or nil }
+    local slot = statement.tokens.slot[statement.token_at[node.location]] or nil
+    return { slot = slot, uses = statement.params_repeat and parameter_uses(statement)[node.number] or nil }
   end
   if node.tag == "TypeCast" then
-    local cast, value = plain_type(node.typeName, 0), values.of(view, node.arg)
+    local cast, value = plain_type(node.typeName, 0), values.of(statement, node.arg)
     if not cast or not value or value.cast then return nil end
     value.cast = cast
     return value
   end
   local is_plus = node.tag == "A_Expr" and not node.lexpr and tree.builtin_name(node.name) == "+"
-  if is_plus and (node.rexpr.ival or node.rexpr.fval) then return values.of(view, node.rexpr) end
+  if is_plus and (node.rexpr.ival or node.rexpr.fval) then return values.of(statement, node.rexpr) end
 end
 
-local function holds_repeated(view, nodes)
+local function holds_repeated(statement, nodes)
   local function is_repeated(node)
-    return node.tag == "ParamRef" and parameter_uses(view)[node.number]
+    return node.tag == "ParamRef" and parameter_uses(statement)[node.number]
   end
-  return view.params_repeat and tree.find(nodes, is_repeated) ~= nil
+  return statement.params_repeat and tree.find(nodes, is_repeated) ~= nil
 end
 
-local function fixed_items(view, list, rows)
+local function fixed_items(statement, list, rows)
   list.items = {}
-  for i, span in ipairs(view:split(list.span)) do
-    local item = { span = span, cells = { span }, values = {}, repeats = holds_repeated(view, rows[i]) }
+  for i, span in ipairs(statement:split(list.span)) do
+    local item = { span = span, cells = { span }, values = {}, repeats = holds_repeated(statement, rows[i]) }
     if list.arity > 0 then
-      item.cells = view:split({ first = view.partner[span.last] + 1, last = span.last - 1 })
+      item.cells = statement:split({ first = statement.partner[span.last] + 1, last = span.last - 1 })
       if #rows[i] ~= list.arity or #item.cells ~= list.arity then return nil end
     end
     for j, node in ipairs(rows[i]) do
-      item.values[j] = values.of(view, node) or false
+      item.values[j] = values.of(statement, node) or false
     end
     list.items[i] = item
   end
   return list
 end
 
-local function new_list(view, span, rows, arity)
-  local list, slot = { span = span, arity = arity }, view.tokens.slot[span.first]
-  if not slot or view.slots[slot].kind ~= shape.LIST then return fixed_items(view, list, rows) end
+local function new_list(statement, span, rows, arity)
+  local list, slot = { span = span, arity = arity }, statement.tokens.slot[span.first]
+  if not slot or statement.slots[slot].kind ~= shape.LIST then return fixed_items(statement, list, rows) end
   list.slot = slot
-  return view.slots[slot].arity == arity and list or nil
+  return statement.slots[slot].arity == arity and list or nil
 end
 
-local function inside(view, open)
-  return { first = open + 1, last = view.partner[open] - 1 }
-end
-
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param node moonshard.Node an IN or NOT IN expression
 ---@param arity integer
 ---@return moonshard.List?
-function values.in_list(view, node, arity)
+function values.in_list(statement, node, arity)
   local rows = {}
   for i, item in ipairs(node.rexpr.items) do
     if arity > 0 and item.tag ~= "RowExpr" then return nil end
     rows[i] = arity > 0 and (item.args or {}) or { item }
   end
-  return new_list(view, inside(view, view.partner[view:span(node).last]), rows, arity)
+  return new_list(statement, statement:inside(statement.partner[statement:span(node).last]), rows, arity)
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param node moonshard.Node the operand of ANY
 ---@return moonshard.List?
-function values.array(view, node)
+function values.array(statement, node)
   local cast
   if node.tag == "TypeCast" then
     cast, node = plain_type(node.typeName, 1), node.arg
     if not cast then return nil end
   end
   if node.tag == "ParamRef" or node.sval then
-    local value = values.of(view, node)
-    return value and { span = view:span(node), arity = 0, array = value, cast = cast, bound = not node.sval }
+    local value = values.of(statement, node)
+    return value and { span = statement:span(node), arity = 0, array = value, cast = cast, bound = not node.sval }
   end
   if node.tag ~= "A_ArrayExpr" or not node.elements then return nil end
   local rows = {}
   for i, element in ipairs(node.elements) do
     rows[i] = { element }
   end
-  local list = new_list(view, inside(view, view.partner[view:span(node).last]), rows, 0)
+  local list = new_list(statement, statement:inside(statement.partner[statement:span(node).last]), rows, 0)
   if list then list.cast, list.constructor = cast, true end
   return list
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param node moonshard.Node a SelectStmt that is a VALUES list
 ---@return moonshard.List? list nil when the rows differ in length
-function values.rows(view, node)
+function values.rows(statement, node)
   local rows = {}
   for i, row in ipairs(node.valuesLists) do
     rows[i] = row.items
   end
-  local first = view.token_at[node.valuesLists[1].at]
-  while view:word(first - 1) ~= "values" or view.tokens.kind[first] ~= "(" do
-    first = view.enclosing[first]
+  local first = statement.token_at[node.valuesLists[1].at]
+  while statement:word(first - 1) ~= "values" or statement.tokens.kind[first] ~= "(" do
+    first = statement.enclosing[first]
   end
-  local last = view.partner[first]
+  local last = statement.partner[first]
   for _ = 2, #rows do
-    last = view.partner[last + 2]
+    last = statement.partner[last + 2]
   end
-  return new_list(view, { first = first, last = last }, rows, #rows[1])
+  return new_list(statement, { first = first, last = last }, rows, #rows[1])
 end
 
 return values

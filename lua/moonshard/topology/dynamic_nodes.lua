@@ -1,4 +1,5 @@
--- Gives a table the nodes that come after those in its rule, for an algorithm whose targets have no end.
+-- Adds nodes that the rules do not list.
+-- With INTERVAL and no datetime-upper, t_event_202504 is a node once it exists.
 local errors = require "moonshard.util.errors"
 local layout = require "moonshard.topology.layout"
 local placement = require "moonshard.topology.placement"
@@ -33,7 +34,7 @@ local function name_of(logical, suffix)
   return logical.growth.spell(logical.growth.later.prefix .. suffix)
 end
 
--- Plans hold the strategy, so it changes in place. Its signature stays: no key that had a target has another.
+-- Cached plans refer to the strategy, so it is changed in place. Its signature stays, because no key changes target.
 local function retarget(state)
   local rule = state.rule
   rule.algorithm = registry.instantiate(rule.definition.plugin, rule.definition.props,
@@ -102,7 +103,7 @@ function dynamic_nodes.settle(all)
     end
   end
   for _, logical in ipairs(all) do
-    -- Plans for a table with one node leave out what several nodes need.
+    -- A plan for a one-node table has no routing, and would be wrong once a second appears. So start with two.
     if logical.growth and not logical.nodes[2] then
       dynamic_nodes.add(logical, { { source = logical.sources[1], suffix = logical.growth.later.first } })
     end

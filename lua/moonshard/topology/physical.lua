@@ -31,4 +31,16 @@ function physical.sources(rules, schema, name)
   return sources
 end
 
+---@param rules moonshard.Rules
+---@param source string
+---@param name string
+---@return moonshard.Table[] owners the sharded tables, in any schema, that list a node of this name on that source
+function physical.owners_on(rules, source, name)
+  local owners = {}
+  for _, logical in ipairs(rules.spellings) do
+    if logical.kind == "sharded" and (logical.node_at[source] or {})[name] then owners[#owners + 1] = logical end
+  end
+  return owners
+end
+
 return physical

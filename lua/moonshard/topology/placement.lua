@@ -1,7 +1,7 @@
 -- What a table's rule says about where a row lies, in the terms that the planner compares.
 local placement = {}
 
----Columns that decide a place. Rows with equal values in columns of equal signature lie together.
+---Columns that decide where a row is. Two keys with equal signatures put rows with equal values in the same place.
 ---@class moonshard.PlaceKey
 ---@field signature any
 ---@field columns string[]
@@ -15,23 +15,23 @@ local placement = {}
 ---@field source_key? moonshard.PlaceKey nil when no columns decide the data source
 
 local function columns_of(strategies)
-  local columns, listed, by_value = {}, {}, true
+  local columns, listed = {}, {}
   for _, strategy in ipairs(strategies) do
-    by_value = by_value and strategy.by_value == true
     for _, name in ipairs(strategy.columns) do
       if not listed[name] then columns[#columns + 1], listed[name] = name, true end
     end
   end
-  return columns, by_value
+  return columns
 end
 
 local function key_of(signature, strategies)
-  local columns = {}
+  local columns, by_value = {}, true
   for _, strategy in ipairs(strategies) do
+    by_value = by_value and strategy.by_value == true
     if not strategy.columns[1] then return nil end
     table.move(strategy.columns, 1, #strategy.columns, #columns + 1, columns)
   end
-  return { signature = signature, columns = columns, by_value = select(2, columns_of(strategies)) }
+  return { signature = signature, columns = columns, by_value = by_value }
 end
 
 local function names_decide_source(logical)
@@ -51,7 +51,7 @@ local function describe(logical)
   found.sources = table.concat(sources, "\0")
   local tie = logical.tie
   if tie and tie.looked_up then
-    -- No write may part the children of one key, so the key decides their source, though nothing computes it.
+    -- Writes keep all children of one key on their parent's source, so equal join keys mean the same source.
     local signature = table.concat({ "\0parent", tie.parent.schema or "", tie.parent.name, tie.parent_key }, "\0")
     found.columns = { tie.join_key }
     found.source_key = { signature = signature, columns = found.columns, by_value = true }

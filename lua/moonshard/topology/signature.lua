@@ -18,7 +18,7 @@ local function anonymous(code, columns)
   return table.concat(pieces, " ")
 end
 
----What all the names start with, short of the numbers and dates that tell them apart.
+---The common prefix without its trailing digits: "t_order" for t_order_10 and t_order_11.
 local function stem_of(targets, logical)
   local stem = targets[1]
   for _, target in ipairs(targets) do

@@ -1,6 +1,7 @@
 -- Turns a plugin's fault into a failure of one statement, which names the plugin, its file and its line.
 local errors = require "moonshard.util.errors"
 local ffi = require "ffi"
+local index_of = require("moonshard.util.collections").index_of
 
 local plugin_errors = {}
 
@@ -53,10 +54,7 @@ local function is_key(value)
 end
 
 local function is_offered(value, names)
-  for _, name in ipairs(names) do
-    if name == value then return true end
-  end
-  return value == nil
+  return value == nil or index_of(names, value) ~= nil
 end
 
 local TEXT = { fits = is_text, wanted = "a string" }

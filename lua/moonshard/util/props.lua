@@ -1,4 +1,5 @@
 -- Checks settings against a schema and converts them from text, which is how YAML delivers them.
+local sorted_keys = require("moonshard.util.collections").sorted_keys
 local suggest = require "moonshard.util.suggest"
 
 local props = {}
@@ -41,13 +42,6 @@ function converters.boolean(value)
   if type(value) == "string" then value = BOOLEANS[value:lower()] end
   if type(value) == "boolean" then return value end
   return nil, "must be true or false"
-end
-
-local function sorted_keys(map)
-  local keys = {}
-  for key in pairs(map) do keys[#keys + 1] = key end
-  table.sort(keys)
-  return keys
 end
 
 local function choose(value, choices)

@@ -1,4 +1,5 @@
 -- One table of a schema file, as its statements so far have left it.
+local copy = require("moonshard.util.collections").copy
 local object_names = require "moonshard.catalog.object_names"
 local quote = require "moonshard.sql.quote"
 local tree = require "moonshard.sql.tree"
@@ -33,17 +34,6 @@ local function named(list, name)
   for i, entry in ipairs(list) do
     if entry.name == name then return entry, i end
   end
-end
-
-local function copy(fields)
-  local copied = {}
-  for name, value in pairs(fields) do copied[name] = value end
-  return copied
-end
-
-local function text_of(view, expression)
-  local span = view:span(expression)
-  return view.text:sub(view.tokens.start[span.first] + 1, view.tokens.stop[span.last])
 end
 
 ---@param name string?
@@ -89,8 +79,8 @@ function Definition:add_constraint(constraint, column_name)
   self:add_index(name, ending, { columns = columns, unique = not constraint.deferrable, primary = ending == "pkey" })
 end
 
-local function set_type(self, view, column, node)
-  local found, is_serial = types.read(view, node.typeName)
+local function set_type(self, statement, column, node)
+  local found, is_serial = types.read(statement, node.typeName)
   local domain = self.owner.domains[found.type_sql] or {}
   column.type, column.type_sql, column.typmod = domain.type or found.type, found.type_sql, domain.typmod or found.typmod
   column.collation = node.collClause and types.visible_name(node.collClause.collname) or domain.collation
@@ -103,20 +93,20 @@ local function set_type(self, view, column, node)
   end
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param node moonshard.Node a ColumnDef, or a domain
 ---@return moonshard.StoredColumn
-function Definition:add_column(view, node)
+function Definition:add_column(statement, node)
   local name = node.colname or "value"
   local column = named(self.columns, name)
   if not column then
     column = { name = name, not_null = false, identity = false, generated = false }
     table.insert(self.columns, column)
   end
-  if node.typeName then set_type(self, view, column, node) end
+  if node.typeName then set_type(self, statement, column, node) end
   for i, constraint in ipairs(node.constraints or {}) do
     local kind, attribute = constraint.contype, (node.constraints[i + 1] or {}).contype
-    if kind == "CONSTR_DEFAULT" then column.default = text_of(view, constraint.raw_expr) end
+    if kind == "CONSTR_DEFAULT" then column.default = statement:text_of(statement:span(constraint.raw_expr)) end
     column.identity = column.identity or kind == "CONSTR_IDENTITY"
     column.generated = column.generated or kind == "CONSTR_GENERATED"
     column.not_null = column.not_null or column.identity or kind == "CONSTR_NOTNULL"
@@ -161,8 +151,10 @@ function Definition:rename_column(old, new)
 end
 
 local COLUMN_CHANGES = {
-  AT_AlterColumnType = function(self, view, column, command) set_type(self, view, column, command.def) end,
-  AT_ColumnDefault = function(_, view, column, command) column.default = command.def and text_of(view, command.def) end,
+  AT_AlterColumnType = function(self, statement, column, command) set_type(self, statement, column, command.def) end,
+  AT_ColumnDefault = function(_, statement, column, command)
+    column.default = command.def and statement:text_of(statement:span(command.def))
+  end,
   AT_SetNotNull = function(_, _, column) column.not_null = true end,
   AT_DropNotNull = function(_, _, column) column.not_null = false end,
   AT_AddIdentity = function(_, _, column) column.identity = true end,
@@ -171,14 +163,16 @@ local COLUMN_CHANGES = {
   AT_DropColumn = function(self, _, column) self:rename_column(column.name, nil) end,
 }
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param command moonshard.Node an AlterTableCmd
-function Definition:alter(view, command)
+function Definition:alter(statement, command)
   local kind, column = command.subtype, named(self.columns, command.name)
-  if kind == "AT_AddColumn" and not named(self.columns, command.def.colname) then self:add_column(view, command.def) end
+  if kind == "AT_AddColumn" and not named(self.columns, command.def.colname) then
+    self:add_column(statement, command.def)
+  end
   if kind == "AT_AddConstraint" then self:add_constraint(command.def) end
   if kind == "AT_DropConstraint" then self:drop_index(command.name) end
-  if column and COLUMN_CHANGES[kind] then COLUMN_CHANGES[kind](self, view, column, command) end
+  if column and COLUMN_CHANGES[kind] then COLUMN_CHANGES[kind](self, statement, column, command) end
 end
 
 ---@return moonshard.Relation

@@ -45,7 +45,7 @@ end
 
 local STATEMENTS = {}
 
-function STATEMENTS.CreateStmt(self, view, node)
+function STATEMENTS.CreateStmt(self, statement, node)
   local name = node.relation
   if node.ofTypename or (node.if_not_exists and find(self, name)) then return end
   local definition = Definition.new(self, name.schemaname or DEFAULT_SCHEMA, name.relname, node.partspec and "p" or "r")
@@ -55,7 +55,7 @@ function STATEMENTS.CreateStmt(self, view, node)
     definition:copy_from(find(self, parent))
   end
   for _, element in ipairs(node.tableElts or {}) do
-    if element.tag == "ColumnDef" then definition:add_column(view, element) end
+    if element.tag == "ColumnDef" then definition:add_column(statement, element) end
     if element.tag == "TableLikeClause" then
       if not find(self, element.relation) then return end
       definition:copy_from(find(self, element.relation), element.options or 0)
@@ -68,10 +68,10 @@ function STATEMENTS.CreateStmt(self, view, node)
   self.table_named[key_of(name.schemaname, name.relname)] = definition
 end
 
-function STATEMENTS.AlterTableStmt(self, view, node)
+function STATEMENTS.AlterTableStmt(self, statement, node)
   local definition = node.objtype == "OBJECT_TABLE" and find(self, node.relation)
   if not definition then return end
-  for _, command in ipairs(node.cmds) do definition:alter(view, command) end
+  for _, command in ipairs(node.cmds) do definition:alter(statement, command) end
 end
 
 function STATEMENTS.IndexStmt(self, _, node)
@@ -110,8 +110,8 @@ function STATEMENTS.DropStmt(self, _, node)
   end
 end
 
-function STATEMENTS.CreateDomainStmt(self, view, node)
-  self.domains[types.visible_name(node.domainname)] = Definition.new(self, "", "", ""):add_column(view, node)
+function STATEMENTS.CreateDomainStmt(self, statement, node)
+  self.domains[types.visible_name(node.domainname)] = Definition.new(self, "", "", ""):add_column(statement, node)
 end
 
 local function add_routine(self, parts, flags)
@@ -144,10 +144,10 @@ function STATEMENTS.DefineStmt(self, _, node)
   end
 end
 
----@param view moonshard.Statement
-function Schema:apply(view)
-  local follow = STATEMENTS[view.root.tag]
-  if follow then follow(self, view, view.root) end
+---@param statement moonshard.Statement
+function Schema:apply(statement)
+  local follow = STATEMENTS[statement.root.tag]
+  if follow then follow(self, statement, statement.root) end
 end
 
 local function publish(known, schema, definition, relation)

@@ -19,11 +19,11 @@ local SPELLINGS = {
 
 local HEADER = 4
 
-local function modifiers_of(view, type_name)
+local function modifiers_of(statement, type_name)
   local numbers = {}
   for i, node in ipairs(type_name.typmods or {}) do
     -- The parser's output omits zero and negative integers.
-    local digits = node.location and view.text:match("^%-%s*(%d+)", node.location + 1)
+    local digits = node.location and statement.text:match("^%-%s*(%d+)", node.location + 1)
     numbers[i] = node.ival and node.ival.ival or (digits and -tonumber(digits)) or 0
   end
   return numbers
@@ -45,24 +45,25 @@ function types.visible_name(parts)
 end
 
 -- Only its text tells which fields an interval has, or what an extension's modifier means.
-local function written_modifier(view, type_name)
-  local first, last = view.tokens.stop[view.token_at[type_name.location]], view:span(type_name).last
-  return (view.text:sub(first + 1, view.tokens.stop[last]):lower():gsub("^%s*%.[^(]*", ""):gsub("%s*%[.*", ""))
+local function written_modifier(statement, type_name)
+  local first, last = statement.tokens.stop[statement.token_at[type_name.location]], statement:span(type_name).last
+  local written = statement.text:sub(first + 1, statement.tokens.stop[last])
+  return (written:lower():gsub("^%s*%.[^(]*", ""):gsub("%s*%[.*", ""))
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param type_name moonshard.Node
 ---@return { type: string, type_sql: string, typmod: integer }
 ---@return boolean is_serial
-function types.read(view, type_name)
+function types.read(statement, type_name)
   local builtin = tree.builtin_name(type_name.names)
   local name = SERIALS[builtin] or type_name.names[#type_name.names].sval
-  local numbers, spelling = modifiers_of(view, type_name), builtin and SPELLINGS[name]
+  local numbers, spelling = modifiers_of(statement, type_name), builtin and SPELLINGS[name]
   if name == "numeric" and numbers[1] then numbers[2] = numbers[2] or 0 end
   local sql = spelling and spelling:format(numbers[1] and "(" .. table.concat(numbers, ",") .. ")" or "")
   sql = sql or types.visible_name(type_name.names)
   if name == "bpchar" and not numbers[1] then sql = "bpchar" end
-  if numbers[1] and (name == "interval" or not spelling) then sql = sql .. written_modifier(view, type_name) end
+  if numbers[1] and (name == "interval" or not spelling) then sql = sql .. written_modifier(statement, type_name) end
   local typmod = typmod_of(name, numbers)
   if type_name.arrayBounds then name, sql = "_" .. name, sql .. "[]" end
   return { type = name, type_sql = sql, typmod = typmod }, SERIALS[builtin] ~= nil

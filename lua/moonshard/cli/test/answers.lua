@@ -1,5 +1,5 @@
 -- Runs a test file's statements on throwaway shards and on one plain database, and compares the answers.
-local View = require "moonshard.sql.statement"
+local Statement = require "moonshard.sql.statement"
 local catalog = require "moonshard.catalog"
 local config = require "moonshard.config"
 local difference = require "moonshard.cli.test.difference"
@@ -50,8 +50,8 @@ function Answers.open(server, path, number)
 end
 
 local function is_ordered(sql)
-  local parsed, view = pcall(View.parse, sql)
-  return parsed and view ~= nil and view.root.sortClause ~= nil
+  local parsed, statement = pcall(Statement.parse, sql)
+  return parsed and statement ~= nil and statement.root.sortClause ~= nil
 end
 
 local function lines_of(answer, ordered)

@@ -1,9 +1,10 @@
 -- Plans a rule test's statement, and holds the plan to what the test expects.
-local View = require "moonshard.sql.statement"
+local Statement = require "moonshard.sql.statement"
 local difference = require "moonshard.cli.test.difference"
 local fixed = require "moonshard.cli.test.fixed"
 local null = require "moonshard.util.null"
 local quote = require "moonshard.sql.quote"
+local sorted_keys = require("moonshard.util.collections").sorted_keys
 local tree = require "moonshard.sql.tree"
 local value = require "moonshard.util.value"
 
@@ -26,10 +27,10 @@ function plans.prepare(session, case, takes_hint)
 end
 
 local function tables_in(sql)
-  local parsed, view = pcall(View.parse, sql)
+  local parsed, statement = pcall(Statement.parse, sql)
   local names, is_query, tables = {}, {}, {}
-  if not (parsed and view) then return tables end
-  tree.walk(view.root, function(node)
+  if not (parsed and statement) then return tables end
+  tree.walk(statement.root, function(node)
     if node.ctename then is_query[node.ctename] = true end
     names[#names + 1] = node.relname
   end)
@@ -39,16 +40,14 @@ end
 
 -- Read from the SQL itself, so a test pins what would really be sent.
 local function nodes_of(units)
-  local nodes, seen = {}, {}
+  local nodes = {}
   for _, unit in ipairs(units) do
     local tables = tables_in(unit.sql)
     for i = 1, math.max(#tables, 1) do
-      local node = tables[i] and unit.source .. "." .. tables[i] or unit.source
-      if not seen[node] then nodes[#nodes + 1], seen[node] = node, true end
+      nodes[tables[i] and unit.source .. "." .. tables[i] or unit.source] = true
     end
   end
-  table.sort(nodes)
-  return nodes
+  return sorted_keys(nodes)
 end
 
 ---@return moonshard.Observed

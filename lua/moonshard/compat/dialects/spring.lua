@@ -1,27 +1,22 @@
 -- Translates the `spring.shardingsphere` part of a Spring Boot application file to ShardingSphere's own layout.
 local groovy = require "moonshard.compat.groovy"
 local tree = require "moonshard.compat.dialects.tree"
+local word_set = require("moonshard.util.collections").word_set
 
 local spring = {}
 
 local entry_of, get = tree.entry, tree.get
 
-local function set_of(words)
-  local set = {}
-  for word in words:gmatch "%S+" do set[word] = true end
-  return set
-end
-
 -- The keys of these maps are names that the user chose.
-local NAMED = set_of [[
+local NAMED = word_set [[
   auditors autoTables childTables columns dataSourceGroups dataSources datasource encryptors keyGenerators
   loadBalancers maskAlgorithms masterSlaveRules shardingAlgorithms tables
 ]]
-local LISTS = set_of "auditorNames bindingTables broadcastTables"
+local LISTS = word_set "auditorNames bindingTables broadcastTables"
 local VERSION_4_ROOTS = {
   sharding = "shardingRule", masterslave = "masterSlaveRule", encrypt = "encryptRule", shadow = "shadowRule",
 }
-local JAVA_ONLY = set_of "database enabled schema"
+local JAVA_ONLY = word_set "database enabled schema"
 
 local function camel(key)
   return (key:gsub("[-_](%l)", string.upper))

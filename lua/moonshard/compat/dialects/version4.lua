@@ -57,7 +57,7 @@ function Translation:strategy(node, name)
       return self.report:problem(choice.line, "%s.%s.%s is required", name, kind, wanted)
     end
     return entry_of(kind == "inline" and "standard" or kind, tree.rebuild(choice.value, function(entry)
-      -- The plugin that stands for the precise class also answers for ranges.
+      -- 4.x names one class for = and another for ranges. The plugin that replaces the first answers both.
       if entry.key == "rangeAlgorithmClassName" then return self.report:ignore(entry.line, name .. "." .. entry.key) end
       if entry.key ~= wanted then return entry end
       return entry_of("shardingAlgorithmName", self:algorithm(kind, entry.value, name))

@@ -2,6 +2,7 @@
 local decimal = require "moonshard.key.decimal"
 local errors = require "moonshard.util.errors"
 local integer = require "moonshard.key.integer"
+local word_set = require("moonshard.util.collections").word_set
 
 local parser = {}
 
@@ -33,8 +34,7 @@ local CONSTANTS = {
   ["Long.MAX_VALUE"] = 9223372036854775807LL, ["Long.MIN_VALUE"] = -9223372036854775807LL - 1,
 }
 local ESCAPES = { ["\\"] = "\\", ["'"] = "'", ['"'] = '"', ["$"] = "$", n = "\n", t = "\t" }
-local UNSUPPORTED_WORDS = {}
-for word in ("def else for if new return switch throw try var while"):gmatch "%S+" do UNSUPPORTED_WORDS[word] = true end
+local UNSUPPORTED_WORDS = word_set "def else for if new return switch throw try var while"
 local NAME = "[%a_\128-\255][%w_\128-\255]*"
 
 local Parser = {}

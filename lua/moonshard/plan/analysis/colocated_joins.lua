@@ -1,4 +1,5 @@
--- Proves that the rows of two tables that meet in a query lie in the same place.
+-- Proves that a join can run on the shards, because matching rows are always stored together.
+-- `t_order o JOIN t_item i ON o.user_id = i.user_id` can, if both tables are placed by user_id in the same way.
 local columns = require "moonshard.sql.columns"
 local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
 local placement = require "moonshard.topology.placement"
@@ -31,32 +32,32 @@ local function is_child_of(known, child, parent)
     and implied_predicates.equate(known, columns.stored(child, tie.join_key), columns.stored(parent, tie.parent_key))
 end
 
--- Each schema that a rule covers has a family of its own, with its own places.
-local function are_strangers(a, b)
+-- One rule may cover a.t_item and b.t_item. Each follows the parent in its own schema, so equal keys may lie apart.
+local function have_different_parents(a, b)
   local tie = a.table.tie
   return tie ~= nil and tie.looked_up and a.node.schemaname ~= b.node.schemaname
 end
 
----@param known moonshard.Facts
+---@param known moonshard.Predicates
 ---@param a moonshard.Item
 ---@param b moonshard.Item
----@return boolean linked matching rows lie in nodes of the same index
+---@return boolean colocated matching rows lie in nodes of the same index
 function colocated_joins.same_node(known, a, b)
   return keys_equal(known, a, b, "node_key")
 end
 
----@param known moonshard.Facts
+---@param known moonshard.Predicates
 ---@param a moonshard.Item
 ---@param b moonshard.Item
----@return boolean linked matching rows lie on the same data source
+---@return boolean colocated matching rows lie on the same data source
 function colocated_joins.same_source(known, a, b)
   if placement.of(a.table).sources ~= placement.of(b.table).sources then return false end
   if #a.table.sources == 1 or is_child_of(known, a, b) or is_child_of(known, b, a) then return true end
-  return keys_equal(known, a, b, "source_key") and not are_strangers(a, b)
+  return keys_equal(known, a, b, "source_key") and not have_different_parents(a, b)
 end
 
----Whether a unit that holds a row of `anchor` holds all the rows of `item` that the facts allow beside it.
----@param known moonshard.Facts
+---Whether a unit that holds a row of `anchor` also holds every row of `item` that can match it.
+---@param known moonshard.Predicates
 ---@param item moonshard.Item
 ---@param anchor moonshard.Item
 ---@return boolean

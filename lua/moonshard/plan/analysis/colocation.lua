@@ -1,8 +1,9 @@
--- Decides whether a query's rows are the union of what each unit gives, with each table read at one node.
+-- Decides whether a query can run on each unit by itself, so that its answer is all the units' rows put together.
+-- With tables placed by user_id, a join on user_id or GROUP BY user_id can. A join on status or GROUP BY status cannot.
+local colocated_joins = require "moonshard.plan.analysis.colocated_joins"
 local columns = require "moonshard.sql.columns"
 local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
 local items = require "moonshard.sql.items"
-local links = require "moonshard.plan.analysis.colocated_joins"
 local placement = require "moonshard.topology.placement"
 local query_properties = require "moonshard.sql.query_properties"
 
@@ -16,7 +17,7 @@ local colocation = {}
 
 local EVERYWHERE = { members = {}, non_nullable = {}, fine = false }
 
--- What looking at a query, or at a pair of tables, costs for `View:spend`.
+-- What looking at a query, or at a pair of tables, costs for `Statement:spend`.
 local VISIT_STEPS = 4
 
 local function collect_tables(query, into, seen)
@@ -51,12 +52,12 @@ local function picks_rows(query, seen)
   return false
 end
 
--- PostgreSQL runs an uncorrelated subquery once, so all units must agree on it.
+-- PostgreSQL runs `(SELECT random())` or `(SELECT id FROM t LIMIT 1)` once. Each unit could get a different answer.
 local function may_differ(query, searched)
   return not query.materialized and not query.correlated and (query.properties.volatile or picks_rows(query, searched))
 end
 
--- So it does a WITH query, however often that is read. The first find ends the search, so none is searched twice.
+-- The same goes for a WITH query, which runs once however often it is read. `searched` keeps the search linear.
 local function reads_differing(query, seen, searched)
   if seen[query] or query.materialized then return false end
   seen[query] = true
@@ -70,7 +71,8 @@ local function reads_differing(query, seen, searched)
   return found
 end
 
--- Whether every unit can answer a subquery in full, for the rows of `anchors` that it holds.
+-- Whether a unit has all the rows that a subquery needs, given its own rows of the outer tables `anchors`.
+-- It has for `EXISTS (SELECT FROM t_item i WHERE i.user_id = o.user_id)`, and for any subquery of broadcast tables.
 local function is_whole(query, anchors)
   if query.materialized then return true end
   local searched = {}
@@ -83,7 +85,8 @@ local function is_whole(query, anchors)
   for _, anchor in ipairs(settled) do
     query.view:spend(VISIT_STEPS * #waiting)
     for i = #waiting, 1, -1 do
-      if links.follows(waiting[i].facts, waiting[i], anchor) then settled[#settled + 1] = table.remove(waiting, i) end
+      local follows = colocated_joins.follows(waiting[i].facts, waiting[i], anchor)
+      if follows then settled[#settled + 1] = table.remove(waiting, i) end
     end
   end
   return not waiting[1]
@@ -98,13 +101,13 @@ local function are_whole(sublinks, anchors)
   return true
 end
 
-local function are_linked(known, a, b)
+local function are_colocated(known, a, b)
   if not a.members[1] or not b.members[1] then return true end
-  local dispatcher = a.fine and b.fine and links.same_node or links.same_source
+  local is_together = a.fine and b.fine and colocated_joins.same_node or colocated_joins.same_source
   for _, first in ipairs(a.members) do
     first.query.view:spend(VISIT_STEPS * #b.members)
     for _, second in ipairs(b.members) do
-      if dispatcher(known, first, second) then return true end
+      if is_together(known, first, second) then return true end
     end
   end
   return false
@@ -121,12 +124,13 @@ local function combine(a, b, keeps_a, keeps_b)
   return both
 end
 
--- A preserved row must lie in one unit only, or each of the others would add it with nulls.
+-- In `broadcast LEFT JOIN sharded`, every unit has each left row, and those without its match would add it with NULLs.
+-- So a row of the preserved side must be in one unit only.
 local function can_preserve(side, other)
   return not other.members[1] or (side.members[1] ~= nil and (side.fine or not other.fine))
 end
 
-local spread_of_item
+local distribution_of_item
 
 local function flatten(list, leaves, joins)
   for _, item in ipairs(list) do
@@ -140,17 +144,17 @@ local function flatten(list, leaves, joins)
   return leaves, joins
 end
 
-local function spread_of_product(view, list, known, beside)
+local function distribution_of_product(statement, list, known, beside)
   local leaves, joins = flatten(list, {}, {})
   local waiting, seen = {}, table.move(beside, 1, #beside, 1, {})
   for i, leaf in ipairs(leaves) do
-    waiting[i] = spread_of_item(view, leaf, seen)
+    waiting[i] = distribution_of_item(statement, leaf, seen)
     if not waiting[i] then return nil end
     table.move(waiting[i].members, 1, #waiting[i].members, #seen + 1, seen)
   end
   local distribution, i = EVERYWHERE, 1
   while waiting[i] do
-    if are_linked(known, distribution, waiting[i]) then
+    if are_colocated(known, distribution, waiting[i]) then
       distribution, i = combine(distribution, table.remove(waiting, i), true, true), 1
     else
       i = i + 1
@@ -162,34 +166,34 @@ local function spread_of_product(view, list, known, beside)
   return not waiting[1] and distribution or nil
 end
 
-local function spread_of_outer_join(view, join, beside)
-  local left = spread_of_item(view, join.left, beside)
+local function distribution_of_outer_join(statement, join, beside)
+  local left = distribution_of_item(statement, join.left, beside)
   if not left then return nil end
   local seen = table.move(left.members, 1, #left.members, #beside + 1, table.move(beside, 1, #beside, 1, {}))
-  local right = spread_of_item(view, join.right, seen)
-  if not right or not are_linked(join.matched, left, right) then return nil end
+  local right = distribution_of_item(statement, join.right, seen)
+  if not right or not are_colocated(join.matched, left, right) then return nil end
   if join.join ~= "right" and not can_preserve(left, right) then return nil end
   if join.join ~= "left" and not can_preserve(right, left) then return nil end
   local distribution = combine(left, right, join.join == "left", join.join == "right")
   return are_whole(join.sublinks, distribution.members) and distribution or nil
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param query moonshard.Query
----@return moonshard.Distribution? spread of its result, if each unit can run it whole
-function colocation.of_body(view, query)
-  -- The query around it sees its rows in the order of its ORDER BY, and aggregates such as array_agg show that.
+---@return moonshard.Distribution? distribution of its result, if each unit can run it whole
+function colocation.of_body(statement, query)
+  -- `SELECT array_agg(a) FROM (SELECT a FROM t ORDER BY a) s` shows the subquery's order, which units would not keep.
   local is_plain = query.kind == "select" and not query_properties.is_limited(query) and not query.node.sortClause
-  local distribution = is_plain and colocation.distribution(view, query)
-  return distribution and distribution.members[1] and colocation.is_local(view, query, distribution) and distribution
-    or nil
+  local distribution = is_plain and colocation.distribution(statement, query)
+  if not distribution or not distribution.members[1] then return nil end
+  return colocation.is_local(statement, query, distribution) and distribution or nil
 end
 
-local function spread_of_body(view, item, beside)
+local function distribution_of_body(statement, item, beside)
   local body = item.body or item.cte.body
   if is_whole(body, body.correlated and beside or {}) then return EVERYWHERE end
   if item.cte and (item.cte.recursive or item.cte.readers[2]) then return nil end
-  return colocation.of_body(view, body)
+  return colocation.of_body(statement, body)
 end
 
 ---@param item moonshard.Item a table that is not broadcast
@@ -198,25 +202,21 @@ function colocation.of_table(item)
   return { members = { item }, non_nullable = { [item] = true }, fine = placement.of(item.table).fine }
 end
 
-local function calls_volatile(item)
-  local found = false
-  query_properties.each_own(item.node, function(node)
-    found = found or (node.routine and node.routine.volatile)
-  end)
-  return found
+local function is_volatile(node)
+  return node.routine and node.routine.volatile
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param item moonshard.Item
 ---@param beside moonshard.Item[] the members that LATERAL can see
 ---@return moonshard.Distribution?
-function spread_of_item(view, item, beside)
+function distribution_of_item(statement, item, beside)
   if item.materialized then return EVERYWHERE end
-  if item.join == "inner" then return spread_of_product(view, { item }, item.matched, beside) end
-  if item.join then return spread_of_outer_join(view, item, beside) end
+  if item.join == "inner" then return distribution_of_product(statement, { item }, item.matched, beside) end
+  if item.join then return distribution_of_outer_join(statement, item, beside) end
   if not are_whole(item.sublinks, beside) then return nil end
-  if item.kind == "function" then return not calls_volatile(item) and EVERYWHERE or nil end
-  if item.kind ~= "table" then return spread_of_body(view, item, beside) end
+  if item.kind == "function" then return not query_properties.any_own(item.node, is_volatile) and EVERYWHERE or nil end
+  if item.kind ~= "table" then return distribution_of_body(statement, item, beside) end
   if item.table.kind == "broadcast" then return not item.sampled and EVERYWHERE or nil end
   return colocation.of_table(item)
 end
@@ -233,8 +233,8 @@ local function is_read(cte)
   return false
 end
 
-local function find_spread(view, query)
-  local distribution = spread_of_product(view, query.from, query.facts, {})
+local function find_distribution(statement, query)
+  local distribution = distribution_of_product(statement, query.from, query.facts, {})
   if not distribution or not are_whole(query.sublinks, distribution.members) then return nil end
   for _, cte in ipairs(query.ctes) do
     if not is_read(cte) and not is_whole(cte.body, {}) then return nil end
@@ -243,22 +243,22 @@ local function find_spread(view, query)
 end
 
 ---How the rows that pass a query's FROM and WHERE are divided, if every unit can find its own.
----@param view moonshard.Statement its facts and traits are found
+---@param statement moonshard.Statement after `implied_predicates.find` and `query_properties.find`
 ---@param query moonshard.Query
 ---@return moonshard.Distribution?
-function colocation.distribution(view, query)
-  -- Gathering asks again at each level of a nest, and each answer rests on all the levels below.
-  if view.unspread[query] then return nil end
-  local distribution = find_spread(view, query)
-  if not distribution then view.unspread[query] = true end
+function colocation.distribution(statement, query)
+  -- Gathering asks again at each level of nested subqueries, and each answer visits all the levels below.
+  if statement.not_colocated[query] then return nil end
+  local distribution = find_distribution(statement, query)
+  if not distribution then statement.not_colocated[query] = true end
   return distribution
 end
 
----Notes that a part is replaced by its rows, which every unit then has.
----@param view moonshard.Statement
+---Notes that a subquery or table is fetched first and sent along as rows, so every unit has all of it.
+---@param statement moonshard.Statement
 ---@param part moonshard.Query|moonshard.Item
-function colocation.materialize(view, part)
-  part.materialized, view.unspread = true, {}
+function colocation.materialize(statement, part)
+  part.materialized, statement.not_colocated = true, {}
 end
 
 local function includes(query, chosen, column)
@@ -270,9 +270,9 @@ end
 
 -- Whether rows that agree on the chosen columns lie in one unit.
 local function decide_unit(query, distribution, chosen)
+  local which = distribution.fine and "node_key" or "source_key"
   for _, member in ipairs(distribution.members) do
-    local key = distribution.non_nullable[member] and placement.of(member.table)[distribution.fine and "node_key"
-      or "source_key"]
+    local key = distribution.non_nullable[member] and placement.of(member.table)[which]
     local covered = key
     for _, name in ipairs(key and key.columns or {}) do
       local column = columns.stored(member, name)
@@ -283,10 +283,10 @@ local function decide_unit(query, distribution, chosen)
   return false
 end
 
-local function key_columns(view, query, keys)
+local function key_columns(statement, query, keys)
   local chosen = {}
   for _, key in ipairs(keys or {}) do
-    local output = view and query_properties.output_of(view, query, key)
+    local output = statement and query_properties.output_of(statement, query, key)
     chosen[#chosen + 1] = output and output.from and columns.base(output.from) or not output and columns.of(key) or nil
   end
   return chosen
@@ -300,13 +300,13 @@ local function partition_of(query, window)
   return window.partitionClause
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param query moonshard.Query
 ---@param distribution moonshard.Distribution
 ---@return boolean local no group draws on two units
-function colocation.groups_are_local(view, query, distribution)
+function colocation.groups_are_local(statement, query, distribution)
   if not query.properties.grouped then return true end
-  local keys = key_columns(view, query, query.node.groupClause)
+  local keys = key_columns(statement, query, query.node.groupClause)
   return not query_properties.has_grouping_sets(query) and decide_unit(query, distribution, keys)
 end
 
@@ -323,17 +323,15 @@ function colocation.windows_are_local(query, distribution)
 end
 
 ---Whether the whole query, ORDER BY and LIMIT aside, can run on each unit by itself.
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param query moonshard.Query
 ---@param distribution moonshard.Distribution
 ---@return boolean
-function colocation.is_local(view, query, distribution)
-  if not colocation.groups_are_local(view, query, distribution)
-    or not colocation.windows_are_local(query, distribution) then
-    return false
-  end
+function colocation.is_local(statement, query, distribution)
+  if not colocation.groups_are_local(statement, query, distribution) then return false end
+  if not colocation.windows_are_local(query, distribution) then return false end
   if not query.node.distinctClause then return true end
-  local chosen = key_columns(view, query, query.node.distinctClause)
+  local chosen = key_columns(statement, query, query.node.distinctClause)
   for _, output in ipairs(query_properties.has_distinct_on(query) and {} or query.outputs) do
     chosen[#chosen + 1] = output.from and columns.base(output.from)
   end

@@ -1,4 +1,5 @@
--- Narrows a table's facts to its sharding columns, as plain data for the router.
+-- Keeps those of a table's implied predicates that test its sharding columns, as plain data for the router.
+-- `user_id = 1 AND (order_id = 2 OR order_id = 3) AND paid` gives two groups: (1, 2) and (1, 3).
 local canonical = require "moonshard.key.canonical"
 local columns = require "moonshard.sql.columns"
 local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
@@ -64,10 +65,10 @@ end
 local Narrowing = {}
 Narrowing.__index = Narrowing
 
-function Narrowing:list_test(fact)
-  local test = { op = "list", list = fact.list, cells = {}, direct = true }
+function Narrowing:list_test(predicate)
+  local test = { op = "list", list = predicate.list, cells = {}, direct = true }
   for _, key in ipairs(self.usable) do
-    for j, column in ipairs(fact.columns) do
+    for j, column in ipairs(predicate.columns) do
       if not test.cells[key.name] and implied_predicates.equate(self.item.facts, column or nil, self.columns[key]) then
         test.cells[key.name], test.direct = j, test.direct and column == self.columns[key]
       end
@@ -78,12 +79,12 @@ function Narrowing:list_test(fact)
   return { { test } }
 end
 
-function Narrowing:value_test(fact)
+function Narrowing:value_test(predicate)
   local group = {}
   for _, key in ipairs(self.usable) do
-    local applies = fact.op == "equal" or ORDERED[columns.family(self.columns[key])]
-    if applies and implied_predicates.equate(self.item.facts, fact.column, self.columns[key]) then
-      group[#group + 1] = { op = fact.op, key = key, value = fact.value, strict = fact.strict }
+    local applies = predicate.op == "equal" or ORDERED[columns.family(self.columns[key])]
+    if applies and implied_predicates.equate(self.item.facts, predicate.column, self.columns[key]) then
+      group[#group + 1] = { op = predicate.op, key = key, value = predicate.value, strict = predicate.strict }
     end
   end
   return group[1] and { group }
@@ -104,19 +105,19 @@ end
 
 function Narrowing:all_of(list)
   local groups
-  for _, fact in ipairs(list) do
-    groups = product(groups, self:groups(fact))
+  for _, predicate in ipairs(list) do
+    groups = product(groups, self:groups(predicate))
   end
   return groups
 end
 
-function Narrowing:groups(fact)
-  if fact.op == "same" then return nil end
-  if fact.op == "and" then return self:all_of(fact) end
-  if fact.op == "list" then return self:list_test(fact) end
-  if fact.op ~= "or" then return self:value_test(fact) end
+function Narrowing:groups(predicate)
+  if predicate.op == "same" then return nil end
+  if predicate.op == "and" then return self:all_of(predicate) end
+  if predicate.op == "list" then return self:list_test(predicate) end
+  if predicate.op ~= "or" then return self:value_test(predicate) end
   local any = {}
-  for _, part in ipairs(fact) do
+  for _, part in ipairs(predicate) do
     local groups = self:groups(part)
     if not groups then return nil end
     table.move(groups, 1, #groups, #any + 1, any)
@@ -124,7 +125,7 @@ function Narrowing:groups(fact)
   return any
 end
 
----@param item moonshard.Item a table whose facts are found
+---@param item moonshard.Item a table whose implied predicates are found
 ---@return moonshard.Conditions
 function conditions.of(item)
   local found = { table = item.table, index = item.index, keys = conditions.keys(item), lists = {} }

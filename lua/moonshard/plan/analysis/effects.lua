@@ -16,13 +16,13 @@ local REFUSED = {
 local HARMLESS = { clock_timestamp = true, gen_random_uuid = true, pg_sleep = true, random = true, timeofday = true }
 
 ---Refuses the built-in functions whose effect outlasts a transaction.
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param catalog moonshard.Catalog
 ---@return true? may_write it calls a volatile function
----@return true? may_linger one of those is the user's, and so could change its connection in any way
-function effects.of(view, catalog)
+---@return true? leaves_session_state one of those is the user's, and so could change its connection in any way
+function effects.of(statement, catalog)
   local may_write, leaves_session_state
-  tree.walk(view.root, function(node)
+  tree.walk(statement.root, function(node)
     if node.tag ~= "FuncCall" then return end
     local builtin = tree.builtin_name(node.funcname)
     if REFUSED[builtin] then errors.refuse(REFUSED[builtin], builtin) end

@@ -1,54 +1,55 @@
--- Finds, for each table, what holds in every result row that one of its rows contributes to.
--- A row that contradicts its table's facts can be left unread without changing the answer.
+-- Finds, for each table, the predicates that a row must pass to have any effect on the answer.
+--   FROM a LEFT JOIN b ON a.id = b.id WHERE a.id = 7   implies id = 7 for both a and b
+--   FROM a LEFT JOIN b ON a.id = 7                     implies nothing for a, whose other rows are kept
 local columns = require "moonshard.sql.columns"
 local predicate_tree = require "moonshard.plan.analysis.predicate_tree"
 local tree = require "moonshard.sql.tree"
 
 local implied_predicates = {}
 
----@alias moonshard.Facts moonshard.Formula[]
+---@alias moonshard.Predicates moonshard.PredicateTree[]
 
 local NONE = {}
 
 -- Gives `a` itself when `b` adds nothing, so that a chain of joins shares one list, and what is noted on it.
-local function union(view, a, b)
+local function union(statement, a, b)
   if not a[1] or not b[1] or a == b then return a[1] and a or b end
-  view:spend(#a + #b)
+  statement:spend(#a + #b)
   local both, listed = a, {}
   for i = 1, #a do listed[a[i]] = true end
-  for _, fact in ipairs(b) do
-    if not listed[fact] then
+  for _, part in ipairs(b) do
+    if not listed[part] then
       if both == a then both = table.move(a, 1, #a, 1, {}) end
-      both[#both + 1], listed[fact] = fact, true
+      both[#both + 1], listed[part] = part, true
     end
   end
   return both
 end
 
-local function add(list, fact)
-  if fact and fact.op == "and" then
-    for _, part in ipairs(fact) do
-      add(list, part)
+local function add(list, part)
+  if part and part.op == "and" then
+    for _, operand in ipairs(part) do
+      add(list, operand)
     end
   else
-    list[#list + 1] = fact
+    list[#list + 1] = part
   end
   return list
 end
 
-local function stated(view, predicate)
+local function stated(statement, predicate)
   if not predicate then return NONE end
-  predicate.stated = predicate.stated or add({}, predicate_tree.of(view, predicate))
+  predicate.stated = predicate.stated or add({}, predicate_tree.of(statement, predicate))
   return predicate.stated
 end
 
-local function join_condition(view, join)
+local function join_condition(statement, join)
   if not join.condition then
     local merged = {}
     for _, sides in ipairs(join.merged) do
       add(merged, predicate_tree.same(columns.base(sides[1]), columns.base(sides[2])))
     end
-    join.condition = union(view, merged, stated(view, join.node.quals))
+    join.condition = union(statement, merged, stated(statement, join.node.quals))
   end
   return join.condition
 end
@@ -56,26 +57,26 @@ end
 local holding_in
 
 -- What is true of every row that a FROM item yields.
-local function holding(view, item)
+local function holding(statement, item)
   if item.holding then return item.holding end
   local found = NONE
   if item.kind == "join" and item.join ~= "full" then
-    found = holding(view, item.join == "right" and item.right or item.left)
+    found = holding(statement, item.join == "right" and item.right or item.left)
     if item.join == "inner" then
-      found = union(view, union(view, found, holding(view, item.right)), join_condition(view, item))
+      found = union(statement, union(statement, found, holding(statement, item.right)), join_condition(statement, item))
     end
   elseif columns.is_transparent(item.body) and not item.body.correlated then
-    found = holding_in(view, item.body)
+    found = holding_in(statement, item.body)
   end
   item.holding = found
   return found
 end
 
-function holding_in(view, query)
+function holding_in(statement, query)
   if not query.holding then
-    query.holding = stated(view, query.node.whereClause)
+    query.holding = stated(statement, query.node.whereClause)
     for _, item in ipairs(query.from) do
-      query.holding = union(view, query.holding, holding(view, item))
+      query.holding = union(statement, query.holding, holding(statement, item))
     end
   end
   return query.holding
@@ -83,17 +84,17 @@ end
 
 local visit_query
 
-local function visit_item(view, item, known)
+local function visit_item(statement, item, known)
   item.facts = known
   if item.kind == "join" then
-    local on = union(view, known, join_condition(view, item))
-    local left, right = holding(view, item.left), holding(view, item.right)
-    item.matched = union(view, union(view, on, left), right)
+    local on = union(statement, known, join_condition(statement, item))
+    local left, right = holding(statement, item.left), holding(statement, item.right)
+    item.matched = union(statement, union(statement, on, left), right)
     local inner = item.join == "inner"
-    visit_item(view, item.left, (inner or item.join == "right") and item.matched or known)
-    visit_item(view, item.right, (inner or item.join == "left") and item.matched or known)
+    visit_item(statement, item.left, (inner or item.join == "right") and item.matched or known)
+    visit_item(statement, item.right, (inner or item.join == "left") and item.matched or known)
   elseif item.kind == "subquery" or columns.is_transparent(item.body) then
-    visit_query(view, item.body, known)
+    visit_query(statement, item.body, known)
   end
 end
 
@@ -114,38 +115,38 @@ local function semi_join(sublink)
   return found
 end
 
-function visit_query(view, query, inherited)
+function visit_query(statement, query, inherited)
   if query.facts then return end
-  local known = union(view, inherited, holding_in(view, query))
+  local known = union(statement, inherited, holding_in(statement, query))
   query.facts = known
   for _, item in ipairs(query.from) do
-    visit_item(view, item, known)
+    visit_item(statement, item, known)
   end
   for _, conjunct in ipairs(query.sublinks[1] and tree.conjuncts(query.node.whereClause) or NONE) do
     tree.walk(conjunct, function(node)
       if node.query then
-        visit_query(view, node.query, node == conjunct and union(view, known, semi_join(node)) or known)
+        visit_query(statement, node.query, node == conjunct and union(statement, known, semi_join(node)) or known)
       end
       return node.tag ~= "SelectStmt"
     end)
   end
-  -- An aggregate yields a row though WHERE lets none through, and then what WHERE says of outer columns is untrue.
+  -- `(SELECT count(*) + (subquery) FROM b WHERE a.id = 7)` gives a row for every a, so a.id = 7 is not passed on.
   for _, sublink in ipairs(query.sublinks) do
-    visit_query(view, sublink.query, query.correlated and inherited or known)
+    visit_query(statement, sublink.query, query.correlated and inherited or known)
   end
   for _, arm in ipairs(query.arms or NONE) do
-    visit_query(view, arm, inherited)
+    visit_query(statement, arm, inherited)
   end
 end
 
 ---Sets `facts` on every query and FROM item, and `matched` (what holds for a pair of rows) on every join.
----@param view moonshard.Statement
-function implied_predicates.find(view)
-  for _, query in ipairs(view.queries) do
-    if not (query.cte and columns.is_transparent(query)) then visit_query(view, query, NONE) end
+---@param statement moonshard.Statement
+function implied_predicates.find(statement)
+  for _, query in ipairs(statement.queries) do
+    if not (query.cte and columns.is_transparent(query)) then visit_query(statement, query, NONE) end
   end
-  for _, query in ipairs(view.queries) do
-    visit_query(view, query, NONE)
+  for _, query in ipairs(statement.queries) do
+    visit_query(statement, query, NONE)
   end
 end
 
@@ -157,19 +158,19 @@ local function root_of(parents, column)
   return column
 end
 
----@param known moonshard.Facts
+---@param known moonshard.Predicates
 ---@param a moonshard.Column?
 ---@param b moonshard.Column?
----@return boolean equal the facts make the two columns equal
+---@return boolean equal the predicates make the two columns equal
 function implied_predicates.equate(known, a, b)
   if not a or not b or a == b then return a ~= nil and a == b end
   if not known[1] then return false end
   local memo = known --[[@as table]]
   if not memo.parents then
     memo.parents = {}
-    for _, fact in ipairs(known) do
-      if fact.op == "same" then
-        local first, second = root_of(memo.parents, fact[1]), root_of(memo.parents, fact[2])
+    for _, part in ipairs(known) do
+      if part.op == "same" then
+        local first, second = root_of(memo.parents, part[1]), root_of(memo.parents, part[2])
         if first ~= second then memo.parents[first] = second end
       end
     end

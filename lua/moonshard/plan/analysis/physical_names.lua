@@ -7,20 +7,20 @@ local tree = require "moonshard.sql.tree"
 local physical_names = {}
 
 local NODE_OF = "%s is a physical table of %s: "
+local NEEDS_HINT = NODE_OF .. "use that name, or choose a data source with a hint"
 
----@param view moonshard.Statement resolved
+---@param statement moonshard.Statement resolved
 ---@param rules moonshard.Rules
 ---@return string? refusal for a call without a source hint, if the statement names a physical table
-function physical_names.check_query(view, rules)
+function physical_names.check_query(statement, rules)
   local refusal
-  for _, item in ipairs(view.tables) do
+  for _, item in ipairs(statement.tables) do
     local schema, name = item.node.schemaname, item.node.relname
     local owner = physical.owner(rules, schema, name)
     if owner and (rules:masked_columns(schema, owner.name) or rules:encrypted_columns(schema, owner.name)) then
       errors.refuse(NODE_OF .. "use that name, which masks or decrypts its columns", name, owner.name)
     end
-    refusal = refusal or owner and (NODE_OF .. "use that name, or choose a data source with a hint"):format(name,
-      owner.name)
+    refusal = refusal or owner and NEEDS_HINT:format(name, owner.name)
   end
   return refusal
 end
@@ -40,9 +40,9 @@ local function tables_named(context)
   return found
 end
 
--- The rules do not list a later table, so it is made and dropped by its own name:
+-- The rules do not list a dynamic node, so it is made and dropped by its own name:
 -- CREATE TABLE t_event_202503 (LIKE t_event_202502).
-local function manages_later_table(rules, root, owner, name)
+local function manages_dynamic_node(rules, root, owner, name)
   if not owner.growth then return false end
   local is_listed = owner.nodes_named[name] and not owner.nodes_named[name][1].later
   if root.removeType == "OBJECT_TABLE" then return not is_listed end
@@ -55,7 +55,7 @@ function physical_names.check_definition(context)
   local rules, root = context.rules, context.statement.root
   for _, named in ipairs(tables_named(context)) do
     local owner = physical.owner(rules, named.schemaname, named.relname)
-    if owner and not manages_later_table(rules, root, owner, named.relname) then
+    if owner and not manages_dynamic_node(rules, root, owner, named.relname) then
       errors.refuse(NODE_OF .. "use that name, which covers all its nodes", named.relname, owner.name)
     end
   end

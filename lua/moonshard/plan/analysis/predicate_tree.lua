@@ -1,14 +1,15 @@
 -- Reads a predicate as AND and OR over the tests that routing understands.
--- Every test rejects NULL, and whatever is not understood counts as true, so a formula is implied by its predicate.
+-- What is not understood counts as true, so the tree may pass more rows but never fewer:
+-- `id = 1 AND f(x)` gives `id = 1`, and `id = 1 OR f(x)` gives nothing. Every test rejects NULL.
 local columns = require "moonshard.sql.columns"
 local tree = require "moonshard.sql.tree"
 local values = require "moonshard.sql.values"
 
 local predicate_tree = {}
 
----@class moonshard.Formula
+---@class moonshard.PredicateTree
 ---@field op "and"|"or"|"same"|"equal"|"above"|"below"|"list"
----@field [integer] moonshard.Formula|moonshard.Column the operands; for "same", two equal columns
+---@field [integer] moonshard.PredicateTree|moonshard.Column the operands; for "same", two equal columns
 ---@field column? moonshard.Column
 ---@field value? moonshard.Value
 ---@field strict? boolean the bound itself is excluded
@@ -25,29 +26,29 @@ local TESTS = {
 
 ---@param a moonshard.Column?
 ---@param b moonshard.Column?
----@return moonshard.Formula?
+---@return moonshard.PredicateTree?
 function predicate_tree.same(a, b)
   if a and b and columns.are_comparable(a, b) then return { op = "same", a, b } end
 end
 
-local function compare(view, operator, left, right)
+local function compare(statement, operator, left, right)
   local test = TESTS[operator]
   if not test or not left then return nil end
   if operator == "=" and left.tag == "RowExpr" and right.tag == "RowExpr" then
     local all = { op = "and" }
     for i, cell in ipairs(left.args or {}) do
       if tree.is_star(cell) or not (right.args and right.args[i]) or tree.is_star(right.args[i]) then break end
-      all[#all + 1] = compare(view, "=", cell, right.args[i])
+      all[#all + 1] = compare(statement, "=", cell, right.args[i])
     end
     return all
   end
   local a, b = columns.of(left), columns.of(right)
   if a and b then return operator == "=" and predicate_tree.same(a, b) or nil end
-  local value = (a or b) and values.of(view, a and right or left)
+  local value = (a or b) and values.of(statement, a and right or left)
   return value and { op = test[a and 1 or 2], column = a or b, value = value, strict = test.strict }
 end
 
-local function membership(view, node)
+local function membership(statement, node)
   local left, compared = node.lexpr, {}
   for i, cell in ipairs(left.tag == "RowExpr" and left.args or { left }) do
     if tree.is_star(cell) then return nil end
@@ -55,28 +56,28 @@ local function membership(view, node)
   end
   local list
   if node.kind == "AEXPR_IN" then
-    list = values.in_list(view, node, left.tag == "RowExpr" and #compared or 0)
+    list = values.in_list(statement, node, left.tag == "RowExpr" and #compared or 0)
   elseif left.tag ~= "RowExpr" then
-    list = values.array(view, node.rexpr)
+    list = values.array(statement, node.rexpr)
   end
   return list and { op = "list", columns = compared, list = list }
 end
 
-local function between(view, node)
+local function between(statement, node)
   local all, bounds = { op = "and" }, node.rexpr.items
-  all[#all + 1] = compare(view, ">=", node.lexpr, bounds[1])
-  all[#all + 1] = compare(view, "<=", node.lexpr, bounds[2])
+  all[#all + 1] = compare(statement, ">=", node.lexpr, bounds[1])
+  all[#all + 1] = compare(statement, "<=", node.lexpr, bounds[2])
   return all
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param node moonshard.Node
----@return moonshard.Formula? formula nil when the predicate says nothing of use
-function predicate_tree.of(view, node)
+---@return moonshard.PredicateTree? tree nil when the predicate says nothing of use
+function predicate_tree.of(statement, node)
   if node.boolop == "AND_EXPR" or node.boolop == "OR_EXPR" then
     local joined = { op = node.boolop == "AND_EXPR" and "and" or "or" }
     for _, operand in ipairs(node.args) do
-      local part = predicate_tree.of(view, operand)
+      local part = predicate_tree.of(statement, operand)
       if not part and joined.op == "or" then return nil end
       joined[#joined + 1] = part
     end
@@ -84,9 +85,10 @@ function predicate_tree.of(view, node)
   end
   if node.tag ~= "A_Expr" then return nil end
   local operator = tree.builtin_name(node.name)
-  if node.kind == "AEXPR_OP" then return compare(view, operator, node.lexpr, node.rexpr) end
-  if node.kind == "AEXPR_BETWEEN" then return between(view, node) end
-  if operator == "=" and (node.kind == "AEXPR_IN" or node.kind == "AEXPR_OP_ANY") then return membership(view, node) end
+  if node.kind == "AEXPR_OP" then return compare(statement, operator, node.lexpr, node.rexpr) end
+  if node.kind == "AEXPR_BETWEEN" then return between(statement, node) end
+  local is_list = node.kind == "AEXPR_IN" or node.kind == "AEXPR_OP_ANY"
+  if operator == "=" and is_list then return membership(statement, node) end
 end
 
 return predicate_tree

@@ -1,6 +1,7 @@
 -- Refuses the statements that would get around !ENCRYPT and !MASK without naming a column that those rules know.
 local errors = require "moonshard.util.errors"
 local physical = require "moonshard.topology.physical"
+local protection = require "moonshard.config.protection"
 local suggest = require "moonshard.util.suggest"
 local tree = require "moonshard.sql.tree"
 
@@ -75,7 +76,7 @@ function protected_columns.no_such_column(tag, rule, relation)
     rule.name, rule.table, suggest.advice(rule.name, names))
 end
 
--- A table that a rule places may be yet to come. A name with capitals has two lists, and one table is enough.
+-- A sharded table may just not be created yet. A name with capitals has two spellings, and either may exist.
 local function has_no_table(context, all, folded)
   for _, list in pairs(all) do
     if list.table:lower() == folded then
@@ -86,7 +87,7 @@ local function has_no_table(context, all, folded)
   return true
 end
 
--- A rule for the table "acount" leaves account.card as open as a rule for the column "crad" does.
+-- A rule for the misspelt table "acount" leaves account.card unprotected, just as one for the column "crad" does.
 local function check_table_name(context, item, tag, all)
   for _, list in pairs(all) do
     local name = item.node.relname
@@ -140,16 +141,16 @@ end
 
 ---@param context moonshard.Context of a query or a write, resolved with its logical columns
 function protected_columns.check_query(context)
-  local view, rules = context.statement, context.rules
-  if not (next(rules.encrypted) or next(rules.masked)) then return end
-  for _, item in ipairs(view.tables) do
+  local statement, rules = context.statement, context.rules
+  if not protection.applies(rules) then return end
+  for _, item in ipairs(statement.tables) do
     check_samples(item)
     if item.relation then
       check_names(context, item)
       check_relatives(context, item)
     end
   end
-  for _, query in ipairs(view.queries) do
+  for _, query in ipairs(statement.queries) do
     if query.target and query.node.returningList then check_old_and_new(query, rules) end
   end
 end
@@ -157,7 +158,7 @@ end
 ---@param context moonshard.Context of DDL
 function protected_columns.check_definition(context)
   local rules, root = context.rules, context.statement.root
-  local copies = (root.query or root.intoClause or root.actions) and (next(rules.encrypted) or next(rules.masked))
+  local copies = (root.query or root.intoClause or root.actions) and protection.applies(rules)
   for _, relation in ipairs(copies and context:relations_named() or {}) do
     if samples_in(relation) then
       errors.refuse("a view or a copy of %s would show values of masked or encrypted columns", relation.relname)

@@ -19,9 +19,9 @@ local function add_sources(list, sources)
 end
 
 -- Any expression may be evaluated wherever one of the tables is. A broadcast table is read where the others are.
-local function sources_of(view)
+local function sources_of(statement)
   local sources = {}
-  for _, item in ipairs(view.tables) do
+  for _, item in ipairs(statement.tables) do
     if item.table.kind ~= "broadcast" or item == item.query.target then add_sources(sources, item.table.sources) end
   end
   return sources[1] and sources or nil
@@ -42,8 +42,8 @@ local function inspect_table(context, item, effects)
 end
 
 -- `c.label` calls label(c) if the table has no such column.
-local function add_field_calls(view, calls)
-  for _, node in ipairs(view.references) do
+local function add_field_calls(statement, calls)
+  for _, node in ipairs(statement.references) do
     local name = node.fields[2] and node.fields[#node.fields].sval
     if name and node.item and not node.column and not node.item.open and node.item.system_column ~= name then
       calls[#calls + 1] = { kind = "function", name = name, args = { node } }
@@ -56,14 +56,14 @@ end
 ---@param context moonshard.Context
 ---@return moonshard.StatementCode
 function routines.of_query(context)
-  local view, effects = context.statement, { lookups = {} }
+  local statement, effects = context.statement, { lookups = {} }
   if not context.catalog.code then return effects end
-  for _, item in ipairs(view.tables) do inspect_table(context, item, effects) end
-  local inspector = Inspector.new(context.rules, context.catalog, effects, sources_of(view))
-  local calls = references.of_query(view.root).code
-  add_field_calls(view, calls)
+  for _, item in ipairs(statement.tables) do inspect_table(context, item, effects) end
+  local inspector = Inspector.new(context.rules, context.catalog, effects, sources_of(statement))
+  local calls = references.of_query(statement.root).code
+  add_field_calls(statement, calls)
   for _, call in ipairs(calls) do inspector:call({}, call, true) end
-  for _, item in ipairs(effects.runs_user_code and view.tables or {}) do item.runs_user_code = true end
+  for _, item in ipairs(effects.runs_user_code and statement.tables or {}) do item.runs_user_code = true end
   effects.source = inspector.needs_source and assert(inspector.sources)[1] or nil
   return effects
 end

@@ -1,5 +1,6 @@
 -- Finds the data source that must make a query's calls of nextval and setval.
 local errors = require "moonshard.util.errors"
+local references = require "moonshard.sql.references"
 local tree = require "moonshard.sql.tree"
 
 local sequences = {}
@@ -10,21 +11,16 @@ local function is_use(node)
   return node.tag == "FuncCall" and node.args and USES_SEQUENCE[tree.builtin_name(node.funcname)]
 end
 
-local function identifier(text)
-  return text:match('^"(.*)"$') or text:lower()
-end
-
--- A name that is not written out is taken to be in no rule.
+-- nextval($1) names no sequence that planning can see, so it goes to the default source.
 local function source_of(context, argument)
   while argument.tag == "TypeCast" do
     argument = argument.arg
   end
   local written = argument.tag == "A_Const" and argument.sval and argument.sval.sval
   if not written then return context.rules.default_source end
-  local view = context.statement
-  view:pin(view.tokens.slot[view.token_at[argument.location]] --[[@as integer]])
-  local schema, name = written:match("^([^.]+)%.([^.]+)$")
-  return context.rules:table(schema and identifier(schema), identifier(name or written)).sources[1]
+  local statement = context.statement
+  statement:pin(statement.tokens.slot[statement.token_at[argument.location]] --[[@as integer]])
+  return context.rules:table(references.split_name(written)).sources[1]
 end
 
 ---@param context moonshard.Context

@@ -1,6 +1,7 @@
 -- Refuses the column changes that would misplace rows, or fill the nodes with different or repeated values.
 local clock = require "moonshard.sql.clock"
 local errors = require "moonshard.util.errors"
+local index_of = require("moonshard.util.collections").index_of
 local placement = require "moonshard.topology.placement"
 local quote = require "moonshard.sql.quote"
 local tree = require "moonshard.sql.tree"
@@ -13,10 +14,8 @@ local SERIALS = { smallserial = true, serial = true, bigserial = true, serial2 =
 ---@param name string
 ---@param verb "drop"|"rename"|"retype"
 function columns.check_change(subject, name, verb)
-  for _, sharding_column in ipairs(placement.of(subject.table).columns) do
-    if name == sharding_column then
-      errors.refuse('cannot %s "%s": it is a sharding column of "%s"', verb, name, subject.name)
-    end
+  if index_of(placement.of(subject.table).columns, name) then
+    errors.refuse('cannot %s "%s": it is a sharding column of "%s"', verb, name, subject.name)
   end
   for _, tie in ipairs(subject.table.dependants or {}) do
     if name == tie.parent_key then
@@ -29,22 +28,30 @@ function columns.check_change(subject, name, verb)
   end
 end
 
+---Visits the sharding columns of every table that exists.
+---@param draft moonshard.Draft
+---@param visit fun(logical: moonshard.Table, column: moonshard.StoredColumn)
+function columns.each_sharding_column(draft, visit)
+  for _, logical in ipairs(draft.rules.spellings) do
+    local names = placement.of(logical).columns
+    local relation = names[1] and draft.catalog:get(logical.schema, logical.name)
+    for _, name in ipairs(names) do
+      if relation and relation.column_named[name] then visit(logical, relation.column_named[name]) end
+    end
+  end
+end
+
 ---Refuses to drop a domain or a collation together with a sharding column that uses it.
 ---@param draft moonshard.Draft
 ---@param field "type_sql"|"collation"
 ---@param name string without its schema
 function columns.check_cascade(draft, field, name)
   local ending = "." .. quote.name(name)
-  for _, logical in ipairs(draft.rules.spellings) do
-    local keys = placement.of(logical).columns
-    local relation = keys[1] and draft.catalog:get(logical.schema, logical.name)
-    for _, key in ipairs(relation and keys or {}) do
-      local used = (relation and relation.column_named[key] or {})[field]
-      if used and ("." .. used):sub(-#ending) == ending then
-        errors.refuse('CASCADE would drop "%s": it is a sharding column of "%s"', key, logical.name)
-      end
+  columns.each_sharding_column(draft, function(logical, column)
+    if column[field] and ("." .. column[field]):sub(-#ending) == ending then
+      errors.refuse('CASCADE would drop "%s": it is a sharding column of "%s"', column.name, logical.name)
     end
-  end
+  end)
 end
 
 ---@param subject moonshard.DdlItem
@@ -72,7 +79,7 @@ local function is_volatile(draft, node)
   return routine_of(draft, node).volatile
 end
 
--- Each server reads this literal as its own time.
+-- DEFAULT 'now' is a literal, but each server converts it with its own clock.
 local function is_now(_, node)
   return node.tag == "A_Const" and node.sval and (node.sval.sval or ""):lower():find "^%s*now%s*$"
 end

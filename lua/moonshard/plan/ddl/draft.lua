@@ -1,5 +1,5 @@
--- A DDL plan in the making: the tables and names that the statement holds, and where it runs.
-local names = require "moonshard.plan.ddl.names"
+-- Collects a DDL plan: the tables and names in the statement, and the nodes where it runs.
+local ddl_spans = require "moonshard.sql.ddl_spans"
 
 ---A table that a DDL statement names, or whose index it names.
 ---@class moonshard.DdlItem
@@ -21,7 +21,7 @@ local names = require "moonshard.plan.ddl.names"
 ---@field use moonshard.NameUse
 
 ---@class moonshard.Draft
----@field view moonshard.Statement
+---@field statement moonshard.Statement
 ---@field rules moonshard.Rules
 ---@field catalog moonshard.Catalog
 ---@field facts table
@@ -39,7 +39,7 @@ function Draft.new(context)
   local facts = context.facts
   facts.table_names, facts.index_names, facts.constraint_names = {}, {}, {}
   return setmetatable({
-    view = context.statement, rules = context.rules, catalog = context.catalog, facts = facts,
+    statement = context.statement, rules = context.rules, catalog = context.catalog, facts = facts,
     places = {}, transactional = true, writes = true, changes_catalog = true, items = {},
   }, Draft)
 end
@@ -62,11 +62,11 @@ end
 ---@param range_var moonshard.Node
 ---@return moonshard.NameUse
 function Draft:table_use(range_var)
-  local span = names.last_part(self.view, self.view.token_at[range_var.location])
+  local span = ddl_spans.bare_name(self.statement, range_var)
   return { span = span, item = self:item(range_var.schemaname, range_var.relname) }
 end
 
----An index that no table has is looked for where a table of its name would be, so PostgreSQL reports it.
+---For an unknown index, the statement goes to the default source unchanged, and PostgreSQL reports the error.
 ---@param schema string|nil
 ---@param name string
 ---@param span moonshard.Span
@@ -91,7 +91,7 @@ end
 ---@param name string
 ---@param is_new? boolean
 function Draft:index_name(item, token, name, is_new)
-  self:rewrite { span = names.part(self.view, token), item = item, name = name, is_new = is_new }
+  self:rewrite { span = ddl_spans.part(self.statement, token), item = item, name = name, is_new = is_new }
 end
 
 ---@param item moonshard.DdlItem
@@ -99,7 +99,7 @@ end
 ---@param name string
 ---@param is_new? boolean
 function Draft:constraint_name(item, token, name, is_new)
-  local use = { span = names.part(self.view, token), item = item, name = name, is_new = is_new }
+  local use = { span = ddl_spans.part(self.statement, token), item = item, name = name, is_new = is_new }
   table.insert(self.facts.constraint_names, use)
 end
 
@@ -150,7 +150,7 @@ end
 function Draft:on_tables(range_vars)
   local entries = {}
   for i, range_var in ipairs(range_vars) do
-    entries[i] = { whole = names.relation(self.view, range_var), use = self:table_use(range_var) }
+    entries[i] = { whole = ddl_spans.relation(self.statement, range_var), use = self:table_use(range_var) }
   end
   self:on_list(entries)
 end

@@ -5,7 +5,7 @@ local tree = require "moonshard.sql.tree"
 
 local exclusion = {}
 
--- With a collation or an operator class of its own, `=` may join values that are different keys.
+-- With its own collation or operator class, `=` may hold for 'a' and 'A', which are keys of different nodes.
 local function equal_columns(constraint)
   local found = {}
   for _, pair in ipairs(constraint.exclusions) do

@@ -1,5 +1,6 @@
 -- Points a foreign key at the physical table that holds the referenced rows, or refuses it.
 local errors = require "moonshard.util.errors"
+local index_of = require("moonshard.util.collections").index_of
 local neighbours = require "moonshard.plan.ddl.neighbours"
 local placement = require "moonshard.topology.placement"
 local tree = require "moonshard.sql.tree"
@@ -8,12 +9,6 @@ local foreign_keys = {}
 
 local CASCADE = "c"
 local OVERWRITES = { n = true, d = true }
-
-local function position_of(list, name)
-  for i, listed in ipairs(list) do
-    if listed == name then return i end
-  end
-end
 
 local function declared_primary_key(root)
   local found
@@ -28,22 +23,22 @@ end
 
 local function referenced_columns(draft, subject, target, constraint)
   if constraint.pk_attrs then return tree.names(constraint.pk_attrs) end
-  local declared = subject.table == target.table and declared_primary_key(draft.view.root)
+  local declared = subject.table == target.table and declared_primary_key(draft.statement.root)
   return declared or (draft.catalog:get(target.schema, target.name) or {}).primary_key or {}
 end
 
--- Whether the key makes each of the first columns equal to the one at its position among the second.
+-- Whether the foreign key pairs own[1] with theirs[1], own[2] with theirs[2], and so on.
 local function equates(key, own, theirs)
   for i, name in ipairs(own) do
-    if not theirs[i] or key.referenced[position_of(key.columns, name)] ~= theirs[i] then return false end
+    if not theirs[i] or key.referenced[index_of(key.columns, name)] ~= theirs[i] then return false end
   end
   return own[1] ~= nil
 end
 
--- Binding declares that related rows lie together, unless the key ties a sharding column to another column.
+-- Bound tables keep related rows together, unless the key says otherwise: (buyer_id) REFERENCES t_order (user_id).
 local function agrees_with_binding(key, own, theirs)
   for i, name in ipairs(theirs) do
-    local column = key.columns[position_of(key.referenced, name)]
+    local column = key.columns[index_of(key.referenced, name)]
     if column and own[i] and column ~= own[i] then return false end
   end
   return true
@@ -70,19 +65,19 @@ local function check_actions(subject, target, constraint, key)
   local cleared = constraint.fk_del_set_cols and tree.names(constraint.fk_del_set_cols) or key.columns
   for _, tie in ipairs(subject.table.dependants or {}) do
     local changes = constraint.fk_upd_action == CASCADE or OVERWRITES[constraint.fk_upd_action]
-    if (changes and position_of(key.columns, tie.parent_key))
-      or (OVERWRITES[constraint.fk_del_action] and position_of(cleared, tie.parent_key)) then
+    if (changes and index_of(key.columns, tie.parent_key))
+      or (OVERWRITES[constraint.fk_del_action] and index_of(cleared, tie.parent_key)) then
       errors.refuse('the foreign key\'s action would change "%s", the parent key of "%s"',
         tie.parent_key, tie.child.name)
     end
   end
   for _, name in ipairs(placement.of(subject.table).columns) do
-    local position = position_of(key.columns, name)
-    -- A referenced sharding column only ever changes to a value of the same node.
-    local stays = target.table.nodes[2] and position_of(placement.of(target.table).columns, key.referenced[position])
+    local position = index_of(key.columns, name)
+    -- An UPDATE cannot move the referenced row to another node, so cascading its new key cannot misplace this row.
+    local stays = target.table.nodes[2] and index_of(placement.of(target.table).columns, key.referenced[position])
     stays = stays or follows_tie(subject.table, target.table, key)
     local on_update = OVERWRITES[constraint.fk_upd_action] or (constraint.fk_upd_action == CASCADE and not stays)
-    if position and (on_update or (OVERWRITES[constraint.fk_del_action] and position_of(cleared, name))) then
+    if position and (on_update or (OVERWRITES[constraint.fk_del_action] and index_of(cleared, name))) then
       errors.refuse('the foreign key\'s action would change the sharding column "%s" of "%s"', name, subject.name)
     end
   end

@@ -1,6 +1,6 @@
 -- Looks up the index names in a statement.
+local ddl_spans = require "moonshard.sql.ddl_spans"
 local errors = require "moonshard.util.errors"
-local names = require "moonshard.plan.ddl.names"
 
 local index_uses = {}
 
@@ -8,7 +8,7 @@ local index_uses = {}
 ---@param range_var moonshard.Node names an index
 ---@return moonshard.NameUse
 function index_uses.of(draft, range_var)
-  local span = names.last_part(draft.view, draft.view.token_at[range_var.location])
+  local span = ddl_spans.bare_name(draft.statement, range_var)
   return draft:index_use(range_var.schemaname, range_var.relname, span)
 end
 
@@ -25,7 +25,7 @@ function index_uses.rival(draft, subject, name)
   return owner
 end
 
----Suffixes and separate sources hide a clash of index names from PostgreSQL, so it is reported here.
+---Two tables' indexes named idx are stored as idx_a_0 and idx_b_0, so no server sees the clash. We raise 42P07.
 ---@param draft moonshard.Draft
 ---@param subject moonshard.DdlItem
 ---@param name string

@@ -1,13 +1,13 @@
 -- Plans CREATE INDEX and REINDEX.
+local ddl_spans = require "moonshard.sql.ddl_spans"
 local index_uses = require "moonshard.plan.ddl.index_uses"
-local names = require "moonshard.plan.ddl.names"
 local neighbours = require "moonshard.plan.ddl.neighbours"
 local refusals = require "moonshard.plan.ddl.refusals"
 
 local indexes = {}
 
 function indexes.IndexStmt(draft, node)
-  local view, name = draft.view, node.idxname
+  local name = node.idxname
   draft.transactional = not node.concurrent
   if name and node.if_not_exists then
     -- Where another table has the name, PostgreSQL skips the statement. Nothing needs to run.
@@ -17,8 +17,7 @@ function indexes.IndexStmt(draft, node)
   local subject = draft:on_table(node.relation)
   if name then
     if not node.if_not_exists then index_uses.check_free(draft, subject, name) end
-    local token = names.after(view, 1, "index") + (node.concurrent and 1 or 0) + (node.if_not_exists and 3 or 0)
-    draft:index_name(subject, token, name, true)
+    draft:index_name(subject, ddl_spans.new_index(draft.statement, node), name, true)
   end
   neighbours.expressions(draft, subject, node)
 end

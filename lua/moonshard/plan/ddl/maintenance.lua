@@ -1,4 +1,6 @@
 -- Plans the commands that leave definitions alone: TRUNCATE, LOCK, VACUUM, ANALYZE and CLUSTER.
+local ddl_spans = require "moonshard.sql.ddl_spans"
+
 local maintenance = {}
 
 function maintenance.TruncateStmt(draft, node)
@@ -22,13 +24,8 @@ end
 function maintenance.ClusterStmt(draft, node)
   draft.changes_catalog, draft.transactional = false, node.relation ~= nil
   if not node.relation then return draft:on_every_source() end
-  local view, use = draft.view, draft:table_use(node.relation)
-  local subject, first = draft:on_nodes(use), view.token_at[node.relation.location]
-  if not node.indexname then return end
-  local token = use.span.last + 2
-  -- The old form is CLUSTER index ON table.
-  if view:word(first - 1) == "on" then token = view.tokens.kind[first - 2] == "string" and first - 4 or first - 2 end
-  draft:index_name(subject, token, node.indexname)
+  local subject = draft:on_table(node.relation)
+  if node.indexname then draft:index_name(subject, ddl_spans.cluster_index(draft.statement, node), node.indexname) end
 end
 
 return maintenance

@@ -1,6 +1,6 @@
--- Decides whether the other tables that a definition mentions are there, wherever it runs.
+-- Checks that the other tables in a definition (REFERENCES, LIKE, a view's query) exist on every node where it runs.
+local ddl_spans = require "moonshard.sql.ddl_spans"
 local errors = require "moonshard.util.errors"
-local names = require "moonshard.plan.ddl.names"
 local resolve = require "moonshard.sql.resolve"
 local tree = require "moonshard.sql.tree"
 
@@ -46,10 +46,10 @@ end
 function neighbours.check_queries(draft, root, user)
   tree.walk(root, function(node)
     if not resolve.is_query(node) then return true end
-    -- Resolution tells tables from WITH queries. It gets a view of its own, since the statement is not a query.
-    local view = setmetatable({}, { __index = draft.view })
-    resolve.statement(view, node, draft.rules, draft.catalog)
-    for _, item in ipairs(view.tables) do
+    -- Resolution tells tables from WITH queries. It writes to a copy, since the statement itself is no query.
+    local statement = setmetatable({}, { __index = draft.statement })
+    resolve.statement(statement, node, draft.rules, draft.catalog)
+    for _, item in ipairs(statement.tables) do
       neighbours.check_whole(draft, item.node, user)
       if item.query.target == item and item.table.nodes[2] then
         errors.refuse('%s would write only one copy of the broadcast table "%s"', user, item.node.relname)
@@ -64,7 +64,7 @@ end
 ---@param subject moonshard.DdlItem
 ---@param root moonshard.Node
 function neighbours.expressions(draft, subject, root)
-  local view = draft.view
+  local statement = draft.statement
   neighbours.check_queries(draft, root, ('the definition of "%s"'):format(subject.name))
   if subject.table.kind ~= "sharded" then return end
   tree.walk(root, function(node)
@@ -73,7 +73,7 @@ function neighbours.expressions(draft, subject, root)
     end
     local qualifier = node.tag == "ColumnRef" and node.fields[#node.fields - 1]
     if qualifier and qualifier.sval == subject.name then
-      local parts = names.parts(view, view.token_at[node.location])
+      local parts = ddl_spans.parts(statement, statement.token_at[node.location])
       draft:rewrite { span = parts[#parts - 1], item = subject }
     end
   end)

@@ -1,9 +1,9 @@
 -- Plans the statements that apply to many kinds of object: DROP, COMMENT, GRANT, RENAME, SET SCHEMA and OWNER TO.
 local columns = require "moonshard.plan.ddl.columns"
+local ddl_spans = require "moonshard.sql.ddl_spans"
 local errors = require "moonshard.util.errors"
 local functions = require "moonshard.plan.ddl.functions"
 local index_uses = require "moonshard.plan.ddl.index_uses"
-local names = require "moonshard.plan.ddl.names"
 local refusals = require "moonshard.plan.ddl.refusals"
 local tree = require "moonshard.sql.tree"
 
@@ -24,20 +24,14 @@ local function class_of(draft, node, kind)
   return CLASS_OF[kind] or refusals.statement(draft, node)
 end
 
--- Reads the object whose name starts at `token`. The parser lists a member's or a column's table first.
-local function read_object(draft, class, object, token)
-  local view, path = draft.view, tree.names(object.items)
-  if class == "member" then token = names.part(view, token).last + 2 end
-  local parts = names.parts(view, token)
-  local whole = { first = token, last = parts[#parts].last }
+-- `found` is from `ddl_spans.objects`. The parser lists a member's or a column's table first.
+local function read_object(draft, class, object, found)
+  local parts, path = found.parts, tree.names(object.items)
+  local whole = { first = parts[1].first, last = parts[#parts].last }
   local at = (class == "member" or class == "column") and #path - 1 or #path
   if at == 0 then errors.raise("syntax", "column name must be qualified") end
   if class == "index" then return { whole = whole, use = draft:index_use(path[at - 1], path[at], parts[at]) } end
   return { whole = whole, use = { span = parts[at], item = draft:item(path[at - 1], path[at]) } }
-end
-
-local function past_kind(token, kind)
-  return token + (kind == "OBJECT_MATVIEW" and 2 or 1)
 end
 
 local USED_AS = { OBJECT_DOMAIN = "type_sql", OBJECT_TYPE = "type_sql", OBJECT_COLLATION = "collation" }
@@ -52,12 +46,9 @@ function objects.DropStmt(draft, node)
   if node.concurrent and node.objects[2] then
     errors.refuse("DROP INDEX CONCURRENTLY does not support dropping multiple objects")
   end
-  local token = past_kind(draft.view:whole().first + 1, node.removeType)
-  token = token + (node.concurrent and 1 or 0) + (node.missing_ok and 2 or 0)
   local entries = {}
-  for i, object in ipairs(node.objects) do
-    entries[i] = read_object(draft, class, object, token)
-    token = entries[i].whole.last + 2
+  for i, found in ipairs(ddl_spans.objects(draft.statement, node, class == "member")) do
+    entries[i] = read_object(draft, class, node.objects[i], found)
   end
   draft:on_list(entries)
 end
@@ -66,10 +57,10 @@ function objects.CommentStmt(draft, node)
   local class = class_of(draft, node, node.objtype)
   draft.changes_catalog = false
   if class == "shared" then return functions.where_found(draft, node.objtype, { node.object }) end
-  local token = past_kind(draft.view:whole().first + 2, node.objtype)
-  local subject = draft:on_nodes(read_object(draft, class, node.object, token).use)
+  local found = ddl_spans.objects(draft.statement, node, class == "member")[1]
+  local subject = draft:on_nodes(read_object(draft, class, node.object, found).use)
   if node.objtype == "OBJECT_TABCONSTRAINT" then
-    draft:constraint_name(subject, token, table.remove(tree.names(node.object.items)))
+    draft:constraint_name(subject, found.first, table.remove(tree.names(node.object.items)))
   end
 end
 
@@ -97,25 +88,21 @@ local function check_schema_unruled(draft, schema)
   if ruled then errors.refuse('cannot rename a schema from or to "%s": the rules place tables by that name', schema) end
 end
 
-local function last_name_token(view)
-  local last = view:whole().last
-  return view.tokens.kind[last] == "string" and last - 2 or last
-end
-
 function objects.RenameStmt(draft, node)
-  local view, class = draft.view, class_of(draft, node, node.renameType)
+  local class = class_of(draft, node, node.renameType)
   if node.renameType == "OBJECT_SCHEMA" then
     check_schema_unruled(draft, node.subname)
     check_schema_unruled(draft, node.newname)
   end
   if class == "shared" then return functions.where_found(draft, node.renameType, { node.object }) end
+  local new_token, old_token = ddl_spans.renamed(draft.statement, node)
   if class == "index" then
     local use = index_uses.of(draft, node.relation)
     -- ALTER INDEX also renames a table of that name.
     local namesake = draft:item(node.relation.schemaname, node.relation.relname)
     if use.item.name == use.name and not namesake.table.implicit then check_new_name(draft, namesake) end
     index_uses.check_free(draft, draft:on_nodes(use), node.newname)
-    return draft:index_name(use.item, last_name_token(view), node.newname, true)
+    return draft:index_name(use.item, new_token, node.newname, true)
   end
   local subject = draft:on_table(node.relation)
   if class == "relation" then
@@ -123,8 +110,8 @@ function objects.RenameStmt(draft, node)
   elseif class == "column" then
     columns.check_change(subject, node.subname, "rename")
   elseif node.renameType == "OBJECT_TABCONSTRAINT" then
-    draft:constraint_name(subject, names.relation(view, node.relation).last + 3, node.subname)
-    draft:constraint_name(subject, last_name_token(view), node.newname, true)
+    draft:constraint_name(subject, old_token, node.subname)
+    draft:constraint_name(subject, new_token, node.newname, true)
   end
 end
 

@@ -27,9 +27,9 @@ end
 ---@param node moonshard.Node the statement, or the part of it that cannot run
 function refusals.statement(draft, node)
   if REASONS[node.tag] then errors.refuse("%s", REASONS[node.tag]) end
-  local view, words = draft.view, {}
-  local first = view:whole().first
-  while #words < 3 and view:word(first + #words) do words[#words + 1] = view:token_text(first + #words) end
+  local statement, words = draft.statement, {}
+  local first = statement:whole().first
+  while #words < 3 and statement:word(first + #words) do words[#words + 1] = statement:token_text(first + #words) end
   errors.refuse('this form of "%s" is not supported: run it on the data sources directly', table.concat(words, " "))
 end
 

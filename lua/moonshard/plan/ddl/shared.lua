@@ -1,8 +1,8 @@
 -- Plans what every data source needs for itself: schemas, types, functions, extensions and the like.
+local columns = require "moonshard.plan.ddl.columns"
 local errors = require "moonshard.util.errors"
 local functions = require "moonshard.plan.ddl.functions"
 local neighbours = require "moonshard.plan.ddl.neighbours"
-local placement = require "moonshard.topology.placement"
 local routines = require "moonshard.plan.analysis.routines"
 
 local shared = {}
@@ -18,19 +18,16 @@ end
 
 for tag in EVERYWHERE:gmatch "%S+" do shared[tag] = everywhere end
 
--- Rows are placed by their labels. Types are compared by bare name, which can only refuse too much.
+-- An enum key is placed by its label, so RENAME VALUE would strand rows. A same-named type elsewhere is refused too.
 function shared.AlterEnumStmt(draft, node)
   local type_name = node.typeName[#node.typeName].sval
-  for _, logical in ipairs(node.oldVal and draft.rules.spellings or {}) do
-    local keys = logical.kind == "sharded" and placement.of(logical).columns or {}
-    local relation = keys[1] and draft.catalog:get(logical.schema, logical.name)
-    for _, name in ipairs(relation and keys or {}) do
-      local column = relation.column_named[name]
-      if column and column.enum and column.type:match "[^.]*$" == type_name then
-        errors.refuse("a label of %s cannot be renamed, because %s.%s places rows by it", type_name, logical.name, name)
-      end
+  local function check(logical, column)
+    if column.enum and column.type:match "[^.]*$" == type_name then
+      errors.refuse("a label of %s cannot be renamed, because %s.%s places rows by it",
+        type_name, logical.name, column.name)
     end
   end
+  if node.oldVal then columns.each_sharding_column(draft, check) end
   everywhere(draft)
 end
 

@@ -1,10 +1,10 @@
 -- Plans CREATE TABLE and ALTER TABLE, and the triggers and policies of a table.
 local columns = require "moonshard.plan.ddl.columns"
+local ddl_spans = require "moonshard.sql.ddl_spans"
 local errors = require "moonshard.util.errors"
 local exclusion = require "moonshard.plan.ddl.exclusion"
 local foreign_keys = require "moonshard.plan.ddl.foreign_keys"
 local index_uses = require "moonshard.plan.ddl.index_uses"
-local names = require "moonshard.plan.ddl.names"
 local neighbours = require "moonshard.plan.ddl.neighbours"
 local refusals = require "moonshard.plan.ddl.refusals"
 
@@ -13,14 +13,12 @@ local tables = {}
 local HAS_INDEX = { CONSTR_PRIMARY = true, CONSTR_UNIQUE = true, CONSTR_EXCLUSION = true }
 
 local function plan_constraint(draft, subject, constraint, column)
-  local token = draft.view.token_at[constraint.location]
+  local name_token, index_token = ddl_spans.constraint(draft.statement, constraint)
   if constraint.conname then
     if HAS_INDEX[constraint.contype] then index_uses.check_free(draft, subject, constraint.conname) end
-    draft:constraint_name(subject, token + 1, constraint.conname, true)
+    draft:constraint_name(subject, name_token, constraint.conname, true)
   end
-  if constraint.indexname then
-    draft:index_name(subject, names.after(draft.view, token, "using", "index"), constraint.indexname)
-  end
+  if index_token then draft:index_name(subject, index_token, constraint.indexname) end
   if constraint.exclusions then exclusion.check(subject, constraint) end
   if constraint.pktable then foreign_keys.plan(draft, subject, constraint, column) end
 end
@@ -50,7 +48,7 @@ function tables.CreateStmt(draft, node)
   neighbours.expressions(draft, subject, node)
 end
 
--- Each takes the draft, the table, an AlterTableCmd and the first of its tokens.
+-- Each takes the draft, the table, an AlterTableCmd and the token of the constraint or index that it names.
 local COMMANDS = {}
 
 function COMMANDS.AT_AddColumn(draft, subject, command)
@@ -71,19 +69,19 @@ function COMMANDS.AT_AddConstraint(draft, subject, command)
   plan_constraint(draft, subject, command.def)
 end
 
-function COMMANDS.AT_DropConstraint(draft, subject, command, first)
-  draft:constraint_name(subject, first + (command.missing_ok and 4 or 2), command.name or command.def.conname)
+function COMMANDS.AT_DropConstraint(draft, subject, command, token)
+  draft:constraint_name(subject, token, command.name or command.def.conname)
 end
 
 COMMANDS.AT_AlterConstraint = COMMANDS.AT_DropConstraint
 COMMANDS.AT_ValidateConstraint = COMMANDS.AT_DropConstraint
 
-function COMMANDS.AT_ClusterOn(draft, subject, command, first)
-  draft:index_name(subject, first + 2, command.name)
+function COMMANDS.AT_ClusterOn(draft, subject, command, token)
+  draft:index_name(subject, token, command.name)
 end
 
-function COMMANDS.AT_ReplicaIdentity(draft, subject, command, first)
-  if command.def.name then draft:index_name(subject, first + 4, command.def.name) end
+function COMMANDS.AT_ReplicaIdentity(draft, subject, command, token)
+  if command.def.name then draft:index_name(subject, token, command.def.name) end
 end
 
 function COMMANDS.AT_AddInherit(draft, subject, command)
@@ -102,11 +100,10 @@ COMMANDS.AT_DetachPartitionFinalize = COMMANDS.AT_AttachPartition
 function tables.AlterTableStmt(draft, node)
   if node.objtype == "OBJECT_TYPE" then return draft:on_every_source() end
   if node.objtype == "OBJECT_INDEX" then return draft:on_nodes(index_uses.of(draft, node.relation)) end
-  local view, subject = draft.view, draft:on_table(node.relation)
-  local parts = view:split { first = names.relation(view, node.relation).last + 1, last = view:whole().last }
+  local subject, tokens = draft:on_table(node.relation), ddl_spans.command_names(draft.statement, node)
   for i, command in ipairs(node.cmds) do
     local plan = COMMANDS[command.subtype]
-    if plan then plan(draft, subject, command, parts[i].first) end
+    if plan then plan(draft, subject, command, tokens[i]) end
   end
   neighbours.expressions(draft, subject, node)
 end

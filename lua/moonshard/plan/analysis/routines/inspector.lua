@@ -1,9 +1,12 @@
 -- Follows stored code through all that it calls, and refuses what one data source cannot run by itself.
 -- Such code is never rewritten: `SELECT count(*) FROM t_order` in a function sees at most one node's rows.
 local errors = require "moonshard.util.errors"
+local index_of = require("moonshard.util.collections").index_of
 local physical = require "moonshard.topology.physical"
 local protected_columns = require "moonshard.plan.analysis.protected_columns"
+local protection = require "moonshard.config.protection"
 local references = require "moonshard.sql.references"
+local word_set = require("moonshard.util.collections").word_set
 
 ---A function, or something that a table runs by itself.
 ---@class moonshard.Code
@@ -61,22 +64,15 @@ Inspector.__index = Inspector
 
 local NONE = {}
 
-local function set_of(words)
-  local set = {}
-  for word in words:gmatch "%S+" do set[word] = true end
-  return set
-end
-
 -- These take a query or a table's name as a value. The last few belong to the extensions tablefunc and xml2.
-local RUNS_SQL = set_of [[query_to_xml query_to_xml_and_xmlschema cursor_to_xml table_to_xml table_to_xml_and_xmlschema
-  schema_to_xml schema_to_xml_and_xmlschema database_to_xml database_to_xml_and_xmlschema ts_stat ts_rewrite
-  crosstab crosstab2 crosstab3 crosstab4 connectby xpath_table]]
-local LINGERS = set_of [[set_config setseed pg_advisory_lock pg_advisory_lock_shared pg_try_advisory_lock
+local RUNS_SQL = word_set [[query_to_xml query_to_xml_and_xmlschema cursor_to_xml table_to_xml
+  table_to_xml_and_xmlschema schema_to_xml schema_to_xml_and_xmlschema database_to_xml database_to_xml_and_xmlschema
+  ts_stat ts_rewrite crosstab crosstab2 crosstab3 crosstab4 connectby xpath_table]]
+local LEAVES_STATE = word_set [[set_config setseed pg_advisory_lock pg_advisory_lock_shared pg_try_advisory_lock
   pg_try_advisory_lock_shared set_limit dblink_connect dblink_connect_u]]
-local WRITES_NOTHING = set_of "clock_timestamp gen_random_uuid pg_sleep random timeofday set_config"
-local USES_SEQUENCE = set_of "nextval setval currval"
-local COMPILED = set_of "c internal"
-local WRITE_EVENTS = { "insert", "update", "delete", "truncate" }
+local WRITES_NOTHING = word_set "clock_timestamp gen_random_uuid pg_sleep random timeofday set_config"
+local USES_SEQUENCE = word_set "nextval setval currval"
+local COMPILED = word_set "c internal"
 
 ---@param rules moonshard.Rules
 ---@param catalog moonshard.Catalog a live one, with `code`
@@ -126,10 +122,7 @@ function Inspector:look_up(kind, name, schema, logical, version)
     kind = kind, name = name, schema = schema, table = logical, sources = sources, version = version,
   }
   local lookups = self.effects.lookups
-  for _, listed in ipairs(lookups) do
-    if listed == found then return found.rows end
-  end
-  lookups[#lookups + 1] = found
+  if not index_of(lookups, found) then lookups[#lookups + 1] = found end
   return found.rows
 end
 
@@ -140,10 +133,6 @@ function Inspector:is_first_visit(frame, code, detail)
   local is_first = not self.seen[key]
   self.seen[key] = true
   return is_first
-end
-
-local function has_secrets(rules)
-  return next(rules.encrypted) ~= nil or next(rules.masked) ~= nil
 end
 
 ---Whether a source has every table whole, and none is encrypted or masked. Any code is then safe to run there.
@@ -157,7 +146,7 @@ function Inspector:has_everything(source)
   for _, logical in ipairs(rules.tables) do
     if logical.kind == "sharded" or logical.nodes[2] or logical.sources[1] ~= source then return false end
   end
-  return source == rules.default_source and not has_secrets(rules)
+  return source == rules.default_source and not protection.applies(rules)
 end
 
 ---@private
@@ -183,7 +172,7 @@ end
 
 ---@private
 function Inspector:forbid_values(frame, name)
-  if protected_columns.shows_values(name) and has_secrets(self.rules) then
+  if protected_columns.shows_values(name) and protection.applies(self.rules) then
     self:refuse(without_exemption(frame), "uses %s, which shows the stored values of encrypted and masked columns",
       name)
   end
@@ -210,10 +199,7 @@ function Inspector:require_whole(frame, logical, use, writes)
 end
 
 local function writes_any(events)
-  for _, event in ipairs(WRITE_EVENTS) do
-    if events[event] then return true end
-  end
-  return false
+  return events.insert or events.update or events.delete or events.truncate
 end
 
 -- The schemas that a bare name may be in, under a function's own `SET search_path`.
@@ -230,9 +216,7 @@ end
 ---@param frame moonshard.CodeFrame
 ---@param use moonshard.TableReference
 function Inspector:table(frame, use)
-  for _, name in ipairs(not use.schema and frame.transition_tables or NONE) do
-    if name == use.name then return end
-  end
+  if not use.schema and index_of(frame.transition_tables or NONE, use.name) then return end
   self:forbid_values(frame, use.name)
   local is_system = (use.schema or use.name):find "^pg_" and use.schema ~= "pg_temp"
   if is_system or use.schema == "information_schema" then return end
@@ -285,16 +269,12 @@ function Inspector:attached(frame, use, logical)
   return fired
 end
 
-local function identifier(text)
-  return text:match '^"(.*)"$' or text:lower()
-end
-
 ---@private
 function Inspector:sequence(frame, call)
   local written = references.constant(call.args[1])
   if type(written) ~= "string" then return self:unknown(frame, "computes the name of a sequence") end
-  local schema, name = written:match "^([^.]+)%.([^.]+)$"
-  self:table(frame, { schema = schema and identifier(schema), name = identifier(name or written), events = NONE })
+  local schema, name = references.split_name(written)
+  self:table(frame, { schema = schema, name = name, events = NONE })
 end
 
 -- A function that is written in C, or built in.
@@ -309,7 +289,7 @@ function Inspector:compiled(frame, call)
     if setting:lower() == "search_path" then self:unknown(frame, "changes search_path") end
     if references.constant(args[3]) == true then return end
   end
-  self.effects.leaves_session_state = self.effects.leaves_session_state or LINGERS[name]
+  self.effects.leaves_session_state = self.effects.leaves_session_state or LEAVES_STATE[name]
 end
 
 local function may_be_meant(frame, call, code)
@@ -328,9 +308,7 @@ local function copied_column(frame, found, masked, writes)
     if is_stored and masked.named[copy.field] then return copy.field end
   end
   for _, use in ipairs(writes and found.tables or NONE) do
-    for _, name in ipairs(frame.transition_tables) do
-      if name == use.name then return masked[1].name end
-    end
+    if index_of(frame.transition_tables, use.name) then return masked[1].name end
   end
 end
 
@@ -398,7 +376,7 @@ function Inspector:body(frame, found, skips_sequences)
   for _, call in ipairs(found.code) do self:call(frame, call, skips_sequences) end
   if found.unknown then self:unknown(frame, found.unknown) end
   if found.defines and self.rules.sources[2] and not frame.is_local then
-    -- Every source needs its own types and functions, unless there is no table for them to serve.
+    -- CREATE TYPE in a function would reach one source. That is enough only if every table is on the default source.
     local is_enough = self:has_everything(self.rules.default_source)
     if not is_enough then self:refuse(frame, "has DDL, which would reach only one data source") end
   end

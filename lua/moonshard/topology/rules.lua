@@ -1,0 +1,92 @@
+-- The loaded rules: the data sources, and which table a name in a statement means.
+local layout = require "moonshard.topology.layout"
+local names = require "moonshard.topology.names"
+
+---@class moonshard.Rules
+---@field path string
+---@field sources moonshard.Source[]
+---@field source_names string[]
+---@field source_named table<string, moonshard.Source>
+---@field default_source string
+---@field group_of table<string, string> the group that has taken a primary or a replica out of `sources`
+---@field tables moonshard.Table[] in file order, under their folded names
+---@field spellings moonshard.Table[] the same, and also as written where a name has capitals
+---@field schema_file? string
+---@field props table<string, string>
+---@field limits moonshard.Limits
+---@field commit moonshard.CommitRules
+---@field warnings moonshard.Finding[]
+---@field ignored moonshard.Finding[]
+---@field homes table<string, string> the source of tables in no rule, by schema, UNQUALIFIED or ANY
+---@field encrypted table<string, moonshard.EncryptedColumns>
+---@field masked table<string, table>
+---@field local_functions table<string, true> by `name` or `schema.name`
+---@field plugins moonshard.Registry the global ones as they were at the load, and the file's own
+---@field decorators moonshard.Rewriter[] in order
+---@field generators table<string, moonshard.Rewriter> by name in lower case
+---@field protected named table<string, table<string, moonshard.Table>> by schema, UNQUALIFIED or ANY, then name
+---@field protected line_of table<moonshard.Table, integer>
+---@field protected implicit table<string, moonshard.Table>
+local Rules = {}
+Rules.__index = Rules
+
+-- Keys that take the place of a schema: every schema, and a name written without one. No real name holds a NUL.
+Rules.ANY, Rules.UNQUALIFIED = "\0any", "\0unqualified"
+
+local NONE = {}
+
+---@param schema string
+---@return boolean
+function Rules.is_system(schema)
+  return schema == "information_schema" or schema:find "^pg_" ~= nil
+end
+
+---@param schema string|nil
+---@param name string both as PostgreSQL folded them
+---@return moonshard.Table
+function Rules:table(schema, name)
+  local scope, source = schema or Rules.UNQUALIFIED, self.default_source
+  if not Rules.is_system(scope) then
+    local found = (self.named[scope] or NONE)[name] or self.named[Rules.ANY][name]
+    if found then return found end
+    source = self.homes[scope] or self.homes[Rules.ANY] or source
+  end
+  local key = scope .. "\0" .. name
+  local implicit = self.implicit[key]
+  if not implicit then
+    implicit = layout.build("single", nil, name, { { source = source, table = name } }, names.keep)
+    implicit.implicit, self.implicit[key] = true, implicit
+  end
+  return implicit
+end
+
+-- A rule with a schema also covers the bare name, since leaving a column unprotected is the worse mistake.
+local function column_rules(all, schema, name)
+  local found = all[(schema or "") .. "\0" .. name] or all["\0" .. name]
+  for _, list in pairs(not found and not schema and all or {}) do
+    if list.table == name and (not found or list.schema < found.schema) then found = list end
+  end
+  return found
+end
+
+---@param schema string|nil
+---@param name string
+---@return moonshard.EncryptedColumns|nil
+function Rules:encrypted_columns(schema, name)
+  return column_rules(self.encrypted, schema, name)
+end
+
+---@param schema string|nil
+---@param name string
+---@return table|nil columns a list of `{ table, name, mask }`, with a map of them in `named`
+function Rules:masked_columns(schema, name)
+  return column_rules(self.masked, schema, name)
+end
+
+---@param logical moonshard.Table one of `tables`
+---@return integer line of its rule
+function Rules:line(logical)
+  return self.line_of[logical]
+end
+
+return Rules

@@ -1,6 +1,5 @@
 -- The messages that PostgreSQL's protocol lets a server send at odd moments, fed to a connection a byte at a time.
 local connections = require "moonshard.pg.connection"
-local postgres = require "spec.support.postgres"
 
 local function message(type, body)
   return type .. string.char(0, 0, 0, #(body or "") + 4) .. (body or "")
@@ -76,7 +75,7 @@ describe("a connection", function()
   for _, type in ipairs { "G", "H", "W" } do
     it("hangs up on the COPY response " .. type, function()
       local connection = answered_by(BOUND .. message "n" .. message(type, "\0\0\0"))
-      assert.equal("0A000", postgres.failure_of(connection.read, connection).sqlstate)
+      assert.equal("0A000", select(2, pcall(connection.read, connection)).sqlstate)
       assert.is_true(connection:is_closed())
     end)
   end

@@ -1,0 +1,62 @@
+local canonical = require "moonshard.key.canonical"
+local key = require "moonshard.key"
+
+local function read(text, type_name)
+  return canonical.reader(type_name).text(text)
+end
+
+describe("key", function()
+  it("divides exactly, rounding down", function()
+    assert.equal(1, key.mod(-7, 4))
+    assert.equal(-2, key.div(-7, 4))
+    assert.equal(3, key.mod(9007199254740993LL, 10))
+    assert.equal("number", type(key.mod(9007199254740993LL, 10)))
+    assert.equal("-922337203685477581", key.text(key.div(-9223372036854775807LL, 10)))
+    assert.error_matches(function() key.mod(1, 0) end, "division by zero")
+    assert.error_matches(function() key.mod("a", 2) end, "not a 64%-bit integer")
+  end)
+
+  it("hashes as Java does", function()
+    assert.equal(57849694, key.java_hash("a😀b", "text"))
+    assert.equal(6, key.java_hash(-7, "int8"))
+    assert.equal(1237, key.java_hash("false", "bool"))
+    assert.equal(235816078, key.java_hash(read("2024-03-05 11:00", "timestamp"), "timestamp", nil, "Europe/Paris"))
+  end)
+end)
+
+describe("a canonical key", function()
+  it("is a number up to 2^53 and int64 beyond", function()
+    assert.equal("number", type(read("9007199254740992", "int8")))
+    assert.equal("cdata", type(read("9007199254740993", "int8")))
+    assert.equal("number", type(canonical.reader("int4").integer(5LL)))
+    assert.equal(math.huge, 1 / canonical.reader("int8").integer(-0.0))
+  end)
+
+  it("is nil where PostgreSQL's reading is not certain", function()
+    assert.is_nil(read("2024-01-01 00:00:00", "timestamptz"))
+    assert.is_nil(read("01/02/2024", "date"))
+    assert.is_nil(read("now", "timestamp"))
+    assert.is_nil(canonical.reader("text").integer(5))
+    assert.is_nil(canonical.reader("int2").integer(32768))
+    assert.is_nil(canonical.reader("int4").decimal("2.5"))
+    assert.equal(2, canonical.reader("int4").decimal("2.0"))
+    assert.is_nil(canonical.family("float8"))
+  end)
+
+  it("steps to its neighbour in a discrete type", function()
+    assert.equal("9007199254740993", key.text(canonical.step(2 ^ 53, "int8", 1)))
+    assert.equal(32767, canonical.step(32767, "int2", 1))
+    assert.equal(read("2024-02-29", "date"), canonical.step(read("2024-03-01", "date"), "date", -1))
+    assert.equal(-1, canonical.step(0, "timestamptz", -1))
+    assert.equal(5, canonical.step(5, "numeric", 1))
+  end)
+
+  it("gets a type from how it is written and what the algorithm takes", function()
+    local numeric = { exact = function(_, type_name) assert(type_name ~= "text") end }
+    assert.equal("int4", canonical.guess(5))
+    assert.equal("int8", canonical.guess(2 ^ 31))
+    assert.equal("text", canonical.guess("5", { exact = function() end }))
+    assert.equal("int4", canonical.guess("5", numeric))
+    assert.equal("timestamptz", canonical.guess("2024-01-01 00:00+02", { algorithm_type = "INTERVAL" }))
+  end)
+end)

@@ -2,7 +2,7 @@
 local moonshard = require "moonshard"
 local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"
-local survey = require "moonshard.exec.record.survey"
+local source_state = require "moonshard.exec.record.source_state"
 
 local RULES = [[
 dataSources:
@@ -27,16 +27,17 @@ describe("the first use of a table", function()
       urls[i] = server:url(database)
     end
     local path = process.write_file(folder .. "/rules.yaml", RULES:format(unpack(urls)))
-    local slow, fast, share, overtaken = assert(moonshard.load(path)), assert(moonshard.load(path)), survey.share, nil
+    local slow, fast = assert(moonshard.load(path)), assert(moonshard.load(path))
+    local read, overtaken = source_state.read, nil
     finally(function()
-      survey.share = share
+      source_state.read = read
       slow:close()
       fast:close()
       process.remove_folder(folder)
     end)
-    function survey.share(...)
-      survey.share = share
-      local found = share(...)
+    function source_state.read(...)
+      source_state.read = read
+      local found = read(...)
       overtaken = #assert(fast:query "SELECT id FROM t")
       return found
     end

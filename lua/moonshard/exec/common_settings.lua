@@ -19,7 +19,7 @@ local NAMES = {
 local PASSED_BY_PGBOUNCER = { TimeZone = true, DateStyle = true }
 
 -- The column for an ICU locale has another name in each of PostgreSQL 14, 15 and 17, hence the row as JSON.
-local SURVEY = ([[
+local READ_SETTINGS = ([[
   SELECT pg_catalog.json_object_agg(name, pg_catalog.current_setting(name)),
     (SELECT pg_catalog.to_json(d) FROM pg_catalog.pg_database d WHERE datname = pg_catalog.current_database()),
     pg_catalog.current_setting('server_encoding')
@@ -42,9 +42,9 @@ local WRITE_COPY = [[
 ---@field default moonshard.Source
 ---@field host moonshard.Host
 ---@field wanted? moonshard.SourceSettings
----@field is_first_hand? boolean `wanted` came from the default source, not from a copy
+---@field is_from_default? boolean `wanted` came from the default source, not from a copy
 ---@field overrides table<string, table<string, string>> by source, what its connections must ask for at start-up
----@field copied table<string, true> the sources whose copy has been seen to
+---@field copied table<string, true> the sources whose copy this process has already tried to update
 local CommonSettings = {}
 CommonSettings.__index = CommonSettings
 
@@ -73,45 +73,43 @@ local function collation_of(database, encoding)
     encoding)
 end
 
----@param dispatcher moonshard.ControlConnection
----@return moonshard.SourceSettings settings those of the errand's connection
-function common_settings.survey(dispatcher)
-  local row = dispatcher:read(SURVEY).rows[1]
+---@param control moonshard.ControlConnection
+---@return moonshard.SourceSettings settings those of that connection
+function common_settings.read(control)
+  local row = control:read(READ_SETTINGS).rows[1]
   local settings = json.decode(row[1])
   settings.collation = collation_of(json.decode(row[2]), row[3])
   return settings
 end
 
-local function read_copy(dispatcher)
-  local location, copy = metadata.find(dispatcher, COPY), {}
-  for _, row in ipairs(location.oid and dispatcher:read(READ_COPY:format(location.table)).rows or {}) do
-    copy[row[1]] = row[2]
-  end
+local function read_copy(control)
+  local location, copy = metadata.find(control, COPY), {}
+  for _, row in ipairs(metadata.read(control, COPY, location, READ_COPY)) do copy[row[1]] = row[2] end
   return copy
 end
 
-local function write_copy(dispatcher, wanted)
-  local copy = read_copy(dispatcher)
+local function write_copy(control, wanted)
+  local copy = read_copy(control)
   for name, value in pairs(wanted) do
     if copy[name] ~= value then
-      return dispatcher:query(WRITE_COPY:format(metadata.create(dispatcher, COPY).table), { json.encode(wanted) })
+      return control:query(WRITE_COPY:format(metadata.create(control, COPY).table), { json.encode(wanted) })
     end
   end
 end
 
 ---@return moonshard.SourceSettings wanted
----@return boolean is_first_hand
-local function learn(self, dispatcher)
+---@return boolean is_from_default
+local function read_wanted(self, control)
   -- A source that has just failed is not waited for again, unless there is no other way.
-  local copy = health.is_avoided(self.default, self.host.now()) and read_copy(dispatcher)
+  local copy = health.is_avoided(self.default, self.host.now()) and read_copy(control)
   if copy and copy.collation then return copy, false end
-  local reached, outcome = pcall(control_connection.run, self.default, self.host, common_settings.survey)
+  local reached, outcome = pcall(control_connection.run, self.default, self.host, common_settings.read)
   if reached then return outcome, true end
   if not errors.is(outcome) then error(outcome, 0) end
-  copy = copy or read_copy(dispatcher)
+  copy = copy or read_copy(control)
   if copy.collation then return copy, false end
   outcome.message = ('%s; data source "%s" must take its time zone and other settings from there, and has no copy yet')
-    :format(outcome.message, dispatcher.source.name)
+    :format(outcome.message, control.source.name)
   error(outcome, 0)
 end
 
@@ -135,27 +133,27 @@ function common_settings.conflict(source, own, default, wanted, asked)
 end
 
 ---@return table<string, string>? overrides for another connection, if this one's settings are not the wanted ones
-local function inspect(dispatcher, self, asked)
-  local source, own = dispatcher.source, common_settings.survey(dispatcher)
+local function inspect(control, self, asked)
+  local source, own = control.source, common_settings.read(control)
   if not self.wanted then
-    local wanted, is_first_hand = own, true
-    if source ~= self.default then wanted, is_first_hand = learn(self, dispatcher) end
+    local wanted, is_from_default = own, true
+    if source ~= self.default then wanted, is_from_default = read_wanted(self, control) end
     -- Another coroutine may have been quicker.
-    if not self.wanted then self.wanted, self.is_first_hand = wanted, is_first_hand end
+    if not self.wanted then self.wanted, self.is_from_default = wanted, is_from_default end
   end
   local conflict = common_settings.conflict(source, own, self.default.name, self.wanted, asked)
-  if conflict then dispatcher.connection.channel:fail("refused", "%s", conflict) end
+  if conflict then control.connection.channel:fail("refused", "%s", conflict) end
   local overrides, differs = {}, false
   for _, name in ipairs(NAMES) do
     differs = differs or own[name] ~= self.wanted[name]
     overrides[name] = (asked[name] or own[name] ~= self.wanted[name]) and self.wanted[name] or nil
   end
   if differs then return overrides end
-  if self.is_first_hand and not self.copied[source.name] then
+  if self.is_from_default and not self.copied[source.name] then
     self.copied[source.name] = true
     -- A replica or a read-only role cannot write the copy, and does not need it while the default source is up.
-    local written, failure = pcall(write_copy, dispatcher, self.wanted)
-    if not written and dispatcher.connection:is_closed() then error(failure, 0) end
+    local written, failure = pcall(write_copy, control, self.wanted)
+    if not written and control.connection:is_closed() then error(failure, 0) end
   end
 end
 

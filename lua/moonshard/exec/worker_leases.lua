@@ -35,7 +35,7 @@ WHERE lease.holder = $1 OR lease.last_ms < $2
 RETURNING worker, first_ms, last_ms]]
 
 local TAKE_ATTEMPTS = 5
-local RENEW_AFTER_SHARE = 1 / 4
+local RENEW_AFTER_FRACTION = 1 / 4
 -- In seconds.
 local RETRY_PAUSE, WAIT_FOR_OTHER, POLL = 5, 4, 0.005
 
@@ -69,12 +69,12 @@ local function holder_time(self, state)
   return math.floor(self.host.now() * 1000 + state.clock_offset + 0.5)
 end
 
-local function take(connection, state, now)
-  local location = metadata.create(connection, TABLE)
-  local sql, params = TAKE:format(location.table, location.table), { state.holder, now, state.wanted, n = 3 }
+local function take(control, state, now)
+  local location = metadata.create(control, TABLE)
+  local params = { state.holder, now, state.wanted, n = 3 }
   -- No row comes back if another host took the same id at the same moment.
   for _ = 1, TAKE_ATTEMPTS do
-    local row = metadata.query(connection, TABLE, location, sql, params).rows[1]
+    local row = metadata.query(control, TABLE, location, TAKE, params).rows[1]
     if row then return { worker = tonumber(row[1]), first = tonumber(row[2]), last = tonumber(row[3]) } end
   end
   errors.raise("system", "all are in use (see %s); check this host's clock, or try again later", location.table)
@@ -103,7 +103,7 @@ end
 local schedule
 
 local function seconds_to_renewal(self, state)
-  return math.max(RETRY_PAUSE, (state.lease.last - holder_time(self, state)) / 1000 * RENEW_AFTER_SHARE)
+  return math.max(RETRY_PAUSE, (state.lease.last - holder_time(self, state)) / 1000 * RENEW_AFTER_FRACTION)
 end
 
 local function renew(self, state)
@@ -133,7 +133,7 @@ local function wait_for_other(self, state)
   if attempt and attempt.failure then error(attempt.failure, 0) end
 end
 
-local function reaches(state, now)
+local function has_lease_at(state, now)
   return state.lease ~= nil and now <= state.lease.last
 end
 
@@ -152,14 +152,14 @@ end
 function WorkerLeases:lease(holder, now, wanted)
   local state = state_of(self, holder, wanted)
   state.clock_offset = now - self.host.now() * 1000
-  if not reaches(state, now) then
+  if not has_lease_at(state, now) then
     local obstacle = self.host.obstacle and self.host.obstacle()
     if obstacle then
       schedule(self, state, 0)
       errors.raise("wrong_state", "this process has no worker id yet, and cannot lease one here: %s", obstacle)
     end
     wait_for_other(self, state)
-    local failure = not reaches(state, now) and request(self, state, now)
+    local failure = not has_lease_at(state, now) and request(self, state, now)
     if failure then error(failure, 0) end
   end
   schedule(self, state, seconds_to_renewal(self, state))

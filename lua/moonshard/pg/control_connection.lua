@@ -33,7 +33,7 @@ function control_connection.open(source, host, seconds)
     ControlConnection)
 end
 
----Calls a function with an errand, and closes that afterwards.
+---Calls a function with a new control connection, and closes that afterwards.
 ---@param source moonshard.Source
 ---@param host moonshard.Host
 ---@param fn fun(control: moonshard.ControlConnection, ...: any): any
@@ -77,7 +77,7 @@ local function exchange(self, places)
   return fanout.exchange(self.host, { leg }, replies), replies[1]
 end
 
----@alias moonshard.ErrandResult { rows: any[][], count: integer? }
+---@alias moonshard.ControlResult { rows: any[][], count: integer? }
 
 local function transact(self, mode, statements, ending)
   check_open(self)
@@ -104,7 +104,7 @@ end
 ---@param sql string
 ---@param params? table
 ---@param ending? "ROLLBACK"
----@return moonshard.ErrandResult
+---@return moonshard.ControlResult
 function ControlConnection:query(sql, params, ending)
   return transact(self, "READ WRITE", { { sql, params } }, ending)
 end
@@ -112,7 +112,7 @@ end
 ---Like `query` in a read-only transaction, which a standby accepts too.
 ---@param sql string
 ---@param params? table
----@return moonshard.ErrandResult
+---@return moonshard.ControlResult
 function ControlConnection:read(sql, params)
   return transact(self, "READ ONLY", { { sql, params } })
 end
@@ -120,7 +120,7 @@ end
 ---Like `query`, for several statements in one transaction.
 ---@param statements { [1]: string, [2]: table? }[] each one's SQL and parameters
 ---@param mode? "READ ONLY"
----@return moonshard.ErrandResult result the last one's
+---@return moonshard.ControlResult result the last one's
 function ControlConnection:batch(statements, mode)
   return transact(self, mode or "READ WRITE", statements)
 end

@@ -4,7 +4,7 @@ local fanout = {}
 -- A pipeline above this size may block its sender until the server has worked through it.
 local UNBLOCKED_SIZE = 16 * 1024
 
----One data source's share of a round trip.
+---One data source's part of a round trip.
 ---@class moonshard.Leg
 ---@field source string
 ---@field pool? moonshard.Pool that of the member which serves it

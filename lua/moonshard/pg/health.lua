@@ -1,4 +1,6 @@
 -- Remembers which data sources could not be reached, so that statements need not each find that out.
+local errors = require "moonshard.util.errors"
+
 local health = {}
 
 -- How long a source is avoided by those who have a choice.
@@ -37,6 +39,19 @@ end
 function health.is_avoided(source, now)
   local outage = outage_of[source]
   return outage ~= nil and (now < outage.at + AVOID_SECONDS or now < outage.probing_until)
+end
+
+---@param failure any
+---@return boolean is_down the connection failed, or the server is starting or shutting down
+function health.is_down(failure)
+  return errors.is(failure) and (failure.sqlstate:find "^08" or failure.sqlstate:find "^57P") ~= nil
+end
+
+---@param failure any
+---@return boolean cannot_connect the source is down, rejects the login, or has no such database
+function health.cannot_connect(failure)
+  return health.is_down(failure) or errors.is(failure) and (failure.sqlstate:find "^28" ~= nil
+    or failure.sqlstate == "3D000")
 end
 
 return health

@@ -113,17 +113,27 @@ function metadata.create(control, definition)
   return location
 end
 
+local function run(method, control, definition, location, sql, params)
+  local ok, outcome = pcall(method, control, (sql:gsub("%%s", location.table)), params)
+  if not ok then error(metadata.explain(outcome, control.source.name, definition, location), 0) end
+  return outcome
+end
+
 ---Runs a statement on a table in a transaction of its own, and explains a missing privilege.
 ---@param control moonshard.ControlConnection
 ---@param definition moonshard.MetadataTable
 ---@param location moonshard.MetadataLocation
----@param sql string
+---@param sql string each %s stands for the table
 ---@param params? table
----@return moonshard.ErrandResult
+---@return moonshard.ControlResult
 function metadata.query(control, definition, location, sql, params)
-  local ok, outcome = pcall(control.query, control, sql, params)
-  if not ok then error(metadata.explain(outcome, control.source.name, definition, location), 0) end
-  return outcome
+  return run(control.query, control, definition, location, sql, params)
+end
+
+---Like `query`, but read-only. A table that is not there has no rows.
+---@return any[][] rows
+function metadata.read(control, definition, location, sql, params)
+  return location.oid and run(control.read, control, definition, location, sql, params).rows or {}
 end
 
 return metadata

@@ -23,7 +23,7 @@ local function cancel_if_due(self, connection, orphan, now)
   self.host.after(0, function() connection:cancel() end)
 end
 
----Asks at once. Only a host that sweeps its pools asks again.
+---Sends a cancel request now. It is repeated only on a host that sweeps its pools, such as nginx.
 ---@param connection moonshard.Connection a closed one
 function Orphans:adopt(connection)
   if connection.status ~= "busy" or connection.channel.shielded then return end

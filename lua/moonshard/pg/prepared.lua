@@ -11,7 +11,8 @@ local prepared = {}
 local THRESHOLD, COUNT, BYTES = 5, 256, 2 ^ 20
 local MOST_LOSSES = 3
 local LONGEST_TEXT, SIGHTING_WINDOW = 8192, 1024
--- A literal such as 'now' gets its value when the statement is parsed. The last three could spell one in disguise.
+-- A literal such as 'now' gets its value when the statement is parsed, so such a text is never prepared. The last
+-- three patterns find other ways to spell it: E'\x6eow', U&'\006eow', and a literal continued on the next line.
 local MOMENTS = { "now[^(%a]", "today", "tomorrow", "yesterday", "\\", "u&'", "'%s*[\r\n-].*'" }
 
 -- A source's connections count together, so that a large pool warms up as fast as a small one.
@@ -99,7 +100,7 @@ local function is_overfull(self)
   return self.count > self.limits.count or self.bytes > self.limits.bytes
 end
 
----Counts a sighting of a text that `find` did not have. A full cache takes one newcomer per round trip.
+---Counts a use of a text that `find` did not have. A full cache takes at most one new entry per round trip.
 ---@param key string
 ---@param epoch integer
 ---@param sql string

@@ -57,7 +57,7 @@ function decisions.facts(row)
   return facts
 end
 
----A data source's name as it is stored. It only ever makes recovery wait, so two may share one.
+---A data source's name as it is stored. Two names may get one label: at worst, recovery then waits longer.
 ---@param name string
 ---@return string
 function decisions.label(name)
@@ -106,7 +106,7 @@ end
 
 ---@param control moonshard.ControlConnection
 ---@return moonshard.CommitFacts
-function decisions.survey(control)
+function decisions.read_facts(control)
   return decisions.facts(control:query(decisions.FACTS).rows[1])
 end
 
@@ -115,11 +115,11 @@ end
 ---@return moonshard.CommitFacts
 function decisions.create(control)
   metadata.create(control, TABLE)
-  return decisions.survey(control)
+  return decisions.read_facts(control)
 end
 
----Whether a transaction that has prepared a branch is committed. Its decision row went in before that, so the
----same key waits for a decider that is still open, conflicts if it committed, and goes in if it never will.
+---Whether a transaction that has prepared a branch is committed. The decider inserted its decision row before that,
+---so we try to insert the same id. That waits while the decider is open, conflicts if it committed, and else succeeds.
 ---Raises 55P03 if the wait is too long.
 ---@param control moonshard.ControlConnection on the decider
 ---@param facts moonshard.CommitFacts

@@ -1,4 +1,4 @@
--- One pass of recovery: ends the prepared transactions that a commit left behind, then deletes spent decision rows.
+-- One pass of recovery: ends the prepared transactions that a commit left behind, then deletes old decision rows.
 local control_connection = require "moonshard.pg.control_connection"
 local decisions = require "moonshard.txn.decisions"
 local errors = require "moonshard.util.errors"
@@ -83,12 +83,13 @@ local function reach(site, self)
   site.control = control_connection.open(site.source, self.host)
   site.control.lock_seconds = self.lock_seconds
   if self.stopped then return site.control:close() end
-  site.facts = decisions.survey(site.control)
+  site.facts = decisions.read_facts(site.control)
   list_prepared(site)
 end
 
--- A physical copy of a server shares its identity, so none may answer for the source of that name while it is away.
-local function is_away(self, label)
+-- A physical copy of a server has the original's identity. So while the source with this name cannot be reached,
+-- another source with the same identity must not answer for it.
+local function is_unreached(self, label)
   for _, site in ipairs(self.sites) do
     if not site.prepared and decisions.label(site.source.name) == label then return true end
   end
@@ -98,7 +99,7 @@ end
 ---@return "committed"|"rolled_back"|"pending"|"foreign"
 local function verdict_on(self, id, identity, label)
   if self.is_live(id) then return "pending" end
-  local verdict, unsure, all_reached = nil, is_away(self, label), true
+  local verdict, unsure, all_reached = nil, is_unreached(self, label), true
   for _, site in ipairs(self.sites) do
     all_reached = all_reached and site.facts ~= nil
     if site.facts and site.facts.identity == identity then
@@ -133,21 +134,21 @@ local function resolve(self)
 end
 
 ---@return string[] ids of the rows whose every participant was reached and holds nothing of the transaction
-local function spent_among(self, rows)
-  local reached, held, spent = {}, {}, {}
+local function finished_ids(self, rows)
+  local reached, prepared, finished = {}, {}, {}
   for _, site in ipairs(self.sites) do
     if site.prepared then reached[site.facts.database] = true end
-    for _, row in ipairs(site.prepared or {}) do held[decisions.read_gid(row[1]) or ""] = true end
+    for _, row in ipairs(site.prepared or {}) do prepared[decisions.read_gid(row[1]) or ""] = true end
   end
   for _, row in ipairs(rows) do
-    local is_spent = not held[row[1]]
+    local is_finished = not prepared[row[1]]
     for participant in row[2]:gmatch "%S+" do
       local database, label = decisions.read_participant(participant)
-      is_spent = is_spent and reached[database] and not is_away(self, label)
+      is_finished = is_finished and reached[database] and not is_unreached(self, label)
     end
-    if is_spent then spent[#spent + 1] = row[1] end
+    if is_finished then finished[#finished + 1] = row[1] end
   end
-  return spent
+  return finished
 end
 
 local function read_page(site)
@@ -159,10 +160,10 @@ local function read_page(site)
   site.after = site.page[PAGE_ROWS] and site.page[PAGE_ROWS][1]
 end
 
-local function delete_spent(site, self)
-  local spent = spent_among(self, site.page or {})
-  if not spent[1] then return end
-  local count = site.control:query(site.facts.sql.delete, { spent }).count
+local function delete_finished(site, self)
+  local finished = finished_ids(self, site.page or {})
+  if not finished[1] then return end
+  local count = site.control:query(site.facts.sql.delete, { finished }).count
   self.report.cleaned = self.report.cleaned + count
 end
 
@@ -180,7 +181,7 @@ local function clean(self)
     at_every_site(self, read_page)
     if not any_site(self, function(site) return site.page and site.page[1] end) then return end
     at_every_site(self, list_prepared)
-    at_every_site(self, delete_spent)
+    at_every_site(self, delete_finished)
   end
 end
 

@@ -11,21 +11,21 @@ local transaction = {}
 ---@field pool moonshard.Pool
 ---@field connection moonshard.Connection
 ---@field wrote boolean
----@field joined_at integer how long the journal was then
----@field done integer how much of the journal it is known to have run
+---@field joined_at integer the length of the replay log when it joined
+---@field done integer how much of the replay log it is known to have run
 ---@field queued integer how much more was queued, when its connection had completed `mark` statements
 ---@field mark integer
----@field limited? boolean its lock waits are
+---@field limited? boolean it has been given a lock_timeout
 
 ---@class moonshard.Transaction
 ---@field pools moonshard.Pools
 ---@field branches moonshard.Branch[] in order of joining
 ---@field branch_on table<string, moonshard.Branch>
 ---@field failed boolean only a rollback can follow
----@field commands string[] the journal
+---@field commands string[] the replay log
 ---@field modes? moonshard.Modes
 ---@field alarm? moonshard.Deadline
----@field is_users? boolean it lasts from one call to the next
+---@field is_users? boolean the user began it, so it lasts from one call to the next
 ---@field thread? thread the only one that can end it
 ---@field time? string what `now()` gives
 local Transaction = {}
@@ -82,7 +82,7 @@ function Transaction:enlist(leg, writes, own_timeout)
   return queued + 1
 end
 
----Keeps, for branches to come, a command that all the present ones have just run.
+---Logs a command that every branch has just run, such as SET LOCAL, so that branches which join later replay it.
 ---@param command string
 function Transaction:record(command)
   table.insert(self.commands, command)

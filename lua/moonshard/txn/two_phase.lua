@@ -9,7 +9,8 @@ local result = require "moonshard.pg.result"
 
 local two_phase = {}
 
--- The rest of the transaction is ours: only the role that logged in can end it from another connection.
+-- Undoes the user's SET ROLE and the like before PREPARE. Only the role that prepared a transaction can end it, and
+-- recovery connects as the role that logged in.
 local TAKE_OVER = {
   "SET LOCAL SESSION AUTHORIZATION DEFAULT",
   "SET LOCAL role TO DEFAULT",
@@ -56,16 +57,16 @@ local function leg_taking_over(branch, place, sql, params)
 end
 
 -- PgBouncer lends an idle server to others. If they all wait for the prepared branch's locks, none is left to end it.
-local function hold_server(leg)
+local function pin_server(leg)
   leg.connection:queue("BEGIN")
   table.insert(leg.places, 0)
 end
 
 local function leg_ending(branch, gid, commits)
-  local is_held = branch.connection.status ~= "idle"
-  if is_held then branch.connection:queue("ROLLBACK") end
+  local is_pinned = branch.connection.status ~= "idle"
+  if is_pinned then branch.connection:queue("ROLLBACK") end
   local leg = leg_for(branch, 0, control_connection.ending(gid, commits))
-  if is_held then table.insert(leg.places, 0) end
+  if is_pinned then table.insert(leg.places, 0) end
   return leg
 end
 
@@ -148,7 +149,7 @@ local function prepare_others(attempt)
   for i, branch in ipairs(attempt.others) do
     gids[i] = decisions.gid(attempt.id, i, attempt.identity, attempt.decider.source)
     legs[i] = leg_taking_over(branch, i, ("PREPARE TRANSACTION '%s'"):format(gids[i]))
-    if branch.connection.source.pgbouncer then hold_server(legs[i]) end
+    if branch.connection.source.pgbouncer then pin_server(legs[i]) end
   end
   local failure = fanout.exchange(attempt.pools.host, legs, replies)
   for i, leg in ipairs(legs) do
@@ -166,7 +167,7 @@ local function prepare_others(attempt)
 end
 
 local function ask_decider(fresh, attempt)
-  local facts = decisions.survey(fresh)
+  local facts = decisions.read_facts(fresh)
   if facts.identity ~= attempt.identity then
     errors.raise("wrong_state", 'data source "%s" is now another database', fresh.source.name)
   end

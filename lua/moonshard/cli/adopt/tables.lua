@@ -4,12 +4,12 @@ local change = require "moonshard.exec.record.change"
 local compare = require "moonshard.exec.record.compare"
 local control_connection = require "moonshard.pg.control_connection"
 local errors = require "moonshard.util.errors"
-local handover = require "moonshard.exec.record.handover"
 local records = require "moonshard.admin.records"
+local source_state = require "moonshard.exec.record.source_state"
 local store = require "moonshard.exec.record.store"
 local suggest = require "moonshard.util.suggest"
-local survey = require "moonshard.exec.record.survey"
 local terminal = require "moonshard.cli.terminal"
+local update = require "moonshard.exec.record.update"
 local verify = require "moonshard.admin.verify.tables"
 local wording = require "moonshard.cli.wording"
 
@@ -43,24 +43,24 @@ local function chosen_tables(all, wanted)
 end
 
 ---@return moonshard.Comparison comparison
----@return moonshard.Share[] abandoned those that have a record which the rules have no use for
-local function gather(rules, each, visit)
-  local logical, shares, abandoned, all = each.logical, {}, {}, {}
+---@return moonshard.SourceState[] abandoned those that have a record which the rules have no use for
+local function gather(rules, each, on_source)
+  local logical, states, abandoned, all = each.logical, {}, {}, {}
   for i, source in ipairs(rules.source_names) do
-    all[i] = visit(source, survey.share, source, logical, each.schema)
+    all[i] = on_source(source, source_state.read, source, logical, each.schema)
     if logical.nodes_on[source] and logical.kind ~= "single" then
-      shares[#shares + 1] = all[i]
+      states[#states + 1] = all[i]
     elseif all[i].record then
       abandoned[#abandoned + 1] = all[i]
     end
   end
-  local comparison = { rules = rules, logical = logical, shares = shares, visit = visit }
+  local comparison = { rules = rules, logical = logical, states = states, on_source = on_source }
   compare.check_distinct(comparison)
-  compare.check_unlisted { rules = rules, logical = logical, shares = all, visit = visit }
+  compare.check_unlisted { rules = rules, logical = logical, states = all, on_source = on_source }
   local is_known, unseen = {}, nil
-  for _, share in ipairs(all) do is_known[share.database.id or ""] = true end
-  for _, share in ipairs(all) do
-    for _, id in ipairs(share.record and share.record.members or {}) do unseen = unseen or not is_known[id] end
+  for _, state in ipairs(all) do is_known[state.database.id or ""] = true end
+  for _, state in ipairs(all) do
+    for _, id in ipairs(state.record and state.record.members or {}) do unseen = unseen or not is_known[id] end
   end
   if unseen then
     print(("%s: note: it was also on a database that these rules do not name, and rows left there are not checked")
@@ -72,7 +72,7 @@ end
 local function key_types_of(adoptions, parent)
   for _, adoption in ipairs(adoptions) do
     local comparison = adoption.comparison
-    if comparison.logical == parent and comparison.current then return comparison.current[comparison.shares[1]].keys end
+    if comparison.logical == parent and comparison.current then return comparison.current[comparison.states[1]].keys end
   end
 end
 
@@ -84,9 +84,9 @@ local function count_faults(engine, each, report)
 end
 
 local function changes_rule(comparison)
-  for share, new in pairs(comparison.current or {}) do
-    local old = share.record
-    if old and (old.replaces or #old.members ~= #comparison.shares or change.between(comparison.logical, old, new)) then
+  for state, new in pairs(comparison.current or {}) do
+    local old = state.record
+    if old and (old.replaces or #old.members ~= #comparison.states or change.between(comparison.logical, old, new)) then
       return true
     end
   end
@@ -101,7 +101,7 @@ local function stop_old_hosts(engine, adoptions)
       comparisons[#comparisons + 1], changed[#changed + 1] = adoption.comparison, adoption.table
     end
   end
-  local done = not changed[1] or handover.prepare(comparisons, engine.pools.host, function()
+  local done = not changed[1] or update.hand_over(comparisons, engine.pools.host, function()
     for _, each in ipairs(changed) do
       if count_faults(engine, each, Report.new(LISTED_FINDINGS)) > 0 then
         errors.refuse("a host with the old rules has written rows that these would not find, so the old record stays")
@@ -111,12 +111,12 @@ local function stop_old_hosts(engine, adoptions)
   if not done then errors.raise("serialization_failure", "someone else changed a record meanwhile: run adopt again") end
 end
 
-local function record(adoption, visit)
-  local written = not adoption.comparison.current or compare.record(adoption.comparison)
-  for _, share in ipairs(adoption.abandoned) do
+local function record(adoption, on_source)
+  local written = not adoption.comparison.current or update.record(adoption.comparison)
+  for _, state in ipairs(adoption.abandoned) do
     -- With no relations, a record counts as that of a dropped table.
-    written = written and visit(share.source, store.write, share.database,
-      { schema = share.schema, name = share.name, replaces = share.version, record = share.record, oids = {} })
+    written = written and on_source(state.source, store.write, state.database,
+      { schema = state.schema, name = state.name, replaces = state.version, record = state.record, oids = {} })
   end
   if not written then
     errors.raise("serialization_failure", 'someone else changed the record of "%s" meanwhile: run adopt again',
@@ -130,13 +130,13 @@ end
 ---@return string? message
 function tables.adopt(engine, wanted)
   local rules, answers, adoptions, report = engine.rules, {}, {}, Report.new(LISTED_FINDINGS)
-  local function visit(source, ...)
+  local function on_source(source, ...)
     return control_connection.run(rules.source_named[source], engine.pools.host, ...)
   end
-  for i, source in ipairs(rules.source_names) do answers[i] = visit(source, records.read) end
+  for i, source in ipairs(rules.source_names) do answers[i] = on_source(source, records.read) end
   local faults = 0
   for _, each in ipairs(chosen_tables(records.tables(rules, answers), wanted)) do
-    local comparison, abandoned = gather(rules, each, visit)
+    local comparison, abandoned = gather(rules, each, on_source)
     comparison.parent_keys = each.logical.tie and key_types_of(adoptions, each.logical.tie.parent)
     compare.describe(comparison)
     if comparison.relation then faults = faults + count_faults(engine, each, report) end
@@ -146,7 +146,7 @@ function tables.adopt(engine, wanted)
   end
   if faults > 0 then return nil, "these rules would not find every row, so nothing was recorded" end
   stop_old_hosts(engine, adoptions)
-  for _, adoption in ipairs(adoptions) do record(adoption, visit) end
+  for _, adoption in ipairs(adoptions) do record(adoption, on_source) end
   print(("%s adopted"):format(terminal.count(#adoptions, "table")))
   return true
 end

@@ -2,6 +2,7 @@
 local Inspector = require "moonshard.plan.analysis.routines.inspector"
 local catalog = require "moonshard.catalog"
 local errors = require "moonshard.util.errors"
+local health = require "moonshard.pg.health"
 local introspect = require "moonshard.exec.catalog.introspect"
 local result = require "moonshard.pg.result"
 local stored_code = require "moonshard.exec.catalog.stored_code"
@@ -67,10 +68,9 @@ return function(engine)
   for _, source in ipairs(engine.rules.source_names) do
     local ok, failure = pcall(inspect_source, session.dispatcher, engine.rules, source, judge)
     if not ok then
-      local _, message, sqlstate = errors.report(failure)
+      local _, message = errors.report(failure)
       -- A source that cannot be reached or logged in to has been reported already.
-      local is_known = introspect.is_down(failure) or sqlstate:find "^28" or sqlstate == "3D000"
-      if not is_known then findings[#findings + 1] = { severity = "error", message = message } end
+      if not health.cannot_connect(failure) then table.insert(findings, { severity = "error", message = message }) end
     end
   end
   session:close()

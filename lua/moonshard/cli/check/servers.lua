@@ -12,7 +12,7 @@ local SETTINGS = [[
 SELECT current_setting('max_prepared_transactions'), pg_is_in_recovery(),
   current_setting('server_version_num')::int / 10000]]
 
--- An errand starts with pg_catalog alone, and the tables are where the user's own search path finds them.
+-- A control connection's search path is only pg_catalog, so look for the tables on the user's own path.
 local OWN_PATH = "SELECT reset_val FROM pg_settings WHERE name = 'search_path'"
 local RESOLVED = "SELECT to_regclass($2)::oid FROM (SELECT set_config('search_path', $1, true) OFFSET 0) AS path"
 local QUALIFIED = "SELECT $1::oid::regclass::text"
@@ -24,7 +24,7 @@ local function relation_on(control, path, logical, node)
   return json.decode(control:query(queries.relation, { control:query(QUALIFIED, { oid }).rows[1][1] }).rows[1][1])
 end
 
-local function survey(control, rules, name, relations)
+local function read_server(control, rules, name, relations)
   local path = control:query(OWN_PATH).rows[1][1]
   for _, logical in ipairs(rules.tables) do
     for _, node in ipairs(logical.nodes_on[name] or {}) do
@@ -118,14 +118,14 @@ return function(engine)
   end
   local members, settings_of = {}, {}
   for _, source in ipairs(rules.sources) do
-    local settings = attempt(source, survey, rules, source.name, relations)
+    local settings = attempt(source, read_server, rules, source.name, relations)
     if settings then
       reached[#reached + 1], members[#members + 1], settings.name = settings, source, source.name
     end
     local replicas = source.group and source.group.replicas or {}
     table.move(replicas, 1, #replicas, #members + 1, members)
   end
-  for _, member in ipairs(members) do settings_of[member] = attempt(member, common_settings.survey) end
+  for _, member in ipairs(members) do settings_of[member] = attempt(member, common_settings.read) end
   check_settings(rules, reached, report)
   check_common_settings(rules, members, settings_of, report)
   for _, logical in ipairs(rules.tables) do

@@ -2,7 +2,7 @@
 -- rule was forgotten, and one that has no placement record yet would be read and written on a single source.
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
-local introspect = require "moonshard.exec.catalog.introspect"
+local health = require "moonshard.pg.health"
 local result = require "moonshard.pg.result"
 local wording = require "moonshard.cli.wording"
 
@@ -25,7 +25,7 @@ local function tables_on(dispatcher, source)
   if ok then return result.raw(answers[1]).rows end
   local _, _, sqlstate = errors.report(answers)
   -- A source that cannot be reached or used has been reported already.
-  if introspect.is_down(answers) or sqlstate:find "^28" or sqlstate == "3D000" or sqlstate == "0A000" then return {} end
+  if health.cannot_connect(answers) or sqlstate == "0A000" then return {} end
   error(answers, 0)
 end
 

@@ -19,7 +19,7 @@ check_sql.MARK = "moonshard: changed definition"
 
 local VERDICT = "WHERE (CASE WHEN %s THEN 'f' ELSE '" .. check_sql.MARK .. "' END)::pg_catalog.bool"
 -- The WITH query is never run, but parsing it locks the table until the transaction ends.
-local OF_TABLE = "WITH held AS (SELECT FROM %s) SELECT FROM (SELECT (NULL::%s).*) t "
+local OF_TABLE = "WITH locked AS (SELECT FROM %s) SELECT FROM (SELECT (NULL::%s).*) t "
 local COLLATABLE = { text = true, varchar = true, bpchar = true }
 
 ---A check of one physical table, or of functions on one data source.

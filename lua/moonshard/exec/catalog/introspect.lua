@@ -1,6 +1,6 @@
 -- A catalog that asks the data sources for what it does not know yet.
 local dynamic_nodes = require "moonshard.exec.catalog.dynamic_nodes"
-local errors = require "moonshard.util.errors"
+local health = require "moonshard.pg.health"
 local json = require "cjson"
 local object_names = require "moonshard.catalog.object_names"
 local physical = require "moonshard.topology.physical"
@@ -19,7 +19,7 @@ local introspect = {}
 local Live = {}
 Live.__index = Live
 
----Asks through a session's link, so that its `search_path` and its uncommitted DDL count.
+---Asks through a session's dispatcher, so that its `search_path` and its uncommitted DDL count.
 ---@param dispatcher moonshard.Dispatcher
 ---@param rules moonshard.Rules
 ---@param store moonshard.Catalog keeps the answers
@@ -28,13 +28,6 @@ Live.__index = Live
 function introspect.catalog(dispatcher, rules, store, looked_up)
   return setmetatable({ dispatcher = dispatcher, rules = rules, store = store, looked_up = looked_up or {} }, Live)
 end
-
-local function is_down(failure)
-  local sqlstate = errors.is(failure) and failure.sqlstate or ""
-  return sqlstate:find "^08" or sqlstate:find "^57P"
-end
-
-introspect.is_down = is_down
 
 ---Tries the sources in turn until one can be reached. If none can, the first one's failure is raised.
 ---@param sources string[]
@@ -47,7 +40,7 @@ function introspect.on_any(sources, ask)
     local ok, answer = pcall(ask, source)
     if ok then return answer, source end
     first_failure = first_failure or answer
-    if not is_down(answer) then break end
+    if not health.is_down(answer) then break end
   end
   error(first_failure, 0)
 end

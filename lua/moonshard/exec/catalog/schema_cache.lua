@@ -1,4 +1,4 @@
--- What an engine has learnt of its tables, and the plans that rest on it.
+-- Caches table definitions together with the plans that depend on them, so that both are dropped at once.
 local catalog = require "moonshard.catalog"
 local router = require "moonshard.route.router"
 
@@ -49,7 +49,7 @@ function SchemaCache:expire(now)
 end
 
 ---@param scope string a role and a search path
----@return moonshard.SchemaCache knowledge of what names mean under those
+---@return moonshard.SchemaCache cache for what names mean under those
 function SchemaCache:within(scope)
   local found = self.scopes[scope]
   if found then return found end

@@ -1,8 +1,8 @@
 -- Reads triggers, views, policies and function bodies for the planner, and notices when someone has changed them.
 -- Each answer is trusted for a second on the source that gave it. After that, a plan that rests on it asks again.
--- This covers what the checks in a statement's own round trip (freshness.lua) do not: policies, rules, the tables
+-- This covers what the checks in a statement's own round trip (schema_check.lua) do not: policies, rules, the tables
 -- and views that only other code names, and code that differs between the sources.
-local errors = require "moonshard.util.errors"
+local health = require "moonshard.pg.health"
 local introspect = require "moonshard.exec.catalog.introspect"
 local json = require "cjson"
 local queries = require "moonshard.exec.catalog.stored_code_sql"
@@ -37,7 +37,7 @@ local NONE = {}
 local Reader = {}
 Reader.__index = Reader
 
--- What a catalog has learnt is forgotten with it.
+-- The answers by catalog. The keys are weak, so the answers go when the schema cache drops its catalog.
 local known_by = setmetatable({}, { __mode = "k" })
 
 ---@param dispatcher moonshard.Dispatcher
@@ -60,8 +60,8 @@ local function in_order(dispatcher, sources, preferred)
   return table.move(rest, 1, #rest, #first + 1, first)
 end
 
--- All that a verdict can rest on. Bodies that differ only in a constant, as `shard_id()` does on each source, or
--- in their own table's physical name, give the same text.
+-- What the planner uses of the code, as one text. Bodies that differ only in a constant, as `shard_id()` does
+-- on each source, or in their own table's physical name, give the same text.
 local function summary_of(rows)
   local lines = {}
   for i, code in ipairs(rows) do
@@ -142,7 +142,7 @@ local function holds_on(dispatcher, lookup, source, now)
   local ok, answer = pcall(ask, dispatcher, lookup, source)
   if not ok then
     -- Nothing changes on a source that is down, and a replica or another copy may still answer the statement.
-    if not dispatcher.transaction and errors.is(answer) and introspect.is_down(answer) then return true end
+    if not dispatcher.transaction and health.is_down(answer) then return true end
     error(answer, 0)
   end
   local lives_elsewhere = lookup.kind == "function" and answer.json == "[]" and not lookup.checked_at[source]

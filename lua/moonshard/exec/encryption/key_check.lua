@@ -4,6 +4,7 @@ local check_sql = require "moonshard.exec.catalog.check_sql"
 local check_values = require "moonshard.exec.encryption.check_values"
 local control_connection = require "moonshard.pg.control_connection"
 local errors = require "moonshard.util.errors"
+local health = require "moonshard.pg.health"
 local key_records = require "moonshard.exec.encryption.key_records"
 local null = require "moonshard.util.null"
 local quote = require "moonshard.sql.quote"
@@ -22,7 +23,7 @@ JOIN pg_catalog.pg_attribute a ON a.attname = ANY ($3::pg_catalog.name[]) AND a.
   pg_catalog.concat(pg_catalog.quote_ident($1) || '.', pg_catalog.quote_ident(t.name)))
 ORDER BY 1, 2]]
 
----An encrypted table, seen through a session's link, so that its search path and its uncommitted rows count.
+---An encrypted table. It is read through the session, so that its search path and its uncommitted rows count.
 ---@class moonshard.KeyedTable
 ---@field dispatcher moonshard.Dispatcher
 ---@field rules moonshard.Rules
@@ -116,10 +117,10 @@ end
 
 ---@alias moonshard.KeyUse "check"|"read"|"write"
 
--- Takes on the columns that have no record. Every process goes through the sources in one order, so of two that race
--- with different keys, the loser is refused at the first source and records nothing.
+-- Records keys for the columns that have none. Every process goes through the sources in one order, so of two that
+-- race with different keys, the loser is refused at the first source and records nothing.
 ---@param use moonshard.KeyUse "check" records nothing, and "read" only a key that rows have proved
----@return boolean is_settled no later look could tell more
+---@return boolean is_settled checking again later could tell no more
 local function adopt(keyed, use)
   local verdicts, unrecorded, is_settled = {}, {}, true
   for i, source in ipairs(keyed.logical.sources) do
@@ -145,8 +146,8 @@ end
 
 -- By a table's column rules: the columns, as `identity_of` writes them, whose key is known to be right.
 local proved = setmetatable({}, { __mode = "k" })
--- By relation, and so forgotten with the catalog: the last look on each source.
-local looks = setmetatable({}, { __mode = "k" })
+-- By relation, and so forgotten with the catalog: the last verification on each source.
+local verified = setmetatable({}, { __mode = "k" })
 
 local function identity_of(source, columns)
   local parts = { source }
@@ -155,7 +156,7 @@ local function identity_of(source, columns)
 end
 
 -- has_column_privilege is NULL for a dropped column or table, whatever the snapshot.
-local COLUMN_STANDS = "pg_catalog.has_column_privilege(%s::pg_catalog.oid, %s::pg_catalog.int2, 'SELECT') IS NOT NULL"
+local COLUMN_EXISTS = "pg_catalog.has_column_privilege(%s::pg_catalog.oid, %s::pg_catalog.int2, 'SELECT') IS NOT NULL"
 
 -- Fails once the table or a column has been made anew, since it may then have another key.
 local function identity_check(used, source, columns)
@@ -164,7 +165,7 @@ local function identity_check(used, source, columns)
   -- No columns are found in a table that is newer than the transaction's snapshot.
   local tests = { columns[1] and ("%s = %s::pg_catalog.oid"):format(oid, columns[1].oid)
     or ("%s IS NULL OR EXISTS (SELECT FROM pg_catalog.pg_class WHERE oid = %s)"):format(oid, oid) }
-  for i, column in ipairs(columns) do tests[i + 1] = COLUMN_STANDS:format(column.oid, column.number) end
+  for i, column in ipairs(columns) do tests[i + 1] = COLUMN_EXISTS:format(column.oid, column.number) end
   return check_sql.of_condition(table.concat(tests, " AND "))
 end
 
@@ -183,8 +184,7 @@ end
 local function verify_if_reachable(keyed, source, use, last)
   local ok, identity, columns = pcall(verify, keyed, source, use, last)
   if ok then return identity, columns end
-  local failure = identity --[[@as any]]
-  local is_down = errors.is(failure) and failure.sqlstate:find "^08" and not keyed.dispatcher.transaction
+  local is_down = health.is_down(identity) and not keyed.dispatcher.transaction
   for _, is_right in pairs(is_down and use == "read" and proved[keyed.encrypted] or {}) do
     if is_right then return nil end
   end
@@ -206,13 +206,13 @@ function key_check.before(route)
   local checks
   for _, used in ipairs(route.plan.uses) do
     local keyed = keyed_table(session.dispatcher, rules, used.schema, used.relation.name)
-    looks[used.relation] = looks[used.relation] or {}
+    verified[used.relation] = verified[used.relation] or {}
     for _, source in ipairs(keyed and sources_of(route, keyed.logical) or {}) do
-      local last = looks[used.relation][source]
+      local last = verified[used.relation][source]
       if not last or use == "write" and last.use ~= use then
         local identity, columns = verify_if_reachable(keyed, source, use, last)
         last = { identity = identity, use = use, check = columns and identity_check(used, source, columns) }
-        looks[used.relation][source] = last
+        verified[used.relation][source] = last
       end
       if use == "write" then
         checks = checks or {}
@@ -230,7 +230,7 @@ end
 function key_check.has_changed(session, uses)
   for _, used in ipairs(uses) do
     local keyed = keyed_table(session.dispatcher, session.generation.rules, used.schema, used.relation.name)
-    for source, last in pairs(keyed and looks[used.relation] or {}) do
+    for source, last in pairs(keyed and verified[used.relation] or {}) do
       if last.use == "write" and last.identity ~= identity_of(source, columns_on(keyed, source)) then return true end
     end
   end

@@ -50,9 +50,8 @@ end
 
 local function compare(control, column)
   local location = metadata.find(control, TABLE)
-  if not location.oid then return false end
   local params = { column.table, column.oid, column.stored.column, column.number }
-  local rows = control:read(READ:format(location.table), params).rows
+  local rows = metadata.read(control, TABLE, location, READ, params)
   for _, row in ipairs(rows) do
     local value = { sealed_probe = text_of(row[1]), open_probe = text_of(row[2]), digest = text_of(row[3]) }
     if check_values.matches(column.rule, column.stored, value) then return true end
@@ -109,8 +108,9 @@ ORDER BY 1, 2]]
 ---@return { schema: string, name: string, oid: string }[]
 function key_records.tables(control, location, only)
   local params, list = { only and only.names or null, only and only.path[1] and only.path or null }, {}
-  local answer = location.oid and if_allowed(control.read, control, TABLES:format(location.table), params)
-  for i, row in ipairs(answer and answer.rows or {}) do list[i] = { schema = row[1], name = row[2], oid = row[3] } end
+  for i, row in ipairs(if_allowed(metadata.read, control, TABLE, location, TABLES, params) or {}) do
+    list[i] = { schema = row[1], name = row[2], oid = row[3] }
+  end
   return list
 end
 

@@ -6,7 +6,7 @@ local change = {}
 
 local LEAST_TRIALS, TRIALS_PER_TARGET, MOST_TRIALS, RECORDED_TRIALS = 2000, 20, 100000, 200
 
--- These are edited in place as an application grows, and an edit concerns only some keys. So are users' plugins.
+-- Users edit these algorithms' props as they grow, for example to add a range. That affects only some keys.
 local IS_EDITED = { LIST = true, BOUNDARY_RANGE = true, VOLUME_RANGE = true, AUTO_INTERVAL = true, INTERVAL = true }
 
 ---@class moonshard.RuleChange

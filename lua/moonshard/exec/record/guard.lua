@@ -3,27 +3,26 @@
 -- The records' versions are read on each new connection, and before a statement once they are no longer trusted.
 local compare = require "moonshard.exec.record.compare"
 local errors = require "moonshard.util.errors"
-local handover = require "moonshard.exec.record.handover"
 local health = require "moonshard.pg.health"
 local missing_rule = require "moonshard.exec.encryption.missing_rule"
 local replica = require "moonshard.exec.record.replica"
+local source_state = require "moonshard.exec.record.source_state"
 local store = require "moonshard.exec.record.store"
-local survey = require "moonshard.exec.record.survey"
 local trust = require "moonshard.exec.trust"
+local update = require "moonshard.exec.record.update"
 local visitors = require "moonshard.exec.record.visitor"
 
 local guard = {}
 
 local WRITE_ATTEMPTS = 3
-local NO_PRIVILEGE = "42501"
 
 ---A comparison that found nothing wrong.
 ---@class moonshard.Approval
 ---@field logical moonshard.Table
 ---@field schema? string
 ---@field at number
----@field shares table<string, moonshard.Share> by source; none for one that could not be reached
----@field is_behind? boolean the record is of newer rules, which may come to store rows where these do not look
+---@field states table<string, moonshard.SourceState> by source; none for one that could not be reached
+---@field is_behind? boolean another host has recorded newer rules, and may store rows where ours do not look
 ---@field keys? table<string, string> the types of its sharding columns
 
 ---@class moonshard.RecordGuard
@@ -54,103 +53,79 @@ local function key_of(logical, schema)
   return (schema or "") .. "\0" .. logical.name
 end
 
--- A missing privilege will not mend itself. After any other failure, the source is asked again before its next use.
+-- Class 42, such as a missing privilege, is raised. After any other failure, the source is skipped for now.
 local function is_unreachable(failure)
   return errors.is(failure) and failure.sqlstate:find "^42" == nil
 end
 
-local function inspect_all_leases(self, source)
+-- Has each connection to the source or its replicas inspected when it is next taken from its pool.
+local function inspect_on_next_use(self, source)
   local pools = self.pools
   if self ~= pools.records then return end
-  local function inspect(connection) return pools.records:inspect(connection) end
+  local function inspect(connection) return self:inspect(connection) end
   pools.named[source].inspect = pools.named[source].inspect or inspect
   local set = pools.replica_sets and pools.replica_sets[source]
   for _, pool in pairs(set and set.named or {}) do pool.inspect = pool.inspect or inspect end
 end
 
-local function survey_sources(self, visitor, logical, schema)
-  local shares, now = {}, self.pools.host.now()
+local function read_sources(self, visitor, logical, schema)
+  local states, now = {}, self.pools.host.now()
   for _, source in ipairs(logical.sources) do
-    local is_held = visitor:holds(source)
-    if is_held or not health.is_avoided(self.pools.named[source].source, now) then
-      local ok, share = pcall(visitor.contact, visitor, source, survey.share, source, logical, schema)
-      if not ok and (is_held or not is_unreachable(share)) then error(share, 0) end
-      shares[#shares + 1] = ok and share or nil
-      if ok and not share.database.is_standby then self.primaries[source] = share.database end
+    local is_given = visitor:holds(source)
+    if is_given or not health.is_avoided(self.pools.named[source].source, now) then
+      local ok, state = pcall(visitor.contact, visitor, source, source_state.read, source, logical, schema)
+      if not ok and (is_given or not is_unreachable(state)) then error(state, 0) end
+      states[#states + 1] = ok and state or nil
+      if ok and not state.database.is_standby then self.primaries[source] = state.database end
     end
   end
-  return shares
+  return states
 end
 
 -- Another process may record the table while the sources are read, one after another. A later source's record then
 -- lists an id that an earlier source did not have yet. Ids are written before records, so one more reading settles it.
-local function may_be_overtaken(shares)
+local function may_have_raced(states)
   local has_record, lacks_id = false, false
-  for _, share in ipairs(shares) do
-    has_record, lacks_id = has_record or share.record ~= nil, lacks_id or not share.database.id
+  for _, state in ipairs(states) do
+    has_record, lacks_id = has_record or state.record ~= nil, lacks_id or not state.database.id
   end
   return has_record and lacks_id
 end
 
 ---@return moonshard.Comparison
-local function gather(self, visitor, logical, schema)
-  local shares = survey_sources(self, visitor, logical, schema)
-  if may_be_overtaken(shares) then shares = survey_sources(self, visitor, logical, schema) end
-  local function visit(...) return visitor:visit(...) end
-  return { rules = self.rules, logical = logical, shares = shares, visit = visit }
+local function new_comparison(self, visitor, logical, schema)
+  local states = read_sources(self, visitor, logical, schema)
+  if may_have_raced(states) then states = read_sources(self, visitor, logical, schema) end
+  local function on_source(...) return visitor:visit(...) end
+  return { rules = self.rules, logical = logical, states = states, on_source = on_source }
 end
 
 local function is_same_database(a, b)
   return a.id == b.id and a.lineage == b.lineage
 end
 
-local function is_unchanged(approval, shares)
+local function is_unchanged(approval, states)
   if approval.is_behind then return false end
-  for _, share in ipairs(shares) do
-    local known = approval.shares[share.source]
-    if not (known and is_same_database(known.database, share.database) and known.version == share.version
-      and known.schema == share.schema and #known.standing == #share.standing and known.has_nodes == share.has_nodes
-      and not share.unlisted[1]) then return false end
-    for name, relation in pairs(share.relations) do
+  for _, state in ipairs(states) do
+    local known = approval.states[state.source]
+    if not (known and is_same_database(known.database, state.database) and known.version == state.version
+      and known.schema == state.schema and #known.standing == #state.standing and known.has_nodes == state.has_nodes
+      and not state.unlisted[1]) then return false end
+    for name, relation in pairs(state.relations) do
       if (known.relations[name] or {}).oid ~= relation.oid then return false end
     end
   end
   return true
 end
 
--- A role that may not write still works: it compares the rules with a sample each time that it starts.
-local function try_to_record(self, comparison)
-  if self.is_dry_run or not comparison.current or #comparison.shares < #comparison.logical.sources then return true end
-  local is_recorded, is_whole = false, true
-  for _, share in ipairs(comparison.shares) do
-    if share.database.read_only then return true end
-    is_recorded, is_whole = is_recorded or share.record ~= nil, is_whole and share.has_nodes
-  end
-  -- A table that only some sources have may not be the one that the rule means.
-  if not (is_recorded or is_whole) then return true end
-  if comparison.moves_keys then
-    local is_verifying = false
-    local ok, done = pcall(handover.prepare, { comparison }, self.pools.host, function()
-      is_verifying = true
-      compare.check(comparison)
-    end)
-    local failure = not ok and done --[[@as any]]
-    if not ok and (is_verifying or not errors.is(failure) or failure.sqlstate ~= NO_PRIVILEGE) then error(done, 0) end
-    if not (ok and done) then return not ok end
-  end
-  local ok, outcome = pcall(compare.record, comparison)
-  if not ok and not errors.is(outcome) then error(outcome, 0) end
-  return not ok or outcome
-end
-
 local approve
 
 -- Nothing is recorded of a single table. But its database may hold other tables that show it to be the wrong one.
-local function check_neighbours(self, visitor, share)
-  for _, summary in ipairs(visitor:visit(share.source, store.summaries, share.database)) do
-    local neighbour = self.rules:table(summary.schema, summary.name)
-    if summary.source ~= share.source and self.rules.source_named[summary.source] and neighbour.kind == "sharded" then
-      approve(self, visitor, neighbour, summary.schema)
+local function check_other_tables(self, visitor, state)
+  for _, summary in ipairs(visitor:visit(state.source, store.summaries, state.database)) do
+    local other = self.rules:table(summary.schema, summary.name)
+    if summary.source ~= state.source and self.rules.source_named[summary.source] and other.kind == "sharded" then
+      approve(self, visitor, other, summary.schema)
     end
   end
 end
@@ -160,9 +135,9 @@ end
 ---@return boolean is_behind
 local function check_superseded(comparison, versions)
   local is_superseded, is_behind = false, false
-  for _, share in ipairs(comparison.shares) do
-    local found, known = comparison.changed[share], versions[share.source]
-    if found and known and known ~= share.version then
+  for _, state in ipairs(comparison.states) do
+    local found, known = comparison.changed[state], versions[state.source]
+    if found and known and known ~= state.version then
       if found.moves_keys then
         errors.refuse('another host has recorded rules that give keys of table "%s" another place: reload this host '
           .. "with those rules", comparison.logical.name)
@@ -176,18 +151,18 @@ end
 local function check_encrypt_rule(comparison, schema)
   local rules, logical = comparison.rules, comparison.logical
   if rules:encrypted_columns(schema, logical.name) then return end
-  for _, share in ipairs(comparison.shares) do
-    local source, database = share.source, share.database
+  for _, state in ipairs(comparison.states) do
+    local source, database = state.source, state.database
     if database.key_table.oid then
       local only = { names = {}, path = schema and { schema } or database.search_path }
       for i, node in ipairs(logical.nodes_on[source]) do only.names[i] = node.table end
-      local message = comparison.visit(source, missing_rule.find, rules, source, database, only)[1]
+      local message = comparison.on_source(source, missing_rule.find, rules, source, database, only)[1]
       if message then errors.refuse("%s", message) end
     end
   end
 end
 
-local function judge(self, visitor, logical, schema, previous)
+local function compare_and_record(self, visitor, logical, schema, previous)
   local tie, parent_keys = logical.tie, nil
   for _, each in ipairs { tie, tie and tie.respelt } do
     parent_keys = approve(self, visitor, each.parent, each.parent.schema or schema).keys or parent_keys
@@ -196,19 +171,19 @@ local function judge(self, visitor, logical, schema, previous)
   local versions = self.versions[key] or {}
   self.versions[key] = versions
   for _ = 1, WRITE_ATTEMPTS do
-    local comparison = gather(self, visitor, logical, schema)
-    local first = comparison.shares[1]
+    local comparison = new_comparison(self, visitor, logical, schema)
+    local first = comparison.states[1]
     check_encrypt_rule(comparison, schema)
-    if previous and is_unchanged(previous, comparison.shares) then return comparison.shares, previous.keys end
+    if previous and is_unchanged(previous, comparison.states) then return comparison.states, previous.keys end
     comparison.parent_keys = parent_keys
     compare.check(comparison)
-    if logical.kind == "single" and first then check_neighbours(self, visitor, first) end
+    if logical.kind == "single" and first then check_other_tables(self, visitor, first) end
     local keys = comparison.current and comparison.current[first].keys
     local is_superseded, is_behind = check_superseded(comparison, versions)
-    if is_superseded then return comparison.shares, keys, is_behind end
-    if try_to_record(self, comparison) then
-      for _, share in ipairs(comparison.shares) do versions[share.source] = share.record and share.version or nil end
-      return comparison.shares, keys
+    if is_superseded then return comparison.states, keys, is_behind end
+    if self.is_dry_run or update.record_if_possible(comparison, self.pools.host) then
+      for _, state in ipairs(comparison.states) do versions[state.source] = state.record and state.version or nil end
+      return comparison.states, keys
     end
   end
   errors.raise("serialization_failure", 'others keep changing the record of table "%s": do all hosts have the same '
@@ -218,12 +193,12 @@ end
 ---@return moonshard.Approval
 function approve(self, visitor, logical, schema)
   local key = key_of(logical, schema)
-  local shares, keys, is_behind = judge(self, visitor, logical, schema, self.approvals[key])
-  local approval = { logical = logical, schema = schema, at = self.pools.host.now(), shares = {}, keys = keys }
+  local states, keys, is_behind = compare_and_record(self, visitor, logical, schema, self.approvals[key])
+  local approval = { logical = logical, schema = schema, at = self.pools.host.now(), states = {}, keys = keys }
   approval.is_behind = is_behind
-  for _, share in ipairs(shares) do approval.shares[share.source] = share end
+  for _, state in ipairs(states) do approval.states[state.source] = state end
   for _, source in ipairs(logical.sources) do
-    if not approval.shares[source] then inspect_all_leases(self, source) end
+    if not approval.states[source] then inspect_on_next_use(self, source) end
   end
   self.approvals[key], self.refusals[key] = approval, nil
   return approval
@@ -256,7 +231,7 @@ end
 ---@param schema? string
 function Guard:check_drop(dispatcher, logical, schema)
   local visitor = visitor_for(self, dispatcher)
-  visitor:run(function() compare.check_coverage(gather(self, visitor, logical, schema)) end)
+  visitor:run(function() compare.check_coverage(new_comparison(self, visitor, logical, schema)) end)
 end
 
 ---Has the next lookup of each table ask the databases, as after DDL.
@@ -298,29 +273,31 @@ local function check_replica(self, connection, database, group)
   return primary
 end
 
-local function doubted(self, source, database, summaries)
+-- The approvals that may no longer hold, given the versions of the records that a source has now.
+local function outdated_approvals(self, source, database, summaries)
   local version_of, list = {}, {}
   for _, summary in ipairs(summaries) do version_of[summary.schema .. "\0" .. summary.name] = summary.version end
   for key, approval in pairs(self.approvals) do
-    local share = approval.shares[source]
-    local is_settled = share and is_same_database(share.database, database)
-      and share.version == (version_of[key_of(approval.logical, share.schema)] or 0)
-      and not (approval.is_behind or share.unlisted[1])
+    local state = approval.states[source]
+    local is_settled = state and is_same_database(state.database, database)
+      and state.version == (version_of[key_of(approval.logical, state.schema)] or 0)
+      and not (approval.is_behind or state.unlisted[1])
     if approval.logical.nodes_on[source] and not is_settled then list[key] = approval end
   end
   return list
 end
 
-local function has_gaps(self, source)
+local function was_unreachable(self, source)
   for _, approval in pairs(self.approvals) do
-    if approval.logical.nodes_on[source] and not approval.shares[source] then return true end
+    if approval.logical.nodes_on[source] and not approval.states[source] then return true end
   end
   return false
 end
 
 local function review(self, visitor, source, database, connection)
   local now = self.pools.host.now()
-  for key, approval in pairs(doubted(self, source, database, visitor:contact(source, store.summaries, database))) do
+  local summaries = visitor:contact(source, store.summaries, database)
+  for key, approval in pairs(outdated_approvals(self, source, database, summaries)) do
     local ok, failure = pcall(approve, self, visitor, approval.logical, approval.schema)
     if not ok and connection and connection:is_closed() then error(failure, 0) end
     if not ok then self:withdraw(key, failure) end
@@ -349,19 +326,19 @@ function Guard:review(dispatcher, source, now)
     if not errors.is(failure) then error(failure, 0) end
   end
   -- A replica or another copy may still answer. The source itself is compared before it is next used.
-  inspect_all_leases(self, source)
+  inspect_on_next_use(self, source)
   self.reviewed_at[source] = now
 end
 
 local function inspect(self, visitor, connection, source, group)
   local database = visitor:contact(source, store.identify)
   -- A replica may lag, so its records count only while its primary cannot be asked.
-  if group and check_replica(self, connection, database, group) and not has_gaps(self, source) then return end
+  if group and check_replica(self, connection, database, group) and not was_unreachable(self, source) then return end
   if not group then self.primaries[source] = database end
   review(self, visitor, source, database, connection)
 end
 
----Sees a connection before it is used: a new one, or any to a source that a comparison could not reach.
+---Checks a connection before it is used: a new one, or any to a source that a comparison could not reach.
 ---@param connection moonshard.Connection
 function Guard:inspect(connection)
   local name = connection.source.name
@@ -375,7 +352,7 @@ function Guard:inspect(connection)
     local visitor = visitors.new(self.pools, connection.channel.alarm, { [source] = connection })
     visitor:run(inspect, self, visitor, connection, source, group)
   end
-  if not has_gaps(self, source) then pool.inspect = nil end
+  if not was_unreachable(self, source) then pool.inspect = nil end
 end
 
 return guard

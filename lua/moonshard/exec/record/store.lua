@@ -46,7 +46,7 @@ INSERT INTO %s AS stored VALUES ($1, $2, $3::int8 + 1, $4, $5::oid[]::regclass[]
 ON CONFLICT (schema_name, table_name) DO UPDATE
 SET version = excluded.version, record = excluded.record, relations = excluded.relations WHERE stored.version = $3]]
 
----What a connection has reached.
+---The database that a connection has reached.
 ---@class moonshard.Database
 ---@field id? string random, and kept by replicas, dumps and clones; nil until a table is recorded there
 ---@field lineage string the same on a primary and its standbys
@@ -65,15 +65,8 @@ SET version = excluded.version, record = excluded.record, relations = excluded.r
 ---@field record moonshard.PlacementRecord
 ---@field standing string[] the physical tables that it was written for and that are still there
 
-local function read(control, definition, location, sql, params)
-  if not location.oid then return {} end
-  local ok, answer = pcall(control.read, control, sql:format(location.table), params)
-  if not ok then error(metadata.explain(answer, control.source.name, definition, location), 0) end
-  return answer.rows
-end
-
 local function read_id(control, database)
-  local row = read(control, SOURCE, database.source_table, "SELECT id FROM %s")[1]
+  local row = metadata.read(control, SOURCE, database.source_table, "SELECT id FROM %s")[1]
   database.id = row and row[1]
 end
 
@@ -97,7 +90,7 @@ end
 ---@return moonshard.StoredRecord[]
 function store.records(control, database, name)
   local records = {}
-  for i, row in ipairs(read(control, PLACEMENT, database.placement_table, RECORDS, { name or null })) do
+  for i, row in ipairs(metadata.read(control, PLACEMENT, database.placement_table, RECORDS, { name or null })) do
     records[i] = {
       schema = row[1], name = row[2], version = tonumber(row[3]), record = json.decode(row[4]),
       standing = json.decode(row[5]),
@@ -111,7 +104,7 @@ end
 ---@return { schema: string, name: string, version: integer, source: string }[] summaries of all its records
 function store.summaries(control, database)
   local sql, summaries = "SELECT schema_name, table_name, version, record->>'source' FROM %s", {}
-  for i, row in ipairs(read(control, PLACEMENT, database.placement_table, sql)) do
+  for i, row in ipairs(metadata.read(control, PLACEMENT, database.placement_table, sql)) do
     summaries[i] = { schema = row[1], name = row[2], version = tonumber(row[3]), source = row[4] }
   end
   return summaries
@@ -140,8 +133,7 @@ function store.prepare(control, database)
   if not database.placement_table.oid then database.placement_table = metadata.create(control, PLACEMENT) end
   if database.id then return end
   local location = metadata.create(control, SOURCE)
-  metadata.query(control, SOURCE, location,
-    ("INSERT INTO %s VALUES ($1) ON CONFLICT DO NOTHING"):format(location.table),
+  metadata.query(control, SOURCE, location, "INSERT INTO %s VALUES ($1) ON CONFLICT DO NOTHING",
     { random.uuid(4, true) })
   database.source_table = location
   read_id(control, database)
@@ -154,7 +146,7 @@ end
 function store.write(control, database, row)
   local location, oids = database.placement_table, "{" .. table.concat(row.oids, ",") .. "}"
   local params = { row.schema, row.name, row.replaces, json.encode(row.record), oids }
-  return metadata.query(control, PLACEMENT, location, WRITE:format(location.table), params).count == 1
+  return metadata.query(control, PLACEMENT, location, WRITE, params).count == 1
 end
 
 ---@param control moonshard.ControlConnection

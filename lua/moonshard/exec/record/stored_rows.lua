@@ -14,8 +14,8 @@ local NO_PRIVILEGE = "42501"
 local SETTLE = { [[SELECT set_config('TimeZone', 'UTC', true), set_config('DateStyle', 'ISO', true),
   set_config('row_security', 'off', true), set_config('statement_timeout', '3000', true)]] }
 
-local function table_sql(share, name)
-  return quote.name(share.schema) .. "." .. quote.name(name)
+local function table_sql(state, name)
+  return quote.name(state.schema) .. "." .. quote.name(name)
 end
 
 ---@return any[][]? rows nil if the role may not see them all, or the read takes too long
@@ -37,14 +37,14 @@ local function key_columns(types)
 end
 
 -- Each row is a physical table's name and then its keys. The keys stay out of the message: they may be masked.
-local function check(rows, columns, logical, share, types)
+local function check(rows, columns, logical, state, types)
   local texts = {}
   for _, row in ipairs(rows) do
     for i, column in ipairs(columns) do texts[column] = type(row[i + 1]) == "string" and row[i + 1] or nil end
     local source = description.target(logical.database, types, texts)
     local name = description.target(logical.table, types, texts)
-    if source ~= nil and source ~= share.source or name ~= nil and name ~= row[1] then
-      return ("%s.%s holds rows that these rules would not look for there"):format(share.source, row[1])
+    if source ~= nil and source ~= state.source or name ~= nil and name ~= row[1] then
+      return ("%s.%s holds rows that these rules would not look for there"):format(state.source, row[1])
     end
   end
 end
@@ -52,23 +52,23 @@ end
 ---Reads each node's first rows, and some from all over it.
 ---@param control moonshard.ControlConnection
 ---@param logical moonshard.Table
----@param share moonshard.Share
+---@param state moonshard.SourceState
 ---@param record moonshard.PlacementRecord of the current rules
 ---@return string? mismatch
-function stored_rows.sample(control, logical, share, record)
+function stored_rows.sample(control, logical, state, record)
   local columns, cells = key_columns(record.keys)
   local limit = math.min(math.max(math.floor(ROWS_PER_SOURCE / #record.nodes), LEAST_PER_NODE), MOST_PER_NODE)
   local selects = {}
   for i, name in ipairs(columns[1] and record.nodes or {}) do
-    local found = share.relations[name]
-    local head = found and ("(SELECT %s::text, %s FROM %s"):format(quote.string(name), cells, table_sql(share, name))
+    local found = state.relations[name]
+    local head = found and ("(SELECT %s::text, %s FROM %s"):format(quote.string(name), cells, table_sql(state, name))
     selects[#selects + 1] = head and ("%s LIMIT %d)"):format(head, limit)
     if found and found.kind == "r" then
       selects[#selects + 1] = ("%s TABLESAMPLE SYSTEM (100.0 * %d / greatest(pg_relation_size(%s), %d)) LIMIT %d)")
         :format(head, SAMPLED_BYTES, found.oid, SAMPLED_BYTES, 4 * limit)
     end
     if selects[1] and (i % NODES_PER_QUERY == 0 or i == #record.nodes) then
-      local mismatch = check(read(control, table.concat(selects, " UNION ")) or {}, columns, logical, share,
+      local mismatch = check(read(control, table.concat(selects, " UNION ")) or {}, columns, logical, state,
         record.keys)
       if mismatch then return mismatch end
       selects = {}
@@ -79,38 +79,38 @@ end
 ---Reads every key of one node, unless there are too many for a statement to wait for.
 ---@param control moonshard.ControlConnection
 ---@param logical moonshard.Table
----@param share moonshard.Share
+---@param state moonshard.SourceState
 ---@param record moonshard.PlacementRecord of the current rules
 ---@param name string of the physical table
 ---@return string? mismatch
-function stored_rows.scan(control, logical, share, record, name)
+function stored_rows.scan(control, logical, state, record, name)
   local columns, cells = key_columns(record.keys)
   local rows = read(control, ("SELECT DISTINCT %s::text, %s FROM %s LIMIT %d"):format(quote.string(name), cells,
-    table_sql(share, name), MOST_DISTINCT_KEYS + 1))
-  return check(rows or {}, columns, logical, share, record.keys) or (not rows or #rows > MOST_DISTINCT_KEYS)
-    and ("these rules may give another place to rows of %s.%s, which cannot all be read now"):format(share.source, name)
+    table_sql(state, name), MOST_DISTINCT_KEYS + 1))
+  return check(rows or {}, columns, logical, state, record.keys) or (not rows or #rows > MOST_DISTINCT_KEYS)
+    and ("these rules may give another place to rows of %s.%s, which cannot all be read now"):format(state.source, name)
     or nil
 end
 
 ---@param control moonshard.ControlConnection
----@param share moonshard.Share
+---@param state moonshard.SourceState
 ---@param name string of a physical table
 ---@return boolean
-function stored_rows.is_empty(control, share, name)
-  local rows = read(control, ("SELECT 1 FROM %s LIMIT 1"):format(table_sql(share, name)))
+function stored_rows.is_empty(control, state, name)
+  local rows = read(control, ("SELECT 1 FROM %s LIMIT 1"):format(table_sql(state, name)))
   return rows ~= nil and not rows[1]
 end
 
 ---@param control moonshard.ControlConnection
----@param share moonshard.Share of a broadcast table
+---@param state moonshard.SourceState of a broadcast table
 ---@param relation moonshard.Relation
 ---@return string[]? keys its least primary keys; without a primary key, an empty text for each of some rows
-function stored_rows.first_keys(control, share, relation)
+function stored_rows.first_keys(control, state, relation)
   local cells = {}
   for i, column in ipairs(relation.primary_key or {}) do cells[i] = quote.name(column) end
   local list = table.concat(cells, ", ")
   local rows = read(control, ("SELECT ROW(%s)::text AS moonshard_key FROM %s%s LIMIT %d"):format(list,
-    table_sql(share, share.name), cells[1] and " ORDER BY " .. list or "", MOST_COPY_ROWS))
+    table_sql(state, state.name), cells[1] and " ORDER BY " .. list or "", MOST_COPY_ROWS))
   for i, row in ipairs(rows or {}) do assert(rows)[i] = row[1] end
   return rows
 end

@@ -1,9 +1,9 @@
--- Writes held rows as a jsonb map from a hash of their keys: an index for a server that can create none.
+-- Writes spooled rows as a jsonb map from a hash of their keys: an index for a server that can create none.
 local buckets = {}
 
 ---A correlated subquery needs only the rows whose columns equal some of the outer query's.
 ---@class moonshard.Correlation
----@field positions integer[] the held columns
+---@field positions integer[] the spooled columns
 ---@field values string[] SQL for what each must equal, of a type that hashes alike
 
 local function hash_of(values)

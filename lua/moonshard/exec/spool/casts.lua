@@ -1,4 +1,4 @@
--- Writes the SQL that gives a held column's text its type and collation again.
+-- Writes the SQL that gives a spooled column's text its type and collation again.
 local errors = require "moonshard.util.errors"
 local result = require "moonshard.pg.result"
 local shape = require "moonshard.ffi.shape"
@@ -43,7 +43,7 @@ local function type_of(name)
   return "pg_catalog.pg_typeof(" .. name .. ")::pg_catalog.oid"
 end
 
--- Asks what a result does not describe. The planner drops the origin from this join, so no row is read.
+-- Asks about a query's columns what RowDescription does not say, such as their collations. LIMIT 0 reads no row.
 local function probe_columns(dispatcher, origin, column_types, question)
   local names, targets = {}, {}
   for i, column_type in ipairs(column_types) do

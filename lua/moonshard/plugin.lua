@@ -1,5 +1,6 @@
--- What a plugin may require of the engine, besides `moonshard.key`. Everything here is public: see docs/plugins.md.
+-- What a plugin may require of the engine, besides `moonshard.key`. Everything here is public: see docs/plugin-api.md.
 local errors = require "moonshard.util.errors"
+local tree = require "moonshard.sql.tree"
 
 local plugin = { null = require "moonshard.util.null" }
 
@@ -12,9 +13,9 @@ local plugin = { null = require "moonshard.util.null" }
 ---@field before? string|string[] plugins of the same kind that must come later
 ---@field after? string|string[] plugins of the same kind that must come earlier
 ---@field uses? string|string[] the token generators and parameter rewriters that it runs with `ctx:use`
----@field decorate? fun(ctx: moonshard.Context) of a decorator: sees each shape of query or write once
----@field decorate_definition? fun(ctx: moonshard.Context) of a decorator: sees DDL and maintenance statements
----@field generate? fun(ctx: moonshard.Context, ...: any) of a token generator or parameter rewriter
+---@field decorate? fun(ctx: moonshard.PluginContext) of a decorator: sees each shape of query or write once
+---@field decorate_definition? fun(ctx: moonshard.PluginContext) of a decorator: sees DDL and maintenance statements
+---@field generate? fun(ctx: moonshard.PluginContext, ...: any) of a token generator or parameter rewriter
 ---@field [string] any
 
 ---@alias moonshard.PluginKind
@@ -43,6 +44,26 @@ function plugin.fail(sqlstate, message, ...)
     error("a SQLSTATE is five digits or capitals", 2)
   end
   error(errors.new(tostring(sqlstate), select("#", ...) > 0 and message:format(...) or message), 0)
+end
+
+plugin.walk, plugin.names, plugin.assigned_value = tree.walk, tree.names, tree.assigned
+plugin.left_open = require("moonshard.ffi.fragment").left_open
+plugin.clock = require "moonshard.sql.clock"
+
+---@param call moonshard.Execution
+---@param place moonshard.Place
+---@return boolean alone this unit is all that runs for the user's statement
+function plugin.runs_alone(call, place)
+  return place.alone == true and not call.whole
+end
+
+---The time that every unit must take for `now()`. It may ask a server.
+---@param call moonshard.Execution
+---@param place moonshard.Place
+---@param of_statement? boolean for `statement_timestamp()`
+---@return string? time nil when the server's own clock will do
+function plugin.shared_time(call, place, of_statement)
+  return call.clock and call.clock(call, place, of_statement)
 end
 
 -- For plugins that check their own props, and for key generators, encryptors and masks: see docs/plugin-helpers.md.

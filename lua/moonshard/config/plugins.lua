@@ -10,11 +10,12 @@ local plugins = {}
 ---@class moonshard.Rewriter
 ---@field kind string
 ---@field name string
----@field decorate? fun(ctx: moonshard.Context)
----@field decorate_definition? fun(ctx: moonshard.Context)
----@field generate? fun(ctx: moonshard.Context, ...: any)
+---@field decorate? fun(ctx: moonshard.PluginContext)
+---@field decorate_definition? fun(ctx: moonshard.PluginContext)
+---@field generate? fun(ctx: moonshard.PluginContext, ...: any)
 ---@field relation? function internal, like `columns`
 ---@field columns? function
+---@field generators? moonshard.Rewriter[] of the pass that runs the generators which no plugin uses
 ---@field built_in? boolean
 ---@field standalone? boolean a generator that no plugin uses, and that therefore sees every statement
 
@@ -119,10 +120,7 @@ local function add_pass(decorators, position, generators)
   if not generators[1] then return end
   local names = {}
   for i, generator in ipairs(generators) do names[i] = generator.name end
-  local function decorate(context)
-    for _, generator in ipairs(generators) do context:run(generator, generator.generate) end
-  end
-  table.insert(decorators, position, { kind = "decorator", name = table.concat(names, ", "), decorate = decorate })
+  table.insert(decorators, position, { kind = "decorator", name = table.concat(names, ", "), generators = generators })
 end
 
 local function ordered_rewriters(scope)

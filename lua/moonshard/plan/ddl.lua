@@ -2,6 +2,7 @@
 local Draft = require "moonshard.plan.ddl.draft"
 local errors = require "moonshard.util.errors"
 local fillings = require "moonshard.plan.ddl.fillings"
+local passes = require "moonshard.rewrite.passes"
 local refusals = require "moonshard.plan.ddl.refusals"
 local routines = require "moonshard.plan.analysis.routines"
 local row_type = require "moonshard.sql.row_type"
@@ -36,8 +37,6 @@ for _, group in ipairs {
   for tag, planner in pairs(group) do PLANNERS[tag] = planner end
 end
 
-local GENERATORS = { "ddl_table_names", "index_names", "constraint_names", "object_lists" }
-
 local function refuse_row_types(context)
   tree.walk(context.statement.root, function(node)
     local type_name = node.typeName or node.argType or node.returnType
@@ -56,7 +55,7 @@ function ddl.plan(context)
   planner(draft, root)
   routines.check_definition(draft, root)
   refuse_row_types(context)
-  for _, name in ipairs(GENERATORS) do context:use(name) end
+  passes.last_pass(context, "decorate_definition")
   local to_fill = fillings.plan(context)
   context:check_overlaps()
   return {

@@ -62,7 +62,7 @@ local function require_tables(view)
 end
 
 ---A list that is compared with a sharding column.
----@class moonshard.KeyedList
+---@class moonshard.KeyList
 ---@field list moonshard.List
 ---@field share fun(call: moonshard.Execution, place: moonshard.Place): integer[]? the unit's items, from 0; nil for all
 ---@field elements fun(call: moonshard.Execution): any[] of a list that is one array value
@@ -80,7 +80,7 @@ local function keyed_list(reader, found, test)
   }
 end
 
-local function analyse(context, reader)
+local function analyse(context)
   local view, found, lists = context.statement, {}, {}
   implied_predicates.find(view)
   for i, item in ipairs(view.tables) do
@@ -91,24 +91,13 @@ local function analyse(context, reader)
       errors.refuse("the rules require a condition on a sharding column of %s", item.table.name)
     end
     for _, test in ipairs(found[i].lists) do
-      lists[#lists + 1] = keyed_list(reader, found[i], test)
+      lists[#lists + 1] = keyed_list(context.reader, found[i], test)
     end
   end
   context.facts.conditions, context.facts.lists = found, lists
   if view.query.kind == "insert" then
     context.facts.insert = insert.describe(context, view.query, found[view.query.target.index])
   end
-end
-
--- Sharding and the decorators after it share one context, so their holes see each unit.
-local function decorate_units(context)
-  local decorators, sharding = passes.decorators(context.rules)
-  context.facts.decorator = sharding
-  analyse(context, context.reader)
-  for i = sharding, #decorators do
-    if decorators[i].decorate then context:run(decorators[i], decorators[i].decorate) end
-  end
-  context:check_overlaps()
 end
 
 local function writes_anything(view)
@@ -167,11 +156,12 @@ local function plan_query(context, request)
   local physical = physical_names.check_query(view, context.rules)
   require_tables(view)
   if request.decorator == 1 then protected_columns.check_query(context) end
-  local rewritten = passes.first_pass(context, request.decorator, "decorate")
+  local rewritten = passes.first_pass(context, request.decorator, "decorate", analyse)
   if rewritten then return rewritten end
   view.lazy = request.lazy
   local code = routines.of_query(context)
-  decorate_units(context)
+  analyse(context)
+  passes.last_pass(context, "decorate")
   local may_write, leaves_session_state = effects.of(view, context.catalog)
   local inserts = context.facts.insert and view.query.target.table.kind ~= "single"
   local kind = inserts and insert or writes_anything(view) and modify or read

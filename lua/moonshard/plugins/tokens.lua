@@ -8,5 +8,6 @@ return {
   require "moonshard.plugins.tokens.added_columns",
   require "moonshard.plugins.tokens.generated_keys",
   require "moonshard.plugins.tokens.transaction_time",
-  unpack((require "moonshard.plugins.tokens.ddl")),
+  require "moonshard.plugins.tokens.object_lists",
+  unpack((require "moonshard.plugins.tokens.object_names")),
 }

@@ -28,7 +28,9 @@ function constants.list(context, node)
   if node.kind == "AEXPR_IN" then
     return values.in_list(context.statement, node, node.lexpr.tag == "RowExpr" and #(node.lexpr.args or {}) or 0)
   end
-  return values.array(context.statement, node.rexpr)
+  if node.kind == "AEXPR_OP_ANY" or node.kind == "AEXPR_OP_ALL" then
+    return values.array(context.statement, node.rexpr)
+  end
 end
 
 ---@param context moonshard.Context

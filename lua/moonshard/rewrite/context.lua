@@ -1,10 +1,10 @@
--- The rewrite context: decorators choose generators, and generators attach tokens to spans of the text.
--- Plugins may rely on what docs/plugins.md lists. What is marked internal here may change.
-local assigned = require "moonshard.rewrite.assigned"
+-- The rewrite context: all that is known about one statement while it is planned, and the tokens (edits of its text)
+-- that plugins and the planner have added. Plugins see it through rewrite/plugin_context.lua.
 local constants = require "moonshard.rewrite.constants"
 local errors = require "moonshard.util.errors"
 local fragment = require "moonshard.ffi.fragment"
 local pack = require "moonshard.util.pack"
+local plugin_context = require "moonshard.rewrite.plugin_context"
 local plugin_errors = require "moonshard.util.plugin_errors"
 local quote = require "moonshard.sql.quote"
 local registry = require "moonshard.registry"
@@ -12,8 +12,14 @@ local restriction = require "moonshard.rewrite.restriction"
 local tree = require "moonshard.sql.tree"
 
 ---What a token writes: SQL text, a span of the original (with its own tokens), an expression, or a hole.
----@alias moonshard.Piece string|moonshard.Span|moonshard.Node|moonshard.Hole
+---@alias moonshard.Piece string|moonshard.Span|moonshard.Node|moonshard.Hole|moonshard.NestedPiece
 
+---Pieces that are written under tokens of their own. See `template.nested`.
+---@class moonshard.NestedPiece
+---@field nested moonshard.Piece[]
+---@field starting table<integer, moonshard.Token[]>
+
+---One edit of the text, from SQL token `first` to `last`.
 ---@class moonshard.Token
 ---@field action "replace"|"prepend"|"append"
 ---@field first integer
@@ -25,10 +31,10 @@ local tree = require "moonshard.sql.tree"
 
 ---@class moonshard.Context
 ---@field statement moonshard.Statement
----@field rules moonshard.Rules internal, like all the fields below
+---@field rules moonshard.Rules
 ---@field catalog moonshard.Catalog
----@field facts table what decorators have found, for generators and the router
----@field starting? table<integer, moonshard.Token[]> internal: the first `indexed` tokens, by where they start
+---@field facts table what the planner has found out about the statement
+---@field starting? table<integer, moonshard.Token[]> the first `indexed` tokens, by where they start
 ---@field indexed? integer
 ---@field tokens moonshard.Token[]
 ---@field transforms moonshard.Transform[]
@@ -36,12 +42,14 @@ local tree = require "moonshard.sql.tree"
 ---@field restrictions table<table, { pieces: moonshard.Piece[], tail: integer }> by query or item
 ---@field matches_by_text? boolean the statement has a GROUP BY or a DISTINCT
 ---@field enclosed table<moonshard.Item, true> tables that a subquery stands for
----@field reader table
+---@field reader table the router's functions that read a call's literals and parameters
+---@field is_early? boolean the decorators before sharding are running
 ---@field reshaped_by? integer the first decorator that shows a table with other columns than it has
 ---@field sample? moonshard.Sample when the statement is one
 ---@field entered_list? boolean a plugin has named something inside one of the sample's lists
+---@field private for_plugins? moonshard.PluginContext
 ---@field private edits table<integer, moonshard.ListEdit>
----@field private author string the plugin that is running
+---@field author string the plugin that is running
 local Context = {}
 Context.__index = Context
 
@@ -57,19 +65,29 @@ function Context.new(statement, rules, catalog, reader)
   return setmetatable(context, Context)
 end
 
----Internal. Runs a function of a plugin, which is named in the tokens that it adds and if it fails.
----@param plugin table
----@param method fun(context: moonshard.Context, ...)
+---Runs a function of a plugin, which is named in the tokens that it adds and if it fails.
+---@param plugin moonshard.Rewriter
+---@param method fun(ctx: moonshard.PluginContext, ...)
 ---@param ... any
 function Context:run(plugin, method, ...)
   local outer = self.author
   self.author = plugin.name
-  local ok, failure = pcall(method, self, ...)
+  self.for_plugins = self.for_plugins or plugin_context(self)
+  local ok, failure = pcall(method, self.for_plugins, ...)
   self.author = outer
   if ok then return end
   local is_too_deep = type(failure) == "string" and failure:find("stack overflow", 1, true)
   if is_too_deep and plugin.built_in then error(failure, 0) end
   plugin_errors.raised(registry.title(plugin), method, failure)
+end
+
+---@param decorator moonshard.Rewriter
+---@param method "decorate"|"decorate_definition"
+function Context:decorate(decorator, method)
+  if decorator[method] then self:run(decorator, decorator[method]) end
+  for _, generator in ipairs(method == "decorate" and decorator.generators or {}) do
+    self:run(generator, generator.generate)
+  end
 end
 
 ---Runs a token generator or parameter rewriter on this statement.
@@ -82,6 +100,7 @@ function Context:use(name, ...)
   self:run(generator, generator.generate, ...)
 end
 
+-- Notes that a plugin on trial has looked inside a list. See `enters_list` in rewrite/passes.lua.
 local function note_use(context, span)
   local list_at = context.sample and context.sample.list_at
   if not list_at then return end
@@ -128,7 +147,6 @@ local function pieces_of(context, pieces)
   return pieces
 end
 
----Internal.
 ---@param action "replace"|"prepend"|"append"
 ---@param where moonshard.Span|moonshard.Node
 ---@param pieces moonshard.Piece[]
@@ -158,7 +176,7 @@ function Context:append(where, ...)
 end
 
 local function require_early(context, method)
-  if context.facts.decorator then error(("ctx:%s works only before sharding"):format(method), 3) end
+  if not context.is_early then error(("ctx:%s works only before sharding"):format(method), 3) end
 end
 
 local function require_function(fn)
@@ -189,22 +207,34 @@ function Context:check(check)
   table.insert(self.checks, { as = "check", fill = check, otherwise = {}, author = self.author })
 end
 
+---@alias moonshard.Fill fun(call: moonshard.Execution, place: moonshard.Place): any
+
 ---A place in a template that is filled on every call.
 ---@class moonshard.Hole
 ---@field as "parameter"|"literal"|"name"|"table"|"list"|"sql"|"check" the last four are the engine's own
----@field fill? fun(call: moonshard.Execution, place: moonshard.Place): any
+---@field fill? moonshard.Fill
 ---@field before? string SQL written before the value
 ---@field after? string SQL written after the value
 ---@field otherwise? moonshard.Piece[] written in place of all that when `fill` returns nil
 ---@field author? string
----@field use? string internal: holes of one use share a parameter when their values are equal
----@field [string] any
+---@field use? string holes with the same `use` share a parameter when their values are equal
+---@field checks_across_nodes? boolean it writes nothing, and a statement that runs alone may skip it
+---@field index? integer of a "table" hole: the table's key in a place
+---@field input? table of a hole for fetched rows: where they come from
+
+---@class moonshard.HoleOptions
+---@field as? "parameter"|"literal"|"name"
+---@field before? string
+---@field after? string
+---@field otherwise? moonshard.Piece[]
+---@field share? string
+---@field checks_across_nodes? boolean
 
 local FORMS = { parameter = true, literal = true, name = true }
 
 ---Makes a hole. What `fill` returns is bound as a parameter, or quoted as a literal or a name.
----@param fill fun(call: moonshard.Execution, place: moonshard.Place): any
----@param options? { as?: "parameter"|"literal"|"name", before?: string, after?: string, otherwise?: moonshard.Piece[] }
+---@param fill moonshard.Fill
+---@param options? moonshard.HoleOptions
 ---@return moonshard.Hole
 function Context:hole(fill, options)
   require_function(fill)
@@ -217,6 +247,8 @@ function Context:hole(fill, options)
   hole.before = options.before and options.before .. ending_of(options.before, false, 3)
   hole.after = options.after and options.after .. ending_of(options.after, true, 3)
   hole.otherwise = options.otherwise and pieces_of(self, options.otherwise)
+  hole.use = options.share and ("%s:%s"):format(self.author, options.share)
+  hole.checks_across_nodes = options.checks_across_nodes
   return hole
 end
 
@@ -226,22 +258,14 @@ function Context.quote_name(_, name)
   return quote.name(name)
 end
 
----Internal. Makes a hole for the physical name of one of the statement's tables.
+---Makes a hole for the physical name of one of the statement's tables.
 ---@param item moonshard.Item
 ---@return moonshard.Hole
 function Context.physical_name(_, item)
   return { as = "table", index = item.index }
 end
 
----Changes to an IN, ARRAY or VALUES list, whose length may differ from call to call. Items count from 0.
----@class moonshard.ListEdit: moonshard.Hole
----@field list moonshard.List
----@field keep? fun(call: moonshard.Execution, place: moonshard.Place): integer[]? the items to write; nil for all
----@field cells table<integer, fun(call: moonshard.Execution, item: integer): any> by column; nil leaves a cell as typed
----@field only? { cell: integer, before: string, after: string } internal: write this cell of each row, and no other
----@field extra (fun(call: moonshard.Execution, item: integer): any)[] cells added to each row
-
----Internal. Gives the one record of changes that all generators share for a list.
+---Gives the one record of changes that all generators share for a list.
 ---@param list moonshard.List
 ---@return moonshard.ListEdit
 function Context:edit(list)
@@ -249,7 +273,10 @@ function Context:edit(list)
   if not edit then
     edit = { as = "list", list = list, cells = {}, extra = {}, otherwise = { list.span }, author = self.author }
     self.edits[list.span.first] = edit
+    -- An edit covers a list of any length, so it is no reason to plan each length by itself.
+    local entered = self.entered_list
     self:replace(list.span, edit)
+    self.entered_list = entered
   end
   return edit
 end
@@ -286,12 +313,6 @@ function Context:constant(node)
   if read and self.sample then note_use(self, self.statement:span(node)) end
   return read
 end
-
-Context.assigned = assigned
-
--- Internal, like all below.
-Context.list, Context.cells, Context.elements = constants.list, constants.cells, constants.elements
-Context.is_retyped = constants.is_retyped
 
 ---The name of a table's row type on the unit's data source. The node that the unit reads is preferred, so that the
 ---type is that of its whole rows.

@@ -1,5 +1,5 @@
--- Runs the decorators that come before sharding. Each that changes anything has a pass of its own,
--- and what it writes is planned in its turn.
+-- Runs the decorators. Each one before sharding that changes anything has a pass of its own: the SQL that it writes is
+-- parsed and planned like a new statement, starting with the next decorator.
 local Context = require "moonshard.rewrite.context"
 local derived_table = require "moonshard.rewrite.derived_table"
 local resolve = require "moonshard.sql.resolve"
@@ -50,18 +50,21 @@ function passes.catalog(context, first)
   return logical
 end
 
--- A collapsed list shows only its first item, and a user's plugin may want each. A trial on a sample tells.
-local function enters_list(context, i, method)
+-- `id IN (1, 2, 3)` is parsed as `id IN (1)`, so that lists of all lengths share a plan. A user's plugin may want each
+-- item, though. It is run on a short sample first, to see whether it touches anything inside a list.
+local function enters_list(context, i, method, analyse)
   local decorators, sharding = passes.decorators(context.rules)
   local decorator = decorators[i]
-  local short = decorator[method] and not decorator.built_in and sample.of(context.statement)
+  local runs = decorator[method] or method == "decorate" and decorator.generators
+  local short = runs and not decorator.built_in and sample.of(context.statement)
   if not short then return false end
   local trial = Context.new(short.view, context.rules, context.catalog, context.reader)
-  trial.sample, trial.facts.decorator = short, i > sharding and sharding or nil
+  trial.sample, trial.is_early = short, i < sharding
   if method == "decorate" then
     resolve.statement(short.view, short.view.root, context.rules, passes.catalog(trial, i))
+    if i > sharding then analyse(trial) end
   end
-  trial:run(decorator, decorator[method])
+  trial:decorate(decorator, method)
   return trial.entered_list
 end
 
@@ -73,13 +76,15 @@ end
 ---@param context moonshard.Context
 ---@param first integer
 ---@param method "decorate"|"decorate_definition"
+---@param analyse? fun(context: moonshard.Context) finds what plugins after sharding may ask about a query
 ---@return moonshard.Plan? plan the first pass, if any decorator needs one
-function passes.first_pass(context, first, method)
+function passes.first_pass(context, first, method, analyse)
   local decorators, sharding = passes.decorators(context.rules)
+  context.is_early = true
   for i = first, sharding - 1 do
     if enters_list(context, i, method) then return opening_pass(context, i) end
-    if decorators[i][method] then context:run(decorators[i], decorators[i][method]) end
-    if next(context.enclosed) then context:run(decorators[i], derived_table.mend) end
+    context:decorate(decorators[i], method)
+    if next(context.enclosed) then context:run(decorators[i], function() derived_table.mend(context) end) end
     if context.tokens[1] or context.transforms[1] or context.checks[1] or context.reshaped_by == i then
       context:check_overlaps()
       local steps = template.whole(context)
@@ -90,9 +95,20 @@ function passes.first_pass(context, first, method)
       }
     end
   end
+  context.is_early = false
   for i = sharding + 1, #decorators do
-    if enters_list(context, i, method) then return opening_pass(context, sharding) end
+    if enters_list(context, i, method, analyse) then return opening_pass(context, sharding) end
   end
+end
+
+---Runs sharding and the decorators after it. They share one context, so their holes are filled for each unit.
+---@param context moonshard.Context
+---@param method "decorate"|"decorate_definition"
+function passes.last_pass(context, method)
+  local decorators, sharding = passes.decorators(context.rules)
+  context.facts.decorator = sharding
+  for i = sharding, #decorators do context:decorate(decorators[i], method) end
+  context:check_overlaps()
 end
 
 return passes

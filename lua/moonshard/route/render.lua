@@ -152,7 +152,7 @@ local function write_list(step, call, place, filled)
 end
 
 local function identity_of(hole, value)
-  if not hole.use then return hole.binds_as or hole end
+  if not hole.use then return hole end
   local text = text_of(value)
   return text and hole.use .. "=" .. text or hole.use
 end

@@ -1,12 +1,7 @@
 -- Adds the generated key to an INSERT that leaves its column out or says DEFAULT.
-
-local function row_key(call, row)
-  return call.row_keys[row]
-end
-
-local function only_key(call)
-  return call.row_keys[0]
-end
+--   INSERT INTO t DEFAULT VALUES                ->  INSERT INTO t (id) VALUES (1001)
+--   INSERT INTO t (id, a) VALUES (DEFAULT, 1)   ->  INSERT INTO t (id, a) VALUES (1001, 1)
+--   INSERT INTO t (a) VALUES (1)                ->  INSERT INTO t (a, id) VALUES (1, 1001)
 
 local function word_from(view, first, word)
   while view:word(first) ~= word do
@@ -22,22 +17,24 @@ local function overriding(query, column)
   return needed and "OVERRIDING SYSTEM VALUE " or ""
 end
 
----@param ctx moonshard.Context
+---@param ctx moonshard.PluginContext
 local function generate(ctx)
-  local insert = ctx.facts.insert
-  if not insert.generated or insert.from_query then return end
+  local insert, query = ctx:insert(), assert(ctx.statement.query)
+  if not (insert and insert.key) then return end
+  local key = insert.key
+  local clause = overriding(query, key.column)
   if not insert.rows then
-    local first = word_from(ctx.statement, ctx.statement.query.target.span.last + 1, "default")
-    local column = insert.generated.column
-    local head = "(" .. ctx:quote_name(column) .. ") " .. overriding(ctx.statement.query, column) .. "VALUES ("
-    ctx:replace({ first = first, last = first + 1 }, head, ctx:hole(only_key, { as = "literal" }), ")")
-  elseif insert.generated.cell then
-    ctx:edit(insert.rows).cells[insert.generated.cell] = row_key
+    local first = word_from(ctx.statement, query.target.span.last + 1, "default")
+    local value = ctx:hole(function(call) return key.value(call, 0) end, { as = "literal" })
+    local head = "(" .. ctx:quote_name(key.column) .. ") " .. clause .. "VALUES ("
+    ctx:replace({ first = first, last = first + 1 }, head, value, ")")
+  elseif key.cell then
+    ctx:replace_cells(insert.rows, key.cell, key.value)
   else
-    ctx:use("added_columns", { { name = insert.generated.column, value = row_key } })
-    local keyword, clause = insert.rows.span.first - 1, overriding(ctx.statement.query, insert.generated.column)
+    ctx:use("added_columns", { { name = key.column, value = key.value } })
+    local keyword = insert.rows.span.first - 1
     if clause ~= "" then ctx:replace({ first = keyword, last = keyword }, clause .. "VALUES") end
   end
 end
 
-return { kind = "token_generator", name = "generated_keys", generate = generate }
+return { kind = "token_generator", name = "generated_keys", uses = "added_columns", generate = generate }

@@ -1,9 +1,10 @@
--- Writes each sharded table's physical name.
--- Where the statement also uses the name, as a qualifier or a row, it stays on as an alias.
+-- Writes each sharded table's physical name. If the statement also uses the name, it stays on as an alias.
+--   SELECT * FROM t_order               ->  SELECT * FROM t_order_0
+--   SELECT t_order.status FROM t_order  ->  SELECT t_order.status FROM t_order_0 AS t_order
 local plugin = require "moonshard.plugin"
 
 local function is_renamed(item)
-  return item.kind == "table" and item.table.kind == "sharded"
+  return item.table and item.table.kind == "sharded"
 end
 
 local function names_in(view)
@@ -15,7 +16,7 @@ local function names_in(view)
   return names
 end
 
--- Without an alias, the physical name could clash with one of the statement's own, or give it a meaning.
+-- In `FROM t_order, other AS t_order_0`, the physical name would clash with the alias. It needs an alias of its own.
 local function may_clash(item, names)
   for _, name in ipairs(names) do
     if name ~= item.node.relname and item.table.nodes_named[name] then return true end
@@ -23,7 +24,7 @@ local function may_clash(item, names)
   return false
 end
 
--- A WITH query cannot hide a name that has a schema.
+-- After `WITH t_order_0 AS (...)`, only `public.t_order_0` still means the table.
 local function schema_prefix(ctx, item)
   if not item.relation then plugin.refuse("a WITH query has the name of a physical table of %s", item.table.name) end
   return ctx:quote_name(item.relation.schema) .. "."
@@ -45,7 +46,8 @@ local function rename(ctx, item, names)
   end
 end
 
--- An alias cannot be qualified by a schema, so the schema goes, unless it alone tells two items apart.
+-- `public.t_order.status` becomes `t_order.status`, since an alias has no schema. If only the schema tells two tables
+-- of one name apart, there is no alias, and it becomes `public.t_order_0.status`.
 local function requalify(ctx, reference)
   local span = ctx.statement:span(reference)
   if reference.item.hidden then
@@ -55,7 +57,7 @@ local function requalify(ctx, reference)
   end
 end
 
----@param ctx moonshard.Context
+---@param ctx moonshard.PluginContext
 local function generate(ctx)
   local names = names_in(ctx.statement)
   for _, item in ipairs(ctx.statement.tables) do

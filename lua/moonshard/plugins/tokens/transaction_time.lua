@@ -1,17 +1,22 @@
--- Gives `now()` and its kin one value on all nodes, as they have in one PostgreSQL.
-local clock = require "moonshard.sql.clock"
-local fragment = require "moonshard.ffi.fragment"
+-- Gives `now()`, CURRENT_DATE and the like one value on all nodes, as they have in one PostgreSQL.
+--   SELECT now()  ->  SELECT (SELECT $1::timestamptz::timestamptz AS "now")
 local plugin = require "moonshard.plugin"
-local tree = require "moonshard.sql.tree"
+
+local clock = plugin.clock
+
+local function transaction_time(call, place)
+  return plugin.shared_time(call, place, false)
+end
+
+local function statement_time(call, place)
+  return plugin.shared_time(call, place, true)
+end
 
 local function replace(ctx, node, name, type_name, item)
   local span = ctx.statement:span(node)
-  local precision = node.op and node.op:find("_N$") and ctx.statement:pin(ctx.statement.tokens.slot[span.last - 1])
+  local precision = node.op and node.op:find("_N$") and ctx:literal(span.last - 1)
   local wanted = type_name .. (precision and "(" .. precision .. ")" or "")
-  local function shared_time(call, place)
-    return call.clock and call.clock(call, place, name == "statement_timestamp")
-  end
-  -- A subquery keeps the column's name. Equal calls share a hole, so that GROUP BY still matches them.
+  -- A subquery keeps the column's name. Equal calls share a parameter, so that GROUP BY still matches them.
   local before, after = "(SELECT ", ('::timestamptz::%s AS "%s")'):format(wanted, name)
   if item then
     -- FROM takes a cast as it takes a call, and an alias keeps the name.
@@ -19,9 +24,9 @@ local function replace(ctx, node, name, type_name, item)
     local last = span.last + (item.ordinality and 2 or 0)
     if not item.alias then ctx:append({ first = span.first, last = last }, (' AS "%s"'):format(name)) end
   end
-  local hole = ctx:hole(shared_time, { before = before, after = after, otherwise = { span } })
-  hole.binds_as = name == "statement_timestamp" and name or "now"
-  ctx:replace(span, hole)
+  local fill = name == "statement_timestamp" and statement_time or transaction_time
+  local share = fill == statement_time and "statement" or "transaction"
+  ctx:replace(span, ctx:hole(fill, { before = before, after = after, otherwise = { span }, share = share }))
 end
 
 -- Each node would read `'now'::timestamptz` by its own clock. Other literals share the plan, so each call is checked.
@@ -29,14 +34,14 @@ local function refuse_clock_words(ctx, cast, literal)
   local read = ctx:constant(literal)
   if not read then return end
   local function check(call, place)
-    if place.alone and not call.whole then return end
+    if plugin.runs_alone(call, place) then return end
     local text = read(call)
     local word = type(text) == "string" and clock.word_in(text)
     if word then
       plugin.refuse("each node would read a time written as '%s' by its own clock: use now() or CURRENT_DATE", word)
     end
   end
-  ctx:append(ctx.statement:span(cast), ctx:hole(check, { otherwise = {} }))
+  ctx:append(ctx.statement:span(cast), ctx:hole(check, { otherwise = {}, checks_across_nodes = true }))
 end
 
 -- `item` is the FROM item whose function the node is.
@@ -51,24 +56,20 @@ local function visit(ctx, node, item)
   end
 end
 
-local function transaction_time(call, place)
-  return call.clock and call.clock(call, place, false)
-end
-
--- `SET changed = DEFAULT` is written out, if that default has one plain reading of the clock.
+-- With `DEFAULT now()`, each node would read its own clock for `SET changed = DEFAULT`. So the default is written out.
 local function replace_default(ctx, query, assignment)
-  local relation, value = query.target.relation, tree.assigned(assignment) or assignment
+  local relation, value = query.target.relation, plugin.assigned_value(assignment) or assignment
   local definition = value.tag == "SetToDefault" and relation and relation.column_named[assignment.name]
   local default = definition and not definition.generated and definition.default or ""
   local before, after = default:match("^(.-)%f[%w_.]now%(%)(.*)$")
   if not before then before, after = default:match("^(.-)CURRENT_TIMESTAMP%f[^%w(](.*)$") end
-  if not before or fragment.left_open(before) then return end
+  if not before or plugin.left_open(before) then return end
   local span = ctx.statement:span(value)
   local form = { before = before .. "(", after = "::timestamptz)" .. after, otherwise = { span } }
   ctx:replace(span, ctx:hole(transaction_time, form))
 end
 
----@param ctx moonshard.Context
+---@param ctx moonshard.PluginContext
 local function generate(ctx)
   for _, query in ipairs(ctx.statement.queries) do
     for _, assignment in ipairs(query.target and (query.node.onConflictClause or query.node).targetList or {}) do

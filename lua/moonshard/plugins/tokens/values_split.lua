@@ -1,13 +1,14 @@
 -- Leaves each unit only its own rows of an INSERT.
+--   VALUES (1, 'a'), (2, 'b')  ->  VALUES (2, 'b') on ds_0, and VALUES (1, 'a') on ds_1
 
 local function own_rows(_, place)
   return place.rows
 end
 
----@param ctx moonshard.Context
+---@param ctx moonshard.PluginContext
 local function generate(ctx)
-  local rows = ctx.facts.insert.rows
-  if rows then ctx:edit(rows).keep = own_rows end
+  local insert = ctx:insert()
+  if insert and insert.rows then ctx:keep_items(insert.rows, own_rows) end
 end
 
 return { kind = "token_generator", name = "values_split", generate = generate }

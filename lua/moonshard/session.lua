@@ -88,11 +88,11 @@ end
 
 -- Whatever goes wrong in a transaction block aborts it.
 local function guarded(session, fn, first, second)
-  local alarm = session.dispatcher.alarm
+  local deadline = session.dispatcher.alarm
   session.busy = coroutine.running() or true
-  alarm:begin_call()
+  deadline:begin_call()
   local ok, answer = pcall(fn, first, second)
-  alarm:end_call()
+  deadline:end_call()
   session.busy = false
   if not ok then
     errors.shorten(answer)

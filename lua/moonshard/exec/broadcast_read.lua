@@ -1,6 +1,6 @@
 -- Runs a read of broadcast tables alone on whichever data source is handiest, and on another if that one is down.
-local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
+local retries = require "moonshard.exec.retries"
 
 local broadcast_read = {}
 
@@ -33,28 +33,24 @@ local function handiest(dispatcher, plan, routed, tried)
   return not tried[best] and best or nil
 end
 
-local function is_down(dispatcher, failure, source)
-  if not errors.is(failure) or not (failure.sqlstate:find "^08" or failure.sqlstate:find "^57P") then return false end
-  return not (dispatcher.transaction and dispatcher.transaction.branch_on[source])
-end
-
 ---@param dispatcher moonshard.Dispatcher
 ---@param route moonshard.Route with one unit
 ---@param run fun(dispatcher: moonshard.Dispatcher, units: moonshard.SourceSql[]): moonshard.Cursor[]
 ---@return moonshard.Cursor
 function broadcast_read.read(dispatcher, route, run)
-  if dispatcher.transaction then dispatcher.transaction:check_usable() end
-  local unit, tried, first_failure = route.units[1], {}, nil
-  local routed = unit.source
+  local transaction, unit, tried, attempt = dispatcher.transaction, route.units[1], {}, {}
+  if transaction then transaction:check_usable() end
+  local routed, first_failure = unit.source, nil
   local source = handiest(dispatcher, route.plan, routed, tried)
   while source do
     unit.source, tried[source] = source, true
     local ok, answer = pcall(run, dispatcher, route.units)
     if ok then return answer[1] end
-    if not is_down(dispatcher, answer, source) then error(answer, 0) end
+    attempt.can_move = not (transaction and transaction.branch_on[source])
+    if not retries.allow("broadcast", attempt, answer) then error(answer, 0) end
     first_failure, source = first_failure or answer, handiest(dispatcher, route.plan, routed, tried)
     -- The source never joined, so the transaction has lost nothing.
-    if source and dispatcher.transaction then dispatcher.transaction.failed = false end
+    if source and transaction then transaction.failed = false end
   end
   error(first_failure, 0)
 end

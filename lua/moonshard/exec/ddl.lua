@@ -55,8 +55,8 @@ local function create_function(dispatcher, units, checked_on)
   return answer
 end
 
-local function run(dispatcher, route)
-  local plan = route.plan
+local function run(route)
+  local plan, dispatcher = route.plan, route.call.session.dispatcher
   if plan.body_checked_on and route.units[2] then
     return dispatcher:atomically(create_function, dispatcher, route.units, plan.body_checked_on)
   end
@@ -78,8 +78,9 @@ function ddl.run(route)
     errors.raise("active_transaction", "this statement cannot run inside a transaction block")
   end
   session.dispatcher:unlock_streams()
-  record_statements.before_ddl(session, plan --[[@as moonshard.DdlPlan]])
-  local ok, answer = pcall(run, session.dispatcher, route)
+  local guarded = record_statements.before_ddl(session, plan --[[@as moonshard.DdlPlan]])
+  local options = { guarded = guarded, leaves_session_state = plan.leaves_session_state or plan.changes_catalog }
+  local ok, answer = session.dispatcher:try_with(options, run, route)
   if plan.changes_catalog and open then
     open.schema_cache = SchemaCache.new(engine.rules)
   elseif plan.changes_catalog then

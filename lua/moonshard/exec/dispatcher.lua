@@ -3,6 +3,7 @@ local cursor = require "moonshard.pg.cursor"
 local deadlines = require "moonshard.pg.deadline"
 local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
+local retries = require "moonshard.exec.retries"
 local reuse = require "moonshard.exec.reuse"
 local settings = require "moonshard.pg.settings"
 local stream = require "moonshard.exec.stream"
@@ -10,6 +11,7 @@ local transaction = require "moonshard.txn.transaction"
 
 local dispatchers = {}
 
+---One statement for one data source.
 ---@class moonshard.SourceSql
 ---@field source string
 ---@field sql string
@@ -18,26 +20,47 @@ local dispatchers = {}
 ---@field nodes? table<integer, moonshard.DataNode> the physical tables in it
 ---@field has_rows? boolean it carries gathered rows, whose number a generic plan would misjudge
 
+---How one statement's units are sent. It is the argument of `try_with`, and holds for all that runs inside that.
+---@class moonshard.RunOptions
+---@field plan? moonshard.Plan
+---@field members? moonshard.Members lets replicas serve the units
+---@field checks? moonshard.Checks are sent ahead of the units
+---@field guarded? { relation: { record_key: string? } }[] the tables whose placement records must still match the rules
+---@field leaves_session_state? boolean the connections must be reset before their next use
+---@field epoch? integer of the schema cache that the plan came from; nil if the units must not be prepared
+
+local NO_OPTIONS = {} ---@type moonshard.RunOptions
+
 ---@class moonshard.Dispatcher
 ---@field pools moonshard.Pools
 ---@field alarm moonshard.Deadline
 ---@field transaction? moonshard.Transaction
----@field latest? moonshard.Transaction that, or the one before, which may still be ending
----@field request? any the identity of the request that it belongs to
+---@field latest? moonshard.Transaction the open transaction, or the last one, which may still be ending
+---@field request? any the identity of the nginx request that it belongs to
 ---@field settings moonshard.Settings
----@field members? moonshard.Members while the running statement may use replicas
----@field checks? moonshard.Checks go ahead of the running statement's units
----@field guarded? { relation: { record_key: string? } }[] the running statement's tables
----@field leaves_session_state? boolean the running statement may leave something on its connections
----@field epoch? integer of the running statement's knowledge; nil if its units must not be prepared
----@field plan? moonshard.Plan the running statement's
+---@field options moonshard.RunOptions the running statement's
 local Dispatcher = {}
 Dispatcher.__index = Dispatcher
 
 ---@param pools moonshard.Pools
 ---@return moonshard.Dispatcher
 function dispatchers.new(pools)
-  return setmetatable({ pools = pools, settings = settings.NONE, alarm = deadlines.new(pools.host) }, Dispatcher)
+  return setmetatable({ pools = pools, settings = settings.NONE, options = NO_OPTIONS,
+    alarm = deadlines.new(pools.host) }, Dispatcher)
+end
+
+---Like `pcall(fn, argument)`, with `options` applied to every unit that runs meanwhile.
+---@param options moonshard.RunOptions
+---@param fn function
+---@param argument any
+---@return boolean ok
+---@return any answer or failure
+function Dispatcher:try_with(options, fn, argument)
+  local outer = self.options
+  self.options = options
+  local ok, answer = pcall(fn, argument)
+  self.options = outer
+  return ok, answer
 end
 
 local function by_source(a, b)
@@ -69,11 +92,13 @@ local function queue_description(_, connection, unit)
   connection:queue_description(unit.sql, unit.types)
 end
 
--- Gives a leg its connection, and queues there whatever must precede its units.
+-- Gives a leg (one source's share of the units) its connection, and queues what must precede the units there.
+-- Those extra statements get place 0, so that their replies are dropped.
 local function connect(self, leg, units, writes, for_stream)
-  local pool = self.pools:of(leg.source, self.members)
+  local options = self.options
+  local pool = self.pools:of(leg.source, options.members)
   leg.pool = pool
-  -- Waiting would be for ever if every reader ran a statement inside its loop.
+  -- Streams hold the whole pool. If each one's loop runs a statement, all would wait for ever, so free our own.
   if pool.streaming >= pool.source.pool.size then stream.buffer(self) end
   local queued, current, places = 0, self.settings, leg.places
   if self.transaction then
@@ -86,11 +111,12 @@ local function connect(self, leg, units, writes, for_stream)
     end
   end
   local connection = leg.connection
-  -- This connection, or one that the statement waited behind, may have found that a record has changed.
-  if self.guarded and self.pools.records then self.pools.records:check_refusals(self.guarded) end
-  connection.inexact, connection.needs_reset = current.inexact, connection.needs_reset or self.leaves_session_state
-  for i = 1, self.checks and #places or 0 do
-    queued = queued + self.checks:queue(units[places[i]], connection, self)
+  -- A new connection reads the placement records, so a mismatch may have come to light while we waited.
+  if options.guarded and self.pools.records then self.pools.records:check_refusals(options.guarded) end
+  connection.inexact = current.inexact
+  connection.needs_reset = connection.needs_reset or options.leaves_session_state
+  for i = 1, options.checks and #places or 0 do
+    queued = queued + options.checks:queue(units[places[i]], connection, self)
   end
   if queued == 0 then return end
   table.move(places, 1, #places, queued + 1)
@@ -134,17 +160,10 @@ local function ended_transaction(legs)
   end
 end
 
--- Outside a transaction, a stale prepared statement has done nothing, and a read on a dead connection no harm.
-local function may_retry(self, failure, writes, retried)
-  if not errors.is(failure) then return false end
-  if not (failure.can_retry and self.epoch or failure.unanswered and not writes and not retried) then return false end
-  self.epoch = nil
-  if self.checks then self.checks.sent = {} end
-  return true
-end
-
+---One round trip to all the units' sources. Only outside a transaction can it be retried.
+---@param attempt? moonshard.Attempt made on the first failure, unless given
 ---@return moonshard.Reply[]
-local function exchange(self, units, writes, queue, retried)
+local function exchange(self, units, writes, queue, attempt)
   local current = self.transaction
   begin_statement(self)
   local legs, replies = group_by_source(units), {}
@@ -156,8 +175,9 @@ local function exchange(self, units, writes, queue, retried)
   else
     local was_cut_off = failure and prepared and writes and legs[1].connection:is_closed()
     release(legs)
-    if failure and may_retry(self, failure, writes, retried) then
-      return exchange(self, units, writes, queue, retried or failure.unanswered)
+    attempt = attempt or failure and { options = self.options, is_repeatable = not writes }
+    if failure and retries.allow("exchange", attempt, failure) then
+      return exchange(self, units, writes, queue, attempt)
     end
     if was_cut_off then failure = transaction.in_doubt(failure) end
   end
@@ -188,15 +208,16 @@ end
 function Dispatcher:stream(units)
   begin_statement(self)
   if not units[1] then return {} end
-  -- A stream may open a transaction of its own, so nothing in it may be stale.
-  self.epoch = nil
+  -- A stream may open a transaction of its own, where a stale prepared statement could not be retried.
+  self.options.epoch = nil
   local ok, answer = pcall(open_stream, self, units)
   if ok then return answer end
-  if self.transaction or not may_retry(self, answer, false, false) then error(answer, 0) end
+  local attempt = { options = self.options, is_repeatable = true }
+  if self.transaction or not retries.allow("exchange", attempt, answer) then error(answer, 0) end
   return open_stream(self, units)
 end
 
----Lets the streams opened since the last call end when a loop is left.
+---Ties the streams that were just opened to a `for` loop, so that they end when it is left.
 ---@param loop moonshard.Loop
 ---@return boolean tied false if none holds a connection
 function Dispatcher:tie_streams(loop)
@@ -219,7 +240,7 @@ function Dispatcher:is_streaming()
   return false
 end
 
----Call before a statement that could wait for the locks of this link's own streams.
+---Call before a statement that could wait for the locks of this session's own streams.
 function Dispatcher:unlock_streams()
   if not stream.buffer(self) then
     errors.raise("wrong_state", "this statement cannot run while the session is reading a large result")
@@ -261,7 +282,7 @@ local function borrow(self, source, fn, ...)
   return answer
 end
 
----Runs commands apart from the link's transaction, and rolls them back.
+---Runs commands apart from the session's transaction, and rolls them back.
 ---@param source string
 ---@param commands string[] the first is BEGIN
 ---@return moonshard.Cursor cursor of the last
@@ -281,8 +302,9 @@ end
 ---@param unit moonshard.SourceSql
 ---@return moonshard.Cursor
 function Dispatcher:run_alone(unit)
-  if not self.settings[1] then return cursor.buffered(exchange(self, { unit }, false, reuse.queue_unit, true)[1]) end
-  return borrow(self, unit.source, run_unwrapped, unit)
+  if self.settings[1] then return borrow(self, unit.source, run_unwrapped, unit) end
+  local attempt = { options = self.options, is_repeatable = false }
+  return cursor.buffered(exchange(self, { unit }, false, reuse.queue_unit, attempt)[1])
 end
 
 local function leave_nested(current, ok, ...)
@@ -332,7 +354,7 @@ local function leave_outermost(self, current, ok, ...)
     self:rollback()
     error((...), 0)
   end
-  -- It has failed if the link was closed meanwhile.
+  -- It has failed if the session was closed meanwhile.
   if self.transaction then self:commit() else current:check_usable() end
   return ...
 end
@@ -357,6 +379,7 @@ end
 
 ---Gives up the connections of a transaction that was stopped in mid-statement. `close` is still due.
 function Dispatcher:revoke()
+  self.options = NO_OPTIONS
   for _, pool in pairs(self.pools.named) do pool:revoke(self.latest) end
 end
 

@@ -2,9 +2,9 @@
 -- It declines whatever is out of the ordinary, before it has had any effect, and a session then runs that.
 local cursor = require "moonshard.pg.cursor"
 local deadlines = require "moonshard.pg.deadline"
-local errors = require "moonshard.util.errors"
 local redaction = require "moonshard.exec.redaction"
 local result = require "moonshard.pg.result"
+local retries = require "moonshard.exec.retries"
 local reuse = require "moonshard.exec.reuse"
 local router = require "moonshard.route.router"
 local schema_check = require "moonshard.exec.catalog.schema_check"
@@ -17,9 +17,12 @@ local point_read = {}
 -- A declined text is scanned twice, which should cost little.
 local LONGEST_TEXT = 4096
 
--- Filled and read between two yields.
+-- Shared by all calls, to save allocations. Nothing yields between filling and reading them.
 ---@type any, any
-local unit, dispatcher = {}, { settings = settings.NONE }
+local unit, dispatcher = {}, { settings = settings.NONE, options = {} }
+-- A session's first try at the same read, as exec/retries.lua sees it. What a session would retry is declined here.
+---@type any
+local IN_A_SESSION = { options = { epoch = 0 }, is_repeatable = true, suspects = {} }
 
 local function is_plain_read(plan)
   return plan.kind == "read" and not (plan.may_write or plan.leaves_session_state or plan.locks)
@@ -29,7 +32,7 @@ local function exchange(generation, connection, plan, epoch, node, sql, params)
   generation.records:check_refusals(plan.uses)
   node.alone = node.alone or { node }
   unit.sql, unit.params, unit.nodes = sql, params, node.alone
-  dispatcher.epoch, dispatcher.plan = epoch, plan
+  dispatcher.options.epoch, dispatcher.options.plan = epoch, plan
   reuse.queue_unit(dispatcher, connection, unit)
   unit.params = nil
   local now = generation.pools.host.now
@@ -41,20 +44,20 @@ local function exchange(generation, connection, plan, epoch, node, sql, params)
   return not failure and reply, failure
 end
 
-local function new_alarm(generation)
+local function new_deadline(generation)
   local milliseconds = generation.rules.limits.statement_timeout
   if milliseconds == 0 then return nil end
-  local alarm = deadlines.new(generation.pools.host)
-  alarm:begin_call()
-  alarm:set(milliseconds / 1000)
-  return alarm
+  local deadline = deadlines.new(generation.pools.host)
+  deadline:begin_call()
+  deadline:set(milliseconds / 1000)
+  return deadline
 end
 
 ---@return table|false rows
 ---@return any failure
 local function run(generation, plan, node, sql, params)
   local pool, epoch = generation.pools:of(node.source), generation.schema_cache.epoch
-  local acquired, connection = pcall(pool.acquire, pool, false, nil, new_alarm(generation))
+  local acquired, connection = pcall(pool.acquire, pool, false, nil, new_deadline(generation))
   if not acquired then return false, connection end
   local ok, reply, failure = pcall(exchange, generation, connection, plan, epoch, node, sql, params)
   connection:discard()
@@ -62,10 +65,6 @@ local function run(generation, plan, node, sql, params)
   if not ok then return false, reply end
   if not reply then return false, failure end
   return (result.keyed(cursor.buffered(reply), generation.options))
-end
-
-local function deserves_another_try(failure)
-  return errors.is(failure) and (failure.can_retry or failure.unanswered or schema_check.may_explain(failure))
 end
 
 ---@param generation moonshard.Generation
@@ -82,7 +81,7 @@ function point_read.try(generation, text, params)
   if not (node and plan and is_plain_read(plan) and schema_check.is_trusted(plan, started)) then return nil end
   if not trust.holds(generation.records.reviewed_at[node.source], started) then return nil end
   local rows, failure = run(generation, plan, node, sql, params)
-  if not rows and deserves_another_try(failure) then return nil end
+  if not rows and retries.may_apply(IN_A_SESSION, failure) then return nil end
   meter:routed("relay", false)
   if not rows then
     meter:failed(failure)

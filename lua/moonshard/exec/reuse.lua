@@ -53,7 +53,7 @@ end
 ---@param sql string
 ---@param params? table
 function reuse.queue_own(dispatcher, connection, sql, params)
-  local cache, epoch = connection.prepared, dispatcher.epoch
+  local cache, epoch = connection.prepared, dispatcher.options.epoch
   if not (cache and epoch) or dispatcher.transaction then return connection:queue(sql, params) end
   local entry = cache:find(sql, epoch) or cache:admit(sql, epoch, sql)
   if entry then return connection:queue_prepared(entry, sql, params) end
@@ -66,7 +66,7 @@ end
 ---@param connection moonshard.Connection
 ---@param sql string
 function reuse.queue_check(dispatcher, connection, sql)
-  local cache, epoch = connection.prepared, dispatcher.epoch
+  local cache, epoch = connection.prepared, dispatcher.options.epoch
   -- Code that ran on the connection may have deallocated it.
   if not (cache and epoch) or connection.needs_reset then return connection:queue(sql) end
   -- Its literals are only compared as text, so none is a moment such as 'now' that parsing would fix.
@@ -99,7 +99,7 @@ end
 
 -- A text that is not prepared, such as one with a literal key, shares a prepared assertion with the others on its node.
 local function queue_assertion(dispatcher, connection, assertion)
-  local cache, epoch = connection.prepared, dispatcher.epoch
+  local cache, epoch = connection.prepared, dispatcher.options.epoch
   local entry = cache and epoch and not dispatcher.transaction
     and (cache:find(assertion, epoch) or cache:admit(assertion, epoch, ""))
   if not entry then return connection:queue_analysis(assertion) end
@@ -111,15 +111,15 @@ end
 ---@param connection moonshard.Connection
 ---@param unit moonshard.SourceSql
 function reuse.queue_unit(dispatcher, connection, unit)
-  local cache, epoch, sql, params = connection.prepared, dispatcher.epoch, unit.sql, unit.params
+  local cache, epoch, sql, params = connection.prepared, dispatcher.options.epoch, unit.sql, unit.params
   if cache and epoch and unit.nodes and not unit.has_rows and not dispatcher.transaction then
     local key = key_of(unit, dispatcher.settings)
     local entry = cache:find(key, epoch)
     if entry then return connection:queue_prepared(entry, sql, params) end
     entry = table.maxn(unit.nodes) > 0 and cache:admit(key, epoch, sql) or nil
-    if entry then return queue_new(connection, entry, unit, dispatcher.plan) end
+    if entry then return queue_new(connection, entry, unit, dispatcher.options.plan) end
   end
-  local assertion = assertion_for(dispatcher.plan, unit)
+  local assertion = assertion_for(dispatcher.options.plan, unit)
   if assertion then queue_assertion(dispatcher, connection, assertion) end
   connection:queue(sql, params, unit.types)
 end

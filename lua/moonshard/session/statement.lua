@@ -1,4 +1,5 @@
--- Routes and runs one call, and gives its answer as a cursor. It starts again if a table has changed under its plan.
+-- The path of one statement: route it, verify what its plan relies on, and run it. The answer is a cursor.
+-- After a failure, exec/retries.lua decides whether to start again.
 local block = require "moonshard.session.block"
 local broadcast_read = require "moonshard.exec.broadcast_read"
 local clock = require "moonshard.session.clock"
@@ -18,7 +19,7 @@ local operators = require "moonshard.exec.merge.operators"
 local parse = require "moonshard.ffi.parse"
 local record_statements = require "moonshard.exec.record.statements"
 local replicas = require "moonshard.exec.replicas"
-local retry_unpushed = require "moonshard.session.retry_unpushed"
+local retries = require "moonshard.exec.retries"
 local router = require "moonshard.route.router"
 local schema_check = require "moonshard.exec.catalog.schema_check"
 local script = require "moonshard.session.script"
@@ -29,8 +30,9 @@ local writes = require "moonshard.exec.write"
 local statement = {}
 
 local NO_USES = {}
--- Each step of a statement may meet another node whose defaults or functions are its own.
-local MAX_RETRIES = 8
+local CODE_DIFFERS = 'the code of %s "%s" differs between the data sources: make it the same on all'
+local TABLE_DIFFERS = 'data source "%s": the columns or triggers of a table differ from those of its first node, '
+  .. "or have changed during this transaction"
 
 local function schema_cache_of(session)
   local all = session.block and session.block.schema_cache or session.generation.schema_cache
@@ -76,29 +78,50 @@ local function execute(route)
   local dispatcher = call.session.dispatcher
   if route.explains then return explain.run(route, route.explains) end
   if plan.kind ~= "read" then return writes.run(route, run_nested) end
-  -- A write inside the loop would wait for ever for the stream's row locks, and a loop that is left undoes writes.
+  -- Streamed, SELECT ... FOR UPDATE would block a write inside the caller's loop for ever. And leaving the loop early
+  -- would roll back what the query's functions wrote.
   if plan.locks or plan.may_write then call.streams = nil end
   if plan.may_write and route.distributed then return dispatcher:atomically(read, route) end
   return (read(route))
 end
 
+-- A logical statement that is one step of a write.
 function run_nested(call)
   local route = route_call(call)
   return execute(route), route.call
 end
 
-local function execute_once(route)
+-- After SET default_transaction_isolation and the like, even a lone statement needs a BEGIN that carries the modes.
+local function execute_in_session_modes(route)
   local dispatcher = route.call.session.dispatcher
   if dispatcher.transaction or not dispatcher.settings.modes then return (execute(route)) end
   route.call.streams = nil
   return dispatcher:atomically(execute, route)
 end
 
-local function execute_in_own_modes(route)
-  if route.distributed and route.distributed.hazards then
-    return retry_unpushed.run(route, execute_once, live_catalog)
+local function route_attempt(attempt)
+  local call = attempt.call
+  call.looked_up, call.code_source = {}, attempt.code_source
+  local route = route_call(call)
+  if attempt.unpushed_after and route.distributed then
+    route.distributed = call.schema_cache.plans:variant(route.call, live_catalog, "lazy")
   end
-  return (execute_once(route))
+  return route
+end
+
+-- In a failed transaction block, PostgreSQL reports a syntax error first, and only then the aborted transaction.
+local function check_failed_block(call)
+  local first = parse.statement(call.request.text)[1]
+  if first and not first.stmt.TransactionStmt then call.session.dispatcher.transaction:check_usable() end
+end
+
+-- The planner may have refused because it knows an old definition of a table.
+---@return moonshard.Suspects?
+local function routing_suspects(call, failure)
+  if not schema_check.may_explain(failure) or failure.source then return nil end
+  local plan = call.schema_cache.plans:find(call)
+  local uses = plan and plan.uses or call.looked_up.uses or NO_USES
+  return { uses = uses, functions = failure.functions, known = call.schema_cache.catalog }
 end
 
 ---@return moonshard.Suspects
@@ -107,174 +130,112 @@ local function suspects_of(route, checks)
   return { uses = plan.uses, functions = plan.functions, known = route.call.schema_cache.catalog, checks = checks }
 end
 
--- In a block, a check runs under a savepoint, so that its failure need not end the transaction.
-local function execute_checked(route, checks, now)
-  local session = route.call.session
-  local dispatcher, open = session.dispatcher, session.block
-  local depth = open and block.savepoint(session)
-  dispatcher.checks = checks
-  local ok, answer = pcall(execute_in_own_modes, route)
-  dispatcher.checks = nil
-  if ok then
-    if depth then block.release(session, depth) end
-    -- Another connection would not see the block's own DDL.
-    if checks and open and not open.schema_cache then hidden_triggers.check(dispatcher, checks) end
-    if checks then schema_check.passed(checks, now, open and open.verified) end
-    return true, answer
-  end
-  local is_suspect = schema_check.may_explain(answer)
-  if depth and is_suspect then
-    is_suspect = pcall(block.rollback_to, session, depth, true)
-    if is_suspect then block.release(session, depth) end
-  end
-  return false, answer, is_suspect and suspects_of(route, checks)
-end
-
--- A read has only the assertion of its keys' types, with no savepoint. In a block, its failure is final.
-local function execute_unchecked(route)
-  local ok, answer = pcall(execute_in_own_modes, route)
-  if ok or not schema_check.may_explain(answer) then return ok, answer end
-  if not route.call.session.block then return false, answer, answer.source and suspects_of(route) end
-  schema_check.distrust(route.plan.uses)
-  return false, answer
-end
-
----@return boolean ok
----@return any answer or failure
----@return moonshard.Suspects|false|nil suspects of a failure that has changed nothing
-local function run_route(route, now, key_checks)
+---@return moonshard.RunOptions
+local function options_for(route, now, avoided)
   local plan, session = route.plan, route.call.session
-  local kind = plan.kind
-  if kind == "session" then return true, (control.run(route.call, plan)) end
-  if kind == "empty" then return true, (cursor.empty("")) end
-  session.dispatcher.leaves_session_state = plan.leaves_session_state or plan.changes_catalog
-  if kind == "ddl" then return true, (ddl.run(route)) end
-  session.dispatcher.epoch = not (plan.leaves_session_state or route.explains) and route.call.schema_cache.epoch or nil
-  session.dispatcher.plan = plan
-  local checks = schema_check.checks_for(route, now, session.block and session.block.verified,
-    session.dispatcher.members ~= nil)
+  local guarded, key_checks = record_statements.before(route, now), key_check.before(route)
+  local on_replicas = session.dispatcher.pools.replica_sets and avoided ~= "all" and replicas.may_serve(route)
+  local checks = schema_check.checks_for(route, now, session.block and session.block.verified, on_replicas)
   if checks then checks.of_keys = key_checks end
+  return {
+    plan = plan, guarded = guarded, checks = checks, leaves_session_state = plan.leaves_session_state,
+    members = on_replicas and { pool_of = {}, avoided = avoided } or nil,
+    epoch = not (plan.leaves_session_state or route.explains) and route.call.schema_cache.epoch or nil,
+  }
+end
+
+-- A failure in a transaction block is final, unless the statement ran under a savepoint.
+local function undoing(session, depth)
+  return function()
+    if not (depth and pcall(block.rollback_to, session, depth, true)) then return false end
+    block.release(session, depth)
+    return true
+  end
+end
+
+---Runs a read or a write, with the checks that its tables are still as the plan assumes.
+local function run_checked(attempt, route, now)
+  local plan, session = route.plan, route.call.session
+  local dispatcher, open = session.dispatcher, session.block
+  local options = options_for(route, now, attempt.avoided)
+  local checks = options.checks
   if checks and schema_check.is_outdated(session, route) then
-    return false, errors.new(errors.sqlstate.serialization_failure, "a table is being changed"), suspects_of(route)
+    attempt.suspects, attempt.is_outdated = suspects_of(route), true
+    return false, errors.new(errors.sqlstate.serialization_failure, "a table is being changed")
   end
-  -- A later table may have been dropped since it was last seen.
-  if checks or plan.grows and not session.block then return execute_checked(route, checks, now) end
-  return execute_unchecked(route)
-end
-
----@return boolean ok
----@return any answer or failure
----@return any suspects
----@return table<string, true>|"all"|nil avoided the replicas that another attempt should leave out
-local function run_on_replicas(route, now, key_checks, avoided)
-  local dispatcher, members = route.call.session.dispatcher, { pool_of = {}, avoided = avoided }
-  dispatcher.members = members
-  local ran, ok, answer, suspects = pcall(run_route, route, now, key_checks)
-  dispatcher.members = nil
-  if not ran then ok, answer = false, ok end
-  return ok, answer, suspects, not ok and replicas.after_failure(members, answer) or nil
-end
-
-local function afresh(call)
-  return executions.new(call.request, call.session)
-end
-
--- The statement is planned again, by the code of the source where that differed.
-local function with_new_code(call, changed, source)
-  if call.code_source then
-    errors.refuse('the code of %s "%s" differs between the data sources: make it the same on all', changed.kind,
-      changed.name)
-  end
-  local session, again = call.session, afresh(call)
-  session.generation.schema_cache:forget()
-  if session.block and session.block.schema_cache then session.block.schema_cache:forget() end
-  again.code_source = source
-  return again
-end
-
--- In a failed transaction only a syntax error comes before the refusal.
-local function check_failed_block(call)
-  local first = parse.statement(call.request.text)[1]
-  if first and not first.stmt.TransactionStmt then call.session.dispatcher.transaction:check_usable() end
-end
-
-local function routing_suspects(call, failure)
-  if not schema_check.may_explain(failure) or failure.source then return nil end
-  local plan = call.schema_cache.plans:find(call)
-  local uses = plan and plan.uses or call.looked_up.uses or NO_USES
-  return { uses = uses, functions = failure.functions, known = call.schema_cache.catalog }
-end
-
----@return boolean ok
----@return any answer or failure
----@return any routed or suspects
-local function try(call, avoided, code_differs)
-  local session = call.session
-  local engine, dispatcher = session.generation, session.dispatcher
-  local now = engine.pools.host.now()
-  engine.schema_cache:expire(now)
-  if session.block and dispatcher.transaction.failed then check_failed_block(call) end
-  dispatcher.leaves_session_state, dispatcher.epoch, dispatcher.plan, dispatcher.guarded, call.looked_up = nil, nil,
-    nil, nil, {}
-  local routed, route = pcall(route_call, call)
-  if not routed then return false, newer_syntax.explain(call, route), routing_suspects(call, route) end
-  if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end
-  local changed, source = stored_code.find_change(dispatcher, route, now, code_differs)
-  if changed then return try(with_new_code(call, changed, source), avoided) end
-  engine.meter:routed(route.tier, session.planned)
-  record_statements.before(route, now)
-  local key_checks = key_check.before(route)
-  local may_use_replicas = dispatcher.pools.replica_sets and avoided ~= "all" and replicas.may_serve(route)
-  local run = may_use_replicas and run_on_replicas or run_route
-  local ok, answer, suspects, to_avoid = run(route, now, key_checks, avoided)
-  dispatcher.guarded = nil
-  if to_avoid then return try(afresh(call), to_avoid) end
-  if ok and route.plan.defines then key_check.after_definition(route) end
-  local transforms = ok and not route.explains and route.call.transforms
-  if transforms then answer = transform.cursor(answer, transforms) end
-  return ok, answer, ok and route.call or suspects
-end
-
-local function fail(failure)
-  if schema_check.check_failed(failure) then
-    errors.raise("serialization_failure", 'data source "%s": the columns or triggers of a table differ from those '
-      .. "of its first node, or have changed during this transaction", failure.source)
-  end
-  error(failure, 0)
-end
-
----@return "changed"|"differs"|"lost"|nil cause a definition has changed, a node has its own, or a check was not there
-local function diagnose(call, failure, suspects)
-  if schema_check.check_lost(failure) then return "lost" end
-  local session = call.session
-  local accept = suspects.checks and schema_check.check_failed(failure)
-    and schema_check.read_stamps(session.dispatcher, suspects.checks)
-  if schema_check.has_changed(session, suspects) then return "changed" end
-  if suspects.checks and key_check.has_changed(session, suspects.uses) then return "changed" end
-  if failure.source and dynamic_nodes.find_all(call, suspects.uses) then return "changed" end
-  return accept and accept() and "differs" or nil
-end
-
-local function try_again(call, failure, suspects)
-  local session, has_replanned = call.session, false
-  for _ = 1, MAX_RETRIES do
-    if not suspects then break end
-    local asked, cause = pcall(diagnose, call, failure, suspects)
-    if not (asked and cause) or cause == "changed" and has_replanned then break end
-    if cause == "changed" then
-      has_replanned = true
-      session.generation.schema_cache:forget()
-      if session.block and session.block.schema_cache then session.block.schema_cache:forget() end
+  -- A savepoint costs a round trip, so it is taken only where a retry is likely to help.
+  local depth = open and (checks or route.distributed and route.distributed.hazards) and block.savepoint(session)
+  local ok, answer = dispatcher:try_with(options, execute_in_session_modes, route)
+  if not ok then
+    attempt.options, attempt.undo = options, open and undoing(session, depth)
+    -- A dynamic node may have been dropped since it was last seen.
+    if checks or not open and (plan.grows or errors.is(answer) and answer.source) then
+      attempt.suspects = suspects_of(route, checks)
+    elseif open and schema_check.may_explain(answer) then
+      schema_check.distrust(plan.uses)
     end
-    call = afresh(call)
-    local ok, answer, routed = try(call, nil, cause == "differs")
-    if ok then return answer, routed end
-    failure, suspects = answer, routed
+    return false, answer
   end
-  fail(namesakes.explain(call, failure))
+  if depth then block.release(session, depth) end
+  -- Another connection would not see the block's own DDL.
+  if checks and open and not open.schema_cache then hidden_triggers.check(dispatcher, checks) end
+  if checks then schema_check.passed(checks, now, open and open.verified) end
+  local transforms = not route.explains and route.call.transforms
+  return true, transforms and transform.cursor(answer, transforms) or answer, route.call
 end
 
----Gives a statement, or a stream's next fetch, its time from now.
+---One try. It returns the failures that a retry may mend, and raises the others.
+---@param attempt moonshard.Attempt
+---@return boolean ok
+---@return any answer or failure
+---@return any routed the Execution of the statement as the last decorator left it
+local function try(attempt)
+  local call = assert(attempt.call)
+  local session = call.session
+  local generation, dispatcher = session.generation, session.dispatcher
+  local now = generation.pools.host.now()
+  generation.schema_cache:expire(now)
+  if session.block and dispatcher.transaction.failed then check_failed_block(call) end
+
+  local is_routed, route = pcall(route_attempt, attempt)
+  if not is_routed then
+    attempt.undo = session.block and dispatcher.transaction.failed and undoing(session) or nil
+    local failure = newer_syntax.explain(call, route)
+    attempt.suspects = routing_suspects(call, route)
+    return false, failure
+  end
+  if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end
+
+  local changed, source = stored_code.find_change(dispatcher, route, now, attempt.nodes_differ)
+  if changed then
+    attempt.changed_code = { source = source }
+    return false, errors.new(errors.sqlstate.refused, CODE_DIFFERS:format(changed.kind, changed.name))
+  end
+  if not attempt.route then generation.meter:routed(route.tier, session.planned) end
+  attempt.route = route
+
+  local kind = route.plan.kind
+  if kind == "session" then return true, control.run(route.call, route.plan), route.call end
+  if kind == "empty" then return true, cursor.empty(""), route.call end
+  if kind ~= "ddl" then return run_checked(attempt, route, now) end
+  local answer = ddl.run(route)
+  if route.plan.defines then key_check.after_definition(route) end
+  return true, answer, route.call
+end
+
+-- The failure that the caller sees once nothing is retried.
+local function final_failure(attempt, failure)
+  local sqlstate = errors.is(failure) and failure.sqlstate
+  -- If the statement cannot run without the pushdown either, the server's own error says more than our refusal.
+  if sqlstate == errors.sqlstate.refused or sqlstate == errors.sqlstate.limit_exceeded then
+    failure = attempt.unpushed_after or failure
+  end
+  failure = namesakes.explain(attempt.call, failure)
+  if not schema_check.check_failed(failure) then return failure end
+  return errors.new(errors.sqlstate.serialization_failure, TABLE_DIFFERS:format(failure.source))
+end
+
+---Starts the statement timeout, for a statement or for a stream's next fetch.
 ---@param session moonshard.Session
 function statement.start_clock(session)
   local dispatcher = session.dispatcher
@@ -284,12 +245,18 @@ end
 
 ---@param call moonshard.Execution
 ---@return moonshard.Cursor cursor
----@return moonshard.Execution routed
+---@return moonshard.Execution routed that of the statement as the last decorator left it
 function statement.run(call)
   statement.start_clock(call.session)
-  local ok, answer, routed = try(call)
-  if ok then return answer, routed end
-  return try_again(call, answer, routed)
+  local attempt = { call = call } ---@type moonshard.Attempt
+  local ok, answer, routed = try(attempt)
+  while not ok do
+    if not retries.allow("statement", attempt, answer) then error(final_failure(attempt, answer), 0) end
+    attempt.call = executions.new(call.request, call.session)
+    attempt.options, attempt.suspects, attempt.is_outdated, attempt.changed_code = nil, nil, nil, nil
+    ok, answer, routed = try(attempt)
+  end
+  return answer, routed
 end
 
 return statement

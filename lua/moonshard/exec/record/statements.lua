@@ -44,6 +44,7 @@ end
 ---Call before a query or a write runs. Another host may have changed a record since the plan was made.
 ---@param route moonshard.Route
 ---@param now number
+---@return moonshard.TableUse[]? guarded for the dispatcher's options
 function statements.before(route, now)
   local session, uses = route.call.session --[[@as moonshard.Session]], route.plan.uses
   if not (uses and uses[1]) then return end
@@ -56,7 +57,7 @@ function statements.before(route, now)
     end
   end
   guard:check_refusals(uses)
-  dispatcher.guarded = uses
+  return uses
 end
 
 -- Under a search_path that the session has set, only its own connection can tell which schema a bare name is in.
@@ -67,6 +68,7 @@ end
 
 ---@param session moonshard.Session
 ---@param plan moonshard.DdlPlan
+---@return table[] guarded for the dispatcher's options
 function statements.before_ddl(session, plan)
   local open, guarded = session.block, {}
   for _, item in ipairs(plan.items) do
@@ -82,11 +84,11 @@ function statements.before_ddl(session, plan)
       open.dropped[item.table] = true
     end
   end
-  session.dispatcher.guarded = guarded
   if open and plan.creates then
     open.created = open.created or {}
     table.insert(open.created, plan.creates)
   end
+  return guarded
 end
 
 ---Records the tables that a committed CREATE TABLE has made, so that they are guarded before they have rows.

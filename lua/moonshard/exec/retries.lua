@@ -1,0 +1,162 @@
+-- The one table of what is tried again after a failure. To retry something new, add a row to RETRIES.
+local dynamic_nodes = require "moonshard.exec.catalog.dynamic_nodes"
+local errors = require "moonshard.util.errors"
+local key_check = require "moonshard.exec.encryption.key_check"
+local replicas = require "moonshard.exec.replicas"
+local schema_check = require "moonshard.exec.catalog.schema_check"
+
+local retries = {}
+
+---What was tried, and what the next try must do differently. One value lasts through all the tries.
+---@class moonshard.Attempt
+---@field options? moonshard.RunOptions those of the try that failed, if it got as far as running
+---@field is_repeatable? boolean sending the units twice would do no harm
+---@field call? moonshard.Execution
+---@field route? moonshard.Route
+---@field suspects? moonshard.Suspects the definitions whose change could explain the failure
+---@field undo? fun(): boolean in a transaction block, takes back what the try did; false if it cannot
+---@field is_outdated? boolean the statement was not run, since one of its tables is known to have changed
+---@field changed_code? { source: string? } the statement was not run, since a function that it calls has changed
+---@field can_move? boolean the data source that failed had no part in the transaction
+---@field used? table<moonshard.Retry, integer> how often each row has been applied
+---@field avoided? table<string, true>|"all" the replicas to leave out
+---@field unpushed_after? moonshard.Error the failure for which the plan is to push nothing down
+---@field code_source? string the data source to read functions from
+---@field nodes_differ? boolean a node has defaults or functions of its own
+---@field has_replanned? boolean
+
+---What starts again: one round trip of the dispatcher, one read of broadcast tables, or the statement from routing on.
+---@alias moonshard.RetryScope "exchange"|"broadcast"|"statement"
+
+---@class moonshard.Retry
+---@field scope moonshard.RetryScope
+---@field times number the most in one attempt
+---@field when fun(failure: moonshard.Error, attempt: moonshard.Attempt): any the row applies; it changes nothing
+---@field prepare? fun(attempt: moonshard.Attempt, failure: moonshard.Error): any sets up the next try; false if futile
+
+-- Each step of a statement may meet another node whose defaults or functions are its own.
+local ONCE_PER_STEP = 8
+-- The SQLSTATE classes of errors that rows cause: too many for a subquery, bad data, a domain's check, a function's.
+local CAUSED_BY_ROWS = { ["21"] = true, ["22"] = true, ["23"] = true, ["2F"] = true, ["38"] = true, P0 = true }
+
+local function send_unprepared(attempt)
+  local options = attempt.options
+  options.epoch = nil
+  if options.checks then options.checks.sent = {} end
+  return true
+end
+
+local function forget_schema(session)
+  session.generation.schema_cache:forget()
+  if session.block and session.block.schema_cache then session.block.schema_cache:forget() end
+  return true
+end
+
+---@return "changed"|"differs"|nil cause a definition has changed, or one node has its own
+local function diagnose(call, failure, suspects)
+  local session = call.session
+  local accept = suspects.checks and schema_check.check_failed(failure)
+    and schema_check.read_stamps(session.dispatcher, suspects.checks)
+  if schema_check.has_changed(session, suspects) then return "changed" end
+  if suspects.checks and key_check.has_changed(session, suspects.uses) then return "changed" end
+  if failure.source and dynamic_nodes.find_all(call, suspects.uses) then return "changed" end
+  return accept and accept() and "differs" or nil
+end
+
+---@type moonshard.Retry[] the first row that applies and can prepare wins
+local RETRIES = {
+  -- A prepared statement has gone stale. The server refused it before it ran.
+  { scope = "exchange", times = 1, prepare = send_unprepared,
+    when = function(failure, attempt) return failure.can_retry and attempt.options.epoch end },
+
+  -- A connection had died while it was idle in the pool.
+  { scope = "exchange", times = 1, prepare = send_unprepared,
+    when = function(failure, attempt) return failure.unanswered and attempt.is_repeatable end },
+
+  -- The data source of a broadcast read is down.
+  { scope = "broadcast", times = math.huge,
+    when = function(failure, attempt)
+      return attempt.can_move and (failure.sqlstate:find "^08" or failure.sqlstate:find "^57P")
+    end },
+
+  -- A part that was pushed down has failed on a row that PostgreSQL might never have given it. For example, the
+  -- subquery in `CASE WHEN false THEN (SELECT 1 / n FROM t) END`. Fetch stored columns only, and let PostgreSQL decide.
+  { scope = "statement", times = 1,
+    when = function(failure, attempt)
+      local route = attempt.options and attempt.route
+      if not (route and route.distributed and route.distributed.hazards) then return false end
+      return failure.uncarried
+        or failure.source and (route.call.fetching or 0) > 0 and CAUSED_BY_ROWS[failure.sqlstate:sub(1, 2)]
+    end,
+    prepare = function(attempt, failure)
+      attempt.unpushed_after = failure
+      return true
+    end },
+
+  -- A replica has failed. Another replica, or the primary, takes the read.
+  { scope = "statement", times = math.huge,
+    when = function(_, attempt) return attempt.options and attempt.options.members end,
+    prepare = function(attempt, failure)
+      local avoided = replicas.after_failure(assert(attempt.options.members), failure)
+      attempt.avoided = avoided or attempt.avoided
+      return avoided
+    end },
+
+  -- A function differs from the one that the plan was made for. Plan by the code of the source where it differs.
+  { scope = "statement", times = ONCE_PER_STEP,
+    when = function(_, attempt) return attempt.changed_code and not attempt.code_source end,
+    prepare = function(attempt)
+      attempt.code_source, attempt.nodes_differ = attempt.changed_code.source, nil
+      return forget_schema(attempt.call.session)
+    end },
+
+  -- The server lacks a check that was prepared, as behind a pooler. The next try prepares it again.
+  { scope = "statement", times = ONCE_PER_STEP,
+    when = function(failure, attempt) return attempt.suspects and schema_check.check_lost(failure) end },
+
+  -- A table or a function may have changed since the plan was made. Read it again, and if so, plan again.
+  { scope = "statement", times = ONCE_PER_STEP,
+    when = function(failure, attempt)
+      return attempt.suspects and (attempt.is_outdated or schema_check.may_explain(failure))
+    end,
+    prepare = function(attempt, failure)
+      local asked, cause = pcall(diagnose, attempt.call, failure, attempt.suspects)
+      if not (asked and cause) or cause == "changed" and attempt.has_replanned then return false end
+      attempt.nodes_differ, attempt.code_source = cause == "differs", nil
+      attempt.has_replanned = attempt.has_replanned or cause == "changed"
+      return cause == "differs" or forget_schema(attempt.call.session)
+    end },
+}
+
+---Decides whether to try again, and if so sets `attempt` up for that.
+---@param scope moonshard.RetryScope
+---@param attempt moonshard.Attempt
+---@param failure any
+---@return boolean
+function retries.allow(scope, attempt, failure)
+  if not errors.is(failure) then return false end
+  local used = attempt.used or {}
+  for _, row in ipairs(RETRIES) do
+    if row.scope == scope and (used[row] or 0) < row.times and row.when(failure, attempt) then
+      if attempt.undo and not attempt.undo() then return false end
+      attempt.undo = nil
+      if not row.prepare or row.prepare(attempt, failure) then
+        attempt.used, used[row] = used, (used[row] or 0) + 1
+        return true
+      end
+    end
+  end
+  return false
+end
+
+---@param attempt moonshard.Attempt
+---@param failure any
+---@return boolean applies some row of any scope might retry this failure
+function retries.may_apply(attempt, failure)
+  for _, row in ipairs(errors.is(failure) and RETRIES or {}) do
+    if row.when(failure, attempt) then return true end
+  end
+  return false
+end
+
+return retries

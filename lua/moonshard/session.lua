@@ -17,14 +17,14 @@ local statement = require "moonshard.session.statement"
 ---@class moonshard.Session
 ---@field vars table for plugins to read
 ---@field owner moonshard.Engine internal
----@field generation moonshard.Generation internal: the owner as it was when the running work began
+---@field generation moonshard.Generation internal: the rules and pools that the running work began with
 ---@field dispatcher moonshard.Dispatcher internal, like the fields below
 ---@field hints? moonshard.Hint
 ---@field block? moonshard.Block
----@field sentinel? userdata
+---@field sentinel? userdata its finalizer ends the transaction of a session that was never closed
 ---@field failure? any what last aborted a block
 ---@field thread? thread the only one that can close it
----@field is_shared? boolean its user could keep it beyond a request, or give it to a thread; not so in `engine:query`
+---@field is_shared? boolean the user holds it, and may misuse it across requests; false in `engine:query`
 ---@field busy boolean|thread who is running a statement
 ---@field planned boolean routing has missed the plan cache
 local Session = {}
@@ -100,8 +100,8 @@ local function guarded(session, fn, first, second)
   end
   if not ok and session.block then
     block.fail(session)
-    local is_echo = errors.is(answer) and answer.sqlstate == errors.sqlstate.aborted_transaction
-    if not is_echo then session.failure = answer end
+    local is_consequence = errors.is(answer) and answer.sqlstate == errors.sqlstate.aborted_transaction
+    if not is_consequence then session.failure = answer end
   end
   return ok, answer
 end
@@ -136,7 +136,7 @@ local function raising(session, sql, fn, argument)
   error(answer, 0)
 end
 
--- Fetching uses the session's connections too.
+-- A fetch uses the session's connections, so it needs the same guards as a statement.
 local function guarded_cursor(session, sql, cursor)
   return {
     columns = cursor.columns,
@@ -192,7 +192,7 @@ function Session:rows(sql, ...)
   return iterator
 end
 
----Internal: for the command line, which wants rows as they come and a failure whole. It raises.
+---Internal: for the command line, which wants rows as they come and the whole error object. It raises.
 ---@param sql string
 ---@param streams boolean
 ---@return { columns: moonshard.ResultColumn[], next: (fun(): moonshard.Batch?), close: fun() } cursor

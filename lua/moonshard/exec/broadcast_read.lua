@@ -1,4 +1,5 @@
--- Runs a read of broadcast tables alone on whichever data source is handiest, and on another if that one is down.
+-- Runs a read of broadcast tables alone on any source with a copy: best one that is already in the transaction, else
+-- a healthy one. If that source is down, another is tried.
 local health = require "moonshard.pg.health"
 local retries = require "moonshard.exec.retries"
 
@@ -8,7 +9,7 @@ local broadcast_read = {}
 ---@return boolean
 function broadcast_read.can_serve(plan)
   local tables = plan.tables
-  -- Row locks exclude each other only on one copy.
+  -- Two SELECT ... FOR UPDATE block each other only if they lock the same copy.
   if plan.locks or plan.may_write or plan.function_source or not (tables and tables[1]) then return false end
   for i = 1, #tables do
     if tables[i].table.kind ~= "broadcast" then return false end
@@ -24,7 +25,7 @@ local function rank_of(dispatcher, plan, name)
   return health.is_avoided(dispatcher.pools:of(name).source, dispatcher.pools.host.now()) and 3 or 2
 end
 
-local function handiest(dispatcher, plan, routed, tried)
+local function best_source(dispatcher, plan, routed, tried)
   local best, best_rank = routed, not tried[routed] and rank_of(dispatcher, plan, routed) or math.huge
   for _, name in ipairs(plan.tables[1].table.sources) do
     local rank = not tried[name] and rank_of(dispatcher, plan, name)
@@ -41,14 +42,14 @@ function broadcast_read.read(dispatcher, route, run)
   local transaction, unit, tried, attempt = dispatcher.transaction, route.units[1], {}, {}
   if transaction then transaction:check_usable() end
   local routed, first_failure = unit.source, nil
-  local source = handiest(dispatcher, route.plan, routed, tried)
+  local source = best_source(dispatcher, route.plan, routed, tried)
   while source do
     unit.source, tried[source] = source, true
     local ok, answer = pcall(run, dispatcher, route.units)
     if ok then return answer[1] end
     attempt.can_move = not (transaction and transaction.branch_on[source])
     if not retries.allow("broadcast", attempt, answer) then error(answer, 0) end
-    first_failure, source = first_failure or answer, handiest(dispatcher, route.plan, routed, tried)
+    first_failure, source = first_failure or answer, best_source(dispatcher, route.plan, routed, tried)
     -- The source never joined, so the transaction has lost nothing.
     if source and transaction then transaction.failed = false end
   end

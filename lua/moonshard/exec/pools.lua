@@ -15,9 +15,9 @@ local pools = {}
 ---@field best_effort boolean several writers commit without two-phase commit
 ---@field recovery moonshard.Recovery
 ---@field meter? moonshard.Meter
----@field records? moonshard.RecordGuard that of the newest rules
----@field used boolean
----@field abandoned moonshard.Dispatcher[] of sessions that were collected in a transaction
+---@field records? moonshard.RecordGuard compares placement records with the newest rules
+---@field used boolean a pool has been asked for, so commit recovery has started
+---@field abandoned moonshard.Dispatcher[] of sessions that were garbage collected with a transaction open
 ---@field lock_timeout integer milliseconds, for transactions that span sources
 local Pools = {}
 Pools.__index = Pools
@@ -56,10 +56,10 @@ function pools.new(rules, host, meter)
 end
 
 ---@param source string
----@param members? moonshard.Members lets a replica stand for its group
+---@param members? moonshard.Members lets a replica serve in place of the primary
 ---@return moonshard.Pool
 function Pools:of(source, members)
-  -- A call that fails in nginx's master process must not count for the workers.
+  -- nginx's master process has no sockets. If a call there set `used`, its workers would never start recovery.
   if not self.used and not (self.host.obstacle and self.host.obstacle()) then
     self.used = true
     self.recovery:start()

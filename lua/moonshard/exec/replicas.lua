@@ -8,7 +8,7 @@ local replicas = {}
 local SYSTEM_SCHEMAS = { pg_catalog = true, information_schema = true }
 -- The server has gone, is going, or will not let the engine in.
 local DOWN = { "^08", "^28", "^3D000", "^53300", "^57P0" }
--- A statement that met a limit would only take the load to the primary.
+-- Out of resources, too complex, or timed out. Trying again would only move that load to the primary.
 local FINAL = { "^53", "^54", "^57014" }
 
 ---@class moonshard.ReplicaSet
@@ -17,7 +17,7 @@ local FINAL = { "^53", "^54", "^57014" }
 ---@field named table<string, moonshard.Pool>
 ---@field choose fun(available: string[]): string?
 
----The members that serve one attempt at one statement.
+---Which server of each replica group serves one try of one statement.
 ---@class moonshard.Members
 ---@field pool_of table<string, moonshard.Pool> by group
 ---@field avoided? table<string, true> replicas that have failed this statement
@@ -67,7 +67,7 @@ local function choose(set, avoided)
   return available[1] and set.named[set.choose(available)] or set.primary
 end
 
----A statement's steps all get the same answer.
+---Chooses once for each group, so that all the steps of a statement read the same server.
 ---@param members moonshard.Members
 ---@param set moonshard.ReplicaSet
 ---@param group string
@@ -90,8 +90,8 @@ local function replica_named(members, name)
   end
 end
 
----Says where a failed read goes next. A replica that is down gives way to another. Most other failures may come of
----lag or of recovery, so the primaries have the last word.
+---Says where a failed read goes next. If the replica is down, to another replica. Most other failures could be
+---caused by replication lag or a recovery conflict, so the read then goes to the primaries.
 ---@param members moonshard.Members
 ---@param failure any
 ---@return table<string, true>|"all"|nil avoided nil when the failure stands

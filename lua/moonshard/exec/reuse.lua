@@ -5,7 +5,8 @@ local quote = require "moonshard.sql.quote"
 
 local reuse = {}
 
--- Names resolve and literals are read when a statement is parsed, so settings count, except those known not to.
+-- Settings such as search_path and DateStyle change how a statement is parsed, so they are part of its cache key.
+-- These are known not to.
 local PARSE_ALIKE = { application_name = true, lock_timeout = true, statement_timeout = true }
 
 local UNREAD = "WITH moonshard_key_types AS (%s) "
@@ -31,8 +32,8 @@ local function key_of(unit, settings)
   return key
 end
 
--- PostgreSQL keeps a statement's parameter types when a column's type changes, and would go on reading '007' as an
--- integer. This query's result changes instead, which the server does refuse. It is described, and never run.
+-- After ALTER COLUMN ... TYPE text, a prepared `WHERE c = $1` would go on reading '007' as an integer. So we also
+-- prepare `SELECT * FROM t`, whose result type then changes, which the server refuses. It is described, never run.
 local function guard_sql(unit, uses)
   local tables, seen = {}, {}
   for i = 1, table.maxn(unit.nodes) do
@@ -47,7 +48,7 @@ local function guard_sql(unit, uses)
   return tables[1] and "SELECT * FROM " .. table.concat(tables, ", ")
 end
 
----Queues one of the engine's own statements, whose parameter types rest on no table.
+---Queues one of the engine's own statements, whose parameter types depend on no table.
 ---@param dispatcher moonshard.Dispatcher
 ---@param connection moonshard.Connection
 ---@param sql string
@@ -69,19 +70,19 @@ function reuse.queue_check(dispatcher, connection, sql)
   local cache, epoch = connection.prepared, dispatcher.options.epoch
   -- Code that ran on the connection may have deallocated it.
   if not (cache and epoch) or connection.needs_reset then return connection:queue(sql) end
-  -- Its literals are only compared as text, so none is a moment such as 'now' that parsing would fix.
+  -- `admit` rejects SQL with literals such as 'now', which parsing would freeze. Ours are plain text, so it gets "".
   local entry = cache:find(sql, epoch) or cache:admit(sql, epoch, "")
   if entry then return connection:queue_prepared(entry, sql) end
   connection:queue(sql)
 end
 
--- A write's check covers the types of its keys.
+-- SQL that fails to parse once a sharding column has another type. A write needs none: its schema check covers that.
 local function assertion_for(plan, unit)
   return plan and plan.kind == "read" and unit.nodes and key_types.assertion(unit.nodes, plan.uses) or nil
 end
 
--- The server parses a prepared statement again when its tables change. A WITH query that nothing reads is parsed
--- then too, and costs nothing when the statement runs.
+-- The assertion goes in a WITH query that nothing reads. It costs nothing to run, yet the server parses it again
+-- whenever the statement's tables change.
 local function queue_new(connection, entry, unit, plan)
   local sql, params, assertion = unit.sql, unit.params, assertion_for(plan, unit)
   local has_params = params and (params.n or #params) > 0

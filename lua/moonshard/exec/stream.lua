@@ -1,20 +1,20 @@
--- The cursors of one streamed statement, which fail together, and the recovery of those that nobody reads.
+-- The cursors of one streamed statement, which fail together. It also frees the connections of abandoned streams.
 local errors = require "moonshard.util.errors"
 local feed = require "moonshard.exec.stream.feed"
 
 local stream = {}
 
--- What a stream may read ahead to get out of the way of its own session.
+-- How much a stream may read into memory, so as to free a connection or a lock that its own session needs.
 local BUFFER_LIMIT = 64 * 1024 * 1024
 
 ---@class moonshard.Stream
 ---@field dispatcher moonshard.Dispatcher
 ---@field transaction? moonshard.Transaction
 ---@field feeds moonshard.Feed[]
----@field loop? moonshard.Loop reads it
+---@field loop? moonshard.Loop the `for` loop that reads it
 ---@field failure? any raised by every later read
 ---@field working boolean a call is under way, perhaps in another coroutine
----@field collected boolean its cursors are garbage
+---@field collected boolean its cursors have been garbage collected
 local Stream = {}
 Stream.__index = Stream
 
@@ -40,7 +40,7 @@ function Stream:note_release()
   unlist(self)
 end
 
----From now on it outlives the call that opened it, and so the calling thread.
+---Gives the stream to a loop. Its connections no longer belong to the thread that opened it, which may end first.
 ---@param loop moonshard.Loop
 function Stream:hand_over(loop)
   self.loop = loop
@@ -125,8 +125,7 @@ end
 
 ---@param legs moonshard.Leg[] at least one
 ---@param units moonshard.SourceSql[]
----@param connect fun(dispatcher: moonshard.Dispatcher, leg: moonshard.Leg, units: table, writes: boolean, for_stream:
----boolean)
+---@param connect function the dispatcher's, which gives a leg its connection
 ---@return moonshard.Cursor[]
 function Stream:open(legs, units, connect)
   local cursors, sentinel = {}, nil
@@ -168,7 +167,7 @@ end
 function stream.reclaim(pools, dispatcher)
   for _, each in each_open(pools) do
     if pools.host.watch and each.dispatcher ~= dispatcher and holds_nothing(each) then
-      -- Its user may have been stopped, and the pools take back the slots by themselves.
+      -- nginx has closed its sockets, probably with its request. The pools take back such slots by themselves.
       unlist(each)
     elseif is_abandoned(each, dispatcher) then
       each:close("their loop was left")
@@ -186,7 +185,7 @@ local function holds_connections(dispatcher)
   return false
 end
 
----Makes a link's streams give up their own connections, and so their locks, by reading them into memory.
+---Makes a session's streams give up their own connections, and so their locks, by reading them into memory.
 ---@param dispatcher moonshard.Dispatcher
 ---@return boolean done false if there are too many rows
 function stream.buffer(dispatcher)

@@ -1,4 +1,5 @@
--- A transaction block that the user opened, with its savepoints. Only what ends something talks to a server.
+-- A transaction block that the user opened, with its savepoints. BEGIN, SAVEPOINT and RELEASE are only logged, and go
+-- to a source with its next statement. COMMIT and ROLLBACK are sent at once.
 local errors = require "moonshard.util.errors"
 local record_statements = require "moonshard.exec.record.statements"
 local replay_log = require "moonshard.txn.replay_log"
@@ -8,20 +9,20 @@ local block = {}
 
 ---@class moonshard.Savepoint
 ---@field name? string nil for the engine's own
----@field position integer in the journal
+---@field position integer in the transaction's replay log
 ---@field settings moonshard.Settings
 ---@field lasting moonshard.Settings
 
 ---@class moonshard.Block
----@field implicit? boolean it is that of a string of several statements
----@field initial moonshard.Settings what a rollback leaves
----@field lasting moonshard.Settings what a commit leaves
+---@field implicit? boolean opened for a string of several statements, not by BEGIN
+---@field initial moonshard.Settings the settings after ROLLBACK
+---@field lasting moonshard.Settings the settings after COMMIT: those of SET, without SET LOCAL
 ---@field savepoints moonshard.Savepoint[]
 ---@field schema_cache? moonshard.SchemaCache its own, once it has run DDL
 ---@field dropped? table<moonshard.Table, true> the tables that it has dropped
 ---@field created? moonshard.DdlItem[] the tables that it has made
 ---@field writable_at? integer a savepoint whose release undoes the change to READ ONLY
----@field verified table<moonshard.Relation, table<string, integer>> how far each was checked on each source
+---@field verified table<moonshard.Relation, table<string, integer>> the parts of each table checked, by source
 
 -- Only the session refers to this, so it is collected with a session that was never closed.
 local function new_sentinel(dispatcher)
@@ -90,10 +91,10 @@ function block.fail(session)
   dispatcher:begin(modes).failed = true
 end
 
----Runs a command on the branches that there are, and keeps it for those to come.
+---Runs a command on the sources that have joined the transaction, and logs it for those that join later.
 ---@param session moonshard.Session
 ---@param command string
----@param question? string is asked of one source afterwards
+---@param question? string a query that one source runs afterwards
 ---@return moonshard.Cursor? answer
 function block.command(session, command, question)
   local dispatcher = session.dispatcher
@@ -166,7 +167,7 @@ end
 
 ---@param session moonshard.Session
 ---@param depth integer
----@param ran_no_ddl? boolean since the savepoint, so that what the block knows of its tables still holds
+---@param ran_no_ddl? boolean since the savepoint, so the block's schema cache still holds
 function block.rollback_to(session, depth, ran_no_ddl)
   local open, dispatcher = assert(session.block), session.dispatcher
   local savepoint = open.savepoints[depth]

@@ -7,7 +7,7 @@ local clock = {}
 local ASK = "SELECT pg_catalog.to_json(pg_catalog.now()) #>> '{}', "
   .. "pg_catalog.to_json(pg_catalog.statement_timestamp()) #>> '{}'"
 
--- The first source to join began nearest to the transaction itself.
+-- Ask the first source that joined the transaction: its `now()` is the closest to the user's BEGIN.
 local function ask(call, place)
   local dispatcher = call.session.dispatcher
   local transaction = dispatcher.transaction

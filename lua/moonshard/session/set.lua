@@ -17,7 +17,7 @@ end
 
 local ON, OFF = any_of "on true yes 1", any_of "off false no 0"
 local READS_ALIKE = "the servers must read a statement as the router does"
--- Each takes only the values listed, or its default.
+-- Settings that must keep their default: the values that are accepted, and the reason to give for any other.
 local FIXED = {
   array_nulls = { ON, READS_ALIKE },
   backslash_quote = { any_of "safe_encoding", READS_ALIKE },
@@ -27,7 +27,7 @@ local FIXED = {
   seed = { {}, "it would stay on a pooled connection" },
   session_authorization = { {}, "use SET ROLE" },
 }
--- SET takes these as a list of names, and so cannot take them back as SHOW gives them.
+-- SHOW search_path gives `a, b`, but SET would take that text as one name. So the user's own command is replayed.
 local NAME_LISTS = any_of "search_path temp_tablespaces local_preload_libraries session_preload_libraries"
 local IS_MODE = any_of(table.concat(settings.MODES, " "))
 
@@ -72,7 +72,8 @@ function set.modes(session, modes)
   block.note_modes(session, modes)
 end
 
--- A mode's value as SHOW gives it. The session's own settings could take the snapshot, after which it cannot change.
+-- A server checks the value in an empty transaction. Replaying the session's settings first could take a snapshot,
+-- after which the isolation level cannot change.
 local function change_mode(session, name, command)
   local commands = { "BEGIN", command, "SHOW " .. name }
   local value = result.raw(try_out(session, commands)).rows[1][1] --[[@as string]]
@@ -88,7 +89,7 @@ end
 
 ---@class moonshard.Change
 ---@field name string in lower case
----@field command? string makes it until the transaction ends; nil resets the setting
+---@field command? string SQL that sets it until the transaction ends; nil resets the setting
 ---@field value? string as the user wrote it
 ---@field is_local? boolean
 

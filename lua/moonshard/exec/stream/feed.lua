@@ -9,7 +9,7 @@ local feed = {}
 local FIRST_FETCH_ROWS = 256
 local ROUND_BYTES, LEAST_FETCH_BYTES = 512 * 1024, 16 * 1024
 local SOCKET_READ_BYTES = 64 * 1024
--- Waiting this long, for this much, is cheaper than opening another connection.
+-- A stream that is stopped early drains up to this much, for this long. That is cheaper than a new connection.
 local GRACE_SECONDS, GRACE_BYTES = 0.05, 1024 * 1024
 
 ---A unit's progress, and the queue of its batches.
@@ -74,7 +74,7 @@ function Feed:queue(places, units, portals)
   end
 end
 
----@param shielded? boolean
+---@param shielded? boolean a timeout or a cancel must not interrupt it
 function Feed:send(shielded)
   self.connection:flush(shielded)
   self.connection.reader = self
@@ -131,7 +131,7 @@ local function read_round(self, byte_limit)
   if failure or late_failure then error(failure or late_failure, 0) end
 end
 
--- COMMIT is only sent here, so that nobody waits for it before the rows are used.
+-- COMMIT is sent here but its reply is read later, so that the last rows reach the caller without waiting for it.
 local function end_if_finished(self)
   if self.unfinished > 0 then return end
   if self.transaction or self.connection.status == "idle" then return release(self) end

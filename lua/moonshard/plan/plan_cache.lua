@@ -1,4 +1,4 @@
--- Finds a statement's plan by exact text, else by shape, else by planning it.
+-- Finds a statement's plan by its whole text, else by shape, else by planning it.
 local Cache = require "moonshard.util.cache"
 local errors = require "moonshard.util.errors"
 local planner = require "moonshard.plan.planner"
@@ -7,9 +7,8 @@ local shape = require "moonshard.ffi.shape"
 
 local state = shape.state
 
----One use of a statement. Only `vars` is public.
 ---What is known of one text with parameters, so that its calls need no scan.
----@class moonshard.Exact
+---@class moonshard.KnownText
 ---@field plan moonshard.Plan
 ---@field params integer how many it takes
 ---@field bytes integer
@@ -134,28 +133,28 @@ local function parameter_at(where)
 end
 
 -- Describes the text scanned last.
-local function exact_of(plan, text)
+local function describe_text(plan, text)
   local found = plan.point or NO_POINT
-  local exact = {
+  local known = {
     plan = plan, params = state.max_param, bytes = plan.bytes + #text, sql = {},
     database = parameter_at(found.database), within = parameter_at(found.within),
     one_row = found.rows and state.slots[found.rows].count == 1,
   }
-  local has_keys = (exact.database or not found.database) and (exact.within or not found.within)
-  exact.quick = found.is_plain and has_keys and (exact.one_row or not found.rows) and found
-  return exact
+  local has_keys = (known.database or not found.database) and (known.within or not found.within)
+  known.quick = found.is_plain and has_keys and (known.one_row or not found.rows) and found
+  return known
 end
 
 ---Never plans or raises, and so stays short enough for the JIT compiler, however many statements miss.
 ---@param call moonshard.Execution
 ---@return moonshard.Plan? plan
----@return moonshard.Exact? exact
+---@return moonshard.KnownText? known
 function PlanCache:find(call)
   local text, params = call.request.text, call.request.params
   -- A text with literals seldom comes twice, so only those with parameters are worth remembering.
   local by_text = #params > 0 and not call.request.decorator
-  local exact = by_text and self.by_text:get(text)
-  if exact and exact.params == #params then return exact.plan, exact end
+  local known = by_text and self.by_text:get(text)
+  if known and known.params == #params then return known.plan, known end
   if not shape.try_scan(text) or state.max_param ~= #params then return nil end
   local key = staged(shape.key(), call)
   local plan = look_up(self.by_shape, key)
@@ -164,7 +163,7 @@ function PlanCache:find(call)
     self.by_shape:note_recent(state.key_hash, shape.HASHES, key, plan)
   end
   if by_text then
-    self.by_text:put(text, exact_of(plan, text))
+    self.by_text:put(text, describe_text(plan, text))
   end
   return plan
 end
@@ -182,11 +181,11 @@ function PlanCache:plan(call, catalog_for)
 end
 
 ---Keeps what a point's text becomes on a node, if there is room.
----@param exact moonshard.Exact
+---@param known moonshard.KnownText
 ---@param node moonshard.DataNode
 ---@param sql string
-function PlanCache:keep_sql(exact, node, sql)
-  if self.by_text:grow(exact, #sql + STRING_BYTES) then exact.sql[node] = sql end
+function PlanCache:keep_sql(known, node, sql)
+  if self.by_text:grow(known, #sql + STRING_BYTES) then known.sql[node] = sql end
 end
 
 ---A plan that most statements never need: "distributed" for several steps or nodes, "full" for a point that is none,

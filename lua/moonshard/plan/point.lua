@@ -1,4 +1,5 @@
--- Recognises the hottest statements: those whose keys name one node, and whose rewriting depends on that node alone.
+-- Recognises points: statements whose keys name one node, and whose rewriting depends on that node alone.
+--   SELECT name FROM customer WHERE id = $1  ->  SELECT name FROM customer_1 WHERE id = $1
 local new_table = require "table.new"
 local shape = require "moonshard.ffi.shape"
 
@@ -11,8 +12,15 @@ local point = {}
 ---@field value moonshard.Value
 ---@field slot integer
 ---@field offset integer of its cell within the slot
----@field [string] any
 ---@field stored? boolean it is being inserted, so the column must hold it unchanged
+---@field attempt? function this and the rest are copies for route/quick.lua, on a key with no cast or sign
+---@field type? string|false
+---@field reader? table|false
+---@field period? integer|false
+---@field by_residue? table<integer, string>|false
+---@field low? number the range of the column's integers
+---@field high? number
+---@field typmod? integer|false
 
 ---@class moonshard.Point
 ---@field table moonshard.Table
@@ -23,6 +31,7 @@ local point = {}
 ---@field rows? integer the slot of an INSERT's rows, which must hold just one
 ---@field cut? moonshard.Cut
 ---@field cuts? moonshard.Cut[] two of them, for a join
+---@field skips_checks? boolean the template has checks that only a statement on several nodes needs
 
 ---The one span to replace, as offsets from the ends of slots.
 ---@class moonshard.Cut
@@ -126,11 +135,30 @@ local function cuts_at_two_names(steps, tables)
   return cuts
 end
 
+-- A check such as that `date '2024-01-01'` is not `date 'today'` writes nothing, and one node does not need it.
+local function without_checks(steps)
+  local kept = { open = {}, renumbers = steps.renumbers }
+  for _, step in ipairs(steps.open) do
+    if not step.hole.checks_across_nodes then table.insert(kept.open, step) end
+  end
+  if #kept.open == #steps.open then return steps end
+  for i, step in ipairs(steps) do
+    local last, before = kept[#kept], steps[i - 1]
+    if step.as == "copy" and last and last.as == "copy" and before.hole and before.hole.checks_across_nodes then
+      kept[#kept] = { as = "copy", from_slot = last.from_slot, from = last.from, to_slot = step.to_slot, to = step.to }
+    elseif not (step.hole and step.hole.checks_across_nodes) then
+      kept[#kept + 1] = step
+    end
+  end
+  return kept
+end
+
 ---For a statement on one sharded table, or on bound tables that are all given the same keys.
 ---@param tables moonshard.Conditions[]
----@param steps moonshard.Template
+---@param whole moonshard.Template
 ---@return moonshard.Point?
-function point.of(tables, steps)
+function point.of(tables, whole)
+  local steps = without_checks(whole)
   if steps.open[1] or steps.renumbers then return nil end
   local first
   for _, conditions in ipairs(tables) do
@@ -140,7 +168,7 @@ function point.of(tables, steps)
       first = first or found
     end
   end
-  if first then first.cut = cut_at_name(steps) end
+  if first then first.cut, first.skips_checks = cut_at_name(steps), steps ~= whole or nil end
   if first and not first.cut then first.cuts = cuts_at_two_names(steps, tables) end
   return first
 end
@@ -155,16 +183,19 @@ end
 
 ---For an INSERT that gives all its keys. Only its calls with one row are points.
 ---@param insert moonshard.Insert
----@param steps moonshard.Template
+---@param whole moonshard.Template
 ---@return moonshard.Point?
-function point.of_insert(insert, steps)
+function point.of_insert(insert, whole)
+  local steps = without_checks(whole)
   local rows, split = insert.rows, steps.open[1]
   if not rows or insert.generated or (rows.items and rows.items[2]) or steps.renumbers then return nil end
   if steps.open[2] or (split and (split.hole.list ~= rows or split.by_cell)) then return nil end
   local found = with_keys(insert.target.table, function(strategy)
     return inserted_key(insert, strategy)
   end)
-  if found then found.rows, found.cut = rows.slot, cut_at_name(steps, split) end
+  if found then
+    found.rows, found.cut, found.skips_checks = rows.slot, cut_at_name(steps, split), steps ~= whole or nil
+  end
   return found
 end
 
@@ -172,7 +203,7 @@ local function is_integer_key(key, slot)
   return key ~= nil and key.slot == slot and key.column.family == "integer"
 end
 
----Whether the only parameters are integer keys. Compared with a column of any other type, those are exact or fail.
+---Whether the only parameters are integer keys. Such a key is compared right, or fails, whatever its column becomes.
 ---@param found moonshard.Point
 ---@param view moonshard.Statement
 ---@return boolean

@@ -9,7 +9,16 @@ local template = {}
 
 ---@class moonshard.Step
 ---@field as string "copy", "text", or a hole's form
----@field [string] any
+---@field from_slot? integer a copy's start and end, each as an offset from the end of a slot
+---@field from? integer
+---@field to_slot? integer
+---@field to? integer
+---@field text? string
+---@field hole? moonshard.Hole
+---@field index? integer of a table's name: the table's place in the statement
+---@field otherwise? moonshard.Step[] the hole's, compiled
+---@field by_cell? boolean of a list: it is written cell by cell
+---@field items? moonshard.Step[][][] of a list that is no slot: by item and cell
 
 ---@class moonshard.Template
 ---@field [integer] moonshard.Step

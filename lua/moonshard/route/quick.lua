@@ -40,6 +40,15 @@ local function literal_at(where)
   return cell.kind == STRING and select(2, shape.cell(index)) or nil
 end
 
+-- The one node that has the data source and the physical table which a point's strategies chose.
+local function node_at(point, source, name)
+  local logical = point.table
+  if source and name then return logical.node_at[source][name] end
+  local found = (not point.within and logical.nodes_on[source]) or (not point.database and logical.nodes_named[name])
+  return found and not found[2] and found[1] or nil
+end
+quick.node_at = node_at
+
 local function node_of(point, first, second)
   local only, given = point.by_residue and (point.database or point.within), first or second
   if only and type(given) == "number" and given % 1 == 0 and given >= 0 and given <= only.high then
@@ -47,20 +56,17 @@ local function node_of(point, first, second)
   end
   local source = point.database and target_of(point.database, first)
   local name = point.within and target_of(point.within, second)
-  local logical = point.table
-  if source and name then return logical.node_at[source][name] end
-  local found = (not point.within and logical.nodes_on[source]) or (not point.database and logical.nodes_named[name])
-  return found and not found[2] and found[1] or nil
+  return (node_at(point, source, name))
 end
 
 local function with_parameters(store, text, params)
-  local exact = store.by_text.young[text]
-  local point = exact and exact.quick
-  if not point or exact.params ~= #params then return nil end
-  local node = node_of(point, params[exact.database], params[exact.within])
-  local sql = node and exact.sql[node]
+  local known = store.by_text.young[text]
+  local point = known and known.quick
+  if not point or known.params ~= #params then return nil end
+  local node = node_of(point, params[known.database], params[known.within])
+  local sql = node and known.sql[node]
   if not (node and sql) or node.absent then return nil end
-  return node, sql, exact.plan
+  return node, sql, known.plan
 end
 
 local function write_name(cut, from, node)

@@ -1,6 +1,7 @@
 -- Turns a call into what must run: its units, and how their answers combine.
 local PlanCache = require "moonshard.plan.plan_cache"
 local candidate_nodes = require "moonshard.route.candidate_nodes"
+local canonical = require "moonshard.key.canonical"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
 local explain = require "moonshard.route.explain"
@@ -8,10 +9,11 @@ local hints = require "moonshard.route.hints"
 local keys = require "moonshard.route.keys"
 local lists = require "moonshard.route.lists"
 local literal_text = require "moonshard.route.literal_text"
-local point = require "moonshard.route.point"
 local quick = require "moonshard.route.quick"
 local render = require "moonshard.route.render"
 local rows = require "moonshard.route.rows"
+local shape = require "moonshard.ffi.shape"
+local splice = require "moonshard.ffi.splice"
 local targets = require "moonshard.route.targets"
 
 local router = {}
@@ -61,17 +63,6 @@ local function needs_shared_time(call, list)
     if place.source ~= list[1].source or not has_the_time(call, place.source) then return true end
   end
   return false
-end
-
-local function route_point(call, plan, store, exact)
-  local node = not call.types and point.node(call, plan.point, exact)
-  if not node or (plan.reads_clock and not has_the_time(call, node.source)) then return nil end
-  local sql = exact and exact.sql[node]
-  if not sql then
-    sql = point.sql(call, plan, node)
-    if exact then store:keep_sql(exact, node, sql) end
-  end
-  return node, sql
 end
 
 local function refuse_one_source(call, what)
@@ -186,20 +177,68 @@ end
 ---@param max_bytes integer
 ---@return moonshard.PlanCache
 function router.new_store(rules, max_bytes)
-  local reader = {
-    share = lists.share, elements = keys.elements, count = keys.count, text = literal_text.value,
-      cell_text = literal_text.cell,
-  }
+  local reader = { share = lists.share, elements = keys.elements, count = keys.count, text = literal_text.value,
+    cell_text = literal_text.cell }
   return PlanCache.new(rules, max_bytes, reader)
 end
 
+-- What a strategy makes of one key of a point: a data source or a physical table. `number` is the key's parameter.
+local function target_of(call, where, number)
+  local column, value = where.column, where.value
+  local key, type_name
+  if number then
+    key, type_name = keys.given(call.request.params[number], value, column, value.cast)
+  else
+    shape.ensure(call.request.text)
+    key, type_name = keys.cell(call, shape.state.slots[where.slot].first_cell + where.offset, value, column, value.cast)
+  end
+  local kind = type(key)
+  if kind ~= "number" and kind ~= "string" and kind ~= "cdata" then return nil end
+  ---@cast type_name string
+  if where.stored and not canonical.fits(key, type_name, column.typmod) then return nil end
+  return (where.strategy.attempt(key, type_name))
+end
+
+local function point_node(call, point, known)
+  if point.rows and not (known and known.one_row) then
+    shape.ensure(call.request.text)
+    if shape.state.slots[point.rows].count ~= 1 then return nil end
+  end
+  local source = point.database and target_of(call, point.database, known and known.database)
+  if point.database and not source then return nil end
+  return quick.node_at(point, source, point.within and target_of(call, point.within, known and known.within))
+end
+
+local function point_sql(call, plan, node)
+  local cut = plan.point.cut
+  if cut then
+    shape.ensure(call.request.text)
+    local slots, name = shape.state.slots, render.table_name(node) .. cut.alias
+    return (splice.replace(slots[cut.from_slot].stop + cut.from, slots[cut.to_slot].stop + cut.to, name))
+  end
+  local place = { source = node.source, alone = true }
+  for _, found in ipairs(plan.tables) do
+    if found.table.kind ~= "broadcast" then place[found.index] = found.table.nodes[node.index] end
+  end
+  return render.unit(plan.template, call, (assert(targets.fill(place, plan.tables)))).sql
+end
+
+-- A point that `quick` declined: its text is new, or a key has a cast or a sign, as in `WHERE id = $1::int`.
+-- Whatever is unusual or wrong is left to `general`, which reports it.
 local function any_point(call, store)
-  local plan, exact = store:find(call)
-  if not (plan and plan.point) then return nil, nil, plan end
-  if call.hint and call.hint.source or plan.commented and hints.may_be_in(call.request.text) then
+  local plan, known = store:find(call)
+  local point = plan and plan.point
+  if not point or call.types or call.whole and point.skips_checks or call.hint and call.hint.source
+    or plan.commented and hints.may_be_in(call.request.text) then
     return nil, nil, plan
   end
-  local node, sql = route_point(call, plan, store, exact)
+  local node = point_node(call, point, known)
+  if not node or node.absent or plan.reads_clock and not has_the_time(call, node.source) then return nil, nil, plan end
+  local sql = known and known.sql[node]
+  if not sql then
+    sql = point_sql(call, plan, node)
+    if known then store:keep_sql(known, node, sql) end
+  end
   return node, sql, plan
 end
 

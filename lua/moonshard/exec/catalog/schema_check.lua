@@ -43,10 +43,13 @@ local function node_of(logical, nodes)
   end
 end
 
+-- By plan and source. A cached plan is never written to.
+local function_checks = setmetatable({}, { __mode = "k" })
+
 local function function_check(self, source)
-  local made = self.plan.function_checks or {}
+  local made = function_checks[self.plan] or {}
   made[source] = made[source] or check_sql.of_functions(self.plan.functions, self.known)
-  self.plan.function_checks = made
+  function_checks[self.plan] = made
   return made[source]
 end
 

@@ -12,7 +12,7 @@ local prometheus = require "moonshard.metrics.prometheus"
 local quick = require "moonshard.route.quick"
 local result = require "moonshard.pg.result"
 local router = require "moonshard.route.router"
-local worker_ids = require "moonshard.worker_ids"
+local worker_ids = require "moonshard.util.worker_ids"
 
 ---@class moonshard.Options
 ---@field bigint_as_string? boolean

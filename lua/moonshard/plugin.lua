@@ -15,6 +15,7 @@ local plugin = { null = require "moonshard.util.null" }
 ---@field uses? string|string[] the token generators and parameter rewriters that it runs with `ctx:use`
 ---@field decorate? fun(ctx: moonshard.PluginContext) of a decorator: sees each shape of query or write once
 ---@field decorate_definition? fun(ctx: moonshard.PluginContext) of a decorator: sees DDL and maintenance statements
+---@field logical_columns? fun(ctx: moonshard.PluginContext, schema: string?, name: string): moonshard.LogicalColumn[]?
 ---@field generate? fun(ctx: moonshard.PluginContext, ...: any) of a token generator or parameter rewriter
 ---@field [string] any
 
@@ -69,7 +70,7 @@ end
 -- For plugins that check their own props, and for key generators, encryptors and masks: see docs/plugin-helpers.md.
 plugin.convert_prop = require("moonshard.util.props").convert
 plugin.suggest = require("moonshard.util.suggest").advice
-plugin.lease_worker_id = require("moonshard.worker_ids").lease
+plugin.lease_worker_id = require("moonshard.util.worker_ids").lease
 plugin.snowflake = require("moonshard.ffi.snowflake").new
 plugin.uuid = require("moonshard.ffi.random").uuid
 plugin.crypto = require "moonshard.ffi.cipher"

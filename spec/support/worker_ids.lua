@@ -1,5 +1,5 @@
 -- Stands in for the database, where a test is about the counter alone: it grants any worker id for ever.
-local worker_ids = require "moonshard.worker_ids"
+local worker_ids = require "moonshard.util.worker_ids"
 
 local fake = {}
 

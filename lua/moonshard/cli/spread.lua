@@ -1,6 +1,6 @@
 -- `moonshard spread`: charts where a table's keys land.
 local terminal = require "moonshard.cli.terminal"
-local worker_ids = require "moonshard.worker_ids"
+local worker_ids = require "moonshard.util.worker_ids"
 
 local command = { name = "spread" }
 

@@ -12,13 +12,14 @@ local encrypt = { tag = "!ENCRYPT" }
 ---@field column string
 ---@field encryptor? { encrypt: function, decrypt: function?, deterministic: boolean? } none for the plain column
 
----@class moonshard.EncryptedColumn
+---@class moonshard.EncryptedColumn: moonshard.LogicalColumn
 ---@field table string
 ---@field name string
 ---@field line integer
 ---@field cipher moonshard.StoredColumn
 ---@field assisted? moonshard.StoredColumn
 ---@field plain? moonshard.StoredColumn
+---@field stored moonshard.StoredColumn[] those three, as far as it has them
 ---@field reads_plain? boolean
 ---@field is_key? boolean it is a sharding column
 
@@ -71,6 +72,9 @@ local function builder(section, report)
       assisted = stored(entry, spell, given.assistedQuery, given.assistedQueryColumn, given.assistedQueryEncryptorName),
       plain = given.plainColumn and { column = names.column(given.plainColumn, spell) },
     }
+    rule.stored = { rule.cipher }
+    rule.stored[#rule.stored + 1] = rule.assisted
+    rule.stored[#rule.stored + 1] = rule.plain
     rule.reads_plain = rule.plain ~= nil and not queries_cipher({ given, owner, section })
     if rule.assisted and not rule.assisted.encryptor.deterministic then
       report:problem(entry.line, 'the encryptor of "%s" must give equal values equal text', rule.assisted.column)

@@ -13,8 +13,7 @@ local plugins = {}
 ---@field decorate? fun(ctx: moonshard.PluginContext)
 ---@field decorate_definition? fun(ctx: moonshard.PluginContext)
 ---@field generate? fun(ctx: moonshard.PluginContext, ...: any)
----@field relation? function internal, like `columns`
----@field columns? function
+---@field logical_columns? function
 ---@field generators? moonshard.Rewriter[] of the pass that runs the generators which no plugin uses
 ---@field built_in? boolean
 ---@field standalone? boolean a generator that no plugin uses, and that therefore sees every statement
@@ -98,7 +97,7 @@ end
 local function instantiate(plugin, given)
   local instance = registry.instantiate(plugin, given)
   local rewriter = { kind = plugin.kind, name = plugin.name, built_in = registry.is_built_in(plugin) }
-  local methods = plugin.kind == "decorator" and { "decorate", "decorate_definition", "relation", "columns" }
+  local methods = plugin.kind == "decorator" and { "decorate", "decorate_definition", "logical_columns" }
   for _, method in ipairs(methods or { "generate" }) do
     if type(instance[method]) == "function" then rewriter[method] = instance[method] end
   end

@@ -1,7 +1,6 @@
 -- Applies what decorators do to result columns, such as decrypting or masking them.
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
-local lengths = require "moonshard.plugins.decorators.encrypt.lengths"
 local plugin_errors = require "moonshard.util.plugin_errors"
 local result = require "moonshard.pg.result"
 
@@ -27,6 +26,15 @@ local function apply(step, text)
   local title = ('a transform of "%s"'):format(step.author)
   if not ok then plugin_errors.raised(title, step.apply, without(text, changed)) end
   plugin_errors.returned(title, step.apply, changed, "a string")
+end
+
+local function typmod_of(step, typmod)
+  if not (step.typmod and typmod) then return typmod end
+  local ok, changed = pcall(step.typmod, typmod)
+  if ok and type(changed) == "number" then return changed end
+  local title = ('a transform of "%s"'):format(step.author)
+  if not ok then plugin_errors.raised(title, step.typmod, changed) end
+  plugin_errors.returned(title, step.typmod, changed, "a number")
 end
 
 function Transformed:change(batch)
@@ -61,8 +69,12 @@ function transform.cursor(inner, steps)
   local columns = table.move(inner.columns, 1, #inner.columns, 1, {})
   for _, step in ipairs(steps) do
     local column = columns[step.position]
-    columns[step.position] = column.type == VARCHAR
-      and { name = column.name, type = VARCHAR, typmod = lengths.declared(column.typmod) }
+    local ok, typmod = pcall(typmod_of, step, column.type == VARCHAR and column.typmod or nil)
+    if not ok then
+      inner:close()
+      error(typmod, 0)
+    end
+    columns[step.position] = column.type == VARCHAR and { name = column.name, type = VARCHAR, typmod = typmod }
       or { name = column.name, type = TEXT, typmod = -1 }
   end
   return setmetatable({ inner = inner, steps = steps, columns = columns }, Transformed)

@@ -69,13 +69,14 @@ end
 ---@param plugin moonshard.Rewriter
 ---@param method fun(ctx: moonshard.PluginContext, ...)
 ---@param ... any
+---@return any result
 function Context:run(plugin, method, ...)
   local outer = self.author
   self.author = plugin.name
   self.for_plugins = self.for_plugins or plugin_context(self)
   local ok, failure = pcall(method, self.for_plugins, ...)
   self.author = outer
-  if ok then return end
+  if ok then return failure end
   local is_too_deep = type(failure) == "string" and failure:find("stack overflow", 1, true)
   if is_too_deep and plugin.built_in then error(failure, 0) end
   plugin_errors.raised(registry.title(plugin), method, failure)
@@ -192,6 +193,14 @@ function Context:restrict(item, ...)
   restriction.add(self, item, pieces_of(self, pack(...)))
 end
 
+---Notes that a plugin has put a subquery in a table's place. See rewrite/derived_table.lua.
+---@param item moonshard.Item one of `ctx.statement.tables`
+function Context:mark_derived(item)
+  require_early(self, "mark_derived")
+  if type(item) ~= "table" or item.kind ~= "table" then error("expected a table", 2) end
+  self.enclosed[item] = true
+end
+
 ---@param item moonshard.Item one of `ctx.statement.tables`
 ---@param name string
 ---@return string sql that column of that reference, for the predicate of `restrict`
@@ -284,17 +293,20 @@ end
 ---@class moonshard.Transform
 ---@field position integer
 ---@field apply fun(text: string): string
+---@field typmod? fun(typmod: integer): integer the modifier that a varchar column is to report
 ---@field author string
 
 ---Changes each value of a result column that is not NULL. The column becomes text. For decorators before sharding.
 ---@param position integer
 ---@param apply fun(text: string): string
-function Context:transform(position, apply)
+---@param typmod? fun(typmod: integer): integer
+function Context:transform(position, apply, typmod)
   require_early(self, "transform")
   require_function(apply)
+  if typmod ~= nil then require_function(typmod) end
   local query = self.statement.query
   if not (query and query.outputs[position]) then error(("the result has no column %s"):format(position), 2) end
-  table.insert(self.transforms, { position = position, apply = apply, author = self.author })
+  table.insert(self.transforms, { position = position, apply = apply, typmod = typmod, author = self.author })
 end
 
 ---@return moonshard.Node[] names every RangeVar of the statement, which a definition has in place of `tables`

@@ -2,6 +2,7 @@
 -- parsed and planned like a new statement, starting with the next decorator.
 local Context = require "moonshard.rewrite.context"
 local derived_table = require "moonshard.rewrite.derived_table"
+local logical_relation = require "moonshard.catalog.logical_relation"
 local resolve = require "moonshard.sql.resolve"
 local sample = require "moonshard.rewrite.sample"
 local template = require "moonshard.rewrite.template"
@@ -25,15 +26,18 @@ end
 ---@return moonshard.Catalog
 function passes.catalog(context, first)
   local decorators, sharding = passes.decorators(context.rules)
-  local rules, stored, logical = context.rules, context.catalog, {}
+  local stored, logical = context.catalog, {}
+
+  local function logical_columns(decorator, schema, name)
+    return decorator.logical_columns and context:run(decorator, decorator.logical_columns, schema, name)
+  end
 
   function logical.get(_, schema, name)
     local relation = stored:get(schema, name)
     for i = sharding - 1, first, -1 do
-      local shown = decorators[i].relation and decorators[i].relation(rules, schema, name, relation) or relation
+      local columns = relation and logical_columns(decorators[i], schema, name)
       -- Sharding must see the table as it is stored, so this decorator has its pass even if it writes nothing.
-      if shown ~= relation then context.reshaped_by = i end
-      relation = shown
+      if relation and columns then relation, context.reshaped_by = logical_relation(columns, relation), i end
     end
     return relation
   end
@@ -41,8 +45,7 @@ function passes.catalog(context, first)
   function logical.named_columns(_, schema, name)
     local names = {}
     for i = first, sharding - 1 do
-      local own = decorators[i].columns and decorators[i].columns(rules, schema, name) or {}
-      table.move(own, 1, #own, #names + 1, names)
+      for _, column in ipairs(logical_columns(decorators[i], schema, name) or {}) do names[#names + 1] = column.name end
     end
     return names
   end

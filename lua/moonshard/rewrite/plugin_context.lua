@@ -18,7 +18,8 @@ local physical = require "moonshard.rewrite.physical"
 ---@field column fun(self, item: moonshard.Item, name: string): string
 ---@field check fun(self, check: fun(call: moonshard.Execution))
 ---@field constant fun(self, node: moonshard.Node): moonshard.ReadValue?
----@field transform fun(self, position: integer, apply: fun(text: string): string)
+---@field transform fun(self, position: integer, apply: (fun(text: string): string), typmod?: function)
+---@field mark_derived fun(self, item: moonshard.Item)
 ---@field use fun(self, name: string, ...: any)
 ---@field quote_name fun(self, name: string): string
 ---@field relations_named fun(self): moonshard.Node[]
@@ -45,7 +46,7 @@ end
 -- These are tail calls, so a method that blames its caller names the plugin's line.
 for _, name in ipairs {
   "replace", "prepend", "append", "hole", "restrict", "column", "check", "constant", "transform", "use", "quote_name",
-  "relations_named", "edit",
+  "relations_named", "mark_derived",
 } do
   PluginContext[name] = function(ctx, ...)
     local context = inner(ctx)
@@ -133,10 +134,14 @@ function PluginContext:encrypted_columns(schema, name)
   return inner(self).rules:encrypted_columns(schema, name)
 end
 
+---@param schema string|nil
+---@param name string
+function PluginContext:masked_columns(schema, name)
+  return inner(self).rules:masked_columns(schema, name)
+end
+
 ---@param context moonshard.Context
 ---@return moonshard.PluginContext
 return function(context)
-  local ctx = { statement = context.statement, [INNER] = context }
-  ctx.rules, ctx.enclosed = context.rules, context.enclosed
-  return setmetatable(ctx, METATABLE)
+  return setmetatable({ statement = context.statement, [INNER] = context }, METATABLE)
 end

@@ -2,7 +2,7 @@
 local canonical = require "moonshard.key.canonical"
 local errors = require "moonshard.util.errors"
 local text_of = require("moonshard.util.value").text
-local worker_ids = require "moonshard.worker_ids"
+local worker_ids = require "moonshard.util.worker_ids"
 
 local generated_keys = {}
 

@@ -1,14 +1,14 @@
 -- Compares !ENCRYPT and !MASK with the data sources: their tables and columns must exist, and the keys must be right.
 local catalog = require "moonshard.catalog"
-local columns = require "moonshard.plugins.decorators.encrypt.columns"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
 local key_check = require "moonshard.exec.encryption.key_check"
+local logical_relation = require "moonshard.catalog.logical_relation"
 local protected_columns = require "moonshard.plan.analysis.protected_columns"
 
 local function check_stored(rule, relation, fault)
-  for _, stored in ipairs(columns.stored(rule)) do
+  for _, stored in ipairs(rule.stored) do
     if not relation.column_named[stored.column] then
       return fault(rule, ('%s has no column "%s", in which !ENCRYPT stores "%s"'):format(rule.table, stored.column,
         rule.name))
@@ -21,7 +21,7 @@ local function check_table(dispatcher, rules, tag, list, fault)
   local stored = introspect.catalog(dispatcher, rules, catalog.new()):get(list.schema, list.table)
   if not stored then return false end
   local encrypted = rules:encrypted_columns(list.schema, list.table)
-  local logical = encrypted and columns.logical_relation(encrypted, stored) or stored
+  local logical = encrypted and logical_relation(encrypted, stored) or stored
   for _, rule in ipairs(list) do
     if not logical.column_named[rule.name] then
       fault(rule, protected_columns.no_such_column(tag, rule, logical))

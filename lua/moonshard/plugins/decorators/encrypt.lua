@@ -1,10 +1,13 @@
 -- Turns a statement on logical columns into one on cipher, lookup and plain columns, and decrypts its result.
--- Each use of an encrypted value must be one that a part below knows how to rewrite; any other is refused.
+--   SELECT card FROM t WHERE card = $1
+--   ->  SELECT card_cipher AS card FROM t WHERE card_lookup = <$1, encrypted>
+-- The files in encrypt/ each rewrite some uses of an encrypted value, and mark them as settled. Any other is refused.
 local Statement = require "moonshard.plugins.decorators.encrypt.statement"
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
 local comparisons = require "moonshard.plugins.decorators.encrypt.comparisons"
 local definitions = require "moonshard.plugins.decorators.encrypt.definitions"
 local groups = require "moonshard.plugins.decorators.encrypt.groups"
+local lengths = require "moonshard.plugins.decorators.encrypt.lengths"
 local outputs = require "moonshard.plugins.decorators.encrypt.outputs"
 local writes = require "moonshard.plugins.decorators.encrypt.writes"
 
@@ -20,6 +23,7 @@ local function row_rule(statement, item)
   return rules and not statement.wrapped[item] and rules[1] or statement.traced:row(item)
 end
 
+-- Runs last. An encrypted value that no rule has rewritten, as in upper(card), is refused here.
 local function settle(statement, node)
   if statement.settled[node] then return end
   local plain = node.column and statement:direct(node.column)
@@ -33,7 +37,7 @@ local function settle(statement, node)
   if rule then columns.refuse(rule, "only equality works on ciphertext, so this expression") end
 end
 
--- A value that cannot be followed might go out in clear, or come back encrypted.
+-- If we cannot tell which table a name belongs to, a value might be sent in clear or be returned as ciphertext.
 local function check_traceable(statement)
   local view, traced = statement.view, statement.traced
   for _, reference in ipairs(view.references) do
@@ -50,7 +54,7 @@ local function check_traceable(statement)
   end
 end
 
----@param ctx moonshard.Context
+---@param ctx moonshard.PluginContext
 local function decorate(ctx)
   local statement = Statement.new(ctx)
   if not statement then return end
@@ -72,21 +76,8 @@ local function decorate(ctx)
     local rule = statement.traced:output(view.query, position)
     local decrypt = rule and rule.cipher.encryptor.decrypt
     if rule and not decrypt then columns.refuse(rule, "its encryptor is one-way, so a result") end
-    if decrypt then ctx:transform(position, decrypt) end
+    if decrypt then ctx:transform(position, decrypt, lengths.declared) end
   end
-end
-
-local function relation(rules, schema, name, stored)
-  local encrypted = rules:encrypted_columns(schema, name)
-  return encrypted and stored and columns.logical_relation(encrypted, stored) or stored
-end
-
-local function columns_named(rules, schema, name)
-  local names = {}
-  for i, rule in ipairs(rules:encrypted_columns(schema, name) or {}) do
-    names[i] = rule.name
-  end
-  return names
 end
 
 return {
@@ -95,6 +86,5 @@ return {
   before = "sharding",
   decorate = decorate,
   decorate_definition = definitions.rewrite,
-  relation = relation,
-  columns = columns_named,
+  logical_columns = function(ctx, schema, name) return ctx:encrypted_columns(schema, name) end,
 }

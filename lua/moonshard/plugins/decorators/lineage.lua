@@ -1,4 +1,5 @@
 -- Follows protected columns through subqueries and set operations to wherever their values go unchanged.
+-- In SELECT c FROM (SELECT card AS c FROM t) s, the output c has the rule of t.card.
 local lineage = {}
 
 ---Finds the rule for the value that a column, an output or an expression passes on.
@@ -81,7 +82,7 @@ local function is_open(query)
   return query.open or query.arms and (is_open(query.arms[1]) or is_open(query.arms[2]))
 end
 
----The rule of a value whose place or name in a query is not certain, so that it cannot be followed.
+---Finds a protected value whose position among the outputs is unknown, as in SELECT f.*, card FROM f(), t.
 ---@param query moonshard.Query
 ---@return table?
 function Lineage:untraceable(query)
@@ -93,7 +94,8 @@ function Lineage:untraceable(query)
   end)
 end
 
----The rule of a column that a name may mean, when the resolver could not tell what it does mean.
+---Finds a protected column that an unresolved name may mean. In SELECT (SELECT card FROM f()) FROM t, `card` is
+---t.card unless f() has such a column, and we do not know f's columns.
 ---@param view moonshard.Statement
 ---@param reference moonshard.Node
 ---@return table?

@@ -1,4 +1,6 @@
 -- Masks columns in results. A masked value may be tested and passed on, but nothing may be computed from it.
+--   SELECT phone FROM t WHERE phone = $1   runs unchanged, and its result is masked
+--   SELECT substr(phone, 4) FROM t         is refused
 local lineage = require "moonshard.plugins.decorators.lineage"
 local plugin = require "moonshard.plugin"
 
@@ -19,7 +21,8 @@ local function is_row(node)
   return node.tag == "ColumnRef" and not node.column and node.item
 end
 
--- Any masked column that a value is computed from. A window's order and a subquery's filter only choose rows.
+-- Finds a masked column that the value is computed from. count(phone), phone IS NULL and OVER (ORDER BY phone)
+-- only count or choose rows, so they are allowed.
 local function source_of(traced, node)
   if is_count(node) or node.tag == "NullTest" or node.subLinkType == "EXISTS_SUBLINK" then return nil end
   ---@type any
@@ -72,11 +75,11 @@ local function check(traced, query)
   if query.target then check_assignments(traced, query) end
 end
 
----@param ctx moonshard.Context
+---@param ctx moonshard.PluginContext
 local function decorate(ctx)
-  local view, rules, rules_of = ctx.statement, ctx.rules, {}
+  local view, rules_of = ctx.statement, {}
   for _, item in ipairs(view.tables) do
-    rules_of[item] = rules:masked_columns(item.node.schemaname, item.node.relname)
+    rules_of[item] = ctx:masked_columns(item.node.schemaname, item.node.relname)
   end
   if not next(rules_of) then return end
   local traced = lineage.new(function(column)
@@ -114,11 +117,11 @@ local function check_columns(node, masked)
 end
 
 -- A view, a copy or a new name would hold the clear values where no rule covers them.
----@param ctx moonshard.Context
+---@param ctx moonshard.PluginContext
 local function decorate_definition(ctx)
   local root = ctx.statement.root
   for _, relation in ipairs(ctx:relations_named()) do
-    local masked = ctx.rules:masked_columns(relation.schemaname, relation.relname)
+    local masked = ctx:masked_columns(relation.schemaname, relation.relname)
     if masked and (root.query or root.intoClause) then refuse(masked[1], "a view or a copy") end
     if masked and root.actions then refuse(masked[1], "a rule") end
     if masked and relation == root.relation then

@@ -1,4 +1,4 @@
--- Shows an encrypted table with its logical columns, and names the stored ones behind each.
+-- Chooses among the stored columns of an encrypted column: cipher, assisted (for lookups) and plain.
 local plugin = require "moonshard.plugin"
 
 local columns = {}
@@ -8,15 +8,6 @@ local columns = {}
 ---@return any never so that it can stand after `or`
 function columns.refuse(rule, use)
   return plugin.refuse("%s cannot use the encrypted column %s.%s", use, rule.table, rule.name)
-end
-
----@param rule moonshard.EncryptedColumn
----@return moonshard.StoredColumn[] stored the cipher column first
-function columns.stored(rule)
-  local list = { rule.cipher }
-  list[#list + 1] = rule.assisted
-  list[#list + 1] = rule.plain
-  return list
 end
 
 ---@param rule moonshard.EncryptedColumn
@@ -42,48 +33,16 @@ function columns.encode(encryptor, text)
   return encryptor.encrypt(text)
 end
 
----Refuses the name of a stored column, which would read ciphertext, or write to one stored column alone.
+---Refuses a stored column's name. SELECT card_cipher would show ciphertext, and SET card_cipher = ... would leave
+---card_lookup out of date.
 ---@param rules moonshard.EncryptedColumns
 ---@param name string?
 function columns.check_logical(rules, name)
   for _, rule in ipairs(name and not rules.named[name] and rules or {}) do
-    for _, stored in ipairs(columns.stored(rule)) do
+    for _, stored in ipairs(rule.stored) do
       if stored.column == name then plugin.refuse("%s stores %s.%s: use that name", name, rule.table, rule.name) end
     end
   end
-end
-
-local function logical_names(list, logical_of)
-  local names = {}
-  for i, name in ipairs(list) do
-    names[i] = logical_of[name] or name
-  end
-  return names
-end
-
----Each logical column stands where its cipher column does.
----@param rules moonshard.EncryptedColumn[]
----@param relation moonshard.Relation
----@return moonshard.Relation
-function columns.logical_relation(rules, relation)
-  local logical_of, shown_as = {}, {}
-  for _, rule in ipairs(rules) do
-    for _, stored in ipairs(columns.stored(rule)) do
-      logical_of[stored.column] = rule.name
-    end
-    shown_as[rule.cipher.column] = rule.name
-  end
-  local logical = setmetatable({ columns = {}, column_named = {}, indexes = {} }, { __index = relation })
-  for _, definition in ipairs(relation.columns) do
-    local name = shown_as[definition.name] or (not logical_of[definition.name] and definition.name)
-    if name then
-      logical.column_named[name] = setmetatable({ name = name }, { __index = definition })
-      table.insert(logical.columns, logical.column_named[name])
-    end
-  end
-  logical.stored_key = relation.primary_key
-  logical.primary_key = relation.primary_key and logical_names(relation.primary_key, logical_of)
-  return logical
 end
 
 return columns

@@ -1,4 +1,5 @@
 -- Rewrites the tests that ciphertext can answer: equality, membership, partitions, NULL tests and counts.
+--   card IN ($1, $2)  ->  card_lookup IN (<$1, encrypted>, <$2, encrypted>)
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
 local forms = require "moonshard.plugins.decorators.encrypt.forms"
 local null = require("moonshard.plugin").null
@@ -25,7 +26,7 @@ local function write_all(statement, nodes, encryptor)
   return true
 end
 
--- Gives expressions that are compared with each other one form. Those left as they are get refused later.
+-- Writes all sides of a comparison under one encryptor. If none suits them all, encrypt.lua refuses the statement.
 local function unify(statement, nodes)
   for _, node in ipairs(nodes) do
     for _, encryptor in ipairs(forms.comparable(statement, node)) do
@@ -61,26 +62,25 @@ local function against_array(statement, node, list)
       encoded[i] = columns.encode(encryptor, text)
     end
     return encoded
-  end)
-  hole.use = statement:conceal(node.rexpr) and "ciphertexts" or nil
+  end, { share = statement:conceal(node.rexpr) and "ciphertexts" or nil })
   ctx:replace(list.span, hole)
 end
 
--- `column` is the tested expression, and then cell `j` of each item of the list.
+-- For (id, card) IN ((1, 'a'), (2, 'b')) and j = 2, `column` is { card, 'a', 'b' }.
 local function against_items(statement, column, list, j)
   for _, node in ipairs(column) do
     if forms.is_typed(node) then return end
   end
   local rule = statement.traced:expression(column[1])
-  -- A parameter that is repeated must stay one, which only a hole of its own ensures.
+  -- Replacing a list's cells would give each use of $1 a new parameter. If $1 is repeated, use its shared hole.
   local read = rule and not (statement.view.params_repeat and list.items) and statement.ctx:cells(list, j)
   local encryptor = unify(statement, read and { column[1] } or column)
   if not (rule and read and encryptor) then return end
-  statement.ctx:edit(list).cells[j] = function(call, i)
+  statement.ctx:replace_cells(list, j, function(call, i)
     local text, is_typed = read(call, i)
     if is_typed then columns.refuse(rule, "a comparison with a number or a truth value") end
     return columns.encode(encryptor, text)
-  end
+  end)
 end
 
 local function against_list(statement, node)

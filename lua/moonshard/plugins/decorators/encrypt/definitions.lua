@@ -1,10 +1,11 @@
 -- Rewrites CREATE TABLE, ALTER TABLE and CREATE INDEX: one logical column becomes its stored columns.
+--   CREATE TABLE t (card text)  ->  CREATE TABLE t (card_cipher text, card_lookup text)
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
 local lengths = require "moonshard.plugins.decorators.encrypt.lengths"
 
 local definitions = {}
 
--- A value must read back as the text that was given, so the type may not change it. Ciphertext is longer.
+-- The server sees only ciphertext, so it cannot pad a char(n) or normalise a number. Only these types need neither.
 local STORED_TYPE = { text = "text", varchar = "varchar" }
 local HARMLESS = { CONSTR_NULL = true, CONSTR_NOTNULL = true, CONSTR_UNIQUE = true, CONSTR_PRIMARY = true }
 
@@ -53,7 +54,7 @@ local function define(ctx, rule, definition, separator)
   -- Random ciphertext is always unique, so the constraints as written go to the lookup column, which comes next.
   local holder = unique and lookup == rule.assisted and not rule.cipher.encryptor.deterministic and 2 or 1
   local limit = limit_of(rule, type_name)
-  for i, stored in ipairs(columns.stored(rule)) do
+  for i, stored in ipairs(rule.stored) do
     local type_sql = limit and stored == rule.cipher and lengths.cipher_type(limit) or stored_type
     entries[i] = (i > 1 and separator or "") .. ctx:quote_name(stored.column) .. " " .. type_sql
     if i < holder and not_null then entries[i] = entries[i] .. " NOT NULL" end
@@ -85,7 +86,7 @@ local function alter(ctx, rule, command, span)
     name = name - 1
   end
   if command.subtype == "AT_DropColumn" then
-    for i, stored in ipairs(columns.stored(rule)) do
+    for i, stored in ipairs(rule.stored) do
       local head = command.missing_ok and ", DROP COLUMN IF EXISTS " or ", DROP COLUMN "
       repeated[#repeated + 1] = i > 1 and head .. ctx:quote_name(stored.column) or nil
     end
@@ -125,14 +126,14 @@ end
 
 local function comment_on_column(ctx, names)
   local view, schema = ctx.statement, names[#names - 2]
-  local rules = names[2] and ctx.rules:encrypted_columns(schema and schema.sval, names[#names - 1].sval)
+  local rules = names[2] and ctx:encrypted_columns(schema and schema.sval, names[#names - 1].sval)
   local rule = rules and rules.named[names[#names].sval]
   if rule then ctx:replace(token(view:whole().first + 1 + 2 * #names), ctx:quote_name(rule.cipher.column)) end
 end
 
 local function analyze_columns(ctx, entry)
   local relation = entry.va_cols and entry.relation
-  local rules = relation and ctx.rules:encrypted_columns(relation.schemaname, relation.relname)
+  local rules = relation and ctx:encrypted_columns(relation.schemaname, relation.relname)
   if rules then
     rename_keys(ctx, rules, ctx.statement.token_at[relation.location], function(rule)
       return columns.lookup(rule) or rule.cipher
@@ -152,7 +153,7 @@ local function is_copied(node, relation)
   return found
 end
 
----@param ctx moonshard.Context
+---@param ctx moonshard.PluginContext
 function definitions.rewrite(ctx)
   local view, root = ctx.statement, ctx.statement.root
   if root.tag == "CommentStmt" and root.objtype == "OBJECT_COLUMN" then comment_on_column(ctx, root.object.items) end
@@ -160,9 +161,9 @@ function definitions.rewrite(ctx)
     analyze_columns(ctx, entry)
   end
   for _, relation in ipairs(ctx:relations_named()) do
-    local rules = ctx.rules:encrypted_columns(relation.schemaname, relation.relname)
+    local rules = ctx:encrypted_columns(relation.schemaname, relation.relname)
     local is_bare_copy = rules and root.relation and is_copied(root, relation)
-      and not ctx.rules:encrypted_columns(root.relation.schemaname, root.relation.relname)
+      and not ctx:encrypted_columns(root.relation.schemaname, root.relation.relname)
     if rules and (root.query or root.intoClause or is_bare_copy) then columns.refuse(rules[1], "a view or a copy") end
     if rules and root.tag == "RuleStmt" then columns.refuse(rules[1], "a rule") end
     if rules and root.policy_name then visit(ctx, rules, root) end

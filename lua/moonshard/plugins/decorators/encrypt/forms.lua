@@ -1,4 +1,6 @@
 -- Writes an expression that only passes values on, such as a COALESCE of a column and a parameter, in a stored form.
+-- A "form" is the expression under one encryptor:
+--   coalesce(card, $1)  ->  coalesce(card_cipher, <$1, encrypted>)
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
 local lengths = require "moonshard.plugins.decorators.encrypt.lengths"
 
@@ -56,7 +58,8 @@ local function fitter(found, node)
   end
 end
 
--- Marks nothing, so that several forms can be tried. What may stay as typed is no leaf.
+-- Lists in `found` the constants and columns that must be replaced, and says whether the form exists.
+-- It writes no token, so a caller can try one encryptor after another.
 local function collect(statement, node, encryptor, found)
   found.nodes[#found.nodes + 1] = node
   if node.isnull or node.tag == "SetToDefault" then return node.isnull end
@@ -155,7 +158,7 @@ end
 ---@return table[] encryptors the best first
 function forms.comparable(statement, node)
   local rule, choices = statement.traced:expression(node), {}
-  -- An expression that is grouped on is written on the cipher column, and a test of it must match.
+  -- GROUP BY coalesce(card, '') is written on the cipher column, so the same expression in HAVING must be too.
   local best = rule and (node.column and columns.lookup(rule) or rule.cipher)
   for _, stored in ipairs(rule and { best, rule.cipher, rule.assisted } or {}) do
     if stored.encryptor.deterministic then choices[#choices + 1] = stored.encryptor end

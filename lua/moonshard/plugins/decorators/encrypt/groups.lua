@@ -1,4 +1,6 @@
 -- Rewrites GROUP BY and DISTINCT to a form in which equal values are equal, and refuses ORDER BY.
+-- Under a randomised cipher:
+--   SELECT card FROM t GROUP BY card  ->  SELECT min(t.card_cipher) AS card FROM t GROUP BY t.card_lookup
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
 local forms = require "moonshard.plugins.decorators.encrypt.forms"
 
@@ -30,7 +32,8 @@ local function group_on_both(statement, key, column, rule, other, in_set)
   statement.ctx:replace(key, is_listed and both or "(" .. both .. ")")
 end
 
--- Queries read the plain column, but only the primary key on the cipher column covers the others.
+-- SELECT name FROM t GROUP BY card is valid when card is the primary key. Queries read card_plain, but the key is on
+-- card_cipher, so group on both.
 local function plain_key(statement, key, column, in_set)
   local rule = statement:direct(column)
   if rule and rule.cipher.encryptor.deterministic and is_in_primary_key(column, rule.cipher) then
@@ -55,7 +58,7 @@ local function group_key(statement, query, key, in_set)
     return ctx:replace(key, statement:column_sql(column, rule.assisted))
   end
   if direct and (statement.looked_up[column] or is_in_primary_key(column, rule.assisted)) then
-    -- A later test may read the lookup column, and a primary key may lie on it, so the groups must have it too.
+    -- HAVING card = $1 reads card_lookup, and the primary key may be on it. So group on that column too.
     return group_on_both(statement, key, column, rule, rule.assisted, in_set)
   end
   if not output then as_cipher(statement, key, rule, "GROUP BY") end

@@ -50,7 +50,7 @@ function lengths.check_copy(column, limit)
   end
 end
 
----As PostgreSQL does, it cuts off an excess of spaces and fails on any other.
+---As in PostgreSQL, 'ab  ' is cut to fit varchar(2), and 'abc' fails with 22001.
 ---@param text string|lightuserdata
 ---@param limit integer?
 ---@param may_be_unused? boolean it stands where PostgreSQL might never store it, as in a branch of CASE

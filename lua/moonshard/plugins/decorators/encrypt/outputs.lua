@@ -1,4 +1,5 @@
 -- Rewrites select lists and RETURNING: ciphertext is passed on under the logical name.
+--   SELECT * FROM t  ->  SELECT t.id, t.card_cipher AS card FROM t
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
 local forms = require "moonshard.plugins.decorators.encrypt.forms"
 
@@ -90,7 +91,8 @@ local function column_list(statement, item, qualifier)
   return table.concat(list, ", ")
 end
 
----Where renaming references cannot show the logical columns, a subquery in the table's place does.
+---USING, NATURAL and column aliases need the logical columns in the table itself, so a subquery provides them.
+---  t JOIN u USING (card)  ->  (SELECT id, card_cipher AS card FROM t) AS t JOIN ...
 ---@param statement moonshard.EncryptedStatement
 function outputs.wrap(statement)
   local ctx, view = statement.ctx, statement.view
@@ -105,6 +107,7 @@ function outputs.wrap(statement)
   end
   for _, item in ipairs(view.tables) do
     if statement.wrapped[item] then
+      ctx:mark_derived(item)
       if item.sampled then columns.refuse(statement.rules_of[item][1], "TABLESAMPLE under USING or an alias list") end
       local keyword = { first = item.span.first - 1, last = item.span.first - 1 }
       if view:word(keyword.first) == "table" then ctx:replace(keyword, "SELECT * FROM") end
@@ -163,7 +166,7 @@ local function as_cipher(statement, node, rule)
   forms.write(statement, form or columns.refuse(rule, "an expression that mixes it with other values"))
 end
 
--- A cast, a collation or a CASE takes its name from the column inside it.
+-- PostgreSQL names the output card::text "card". After the rewrite it would be "card_plain", so it needs an alias.
 local function is_named_for_plain(statement, node, name)
   local rule = statement:direct(node.column)
   if rule then return rule.reads_plain and rule.name == name end
@@ -183,7 +186,7 @@ local function pass_on(statement, output)
   ctx:append({ first = span.first - 1, last = span.last }, " AS " .. ctx:quote_name(output.name) .. " ")
 end
 
--- The constants of one arm join the encrypted values of the other.
+-- In SELECT card FROM t UNION SELECT 'x', the whole result column is decrypted, so 'x' must be encrypted too.
 local function align_arms(statement, query, position)
   local rule = statement.traced:output(query, position)
   for _, arm in ipairs(rule and query.arms or {}) do

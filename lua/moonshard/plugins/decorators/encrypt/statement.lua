@@ -6,12 +6,12 @@ local lineage = require "moonshard.plugins.decorators.lineage"
 local null = require("moonshard.plugin").null
 
 ---@class moonshard.EncryptedStatement
----@field ctx moonshard.Context
+---@field ctx moonshard.PluginContext
 ---@field view moonshard.Statement
 ---@field rules_of table<moonshard.Item, moonshard.EncryptedColumns>
 ---@field traced moonshard.Lineage
 ---@field wrapped table<moonshard.Item, true> tables read through a subquery that gives them their logical names
----@field settled table<moonshard.Node, true>
+---@field settled table<moonshard.Node, true> expressions that have been rewritten, or need not be
 ---@field looked_up table<moonshard.Column, true> columns whose assisted column is read
 ---@field regrouped table<moonshard.Column, true> columns whose groups form on the assisted column
 ---@field concealed table<integer, table> by parameter that is encrypted somewhere: its holes, by encryptor
@@ -26,7 +26,7 @@ end
 ---@param position integer
 ---@param rule moonshard.EncryptedColumn whose values they join
 ---@param into? moonshard.Node[]
----@return moonshard.Node[]? constants that output in each of its arms, if all are constants that can be encrypted
+---@return moonshard.Node[]? constants the 'a' and $1 of SELECT 'a' UNION SELECT $1; nil if an arm has anything else
 function Statement:constants(query, position, rule, into)
   into = into or {}
   if query.arms then
@@ -48,15 +48,15 @@ local function merge(statement, left, right, query, position)
   return rule
 end
 
----@param ctx moonshard.Context
+---@param ctx moonshard.PluginContext
 ---@return moonshard.EncryptedStatement? statement nil when it names no encrypted table
 function Statement.new(ctx)
   local rules_of = {}
   for _, item in ipairs(ctx.statement.tables) do
-    rules_of[item] = ctx.rules:encrypted_columns(item.node.schemaname, item.node.relname)
+    rules_of[item] = ctx:encrypted_columns(item.node.schemaname, item.node.relname)
   end
   if not next(rules_of) then return nil end
-  local statement = { ctx = ctx, view = ctx.statement, rules_of = rules_of, wrapped = ctx.enclosed, settled = {} }
+  local statement = { ctx = ctx, view = ctx.statement, rules_of = rules_of, wrapped = {}, settled = {} }
   statement.looked_up, statement.regrouped, statement.concealed = {}, {}, {}
   setmetatable(statement, Statement)
   statement.traced = lineage.new(function(column)
@@ -100,7 +100,7 @@ function Statement.unjoined(_, column)
   return column
 end
 
----Where a column comes straight from an encrypted table, all its stored columns are at hand.
+---The rule of a column that is read from its table, not through a subquery. Only then can we name any stored column.
 ---@param column moonshard.Column?
 ---@return moonshard.EncryptedColumn? rule
 ---@return string? qualifier with its dot
@@ -116,7 +116,7 @@ end
 ---@return moonshard.StoredColumn? stored the one at hand that holds this column under that encryptor
 function Statement:stored_as(column, encryptor)
   local rule = self:direct(column)
-  for _, stored in ipairs(rule and columns.stored(rule) or {}) do
+  for _, stored in ipairs(rule and rule.stored or {}) do
     if stored.encryptor == encryptor then return stored end
   end
 end
@@ -159,7 +159,8 @@ function Statement:conceal(node)
   return self.concealed[parameter.number]
 end
 
----Equal constants stay equal in the text, since GROUP BY and DISTINCT match expressions by how they are written.
+---A hole for a constant, encrypted. A repeated parameter shares one hole: PostgreSQL accepts
+---SELECT coalesce(card, $1) ... GROUP BY coalesce(card, $1) only if both have the same parameter.
 ---@param node moonshard.Node a literal or parameter
 ---@param encryptor table?
 ---@param cast? string

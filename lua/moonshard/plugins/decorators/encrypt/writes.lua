@@ -1,4 +1,5 @@
 -- Rewrites INSERT and SET: one logical value goes to each of the stored columns.
+--   SET card = $1  ->  SET card_cipher = <$1, encrypted>, card_lookup = <$1, hashed>
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
 local forms = require "moonshard.plugins.decorators.encrypt.forms"
 local lengths = require "moonshard.plugins.decorators.encrypt.lengths"
@@ -52,22 +53,23 @@ local function encrypt_cells(statement, query, rows, j, rule)
     check_parameters(statement, { row.items[j] }, rule)
     statement:conceal(row.items[j])
   end
-  local read, edit = statement.ctx:cells(rows, j), statement.ctx:edit(rows)
-  for i, stored in ipairs(columns.stored(rule)) do
+  local read = assert(statement.ctx:cells(rows, j))
+  for i, stored in ipairs(rule.stored) do
     local function encoded(call, row)
       return columns.encode(stored.encryptor, lengths.fit(read(call, row) or null, limit))
     end
     if i == 1 then
-      edit.cells[j] = encoded
+      statement.ctx:replace_cells(rows, j, encoded)
     else
-      edit.extra[#edit.extra + 1] = encoded
+      statement.ctx:add_cells(rows, encoded)
     end
   end
 end
 
--- The cipher column's value takes the expression's place. The others' go to `extra`, each after its `lead`.
-local function distribution(statement, query, value, rule, extra, lead)
-  for i, stored in ipairs(columns.stored(rule)) do
+-- Replaces the value by its ciphertext, and adds the values of the other stored columns to `extra`.
+-- `lead` gives the SQL before each of those, such as ", card_lookup =".
+local function write_value(statement, query, value, rule, extra, lead)
+  for i, stored in ipairs(rule.stored) do
     local form = forms.assigned(statement, value, rule, stored, statement:limit(query, rule))
     if i == 1 then
       check_parameters(statement, form.nodes, rule)
@@ -97,17 +99,17 @@ local function insert_values(statement, query, rule_at, width)
   for i, row in ipairs(not is_constant and node.valuesLists or {}) do
     local extra = {}
     for j = 1, width do
-      if rule_at[j] then distribution(statement, query, row.items[j], rule_at[j], extra) end
+      if rule_at[j] then write_value(statement, query, row.items[j], rule_at[j], extra) end
     end
     append(statement, query, rows.items[i].span.last - 1, extra)
   end
 end
 
--- An output of a star or a set operation keeps the form that it has.
+-- INSERT INTO t SELECT * FROM u has no expression to rewrite, so u's stored columns must use t's encryptors.
 local function copy_output(statement, source, j, rule, extra)
   local given, column = statement.traced:output(source, j), source.outputs[j] and source.outputs[j].from
   if not given or given.cipher.encryptor ~= rule.cipher.encryptor then columns.refuse(rule, "INSERT ... SELECT") end
-  for i, stored in ipairs(columns.stored(rule)) do
+  for i, stored in ipairs(rule.stored) do
     local theirs = i > 1 and statement:stored_as(column, stored.encryptor)
     if i > 1 and not theirs then columns.refuse(rule, "INSERT ... SELECT") end
     if theirs then extra[#extra + 1] = ", " .. statement:column_sql(column, theirs) end
@@ -130,7 +132,7 @@ local function insert_select(statement, query, rule_at, width)
       columns.refuse(rule, "INSERT ... SELECT with GROUP BY")
     end
     if rule and value and (not given or given.cipher.encryptor == rule.cipher.encryptor) then
-      distribution(statement, query, value, rule, extra)
+      write_value(statement, query, value, rule, extra)
     elseif rule then
       copy_output(statement, source, j, rule, extra)
       lengths.check_copy(source.outputs[j], statement:limit(query, rule))
@@ -147,7 +149,7 @@ local function insert(statement, query, rules)
   for j = 1, #names do
     columns.check_logical(rules, names[j])
     rule_at[j] = rules.named[names[j]]
-    for i, stored in ipairs(rule_at[j] and columns.stored(rule_at[j]) or {}) do
+    for i, stored in ipairs(rule_at[j] and rule_at[j].stored or {}) do
       names[i == 1 and j or #names + 1] = stored.column
     end
     local listed = rule_at[j] and query.node.cols and query.node.cols[j]
@@ -171,7 +173,7 @@ local function assign(statement, query, assignment, rule)
   end
   if not value or assignment.indirection then return columns.refuse(rule, "this form of SET") end
   ctx:replace(name, ctx:quote_name(rule.cipher.column))
-  distribution(statement, query, value, rule, extra, function(stored)
+  write_value(statement, query, value, rule, extra, function(stored)
     return ", " .. ctx:quote_name(stored.column) .. " ="
   end)
   append(statement, query, statement:bracketed(whole, name.first).last, extra)

@@ -99,7 +99,7 @@ end
 
 local function table_check(use, node, parts)
   local relation = use.relation
-  local name = quote.name(relation.schema) .. "." .. quote.name(node.table)
+  local name = quote.qualified(relation.schema, node.table)
   local oid = quote.string(name) .. "::pg_catalog.regclass"
   local stamp, value = table_stamps(use, oid, parts)
   local check = new_check(stamp, value, function(stamp_holds)

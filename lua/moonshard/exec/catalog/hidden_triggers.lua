@@ -1,9 +1,9 @@
 -- Under REPEATABLE READ, pg_trigger shows the snapshot's triggers, but the server fires the newest ones. So what the
 -- transaction sees is compared with what another connection sees.
+local control_pool = require "moonshard.pg.control_pool"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
-local visitors = require "moonshard.exec.record.visitor"
 
 local hidden_triggers = {}
 
@@ -21,8 +21,8 @@ local function differs(dispatcher, source, name)
   local seen = result.first_column(dispatcher:run({ { source = source, sql = sql } })[1])[1]
   -- Waiting for a full pool while holding one of its connections could be a deadlock.
   local is_full = pool.in_use >= pool.source.pool.size or pool.slots:waiting() > 0
-  local visitor = visitors.new(dispatcher.pools, dispatcher.alarm, is_full and {} or nil)
-  return seen ~= visitor:run(visitor.contact, visitor, source, read, sql)
+  local controls = control_pool.new(dispatcher.pools, dispatcher.alarm, is_full and {} or nil)
+  return seen ~= controls:run(controls.on_source_briefly, controls, source, read, sql)
 end
 
 ---Call in a transaction block after a write's checks have passed. Their locks keep the triggers as they are.

@@ -68,10 +68,6 @@ local function ask_any(dispatcher, sources, sql, params_for)
   end)
 end
 
-local function qualified(schema, name)
-  return (schema and quote.name(schema) .. "." or "") .. quote.name(name)
-end
-
 ---@param schema string|nil
 ---@param name string
 ---@return moonshard.Relation|false
@@ -85,7 +81,7 @@ function Live:get(schema, name)
   if known ~= nil then return known end
   local holders = logical.implicit and physical.sources(self.rules, schema, name)
   local rows, source = ask_any(self.dispatcher, holders or logical.sources, queries.relation, function(source)
-    return { qualified(schema, holders and name or logical.nodes_on[source][1].table) }
+    return { quote.qualified(schema, holders and name or logical.nodes_on[source][1].table) }
   end)
   local relation = rows[1] and json.decode(rows[1].relation)
   if self.on_load then self.on_load(schema, logical, relation) end

@@ -40,8 +40,8 @@ local function write(use, node)
   for i, column in ipairs(key_types.can_assert(use) and key_columns(use) or {}) do
     tests[i] = SAME_TYPE:format(quote.name(column.name), quote.name(column.type))
   end
-  return tests[1] ~= nil and ("SELECT %s FROM %s.%s t"):format(
-    table.concat(tests, ", "), quote.name(use.relation.schema), quote.name(node.table))
+  return tests[1] ~= nil and ("SELECT %s FROM %s t"):format(
+    table.concat(tests, ", "), quote.qualified(use.relation.schema, node.table))
 end
 
 local function assertion_on(use, node)

@@ -80,8 +80,7 @@ end
 local function ask(dispatcher, lookup, source)
   local nodes = lookup.table and lookup.table.nodes_on[source]
   local name, asked_at = nodes and nodes[1].table or lookup.name, dispatcher.pools.host.now()
-  local schema = lookup.schema and quote.name(lookup.schema) .. "." or ""
-  local param = lookup.kind == "table" and schema .. quote.name(name) or name
+  local param = lookup.kind == "table" and quote.qualified(lookup.schema, name) or name
   local row = result.keyed(dispatcher:run({ { source = source, sql = queries[lookup.kind],
     params = { param } } })[1])[1]
   local answer = { json = row.rows, rows = lookup.rows, text = lookup.text, at = asked_at - row.age }

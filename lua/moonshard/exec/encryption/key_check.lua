@@ -78,7 +78,7 @@ local function sample(keyed, rule, stored)
     local nodes, sees_all = readable_nodes(keyed, source, columns)
     is_complete = is_complete and sees_all
     for _, name in ipairs(nodes) do
-      local from = (keyed.schema and quote.name(keyed.schema) .. "." or "") .. quote.name(name)
+      local from = quote.qualified(keyed.schema, name)
       local sql = ("SELECT %s FROM %s WHERE (%s) IS NOT NULL LIMIT %d"):format(list, from, list, ROWS_PER_NODE)
       local found = ask(keyed, source, sql)
       table.move(found, 1, #found, #rows + 1, rows)
@@ -160,7 +160,7 @@ local COLUMN_EXISTS = "pg_catalog.has_column_privilege(%s::pg_catalog.oid, %s::p
 
 -- Fails once the table or a column has been made anew, since it may then have another key.
 local function identity_check(used, source, columns)
-  local name = quote.name(used.relation.schema) .. "." .. quote.name(used.table.nodes_on[source][1].table)
+  local name = quote.qualified(used.relation.schema, used.table.nodes_on[source][1].table)
   local oid = ("pg_catalog.to_regclass(%s)::pg_catalog.oid"):format(quote.string(name))
   -- No columns are found in a table that is newer than the transaction's snapshot.
   local tests = { columns[1] and ("%s = %s::pg_catalog.oid"):format(oid, columns[1].oid)

@@ -100,7 +100,7 @@ end
 
 local function read_relation(control, state, logical)
   for _, node in ipairs(logical.nodes_on[state.source]) do
-    local name = quote.name(state.schema) .. "." .. quote.name(node.table)
+    local name = quote.qualified(state.schema, node.table)
     local row = state.relations[node.table] and control:read(queries.relation, { name }).rows[1]
     if row then
       local relation = json.decode(row[1])

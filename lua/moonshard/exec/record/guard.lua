@@ -2,6 +2,7 @@
 -- A table is compared when the planner looks it up, and again when a source has another record than was compared.
 -- The records' versions are read on each new connection, and before a statement once they are no longer trusted.
 local compare = require "moonshard.exec.record.compare"
+local control_pool = require "moonshard.pg.control_pool"
 local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
 local missing_rule = require "moonshard.exec.encryption.missing_rule"
@@ -10,7 +11,6 @@ local source_state = require "moonshard.exec.record.source_state"
 local store = require "moonshard.exec.record.store"
 local trust = require "moonshard.exec.trust"
 local update = require "moonshard.exec.record.update"
-local visitors = require "moonshard.exec.record.visitor"
 
 local guard = {}
 
@@ -68,12 +68,12 @@ local function inspect_on_next_use(self, source)
   for _, pool in pairs(set and set.named or {}) do pool.inspect = pool.inspect or inspect end
 end
 
-local function read_sources(self, visitor, logical, schema)
+local function read_sources(self, controls, logical, schema)
   local states, now = {}, self.pools.host.now()
   for _, source in ipairs(logical.sources) do
-    local is_given = visitor:holds(source)
+    local is_given = controls:was_given(source)
     if is_given or not health.is_avoided(self.pools.named[source].source, now) then
-      local ok, state = pcall(visitor.contact, visitor, source, source_state.read, source, logical, schema)
+      local ok, state = pcall(controls.on_source_briefly, controls, source, source_state.read, source, logical, schema)
       if not ok and (is_given or not is_unreachable(state)) then error(state, 0) end
       states[#states + 1] = ok and state or nil
       if ok and not state.database.is_standby then self.primaries[source] = state.database end
@@ -93,10 +93,10 @@ local function may_have_raced(states)
 end
 
 ---@return moonshard.Comparison
-local function new_comparison(self, visitor, logical, schema)
-  local states = read_sources(self, visitor, logical, schema)
-  if may_have_raced(states) then states = read_sources(self, visitor, logical, schema) end
-  local function on_source(...) return visitor:visit(...) end
+local function new_comparison(self, controls, logical, schema)
+  local states = read_sources(self, controls, logical, schema)
+  if may_have_raced(states) then states = read_sources(self, controls, logical, schema) end
+  local function on_source(...) return controls:on_source(...) end
   return { rules = self.rules, logical = logical, states = states, on_source = on_source }
 end
 
@@ -121,11 +121,11 @@ end
 local approve
 
 -- Nothing is recorded of a single table. But its database may hold other tables that show it to be the wrong one.
-local function check_other_tables(self, visitor, state)
-  for _, summary in ipairs(visitor:visit(state.source, store.summaries, state.database)) do
+local function check_other_tables(self, controls, state)
+  for _, summary in ipairs(controls:on_source(state.source, store.summaries, state.database)) do
     local other = self.rules:table(summary.schema, summary.name)
     if summary.source ~= state.source and self.rules.source_named[summary.source] and other.kind == "sharded" then
-      approve(self, visitor, other, summary.schema)
+      approve(self, controls, other, summary.schema)
     end
   end
 end
@@ -162,22 +162,22 @@ local function check_encrypt_rule(comparison, schema)
   end
 end
 
-local function compare_and_record(self, visitor, logical, schema, previous)
+local function compare_and_record(self, controls, logical, schema, previous)
   local tie, parent_keys = logical.tie, nil
   for _, each in ipairs { tie, tie and tie.respelt } do
-    parent_keys = approve(self, visitor, each.parent, each.parent.schema or schema).keys or parent_keys
+    parent_keys = approve(self, controls, each.parent, each.parent.schema or schema).keys or parent_keys
   end
   local key = key_of(logical, schema)
   local versions = self.versions[key] or {}
   self.versions[key] = versions
   for _ = 1, WRITE_ATTEMPTS do
-    local comparison = new_comparison(self, visitor, logical, schema)
+    local comparison = new_comparison(self, controls, logical, schema)
     local first = comparison.states[1]
     check_encrypt_rule(comparison, schema)
     if previous and is_unchanged(previous, comparison.states) then return comparison.states, previous.keys end
     comparison.parent_keys = parent_keys
     compare.check(comparison)
-    if logical.kind == "single" and first then check_other_tables(self, visitor, first) end
+    if logical.kind == "single" and first then check_other_tables(self, controls, first) end
     local keys = comparison.current and comparison.current[first].keys
     local is_superseded, is_behind = check_superseded(comparison, versions)
     if is_superseded then return comparison.states, keys, is_behind end
@@ -191,9 +191,9 @@ local function compare_and_record(self, visitor, logical, schema, previous)
 end
 
 ---@return moonshard.Approval
-function approve(self, visitor, logical, schema)
+function approve(self, controls, logical, schema)
   local key = key_of(logical, schema)
-  local states, keys, is_behind = compare_and_record(self, visitor, logical, schema, self.approvals[key])
+  local states, keys, is_behind = compare_and_record(self, controls, logical, schema, self.approvals[key])
   local approval = { logical = logical, schema = schema, at = self.pools.host.now(), states = {}, keys = keys }
   approval.is_behind = is_behind
   for _, state in ipairs(states) do approval.states[state.source] = state end
@@ -204,9 +204,11 @@ function approve(self, visitor, logical, schema)
   return approval
 end
 
-local function visitor_for(self, dispatcher)
+-- Calls `fn(self, controls, ...)` as pcall would.
+local function try(self, dispatcher, fn, ...)
   local holds = dispatcher.transaction and dispatcher.transaction.branches[1] or self.pools.streams[1]
-  return visitors.new(self.pools, dispatcher.alarm, (holds or self.is_dry_run) and {} or nil)
+  local controls = control_pool.new(self.pools, dispatcher.alarm, (holds or self.is_dry_run) and {} or nil)
+  return pcall(controls.run, controls, fn, self, controls, ...)
 end
 
 ---Raises 0A000 if statements must not use the table.
@@ -218,8 +220,7 @@ function Guard:check(dispatcher, logical, schema)
   local key = key_of(logical, schema)
   local approval = self.approvals[key]
   if approval and trust.holds(approval.at, self.pools.host.now()) then return key end
-  local visitor = visitor_for(self, dispatcher)
-  local ok, failure = pcall(visitor.run, visitor, approve, self, visitor, logical, schema)
+  local ok, failure = try(self, dispatcher, approve, logical, schema)
   if ok then return key end
   if approval then self:withdraw(key, failure) end
   error(failure, 0)
@@ -230,8 +231,10 @@ end
 ---@param logical moonshard.Table
 ---@param schema? string
 function Guard:check_drop(dispatcher, logical, schema)
-  local visitor = visitor_for(self, dispatcher)
-  visitor:run(function() compare.check_coverage(new_comparison(self, visitor, logical, schema)) end)
+  local ok, failure = try(self, dispatcher, function(_, controls)
+    compare.check_coverage(new_comparison(self, controls, logical, schema))
+  end)
+  if not ok then error(failure, 0) end
 end
 
 ---Has the next lookup of each table ask the databases, as after DDL.
@@ -261,8 +264,8 @@ local function check_replica(self, connection, database, group)
   local primary = self.primaries[group.name]
   -- What was last seen may be from before a failover, or from before the primary got its id.
   if not primary or replica.mismatch(database, primary, group.name) then
-    local visitor = visitors.new(self.pools, connection.channel.alarm, {})
-    local ok, found = pcall(visitor.run, visitor, visitor.contact, visitor, group.name, store.identify)
+    local controls = control_pool.new(self.pools, connection.channel.alarm, {})
+    local ok, found = pcall(controls.run, controls, controls.on_source_briefly, controls, group.name, store.identify)
     primary = ok and found or primary
     self.primaries[group.name] = primary
   end
@@ -294,23 +297,23 @@ local function was_unreachable(self, source)
   return false
 end
 
-local function review(self, visitor, source, database, connection)
+local function review(self, controls, source, database, connection)
   local now = self.pools.host.now()
-  local summaries = visitor:contact(source, store.summaries, database)
+  local summaries = controls:on_source_briefly(source, store.summaries, database)
   for key, approval in pairs(outdated_approvals(self, source, database, summaries)) do
-    local ok, failure = pcall(approve, self, visitor, approval.logical, approval.schema)
+    local ok, failure = pcall(approve, self, controls, approval.logical, approval.schema)
     if not ok and connection and connection:is_closed() then error(failure, 0) end
     if not ok then self:withdraw(key, failure) end
   end
   self.reviewed_at[source] = now
 end
 
-local function review_primary(self, visitor, source)
+local function review_primary(self, controls, source)
   local database = self.primaries[source]
   if not (database and database.id and database.placement_table.oid) then
-    database = visitor:contact(source, store.identify)
+    database = controls:on_source_briefly(source, store.identify)
   end
-  review(self, visitor, source, database)
+  review(self, controls, source, database)
 end
 
 ---Reads a source's versions again, unless they are still trusted. Call `check_refusals` afterwards.
@@ -320,8 +323,7 @@ end
 function Guard:review(dispatcher, source, now)
   if trust.holds(self.reviewed_at[source], now) then return end
   if not health.is_avoided(self.pools.named[source].source, now) then
-    local visitor = visitor_for(self, dispatcher)
-    local ok, failure = pcall(visitor.run, visitor, review_primary, self, visitor, source)
+    local ok, failure = try(self, dispatcher, review_primary, source)
     if ok then return end
     if not errors.is(failure) then error(failure, 0) end
   end
@@ -330,12 +332,12 @@ function Guard:review(dispatcher, source, now)
   self.reviewed_at[source] = now
 end
 
-local function inspect(self, visitor, connection, source, group)
-  local database = visitor:contact(source, store.identify)
+local function inspect(self, controls, connection, source, group)
+  local database = controls:on_source_briefly(source, store.identify)
   -- A replica may lag, so its records count only while its primary cannot be asked.
   if group and check_replica(self, connection, database, group) and not was_unreachable(self, source) then return end
   if not group then self.primaries[source] = database end
-  review(self, visitor, source, database, connection)
+  review(self, controls, source, database, connection)
 end
 
 ---Checks a connection before it is used: a new one, or any to a source that a comparison could not reach.
@@ -349,8 +351,8 @@ function Guard:inspect(connection)
     -- Every approval to come is newer than this.
     self.reviewed_at[source] = self.pools.host.now()
   else
-    local visitor = visitors.new(self.pools, connection.channel.alarm, { [source] = connection })
-    visitor:run(inspect, self, visitor, connection, source, group)
+    local controls = control_pool.new(self.pools, connection.channel.alarm, { [source] = connection })
+    controls:run(inspect, self, controls, connection, source, group)
   end
   if not was_unreachable(self, source) then pool.inspect = nil end
 end

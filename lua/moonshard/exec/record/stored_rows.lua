@@ -14,10 +14,6 @@ local NO_PRIVILEGE = "42501"
 local SETTLE = { [[SELECT set_config('TimeZone', 'UTC', true), set_config('DateStyle', 'ISO', true),
   set_config('row_security', 'off', true), set_config('statement_timeout', '3000', true)]] }
 
-local function table_sql(state, name)
-  return quote.name(state.schema) .. "." .. quote.name(name)
-end
-
 ---@return any[][]? rows nil if the role may not see them all, or the read takes too long
 local function read(control, sql)
   local ok, answer = pcall(control.batch, control, { SETTLE, { sql } }, "READ ONLY")
@@ -61,7 +57,8 @@ function stored_rows.sample(control, logical, state, record)
   local selects = {}
   for i, name in ipairs(columns[1] and record.nodes or {}) do
     local found = state.relations[name]
-    local head = found and ("(SELECT %s::text, %s FROM %s"):format(quote.string(name), cells, table_sql(state, name))
+    local head = found
+      and ("(SELECT %s::text, %s FROM %s"):format(quote.string(name), cells, quote.qualified(state.schema, name))
     selects[#selects + 1] = head and ("%s LIMIT %d)"):format(head, limit)
     if found and found.kind == "r" then
       selects[#selects + 1] = ("%s TABLESAMPLE SYSTEM (100.0 * %d / greatest(pg_relation_size(%s), %d)) LIMIT %d)")
@@ -86,7 +83,7 @@ end
 function stored_rows.scan(control, logical, state, record, name)
   local columns, cells = key_columns(record.keys)
   local rows = read(control, ("SELECT DISTINCT %s::text, %s FROM %s LIMIT %d"):format(quote.string(name), cells,
-    table_sql(state, name), MOST_DISTINCT_KEYS + 1))
+    quote.qualified(state.schema, name), MOST_DISTINCT_KEYS + 1))
   return check(rows or {}, columns, logical, state, record.keys) or (not rows or #rows > MOST_DISTINCT_KEYS)
     and ("these rules may give another place to rows of %s.%s, which cannot all be read now"):format(state.source, name)
     or nil
@@ -97,7 +94,7 @@ end
 ---@param name string of a physical table
 ---@return boolean
 function stored_rows.is_empty(control, state, name)
-  local rows = read(control, ("SELECT 1 FROM %s LIMIT 1"):format(table_sql(state, name)))
+  local rows = read(control, ("SELECT 1 FROM %s LIMIT 1"):format(quote.qualified(state.schema, name)))
   return rows ~= nil and not rows[1]
 end
 
@@ -110,7 +107,7 @@ function stored_rows.first_keys(control, state, relation)
   for i, column in ipairs(relation.primary_key or {}) do cells[i] = quote.name(column) end
   local list = table.concat(cells, ", ")
   local rows = read(control, ("SELECT ROW(%s)::text AS moonshard_key FROM %s%s LIMIT %d"):format(list,
-    table_sql(state, state.name), cells[1] and " ORDER BY " .. list or "", MOST_COPY_ROWS))
+    quote.qualified(state.schema, state.name), cells[1] and " ORDER BY " .. list or "", MOST_COPY_ROWS))
   for i, row in ipairs(rows or {}) do assert(rows)[i] = row[1] end
   return rows
 end

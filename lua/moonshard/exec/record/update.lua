@@ -77,7 +77,7 @@ end
 local function wait_for_writers(control, state)
   local names = {}
   for name, relation in pairs(state.relations) do
-    names[#names + 1] = relation.kind:find "[rp]" and quote.name(state.schema) .. "." .. quote.name(name) or nil
+    names[#names + 1] = relation.kind:find "[rp]" and quote.qualified(state.schema, name) or nil
   end
   if not names[1] then return end
   table.sort(names)

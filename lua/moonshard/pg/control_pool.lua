@@ -1,0 +1,87 @@
+-- Control connections to several sources for one piece of work, outside the caller's transaction and settings.
+-- They are borrowed from the pools where that cannot deadlock, and opened otherwise.
+local control_connection = require "moonshard.pg.control_connection"
+local deadlines = require "moonshard.pg.deadline"
+
+local control_pool = {}
+
+local BRIEF_SECONDS = 3
+
+---@class moonshard.ControlPool
+---@field pools moonshard.Pools
+---@field deadline? moonshard.Deadline the statement's
+---@field private own? table<string, moonshard.ControlConnection> nil if it borrows from the pools
+---@field private given table<string, moonshard.Connection>
+local ControlPool = {}
+ControlPool.__index = ControlPool
+
+---@param pools moonshard.Pools
+---@param deadline? moonshard.Deadline
+---@param given? table<string, moonshard.Connection> connections to use, by source. Give it, even empty, if the caller
+---holds any of the pools' connections: waiting for another could then be a deadlock, so new ones are opened instead.
+---@return moonshard.ControlPool
+function control_pool.new(pools, deadline, given)
+  return setmetatable({ pools = pools, deadline = deadline, given = given or {}, own = given and {} }, ControlPool)
+end
+
+local function released(pool, connection, ok, ...)
+  connection:discard()
+  connection.completed = connection.completed + 1
+  pool:release(connection)
+  if not ok then error((...), 0) end
+  return ...
+end
+
+local function call(self, seconds, source, fn, ...)
+  local pool, deadline = self.pools.named[source], deadlines.new(self.pools.host)
+  deadline:set(seconds)
+  if self.given[source] then return control_connection.borrow(self.given[source], self.deadline, fn, ...) end
+  if self.own then
+    self.own[source] = self.own[source] or control_connection.open(pool.source, pool.host, seconds)
+    return control_connection.borrow(self.own[source].connection, deadline, fn, ...)
+  end
+  local connection = pool:acquire(false, nil, deadline)
+  return released(pool, connection, pcall(control_connection.borrow, connection, deadline, fn, ...))
+end
+
+---@param source string
+---@param fn fun(control: moonshard.ControlConnection, ...: any): any
+---@param ... any
+---@return any
+function ControlPool:on_source(source, fn, ...)
+  return call(self, nil, source, fn, ...)
+end
+
+---Like `on_source`, for a source that may be silent and that the statement may not need. It takes at most half of the
+---statement's remaining time.
+---@param source string
+---@param fn fun(control: moonshard.ControlConnection, ...: any): any
+---@param ... any
+---@return any
+function ControlPool:on_source_briefly(source, fn, ...)
+  local now, limit = self.pools.host.now(), self.deadline and self.deadline.deadline
+  local seconds = limit and math.max((limit - now) / 2, 0) or BRIEF_SECONDS
+  return call(self, math.min(seconds, BRIEF_SECONDS), source, fn, ...)
+end
+
+---@param source string
+---@return boolean
+function ControlPool:was_given(source)
+  return self.given[source] ~= nil
+end
+
+local function closed(self, ok, ...)
+  for _, each in pairs(self.own or {}) do each:close() end
+  if not ok then error((...), 0) end
+  return ...
+end
+
+---Calls a function, and then closes the connections that were opened for it.
+---@param fn function
+---@param ... any
+---@return any
+function ControlPool:run(fn, ...)
+  return closed(self, pcall(fn, ...))
+end
+
+return control_pool

@@ -1,8 +1,8 @@
 -- Runs DDL: in one transaction where PostgreSQL allows that, and otherwise node by node.
 local SchemaCache = require "moonshard.exec.catalog.schema_cache"
+local add_column = require "moonshard.exec.add_column"
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
-local fillings = require "moonshard.exec.fillings"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local quote = require "moonshard.sql.quote"
 local record_statements = require "moonshard.exec.record.statements"
@@ -61,7 +61,7 @@ local function run(route)
     return dispatcher:atomically(create_function, dispatcher, route.units, plan.body_checked_on)
   end
   namesakes.check_drop(route.call)
-  if plan.fillings then route.units = fillings.units(route) end
+  if plan.fillings then route.units = add_column.units(route) end
   if not plan.transactional then return node_by_node(dispatcher, route.units, plan.places) end
   if dispatcher.settings.modes and plan.writes then
     return dispatcher:atomically(dispatcher.run, dispatcher, route.units, true)[1]

@@ -1,4 +1,5 @@
--- Runs queries under a session's own DateStyle and extra_float_digits, yet has their rows printed without loss.
+-- After `SET extra_float_digits = 0` or `SET DateStyle = German`, printed values may not read back the same. This
+-- computes a query's rows under the session's settings, but has them printed exactly, for use on another server.
 local shape = require "moonshard.ffi.shape"
 
 local lossless = {}

@@ -16,7 +16,7 @@ local NAMES_ONLY = {
 local ENDS_WORK = { commit = true, ["end"] = true, set = true }
 
 -- Keeps a message's opening words, and any quoted names that the statement has or that are its tables'.
-local function opening_of(rules, message, text)
+local function safe_prefix(rules, message, text)
   local at = 1
   while true do
     at = message:match("^[%a _,:()-]*()", at)
@@ -37,11 +37,11 @@ local function safe_message(rules, failure, text)
   if failure.reported.R == "exec_stmt_raise" or failure.sqlstate:find "^P0" then return HIDDEN end
   -- An error with a position arose while the statement was parsed, before any row was read.
   if failure.position or NAMES_ONLY[failure.sqlstate:sub(1, 2)] then return message end
-  local kept = opening_of(rules, message, text)
+  local kept = safe_prefix(rules, message, text)
   return kept == message and message or kept .. HIDDEN
 end
 
-local function is_concerned(rules, failure, text)
+local function is_about_protected_table(rules, failure, text)
   return ENDS_WORK[text:match "^%s*(%a*)":lower()] and failure.reported.W ~= nil
     or protection.is_mentioned(rules, ("%s %s %s"):format(text, failure.reported.t or "", failure.reported.W or ""))
 end
@@ -52,7 +52,7 @@ end
 ---@param text string the statement
 function redaction.apply(rules, failure, text)
   if not (errors.is(failure) and failure.reported and protection.applies(rules)) then return end
-  if not is_concerned(rules, failure, text) then return end
+  if not is_about_protected_table(rules, failure, text) then return end
   local first, last = failure.message:find(failure.reported.M, 1, true)
   local safe = safe_message(rules, failure, text)
   if first then failure.message = failure.message:sub(1, first - 1) .. safe .. failure.message:sub(last + 1) end

@@ -1,5 +1,5 @@
--- What an engine has verified in a database, it trusts for one second. Whoever changes such a thing can therefore
--- make the change visible, wait that long, and know that no process still relies on the old state.
+-- An engine trusts what it has checked in a database, such as a table's definition, for one second. So whoever makes
+-- a change can commit it, wait that long, and know that no process still relies on the old state.
 local trust = {}
 
 local SECONDS = 1

@@ -1,4 +1,4 @@
--- Asks the data sources which physical tables exist after those that a rule lists.
+-- Finds the physical tables that exist beyond those that a rule lists, such as this month's under an INTERVAL rule.
 local dynamic_nodes = require "moonshard.topology.dynamic_nodes"
 local null = require "moonshard.util.null"
 local result = require "moonshard.pg.result"
@@ -24,12 +24,12 @@ local function unit_for(logical, source, schema)
   return { source = source, sql = EXISTING, params = params }
 end
 
----Adds the tables that are new to `logical`, and puts each later node that exists in a set.
+---Adds newly found tables to `logical`, and puts each dynamic node that exists in `existing`.
 ---@param dispatcher moonshard.Dispatcher
 ---@param schema string|nil as the statement has it
 ---@param logical moonshard.Table
 ---@param existing table<moonshard.DataNode, true>
----@return boolean lost one that was there is gone
+---@return boolean lost a table that existed before has been dropped
 function node_discovery.find(dispatcher, schema, logical, existing)
   local units, places, found, lost = {}, {}, {}, false
   for i, source in ipairs(logical.sources) do units[i] = unit_for(logical, source, schema) end

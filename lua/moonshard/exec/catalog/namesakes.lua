@@ -13,7 +13,7 @@ SELECT nspname FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oi
 WHERE c.oid = pg_catalog.to_regclass($1)]]
 
 local function schema_of(dispatcher, source, schema, name)
-  local params = { (schema and quote.name(schema) .. "." or "") .. quote.name(name) }
+  local params = { quote.qualified(schema, name) }
   return result.first_column(dispatcher:run({ { source = source, sql = SCHEMA_OF, params = params } })[1])[1]
 end
 

@@ -14,7 +14,8 @@ local function schema_of(session, schema, relation)
   return schema or session.dispatcher.settings.scope and relation and relation.schema or nil
 end
 
--- Records are read outside the transaction, where a table that it has dropped still stands, and is locked.
+-- Records are read on another connection. There, a table that this transaction has dropped still exists and is
+-- locked, so reading it would wait for ourselves.
 local function is_exempt(session, logical, schema)
   local dropped = session.block and session.block.dropped
   return logical.implicit and is_system(schema, logical.name) or dropped and dropped[logical]
@@ -102,7 +103,7 @@ function statements.after_ddl(session, created)
         statements.check_table(session, item.schema, item.table, resolve(session, item))
       end
     end)
-    -- The DDL stands. The table's first use compares again, and reports what is wrong.
+    -- The DDL is already committed. The table's first use compares again, and reports the fault.
     if not ok and not errors.is(failure) then error(failure, 0) end
   end
 end

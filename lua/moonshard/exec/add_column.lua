@@ -1,11 +1,12 @@
--- Has one server evaluate the defaults with which ADD COLUMN fills the rows of every node.
+-- `ALTER TABLE t ADD c timestamptz DEFAULT now()` gives all existing rows one value, but each node has its own clock.
+-- So one server evaluates such a default, and every node gets the result as a constant.
 local defaults = require "moonshard.plan.dml.defaults"
 local errors = require "moonshard.util.errors"
 local null = require "moonshard.util.null"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
 
-local fillings = {}
+local add_column = {}
 
 local HAS_COLUMN = [[
 SELECT true FROM pg_catalog.pg_attribute WHERE attrelid = pg_catalog.to_regclass($1) AND attname = $2]]
@@ -22,7 +23,7 @@ local function ask(dispatcher, source, sql, params)
   return value ~= null and value or nil
 end
 
--- A column's default can be put back in the same statement. A domain's cannot.
+-- A column's default can be swapped for a constant and restored in one ALTER TABLE. A domain's default cannot.
 local function check_domain(dispatcher, filling)
   local logical = filling.table
   local column = { default = ask(dispatcher, logical.nodes[1].source, DOMAIN_DEFAULT, { filling.type_name }) }
@@ -34,7 +35,7 @@ end
 
 ---@param route moonshard.Route of an ALTER TABLE with `fillings`
 ---@return moonshard.Unit[] units with the values written in
-function fillings.units(route)
+function add_column.units(route)
   local call, plan = route.call, route.plan
   local dispatcher = assert(call.session).dispatcher
   for _, filling in ipairs(plan.fillings) do
@@ -51,4 +52,4 @@ function fillings.units(route)
   return render.units(plan.template, call, plan.places)
 end
 
-return fillings
+return add_column

@@ -3,6 +3,8 @@
 local Context = require "moonshard.rewrite.context"
 local derived_table = require "moonshard.rewrite.derived_table"
 local logical_relation = require "moonshard.catalog.logical_relation"
+local plugin_errors = require "moonshard.util.plugin_errors"
+local registry = require "moonshard.registry"
 local resolve = require "moonshard.sql.resolve"
 local sample = require "moonshard.rewrite.sample"
 local template = require "moonshard.rewrite.template"
@@ -20,6 +22,18 @@ function passes.decorators(rules)
   error("the sharding decorator is not registered")
 end
 
+local function are_logical_columns(columns)
+  if type(columns) ~= "table" then return false end
+  for _, column in ipairs(columns) do
+    local stored = type(column) == "table" and type(column.name) == "string" and column.stored
+    if type(stored) ~= "table" or not stored[1] then return false end
+    for _, entry in ipairs(stored) do
+      if type(entry) ~= "table" or type(entry.column) ~= "string" then return false end
+    end
+  end
+  return true
+end
+
 ---The catalog as the statement's author sees it: with the columns that the decorators still to come provide.
 ---@param context moonshard.Context
 ---@param first integer
@@ -29,7 +43,12 @@ function passes.catalog(context, first)
   local stored, logical = context.catalog, {}
 
   local function logical_columns(decorator, schema, name)
-    return decorator.logical_columns and context:run(decorator, decorator.logical_columns, schema, name)
+    local columns = decorator.logical_columns and context:run(decorator, decorator.logical_columns, schema, name)
+    if columns and not are_logical_columns(columns) then
+      plugin_errors.returned(registry.title(decorator), decorator.logical_columns, columns,
+        "a list of { name, stored = { { column }, ... } }")
+    end
+    return columns
   end
 
   function logical.get(_, schema, name)

@@ -8,6 +8,7 @@ local meters = require "moonshard.metrics.meter"
 local pack = require "moonshard.util.pack"
 local paths = require "moonshard.config.paths"
 local point_read = require "moonshard.exec.point_read"
+local previews = require "moonshard.exec.preview"
 local prometheus = require "moonshard.metrics.prometheus"
 local quick = require "moonshard.route.quick"
 local result = require "moonshard.pg.result"
@@ -53,7 +54,7 @@ function Engine.new(rules, host, options)
 end
 
 local function preview(engine, sql, params)
-  local ok, answer = pcall(router.preview, executions.new { text = sql, params = params },
+  local ok, answer = pcall(previews.route, executions.new { text = sql, params = params },
     engine.schema_cache.previews, engine.offline)
   if ok then return answer end
   return errors.report(answer)

@@ -7,9 +7,9 @@ local hints = require "moonshard.route.hints"
 local loops = require "moonshard.exec.stream.loop"
 local null = require "moonshard.util.null"
 local pack = require "moonshard.util.pack"
+local preview = require "moonshard.exec.preview"
 local redaction = require "moonshard.exec.redaction"
 local result = require "moonshard.pg.result"
-local router = require "moonshard.route.router"
 local settings = require "moonshard.pg.settings"
 local slow_log = require "moonshard.metrics.slow_log"
 local statement = require "moonshard.session.statement"
@@ -235,7 +235,7 @@ function Session:plan(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
   local generation = self.dispatcher.transaction and self.generation or self.owner.current
   local call = executions.new { text = sql, params = pack(...), vars = self.vars, hint = self.hints }
-  local ok, route = pcall(router.preview, call, generation.schema_cache.previews, generation.offline)
+  local ok, route = pcall(preview.route, call, generation.schema_cache.previews, generation.offline)
   if ok then return route end
   return errors.report(route)
 end

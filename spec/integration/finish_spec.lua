@@ -1,4 +1,4 @@
-local finish = require "moonshard.exec.merge.finish"
+local finish = require "moonshard.exec.spool.query"
 local holding = require "spec.support.holding"
 local postgres = require "spec.support.postgres"
 local result = require "moonshard.pg.result"
@@ -31,8 +31,8 @@ describe("finishing over held rows", function()
   local function family()
     local lookup = { positions = { 1 }, values = { "p.id" } }
     return {
-      { held = bench:hold(CHILDREN, { collations = true }), probed = true, indexes = { { 1 } }, lookup = lookup },
-      { held = bench:hold(PARENTS) },
+      { spool = bench:hold(CHILDREN, { collations = true }), probed = true, indexes = { { 1 } }, lookup = lookup },
+      { spool = bench:hold(PARENTS) },
     }
   end
 
@@ -59,20 +59,20 @@ describe("finishing over held rows", function()
   end)
 
   it("leaves small inputs, and those that are joined with nothing, as arrays", function()
-    local small, large = { held = bench:hold(PARENTS .. " LIMIT 50") }, { held = bench:hold(CHILDREN), apart = true }
+    local small, large = { spool = bench:hold(PARENTS .. " LIMIT 50") }, { spool = bench:hold(CHILDREN), apart = true }
     assert.not_matches("Seq Scan", plan("SELECT * FROM (?) AS a JOIN (?) AS b USING (id)", { small, small }))
     assert.not_matches("Seq Scan", plan("(?) UNION (?)", { large, large }))
   end)
 
   it("gives statistics to one large input that meets a table on the server", function()
-    local input = { held = bench:hold(CHILDREN), meets_tables = true }
+    local input = { spool = bench:hold(CHILDREN), meets_tables = true }
     assert.matches("Seq Scan on moonshard_rows_1", plan("SELECT FROM (?) AS c JOIN pg_am ON amname = word", { input }))
   end)
 
   it("works twice in one transaction, and sees its writes", function()
     after("CREATE TABLE written AS SELECT 3 AS id", function()
       assert.same(expected, run(CORRELATED, family()))
-      local joined = { { held = bench:hold(CHILDREN) }, { held = bench:hold(PARENTS) } }
+      local joined = { { spool = bench:hold(CHILDREN) }, { spool = bench:hold(PARENTS) } }
       assert.same({ { "2" } },
         run("SELECT count(*) FROM (?) AS c JOIN (?) AS p ON id = parent JOIN written USING (id)", joined))
     end)
@@ -88,7 +88,8 @@ describe("finishing over held rows", function()
       assert.matches("Function Scan on moonshard_rows[%w_]* %(actual rows=998[.0]* loops=1%)",
         plan(CORRELATED, family()))
       local join = "SELECT * FROM (?) AS c JOIN (?) AS p ON id = parent WHERE id + 0 = id AND word || '' = word"
-      assert.not_matches("Nested Loop", plan(join, { { held = bench:hold(CHILDREN) }, { held = bench:hold(PARENTS) } }))
+      assert.not_matches("Nested Loop", plan(join, { { spool = bench:hold(CHILDREN) },
+        { spool = bench:hold(PARENTS) } }))
     end)
   end)
 
@@ -102,21 +103,22 @@ describe("finishing over held rows", function()
     local sql = [[SELECT n, '{}'::json AS j, n::varchar AS v,
       CASE n WHEN 1 THEN (SELECT string_agg(md5(i::text), '') FROM generate_series(1, 200) AS i) END AS long
       FROM generate_series(1, 1000) AS n]]
-    local input = { held = bench:hold(sql), probed = true, indexes = { { 1 }, { 2 }, { 1, 3, 4 }, { 4, 1 }, { 3, 2 } } }
+    local input = { spool = bench:hold(sql), probed = true, indexes = { { 1 }, { 2 }, { 1, 3, 4 }, { 4, 1 },
+      { 3, 2 } } }
     local listing = "SELECT split_part(indexdef, 'USING ', 2) FROM pg_indexes WHERE schemaname ~ '^pg_temp' ORDER BY 1"
     assert.same({ { "btree (c1, c3)" }, { "btree (c3)" }, { "hash (c4)" } }, run(listing, { input }))
   end)
 
   it("takes large inputs that no table can store", function()
-    local voids = { held = bench:hold "SELECT ''::void AS v FROM generate_series(1, 1000)", probed = true }
-    local bare = { held = bench:hold "SELECT FROM generate_series(1, 1000)", probed = true }
+    local voids = { spool = bench:hold "SELECT ''::void AS v FROM generate_series(1, 1000)", probed = true }
+    local bare = { spool = bench:hold "SELECT FROM generate_series(1, 1000)", probed = true }
     assert.same({ { "1000", "1000" } },
       run("SELECT (SELECT count(v) FROM (?) AS a), (SELECT count(*) FROM (?) AS b)", { voids, bare }))
   end)
 
   it("refuses a table's row type on a source without that table", function()
     bench:query "CREATE TABLE t_0 AS SELECT 1 AS n"
-    local inputs = { { held = bench:hold "SELECT t_0 AS r FROM t_0" } }
+    local inputs = { { spool = bench:hold "SELECT t_0 AS r FROM t_0" } }
     assert.same({ { "1" } }, run("SELECT (r).n FROM (?) AS t", inputs))
     assert.equal("0A000", failure_of(run, "SELECT (r).n FROM (?) AS t", inputs, "b").sqlstate)
   end)

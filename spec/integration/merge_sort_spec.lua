@@ -2,7 +2,7 @@
 local cursor = require "moonshard.pg.cursor"
 local dispatchers = require "moonshard.exec.dispatcher"
 local host = require "moonshard.standalone.host"
-local merge = require "moonshard.exec.merge.ordered"
+local merge = require "moonshard.exec.merge_cursor"
 local pools = require "moonshard.exec.pools"
 local postgres = require "spec.support.postgres"
 local result = require "moonshard.pg.result"

@@ -1,5 +1,5 @@
 local cursor = require "moonshard.pg.cursor"
-local finish = require "moonshard.exec.merge.finish"
+local finish = require "moonshard.exec.spool.query"
 local holding = require "spec.support.holding"
 local null = require "moonshard.util.null"
 local postgres = require "spec.support.postgres"
@@ -13,7 +13,7 @@ describe("held rows", function()
 
   local function over(rows, query)
     local function render(queries) return holding.unit("a", query or "SELECT * FROM (?) AS t", queries) end
-    return result.raw(finish.run(bench.dispatcher, { { held = rows } }, render, { source = "a" }))
+    return result.raw(finish.run(bench.dispatcher, { { spool = rows } }, render, { source = "a" }))
   end
 
   local function reads_back(sql, query, options)

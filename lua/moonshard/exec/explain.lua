@@ -1,26 +1,18 @@
 -- Runs EXPLAIN on each unit of a statement.
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
-local explains = require "moonshard.route.explain"
-local operators = require "moonshard.exec.merge.operators"
+local operators = require "moonshard.exec.operators"
+local preview = require "moonshard.exec.preview"
 local result = require "moonshard.pg.result"
 
 local explain = {}
 
-local function needs_rows(template)
-  local found = false
-  explains.each_input(template, function() found = true end)
-  return found
-end
-
--- The step that finishes a read runs over held rows, and is left out.
-local function has_earlier_step(operator)
-  if operator.scatter then return needs_rows(operator.scatter.template) end
-  local found, inputs = false, 0
-  explains.each_input(operator.template, function(input)
-    inputs, found = inputs + 1, found or not input.operator.scatter or has_earlier_step(input.operator)
-  end)
-  return found or inputs ~= 1
+-- The step that finishes a read runs over spooled rows, and is left out.
+local function has_earlier_step(operator, is_below_spool)
+  local kind, first = operator.kind, operator.inputs[1]
+  if kind == "scatter" then return first ~= nil end
+  if kind == "finish" and (is_below_spool or #operator.inputs ~= 1) then return true end
+  return has_earlier_step(first, is_below_spool or kind == "spool")
 end
 
 local function units_of(route, analyze)
@@ -30,14 +22,14 @@ local function units_of(route, analyze)
   if distributed.operator then
     is_stepped = has_earlier_step(distributed.operator)
   else
-    is_stepped = not distributed.scatter or distributed.reads_first or needs_rows(distributed.scatter.template)
+    is_stepped = not distributed.scatter or distributed.reads_first or distributed.scatter.template.inputs
   end
   if is_stepped then errors.refuse("EXPLAIN cannot show a statement of several steps: use engine:plan") end
   if analyze and not distributed.operator and (distributed.guard or distributed.copies) then
     errors.refuse("EXPLAIN ANALYZE cannot run a write whose outcome must be checked")
   end
   operators.begin(call, distributed)
-  return (explains.of(call, distributed, call.session.generation.rules.default_source))
+  return (preview.units(call, distributed, call.session.generation.rules.default_source))
 end
 
 ---@param route moonshard.Route of the statement to explain

@@ -88,6 +88,18 @@ function spool.collect(cursor, options)
   }, Spool)
 end
 
+---@param source string
+---@param pieces moonshard.SqlPiece[]
+---@return moonshard.SourceSql
+function spool.unit(source, pieces)
+  local parts, params = {}, {}
+  for i, piece in ipairs(pieces) do
+    if type(piece) == "table" then params[#params + 1] = piece.value end
+    parts[i] = type(piece) == "table" and "$" .. #params or piece
+  end
+  return { source = source, sql = table.concat(parts), params = params }
+end
+
 ---@param names? string[] for the columns, in place of their own
 ---@param values? string[] SQL for the columns, in place of `typed`
 ---@return string list a select list

@@ -1,34 +1,24 @@
--- Chooses the cheapest tier that answers a query over several nodes.
-local aggregate = require "moonshard.plan.distributed.aggregate"
+-- Plans a query over several nodes: the rules decide on a logical plan, and then its operators are written.
 local colocation = require "moonshard.plan.analysis.colocation"
 local derived_table = require "moonshard.plan.distributed.derived_table"
-local gather = require "moonshard.plan.distributed.gather"
+local emit = require "moonshard.plan.distributed.emit"
 local inputs = require "moonshard.plan.distributed.inputs"
-local order = require "moonshard.plan.distributed.order"
 local pushdown_safety = require "moonshard.plan.distributed.pushdown_safety"
 local query_properties = require "moonshard.sql.query_properties"
-local sequences = require "moonshard.plan.analysis.sequences"
+local rules = require "moonshard.plan.distributed.rules"
 local subqueries = require "moonshard.plan.distributed.subqueries"
 
 local distributed = {}
 
-local function plan_cheaply(context, query)
-  local view = context.statement
-  local distribution = query.kind == "select" and not view.lazy and colocation.distribution(view, query)
-  if not distribution or not distribution.members[1] or sequences.source(context, query) then return nil end
-  if colocation.groups_are_local(view, query, distribution) and colocation.windows_are_local(query, distribution) then
-    return order.plan(context, query, distribution)
-  end
-  return query.properties.grouped and aggregate.plan(context, query, distribution) or nil
-end
-
----@param context moonshard.Context after `merge.prepare`
+---@param context moonshard.Context after `distributed.prepare`
 ---@param query moonshard.Query one that stands alone, but for `with`
 ---@param with? moonshard.Piece[] the WITH queries that it reads, none of which reads a table
 ---@return moonshard.Operator
 function distributed.operator(context, query, with)
-  if with and with[1] then return gather.plan(context, query, plan_cheaply, with) end
-  return plan_cheaply(context, query) or gather.plan(context, query, plan_cheaply)
+  with = with and with[1] and with or nil
+  local decided = not with and rules.push_down(context, query)
+    or rules.gather(context, { kind = "query", query = query, with = with })
+  return emit.operator(context, decided)
 end
 
 ---Starts the plan of a statement that spans nodes.
@@ -54,7 +44,14 @@ end
 ---@param is_shared boolean several nodes will run the write, and must all see the same rows
 ---@return moonshard.Token[] overrides
 function distributed.fetch_remote(context, query, is_shared)
-  return gather.around_target(context, query, plan_cheaply, is_shared)
+  local node = rules.gather(context, { kind = "query", query = query, target = query.target, is_shared = is_shared })
+  local overrides = emit.replacements(context, node --[[@as moonshard.LogicalGather]])
+  for _, input in ipairs(node.inputs) do
+    local part = input.query or input.kind == "table" and input.item or input.item.body
+    colocation.materialize(context.statement, part)
+    part.node.fetched = true
+  end
+  return overrides
 end
 
 return distributed

@@ -221,7 +221,8 @@ end
 ---A place in a template that is filled on every call.
 ---@class moonshard.Hole
 ---@field as "parameter"|"literal"|"name"|"table"|"list"|"sql"|"check" the last four are the engine's own
----@field fill? moonshard.Fill
+---@field fill? moonshard.Fill without it, an operator puts the value in `call.state[hole]`
+---@field placeholder? any is written when no operator has done so
 ---@field before? string SQL written before the value
 ---@field after? string SQL written after the value
 ---@field otherwise? moonshard.Piece[] written in place of all that when `fill` returns nil
@@ -229,7 +230,7 @@ end
 ---@field use? string holes with the same `use` share a parameter when their values are equal
 ---@field checks_across_nodes? boolean it writes nothing, and a statement that runs alone may skip it
 ---@field index? integer of a "table" hole: the table's key in a place
----@field input? table of a hole for fetched rows: where they come from
+---@field input? moonshard.SpoolOperator of a hole for fetched rows: where they come from
 
 ---@class moonshard.HoleOptions
 ---@field as? "parameter"|"literal"|"name"

@@ -23,6 +23,7 @@ local template = {}
 ---@class moonshard.Template
 ---@field [integer] moonshard.Step
 ---@field open moonshard.Step[] one for each hole that must be filled before the text is written
+---@field inputs? moonshard.SpoolOperator[] the operators whose rows it holds
 ---@field renumbers boolean it may drop, move or add parameters
 
 local Compiler = {}
@@ -56,6 +57,10 @@ function Compiler:hole(steps, hole)
   if hole.as ~= "table" and not self.seen[hole] then
     self.seen[hole] = true
     table.insert(self.open, step)
+    if hole.input then
+      self.inputs = self.inputs or {}
+      table.insert(self.inputs, hole.input)
+    end
   end
   steps[#steps + 1] = step
 end
@@ -165,7 +170,9 @@ end
 ---@return moonshard.Template
 function template.compose(context, pieces, overrides)
   local compiler = new_compiler(context, overrides)
-  return compiler:pieces({ open = compiler.open, renumbers = true }, pieces)
+  local steps = compiler:pieces({ open = compiler.open, renumbers = true }, pieces)
+  steps.inputs = compiler.inputs
+  return steps
 end
 
 ---@param steps moonshard.Template
@@ -195,6 +202,7 @@ function template.whole(context, overrides)
   local steps = { open = compiler.open, renumbers = overrides ~= nil }
   local from = view.text:sub(1, 1) == shape.OPEN_LISTS and 1 or 0
   compiler:span(steps, { first = 1, last = view.tokens.n }, from, #view.text)
+  steps.inputs = compiler.inputs
   for _, token in ipairs(context.tokens) do
     steps.renumbers = steps.renumbers or may_drop_slots(view, token)
   end

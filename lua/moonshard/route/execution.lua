@@ -31,6 +31,8 @@ local executions = {}
 ---@field schema_cache moonshard.SchemaCache
 ---@field looked_up { uses: moonshard.TableUse[]? } the tables whose definitions planning took from that cache
 ---@field code_source? string the data source to read stored functions from, if not the usual one
+---@field preview? fun(call: moonshard.Execution, plan: moonshard.Plan, default_source: string): table, table
+---of a preview: lists what the operators would send
 ---@field whole? moonshard.Execution the write that this statement is a step of
 ---@field time? string what all units take for `now()`
 ---@field existing? table<moonshard.DataNode, true> the dynamic nodes that are known to exist
@@ -45,7 +47,6 @@ local executions = {}
 ---@field distributed? moonshard.Plan the plan whose operators are running
 ---@field spent? table how much has been spooled so far
 ---@field fetching? integer how many operators' inputs are being fetched
----@field source? string the first data source that a read has used
 ---@field keeps_order? boolean units note the number that each parameter had in the statement
 ---@field earlier? { cursor: moonshard.Cursor, call: moonshard.Execution }[] the answers before it in a script
 
@@ -60,7 +61,7 @@ function executions.new(request, session)
 end
 
 local INHERITED = { "is_live", "clock", "clock_source", "find_later", "worker_ids", "schema_cache", "looked_up",
-  "code_source", "whole" }
+  "code_source", "whole", "preview" }
 
 ---Goes on with another text: what a decorator has made of the statement, or the statement inside an EXPLAIN.
 ---@param call moonshard.Execution

@@ -38,6 +38,7 @@ local function ask(hole, fill, call, argument)
 end
 
 local function fill_value(hole, call, place)
+  if not hole.fill then return call.state[hole] or hole.placeholder end
   local value, form = ask(hole, hole.fill, call, place), hole.as
   if form == "check" then return nil end
   if form == "sql" or (type(value) == "nil" and hole.otherwise) then return value end

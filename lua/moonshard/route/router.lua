@@ -4,7 +4,6 @@ local candidate_nodes = require "moonshard.route.candidate_nodes"
 local canonical = require "moonshard.key.canonical"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
-local explain = require "moonshard.route.explain"
 local hints = require "moonshard.route.hints"
 local keys = require "moonshard.route.keys"
 local lists = require "moonshard.route.lists"
@@ -95,7 +94,7 @@ local function in_steps(call, plan, store, catalog_for)
     local inner = executions.derive(call, first.sql, first.params, distributed.decorator)
     route.units, route.finish = router.route(inner, store, catalog_for).units, {}
   elseif not call.is_live then
-    route.units, route.finish = explain.of(call, distributed, store.rules.default_source)
+    route.units, route.finish = call.preview(call, distributed, store.rules.default_source)
     if route.tier == "concat" and not route.units[2] then route.tier, route.reason = "relay", ONE_NODE end
   end
   return route

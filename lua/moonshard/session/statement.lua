@@ -15,7 +15,7 @@ local introspect = require "moonshard.exec.catalog.introspect"
 local key_check = require "moonshard.exec.encryption.key_check"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local newer_syntax = require "moonshard.exec.newer_syntax"
-local operators = require "moonshard.exec.merge.operators"
+local operators = require "moonshard.exec.operators"
 local parse = require "moonshard.ffi.parse"
 local record_statements = require "moonshard.exec.record.statements"
 local replicas = require "moonshard.exec.replicas"
@@ -63,7 +63,7 @@ local function read(route)
   local call, dispatcher = route.call, route.call.session.dispatcher
   if route.distributed then
     operators.begin(call, route.distributed)
-    return (operators.run(call, route.distributed.operator, call.streams))
+    return (operators.rows(call, route.distributed.operator, { streams = call.streams }))
   end
   if broadcast_read.can_serve(route.plan) and not (call.hint and call.hint.source) then
     return broadcast_read.read(dispatcher, route, call.streams and dispatcher.stream or dispatcher.run)

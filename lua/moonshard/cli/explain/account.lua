@@ -1,6 +1,7 @@
 -- Plans a statement afresh, watching every pass, and gives all that was decided as plain data.
 local executions = require "moonshard.route.execution"
 local null = require "moonshard.util.null"
+local preview = require "moonshard.exec.preview"
 local reasons = require "moonshard.cli.explain.reasons"
 local router = require "moonshard.route.router"
 local shape = require "moonshard.ffi.shape"
@@ -66,7 +67,7 @@ return function(engine, request)
     end
     seen_for[part].plan, seen_for[part].context = plan, context
   end
-  local route = router.preview(executions.new(request), store, engine.current.offline)
+  local route = preview.route(executions.new(request), store, engine.current.offline)
   local account = {
     tier = route.tier, reason = route.reason, units = describe_units(route.units),
     finish = describe_units(route.finish), passes = {}, tables = {},

@@ -1,4 +1,6 @@
--- Writes the statements that put held rows in a temporary table, with indexes and statistics.
+-- Writes the statements that put spooled rows in a temporary table, with indexes and statistics.
+local spools = require "moonshard.exec.spool"
+
 local temp_tables = {}
 
 -- A btree entry may take 2,704 bytes. Stored values can be somewhat longer than their text.
@@ -48,15 +50,6 @@ local function index_definitions(input)
   return kept
 end
 
-local function unit_of(source, pieces)
-  local parts, params = {}, {}
-  for i, piece in ipairs(pieces) do
-    if type(piece) == "table" then params[#params + 1] = piece.value end
-    parts[i] = type(piece) == "table" and "$" .. #params or piece
-  end
-  return { source = source, sql = table.concat(parts), params = params }
-end
-
 ---@param input moonshard.FinishInput with at least one row
 ---@param name string for the table
 ---@param source string
@@ -66,7 +59,7 @@ function temp_tables.load(input, name, source, units)
   local spool, stored = input.spool, {}
   for i = 1, #spool.columns do stored[i] = "c" .. i end
   local create = ("CREATE TEMPORARY TABLE %s ON COMMIT DROP AS SELECT %s FROM "):format(name, spool:targets(stored))
-  units[#units + 1] = unit_of(source, spool:between(create))
+  units[#units + 1] = spools.unit(source, spool:between(create))
   for _, definition in ipairs(index_definitions(input)) do
     units[#units + 1] = { source = source, sql = ("CREATE INDEX ON %s %s"):format(name, definition) }
   end

@@ -1,7 +1,7 @@
 -- Has one server evaluate the cells of an INSERT that cannot be left to the nodes.
 local keys = require "moonshard.route.keys"
 local lossless = require "moonshard.exec.lossless"
-local operators = require "moonshard.exec.merge.operators"
+local operators = require "moonshard.exec.operators"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
 local rows = require "moonshard.route.rows"

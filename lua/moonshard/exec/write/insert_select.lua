@@ -2,7 +2,7 @@
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
 local lossless = require "moonshard.exec.lossless"
-local operators = require "moonshard.exec.merge.operators"
+local operators = require "moonshard.exec.operators"
 local quote = require "moonshard.sql.quote"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"

@@ -1,7 +1,7 @@
 -- Runs a write inside WITH by itself, and then the rest of the statement over the rows that it returned.
 local array = require "moonshard.sql.array"
 local errors = require "moonshard.util.errors"
-local operators = require "moonshard.exec.merge.operators"
+local operators = require "moonshard.exec.operators"
 local quote = require "moonshard.sql.quote"
 local render = require "moonshard.route.render"
 local spool = require "moonshard.exec.spool"

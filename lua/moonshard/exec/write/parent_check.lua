@@ -1,7 +1,7 @@
 -- Finds where parent rows lie, and refuses a write that parted children from their parents.
 local errors = require "moonshard.util.errors"
 local new_table = require "table.new"
-local operators = require "moonshard.exec.merge.operators"
+local operators = require "moonshard.exec.operators"
 local parent_lookup = require "moonshard.route.parent_lookup"
 local protection = require "moonshard.config.protection"
 local render = require "moonshard.route.render"

@@ -1,5 +1,7 @@
 -- Puts a subquery in a table's place, and makes up for what a subquery lacks.
+local columns = require "moonshard.sql.columns"
 local functional_deps = require "moonshard.rewrite.functional_deps"
+local items = require "moonshard.sql.items"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 
@@ -116,12 +118,35 @@ function derived_table.replace(context, item, rows, overrides)
   end
 end
 
-local function empty_rows(context, item)
+-- A stand-in for a table that has its columns' types, for SQL that reads none of its rows.
+local function typed_nulls(context, item, only_used)
   local list = {}
   for i, definition in ipairs(item.relation.columns) do
-    list[i] = ("NULL::%s AS %s"):format(definition.type_sql, context:quote_name(definition.name))
+    local column = only_used and columns.stored(item, definition.name)
+    local type_sql = "::" .. definition.type_sql .. (definition.collation and " COLLATE " .. definition.collation or "")
+    list[i] = (column and not column.used and "NULL" or "NULL" .. type_sql) .. " AS "
+      .. context:quote_name(definition.name)
   end
   return "SELECT " .. table.concat(list, ", ")
+end
+
+local function is_replaced(item)
+  return item.table.kind ~= "broadcast"
+end
+
+---Replaces the tables in a query and its subqueries by stand-ins, so that a server which lacks them can parse it.
+---@param context moonshard.Context
+---@param query moonshard.Query whose tables are all in the catalog
+---@param overrides moonshard.Token[]
+function derived_table.empty_tables(context, query, overrides)
+  if query.materialized then return end
+  items.each(query.from, function(item)
+    if item.kind == "table" and is_replaced(item) then
+      derived_table.replace(context, item, typed_nulls(context, item, true), overrides)
+    end
+  end)
+  for _, child in ipairs(query.children) do derived_table.empty_tables(context, child, overrides) end
+  functional_deps.cover(context, query, overrides, is_replaced)
 end
 
 ---The statement with empty subqueries for its tables. Any server can describe it, and so type its parameters.
@@ -129,12 +154,9 @@ end
 ---@return moonshard.Template? template nil with no catalog
 function derived_table.probe(context)
   local view, overrides = context.statement, {}
-  local function is_replaced(item)
-    return item.table.kind ~= "broadcast"
-  end
   for _, item in ipairs(view.tables) do
     if not item.relation then return nil end
-    if is_replaced(item) then derived_table.replace(context, item, empty_rows(context, item), overrides) end
+    if is_replaced(item) then derived_table.replace(context, item, typed_nulls(context, item), overrides) end
   end
   for _, query in ipairs(view.queries) do
     functional_deps.cover(context, query, overrides, is_replaced)

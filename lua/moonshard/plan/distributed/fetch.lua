@@ -1,12 +1,8 @@
--- Plans the shards' query for one gathered FROM item: the columns that are used, of the rows that can matter.
-local colocation = require "moonshard.plan.analysis.colocation"
-local columns = require "moonshard.sql.columns"
+-- Writes the shards' query for one gathered FROM item: the columns that are used, of the rows that can matter.
 local correlation = require "moonshard.plan.distributed.correlation"
-local filters = require "moonshard.plan.distributed.filters"
-local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
 local inputs = require "moonshard.plan.distributed.inputs"
 local layout = require "moonshard.sql.layout"
-local links = require "moonshard.plan.analysis.colocated_joins"
+local operator = require "moonshard.plan.operator"
 local scatter = require "moonshard.plan.distributed.scatter"
 local template = require "moonshard.rewrite.template"
 
@@ -16,51 +12,50 @@ local function add(pieces, more)
   return table.move(more, 1, #more, #pieces + 1, pieces)
 end
 
-local function table_pieces(context, item)
+local function alias_of(context, item)
+  return context:quote_name(item.name == "partner" and "own" or assert(item.name))
+end
+
+local function positions_of(item)
+  local positions = {}
+  for i, column in ipairs(item.columns) do positions[column] = i end
+  return positions
+end
+
+---How the shards' query names the columns of an item.
+---@param context moonshard.Context
+---@param item moonshard.Item
+---@param alias? string of a table, if not the one that it is fetched under
+---@return fun(column: moonshard.Column): string
+function fetch.column_names(context, item, alias)
+  local positions = item.kind ~= "table" and positions_of(item)
+  return function(column)
+    if positions then return positions[column] and "q.c" .. positions[column] end
+    return (alias or alias_of(context, item)) .. "." .. context:quote_name(column.stored or column.name)
+  end
+end
+
+---@param pieces moonshard.Piece[]
+---@param context moonshard.Context
+---@param item moonshard.Item a table
+---@param alias string
+---@return moonshard.Piece[] pieces with a FROM clause added
+function fetch.add_table(pieces, context, item, alias)
   local node = item.node
   local head = (node.inh and "" or "ONLY ") .. (node.schemaname and context:quote_name(node.schemaname) .. "." or "")
-  return { head, item.table.kind == "sharded" and context:physical_name(item) or context:quote_name(node.relname) }
+  local name = item.table.kind == "sharded" and context:physical_name(item) or context:quote_name(node.relname)
+  return add(pieces, { " FROM " .. head, name, " AS " .. alias })
 end
 
-local function stored_names(context, alias)
-  return function(column)
-    return alias .. "." .. context:quote_name(column.stored or column.name)
-  end
-end
-
-local function equalities(item, partner, name_of, partner_name)
-  local found = {}
-  for _, own in ipairs(item.columns) do
-    for _, other in ipairs(own.used and columns.family(own) and partner.columns or {}) do
-      if implied_predicates.equate(item.facts, own, other) then
-        found[#found + 1] = { name_of(own) .. " = " .. partner_name(other) }
-      end
-    end
-  end
-  return found
-end
-
-local function add_where(pieces, conditions)
+---@param pieces moonshard.Piece[]
+---@param conditions moonshard.Piece[][]
+---@return moonshard.Piece[] pieces with a WHERE clause added, if there are conditions
+function fetch.add_where(pieces, conditions)
   for i, condition in ipairs(conditions) do
     add(pieces, { i == 1 and " WHERE " or " AND " })
     add(pieces, condition)
   end
   return pieces
-end
-
--- The join with a colocated table runs on the shards as a test that a partner row exists.
-local function partner_test(context, item, partner, name_of, tables)
-  if partner.item.sampled or partner.item.kind ~= "table" or partner.item == item then return nil end
-  local other = partner.item
-  if other.table.kind ~= "broadcast" and not links.follows(item.facts, other, item) then return nil end
-  local partner_name, overrides = stored_names(context, "partner"), {}
-  local conditions = equalities(item, other, name_of, partner_name)
-  local own = conditions[1] and filters.of(context.statement, other, partner.conditions, partner_name, overrides)
-  if not own or not own[1] then return nil end
-  tables[#tables + 1] = other
-  local pieces = add(add({ "EXISTS (SELECT FROM " }, table_pieces(context, other)), { " AS partner" })
-  add(add_where(pieces, add(conditions, own)), { ")" })
-  return { template.nested(context, pieces, overrides) }
 end
 
 local function selection(item, name_of)
@@ -96,64 +91,43 @@ local function has_unsharded_table(view)
   return false
 end
 
-local function new_input(context, steps, tables, distribution, names)
-  local operator = inputs.concat(scatter.new(context, steps, tables, distribution), "its rows are gathered")
-  return inputs.new(operator, { tables[1] }, names)
+local function new_spool(context, node, pieces, names)
+  local steps = template.compose(context, fetch.add_where(pieces, node.where), node.overrides)
+  local rows = operator.append({ scatter.new(context, steps, node.tables, node.distribution) })
+  return (inputs.new(rows, { node.tables[1] }, names))
 end
 
----@class moonshard.Neighbour
----@field item moonshard.Item
----@field conditions moonshard.Condition[]
-
 ---@param context moonshard.Context
----@param item moonshard.Item a table
----@param conditions moonshard.Condition[]
----@param neighbours moonshard.Neighbour[] the items that are inner-joined with it
----@return moonshard.Input, moonshard.Hole
-function fetch.table(context, item, conditions, neighbours)
-  local view, overrides, tables = context.statement, {}, { item }
-  local alias = context:quote_name(item.name == "partner" and "own" or assert(item.name))
-  local name_of = stored_names(context, alias)
-  local list, names, position = selection(item, name_of)
-  local pieces = add(add({ "SELECT " .. list .. " FROM " }, table_pieces(context, item)), { " AS " .. alias })
+---@param node moonshard.LogicalFetch
+---@return moonshard.SpoolOperator
+function fetch.table(context, node)
+  local item = node.item
+  local list, names, position = selection(item, fetch.column_names(context, item))
+  local pieces = fetch.add_table({ "SELECT " .. list }, context, item, alias_of(context, item))
   if item.sample then add(pieces, { " ", item.sample }) end
-  local where = filters.of(view, item, conditions, name_of, overrides)
-  for _, partner in ipairs(neighbours) do
-    where[#where + 1] = partner_test(context, item, partner, name_of, tables)
-  end
-  local steps = template.compose(context, add_where(pieces, where), overrides)
-  local input, hole = new_input(context, steps, tables, colocation.of_table(item), names)
-  input.indexes = index_positions(item, position or {})
-  input.meets_tables = has_unsharded_table(view)
-  input.lookup = correlation.of(context, item, conditions, function(column)
+  local spool = new_spool(context, node, pieces, names)
+  spool.indexes = index_positions(item, position or {})
+  spool.meets_tables = has_unsharded_table(context.statement)
+  spool.lookup = correlation.of(context, item, node.conditions, function(column)
     return position and position[column.stored]
   end)
-  return input, hole
+  return spool
 end
 
 ---@param context moonshard.Context
----@param item moonshard.Item a subquery, or the only reader of a WITH query, that each unit can run by itself
----@param distribution moonshard.Distribution
----@param conditions moonshard.Condition[]
----@return moonshard.Input, moonshard.Hole
-function fetch.subquery(context, item, distribution, conditions)
-  local view, overrides, places, place_of = context.statement, {}, {}, {}
-  for i, column in ipairs(item.columns) do
-    places[i], place_of[column] = "c" .. i, "q.c" .. i
-  end
-  local function name_of(column)
-    return place_of[column]
-  end
-  local list, names = selection(item, name_of)
-  local body = layout.span(view, item.body)
-  local pieces = { "SELECT " .. list .. " FROM (", body, ") AS q (" .. table.concat(places, ", ") .. ")" }
-  local where = filters.of(view, item, conditions, name_of, overrides)
-  local steps = template.compose(context, add_where(pieces, where), overrides)
-  local input, hole = new_input(context, steps, colocation.tables(item.body), distribution, names)
-  input.lookup = not item.cte and correlation.of(context, item, conditions, function(column)
-    return tonumber(place_of[column]:match "%d+")
+---@param node moonshard.LogicalFetch a subquery, or the only reader of a WITH query
+---@return moonshard.SpoolOperator
+function fetch.subquery(context, node)
+  local item, aliases, positions = node.item, {}, positions_of(node.item)
+  for i in ipairs(item.columns) do aliases[i] = "c" .. i end
+  local list, names = selection(item, fetch.column_names(context, item))
+  local body = layout.span(context.statement, item.body)
+  local pieces = { "SELECT " .. list .. " FROM (", body, ") AS q (" .. table.concat(aliases, ", ") .. ")" }
+  local spool = new_spool(context, node, pieces, names)
+  spool.lookup = not item.cte and correlation.of(context, item, node.conditions, function(column)
+    return positions[column]
   end) or nil
-  return input, hole
+  return spool
 end
 
 return fetch

@@ -1,4 +1,4 @@
--- An input: rows that are fetched first and then stand in another query's text.
+-- Makes the Spool for rows that are fetched first and then written into other SQL, and tells what can be fetched so.
 local catalog = require "moonshard.catalog"
 local colocation = require "moonshard.plan.analysis.colocation"
 local row_type = require "moonshard.sql.row_type"
@@ -6,34 +6,7 @@ local tree = require "moonshard.sql.tree"
 
 local inputs = {}
 
----A step of a read that spans nodes: "rows" asks the shards; "final" has one server run SQL over its inputs.
----@class moonshard.Operator
----@field kind "rows"|"final"
----@field tier "concat"|"ordered"|"finish"|"gather"
----@field reason string
----@field scatter? moonshard.Scatter of "rows", like the five below
----@field hidden? integer sort keys added after the selected columns
----@field order? moonshard.SortKey[]
----@field distinct? moonshard.SortKey[] the keys of DISTINCT ON; empty for plain DISTINCT
----@field page? moonshard.Limit
----@field has_runs? boolean rows with equal keys are the members of a set, and keep their order
----@field template? moonshard.Template of "final"
----@field source? string of "final": where it must run, if that matters
-
----@class moonshard.Input
----@field operator moonshard.Operator
----@field label string the tables that it reads, for messages
----@field names? string[] for its columns, if not their own
----@field indexes? integer[][] the table's indexes, by column position
----@field probed? boolean it is read again for each row of an outer query
----@field lookup? moonshard.Correlation
----@field apart? boolean the statement joins it with nothing
----@field meets_tables? boolean it may be joined with tables that are read in place
----@field memo table for the executor
-
----@param tables moonshard.Item[]
----@return string
-function inputs.label(tables)
+local function label_of(tables)
   local names, listed = {}, {}
   for _, item in ipairs(tables) do
     local name = item.table.name
@@ -48,26 +21,16 @@ local function joins_nothing(query)
   return not query.parent or joins_nothing(query.parent)
 end
 
----@param plan moonshard.Scatter
----@param reason string
----@return moonshard.Operator operator that appends the units' rows as they are
-function inputs.concat(plan, reason)
-  return { kind = "rows", tier = "concat", reason = reason, scatter = plan, order = {}, hidden = 0 }
-end
-
 ---@param operator moonshard.Operator
 ---@param tables moonshard.Item[]
 ---@param names? string[]
----@return moonshard.Input input
+---@return moonshard.SpoolOperator spool
 ---@return moonshard.Hole hole for a SELECT that gives its rows
 function inputs.new(operator, tables, names)
-  local input = { operator = operator, label = inputs.label(tables), names = names, memo = {} }
-  input.apart = tables[1] and joins_nothing(tables[1].query)
-  local pending = { "SELECT * FROM <rows of " .. input.label .. ">" }
-  local function fill(call)
-    return call.state[input] and call.state[input].pieces or pending
-  end
-  return input, { as = "sql", fill = fill, input = input }
+  local spool = { kind = "spool", inputs = { operator }, label = label_of(tables), names = names }
+  spool.apart = tables[1] and joins_nothing(tables[1].query)
+  spool.hole = { as = "sql", input = spool, placeholder = { "SELECT * FROM <rows of " .. spool.label .. ">" } }
+  return spool, spool.hole
 end
 
 ---Whether a query can run by itself, with no query around it.
@@ -141,19 +104,33 @@ function inputs.has_collations(view)
   end) ~= nil
 end
 
+local function is_own_type(definition)
+  return definition.domain or (definition.type_oid or 0) >= catalog.FIRST_USER_OID
+end
+
 local function may_give_own_type(node)
   if node.routine then return not node.routine.builtin end
   return node.tag == "TypeName" and not row_type.is_built_in(node)
 end
 
+---@param item moonshard.Item a table
+---@return boolean any of the columns that are used has a type or a collation that may not be built in
+function inputs.has_own_columns(item)
+  for _, column in ipairs(item.columns) do
+    local definition = column.used and column.definition
+    if definition and (definition.collation or definition.enum or is_own_type(definition)) then return true end
+  end
+  return false
+end
+
 ---Whether some value of the statement may be of a domain, or be a field with a collation. Results describe neither.
----@param view moonshard.Statement its traits are found
+---@param view moonshard.Statement after `query_properties.find`
 ---@return boolean
 function inputs.has_own_types(view)
   for _, item in ipairs(view.tables) do
     for _, column in ipairs(item.columns) do
       local definition = column.used and not (column.definition or {}).enum and column.definition
-      if definition and (definition.domain or (definition.type_oid or 0) >= catalog.FIRST_USER_OID) then return true end
+      if definition and is_own_type(definition) then return true end
     end
   end
   return tree.find(view.root, may_give_own_type) ~= nil

@@ -1,10 +1,14 @@
--- Runs uncorrelated subqueries first, so that their rows can go into the shards' SQL.
+-- Plans each uncorrelated subquery by itself, to run first, as PostgreSQL does with an InitPlan.
+--
+--   before:     SELECT * FROM t_order WHERE user_id IN (SELECT user_id FROM t_event)
+--   each node:  SELECT * FROM t_order_0 WHERE user_id IN (<rows of t_event>)
 local colocation = require "moonshard.plan.analysis.colocation"
 local equality = require "moonshard.sql.equality"
 local grouping_sets = require "moonshard.rewrite.grouping_sets"
 local inputs = require "moonshard.plan.distributed.inputs"
 local items = require "moonshard.sql.items"
 local layout = require "moonshard.sql.layout"
+local operators = require "moonshard.plan.operator"
 local query_properties = require "moonshard.sql.query_properties"
 local scatter = require "moonshard.plan.distributed.scatter"
 local sequences = require "moonshard.plan.analysis.sequences"
@@ -33,11 +37,11 @@ local function plan_exists(context, query, plan)
   local distribution = not sequences.source(context, query) and colocation.of_body(view, query)
   if not distribution then
     local operator = plan(context, query)
-    if operator.kind == "final" then template.enclose(operator.template, BEFORE_TEST, AFTER_TEST) end
+    if operator.kind == "finish" then template.enclose(operator.template, BEFORE_TEST, AFTER_TEST) end
     return operator
   end
   local steps = template.compose(context, { BEFORE_TEST, layout.span(view, query), AFTER_TEST })
-  return inputs.concat(scatter.new(context, steps, colocation.tables(query), distribution), "one row decides EXISTS")
+  return operators.append({ scatter.new(context, steps, colocation.tables(query), distribution) })
 end
 
 local function bracketed(view, query)

@@ -1,5 +1,8 @@
--- Plans a grouped query as partial aggregates on the shards, which one server combines.
-local colocation = require "moonshard.plan.analysis.colocation"
+-- Splits aggregates into partial ones on the shards, which one server combines.
+--
+--   before:     SELECT status, avg(total) FROM t_order GROUP BY status
+--   each node:  SELECT status, sum((total) * 1), count(total) FROM t_order_0 GROUP BY 1
+--   then:       SELECT moonshard_1, sum(moonshard_2) / sum(moonshard_3) FROM <their rows> GROUP BY moonshard_1
 local columns = require "moonshard.sql.columns"
 local equality = require "moonshard.sql.equality"
 local grouping_sets = require "moonshard.plan.distributed.grouping_sets"
@@ -8,11 +11,10 @@ local labels = require "moonshard.sql.labels"
 local layout = require "moonshard.sql.layout"
 local query_properties = require "moonshard.sql.query_properties"
 local quote = require "moonshard.sql.quote"
-local scatter = require "moonshard.plan.distributed.scatter"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 
-local aggregate = {}
+local split_aggregates = { matches = { sharded = true } }
 
 -- The aggregate that combines each one's partials.
 local COMBINED_BY = { count = "sum", sum = "sum", avg = "sum" }
@@ -51,7 +53,7 @@ function Split:add_key(node)
   end
   local expression = output and output.expression or node
   local column = self:key_for(expression) or self:select(true, self.view:span(expression))
-  -- A constant key stands only for itself: the same constant elsewhere may take another type.
+  -- A constant key is not looked for in the other clauses, where the same constant may have another type.
   table.insert(self.keys, { node = expression, column = column, varies = tree.find(expression, varies) })
   self.has_unrepeatable_key = self.has_unrepeatable_key or tree.find(expression, differs_when_repeated)
   if not output then self:replace(node, column) end
@@ -64,13 +66,10 @@ function Split:key_for(node)
   end
 end
 
+-- A sum of bigint sums is a numeric, so the total is cast back to the type that the partial sums turn out to have.
 function Split:partial_type(position)
-  local box = self.box
-  local function fill(call)
-    local fetched = call.state[box.input]
-    return { fetched and fetched.spool.type_sql[position] or "<type>" }
-  end
-  return { as = "sql", fill = fill }
+  self.type_holes[position] = { as = "sql", placeholder = { "<type>" } }
+  return self.type_holes[position]
 end
 
 function Split:filter_of(call)
@@ -78,7 +77,7 @@ function Split:filter_of(call)
   return " FILTER (WHERE ", self.view:span(call.agg_filter), ")"
 end
 
--- The distinct values become one more key on the shards. These aggregates all skip NULL.
+-- For count(DISTINCT x), the shards group by x too. A row that fails FILTER gives NULL, which these aggregates skip.
 function Split:distinct_aggregate(call, name)
   local argument = self.view:span(call.args[1])
   local column = not call.agg_filter and self:key_for(call.args[1])
@@ -92,7 +91,7 @@ function Split:combination(call, name)
   if call.agg_distinct then return self:distinct_aggregate(call, name) end
   if name == "avg" then
     local argument = self.view:span(call.args[1])
-    -- Times one changes only a real, into the double precision in which avg adds it up.
+    -- avg adds up reals as double precision, and sum does not. `* 1` makes that cast, and changes no other type.
     local sum = self:select(false, "sum((", argument, ") * 1)", self:filter_of(call))
     local count = self:select(false, "count(", argument, ")", self:filter_of(call))
     return { "(sum(" .. sum .. ") / sum(" .. count .. "))" }
@@ -112,7 +111,7 @@ function Split:add_aggregate(call)
   if not COMBINED_BY[name] or not call.routine.builtin or call.agg_order then return false end
   if #arguments ~= (call.agg_star and name == "count" and 0 or 1) then return false end
   if (call.agg_distinct or name ~= "count") and not inputs.can_carry(arguments[1]) then return false end
-  -- Its sum and its count would each make the calls anew.
+  -- In avg(random()), the partial sum and the partial count would each call the function.
   if name == "avg" and tree.find(call, is_volatile) then return false end
   for _, earlier in ipairs(self.aggregates) do
     if equality.same(self.view, earlier.call, call) then
@@ -166,7 +165,7 @@ end
 
 function Split:rewrite(node, is_operand)
   local column = node.tag and self:key_for(node)
-  -- A column's collation is implicit, so it would no longer win over that of another operand.
+  -- In `max(a COLLATE "C") < b` the explicit collation wins. As a column of the partial rows it would be implicit.
   if is_operand and (column or self.is_aggregate[node]) and tree.find(node, is_collate) then return false end
   self:keep_tags(node)
   if not column and node.tag == "ColumnRef" then
@@ -180,7 +179,7 @@ function Split:rewrite(node, is_operand)
     return true
   end
   if self.is_aggregate[node] then return self:add_aggregate(node) end
-  -- It may be that key in another spelling.
+  -- `random()` here may be the GROUP BY key `pg_catalog.random()` to PostgreSQL. We cannot tell, so gather.
   if self.has_unrepeatable_key and differs_when_repeated(node) then return false end
   if node.query then
     local stays = node.query.materialized or (inputs.stands_alone(node.query) and not inputs.reads_shards(node.query))
@@ -208,39 +207,6 @@ function Split:rewrite_all()
   return self.selected[1] ~= nil
 end
 
-local function add(pieces, ...)
-  for _, piece in ipairs({ ... }) do
-    pieces[#pieces + 1] = piece
-  end
-end
-
-function Split:shard_pieces(found)
-  local pieces, first = {}, layout.span(self.view, self.query).first
-  if first < found.select.first then add(pieces, { first = first, last = found.select.first - 1 }, " ") end
-  for i, selected in ipairs(self.selected) do
-    add(pieces, i == 1 and "SELECT " or ", ", unpack(selected))
-  end
-  add(pieces, " ", { first = found.from.first, last = (found.where or found.from).last })
-  if self.grouped[1] then add(pieces, " GROUP BY " .. table.concat(self.grouped, ", ")) end
-  return pieces
-end
-
-function Split:final_pieces(context, found, hole)
-  for i, span in ipairs(layout.targets(self.view, self.query)) do
-    local output = self.query.outputs[i]
-    if not output.target.name then
-      local label = template.token("append", span, " AS " .. context:quote_name(output.name))
-      table.insert(self.overrides, label)
-    end
-  end
-  local pieces = { found.select, " FROM (", hole, ") AS moonshard" }
-  for _, name in ipairs({ "group", "having", "window", "order", "offset", "limit" }) do
-    if found[name] then add(pieces, " ", found[name]) end
-    if name == "group" and self.dependents[1] then add(pieces, ", " .. table.concat(self.dependents, ", ")) end
-  end
-  return pieces
-end
-
 local function has_star(query)
   for _, target in ipairs(query.node.targetList or {}) do
     if tree.is_star(target.val) then return true end
@@ -249,16 +215,17 @@ local function has_star(query)
 end
 
 ---@param context moonshard.Context
----@param query moonshard.Query
----@param distribution moonshard.Distribution
----@return moonshard.Operator? operator nil when the aggregates have no partials
-function aggregate.plan(context, query, distribution)
-  local view = context.statement
-  local found = layout.clauses(view, query)
-  if found.scattered or found.lock or query.properties.hoisted or query.open or has_star(query) then return nil end
+---@param node moonshard.LogicalSharded
+---@return moonshard.LogicalAggregate? node nil when the aggregates have no partials
+function split_aggregates.apply(context, node)
+  local view, query = context.statement, node.query
+  local found = query.properties.grouped and layout.clauses(view, query)
+  if not found or found.scattered or found.lock or query.properties.hoisted or query.open or has_star(query) then
+    return nil
+  end
   local split = setmetatable({
     view = view, query = query, selected = {}, grouped = {}, keys = {}, aggregates = {}, dependents = {},
-    overrides = {}, is_aggregate = {}, is_operand = {}, box = {},
+    overrides = {}, is_aggregate = {}, is_operand = {}, type_holes = {},
   }, Split)
   for _, call in ipairs(query.properties.aggregates) do
     split.is_aggregate[call] = true
@@ -267,17 +234,10 @@ function aggregate.plan(context, query, distribution)
   if query_properties.has_grouping_sets(query) and grouping_sets.is_in_doubt(view, split.keys, split.is_operand) then
     return nil
   end
-
-  local tables, names = colocation.tables(query), {}
-  for i = 1, #split.selected do
-    names[i] = "moonshard_" .. i
-  end
-  local steps = template.compose(context, split:shard_pieces(found))
-  local partials = inputs.concat(scatter.new(context, steps, tables, distribution), "each node aggregates its own rows")
-  local input, hole = inputs.new(partials, tables, names)
-  split.box.input = input
-  local final = template.compose(context, split:final_pieces(context, found, hole), split.overrides)
-  return { kind = "final", tier = "finish", reason = "partial aggregates must be combined", template = final }
+  return {
+    kind = "aggregate", query = query, branches = node.branches, selected = split.selected, grouped = split.grouped,
+    dependents = split.dependents, type_holes = split.type_holes, overrides = split.overrides,
+  }
 end
 
-return aggregate
+return split_aggregates

@@ -1,26 +1,19 @@
--- Plans a query whose rows each shard can compute, leaving DISTINCT, ORDER BY and the page to the merge.
+-- Has the shards run a whole query, when no group or window draws on two of them.
+-- DISTINCT, ORDER BY and LIMIT are applied again to their rows.
+--
+--   before:     SELECT status FROM t_order ORDER BY order_id LIMIT 10 OFFSET 20
+--   each node:  SELECT status, order_id AS moonshard_1 FROM t_order_0 ORDER BY order_id LIMIT 30
+--   then:       merge on moonshard_1, drop that column, skip 20 rows and give 10
 local clone = require "table.clone"
 local colocation = require "moonshard.plan.analysis.colocation"
 local columns = require "moonshard.sql.columns"
 local equality = require "moonshard.sql.equality"
 local inputs = require "moonshard.plan.distributed.inputs"
 local layout = require "moonshard.sql.layout"
-local limit = require "moonshard.plan.distributed.limit"
 local query_properties = require "moonshard.sql.query_properties"
-local scatter = require "moonshard.plan.distributed.scatter"
-local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 
-local order = {}
-
----@class moonshard.SortKey
----@field output? integer its place among the selected columns
----@field hidden? integer its place among the added ones
----@field suffix string its direction and place for NULL, as SQL
----@field descending? boolean
----@field nulls_first? boolean
----@field bytewise? boolean it is text in the C collation
----@field native? boolean the C core can compare it
+local push_query = { matches = { sharded = true } }
 
 local NATIVE = {}
 for name in ("int2 int4 int8 oid numeric float4 float8 bool uuid date timestamp timestamptz time"):gmatch("%S+") do
@@ -51,6 +44,16 @@ local function note_comparison(key, node, column)
   collation = collation or (definition.collation or ""):match('"?(%w+)"?$')
   key.bytewise = BYTE_ORDER[collation] and columns.is_text(definition.type)
   key.native = key.bytewise or NATIVE[definition.type]
+end
+
+-- A key of a UNION ALL can be compared in C if it can be in every arm.
+local function note_arms(key, arms)
+  key.native, key.bytewise = true, true
+  for _, arm in ipairs(arms) do
+    local output, own = not arm.open and arm.outputs[key.output], {}
+    if output then note_comparison(own, output.expression, output.from) end
+    key.native, key.bytewise = key.native and own.native, key.bytewise and own.bytewise
+  end
 end
 
 -- Finds a key among the selected columns, or adds it to the hidden ones.
@@ -97,30 +100,31 @@ local function place_of(key)
   return key.output or -key.hidden
 end
 
--- PostgreSQL sees one expression in spellings that are told apart here, as in `a + 1` and `(a) + 1`.
-local function sorts_by_distinct_first(operator)
+-- DISTINCT ON must match the first keys of ORDER BY. PostgreSQL can match spellings that we take for different keys,
+-- and then our own Sort would fail.
+local function sorts_by_distinct_first(merge)
   local unsorted = {}
-  for _, key in ipairs(operator.distinct) do unsorted[place_of(key)] = true end
+  for _, key in ipairs(merge.distinct) do unsorted[place_of(key)] = true end
   local is_distinct = clone(unsorted)
-  for _, key in ipairs(operator.order) do
+  for _, key in ipairs(merge.order) do
     if not is_distinct[place_of(key)] then return next(unsorted) == nil end
     unsorted[place_of(key)] = nil
   end
   return true
 end
 
-local function find_keys(view, query, operator, hidden)
+local function find_keys(view, query, merge, hidden)
   for i, sort in ipairs(query.node.sortClause or {}) do
-    operator.order[i] = locate(view, query, sort.node, hidden)
-    if not operator.order[i] then return false end
-    note_direction(view, operator.order[i], sort)
+    merge.order[i] = locate(view, query, sort.node, hidden)
+    if not merge.order[i] then return false end
+    note_direction(view, merge.order[i], sort)
   end
   if query_properties.has_distinct_on(query) then
-    for i, node in ipairs(operator.distinct and query.node.distinctClause or {}) do
-      operator.distinct[i] = locate(view, query, node, hidden)
-      if not operator.distinct[i] then return false end
+    for i, node in ipairs(merge.distinct and query.node.distinctClause or {}) do
+      merge.distinct[i] = locate(view, query, node, hidden)
+      if not merge.distinct[i] then return false end
     end
-    return not operator.distinct or sorts_by_distinct_first(operator)
+    return not merge.distinct or sorts_by_distinct_first(merge)
   end
   -- Under DISTINCT, one more column would change the rows.
   return not query.node.distinctClause or (not hidden[1] and inputs.can_carry_outputs(query))
@@ -131,16 +135,6 @@ local function has_bad_ordinal(view, query)
     if key.tag == "A_Const" and not query_properties.output_of(view, query, key) then return true end
   end
   return false
-end
-
-local function add_hidden(view, query, hidden, overrides)
-  local pieces = {}
-  for i, node in ipairs(hidden) do
-    pieces[#pieces + 1] = (i > 1 or query.node.targetList) and ", " or " "
-    pieces[#pieces + 1] = view:span(node)
-    pieces[#pieces + 1] = " AS moonshard_" .. i
-  end
-  table.insert(overrides, template.token("append", layout.clauses(view, query).select, unpack(pieces)))
 end
 
 local function returns_set(node)
@@ -162,42 +156,53 @@ local function expands_sets_last(view, query)
   return true
 end
 
-local function choose_tier(operator)
-  if operator.distinct then return "finish", "DISTINCT must compare the rows of all nodes" end
-  if not operator.order[1] then return "concat", "each node's rows are complete by themselves" end
-  if operator.page and operator.page.with_ties then return "finish", "WITH TIES must compare the rows of all nodes" end
-  for _, key in ipairs(operator.order) do
+local function choose_tier(merge)
+  if merge.distinct then return "finish", "DISTINCT must compare the rows of all nodes" end
+  if not merge.order[1] then return "concat", "each node's rows are complete by themselves" end
+  if merge.query.node.limitOption == "LIMIT_OPTION_WITH_TIES" then
+    return "finish", "WITH TIES must compare the rows of all nodes"
+  end
+  for _, key in ipairs(merge.order) do
     if not key.native then return "finish", "only PostgreSQL knows how a sort key is ordered" end
   end
   return "ordered", "each node sorts its rows, and the engine can compare the keys"
 end
 
----@param context moonshard.Context
----@param query moonshard.Query whose groups and windows are local to a unit
----@param distribution moonshard.Distribution
----@return moonshard.Operator?
-function order.plan(context, query, distribution)
-  local view, hidden, overrides = context.statement, {}, {}
-  local operator = { kind = "rows", order = {} }
-  if not colocation.is_local(view, query, distribution) then operator.distinct = {} end
-  if not find_keys(view, query, operator, hidden) then return nil end
-  if hidden[1] or query_properties.is_limited(query) then
-    local found = layout.clauses(view, query)
-    if found.scattered or (hidden[1] and (not found.select or has_bad_ordinal(view, query))) then return nil end
+-- Whether each group and window lies on one node, and whether each set of rows that DISTINCT compares does too.
+local function locality(view, query, branches)
+  if branches[2] then
+    return not (query.properties.grouped or query.properties.windows[1]), not query.node.distinctClause
   end
-  if hidden[1] then add_hidden(view, query, hidden, overrides) end
-  operator.hidden, operator.page = #hidden, limit.plan(context, query, overrides)
-  operator.tier, operator.reason = choose_tier(operator)
-  operator.has_runs = expands_sets_last(view, query) or nil
-  if operator.tier == "finish" and operator.has_runs then return nil end
-  local steps
-  if query.parent or operator.tier == "finish" or operator.tier == "ordered" then
-    steps = template.compose(context, { layout.span(view, query) }, overrides)
-  else
-    steps = template.whole(context, overrides[1] and overrides)
-  end
-  operator.scatter = scatter.new(context, steps, colocation.tables(query), distribution)
-  return operator
+  local distribution = branches[1].distribution
+  local is_local = colocation.groups_are_local(view, query, distribution)
+    and colocation.windows_are_local(query, distribution)
+  return is_local, is_local and colocation.is_local(view, query, distribution)
 end
 
-return order
+---@param context moonshard.Context
+---@param node moonshard.LogicalSharded
+---@return moonshard.LogicalMerge?
+function push_query.apply(context, node)
+  local view, query, hidden = context.statement, node.query, {}
+  local is_local, is_distinct_local = locality(view, query, node.branches)
+  if not is_local then return nil end
+  local merge = { kind = "merge", query = query, branches = node.branches, order = {}, hidden = hidden }
+  merge.distinct = not is_distinct_local and {} or nil
+  if not find_keys(view, query, merge, hidden) then return nil end
+  if hidden[1] or query_properties.is_limited(query) then
+    local found = layout.clauses(view, query)
+    if found.scattered or (hidden[1] and (query.arms or not found.select or has_bad_ordinal(view, query))) then
+      return nil
+    end
+  end
+  for _, key in ipairs(query.arms and merge.order or {}) do
+    -- ORDER BY ... USING names an operator that C does not have.
+    if not key.suffix:find("USING") then note_arms(key, node.arms) end
+  end
+  merge.tier, merge.reason = choose_tier(merge)
+  merge.has_runs = expands_sets_last(view, query) or nil
+  if merge.tier == "finish" and merge.has_runs then return nil end
+  return merge
+end
+
+return push_query

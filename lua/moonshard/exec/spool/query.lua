@@ -1,20 +1,14 @@
--- Has one server run a statement over rows held from the shards.
+-- Has one server run a query over spooled rows. They go as arrays, or into temporary tables if a join would be slow.
 local buckets = require "moonshard.exec.spool.buckets"
 local errors = require "moonshard.util.errors"
 local lossless = require "moonshard.exec.lossless"
 local result = require "moonshard.pg.result"
 local temp_tables = require "moonshard.exec.spool.temp_tables"
 
-local finish = {}
+local query = {}
 
----@class moonshard.FinishInput
----@field spool moonshard.Spool
----@field names? string[]
----@field indexes? integer[][] the user's indexes, as positions among the held columns
----@field probed? boolean read once for each row of another input
----@field lookup? moonshard.Correlation of a probed input
----@field meets_tables? boolean may be joined with tables on the server
----@field apart? boolean joined with nothing
+---@class moonshard.FinishInput: moonshard.SpoolOperator
+---@field spool moonshard.Spool the rows that it gave
 
 -- Arrays have no statistics and no indexes, so any join of them may compare every pair of rows.
 -- From here on that would take longer than loading tables does.
@@ -96,7 +90,7 @@ end
 ---@param render fun(queries: moonshard.SqlPiece[][]): moonshard.SourceSql writes the statement around the queries
 ---@param options { source: string, exact_rows: number? } where it runs, and how many rows to print without loss
 ---@return moonshard.Cursor
-function finish.run(dispatcher, inputs, render, options)
+function query.run(dispatcher, inputs, render, options)
   local source = options.source
   for _, input in ipairs(inputs) do
     if input.spool.source ~= source then check_row_types(dispatcher, input.spool, source) end
@@ -111,4 +105,4 @@ function finish.run(dispatcher, inputs, render, options)
   return (options.exact_rows and lossless.run(dispatcher, units, options.exact_rows) or dispatcher:run(units))[1]
 end
 
-return finish
+return query

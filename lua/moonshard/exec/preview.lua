@@ -1,29 +1,29 @@
 -- Shows what a plan of several steps would send, without running any of them.
 local errors = require "moonshard.util.errors"
-local limit = require "moonshard.route.limit"
+local operators = require "moonshard.exec.operators"
 local parent_lookup = require "moonshard.route.parent_lookup"
 local render = require "moonshard.route.render"
+local router = require "moonshard.route.router"
 local rows = require "moonshard.route.rows"
 local shard_key_check = require "moonshard.route.shard_key_check"
 local targets = require "moonshard.route.targets"
 
-local explain = {}
+local preview = {}
 
----Calls `visit` on each input whose rows a template needs.
----@param template moonshard.Template
----@param visit fun(input: moonshard.Input)
-function explain.each_input(template, visit)
-  for _, step in ipairs(template.open) do
-    if step.hole.input then visit(step.hole.input) end
-  end
+local function add_step(found, step)
+  if found.seen[step.operator] then return end
+  found.seen[step.operator] = true
+  for _, input in ipairs(step.inputs) do add_step(found, input) end
+  for _, unit in ipairs(step.units or {}) do table.insert(found.units, unit) end
+  found.finish[#found.finish + 1] = step.finish
 end
 
-local add_operator
+local function add_operator(found, call, operator)
+  add_step(found, operators.explain(call, operator, found.default_source))
+end
 
 local function add_inputs(found, call, template)
-  explain.each_input(template, function(input)
-    add_operator(found, call, input.operator)
-  end)
+  for _, input in ipairs(template.inputs or {}) do add_operator(found, call, input) end
 end
 
 local function add_units(found, call, template, list)
@@ -36,14 +36,6 @@ local function add_final(found, call, template, source)
   add_inputs(found, call, template)
   source = source or (found.units[1] and found.units[1].source) or found.default_source
   table.insert(found.finish, render.unit(template, call, { source = source }))
-end
-
-function add_operator(found, call, operator)
-  if found.seen[operator] then return end
-  found.seen[operator] = true
-  if operator.template then return add_final(found, call, operator.template, operator.source) end
-  if operator.page then limit.settle(call, operator.page) end
-  add_units(found, call, operator.scatter.template, targets.scattered(call, operator.scatter))
 end
 
 local function refuse_expression(insert)
@@ -66,7 +58,7 @@ end
 ---@param default_source string
 ---@return moonshard.Unit[] units what the shards get
 ---@return moonshard.Unit[] finish what one server runs over their rows
-function explain.of(call, distributed, default_source)
+function preview.units(call, distributed, default_source)
   local found = { units = {}, finish = {}, seen = {}, default_source = default_source }
   if distributed.operator then
     add_operator(found, call, distributed.operator)
@@ -84,4 +76,14 @@ function explain.of(call, distributed, default_source)
   return found.units, found.finish
 end
 
-return explain
+---Routes a call that is only shown, for `engine:plan` and `moonshard explain`. It opens no connection.
+---@param call moonshard.Execution
+---@param store moonshard.PlanCache
+---@param catalog_for fun(call: moonshard.Execution): moonshard.Catalog
+---@return moonshard.Route
+function preview.route(call, store, catalog_for)
+  call.preview = preview.units
+  return router.preview(call, store, catalog_for)
+end
+
+return preview

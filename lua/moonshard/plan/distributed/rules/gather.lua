@@ -1,22 +1,22 @@
--- Plans the general case: one server runs the original text, with each remote part replaced by its rows.
+-- The general case: one server runs the original text, with each part that lies elsewhere replaced by its rows.
+--
+--   before:     SELECT o.status FROM t_order o JOIN t_event e ON e.event_id = o.order_id
+--   each node:  SELECT o.order_id, o.status FROM t_order_0 AS o       and       SELECT e.event_id FROM t_event_0 AS e
+--   then:       SELECT o.status FROM (<rows of t_order>) o JOIN (<rows of t_event>) e ON e.event_id = o.order_id
 local colocation = require "moonshard.plan.analysis.colocation"
-local derived_table = require "moonshard.plan.distributed.derived_table"
 local errors = require "moonshard.util.errors"
-local fetch = require "moonshard.plan.distributed.fetch"
 local filters = require "moonshard.plan.distributed.filters"
-local functional_deps = require "moonshard.rewrite.functional_deps"
 local inputs = require "moonshard.plan.distributed.inputs"
-local layout = require "moonshard.sql.layout"
 local sequences = require "moonshard.plan.analysis.sequences"
-local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 
-local gather = {}
+local gather = { matches = { query = true } }
 
 local Gathering = {}
 Gathering.__index = Gathering
 
 -- A bare string, NULL or parameter takes its type from a set operation's other arm, or from an INSERT's column.
+-- Fetched by itself it would be text.
 local function has_untyped_output(query)
   for _, output in ipairs((query.parent.arms or query.parent.source == query) and query.outputs or {}) do
     local node = output.expression
@@ -37,30 +37,30 @@ local function has_explicit_collation(query)
   return false
 end
 
-function Gathering:replace(query, hole)
-  -- Outside the subquery, the COLLATE that restores a column's collation is no longer explicit.
-  local pieces = query.parent.arms and { "SELECT * FROM (", hole, ") AS moonshard" } or { hole }
-  table.insert(self.overrides, template.token("replace", layout.span(self.view, query), unpack(pieces)))
-end
-
 local function can_fetch(query)
   return inputs.stands_alone(query) and inputs.can_carry_outputs(query) and not has_untyped_output(query)
     and not has_explicit_collation(query)
 end
 
--- A part that a cheaper tier can answer arrives finished; any other is taken apart in its turn.
+function Gathering:add_fetch(kind, item, tables, distribution, conditions, neighbours, probed)
+  table.insert(self.inputs, {
+    kind = kind, item = item, tables = tables, distribution = distribution, conditions = conditions,
+    neighbours = neighbours, where = {}, overrides = {}, probed = probed,
+  })
+end
+
+-- A subquery that can be pushed down by itself is fetched whole. Any other stays in the text, and its own tables and
+-- subqueries are fetched. The nodes of a write could disagree on one such as `(SELECT random())`, so that is fetched.
 function Gathering:part(query, probed)
   local must_agree = self.is_shared and inputs.stands_alone(query) and not colocation.is_whole(query, {})
   if query.materialized or not (must_agree or inputs.reads_shards(query)) then return end
-  local operator = can_fetch(query) and self.plan_cheaply(self.context, query) or nil
-  if not operator and must_agree and can_fetch(query) then
-    operator = gather.plan(self.context, query, self.plan_cheaply)
+  local plan = can_fetch(query) and self.planner.push_down(self.context, query) or nil
+  if not plan and must_agree and can_fetch(query) then
+    plan = self.planner.gather(self.context, { kind = "query", query = query })
   end
-  if not operator then return self:query(query, probed) end
-  table.insert(self.replaced, query)
-  local input, hole = inputs.new(operator, colocation.tables(query))
-  input.probed = probed
-  self:replace(query, hole)
+  if not plan then return self:query(query, probed) end
+  local tables = colocation.tables(query)
+  table.insert(self.inputs, { kind = "subplan", query = query, inputs = { plan }, tables = tables, probed = probed })
 end
 
 function Gathering:stays(item)
@@ -73,17 +73,15 @@ function Gathering:stays(item)
 end
 
 function Gathering:table(item, conditions, neighbours, probed)
-  if self:stays(item) then return end
+  self.in_place[item] = self:stays(item) or nil
+  if self.in_place[item] then return end
   if item.sublinks and item.sublinks[1] then errors.refuse("TABLESAMPLE with a subquery needs one node") end
   if item.system_column then
     errors.refuse("the system column %s of %s cannot be read from gathered rows", item.system_column, item.name)
   end
-  -- Gathered rows have no schema to be told apart by.
+  -- In `FROM a.t, b.t` the schemas tell the tables apart, but two subqueries cannot both be called t.
   if item.hidden then errors.refuse("%s shares its name with another item of FROM: give it an alias", item.name) end
-  local input, hole = fetch.table(self.context, item, conditions, neighbours)
-  input.probed = probed
-  table.insert(self.replaced, item)
-  derived_table.replace(self.context, item, hole, self.overrides)
+  self:add_fetch("table", item, { item }, colocation.of_table(item), conditions, neighbours, probed)
 end
 
 -- Fetches a subquery that each unit can run by itself, with the conditions on its columns.
@@ -93,10 +91,7 @@ function Gathering:filtered(item, conditions, probed)
   local distribution = fits and not self.view.lazy and not body.properties.volatile
     and colocation.of_body(self.view, body)
   if not distribution then return false end
-  local input, hole = fetch.subquery(self.context, item, distribution, conditions)
-  input.probed = probed
-  table.insert(self.replaced, body)
-  self:replace(body, hole)
+  self:add_fetch("subquery", item, colocation.tables(body), distribution, conditions, {}, probed)
   self.fetched[body] = true
   return true
 end
@@ -147,15 +142,7 @@ function Gathering:query(query, probed)
   for _, child in ipairs(query.children) do
     if not child.holder and child ~= self.listed and not self.fetched[child] then self:part(child, probed) end
   end
-  functional_deps.cover(self.context, query, self.overrides, function(item)
-    return not self:stays(item)
-  end)
-end
-
-local function new_gathering(context, plan_cheaply)
-  local gathering = { context = context, view = context.statement, plan_cheaply = plan_cheaply }
-  gathering.overrides, gathering.replaced, gathering.fetched = {}, {}, {}
-  return setmetatable(gathering, Gathering)
+  table.insert(self.queries, query)
 end
 
 local function why(context, query)
@@ -169,46 +156,32 @@ local function why(context, query)
 end
 
 ---@param context moonshard.Context
----@param query moonshard.Query
----@param plan_cheaply fun(context: moonshard.Context, query: moonshard.Query): moonshard.Operator?
----@param with? moonshard.Piece[] a WITH clause to put before it
----@return moonshard.Operator
-function gather.plan(context, query, plan_cheaply, with)
-  local view = context.statement
-  if not context.rules.limits.allow_gather then
+---@param node moonshard.LogicalQuery
+---@param planner moonshard.RulePlanner
+---@return moonshard.LogicalGather
+function gather.apply(context, node, planner)
+  local view, query, target = context.statement, node.query, node.target
+  local is_allowed = context.rules.limits.allow_gather
+  if not (target or is_allowed) then
     errors.refuse("%s, and the rules set allow-gather to false", why(context, query))
   end
-  local gathering = new_gathering(context, plan_cheaply)
-  gathering.source = sequences.source(context, query)
+  local gathering = setmetatable({
+    context = context, view = view, planner = planner, target = target,
+    inputs = {}, queries = {}, in_place = {}, fetched = {},
+    source = not target and sequences.source(context, query) or nil,
+    -- A lazy plan fetches no such part ahead. It stays in the text, and the write is then refused.
+    is_shared = node.is_shared and not view.lazy,
+    -- Each row of an INSERT's VALUES goes to one node, so the nodes need not agree on that list.
+    listed = node.is_shared and query.source,
+  }, Gathering)
   gathering:query(query, false)
-  local pieces = { layout.span(view, query) }
-  if with then pieces = table.move({ "SELECT * FROM (", pieces[1], ") AS moonshard" }, 1, 3, #with + 1, with) end
-  local final = template.compose(context, pieces, gathering.overrides)
-  local reason = why(context, query)
-  return { kind = "final", tier = "gather", reason = reason, template = final, source = gathering.source }
-end
-
----Gathers for a write, whose target stays where it is. What is replaced is marked as being everywhere.
----@param context moonshard.Context
----@param query moonshard.Query
----@param plan_cheaply fun(context: moonshard.Context, query: moonshard.Query): moonshard.Operator?
----@param is_shared boolean
----@return moonshard.Token[] overrides
-function gather.around_target(context, query, plan_cheaply, is_shared)
-  local gathering = new_gathering(context, plan_cheaply)
-  -- A lazy plan leaves a part on which the nodes could disagree in place, and is then refused.
-  gathering.target, gathering.is_shared = query.target, is_shared and not gathering.view.lazy
-  -- The nodes share out a list of VALUES, and need not agree on it.
-  gathering.listed = is_shared and query.source
-  gathering:query(query, false)
-  if gathering.replaced[1] and (is_shared or query.kind ~= "insert") and not context.rules.limits.allow_gather then
+  if not is_allowed and gathering.inputs[1] and (node.is_shared or query.kind ~= "insert") then
     errors.refuse("this write reads rows of other nodes, and the rules set allow-gather to false")
   end
-  for _, part in ipairs(gathering.replaced) do
-    colocation.materialize(gathering.view, part)
-    part.node.fetched = true
-  end
-  return gathering.overrides
+  return {
+    kind = "gather", query = query, with = node.with, inputs = gathering.inputs, queries = gathering.queries,
+    in_place = gathering.in_place, source = gathering.source, reason = not target and why(context, query) or nil,
+  }
 end
 
 return gather

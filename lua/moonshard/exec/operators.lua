@@ -1,0 +1,109 @@
+-- Walks a tree of operators, to run it or to explain it. What each kind does is in its file in exec/operators/.
+local cursor = require "moonshard.pg.cursor"
+local parameter_types = require "moonshard.exec.parameter_types"
+
+---@class moonshard.Walker
+local operators = {}
+
+---What an operator asks of its input.
+---@class moonshard.Demand
+---@field streams? boolean fetch the rows as they are read
+---@field exact? boolean the text of the rows will be read back, so it must lose nothing
+---@field cut? moonshard.Cut only these rows are wanted
+
+---An operator as it is shown.
+---@class moonshard.ExplainStep
+---@field operator moonshard.Operator
+---@field inputs moonshard.ExplainStep[]
+---@field source? string of the first unit that it or its inputs send
+---@field label? string
+---@field detail? string
+---@field units? moonshard.Unit[] what it sends to the shards
+---@field finish? moonshard.Unit what it has one server run over spooled rows
+
+---What a file in exec/operators/ returns.
+---@class moonshard.OperatorKind
+---@field run fun(operator: any, call: moonshard.Execution, walker: moonshard.Walker,
+---demand: moonshard.Demand): moonshard.Cursor[] runs its inputs too
+---@field explain fun(operator: any, call: moonshard.Execution, step: moonshard.ExplainStep, default_source: string)
+---@field prepare? fun(operator: any, call: moonshard.Execution) supplies holes before its inputs are explained
+---@field columns? fun(operator: any, call: moonshard.Execution, walker: moonshard.Walker): moonshard.Unit
+
+---@type table<string, moonshard.OperatorKind>
+local KINDS = {
+  append = require "moonshard.exec.operators.append",
+  finish = require "moonshard.exec.operators.finish",
+  limit = require "moonshard.exec.operators.limit",
+  merge_sort = require "moonshard.exec.operators.merge_sort",
+  scatter = require "moonshard.exec.operators.scatter",
+  sort = require "moonshard.exec.operators.sort",
+  spool = require "moonshard.exec.operators.spool",
+}
+
+local NONE = {}
+
+---Readies a call for the operators of a plan.
+---@param call moonshard.Execution
+---@param plan moonshard.Plan
+function operators.begin(call, plan)
+  call.distributed, call.spent, call.fetching = plan, {}, 0
+  if plan.probe then call.types = call.types or parameter_types.of(call, plan) end
+end
+
+---@param call moonshard.Execution
+---@param operator moonshard.Operator
+---@param demand? moonshard.Demand
+---@return moonshard.Cursor[] cursors from a Scatter, one for each unit; from a Spool, none; otherwise one
+function operators.run(call, operator, demand)
+  return KINDS[operator.kind].run(operator, call, operators, demand or NONE)
+end
+
+---Like `run`, with all the rows in one cursor.
+---@param call moonshard.Execution
+---@param operator moonshard.Operator
+---@param demand? moonshard.Demand
+---@return moonshard.Cursor
+function operators.rows(call, operator, demand)
+  return cursor.concat(operators.run(call, operator, demand))
+end
+
+---Runs the Spools whose rows a template holds, so that it can be written.
+---@param call moonshard.Execution
+---@param holder moonshard.Template|moonshard.Operator a template, or an operator whose inputs are all Spools
+function operators.supply(call, holder)
+  for _, spool in ipairs(holder.inputs or NONE) do operators.run(call, spool) end
+end
+
+---SQL whose result starts with the columns of an operator that has run. A server is asked about it to learn what a
+---result does not describe, such as collations. A kind with no `columns` gives those of its first input.
+---@param call moonshard.Execution
+---@param operator moonshard.Operator
+---@return moonshard.Unit
+function operators.columns(call, operator)
+  local columns = KINDS[operator.kind].columns
+  return columns and columns(operator, call, operators) or operators.columns(call, operator.inputs[1])
+end
+
+local function explain(call, operator, default_source, steps)
+  if steps[operator] then return steps[operator] end
+  local kind, step = KINDS[operator.kind], { operator = operator, inputs = {} }
+  if kind.prepare then kind.prepare(operator, call) end
+  for i, input in ipairs(operator.inputs) do
+    step.inputs[i] = explain(call, input, default_source, steps)
+    step.source = step.source or step.inputs[i].source
+  end
+  kind.explain(operator, call, step, default_source)
+  steps[operator], step.source = step, step.source or step.units and step.units[1] and step.units[1].source
+  return step
+end
+
+---Shows what a tree would send, and sends nothing. An operator that several others read has one step.
+---@param call moonshard.Execution
+---@param operator moonshard.Operator
+---@param default_source string
+---@return moonshard.ExplainStep
+function operators.explain(call, operator, default_source)
+  return explain(call, operator, default_source, {})
+end
+
+return operators

@@ -1,0 +1,37 @@
+-- Finish: has one server run SQL over spooled rows, to combine partial aggregates or to join rows of several nodes.
+local render = require "moonshard.route.render"
+local scatter = require "moonshard.exec.operators.scatter"
+local spool_query = require "moonshard.exec.spool.query"
+
+local finish = {}
+
+---@param operator moonshard.FinishOperator
+function finish.run(operator, call, walker, demand)
+  local dispatcher, inputs = call.session.dispatcher, {}
+  walker.supply(call, operator)
+  for i, input in ipairs(operator.inputs) do
+    inputs[i] = setmetatable({ spool = call.state[input] }, { __index = input })
+  end
+  local source = operator.source or call.distributed.function_source or inputs[1] and inputs[1].spool.source
+  local place = { source = source or scatter.source_near(call, call.distributed.operator) }
+  call.state[operator] = place
+  local function write(queries)
+    for i, input in ipairs(operator.inputs) do call.state[input.hole] = queries[i] end
+    return render.unit(operator.template, call, place)
+  end
+  local exact_rows = demand.exact and dispatcher.settings.inexact and call.session.generation.rules.limits.rows or nil
+  return { spool_query.run(dispatcher, inputs, write, { source = place.source, exact_rows = exact_rows }) }
+end
+
+-- The SQL that ran may have read temporary tables, which are gone. So it is written again, with the rows as arrays.
+function finish.columns(operator, call, walker)
+  walker.supply(call, operator)
+  return render.unit(operator.template, call, call.state[operator])
+end
+
+function finish.explain(operator, call, step, default_source)
+  local source = operator.source or step.source or default_source
+  step.label, step.finish = "Finish", render.unit(operator.template, call, { source = source })
+end
+
+return finish

@@ -1,0 +1,48 @@
+-- Scatter: sends SQL to each node that can have rows for it, and gives one cursor for each.
+local lossless = require "moonshard.exec.lossless"
+local render = require "moonshard.route.render"
+local targets = require "moonshard.route.targets"
+
+local scatter = {}
+
+local function units_of(operator, call)
+  local units = {}
+  for _, each in ipairs(operator.scatters) do
+    for _, place in ipairs(targets.scattered(call, each)) do
+      units[#units + 1] = render.unit(each.template, call, place)
+    end
+  end
+  return units
+end
+
+---@param operator moonshard.ScatterOperator
+function scatter.run(operator, call, walker, demand)
+  walker.supply(call, operator)
+  local dispatcher, units = call.session.dispatcher, units_of(operator, call)
+  call.state[operator] = units[1]
+  if demand.exact and dispatcher.settings.inexact then
+    return lossless.run(dispatcher, units, call.session.generation.rules.limits.rows)
+  end
+  return demand.streams and dispatcher:stream(units) or dispatcher:run(units)
+end
+
+function scatter.columns(operator, call)
+  return call.state[operator]
+end
+
+function scatter.explain(operator, call, step)
+  step.label, step.units = "Scatter", units_of(operator, call)
+end
+
+---A data source for SQL that could run on any: if it can, one that the operator is about to use anyway.
+---@param call moonshard.Execution
+---@param operator? moonshard.Operator
+---@return string
+function scatter.source_near(call, operator)
+  while operator and operator.kind ~= "scatter" and operator.kind ~= "spool" do operator = operator.inputs[1] end
+  ---@cast operator moonshard.ScatterOperator?
+  if operator and operator.scatters then return targets.scattered(call, operator.scatters[1])[1].source end
+  return call.distributed.function_source or call.session.generation.rules.default_source
+end
+
+return scatter

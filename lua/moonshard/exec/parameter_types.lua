@@ -1,0 +1,28 @@
+-- Asks a server for the types of a statement's parameters, once for each plan.
+-- In `WHERE a.id = $1 AND b.note = $1::text` the first use decides the type of $1. When the plan sends the two uses
+-- in different statements, each must be told that type.
+local catalog = require "moonshard.catalog"
+local render = require "moonshard.route.render"
+local scatter = require "moonshard.exec.operators.scatter"
+
+local parameter_types = {}
+
+local by_plan = setmetatable({}, { __mode = "k" })
+
+---@param call moonshard.Execution
+---@param plan moonshard.Plan with a `probe`
+---@return table<integer, integer> oids of the built-in types, by parameter
+function parameter_types.of(call, plan)
+  if by_plan[plan] then return by_plan[plan] end
+  call.keeps_order = true
+  local unit = render.unit(plan.probe, call, plan.probe_place or { source = scatter.source_near(call, plan.operator) })
+  local _, oids = call.session.dispatcher:describe(unit.source, unit.sql)
+  local types = {}
+  for new, old in ipairs(unit.order) do
+    types[old] = oids[new] < catalog.FIRST_USER_OID and old <= #call.request.params and oids[new] or nil
+  end
+  by_plan[plan] = types
+  return types
+end
+
+return parameter_types

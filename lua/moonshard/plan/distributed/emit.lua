@@ -1,0 +1,145 @@
+-- Turns a finished logical plan into operators, and compiles their templates. It decides nothing.
+local clone = require "table.clone"
+local derived_table = require "moonshard.plan.distributed.derived_table"
+local fetch = require "moonshard.plan.distributed.fetch"
+local functional_deps = require "moonshard.rewrite.functional_deps"
+local inputs = require "moonshard.plan.distributed.inputs"
+local layout = require "moonshard.sql.layout"
+local limit = require "moonshard.plan.distributed.limit"
+local operator = require "moonshard.plan.operator"
+local scatter = require "moonshard.plan.distributed.scatter"
+local template = require "moonshard.rewrite.template"
+
+local emit = {}
+
+---By the kind of logical node.
+---@type table<string, fun(context: moonshard.Context, node: any): moonshard.Operator>
+local EMIT = { table = fetch.table, subquery = fetch.subquery }
+
+local function add(list, ...)
+  for _, value in ipairs({ ... }) do list[#list + 1] = value end
+  return list
+end
+
+local function with_tier(root, tier, reason)
+  root.tier, root.reason = tier, reason
+  return root
+end
+
+-- With no pieces, the SQL is the statement as typed, with its comments.
+local function scatters_of(context, branches, pieces, overrides)
+  local scatters = {}
+  for i, branch in ipairs(branches) do
+    local all = table.move(branch.overrides, 1, #branch.overrides, #overrides + 1, clone(overrides))
+    local steps = pieces and template.compose(context, pieces, all) or template.whole(context, all[1] and all)
+    scatters[i] = scatter.new(context, steps, branch.tables, branch.distribution)
+  end
+  return scatters
+end
+
+local function add_hidden(view, query, hidden, overrides)
+  local pieces = {}
+  for i, node in ipairs(hidden) do
+    add(pieces, (i > 1 or query.node.targetList) and ", " or " ", view:span(node), " AS moonshard_" .. i)
+  end
+  table.insert(overrides, template.token("append", layout.clauses(view, query).select, unpack(pieces)))
+end
+
+---@param node moonshard.LogicalMerge
+function EMIT.merge(context, node)
+  local view, query, overrides = context.statement, node.query, {}
+  if node.hidden[1] then add_hidden(view, query, node.hidden, overrides) end
+  local top = limit.plan(context, query, overrides)
+  local pieces = (query.parent or node.tier ~= "concat") and { layout.span(view, query) }
+  local scatters = scatters_of(context, node.branches, pieces, overrides)
+  local rows = node.tier == "concat" and operator.append(scatters) or {
+    kind = node.tier == "ordered" and "merge_sort" or "sort", inputs = { operator.scatter(scatters) },
+    order = node.order, hidden = #node.hidden, distinct = node.distinct, has_runs = node.has_runs,
+    label = scatters[1].driver.table.name,
+  }
+  if top then table.insert(top.inputs, 1, rows) end
+  return with_tier(top or rows, node.tier, node.reason)
+end
+
+local function partial_query(view, node, clauses)
+  local pieces, first = {}, layout.span(view, node.query).first
+  if first < clauses.select.first then add(pieces, { first = first, last = clauses.select.first - 1 }, " ") end
+  for i, selected in ipairs(node.selected) do
+    add(pieces, i == 1 and "SELECT " or ", ", unpack(selected))
+  end
+  add(pieces, " ", { first = clauses.from.first, last = (clauses.where or clauses.from).last })
+  return add(pieces, node.grouped[1] and " GROUP BY " .. table.concat(node.grouped, ", "))
+end
+
+local function combining_query(context, node, clauses, hole)
+  local overrides = clone(node.overrides)
+  -- `count(*)` becomes a sum, and must keep its name.
+  for i, span in ipairs(layout.targets(context.statement, node.query)) do
+    local output = node.query.outputs[i]
+    add(overrides, not output.target.name and template.token("append", span, " AS " .. context:quote_name(output.name))
+      or nil)
+  end
+  local pieces = { clauses.select, " FROM (", hole, ") AS moonshard" }
+  for _, name in ipairs({ "group", "having", "window", "order", "offset", "limit" }) do
+    if clauses[name] then add(pieces, " ", clauses[name]) end
+    if name == "group" and node.dependents[1] then add(pieces, ", " .. table.concat(node.dependents, ", ")) end
+  end
+  return template.compose(context, pieces, overrides)
+end
+
+---@param node moonshard.LogicalAggregate
+function EMIT.aggregate(context, node)
+  local clauses, names, tables = layout.clauses(context.statement, node.query), {}, {}
+  for i = 1, #node.selected do names[i] = "moonshard_" .. i end
+  for _, branch in ipairs(node.branches) do add(tables, unpack(branch.tables)) end
+  local scatters = scatters_of(context, node.branches, partial_query(context.statement, node, clauses), {})
+  local spool, hole = inputs.new(operator.append(scatters), tables, names)
+  spool.type_holes = node.type_holes
+  local finish = operator.finish(combining_query(context, node, clauses, hole))
+  return with_tier(finish, "finish", "partial aggregates must be combined")
+end
+
+---@param node moonshard.LogicalSubplan
+function EMIT.subplan(context, node)
+  return (inputs.new(emit.operator(context, node.inputs[1]), node.tables))
+end
+
+---@param context moonshard.Context
+---@param node moonshard.LogicalGather
+---@return moonshard.Token[] overrides put the rows of each input in the place of its text
+function emit.replacements(context, node)
+  local overrides = {}
+  for _, input in ipairs(node.inputs) do
+    local spool = emit.operator(context, input) --[[@as moonshard.SpoolOperator]]
+    spool.probed = input.probed
+    if input.kind == "table" then
+      derived_table.replace(context, input.item, spool.hole, overrides)
+    else
+      local query = input.query or input.item.body
+      -- The COLLATE that restores a column's collation would win over the other arm's, unless it is in a subquery.
+      local pieces = query.parent.arms and { "SELECT * FROM (", spool.hole, ") AS moonshard" } or { spool.hole }
+      table.insert(overrides, template.token("replace", layout.span(context.statement, query), unpack(pieces)))
+    end
+  end
+  for _, query in ipairs(node.queries) do
+    functional_deps.cover(context, query, overrides, function(item) return not node.in_place[item] end)
+  end
+  return overrides
+end
+
+---@param node moonshard.LogicalGather
+function EMIT.gather(context, node)
+  local span = layout.span(context.statement, node.query)
+  local pieces = node.with and add(clone(node.with), "SELECT * FROM (", span, ") AS moonshard") or { span }
+  local finish = operator.finish(template.compose(context, pieces, emit.replacements(context, node)), node.source)
+  return with_tier(finish, "gather", node.reason)
+end
+
+---@param context moonshard.Context
+---@param node moonshard.Logical
+---@return moonshard.Operator
+function emit.operator(context, node)
+  return EMIT[node.kind](context, node)
+end
+
+return emit

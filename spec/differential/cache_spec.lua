@@ -18,7 +18,7 @@ local WEIGHING = [[
   end
   local function plan(first, last)
     for i = first, last do assert(engine:plan(arg[1]:format(i))) end
-    return heap(), engine.knowledge.previews.by_shape.bytes
+    return heap(), engine.schema_cache.previews.by_shape.bytes
   end
   local heap_before, weight_before = plan(1, 10)
   local heap_after, weight_after = plan(11, 200)

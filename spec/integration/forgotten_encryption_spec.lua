@@ -1,4 +1,4 @@
-local forgotten_encryption = require "moonshard.cli.check.forgotten_encryption"
+local forgotten_encryption = require "moonshard.admin.check.forgotten_encryption"
 local moonshard = require "moonshard"
 local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"

@@ -340,7 +340,7 @@ describe("code in the database", function()
   it("is listed by check --connect if it would be refused", function()
     w:on("ds_1", "CREATE FUNCTION only_there() RETURNS bigint RETURN (SELECT count(*) FROM account_1)")
     local listed = {}
-    for _, finding in ipairs(require "moonshard.cli.check.routines"(w.engine)) do
+    for _, finding in ipairs(require "moonshard.admin.check.routines"(w.engine)) do
       listed[finding.message:match '^would be refused: (%a+ "[%w_]+")' or finding.message] = true
     end
     assert.is_true(listed['function "total"'] and listed['function "only_there"'])

@@ -1,5 +1,5 @@
 local sessions = require "spec.support.sessions"
-local unlisted_tables = require "moonshard.cli.check.unlisted_tables"
+local unlisted_tables = require "moonshard.admin.check.unlisted_tables"
 
 describe("check --connect", function()
   it("warns of a table in no rule only if it exists on several data sources", function()

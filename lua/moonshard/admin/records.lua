@@ -1,4 +1,5 @@
 -- Lists the tables whose records `check --connect` and `adopt` look at.
+local index_of = require("moonshard.util.collections").index_of
 local store = require "moonshard.exec.record.store"
 
 local records = {}
@@ -21,17 +22,11 @@ function records.read(control)
   return { database = database, stored = store.records(control, database) }
 end
 
-local function has(list, wanted)
-  for _, each in ipairs(list) do
-    if each == wanted then return true end
-  end
-  return false
-end
-
 -- Two applications may share a database. A table is ours if it was ever declared together with one of ours.
 local function is_foreign(stored, own)
   for _, each in ipairs(own) do
-    if has(stored.record.declared_with, each.name) or has(each.record.declared_with, stored.name) then return false end
+    if index_of(stored.record.declared_with, each.name) then return false end
+    if index_of(each.record.declared_with, stored.name) then return false end
   end
   return own[1] ~= nil
 end
@@ -51,7 +46,7 @@ function records.tables(rules, answers)
   end
   for _, answer in ipairs(answers) do
     for _, stored in ipairs(answer.stored) do
-      local schema = not has(answer.database.search_path, stored.schema) and stored.schema or nil
+      local schema = not index_of(answer.database.search_path, stored.schema) and stored.schema or nil
       local logical = rules:table(schema, stored.name)
       if logical.kind == "single" then logical = rules:table(stored.schema, stored.name) end
       if stored.standing[1] then

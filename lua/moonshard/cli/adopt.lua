@@ -1,7 +1,17 @@
 -- `moonshard adopt`: verifies every row, and then records the rules as those that place them.
+local Report = require "moonshard.cli.verify.report"
 local sandbox = require "moonshard.cli.sandbox"
+local terminal = require "moonshard.cli.terminal"
 
 local command = { name = "adopt" }
+
+local LISTED_FINDINGS = 20
+
+---@type moonshard.AdoptOutput
+local OUTPUT = {
+  new_report = function() return Report.new(LISTED_FINDINGS) end,
+  note = function(name, text) print(("%s: note: %s"):format(terminal.safe(name), text)) end,
+}
 
 ---@param parser table
 function command.declare(parser)
@@ -18,7 +28,9 @@ end
 ---@return string? message
 function command.run(options)
   return sandbox.with_engine(options, function(engine)
-    return require("moonshard.cli.adopt.tables").adopt(engine, options.table)
+    local count, problem = require("moonshard.admin.adopt").tables(engine, options.table, OUTPUT)
+    if count then print(terminal.count(count, "table") .. " adopted") end
+    return count ~= nil, problem
   end)
 end
 

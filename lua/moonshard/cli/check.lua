@@ -5,6 +5,9 @@ local terminal = require "moonshard.cli.terminal"
 local command = { name = "check" }
 
 local STYLE_OF = { error = "red", warning = "yellow", ignored = "dim" }
+local CONNECTED_CHECKS = {
+  "servers", "records", "unlisted_tables", "protected_columns", "forgotten_encryption", "routines",
+}
 
 ---@param parser table
 function command.declare(parser)
@@ -21,7 +24,7 @@ Examples:
 end
 
 local function placed_by(logical)
-  local wording, tie, parts = require "moonshard.cli.wording", logical.tie, {}
+  local wording, tie, parts = require "moonshard.admin.wording", logical.tie, {}
   if tie then return ("%s = %s.%s"):format(tie.join_key, wording.table(tie.parent), tie.parent_key) end
   for _, level in ipairs { "database", "table" } do
     parts[#parts + 1] = logical[level] and level .. ": " .. wording.strategy(logical[level])
@@ -30,7 +33,7 @@ local function placed_by(logical)
 end
 
 local function list_tables(rules)
-  local wording, rows = require "moonshard.cli.wording", { { "table", "kind", "nodes" } }
+  local wording, rows = require "moonshard.admin.wording", { { "table", "kind", "nodes" } }
   for i, heading in ipairs(rows[1]) do rows[1][i] = terminal.paint("bold", heading) end
   for _, logical in ipairs(rules.tables) do
     local nodes = ("%d: %s"):format(#logical.nodes, wording.list(wording.nodes(logical.nodes)))
@@ -66,13 +69,10 @@ function command.run(options)
     list_tables(engine.rules)
     tell(counts, path, engine.rules.ignored, "ignored")
     tell(counts, path, engine.rules.warnings, "warning")
-    tell(counts, path, require "moonshard.cli.check.advice"(engine), "warning")
-    if options.connect then tell(counts, path, require "moonshard.cli.check.servers"(engine)) end
-    if options.connect then tell(counts, path, require "moonshard.cli.check.records"(engine)) end
-    if options.connect then tell(counts, path, require "moonshard.cli.check.unlisted_tables"(engine)) end
-    if options.connect then tell(counts, path, require "moonshard.cli.check.protected_columns"(engine)) end
-    if options.connect then tell(counts, path, require "moonshard.cli.check.forgotten_encryption"(engine)) end
-    if options.connect then tell(counts, path, require "moonshard.cli.check.routines"(engine)) end
+    tell(counts, path, require "moonshard.admin.check.advice"(engine), "warning")
+    for _, name in ipairs(options.connect and CONNECTED_CHECKS or {}) do
+      tell(counts, path, require("moonshard.admin.check." .. name)(engine))
+    end
   else
     tell(counts, path, errors.is(engine) and rawget(engine, "problems") or error(engine, 0), "error")
   end

@@ -1,4 +1,5 @@
 -- `moonshard diff`: shows which keys a change of rules would move.
+local key_options = require "moonshard.cli.key_options"
 local terminal = require "moonshard.cli.terminal"
 
 local command = { name = "diff" }
@@ -18,9 +19,7 @@ Examples:
   parser:argument("new", "The proposed rules.")
   parser:option("--table", "Compare only this table.")
   parser:mutex(
-    parser:option("-n --count", "How many keys to make up."):convert(function(text)
-      return require("moonshard.cli.sample").count(text)
-    end),
+    key_options.count(parser),
     parser:option("--keys", "Read a key of --table from each line; - is standard input."):argname("<file>"))
 end
 
@@ -43,27 +42,27 @@ end
 
 -- A table that has no rule still has a place, so a rule that comes or goes may strand its rows.
 local function compare(old, new, logical, options)
-  local wording = require "moonshard.cli.wording"
+  local wording = require "moonshard.admin.wording"
   local before, after = old.rules:table(logical.schema, logical.name), new.rules:table(logical.schema, logical.name)
   if before.implicit and not after.implicit then
     local text, nodes = "added, %s on %s; any rows that it has today are in %s", terminal.count(#after.nodes, "node")
     return { text = text:format(wording.kind(after), nodes, wording.node(before.nodes[1])) }
   end
   local sides = { { engine = old, table = before }, { engine = new, table = after } }
-  local verdict = require("moonshard.cli.moves").of(sides[1], sides[2], options)
+  local verdict = require("moonshard.admin.moves").of(sides[1], sides[2], options)
   if after.implicit then verdict.text = "removed; " .. verdict.text end
   return verdict
 end
 
 local function tables_of(old, new, only)
-  local wording, list, seen = require "moonshard.cli.wording", {}, {}
+  local wording, list, seen = require "moonshard.admin.wording", {}, {}
   for _, engine in ipairs { old, new } do
     for _, logical in ipairs(engine.rules.tables) do
       if not seen[wording.table(logical)] then list[#list + 1], seen[wording.table(logical)] = logical, true end
     end
   end
   if not only then return list end
-  return { require("moonshard.cli.locator").table_named({ path = old.rules.path, tables = list } --[[@as any]], only) }
+  return { require("moonshard.admin.locator").table_named(list, old.rules.path, only) }
 end
 
 local function address(source)
@@ -74,13 +73,13 @@ end
 ---@return boolean? ok
 ---@return string? message
 function command.run(options)
-  local moonshard, wording = require "moonshard", require "moonshard.cli.wording"
+  local moonshard, wording = require "moonshard", require "moonshard.admin.wording"
   local old, old_problem = moonshard.load(options.old)
   local new, new_problem = moonshard.load(options.new)
   if not (old and new) then return nil, old_problem or new_problem end
-  local moving = 0
+  local moving, keys = 0, options.keys and key_options.read(options.keys)
   for _, logical in ipairs(tables_of(old, new, options.table)) do
-    local verdict = compare(old, new, logical, options)
+    local verdict = compare(old, new, logical, { count = options.count, keys = keys })
     show(wording.table(logical), verdict)
     moving = moving + (verdict.moves and 1 or 0)
   end
@@ -90,10 +89,10 @@ function command.run(options)
     show("tables in no rule", { moves = true, text = text })
   end
   for _, source in ipairs(old.rules.sources) do
-    local later = new.rules.source_named[source.name]
-    if later and address(later) ~= address(source) then
+    local proposed = new.rules.source_named[source.name]
+    if proposed and address(proposed) ~= address(source) then
       terminal.say(("warning: %s was %s and is now %s; its rows are taken to be there"):format(source.name,
-        address(source), address(later)))
+        address(source), address(proposed)))
     end
   end
   if moving > 0 then return nil, ("rows of %s would move"):format(terminal.count(moving, "table")) end

@@ -1,4 +1,5 @@
 -- `moonshard spread`: charts where a table's keys land.
+local key_options = require "moonshard.cli.key_options"
 local terminal = require "moonshard.cli.terminal"
 local worker_ids = require "moonshard.util.worker_ids"
 
@@ -18,16 +19,14 @@ Examples:
    psql -At -F, -c 'SELECT user_id, order_id FROM t_order' | moonshard spread rules.yaml t_order --keys -]]
   parser:argument("rules", "The rules file.")
   parser:argument("table", "A sharded table.")
-  parser:option("-n --count", "How many keys to make up."):convert(function(text)
-    return require("moonshard.cli.sample").count(text)
-  end)
+  key_options.count(parser)
   parser:mutex(
     parser:flag("--generate", "Take the generated column's keys from its key generator."),
     parser:option("--keys", "Read a key from each line; - is standard input."):argname("<file>"))
 end
 
 local function chart(logical, rows, found)
-  local wording, counts, most, placed, lines = require "moonshard.cli.wording", {}, 1, 0, {}
+  local wording, counts, most, placed, lines = require "moonshard.admin.wording", {}, 1, 0, {}
   for _, row in ipairs(rows) do
     local node = found:node(row)
     if node then
@@ -52,14 +51,14 @@ end
 ---@return boolean? ok
 ---@return string? message
 function command.run(options)
-  local locator, sample = require "moonshard.cli.locator", require "moonshard.cli.sample"
+  local locator, sample = require "moonshard.admin.locator", require "moonshard.admin.sample"
   local engine, problem = require("moonshard").load(options.rules)
   if not engine then return nil, problem end
-  local logical = locator.table_named(engine.rules, options.table)
+  local logical = locator.table_named(engine.rules.tables, engine.rules.path, options.table)
   local obstacle = locator.obstacle(logical)
   if obstacle then return nil, ("keys do not place the rows of %s: %s"):format(logical.name, obstacle) end
   local found, names = locator.new(engine, logical), require("moonshard.topology.placement").of(logical).columns
-  local rows = options.keys and sample.read(options.keys, { found })
+  local rows = options.keys and sample.read(key_options.read(options.keys), { found })
     or sample.typical({ found }, options.count or sample.size(logical))
   local key = logical.key
   if options.generate then

@@ -3,6 +3,7 @@ local canonical = require "moonshard.key.canonical"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
 local scan = require "moonshard.admin.verify.scan"
+local wording = require "moonshard.admin.wording"
 
 local checks = {}
 
@@ -13,10 +14,6 @@ local checks = {}
 ---@field estimate number of its rows
 
 ---@alias moonshard.Pass fun(dispatcher: moonshard.Dispatcher)
-
-local function node_name(node)
-  return node.source .. "." .. node.table
-end
 
 local function keyed(names, text)
   return ("(%s)=%s"):format(table.concat(names, ", "), text)
@@ -35,7 +32,7 @@ end
 local function add_parts(parts, inspected, describe)
   for _, node in ipairs(inspected.nodes) do
     local part = describe(node)
-    part.source, part.from = node.source, scan.table_name(inspected.table, node)
+    part.source, part.from = node.source, quote.qualified(inspected.table.schema, node.table)
     parts[#parts + 1] = part
   end
   return parts
@@ -103,11 +100,12 @@ function checks.placement(inspected, report)
   return function(dispatcher)
     local keys = {}
     for _, node in ipairs(inspected.nodes) do
-      local sql = ("SELECT %s FROM %s"):format(table.concat(cells, ", "), scan.table_name(inspected.table, node))
+      local name = quote.qualified(inspected.table.schema, node.table)
+      local sql = ("SELECT %s FROM %s"):format(table.concat(cells, ", "), name)
       for row in scan.rows(dispatcher:stream({ { source = node.source, sql = sql } })[1]) do
         local fault = fault_of(levels, row, node, keys)
         if fault then
-          report:find("misplaced", ("%s is in %s, but %s"):format(keyed(shown, row[#cells]), node_name(node), fault))
+          report:find("misplaced", ("%s is in %s, but %s"):format(keyed(shown, row[#cells]), wording.node(node), fault))
         end
         report:advance(1)
       end
@@ -140,7 +138,7 @@ function checks.uniqueness(inspected, names, report)
       report:advance(rows)
       if rows == 1 then return end
       local places = {}
-      for i, found in ipairs(group) do places[i] = node_name(inspected.table.nodes[tonumber(found.tag)]) end
+      for i, found in ipairs(group) do places[i] = wording.node(inspected.table.nodes[tonumber(found.tag)]) end
       report:find("duplicate", ("%s has %d rows, in %s"):format(keyed(names, text), rows, table.concat(places, ", ")))
     end)
   end
@@ -171,8 +169,7 @@ function checks.parentage(child, parent, tie, report)
         if found.tag == "child" then report:advance(found.count) end
         if not is_home[found.source] then
           local counted = found.count == 1 and "1 row" or found.count .. " rows"
-          local rows = ("%s has %s on %s"):format(keyed(join_key, text), counted,
-            found.source)
+          local rows = ("%s has %s on %s"):format(keyed(join_key, text), counted, found.source)
           if homes[1] then
             report:find("parted", ("%s, but its parent is on %s"):format(rows, table.concat(homes, ", ")))
           else
@@ -184,7 +181,7 @@ function checks.parentage(child, parent, tie, report)
   end
 end
 
--- Lists the sources that agree, set by set.
+-- Describes how the copies of one row differ: "is missing on ds_2, and differs between ds_0 and ds_1".
 local function disagreement(nodes, group)
   local held, sets, set_of = {}, {}, {}
   for _, found in ipairs(group) do held[found.source] = (held[found.source] or "") .. found.tag .. found.count end

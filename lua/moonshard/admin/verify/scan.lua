@@ -7,13 +7,6 @@ local scan = {}
 local GROUPED = [[SELECT key, tag, pg_catalog.count(*) FROM (%s) AS found (key, tag)
 GROUP BY key, tag ORDER BY pg_catalog.convert_to(key, 'UTF8'), tag]]
 
----@param logical moonshard.Table
----@param node moonshard.DataNode
----@return string sql
-function scan.table_name(logical, node)
-  return (logical.schema and quote.name(logical.schema) .. "." or "") .. quote.name(node.table)
-end
-
 ---@param relation moonshard.Relation
 ---@param names string[] columns
 ---@return string sql a text such as `(7,acme)`, the same for values that are equal

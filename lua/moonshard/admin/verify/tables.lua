@@ -6,12 +6,11 @@ local introspect = require "moonshard.exec.catalog.introspect"
 local names = require "moonshard.topology.names"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
-local scan = require "moonshard.admin.verify.scan"
 
 local tables = {}
 
 -- Values are compared as text, so every server must print them alike. A policy must not hide rows silently.
-local SETTLE = [[SELECT pg_catalog.set_config(name, value, true) FROM (VALUES ('TimeZone', 'UTC'),
+local SAME_FORMATS = [[SELECT pg_catalog.set_config(name, value, true) FROM (VALUES ('TimeZone', 'UTC'),
   ('DateStyle', 'ISO'), ('IntervalStyle', 'postgres'), ('extra_float_digits', '3'), ('bytea_output', 'hex'),
   ('lc_monetary', 'C'), ('row_security', 'off')) AS wanted (name, value)]]
 
@@ -27,7 +26,8 @@ local function inspect_spelling(dispatcher, live, logical)
   for _, node in ipairs(logical.nodes) do
     if not node.later or later[node] then
       wanted[#wanted + 1] = node
-      units[#wanted] = { source = node.source, sql = ESTIMATE, params = { scan.table_name(logical, node) } }
+      local name = quote.qualified(logical.schema, node.table)
+      units[#wanted] = { source = node.source, sql = ESTIMATE, params = { name } }
     end
   end
   local inspected, missing = { table = logical, nodes = {}, estimate = 0 }, {}
@@ -73,7 +73,7 @@ end
 
 local function verify(dispatcher, rules, logical, report)
   local units = {}
-  for i, source in ipairs(logical.sources) do units[i] = { source = source, sql = SETTLE } end
+  for i, source in ipairs(logical.sources) do units[i] = { source = source, sql = SAME_FORMATS } end
   dispatcher:run(units)
   local inspected, missing = inspect(dispatcher, rules, logical)
   for _, node in ipairs(missing) do report:find("missing", ("there is no %s.%s"):format(node.source, node.table)) end

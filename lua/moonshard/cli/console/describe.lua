@@ -5,6 +5,7 @@ local introspect = require "moonshard.exec.catalog.introspect"
 local quote = require "moonshard.sql.quote"
 local table_text = require "moonshard.cli.table_text"
 local terminal = require "moonshard.cli.terminal"
+local wording = require "moonshard.admin.wording"
 
 local describe = {}
 
@@ -13,7 +14,7 @@ local INT4 = 23
 ---@param logical moonshard.Table
 ---@return string name as SQL
 function describe.name(logical)
-  return (logical.schema and quote.name(logical.schema) .. "." or "") .. quote.name(logical.name)
+  return quote.qualified(logical.schema, logical.name)
 end
 
 local function placement(logical)
@@ -34,8 +35,7 @@ end
 function describe.tables(rules)
   local rows = {}
   for i, logical in ipairs(rules.tables) do
-    rows[i] = { describe.name(logical), logical.tie and "child" or logical.kind, tostring(#logical.nodes),
-      placement(logical) }
+    rows[i] = { describe.name(logical), wording.kind(logical), tostring(#logical.nodes), placement(logical) }
   end
   local columns = { { name = "table" }, { name = "kind" }, { name = "nodes", type = INT4 }, { name = "placed" } }
   return table_text { columns = columns, rows = rows }

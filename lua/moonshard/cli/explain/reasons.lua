@@ -3,7 +3,7 @@ local keys = require "moonshard.route.keys"
 local layout = require "moonshard.topology.layout"
 local nodes = require "moonshard.route.nodes"
 local rows = require "moonshard.route.rows"
-local wording = require "moonshard.cli.wording"
+local wording = require "moonshard.admin.wording"
 
 local reasons = {}
 

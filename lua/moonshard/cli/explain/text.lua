@@ -3,7 +3,7 @@ local changes = require "moonshard.cli.explain.changes"
 local null = require "moonshard.util.null"
 local quote = require "moonshard.sql.quote"
 local terminal = require "moonshard.cli.terminal"
-local wording = require "moonshard.cli.wording"
+local wording = require "moonshard.admin.wording"
 
 local safe, paint = terminal.safe, terminal.paint
 

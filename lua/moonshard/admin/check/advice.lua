@@ -1,7 +1,7 @@
 -- Finds what is legal in a rules file but likely a mistake, by trying keys on it.
-local locator = require "moonshard.cli.locator"
-local sample = require "moonshard.cli.sample"
-local wording = require "moonshard.cli.wording"
+local locator = require "moonshard.admin.locator"
+local sample = require "moonshard.admin.sample"
+local wording = require "moonshard.admin.wording"
 
 local TOO_NARROW = { int2 = true, int4 = true, float4 = true, float8 = true }
 
@@ -10,7 +10,7 @@ local function first_failure(found, rows)
   return not ok and tostring(failure) or nil
 end
 
-local function check_reach(found, warn)
+local function check_reachable(found, warn)
   local logical, reached, sources, names = found.table, {}, {}, {}
   local count, suffices = sample.size(logical)
   local typical = sample.typical({ found }, count)
@@ -63,7 +63,7 @@ return function(engine)
     end
     local found = locator.new(engine, logical)
     check_schema(engine, found, warn)
-    if not locator.obstacle(logical) then check_reach(found, warn) end
+    if not locator.obstacle(logical) then check_reachable(found, warn) end
   end
   return findings
 end

@@ -4,6 +4,7 @@ local catalog = require "moonshard.catalog"
 local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
 local introspect = require "moonshard.exec.catalog.introspect"
+local physical = require "moonshard.topology.physical"
 local result = require "moonshard.pg.result"
 local stored_code = require "moonshard.exec.catalog.stored_code"
 
@@ -25,10 +26,8 @@ local EVENTS = { "select", "insert", "update", "delete", "truncate", "default" }
 
 -- The table whose first node on this source has that name, if the rules look for one there.
 local function logical_of(rules, source, schema, name)
-  for _, logical in ipairs(rules.spellings) do
-    local node = logical.kind == "sharded" and (logical.node_at[source] or {})[name]
-    if node then return node == logical.nodes_on[source][1] and logical or nil end
-  end
+  local owner = physical.owners_on(rules, source, name)[1]
+  if owner then return owner.nodes_on[source][1].table == name and owner or nil end
   local logical = rules:table(schema, name)
   return logical.kind ~= "sharded" and logical.nodes_on[source] and logical or nil
 end

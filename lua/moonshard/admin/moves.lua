@@ -1,8 +1,8 @@
 -- Compares one table under two sets of rules: which of its rows would have to move.
-local locator = require "moonshard.cli.locator"
-local sample = require "moonshard.cli.sample"
-local terminal = require "moonshard.cli.terminal"
-local wording = require "moonshard.cli.wording"
+local locator = require "moonshard.admin.locator"
+local sample = require "moonshard.admin.sample"
+local value = require "moonshard.util.value"
+local wording = require "moonshard.admin.wording"
 
 local moves = {}
 
@@ -59,7 +59,7 @@ end
 local function example_text(before, example)
   local parts = {}
   for i, column in ipairs(before.columns) do
-    parts[i] = column.name .. " = " .. require("moonshard.util.value").text(example.row[column.name])
+    parts[i] = column.name .. " = " .. value.text(example.row[column.name])
   end
   return ("rare keys would move, such as %s (%s -> %s)"):format(table.concat(parts, ", "), example.from, example.to)
 end
@@ -69,7 +69,8 @@ local function by_keys(old, new, options)
   local count = options.count or sample.size(old.table)
   local rows = options.keys and sample.read(options.keys, both) or sample.typical(both, count)
   local found = tally(both[1], both[2], rows, options.keys and "node" or "try")
-  local keys = terminal.count(found.placed, options.keys and "given key" or "sample key")
+  local kind = options.keys and "given" or "sample"
+  local keys = ("%d %s %s"):format(found.placed, kind, found.placed == 1 and "key" or "keys")
   if found.moved > 0 then
     local text = ("%.1f%% of %s would move"):format(100 * found.moved / found.placed, keys)
     return { moves = true, text = text, flows = found.flows }
@@ -105,7 +106,7 @@ end
 
 ---@param old moonshard.Side
 ---@param new moonshard.Side
----@param options { count: integer?, keys: string? }
+---@param options { count: integer?, keys: moonshard.KeyFile? }
 ---@return moonshard.Verdict
 function moves.of(old, new, options)
   local before, after = old.table, new.table

@@ -6,7 +6,7 @@ local json = require "cjson"
 local placement = require "moonshard.topology.placement"
 local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
-local wording = require "moonshard.cli.wording"
+local wording = require "moonshard.admin.wording"
 
 local SETTINGS = [[
 SELECT current_setting('max_prepared_transactions'), pg_is_in_recovery(),
@@ -18,7 +18,7 @@ local RESOLVED = "SELECT to_regclass($2)::oid FROM (SELECT set_config('search_pa
 local QUALIFIED = "SELECT $1::oid::regclass::text"
 
 local function relation_on(control, path, logical, node)
-  local name = (logical.schema and quote.name(logical.schema) .. "." or "") .. quote.name(node.table)
+  local name = quote.qualified(logical.schema, node.table)
   local oid = control:query(RESOLVED, { path, name }).rows[1][1]
   if type(oid) ~= "string" then return false end
   return json.decode(control:query(queries.relation, { control:query(QUALIFIED, { oid }).rows[1][1] }).rows[1][1])

@@ -1,8 +1,7 @@
 -- Makes up keys for a table, the same on every run, or reads the user's.
+local date_pattern = require "moonshard.compat.date_pattern"
 local errors = require "moonshard.util.errors"
 local key_text = require("moonshard.key").text
-local date_pattern = require "moonshard.compat.date_pattern"
-local terminal = require "moonshard.cli.terminal"
 
 local sample = {}
 
@@ -18,7 +17,7 @@ local function widen(domain, value)
   table.insert(domain.bounds, value)
 end
 
--- The props of the built-in algorithms tell where a column's keys are expected.
+-- Reads the expected range of keys from the props of the built-in algorithms, such as range-lower and range-upper.
 local function learn(domain, props)
   for _, name in ipairs { "range-lower", "range-upper", "sharding-ranges" } do
     for digits in tostring(props[name]):gmatch "%-?%d+" do widen(domain, tonumber(digits)) end
@@ -122,16 +121,17 @@ function sample.unusual(locators, count)
   return rows_of(locators, count, unusual)
 end
 
+---@alias moonshard.KeyFile { path: string, lines: fun(): string? }
+
 ---Reads a row of keys from each line. Several columns are separated by tabs or commas.
----@param path string or "-"
+---@param file moonshard.KeyFile
 ---@param locators moonshard.Locator[]
 ---@return moonshard.KeyRow[]
-function sample.read(path, locators)
-  local text, problem = terminal.read(path)
-  if not text then error(errors.new(errors.sqlstate.system, tostring(problem)), 0) end
+function sample.read(file, locators)
+  local path = file.path
   local domains, names, rows, number = domains_of(locators), {}, {}, 0
   for i, domain in ipairs(domains) do names[i] = domain.column.name end
-  for line in terminal.lines(text) do
+  for line in file.lines do
     local separator, row, count = not names[2] and "\n" or line:find "\t" and "\t" or ",", {}, 0
     number = number + 1
     for cell in (line .. separator):gmatch("([^" .. separator .. "]*)" .. separator) do
@@ -146,16 +146,6 @@ function sample.read(path, locators)
   end
   if not rows[1] then errors.raise("bad_parameter", "%s holds no keys", path == "-" and "standard input" or path) end
   return rows
-end
-
----Converts the value of `--count` for argparse.
----@param text string
----@return number? count
----@return string? fault
-function sample.count(text)
-  local count = text:find "^%d+$" and tonumber(text)
-  if count and count >= 1 and count <= 1e6 then return count end
-  return nil, ("--count takes a number from 1 to 1000000, not '%s'"):format(text)
 end
 
 return sample

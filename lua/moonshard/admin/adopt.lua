@@ -1,5 +1,4 @@
 -- Takes `adopt` through the tables: it verifies them all before it records any.
-local Report = require "moonshard.cli.verify.report"
 local change = require "moonshard.exec.record.change"
 local compare = require "moonshard.exec.record.compare"
 local control_connection = require "moonshard.pg.control_connection"
@@ -8,15 +7,17 @@ local records = require "moonshard.admin.records"
 local source_state = require "moonshard.exec.record.source_state"
 local store = require "moonshard.exec.record.store"
 local suggest = require "moonshard.util.suggest"
-local terminal = require "moonshard.cli.terminal"
 local update = require "moonshard.exec.record.update"
 local verify = require "moonshard.admin.verify.tables"
-local wording = require "moonshard.cli.wording"
+local wording = require "moonshard.admin.wording"
 
-local tables = {}
+local adopt = {}
 
-local LISTED_FINDINGS = 20
--- These rows are wrong, but the rules find them.
+---@class moonshard.AdoptOutput
+---@field new_report fun(): moonshard.VerifyReport
+---@field note fun(table_name: string, text: string)
+
+-- Duplicates and orphans are bad data, but the rules still find them, so they do not stop an adoption.
 local HARMLESS = { duplicate = true, orphaned = true }
 
 local function title(each)
@@ -44,7 +45,7 @@ end
 
 ---@return moonshard.Comparison comparison
 ---@return moonshard.SourceState[] abandoned those that have a record which the rules have no use for
-local function gather(rules, each, on_source)
+local function gather(rules, each, on_source, output)
   local logical, states, abandoned, all = each.logical, {}, {}, {}
   for i, source in ipairs(rules.source_names) do
     all[i] = on_source(source, source_state.read, source, logical, each.schema)
@@ -63,8 +64,8 @@ local function gather(rules, each, on_source)
     for _, id in ipairs(state.record and state.record.members or {}) do unseen = unseen or not is_known[id] end
   end
   if unseen then
-    print(("%s: note: it was also on a database that these rules do not name, and rows left there are not checked")
-      :format(terminal.safe(title(each))))
+    output.note(title(each), "it was also on a database that these rules do not name, and rows left there are not "
+      .. "checked")
   end
   return comparison, abandoned
 end
@@ -94,7 +95,7 @@ local function changes_rule(comparison)
 end
 
 -- Hosts with the old rules may have written while the rows were read, so they are read again once those have stopped.
-local function stop_old_hosts(engine, adoptions)
+local function stop_old_hosts(engine, adoptions, output)
   local comparisons, changed = {}, {}
   for _, adoption in ipairs(adoptions) do
     if changes_rule(adoption.comparison) then
@@ -103,7 +104,7 @@ local function stop_old_hosts(engine, adoptions)
   end
   local done = not changed[1] or update.hand_over(comparisons, engine.pools.host, function()
     for _, each in ipairs(changed) do
-      if count_faults(engine, each, Report.new(LISTED_FINDINGS)) > 0 then
+      if count_faults(engine, each, output.new_report()) > 0 then
         errors.refuse("a host with the old rules has written rows that these would not find, so the old record stays")
       end
     end
@@ -126,17 +127,18 @@ end
 
 ---@param engine moonshard.Engine
 ---@param wanted string[] names; none for all
----@return boolean? ok
+---@param output moonshard.AdoptOutput
+---@return integer? count of the tables adopted
 ---@return string? message
-function tables.adopt(engine, wanted)
-  local rules, answers, adoptions, report = engine.rules, {}, {}, Report.new(LISTED_FINDINGS)
+function adopt.tables(engine, wanted, output)
+  local rules, answers, adoptions, report = engine.rules, {}, {}, output.new_report()
   local function on_source(source, ...)
     return control_connection.run(rules.source_named[source], engine.pools.host, ...)
   end
   for i, source in ipairs(rules.source_names) do answers[i] = on_source(source, records.read) end
   local faults = 0
   for _, each in ipairs(chosen_tables(records.tables(rules, answers), wanted)) do
-    local comparison, abandoned = gather(rules, each, on_source)
+    local comparison, abandoned = gather(rules, each, on_source, output)
     comparison.parent_keys = each.logical.tie and key_types_of(adoptions, each.logical.tie.parent)
     compare.describe(comparison)
     if comparison.relation then faults = faults + count_faults(engine, each, report) end
@@ -145,10 +147,9 @@ function tables.adopt(engine, wanted)
     end
   end
   if faults > 0 then return nil, "these rules would not find every row, so nothing was recorded" end
-  stop_old_hosts(engine, adoptions)
+  stop_old_hosts(engine, adoptions, output)
   for _, adoption in ipairs(adoptions) do record(adoption, on_source) end
-  print(("%s adopted"):format(terminal.count(#adoptions, "table")))
-  return true
+  return #adoptions
 end
 
-return tables
+return adopt

@@ -3,8 +3,9 @@
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
+local physical = require "moonshard.topology.physical"
 local result = require "moonshard.pg.result"
-local wording = require "moonshard.cli.wording"
+local wording = require "moonshard.admin.wording"
 
 local TABLES = [[
 SELECT nspname, relname FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
@@ -14,9 +15,7 @@ WHERE relkind IN ('r', 'p') AND NOT relispartition AND c.oid >= 16384 AND nspnam
 ORDER BY 2]]
 
 local function is_listed(rules, source, schema, name)
-  for _, logical in ipairs(rules.spellings) do
-    if logical.kind == "sharded" and (logical.node_at[source] or {})[name] then return true end
-  end
+  if physical.owners_on(rules, source, name)[1] then return true end
   return not (rules:table(nil, name).implicit and rules:table(schema, name).implicit)
 end
 

@@ -4,7 +4,8 @@ local errors = require "moonshard.util.errors"
 local keys = require "moonshard.route.keys"
 local nodes = require "moonshard.route.nodes"
 local placement = require "moonshard.topology.placement"
-local wording = require "moonshard.cli.wording"
+local suggest = require "moonshard.util.suggest"
+local wording = require "moonshard.admin.wording"
 
 local locator = {}
 
@@ -73,17 +74,18 @@ function Locator:try(row)
   return ok and node or nil
 end
 
----@param rules moonshard.Rules
+---@param tables moonshard.Table[]
+---@param path string of the rules, for the message
 ---@param name string as the user typed it
 ---@return moonshard.Table
-function locator.table_named(rules, name)
+function locator.table_named(tables, path, name)
   local names = {}
-  for i, logical in ipairs(rules.tables) do
+  for i, logical in ipairs(tables) do
     names[i] = wording.table(logical)
     if names[i] == name:lower() then return logical end
   end
-  local advice = require("moonshard.util.suggest").advice(name, names)
-  error(errors.new(errors.sqlstate.undefined_table, ('%s has no table "%s"%s'):format(rules.path, name, advice)), 0)
+  local message = ('%s has no table "%s"%s'):format(path, name, suggest.advice(name, names))
+  error(errors.new(errors.sqlstate.undefined_table, message), 0)
 end
 
 return locator

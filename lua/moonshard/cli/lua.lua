@@ -3,7 +3,7 @@ local sandbox = require "moonshard.cli.sandbox"
 
 local command = { name = "lua" }
 
----What follows the script is the script's.
+---Arguments after the script's path belong to the script, so they are not parsed here.
 ---@param argv string[]
 ---@return string[]
 function command.own_arguments(argv)
@@ -39,7 +39,7 @@ local function locate(caught, source)
 end
 
 local function run_script(script, argv)
-  -- As in the lua command: the script is at 0, and what started it is below.
+  -- As in the lua command, arg[0] is the script, and negative indexes hold the words before it.
   local arguments, place = {}, #command.own_arguments(argv)
   for i = 0, #argv do arguments[i - place] = argv[i] end
   _G.arg = arguments

@@ -26,6 +26,7 @@ local values = {}
 ---@field items? moonshard.ListItem[]
 ---@field array? moonshard.Value
 ---@field cast? string the type that every item is cast to
+---@field bound? boolean `array` is a parameter, not a literal
 ---@field constructor? boolean written as ARRAY[...], whose items choose their type alone
 
 local function plain_type(type_name, dimensions)

@@ -18,7 +18,7 @@ local function check_written(ok, problem)
 end
 
 local function print_rows(cursor, display, streams)
-  -- The table escapes its own cells. The other formats are exact unless a terminal would obey them.
+  -- The table format escapes control characters itself. The others do so only when they write to a terminal.
   local escapes = streams and terminal.is_terminal(io.stdout)
   local writer = formats[display.format](cursor.columns, display.expanded)
   local function write(text)

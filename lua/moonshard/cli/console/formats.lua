@@ -44,7 +44,7 @@ local BOOL, INT8 = 16, 20
 local FITS_A_DOUBLE = { [21] = true, [23] = true, [700] = true, [701] = true }
 local EXACT_DIGITS = 14
 
--- Types as in the Lua API, since most readers of JSON round a long number.
+-- bigint and numeric become strings, as in the Lua API, because most JSON readers round long numbers.
 local function json_value(text, type)
   if text == null then return "null" end
   if type == BOOL then return text == "t" and "true" or "false" end

@@ -75,7 +75,7 @@ function Shell:has_database()
   return not self.is_offline
 end
 
--- A script's errors say its line. Typed ones count lines from the statement's start.
+-- Errors in a script give the line in the file. For typed input, lines count from the start of the statement.
 local function report(self, failure, text, piece)
   self.has_failed = true
   if self.input.is_interactive then
@@ -116,7 +116,7 @@ local function run_statement(self, text, piece)
   local failure
   self.last = sql
   if has_database then
-    -- With piped input, Ctrl-C is caught only meanwhile, so that it still ends a wait for that input.
+    -- With piped input, Ctrl-C is caught only while a statement runs. Otherwise it could not end a wait for input.
     local is_piped = not self.input.is_interactive
     interrupt.catch()
     failure = execute(self.session, sql, self)

@@ -19,7 +19,7 @@ local shards = require "moonshard.sandbox.shards"
 local Answers = {}
 Answers.__index = Answers
 
--- Above the keys that tests write out, since rows stay until the file's end.
+-- Generated keys start above those that tests write out, because rows stay in the tables until the file ends.
 local KEYS_START_AFTER = 1000000
 local FIRST_USER_OID = catalog.FIRST_USER_OID
 

@@ -8,7 +8,7 @@ local function count(lines, first, last)
   return counts
 end
 
--- One pass, since answers may be long: a line is kept waiting while the other side still has it ahead.
+-- A greedy diff in one pass, since answers may be long. A line that the other side has further on is matched there.
 local function mark(old, new)
   local in_old, in_new, marked, i, j = count(old, 1, #old), count(new, 1, #new), {}, 1, 1
   while old[i] or new[j] do

@@ -75,7 +75,7 @@ local function check_actions(subject, target, constraint, key)
     local position = index_of(key.columns, name)
     -- An UPDATE cannot move the referenced row to another node, so cascading its new key cannot misplace this row.
     local stays = target.table.nodes[2] and index_of(placement.of(target.table).columns, key.referenced[position])
-    stays = stays or follows_tie(subject.table, target.table, key)
+      or follows_tie(subject.table, target.table, key)
     local on_update = OVERWRITES[constraint.fk_upd_action] or (constraint.fk_upd_action == CASCADE and not stays)
     if position and (on_update or (OVERWRITES[constraint.fk_del_action] and index_of(cleared, name))) then
       errors.refuse('the foreign key\'s action would change the sharding column "%s" of "%s"', name, subject.name)

@@ -120,6 +120,7 @@ function clauses.locate(statement, node, span)
         return right.last < i
       end)
       found.left, found.right = { first = body.first, last = operator - 1 }, right
+      cut(statement, { first = right.last + 1, last = body.last }, found)
       return found
     end
     if statement.tokens.kind[body.first] ~= "(" then

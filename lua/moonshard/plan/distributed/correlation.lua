@@ -1,10 +1,11 @@
 -- Finds the equalities by which a correlated subquery picks rows from a gathered FROM item.
+-- In `(SELECT max(score) FROM t_event e WHERE e.user_id = u.user_id)`, the rows of t_event can be indexed by user_id.
 local columns = require "moonshard.sql.columns"
 local tree = require "moonshard.sql.tree"
 
 local correlation = {}
 
--- Within a family of keys, equal values hash alike whatever their types.
+-- Equal values of related types, such as integer and bigint, have the same hash.
 local function hash_alike(a, b)
   local family = columns.family(columns.base(a))
   return family ~= nil and family ~= "any" and family == columns.family(columns.base(b))

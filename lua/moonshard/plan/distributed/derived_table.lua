@@ -1,4 +1,5 @@
--- Puts a subquery in a table's place, and makes up for what a subquery lacks.
+-- Puts a subquery in a table's place: `FROM t_order o` becomes `FROM (SELECT ...) o`.
+-- A subquery's rows have no named type, so where the statement uses `o` as a value, that is cast to the table's type.
 local columns = require "moonshard.sql.columns"
 local functional_deps = require "moonshard.rewrite.functional_deps"
 local items = require "moonshard.sql.items"
@@ -53,7 +54,7 @@ local function takes_any_row(view, parent)
   return parent.tag == "NullTest" or parent.tag == "TypeCast" and tree.builtin_name(parent.typeName.names) == "text"
 end
 
--- `t.*` is a value too, but for where it stands for a list of columns.
+-- `t.*` is a row value too, as in `to_json(t.*)`, except where it stands for a list of columns.
 local function row_values(node, item, found)
   local expands = node.tag == "RowExpr" or node.tag == "List" or node.tag == "ResTarget"
   for _, child in ipairs(node) do
@@ -142,7 +143,8 @@ function derived_table.empty_tables(context, query, overrides)
   if query.materialized then return end
   items.each(query.from, function(item)
     if item.kind == "table" and is_replaced(item) then
-      derived_table.replace(context, item, typed_nulls(context, item, true), overrides)
+      -- Without the LIMIT, the planner would put NULL into `1 / coalesce(x, 0)` and fail.
+      derived_table.replace(context, item, typed_nulls(context, item, true) .. " LIMIT 0", overrides)
     end
   end)
   for _, child in ipairs(query.children) do derived_table.empty_tables(context, child, overrides) end

@@ -24,7 +24,8 @@ local function reads_column(node)
   return node.tag == "ColumnRef"
 end
 
--- A column compared with a value: never true of NULL, and alike for equal values.
+-- A test such as `a > 5` or `a IN (1, 2)`. It is never true of NULL, so it may pass below an outer join. It gives one
+-- answer for equal values, so with `a = b` it may be applied to b too.
 local function is_plain_test(node)
   if node.boolop == "AND_EXPR" or node.boolop == "OR_EXPR" then
     for _, operand in ipairs(node.args) do
@@ -69,7 +70,7 @@ function filters.below(list, join, side)
   return join.join == "full" and kept or filters.with(kept, join.node.quals)
 end
 
--- A merged column stands for one side's only if merging does not change its type.
+-- The column of `JOIN ... USING (id)` can be read as one side's only if the join does not change its type.
 local function as_stored(column)
   while column.from and column.item.kind == "join" do
     local sides = column.sides
@@ -118,6 +119,7 @@ function filters.write(view, node, name_of, overrides)
   return usable == true
 end
 
+-- The part of a condition that the shard can test. Of `(a.x = 1 AND b.y = 2) OR a.x = 3`, a gets `a.x = 1 OR a.x = 3`.
 local function implied(view, node, name_of, overrides)
   if filters.write(view, node, name_of, overrides) then return { "(", view:span(node), ")" } end
   if node.boolop ~= "AND_EXPR" and node.boolop ~= "OR_EXPR" then return nil end

@@ -1,5 +1,6 @@
 -- In grouping sets a key is NULL wherever a set lacks it, so the answer depends on which expressions are the same key.
--- PostgreSQL decides that once names and types are resolved. This tells where comparing the text could miss one.
+-- `a` and `a::int` can be one key to PostgreSQL, which compares them after resolving names and types. We compare
+-- their text, so this file finds the queries where we could be wrong. Those are gathered.
 local equality = require "moonshard.sql.equality"
 local tree = require "moonshard.sql.tree"
 

@@ -1,4 +1,5 @@
 -- Finds the expressions that fail on some values, and so must not see rows that PostgreSQL would keep from them.
+-- In `CASE WHEN false THEN (SELECT 1 / n FROM t) END`, PostgreSQL never divides, but a subquery that we run first does.
 local tree = require "moonshard.sql.tree"
 
 local pushdown_safety = {}

@@ -8,6 +8,7 @@ local rules = {}
 -- These leave a query on the shards, or all of it but the merge.
 local PUSHDOWN = {
   (require "moonshard.plan.distributed.rules.colocate"),
+  (require "moonshard.plan.distributed.rules.split_union_all"),
   (require "moonshard.plan.distributed.rules.push_query"),
   (require "moonshard.plan.distributed.rules.split_aggregates"),
 }

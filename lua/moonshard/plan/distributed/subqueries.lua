@@ -71,8 +71,8 @@ local function find_repeats(view, query)
   if query_properties.has_grouping_sets(query) then grouping_sets.check_subqueries(view, query, distinct) end
 end
 
----Writes a repeated subquery as its first occurrence is written, whatever becomes of that one.
----PostgreSQL matches the expressions of DISTINCT, GROUP BY and ORDER BY only while they stay the same.
+---Makes each repeat of a subquery get the same SQL as its first occurrence, with the same fetched rows.
+---In `SELECT (SELECT ...) GROUP BY (SELECT ...)`, PostgreSQL matches the two only while they stay the same.
 ---@param context moonshard.Context
 function subqueries.share_repeats(context)
   local view = context.statement

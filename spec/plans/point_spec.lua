@@ -8,6 +8,9 @@ local FORMS = {
   "INSERT INTO sale (customer_id, sale_id) VALUES (%s, %s)",
   "INSERT INTO sale (customer_id, sale_id, state) VALUES (%s, %s, upper('a')) RETURNING sale.state",
   "SELECT 1 FROM sale JOIN line USING (customer_id, sale_id) WHERE customer_id = %s AND sale_id = %s",
+  "SELECT 1 FROM sale WHERE customer_id = %s AND date '2024-01-01' < '2024-02-01'::date AND sale_id = %s",
+  "UPDATE sale SET units = 1 WHERE customer_id = %s AND sale_id = %s AND units < 1 + date 'today' - date '2024-01-01'",
+  "INSERT INTO sale (customer_id, sale_id, state) VALUES (%s, %s, date '2024-01-01')",
 }
 
 local function answer(engine, ...)
@@ -70,6 +73,15 @@ describe("a cached point statement", function()
     engine = golden.engine()
     local held = engine:plan(FORMS[1]:format("$1", "$2"), 1, 2)
     assert.truthy(held.plan.point and engine:plan(FORMS[#FORMS]:format(1, 2)).plan.point)
+  end)
+
+  it("stays on the short path with a cast date literal, which is still checked across nodes", function()
+    local engine, form = golden.engine(), "SELECT date '%s' FROM customer WHERE id %s 3"
+    local text = form:format("today", "=")
+    for _ = 1, 3 do assert(engine:plan(text)) end
+    local _, sql = require("moonshard.route.quick").find(engine.schema_cache.previews, text, {})
+    assert.equal("SELECT date 'today' FROM customer_1 WHERE id = 3", sql)
+    assert.equal("0A000", select(3, engine:plan(form:format("today", "<>"))))
   end)
 
   it("keeps two shapes of one hash on the short path", function()

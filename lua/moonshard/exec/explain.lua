@@ -18,14 +18,12 @@ end
 local function units_of(route, analyze)
   local call, distributed = route.call, route.distributed
   if not distributed then return route.units end
-  local is_stepped
-  if distributed.operator then
-    is_stepped = has_earlier_step(distributed.operator)
-  else
-    is_stepped = not distributed.scatter or distributed.reads_first or distributed.scatter.template.inputs
+  local operator, is_write = distributed.operator, route.plan.kind ~= "read"
+  local is_stepped = is_write and (route.plan.kind == "insert" or operator.tier == "gather" or distributed.reads_first)
+  if is_stepped or not is_write and has_earlier_step(operator) then
+    errors.refuse("EXPLAIN cannot show a statement of several steps: use engine:plan")
   end
-  if is_stepped then errors.refuse("EXPLAIN cannot show a statement of several steps: use engine:plan") end
-  if analyze and not distributed.operator and (distributed.guard or distributed.copies) then
+  if analyze and is_write and operator.kind ~= "modify" then
     errors.refuse("EXPLAIN ANALYZE cannot run a write whose outcome must be checked")
   end
   operators.begin(call, distributed)

@@ -25,8 +25,11 @@ local operators = {}
 ---@class moonshard.OperatorKind
 ---@field run fun(operator: any, call: moonshard.Execution, walker: moonshard.Walker,
 ---demand: moonshard.Demand): moonshard.Cursor[] runs its inputs too
----@field explain fun(operator: any, call: moonshard.Execution, step: moonshard.ExplainStep, default_source: string)
----@field prepare? fun(operator: any, call: moonshard.Execution) supplies holes before its inputs are explained
+---@field explain fun(operator: any, call: moonshard.Execution, step: moonshard.ExplainStep, default_source: string,
+---walker: moonshard.Walker)
+---@field prepare? fun(operator: any, call: moonshard.Execution, walker: moonshard.Walker): any
+---supplies holes before its inputs are explained
+---@field places? fun(operator: any, call: moonshard.Execution): moonshard.Place[] of one that writes
 ---@field columns? fun(operator: any, call: moonshard.Execution, walker: moonshard.Walker): moonshard.Unit
 
 ---@type table<string, moonshard.OperatorKind>
@@ -38,6 +41,19 @@ local KINDS = {
   scatter = require "moonshard.exec.operators.scatter",
   sort = require "moonshard.exec.operators.sort",
   spool = require "moonshard.exec.operators.spool",
+  -- Writes: plan/dml/write.lua says how they nest.
+  broadcast = require "moonshard.exec.operators.broadcast",
+  broadcast_check = require "moonshard.exec.operators.broadcast_check",
+  evaluate = require "moonshard.exec.operators.evaluate",
+  insert = require "moonshard.exec.operators.insert",
+  insert_select = require "moonshard.exec.operators.insert_select",
+  lookup = require "moonshard.exec.operators.lookup",
+  modify = require "moonshard.exec.operators.modify",
+  modifying_cte = require "moonshard.exec.operators.modifying_cte",
+  parent_check = require "moonshard.exec.operators.parent_check",
+  shard_key_check = require "moonshard.exec.operators.shard_key_check",
+  stored_keys = require "moonshard.exec.operators.stored_keys",
+  substatement = require "moonshard.exec.operators.substatement",
 }
 
 local NONE = {}
@@ -84,15 +100,26 @@ function operators.columns(call, operator)
   return columns and columns(operator, call, operators) or operators.columns(call, operator.inputs[1])
 end
 
+---Where a write will run, worked out once. An operator that is wrapped around a write gives that write's places.
+---@param call moonshard.Execution
+---@param operator moonshard.Operator
+---@return moonshard.Place[]
+function operators.places(call, operator)
+  local places = KINDS[operator.kind].places
+  if not places then return operators.places(call, operator.inputs[1]) end
+  call.state[operator] = call.state[operator] or places(operator, call)
+  return call.state[operator]
+end
+
 local function explain(call, operator, default_source, steps)
   if steps[operator] then return steps[operator] end
   local kind, step = KINDS[operator.kind], { operator = operator, inputs = {} }
-  if kind.prepare then kind.prepare(operator, call) end
+  if kind.prepare then kind.prepare(operator, call, operators) end
   for i, input in ipairs(operator.inputs) do
     step.inputs[i] = explain(call, input, default_source, steps)
     step.source = step.source or step.inputs[i].source
   end
-  kind.explain(operator, call, step, default_source)
+  kind.explain(operator, call, step, default_source, operators)
   steps[operator], step.source = step, step.source or step.units and step.units[1] and step.units[1].source
   return step
 end

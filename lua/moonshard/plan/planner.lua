@@ -23,34 +23,21 @@ local shape = require "moonshard.ffi.shape"
 
 local planner = {}
 
----Plain data that holds for every statement of one shape.
----@class moonshard.Plan
----@field kind "empty"|"rewrite"|"read"|"write"|"insert"|"ddl"|"distributed"|"session"|"explain"|"script"
----@field bytes integer a generous estimate of its size
----@field commented? boolean its shape has a comment, which may be a hint
----@field grows? boolean one of its tables may have more nodes than the rules list
----@field once? boolean it must not be cached
----@field physical? string the refusal for a call without a source hint: it names a physical table
----@field defines? { schemaname: string?, relname: string } the table that it creates or alters
----@field untyped? string the sharding columns whose type it had to guess
----@field written? table<moonshard.Relation, true> the tables that it writes, of several
----@field [string] any
-
 ---@class moonshard.Setting
 ---@field rules moonshard.Rules
 ---@field catalog moonshard.Catalog
 
 ---@class moonshard.PlanRequest
 ---@field decorator integer the first one to run
----@field distributed boolean plan a read for many nodes
+---@field distributed boolean plan it for many nodes
 ---@field lazy? boolean and leave every expression that may fail to the last step
 ---@field reader table the router's functions that read a call, which holes use
 ---@field explains? boolean leave the rewrite context in `context`
 ---@field context? moonshard.Context
 
 local BASE_BYTES, BYTES_PER_TOKEN = 1500, 150
--- A wide plan may have an operator and a template for each table.
-local BYTES_PER_TABLE, WIDE_BYTES_PER_TABLE = 2000, 5000
+-- A distributed plan may have an operator and a template for each table.
+local BYTES_PER_TABLE, DISTRIBUTED_BYTES = 2000, 5000
 
 local function require_tables(view)
   for _, item in ipairs(view.tables) do
@@ -127,7 +114,7 @@ local function uses_of(view)
   return only.relation.sole_use[1].schema == uses[1].schema and only.relation.sole_use or uses
 end
 
--- Nil if the only table is the one.
+-- Nil for a statement with one table, which is then the written one.
 local function written_relations(view)
   if not view.tables[2] then return nil end
   local written = {}
@@ -217,7 +204,7 @@ local function compile(text, setting, request)
   local view = parse_view(text, setting, request)
   if not view then return { kind = "empty", bytes = BASE_BYTES }, {} end
   local plan = plan_view(view, setting, request)
-  local table_bytes = view.tables and #view.tables * (request.distributed and WIDE_BYTES_PER_TABLE or BYTES_PER_TABLE)
+  local table_bytes = view.tables and #view.tables * (request.distributed and DISTRIBUTED_BYTES or BYTES_PER_TABLE)
     or 0
   plan.bytes = BASE_BYTES + BYTES_PER_TOKEN * view.tokens.n + table_bytes
   return plan, view.pins

@@ -42,9 +42,9 @@ local executions = {}
 ---@field generated_keys? any[] the keys to report to the caller
 ---@field evaluated? table<string, table<integer, any>> computed sharding keys, by column and row
 ---@field parent_sources? string[] the data source of each inserted row's parent
----@field values? string the VALUES list that INSERT ... SELECT has read
----@field returned? moonshard.SqlPiece[] a query that gives the rows which a write inside WITH has returned
----@field distributed? moonshard.Plan the plan whose operators are running
+---@field route_substatement? fun(part: moonshard.Execution): moonshard.Route to show a part of a write
+---@field run_substatement? fun(part: moonshard.Execution): moonshard.Cursor, moonshard.Execution to run one
+---@field distributed? moonshard.DistributedPlan the plan whose operators are running
 ---@field spent? table how much has been spooled so far
 ---@field fetching? integer how many operators' inputs are being fetched
 ---@field keeps_order? boolean units note the number that each parameter had in the statement

@@ -21,11 +21,11 @@ local router = {}
 ---@field tier "relay"|"concat"|"ordered"|"finish"|"gather"|"copies"|"lookup"|"ddl"|"session"|"script"
 ---@field reason string
 ---@field unknown_types? string of a preview: the sharding columns whose type was guessed
----@field units? moonshard.Unit[] left to the executor when there are several steps
+---@field units? moonshard.Unit[] left to the executor when the plan has operators
 ---@field finish? moonshard.Unit[] the SQL that a server runs over the units' rows
 ---@field places? moonshard.Place[] of an INSERT
----@field distributed? moonshard.Plan the steps
----@field explains? moonshard.Plan the EXPLAIN around the statement
+---@field distributed? moonshard.DistributedPlan
+---@field explains? moonshard.ExplainPlan the EXPLAIN around the statement
 ---@field plan moonshard.Plan
 ---@field call moonshard.Execution the call as the last decorator left it
 
@@ -68,35 +68,18 @@ local function refuse_one_source(call, what)
   if call.hint and call.hint.source then errors.refuse("a hint cannot confine %s to one data source", what) end
 end
 
--- With a session, the executor takes the steps one by one. Without, they are only shown.
-local function in_steps(call, plan, store, catalog_for)
+-- A statement that spans nodes is a tree of operators. The executor walks it, so only a preview lists its units here.
+local function by_operators(call, plan, store, catalog_for)
   local distributed = store:variant(call, catalog_for, "distributed")
-  local route = { tier = "concat", reason = "each node changes its own rows", distributed = distributed, plan = plan,
-    call = call }
-  if distributed.operator then
-    route.tier, route.reason = distributed.operator.tier, distributed.operator.reason
-  elseif distributed.stage and not distributed.stage.first then
-    route.tier, route.reason = "gather", "a WITH query is read first, and then the write and the rest use its rows"
-  elseif distributed.stage then
-    route.tier, route.reason = "gather", "the write inside WITH runs first, and the rest over the rows that it returns"
-  elseif distributed.selection then
-    route.tier, route.reason = "gather", "the rows are read first, and then each goes to its node"
-  elseif distributed.lookup then
-    route.tier, route.reason = "lookup", "these units find the parents, and then each row goes to its parent's source"
-  elseif distributed.copies then
-    route.tier, route.reason = "copies", "every copy gets the same write"
-  end
+  local root = distributed.operator
+  local route = { tier = root.tier, reason = root.reason, distributed = distributed, plan = plan, call = call }
   -- Refuses a table that the hints leave no node of, even one that the last step would read in place.
   for _, use in ipairs(call.hint and plan.uses or NOWHERE) do candidate_nodes.hinted(call, use.table) end
-  if distributed.copies then refuse_one_source(call, "a write to a broadcast table") end
-  if distributed.stage and distributed.stage.first and not call.is_live then
-    local first = render.unit(distributed.stage.first, call, NOWHERE)
-    local inner = executions.derive(call, first.sql, first.params, distributed.decorator)
-    route.units, route.finish = router.route(inner, store, catalog_for).units, {}
-  elseif not call.is_live then
-    route.units, route.finish = call.preview(call, distributed, store.rules.default_source)
-    if route.tier == "concat" and not route.units[2] then route.tier, route.reason = "relay", ONE_NODE end
-  end
+  if distributed.writes_copies then refuse_one_source(call, "a write to a broadcast table") end
+  function call.route_substatement(part) return router.route(part, store, catalog_for) end
+  if call.is_live then return route end
+  route.units, route.finish = call.preview(call, distributed, store.rules.default_source)
+  if route.tier == "concat" and not route.units[2] then route.tier, route.reason = "relay", ONE_NODE end
   return route
 end
 
@@ -143,7 +126,7 @@ function BY_KIND.rewrite(call, plan, store, catalog_for)
 end
 
 function BY_KIND.read(call, plan, store, catalog_for)
-  return not plan.always_distributed and relay(call, plan, store) or in_steps(call, plan, store, catalog_for)
+  return not plan.always_distributed and relay(call, plan, store) or by_operators(call, plan, store, catalog_for)
 end
 
 function BY_KIND.write(call, plan, store, catalog_for)
@@ -151,14 +134,14 @@ function BY_KIND.write(call, plan, store, catalog_for)
   local list = rows.places(call, plan.inner)
   local fits = list and not list[2] and not (plan.reads_clock and needs_shared_time(call, list))
   local place = list and fits and targets.single(call, plan.tables, store.rules.default_source, list[1])
-  if not place then return in_steps(call, plan, store, catalog_for) end
+  if not place then return by_operators(call, plan, store, catalog_for) end
   return (relayed(call, plan, render.unit(plan.template, call, place)))
 end
 
 function BY_KIND.insert(call, plan, store, catalog_for)
   local list = not plan.always_distributed and rows.places(call, plan)
   if not list or (list[2] and plan.shares_params) or (plan.reads_clock and needs_shared_time(call, list)) then
-    return in_steps(call, plan, store, catalog_for)
+    return by_operators(call, plan, store, catalog_for)
   end
   local route = { tier = "relay", reason = ONE_NODE, units = render.units(plan.template, call, list), plan = plan }
   if list[2] then route.tier, route.reason = "concat", "each node takes its own rows" end

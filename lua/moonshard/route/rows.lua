@@ -16,6 +16,8 @@ local rows = {}
 
 local PLAIN = {}
 
+rows.UNKNOWN_KEY = "a key of %s is an expression, so its node is known only when it runs"
+
 ---@param call moonshard.Execution
 ---@param insert moonshard.Insert
 ---@return integer
@@ -193,7 +195,7 @@ local function node_of(call, insert, i)
 end
 
 ---@param call moonshard.Execution
----@param plan moonshard.Plan
+---@param plan { insert: moonshard.Insert, tables: moonshard.Conditions[] }
 ---@return moonshard.Place[]? places nil when a server must evaluate a key first
 function rows.places(call, plan)
   local insert, list, place_of = plan.insert, {}, {}

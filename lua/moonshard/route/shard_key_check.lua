@@ -47,7 +47,7 @@ end
 ---@param list moonshard.Place[]
 ---@return boolean
 function shard_key_check.is_needed(call, plan, list)
-  if plan.parent_check or (plan.returns_generated and call.generated_keys) then return true end
+  if plan.always then return true end
   local function read(column)
     local value = plan.assigned[column.name]
     if value then return keys.read(call, value, column) end
@@ -60,9 +60,8 @@ end
 
 ---@param plan moonshard.ShardKeyCheck
 ---@param place moonshard.Place
----@param row any[] the guard's columns of a written row
+---@param row any[] the sharding columns of a written row
 function shard_key_check.check(plan, place, row)
-  if not plan.columns[1] then return end
   local text_of = {}
   for i, name in ipairs(plan.columns) do
     text_of[name] = row[i]

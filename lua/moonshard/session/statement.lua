@@ -25,7 +25,7 @@ local schema_check = require "moonshard.exec.catalog.schema_check"
 local script = require "moonshard.session.script"
 local stored_code = require "moonshard.exec.catalog.stored_code"
 local transform = require "moonshard.exec.transform"
-local writes = require "moonshard.exec.write"
+local write = require "moonshard.exec.write"
 
 local statement = {}
 
@@ -59,25 +59,29 @@ local function route_call(call)
   return (router.route(call, call.schema_cache.plans, live_catalog))
 end
 
+local run_nested
+
+local function run_operators(route)
+  local call = route.call
+  call.run_substatement = run_nested
+  operators.begin(call, route.distributed)
+  return (operators.rows(call, route.distributed.operator, { streams = call.streams }))
+end
+
 local function read(route)
   local call, dispatcher = route.call, route.call.session.dispatcher
-  if route.distributed then
-    operators.begin(call, route.distributed)
-    return (operators.rows(call, route.distributed.operator, { streams = call.streams }))
-  end
+  if route.distributed then return run_operators(route) end
   if broadcast_read.can_serve(route.plan) and not (call.hint and call.hint.source) then
     return broadcast_read.read(dispatcher, route, call.streams and dispatcher.stream or dispatcher.run)
   end
   return (call.streams and dispatcher:stream(route.units) or dispatcher:run(route.units, route.plan.may_write))[1]
 end
 
-local run_nested
-
 local function execute(route)
   local plan, call = route.plan, route.call
   local dispatcher = call.session.dispatcher
   if route.explains then return explain.run(route, route.explains) end
-  if plan.kind ~= "read" then return writes.run(route, run_nested) end
+  if plan.kind ~= "read" then return route.distributed and run_operators(route) or write.run_units(route) end
   -- Streamed, SELECT ... FOR UPDATE would block a write inside the caller's loop for ever. And leaving the loop early
   -- would roll back what the query's functions wrote.
   if plan.locks or plan.may_write then call.streams = nil end

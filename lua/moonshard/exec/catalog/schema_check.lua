@@ -81,7 +81,7 @@ end
 -- A write of several steps casts values to their columns' types. Points and appended reads only route.
 local function columns_needed(route)
   local distributed = route.distributed
-  if distributed and not distributed.operator then return PARTS.MODIFIERS end
+  if distributed and route.plan.kind ~= "read" then return PARTS.MODIFIERS end
   local lists_columns = route.plan.by_position or route.call.lists_columns
   if lists_columns or distributed and (route.tier ~= "concat" or distributed.probe) then return PARTS.COLUMNS end
   return (route.plan.kind ~= "read" or route.call.streams) and PARTS.KEYS or 0

@@ -1,5 +1,6 @@
 -- Plans the cells of an INSERT that one server evaluates first: keys that the engine cannot read, and values that
--- all nodes must share. What the server says takes each cell's place.
+-- all nodes must share. What the server says takes each cell's place:
+--   INSERT INTO customer (id) VALUES (1 + 2)  ->  VALUES (CAST(1 + 2 AS integer)), then INSERT ... VALUES ('3')
 local defaults = require "moonshard.plan.dml.defaults"
 local errors = require "moonshard.util.errors"
 local template = require "moonshard.rewrite.template"
@@ -14,6 +15,12 @@ local evaluation = {}
 ---@field template? moonshard.Template evaluates the cell of each of `place.rows`
 ---@field default? string SQL for one value of the column's default, if that must be evaluated once
 ---@field reads_clock boolean that default does
+
+---@class moonshard.Evaluate: moonshard.Operator
+---@field insert moonshard.Insert
+---@field tables moonshard.Conditions[]
+---@field evaluations moonshard.Evaluation[]
+---@field as_typed moonshard.Template the INSERT with no cell replaced, which is only described
 
 local TEMPORAL = { date = true, timestamp = true, timestamptz = true }
 

@@ -1,4 +1,5 @@
 -- Plans an INSERT: which cell of each row holds which key, and which key must be generated.
+local Builder = require "moonshard.plan.dml.write"
 local Context = require "moonshard.rewrite.context"
 local broadcast_check = require "moonshard.plan.dml.broadcast_check"
 local canonical = require "moonshard.key.canonical"
@@ -34,6 +35,15 @@ local insert = {}
 ---@field updates? boolean it is an upsert, which fails if two of its rows meet in one
 ---@field added_names? string[] the SQL that names the columns which the engine adds
 ---@field generated? { column: string, generator: table, cell: integer?, definition: moonshard.StoredColumn? }
+
+---@class moonshard.InsertOperator: moonshard.Write
+---@field insert moonshard.Insert
+---@field tables moonshard.Conditions[] every table in the template
+---@field follows_parents boolean a Lookup around it finds each row's data source
+
+---@class moonshard.LookupOperator: moonshard.Operator
+---@field lookup moonshard.ParentLookup
+---@field insert moonshard.Insert whose join keys it looks for
 
 local function is_plain_values(source)
   local node = source.node
@@ -278,8 +288,7 @@ function insert.plan_inside_with(context)
   local found = insert.describe(context, query, tables[query.target.index])
   if not (found.rows and found.names) or found.generated or query.node.override == "OVERRIDING_USER_VALUE"
     or looks_up_parents(query) or shard_key_check.is_wanted(view, query, found)
-      or takes_key_from_default(view, query, found)
-    or tree.find(query.node, calls_nextval) then
+    or takes_key_from_default(view, query, found) or tree.find(query.node, calls_nextval) then
     return nil
   end
   modify.check(view)
@@ -309,36 +318,45 @@ local function nodes_may_disagree(query)
   return false
 end
 
+local function plan_values(context, query, found)
+  local logical, overrides, tables = found.target.table, {}, {}
+  if reads_other_nodes(query) or nodes_may_disagree(query) then
+    overrides = distributed.fetch_remote(context, query, true)
+    if logical.nodes[2] and nodes_may_disagree(query) then
+      errors.refuse("the nodes of %s cannot each be given the rows that this write reads", logical.name)
+    end
+  end
+  for i, item in ipairs(colocation.tables(query)) do
+    if item ~= query.target and item.table.kind ~= "broadcast" then
+      errors.refuse("the VALUES of an INSERT into %s cannot read %s in this way", logical.name, item.table.name)
+    end
+    tables[i] = context.facts.conditions[item.index]
+  end
+  local lookup = looks_up_parents(query) and parent_lookup.lookup(query.target, context.catalog)
+  local as_typed = template.whole(context, overrides[1] and overrides)
+  local evaluations = evaluation.plan(context, found)
+  modify.require_sharable(logical, query.node)
+  local builder = Builder.new(context, overrides, { kind = "insert", insert = found, tables = tables,
+    follows_parents = looks_up_parents(query), tier = "concat", reason = "each node changes its own rows" }, tables)
+  shard_key_check.wrap(builder)
+  broadcast_check.wrap(builder, found.names)
+  if lookup then
+    builder:wrap { kind = "lookup", lookup = lookup, insert = found, tier = "lookup",
+      reason = "these units find the parents, and then each row goes to its parent's source" }
+  end
+  builder:wrap { kind = "evaluate", insert = found, tables = tables, evaluations = evaluations, as_typed = as_typed }
+  return builder:finish()
+end
+
 ---Plans an INSERT that needs a server before its rows can be placed, or a check after.
 ---@param context moonshard.Context
 ---@return moonshard.Plan
 function insert.plan_distributed(context)
   local _, query, found = prepare(context)
-  local plan, logical, overrides = distributed.prepare(context), found.target.table, {}
-  plan.insert, plan.copies = found, logical.kind == "broadcast" and logical or nil
-  plan.selection = found.from_query and insert_select.plan(context) or nil
-  if not plan.selection and (reads_other_nodes(query) or nodes_may_disagree(query)) then
-    overrides, plan.reads_first = distributed.fetch_remote(context, query, true), true
-    if logical.nodes[2] and nodes_may_disagree(query) then
-      errors.refuse("the nodes of %s cannot each be given the rows that this write reads", logical.name)
-    end
-  end
-  plan.tables = {}
-  for i, item in ipairs(colocation.tables(query)) do
-    if item ~= query.target and item.table.kind ~= "broadcast" and not plan.selection then
-      errors.refuse("the VALUES of an INSERT into %s cannot read %s in this way", logical.name, item.table.name)
-    end
-    plan.tables[i] = context.facts.conditions[item.index]
-  end
+  local plan = distributed.prepare(context)
+  plan.operator = found.from_query and insert_select.plan(context) or plan_values(context, query, found)
+  plan.writes_copies = found.target.table.kind == "broadcast"
   parameter_types.add(context, plan)
-  if plan.selection then return plan end
-  plan.lookup = looks_up_parents(query) and parent_lookup.lookup(query.target, context.catalog) or nil
-  plan.as_typed = template.whole(context, overrides[1] and overrides)
-  plan.evaluations = evaluation.plan(context, found)
-  modify.require_sharable(logical, query.node)
-  plan.guard = shard_key_check.plan(context, query, overrides)
-  plan.broadcast_check = broadcast_check.plan(context, query, overrides, found.names)
-  plan.template = template.whole(context, overrides[1] and overrides)
   return plan
 end
 

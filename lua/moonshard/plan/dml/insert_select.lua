@@ -1,5 +1,8 @@
 -- Plans INSERT ... SELECT into many nodes: the rows are read first, and then inserted as a VALUES list.
+--   INSERT INTO word SELECT name FROM customer
+--   ->  SELECT CAST(q.c1 AS text) FROM (SELECT name FROM ...) AS q (c1), then INSERT INTO word VALUES ('a'),('b')
 local Context = require "moonshard.rewrite.context"
+local colocation = require "moonshard.plan.analysis.colocation"
 local defaults = require "moonshard.plan.dml.defaults"
 local distributed = require "moonshard.plan.distributed"
 local errors = require "moonshard.util.errors"
@@ -8,12 +11,17 @@ local template = require "moonshard.rewrite.template"
 
 local insert_select = {}
 
----@class moonshard.InsertSelect
+---Its inputs are the Spools that the query reads, and last the Substatement that inserts the rows.
+---@class moonshard.InsertSelect: moonshard.Operator
+---@field target moonshard.Conditions
+---@field tables moonshard.Conditions[]
+---@field types string[] of the target's columns
+---@field lists table<string, moonshard.Piece> from `column_lists`; holes if it has `width`
 ---@field check moonshard.Template the statement for one node, which is only described, to get its errors
 ---@field width? moonshard.Template the query by itself, when only a server knows how many columns it has
----@field rows moonshard.Template the query with each value in its column's type; takes the width from the call
+---@field rows moonshard.Template the query with each value in its column's type
 ---@field nothing moonshard.Template the statement for one node, with a query that gives no rows
----@field insert moonshard.Template the logical statement around the call's VALUES list
+---@field values moonshard.Hole for the VALUES list in the Substatement
 
 local function with_clause(view, query)
   if not query.node.withClause then return nil end
@@ -32,7 +40,7 @@ local function reads_with_later(query)
   return reads
 end
 
-local function cast_list(context, query, plan)
+local function target_types(query)
   local relation, types = query.target.relation, {}
   for i, column in ipairs(relation and (query.node.cols or relation.columns) or {}) do
     if column.indirection then
@@ -42,17 +50,24 @@ local function cast_list(context, query, plan)
   end
   local known = query.node.cols and #query.node.cols or not query.source.open and #query.source.outputs
   if known == 0 then errors.refuse("INSERT ... SELECT needs a column") end
-  local function listed(format)
-    local function fill(call)
-      local parts = {}
-      for i = 1, known or call.state[plan] or 0 do
-        parts[i] = format:format(i, types[i] or "text")
-      end
-      return { table.concat(parts, ", ") }
-    end
-    return { as = "sql", fill = fill, author = context.author }
+  return types, known
+end
+
+---@param types string[]
+---@param width integer how many columns the query has
+---@return table<string, string> lists as SQL
+function insert_select.column_lists(types, width)
+  local lists = { casts = "CAST(q.c%d AS %s)", names = "c%d", nulls = "NULL" }
+  for name, format in pairs(lists) do
+    local parts = {}
+    for i = 1, width do parts[i] = format:format(i, types[i] or "text") end
+    lists[name] = table.concat(parts, ", ")
   end
-  return listed("CAST(q.c%d AS %s)"), listed("c%d"), listed("NULL"), known, types
+  return lists
+end
+
+local function new_hole()
+  return { as = "sql", placeholder = {} }
 end
 
 -- A bare string or parameter is read as its column's type, but in a subquery it would become text first.
@@ -70,35 +85,39 @@ local function with_typed_outputs(view, source, types, overrides)
   return typed
 end
 
----@param context moonshard.Context after `merge.prepare`
+---@param context moonshard.Context after `distributed.prepare`
 ---@return moonshard.InsertSelect
 function insert_select.plan(context)
-  local view, plan = context.statement, {}
+  local view = context.statement
+  local plan = { kind = "insert_select", target = context.facts.insert.target, tables = {}, values = new_hole(),
+    tier = "gather", reason = "the rows are read first, and then each goes to its node" }
   local query = view.query --[[@as moonshard.Query]]
   local with, source = with_clause(view, query), layout.span(view, query.source)
   local overrides = distributed.fetch_remote(context, query, false)
-  local casts, names, nulls, known, types = cast_list(context, query, plan)
-  local head = with or ""
+  for i, item in ipairs(colocation.tables(query)) do plan.tables[i] = context.facts.conditions[item.index] end
+  local head, types, known = with or "", target_types(query)
+  local lists = known and insert_select.column_lists(types, known)
+    or { casts = new_hole(), names = new_hole(), nulls = new_hole() }
+  plan.types, plan.lists = types, lists
   plan.check = template.whole(context, overrides)
   local keyword, rest = "", source
   if context.facts.insert.expands then
     keyword, rest = "SELECT ", { first = source.first + 2, last = source.last - 1 }
   end
-  local rows = { head, " SELECT ", casts, " FROM (", keyword, rest, ") AS q (", names, ")" }
+  local rows = { head, " SELECT ", lists.casts, " FROM (", keyword, rest, ") AS q (", lists.names, ")" }
   plan.rows = template.compose(context, rows, with_typed_outputs(view, query.source, types, overrides))
   if not known then
     plan.width = template.compose(context, { head, " SELECT * FROM (", keyword, rest, ") AS q" }, overrides)
   end
 
-  local no_rows = template.token("replace", source, "SELECT ", nulls, " WHERE false")
+  local no_rows = template.token("replace", source, "SELECT ", lists.nulls, " WHERE false")
   plan.nothing = template.whole(context, table.move(overrides, 1, #overrides, 2, { no_rows }))
 
-  local function values_list(call)
-    return { call.values }
-  end
-  local logical = { template.token("replace", source, { as = "sql", fill = values_list }) }
+  local logical = { template.token("replace", source, plan.values) }
   logical[2] = with and not reads_with_later(query) and template.token("replace", with, "") or nil
-  plan.insert = template.whole(Context.new(view, context.rules, context.catalog), logical)
+  local statement = template.whole(Context.new(view, context.rules, context.catalog), logical)
+  plan.inputs = { unpack(plan.check.inputs or {}) }
+  table.insert(plan.inputs, { kind = "substatement", template = statement, inputs = {} })
   return plan
 end
 

@@ -1,4 +1,5 @@
 -- Plans UPDATE, DELETE, MERGE and statements with a write inside WITH.
+local Builder = require "moonshard.plan.dml.write"
 local broadcast_check = require "moonshard.plan.dml.broadcast_check"
 local colocation = require "moonshard.plan.analysis.colocation"
 local defaults = require "moonshard.plan.dml.defaults"
@@ -13,6 +14,10 @@ local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 
 local modify = {}
+
+---@class moonshard.ModifyOperator: moonshard.Write
+---@field scatter moonshard.Scatter
+---@field reads_first? boolean other nodes are read before it
 
 local function check_defaults(query)
   local logical, relation = query.target.table, query.target.relation
@@ -119,11 +124,12 @@ function modify.plan_distributed(context)
   end
   if plan.reads_first then parameter_types.add(context, plan) end
   modify.require_sharable(logical, query.node)
-  plan.guard = shard_key_check.plan(context, query, overrides)
-  plan.broadcast_check = broadcast_check.plan(context, query, overrides)
-  local steps = template.whole(context, overrides[1] and overrides)
-  plan.scatter = scatter.new(context, steps, colocation.tables(query), assert(distribution))
-  plan.copies = logical.kind == "broadcast" and logical or nil
+  local nodes = scatter.new(context, nil, colocation.tables(query), assert(distribution))
+  local builder = Builder.new(context, overrides, { kind = "modify", scatter = nodes, reads_first = plan.reads_first,
+    tier = "concat", reason = "each node changes its own rows" }, nodes.tables)
+  shard_key_check.wrap(builder)
+  broadcast_check.wrap(builder)
+  plan.operator, plan.writes_copies = builder:finish(), logical.kind == "broadcast"
   return plan
 end
 

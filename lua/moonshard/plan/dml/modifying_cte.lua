@@ -1,4 +1,6 @@
 -- Plans a statement with a write inside WITH as two: that write, and then the rest over the rows that it returned.
+--   WITH gone AS (DELETE FROM customer RETURNING id) SELECT count(*) FROM gone
+--   ->  DELETE FROM customer RETURNING id, then WITH gone AS (SELECT ... <those rows>) SELECT count(*) FROM gone
 -- A WITH query that must not run again after the write is read ahead of both.
 local Context = require "moonshard.rewrite.context"
 local clauses = require "moonshard.sql.clauses"
@@ -15,15 +17,19 @@ local with_list = require "moonshard.plan.dml.with_list"
 
 local modifying_cte = {}
 
----@class moonshard.ModifyingCte
+---@class moonshard.Substatement: moonshard.Operator
+---@field template moonshard.Template over logical tables
+---@field is_first? boolean it needs no rows from an earlier step, so a preview can route it
+
+---Its inputs are two Substatements: the write, and the rest.
+---@class moonshard.ModifyingCte: moonshard.Operator
 ---@field target moonshard.Item
----@field kind string of the write
+---@field command string "insert", "update" or "delete"
 ---@field collations table<integer, string> of the columns that it returns, where not the default
 ---@field assigned string[] the columns that it sets
 ---@field filled_later moonshard.Table[] those that the rest inserts into
 ---@field neighbours moonshard.Table[] those that the rest uses, which a trigger of the write could change
----@field first? moonshard.Template the write, as a logical statement; nil if only a WITH query is read ahead
----@field rest moonshard.Template the logical statement, with the query in `call.returned` in the write's place
+---@field returned moonshard.Hole in the rest, for a query that gives the write's rows
 
 ---@param view moonshard.Statement
 ---@return moonshard.Query? write the first one inside WITH
@@ -87,10 +93,6 @@ local function filled_later(view, write)
   return list
 end
 
-local function returned_rows(call)
-  return call.returned
-end
-
 local function reads_table(query, logical)
   for _, item in ipairs(colocation.tables(query)) do
     if item.table.name == logical.name then return true end
@@ -121,28 +123,30 @@ local function plan_keeping(context, logical, position)
   local tables, distributed = colocation.tables(body), distributed_plans.prepare(context)
   local _, rows = inputs.new(distributed_plans.operator(context, body, with_list.ahead_of(view, position)), tables)
   local span = clauses.cte_body(view, body.cte.node)
-  distributed.stage, distributed.probe = { rest = template.whole(logical, { template.token("replace", span, rows) }) },
-    nil
+  local rest = template.whole(logical, { template.token("replace", span, rows) })
+  distributed.probe, distributed.operator = nil, { kind = "substatement", template = rest, inputs = rest.inputs or {},
+    tier = "gather", reason = "a WITH query is read first, and then the write and the rest use its rows" }
   return distributed
 end
 
 local function plan_write(view, logical, write, position, read_later)
-  local plan = { target = write.target, kind = write.kind, assigned = {} }
+  local plan = { kind = "modifying_cte", target = write.target, command = write.kind, assigned = {}, tier = "gather",
+    reason = "the write inside WITH runs first, and the rest over the rows that it returns" }
   for i, assignment in ipairs(shard_key_check.assignments(write)) do plan.assigned[i] = assignment.name end
   plan.filled_later, plan.collations = filled_later(view, write), collations_of(view, write)
   plan.neighbours = check_rest(view, write, position, read_later)
   local pieces = with_list.ahead_of(view, position)
   pieces[#pieces + 1] = layout.span(view, write)
-  plan.first = template.compose(logical, pieces)
-  local rows = { as = "sql", fill = returned_rows }
-  local overrides = { template.token("replace", clauses.cte_body(view, write.cte.node), rows) }
+  local first = { kind = "substatement", template = template.compose(logical, pieces), is_first = true, inputs = {} }
+  plan.returned = { as = "sql" }
+  local overrides = { template.token("replace", clauses.cte_body(view, write.cte.node), plan.returned) }
   for i = 1, position - 1 do
     local span = with_list.span(view, i)
     span.last = span.last + 1
     overrides[#overrides + 1] = not read_later[i] and template.token("replace", span, "") or nil
   end
-  plan.rest = template.whole(logical, overrides)
-  return { kind = "distributed", stage = plan }
+  plan.inputs = { first, { kind = "substatement", template = template.whole(logical, overrides), inputs = {} } }
+  return { kind = "distributed", operator = plan }
 end
 
 ---@param context moonshard.Context

@@ -11,15 +11,16 @@ local parent_check = {}
 
 ---A parent key that a write may set.
 ---@class moonshard.WatchedKey
----@field probe moonshard.ChildProbe
----@field new integer its place among the guard's columns
+---@field children moonshard.ChildQuery
+---@field new integer its place in `stored`
 ---@field old? integer of an upsert: the place of its earlier value
 ---@field before? moonshard.Template of an UPDATE: locks the rows and gives their earlier values
 
----@class moonshard.ParentCheck
+---@class moonshard.ParentCheck: moonshard.Operator
+---@field stored moonshard.ExtraColumns the join key and parent keys of each written row
 ---@field keys moonshard.WatchedKey[]
 ---@field lookup? moonshard.ParentLookup when the write sets the join key
----@field join_key? integer its place among the guard's columns
+---@field join_key? integer its place in `stored`
 
 local NONE = {}
 
@@ -75,10 +76,6 @@ function parent_check.sets_parent_key(query, insert)
   return false
 end
 
-local function as_text(qualifier, column)
-  return { "pg_catalog.to_json(", qualifier, "." .. column .. ") #>> '{}'" }
-end
-
 local function append(pieces, more)
   return table.move(more, 1, #more, #pieces + 1, pieces)
 end
@@ -95,7 +92,9 @@ local function update_keywords(view, query)
   return at, whole, (at.returning or whole.last + 1) - 1
 end
 
-local function rows_before(context, query, qualifier, name, overrides)
+-- UPDATE shipment SET code = 'b' WHERE id = 1  ->  SELECT code FROM shipment WHERE id = 1 FOR UPDATE OF shipment
+local function rows_before(builder, name)
+  local context, query = builder.context, builder.query
   local node, target = query.node, query.target
   for _, part in ipairs(append({ node.whereClause }, node.fromClause or NONE)) do
     if tree.find(part, is_volatile) then
@@ -105,18 +104,19 @@ local function rows_before(context, query, qualifier, name, overrides)
   end
   local at, whole, last = update_keywords(context.statement, query)
   local pieces = { node.withClause and { first = whole.first, last = target.span.first - 2 } or "", " SELECT " }
-  append(pieces, as_text(qualifier, context:quote_name(name)))
+  append(pieces, builder:text_of(name))
   append(pieces, { " FROM ", { first = target.span.first, last = at.set - 1 } })
   if node.fromClause then append(pieces, { ", ", { first = at.from + 1, last = (at.where or last + 1) - 1 } }) end
   if node.whereClause then append(pieces, { " ", { first = at.where, last = last } }) end
-  return template.compose(context, append(pieces, { " FOR UPDATE OF ", qualifier }), overrides)
+  return template.compose(context, append(pieces, { " FOR UPDATE OF ", builder.qualifier }), builder.overrides)
 end
 
 -- A subquery in RETURNING sees the table as it was before the statement.
-local function value_before_upsert(context, query, qualifier, name)
+local function value_before_upsert(builder, name)
+  local context, query, qualifier = builder.context, builder.query, builder.qualifier
   local target, identity = query.target, conflict_columns(query)
   local schema = target.node.schemaname and context:quote_name(target.node.schemaname) .. "." or ""
-  local pieces = append({ "(SELECT " }, as_text("moonshard_old", context:quote_name(name)))
+  local pieces = append({ "(SELECT " }, builder:text_of(name, "moonshard_old"))
   append(pieces, { " FROM " .. schema, context:physical_name(target), " AS moonshard_old" })
   local is_known = identity[1] ~= nil
   for i, column in ipairs(identity) do
@@ -131,57 +131,50 @@ local function value_before_upsert(context, query, qualifier, name)
   return append(pieces, { ")" })
 end
 
----@param context moonshard.Context
----@param query moonshard.Query
+---Wraps a write in a Parent Check, if it sets a join key or a parent key.
+---@param builder moonshard.WriteBuilder
 ---@param assigned table<string, any> the placing columns that the write sets
----@param overrides moonshard.Token[]
----@param returned moonshard.Piece[][] the guard's columns, which this adds to
----@return moonshard.ParentCheck?
-function parent_check.plan(context, query, assigned, overrides, returned)
-  local target, plan = assert(query.target), { keys = {} }
-  local qualifier, tie = parent_check.qualifier(context, target), target.table.tie
+---@return boolean wrapped
+function parent_check.wrap(builder, assigned)
+  local context, query, plan, returned = builder.context, builder.query, { kind = "parent_check", keys = {} }, {}
+  local target = assert(query.target)
+  local tie = target.table.tie
   local function add(pieces)
     returned[#returned + 1] = pieces
     return #returned
   end
   if tie and tie.looked_up and assigned[tie.join_key] ~= nil then
     plan.lookup = parent_lookup.lookup(target, context.catalog)
-    plan.join_key = add(as_text(qualifier, context:quote_name(tie.join_key)))
+    plan.join_key = add(builder:text_of(tie.join_key))
   end
   local function watch(name)
-    local key = { new = add(as_text(qualifier, context:quote_name(name))) }
+    local key = { new = add(builder:text_of(name)) }
     if query.kind == "update" then
-      key.before = rows_before(context, query, qualifier, name, overrides)
+      key.before = rows_before(builder, name)
     elseif may_change(query, name) then
-      key.old = add(value_before_upsert(context, query, qualifier, name))
+      key.old = add(value_before_upsert(builder, name))
     end
     return key
   end
   local watched, exists = {}, {}
   for _, dependant in ipairs(target.table.dependants or NONE) do
     local name, is_set = dependant.parent_key, is_watched(query, dependant, context.facts.insert)
-    local probe = is_set and parent_lookup.probe(target, dependant, context.catalog)
-    if probe then
+    local children = is_set and parent_lookup.children(target, dependant, context.catalog)
+    if children then
       local key = watched[name] or watch(name)
       watched[name] = key
-      plan.keys[#plan.keys + 1] = { probe = probe, new = key.new, old = key.old, before = key.before }
+      plan.keys[#plan.keys + 1] = { children = children, new = key.new, old = key.old, before = key.before }
     end
-    if is_set then exists[dependant.rule] = exists[dependant.rule] or probe ~= nil end
+    if is_set then exists[dependant.rule] = exists[dependant.rule] or children ~= nil end
   end
   -- The plan must not outlive a child table's absence.
   for _, found in pairs(exists) do
     context.facts.provisional = context.facts.provisional or not found
   end
-  return (plan.lookup or plan.keys[1]) and plan or nil
+  if not returned[1] then return false end
+  plan.stored = builder:extra_columns(returned)
+  builder:wrap(plan)
+  return true
 end
-
----@param context moonshard.Context
----@param target moonshard.Item
----@return moonshard.Piece qualifier of the target's columns, in the rewritten statement
-function parent_check.qualifier(context, target)
-  return (target.node.alias or target.named) and context:quote_name(target.name) or context:physical_name(target)
-end
-
-parent_check.as_text = as_text
 
 return parent_check

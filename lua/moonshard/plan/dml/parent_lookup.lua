@@ -7,20 +7,23 @@ local quote = require "moonshard.sql.quote"
 
 local parent_lookup = {}
 
----Finds the parents of the keys in `$1`.
----@class moonshard.ParentLookup
+---Finds which nodes of a table hold the keys in the array `$1`.
+---@class moonshard.Lookup
+---@field table moonshard.Table
 ---@field by_position boolean it answers with positions in that array, not with keys
----@field tie moonshard.Tie
 ---@field sql table<string, string> by physical name
----@field narrowing? moonshard.KeyColumn the parent key, when it decides the physical table
+---@field narrowing? moonshard.KeyColumn the key's column, when it decides the physical table
+
+---@class moonshard.ParentLookup: moonshard.Lookup
+---@field tie moonshard.Tie
 
 ---Looks for children of the keys in `$1`, and gives the keys that have some.
----@class moonshard.ChildProbe
+---@class moonshard.ChildQuery
 ---@field tie moonshard.Tie
 ---@field any string
 ---@field orphaned table<string, string> by source: only a child that has no parent there
 
--- A rule without a schema covers every schema, so the family is the one in the schema that the statement names.
+-- A rule without a schema covers every schema. The parent of `eu.shipment` is then `eu.sale`.
 local function schema_of(item, relative)
   return relative.schema or (not item.table.schema and item.node.schemaname or nil)
 end
@@ -85,7 +88,7 @@ end
 function parent_lookup.lookup(item, catalog)
   local tie = assert(item.tie)
   local parent, column = tie.parent, quote.name(tie.parent_key)
-  local lookup, schema = { tie = tie, sql = {} }, schema_of(item, parent)
+  local lookup, schema = { table = parent, tie = tie, sql = {} }, schema_of(item, parent)
   local relation = catalog:get(schema, parent.name)
   if relation == false then
     errors.raise("undefined_table", 'relation "%s", the parent of "%s", does not exist', parent.name, tie.child.name)
@@ -106,27 +109,27 @@ function parent_lookup.lookup(item, catalog)
 end
 
 -- With a LIMIT the planner would expect an early match, and scan the table for it.
-local PROBE = "SELECT DISTINCT c.%s FROM %s AS c WHERE c.%s = ANY (%s)"
+local CHILDREN = "SELECT DISTINCT c.%s FROM %s AS c WHERE c.%s = ANY (%s)"
 local NO_PARENT = " AND NOT EXISTS (SELECT FROM %s AS p WHERE p.%s = c.%s)"
 
 ---@param item moonshard.Item a parent table
 ---@param tie moonshard.Tie
 ---@param catalog moonshard.Catalog
----@return moonshard.ChildProbe? probe nil while the child table does not exist
-function parent_lookup.probe(item, tie, catalog)
+---@return moonshard.ChildQuery? children nil while the child table does not exist
+function parent_lookup.children(item, tie, catalog)
   local schema, join_key = schema_of(item, tie.child), quote.name(tie.join_key)
   if catalog:get(schema, tie.child.name) == false then return nil end
   local wanted = key_array(definition_in(item.relation, tie.parent_key))
-  local head = PROBE:format(join_key, qualified(schema, tie.child.name), join_key, wanted)
-  local probe = { tie = tie, any = head, orphaned = {} }
+  local head = CHILDREN:format(join_key, qualified(schema, tie.child.name), join_key, wanted)
+  local children = { tie = tie, any = head, orphaned = {} }
   for _, source in ipairs(tie.parent.sources) do
     local parts = { head }
     for i, node in ipairs(tie.parent.nodes_on[source]) do
       parts[i + 1] = NO_PARENT:format(qualified(item.node.schemaname, node.table), quote.name(tie.parent_key), join_key)
     end
-    probe.orphaned[source] = table.concat(parts)
+    children.orphaned[source] = table.concat(parts)
   end
-  return probe
+  return children
 end
 
 return parent_lookup

@@ -1,22 +1,24 @@
--- Plans the check that a write which sets a sharding column or a parent key leaves every row on the right node.
+-- Plans the checks that a write leaves every row on the right node. The write returns the keys that it stored:
+--   UPDATE customer SET id = id + 2  ->  UPDATE customer_0 SET id = id + 2 RETURNING to_json(customer_0.id) #>> '{}'
 local columns = require "moonshard.sql.columns"
-local layout = require "moonshard.sql.layout"
 local parent_check = require "moonshard.plan.dml.parent_check"
 local placement = require "moonshard.topology.placement"
-local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 local values = require "moonshard.sql.values"
 
 local shard_key_check = {}
 
----@class moonshard.ShardKeyCheck
+---@class moonshard.ShardKeyCheck: moonshard.Operator
 ---@field target moonshard.Conditions
----@field width integer how many columns the write returns after the user's own
----@field columns string[] the first of them: the sharding columns
----@field has_trigger? boolean a BEFORE trigger may be what set them
----@field parent_check? moonshard.ParentCheck
----@field returns_generated? boolean the last of them is the generated key
+---@field columns string[] the sharding columns
+---@field stored moonshard.ExtraColumns their values in each written row
 ---@field assigned table<string, moonshard.Value|false> what each one is set to, if that is a constant
+---@field has_trigger? boolean a BEFORE trigger may be what set them
+---@field always? boolean the rows come back for a Parent Check anyway, so no call skips this one
+
+---@class moonshard.StoredKeys: moonshard.Operator
+---@field insert moonshard.Insert
+---@field stored moonshard.ExtraColumns the generated column
 
 ---@param query moonshard.Query a write
 ---@return moonshard.Node[]
@@ -85,38 +87,24 @@ function shard_key_check.is_wanted(view, query, insert)
     or may_drop_generated_key(query, insert)
 end
 
----@param context moonshard.Context
----@param query moonshard.Query
----@param overrides moonshard.Token[]
----@return moonshard.ShardKeyCheck?
-function shard_key_check.plan(context, query, overrides)
-  local view, target = context.statement, assert(query.target)
-  local assigned, returned = shard_key_check.assigned(view, query), {}
-  local plan = { target = context.facts.conditions[target.index], assigned = assigned or {} }
-  plan.has_trigger = target.has_before_trigger
-  plan.columns = assigned and placement.of(target.table).columns or {}
-  for i, name in ipairs(plan.columns) do
-    returned[i] = parent_check.as_text(parent_check.qualifier(context, target), context:quote_name(name))
+---Wraps a write in those that it needs of Shard Key Check, Parent Check and Stored Keys.
+---@param builder moonshard.WriteBuilder
+function shard_key_check.wrap(builder)
+  local context, query, target = builder.context, builder.query, assert(builder.query.target)
+  local assigned, insert = shard_key_check.assigned(context.statement, query), context.facts.insert
+  local check = { kind = "shard_key_check", target = context.facts.conditions[target.index], assigned = assigned }
+  if assigned then
+    local stored = {}
+    check.columns, check.has_trigger = placement.of(target.table).columns, target.has_before_trigger
+    for i, name in ipairs(check.columns) do stored[i] = builder:text_of(name) end
+    check.stored = builder:extra_columns(stored)
+    builder:wrap(check)
   end
-  plan.parent_check = parent_check.plan(context, query, plan.assigned, overrides, returned)
-  if may_drop_generated_key(query, context.facts.insert) then
-    local column = context:quote_name(context.facts.insert.generated.column)
-    returned[#returned + 1], plan.returns_generated = parent_check.as_text(parent_check.qualifier(context, target),
-      column), true
+  check.always = parent_check.wrap(builder, assigned or {})
+  if may_drop_generated_key(query, insert) then
+    local stored = builder:extra_columns { builder:text_of(insert.generated.column) }
+    builder:wrap { kind = "stored_keys", insert = insert, stored = stored }
   end
-  plan.width = #returned
-  if plan.width == 0 then return nil end
-  local pieces = {}
-  for i, column in ipairs(returned) do
-    pieces[#pieces + 1] = (i > 1 or query.node.returningList) and ", " or " RETURNING "
-    table.move(column, 1, #column, #pieces + 1, pieces)
-  end
-  local function unless_needed(call)
-    return not call.state[plan] and {} or nil
-  end
-  local hole = { as = "sql", fill = unless_needed, otherwise = pieces }
-  table.insert(overrides, template.token("append", layout.span(view, query), hole))
-  return plan
 end
 
 return shard_key_check

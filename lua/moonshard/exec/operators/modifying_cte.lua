@@ -1,15 +1,11 @@
--- Runs a write inside WITH by itself, and then the rest of the statement over the rows that it returned.
+-- Modifying CTE: runs a write inside WITH by itself, and then the rest of the statement over the rows that it returned.
 local array = require "moonshard.sql.array"
 local errors = require "moonshard.util.errors"
-local operators = require "moonshard.exec.operators"
 local quote = require "moonshard.sql.quote"
-local render = require "moonshard.route.render"
 local spool = require "moonshard.exec.spool"
-local substatement = require "moonshard.exec.write.substatement"
 
+---@type moonshard.OperatorKind
 local modifying_cte = {}
-
-local NOWHERE = {}
 
 -- What would let the rest of the statement feel a write of kind $2 that sets the columns $3: a trigger, a view or a
 -- rule, inheritance with a table that the rest uses ($5), a foreign key that refers to a changed row, and one that a
@@ -39,49 +35,46 @@ local function names_on(source, tables)
   return (array.format(names))
 end
 
-local function check_triggers(dispatcher, plan)
-  local node = plan.target.table.nodes[1]
-  local name, source = quote.name(plan.target.relation.schema) .. "." .. quote.name(node.table), node.source
-  local params = { name, plan.kind, (array.format(plan.assigned)), names_on(source, plan.filled_later),
-    names_on(source, plan.neighbours) }
+local function check_triggers(dispatcher, operator)
+  local node = operator.target.table.nodes[1]
+  local name, source = quote.name(operator.target.relation.schema) .. "." .. quote.name(node.table), node.source
+  local params = { name, operator.command, (array.format(operator.assigned)), names_on(source, operator.filled_later),
+    names_on(source, operator.neighbours) }
   if dispatcher:run({ { source = source, sql = TRIGGERS, params = params } })[1].count > 0 then
     errors.refuse("a write to %s cannot stand inside WITH: through triggers, foreign keys, a view or inheritance it "
-      .. "would act before the rest of the statement", plan.target.table.name)
+      .. "would act before the rest of the statement", operator.target.table.name)
   end
 end
 
-local function run_half(call, distributed, template, run_statement)
-  return substatement.run(call, distributed, render.unit(template, call, NOWHERE), run_statement)
-end
-
----@param call moonshard.Execution
----@param distributed moonshard.Plan
----@param run_statement fun(call: moonshard.Execution): moonshard.Cursor, moonshard.Execution
----@return moonshard.Cursor
-function modifying_cte.run(call, distributed, run_statement)
-  local plan, session = distributed.stage, call.session --[[@as moonshard.Session]]
+local function write_then_rest(operator, call, walker)
+  local session = call.session
   local dispatcher = session.dispatcher
-  if not plan.first then
-    operators.supply(call, plan.rest)
-    return run_half(call, distributed, plan.rest, run_statement)
-  end
-  if plan.neighbours[1] then check_triggers(dispatcher, plan) end
-  local answer = run_half(call, distributed, plan.first, run_statement)
-  call.returned = { "SELECT" }
+  if operator.neighbours[1] then check_triggers(dispatcher, operator) end
+  local answer = walker.rows(call, operator.inputs[1])
+  call.state[operator.returned] = { "SELECT" }
   if answer.columns[1] then
     answer.exact_text = answer.exact_text and not dispatcher.settings.inexact
     local rows = spool.collect(answer, {
-      dispatcher = dispatcher, limits = session.generation.rules.limits, spent = {}, label = plan.target.table.name,
+      dispatcher = dispatcher, limits = session.generation.rules.limits, spent = {}, label = operator.target.table.name,
       origin = { source = assert(answer.source), sql = "" }, memo = {},
     })
     local values = {}
     for i = 1, #rows.columns do
       local sql = rows.typed[i]
-      values[i] = plan.collations[i] and ("(%s) COLLATE %s"):format(sql, plan.collations[i]) or sql
+      values[i] = operator.collations[i] and ("(%s) COLLATE %s"):format(sql, operator.collations[i]) or sql
     end
-    call.returned = rows:between("SELECT " .. rows:targets(nil, values) .. " FROM ")
+    call.state[operator.returned] = rows:between("SELECT " .. rows:targets(nil, values) .. " FROM ")
   end
-  return run_half(call, distributed, plan.rest, run_statement)
+  return walker.run(call, operator.inputs[2])
+end
+
+function modifying_cte.run(operator, call, walker)
+  return call.session.dispatcher:atomically(write_then_rest, operator, call, walker)
+end
+
+---@param operator moonshard.ModifyingCte
+function modifying_cte.explain(operator, _, step)
+  step.label, step.detail = "Modifying CTE", operator.target.table.name
 end
 
 return modifying_cte

@@ -1,9 +1,9 @@
--- Builds the queries that look for the parents of a batch of keys: one for each node that may hold any.
+-- Builds the queries that look for a batch of keys in a table: one for each node that may hold any.
 local array = require "moonshard.sql.array"
 local keys = require "moonshard.route.keys"
 local new_table = require "table.new"
 
-local parent_lookup = {}
+local lookup_units = {}
 
 local PLAIN = {}
 
@@ -12,13 +12,13 @@ local PLAIN = {}
 
 ---@param texts string[]
 ---@return table params
-function parent_lookup.params(texts)
+function lookup_units.params(texts)
   return { (array.format(texts)) }
 end
 
 -- The keys by physical name, or nil if the table of some key is not certain.
 local function by_table(lookup, texts)
-  local strategy, sorted = lookup.tie.parent.table, {}
+  local strategy, sorted = lookup.table.table, {}
   for _, text in ipairs(texts) do
     local key, type_name = keys.given(text, PLAIN, lookup.narrowing)
     if key == nil then return nil end
@@ -31,20 +31,20 @@ local function by_table(lookup, texts)
   return sorted
 end
 
----@param lookup moonshard.ParentLookup
+---@param lookup moonshard.Lookup
 ---@param texts string[] keys, which may repeat
 ---@return moonshard.LookupUnit[]
-function parent_lookup.units(lookup, texts)
+function lookup_units.of(lookup, texts)
   local distinct, listed = new_table(#texts, 0), new_table(0, #texts)
   for _, text in ipairs(texts) do
     if not listed[text] then distinct[#distinct + 1], listed[text] = text, true end
   end
   local sorted = lookup.narrowing and by_table(lookup, distinct)
   local units, params_of = {}, {}
-  for _, node in ipairs(lookup.tie.parent.nodes) do
+  for _, node in ipairs(lookup.table.nodes) do
     local wanted = not sorted and distinct or sorted and sorted[node.table]
     if wanted then
-      local params = params_of[wanted] or parent_lookup.params(wanted)
+      local params = params_of[wanted] or lookup_units.params(wanted)
       params_of[wanted] = params
       units[#units + 1] = { source = node.source, sql = lookup.sql[node.table], params = params, keys = wanted }
     end
@@ -52,4 +52,4 @@ function parent_lookup.units(lookup, texts)
   return units
 end
 
-return parent_lookup
+return lookup_units

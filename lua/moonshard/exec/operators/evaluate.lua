@@ -1,13 +1,14 @@
--- Has one server evaluate the cells of an INSERT that cannot be left to the nodes.
+-- Evaluate: makes the values of an INSERT that cannot be left to the nodes, and then runs its input in a transaction.
+-- It generates keys, and has one server compute the key in `VALUES (1 + 2)` or a broadcast table's `DEFAULT now()`.
 local keys = require "moonshard.route.keys"
 local lossless = require "moonshard.exec.lossless"
-local operators = require "moonshard.exec.operators"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
 local rows = require "moonshard.route.rows"
 local targets = require "moonshard.route.targets"
 
-local evaluations = {}
+---@type moonshard.OperatorKind
+local evaluate = {}
 
 local function wanted_rows(call, insert, found)
   local typed, defaulted = {}, {}
@@ -21,20 +22,18 @@ local function wanted_rows(call, insert, found)
   return typed, defaulted
 end
 
----Fills `call.evaluated[column][row]`.
----@param call moonshard.Execution
----@param distributed moonshard.Plan
-function evaluations.run(call, distributed)
+-- Fills `call.evaluated[column][row]`.
+local function ask_server(operator, call, walker)
   -- Sequences live on the default source.
-  local source, units, asked = distributed.function_source or call.session.generation.rules.default_source, {}, {}
-  local dispatcher = call.session.dispatcher
+  local source = call.distributed.function_source or call.session.generation.rules.default_source
+  local dispatcher, units, asked = call.session.dispatcher, {}, {}
   local first, any = dispatcher.transaction.branches[1], false
-  for _, found in ipairs(distributed.evaluations) do
-    local typed, defaulted = wanted_rows(call, distributed.insert, found)
+  for _, found in ipairs(operator.evaluations) do
+    local typed, defaulted = wanted_rows(call, operator.insert, found)
     if typed[1] then
-      operators.supply(call, found.template)
+      walker.supply(call, found.template)
       -- Naming a node has the table checked for changes first, or a cell cast by a stale plan would fail for ever.
-      local target = distributed.insert.target
+      local target = operator.insert.target
       local place = { source = source, rows = typed, [target.index] = (target.table.nodes_on[source] or {})[1] }
       units[#units + 1] = render.unit(found.template, call, place)
       asked[#units], any = { name = found.name, rows = typed }, true
@@ -49,7 +48,7 @@ function evaluations.run(call, distributed)
   if not units[1] then return end
   if any then
     -- A cast allows more than an assignment does, so the statement as typed must pass too.
-    local typed = render.unit(distributed.as_typed, call, targets.any(distributed.insert.target, distributed.tables))
+    local typed = render.unit(operator.as_typed, call, targets.any(operator.insert.target, operator.tables))
     dispatcher:describe(typed.source, typed.sql)
   end
   for n, answer in ipairs(dispatcher.settings.inexact and lossless.run(dispatcher, units, math.huge)
@@ -62,4 +61,26 @@ function evaluations.run(call, distributed)
   end
 end
 
-return evaluations
+local function evaluate_and_write(operator, call, walker)
+  call.evaluated = {}
+  rows.generate_keys(call, operator.insert)
+  -- All that the statement reads is fetched before a sequence is drawn from.
+  walker.supply(call, operator.as_typed)
+  ask_server(operator, call, walker)
+  return walker.run(call, operator.inputs[1])
+end
+
+function evaluate.run(operator, call, walker)
+  return call.session.dispatcher:atomically(evaluate_and_write, operator, call, walker)
+end
+
+---@param operator moonshard.Evaluate
+function evaluate.prepare(operator, call)
+  rows.generate_keys(call, operator.insert)
+end
+
+function evaluate.explain(_, _, step)
+  step.label = "Evaluate"
+end
+
+return evaluate

@@ -1,0 +1,64 @@
+-- Broadcast Check: undoes a write that gave the copies of a broadcast table different values.
+local clock = require "moonshard.sql.clock"
+local errors = require "moonshard.util.errors"
+local shape = require "moonshard.ffi.shape"
+local write = require "moonshard.exec.write"
+
+---@type moonshard.OperatorKind
+local broadcast_check = {}
+
+local LONGEST_TIME = 100
+
+local function is_clock_word(text)
+  return type(text) == "string" and #text <= LONGEST_TIME and clock.word_in(text) ~= nil
+end
+
+-- Whether a value may be read as a time, such as 'now', which each server takes from its own clock.
+local function may_read_clock(call)
+  for _, value in ipairs(call.request.params) do
+    if is_clock_word(value) then return true end
+  end
+  shape.ensure(call.request.text)
+  for i = 0, shape.state.cell_count - 1 do
+    local kind, text = shape.cell(i)
+    if kind == shape.STRING and is_clock_word(text) then return true end
+  end
+  return false
+end
+
+local function ask(operator, call)
+  local extra = may_read_clock(call) and operator.written or operator.order_dependent
+  return extra and write.ask_for(call, extra)
+end
+
+local function sorted_text(rows)
+  for n, row in ipairs(rows) do rows[n] = row[1] end
+  table.sort(rows)
+  return table.concat(rows)
+end
+
+local function write_and_check(operator, call, walker)
+  local returned = ask(operator, call)
+  local answer = walker.run(call, operator.inputs[1])
+  local expected = returned and sorted_text(returned[1])
+  for i = 2, returned and #returned or 0 do
+    if sorted_text(returned[i]) ~= expected then
+      errors.refuse("the copies of %s would get different values: the write must not depend on the order of rows, "
+        .. "on a system column, on a time written as 'now', or on a clock or a random value in a trigger or a function",
+        operator.table.name)
+    end
+  end
+  return answer
+end
+
+function broadcast_check.run(operator, call, walker)
+  return call.session.dispatcher:atomically(write_and_check, operator, call, walker)
+end
+
+broadcast_check.prepare = ask
+
+function broadcast_check.explain(_, _, step)
+  step.label = "Broadcast Check"
+end
+
+return broadcast_check

@@ -1,0 +1,32 @@
+-- Insert: sends each row of a VALUES list to its node. The operators around it have made the keys known.
+local errors = require "moonshard.util.errors"
+local rows = require "moonshard.route.rows"
+local write = require "moonshard.exec.write"
+
+---@type moonshard.OperatorKind
+local insert = {}
+
+---@param operator moonshard.InsertOperator
+function insert.places(operator, call)
+  -- Only a preview comes here with the parents not yet found, or a key not yet evaluated.
+  if operator.follows_parents and not call.parent_sources then return {} end
+  return rows.places(call, operator) or errors.refuse(rows.UNKNOWN_KEY, operator.insert.target.table.name)
+end
+
+---@param operator moonshard.InsertOperator
+function insert.run(operator, call, walker)
+  walker.supply(call, operator)
+  local places = walker.places(call, operator)
+  local units = write.units(call, operator, places)
+  write.rehearse_upsert(call, operator, places)
+  local answers = write.take_extra_columns(call, operator, call.session.dispatcher:run(units, true))
+  return { write.combine(places, answers, places[1].source) }
+end
+
+---@param operator moonshard.InsertOperator
+function insert.explain(operator, call, step)
+  step.label, step.detail = "Insert", operator.insert.target.table.name
+  step.units = write.units(call, operator, insert.places(operator, call))
+end
+
+return insert

@@ -1,0 +1,36 @@
+-- Modify: sends an UPDATE or DELETE to each node that may hold its rows.
+local targets = require "moonshard.route.targets"
+local write = require "moonshard.exec.write"
+
+---@type moonshard.OperatorKind
+local modify = {}
+
+---@param operator moonshard.ModifyOperator
+function modify.places(operator, call)
+  return targets.scattered(call, operator.scatter)
+end
+
+local function send(operator, call, walker, places)
+  walker.supply(call, operator)
+  local answers = call.session.dispatcher:run(write.units(call, operator, places), true)
+  return { write.combine(places, write.take_extra_columns(call, operator, answers), places[1].source) }
+end
+
+---@param operator moonshard.ModifyOperator
+function modify.run(operator, call, walker)
+  local places = walker.places(call, operator)
+  if places[2] or operator.reads_first or write.extra_width(call, operator) > 0 then
+    return call.session.dispatcher:atomically(send, operator, call, walker, places)
+  end
+  -- `UPDATE customer SET id = 7, name = 'a' WHERE id = 7` turns out to need one node and no check, and so no BEGIN.
+  places[1].alone = true
+  return send(operator, call, walker, places)
+end
+
+---@param operator moonshard.ModifyOperator
+function modify.explain(operator, call, step)
+  step.label, step.detail = "Modify", operator.table.name
+  step.units = write.units(call, operator, modify.places(operator, call))
+end
+
+return modify

@@ -1,0 +1,76 @@
+---@meta
+-- What a plan holds. Only the type checker reads this file.
+
+---Plain data that holds for every statement of one shape. Once cached it is shared by all calls, and never written to:
+---what a call works out goes in its Execution.
+---@class moonshard.Plan
+---@field kind "empty"|"rewrite"|"read"|"write"|"insert"|"ddl"|"distributed"|"session"|"explain"|"script"
+---@field bytes? integer a generous estimate of its size
+---@field key? string|false its key in the cache, which alone sets this
+---@field once? boolean it must not be cached
+---@field commented? boolean its shape has a comment, which may be a hint
+---@field defines? { schemaname: string?, relname: string } the table that it creates or alters
+---@field changes_catalog? boolean
+---@field texts? string[] of a script: its statements
+---How it is routed:
+---@field template? moonshard.Template the whole statement, for one node
+---@field tables? moonshard.Conditions[] every table in the template
+---@field point? moonshard.Point
+---@field is_point_alone? boolean `template`, `tables` and `insert` were dropped to save memory
+---@field insert? moonshard.Insert
+---@field inner? { insert: moonshard.Insert, tables: moonshard.Conditions[] } a plain INSERT inside WITH
+---@field always_distributed? boolean it needs operators even if one node has all its rows
+---@field shares_params? boolean a parameter is used twice, so its rows cannot simply be split
+---@field reads_clock? boolean a default that it takes reads the transaction's time
+---@field grows? boolean one of its tables may have more nodes than the rules list
+---@field physical? string the refusal for a call without a source hint: it names a physical table
+---@field sequence_source? string the data source of the sequences that it uses
+---@field function_source? string the only data source that can run its functions
+---@field decorator? integer the place of sharding among the decorators
+---What it assumes of the schema:
+---@field uses? moonshard.TableUse[]
+---@field written? table<moonshard.Relation, true> the tables that it writes, of several
+---@field functions? table<string, true> the names of those that it calls
+---@field stored_code? table[] the functions, triggers and views whose code was read
+---@field by_position? boolean it is an INSERT with no column list
+---@field types_hold? boolean its only parameters are integer keys
+---@field untyped? string the sharding columns whose type it had to guess
+---What it does besides giving rows:
+---@field locks? boolean
+---@field may_write? boolean
+---@field leaves_session_state? boolean
+
+---The plan for many nodes. It is made, and cached apart, when a call first needs it.
+---@class moonshard.DistributedPlan: moonshard.Plan
+---@field operator moonshard.Operator the root
+---@field writes_copies? boolean it writes a broadcast table
+---@field reads_first? boolean a subquery or another table is fetched ahead
+---@field hazards? boolean a part that runs ahead may fail where one PostgreSQL would not
+---@field collations? boolean spooled columns may have collations of their own
+---@field domains? boolean or types of their own
+---@field probe? moonshard.Template is described, to learn the types of repeated parameters
+---@field probe_place? moonshard.Place where
+
+---A decorator's pass. The text that it gives is planned in its turn.
+---@class moonshard.RewritePlan: moonshard.Plan
+---@field next integer the first decorator that has yet to see that text
+---@field transforms moonshard.Transform[]
+---@field lists_columns? boolean it spells out `*`
+---@field opens_lists? boolean it only marks the text, so that the next pass sees every item of a list
+
+---@class moonshard.SessionPlan: moonshard.Plan
+---@field action string such as "begin", "set" or "show"
+---@field name? string of the setting or savepoint
+---@field value? string
+---@field command? string the SQL for the data sources
+---@field modes? moonshard.Modes
+---@field is_local? boolean
+---@field chain? boolean AND CHAIN
+---@field all? boolean DISCARD ALL
+---@field calls? table[] of set_config: the arguments and label of each
+
+---@class moonshard.ExplainPlan: moonshard.Plan
+---@field prefix string EXPLAIN and its options
+---@field text string the statement to explain
+---@field is_text boolean the format is text
+---@field analyze? boolean

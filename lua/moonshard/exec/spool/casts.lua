@@ -108,7 +108,7 @@ local function refusing_gaps(columns, column_types)
       error(failure, 0)
     end
     errors.refuse('column "%s" of type %s must pass from the shards to one server as text, which is exact only '
-      .. "while %s is %s", column.name, column_type.sql, column_type.spoilt_by, EXACT_WHEN[column_type.spoilt_by])
+      .. "while %s is %s", column.name, column_type.sql, column_type.lossy_under, EXACT_WHEN[column_type.lossy_under])
   end })
 end
 
@@ -127,7 +127,7 @@ local function build(columns, options)
     found.type_sql[i] = column_type.sql
     if not column_type.unreadable then
       found.typed[i] = cast(i, column_type, modified[i] or column_type.sql, probed and probed[i], domains[i])
-      if not column_type.spoilt_by then found.typed_if_inexact[i] = found.typed[i] end
+      if not column_type.lossy_under then found.typed_if_inexact[i] = found.typed[i] end
     end
   end
   return found

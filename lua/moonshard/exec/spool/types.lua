@@ -14,7 +14,7 @@ local types = {}
 ---@field is_pseudo boolean a table cannot store it
 ---@field btree boolean a btree index takes it, and `hash` says the same of a hash index
 ---@field hash boolean
----@field spoilt_by? string the setting under which its text may lose information
+---@field lossy_under? string the setting under which its text may lose information
 
 local FIRST_USER_OID = catalog.FIRST_USER_OID
 
@@ -74,7 +74,7 @@ function types.of(dispatcher, source, columns)
       local known = oid < FIRST_USER_OID and built_in or found
       known[oid] = {
         sql = row[2], collation = present(row[3]), has_cast = row[4] == "t", unreadable = row[5] == "t",
-        is_row = row[6] == "t", spoilt_by = present(row[7]), is_pseudo = row[8] == "t",
+        is_row = row[6] == "t", lossy_under = present(row[7]), is_pseudo = row[8] == "t",
         btree = row[9] == "t", hash = row[10] == "t",
       }
     end

@@ -85,7 +85,7 @@ local function is_whole(query, anchors)
   for _, anchor in ipairs(settled) do
     query.view:spend(VISIT_STEPS * #waiting)
     for i = #waiting, 1, -1 do
-      local follows = colocated_joins.follows(waiting[i].facts, waiting[i], anchor)
+      local follows = colocated_joins.follows(waiting[i].implied, waiting[i], anchor)
       if follows then settled[#settled + 1] = table.remove(waiting, i) end
     end
   end
@@ -234,7 +234,7 @@ local function is_read(cte)
 end
 
 local function find_distribution(statement, query)
-  local distribution = distribution_of_product(statement, query.from, query.facts, {})
+  local distribution = distribution_of_product(statement, query.from, query.implied, {})
   if not distribution or not are_whole(query.sublinks, distribution.members) then return nil end
   for _, cte in ipairs(query.ctes) do
     if not is_read(cte) and not is_whole(cte.body, {}) then return nil end

@@ -69,7 +69,8 @@ function Narrowing:list_test(predicate)
   local test = { op = "list", list = predicate.list, cells = {}, direct = true }
   for _, key in ipairs(self.usable) do
     for j, column in ipairs(predicate.columns) do
-      if not test.cells[key.name] and implied_predicates.equate(self.item.facts, column or nil, self.columns[key]) then
+      local is_key = implied_predicates.equate(self.item.implied, column or nil, self.columns[key])
+      if is_key and not test.cells[key.name] then
         test.cells[key.name], test.direct = j, test.direct and column == self.columns[key]
       end
     end
@@ -83,7 +84,7 @@ function Narrowing:value_test(predicate)
   local group = {}
   for _, key in ipairs(self.usable) do
     local applies = predicate.op == "equal" or ORDERED[columns.family(self.columns[key])]
-    if applies and implied_predicates.equate(self.item.facts, predicate.column, self.columns[key]) then
+    if applies and implied_predicates.equate(self.item.implied, predicate.column, self.columns[key]) then
       group[#group + 1] = { op = predicate.op, key = key, value = predicate.value, strict = predicate.strict }
     end
   end
@@ -137,8 +138,8 @@ function conditions.of(item)
       narrowing.columns[found.keys[name]] = column
     end
   end
-  item.query.view:spend(#item.facts)
-  if narrowing.usable[1] then found.groups = narrowing:all_of(item.facts) end
+  item.query.view:spend(#item.implied)
+  if narrowing.usable[1] then found.groups = narrowing:all_of(item.implied) end
   return found
 end
 

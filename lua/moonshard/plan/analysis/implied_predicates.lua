@@ -85,7 +85,7 @@ end
 local visit_query
 
 local function visit_item(statement, item, known)
-  item.facts = known
+  item.implied = known
   if item.kind == "join" then
     local on = union(statement, known, join_condition(statement, item))
     local left, right = holding(statement, item.left), holding(statement, item.right)
@@ -116,9 +116,9 @@ local function semi_join(sublink)
 end
 
 function visit_query(statement, query, inherited)
-  if query.facts then return end
+  if query.implied then return end
   local known = union(statement, inherited, holding_in(statement, query))
-  query.facts = known
+  query.implied = known
   for _, item in ipairs(query.from) do
     visit_item(statement, item, known)
   end
@@ -139,7 +139,7 @@ function visit_query(statement, query, inherited)
   end
 end
 
----Sets `facts` on every query and FROM item, and `matched` (what holds for a pair of rows) on every join.
+---Sets `implied` on every query and FROM item, and `matched` (what holds for a pair of rows) on every join.
 ---@param statement moonshard.Statement
 function implied_predicates.find(statement)
   for _, query in ipairs(statement.queries) do

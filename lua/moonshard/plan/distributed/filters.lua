@@ -88,7 +88,7 @@ local function equal_column(item, column)
   for _, own in ipairs(item.kind == "table" and base.definition and item.columns or {}) do
     local ours, theirs = own.definition, base.definition
     local alike = ours and theirs and ours.type == theirs.type and ours.collation == theirs.collation
-    if alike and not HAS_SPELLINGS[ours.type] and implied_predicates.equate(item.facts, own, base) then return own end
+    if alike and not HAS_SPELLINGS[ours.type] and implied_predicates.equate(item.implied, own, base) then return own end
   end
 end
 

@@ -16,7 +16,7 @@ local function equalities(item, partner, name_of, partner_name)
   local found = {}
   for _, own in ipairs(item.columns) do
     for _, other in ipairs(own.used and columns.family(own) and partner.columns or {}) do
-      if implied_predicates.equate(item.facts, own, other) then
+      if implied_predicates.equate(item.implied, own, other) then
         found[#found + 1] = { name_of(own) .. " = " .. partner_name(other) }
       end
     end
@@ -27,7 +27,7 @@ end
 local function add_test(context, node, neighbour)
   local item, partner = node.item, neighbour.item
   if partner.sampled or partner.kind ~= "table" or partner == item then return end
-  if partner.table.kind ~= "broadcast" and not colocated_joins.follows(item.facts, partner, item) then return end
+  if partner.table.kind ~= "broadcast" and not colocated_joins.follows(item.implied, partner, item) then return end
   local partner_name, overrides = fetch.column_names(context, partner, "partner"), {}
   local where = equalities(item, partner, fetch.column_names(context, item), partner_name)
   local own = where[1] and filters.of(context.statement, partner, neighbour.conditions, partner_name, overrides)

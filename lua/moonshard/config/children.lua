@@ -101,7 +101,7 @@ function Hierarchy:add(member)
   if not parents or not record.joinKey or not record.parentKey then return end
   local parent = parents[1].table
   local parent_key = names.column(record.parentKey, parents[1].spell)
-  if parent.growth and parent.sources[2] and not (parent.database and derived_strategy(parent, parent_key, "")) then
+  if parent.dynamic and parent.sources[2] and not (parent.database and derived_strategy(parent, parent_key, "")) then
     self.report:problem(entry.line, '"%s" would have to follow the later tables of "%s": give that a datetime-upper, '
       .. "or a database strategy on the parentKey", entry.name, parent.name)
   end

@@ -157,7 +157,7 @@ local function plan_query(context, request)
     or kind == modify and insert.plan_inside_with(context) or kind.plan(context)
   plan.decorator, plan.once = context.facts.decorator, plan.once or context.facts.provisional
   plan.uses, plan.may_write, plan.leaves_session_state = uses_of(view), may_write, leaves_session_state
-  for _, use in ipairs(plan.uses) do plan.grows = plan.grows or use.table.growth and true end
+  for _, use in ipairs(plan.uses) do plan.grows = plan.grows or use.table.dynamic and true end
   plan.untyped = untyped_keys(context)
   plan.written = kind ~= read and written_relations(view) or nil
   routines.apply(plan, code)

@@ -9,7 +9,7 @@ local candidate_nodes = {}
 ---@param node moonshard.DataNode
 ---@return boolean
 function candidate_nodes.exists(call, node)
-  if not node.later then return true end
+  if not node.dynamic then return true end
   if call.existing then return call.existing[node] == true end
   return not node.absent
 end
@@ -34,7 +34,7 @@ end
 ---@return moonshard.DataNode[] nodes never empty; not to be changed
 function candidate_nodes.nodes(call, logical)
   local hinted = candidate_nodes.hinted(call, logical)
-  if not logical.growth then return hinted end
+  if not logical.dynamic then return hinted end
   local existing = {}
   for _, node in ipairs(hinted) do
     if candidate_nodes.exists(call, node) then existing[#existing + 1] = node end

@@ -140,7 +140,7 @@ end
 ---@param found moonshard.Conditions
 ---@return moonshard.DataNode[] nodes in the rule's order; not to be changed
 function nodes.of(call, found)
-  local is_limited = call.hint or found.table.hinted or found.table.growth
+  local is_limited = call.hint or found.table.hinted or found.table.dynamic
   if not (is_limited or found.groups) then return found.table.nodes end
   call.state[found] = call.state[found] or (is_limited and find_in_reach or find)(call, found)
   return call.state[found]

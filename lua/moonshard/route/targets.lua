@@ -70,11 +70,11 @@ end
 -- For a driver that may have no rows where its partners have some.
 local function nodes_of_any(call, plan)
   local hinted, list = candidate_nodes.hinted(call, plan.driver.table), {}
-  if not plan.driver.table.growth then return hinted end
+  if not plan.driver.table.dynamic then return hinted end
   for _, node in ipairs(hinted) do
     local exists = false
     for _, found in ipairs(plan.tables) do
-      exists = exists or found.table.growth ~= nil and candidate_nodes.exists(call, found.table.nodes[node.index])
+      exists = exists or found.table.dynamic ~= nil and candidate_nodes.exists(call, found.table.nodes[node.index])
     end
     list[#list + 1] = exists and node or nil
   end

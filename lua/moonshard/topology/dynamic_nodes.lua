@@ -14,7 +14,7 @@ local dynamic_nodes = {}
 ---@field first string the next one's suffix
 ---@field suffix fun(text: string): string? the suffix as written, if the text is one in any case
 
----@class moonshard.Growth
+---@class moonshard.DynamicNodes
 ---@field later moonshard.Later
 ---@field rule moonshard.StrategyRule with the targets so far
 ---@field strategy moonshard.Strategy
@@ -27,11 +27,11 @@ local dynamic_nodes = {}
 function dynamic_nodes.allow(logical, rule, spell)
   if not (rule and rule.kind == "standard" and rule.algorithm.later) then return end
   local own = setmetatable({ targets = table.move(rule.targets, 1, #rule.targets, 1, {}) }, { __index = rule })
-  logical.growth = { later = rule.algorithm.later, rule = own, strategy = logical.table, spell = spell, group = {} }
+  logical.dynamic = { later = rule.algorithm.later, rule = own, strategy = logical.table, spell = spell, group = {} }
 end
 
 local function name_of(logical, suffix)
-  return logical.growth.spell(logical.growth.later.prefix .. suffix)
+  return logical.dynamic.spell(logical.dynamic.later.prefix .. suffix)
 end
 
 -- Cached plans refer to the strategy, so it is changed in place. Its signature stays, because no key changes target.
@@ -47,14 +47,14 @@ end
 
 -- Bound tables get the node together, which keeps partners at one index.
 local function add_node(logical, source, suffix, changed)
-  for _, member in ipairs(logical.growth.group) do
-    local name, state = name_of(member, suffix), member.growth
+  for _, member in ipairs(logical.dynamic.group) do
+    local name, state = name_of(member, suffix), member.dynamic
     if not member.nodes_named[name] then
       table.insert(state.rule.targets, state.later.prefix .. suffix)
       changed[state] = true
     end
     local node = layout.add_node(member, source, name)
-    node.later, node.absent = true, true
+    node.dynamic, node.absent = true, true
   end
 end
 
@@ -84,10 +84,10 @@ end
 
 ---@param logical moonshard.Table
 ---@param name string of a physical table
----@return string? suffix if that is one of its later tables
+---@return string? suffix if that is one of its dynamic nodes
 function dynamic_nodes.suffix_of(logical, name)
-  local later = logical.growth.later
-  local suffix = later.suffix(name:sub(#logical.growth.spell(later.prefix) + 1))
+  local later = logical.dynamic.later
+  local suffix = later.suffix(name:sub(#logical.dynamic.spell(later.prefix) + 1))
   return suffix and name_of(logical, suffix) == name and suffix or nil
 end
 
@@ -96,16 +96,16 @@ end
 function dynamic_nodes.settle(all)
   local groups = {}
   for _, logical in ipairs(all) do
-    if logical.growth then
+    if logical.dynamic then
       groups[logical.binding] = groups[logical.binding] or {}
-      logical.growth.group = groups[logical.binding]
-      table.insert(logical.growth.group, logical)
+      logical.dynamic.group = groups[logical.binding]
+      table.insert(logical.dynamic.group, logical)
     end
   end
   for _, logical in ipairs(all) do
     -- A plan for a one-node table has no routing, and would be wrong once a second appears. So start with two.
-    if logical.growth and not logical.nodes[2] then
-      dynamic_nodes.add(logical, { { source = logical.sources[1], suffix = logical.growth.later.first } })
+    if logical.dynamic and not logical.nodes[2] then
+      dynamic_nodes.add(logical, { { source = logical.sources[1], suffix = logical.dynamic.later.first } })
     end
   end
 end

@@ -6,8 +6,8 @@ local layout = {}
 ---@field source string
 ---@field table string the physical name
 ---@field index integer in its table's `nodes`
----@field later? boolean the rules do not list it, so it counts only while it exists
----@field absent? boolean of a later node: it was missing at the last look
+---@field dynamic? boolean the rules do not list it, so it counts only while it exists
+---@field absent? boolean of a dynamic node: it was missing at the last look
 ---@field quoted? string the physical name as SQL, once the router has written it
 
 ---@class moonshard.Table
@@ -23,7 +23,7 @@ local layout = {}
 ---@field database? moonshard.Strategy
 ---@field table? moonshard.Strategy
 ---@field hinted? boolean one of those is a hint strategy
----@field growth? moonshard.Growth it may have more nodes than the rules list
+---@field dynamic? moonshard.DynamicNodes it may have more nodes than the rules list
 ---@field tie? moonshard.Tie of a child table, which is otherwise a sharded table with one node on each source
 ---@field dependants? moonshard.Tie[] the children that look this table's rows up
 ---@field placement? moonshard.Placement kept by `placement.of`

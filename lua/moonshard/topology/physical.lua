@@ -11,7 +11,7 @@ function physical.owner(rules, schema, name)
   local named = rules:table(schema, name)
   for _, logical in ipairs(named.kind == "single" and rules.spellings or {}) do
     if logical.kind == "sharded" and rules:table(schema, logical.name) == logical then
-      local is_node = logical.nodes_named[name] or logical.growth and dynamic_nodes.suffix_of(logical, name)
+      local is_node = logical.nodes_named[name] or logical.dynamic and dynamic_nodes.suffix_of(logical, name)
       -- A !SINGLE rule may give the name to another table, on a source that has no such node.
       if is_node and (named.implicit or (logical.node_at[named.sources[1]] or {})[name]) then return logical end
     end
@@ -26,7 +26,7 @@ function physical.sources(rules, schema, name)
   local owner, sources = physical.owner(rules, schema, name), {}
   if not owner then return nil end
   for _, source in ipairs(owner.sources) do
-    if owner.growth or owner.node_at[source][name] then sources[#sources + 1] = source end
+    if owner.dynamic or owner.node_at[source][name] then sources[#sources + 1] = source end
   end
   return sources
 end

@@ -47,7 +47,7 @@ local function describe(logical)
   strategies[#strategies + 1] = logical.table
   local sources = table.move(logical.sources, 1, #logical.sources, 1, {})
   table.sort(sources)
-  local found = { columns = columns_of(strategies), fine = #logical.nodes > #sources or logical.growth ~= nil }
+  local found = { columns = columns_of(strategies), fine = #logical.nodes > #sources or logical.dynamic ~= nil }
   found.sources = table.concat(sources, "\0")
   local tie = logical.tie
   if tie and tie.looked_up then

@@ -26,7 +26,7 @@ local function check_reachable(found, warn)
   end
   local unreached, skewed = {}, {}
   for _, node in ipairs(suffices and logical.nodes or {}) do
-    if not (reached[node] or node.later) then
+    if not (reached[node] or node.dynamic) then
       local is_skew = logical.database and logical.table and sources[node.source] and names[node.table]
       table.insert(is_skew and skewed or unreached, wording.node(node))
     end

@@ -69,7 +69,7 @@ local function check_table(engine, logical, relations, fault)
   local missing, model = {}, nil
   for _, node in ipairs(logical.nodes) do
     local relation = relations[node]
-    if relation == false and not node.later then missing[#missing + 1] = wording.node(node) end
+    if relation == false and not node.dynamic then missing[#missing + 1] = wording.node(node) end
     local differs = relation and model and difference(relation, relations[model])
     if differs and model then fault("%s differs from %s: %s", wording.node(node), wording.node(model), differs) end
     if relation and not model then

@@ -21,10 +21,10 @@ FROM pg_catalog.pg_class WHERE oid = pg_catalog.to_regclass($1)]]
 ---@return moonshard.Inspected?
 ---@return moonshard.DataNode[] missing
 local function inspect_spelling(dispatcher, live, logical)
-  local later = logical.growth and live:later_nodes(logical.schema, logical) or {}
+  local later = logical.dynamic and live:dynamic_nodes(logical.schema, logical) or {}
   local wanted, units = {}, {}
   for _, node in ipairs(logical.nodes) do
-    if not node.later or later[node] then
+    if not node.dynamic or later[node] then
       wanted[#wanted + 1] = node
       local name = quote.qualified(logical.schema, node.table)
       units[#wanted] = { source = node.source, sql = ESTIMATE, params = { name } }

@@ -18,8 +18,8 @@ WHERE pg_catalog.to_regclass(pg_catalog.concat(pg_catalog.quote_ident($3) || '.'
 ORDER BY name]]
 
 local function unit_for(logical, source, schema)
-  local known, state = {}, logical.growth
-  for _, node in ipairs(logical.nodes_on[source]) do known[#known + 1] = node.later and node.table or nil end
+  local known, state = {}, logical.dynamic
+  for _, node in ipairs(logical.nodes_on[source]) do known[#known + 1] = node.dynamic and node.table or nil end
   local params = { state.spell(state.later.prefix), known[1] and known or null, schema or null }
   return { source = source, sql = EXISTING, params = params }
 end
@@ -42,7 +42,7 @@ function node_discovery.find(dispatcher, schema, logical, existing)
   dynamic_nodes.add(logical, places)
   for _, place in ipairs(places) do found[logical.node_at[place.source][place.name]] = true end
   for _, node in ipairs(logical.nodes) do
-    if node.later then
+    if node.dynamic then
       lost = lost or not (node.absent or found[node])
       node.absent, existing[node] = not found[node], existing[node] or found[node]
     end
@@ -57,7 +57,7 @@ end
 function node_discovery.find_all(call, uses)
   local existing, lost = {}, false
   for _, use in ipairs(uses) do
-    if use.table.growth and node_discovery.find(call.session.dispatcher, use.schema, use.table, existing) then
+    if use.table.dynamic and node_discovery.find(call.session.dispatcher, use.schema, use.table, existing) then
       lost = true
     end
   end

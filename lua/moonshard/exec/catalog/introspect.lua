@@ -98,7 +98,7 @@ end
 ---@param schema string|nil
 ---@param logical moonshard.Table
 ---@return table<moonshard.DataNode, true> existing among the nodes that its rule does not list
-function Live:later_nodes(schema, logical)
+function Live:dynamic_nodes(schema, logical)
   local existing = {}
   dynamic_nodes.find(self.dispatcher, schema, logical, existing)
   return existing

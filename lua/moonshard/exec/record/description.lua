@@ -85,7 +85,7 @@ end
 function description.of(logical, source, keys)
   local record = { kind = logical.kind, source = source, keys = keys, nodes = {}, members = {}, declared_with = {} }
   for _, node in ipairs(logical.nodes_on[source]) do
-    record.nodes[#record.nodes + 1] = not node.later and node.table or nil
+    record.nodes[#record.nodes + 1] = not node.dynamic and node.table or nil
   end
   local tie = logical.tie
   record.parent = tie and { name = tie.parent.name, key = tie.parent_key, join_key = tie.join_key }

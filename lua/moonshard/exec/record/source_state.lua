@@ -26,7 +26,7 @@ end
 
 local function is_listed(logical, source, name)
   local nodes = logical.node_at[source]
-  return nodes and (nodes[name] or logical.growth and dynamic_nodes.suffix_of(logical, name))
+  return nodes and (nodes[name] or logical.dynamic and dynamic_nodes.suffix_of(logical, name))
 end
 
 local function sort_relations(state, logical, found, later)

@@ -43,8 +43,8 @@ end
 -- The rules do not list a dynamic node, so it is made and dropped by its own name:
 -- CREATE TABLE t_event_202503 (LIKE t_event_202502).
 local function manages_dynamic_node(rules, root, owner, name)
-  if not owner.growth then return false end
-  local is_listed = owner.nodes_named[name] and not owner.nodes_named[name][1].later
+  if not owner.dynamic then return false end
+  local is_listed = owner.nodes_named[name] and not owner.nodes_named[name][1].dynamic
   if root.removeType == "OBJECT_TABLE" then return not is_listed end
   return root.tag == "CreateStmt" and not root.inhRelations
     and physical.owner(rules, root.relation.schemaname, root.relation.relname) == owner

@@ -49,9 +49,9 @@ end
 ---@return moonshard.DdlItem
 function Draft:item(schema, name)
   local logical, live = self.rules:table(schema, name), self.catalog --[[@as moonshard.LiveCatalog]]
-  local later = logical.growth and live.later_nodes and live:later_nodes(schema, logical)
+  local later = logical.dynamic and live.dynamic_nodes and live:dynamic_nodes(schema, logical)
   local function exists(node)
-    if later and node.later then return later[node] == true end
+    if later and node.dynamic then return later[node] == true end
     return not node.absent
   end
   local index = #self.items + 1

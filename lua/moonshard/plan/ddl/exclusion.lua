@@ -22,7 +22,7 @@ end
 ---@param constraint moonshard.Node
 function exclusion.check(subject, constraint)
   local logical = subject.table
-  if logical.kind ~= "sharded" or not (logical.nodes[2] or logical.growth) then return end
+  if logical.kind ~= "sharded" or not (logical.nodes[2] or logical.dynamic) then return end
   for _, level in ipairs { "database", "table" } do
     if logical[level] and logical[level].kind == "hint" then
       errors.refuse('an exclusion constraint cannot hold across the nodes of "%s", which hints choose', subject.name)

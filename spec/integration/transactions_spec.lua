@@ -314,9 +314,9 @@ describe("transactions", function()
       local point = column(w.session, "EXPLAIN SELECT * FROM customer WHERE id = $1", { 1 })
       assert.matches("^%a+ Scan.* on customer_1", point)
       assert.matches('"Plan"', column(w.session, "EXPLAIN (FORMAT JSON) SELECT 1"))
-      assert.matches("^Unit 1 of 2, on ds_0:.*customer_0.*Unit 2 of 2, on ds_1:.*customer_1",
+      assert.matches("^Finish.*Unit 1 of 2, on ds_0:.*customer_0.*Unit 2 of 2, on ds_1:.*customer_1",
         column(w.session, "EXPLAIN VERBOSE SELECT count(*) FROM customer"))
-      assert.equal("0A000", state "EXPLAIN SELECT * FROM customer a JOIN customer b ON a.name = b.town")
+      assert.is_nil(state "EXPLAIN SELECT * FROM customer a JOIN customer b ON a.name = b.town")
     end)
 
     it("write only under ANALYZE, and then all or nothing", function()

@@ -13,6 +13,14 @@ describe("moonshard explain", function()
     assert.matches("^relay, 1 unit[^\n]*\n  ds_1  SELECT %* FROM t_order_0 .+\n +$1 = '7'\n", outcome.stdout)
   end)
 
+  it("shows the tree of operators", function()
+    local sql = "SELECT count(*) FROM t_order"
+    assert.matches("\noperators\n  Finish (1 unit)\n    Spool: rows of t_order\n      Append\n"
+      .. "        Scatter (4 units)\n", explain(RULES, sql).stdout, 1, true)
+    local root = require("cjson").decode(explain(RULES, sql, "--json").stdout).operators[1]
+    assert.same({ "Finish", { "ds_0" }, "Spool" }, { root.name, root.sources, root.inputs[1].name })
+  end)
+
   it("reads the statement from standard input", function()
     local outcome = process.run({ "build/moonshard", "explain", RULES, "-" }, "SELECT * FROM t_order")
     assert.matches("^concat, 4 units", outcome.stdout)

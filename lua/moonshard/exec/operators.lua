@@ -71,7 +71,9 @@ end
 ---@param demand? moonshard.Demand
 ---@return moonshard.Cursor[] cursors from a Scatter, one for each unit; from a Spool, none; otherwise one
 function operators.run(call, operator, demand)
-  return KINDS[operator.kind].run(operator, call, operators, demand or NONE)
+  local run, profile = KINDS[operator.kind].run, (call.whole or call).profile
+  if profile then return profile:run(run, operator, call, operators, demand or NONE) end
+  return run(operator, call, operators, demand or NONE)
 end
 
 ---Like `run`, with all the rows in one cursor.

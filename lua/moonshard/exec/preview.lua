@@ -17,11 +17,13 @@ end
 ---@param default_source string
 ---@return moonshard.Unit[] units what the shards get
 ---@return moonshard.Unit[] finish what one server runs over their rows
+---@return moonshard.ExplainStep step the root
 function preview.units(call, distributed, default_source)
   local found = { units = {}, finish = {}, seen = {} }
   call.distributed = distributed
-  add_step(found, operators.explain(call, distributed.operator, default_source))
-  return found.units, found.finish
+  local step = operators.explain(call, distributed.operator, default_source)
+  add_step(found, step)
+  return found.units, found.finish, step
 end
 
 ---Routes a call that is only shown, for `engine:plan` and `moonshard explain`. It opens no connection.

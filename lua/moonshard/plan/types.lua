@@ -72,5 +72,8 @@
 ---@class moonshard.ExplainPlan: moonshard.Plan
 ---@field prefix string EXPLAIN and its options
 ---@field text string the statement to explain
----@field is_text boolean the format is text
+---@field estimate_prefix string the same without ANALYZE and the options that need it
+---@field format string in lower case
+---@field timing boolean
+---@field summary boolean
 ---@field analyze? boolean

@@ -31,8 +31,10 @@ local executions = {}
 ---@field schema_cache moonshard.SchemaCache
 ---@field looked_up { uses: moonshard.TableUse[]? } the tables whose definitions planning took from that cache
 ---@field code_source? string the data source to read stored functions from, if not the usual one
----@field preview? fun(call: moonshard.Execution, plan: moonshard.Plan, default_source: string): table, table
+---@field preview? fun(call: moonshard.Execution, plan: moonshard.Plan, default_source: string): table, table, table
 ---of a preview: lists what the operators would send
+---@field is_explained? boolean EXPLAIN is listing its units; those that only a run can tell are left out
+---@field profile? moonshard.Profile measures the operators, under EXPLAIN ANALYZE
 ---@field whole? moonshard.Execution the write that this statement is a step of
 ---@field time? string what all units take for `now()`
 ---@field existing? table<moonshard.DataNode, true> the dynamic nodes that are known to exist
@@ -61,7 +63,7 @@ function executions.new(request, session)
 end
 
 local INHERITED = { "is_live", "clock", "clock_source", "find_later", "worker_ids", "schema_cache", "looked_up",
-  "code_source", "whole", "preview" }
+  "code_source", "whole", "preview", "is_explained" }
 
 ---Goes on with another text: what a decorator has made of the statement, or the statement inside an EXPLAIN.
 ---@param call moonshard.Execution

@@ -23,6 +23,7 @@ local router = {}
 ---@field unknown_types? string of a preview: the sharding columns whose type was guessed
 ---@field units? moonshard.Unit[] left to the executor when the plan has operators
 ---@field finish? moonshard.Unit[] the SQL that a server runs over the units' rows
+---@field step? moonshard.ExplainStep of a preview: the tree of operators
 ---@field places? moonshard.Place[] of an INSERT
 ---@field distributed? moonshard.DistributedPlan
 ---@field explains? moonshard.ExplainPlan the EXPLAIN around the statement
@@ -78,7 +79,7 @@ local function by_operators(call, plan, store, catalog_for)
   if distributed.writes_copies then refuse_one_source(call, "a write to a broadcast table") end
   function call.route_substatement(part) return router.route(part, store, catalog_for) end
   if call.is_live then return route end
-  route.units, route.finish = call.preview(call, distributed, store.rules.default_source)
+  route.units, route.finish, route.step = call.preview(call, distributed, store.rules.default_source)
   if route.tier == "concat" and not route.units[2] then route.tier, route.reason = "relay", ONE_NODE end
   return route
 end

@@ -80,7 +80,6 @@ end
 local function execute(route)
   local plan, call = route.plan, route.call
   local dispatcher = call.session.dispatcher
-  if route.explains then return explain.run(route, route.explains) end
   if plan.kind ~= "read" then return route.distributed and run_operators(route) or write.run_units(route) end
   -- Streamed, SELECT ... FOR UPDATE would block a write inside the caller's loop for ever. And leaving the loop early
   -- would roll back what the query's functions wrote.
@@ -98,9 +97,10 @@ end
 -- After SET default_transaction_isolation and the like, even a lone statement needs a BEGIN that carries the modes.
 local function execute_in_session_modes(route)
   local dispatcher = route.call.session.dispatcher
-  if dispatcher.transaction or not dispatcher.settings.modes then return (execute(route)) end
+  local run = route.explains and explain.run or execute
+  if dispatcher.transaction or not dispatcher.settings.modes then return (run(route, execute)) end
   route.call.streams = nil
-  return dispatcher:atomically(execute, route)
+  return dispatcher:atomically(run, route, execute)
 end
 
 local function route_attempt(attempt)

@@ -52,6 +52,16 @@ local function describe_units(units)
   return described
 end
 
+local function describe_steps(steps)
+  local described = {}
+  for i, step in ipairs(steps) do
+    local sources = {}
+    for j, unit in ipairs(step.units or { step.finish }) do sources[j] = unit.source end
+    described[i] = { name = step.label, detail = step.detail, sources = sources, inputs = describe_steps(step.inputs) }
+  end
+  return described
+end
+
 ---Raises what planning raises.
 ---@param engine moonshard.Engine
 ---@param request moonshard.Request
@@ -70,7 +80,7 @@ return function(engine, request)
   local route = preview.route(executions.new(request), store, engine.current.offline)
   local account = {
     tier = route.tier, reason = route.reason, units = describe_units(route.units),
-    finish = describe_units(route.finish), passes = {}, tables = {},
+    finish = describe_units(route.finish), operators = describe_steps { route.step }, passes = {}, tables = {},
   }
   for i, seen in ipairs(observed) do
     account.passes[i] = describe_pass(engine.rules, seen)

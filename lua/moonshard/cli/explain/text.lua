@@ -95,6 +95,15 @@ local function add_units(lines, units, original)
   add_columns(lines, "  ", rows)
 end
 
+local function add_operators(lines, operators, margin)
+  for _, operator in ipairs(operators) do
+    local detail, sources = operator.detail and ": " .. operator.detail or "", operator.sources
+    local units = sources[1] and (" (%s)"):format(terminal.count(#sources, "unit")) or ""
+    lines[#lines + 1] = margin .. safe(operator.name .. detail .. units)
+    add_operators(lines, operator.inputs, margin .. "  ")
+  end
+end
+
 ---@param account table
 ---@param original string the statement as it was typed
 ---@return string
@@ -104,6 +113,8 @@ return function(account, original)
   add_units(lines, account.units, original)
   if account.finish[1] then lines[#lines + 1] = "then, over those rows:" end
   add_units(lines, account.finish, original)
+  if account.operators[1] then add_heading(lines, "operators") end
+  add_operators(lines, account.operators, "  ")
   for _, found in ipairs(account.tables) do add_table(lines, found) end
   for number, pass in ipairs(account.passes) do add_pass(lines, pass, number, original) end
   return table.concat(lines, "\n")

@@ -10,7 +10,8 @@ local insert = {}
 function insert.places(operator, call)
   -- Only a preview comes here with the parents not yet found, or a key not yet evaluated.
   if operator.follows_parents and not call.parent_sources then return {} end
-  return rows.places(call, operator) or errors.refuse(rows.UNKNOWN_KEY, operator.insert.target.table.name)
+  return rows.places(call, operator) or call.is_explained and {}
+    or errors.refuse(rows.UNKNOWN_KEY, operator.insert.target.table.name)
 end
 
 ---@param operator moonshard.InsertOperator

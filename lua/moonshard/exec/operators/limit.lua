@@ -34,7 +34,7 @@ end
 ---@param call moonshard.Execution
 ---@param walker? moonshard.Walker
 ---@return moonshard.Cut?
-function limit.prepare(operator, call, walker)
+local function work_out(operator, call, walker)
   local offset, count = read(operator, call, operator.offset, walker), read(operator, call, operator.limit, walker)
   if offset and offset < 0 then errors.raise("negative_offset", "OFFSET must not be negative") end
   if count and count < 0 then errors.raise("negative_limit", "LIMIT must not be negative") end
@@ -44,8 +44,12 @@ function limit.prepare(operator, call, walker)
   return { offset = offset, limit = count or nil, with_ties = operator.with_ties }
 end
 
+function limit.prepare(operator, call)
+  work_out(operator, call)
+end
+
 function limit.run(operator, call, walker, demand)
-  local cut = assert(limit.prepare(operator, call, walker))
+  local cut = assert(work_out(operator, call, walker))
   local rows = walker.rows(call, operator.inputs[1], { streams = demand.streams, exact = demand.exact, cut = cut })
   return { cut.is_applied and rows or cursor.slice(rows, cut.offset, cut.limit) }
 end

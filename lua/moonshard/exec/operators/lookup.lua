@@ -54,7 +54,8 @@ function lookup.parents(dispatcher, plan, texts)
 end
 
 local function join_keys(operator, call)
-  return rows.join_keys(call, operator.insert) or errors.refuse(rows.UNKNOWN_KEY, operator.insert.target.table.name)
+  return rows.join_keys(call, operator.insert) or call.is_explained and {}
+    or errors.refuse(rows.UNKNOWN_KEY, operator.insert.target.table.name)
 end
 
 ---@param operator moonshard.LookupOperator

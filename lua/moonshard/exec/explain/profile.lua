@@ -1,0 +1,66 @@
+-- Counts the rows and the time of each operator while EXPLAIN ANALYZE runs a statement.
+-- As in PostgreSQL, an operator's time includes that of its inputs.
+local profile = {}
+
+---@class moonshard.Measure
+---@field seconds number
+---@field cursors { inner: moonshard.Cursor, rows: integer }[] those that it gave, with the rows read from each
+---@field spooled? integer the rows of a Spool, which gives no cursor
+
+---@class moonshard.Profile
+---@field now fun(): number
+---@field measures table<table, moonshard.Measure> by operator; one that never ran has none
+local Profile = {}
+Profile.__index = Profile
+
+---@param now fun(): number
+---@return moonshard.Profile
+function profile.new(now)
+  return setmetatable({ now = now, measures = {} }, Profile)
+end
+
+-- Most of an operator's work may happen only when its rows are read, so the cursor is timed too.
+local function metered(self, measure, inner)
+  local seen, proxy = { inner = inner, rows = 0 }, {}
+  table.insert(measure.cursors, seen)
+  function proxy.next()
+    local start = self.now()
+    local batch = inner:next()
+    measure.seconds, seen.rows = measure.seconds + self.now() - start, seen.rows + (batch and batch.count or 0)
+    return batch
+  end
+  function proxy.close() inner:close() end
+  return setmetatable(proxy, { __index = inner, __newindex = inner })
+end
+
+---Calls `run(operator, call, ...)`, and measures it.
+---@param run fun(...): moonshard.Cursor[]
+---@param operator moonshard.Operator
+---@param call moonshard.Execution
+---@param ... any
+---@return moonshard.Cursor[]
+function Profile:run(run, operator, call, ...)
+  local measure, start = self.measures[operator] or { seconds = 0, cursors = {} }, self.now()
+  local cursors = {}
+  for i, inner in ipairs(run(operator, call, ...)) do cursors[i] = metered(self, measure, inner) end
+  self.measures[operator], measure.seconds = measure, measure.seconds + self.now() - start
+  if operator.kind == "spool" then measure.spooled = call.state[operator].count end
+  return cursors
+end
+
+---The rows that an operator gave or, for a write, changed. Call it once the statement has ended.
+---@param measure moonshard.Measure
+---@return integer total
+---@return integer[] by_cursor
+function profile.rows(measure)
+  local total, by_cursor = measure.spooled or 0, {}
+  for i, seen in ipairs(measure.cursors) do
+    -- A write without RETURNING has no rows, so nothing may have read it, and its count is known only once drained.
+    if not (seen.inner.columns[1] or seen.inner.count) then seen.inner:next() end
+    by_cursor[i] = math.max(seen.rows, seen.inner.count or 0)
+    total = total + by_cursor[i]
+  end
+  return total, by_cursor
+end
+
+return profile

@@ -20,6 +20,7 @@ describe("a literal such as 'now', cast to a date or time", function()
     "SELECT made < date '%s', count(*) FROM customer GROUP BY made < date '%s' ORDER BY 1",
     "SELECT rank() OVER (ORDER BY made < '%s'::date) FROM customer ORDER BY '%s'::date - made::date LIMIT 2",
     "UPDATE customer SET made = '%s'::timestamptz",
+    "WITH x AS (UPDATE customer SET made = '%s'::timestamptz WHERE id = 9001 RETURNING id) SELECT 1 FROM x, sale",
     "INSERT INTO customer (id, name, made) VALUES (9004, 'd', '2024-01-01'::date), (9005, 'e', '%s'::date)",
   } do
     it("is refused across nodes, also under a cached plan: " .. form, function()

@@ -36,7 +36,7 @@ end
 ---@param route moonshard.Route of an ALTER TABLE with `fillings`
 ---@return moonshard.Unit[] units with the values written in
 function add_column.units(route)
-  local call, plan = route.call, route.plan
+  local call, plan = route.call, route.plan --[[@as moonshard.DdlPlan]]
   local dispatcher = assert(call.session).dispatcher
   for _, filling in ipairs(plan.fillings) do
     local home = filling.table.nodes[1].source

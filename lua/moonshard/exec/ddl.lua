@@ -72,13 +72,13 @@ end
 ---@param route moonshard.Route
 ---@return moonshard.Cursor
 function ddl.run(route)
-  local plan, session = route.plan, route.call.session --[[@as moonshard.Session]]
+  local session, plan = route.call.session, route.plan --[[@as moonshard.DdlPlan]]
   local engine, open = session.generation, session.block
   if open and not plan.transactional then
     errors.raise("active_transaction", "this statement cannot run inside a transaction block")
   end
   session.dispatcher:unlock_streams()
-  local guarded = record_statements.before_ddl(session, plan --[[@as moonshard.DdlPlan]])
+  local guarded = record_statements.before_ddl(session, plan)
   local options = { guarded = guarded, leaves_session_state = plan.leaves_session_state or plan.changes_catalog }
   local ok, answer = session.dispatcher:try_with(options, run, route)
   if plan.changes_catalog and open then

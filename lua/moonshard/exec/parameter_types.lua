@@ -10,7 +10,7 @@ local parameter_types = {}
 local by_plan = setmetatable({}, { __mode = "k" })
 
 ---@param call moonshard.Execution
----@param plan moonshard.Plan with a `probe`
+---@param plan moonshard.DistributedPlan with a `probe`
 ---@return table<integer, integer> oids of the built-in types, by parameter
 function parameter_types.of(call, plan)
   if by_plan[plan] then return by_plan[plan] end

@@ -49,7 +49,8 @@ local function pinned(key, slots)
   return table.concat(parts, "\0")
 end
 
--- A plan that looked at literals is filed behind an entry that names their slots.
+-- `CURRENT_TIME(3)` and `CURRENT_TIME(6)` share a shape but not a plan. So a plan that looked at literals is filed
+-- behind an entry that names their slots, under a key that includes their text.
 local function file(cache, key, plan, pins)
   local covered, entry = {}, cache:get(key)
   while entry and entry.pins do
@@ -116,7 +117,7 @@ local function look_up(cache, key)
   return entry
 end
 
-local function staged(key, call)
+local function with_decorator(key, call)
   return call.request.decorator and key .. "\0\0" .. call.request.decorator or key
 end
 
@@ -156,7 +157,7 @@ function PlanCache:find(call)
   local known = by_text and self.by_text:get(text)
   if known and known.params == #params then return known.plan, known end
   if not shape.try_scan(text) or state.max_param ~= #params then return nil end
-  local key = staged(shape.key(), call)
+  local key = with_decorator(shape.key(), call)
   local plan = look_up(self.by_shape, key)
   if not plan then return nil end
   if plan.point and not call.request.decorator then
@@ -174,7 +175,7 @@ end
 ---@return moonshard.Plan
 function PlanCache:plan(call, catalog_for)
   shape.ensure(call.request.text)
-  local key = staged(shape.key(), call)
+  local key = with_decorator(shape.key(), call)
   local plan = look_up(self.by_shape, key) or self:compile(key, call, catalog_for)
   if not plan.once or plan.kind == "session" then check_count(call.request.params, state.max_param) end
   return plan
@@ -189,14 +190,14 @@ function PlanCache:keep_sql(known, node, sql)
 end
 
 ---A plan that most statements never need: "distributed" for several steps or nodes, "full" for a point that is none,
----"lazy" for a wide one that failed in a part that ran ahead.
+---"lazy" for a distributed one that failed in a part that ran ahead.
 ---@param call moonshard.Execution
 ---@param catalog_for fun(call: moonshard.Execution): moonshard.Catalog
 ---@param variant "distributed"|"full"|"lazy"
 ---@return moonshard.Plan
 function PlanCache:variant(call, catalog_for, variant)
   shape.ensure(call.request.text)
-  local key = staged(shape.key(), call) .. "\0\0" .. variant
+  local key = with_decorator(shape.key(), call) .. "\0\0" .. variant
   return look_up(self.by_shape, key) or self:compile(key, call, catalog_for, variant)
 end
 

@@ -10,14 +10,15 @@ local keys = {}
 local state = shape.state
 local INTEGER, DECIMAL, STRING, PARAM = shape.INTEGER, shape.DECIMAL, shape.STRING, shape.PARAM
 local NULL, DEFAULT = shape.NULL, shape.DEFAULT
-local EXACT, EXACT_AS_REAL, NAME_BYTES = 2 ^ 53, 2 ^ 24, 63
+-- Up to here a float holds every integer.
+local MAX_SAFE, MAX_SAFE_REAL, NAME_BYTES = 2 ^ 53, 2 ^ 24, 63
 local PLAIN = {}
 
 -- What `item` gives for a cell that says DEFAULT.
 keys.default = {}
 
 local function survives_any_type(key, family)
-  if family == "integer" then return key < EXACT_AS_REAL and key > -EXACT_AS_REAL end
+  if family == "integer" then return key < MAX_SAFE_REAL and key > -MAX_SAFE_REAL end
   return family == "uuid" or (family == "text" and #key <= NAME_BYTES and key:byte(-1) ~= 32)
 end
 
@@ -68,7 +69,7 @@ end
 function keys.given(given, value, column, cast)
   local kind = type(given)
   if kind == "number" and (column.family == "integer" or not column.type) then
-    if given % 1 == 0 and given <= EXACT and given >= -EXACT then
+    if given % 1 == 0 and given <= MAX_SAFE and given >= -MAX_SAFE then
       return convert(INTEGER, given, value, column, cast)
     end
   elseif kind == "nil" or (kind == "userdata" and given == null) then

@@ -1,4 +1,5 @@
 -- Finds where each item of a list can match, and so each node's share of the list.
+-- For `WHERE id IN (1, 2, 3)`, customer_0 gets `IN (2)` and customer_1 gets `IN (1, 3)`.
 local keys = require "moonshard.route.keys"
 local new_table = require "table.new"
 local null = require "moonshard.util.null"
@@ -10,7 +11,8 @@ local lists = {}
 local ANY = "\0"
 lists.ANY = ANY
 
-local EXACT = 2 ^ 53
+-- Up to here a float holds every integer.
+local MAX_SAFE = 2 ^ 53
 local INTEGER, INT4_MAX, INT8_MAX = shape.INTEGER, 2147483647LL, 9223372036854775807LL
 
 ---Items by source, then by physical table. Items that can match no row are in no bucket.
@@ -60,7 +62,7 @@ local function sort_integers(call, found, test, strategy)
     local cell = cells[i * step]
     if cell.kind ~= INTEGER or cell.value < 0 or cell.value > largest then return nil end
     local number = tonumber(cell.value)
-    local target = by_residue[number < EXACT and number % period or tonumber(cell.value % period)]
+    local target = by_residue[number < MAX_SAFE and number % period or tonumber(cell.value % period)]
     if not target then return nil end
     local bucket = by_target[target]
     if not bucket then

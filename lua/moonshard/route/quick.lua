@@ -11,7 +11,8 @@ local type, tonumber = type, tonumber
 local state, int64 = shape.state, ffi.typeof("int64_t")
 local read_int8 = canonical.reader("int8").integer
 local INTEGER, STRING = shape.INTEGER, shape.STRING
-local EXACT, INT4 = 2 ^ 53, 2 ^ 31
+-- Up to here a float holds every integer.
+local MAX_SAFE, INT4 = 2 ^ 53, 2 ^ 31
 
 local function target_of(where, given)
   local kind, type_name, key = type(given), where.type, nil
@@ -35,7 +36,7 @@ local function literal_at(where)
   local cell = state.cells[index]
   if cell.kind == INTEGER then
     local number = tonumber(cell.value)
-    return number < EXACT and number > -EXACT and number or cell.value
+    return number < MAX_SAFE and number > -MAX_SAFE and number or cell.value
   end
   return cell.kind == STRING and select(2, shape.cell(index)) or nil
 end

@@ -159,7 +159,7 @@ end
 local ENDS_FAILURE = { commit = true, rollback = true, rollback_to = true }
 
 ---@param call moonshard.Execution
----@param plan moonshard.Plan
+---@param plan moonshard.SessionPlan
 ---@return moonshard.Cursor
 function control.run(call, plan)
   local session = call.session --[[@as moonshard.Session]]

@@ -3,7 +3,6 @@ local errors = require "moonshard.util.errors"
 local targets = require "moonshard.route.targets"
 local write = require "moonshard.exec.write"
 
----@type moonshard.OperatorKind
 local broadcast = {}
 
 ---@param operator moonshard.BroadcastOperator

@@ -4,7 +4,6 @@ local errors = require "moonshard.util.errors"
 local shape = require "moonshard.ffi.shape"
 local write = require "moonshard.exec.write"
 
----@type moonshard.OperatorKind
 local broadcast_check = {}
 
 local LONGEST_TIME = 100

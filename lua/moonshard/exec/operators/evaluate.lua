@@ -7,7 +7,6 @@ local result = require "moonshard.pg.result"
 local rows = require "moonshard.route.rows"
 local targets = require "moonshard.route.targets"
 
----@type moonshard.OperatorKind
 local evaluate = {}
 
 local function wanted_rows(call, insert, found)

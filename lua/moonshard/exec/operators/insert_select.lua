@@ -8,7 +8,6 @@ local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
 local targets = require "moonshard.route.targets"
 
----@type moonshard.OperatorKind
 local insert_select = {}
 
 local function describe(call, template, place)

@@ -2,7 +2,6 @@
 local targets = require "moonshard.route.targets"
 local write = require "moonshard.exec.write"
 
----@type moonshard.OperatorKind
 local modify = {}
 
 ---@param operator moonshard.ModifyOperator

@@ -4,7 +4,6 @@ local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
 local spool = require "moonshard.exec.spool"
 
----@type moonshard.OperatorKind
 local modifying_cte = {}
 
 -- What would let the rest of the statement feel a write of kind $2 that sets the columns $3: a trigger, a view or a

@@ -7,7 +7,6 @@ local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
 local write = require "moonshard.exec.write"
 
----@type moonshard.OperatorKind
 local parent_check = {}
 
 local NONE = {}
@@ -98,8 +97,8 @@ local function check(dispatcher, operator, list, returned, before)
     local row, unit = result.raw(answer).rows[1], units[i]
     local tie = unit.tie
     if row then
-      errors.refuse(unit.complaint, tie.parent.name, tie.parent_key, lookup.shown(tie, row[1]), tie.child.name,
-        unit.source)
+      local key = lookup.shown(tie, row[1] --[[@as string]])
+      errors.refuse(unit.complaint, tie.parent.name, tie.parent_key, key, tie.child.name, unit.source)
     end
   end
 end

@@ -2,7 +2,6 @@
 local shard_key_check = require "moonshard.route.shard_key_check"
 local write = require "moonshard.exec.write"
 
----@type moonshard.OperatorKind
 local kind = {}
 
 local function ask(operator, call, walker)

@@ -2,7 +2,6 @@
 local generated_keys = require "moonshard.route.generated_keys"
 local write = require "moonshard.exec.write"
 
----@type moonshard.OperatorKind
 local stored_keys = {}
 
 local function ask(operator, call)

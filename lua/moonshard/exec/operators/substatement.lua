@@ -2,7 +2,6 @@
 local executions = require "moonshard.route.execution"
 local render = require "moonshard.route.render"
 
----@type moonshard.OperatorKind
 local substatement = {}
 
 local NOWHERE = {}

@@ -100,10 +100,10 @@ local function reads_table(query, logical)
   return false
 end
 
--- Rows that are held never change, even if some overload of `unnest` is volatile.
+-- Spooled rows never change, even if some overload of `unnest` is volatile.
 local function may_change(body)
-  local is_held = body.from[1] and body.from[1].name == "moonshard_rows"
-  return colocation.tables(body)[1] or body.properties.volatile and not is_held
+  local is_spooled = body.from[1] and body.from[1].name == "moonshard_rows"
+  return colocation.tables(body)[1] or body.properties.volatile and not is_spooled
 end
 
 -- The first WITH query that could give the rest other rows than it gave the write, or than it had before the write.

@@ -16,7 +16,7 @@ end
 
 ---Sets `probe` and `probe_place`, if some data source has a node of every table.
 ---@param context moonshard.Context
----@param plan moonshard.Plan
+---@param plan moonshard.DistributedPlan
 function parameter_types.add(context, plan)
   local view, tables = context.statement, context.facts.conditions
   for _, source in ipairs(view.params_repeat and tables[1].table.sources or {}) do

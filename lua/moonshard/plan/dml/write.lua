@@ -1,6 +1,6 @@
 -- Builds the operators of a write that spans nodes. At the bottom is the one that writes: Insert, Modify or Broadcast.
 -- Every other is wrapped around it, and works before it, after it, or both. For a child table's upsert:
---   Evaluate > Lookup > Stored Keys > Parent Check > Shard Key Check > Insert > the Spools that its SQL reads
+--   Evaluate <- Lookup <- Stored Keys <- Parent Check <- Shard Key Check <- Insert <- the Spools that its SQL reads
 local layout = require "moonshard.sql.layout"
 local template = require "moonshard.rewrite.template"
 

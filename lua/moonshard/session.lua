@@ -88,7 +88,7 @@ end
 
 -- Whatever goes wrong in a transaction block aborts it.
 local function guarded(session, fn, first, second)
-  local deadline = session.dispatcher.alarm
+  local deadline = session.dispatcher.deadline
   session.busy = coroutine.running() or true
   deadline:begin_call()
   local ok, answer = pcall(fn, first, second)
@@ -210,7 +210,7 @@ Session.follow_reload = follow_reload
 ---Internal: from another coroutine, makes the running call fail with 57014, unless it is already committing.
 ---@return boolean found false if nothing was running
 function Session:cancel()
-  return self.dispatcher.alarm:cancel()
+  return self.dispatcher.deadline:cancel()
 end
 
 ---Sets the hints of the statements that follow, in place of any earlier ones.
@@ -245,7 +245,7 @@ function Session:close()
   if is_foreign(self) then return end
   if was_interrupted(self) then
     self.busy = false
-    self.dispatcher.alarm:end_call()
+    self.dispatcher.deadline:end_call()
     self.dispatcher:revoke()
   end
   check_free(self, 2)

@@ -276,11 +276,11 @@ describe("atomic commit", function()
     local function count(relation) return postgres.run(sources[2], "SELECT FROM " .. relation).count end
     postgres.run(sources[2], "CREATE TABLE t (id int)")
     local dispatcher, controller, failure = link_to(sources), cqueues.new(), nil
-    dispatcher.alarm:begin_call()
+    dispatcher.deadline:begin_call()
     controller:wrap(function() failure = failure_of(write_both, dispatcher, 1) end)
     controller:wrap(function()
       repeat cqueues.sleep(0.01) until count "pg_stat_activity WHERE wait_event = 'SyncRep'" == 1
-      dispatcher.alarm:ring()
+      dispatcher.deadline:ring()
     end)
     assert(controller:loop(60))
     assert.equal("57014", failure.sqlstate)

@@ -140,13 +140,13 @@ describe("a statement", function()
 
   it("finishes a commit that runs out of time after its commit point", function()
     assert(session:query "UPDATE t SET v = 1; COMMIT; BEGIN; UPDATE t SET v = 2")
-    local connection, alarm = session.dispatcher.transaction.branch_on.ds_1.connection, session.dispatcher.alarm
+    local connection, deadline = session.dispatcher.transaction.branch_on.ds_1.connection, session.dispatcher.deadline
     function connection:queue(sql, ...)
-      if sql:find "^COMMIT PREPARED" then alarm:set(0) end
+      if sql:find "^COMMIT PREPARED" then deadline:set(0) end
       return getmetatable(self).queue(self, sql, ...)
     end
     assert(session:query "COMMIT")
-    assert.equal(0, alarm.seconds)
+    assert.equal(0, deadline.seconds)
     assert.same({ { "2" } }, w:on("ds_1", "SELECT v FROM t").rows)
   end)
 

@@ -33,7 +33,7 @@ local NO_OPTIONS = {} ---@type moonshard.RunOptions
 
 ---@class moonshard.Dispatcher
 ---@field pools moonshard.Pools
----@field alarm moonshard.Deadline
+---@field deadline moonshard.Deadline
 ---@field transaction? moonshard.Transaction
 ---@field latest? moonshard.Transaction the open transaction, or the last one, which may still be ending
 ---@field request? any the identity of the nginx request that it belongs to
@@ -46,7 +46,7 @@ Dispatcher.__index = Dispatcher
 ---@return moonshard.Dispatcher
 function dispatchers.new(pools)
   return setmetatable({ pools = pools, settings = settings.NONE, options = NO_OPTIONS,
-    alarm = deadlines.new(pools.host) }, Dispatcher)
+    deadline = deadlines.new(pools.host) }, Dispatcher)
 end
 
 ---Like `pcall(fn, argument)`, with `options` applied to every unit that runs meanwhile.
@@ -104,7 +104,7 @@ local function connect(self, leg, units, writes, for_stream)
   if self.transaction then
     queued = self.transaction:enlist(leg, writes, current.value_of.lock_timeout)
   else
-    leg.connection = pool:acquire(for_stream, nil, self.alarm)
+    leg.connection = pool:acquire(for_stream, nil, self.deadline)
     if current.request then
       reuse.queue_own(self, leg.connection, current.request.sql, current.request.params)
       queued = 1
@@ -271,7 +271,7 @@ end
 local function borrow(self, source, fn, ...)
   local pool = self.pools:of(source)
   if pool.streaming >= pool.source.pool.size then stream.buffer(self) end
-  local connection = pool:acquire(false, nil, self.alarm)
+  local connection = pool:acquire(false, nil, self.deadline)
   local ok, answer = pcall(fn, self, connection, source, ...)
   connection:discard()
   if connection.status == "failed" and not connection:is_closed() then
@@ -328,7 +328,7 @@ end
 ---@return moonshard.Transaction
 function Dispatcher:begin(modes)
   self.transaction = transaction.new(self.pools, self.settings, modes)
-  self.latest, self.transaction.alarm = self.transaction, self.alarm
+  self.latest, self.transaction.deadline = self.transaction, self.deadline
   return self.transaction
 end
 

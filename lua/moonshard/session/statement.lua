@@ -244,7 +244,7 @@ end
 function statement.start_clock(session)
   local dispatcher = session.dispatcher
   local seconds = dispatcher.settings.timeout or session.generation.rules.limits.statement_timeout / 1000
-  dispatcher.alarm:set(seconds > 0 and seconds or nil)
+  dispatcher.deadline:set(seconds > 0 and seconds or nil)
 end
 
 ---@param call moonshard.Execution

@@ -24,7 +24,7 @@ local transaction = {}
 ---@field failed boolean only a rollback can follow
 ---@field commands string[] the replay log
 ---@field modes? moonshard.Modes
----@field alarm? moonshard.Deadline
+---@field deadline? moonshard.Deadline
 ---@field is_users? boolean the user began it, so it lasts from one call to the next
 ---@field thread? thread the only one that can end it
 ---@field time? string what `now()` gives
@@ -55,7 +55,7 @@ function Transaction:keeps_snapshot()
 end
 
 local function join(self, source, pool)
-  local connection = pool:acquire(false, self, self.alarm)
+  local connection = pool:acquire(false, self, self.deadline)
   if self.is_users then pool.lent = pool.lent + 1 end
   local branch = {
     source = source, pool = pool, connection = connection, wrote = false, done = 0, queued = 0, mark = 0,

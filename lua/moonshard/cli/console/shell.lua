@@ -43,11 +43,11 @@ end
 
 local function probe(pools, source)
   local dispatcher = dispatchers.new(pools)
-  dispatcher.alarm:begin_call()
-  dispatcher.alarm:set(PROBE_SECONDS)
+  dispatcher.deadline:begin_call()
+  dispatcher.deadline:set(PROBE_SECONDS)
   ---@type boolean, any
   local ok, failure = pcall(dispatcher.run, dispatcher, { { source = source, sql = "SELECT 1" } })
-  dispatcher.alarm:end_call()
+  dispatcher.deadline:end_call()
   dispatcher:close()
   if ok then return nil end
   local is_silent = errors.is(failure) and failure.sqlstate == errors.sqlstate.timeout

@@ -21,7 +21,7 @@ local function differs(dispatcher, source, name)
   local seen = result.first_column(dispatcher:run({ { source = source, sql = sql } })[1])[1]
   -- Waiting for a full pool while holding one of its connections could be a deadlock.
   local is_full = pool.in_use >= pool.source.pool.size or pool.slots:waiting() > 0
-  local controls = control_pool.new(dispatcher.pools, dispatcher.alarm, is_full and {} or nil)
+  local controls = control_pool.new(dispatcher.pools, dispatcher.deadline, is_full and {} or nil)
   return seen ~= controls:run(controls.on_source_briefly, controls, source, read, sql)
 end
 

@@ -207,7 +207,7 @@ end
 -- Calls `fn(self, controls, ...)` as pcall would.
 local function try(self, dispatcher, fn, ...)
   local holds = dispatcher.transaction and dispatcher.transaction.branches[1] or self.pools.streams[1]
-  local controls = control_pool.new(self.pools, dispatcher.alarm, (holds or self.is_dry_run) and {} or nil)
+  local controls = control_pool.new(self.pools, dispatcher.deadline, (holds or self.is_dry_run) and {} or nil)
   return pcall(controls.run, controls, fn, self, controls, ...)
 end
 

@@ -23,7 +23,7 @@ end
 
 ---Starts the plan of a statement that spans nodes.
 ---@param context moonshard.Context
----@return moonshard.Plan plan to which the caller adds its `operator` or `scatter`
+---@return moonshard.DistributedPlan plan to which the caller adds its `operator`
 function distributed.prepare(context)
   local view = context.statement
   query_properties.find(view, context.catalog)
@@ -45,11 +45,12 @@ end
 ---@return moonshard.Token[] overrides
 function distributed.fetch_remote(context, query, is_shared)
   local node = rules.gather(context, { kind = "query", query = query, target = query.target, is_shared = is_shared })
-  local overrides = emit.replacements(context, node --[[@as moonshard.LogicalGather]])
+  ---@cast node moonshard.LogicalGather
+  local overrides = emit.replacements(context, node)
   for _, input in ipairs(node.inputs) do
     local part = input.query or input.kind == "table" and input.item or input.item.body
     colocation.materialize(context.statement, part)
-    part.node.fetched = true
+    context.statement.fetched[part.node] = true
   end
   return overrides
 end

@@ -33,6 +33,7 @@ local tree = require "moonshard.sql.tree"
 ---@field pins integer[] the slots whose text planning has looked at
 ---@field steps integer see `spend`
 ---@field not_colocated table<moonshard.Query, true> remembers where `colocation.distribution` gave nil
+---@field fetched table<moonshard.Node, true> the parts of a write that run once ahead of it, and not on each node
 ---@field lazy? boolean it is being planned so that only stored columns are fetched ahead of the last step
 ---@field query? moonshard.Query set by name resolution, like the lists below
 ---@field queries moonshard.Query[]
@@ -91,6 +92,7 @@ function Statement.parse(text)
     pins = {},
     steps = 0,
     not_colocated = {},
+    fetched = {},
   }, Statement)
   index_tokens(statement)
   return statement

@@ -66,12 +66,12 @@ function defaults.refuse_serial(logical, name)
     logical.name, name, logical.kind == "broadcast" and "differ between the copies" or "repeat on each node")
 end
 
-local function find_call(node, test)
-  if node.query and node.query.materialized then return node.testexpr and find_call(node.testexpr, test) end
-  if node.fetched then return nil end
+local function find_call(fetched, node, test)
+  if node.query and node.query.materialized then return node.testexpr and find_call(fetched, node.testexpr, test) end
+  if fetched[node] then return nil end
   if node.routine and test(node.funcname[#node.funcname].sval, node.routine) then return node end
   for _, child in ipairs(node) do
-    local found = find_call(child, test)
+    local found = find_call(fetched, child, test)
     if found then return found end
   end
 end
@@ -85,11 +85,13 @@ local function draws_from_sequence(name)
 end
 
 ---The first call that the nodes of a table cannot each make for themselves.
+---@param statement moonshard.Statement
 ---@param logical moonshard.Table
 ---@param node moonshard.Node whose calls know their routines
 ---@return string? name
-function defaults.unsharable_call(logical, node)
-  local call = find_call(node, logical.kind == "broadcast" and differs_by_source or draws_from_sequence)
+function defaults.unsharable_call(statement, logical, node)
+  local test = logical.kind == "broadcast" and differs_by_source or draws_from_sequence
+  local call = find_call(statement.fetched, node, test)
   return call and table.concat(tree.names(call.funcname), ".")
 end
 

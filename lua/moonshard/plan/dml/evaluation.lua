@@ -35,11 +35,11 @@ local function chosen_rows(_, place)
   return place.rows
 end
 
-local function rows_with_calls(logical, query, cell)
+local function rows_with_calls(statement, logical, query, cell)
   local rows = {}
   for i, row in ipairs(query.source.node.valuesLists) do
-    rows[i - 1] = defaults.unsharable_call(logical, row.items[cell]) and true or nil
-    row.items[cell].fetched = rows[i - 1]
+    rows[i - 1] = defaults.unsharable_call(statement, logical, row.items[cell]) and true or nil
+    statement.fetched[row.items[cell]] = rows[i - 1]
   end
   return rows
 end
@@ -53,7 +53,7 @@ local function describe(context, insert, definition)
   -- A cell for part of a column has another type, which the catalog does not tell.
   local query = context.statement.query --[[@as moonshard.Query]]
   if found.cell and query.node.cols and query.node.cols[found.cell].indirection then return nil end
-  if found.cell then found.always = rows_with_calls(logical, query, found.cell) end
+  if found.cell then found.always = rows_with_calls(context.statement, logical, query, found.cell) end
   if found.cell and (found.key or next(found.always)) then
     if query.source.reads_outer_cte then
       errors.refuse("a VALUES list that reads a WITH query cannot also say DEFAULT: leave that column out")

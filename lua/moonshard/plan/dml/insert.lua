@@ -335,7 +335,7 @@ local function plan_values(context, query, found)
   local lookup = looks_up_parents(query) and parent_lookup.lookup(query.target, context.catalog)
   local as_typed = template.whole(context, overrides[1] and overrides)
   local evaluations = evaluation.plan(context, found)
-  modify.require_sharable(logical, query.node)
+  modify.require_sharable(context.statement, logical)
   local builder = Builder.new(context, overrides, { kind = "insert", insert = found, tables = tables,
     follows_parents = looks_up_parents(query), tier = "concat", reason = "each node changes its own rows" }, tables)
   shard_key_check.wrap(builder)

@@ -58,10 +58,10 @@ local function needs_own_statement(view)
   return false
 end
 
+---@param statement moonshard.Statement
 ---@param logical moonshard.Table
----@param node moonshard.Node?
-function modify.require_sharable(logical, node)
-  local name = node and logical.nodes[2] and defaults.unsharable_call(logical, node)
+function modify.require_sharable(statement, logical)
+  local name = logical.nodes[2] and defaults.unsharable_call(statement, logical, statement.query.node)
   if name then errors.refuse("%s() would give each node of %s another value", name, logical.name) end
 end
 
@@ -123,7 +123,7 @@ function modify.plan_distributed(context)
     errors.refuse("the nodes of %s cannot each be given the rows that this write reads", logical.name)
   end
   if plan.reads_first then parameter_types.add(context, plan) end
-  modify.require_sharable(logical, query.node)
+  modify.require_sharable(context.statement, logical)
   local nodes = scatter.new(context, nil, colocation.tables(query), assert(distribution))
   local builder = Builder.new(context, overrides, { kind = "modify", scatter = nodes, reads_first = plan.reads_first,
     tier = "concat", reason = "each node changes its own rows" }, nodes.tables)

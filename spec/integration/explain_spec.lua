@@ -1,4 +1,5 @@
 local json = require "cjson"
+local process = require "spec.support.process"
 local world = require "spec.support.world"
 
 local EXTRA_RULES = [[
@@ -138,3 +139,38 @@ Append (actual rows=3)
     same_contents()
   end)
 end)
+
+-- The golden plans have every kind of operator.
+for name, fixture in pairs {
+  reads = { setup = require "spec.fixtures.rows" },
+  writes = { setup = require "spec.fixtures.rows" },
+  children = { rules = "spec/fixtures/family/rules.yaml", setup = {
+    "INSERT INTO sale VALUES (1, 1), (4, 2), (5, 1)", "INSERT INTO shipment VALUES (1, 1, 'a')" } },
+} do
+  describe("EXPLAIN of the golden " .. name, function()
+    local w
+
+    local function undone(sql)
+      assert(w.session:raw "BEGIN")
+      local answer, message, sqlstate = w.session:raw(sql)
+      assert(w.session:raw "ROLLBACK")
+      return answer, sqlstate, message
+    end
+
+    lazy_setup(function() w = world.new(fixture) end)
+    lazy_teardown(function() w:close() end)
+
+    for sql in ("\n" .. process.read_file(("spec/plans/golden/%s.txt"):format(name))):gmatch "\n(%u[^\n]*)" do
+      it("has the outcome of " .. sql, function()
+        local answer, sqlstate = undone(sql)
+        local shown, shown_state, message = undone("EXPLAIN (ANALYZE, FORMAT JSON) " .. sql)
+        assert.equal(sqlstate, shown_state, message)
+        if not answer then return end
+        assert(undone("EXPLAIN " .. sql))
+        local root = json.decode(shown.rows[1][1])[1].Plan
+        -- PostgreSQL's own plan of a write counts only the rows of RETURNING.
+        if root["Node Type"] ~= "ModifyTable" then assert.equal(answer.count, root["Actual Rows"]) end
+      end)
+    end
+  end)
+end

@@ -60,7 +60,7 @@ local NONE = {}
 
 ---Readies a call for the operators of a plan.
 ---@param call moonshard.Execution
----@param plan moonshard.Plan
+---@param plan moonshard.DistributedPlan
 function operators.begin(call, plan)
   call.distributed, call.spent, call.fetching = plan, {}, 0
   if plan.probe then call.types = call.types or parameter_types.of(call, plan) end

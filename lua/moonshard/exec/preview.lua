@@ -13,7 +13,7 @@ local function add_step(found, step)
 end
 
 ---@param call moonshard.Execution
----@param distributed moonshard.Plan
+---@param distributed moonshard.DistributedPlan
 ---@param default_source string
 ---@return moonshard.Unit[] units what the shards get
 ---@return moonshard.Unit[] finish what one server runs over their rows

@@ -12,6 +12,7 @@
 ---@field defines? { schemaname: string?, relname: string } the table that it creates or alters
 ---@field changes_catalog? boolean
 ---@field texts? string[] of a script: its statements
+---@field opens_lists? boolean a decorator's pass that only marks the text, so that the next sees all of each list
 ---How it is routed:
 ---@field template? moonshard.Template the whole statement, for one node
 ---@field tables? moonshard.Conditions[] every table in the template
@@ -56,7 +57,6 @@
 ---@field next integer the first decorator that has yet to see that text
 ---@field transforms moonshard.Transform[]
 ---@field lists_columns? boolean it spells out `*`
----@field opens_lists? boolean it only marks the text, so that the next pass sees every item of a list
 
 ---@class moonshard.SessionPlan: moonshard.Plan
 ---@field action string such as "begin", "set" or "show"

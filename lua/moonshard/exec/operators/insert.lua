@@ -3,7 +3,6 @@ local errors = require "moonshard.util.errors"
 local rows = require "moonshard.route.rows"
 local write = require "moonshard.exec.write"
 
----@type moonshard.OperatorKind
 local insert = {}
 
 ---@param operator moonshard.InsertOperator

@@ -53,6 +53,7 @@ function lookup.parents(dispatcher, plan, texts)
   return sources
 end
 
+---@return string[]
 local function join_keys(operator, call)
   return rows.join_keys(call, operator.insert) or call.is_explained and {}
     or errors.refuse(rows.UNKNOWN_KEY, operator.insert.target.table.name)

@@ -4,7 +4,7 @@ local column_rules = require "moonshard.config.column_rules"
 local errors = require "moonshard.util.errors"
 local form = require "moonshard.config.form"
 local names = require "moonshard.topology.names"
-local protection = require "moonshard.config.protection"
+local protection = require "moonshard.topology.protection"
 
 local encrypt = { tag = "!ENCRYPT" }
 

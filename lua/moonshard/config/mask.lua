@@ -2,7 +2,7 @@
 local Definitions = require "moonshard.config.definitions"
 local column_rules = require "moonshard.config.column_rules"
 local form = require "moonshard.config.form"
-local protection = require "moonshard.config.protection"
+local protection = require "moonshard.topology.protection"
 
 local mask = { tag = "!MASK" }
 

@@ -1,7 +1,7 @@
 -- Takes stored values out of a server's error, when it concerns a table with masked or encrypted columns.
 -- "Failing row contains (1, ann@x.org)" is in the DETAIL, and `WHERE email::int = 1` puts a value in the message.
 local errors = require "moonshard.util.errors"
-local protection = require "moonshard.config.protection"
+local protection = require "moonshard.topology.protection"
 
 local redaction = {}
 

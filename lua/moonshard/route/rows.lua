@@ -10,7 +10,7 @@ local keys = require "moonshard.route.keys"
 local nodes = require "moonshard.route.nodes"
 local unit_targets = require "moonshard.route.targets"
 local key_text = require("moonshard.key").text
-local protection = require "moonshard.config.protection"
+local protection = require "moonshard.topology.protection"
 
 local rows = {}
 

@@ -2,7 +2,7 @@
 local canonical = require "moonshard.key.canonical"
 local errors = require "moonshard.util.errors"
 local keys = require "moonshard.route.keys"
-local protection = require "moonshard.config.protection"
+local protection = require "moonshard.topology.protection"
 
 local shard_key_check = {}
 

@@ -1,7 +1,7 @@
 -- The Lua prompt of `moonshard lua` and of the shell's `\lua`.
 local interrupt = require "moonshard.standalone.interrupt"
 local lua_text = require "moonshard.cli.console.lua_text"
-local protection = require "moonshard.config.protection"
+local protection = require "moonshard.topology.protection"
 local terminal = require "moonshard.cli.terminal"
 
 local repl = {}

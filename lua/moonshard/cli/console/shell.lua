@@ -9,7 +9,7 @@ local execute = require "moonshard.cli.console.execute"
 local host = require "moonshard.standalone.host"
 local interrupt = require "moonshard.standalone.interrupt"
 local place = require "moonshard.cli.console.place"
-local protection = require "moonshard.config.protection"
+local protection = require "moonshard.topology.protection"
 local script = require "moonshard.ffi.script"
 local terminal = require "moonshard.cli.terminal"
 

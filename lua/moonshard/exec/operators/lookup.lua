@@ -3,7 +3,7 @@
 local errors = require "moonshard.util.errors"
 local lookup_units = require "moonshard.route.lookup_units"
 local new_table = require "table.new"
-local protection = require "moonshard.config.protection"
+local protection = require "moonshard.topology.protection"
 local result = require "moonshard.pg.result"
 local rows = require "moonshard.route.rows"
 

@@ -1,7 +1,7 @@
 -- Refuses the statements that would get around !ENCRYPT and !MASK without naming a column that those rules know.
 local errors = require "moonshard.util.errors"
 local physical = require "moonshard.topology.physical"
-local protection = require "moonshard.config.protection"
+local protection = require "moonshard.topology.protection"
 local suggest = require "moonshard.util.suggest"
 local tree = require "moonshard.sql.tree"
 

@@ -4,7 +4,7 @@ local errors = require "moonshard.util.errors"
 local index_of = require("moonshard.util.collections").index_of
 local physical = require "moonshard.topology.physical"
 local protected_columns = require "moonshard.plan.analysis.protected_columns"
-local protection = require "moonshard.config.protection"
+local protection = require "moonshard.topology.protection"
 local references = require "moonshard.sql.references"
 local word_set = require("moonshard.util.collections").word_set
 

@@ -25,7 +25,9 @@ local operators = {}
 ---@class moonshard.OperatorKind
 ---@field run fun(operator: any, call: moonshard.Execution, walker: moonshard.Walker,
 ---demand: moonshard.Demand): moonshard.Cursor[] runs its inputs too
----@field explain fun(operator: any, call: moonshard.Execution, step: moonshard.ExplainStep, default_source: string,
+---@field atomic? boolean it runs in a transaction, so that its failure undoes what its inputs wrote
+---@field label? string enough, in place of `explain`, for one that has nothing else to show
+---@field explain? fun(operator: any, call: moonshard.Execution, step: moonshard.ExplainStep, default_source: string,
 ---walker: moonshard.Walker)
 ---@field prepare? fun(operator: any, call: moonshard.Execution, walker: moonshard.Walker): any
 ---supplies holes before its inputs are explained
@@ -66,12 +68,17 @@ function operators.begin(call, plan)
   if plan.probe then call.types = call.types or parameter_types.of(call, plan) end
 end
 
+local function run_atomically(operator, call, ...)
+  return call.session.dispatcher:atomically(KINDS[operator.kind].run, operator, call, ...)
+end
+
 ---@param call moonshard.Execution
 ---@param operator moonshard.Operator
 ---@param demand? moonshard.Demand
 ---@return moonshard.Cursor[] cursors from a Scatter, one for each unit; from a Spool, none; otherwise one
 function operators.run(call, operator, demand)
-  local run, profile = KINDS[operator.kind].run, (call.whole or call).profile
+  local kind, profile = KINDS[operator.kind], (call.whole or call).profile
+  local run = kind.atomic and run_atomically or kind.run
   if profile then return profile:run(run, operator, call, operators, demand or NONE) end
   return run(operator, call, operators, demand or NONE)
 end
@@ -115,13 +122,14 @@ end
 
 local function explain(call, operator, default_source, steps)
   if steps[operator] then return steps[operator] end
-  local kind, step = KINDS[operator.kind], { operator = operator, inputs = {} }
+  local kind = KINDS[operator.kind]
+  local step = { operator = operator, label = kind.label, inputs = {} }
   if kind.prepare then kind.prepare(operator, call, operators) end
   for i, input in ipairs(operator.inputs) do
     step.inputs[i] = explain(call, input, default_source, steps)
     step.source = step.source or step.inputs[i].source
   end
-  kind.explain(operator, call, step, default_source, operators)
+  if kind.explain then kind.explain(operator, call, step, default_source, operators) end
   steps[operator], step.source = step, step.source or step.units and step.units[1] and step.units[1].source
   return step
 end

@@ -219,7 +219,9 @@ local function try(attempt)
   attempt.route = route
 
   local kind = route.plan.kind
-  if kind == "session" then return true, control.run(route.call, route.plan), route.call end
+  if kind == "session" then
+    return true, control.run(route.call, route.plan --[[@as moonshard.SessionPlan]]), route.call
+  end
   if kind == "empty" then return true, cursor.empty(""), route.call end
   if kind ~= "ddl" then return run_checked(attempt, route, now) end
   local answer = ddl.run(route)

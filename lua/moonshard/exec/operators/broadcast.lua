@@ -3,14 +3,14 @@ local errors = require "moonshard.util.errors"
 local targets = require "moonshard.route.targets"
 local write = require "moonshard.exec.write"
 
-local broadcast = {}
+local broadcast = { atomic = true }
 
 ---@param operator moonshard.BroadcastOperator
 function broadcast.places(operator)
   return targets.copies(operator.table, operator.tables)
 end
 
-local function send(operator, call, walker)
+function broadcast.run(operator, call, walker)
   walker.supply(call, operator)
   local dispatcher, places = call.session.dispatcher, walker.places(call, operator)
   local units = write.units(call, operator, places)
@@ -24,10 +24,6 @@ local function send(operator, call, walker)
     end
   end
   return { write.combine(places, { write.take_extra_columns(call, operator, answers)[1] }, places[1].source) }
-end
-
-function broadcast.run(operator, call, walker)
-  return call.session.dispatcher:atomically(send, operator, call, walker)
 end
 
 ---@param operator moonshard.BroadcastOperator

@@ -4,7 +4,7 @@ local errors = require "moonshard.util.errors"
 local shape = require "moonshard.ffi.shape"
 local write = require "moonshard.exec.write"
 
-local broadcast_check = {}
+local broadcast_check = { atomic = true, label = "Broadcast Check" }
 
 local LONGEST_TIME = 100
 
@@ -36,7 +36,7 @@ local function sorted_text(rows)
   return table.concat(rows)
 end
 
-local function write_and_check(operator, call, walker)
+function broadcast_check.run(operator, call, walker)
   local returned = ask(operator, call)
   local answer = walker.run(call, operator.inputs[1])
   local expected = returned and sorted_text(returned[1])
@@ -50,14 +50,6 @@ local function write_and_check(operator, call, walker)
   return answer
 end
 
-function broadcast_check.run(operator, call, walker)
-  return call.session.dispatcher:atomically(write_and_check, operator, call, walker)
-end
-
 broadcast_check.prepare = ask
-
-function broadcast_check.explain(_, _, step)
-  step.label = "Broadcast Check"
-end
 
 return broadcast_check

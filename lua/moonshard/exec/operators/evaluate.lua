@@ -7,7 +7,7 @@ local result = require "moonshard.pg.result"
 local rows = require "moonshard.route.rows"
 local targets = require "moonshard.route.targets"
 
-local evaluate = {}
+local evaluate = { atomic = true, label = "Evaluate" }
 
 local function wanted_rows(call, insert, found)
   local typed, defaulted = {}, {}
@@ -60,7 +60,7 @@ local function ask_server(operator, call, walker)
   end
 end
 
-local function evaluate_and_write(operator, call, walker)
+function evaluate.run(operator, call, walker)
   call.evaluated = {}
   rows.generate_keys(call, operator.insert)
   -- All that the statement reads is fetched before a sequence is drawn from.
@@ -69,17 +69,9 @@ local function evaluate_and_write(operator, call, walker)
   return walker.run(call, operator.inputs[1])
 end
 
-function evaluate.run(operator, call, walker)
-  return call.session.dispatcher:atomically(evaluate_and_write, operator, call, walker)
-end
-
 ---@param operator moonshard.Evaluate
 function evaluate.prepare(operator, call)
   rows.generate_keys(call, operator.insert)
-end
-
-function evaluate.explain(_, _, step)
-  step.label = "Evaluate"
 end
 
 return evaluate

@@ -8,7 +8,7 @@ local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
 local targets = require "moonshard.route.targets"
 
-local insert_select = {}
+local insert_select = { atomic = true }
 
 local function describe(call, template, place)
   local unit = render.unit(template, call, place)
@@ -52,7 +52,7 @@ local function insert_nothing(call, operator, place)
   return { answer }
 end
 
-local function read_then_insert(operator, call, walker)
+function insert_select.run(operator, call, walker)
   local place = targets.any(operator.target, operator.tables)
   walker.supply(call, operator.check)
   describe(call, operator.check, place)
@@ -64,10 +64,6 @@ local function read_then_insert(operator, call, walker)
   if not list[1] then return insert_nothing(call, operator, place) end
   call.state[operator.values] = { "VALUES " .. table.concat(list, ",") }
   return walker.run(call, operator.inputs[#operator.inputs])
-end
-
-function insert_select.run(operator, call, walker)
-  return call.session.dispatcher:atomically(read_then_insert, operator, call, walker)
 end
 
 ---@param operator moonshard.InsertSelect

@@ -4,7 +4,7 @@ local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
 local spool = require "moonshard.exec.spool"
 
-local modifying_cte = {}
+local modifying_cte = { atomic = true }
 
 -- What would let the rest of the statement feel a write of kind $2 that sets the columns $3: a trigger, a view or a
 -- rule, inheritance with a table that the rest uses ($5), a foreign key that refers to a changed row, and one that a
@@ -45,7 +45,7 @@ local function check_triggers(dispatcher, operator)
   end
 end
 
-local function write_then_rest(operator, call, walker)
+function modifying_cte.run(operator, call, walker)
   local session = call.session
   local dispatcher = session.dispatcher
   if operator.neighbours[1] then check_triggers(dispatcher, operator) end
@@ -65,10 +65,6 @@ local function write_then_rest(operator, call, walker)
     call.state[operator.returned] = rows:between("SELECT " .. rows:targets(nil, values) .. " FROM ")
   end
   return walker.run(call, operator.inputs[2])
-end
-
-function modifying_cte.run(operator, call, walker)
-  return call.session.dispatcher:atomically(write_then_rest, operator, call, walker)
 end
 
 ---@param operator moonshard.ModifyingCte

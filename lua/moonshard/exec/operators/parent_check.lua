@@ -7,7 +7,7 @@ local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
 local write = require "moonshard.exec.write"
 
-local parent_check = {}
+local parent_check = { atomic = true, label = "Parent Check" }
 
 local NONE = {}
 
@@ -107,7 +107,7 @@ local function ask(operator, call)
   return write.ask_for(call, operator.stored)
 end
 
-local function write_and_check(operator, call, walker)
+function parent_check.run(operator, call, walker)
   local places, returned = walker.places(call, operator), ask(operator, call)
   local before = read_before(call, operator, places, walker)
   local answer = walker.run(call, operator.inputs[1])
@@ -115,14 +115,6 @@ local function write_and_check(operator, call, walker)
   return answer
 end
 
-function parent_check.run(operator, call, walker)
-  return call.session.dispatcher:atomically(write_and_check, operator, call, walker)
-end
-
 parent_check.prepare = ask
-
-function parent_check.explain(_, _, step)
-  step.label = "Parent Check"
-end
 
 return parent_check

@@ -2,7 +2,7 @@
 local generated_keys = require "moonshard.route.generated_keys"
 local write = require "moonshard.exec.write"
 
-local stored_keys = {}
+local stored_keys = { label = "Stored Keys" }
 
 local function ask(operator, call)
   return call.generated_keys and write.ask_for(call, operator.stored)
@@ -17,9 +17,5 @@ function stored_keys.run(operator, call, walker)
 end
 
 stored_keys.prepare = ask
-
-function stored_keys.explain(_, _, step)
-  step.label = "Stored Keys"
-end
 
 return stored_keys

@@ -2,11 +2,11 @@
 local executions = require "moonshard.route.execution"
 local render = require "moonshard.route.render"
 
-local substatement = {}
+local substatement = { atomic = true }
 
 local NOWHERE = {}
 
-local function send(operator, call, walker)
+function substatement.run(operator, call, walker)
   walker.supply(call, operator)
   local unit = render.unit(operator.template, call, NOWHERE)
   local step = executions.new({ text = unit.sql, params = unit.params, types = unit.types, vars = call.vars,
@@ -19,10 +19,6 @@ local function send(operator, call, walker)
     call.generated_keys = table.move(made, 1, #made, #all + 1, all)
   end
   return { answer }
-end
-
-function substatement.run(operator, call, walker)
-  return call.session.dispatcher:atomically(send, operator, call, walker)
 end
 
 ---@param operator moonshard.Substatement

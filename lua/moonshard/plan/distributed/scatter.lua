@@ -22,7 +22,7 @@ local function driver_of(distribution)
 end
 
 ---@param context moonshard.Context
----@param template moonshard.Template
+---@param template? moonshard.Template nil for a Modify, which has its own
 ---@param tables moonshard.Item[]
 ---@param distribution moonshard.Distribution
 ---@return moonshard.Scatter

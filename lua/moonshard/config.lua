@@ -15,7 +15,7 @@ local transaction = require "moonshard.config.transaction"
 local version4 = require "moonshard.compat.dialects.version4"
 local yaml = require "moonshard.ffi.yaml"
 
-require "moonshard.plugins.builtin"
+require "moonshard.config.built_in_plugins"
 
 local config = {}
 

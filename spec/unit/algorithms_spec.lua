@@ -1,4 +1,4 @@
-require "moonshard.plugins.builtin"
+require "moonshard.config.built_in_plugins"
 local groovy = require "moonshard.compat.groovy"
 local process = require "spec.support.process"
 local registry = require "moonshard.registry"

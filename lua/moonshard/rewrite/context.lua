@@ -269,7 +269,7 @@ function Context.quote_name(_, name)
 end
 
 ---Makes a hole for the physical name of one of the statement's tables.
----@param item moonshard.Item
+---@param item moonshard.Item|moonshard.DdlItem
 ---@return moonshard.Hole
 function Context.physical_name(_, item)
   return { as = "table", index = item.index }

@@ -40,7 +40,8 @@ local INNER = {}
 
 ---@return moonshard.Context
 local function inner(ctx)
-  return type(ctx) == "table" and ctx[INNER] or error("a method of the context is called with a colon", 3)
+  if type(ctx) ~= "table" or not ctx[INNER] then error("a method of the context is called with a colon", 3) end
+  return ctx[INNER]
 end
 
 -- These are tail calls, so a method that blames its caller names the plugin's line.
@@ -76,7 +77,8 @@ end
 ---@return moonshard.Context
 local function sharded(ctx, method)
   local context = inner(ctx)
-  return not context.is_early and context or error(('ctx:%s works only with after = "sharding"'):format(method), 3)
+  if context.is_early then error(('ctx:%s works only with after = "sharding"'):format(method), 3) end
+  return context
 end
 
 ---@param item moonshard.Item|moonshard.DdlItem

@@ -33,7 +33,6 @@ local insert = {}
 ---@field serial_cells? integer[]
 ---@field keeps_runs? boolean a unit takes only rows that follow one another
 ---@field updates? boolean it is an upsert, which fails if two of its rows meet in one
----@field added_names? string[] the SQL that names the columns which the engine adds
 ---@field generated? { column: string, generator: table, cell: integer?, definition: moonshard.StoredColumn? }
 
 ---@class moonshard.InsertOperator: moonshard.Write

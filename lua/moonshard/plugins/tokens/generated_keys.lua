@@ -20,8 +20,8 @@ end
 ---@param ctx moonshard.PluginContext
 local function generate(ctx)
   local insert, query = ctx:insert(), assert(ctx.statement.query)
-  if not (insert and insert.key) then return end
-  local key = insert.key
+  local key = insert and insert.key
+  if not insert or not key then return end
   local clause = overriding(query, key.column)
   if not insert.rows then
     local first = word_from(ctx.statement, query.target.span.last + 1, "default")

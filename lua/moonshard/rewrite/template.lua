@@ -171,7 +171,7 @@ end
 function template.compose(context, pieces, overrides)
   local compiler = new_compiler(context, overrides)
   local steps = compiler:pieces({ open = compiler.open, renumbers = true }, pieces)
-  steps.inputs = compiler.inputs
+  if compiler.inputs then steps.inputs = compiler.inputs end
   return steps
 end
 
@@ -202,7 +202,7 @@ function template.whole(context, overrides)
   local steps = { open = compiler.open, renumbers = overrides ~= nil }
   local from = view.text:sub(1, 1) == shape.OPEN_LISTS and 1 or 0
   compiler:span(steps, { first = 1, last = view.tokens.n }, from, #view.text)
-  steps.inputs = compiler.inputs
+  if compiler.inputs then steps.inputs = compiler.inputs end
   for _, token in ipairs(context.tokens) do
     steps.renumbers = steps.renumbers or may_drop_slots(view, token)
   end

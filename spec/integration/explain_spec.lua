@@ -3,6 +3,11 @@ local process = require "spec.support.process"
 local world = require "spec.support.world"
 
 local EXTRA_RULES = [[
+- !ENCRYPT
+  tables:
+    line: {columns: {sku: {cipher: {name: sku_c, encryptorName: aes}}}}
+  encryptors:
+    aes: {type: AES, props: {aes-key-value: secret-key}}
 - !MASK
   tables:
     customer: {columns: {name: {maskAlgorithm: ends}}}
@@ -10,7 +15,7 @@ local EXTRA_RULES = [[
     ends: {type: KEEP_FIRST_N_LAST_M, props: {first-n: 1, last-m: 1, replace-char: "*"}}
 ]]
 local JOIN = "SELECT a.id FROM customer a JOIN customer b ON a.name = b.name AND a.id <> b.id"
-local CONTENTS = { "SELECT id, town FROM customer", "SELECT * FROM state", "SELECT * FROM word" }
+local CONTENTS = { "SELECT id, town FROM customer", "SELECT state, label FROM state", "SELECT * FROM word" }
 
 describe("EXPLAIN", function()
   local w
@@ -44,6 +49,8 @@ describe("EXPLAIN", function()
     local file = assert(io.open "spec/fixtures/rules.yaml")
     w = world.new { rules = file:read "*a" .. EXTRA_RULES, setup = {
       "INSERT INTO customer VALUES (1, 'secret-a', 'York'), (2, 'secret-a', 'York'), (3, 'secret-b', 'Leeds')",
+      "INSERT INTO line VALUES (1, 1, 1, 'secret-sku', 1), (2, 2, 2, 'secret-sku', 1)",
+      "ALTER TABLE state ADD made timestamptz DEFAULT now()",
       "INSERT INTO state VALUES ('open', 'Open')",
     } }
     file:close()
@@ -84,6 +91,7 @@ Append (actual rows=3)
 
   for _, sql in ipairs {
     JOIN,
+    "SELECT a.sku FROM line a JOIN line b ON a.sku = b.sku",
     "SELECT DISTINCT town FROM customer ORDER BY town",
     "SELECT id FROM customer ORDER BY id LIMIT (SELECT count(*) - 1 FROM customer)",
     "SELECT id FROM customer WHERE name = (SELECT name FROM customer ORDER BY id LIMIT 1)",
@@ -121,6 +129,14 @@ Append (actual rows=3)
     assert.equal("0A000", state "EXPLAIN ANALYZE UPDATE customer SET id = id + 101 WHERE id = 1")
     assert.equal("22012", state "EXPLAIN ANALYZE UPDATE customer SET town = 1 / (id - 1)")
     same_contents()
+  end)
+
+  it("can be read as a stream", function()
+    local first
+    for row in w.session:rows("EXPLAIN ANALYZE SELECT id FROM customer WHERE id < 4 ORDER BY id") do
+      first = first or row["QUERY PLAN"]
+    end
+    assert.matches("^Merge Sort .* rows=3%)$", first)
   end)
 
   it("is undone with its transaction", function()

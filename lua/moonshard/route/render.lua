@@ -70,7 +70,7 @@ local function fill_list(step, call, place)
     end
     filled[n] = cells
   end
-  return (chosen or filled.has_cells) and filled or nil
+  return (chosen or filled.has_cells or edit.extra[1]) and filled or nil
 end
 
 -- Plugins run before the splicer starts, since they may plan other statements or yield.

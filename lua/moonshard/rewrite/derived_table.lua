@@ -1,4 +1,5 @@
--- Keeps a statement's meaning where a decorator has put a subquery in a table's place.
+-- Keeps a statement's meaning where a decorator has put a subquery in a table's place. A subquery has no schema,
+-- primary key or system columns, so `public.t.a` becomes `t.a`, GROUP BY gains columns, and `t.ctid` is refused.
 local errors = require "moonshard.util.errors"
 local functional_deps = require "moonshard.rewrite.functional_deps"
 local query_properties = require "moonshard.sql.query_properties"
@@ -35,7 +36,6 @@ local function cover_groups(context, query)
   end
 end
 
----A subquery has no schema, primary key or system columns.
 ---@param context moonshard.Context whose decorator has run
 function derived_table.mend(context)
   local is_covered = {}

@@ -1,4 +1,6 @@
--- A subquery has no primary key, so the columns that GROUP BY covered through one must be covered otherwise.
+-- PostgreSQL lets a query that groups by a table's primary key select its other columns. Once a subquery or gathered
+-- rows stand for the table there is no primary key, so those columns are added to GROUP BY:
+--   SELECT id, name FROM t GROUP BY id  ->  SELECT id, name FROM (...) t GROUP BY id, name
 local columns = require "moonshard.sql.columns"
 local equality = require "moonshard.sql.equality"
 local errors = require "moonshard.util.errors"
@@ -142,7 +144,8 @@ local function expand_star(context, picked, list, is_open)
   return needed and table.concat(texts, ", ") or nil
 end
 
--- What has no equality cannot be a key, and is read through an aggregate. Gives the pieces for a reference, if any.
+-- A column of a type without equality, such as json, cannot be added to GROUP BY, so it is read through an aggregate.
+-- Gives the pieces that replace a reference to one.
 local function pick_value(context, query, node, picked, star_holder)
   if star_holder then return expand_star(context, picked, columns_of_star(query, node, star_holder)) end
   local span, column = context.statement:span(node), node.column and under_joins(node.column)

@@ -1,5 +1,6 @@
--- Gathering rewrites columns and subqueries, which can change what PostgreSQL takes for a key of grouping sets.
--- This refuses the queries where it might.
+-- In `SELECT a::int FROM t GROUP BY ROLLUP (a)`, PostgreSQL takes `a::int` for the key `a` if the cast changes nothing,
+-- and shows it as NULL in the total row. Gathering rewrites columns and subqueries, which can change whether two
+-- spellings match. This refuses the queries where it might.
 local clock = require "moonshard.sql.clock"
 local equality = require "moonshard.sql.equality"
 local errors = require "moonshard.util.errors"
@@ -25,7 +26,7 @@ function grouping_sets.refuse(what)
     .. "write it in one way, or compute the keys in a subquery", what)
 end
 
--- The operand of what may change nothing; for a call or a field selection, also its name.
+-- The operand of a cast, COLLATE, `f(x)` or `(x).f`, any of which may be just a column. For the last two, also `f`.
 local function unwrap(node)
   if node.tag == "TypeCast" or node.tag == "CollateClause" then return node.arg end
   if node.tag == "FuncCall" and node.args and #node.args == 1 then return node.args[1], last_name(node.funcname) end
@@ -76,7 +77,7 @@ end
 function grouping_sets.columns(view, query)
   local found, first_key = {}, {}
   for _, key in ipairs(query_properties.group_expressions(view, query)) do
-    -- Once the shared time has replaced the call, not every mention of it is matched to the key.
+    -- `now()` is replaced by a subquery, and PostgreSQL does not match every copy of that to the key.
     if tree.find(key, clock.call_of) and not tree.find(key, tree.is_reference) then
       grouping_sets.refuse("the current time")
     end

@@ -1,4 +1,7 @@
--- Confines one reference to a table to the rows that pass a predicate.
+-- Confines one reference to a table to the rows that pass a predicate. It goes into WHERE if it can, and else
+-- into a subquery:
+--   FROM t WHERE a OR b      ->  FROM t WHERE (a OR b) AND (predicate)
+--   FROM u LEFT JOIN t ON c  ->  FROM u LEFT JOIN (SELECT * FROM t AS t WHERE (predicate)) AS t ON c
 local clauses = require "moonshard.sql.clauses"
 local errors = require "moonshard.util.errors"
 local items = require "moonshard.sql.items"
@@ -24,7 +27,7 @@ local function fits_where(item)
   return false
 end
 
--- Tables of two schemas may share a name, which then qualifies neither.
+-- In `FROM a.t, b.t`, the predicate's `t.column` would be ambiguous.
 local function require_own_name(item)
   items.each(item.query.from, function(other)
     local are_bare = other.kind == "table" and not other.node.alias and not item.node.alias

@@ -1,4 +1,6 @@
--- A short statement of the same shape whose lists are not collapsed, and still hold every kind of cell that they did.
+-- Makes the sample on which a user's plugin is tried. Each list keeps one item for each kind of value that it has,
+-- and the parser shows all of those:
+--   id IN (1, 2, 'a', 3, NULL)  ->  id IN (1, 'a', NULL)
 local View = require "moonshard.sql.statement"
 local shape = require "moonshard.ffi.shape"
 
@@ -13,7 +15,7 @@ local function kind_of(cell)
 end
 
 -- The items that are the first to have some kind of cell in some column.
-local function telling_items(text, slot)
+local function distinct_kinds(text, slot)
   local width, seen, items = math.max(slot.arity, 1), {}, {}
   for i = 0, slot.count - 1 do
     local is_new = false
@@ -39,7 +41,7 @@ function sample.of(view)
   shape.ensure(text)
   for k, slot in ipairs(view.slots) do
     if slot.kind == shape.LIST then
-      local items, start = telling_items(text, state.slots[k]), length + slot.start - copied
+      local items, start = distinct_kinds(text, state.slots[k]), length + slot.start - copied
       parts[#parts + 1] = text:sub(copied + 1, slot.start) .. items
       copied, length = slot.stop, start + #items
       lists[#lists + 1] = { start = start, stop = length }

@@ -35,7 +35,7 @@ local planner = {}
 ---@field explains? boolean leave the rewrite context in `context`
 ---@field context? moonshard.Context
 
-local BASE_BYTES, BYTES_PER_TOKEN = 1500, 150
+local BASE_BYTES, BYTES_PER_TOKEN = 2000, 150
 -- A distributed plan may have an operator and a template for each table.
 local BYTES_PER_TABLE, DISTRIBUTED_BYTES = 2000, 5000
 

@@ -30,11 +30,16 @@ Socket.__index = Socket
 
 local name_prefix, named = ("moonshard:%p:"):format(Socket), 0
 
-local function set_deadline(self, deadline)
+---@return boolean? is_sooner `seconds` end before the deadline
+local function set_deadline(self, deadline, seconds)
   local timeout = clock.milliseconds_until(deadline)
-  if timeout == self.timeout then return end
-  self.timeout = timeout
-  self.raw:settimeout(timeout)
+  local is_sooner = seconds and seconds * 1000 < timeout
+  if is_sooner then timeout = seconds * 1000 end
+  if timeout ~= self.timeout then
+    self.timeout = timeout
+    self.raw:settimeout(timeout)
+  end
+  return is_sooner
 end
 
 ---@return string? why the caller cannot use the socket
@@ -59,7 +64,7 @@ function Socket:send(bytes, deadline)
   return nil, why
 end
 
-function Socket:receive(deadline)
+function Socket:receive(deadline, seconds)
   local early, why = self.early, obstacle(self)
   if why then return nil, why end
   if early then
@@ -69,13 +74,13 @@ function Socket:receive(deadline)
   if self.turn_bytes >= BYTES_PER_TURN then
     self.turn_bytes = 0
     ngx.sleep(TURN_PAUSE)
-    return self:receive(deadline)
+    return self:receive(deadline, seconds)
   end
   if deadline and clock.now() >= deadline then return nil, "timeout" end
-  set_deadline(self, deadline)
+  local is_sooner = set_deadline(self, deadline, seconds)
   local bytes
   bytes, why = self.raw:receiveany(self.turn_bytes < SHORT_REPLY_SIZE and FULLY_HASHED_SIZE or CHUNK_SIZE)
-  if not bytes then return nil, why end
+  if not bytes then return nil, is_sooner and why == "timeout" and "quiet" or why end
   self.turn_bytes = self.turn_bytes + #bytes
   return bytes
 end

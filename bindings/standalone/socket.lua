@@ -94,7 +94,7 @@ function Socket:send(bytes, deadline)
   end
 end
 
-function Socket:receive(deadline)
+function Socket:receive(deadline, seconds)
   if self.early[1] then
     local bytes = table.concat(self.early)
     self.early = {}
@@ -106,11 +106,12 @@ function Socket:receive(deadline)
     local bytes, failure = read(self)
     if bytes or failure then return bytes, failure end
   end
-  while wait(self, POLLIN, deadline) do
+  local limit = seconds and math.min(cqueues.monotime() + seconds, deadline or math.huge) or deadline
+  while wait(self, POLLIN, limit) do
     local bytes, failure = read(self)
     if bytes or failure then return bytes, failure end
   end
-  return nil, "timeout"
+  return nil, limit == deadline and "timeout" or "quiet"
 end
 
 function Socket:start_tls(options, deadline)

@@ -165,7 +165,7 @@ end
 function CommonSettings:connect(source, lease)
   local asked = self.overrides[source.name] or {}
   local connection = connections.open(source, self.host, lease, asked)
-  local ok, outcome = pcall(control_connection.borrow, connection, lease.alarm, inspect, self, asked)
+  local ok, outcome = pcall(control_connection.borrow, connection, lease.deadline, inspect, self, asked)
   if ok and not outcome then return connection end
   connection:close()
   if not ok then error(outcome, 0) end

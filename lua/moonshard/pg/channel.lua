@@ -19,6 +19,8 @@ local MAX_RESULT_BYTES = 512 * 2 ^ 20
 local READY_AND_IDLE = "Z\0\0\0\5I"
 -- An answer that came while another server was being waited for takes no longer than this to read.
 local LAST_CALL_SECONDS = 0.05
+-- How often `on_slow` is called.
+local SLOW_SECONDS = 1
 
 ---@class moonshard.Channel
 ---@field socket moonshard.Socket
@@ -30,11 +32,13 @@ local LAST_CALL_SECONDS = 0.05
 ---@field exact_text? boolean as for a cursor
 ---@field transcoded? boolean as for a cursor
 ---@field deadline? number for all sending and receiving
----@field alarm? moonshard.Deadline its user's; it applies when there is no `deadline`
+---@field user_deadline? moonshard.Deadline its user's; it applies when there is no `deadline`
 ---@field shielded? boolean the round trip must not be cancelled
----@field patience? number|false the round trip's last deadline, in place of the alarm's
+---@field patience? number|false the round trip's last deadline, in place of its user's
 ---@field unanswered? boolean it has served before, and said nothing since the last send
 ---@field waiting? boolean
+---@field on_slow? fun(seconds: number) is called by the waiting coroutine after each second in which nothing arrived,
+---with the length of that silence. It may wait, and may end the round trip with `fail`.
 ---@field secured? boolean
 ---@field must_stay_standby? boolean it serves as a replica
 ---@field received integer bytes since the last send, or since a part of a reply was handed on
@@ -88,7 +92,9 @@ function Channel:server_error(body)
   if fields.C == INVALID_TEXT and value.is_inexact_rejected(fields.M) then
     failure.message = ("%s; %s"):format(failure.message, value.INEXACT)
   end
-  if fields.C == errors.sqlstate.timeout then failure.message = self.alarm and self.alarm.reason or fields.M end
+  if fields.C == errors.sqlstate.timeout then
+    failure.message = self.user_deadline and self.user_deadline.reason or fields.M
+  end
   if (fields.V or fields.S) == "ERROR" then return failure end
   self:close()
   failure.message = ('data source "%s": %s'):format(self.source, failure.message)
@@ -97,15 +103,15 @@ function Channel:server_error(body)
 end
 
 local function deadline_of(self)
-  return self.deadline or self.patience or self.alarm and self.alarm.deadline or nil
+  return self.deadline or self.patience or self.user_deadline and self.user_deadline.deadline or nil
 end
 
 local function is_cancellable(self)
-  return self.alarm and not self.shielded and not self.deadline
+  return self.user_deadline and not self.shielded and not self.deadline
 end
 
 local function lose(self, what, why, was_sent)
-  local reason = is_cancellable(self) and self.alarm.reason
+  local reason = is_cancellable(self) and self.user_deadline.reason
   self:close()
   local failure = errors.new(reason and errors.sqlstate.timeout or errors.sqlstate.connection_lost,
     ('data source "%s": %s: %s'):format(self.source, reason or what, reason and "the server did not answer" or why))
@@ -121,7 +127,7 @@ function Channel:flush()
   if #bytes > KEPT_BUFFER_SIZE then output:free() end
   local sent, why = self.socket:send(bytes, deadline_of(self))
   if sent then return end
-  if why == "timeout" and is_cancellable(self) then self.alarm:ring() end
+  if why == "timeout" and is_cancellable(self) then self.user_deadline:ring() end
   lose(self, "the connection was lost while sending", why, false)
 end
 
@@ -134,10 +140,20 @@ local function overflow(self, limit)
   error(failure, 0)
 end
 
+local function receive_bytes(self)
+  local on_slow, silence = self.on_slow, 0
+  while true do
+    local bytes, why = self.socket:receive(deadline_of(self), on_slow and SLOW_SECONDS)
+    if why ~= "quiet" or not on_slow then return bytes, why end
+    silence = silence + SLOW_SECONDS
+    on_slow(silence)
+  end
+end
+
 -- May return with nothing new.
 local function await_bytes(self)
   self.waiting = true
-  local bytes, why = self.socket:receive(deadline_of(self))
+  local bytes, why = receive_bytes(self)
   self.waiting = false
   if bytes then
     self.input:put(bytes)
@@ -146,8 +162,8 @@ local function await_bytes(self)
     if self.received > limit then overflow(self, limit) end
   elseif why ~= "timeout" or self.patience or not is_cancellable(self) then
     lose(self, "the connection was lost", why, true)
-  elseif not self.alarm:ring() then
-    self.patience = self.alarm.host.now() + LAST_CALL_SECONDS
+  elseif not self.user_deadline:ring() then
+    self.patience = self.user_deadline.host.now() + LAST_CALL_SECONDS
   end
 end
 

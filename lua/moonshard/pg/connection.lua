@@ -43,7 +43,7 @@ local columns_described_by = setmetatable({}, { __mode = "v" })
 ---@field cancel_key? string
 ---@field cancelling_until? number a request to cancel is on its way
 ---@field may_be_cancelled? boolean one was sent and not confirmed, so it could still strike
----@field round? integer|false the alarm's, when it was last listed there
+---@field round? integer|false the deadline's, when it was last listed there
 ---@field portals? integer how many have been named
 ---@field reader? moonshard.Feed must take its replies before anything else is sent
 ---@field completed integer how many statements have succeeded
@@ -203,27 +203,27 @@ local function close_unwanted(output, cache)
   cache.unwanted = {}
 end
 
-local function enlist(self, alarm)
-  self.round, self.channel.patience = alarm.round, false
-  if alarm.round then alarm[#alarm + 1] = self end
+local function enlist(self, deadline)
+  self.round, self.channel.patience = deadline.round, false
+  if deadline.round then deadline[#deadline + 1] = self end
 end
 
-local function heed_alarm(self, alarm, shielded)
+local function heed_deadline(self, deadline, shielded)
   while self.cancelling_until and self.host.now() < self.cancelling_until do self.host.sleep(CANCEL_PAUSE) end
-  local failure = not shielded and alarm:failure()
+  local failure = not shielded and deadline:failure()
   if failure then
     self:discard()
     error(failure, 0)
   end
-  if self.round ~= alarm.round then enlist(self, alarm) end
-  self.channel.patience = shielded and alarm:patience()
+  if self.round ~= deadline.round then enlist(self, deadline) end
+  self.channel.patience = shielded and deadline:patience()
 end
 
 ---Sends the pipeline, in one write if it fits. The server skips whatever follows a statement that fails.
 ---If its user's time is up, this raises and sends nothing.
 ---@param shielded? boolean the pipeline is sent even so, and is never cancelled
 function Connection:flush(shielded)
-  if self.channel.alarm then heed_alarm(self, self.channel.alarm, shielded) end
+  if self.channel.user_deadline then heed_deadline(self, self.channel.user_deadline, shielded) end
   self.status, self.channel.unanswered, self.channel.shielded = "busy", self.completed > 0, shielded
   if self.prepared and self.prepared.unwanted[1] then close_unwanted(self.channel.output, self.prepared) end
   self.channel.output:put(wire.SYNC)
@@ -289,7 +289,7 @@ end
 function Connection:read(known_columns, byte_limit)
   local channel = self.channel
   local reply, width, param_types, entry = nil, -1, nil, nil
-  if channel.alarm and self.round ~= channel.alarm.round then enlist(self, channel.alarm) end
+  if channel.user_deadline and self.round ~= channel.user_deadline.round then enlist(self, channel.user_deadline) end
   if known_columns then
     reply, width = { columns = known_columns }, #known_columns
   else
@@ -394,7 +394,7 @@ function Connection:park(seconds)
   if self.status ~= "idle" or channel.closed or #channel.output > 0 then return false end
   if self.cancelling_until or self.may_be_cancelled then return false end
   if self.needs_reset then pcall(reset, self) end
-  self.inexact, channel.alarm, channel.patience = nil, nil, false
+  self.inexact, channel.user_deadline, channel.patience = nil, nil, false
   return not self.needs_reset and #channel.input == 0 and channel:has_first_settings()
     and channel.socket:park(seconds)
 end

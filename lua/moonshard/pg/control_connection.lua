@@ -49,19 +49,19 @@ end
 
 ---Like `run`, on a pool's connection, which stays open.
 ---@param connection moonshard.Connection
----@param alarm? moonshard.Deadline that of the statement which waits for the connection
+---@param deadline? moonshard.Deadline that of the statement which waits for the connection
 ---@param fn fun(control: moonshard.ControlConnection, ...: any): any
 ---@param ... any
 ---@return any
-function control_connection.borrow(connection, alarm, fn, ...)
+function control_connection.borrow(connection, deadline, fn, ...)
   local self = setmetatable({
     source = connection.source, host = connection.host, connection = connection, lock_seconds = LOCK_SECONDS,
-    deadline = alarm and alarm.deadline,
+    deadline = deadline and deadline.deadline,
   }, ControlConnection)
   local completed = connection.completed
   local ok, outcome = pcall(fn, self, ...)
   connection.channel.deadline, connection.completed = nil, completed
-  if not ok then error(alarm and alarm:failure() or outcome, 0) end
+  if not ok then error(deadline and deadline:failure() or outcome, 0) end
   return outcome
 end
 

@@ -59,7 +59,7 @@ end
 
 local function is_cancellable(self, connection)
   local channel = connection.channel
-  return connection.status == "busy" and channel.alarm == self and not channel.shielded
+  return connection.status == "busy" and channel.user_deadline == self and not channel.shielded
 end
 
 ---Cancels the work on every server at once, and sets the next deadline.

@@ -27,7 +27,8 @@
 ---pipeline until its replies have been taken.
 ---@class moonshard.Socket
 ---@field send fun(self, bytes: string, deadline?: number): true?, string?
----@field receive fun(self, deadline?: number): string?, string? at least one byte
+---@field receive fun(self, deadline?: number, seconds?: number): string?, string? at least one byte. It fails with
+---"timeout" at the deadline, and with "quiet" if `seconds` pass before that. Both leave the socket open.
 ---@field park fun(self, seconds: number): boolean makes it outlive its user, for that long; false if it cannot
 ---@field resume fun(self): boolean takes it back; false if it died meanwhile
 ---@field start_tls fun(self, options: moonshard.TlsOptions, deadline: number): true?, string? fails rather than

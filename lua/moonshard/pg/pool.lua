@@ -14,7 +14,7 @@ local FIRST_PAUSE = 0.05
 ---@field socket? moonshard.Socket
 ---@field connection? moonshard.Connection
 ---@field thread? thread the only one that can release it
----@field alarm? moonshard.Deadline its user's
+---@field deadline? moonshard.Deadline its user's
 ---@field for_stream? boolean
 ---@field transaction? table holds it
 
@@ -23,6 +23,7 @@ local FIRST_PAUSE = 0.05
 ---@field interrupted fun() a transaction's user was stopped, perhaps in its commit
 ---@field connect? fun(source: moonshard.Source, lease: moonshard.Lease): moonshard.Connection opens a connection
 ---@field opened? fun(connection: moonshard.Connection) sees a new connection before its first use, and may raise
+---@field slow? fun(connection: moonshard.Connection) its server has said nothing for another second. It must not wait.
 
 ---@class moonshard.Pool
 ---@field source moonshard.Source
@@ -169,17 +170,23 @@ local function wait_watched(self, patience)
 end
 
 local function inspected(connection, lease, inspect)
-  lease.connection, lease.socket, connection.channel.alarm = connection, connection.channel.socket, lease.alarm
+  lease.connection, lease.socket = connection, connection.channel.socket
+  connection.channel.user_deadline = lease.deadline
   local ok, failure = pcall(inspect, connection)
   if ok then return connection end
   connection:close()
   error(failure, 0)
 end
 
+local function on_slow(self, connection, _)
+  if self.events.slow then self.events.slow(connection) end
+end
+
 local function open(self, lease)
   if self.closed then errors.raise("wrong_state", 'data source "%s": the engine is closed', self.source.name) end
   local connect = self.events.connect
   local connection = connect and connect(self.source, lease) or connections.open(self.source, self.host, lease)
+  function connection.channel.on_slow(seconds) on_slow(self, connection, seconds) end
   return self.events.opened and inspected(connection, lease, self.events.opened) or connection
 end
 
@@ -191,11 +198,11 @@ end
 ---Waits for up to `connect_timeout`. Every connection taken must be released.
 ---@param for_stream? boolean
 ---@param transaction? { thread: thread? } will hold it
----@param alarm? moonshard.Deadline limits this wait and all that the connection does until it is released
+---@param deadline? moonshard.Deadline limits this wait and all that the connection does until it is released
 ---@return moonshard.Connection
-function Pool:acquire(for_stream, transaction, alarm)
+function Pool:acquire(for_stream, transaction, deadline)
   local host, limits = self.host, self.source.pool
-  local left = alarm and alarm.deadline and math.max(0, alarm.deadline - host.now()) or math.huge
+  local left = deadline and deadline.deadline and math.max(0, deadline.deadline - host.now()) or math.huge
   if not (host.watch and wait_watched or wait_collecting)(self, math.min(limits.connect_timeout, left), for_stream) then
     if left < limits.connect_timeout then
       errors.raise("timeout", 'canceling statement due to statement timeout (data source "%s": all %d connections '
@@ -206,7 +213,7 @@ function Pool:acquire(for_stream, transaction, alarm)
   local now, place = host.now(), #self.leases + 1
   local lease = {
     place = place, socket = nil, connection = nil, thread = coroutine.running(),
-    for_stream = for_stream, transaction = transaction, alarm = alarm,
+    for_stream = for_stream, transaction = transaction, deadline = deadline,
   }
   self.leases[place] = lease
   count(self, lease, 1)
@@ -222,7 +229,7 @@ function Pool:acquire(for_stream, transaction, alarm)
   end
   if transaction then lease.thread = transaction.thread end
   connection.lease, lease.connection, lease.socket = lease, connection, connection.channel.socket
-  connection.channel.alarm = alarm
+  connection.channel.user_deadline = deadline
   return connection
 end
 

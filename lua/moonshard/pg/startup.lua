@@ -120,9 +120,9 @@ end
 ---@return moonshard.Channel channel
 ---@return string? cancel_key the server's BackendKeyData
 function startup.connect(source, host, lease, settings)
-  local message, started, alarm = startup_message(source, settings), host.now(), lease and lease.alarm
+  local message, started, user_deadline = startup_message(source, settings), host.now(), lease and lease.deadline
   local limit = source.pool.connect_timeout
-  local deadline = math.min(started + limit, alarm and alarm.deadline or math.huge)
+  local deadline = math.min(started + limit, user_deadline and user_deadline.deadline or math.huge)
   local refusal = health.refusal(source, started, deadline)
   if refusal then error(cannot_connect(source, refusal), 0) end
   local failure
@@ -138,7 +138,7 @@ function startup.connect(source, host, lease, settings)
   end
   local now = host.now()
   health.note_failure(source, now, now >= deadline and now - started >= math.min(limit, TELLING_SILENCE))
-  local stopped = alarm and alarm:failure()
+  local stopped = user_deadline and user_deadline:failure()
   if stopped then
     failure.sqlstate, failure.message = stopped.sqlstate, ("%s (%s)"):format(stopped.message, failure.message)
   end

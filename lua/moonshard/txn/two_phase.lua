@@ -158,8 +158,8 @@ local function prepare_others(attempt)
       if not leg.connection:is_closed() then gids[i] = nil end
     end
     -- A cancel ends the wait for a synchronous standby with success, and a failover could then lose that branch.
-    local alarm = leg.connection.channel.alarm
-    failure = failure or alarm and alarm.reason and alarm:failure()
+    local deadline = leg.connection.channel.user_deadline
+    failure = failure or deadline and deadline.reason and deadline:failure()
   end
   if not failure then return end
   finish(attempt, false)

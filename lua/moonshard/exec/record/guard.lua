@@ -34,7 +34,7 @@ local WRITE_ATTEMPTS = 3
 ---@field private refusals table<string, any> why an approval was withdrawn, until there is a new one
 ---@field private versions table<string, table<string, integer>> by table and source: the last record of these rules
 ---@field private approvals table<string, moonshard.Approval>
----@field private primaries table<string, moonshard.Database> as last seen, by source
+---@field primaries table<string, moonshard.Database> as last seen, by source
 local Guard = {}
 Guard.__index = Guard
 
@@ -264,7 +264,7 @@ local function check_replica(self, connection, database, group)
   local primary = self.primaries[group.name]
   -- What was last seen may be from before a failover, or from before the primary got its id.
   if not primary or replica.mismatch(database, primary, group.name) then
-    local controls = control_pool.new(self.pools, connection.channel.alarm, {})
+    local controls = control_pool.new(self.pools, connection.channel.user_deadline, {})
     local ok, found = pcall(controls.run, controls, controls.on_source_briefly, controls, group.name, store.identify)
     primary = ok and found or primary
     self.primaries[group.name] = primary
@@ -351,7 +351,7 @@ function Guard:inspect(connection)
     -- Every approval to come is newer than this.
     self.reviewed_at[source] = self.pools.host.now()
   else
-    local controls = control_pool.new(self.pools, connection.channel.alarm, { [source] = connection })
+    local controls = control_pool.new(self.pools, connection.channel.user_deadline, { [source] = connection })
     controls:run(inspect, self, controls, connection, source, group)
   end
   if not was_unreachable(self, source) then pool.inspect = nil end

@@ -39,6 +39,7 @@ local KINDS = {
   append = require "moonshard.exec.operators.append",
   finish = require "moonshard.exec.operators.finish",
   limit = require "moonshard.exec.operators.limit",
+  lock_rows = require "moonshard.exec.operators.lock_rows",
   merge_sort = require "moonshard.exec.operators.merge_sort",
   scatter = require "moonshard.exec.operators.scatter",
   sort = require "moonshard.exec.operators.sort",

@@ -7,6 +7,7 @@ local inputs = require "moonshard.plan.distributed.inputs"
 local layout = require "moonshard.sql.layout"
 local limit = require "moonshard.plan.distributed.limit"
 local operator = require "moonshard.plan.operator"
+local row_locks = require "moonshard.plan.distributed.row_locks"
 local scatter = require "moonshard.plan.distributed.scatter"
 local template = require "moonshard.rewrite.template"
 
@@ -37,10 +38,9 @@ local function scatters_of(context, branches, pieces, overrides)
   return scatters
 end
 
-local function add_hidden(view, query, hidden, overrides)
-  local pieces = {}
+local function add_hidden(view, query, hidden, overrides, pieces)
   for i, node in ipairs(hidden) do
-    add(pieces, (i > 1 or query.node.targetList) and ", " or " ", view:span(node), " AS moonshard_" .. i)
+    add(pieces, (pieces[1] or query.node.targetList) and ", " or " ", view:span(node), " AS moonshard_" .. i)
   end
   table.insert(overrides, template.token("append", layout.clauses(view, query).select, unpack(pieces)))
 end
@@ -48,7 +48,9 @@ end
 ---@param node moonshard.LogicalMerge
 function EMIT.merge(context, node)
   local view, query, overrides = context.statement, node.query, {}
-  if node.hidden[1] then add_hidden(view, query, node.hidden, overrides) end
+  local locker, added = nil, {}
+  if node.locks then locker, added = row_locks.plan(context, node, overrides) end
+  if node.hidden[1] or locker then add_hidden(view, query, node.hidden, overrides, added) end
   local top = limit.plan(context, query, overrides)
   local pieces = (query.parent or node.tier ~= "concat") and { layout.span(view, query) }
   local scatters = scatters_of(context, node.branches, pieces, overrides)
@@ -57,6 +59,10 @@ function EMIT.merge(context, node)
     order = node.order, hidden = #node.hidden, distinct = node.distinct, has_runs = node.has_runs,
     label = scatters[1].driver.table.name,
   }
+  if locker then
+    locker.inputs, locker.scatter, locker.row_count = { rows }, scatters[1], top and top.row_count
+    rows = locker
+  end
   if top then table.insert(top.inputs, 1, rows) end
   return with_tier(top or rows, node.tier, node.reason)
 end

@@ -30,6 +30,7 @@ local logical = {}
 ---@field hidden moonshard.Node[] the sort keys that the query does not select
 ---@field distinct? moonshard.SortKey[]
 ---@field has_runs? boolean
+---@field locks? moonshard.RowLocks the shards give candidates without locking them, and these are then locked in order
 ---@field tier "concat"|"ordered"|"finish"
 ---@field reason string
 

@@ -10,6 +10,7 @@ local PUSHDOWN = {
   (require "moonshard.plan.distributed.rules.colocate"),
   (require "moonshard.plan.distributed.rules.split_union_all"),
   (require "moonshard.plan.distributed.rules.push_query"),
+  (require "moonshard.plan.distributed.rules.lock_rows"),
   (require "moonshard.plan.distributed.rules.split_aggregates"),
 }
 

@@ -1,0 +1,207 @@
+-- LockRows: locks its input's rows in their order, until the Limit above it has enough.
+-- The input is read without locks. Each candidate is then locked by its key, with the query's own conditions, so
+-- PostgreSQL rechecks a row that has changed. One that no longer matches, or is skipped, makes way for the next.
+local array = require "moonshard.sql.array"
+local cursor = require "moonshard.pg.cursor"
+local lossless = require "moonshard.exec.lossless"
+local render = require "moonshard.route.render"
+local result = require "moonshard.pg.result"
+local targets = require "moonshard.route.targets"
+
+local lock_rows = { atomic = true }
+
+-- Candidates that are read beyond those wanted, since other workers hold the first rows of a queue.
+local SPARE = 16
+-- Locking in order costs a round trip whenever the source changes. With more than this, first try without waiting.
+local MAX_ROUND_TRIPS = 8
+local SKIP_LOCKED = { " SKIP LOCKED" }
+
+---The rows of the locked tables that have one identity. A join may give several result rows for them.
+---@class moonshard.LockTarget
+---@field place moonshard.Place
+---@field keys string[] the identity, and then each key
+---@field rows? any[][] what locking them gave; nil before that
+---@field given integer how many of its candidates have had their turn
+
+---@class moonshard.RowLocker
+---@field operator moonshard.LockRowsOperator
+---@field call moonshard.Execution
+---@field exact? boolean
+---@field place_of table<string, moonshard.Place> by the node's number
+---@field target_of table<moonshard.Place, table<string, moonshard.LockTarget>> by identity
+---@field rows any[][] the answer so far
+---@field first? moonshard.Cursor the first answer of a node, for its columns
+---@field is_inexact? boolean
+local Locker = {}
+Locker.__index = Locker
+
+---@param group moonshard.LockTarget[] all on one node
+function Locker:unit(group, place)
+  for i, hole in ipairs(self.operator.arrays) do
+    local values = {}
+    for j, target in ipairs(group) do values[j] = target.keys[i] end
+    self.call.state[hole] = array.format(values)
+  end
+  return render.unit(self.operator.template, self.call, place)
+end
+
+---One round trip.
+---@param groups { place: moonshard.Place, [integer]: moonshard.LockTarget }[]
+function Locker:send(groups)
+  local session, units = self.call.session, {}
+  for i, group in ipairs(groups) do units[i] = self:unit(group, group.place) end
+  local answers = self.exact and session.dispatcher.settings.inexact
+    and lossless.run(session.dispatcher, units, session.generation.rules.limits.rows) or session.dispatcher:run(units)
+  self.first = self.first or answers[1]
+  for i, group in ipairs(groups) do
+    self.is_inexact = self.is_inexact or not cursor.joining({ self.first, answers[i] }).exact_text
+    local asked = {}
+    for _, target in ipairs(group) do asked[target.keys[1]], target.rows = target, {} end
+    for _, row in ipairs(result.raw(answers[i]).rows) do
+      local target = asked[table.remove(row)]
+      if target then table.insert(target.rows, row) end
+    end
+  end
+end
+
+local function by_node(batch)
+  local groups, group_at = {}, {}
+  for _, target in ipairs(batch) do
+    if not group_at[target.place] then
+      group_at[target.place] = { place = target.place }
+      table.insert(groups, group_at[target.place])
+    end
+    table.insert(group_at[target.place], target)
+  end
+  return groups
+end
+
+-- Keeps the order: neighbours on one node share a statement, and neighbours on one source a round trip.
+local function in_order(batch, one_by_one)
+  local trips, group = {}, nil
+  for _, target in ipairs(batch) do
+    if one_by_one then group = nil end
+    if not group or group.place.source ~= target.place.source then trips[#trips + 1] = {} end
+    if not group or group.place ~= target.place then
+      group = { place = target.place }
+      table.insert(trips[#trips], group)
+    end
+    table.insert(group, target)
+  end
+  return trips
+end
+
+-- Takes all the locks at once if all are free. Otherwise it keeps none, since waiting with later rows held is what
+-- makes a deadlock.
+function Locker:try_at_once(batch)
+  local transaction, state = assert(self.call.session.dispatcher.transaction), self.call.state
+  local savepoint, has_all = transaction:savepoint(), true
+  state[self.operator.skip_locked] = SKIP_LOCKED
+  self:send(by_node(batch))
+  state[self.operator.skip_locked] = nil
+  for _, target in ipairs(batch) do has_all = has_all and target.rows[1] ~= nil end
+  if not has_all then
+    transaction:rollback_to(savepoint)
+    for _, target in ipairs(batch) do target.rows = nil end
+  end
+  transaction:release(savepoint)
+  return has_all
+end
+
+-- Without a primary key, a row that is not found may have a new version, which only another read can find.
+-- SKIP LOCKED need not look: a row that was updated meanwhile was locked meanwhile.
+function Locker:may_have_moved(target)
+  return self.operator.by_version and not self.operator.skips and not target.rows[1]
+end
+
+---@param batch moonshard.LockTarget[]
+function Locker:lock(batch)
+  if not batch[1] then return end
+  local operator = self.operator
+  if not operator.waits then return self:send(by_node(batch)) end
+  local trips = in_order(batch, operator.by_version)
+  if trips[MAX_ROUND_TRIPS + 1] and operator.skip_locked and self:try_at_once(batch) then return end
+  for _, groups in ipairs(trips) do
+    self:send(groups)
+    if self:may_have_moved(groups[1][1]) then return end
+  end
+end
+
+---@param rows any[][] the input's
+---@return moonshard.LockTarget[] candidates without those that had their turn after an earlier read
+function Locker:candidates(rows)
+  local list, seen, width = {}, {}, #self.operator.arrays
+  for _, row in ipairs(rows) do
+    local place, keys = self.place_of[row[#row - width]], { unpack(row, #row - width + 1) }
+    local target = self.target_of[place][keys[1]] or { place = place, keys = keys, given = 0 }
+    self.target_of[place][keys[1]], seen[target] = target, (seen[target] or 0) + 1
+    if seen[target] > target.given then list[#list + 1] = target end
+  end
+  return list
+end
+
+---Locks candidates, never more at a time than are still wanted.
+---@return boolean is_stale it stopped at a row that may have moved
+function Locker:take(candidates, wanted)
+  local first = 1
+  while candidates[first] and #self.rows < wanted do
+    local last, batch, listed = math.min(#candidates, first + wanted - #self.rows - 1), {}, {}
+    for i = first, last do
+      local target = candidates[i]
+      if not (target.rows or listed[target]) then batch[#batch + 1], listed[target] = target, true end
+    end
+    self:lock(batch)
+    for i = first, last do
+      local target = candidates[i]
+      target.given = target.given + 1
+      self.rows[#self.rows + 1] = target.rows[target.given]
+      if self:may_have_moved(target) then return true end
+    end
+    first = last + 1
+  end
+  return false
+end
+
+local function new_locker(operator, call, demand)
+  local self = { operator = operator, call = call, exact = demand.exact, place_of = {}, target_of = {}, rows = {} }
+  local places = targets.scattered(call, operator.scatter)
+  for _, place in ipairs(places) do
+    self.place_of[tostring(place[operator.scatter.driver.index].index)], self.target_of[place] = place, {}
+  end
+  return setmetatable(self, Locker), places[1]
+end
+
+---@param operator moonshard.LockRowsOperator
+function lock_rows.run(operator, call, walker, demand)
+  walker.supply(call, operator.template)
+  local locker, any_place = new_locker(operator, call, demand)
+  -- As in PostgreSQL, the rows that OFFSET passes over are locked too.
+  local cut = demand.cut
+  local wanted = cut and cut.limit and (cut.limit == 0 and 0 or cut.offset + cut.limit) or math.huge
+  local count = wanted + SPARE
+  while #locker.rows < wanted do
+    local limit = count < 2 ^ 53 and count or nil
+    if operator.row_count then call.state[operator.row_count] = limit end
+    local input = walker.rows(call, operator.inputs[1], { cut = { offset = 0, limit = limit, with_ties = false } })
+    local rows = result.raw(cursor.slice(input, 0, limit)).rows
+    if not locker:take(locker:candidates(rows), wanted) and #rows < count then break end
+    count = 4 * count
+  end
+  -- With no candidate, a node still gives the columns, or the error of a read-only transaction.
+  if not locker.first then locker:send({ { place = any_place } }) end
+  local columns = locker.first.columns
+  local answer = cursor.of(table.move(columns, 1, #columns - 1, 1, {}), locker.rows)
+  answer.exact_text = not locker.is_inexact
+  call.state[operator] = locker:unit({}, any_place)
+  return { answer }
+end
+
+function lock_rows.columns(operator, call)
+  return call.state[operator]
+end
+
+function lock_rows.explain(operator, _, step)
+  step.label, step.detail = "Lock Rows", operator.skips and "SKIP LOCKED" or not operator.waits and "NOWAIT" or nil
+end
+
+return lock_rows

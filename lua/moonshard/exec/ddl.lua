@@ -1,11 +1,13 @@
 -- Runs DDL: in one transaction where PostgreSQL allows that, and otherwise node by node.
 local SchemaCache = require "moonshard.exec.catalog.schema_cache"
 local add_column = require "moonshard.exec.add_column"
+local attempt = require "moonshard.exec.locks.attempt"
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local quote = require "moonshard.sql.quote"
 local record_statements = require "moonshard.exec.record.statements"
+local table_locks = require "moonshard.exec.locks.tables"
 
 local ddl = {}
 
@@ -55,14 +57,25 @@ local function create_function(dispatcher, units, checked_on)
   return answer
 end
 
+local function on_all_nodes(dispatcher, plan, units, holds_locks)
+  return table_locks.with(dispatcher, plan.table_locks, holds_locks, function(milliseconds)
+    return attempt.run(dispatcher, units, plan.writes, milliseconds)[1]
+  end)
+end
+
 local function run(route)
   local plan, dispatcher = route.plan, route.call.session.dispatcher
   if plan.body_checked_on and route.units[2] then
     return dispatcher:atomically(create_function, dispatcher, route.units, plan.body_checked_on)
   end
+  local holds_locks = dispatcher.transaction ~= nil and dispatcher.transaction.branches[1] ~= nil
   namesakes.check_drop(route.call)
   if plan.fillings then route.units = add_column.units(route) end
   if not plan.transactional then return node_by_node(dispatcher, route.units, plan.places) end
+  -- Outside a block, LOCK TABLE must reach a server as it is, to get its error.
+  if route.units[2] and not plan.nowait and (plan.writes or dispatcher.transaction) then
+    return dispatcher:atomically(on_all_nodes, dispatcher, plan, route.units, holds_locks)
+  end
   if dispatcher.settings.modes and plan.writes then
     return dispatcher:atomically(dispatcher.run, dispatcher, route.units, true)[1]
   end

@@ -3,6 +3,7 @@
 local cursor = require "moonshard.pg.cursor"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
+local row_locks = require "moonshard.exec.locks.rows"
 local rows = require "moonshard.route.rows"
 
 local write = {}
@@ -101,14 +102,16 @@ function write.rehearse_upsert(call, plan, places)
   if not joined or #joined == #places then return end
   local dispatcher = call.session.dispatcher
   local savepoint = dispatcher.transaction:savepoint()
-  dispatcher:run(render.units(plan.template, call, joined), true)
+  row_locks.write(dispatcher, render.units(plan.template, call, joined), insert.target.table)
   dispatcher.transaction:rollback_to(savepoint)
   dispatcher.transaction:release(savepoint)
 end
 
 local function send_units(dispatcher, route)
   write.rehearse_upsert(route.call, route.plan, route.places)
-  return write.combine(route.places, dispatcher:run(route.units, true), route.units[1].source)
+  local units, insert = route.units, (route.plan.inner or route.plan).insert
+  local answers = units[2] and row_locks.write(dispatcher, units, insert.target.table) or dispatcher:run(units, true)
+  return write.combine(route.places, answers, units[1].source)
 end
 
 ---Runs a write that needs no operators: it has one node, or it is an INSERT whose rows the router could place.

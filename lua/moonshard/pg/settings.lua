@@ -26,7 +26,9 @@ local MODE_SQL = {
 
 local SECONDS_IN = { [""] = 0.001, ms = 0.001, s = 1, min = 60, h = 3600, d = 86400 }
 
-local function seconds(shown)
+---@param shown string a time as SHOW gives it, such as "250ms"
+---@return number
+function settings.seconds(shown)
   local count, unit = shown:match "^(%d+)(%a*)$"
   return tonumber(count) * SECONDS_IN[unit]
 end
@@ -37,7 +39,8 @@ local function describe(self)
     value_of[entry.name], params[2 * i - 1], params[2 * i] = entry.value, entry.name, entry.value
     calls[i] = ("pg_catalog.set_config($%d, $%d, true)"):format(2 * i - 1, 2 * i)
   end
-  self.value_of, self.timeout = value_of, value_of.statement_timeout and seconds(value_of.statement_timeout)
+  self.value_of = value_of
+  self.timeout = value_of.statement_timeout and settings.seconds(value_of.statement_timeout)
   self.request = self[1] and { sql = "SELECT " .. table.concat(calls, ", "), params = params }
   if value_of.search_path or value_of.role then
     self.scope = (value_of.role or "") .. (value_of.search_path and "\0" .. value_of.search_path or "")

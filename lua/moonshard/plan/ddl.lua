@@ -2,6 +2,7 @@
 local Draft = require "moonshard.plan.ddl.draft"
 local errors = require "moonshard.util.errors"
 local fillings = require "moonshard.plan.ddl.fillings"
+local lock_modes = require "moonshard.plan.ddl.lock_modes"
 local passes = require "moonshard.rewrite.passes"
 local refusals = require "moonshard.plan.ddl.refusals"
 local routines = require "moonshard.plan.analysis.routines"
@@ -22,6 +23,8 @@ local ddl = {}
 ---@field changes_catalog boolean
 ---@field items moonshard.DdlItem[] the tables that it names
 ---@field creates? moonshard.DdlItem
+---@field table_locks moonshard.TableLocks
+---@field nowait? boolean
 ---@field drops_tables boolean
 ---@field fillings? moonshard.Filling[]
 
@@ -65,6 +68,8 @@ function ddl.plan(context)
     places = draft.places,
     items = draft.items,
     creates = root.tag == "CreateStmt" and draft.items[1] or nil,
+    table_locks = lock_modes.plan(draft, root),
+    nowait = root.nowait,
     drops_tables = root.removeType == "OBJECT_TABLE",
     transactional = draft.transactional,
     writes = draft.writes,

@@ -39,6 +39,7 @@
 ---What it does besides giving rows:
 ---@field locks? boolean
 ---@field may_write? boolean
+---@field runs_user_code? boolean a function or a trigger
 ---@field leaves_session_state? boolean
 
 ---The plan for many nodes. It is made, and cached apart, when a call first needs it.

@@ -1,5 +1,7 @@
 -- Broadcast: sends one INSERT, UPDATE or DELETE to every copy of a broadcast table.
+local copies = require "moonshard.exec.locks.copies"
 local errors = require "moonshard.util.errors"
+local row_locks = require "moonshard.exec.locks.rows"
 local targets = require "moonshard.route.targets"
 local write = require "moonshard.exec.write"
 
@@ -10,20 +12,37 @@ function broadcast.places(operator)
   return targets.copies(operator.table, operator.tables)
 end
 
+---@return moonshard.Cursor? answer nil if the copies wrote different numbers of rows
+---@return boolean agree all copies wrote the same
+local function send(operator, call, places, compares)
+  if operator.effect then call.state[operator.effect] = nil end
+  local returned = compares and write.ask_for(call, operator.effect)
+  local answers = row_locks.write(call.session.dispatcher, write.units(call, operator, places), operator.table)
+  for _, other in ipairs(answers) do
+    if other.count ~= answers[1].count then return nil, false end
+  end
+  local answer = write.combine(places, { write.take_extra_columns(call, operator, answers)[1] }, places[1].source)
+  return answer, not returned or copies.agree(returned)
+end
+
+---@param operator moonshard.BroadcastOperator
 function broadcast.run(operator, call, walker)
   walker.supply(call, operator)
-  local dispatcher, places = call.session.dispatcher, walker.places(call, operator)
-  local units = write.units(call, operator, places)
-  -- The first copy goes alone, so that two writers queue there and reach the others in the same order.
-  local answers = dispatcher:run({ table.remove(units, 1) }, true)
-  for i, other in ipairs(units[1] and dispatcher:run(units, true) or {}) do
-    answers[i + 1] = other
-    if other.count ~= answers[1].count then
-      errors.raise("serialization_failure", "the write met other rows in one copy of %s than in another",
-        operator.table.name)
-    end
+  local places = walker.places(call, operator)
+  local function write_all(compares) return send(operator, call, places, compares) end
+  local answer, agree
+  if operator.depends_on_rows then
+    answer, agree = copies.write(call, operator.effect ~= nil, write_all)
+  else
+    answer, agree = write_all(false)
   end
-  return { write.combine(places, { write.take_extra_columns(call, operator, answers)[1] }, places[1].source) }
+  if agree then return { answer } end
+  -- What Broadcast Check compares shows that the statement itself is the cause, so that trying again is no use.
+  for _, extra in ipairs(answer and operator.extra_columns or {}) do
+    if extra ~= operator.effect and call.state[extra] then copies.require_same(call.state[extra], operator.table) end
+  end
+  errors.raise("serialization_failure", "the write met other rows in one copy of %s than in another",
+    operator.table.name)
 end
 
 ---@param operator moonshard.BroadcastOperator

@@ -1,6 +1,6 @@
 -- Broadcast Check: undoes a write that gave the copies of a broadcast table different values.
 local clock = require "moonshard.sql.clock"
-local errors = require "moonshard.util.errors"
+local copies = require "moonshard.exec.locks.copies"
 local shape = require "moonshard.ffi.shape"
 local write = require "moonshard.exec.write"
 
@@ -30,23 +30,10 @@ local function ask(operator, call)
   return extra and write.ask_for(call, extra)
 end
 
-local function sorted_text(rows)
-  for n, row in ipairs(rows) do rows[n] = row[1] end
-  table.sort(rows)
-  return table.concat(rows)
-end
-
 function broadcast_check.run(operator, call, walker)
   local returned = ask(operator, call)
   local answer = walker.run(call, operator.inputs[1])
-  local expected = returned and sorted_text(returned[1])
-  for i = 2, returned and #returned or 0 do
-    if sorted_text(returned[i]) ~= expected then
-      errors.refuse("the copies of %s would get different values: the write must not depend on the order of rows, "
-        .. "on a system column, on a time written as 'now', or on a clock or a random value in a trigger or a function",
-        operator.table.name)
-    end
-  end
+  if returned then copies.require_same(returned, operator.table) end
   return answer
 end
 

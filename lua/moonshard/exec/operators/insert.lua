@@ -1,5 +1,6 @@
 -- Insert: sends each row of a VALUES list to its node. The operators around it have made the keys known.
 local errors = require "moonshard.util.errors"
+local row_locks = require "moonshard.exec.locks.rows"
 local rows = require "moonshard.route.rows"
 local write = require "moonshard.exec.write"
 
@@ -19,8 +20,8 @@ function insert.run(operator, call, walker)
   local places = walker.places(call, operator)
   local units = write.units(call, operator, places)
   write.rehearse_upsert(call, operator, places)
-  local answers = write.take_extra_columns(call, operator, call.session.dispatcher:run(units, true))
-  return { write.combine(places, answers, places[1].source) }
+  local answers = row_locks.write(call.session.dispatcher, units, operator.table)
+  return { write.combine(places, write.take_extra_columns(call, operator, answers), places[1].source) }
 end
 
 ---@param operator moonshard.InsertOperator

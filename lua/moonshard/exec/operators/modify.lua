@@ -1,4 +1,5 @@
 -- Modify: sends an UPDATE or DELETE to each node that may hold its rows.
+local row_locks = require "moonshard.exec.locks.rows"
 local targets = require "moonshard.route.targets"
 local write = require "moonshard.exec.write"
 
@@ -11,7 +12,7 @@ end
 
 local function send(operator, call, walker, places)
   walker.supply(call, operator)
-  local answers = call.session.dispatcher:run(write.units(call, operator, places), true)
+  local answers = row_locks.write(call.session.dispatcher, write.units(call, operator, places), operator.table)
   return { write.combine(places, write.take_extra_columns(call, operator, answers), places[1].source) }
 end
 

@@ -77,6 +77,7 @@ function routines.apply(plan, code)
     plan.functions = plan.functions or {}
     plan.functions[name] = true
   end
+  plan.runs_user_code = code.runs_user_code
   plan.stored_code = code.lookups[1] and code.lookups or nil
   if not code.source then return end
   if (plan.sequence_source or code.source) ~= code.source then

@@ -1,5 +1,6 @@
 -- Has a write to a broadcast table return what it wrote, where each copy could choose other values:
 --   UPDATE region SET name = o.name FROM other o WHERE ...  ->  ... RETURNING ROW(region.id, region.name)::text
+local collections = require "moonshard.util.collections"
 local shard_key_check = require "moonshard.plan.dml.shard_key_check"
 local tree = require "moonshard.sql.tree"
 
@@ -50,12 +51,34 @@ local function row_text(builder, columns)
   return builder:extra_columns { pieces }
 end
 
+-- The columns that show whether two copies did the same. RETURNING has only a row's new values, so they must include
+-- a key that an UPDATE leaves alone.
+local function effect_columns(query, written)
+  local relation, key = query.target.relation, query.target.relation.primary_key or NONE
+  for _, assignment in ipairs(shard_key_check.assignments(query)) do
+    if not key[1] or collections.index_of(key, assignment.name) then return nil end
+  end
+  if key[1] then return written end
+  local all = {}
+  for i, column in ipairs(relation.columns) do all[i] = column.name end
+  return all[1] and all or nil
+end
+
+local function depends_on_rows(query, statement)
+  return query.kind ~= "insert" or query.node.onConflictClause ~= nil or query.target.runs_user_code
+    or statement.tables[2] ~= nil
+end
+
 ---@param builder moonshard.WriteBuilder
 ---@param inserted? string[] the columns that an INSERT gives
 function broadcast_check.wrap(builder, inserted)
   local target = assert(builder.query.target)
   if target.table.kind ~= "broadcast" or not (target.table.nodes[2] and target.relation) then return end
   local chosen, written = compared_columns(builder.query, inserted or NONE)
+  if depends_on_rows(builder.query, builder.context.statement) then
+    local effect = effect_columns(builder.query, written)
+    builder.write.depends_on_rows, builder.write.effect = true, effect and row_text(builder, effect)
+  end
   if not written[1] then return end
   builder:wrap { kind = "broadcast_check", table = target.table, written = row_text(builder, written),
     order_dependent = chosen[1] and row_text(builder, chosen) }

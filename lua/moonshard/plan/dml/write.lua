@@ -18,13 +18,15 @@ local template = require "moonshard.rewrite.template"
 
 ---@class moonshard.BroadcastOperator: moonshard.Write
 ---@field tables moonshard.Conditions[] every table in the template
+---@field depends_on_rows? boolean what it writes depends on the rows that it finds, so another writer can change that
+---@field effect? moonshard.ExtraColumns tells which rows it wrote, and how; nil if no column does
 
 ---@class moonshard.WriteBuilder
 ---@field context moonshard.Context
 ---@field query moonshard.Query
 ---@field overrides moonshard.Token[] which replace what the write reads on other nodes
 ---@field qualifier moonshard.Piece of the target's columns, in the rewritten statement
----@field private write table
+---@field write table the operator that writes
 ---@field private root moonshard.Operator
 local Builder = {}
 Builder.__index = Builder

@@ -1,0 +1,55 @@
+-- Work that gives its locks back when it cannot get them all: it runs under a savepoint and a short lock_timeout.
+local errors = require "moonshard.util.errors"
+local settings = require "moonshard.pg.settings"
+
+local attempt = {}
+
+---@param failure any
+---@return boolean
+function attempt.is_lock_timeout(failure)
+  return errors.is(failure) and failure.sqlstate == "55P03"
+end
+
+---Like `dispatcher:run` in a transaction, but no lock is waited for longer than `milliseconds`. The limit is set and
+---taken back in the same round trip.
+---@param dispatcher moonshard.Dispatcher
+---@param units moonshard.SourceSql[]
+---@param writes boolean
+---@param milliseconds integer
+---@return moonshard.Cursor[]
+function attempt.run(dispatcher, units, writes, milliseconds)
+  local all, seen, limit = {}, {}, "SET LOCAL lock_timeout TO " .. milliseconds
+  for _, unit in ipairs(units) do
+    if not seen[unit.source] then all[#all + 1], seen[unit.source] = { source = unit.source, sql = limit }, true end
+  end
+  local sources, restore = #all, settings.command("lock_timeout", dispatcher.settings.value_of.lock_timeout)
+  table.move(units, 1, #units, sources + 1, all)
+  for i = 1, sources do all[#all + 1] = { source = all[i].source, sql = restore } end
+  return table.move(dispatcher:run(all, writes), sources + 1, sources + #units, 1, {})
+end
+
+---Calls `fn` under a savepoint. If it returns nothing, or raises a failure that `is_expected`, all that it did is
+---undone and the transaction goes on. Any other failure is raised.
+---@param dispatcher moonshard.Dispatcher with an open transaction
+---@param is_expected fun(failure: any): boolean
+---@param fn function
+---@param ... any
+---@return any answer what `fn` returned
+---@return any failure
+function attempt.undoably(dispatcher, is_expected, fn, ...)
+  local transaction = assert(dispatcher.transaction)
+  transaction:check_usable()
+  local savepoint = transaction:savepoint()
+  local ok, answer = pcall(fn, ...)
+  if not ok and not is_expected(answer) then error(answer, 0) end
+  if not (ok and answer) then
+    transaction:rollback_to(savepoint)
+    -- The schema checks have lost their locks too, so they must be sent again.
+    if dispatcher.options.checks then dispatcher.options.checks.sent = {} end
+  end
+  transaction:release(savepoint)
+  if ok then return answer end
+  return nil, answer
+end
+
+return attempt

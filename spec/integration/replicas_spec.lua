@@ -175,11 +175,38 @@ describe("replicas", function()
     assert.same("p0", who())
     assert(session:query "INSERT INTO t VALUES (2001, 0), (2002, 0)")
     assert(session:query "COMMIT")
-    assert.same(0, #assert(session:query "SELECT FROM t WHERE id > 2000"))
+    assert.same(2, #assert(session:query "SELECT FROM t WHERE id > 2000"))
     assert.same(2, assert(session:query "DELETE FROM t WHERE id > 2000").affected_rows)
     assert(engine:recover())
     assert(session:query "SET default_transaction_isolation = serializable")
     assert.same("p0", who())
+  end)
+
+  it("leave a read of several groups to the primaries, since each replica lags by its own amount", function()
+    local sql = "SELECT " .. WHO .. " FROM t WHERE id IN (%s) ORDER BY id"
+    assert.same({ { "p1" }, { "p0" } }, assert(session:raw(sql:format "1, 2")).rows)
+    assert.same({ { "a0" }, { "a0" } }, assert(session:raw(sql:format "2, 4")).rows)
+  end)
+
+  it("serve a writer only once they have its writes", function()
+    local function elsewhere(fn) return coroutine.wrap(fn)() end
+    local read = "SELECT " .. WHO .. " || n AS who FROM t WHERE id = 2"
+    for n, write in ipairs {
+      function(sql) assert(session:query(sql)) end,
+      function(sql) assert(session:query("SELECT 1; " .. sql)) end,
+      function(sql) assert(engine:query(sql)) end,
+      function(sql) assert(engine:transaction(function(inside) return inside:query(sql) end)) end,
+    } do
+      lag()
+      write(("UPDATE t SET n = %d WHERE id = 2"):format(-n))
+      assert.same({ "p0" .. -n, "p0" .. -n }, { who(read), assert(engine:query(read))[1].who })
+      assert.matches("^[ab]0", elsewhere(function() return assert(engine:query(read))[1].who end))
+      on(standby, "SELECT pg_wal_replay_resume()")
+      await(function() return who(read):find("^[ab]0%-" .. n) end)
+    end
+    lag()
+    elsewhere(function() assert(session:query "UPDATE t SET n = 3 WHERE id = 2") end)
+    assert.same("p03", who(read))
   end)
 
   it("keep a statement's steps on one member of each group", function()
@@ -189,9 +216,12 @@ describe("replicas", function()
   end)
 
   it("finish a large join without temporary tables", function()
-    local sql = "SELECT count(*) AS n, current_setting('in_hot_standby') AS r FROM t x JOIN t y ON y.id = x.n"
+    local even = {}
+    for i = 1, 500 do even[i] = 2 * i end
+    local sql = ("SELECT count(*) AS n, current_setting('in_hot_standby') AS r FROM t x JOIN t y ON y.id = x.n + 1 "
+      .. "WHERE x.id IN (EVEN) AND y.id IN (EVEN)"):gsub("EVEN", table.concat(even, ","))
     assert.same("gather", engine:plan(sql).tier)
-    assert.same({ n = 999, r = "on" }, assert(session:query(sql))[1])
+    assert.same({ n = 499, r = "on" }, assert(session:query(sql))[1])
   end)
 
   it("give way to the primary while they lag behind a change to a table", function()

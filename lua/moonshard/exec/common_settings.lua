@@ -22,7 +22,7 @@ local PASSED_BY_PGBOUNCER = { TimeZone = true, DateStyle = true }
 local READ_SETTINGS = ([[
   SELECT pg_catalog.json_object_agg(name, pg_catalog.current_setting(name)),
     (SELECT pg_catalog.to_json(d) FROM pg_catalog.pg_database d WHERE datname = pg_catalog.current_database()),
-    pg_catalog.current_setting('server_encoding')
+    pg_catalog.current_setting('server_encoding'), pg_catalog.current_setting('default_transaction_isolation')
   FROM pg_catalog.unnest('{%s}'::pg_catalog.text[]) name]]):format(table.concat(NAMES, ","))
 
 ---@type moonshard.MetadataTable
@@ -75,11 +75,12 @@ end
 
 ---@param control moonshard.ControlConnection
 ---@return moonshard.SourceSettings settings those of that connection
+---@return string isolation its default level, which is not made common
 function common_settings.read(control)
   local row = control:read(READ_SETTINGS).rows[1]
   local settings = json.decode(row[1])
   settings.collation = collation_of(json.decode(row[2]), row[3])
-  return settings
+  return settings, row[4]
 end
 
 local function read_copy(control)
@@ -134,7 +135,8 @@ end
 
 ---@return table<string, string>? overrides for another connection, if this one's settings are not the wanted ones
 local function inspect(control, self, asked)
-  local source, own = control.source, common_settings.read(control)
+  local source, own, isolation = control.source, common_settings.read(control)
+  control.connection.default_isolation = isolation
   if not self.wanted then
     local wanted, is_from_default = own, true
     if source ~= self.default then wanted, is_from_default = read_wanted(self, control) end

@@ -3,6 +3,7 @@ local cursor = require "moonshard.pg.cursor"
 local deadlines = require "moonshard.pg.deadline"
 local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
+local isolation = require "moonshard.txn.isolation"
 local retries = require "moonshard.exec.retries"
 local reuse = require "moonshard.exec.reuse"
 local settings = require "moonshard.pg.settings"
@@ -19,6 +20,7 @@ local dispatchers = {}
 ---@field types? table<integer, integer>
 ---@field nodes? table<integer, moonshard.DataNode> the physical tables in it
 ---@field has_rows? boolean it carries gathered rows, whose number a generic plan would misjudge
+---@field snapshot? moonshard.SnapshotCursor it is to see this, in place of a snapshot of its own
 
 ---How one statement's units are sent. It is the argument of `try_with`, and holds for all that runs inside that.
 ---@class moonshard.RunOptions
@@ -28,6 +30,7 @@ local dispatchers = {}
 ---@field guarded? { relation: { record_key: string? } }[] the tables whose placement records must still match the rules
 ---@field leaves_session_state? boolean the connections must be reset before their next use
 ---@field epoch? integer of the schema cache that the plan came from; nil if the units must not be prepared
+---@field data_source? string outside a transaction, the first source on which the statement has used tables
 
 local NO_OPTIONS = {} ---@type moonshard.RunOptions
 
@@ -90,6 +93,18 @@ end
 
 local function queue_description(_, connection, unit)
   connection:queue_description(unit.sql, unit.types)
+end
+
+-- The engine's own queries, such as those of the catalog, have no `nodes`.
+local function admit(self, units, writes)
+  local plan, work = self.options.plan, self.transaction or self.options
+  if not plan then return end
+  local uses_tables = plan.uses and plan.uses[1] or plan.stored_code and plan.stored_code[1]
+  for i = 1, #units do
+    if writes or uses_tables and units[i].nodes then
+      isolation.admit(self.pools, (self.transaction or self.settings).modes, work, units[i].source)
+    end
+  end
 end
 
 -- Gives a leg (one source's share of the units) its connection, and queues what must precede the units there.
@@ -192,6 +207,7 @@ end
 ---@return moonshard.Cursor[] cursors one for each unit
 function Dispatcher:run(units, writes)
   if writes and #units > 1 and not self.transaction then return self:atomically(self.run, self, units, true) end
+  admit(self, units, writes)
   local replies = exchange(self, units, writes or false, reuse.queue_unit)
   for i = 1, #units do cursor.buffered(replies[i]) end
   return replies --[[@as moonshard.Cursor[] ]]
@@ -208,6 +224,7 @@ end
 function Dispatcher:stream(units)
   begin_statement(self)
   if not units[1] then return {} end
+  admit(self, units)
   -- A stream may open a transaction of its own, where a stale prepared statement could not be retried.
   self.options.epoch = nil
   local ok, answer = pcall(open_stream, self, units)
@@ -253,8 +270,14 @@ end
 ---@return moonshard.ResultColumn[] columns
 ---@return integer[] param_types
 function Dispatcher:describe(source, sql, types)
-  local reply = exchange(self, { { source = source, sql = sql, types = types } }, false, queue_description)[1]
+  local reply = self:describe_all({ { source = source, sql = sql, types = types } })[1]
   return reply.columns, reply.param_types
+end
+
+---@param units moonshard.SourceSql[]
+---@return moonshard.Reply[] descriptions one for each unit
+function Dispatcher:describe_all(units)
+  return exchange(self, units, false, queue_description)
 end
 
 local function run_each(self, connection, source, commands)

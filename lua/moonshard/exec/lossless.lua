@@ -21,7 +21,7 @@ local RESTORE = "SELECT pg_catalog.set_config('DateStyle', $1, true), "
 function lossless.append(dispatcher, units, unit, max_rows)
   local span, value_of = shape.split(unit.sql)[1], dispatcher.settings.value_of
   local wrapped = { source = unit.source, params = unit.params, types = unit.types, nodes = unit.nodes }
-  wrapped.has_rows = true
+  wrapped.has_rows, wrapped.snapshot = true, unit.snapshot
   wrapped.sql = WRAPPED:format(unit.sql:sub(span.start + 1, span.stop), math.min(max_rows + 1, 2 ^ 53))
   local before = { n = 2, value_of.datestyle, value_of.extra_float_digits }
   table.insert(units, wrapped)

@@ -1,5 +1,6 @@
 -- An engine's connection pools, one for each data source.
 local common_settings = require "moonshard.exec.common_settings"
+local isolation = require "moonshard.txn.isolation"
 local pool = require "moonshard.pg.pool"
 local recovery = require "moonshard.txn.recovery"
 local replicas = require "moonshard.exec.replicas"
@@ -12,6 +13,7 @@ local pools = {}
 ---@field named table<string, moonshard.Pool>
 ---@field replica_sets table<string, moonshard.ReplicaSet>|false by group
 ---@field streams moonshard.Stream[] those that hold a connection
+---@field strict_defaults table<string, string> by source, a default isolation level above READ COMMITTED
 ---@field best_effort boolean several writers commit without two-phase commit
 ---@field recovery moonshard.Recovery
 ---@field meter? moonshard.Meter
@@ -32,6 +34,7 @@ function pools.new(rules, host, meter)
   local self = setmetatable({
     host = host, named = {}, streams = {}, best_effort = commit.best_effort or false, used = false,
     recovery = recovery.new(rules.sources, host, commit.recovery_interval),
+    strict_defaults = {},
     abandoned = {}, replica_sets = false, lock_timeout = rules.limits and rules.limits.lock_timeout or 0,
   }, Pools)
   if meter then self.meter, self.recovery.totals, meter.pools[self] = meter, meter.recovery, true end
@@ -39,6 +42,7 @@ function pools.new(rules, host, meter)
   local common = common_settings.new(rules, host)
   events.connect = common and function(source, lease) return common:connect(source, lease) end
   function events.opened(connection)
+    isolation.note_default(self, connection.source.name, connection.default_isolation)
     if self.records then self.records:inspect(connection) end
   end
   local function open(source)

@@ -1,6 +1,9 @@
 -- Decides which reads a replica may serve, which replica that is, and what follows when it fails.
 local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
+local isolation = require "moonshard.txn.isolation"
+local own_writes = require "moonshard.exec.own_writes"
+local read_set = require "moonshard.exec.read_set"
 local registry = require "moonshard.registry"
 
 local replicas = {}
@@ -21,6 +24,7 @@ local FINAL = { "^53", "^54", "^57014" }
 ---@class moonshard.Members
 ---@field pool_of table<string, moonshard.Pool> by group
 ---@field avoided? table<string, true> replicas that have failed this statement
+---@field session moonshard.Session whose writes the server must have
 
 ---@param group moonshard.Group
 ---@param primary moonshard.Pool
@@ -43,13 +47,12 @@ function replicas.may_serve(route)
   if plan.kind ~= "read" or plan.locks or plan.may_write or dispatcher.transaction then return false end
   if call.hint and call.hint.primary then return false end
   -- A standby cannot be serializable.
-  if dispatcher.settings.modes and dispatcher.settings.modes.transaction_isolation == "serializable" then
-    return false
-  end
+  if isolation.level(dispatcher.pools, dispatcher.settings.modes) == "serializable" then return false end
   for i = 1, plan.uses and #plan.uses or 0 do
     if SYSTEM_SCHEMAS[plan.uses[i].relation.schema] then return false end
   end
-  return true
+  -- Each replica lags by its own amount, so two of them can show one half of a transaction without the other.
+  return not (route.distributed and read_set.of(call, route.distributed, plan).sources[2])
 end
 
 local function available_in(set, avoided, now)
@@ -73,7 +76,13 @@ end
 ---@param group string
 ---@return moonshard.Pool
 function replicas.pool(members, set, group)
-  members.pool_of[group] = members.pool_of[group] or choose(set, members.avoided)
+  if members.pool_of[group] then return members.pool_of[group] end
+  -- Noted first, so that `after_failure` knows the replica if it fails to answer.
+  local pool = choose(set, members.avoided)
+  members.pool_of[group] = pool
+  if pool ~= set.primary and not own_writes.are_on(members.session, group, pool.source.name) then
+    members.pool_of[group] = set.primary
+  end
   return members.pool_of[group]
 end
 

@@ -122,6 +122,7 @@ function reuse.queue_unit(dispatcher, connection, unit)
   end
   local assertion = assertion_for(dispatcher.options.plan, unit)
   if assertion then queue_assertion(dispatcher, connection, assertion) end
+  if unit.snapshot then return unit.snapshot:queue(connection, unit) end
   connection:queue(sql, params, unit.types)
 end
 

@@ -48,10 +48,12 @@ local columns_described_by = setmetatable({}, { __mode = "v" })
 ---@field reader? moonshard.Feed must take its replies before anything else is sent
 ---@field completed integer how many statements have succeeded
 ---@field inexact? boolean its user's settings spoil text in ways that the server has not reported
+---@field default_isolation? string the server's when it was opened; asked only where there are several data sources
 ---@field needs_reset? boolean it ran code that may have left something on it
 ---@field prepared? moonshard.PreparedCache
 ---@field due table<integer, moonshard.Prepared?> by their place in the pipeline
 ---@field validated table<integer, moonshard.Prepared?> by the place of the request that follows them
+---@field unread? table<integer, true?> the places of the requests whose replies `read` skips
 ---@field asked integer requests in the pipeline
 ---@field answered integer
 ---@field opened_at number
@@ -138,6 +140,30 @@ function Connection:queue_prepared(entry, sql, params, types, guard_sql)
   output:put(EXECUTE_ALL)
 end
 
+---Like `queue`, but there is no reply to read: its failure is that of the next request.
+---@param sql string
+---@param params? table
+function Connection:queue_unread(sql, params)
+  self:queue(sql, params)
+  self.unread = self.unread or {}
+  self.unread[self.asked] = true
+end
+
+---Like `queue`, for the rows of a cursor that is open on the server.
+---@param portal string its name
+---@param row_limit? integer
+---@param like? { sql: string, params: table?, types: table? } is not run, but gives the columns their names
+function Connection:queue_cursor(portal, row_limit, like)
+  local output = self.channel.output
+  self.asked = self.asked + 1
+  if like then
+    queue_parse(output, UNNAMED, like.sql, like.types)
+    queue_bind(output, UNNAMED, UNNAMED, like.params or NO_PARAMS)
+  end
+  wire.describe(output, "P", like and UNNAMED or portal)
+  wire.execute(output, portal, row_limit or 0)
+end
+
 ---Adds a request for more of a portal's rows.
 ---@param portal string
 ---@param row_limit integer
@@ -184,7 +210,7 @@ function Connection:queued_size()
 end
 
 local function end_pipeline(self)
-  if self.answered < self.asked then self.due, self.validated = {}, {} end
+  if self.answered < self.asked then self.due, self.validated, self.unread = {}, {}, nil end
   self.asked, self.answered = 0, 0
   if self.prepared then self.prepared:settle() end
 end
@@ -280,6 +306,18 @@ local function read_at_once(self, columns)
   return reply
 end
 
+---@return moonshard.Error? failure
+local function skip_unread(self)
+  local unread = self.unread
+  self.unread = nil
+  while unread[self.answered + 1] do
+    unread[self.answered + 1] = nil
+    local reply, failure = self:read()
+    if not reply then return failure end
+  end
+  self.unread = next(unread) and unread
+end
+
 ---Reads the reply to the next queued request. A failure ends the pipeline; `finish` is still due.
 ---Raises only if the connection is lost.
 ---@param known_columns? moonshard.ResultColumn[] to go on with an unfinished reply
@@ -293,6 +331,8 @@ function Connection:read(known_columns, byte_limit)
   if known_columns then
     reply, width = { columns = known_columns }, #known_columns
   else
+    local earlier_failure = self.unread and skip_unread(self)
+    if earlier_failure then return nil, earlier_failure end
     self.answered = self.answered + 1
     entry, self.due[self.answered] = self.due[self.answered], nil
     local validated = not entry and self.validated[self.answered]

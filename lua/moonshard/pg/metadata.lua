@@ -7,13 +7,17 @@ local metadata = {}
 
 local NO_PRIVILEGE = "42501"
 -- XX000 is "tuple concurrently updated", from two GRANTs on one schema.
-local LOST_A_RACE = { ["23505"] = true, ["42P06"] = true, ["42P07"] = true, ["42710"] = true, XX000 = true }
+local LOST_A_RACE = {
+  ["23505"] = true, ["42P06"] = true, ["42P07"] = true, ["42710"] = true, ["42723"] = true, XX000 = true,
+}
 local CREATE_ATTEMPTS = 4
 
 ---@class moonshard.MetadataTable
 ---@field name string with its version, as in `decision_v1`
----@field columns string what CREATE TABLE has in parentheses
----@field privileges string those that the engine needs on it, as GRANT lists them
+---@field functions? string[] in place of a table: what follows each CREATE FUNCTION, with %s for the schema. One of
+---them has the name, and every role may call them.
+---@field columns? string what CREATE TABLE has in parentheses
+---@field privileges? string those that the engine needs on it, as GRANT lists them
 ---@field needed_by string begins the sentence "... needs the table"
 ---@field public_read? boolean every role may read it
 
@@ -29,14 +33,16 @@ local LOCATE = [[
   SELECT home.table_oid, home.nspname, current_user, pg_catalog.to_regrole('moonshard') IS NOT NULL
   FROM (SELECT) one LEFT JOIN (
     SELECT n.nspname, c.oid AS table_oid
-    FROM pg_catalog.pg_namespace n LEFT JOIN pg_catalog.pg_class c ON c.relnamespace = n.oid AND c.relname = %s
+    FROM pg_catalog.pg_namespace n LEFT JOIN %s = %s
     WHERE n.nspname IN ('moonshard', 'moonshard_commit') ORDER BY c.oid, n.nspname LIMIT 1
   ) home ON true]]
+local TABLE_NAMED = "pg_catalog.pg_class c ON c.relnamespace = n.oid AND c.relname"
+local FUNCTION_NAMED = "pg_catalog.pg_proc c ON c.pronamespace = n.oid AND c.proname"
 
 ---@param definition moonshard.MetadataTable
 ---@return string sql a query of one row, which any role may run
 function metadata.locate_sql(definition)
-  return LOCATE:format(quote.string(definition.name))
+  return LOCATE:format(definition.functions and FUNCTION_NAMED or TABLE_NAMED, quote.string(definition.name))
 end
 
 ---@param definition moonshard.MetadataTable
@@ -63,6 +69,14 @@ local function creation_steps(definition, location)
   local steps = {}
   if location.oid then return steps end
   if not location.has_schema then steps[1] = "CREATE SCHEMA " .. location.schema end
+  if definition.functions then
+    for _, sql in ipairs(definition.functions) do
+      steps[#steps + 1] = "CREATE FUNCTION " .. sql:gsub("%%s", location.schema)
+      steps[#steps + 1] = ("GRANT EXECUTE ON FUNCTION %s TO PUBLIC"):format(sql:match "^[^(]+":format(location.schema))
+    end
+    steps[#steps + 1] = ("GRANT USAGE ON SCHEMA %s TO PUBLIC"):format(location.schema)
+    return steps
+  end
   steps[#steps + 1] = ("CREATE TABLE %s (%s)"):format(location.table, definition.columns)
   if definition.public_read then
     steps[#steps + 1] = ("GRANT USAGE ON SCHEMA %s TO PUBLIC"):format(location.schema)
@@ -77,7 +91,8 @@ end
 function metadata.setup_sql(definition, location)
   local steps, user = creation_steps(definition, location), quote.name(location.user)
   steps[#steps + 1] = ("GRANT USAGE ON SCHEMA %s TO %s"):format(location.schema, user)
-  steps[#steps + 1] = ("GRANT %s ON %s TO %s"):format(definition.privileges, location.table, user)
+  steps[#steps + 1] = definition.privileges
+    and ("GRANT %s ON %s TO %s"):format(definition.privileges, location.table, user)
   return table.concat(steps, "; ") .. ";"
 end
 
@@ -89,8 +104,9 @@ end
 ---@return any failure
 function metadata.explain(failure, source, definition, location)
   if not errors.is(failure) or failure.sqlstate ~= NO_PRIVILEGE then return failure end
-  failure.message = ('data source "%s": %s; %s needs the table %s, so have an administrator run this on each: %s')
-    :format(source, failure.message, definition.needed_by, location.table, metadata.setup_sql(definition, location))
+  failure.message = ('data source "%s": %s; %s needs the %s %s, so have an administrator run this on each: %s')
+    :format(source, failure.message, definition.needed_by, definition.functions and "function" or "table",
+      location.table, metadata.setup_sql(definition, location))
   return failure
 end
 

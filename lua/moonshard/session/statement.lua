@@ -16,6 +16,7 @@ local key_check = require "moonshard.exec.encryption.key_check"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local newer_syntax = require "moonshard.exec.newer_syntax"
 local operators = require "moonshard.exec.operators"
+local own_writes = require "moonshard.exec.own_writes"
 local parse = require "moonshard.ffi.parse"
 local record_statements = require "moonshard.exec.record.statements"
 local replicas = require "moonshard.exec.replicas"
@@ -23,6 +24,7 @@ local retries = require "moonshard.exec.retries"
 local router = require "moonshard.route.router"
 local schema_check = require "moonshard.exec.catalog.schema_check"
 local script = require "moonshard.session.script"
+local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local stored_code = require "moonshard.exec.catalog.stored_code"
 local transform = require "moonshard.exec.transform"
 local write = require "moonshard.exec.write"
@@ -65,7 +67,9 @@ local function run_operators(route)
   local call = route.call
   call.run_substatement = run_nested
   operators.begin(call, route.distributed)
-  return (operators.rows(call, route.distributed.operator, { streams = call.streams }))
+  local rows = operators.rows(call, route.distributed.operator, { streams = call.streams })
+  statement_snapshot.release(call)
+  return rows
 end
 
 local function read(route)
@@ -143,7 +147,7 @@ local function options_for(route, now, avoided)
   if checks then checks.of_keys = key_checks end
   return {
     plan = plan, guarded = guarded, checks = checks, leaves_session_state = plan.leaves_session_state,
-    members = on_replicas and { pool_of = {}, avoided = avoided } or nil,
+    members = on_replicas and { pool_of = {}, avoided = avoided, session = session } or nil,
     epoch = not (plan.leaves_session_state or route.explains) and route.call.schema_cache.epoch or nil,
   }
 end
@@ -218,6 +222,7 @@ local function try(attempt)
   if not attempt.route then generation.meter:routed(route.tier, session.planned) end
   attempt.route = route
 
+  if dispatcher.pools.replica_sets then own_writes.note(session, route.plan) end
   local kind = route.plan.kind
   if kind == "session" then
     return true, control.run(route.call, route.plan --[[@as moonshard.SessionPlan]]), route.call

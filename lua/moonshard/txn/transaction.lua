@@ -2,6 +2,7 @@
 local commit = require "moonshard.txn.commit"
 local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
+local isolation = require "moonshard.txn.isolation"
 local replay_log = require "moonshard.txn.replay_log"
 
 local transaction = {}
@@ -27,6 +28,7 @@ local transaction = {}
 ---@field deadline? moonshard.Deadline
 ---@field is_users? boolean the user began it, so it lasts from one call to the next
 ---@field thread? thread the only one that can end it
+---@field data_source? string the first on which it has used the user's tables
 ---@field time? string what `now()` gives
 local Transaction = {}
 Transaction.__index = Transaction
@@ -50,8 +52,8 @@ end
 
 ---@return boolean
 function Transaction:keeps_snapshot()
-  local isolation = self.modes and self.modes.transaction_isolation
-  return isolation == "repeatable read" or isolation == "serializable"
+  local level = isolation.level(self.pools, self.modes)
+  return level == "repeatable read" or level == "serializable"
 end
 
 local function join(self, source, pool)

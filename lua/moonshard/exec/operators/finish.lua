@@ -2,6 +2,7 @@
 local render = require "moonshard.route.render"
 local scatter = require "moonshard.exec.operators.scatter"
 local spool_query = require "moonshard.exec.spool.query"
+local statement_snapshot = require "moonshard.exec.statement_snapshot"
 
 local finish = {}
 
@@ -15,9 +16,10 @@ function finish.run(operator, call, walker, demand)
   local source = operator.source or call.distributed.function_source or inputs[1] and inputs[1].spool.source
   local place = { source = source or scatter.source_near(call, call.distributed.operator) }
   call.state[operator] = place
+  local snapshot = statement_snapshot.of(call)
   local function write(queries)
     for i, input in ipairs(operator.inputs) do call.state[input.hole] = queries[i] end
-    return render.unit(operator.template, call, place)
+    return statement_snapshot.apply_in_place(snapshot, render.unit(operator.template, call, place))
   end
   local exact_rows = demand.exact and dispatcher.settings.inexact and call.session.generation.rules.limits.rows or nil
   return { spool_query.run(dispatcher, inputs, write, { source = place.source, exact_rows = exact_rows }) }

@@ -6,6 +6,7 @@ local lossless = require "moonshard.exec.lossless"
 local quote = require "moonshard.sql.quote"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
+local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local targets = require "moonshard.route.targets"
 
 local insert_select = { atomic = true }
@@ -30,6 +31,7 @@ end
 local function read_rows(call, operator, place)
   local limits, list, bytes = call.session.generation.rules.limits, {}, 0
   local dispatcher, units = call.session.dispatcher, { render.unit(operator.rows, call, place) }
+  statement_snapshot.apply_in_place(statement_snapshot.of(call), units[1])
   local rows = (dispatcher.settings.inexact and lossless.run(dispatcher, units, limits.rows)
     or dispatcher:stream(units))[1]
   for batch in rows.next, rows do

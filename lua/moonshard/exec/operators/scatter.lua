@@ -1,6 +1,7 @@
 -- Scatter: sends SQL to each node that can have rows for it, and gives one cursor for each.
 local lossless = require "moonshard.exec.lossless"
 local render = require "moonshard.route.render"
+local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local targets = require "moonshard.route.targets"
 
 local scatter = {}
@@ -20,6 +21,7 @@ function scatter.run(operator, call, walker, demand)
   walker.supply(call, operator)
   local dispatcher, units = call.session.dispatcher, units_of(operator, call)
   call.state[operator] = units[1]
+  statement_snapshot.apply(statement_snapshot.of(call), units)
   if demand.exact and dispatcher.settings.inexact then
     return lossless.run(dispatcher, units, call.session.generation.rules.limits.rows)
   end

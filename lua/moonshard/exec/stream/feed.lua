@@ -66,7 +66,8 @@ function Feed:queue(places, units, portals)
     local unit = units[place]
     local portal = unit and { feed = self, batches = {}, bytes = 0, rows = 0, finished = false } or false
     if portal then
-      portal.name = self.connection:queue(unit.sql, unit.params, unit.types, row_limit)
+      portal.name = unit.snapshot and unit.snapshot:queue(self.connection, unit, row_limit)
+        or self.connection:queue(unit.sql, unit.params, unit.types, row_limit)
       portals[place], self.unfinished = portal, self.unfinished + 1
       table.insert(self.portals, portal)
     end

@@ -1,0 +1,110 @@
+-- The one snapshot that all the reads of a statement share, inside a READ COMMITTED transaction: the user's, or the one
+-- around a write such as INSERT ... SELECT. It shows the transaction's own writes up to that statement.
+-- A statement that reads only once needs none. Nor does one that locks rows, since it sees their latest versions.
+local errors = require "moonshard.util.errors"
+local quote = require "moonshard.sql.quote"
+local read_set = require "moonshard.exec.read_set"
+local snapshot_cursor = require "moonshard.txn.snapshot_cursor"
+
+local statement_snapshot = {}
+
+-- Parsing this locks the tables. It needs no privilege on them, since nothing reads the WITH query.
+local LOCK = "WITH moonshard_tables AS (SELECT FROM %s) SELECT"
+
+---@class moonshard.StatementSnapshot
+---@field dispatcher moonshard.Dispatcher
+---@field transaction moonshard.Transaction
+---@field cursor_on table<string, moonshard.SnapshotCursor> by source
+---@field in_place boolean as in the read set
+
+-- TRUNCATE and ALTER TABLE can make a table look empty to an older snapshot. So, as in PostgreSQL, locks come first.
+local function lock_sql(plan, nodes)
+  local tables = {}
+  for node in pairs(nodes) do
+    for _, use in ipairs(plan.uses) do
+      if use.table.nodes[node.index] == node then
+        tables[#tables + 1] = quote.name(use.relation.schema) .. "." .. quote.name(node.table)
+        break
+      end
+    end
+  end
+  table.sort(tables)
+  for i, name in ipairs(tables) do tables[i] = ("%s t%d"):format(name, i) end
+  return tables[1] and LOCK:format(table.concat(tables, ", "))
+end
+
+local function take(dispatcher, plan, reads)
+  local cursor_on, units = {}, {}
+  local function add(source, sql) units[#units + 1] = sql and { source = source, sql = sql } end
+  for _, entry in ipairs(reads.sources) do
+    local cursor = snapshot_cursor.new(dispatcher.pools:of(entry.source))
+    cursor_on[entry.source] = cursor
+    add(entry.source, lock_sql(plan, entry.nodes))
+    for _, command in ipairs(cursor:declaration()) do add(entry.source, command) end
+    add(entry.source, cursor:move())
+  end
+  local ok, failure = pcall(dispatcher.run, dispatcher, units)
+  if not ok then
+    for _, cursor in pairs(cursor_on) do cursor:distrust() end
+    error(failure, 0)
+  end
+  return cursor_on
+end
+
+local function snapshot_for(call)
+  local dispatcher = call.session.dispatcher
+  local transaction, plan = dispatcher.transaction, dispatcher.options.plan
+  if not (transaction and plan) or plan.locks or transaction:keeps_snapshot() then return false end
+  local reads = read_set.of(call, call.distributed, plan)
+  return reads.count > 1 and { dispatcher = dispatcher, transaction = transaction, in_place = reads.in_place,
+    cursor_on = take(dispatcher, plan, reads) }
+end
+
+---The statement's snapshot, which the first call takes.
+---@param call moonshard.Execution
+---@return moonshard.StatementSnapshot|false snapshot false if it needs none
+function statement_snapshot.of(call)
+  if call.state[statement_snapshot] == nil then call.state[statement_snapshot] = snapshot_for(call) end
+  return call.state[statement_snapshot]
+end
+
+---Has queries run under a snapshot, if there is one.
+---@param snapshot moonshard.StatementSnapshot|false
+---@param units moonshard.SourceSql[] changed in place
+---@return moonshard.SourceSql[] units
+function statement_snapshot.apply(snapshot, units)
+  if not snapshot then return units end
+  local with_params = {}
+  for _, unit in ipairs(units) do
+    if snapshot_cursor.can_open(unit.sql) then
+      unit.snapshot = snapshot.cursor_on[unit.source]
+        or errors.refuse('this statement also reads data source "%s", where it has no snapshot: use REPEATABLE READ',
+          unit.source)
+      if unit.params and (unit.params.n or #unit.params) > 0 then with_params[#with_params + 1] = unit end
+    end
+  end
+  for i, description in ipairs(with_params[1] and snapshot.dispatcher:describe_all(with_params) or {}) do
+    with_params[i].types = description.param_types
+  end
+  return units
+end
+
+---Like `apply`, for SQL over spooled rows, which needs the snapshot only if it reads tables too.
+---@param snapshot moonshard.StatementSnapshot|false
+---@param unit moonshard.SourceSql
+---@return moonshard.SourceSql unit
+function statement_snapshot.apply_in_place(snapshot, unit)
+  return statement_snapshot.apply(snapshot and snapshot.in_place and snapshot, { unit })[1]
+end
+
+---Call once the statement has opened all its reads. After a failure, the rollback does this.
+---@param call moonshard.Execution
+function statement_snapshot.release(call)
+  local snapshot = call.state[statement_snapshot]
+  for source, cursor in pairs(snapshot and snapshot.cursor_on or {}) do
+    local branch = snapshot.transaction.branch_on[source]
+    if branch then cursor:close(branch.connection) end
+  end
+end
+
+return statement_snapshot

@@ -25,7 +25,7 @@
 ---@field reads_clock? boolean a default that it takes reads the transaction's time
 ---@field grows? boolean one of its tables may have more nodes than the rules list
 ---@field physical? string the refusal for a call without a source hint: it names a physical table
----@field sequence_source? string the data source of the sequences that it uses
+---@field sequence_source? string the data source of the sequences and advisory locks that it uses
 ---@field function_source? string the only data source that can run its functions
 ---@field decorator? integer the place of sharding among the decorators
 ---What it assumes of the schema:
@@ -38,6 +38,7 @@
 ---@field untyped? string the sharding columns whose type it had to guess
 ---What it does besides giving rows:
 ---@field locks? boolean
+---@field advisory_locks? table<string, true> their kinds: "transaction", "session", "session_in_code" or "release"
 ---@field may_write? boolean
 ---@field runs_user_code? boolean a function or a trigger
 ---@field leaves_session_state? boolean

@@ -49,7 +49,9 @@ local function commit_in_turn(pools, writers, readers)
   local first = table.remove(writers, 1)
   if first then commit_plainly(pools, first, true) end
   local count = #writers
-  local _, legs = fanout.run_on(pools.host, table.move(readers, 1, #readers, count + 1, writers), "COMMIT")
+  local last = writers[count] and writers[count].commits_last and table.remove(writers)
+  local _, legs = fanout.run_on(pools.host, table.move(readers, 1, #readers, #writers + 1, writers), "COMMIT")
+  if last then legs[count] = select(2, fanout.run_on(pools.host, { last }, "COMMIT"))[1] end
   local committed, failures = { first and first.source }, {}
   for i = 1, count do
     local leg = legs[i]
@@ -65,6 +67,17 @@ local function commit_in_turn(pools, writers, readers)
   end
 end
 
+-- The next holder of an advisory lock must see all that the last one wrote, so the branch that has it ends last.
+-- As the last of the writers it is not the decider. If it only read, it is taken off that list and returned.
+local function put_lock_last(writers, readers)
+  for i, branch in ipairs(writers) do
+    if branch.commits_last then return table.insert(writers, (table.remove(writers, i))) end
+  end
+  for i, branch in ipairs(readers) do
+    if branch.commits_last then return table.remove(readers, i) end
+  end
+end
+
 ---Raises unless every write is committed. Either way the caller then rolls back the connections that are
 ---still in a transaction, and releases them all: some may be closed.
 ---@param pools moonshard.Pools
@@ -73,8 +86,13 @@ function commit.run(pools, branches)
   if not branches[1] then return end
   if not branches[2] then return commit_plainly(pools, branches[1], branches[1].wrote) end
   local writers, readers = check_and_sort(pools, branches)
-  if writers[2] and not pools.best_effort then return two_phase.commit(pools, writers, readers) end
-  commit_in_turn(pools, writers, readers)
+  local last_reader = put_lock_last(writers, readers)
+  if writers[2] and not pools.best_effort then
+    two_phase.commit(pools, writers, readers)
+  else
+    commit_in_turn(pools, writers, readers)
+  end
+  if last_reader then fanout.run_on(pools.host, { last_reader }, "COMMIT") end
 end
 
 return commit

@@ -123,7 +123,7 @@ end
 local function finish(attempt, commits, readers)
   local pools, legs, leg_of = attempt.pools, {}, {}
   for i, branch in ipairs(attempt.others) do
-    if attempt.gids[i] and not branch.connection:is_closed() then
+    if attempt.gids[i] and not branch.connection:is_closed() and not branch.commits_last then
       leg_of[i] = leg_ending(branch, attempt.gids[i], commits)
       legs[#legs + 1] = leg_of[i]
     end
@@ -132,6 +132,10 @@ local function finish(attempt, commits, readers)
   fanout.exchange(pools.host, legs, {})
   local ended_any = false
   for i, branch in ipairs(attempt.others) do
+    if attempt.gids[i] and not branch.connection:is_closed() and branch.commits_last then
+      leg_of[i] = leg_ending(branch, attempt.gids[i], commits)
+      fanout.exchange(pools.host, { leg_of[i] }, {})
+    end
     local gid, ended = attempt.gids[i], leg_of[i] ~= nil and not leg_of[i].failure
     if gid and not ended then
       ended = select(2, pcall(on_fresh_connection, pools, branch, end_prepared, gid, commits)) == true

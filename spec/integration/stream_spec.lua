@@ -38,7 +38,7 @@ describe("a stream", function()
   local function assert_at_rest()
     assert.same({}, all.streams)
     for _, pool in pairs(all.named) do
-      assert.same({ 0, pool.source.pool.size }, { pool.streaming, pool.slots.free })
+      assert.same({ 0, pool.source.pool.size }, { pool.streaming, pool.slots.shared.free })
     end
     for _ = 1, 500 do
       local busy = server:query("postgres", [[SELECT FROM pg_stat_activity

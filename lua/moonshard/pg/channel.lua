@@ -37,6 +37,7 @@ local SLOW_SECONDS = 1
 ---@field patience? number|false the round trip's last deadline, in place of its user's
 ---@field unanswered? boolean it has served before, and said nothing since the last send
 ---@field waiting? boolean
+---@field deadlock? string|false the cycle for which the round trip is being cancelled; false once the server has obeyed
 ---@field on_slow? fun(seconds: number) is called by the waiting coroutine after each second in which nothing arrived,
 ---with the length of that silence. It may wait, and may end the round trip with `fail`.
 ---@field secured? boolean
@@ -92,7 +93,10 @@ function Channel:server_error(body)
   if fields.C == INVALID_TEXT and value.is_inexact_rejected(fields.M) then
     failure.message = ("%s; %s"):format(failure.message, value.INEXACT)
   end
-  if fields.C == errors.sqlstate.timeout then
+  if fields.C == errors.sqlstate.timeout and self.deadlock then
+    failure = errors.new(errors.sqlstate.deadlock, "deadlock detected")
+    failure.source, failure.detail, self.deadlock = self.source, self.deadlock --[[@as string]], false
+  elseif fields.C == errors.sqlstate.timeout then
     failure.message = self.user_deadline and self.user_deadline.reason or fields.M
   end
   if (fields.V or fields.S) == "ERROR" then return failure end

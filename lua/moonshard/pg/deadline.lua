@@ -19,6 +19,9 @@ local rounds = 0
 ---@field deadline? number when to ring next
 ---@field reason? string why it has rung
 ---@field gives_up_at? number
+---@field connections integer how many the session has from the pools
+---@field awaited? moonshard.Pool the one that it waits for while it has some
+---@field may_overflow? boolean that wait is part of a deadlock, which a connection above the pool's limit ends
 ---@field [integer] moonshard.Connection those that the call has used
 local Deadline = {}
 Deadline.__index = Deadline
@@ -26,7 +29,7 @@ Deadline.__index = Deadline
 ---@param host moonshard.Host
 ---@return moonshard.Deadline
 function deadlines.new(host)
-  return setmetatable({ nil, host = host, round = false }, Deadline)
+  return setmetatable({ nil, host = host, round = false, connections = 0 }, Deadline)
 end
 
 function Deadline:begin_call()
@@ -41,7 +44,7 @@ function Deadline:set(seconds)
 end
 
 function Deadline:end_call()
-  self.round = false
+  self.round, self.awaited = false, nil
   for i = #self, 1, -1 do self[i] = nil end
   if self.deadline or self.reason then self.deadline, self.reason, self.gives_up_at = nil, nil, nil end
 end

@@ -2,6 +2,7 @@
 local connections = require "moonshard.pg.connection"
 local errors = require "moonshard.util.errors"
 local orphans = require "moonshard.pg.orphans"
+local slots = require "moonshard.pg.slots"
 
 local pool = {}
 
@@ -24,11 +25,12 @@ local FIRST_PAUSE = 0.05
 ---@field connect? fun(source: moonshard.Source, lease: moonshard.Lease): moonshard.Connection opens a connection
 ---@field opened? fun(connection: moonshard.Connection) sees a new connection before its first use, and may raise
 ---@field slow? fun(connection: moonshard.Connection) its server has said nothing for another second. It must not wait.
+---@field stalled? fun(is_new: boolean) a session waits for a pool whose users may all be waiting for its locks
 
 ---@class moonshard.Pool
 ---@field source moonshard.Source
 ---@field host moonshard.Host
----@field slots moonshard.Semaphore one for each connection that may be in use
+---@field slots moonshard.Slots one for each connection that may be in use
 ---@field idle moonshard.Connection[] the most recently used last
 ---@field leases moonshard.Lease[]
 ---@field orphans moonshard.Orphans
@@ -49,15 +51,18 @@ Pool.__index = Pool
 ---@param events moonshard.PoolEvents
 ---@return moonshard.Pool
 function pool.new(source, host, events)
-  return setmetatable({
-    source = source, host = host, slots = host.semaphore(source.pool.size), idle = {}, leases = {},
+  local self = setmetatable({
+    source = source, host = host, idle = {}, leases = {},
     orphans = orphans.new(host),
     in_use = 0, streaming = 0, transacting = 0, lent = 0, streams_waiting = 0, events = events, closed = false,
   }, Pool)
+  self.slots = slots.new(self)
+  return self
 end
 
 local function count(self, lease, change)
   self.in_use = self.in_use + change
+  if lease.deadline then lease.deadline.connections = lease.deadline.connections + change end
   if lease.for_stream then self.streaming = self.streaming + change end
   if lease.transaction then self.transacting = self.transacting + change end
 end
@@ -140,24 +145,24 @@ local function is_queue_full(self)
 end
 
 -- Where no request ends, only the collector finds an abandoned stream or session. A waiter runs it, ever less often.
-local function wait_collecting(self, patience, for_stream)
+local function wait_collecting(self, patience, user, for_stream)
   if self.slots:wait(0) then return true end
   if is_queue_full(self) then patience = 0 end
   local pause, claim, granted = 0, for_stream and 1 or 0, false
   self.streams_waiting = self.streams_waiting + claim
   while self.streaming + self.lent + self.streams_waiting > claim and pause < patience do
-    granted = self.slots:wait(pause)
+    granted = self.slots:wait(pause, user)
     if granted then break end
     if pause > 0 then collectgarbage() end
     self.events.reclaim()
     patience, pause = patience - pause, math.max(FIRST_PAUSE, 2 * pause)
   end
-  granted = granted or self.slots:wait(patience)
+  granted = granted or self.slots:wait(patience, user)
   self.streams_waiting = self.streams_waiting - claim
   return granted
 end
 
-local function wait_watched(self, patience)
+local function wait_watched(self, patience, user)
   local obstacle = self.host.obstacle()
   if obstacle then errors.raise("wrong_state", "%s", obstacle) end
   -- The caller's statement might otherwise wait for the locks of a thread that its own request has killed.
@@ -166,7 +171,7 @@ local function wait_watched(self, patience)
   revoke_where(self, "was_killed")
   self.events.reclaim()
   self.host.watch(self, self.host.now())
-  return self.slots:wait(is_queue_full(self) and 0 or patience)
+  return self.slots:wait(is_queue_full(self) and 0 or patience, user)
 end
 
 local function inspected(connection, lease, inspect)
@@ -186,6 +191,7 @@ local function open(self, lease)
   if self.closed then errors.raise("wrong_state", 'data source "%s": the engine is closed', self.source.name) end
   local connect = self.events.connect
   local connection = connect and connect(self.source, lease) or connections.open(self.source, self.host, lease)
+  connection.on_long_send = self.events.slow
   function connection.channel.on_slow(seconds) on_slow(self, connection, seconds) end
   return self.events.opened and inspected(connection, lease, self.events.opened) or connection
 end
@@ -203,7 +209,8 @@ end
 function Pool:acquire(for_stream, transaction, deadline)
   local host, limits = self.host, self.source.pool
   local left = deadline and deadline.deadline and math.max(0, deadline.deadline - host.now()) or math.huge
-  if not (host.watch and wait_watched or wait_collecting)(self, math.min(limits.connect_timeout, left), for_stream) then
+  local wait = host.watch and wait_watched or wait_collecting
+  if not wait(self, math.min(limits.connect_timeout, left), deadline, for_stream) then
     if left < limits.connect_timeout then
       errors.raise("timeout", 'canceling statement due to statement timeout (data source "%s": all %d connections '
         .. "are in use)", self.source.name, limits.size)
@@ -239,7 +246,7 @@ function Pool:release(connection)
   local lease, now = connection.lease, self.host.now()
   connection.parked_at = now
   local seconds = time_left(self.source.pool, connection, now)
-  if lease.place and not self.retired and seconds > 0 and connection:park(seconds) then
+  if lease.place and not self.retired and self.slots.overflow == 0 and seconds > 0 and connection:park(seconds) then
     self.idle[#self.idle + 1] = connection
   else
     connection:close()

@@ -40,6 +40,7 @@ errors.sqlstate = {
   aborted_transaction = "25P02",
   bad_password = "28P01",
   serialization_failure = "40001",
+  deadlock = "40P01",
   plugin_failed = "38000",
   no_savepoint = "3B001",
   syntax = "42601",

@@ -8,7 +8,7 @@ local protection = require "moonshard.topology.protection"
 
 local encrypt = { tag = "!ENCRYPT" }
 
----@class moonshard.StoredColumn
+---@class moonshard.BackingColumn
 ---@field column string
 ---@field encryptor? { encrypt: function, decrypt: function?, deterministic: boolean? } none for the plain column
 
@@ -16,10 +16,10 @@ local encrypt = { tag = "!ENCRYPT" }
 ---@field table string
 ---@field name string
 ---@field line integer
----@field cipher moonshard.StoredColumn
----@field assisted? moonshard.StoredColumn
----@field plain? moonshard.StoredColumn
----@field stored moonshard.StoredColumn[] those three, as far as it has them
+---@field cipher moonshard.BackingColumn
+---@field assisted? moonshard.BackingColumn
+---@field plain? moonshard.BackingColumn
+---@field stored moonshard.BackingColumn[] those three, as far as it has them
 ---@field reads_plain? boolean
 ---@field is_key? boolean it is a sharding column
 

@@ -29,12 +29,12 @@ local point = {}
 ---@field by_residue? table<integer, moonshard.DataNode|false>|false
 ---@field is_plain? boolean its keys have no cast, sign or other use
 ---@field rows? integer the slot of an INSERT's rows, which must hold just one
----@field cut? moonshard.Cut
----@field cuts? moonshard.Cut[] two of them, for a join
+---@field cut? moonshard.TableNameCut
+---@field cuts? moonshard.TableNameCut[] two of them, for a join
 ---@field skips_checks? boolean the template has checks that only a statement on several nodes needs
 
 ---The one span to replace, as offsets from the ends of slots.
----@class moonshard.Cut
+---@class moonshard.TableNameCut
 ---@field from_slot integer
 ---@field from integer
 ---@field to_slot integer

@@ -48,7 +48,7 @@ local function matches(rule, stored, value)
 end
 
 ---@param rule moonshard.EncryptedColumn
----@param stored moonshard.StoredColumn its cipher or assisted column
+---@param stored moonshard.BackingColumn its cipher or assisted column
 ---@param value moonshard.CheckValue
 ---@return boolean
 function check_values.matches(rule, stored, value)
@@ -57,7 +57,7 @@ function check_values.matches(rule, stored, value)
 end
 
 ---@param rule moonshard.EncryptedColumn
----@param stored moonshard.StoredColumn
+---@param stored moonshard.BackingColumn
 ---@return moonshard.CheckValue? value nil if the encryptor rejects the probe, or is one-way and random
 function check_values.make(rule, stored)
   local ok, value = pcall(make, rule, stored)

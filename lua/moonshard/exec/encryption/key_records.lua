@@ -32,7 +32,7 @@ local NOT_ALLOWED = { ["42501"] = true, ["25006"] = true }
 ---was dropped and made again is a new column, and may have another key.
 ---@class moonshard.KeyedColumn
 ---@field rule moonshard.EncryptedColumn
----@field stored moonshard.StoredColumn
+---@field stored moonshard.BackingColumn
 ---@field source string
 ---@field table string
 ---@field oid string

@@ -15,11 +15,11 @@ local logical = {}
 
 ---Kind "sharded": the shards can compute the rows of the query's FROM and WHERE.
 ---@class moonshard.LogicalSharded: moonshard.LogicalQuery
----@field branches moonshard.Branch[] the rows are those of all the branches together
+---@field branches moonshard.LogicalBranch[] the rows are those of all the branches together
 ---@field arms? moonshard.Query[] of the UNION ALL that the branches come from
 
 ---One share of a query's rows, for which each node of some tables gets the same SQL.
----@class moonshard.Branch
+---@class moonshard.LogicalBranch
 ---@field tables moonshard.Item[] all that its SQL names
 ---@field distribution moonshard.Distribution
 ---@field overrides moonshard.Token[] what sets its SQL apart from that of the other branches

@@ -11,13 +11,13 @@ function columns.refuse(rule, use)
 end
 
 ---@param rule moonshard.EncryptedColumn
----@return moonshard.StoredColumn stored the one that a query reads
+---@return moonshard.BackingColumn stored the one that a query reads
 function columns.read(rule)
   return rule.reads_plain and rule.plain or rule.cipher
 end
 
 ---@param rule moonshard.EncryptedColumn
----@return moonshard.StoredColumn? stored the one that equality is tested on, if any can be
+---@return moonshard.BackingColumn? stored the one that equality is tested on, if any can be
 function columns.lookup(rule)
   if rule.reads_plain then return rule.plain end
   local cipher = rule.cipher.encryptor.deterministic and rule.cipher or nil

@@ -85,7 +85,7 @@ end
 
 ---What it takes to write an expression under one encryptor.
 ---@class moonshard.CipherForm
----@field [integer] { node: moonshard.Node, piece: moonshard.Hole?, stored: moonshard.StoredColumn? }
+---@field [integer] { node: moonshard.Node, piece: moonshard.Hole?, stored: moonshard.BackingColumn? }
 ---@field nodes moonshard.Node[] all that it accounts for
 ---@field limit? integer of the varchar(n) that it is stored in
 
@@ -103,7 +103,7 @@ end
 ---@param statement moonshard.EncryptedStatement
 ---@param node moonshard.Node
 ---@param rule moonshard.EncryptedColumn
----@param stored moonshard.StoredColumn
+---@param stored moonshard.BackingColumn
 ---@param limit? integer
 ---@return moonshard.CipherForm
 function forms.assigned(statement, node, rule, stored, limit)

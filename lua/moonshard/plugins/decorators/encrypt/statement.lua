@@ -113,7 +113,7 @@ end
 
 ---@param column moonshard.Column?
 ---@param encryptor table? nil for the plain column
----@return moonshard.StoredColumn? stored the one at hand that holds this column under that encryptor
+---@return moonshard.BackingColumn? stored the one at hand that holds this column under that encryptor
 function Statement:stored_as(column, encryptor)
   local rule = self:direct(column)
   for _, stored in ipairs(rule and rule.stored or {}) do
@@ -129,7 +129,7 @@ local function needs_qualifier(view, reference, name)
 end
 
 ---@param column moonshard.Column one that is `direct`
----@param stored moonshard.StoredColumn
+---@param stored moonshard.BackingColumn
 ---@param bare? boolean
 ---@return string sql
 function Statement:column_sql(column, stored, bare)
@@ -143,7 +143,7 @@ function Statement:column_sql(column, stored, bare)
 end
 
 ---@param reference moonshard.Node
----@param stored moonshard.StoredColumn
+---@param stored moonshard.BackingColumn
 ---@return string sql what to write in the reference's place
 function Statement:reference(reference, stored)
   return self:column_sql(reference.column, stored, not needs_qualifier(self.view, reference, stored.column))

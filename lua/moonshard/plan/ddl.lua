@@ -1,7 +1,7 @@
 -- Plans every statement that is not a query, transaction control or a setting.
 local Draft = require "moonshard.plan.ddl.draft"
 local errors = require "moonshard.util.errors"
-local fillings = require "moonshard.plan.ddl.fillings"
+local add_column = require "moonshard.plan.ddl.add_column"
 local lock_modes = require "moonshard.plan.ddl.lock_modes"
 local passes = require "moonshard.rewrite.passes"
 local refusals = require "moonshard.plan.ddl.refusals"
@@ -59,7 +59,7 @@ function ddl.plan(context)
   routines.check_definition(draft, root)
   refuse_row_types(context)
   passes.last_pass(context, "decorate_definition")
-  local to_fill = fillings.plan(context)
+  local to_fill = add_column.plan(context)
   context:check_overlaps()
   return {
     kind = "ddl",

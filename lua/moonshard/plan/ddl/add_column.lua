@@ -6,7 +6,7 @@ local quote = require "moonshard.sql.quote"
 local row_type = require "moonshard.sql.row_type"
 local tree = require "moonshard.sql.tree"
 
-local fillings = {}
+local add_column = {}
 
 ---A new column of a table with several nodes. It has `default` or `type_name`.
 ---@class moonshard.Filling
@@ -53,7 +53,7 @@ end
 ---The executor puts each value in the call, as SQL under its filling. Without one, the text stays as typed.
 ---@param context moonshard.Context
 ---@return moonshard.Filling[]?
-function fillings.plan(context)
+function add_column.plan(context)
   local list = {}
   for _, added in ipairs(context.facts.added_columns or {}) do
     local subject, definition = added.subject, added.definition
@@ -70,4 +70,4 @@ function fillings.plan(context)
   return list[1] and list
 end
 
-return fillings
+return add_column

@@ -1,6 +1,7 @@
 -- FOR UPDATE over several nodes locks the rows that one PostgreSQL would, and in the same order.
 local blocked = require("spec.support.contention").blocked
 local column = require("spec.support.sessions").column
+local order = require "moonshard.txn.order"
 local world = require "spec.support.world"
 
 local RULES = [[
@@ -127,6 +128,16 @@ describe("row locks", function()
     assert(a:query "COMMIT")
     assert.equal("99 2", answer())
     assert(b:query "UPDATE job SET rank = 1 WHERE id = 1; COMMIT")
+  end)
+
+  it("without ORDER BY hold nothing on a later source while they wait on the first", function()
+    local ids = { { source = "ds_0", id = 2 }, { source = "ds_1", id = 1 } }
+    local first = order.sort(w.engine.pools, ids)[1].id
+    assert(a:query("SELECT FROM job WHERE id = $1 FOR UPDATE", first))
+    local answer = blocked(w, b, "SELECT 'got' FROM job WHERE id IN (1, 2) FOR UPDATE")
+    assert.equal("got", column(a, "SELECT 'got' FROM job WHERE id = $1 FOR UPDATE", { 3 - first }))
+    assert(a:query "COMMIT")
+    assert.equal("got got", answer())
   end)
 
   local NEXT = "SELECT id FROM job WHERE state = 'new' ORDER BY rank LIMIT 1 FOR UPDATE SKIP LOCKED"

@@ -2,6 +2,7 @@
 -- The input is read without locks. Each candidate is then locked by its key, with the query's own conditions, so
 -- PostgreSQL rechecks a row that has changed. One that no longer matches, or is skipped, makes way for the next.
 local array = require "moonshard.sql.array"
+local attempt = require "moonshard.exec.locks.attempt"
 local cursor = require "moonshard.pg.cursor"
 local lossless = require "moonshard.exec.lossless"
 local render = require "moonshard.route.render"
@@ -94,17 +95,17 @@ end
 -- Takes all the locks at once if all are free. Otherwise it keeps none, since waiting with later rows held is what
 -- makes a deadlock.
 function Locker:try_at_once(batch)
-  local transaction, state = assert(self.call.session.dispatcher.transaction), self.call.state
-  local savepoint, has_all = transaction:savepoint(), true
-  state[self.operator.skip_locked] = SKIP_LOCKED
-  self:send(by_node(batch))
-  state[self.operator.skip_locked] = nil
-  for _, target in ipairs(batch) do has_all = has_all and target.rows[1] ~= nil end
-  if not has_all then
-    transaction:rollback_to(savepoint)
-    for _, target in ipairs(batch) do target.rows = nil end
-  end
-  transaction:release(savepoint)
+  local state, hole = self.call.state, assert(self.operator.skip_locked)
+  local has_all = attempt.undoably(self.call.session.dispatcher, attempt.is_lock_timeout, function()
+    state[hole] = SKIP_LOCKED
+    self:send(by_node(batch))
+    for _, target in ipairs(batch) do
+      if not target.rows[1] then return false end
+    end
+    return true
+  end)
+  state[hole] = nil
+  for _, target in ipairs(has_all and {} or batch) do target.rows = nil end
   return has_all
 end
 

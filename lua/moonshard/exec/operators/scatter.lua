@@ -1,4 +1,5 @@
 -- Scatter: sends SQL to each node that can have rows for it, and gives one cursor for each.
+local locked_rows = require "moonshard.exec.locks.rows"
 local lossless = require "moonshard.exec.lossless"
 local render = require "moonshard.route.render"
 local statement_snapshot = require "moonshard.exec.statement_snapshot"
@@ -21,10 +22,11 @@ function scatter.run(operator, call, walker, demand)
   walker.supply(call, operator)
   local dispatcher, units = call.session.dispatcher, units_of(operator, call)
   call.state[operator] = units[1]
-  statement_snapshot.apply(statement_snapshot.of(call), units)
+  if not operator.reads_latest then statement_snapshot.apply(statement_snapshot.of(call), units) end
   if demand.exact and dispatcher.settings.inexact then
     return lossless.run(dispatcher, units, call.session.generation.rules.limits.rows)
   end
+  if operator.locks then return locked_rows.write(dispatcher, units, operator.scatters[1].driver.table) end
   return demand.streams and dispatcher:stream(units) or dispatcher:run(units)
 end
 

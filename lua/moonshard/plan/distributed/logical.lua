@@ -31,6 +31,7 @@ local logical = {}
 ---@field distinct? moonshard.SortKey[]
 ---@field has_runs? boolean
 ---@field locks? moonshard.RowLocks the shards give candidates without locking them, and these are then locked in order
+---@field waits_on_shards? boolean without `locks`: the shards' query itself may wait for row locks
 ---@field tier "concat"|"ordered"|"finish"
 ---@field reason string
 

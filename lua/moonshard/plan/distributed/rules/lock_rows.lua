@@ -103,7 +103,9 @@ function lock_rows.apply(context, node)
   for _, child in ipairs(has_limit and query.children or {}) do
     if not child.sublink and inputs.locks_rows(child) then refuse("a locking clause in FROM or WITH") end
   end
-  if not query.node.lockingClause or not (has_limit or node.order[1]) then return end
+  if not query.node.lockingClause then return end
+  node.waits_on_shards = all_clauses(query, function(clause) return clause.waitPolicy == "LockWaitBlock" end)
+  if not (has_limit or node.order[1]) then return end
   -- PostgreSQL rejects these, and the shards will say so.
   if node.branches[2] or query.arms or query.node.distinctClause or properties.grouped or properties.windows[1] then
     return
@@ -114,7 +116,7 @@ function lock_rows.apply(context, node)
   if obstacle or not (locks and locks.keys[1]) then return end
   locks.skips = all_clauses(query, function(clause) return clause.waitPolicy == "LockWaitSkip" end)
   locks.waits = not all_clauses(query, function(clause) return clause.waitPolicy ~= "LockWaitBlock" end)
-  node.locks = locks
+  node.locks, node.waits_on_shards = locks, nil
 end
 
 return lock_rows

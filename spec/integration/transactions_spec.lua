@@ -105,7 +105,7 @@ describe("transactions", function()
       BEGIN
       SET transaction_isolation = 'serializable'
       SHOW TRANSACTION ISOLATION LEVEL
-      MODES
+      MODES WHERE id = 1
       COMMIT
       SET SESSION CHARACTERISTICS AS TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY
       MODES
@@ -275,7 +275,7 @@ describe("transactions", function()
         session:query "SELECT 1"
       end))
       assert.error_matches(function() renaming(function() error "mine" end) end, "mine")
-      assert.equal("25006", renaming(function() end, { read_only = true, isolation = "serializable" })[3])
+      assert.equal("25006", renaming(function() end, { read_only = true, isolation = "repeatable read" })[3])
       assert.error_matches(function() renaming(print, { isolation = "none" }) end, "no isolation level")
       assert.equal("a b c", column(w.session, NAMES))
     end)

@@ -61,9 +61,13 @@ end
 ---@param socket any
 ---@param timeout? number
 function timers.poll(socket, timeout)
+  -- Work that was already running has had its head start, and may be waiting for a stuck server.
+  local before = running
   if start_due() then
     local stop = cqueues.monotime() + math.min(HEAD_START, (timeout or math.huge) / 4)
-    repeat controller:step(math.max(0, stop - cqueues.monotime())) until running == 0 or cqueues.monotime() >= stop
+    repeat
+      controller:step(math.max(0, stop - cqueues.monotime()))
+    until running <= before or cqueues.monotime() >= stop
   elseif running > 0 then
     cqueues.poll(socket, controller, timeout)
     controller:step(0)

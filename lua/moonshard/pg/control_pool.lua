@@ -40,6 +40,7 @@ local function call(self, seconds, source, fn, ...)
     self.own[source] = self.own[source] or control_connection.open(pool.source, pool.host, seconds)
     return control_connection.borrow(self.own[source].connection, deadline, fn, ...)
   end
+  deadline.has_choice = seconds ~= nil
   local connection = pool:acquire(false, nil, deadline)
   return released(pool, connection, pcall(control_connection.borrow, connection, deadline, fn, ...))
 end

@@ -18,6 +18,7 @@ local rounds = 0
 ---@field seconds? number the latest statement's limit
 ---@field deadline? number when to ring next
 ---@field reason? string why it has rung
+---@field has_choice? boolean the work can do without a source that seems stuck, and so does not wait for one
 ---@field gives_up_at? number
 ---@field connections integer how many the session has from the pools
 ---@field awaited? moonshard.Pool the one that it waits for while it has some

@@ -3,6 +3,7 @@ local connections = require "moonshard.pg.connection"
 local errors = require "moonshard.util.errors"
 local orphans = require "moonshard.pg.orphans"
 local slots = require "moonshard.pg.slots"
+local watchdog = require "moonshard.pg.watchdog"
 
 local pool = {}
 
@@ -18,6 +19,7 @@ local FIRST_PAUSE = 0.05
 ---@field deadline? moonshard.Deadline its user's
 ---@field for_stream? boolean
 ---@field transaction? table holds it
+---@field is_exempt? boolean it has given its slot back early
 
 ---@class moonshard.PoolEvents
 ---@field reclaim fun() releases the connections of abandoned streams and sessions
@@ -26,6 +28,7 @@ local FIRST_PAUSE = 0.05
 ---@field opened? fun(connection: moonshard.Connection) sees a new connection before its first use, and may raise
 ---@field slow? fun(connection: moonshard.Connection) its server has said nothing for another second. It must not wait.
 ---@field stalled? fun(is_new: boolean) a session waits for a pool whose users may all be waiting for its locks
+---@field watchdog? moonshard.Watchdog made by the first of the pools that share these events
 
 ---@class moonshard.Pool
 ---@field source moonshard.Source
@@ -43,6 +46,10 @@ local FIRST_PAUSE = 0.05
 ---@field closed boolean
 ---@field retired? boolean it keeps no idle connection
 ---@field in_use integer
+---@field exempted integer the leases that have given their slots back early
+---@field queued table<moonshard.Deadline, true> the users who wait for a slot
+---@field answered_at number when a connection was last released in working order
+---@field watchdog moonshard.Watchdog
 local Pool = {}
 Pool.__index = Pool
 
@@ -55,7 +62,11 @@ function pool.new(source, host, events)
     source = source, host = host, idle = {}, leases = {},
     orphans = orphans.new(host),
     in_use = 0, streaming = 0, transacting = 0, lent = 0, streams_waiting = 0, events = events, closed = false,
+    exempted = 0, queued = setmetatable({}, { __mode = "k" }), answered_at = -math.huge,
   }, Pool)
+  events.watchdog = events.watchdog or watchdog.new(host)
+  self.watchdog = events.watchdog
+  table.insert(self.watchdog.pools, self)
   self.slots = slots.new(self)
   return self
 end
@@ -76,7 +87,19 @@ local function end_lease(self, lease)
   count(self, lease, -1)
   -- An idle connection keeps its lease, but must not keep these alive.
   lease.thread, lease.transaction = nil, nil
-  self.slots:post()
+  if lease.is_exempt then self.exempted = self.exempted - 1 else self.slots:post() end
+end
+
+---Lets another have the slot of a user who is waiting for a stuck source. The user keeps the connection, so this is
+---done for at most `size` at a time.
+---@param lease moonshard.Lease
+---@return boolean is_exempt
+function Pool:exempt(lease)
+  if not lease.is_exempt and self.exempted < self.source.pool.size then
+    lease.is_exempt, self.exempted = true, self.exempted + 1
+    self.slots:post()
+  end
+  return lease.is_exempt == true
 end
 
 -- The connection is never used again, so its user, even if it lives, cannot reach another's.
@@ -144,6 +167,14 @@ local function is_queue_full(self)
   return limit ~= nil and self.slots:waiting() >= limit
 end
 
+local function queue_for_slot(self, patience, user)
+  self.watchdog:review_soon()
+  if user then self.queued[user] = true end
+  local granted = self.slots:wait(patience, user)
+  if user then self.queued[user] = nil end
+  return granted
+end
+
 -- Where no request ends, only the collector finds an abandoned stream or session. A waiter runs it, ever less often.
 local function wait_collecting(self, patience, user, for_stream)
   if self.slots:wait(0) then return true end
@@ -151,13 +182,13 @@ local function wait_collecting(self, patience, user, for_stream)
   local pause, claim, granted = 0, for_stream and 1 or 0, false
   self.streams_waiting = self.streams_waiting + claim
   while self.streaming + self.lent + self.streams_waiting > claim and pause < patience do
-    granted = self.slots:wait(pause, user)
+    granted = queue_for_slot(self, pause, user)
     if granted then break end
     if pause > 0 then collectgarbage() end
     self.events.reclaim()
     patience, pause = patience - pause, math.max(FIRST_PAUSE, 2 * pause)
   end
-  granted = granted or self.slots:wait(patience, user)
+  granted = granted or queue_for_slot(self, patience, user)
   self.streams_waiting = self.streams_waiting - claim
   return granted
 end
@@ -171,7 +202,7 @@ local function wait_watched(self, patience, user)
   revoke_where(self, "was_killed")
   self.events.reclaim()
   self.host.watch(self, self.host.now())
-  return self.slots:wait(is_queue_full(self) and 0 or patience, user)
+  return queue_for_slot(self, is_queue_full(self) and 0 or patience, user)
 end
 
 local function inspected(connection, lease, inspect)
@@ -183,7 +214,8 @@ local function inspected(connection, lease, inspect)
   error(failure, 0)
 end
 
-local function on_slow(self, connection, _)
+local function on_slow(self, connection, seconds)
+  self.watchdog:on_silence(self, connection, seconds)
   if self.events.slow then self.events.slow(connection) end
 end
 
@@ -208,6 +240,7 @@ end
 ---@return moonshard.Connection
 function Pool:acquire(for_stream, transaction, deadline)
   local host, limits = self.host, self.source.pool
+  self.watchdog:admit(self, deadline)
   local left = deadline and deadline.deadline and math.max(0, deadline.deadline - host.now()) or math.huge
   local wait = host.watch and wait_watched or wait_collecting
   if not wait(self, math.min(limits.connect_timeout, left), deadline, for_stream) then
@@ -246,7 +279,9 @@ function Pool:release(connection)
   local lease, now = connection.lease, self.host.now()
   connection.parked_at = now
   local seconds = time_left(self.source.pool, connection, now)
-  if lease.place and not self.retired and self.slots.overflow == 0 and seconds > 0 and connection:park(seconds) then
+  if not connection.channel.closed then self.answered_at = now end
+  local is_surplus = self.slots.overflow > 0 or lease.is_exempt
+  if lease.place and not self.retired and not is_surplus and seconds > 0 and connection:park(seconds) then
     self.idle[#self.idle + 1] = connection
   else
     connection:close()
@@ -255,10 +290,14 @@ function Pool:release(connection)
   end_lease(self, lease)
 end
 
+function Pool:close_idle()
+  while self.idle[1] do close_parked(table.remove(self.idle)) end
+end
+
 ---Closes the idle connections now, and the others when they are released.
 function Pool:retire()
   self.retired = true
-  while self.idle[1] do close_parked(table.remove(self.idle)) end
+  self:close_idle()
 end
 
 ---Like `retire`, and nothing more can be acquired.

@@ -13,6 +13,8 @@ local CANCEL_REQUEST, CANCEL_SECONDS = "\4\210\22\46", 1
 local NOT_AUTHORISED = "28000"
 -- A shorter wait, which a statement's own limit cut off, says little about the server.
 local TELLING_SILENCE = 1
+-- When a user that could ask another source looks whether this one has become suspect.
+local CHOICE_SECONDS = 0.9
 local UNFIT_SETTINGS = [[
 SELECT WHERE pg_catalog.current_setting('extra_float_digits')::pg_catalog.int4 < 1
   OR pg_catalog.current_setting('array_nulls') = 'off' OR pg_catalog.current_setting('transform_null_equals') = 'on']]
@@ -113,6 +115,36 @@ local function attempt(source, host, transport, deadline, lease, message)
   return nil, outcome, outcome.sqlstate == NOT_AUTHORISED and (transport == "plain" or channel.secured)
 end
 
+---@return moonshard.Channel? channel
+---@return any cancel_key or the failure
+local function try_transports(source, host, deadline, lease, message)
+  local failure
+  for _, transport in ipairs(tls.attempts(source)) do
+    local channel, outcome, try_other = attempt(source, host, transport, deadline, lease, message)
+    if channel then return channel, outcome end
+    -- The server's own reason says more than its lack of TLS.
+    if not (failure and outcome.sqlstate == errors.sqlstate.cannot_connect) then failure = outcome end
+    if not try_other or host.now() >= deadline then break end
+  end
+  return nil, failure
+end
+
+---Logs in to see whether the server answers, whatever `health` says of it.
+---@param source moonshard.Source
+---@param host moonshard.Host
+---@param deadline number
+---@return boolean answered if only with a refusal
+---@return moonshard.Channel? channel
+---@return string? cancel_key
+function startup.ping(source, host, deadline)
+  -- No query goes to PgBouncer, where it would queue behind the slow ones.
+  local login_only = setmetatable({ pgbouncer = false }, { __index = source })
+  local channel, outcome = try_transports(login_only, host, deadline, nil, startup_message(source))
+  if channel then return true, channel, outcome end
+  local why = outcome.message:lower()
+  return host.now() < deadline and not (why:find "no route to host$" or why:find "unreachable$" or why:find "timeout$")
+end
+
 ---@param source moonshard.Source
 ---@param host moonshard.Host
 ---@param lease? moonshard.Lease
@@ -125,19 +157,21 @@ function startup.connect(source, host, lease, settings)
   local deadline = math.min(started + limit, user_deadline and user_deadline.deadline or math.huge)
   local refusal = health.refusal(source, started, deadline)
   if refusal then error(cannot_connect(source, refusal), 0) end
-  local failure
-  for _, transport in ipairs(tls.attempts(source)) do
-    local channel, outcome, try_other = attempt(source, host, transport, deadline, lease, message)
-    if channel then
-      health.note_answer(source)
-      return channel, outcome
-    end
-    -- The server's own reason says more than its lack of TLS.
-    if not (failure and outcome.sqlstate == errors.sqlstate.cannot_connect) then failure = outcome end
-    if not try_other or host.now() >= deadline then break end
+  local first_deadline = math.min(deadline, started + (user_deadline and user_deadline.has_choice and CHOICE_SECONDS
+    or math.huge))
+  local channel, outcome = try_transports(source, host, first_deadline, lease, message)
+  local was_cut_short = not channel and first_deadline < deadline and host.now() >= first_deadline
+  if was_cut_short and not health.is_suspect(source, host.now()) then
+    channel, outcome = try_transports(source, host, deadline, lease, message)
   end
-  local now = host.now()
-  health.note_failure(source, now, now >= deadline and now - started >= math.min(limit, TELLING_SILENCE))
+  if channel then
+    health.note_answer(source)
+    return channel, outcome
+  end
+  local failure, now = outcome, host.now()
+  local is_silent = now >= deadline and now - started >= math.min(limit, TELLING_SILENCE)
+    or (now >= deadline or was_cut_short) and health.is_silent(source)
+  health.note_failure(source, now, is_silent, deadline)
   local stopped = user_deadline and user_deadline:failure()
   if stopped then
     failure.sqlstate, failure.message = stopped.sqlstate, ("%s (%s)"):format(stopped.message, failure.message)

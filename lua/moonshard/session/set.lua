@@ -32,7 +32,7 @@ local NAME_LISTS = any_of "search_path temp_tablespaces local_preload_libraries 
 local IS_MODE = any_of(table.concat(settings.MODES, " "))
 
 local function try_out(session, commands)
-  return introspect.on_any(introspect.all_sources(session.generation.rules), function(source)
+  return introspect.on_any(session.dispatcher, introspect.all_sources(session.generation.rules), function(source)
     return session.dispatcher:try_out(source, commands)
   end)
 end

@@ -29,15 +29,29 @@ function introspect.catalog(dispatcher, rules, store, looked_up)
   return setmetatable({ dispatcher = dispatcher, rules = rules, store = store, looked_up = looked_up or {} }, Live)
 end
 
+local function avoided_last(pools, sources)
+  local ordered, avoided, now = {}, {}, pools.host.now()
+  for _, source in ipairs(sources) do
+    table.insert(health.is_avoided(pools.named[source].source, now) and avoided or ordered, source)
+  end
+  return table.move(avoided, 1, #avoided, #ordered + 1, ordered)
+end
+
 ---Tries the sources in turn until one can be reached. If none can, the first one's failure is raised.
+---Those that have just failed come last, and only the last is waited for if it seems stuck.
+---@param dispatcher moonshard.Dispatcher
 ---@param sources string[]
 ---@param ask fun(source: string): any
 ---@return any answer
 ---@return string source
-function introspect.on_any(sources, ask)
-  local first_failure
-  for _, source in ipairs(sources) do
+function introspect.on_any(dispatcher, sources, ask)
+  local deadline, current, first_failure = dispatcher.deadline, dispatcher.transaction, nil
+  if not (current and current.branch_on[sources[1]]) then sources = avoided_last(dispatcher.pools, sources) end
+  for i, source in ipairs(sources) do
+    -- A failure would abort a transaction.
+    deadline.has_choice = not current and sources[i + 1] ~= nil
     local ok, answer = pcall(ask, source)
+    deadline.has_choice = nil
     if ok then return answer, source end
     first_failure = first_failure or answer
     if not health.is_down(answer) then break end
@@ -63,7 +77,7 @@ local function ask_any(dispatcher, sources, sql, params_for)
       break
     end
   end
-  return introspect.on_any(sources, function(source)
+  return introspect.on_any(dispatcher, sources, function(source)
     return result.keyed(dispatcher:run({ { source = source, sql = sql, params = params_for(source) } })[1])
   end)
 end

@@ -106,8 +106,17 @@ end
 local function ask_any(dispatcher, lookup, preferred)
   local sources = in_order(dispatcher, lookup.sources, preferred)
   while true do
-    local answer, source = introspect.on_any(sources, function(name) return ask(dispatcher, lookup, name) end)
-    repeat until table.remove(sources, 1) == source
+    local answer, source = introspect.on_any(dispatcher, sources, function(name)
+      return ask(dispatcher, lookup, name)
+    end)
+    -- A source that is down is not waited for only to learn that it lacks the function too.
+    local now, rest = dispatcher.pools.host.now(), {}
+    for _, name in ipairs(sources) do
+      if name ~= source and not health.is_avoided(dispatcher.pools.named[name].source, now) then
+        rest[#rest + 1] = name
+      end
+    end
+    sources = rest
     if lookup.kind ~= "function" or answer.json ~= "[]" or not sources[1] then return answer, source end
   end
 end

@@ -145,6 +145,34 @@ describe("concurrent writers", function()
     end)
   end
 
+  it("hold a new transaction back while DDL waits, but not one that has used the table", function()
+    local seen, events = w.engine.pools.records.notices, {}
+    run(a, "BEGIN", BUMP .. 0)
+    together(function() run(b, "TRUNCATE t") end, function()
+      local gives_up_at = cqueues.monotime() + 20
+      while not seen.t do
+        assert(cqueues.monotime() < gives_up_at, "no notice")
+        w.engine.pools.records.reviewed_at.ds_0 = nil
+        run(a, BUMP .. 0)
+        cqueues.sleep(0.02)
+      end
+      local is_released = false
+      together(function()
+        run(c, "BEGIN")
+        run(c, "SELECT count(*) FROM t WHERE id = 3")
+        events.after_commit = is_released
+        run(c, "COMMIT")
+      end, function()
+        cqueues.sleep(0.1)
+        events.joined = c.dispatcher.transaction.branches[1] ~= nil
+        run(a, BUMP .. 0)
+        is_released = true
+        run(a, "COMMIT")
+      end)
+    end)
+    assert.same({ false, true }, { events.joined, events.after_commit })
+  end)
+
   it("end waiting DDL at the statement timeout, and at once with NOWAIT", function()
     run(a, "BEGIN", BUMP .. 1)
     run(b, "SET statement_timeout TO '150ms'")

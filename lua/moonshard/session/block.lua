@@ -22,6 +22,7 @@ local block = {}
 ---@field dropped? table<moonshard.Table, true> the tables that it has dropped
 ---@field created? moonshard.DdlItem[] the tables that it has made
 ---@field writable_at? integer a savepoint whose release undoes the change to READ ONLY
+---@field used table<string, true> the names of the tables that its queries and writes have used
 ---@field verified table<moonshard.Relation, table<string, integer>> the parts of each table checked, by source
 
 -- Only the session refers to this, so it is collected with a session that was never closed.
@@ -45,7 +46,9 @@ function block.open(session, modes)
   session.sentinel = session.sentinel or new_sentinel(dispatcher)
   local transaction = dispatcher:begin(merged(dispatcher.settings.modes, modes))
   transaction.is_users, transaction.thread = true, session.thread
-  session.block = { initial = dispatcher.settings, lasting = dispatcher.settings, savepoints = {}, verified = {} }
+  session.block = {
+    initial = dispatcher.settings, lasting = dispatcher.settings, savepoints = {}, verified = {}, used = {},
+  }
   return session.block
 end
 

@@ -51,7 +51,7 @@ local function locks_for(dispatcher, uses)
     local question = { source = nodes[1].source, sql = MAY_LOCK, params = { quote.qualified(schema, nodes[1].table) } }
     if use.table.kind == "broadcast" and result.first_column(dispatcher:run({ question })[1])[1] == "t" then
       for _, node in ipairs(nodes) do
-        locks[#locks + 1] = { source = node.source, schema = schema, table = node.table }
+        locks[#locks + 1] = { source = node.source, schema = schema, table = node.table, name = use.table.name }
       end
     end
   end

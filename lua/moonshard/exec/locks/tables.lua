@@ -4,6 +4,7 @@
 -- got, and tries again, until the user's own timeouts end that.
 local attempt = require "moonshard.exec.locks.attempt"
 local errors = require "moonshard.util.errors"
+local notices = require "moonshard.exec.locks.notices"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
 local settings = require "moonshard.pg.settings"
@@ -13,13 +14,15 @@ local tables = {}
 ---Table locks that a statement will need.
 ---@class moonshard.TableLocks
 ---@field mode string such as "ACCESS EXCLUSIVE"
----@field [integer] { source: string, schema: string?, table: string }
+---@field [integer] { source: string, schema: string?, table: string, name: string } `name` is the logical table's
 
 -- In milliseconds. Most tries are short, since traffic stands still during one. Every fourth is longer, to outlast
 -- slow transactions, but stays below the second after which a deadlock would cost someone theirs.
 local SHORT_WAIT, LONG_WAITS, LONG_EVERY = 20, { 50, 100, 200, 400, 800 }, 4
 -- In seconds: how often `wait_visibly` runs, and how long it waits for each lock.
 local VISIBLE_EVERY, VISIBLE_WAIT = 1.5, 3
+-- In seconds: how long a statement tries before it asks the traffic to give way.
+local NOTICE_AFTER = 0.2
 local IS_WEAK = { ["ACCESS SHARE"] = true, ["ROW SHARE"] = true, ["ROW EXCLUSIVE"] = true }
 
 local function lock_unit(node, mode)
@@ -71,19 +74,14 @@ local function wait_visibly(dispatcher, locks, holds_locks, ends_at)
   end
 end
 
----Takes the locks, and then calls `fn`. Both start again, unseen, whenever a lock is not granted soon.
----@param dispatcher moonshard.Dispatcher with an open transaction
----@param locks moonshard.TableLocks taken first, so that no long work is done in vain; there may be none
----@param holds_locks boolean earlier statements of the transaction may have taken some
----@param fn fun(milliseconds: integer): any must wait no longer than this for any other lock, and return a value
----@return any answer of `fn`
-function tables.with(dispatcher, locks, holds_locks, fn)
+local function keep_trying(dispatcher, locks, holds_locks, fn, notice)
   local host, units, is_locking = dispatcher.pools.host, {}, false
   for i, node in ipairs(locks) do units[i] = lock_unit(node, locks.mode) end
   local function lock_and_run(milliseconds)
     is_locking = true
     if units[1] then attempt.run(dispatcher, units, false, milliseconds) end
     is_locking = false
+    notice:withdraw()
     return fn(milliseconds)
   end
   local function may_retry(failure)
@@ -110,12 +108,27 @@ function tables.with(dispatcher, locks, holds_locks, fn)
         ends_at = started + seconds
       end
       if host.now() >= ends_at then error(final_failure or failure, 0) end
+      if host.now() >= started + NOTICE_AFTER then notice:post() end
       -- Lets the traffic that queued behind us through. The jitter parts two statements that keep meeting.
       host.sleep(SHORT_WAIT / 1000 * (0.25 + math.random()))
       local cancelled = dispatcher.deadline:failure()
       if cancelled then error(cancelled, 0) end
     end
   end
+end
+
+---Takes the locks, and then calls `fn`. Both start again, unseen, whenever a lock is not granted soon.
+---@param dispatcher moonshard.Dispatcher with an open transaction
+---@param locks moonshard.TableLocks taken first, so that no long work is done in vain; there may be none
+---@param holds_locks boolean earlier statements of the transaction may have taken some
+---@param fn fun(milliseconds: integer): any must wait no longer than this for any other lock, and return a value
+---@return any answer of `fn`
+function tables.with(dispatcher, locks, holds_locks, fn)
+  local notice = notices.new(dispatcher.pools, locks)
+  local ok, answer = pcall(keep_trying, dispatcher, locks, holds_locks, fn, notice)
+  notice:withdraw()
+  if not ok then error(answer, 0) end
+  return answer
 end
 
 return tables

@@ -6,6 +6,7 @@ local control_pool = require "moonshard.pg.control_pool"
 local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
 local missing_rule = require "moonshard.exec.encryption.missing_rule"
+local notices = require "moonshard.exec.locks.notices"
 local replica = require "moonshard.exec.record.replica"
 local source_state = require "moonshard.exec.record.source_state"
 local store = require "moonshard.exec.record.store"
@@ -31,6 +32,7 @@ local WRITE_ATTEMPTS = 3
 ---@field schema_cache moonshard.SchemaCache
 ---@field is_dry_run? boolean it writes nothing, and leaves the pools alone
 ---@field reviewed_at table<string, number> when each source's versions were last read
+---@field notices table<string, moonshard.SeenNotice> by table: DDL that was waiting then
 ---@field private refusals table<string, any> why an approval was withdrawn, until there is a new one
 ---@field private versions table<string, table<string, integer>> by table and source: the last record of these rules
 ---@field private approvals table<string, moonshard.Approval>
@@ -45,7 +47,7 @@ Guard.__index = Guard
 function guard.new(rules, pools, schema_cache)
   return setmetatable({
     rules = rules, pools = pools, schema_cache = schema_cache, approvals = {}, primaries = {}, reviewed_at = {},
-    refusals = {}, versions = {},
+    refusals = {}, versions = {}, notices = {},
   }, Guard)
 end
 
@@ -300,6 +302,7 @@ end
 local function review(self, controls, source, database, connection)
   local now = self.pools.host.now()
   local summaries = controls:on_source_briefly(source, store.summaries, database)
+  for _, summary in ipairs(summaries) do notices.note(self.notices, summary.name, source, summary.notice, now) end
   for key, approval in pairs(outdated_approvals(self, source, database, summaries)) do
     local ok, failure = pcall(approve, self, controls, approval.logical, approval.schema)
     if not ok and connection and connection:is_closed() then error(failure, 0) end

@@ -3,6 +3,7 @@ local catalog = require "moonshard.catalog"
 local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
 local namesakes = require "moonshard.exec.catalog.namesakes"
+local notices = require "moonshard.exec.locks.notices"
 
 local statements = {}
 
@@ -57,6 +58,7 @@ function statements.before(route, now)
       for _, source in ipairs(use.table.sources) do guard:review(dispatcher, source, now) end
     end
   end
+  notices.give_way(route, guard.notices)
   guard:check_refusals(uses)
   return uses
 end

@@ -2,6 +2,7 @@
 local json = require "cjson"
 local key_records = require "moonshard.exec.encryption.key_records"
 local metadata = require "moonshard.pg.metadata"
+local notices = require "moonshard.exec.locks.notices"
 local null = require "moonshard.util.null"
 local random = require "moonshard.ffi.random"
 
@@ -101,11 +102,11 @@ end
 
 ---@param control moonshard.ControlConnection
 ---@param database moonshard.Database
----@return { schema: string, name: string, version: integer, source: string }[] summaries of all its records
+---@return { schema: string, name: string, version: integer, source: string, notice: any }[] summaries of all records
 function store.summaries(control, database)
-  local sql, summaries = "SELECT schema_name, table_name, version, record->>'source' FROM %s", {}
+  local sql, summaries = "SELECT schema_name, table_name, version, record->>'source', " .. notices.SQL .. " FROM %s", {}
   for i, row in ipairs(metadata.read(control, PLACEMENT, database.placement_table, sql)) do
-    summaries[i] = { schema = row[1], name = row[2], version = tonumber(row[3]), source = row[4] }
+    summaries[i] = { schema = row[1], name = row[2], version = tonumber(row[3]), source = row[4], notice = row[5] }
   end
   return summaries
 end

@@ -42,7 +42,7 @@ function lock_modes.plan(draft, root)
     local item = draft.items[i]
     for _, node in ipairs(item.table.nodes) do
       if item.exists(node) then
-        locks[#locks + 1] = { source = node.source, schema = item.schema, table = node.table }
+        locks[#locks + 1] = { source = node.source, schema = item.schema, table = node.table, name = item.table.name }
       end
     end
   end

@@ -147,6 +147,8 @@ describe("concurrent writers", function()
 
   it("hold a new transaction back while DDL waits, but not one that has used the table", function()
     local seen, events = w.engine.pools.records.notices, {}
+    -- Planning would take a connection.
+    run(c, "SELECT count(*) FROM t WHERE id = 3")
     run(a, "BEGIN", BUMP .. 0)
     together(function() run(b, "TRUNCATE t") end, function()
       local gives_up_at = cqueues.monotime() + 20

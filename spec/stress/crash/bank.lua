@@ -2,7 +2,7 @@
 local moonshard = require "moonshard"
 local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"
-local sandbox = require "moonshard.sandbox.postgres"
+local servers = require "spec.stress.servers"
 
 local bank = {}
 
@@ -38,13 +38,9 @@ local Bank = {}
 Bank.__index = Bank
 
 function bank.open()
-  local self = setmetatable({ folder = process.make_folder(), servers = {} }, Bank)
-  for i = 1, 2 do
-    -- A crash then loses whatever the engine did not insist on flushing.
-    self.servers[i] = sandbox.start { settings = { synchronous_commit = "off", wal_writer_delay = "10s" } }
-    self.servers[i]:create_database("bank")
-  end
-  self.servers[1]:create_database("annex")
+  local self = setmetatable({ folder = process.make_folder() }, Bank)
+  -- A crash then loses whatever the engine did not insist on flushing.
+  self.servers, self.urls = servers.start { synchronous_commit = "off", wal_writer_delay = "10s" }
   self.rules = self:write_rules("rules.yaml", 0)
   self.engine = assert(moonshard.load(self.rules))
   assert(self.engine:query("CREATE TABLE account (id int PRIMARY KEY, balance int NOT NULL, seen int[] NOT NULL)"))
@@ -55,9 +51,8 @@ function bank.open()
 end
 
 function Bank:write_rules(name, recovery_interval)
-  local first, second = unpack(self.servers)
   return process.write_file(self.folder .. "/" .. name,
-    RULES:format(first:url("bank"), second:url("bank"), first:url("annex"), recovery_interval))
+    RULES:format(self.urls[1], self.urls[2], self.urls[3], recovery_interval))
 end
 
 local function control(server, arguments)

@@ -4,6 +4,7 @@ local host = require "moonshard.standalone.host"
 local passes = require "moonshard.txn.recovery_pass"
 local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"
+local seeded = require "spec.stress.random"
 
 local campaign = {}
 
@@ -135,14 +136,9 @@ end
 -- options.seed, options.rounds
 -- options.decisive   keeps to the steps from the first PREPARE on
 function campaign.run(options)
-  local state = options.seed
   local self = setmetatable({
-    bank = banks.open(), transfers = {},
+    bank = banks.open(), transfers = {}, random = seeded(options.seed),
     tally = { acknowledged = 0, failed = 0, unknown = 0, killed = 0, bystanders = 0, committed = 0, rolled_back = 0 },
-    random = function(limit)
-      state = (state * 48271 + 1) % 2147483647
-      return state % limit + 1
-    end,
   }, Run)
   self.fifo = self.bank.folder .. "/orders"
   assert(process.run({ "mkfifo", self.fifo }).status == 0)

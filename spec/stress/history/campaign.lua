@@ -62,10 +62,16 @@ local function play_round(cluster, random, options, tally)
   cluster:reset()
   local round = Round.run(cluster, fault, random, options)
   cluster:settle()
-  local summary = { number = tally.rounds, fault = name, outages = #round.outages, outcomes = {}, anomalies = {} }
+  local summary = {
+    number = tally.rounds, fault = name, outages = #round.outages, outcomes = {}, anomalies = {},
+    slowest = { name = "none", seconds = 0 },
+  }
   for _, op in ipairs(round.ops) do
     local outcome = op.outcome or "killed"
     summary.outcomes[outcome] = (summary.outcomes[outcome] or 0) + 1
+    if op.ended and op.ended - op.started > summary.slowest.seconds then
+      summary.slowest = { name = op.name, seconds = op.ended - op.started }
+    end
     if outcome == "ok" then tally.acknowledged[op.workload] = (tally.acknowledged[op.workload] or 0) + 1 end
   end
   judge(round, fault, function(kind, op, format, ...)

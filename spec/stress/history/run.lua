@@ -31,7 +31,8 @@ end
 
 local found = {}
 function options.on_round(round)
-  print(("round %d, %s (%d times): %s"):format(round.number, round.fault, round.outages, counts(round.outcomes)))
+  print(("round %d, %s (%d times): %s; slowest: %s, %.1f s"):format(
+    round.number, round.fault, round.outages, counts(round.outcomes), round.slowest.name, round.slowest.seconds))
   local shown = {}
   for _, anomaly in ipairs(round.anomalies) do
     local kind = anomaly.kind

@@ -6,6 +6,7 @@ local read_set = {}
 ---@class moonshard.ReadSet
 ---@field sources { source: string, nodes: table<moonshard.DataNode, true> }[]
 ---@field count integer how many statements read tables, at most
+---@field locks? boolean a step locks rows one by one
 ---@field in_place boolean SQL over spooled rows may also read tables of the server that runs it
 
 -- Sharded tables are always fetched. The others, and whatever a stored function reads, stay on their server.
@@ -39,6 +40,10 @@ local function visit(set, call, distributed, operator, seen)
   for _, scatter in ipairs(operator.scatters or {}) do
     for _, place in ipairs(targets.scattered(call, scatter)) do add_place(set, place) end
   end
+  if operator.kind == "modify" and distributed.joins_in_place then
+    for _, place in ipairs(targets.scattered(call, operator.scatter)) do add_place(set, place) end
+  end
+  set.locks = set.locks or operator.kind == "lock_rows"
   if not set.in_place then return end
   if operator.kind == "insert_select" then
     add_place(set, { source = operator.target.table.sources[1] })

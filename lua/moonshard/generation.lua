@@ -43,6 +43,7 @@ end
 
 local function connect_alike(a, b)
   return is_same(a.sources, b.sources) and is_same(a.commit, b.commit)
+    and a.limits.consistent_reads == b.limits.consistent_reads
     and a.limits.lock_timeout == b.limits.lock_timeout
 end
 

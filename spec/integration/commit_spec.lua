@@ -140,7 +140,7 @@ describe("atomic commit", function()
     for id = 1, 6 do tasks[id] = host.spawn(write_both, link_to(), id) end
     for _, task in ipairs(tasks) do assert(host.wait(task)) end
     assert.same({ 6, 6 }, counts())
-    assert.same({ 1, 0 }, counts("pg_namespace WHERE nspname = 'moonshard'"))
+    assert.same({ 1, 0 }, counts("pg_class WHERE relname = 'decision_v1'"))
     assert.equal(("{%s:b}"):format(database_id(b)), scalar(a, "SELECT participants FROM moonshard.decision_v1"))
     assert.same({ 0, 0, 0, 0, 6 }, summary(engine_on():recover()))
   end)
@@ -149,7 +149,7 @@ describe("atomic commit", function()
     write(link_to(), "a", "DELETE FROM t", "b", "INSERT INTO t VALUES (1)")
     write_both(link_to(nil, engine_on(nil, "transaction: {defaultType: LOCAL}").rules.commit), 2)
     assert.same({ 1, 2 }, counts())
-    assert.same({ 0, 0 }, counts("pg_namespace WHERE nspname = 'moonshard'"))
+    assert.same({ 0, 0 }, counts("pg_class WHERE relname = 'decision_v1'"))
     -- A pass of recovery could delete the decision before it is counted.
     local atomic = engine_on(nil, "transaction: {defaultType: XA, recoveryIntervalMilliseconds: 0}")
     write_both(link_to(nil, atomic.rules.commit), 3)
@@ -248,7 +248,9 @@ describe("atomic commit", function()
       local failure = failure_of(write_both, dispatcher, id)
       assert.equal("42501", failure.sqlstate)
       assert.equal(id == 1, failure.message:find("CREATE SCHEMA") ~= nil)
-      for sql in failure.message:match("on each: (.*)"):gmatch "[^;]+" do server:query(a, sql) end
+      for sql in failure.message:match("on each: (.*)"):gmatch "[^;]+" do
+        for _, database in ipairs { a, b } do server:query(database, sql) end
+      end
       write_both(dispatcher, id)
       assert.same({ id, id }, counts())
       local report = dispatcher.pools.recovery:run()

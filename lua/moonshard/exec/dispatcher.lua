@@ -7,6 +7,7 @@ local isolation = require "moonshard.txn.isolation"
 local retries = require "moonshard.exec.retries"
 local reuse = require "moonshard.exec.reuse"
 local settings = require "moonshard.pg.settings"
+local step_snapshot = require "moonshard.exec.step_snapshot"
 local stream = require "moonshard.exec.stream"
 local transaction = require "moonshard.txn.transaction"
 
@@ -31,6 +32,7 @@ local dispatchers = {}
 ---@field leaves_session_state? boolean the connections must be reset before their next use
 ---@field epoch? integer of the schema cache that the plan came from; nil if the units must not be prepared
 ---@field data_source? string outside a transaction, the first source on which the statement has used tables
+---@field snapshots? "step"|"transaction" how a read outside a transaction gets them: see exec/consistent_read.lua
 
 local NO_OPTIONS = {} ---@type moonshard.RunOptions
 
@@ -107,22 +109,41 @@ local function admit(self, units, writes)
   end
 end
 
+---The pool that serves the running statement on a data source.
+---@param source string
+---@return moonshard.Pool
+function Dispatcher:pool_for(source)
+  local pool = self.pools:of(source, self.options.members)
+  -- Streams hold the whole pool. If each one's loop runs a statement, all would wait for ever, so free our own.
+  if pool.streaming >= pool.source.pool.size then stream.buffer(self) end
+  return pool
+end
+
+local function take_snapshots(self, legs, units, for_stream)
+  local current = self.transaction
+  if current and current.before_query and current.branches[1] and units[1] then current:expect(units[1].sql) end
+  if current or not (self.options.snapshots and units[2] and units[1].nodes) then return end
+  for _, leg in ipairs(legs) do
+    leg.pool = self:pool_for(leg.source)
+    leg.connection = leg.pool:acquire(for_stream, nil, self.deadline)
+  end
+  step_snapshot.open(self.pools, legs)
+end
+
 -- Gives a leg (one source's share of the units) its connection, and queues what must precede the units there.
 -- Those extra statements get place 0, so that their replies are dropped.
 local function connect(self, leg, units, writes, for_stream)
   local options = self.options
-  local pool = self.pools:of(leg.source, options.members)
+  local pool = leg.pool or self:pool_for(leg.source)
   leg.pool = pool
-  -- Streams hold the whole pool. If each one's loop runs a statement, all would wait for ever, so free our own.
-  if pool.streaming >= pool.source.pool.size then stream.buffer(self) end
-  local queued, current, places = 0, self.settings, leg.places
+  local queued, current, places = leg.opening or 0, self.settings, leg.places
   if self.transaction then
     queued = self.transaction:enlist(leg, writes, current.value_of.lock_timeout)
   else
-    leg.connection = pool:acquire(for_stream, nil, self.deadline)
+    leg.connection = leg.connection or pool:acquire(for_stream, nil, self.deadline)
     if current.request then
       reuse.queue_own(self, leg.connection, current.request.sql, current.request.params)
-      queued = 1
+      queued = queued + 1
     end
   end
   local connection = leg.connection
@@ -146,12 +167,16 @@ end
 
 -- Nothing is sent until every connection is there and every unit is encoded.
 local function prepare(self, legs, units, writes, queue)
+  take_snapshots(self, legs, units, false)
   for i = 1, #legs do
     local leg = legs[i]
     connect(self, leg, units, writes)
     local places = leg.places
     for j = 1, #places do
       if places[j] > 0 then queue(self, leg.connection, units[places[j]]) end
+    end
+    if leg.opening or self.transaction and self.transaction.is_read then
+      for _ = 1, step_snapshot.queue_ending(leg, units, true) do places[#places + 1] = 0 end
     end
   end
 end
@@ -161,6 +186,9 @@ local function release(legs)
     local connection = legs[i].connection
     if connection then
       connection:discard()
+      if (connection.status == "open" or connection.status == "failed") and not connection:is_closed() then
+        fanout.run_on(connection.host, { legs[i] }, "ROLLBACK")
+      end
       legs[i].pool:release(connection)
     end
   end
@@ -213,8 +241,18 @@ function Dispatcher:run(units, writes)
   return replies --[[@as moonshard.Cursor[] ]]
 end
 
+local function start_stream(self, opening, legs, units)
+  take_snapshots(self, legs, units, true)
+  return opening:open(legs, units, connect)
+end
+
 local function open_stream(self, units)
-  return stream.new(self):open(group_by_source(units), units, connect)
+  local opening, legs = stream.new(self), group_by_source(units)
+  local ok, answer = pcall(start_stream, self, opening, legs, units)
+  if ok then return answer end
+  -- The stream has given up the connections that it got as far as taking over.
+  if not self.transaction then release(table.move(legs, #opening.feeds + 1, #legs, 1, {})) end
+  error(answer, 0)
 end
 
 ---Like `run` for reads, but rows are fetched as they are read. Other statements may run meanwhile.
@@ -394,6 +432,25 @@ function Dispatcher:atomically(fn, ...)
   return leave_outermost(self, current, pcall(fn, ...))
 end
 
+local function leave_read(self, current, ok, answer)
+  if ok and self.transaction then stream.take_over(self, current) end
+  self:rollback()
+  if not ok then error(answer, 0) end
+  return answer
+end
+
+---Like `atomically`, for a read outside any transaction. A stream that it returns goes on under the same snapshots.
+---@param modes moonshard.Modes
+---@param fn function
+---@param ... any
+---@return any answer the first value that `fn` returns
+function Dispatcher:in_read_transaction(modes, fn, ...)
+  begin_statement(self)
+  local current = self:begin(modes)
+  current.is_read = true
+  return leave_read(self, current, pcall(fn, ...))
+end
+
 ---Ends the streams, and rolls back a transaction that is still open.
 function Dispatcher:close()
   if self.pools.streams[1] then stream.close_all(self, "their session was closed") end
@@ -410,6 +467,7 @@ end
 function Dispatcher:sever()
   if not self.transaction then return end
   for _, branch in ipairs(self.transaction.branches) do branch.connection.channel:close() end
+  for _, branch in pairs(self.transaction.reserved or {}) do branch.connection.channel:close() end
   table.insert(self.pools.abandoned, self)
 end
 

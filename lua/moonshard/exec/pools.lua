@@ -1,5 +1,6 @@
 -- An engine's connection pools, one for each data source.
 local common_settings = require "moonshard.exec.common_settings"
+local in_doubt = require "moonshard.txn.in_doubt"
 local isolation = require "moonshard.txn.isolation"
 local pool = require "moonshard.pg.pool"
 local recovery = require "moonshard.txn.recovery"
@@ -14,6 +15,9 @@ local pools = {}
 ---@field replica_sets table<string, moonshard.ReplicaSet>|false by group
 ---@field streams moonshard.Stream[] those that hold a connection
 ---@field strict_defaults table<string, string> by source, a default isolation level above READ COMMITTED
+---@field source_count integer not counting replicas
+---@field consistent_reads boolean reads of several nodes see each transaction whole or not at all
+---@field lacks_gate? boolean the role may not make a commit gate, and `consistent_reads` is off
 ---@field best_effort boolean several writers commit without two-phase commit
 ---@field recovery moonshard.Recovery
 ---@field meter? moonshard.Meter
@@ -34,7 +38,8 @@ function pools.new(rules, host, meter)
   local self = setmetatable({
     host = host, named = {}, streams = {}, best_effort = commit.best_effort or false, used = false,
     recovery = recovery.new(rules.sources, host, commit.recovery_interval),
-    strict_defaults = {},
+    strict_defaults = {}, source_count = #rules.sources,
+    consistent_reads = not rules.limits or rules.limits.consistent_reads ~= false,
     abandoned = {}, replica_sets = false, lock_timeout = rules.limits and rules.limits.lock_timeout or 0,
   }, Pools)
   if meter then self.meter, self.recovery.totals, meter.pools[self] = meter, meter.recovery, true end
@@ -44,6 +49,7 @@ function pools.new(rules, host, meter)
   function events.opened(connection)
     isolation.note_default(self, connection.source.name, connection.default_isolation)
     if self.records then self.records:inspect(connection) end
+    in_doubt.resolve(self.recovery, connection)
   end
   local function open(source)
     self.named[source.name] = pool.new(source, host, events)

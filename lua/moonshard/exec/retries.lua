@@ -4,6 +4,7 @@ local errors = require "moonshard.util.errors"
 local key_check = require "moonshard.exec.encryption.key_check"
 local replicas = require "moonshard.exec.replicas"
 local schema_check = require "moonshard.exec.catalog.schema_check"
+local snapshot = require "moonshard.txn.snapshot"
 
 local retries = {}
 
@@ -24,6 +25,7 @@ local retries = {}
 ---@field code_source? string the data source to read functions from
 ---@field nodes_differ? boolean a node has defaults or functions of its own
 ---@field has_replanned? boolean
+---@field is_unprepared? boolean no unit is to run as a prepared statement
 
 ---What starts again: one round trip of the dispatcher, one read of broadcast tables, or the statement from routing on.
 ---@alias moonshard.RetryScope "exchange"|"broadcast"|"statement"
@@ -77,6 +79,28 @@ local RETRIES = {
   { scope = "broadcast", times = math.huge,
     when = function(failure, attempt)
       return attempt.can_move and (failure.sqlstate:find "^08" or failure.sqlstate:find "^57P")
+    end },
+
+  -- A commit got in between a read's snapshots, or a table was rewritten after them.
+  { scope = "statement", times = ONCE_PER_STEP,
+    when = function(failure, attempt)
+      return attempt.options and attempt.options.snapshots and snapshot.is_stale(failure)
+    end,
+    prepare = function(attempt)
+      snapshot.distrust(attempt.call.session.dispatcher.pools)
+      return true
+    end },
+
+  -- The failures of the first two rows, in a read that has snapshots to take again.
+  { scope = "statement", times = 2,
+    when = function(failure, attempt)
+      local snapshots = attempt.options and attempt.options.snapshots
+      return snapshots and failure.can_retry
+        or snapshots == "transaction" and failure.unanswered and not attempt.is_unprepared
+    end,
+    prepare = function(attempt)
+      attempt.is_unprepared = true
+      return true
     end },
 
   -- A part that was pushed down has failed on a row that PostgreSQL might never have given it. For example, the

@@ -1,5 +1,5 @@
 -- Decides which units may run as prepared statements, and what must be equal for two to share one.
--- Only units outside a transaction may: there, a statement that has gone stale can be run again unseen.
+-- Only units outside a transaction may, or in a read's own: there, one that has gone stale can be run again unseen.
 local key_types = require "moonshard.exec.catalog.key_types"
 local quote = require "moonshard.sql.quote"
 
@@ -12,6 +12,10 @@ local PARSE_ALIKE = { application_name = true, lock_timeout = true, statement_ti
 local UNREAD = "WITH moonshard_key_types AS (%s) "
 
 local prefix_for = setmetatable({}, { __mode = "k" })
+
+local function is_final(dispatcher)
+  return dispatcher.transaction and not dispatcher.transaction.is_read
+end
 
 local function prefix_of(settings)
   if not prefix_for[settings] then
@@ -55,7 +59,7 @@ end
 ---@param params? table
 function reuse.queue_own(dispatcher, connection, sql, params)
   local cache, epoch = connection.prepared, dispatcher.options.epoch
-  if not (cache and epoch) or dispatcher.transaction then return connection:queue(sql, params) end
+  if not (cache and epoch) or is_final(dispatcher) then return connection:queue(sql, params) end
   local entry = cache:find(sql, epoch) or cache:admit(sql, epoch, sql)
   if entry then return connection:queue_prepared(entry, sql, params) end
   connection:queue(sql, params)
@@ -101,7 +105,7 @@ end
 -- A text that is not prepared, such as one with a literal key, shares a prepared assertion with the others on its node.
 local function queue_assertion(dispatcher, connection, assertion)
   local cache, epoch = connection.prepared, dispatcher.options.epoch
-  local entry = cache and epoch and not dispatcher.transaction
+  local entry = cache and epoch and not is_final(dispatcher)
     and (cache:find(assertion, epoch) or cache:admit(assertion, epoch, ""))
   if not entry then return connection:queue_analysis(assertion) end
   -- Binding checks the privileges on whatever a statement reads, but not on a WITH query that it leaves unread.
@@ -113,7 +117,7 @@ end
 ---@param unit moonshard.SourceSql
 function reuse.queue_unit(dispatcher, connection, unit)
   local cache, epoch, sql, params = connection.prepared, dispatcher.options.epoch, unit.sql, unit.params
-  if cache and epoch and unit.nodes and not unit.has_rows and not dispatcher.transaction then
+  if cache and epoch and unit.nodes and not unit.has_rows and not is_final(dispatcher) then
     local key = key_of(unit, dispatcher.settings)
     local entry = cache:find(key, epoch)
     if entry then return connection:queue_prepared(entry, sql, params) end

@@ -49,6 +49,23 @@ function Stream:hand_over(loop)
   end
 end
 
+---Lets a stream outlive the read's own transaction that it was opened in, by taking over the branches that it needs.
+---@param dispatcher moonshard.Dispatcher
+---@param transaction moonshard.Transaction
+function stream.take_over(dispatcher, transaction)
+  for _, each in ipairs(dispatcher.pools.streams) do
+    if each.transaction == transaction then
+      each.transaction = nil
+      for _, part in ipairs(each.feeds) do
+        if not part.released then
+          part.transaction = nil
+          transaction:disown(part.connection)
+        end
+      end
+    end
+  end
+end
+
 ---@param failure any
 function Stream:abort(failure)
   self.failure = self.failure or failure
@@ -115,7 +132,7 @@ local function start(self, legs, units, connect)
   for i, leg in ipairs(legs) do
     connect(self.dispatcher, leg, units, false, true)
     self.feeds[i] = feed.new(self, leg)
-    self.feeds[i]:queue(leg.places, units, portals)
+    self.feeds[i]:queue(leg, units, portals)
   end
   table.insert(self.dispatcher.pools.streams, self)
   for _, each in ipairs(self.feeds) do each:send() end

@@ -11,6 +11,7 @@ local UNBLOCKED_SIZE = 16 * 1024
 ---@field connection moonshard.Connection
 ---@field places integer[] where each queued request's reply goes; 0 drops it
 ---@field has_company? boolean its round trip has other legs
+---@field opening? integer how many requests were queued to begin its own transaction and snapshot
 ---@field shielded? boolean it ends a transaction, so a timeout neither holds it back nor cancels it
 ---@field failure? any
 ---@field failed_at? integer the place of the request that failed

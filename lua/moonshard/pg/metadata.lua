@@ -20,6 +20,7 @@ local CREATE_ATTEMPTS = 4
 ---@field privileges? string those that the engine needs on it, as GRANT lists them
 ---@field needed_by string begins the sentence "... needs the table"
 ---@field public_read? boolean every role may read it
+---@field grants? string[] to PUBLIC, run when it is made; each %s stands for the table
 
 ---Where a table is on one data source, or where it will be.
 ---@class moonshard.MetadataLocation
@@ -65,7 +66,10 @@ function metadata.find(control, definition)
   return metadata.location(definition, control:read(metadata.locate_sql(definition)).rows[1])
 end
 
-local function creation_steps(definition, location)
+---@param definition moonshard.MetadataTable
+---@param location moonshard.MetadataLocation
+---@return string[] statements
+function metadata.creation_steps(definition, location)
   local steps = {}
   if location.oid then return steps end
   if not location.has_schema then steps[1] = "CREATE SCHEMA " .. location.schema end
@@ -78,10 +82,9 @@ local function creation_steps(definition, location)
     return steps
   end
   steps[#steps + 1] = ("CREATE TABLE %s (%s)"):format(location.table, definition.columns)
-  if definition.public_read then
-    steps[#steps + 1] = ("GRANT USAGE ON SCHEMA %s TO PUBLIC"):format(location.schema)
-    steps[#steps + 1] = ("GRANT SELECT ON %s TO PUBLIC"):format(location.table)
-  end
+  local grants = definition.grants or definition.public_read and { "GRANT SELECT ON %s TO PUBLIC" }
+  if grants then steps[#steps + 1] = ("GRANT USAGE ON SCHEMA %s TO PUBLIC"):format(location.schema) end
+  for _, grant in ipairs(grants or {}) do steps[#steps + 1] = grant:format(location.table) end
   return steps
 end
 
@@ -89,7 +92,7 @@ end
 ---@param location moonshard.MetadataLocation
 ---@return string sql what an administrator runs to let the engine's role use the table
 function metadata.setup_sql(definition, location)
-  local steps, user = creation_steps(definition, location), quote.name(location.user)
+  local steps, user = metadata.creation_steps(definition, location), quote.name(location.user)
   steps[#steps + 1] = ("GRANT USAGE ON SCHEMA %s TO %s"):format(location.schema, user)
   steps[#steps + 1] = definition.privileges
     and ("GRANT %s ON %s TO %s"):format(definition.privileges, location.table, user)
@@ -119,7 +122,7 @@ function metadata.create(control, definition)
   while not location.oid do
     attempts = attempts + 1
     local statements = {}
-    for i, sql in ipairs(creation_steps(definition, location)) do statements[i] = { sql } end
+    for i, sql in ipairs(metadata.creation_steps(definition, location)) do statements[i] = { sql } end
     local ok, failure = pcall(control.batch, control, statements)
     if not ok and (attempts >= CREATE_ATTEMPTS or not LOST_A_RACE[(failure --[[@as moonshard.Error]]).sqlstate]) then
       error(metadata.explain(failure, control.source.name, definition, location), 0)

@@ -3,6 +3,7 @@
 local block = require "moonshard.session.block"
 local broadcast_read = require "moonshard.exec.broadcast_read"
 local clock = require "moonshard.session.clock"
+local consistent_read = require "moonshard.exec.consistent_read"
 local control = require "moonshard.session.control"
 local cursor = require "moonshard.pg.cursor"
 local ddl = require "moonshard.exec.ddl"
@@ -24,6 +25,7 @@ local retries = require "moonshard.exec.retries"
 local router = require "moonshard.route.router"
 local schema_check = require "moonshard.exec.catalog.schema_check"
 local script = require "moonshard.session.script"
+local snapshot = require "moonshard.txn.snapshot"
 local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local stored_code = require "moonshard.exec.catalog.stored_code"
 local transform = require "moonshard.exec.transform"
@@ -98,13 +100,20 @@ function run_nested(call)
   return execute(route), route.call
 end
 
+local function execute_or_explain(route)
+  consistent_read.before_statement(route)
+  return ((route.explains and explain.run or execute)(route, execute))
+end
+
 -- After SET default_transaction_isolation and the like, even a lone statement needs a BEGIN that carries the modes.
 local function execute_in_session_modes(route)
   local dispatcher = route.call.session.dispatcher
-  local run = route.explains and explain.run or execute
-  if dispatcher.transaction or not dispatcher.settings.modes then return (run(route, execute)) end
+  if consistent_read.applies(route) then return consistent_read.run(route, execute_or_explain) end
+  if dispatcher.transaction or not (dispatcher.settings.modes or consistent_read.needs_transaction(route)) then
+    return execute_or_explain(route)
+  end
   route.call.streams = nil
-  return dispatcher:atomically(run, route, execute)
+  return dispatcher:atomically(execute_or_explain, route)
 end
 
 local function route_attempt(attempt)
@@ -167,6 +176,7 @@ local function run_checked(attempt, route, now)
   local dispatcher, open = session.dispatcher, session.block
   local options = options_for(route, now, attempt.avoided)
   local checks = options.checks
+  if attempt.is_unprepared then options.epoch = nil end
   if checks and schema_check.is_outdated(session, route) then
     attempt.suspects, attempt.is_outdated = suspects_of(route), true
     return false, errors.new(errors.sqlstate.serialization_failure, "a table is being changed")
@@ -229,6 +239,7 @@ local function try(attempt)
   end
   if kind == "empty" then return true, cursor.empty(""), route.call end
   if kind ~= "ddl" then return run_checked(attempt, route, now) end
+  consistent_read.before_statement(route)
   local answer = ddl.run(route)
   if route.plan.defines then key_check.after_definition(route) end
   return true, answer, route.call
@@ -242,6 +253,7 @@ local function final_failure(attempt, failure)
     failure = attempt.unpushed_after or failure
   end
   failure = namesakes.explain(attempt.call, failure)
+  if snapshot.is_stale(failure) then return snapshot.explain(failure) end
   if not schema_check.check_failed(failure) then return failure end
   return errors.new(errors.sqlstate.serialization_failure, TABLE_DIFFERS:format(failure.source))
 end

@@ -2,6 +2,7 @@
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
+local gate = require "moonshard.txn.gate"
 local result = require "moonshard.pg.result"
 local two_phase = require "moonshard.txn.two_phase"
 
@@ -90,6 +91,7 @@ function commit.run(pools, branches)
   if writers[2] and not pools.best_effort then
     two_phase.commit(pools, writers, readers)
   else
+    if writers[2] then gate.enter(pools, writers) end
     commit_in_turn(pools, writers, readers)
   end
   if last_reader then fanout.run_on(pools.host, { last_reader }, "COMMIT") end

@@ -1,10 +1,14 @@
 -- What two-phase commit stores, in version 1 of its format: the gid and the decision table.
 -- Other releases read both, so a change needs a new version. docs/recovery.md describes it.
+local errors = require "moonshard.util.errors"
+local gate = require "moonshard.txn.gate"
 local metadata = require "moonshard.pg.metadata"
 
 local decisions = {}
 
 decisions.GID_PREFIX = "moonshard:"
+
+local NO_PRIVILEGE = "42501"
 
 local GID = "^moonshard:1:(" .. ("%x"):rep(8) .. ("%-%x%x%x%x"):rep(4) .. ("%x"):rep(8)
   .. "):%d+:(%-?%d+%.%d+%.%d+):([%w_]*)$"
@@ -95,13 +99,21 @@ function decisions.read_participant(participant)
   return participant:match "^([^:]+):(.*)$"
 end
 
+-- The same commit needs the gate next, so the administrator gets the SQL for both at once.
+local function with_gate(failure, location)
+  if errors.is(failure) and failure.sqlstate == NO_PRIVILEGE then
+    failure.message = failure.message .. " " .. gate.setup_sql(location.schema)
+  end
+  return failure
+end
+
 ---Adds the remedy to a failure for lack of a privilege.
 ---@param failure any
 ---@param source string
 ---@param facts moonshard.CommitFacts
 ---@return any failure
 function decisions.explain(failure, source, facts)
-  return metadata.explain(failure, source, TABLE, facts.location)
+  return with_gate(metadata.explain(failure, source, TABLE, facts.location), facts.location)
 end
 
 ---@param control moonshard.ControlConnection
@@ -114,7 +126,9 @@ end
 ---@param control moonshard.ControlConnection
 ---@return moonshard.CommitFacts
 function decisions.create(control)
-  metadata.create(control, TABLE)
+  local ok, failure = pcall(metadata.create, control, TABLE)
+  if not ok then error(errors.is(failure) and failure.sqlstate == NO_PRIVILEGE
+    and with_gate(failure, metadata.find(control, TABLE)) or failure, 0) end
   return decisions.read_facts(control)
 end
 

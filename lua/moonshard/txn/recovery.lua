@@ -53,9 +53,10 @@ local function never()
   return false
 end
 
+---@param pass? moonshard.RecoveryPass in place of one over all sources
 ---@return moonshard.RecoveryReport
-function Recovery:run()
-  return run_counted(self, passes.new(self.sources, self.host, CALLER_PATIENCE, never))
+function Recovery:run(pass)
+  return run_counted(self, pass or passes.new(self.sources, self.host, CALLER_PATIENCE, never))
 end
 
 local schedule

@@ -38,6 +38,7 @@ local PREPARED = [[
 ---@field lock_seconds number
 ---@field is_live fun(id: string): boolean
 ---@field stopped boolean
+---@field keeps_decisions? boolean it deletes no decision rows
 local Pass = {}
 Pass.__index = Pass
 
@@ -188,7 +189,7 @@ end
 local function work(self)
   at_every_site(self, reach)
   resolve(self)
-  clean(self)
+  if not self.keeps_decisions then clean(self) end
 end
 
 ---Closes the connections, so that a pass that is still running soon ends.

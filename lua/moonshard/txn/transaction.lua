@@ -4,6 +4,7 @@ local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
 local isolation = require "moonshard.txn.isolation"
 local replay_log = require "moonshard.txn.replay_log"
+local reservation = require "moonshard.txn.reservation"
 
 local transaction = {}
 
@@ -29,6 +30,9 @@ local transaction = {}
 ---@field is_users? boolean the user began it, so it lasts from one call to the next
 ---@field thread? thread the only one that can end it
 ---@field data_source? string the first on which it has used the user's tables
+---@field reserved? table<string, moonshard.Branch> by source: begun for their snapshots, and not used yet
+---@field before_query? fun() takes the snapshots, which LOCK TABLE has put off
+---@field is_read? boolean it gives one read its snapshots, and nothing is lost if that starts again
 ---@field time? string what `now()` gives
 local Transaction = {}
 Transaction.__index = Transaction
@@ -56,12 +60,28 @@ function Transaction:keeps_snapshot()
   return level == "repeatable read" or level == "serializable"
 end
 
-local function join(self, source, pool)
-  local connection = pool:acquire(false, self, self.deadline)
+---@param source string
+---@param pool moonshard.Pool
+---@return moonshard.Branch branch with a connection, but not yet one of `branches`
+function Transaction:open_branch(source, pool)
+  -- A read's connections may pass to its stream, so they are taken as a stream's.
+  local connection = pool:acquire(self.is_read, not self.is_read and self or nil, self.deadline)
   if self.is_users then pool.lent = pool.lent + 1 end
-  local branch = {
-    source = source, pool = pool, connection = connection, wrote = false, done = 0, queued = 0, mark = 0,
+  return {
+    source = source, pool = pool, connection = connection, wrote = false, done = 0, queued = 0, mark = 0, joined_at = 0,
   }
+end
+
+local function join(self, source, pool)
+  local branch = self.reserved and self.reserved[source]
+  if branch then
+    self.reserved[source] = nil
+  elseif self.reserved and not self.is_read then
+    errors.raise("serialization_failure", 'data source "%s" was not available when this transaction took its '
+      .. "snapshot; run the transaction again", source)
+  else
+    branch = self:open_branch(source, pool)
+  end
   self.branch_on[source], branch.joined_at = branch, #self.commands
   table.insert(self.branches, branch)
   return branch
@@ -122,6 +142,46 @@ local function give_back(self, branches)
   end
 end
 
+function Transaction:drop_reserved()
+  local branches = {}
+  for _, branch in pairs(self.reserved or {}) do branches[#branches + 1] = branch end
+  self.reserved = nil
+  if branches[1] then give_back(self, branches) end
+end
+
+---Takes the snapshots of a REPEATABLE READ transaction. After that no other source can join it.
+---@param wanted moonshard.Wanted[]
+function Transaction:reserve(wanted)
+  self.failed, self.before_query = true, nil
+  reservation.take(self, wanted)
+  self.failed = false
+end
+
+---Call, while `before_query` is set, with SQL that is about to run.
+---@param sql string
+function Transaction:expect(sql)
+  if sql:find "^%s*SELECT" or sql:find "^%s*WITH" then self.before_query() end
+end
+
+---Lets go of branches that have changed nothing. They replay the log when they join again.
+function Transaction:restart()
+  local branches = self.branches
+  self.branches, self.branch_on = {}, {}
+  give_back(self, branches)
+end
+
+---Leaves a branch's connection, with its transaction open, to someone else.
+---@param connection moonshard.Connection
+function Transaction:disown(connection)
+  for i, branch in ipairs(self.branches) do
+    if branch.connection == connection then
+      self.branch_on[branch.source] = nil
+      table.remove(self.branches, i)
+      return
+    end
+  end
+end
+
 ---Undoes what followed a savepoint, a failure included.
 ---@param position integer
 function Transaction:rollback_to(position)
@@ -156,7 +216,8 @@ end
 ---Rolls back what is still open and returns the connections. Never raises: closing also rolls back.
 function Transaction:rollback()
   local branches = self.branches
-  self.branches, self.branch_on, self.failed = {}, {}, true
+  for _, branch in pairs(self.reserved or {}) do branches[#branches + 1] = branch end
+  self.branches, self.branch_on, self.reserved, self.failed = {}, {}, nil, true
   give_back(self, branches)
 end
 

@@ -4,6 +4,7 @@ local cursor = require "moonshard.pg.cursor"
 local decisions = require "moonshard.txn.decisions"
 local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
+local gate = require "moonshard.txn.gate"
 local random = require "moonshard.ffi.random"
 local result = require "moonshard.pg.result"
 
@@ -99,6 +100,8 @@ local function insert_decision(attempt)
   local facts = facts_of[decider.connection]
   if not facts.identity then
     facts = on_fresh_connection(pools, decider, decisions.create)
+    -- If the schema was dropped, the gates have probably gone too.
+    for _, pool in pairs(pools.named) do gate.forget(pool) end
     facts_of[decider.connection] = facts
   end
   for i, branch in ipairs(attempt.others) do
@@ -211,6 +214,7 @@ function two_phase.commit(pools, writers, readers)
   }
   pools.recovery.attempts[attempt.id] = attempt
   insert_decision(attempt)
+  gate.enter(pools, writers)
   prepare_others(attempt)
   commit_decider(attempt)
   finish(attempt, true, readers)

@@ -97,7 +97,8 @@ function query.run(dispatcher, inputs, render, options)
   end
   if may_turn_quadratic(inputs) then
     -- A transaction that has used a temporary table cannot be prepared, so only one of its own may.
-    return dispatcher:atomically(run_prepared, dispatcher, inputs, render, options, not dispatcher.transaction)
+    local is_alone = not dispatcher.transaction or dispatcher.transaction.is_read
+    return dispatcher:atomically(run_prepared, dispatcher, inputs, render, options, is_alone)
   end
   local queries = {}
   for i, input in ipairs(inputs) do queries[i] = input.spool:select(input.names) end

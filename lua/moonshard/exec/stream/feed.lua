@@ -2,6 +2,7 @@
 -- A lone unit outside a transaction is read straight from the socket. Otherwise each unit is a named portal,
 -- and one round of row-limited Executes is in flight at a time.
 local errors = require "moonshard.util.errors"
+local step_snapshot = require "moonshard.exec.step_snapshot"
 
 local feed = {}
 
@@ -44,9 +45,10 @@ Feed.__index = Feed
 ---@return moonshard.Feed
 function feed.new(stream, leg)
   local pool, transaction = leg.pool, stream.transaction
+  local is_alone = #leg.places == 1 + (leg.opening or 0)
   return setmetatable({
     stream = stream, pool = pool, connection = leg.connection, transaction = transaction,
-    portals = {}, unfinished = 0, asked = {}, released = false, direct = not transaction and #leg.places == 1,
+    portals = {}, unfinished = 0, asked = {}, released = false, direct = not transaction and is_alone,
     fetch_bytes = math.max(LEAST_FETCH_BYTES, ROUND_BYTES / #leg.places),
   }, Feed)
 end
@@ -56,13 +58,13 @@ local function queue_command(self, sql)
   table.insert(self.asked, false)
 end
 
----@param places integer[] as in a leg
+---@param leg moonshard.Leg
 ---@param units moonshard.SourceSql[]
 ---@param portals moonshard.Portal[] filled by place
-function Feed:queue(places, units, portals)
-  if not self.direct and not self.transaction then queue_command(self, "BEGIN") end
+function Feed:queue(leg, units, portals)
+  if not (self.direct or self.transaction or leg.opening) then queue_command(self, "BEGIN") end
   local row_limit = not self.direct and FIRST_FETCH_ROWS or nil
-  for _, place in ipairs(places) do
+  for _, place in ipairs(leg.places) do
     local unit = units[place]
     local portal = unit and { feed = self, batches = {}, bytes = 0, rows = 0, finished = false } or false
     if portal then
@@ -72,6 +74,9 @@ function Feed:queue(places, units, portals)
       table.insert(self.portals, portal)
     end
     table.insert(self.asked, portal)
+  end
+  if leg.opening or self.transaction and self.transaction.is_read then
+    for _ = 1, step_snapshot.queue_ending(leg, units, self.direct) do table.insert(self.asked, false) end
   end
 end
 
@@ -117,7 +122,7 @@ end
 
 local function read_round(self, byte_limit)
   local connection, failure = self.connection, nil
-  for _, portal in ipairs(self.asked) do
+  for i, portal in ipairs(self.asked) do
     local reply
     reply, failure = connection:read(portal and portal.head and portal.head.columns or nil, self.direct and byte_limit)
     if not reply then break end
@@ -125,7 +130,10 @@ local function read_round(self, byte_limit)
       portal.head = portal.head or reply
       store(self, portal, reply)
     end
-    if self.direct and reply.unfinished then return end
+    if self.direct and reply.unfinished then
+      self.asked = table.move(self.asked, i, #self.asked, 1, {})
+      return
+    end
   end
   self.asked, connection.reader = {}, nil
   local late_failure = connection:finish()

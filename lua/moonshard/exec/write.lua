@@ -99,7 +99,7 @@ end
 function write.rehearse_upsert(call, plan, places)
   local insert = plan.insert
   local joined = insert and insert.updates and insert.keeps_runs and places[2] and rows.by_node(insert, places)
-  if not joined or #joined == #places then return end
+  if not (insert and joined) or #joined == #places then return end
   local dispatcher = call.session.dispatcher
   local savepoint = dispatcher.transaction:savepoint()
   row_locks.write(dispatcher, render.units(plan.template, call, joined), insert.target.table)

@@ -53,7 +53,7 @@ local function users_limit(dispatcher, source)
   }
   local limits = {}
   for i, answer in ipairs(answers) do
-    local seconds = settings.seconds(result.first_column(answer)[1])
+    local seconds = settings.seconds(result.first_column(answer)[1] --[[@as string]])
     limits[i] = seconds > 0 and seconds or math.huge
   end
   if limits[1] <= limits[2] then return limits[1] end

@@ -1,4 +1,5 @@
 -- A session: the public calls that run statements.
+local advisory_locks = require "moonshard.session.advisory_locks"
 local block = require "moonshard.session.block"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
@@ -40,9 +41,9 @@ function Session.new(engine)
   }, Session)
 end
 
--- A transaction or a stream ends on the rules that it began with.
+-- A transaction, a stream or a session-level advisory lock ends on the rules that it began with.
 local function follow_reload(session)
-  if session.dispatcher.transaction or session.dispatcher:is_streaming() then return end
+  if session.dispatcher.transaction or session.dispatcher.pin or session.dispatcher:is_streaming() then return end
   session.generation = session.owner.current
   session.dispatcher.pools = session.generation.pools
 end
@@ -92,6 +93,7 @@ local function guarded(session, fn, first, second)
   session.busy = coroutine.running() or true
   deadline:begin_call()
   local ok, answer = pcall(fn, first, second)
+  if session.dispatcher.pin then advisory_locks.after(session.dispatcher) end
   deadline:end_call()
   session.busy = false
   if not ok then
@@ -240,7 +242,8 @@ function Session:plan(sql, ...)
   return errors.report(route)
 end
 
----Rolls back an open transaction, and forgets settings and hints. Another request's session is left to end with that.
+---Rolls back an open transaction, frees advisory locks, and forgets settings and hints.
+---Another request's session is left to end with that.
 function Session:close()
   if is_foreign(self) then return end
   if was_interrupted(self) then

@@ -1,6 +1,7 @@
 -- FOR UPDATE over several nodes locks the rows that one PostgreSQL would, and in the same order.
 local blocked = require("spec.support.contention").blocked
 local column = require("spec.support.sessions").column
+local host = require "moonshard.standalone.host"
 local order = require "moonshard.txn.order"
 local world = require "spec.support.world"
 
@@ -155,6 +156,24 @@ describe("row locks", function()
       assert.equal("2", column(b, claim:format(NEXT)))
       assert.equal("1 2", locked "job")
     end)
+  end
+
+  for _, name in ipairs { "job", "keyless" } do
+    for _, policy in ipairs { "", " SKIP LOCKED" } do
+      it(("let six workers drain %s with FOR UPDATE%s, each row once"):format(name, policy), function()
+        local claim = ("UPDATE @ SET state = 'done', rank = rank + 100 WHERE id IN "
+          .. "(SELECT id FROM @ WHERE state = 'new' ORDER BY id LIMIT 2 FOR UPDATE" .. policy .. ")"):gsub("@", name)
+        local workers = {}
+        for i = 1, 6 do
+          workers[i] = host.spawn(function()
+            repeat until assert(w.engine:query(claim)).affected_rows == 0
+          end)
+        end
+        for _, worker in ipairs(workers) do assert(host.wait(worker)) end
+        assert.equal("60", column(w.session, "SELECT count(*) FROM " .. name .. " WHERE rank = id + 100"))
+        assert(w.session:query("UPDATE " .. name .. " SET state = 'new', rank = id"))
+      end)
+    end
   end
 
   it("refuse a LIMIT that would lock other rows too", function()

@@ -102,6 +102,7 @@ describe("in nginx, with one connection to each source,", function()
     assert.same({ { count = 0, own = 7 } }, rows)
     assert.equal("UTC", zone)
     await_backends("state <> 'idle'", 0)
+    await_backends("pid IN (SELECT pid FROM pg_locks WHERE locktype = 'advisory')", 0)
     assert.same({ 0, 0 }, { server:run(function() return in_use(), #engine.pools.streams end) })
     assert.is_nil(server:log():match("[^\n]*%[alert%][^\n]*"))
   end
@@ -123,6 +124,19 @@ describe("in nginx, with one connection to each source,", function()
       end)
     end, 204 },
     { "a Lua error", function() error(begun() and "on purpose") end, 500 },
+    { "a Lua error under a session-level advisory lock", function()
+      kept.session = engine:session()
+      assert(kept.session:query("SELECT pg_advisory_lock(1)"))
+      assert(kept.session:query("SELECT count(*) FROM item"))
+      error("on purpose")
+    end, 500 },
+    { "a thread killed under a session-level advisory lock", function()
+      local session = engine:session()
+      assert(session:query("SELECT pg_advisory_lock(1)"))
+      kill_when("asleep", function() session:query(SLEEP) end)
+      session:close()
+      assert(in_use() == 0)
+    end, sleeps = true },
     { "a loop over rows that is left", function()
       for row in engine:session():rows(MANY) do
         if row then break end

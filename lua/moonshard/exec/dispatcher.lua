@@ -42,6 +42,7 @@ local NO_OPTIONS = {} ---@type moonshard.RunOptions
 ---@field transaction? moonshard.Transaction
 ---@field latest? moonshard.Transaction the open transaction, or the last one, which may still be ending
 ---@field request? any the identity of the nginx request that it belongs to
+---@field pin? moonshard.Pin the connection that has the session's advisory locks
 ---@field settings moonshard.Settings
 ---@field options moonshard.RunOptions the running statement's
 local Dispatcher = {}
@@ -116,7 +117,7 @@ function Dispatcher:pool_for(source)
   local pool = self.pools:of(source, self.options.members)
   -- Streams hold the whole pool. If each one's loop runs a statement, all would wait for ever, so free our own.
   if pool.streaming >= pool.source.pool.size then stream.buffer(self) end
-  return pool
+  return self.pin and self.pin.pool == pool and self.pin.stand_in or pool
 end
 
 local function take_snapshots(self, legs, units, for_stream)
@@ -163,6 +164,7 @@ local function begin_statement(self)
   if self.pools.abandoned[1] then self.pools:reclaim() end
   if self.pools.streams[1] then stream.reclaim(self.pools, self) end
   if self.transaction then self.transaction:check_usable() end
+  if self.pin then self.pin:check_alive() end
 end
 
 -- Nothing is sent until every connection is there and every unit is encoded.
@@ -451,10 +453,18 @@ function Dispatcher:in_read_transaction(modes, fn, ...)
   return leave_read(self, current, pcall(fn, ...))
 end
 
----Ends the streams, and rolls back a transaction that is still open.
+---Frees the session's advisory locks. No transaction may be open.
+function Dispatcher:unpin()
+  local pinned = self.pin
+  self.pin = nil
+  if pinned then pinned:release() end
+end
+
+---Ends the streams, rolls back a transaction that is still open, and frees advisory locks.
 function Dispatcher:close()
   if self.pools.streams[1] then stream.close_all(self, "their session was closed") end
   self:rollback()
+  self:unpin()
 end
 
 ---Gives up the connections of a transaction that was stopped in mid-statement. `close` is still due.
@@ -463,11 +473,13 @@ function Dispatcher:revoke()
   for _, pool in pairs(self.pools.named) do pool:revoke(self.latest) end
 end
 
----Hangs up on an open transaction without waiting or touching a pool, as a finalizer must.
+---Hangs up on an open transaction and a pin without waiting or touching a pool, as a finalizer must.
 function Dispatcher:sever()
-  if not self.transaction then return end
-  for _, branch in ipairs(self.transaction.branches) do branch.connection.channel:close() end
-  for _, branch in pairs(self.transaction.reserved or {}) do branch.connection.channel:close() end
+  local current = self.transaction
+  if not (current or self.pin) then return end
+  for _, branch in ipairs(current and current.branches or {}) do branch.connection.channel:close() end
+  for _, branch in pairs(current and current.reserved or {}) do branch.connection.channel:close() end
+  if self.pin then self.pin.connection.channel:close() end
   table.insert(self.pools.abandoned, self)
 end
 

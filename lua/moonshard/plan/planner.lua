@@ -1,6 +1,7 @@
 -- Plans one statement: parses it, runs the decorators over it, and hands it to the planner for its kind.
 local Context = require "moonshard.rewrite.context"
 local View = require "moonshard.sql.statement"
+local advisory_locks = require "moonshard.plan.analysis.advisory_locks"
 local conditions = require "moonshard.plan.analysis.conditions"
 local ddl = require "moonshard.plan.ddl"
 local effects = require "moonshard.plan.analysis.effects"
@@ -161,6 +162,7 @@ local function plan_query(context, request)
   plan.untyped = untyped_keys(context)
   plan.written = kind ~= read and written_relations(view) or nil
   routines.apply(plan, code)
+  advisory_locks.apply(context, plan, code.advisory_locks)
   plan.by_position = inserts and not view.root.cols or nil
   -- The short path for points reads no hint.
   if physical then plan.physical, plan.point = physical, nil end

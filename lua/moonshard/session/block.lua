@@ -32,6 +32,12 @@ local function new_sentinel(dispatcher)
   return sentinel
 end
 
+---Has the session's connections closed if it is collected while it holds any.
+---@param session moonshard.Session
+function block.watch(session)
+  session.sentinel = session.sentinel or new_sentinel(session.dispatcher)
+end
+
 local function merged(older, newer)
   local modes = {}
   for _, mode in ipairs(settings.MODES) do modes[mode] = newer and newer[mode] or older and older[mode] end
@@ -43,7 +49,7 @@ end
 ---@return moonshard.Block
 function block.open(session, modes)
   local dispatcher = session.dispatcher
-  session.sentinel = session.sentinel or new_sentinel(dispatcher)
+  block.watch(session)
   local transaction = dispatcher:begin(merged(dispatcher.settings.modes, modes))
   transaction.is_users, transaction.thread = true, session.thread
   session.block = {

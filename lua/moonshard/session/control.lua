@@ -100,6 +100,7 @@ function ACTIONS.discard(session, plan)
   if not plan.all then return "DISCARD" end
   if session.block then errors.raise("active_transaction", "DISCARD ALL cannot run inside a transaction block") end
   session.dispatcher.settings = settings.NONE
+  session.dispatcher:unpin()
   return "DISCARD ALL"
 end
 

@@ -1,5 +1,6 @@
 -- The path of one statement: route it, verify what its plan relies on, and run it. The answer is a cursor.
 -- After a failure, exec/retries.lua decides whether to start again.
+local advisory_locks = require "moonshard.session.advisory_locks"
 local block = require "moonshard.session.block"
 local broadcast_read = require "moonshard.exec.broadcast_read"
 local clock = require "moonshard.session.clock"
@@ -83,7 +84,7 @@ local function read(route)
   return (call.streams and dispatcher:stream(route.units) or dispatcher:run(route.units, route.plan.may_write))[1]
 end
 
-local function execute(route)
+local function read_or_write(route)
   local plan, call = route.plan, route.call
   local dispatcher = call.session.dispatcher
   if plan.kind ~= "read" then return route.distributed and run_operators(route) or write.run_units(route) end
@@ -92,6 +93,11 @@ local function execute(route)
   if plan.locks or plan.may_write then call.streams = nil end
   if plan.may_write and route.distributed then return dispatcher:atomically(read, route) end
   return (read(route))
+end
+
+local function execute(route)
+  if route.plan.advisory_locks then return (advisory_locks.run(route, read_or_write)) end
+  return (read_or_write(route))
 end
 
 -- A logical statement that is one step of a write.

@@ -13,6 +13,7 @@ local transaction = {}
 ---@field pool moonshard.Pool
 ---@field connection moonshard.Connection
 ---@field wrote boolean
+---@field commits_last? boolean it may hold an advisory lock
 ---@field joined_at integer the length of the replay log when it joined
 ---@field done integer how much of the replay log it is known to have run
 ---@field queued integer how much more was queued, when its connection had completed `mark` statements

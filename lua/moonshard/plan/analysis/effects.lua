@@ -4,14 +4,11 @@ local tree = require "moonshard.sql.tree"
 
 local effects = {}
 
-local ADVISORY = "%s would leave its lock on a pooled connection: use pg_advisory_xact_lock"
 local SEQUENCE = "%s depends on which pooled connection it meets: use RETURNING"
 local REFUSED = {
   set_config = "%s is supported only in a SELECT of nothing else, with constants or parameters: use that, or SET",
   setseed = "%s would stay on a pooled connection",
   currval = SEQUENCE, lastval = SEQUENCE,
-  pg_advisory_lock = ADVISORY, pg_advisory_lock_shared = ADVISORY,
-  pg_try_advisory_lock = ADVISORY, pg_try_advisory_lock_shared = ADVISORY,
 }
 local HARMLESS = { clock_timestamp = true, gen_random_uuid = true, pg_sleep = true, random = true, timeofday = true }
 

@@ -1,4 +1,5 @@
--- Finds the data source that must make a query's calls of nextval and setval.
+-- Finds the data source that must make a query's calls of nextval and setval, and take its advisory locks.
+local advisory_locks = require "moonshard.plan.analysis.advisory_locks"
 local errors = require "moonshard.util.errors"
 local references = require "moonshard.sql.references"
 local tree = require "moonshard.sql.tree"
@@ -9,6 +10,7 @@ local USES_SEQUENCE = { nextval = true, setval = true }
 
 local function is_use(node)
   return node.tag == "FuncCall" and node.args and USES_SEQUENCE[tree.builtin_name(node.funcname)]
+    or advisory_locks.kind_of(node)
 end
 
 -- nextval($1) names no sequence that planning can see, so it goes to the default source.
@@ -25,15 +27,17 @@ end
 
 ---@param context moonshard.Context
 ---@param query moonshard.Query
----@return string? source nil if neither it nor its subqueries use a sequence
+---@return string? source nil if neither it nor its subqueries use a sequence or an advisory lock
 function sequences.source(context, query)
   local facts, found = context.facts, nil
   if facts.uses_sequences == nil then facts.uses_sequences = tree.find(context.statement.root, is_use) ~= nil end
   if not facts.uses_sequences then return nil end
   tree.walk(query.node, function(node)
     if not is_use(node) then return end
-    local source = source_of(context, node.args[1])
-    if found and source ~= found then errors.refuse("one query cannot use sequences of two data sources") end
+    local source = advisory_locks.kind_of(node) and context.rules.default_source or source_of(context, node.args[1])
+    if found and source ~= found then
+      errors.refuse("one query cannot use sequences or advisory locks of two data sources")
+    end
     found = source
   end)
   return found

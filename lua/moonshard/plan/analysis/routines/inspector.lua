@@ -1,5 +1,6 @@
 -- Follows stored code through all that it calls, and refuses what one data source cannot run by itself.
 -- Such code is never rewritten: `SELECT count(*) FROM t_order` in a function sees at most one node's rows.
+local advisory_locks = require "moonshard.plan.analysis.advisory_locks"
 local errors = require "moonshard.util.errors"
 local index_of = require("moonshard.util.collections").index_of
 local physical = require "moonshard.topology.physical"
@@ -37,6 +38,7 @@ local word_set = require("moonshard.util.collections").word_set
 ---@field functions? table<string, true> the names of the user's functions among that
 ---@field may_write? true
 ---@field leaves_session_state? true it may leave a setting or a lock on its connection
+---@field advisory_locks? table<string, true> as in a Plan
 ---@field runs_user_code? true
 ---@field may_skip_row? true a trigger's function may return NULL
 
@@ -277,6 +279,22 @@ function Inspector:sequence(frame, call)
   self:table(frame, { schema = schema, name = name, events = NONE })
 end
 
+-- A lock on another source would have a second holder. localFunctions says that one source's clients are enough.
+---@private
+function Inspector:advisory_lock(frame, kind)
+  if frame.is_local then return end
+  local effects, home = self.effects, self.rules.default_source
+  self.sources, self.needs_source = self.sources or { home }, true
+  for _, source in ipairs(self.sources) do
+    if source ~= home then
+      self:refuse(frame, 'may run on data source "%s", but uses an advisory lock, and those are kept on "%s"', source,
+        home)
+    end
+  end
+  effects.advisory_locks = effects.advisory_locks or {}
+  effects.advisory_locks[kind == "session" and "session_in_code" or kind] = true
+end
+
 -- A function that is written in C, or built in.
 ---@private
 function Inspector:compiled(frame, call)
@@ -351,12 +369,14 @@ end
 ---Code, or a statement, calls a function, uses an operator or casts to a type.
 ---@param frame moonshard.CodeFrame
 ---@param call moonshard.CodeReference
----@param skips_sequences? boolean the planner places the calls of nextval that are written here
+---@param skips_sequences? boolean the planner places the sequence calls and advisory locks that are written here
 function Inspector:call(frame, call, skips_sequences)
   local known = call.kind == "function" and self.catalog:routine(call.name)
   if known and known.builtin then
     if known.volatile and not WRITES_NOTHING[call.name] then self.effects.may_write = true end
     if USES_SEQUENCE[call.name] and call.args and not skips_sequences then self:sequence(frame, call) end
+    local lock = not skips_sequences and advisory_locks.KIND_OF[call.name]
+    if lock then self:advisory_lock(frame, lock) end
     return self:compiled(frame, call)
   end
   for _, code in ipairs(self:look_up(call.kind, call.name, nil, nil, known or nil)) do

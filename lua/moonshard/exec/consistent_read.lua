@@ -24,7 +24,7 @@ local function reads_in_one_step(route)
   local root = route.distributed.operator
   if count_scatters(root, {}) ~= 1 then return false end
   while root.kind ~= "finish" and root.inputs[1] and not root.inputs[2] do root = root.inputs[1] end
-  return root.kind == "scatter" or not read_set.of(route.call, route.distributed, route.plan).in_place
+  return root.kind == "scatter" or not read_set.reads_in_place(route.plan)
 end
 
 ---@return table<string, true> sources those that the statement is known to use

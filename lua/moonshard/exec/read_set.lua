@@ -10,7 +10,9 @@ local read_set = {}
 ---@field in_place boolean SQL over spooled rows may also read tables of the server that runs it
 
 -- Sharded tables are always fetched. The others, and whatever a stored function reads, stay on their server.
-local function reads_in_place(plan)
+---@param plan moonshard.Plan
+---@return boolean
+function read_set.reads_in_place(plan)
   for _, use in ipairs(plan.uses or {}) do
     if use.table.kind == "broadcast" or use.table.kind == "single" then return true end
   end
@@ -61,7 +63,7 @@ end
 ---@param plan moonshard.Plan that of the whole statement
 ---@return moonshard.ReadSet
 function read_set.of(call, distributed, plan)
-  local set = { sources = {}, count = 0, in_place = reads_in_place(plan) }
+  local set = { sources = {}, count = 0, in_place = read_set.reads_in_place(plan) }
   visit(set, call, distributed, distributed.operator, {})
   return set
 end

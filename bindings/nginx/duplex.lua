@@ -4,7 +4,7 @@ local context = require "moonshard.nginx.context"
 local duplex = {}
 
 local CHUNK_SIZE = 65536
-local WATCH_PAUSE = 0.05
+local WATCH_PAUSE, PAUSES_PER_SECOND = 0.05, 20
 
 local function write(transfer, bytes)
   transfer.sent, transfer.why = transfer.raw:send(bytes)
@@ -23,8 +23,17 @@ local function read(transfer)
   end
 end
 
-local function outlive(thread)
-  repeat ngx.sleep(WATCH_PAUSE) until context.has_ended(thread)
+-- Returns once the caller has ended, or has given up.
+local function watch(transfer, caller)
+  for pauses = 1, math.huge do
+    ngx.sleep(WATCH_PAUSE)
+    if context.has_ended(caller) then return end
+    local why = pauses % PAUSES_PER_SECOND == 0 and transfer.gives_up and transfer.gives_up()
+    if why then
+      transfer.sent, transfer.why = nil, why
+      return
+    end
+  end
 end
 
 -- Only its parent can kill a thread, and the caller may be killed itself, so this one stands between them.
@@ -33,7 +42,7 @@ end
 local function supervise(transfer, bytes, caller)
   local writer = ngx.thread.spawn(write, transfer, bytes)
   if transfer.done then return ngx.thread.wait(writer) end
-  local reader, watcher = ngx.thread.spawn(read, transfer), ngx.thread.spawn(outlive, caller)
+  local reader, watcher = ngx.thread.spawn(read, transfer), ngx.thread.spawn(watch, transfer, caller)
   ngx.thread.wait(writer, watcher)
   if transfer.sent then ngx.thread.wait(reader, watcher) end
   for _, thread in ipairs { writer, reader, watcher } do ngx.thread.kill(thread) end
@@ -42,11 +51,12 @@ end
 ---@param raw any the cosocket
 ---@param bytes string
 ---@param early? string[] what has arrived so far
+---@param gives_up? fun(): string? as for a socket's `send`
 ---@return integer? sent
 ---@return string? why
 ---@return string[]? early with what arrived meanwhile
-function duplex.send(raw, bytes, early)
-  local transfer = { raw = raw, early = early }
+function duplex.send(raw, bytes, early, gives_up)
+  local transfer = { raw = raw, early = early, gives_up = gives_up }
   assert(ngx.thread.wait(ngx.thread.spawn(supervise, transfer, bytes, coroutine.running())))
   return transfer.sent, transfer.why, transfer.early
 end

@@ -49,7 +49,7 @@ local function obstacle(self)
   return context.obstacle()
 end
 
-function Socket:send(bytes, deadline)
+function Socket:send(bytes, deadline, gives_up)
   local why = obstacle(self)
   if why then return nil, why end
   set_deadline(self, deadline)
@@ -58,7 +58,7 @@ function Socket:send(bytes, deadline)
   if #bytes <= UNBLOCKED_SIZE then
     sent, why = self.raw:send(bytes)
   else
-    sent, why, self.early = duplex.send(self.raw, bytes, self.early)
+    sent, why, self.early = duplex.send(self.raw, bytes, self.early, gives_up)
   end
   if sent then return true end
   return nil, why

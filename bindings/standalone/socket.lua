@@ -80,14 +80,19 @@ local function write(self, bytes, sent)
   return sent, false, not is_transient(code) and errno.strerror(code) or nil
 end
 
-function Socket:send(bytes, deadline)
-  local sent = 0
+function Socket:send(bytes, deadline, gives_up)
+  local sent, ask_at = 0, nil
   while true do
     local done, why
     sent, done, why = write(self, bytes, sent)
     if why then return nil, why end
     if done then return true end
-    if not wait(self, POLLIN + POLLOUT, deadline) then return nil, "timeout" end
+    ask_at = ask_at or gives_up and cqueues.monotime() + 1
+    local limit = ask_at and math.min(ask_at, deadline or math.huge) or deadline
+    if not wait(self, POLLIN + POLLOUT, limit) then
+      why, ask_at = limit == deadline and "timeout" or gives_up and gives_up(), nil
+      if why then return nil, why end
+    end
     local arrived, failure = read(self)
     if failure then return nil, failure end
     self.early[#self.early + 1] = arrived

@@ -27,7 +27,8 @@ end
 function timers.limit(timeout)
   if running > 0 then
     if cqueues.running() == controller then return timeout end
-    return timeout, true
+    return next_due < math.huge and math.min(timeout or math.huge, math.max(0, next_due - cqueues.monotime()))
+      or timeout, true
   end
   if next_due == math.huge then return timeout end
   local left = next_due - cqueues.monotime()

@@ -120,7 +120,16 @@ function Dispatcher:pool_for(source)
   return self.pin and self.pin.pool == pool and self.pin.stand_in or pool
 end
 
+-- Waits for any source that seems stuck, before a connection to another is taken.
+local function await_sources(self, legs)
+  for i = 1, legs[2] and not self.transaction and #legs or 0 do
+    local pool = self.pools:of(legs[i].source, self.options.members)
+    pool.watchdog:admit(pool, self.deadline)
+  end
+end
+
 local function take_snapshots(self, legs, units, for_stream)
+  await_sources(self, legs)
   local current = self.transaction
   if current and current.before_query and current.branches[1] and units[1] then current:expect(units[1].sql) end
   if current or not (self.options.snapshots and units[2] and units[1].nodes) then return end

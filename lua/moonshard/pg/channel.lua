@@ -40,6 +40,7 @@ local SLOW_SECONDS = 1
 ---@field deadlock? string|false the cycle for which the round trip is being cancelled; false once the server has obeyed
 ---@field on_slow? fun(seconds: number) is called by the waiting coroutine after each second in which nothing arrived,
 ---with the length of that silence. It may wait, and may end the round trip with `fail`.
+---@field on_blocked_send? fun(): string? is given to the socket's `send`
 ---@field secured? boolean
 ---@field must_stay_standby? boolean it serves as a replica
 ---@field received integer bytes since the last send, or since a part of a reply was handed on
@@ -129,7 +130,7 @@ function Channel:flush()
   local output = self.output
   local bytes = output:get()
   if #bytes > KEPT_BUFFER_SIZE then output:free() end
-  local sent, why = self.socket:send(bytes, deadline_of(self))
+  local sent, why = self.socket:send(bytes, deadline_of(self), self.on_blocked_send)
   if sent then return end
   if why == "timeout" and is_cancellable(self) then self.user_deadline:ring() end
   lose(self, "the connection was lost while sending", why, false)

@@ -21,7 +21,9 @@ local function rank_of(dispatcher, plan, name)
   for _, found in ipairs(plan.tables) do
     if not found.table.nodes_on[name] then return nil end
   end
-  if dispatcher.transaction and dispatcher.transaction.branch_on[name] then return 1 end
+  local transaction = dispatcher.transaction
+  -- Under SERIALIZABLE only one source may be read, though catalog queries may have joined others.
+  if transaction and transaction.branch_on[name] then return transaction.data_source == name and 0 or 1 end
   return health.is_avoided(dispatcher.pools:of(name).source, dispatcher.pools.host.now()) and 3 or 2
 end
 

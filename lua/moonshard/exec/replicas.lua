@@ -52,7 +52,8 @@ function replicas.may_serve(route)
     if SYSTEM_SCHEMAS[plan.uses[i].relation.schema] then return false end
   end
   -- Each replica lags by its own amount, so two of them can show one half of a transaction without the other.
-  return not (route.distributed and read_set.of(call, route.distributed, plan).sources[2])
+  return not (route.distributed and dispatcher.pools.consistent_reads
+    and read_set.of(call, route.distributed, plan).sources[2])
 end
 
 local function available_in(set, avoided, now)

@@ -22,6 +22,7 @@ local retries = {}
 ---@field used? table<moonshard.Retry, integer> how often each row has been applied
 ---@field avoided? table<string, true>|"all" the replicas to leave out
 ---@field unpushed_after? moonshard.Error the failure for which the plan is to push nothing down
+---@field fetches_after? moonshard.Error the failure for which a write is to fetch ahead all that it reads
 ---@field code_source? string the data source to read functions from
 ---@field nodes_differ? boolean a node has defaults or functions of its own
 ---@field has_replanned? boolean
@@ -114,6 +115,14 @@ local RETRIES = {
     end,
     prepare = function(attempt, failure)
       attempt.unpushed_after = failure
+      return true
+    end },
+
+  -- Others committed while the nodes of `UPDATE a ... FROM b` read b. Fetch b first, under one snapshot.
+  { scope = "statement", times = 1,
+    when = function(failure) return failure.may_be_torn end,
+    prepare = function(attempt, failure)
+      attempt.fetches_after = failure
       return true
     end },
 

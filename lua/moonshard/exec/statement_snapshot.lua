@@ -4,12 +4,17 @@
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
 local read_set = require "moonshard.exec.read_set"
+local result = require "moonshard.pg.result"
 local snapshot_cursor = require "moonshard.txn.snapshot_cursor"
+local snapshots = require "moonshard.txn.snapshot"
 
 local statement_snapshot = {}
 
 -- Parsing this locks the tables. It needs no privilege on them, since nothing reads the WITH query.
 local LOCK = "WITH moonshard_tables AS (SELECT FROM %s) SELECT"
+local CURRENT = "SELECT pg_catalog.txid_current_snapshot()"
+local NOT_CURRENT = "could not serialize access: other transactions committed while the nodes of this write read their "
+  .. "tables, and the rows cannot be fetched ahead; run it in a REPEATABLE READ transaction"
 
 ---@class moonshard.StatementSnapshot
 ---@field dispatcher moonshard.Dispatcher
@@ -41,13 +46,21 @@ local function take(dispatcher, plan, reads)
     cursor_on[entry.source] = cursor
     add(entry.source, lock_sql(plan, entry.nodes))
     for _, command in ipairs(cursor:declaration()) do add(entry.source, command) end
-    add(entry.source, cursor:move())
+    -- One server shows each transaction whole, so it needs no gate.
+    if not reads.sources[2] then add(entry.source, cursor:move()) end
   end
   local ok, failure = pcall(dispatcher.run, dispatcher, units)
   if not ok then
     for _, cursor in pairs(cursor_on) do cursor:distrust() end
     error(failure, 0)
   end
+  if not reads.sources[2] then return cursor_on end
+  local branches, command_of = {}, {}
+  for source, cursor in pairs(cursor_on) do
+    local branch = dispatcher.transaction.branch_on[source]
+    branches[#branches + 1], command_of[branch] = branch, cursor:move()
+  end
+  snapshots.at_one_moment(dispatcher.pools, branches, command_of)
   return cursor_on
 end
 
@@ -55,8 +68,10 @@ local function snapshot_for(call)
   local dispatcher = call.session.dispatcher
   local transaction, plan = dispatcher.transaction, dispatcher.options.plan
   if not (transaction and plan) or plan.locks or transaction:keeps_snapshot() then return false end
+  if not dispatcher.pools.consistent_reads then return false end
   local reads = read_set.of(call, call.distributed, plan)
-  return reads.count > 1 and { dispatcher = dispatcher, transaction = transaction, in_place = reads.in_place,
+  if reads.count < 2 or reads.locks then return false end
+  return { dispatcher = dispatcher, transaction = transaction, in_place = reads.in_place,
     cursor_on = take(dispatcher, plan, reads) }
 end
 
@@ -95,6 +110,25 @@ end
 ---@return moonshard.SourceSql unit
 function statement_snapshot.apply_in_place(snapshot, unit)
   return statement_snapshot.apply(snapshot and snapshot.in_place and snapshot, { unit })[1]
+end
+
+---A write cannot run under the snapshot, so in `UPDATE a SET ... FROM b` each node reads b as it is by then. That is
+---the same only if nothing has committed since. Otherwise this raises, and exec/retries.lua has b fetched ahead.
+---@param snapshot moonshard.StatementSnapshot
+function statement_snapshot.check_current(snapshot)
+  local units = {}
+  for source, cursor in pairs(snapshot.cursor_on) do
+    table.insert(units, { source = source, sql = CURRENT, snapshot = cursor })
+    table.insert(units, { source = source, sql = CURRENT })
+  end
+  local answers = snapshot.dispatcher:run(units)
+  for i = 1, #units, 2 do
+    if result.first_column(answers[i])[1] ~= result.first_column(answers[i + 1])[1] then
+      local failure = errors.new(errors.sqlstate.serialization_failure, NOT_CURRENT)
+      failure.may_be_torn = true
+      error(failure, 0)
+    end
+  end
 end
 
 ---Call once the statement has opened all its reads. After a failure, the rollback does this.

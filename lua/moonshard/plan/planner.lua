@@ -32,6 +32,7 @@ local planner = {}
 ---@field decorator integer the first one to run
 ---@field distributed boolean plan it for many nodes
 ---@field lazy? boolean and leave every expression that may fail to the last step
+---@field fetches_all? boolean and fetch ahead all that a write reads
 ---@field reader table the router's functions that read a call, which holes use
 ---@field explains? boolean leave the rewrite context in `context`
 ---@field context? moonshard.Context
@@ -146,7 +147,7 @@ local function plan_query(context, request)
   if request.decorator == 1 then protected_columns.check_query(context) end
   local rewritten = passes.first_pass(context, request.decorator, "decorate", analyse)
   if rewritten then return rewritten end
-  view.lazy = request.lazy
+  view.lazy, view.fetches_all = request.lazy, request.fetches_all
   local code = routines.of_query(context)
   analyse(context)
   passes.last_pass(context, "decorate")

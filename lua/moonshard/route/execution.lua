@@ -36,6 +36,7 @@ local executions = {}
 ---@field is_explained? boolean EXPLAIN is listing its units; those that only a run can tell are left out
 ---@field profile? moonshard.Profile measures the operators, under EXPLAIN ANALYZE
 ---@field whole? moonshard.Execution the write that this statement is a step of
+---@field fetches_all? boolean its writes are planned to fetch ahead all that they read
 ---@field time? string what all units take for `now()`
 ---@field existing? table<moonshard.DataNode, true> the dynamic nodes that are known to exist
 ---@field lists_columns? boolean a decorator has spelled out `*`, so the text depends on the table's columns

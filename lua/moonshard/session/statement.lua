@@ -100,9 +100,17 @@ local function execute(route)
   return (read_or_write(route))
 end
 
+local function fetch_all(route)
+  if route.distributed and route.distributed.joins_in_place then
+    route.distributed = route.call.schema_cache.plans:variant(route.call, live_catalog, "fetches_all")
+  end
+  route.call.fetches_all = true
+end
+
 -- A logical statement that is one step of a write.
 function run_nested(call)
   local route = route_call(call)
+  if call.whole.fetches_all then fetch_all(route) end
   return execute(route), route.call
 end
 
@@ -129,6 +137,7 @@ local function route_attempt(attempt)
   if attempt.unpushed_after and route.distributed then
     route.distributed = call.schema_cache.plans:variant(route.call, live_catalog, "lazy")
   end
+  if attempt.fetches_after then fetch_all(route) end
   return route
 end
 
@@ -176,6 +185,10 @@ local function undoing(session, depth)
   end
 end
 
+local function may_be_replanned(plan)
+  return plan and (plan.hazards or plan.joins_in_place or plan.operator.kind == "modifying_cte")
+end
+
 ---Runs a read or a write, with the checks that its tables are still as the plan assumes.
 local function run_checked(attempt, route, now)
   local plan, session = route.plan, route.call.session
@@ -188,7 +201,7 @@ local function run_checked(attempt, route, now)
     return false, errors.new(errors.sqlstate.serialization_failure, "a table is being changed")
   end
   -- A savepoint costs a round trip, so it is taken only where a retry is likely to help.
-  local depth = open and (checks or route.distributed and route.distributed.hazards) and block.savepoint(session)
+  local depth = open and (checks or may_be_replanned(route.distributed)) and block.savepoint(session)
   local ok, answer = dispatcher:try_with(options, execute_in_session_modes, route)
   if not ok then
     attempt.options, attempt.undo = options, open and undoing(session, depth)
@@ -256,7 +269,7 @@ local function final_failure(attempt, failure)
   local sqlstate = errors.is(failure) and failure.sqlstate
   -- If the statement cannot run without the pushdown either, the server's own error says more than our refusal.
   if sqlstate == errors.sqlstate.refused or sqlstate == errors.sqlstate.limit_exceeded then
-    failure = attempt.unpushed_after or failure
+    failure = attempt.unpushed_after or attempt.fetches_after or failure
   end
   failure = namesakes.explain(attempt.call, failure)
   if snapshot.is_stale(failure) then return snapshot.explain(failure) end

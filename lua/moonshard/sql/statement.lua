@@ -34,6 +34,7 @@ local tree = require "moonshard.sql.tree"
 ---@field steps integer see `spend`
 ---@field not_colocated table<moonshard.Query, true> remembers where `colocation.distribution` gave nil
 ---@field fetched table<moonshard.Node, true> the parts of a write that run once ahead of it, and not on each node
+---@field fetches_all? boolean a write is being planned so that it reads no table but its target on the nodes
 ---@field lazy? boolean it is being planned so that only stored columns are fetched ahead of the last step
 ---@field query? moonshard.Query set by name resolution, like the lists below
 ---@field queries moonshard.Query[]

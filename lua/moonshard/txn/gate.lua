@@ -59,7 +59,7 @@ local function note(pool, location)
   return gate_of[pool]
 end
 
----Looks for the gate, unless that is done. Readers never make one: no writer has entered a gate that is not there.
+---Looks for the gate, unless that is done. A reader need not make one: no writer has entered a gate that is not there.
 ---@param pools moonshard.Pools
 ---@param branch moonshard.GateBranch
 ---@return moonshard.Gate
@@ -99,6 +99,15 @@ local function find_or_create(pools, pool)
   if ok then return note(pool, outcome).table end
   if pools.consistent_reads or not errors.is(outcome) or outcome.sqlstate ~= NO_PRIVILEGE then error(outcome, 0) end
   pools.lacks_gate = true
+end
+
+---For a reader that could not start over if a gate appeared while it took its snapshots.
+---@param pools moonshard.Pools with consistent reads
+---@param pool moonshard.Pool
+---@return moonshard.Gate gate one that exists
+function gate.ensure(pools, pool)
+  find_or_create(pools, pool)
+  return gate_of[pool]
 end
 
 ---Has writers hold their sources' gates until they end. A prepared transaction keeps the lock, across a restart too.

@@ -135,36 +135,39 @@ function snapshot.take(pools, branches, options)
   for i, reply in pairs(replies) do note_version(pools.host, self.gates[branches[i]], reply) end
 end
 
----Runs statements of the caller's at one moment, inside open transactions whose statements each take a snapshot.
----@param pools moonshard.Pools
----@param branches moonshard.GateBranch[] with nothing queued
----@param queue fun(branch: moonshard.GateBranch): integer queues what takes the snapshot, and says how many requests.
----It must wait for no lock. It runs under a savepoint that is then rolled back.
-function snapshot.at_one_moment(pools, branches, queue)
-  -- A failure would abort the user's transaction, so "there is no gate" is not taken on trust.
-  for _, branch in ipairs(branches) do
-    if gate.of(branch.pool) and not gate.of(branch.pool).table then gate.forget(branch.pool) end
-  end
-  local self, legs = survey(pools, branches), {}
-  for branch, known in pairs(self.gates) do
-    -- LOCK alone would not notice a schema that was made after the transaction began.
-    if known.table then branch.connection:queue_analysis("TABLE " .. known.table) end
-  end
-  hold_gates(self, pools, branches)
+local function run_at_gates(pools, branches, gates, command_of)
+  gate.hold(pools, branches, gates)
+  local legs = {}
   for i, branch in ipairs(branches) do
-    local connection, known, count = branch.connection, self.gates[branch], queue(branch)
-    if self.held[branch] then
-      for _, sql in ipairs(gate.RELEASE) do connection:queue(sql) end
-      count = count + #gate.RELEASE
-    elseif known then
-      queue_unchanged(connection, known)
-      count = count + 1
+    legs[i] = { source = branch.source, connection = branch.connection, places = {} }
+    for j, sql in ipairs { command_of[branch], unpack(gate.RELEASE) } do
+      branch.connection:queue(sql)
+      legs[i].places[j] = 0
     end
-    legs[i] = { source = branch.source, connection = connection, places = {} }
-    for j = 1, count do legs[i].places[j] = 0 end
   end
   local failure = fanout.exchange(pools.host, legs, {})
   if failure then error(failure, 0) end
+end
+
+---Takes snapshots inside open READ COMMITTED transactions. A failed assertion would abort those, so it holds the gates.
+---@param pools moonshard.Pools
+---@param branches moonshard.GateBranch[] with nothing queued
+---@param command_of table<moonshard.GateBranch, string> takes the snapshot. It must wait for no lock, and runs under a
+---savepoint that is then rolled back.
+function snapshot.at_one_moment(pools, branches, command_of)
+  local gates = {}
+  for _, branch in ipairs(branches) do gates[branch] = gate.ensure(pools, branch.pool) end
+  -- LOCK alone would not notice a schema that was made after the transaction began.
+  for branch, known in pairs(gates) do branch.connection:queue_analysis("SELECT FROM " .. known.table) end
+  local ok, failure = pcall(run_at_gates, pools, branches, gates, command_of)
+  if ok then return end
+  -- The user may take long to roll back, and commits must not wait for that.
+  for _, branch in ipairs(branches) do
+    branch.connection:discard()
+    gate.forget(branch.pool)
+  end
+  fanout.run_on(pools.host, branches, gate.RELEASE[1])
+  error(failure, 0)
 end
 
 ---Queues a check to follow a read. After TRUNCATE, or an ALTER TABLE that rewrites it, a table looks empty to an older

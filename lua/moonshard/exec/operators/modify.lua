@@ -1,5 +1,6 @@
 -- Modify: sends an UPDATE or DELETE to each node that may hold its rows.
 local row_locks = require "moonshard.exec.locks.rows"
+local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local targets = require "moonshard.route.targets"
 local write = require "moonshard.exec.write"
 
@@ -12,7 +13,9 @@ end
 
 local function send(operator, call, walker, places)
   walker.supply(call, operator)
+  local snapshot = call.distributed.joins_in_place and statement_snapshot.of(call)
   local answers = row_locks.write(call.session.dispatcher, write.units(call, operator, places), operator.table)
+  if snapshot then statement_snapshot.check_current(snapshot) end
   return { write.combine(places, write.take_extra_columns(call, operator, answers), places[1].source) }
 end
 

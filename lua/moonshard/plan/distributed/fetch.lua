@@ -93,7 +93,9 @@ end
 
 local function new_spool(context, node, pieces, names)
   local steps = template.compose(context, fetch.add_where(pieces, node.where), node.overrides)
-  local rows = operator.append({ scatter.new(context, steps, node.tables, node.distribution) })
+  -- A broadcast table has no distribution, and one copy gives all its rows.
+  local rows = node.distribution and operator.append({ scatter.new(context, steps, node.tables, node.distribution) })
+    or operator.finish(steps, node.tables[1].table.sources[1])
   return (inputs.new(rows, { node.tables[1] }, names))
 end
 

@@ -113,7 +113,7 @@ function modify.plan_distributed(context)
     errors.refuse("a ctid names a row only within one node of %s", query.target.table.name)
   end
   local plan, logical, overrides = distributed.prepare(context), assert(query.target.table), {}
-  local distribution = distribution_around_target(view, query)
+  local distribution = not view.fetches_all and distribution_around_target(view, query) or nil
   if not distribution then
     overrides = distributed.fetch_remote(context, query, logical.nodes[2] ~= nil)
     plan.reads_first, distribution = true, colocation.of_table(query.target)
@@ -129,6 +129,7 @@ function modify.plan_distributed(context)
     tier = "concat", reason = "each node changes its own rows" }, nodes.tables)
   shard_key_check.wrap(builder)
   broadcast_check.wrap(builder)
+  plan.joins_in_place = logical.kind ~= "broadcast" and nodes.tables[2] and true or nil
   plan.operator, plan.writes_copies = builder:finish(), logical.kind == "broadcast"
   return plan
 end

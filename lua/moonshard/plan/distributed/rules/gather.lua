@@ -53,7 +53,8 @@ end
 -- subqueries are fetched. The nodes of a write could disagree on one such as `(SELECT random())`, so that is fetched.
 function Gathering:part(query, probed)
   local must_agree = self.is_shared and inputs.stands_alone(query) and not colocation.is_whole(query, {})
-  if query.materialized or not (must_agree or inputs.reads_shards(query)) then return end
+  if query.materialized then return end
+  if not (must_agree or inputs.reads_shards(query)) then return self.fetches_copies and self:query(query, probed) end
   local plan = can_fetch(query) and self.planner.push_down(self.context, query) or nil
   if not plan and must_agree and can_fetch(query) then
     plan = self.planner.gather(self.context, { kind = "query", query = query })
@@ -65,7 +66,7 @@ end
 
 function Gathering:stays(item)
   local logical = item.table
-  if logical.kind == "broadcast" or item == self.target then return true end
+  if logical.kind == "broadcast" and not self.fetches_copies or item == self.target then return true end
   if self.target then return false end
   -- The final query runs where the first single table lives, and reads that source's in place.
   if logical.kind == "single" then self.source = self.source or logical.sources[1] end
@@ -81,6 +82,7 @@ function Gathering:table(item, conditions, neighbours, probed)
   end
   -- In `FROM a.t, b.t` the schemas tell the tables apart, but two subqueries cannot both be called t.
   if item.hidden then errors.refuse("%s shares its name with another item of FROM: give it an alias", item.name) end
+  if item.table.kind == "broadcast" then return self:add_fetch("table", item, { item }, nil, conditions, {}, probed) end
   self:add_fetch("table", item, { item }, colocation.of_table(item), conditions, neighbours, probed)
 end
 
@@ -167,7 +169,7 @@ function gather.apply(context, node, planner)
   end
   local gathering = setmetatable({
     context = context, view = view, planner = planner, target = target,
-    inputs = {}, queries = {}, in_place = {}, fetched = {},
+    inputs = {}, queries = {}, in_place = {}, fetched = {}, fetches_copies = target and view.fetches_all,
     source = not target and sequences.source(context, query) or nil,
     -- A lazy plan fetches no such part ahead. It stays in the text, and the write is then refused.
     is_shared = node.is_shared and not view.lazy,

@@ -45,13 +45,22 @@ local function begin_all(transaction, branches, is_needed)
   for _, branch in ipairs(branches) do replay_log.progress(branch) end
 end
 
+-- A source that the transaction may never use is not waited for if it seems stuck.
+local function open_branch(transaction, wanted)
+  transaction.deadline.has_choice = not wanted.is_needed
+  local ok, branch = pcall(transaction.open_branch, transaction, wanted.source, wanted.pool)
+  transaction.deadline.has_choice = nil
+  if not ok then error(branch, 0) end
+  return branch
+end
+
 local function take(transaction, wanted, left_out, progress)
   local branches, is_needed, seconds = {}, {}, nil
   for _, each in ipairs(wanted) do
     local source = each.source
     if not left_out[source] then
       progress.source = source
-      local branch = transaction.branch_on[source] or transaction:open_branch(source, each.pool)
+      local branch = transaction.branch_on[source] or open_branch(transaction, each)
       if not transaction.branch_on[source] then transaction.reserved[source] = branch end
       branches[#branches + 1], is_needed[source] = branch, each.is_needed
       seconds = seconds or not each.is_needed and OPTIONAL_SECONDS or nil
@@ -89,6 +98,9 @@ function reservation.take(transaction, wanted)
     if not each.is_needed and health.is_avoided(each.pool.source, pools.host.now()) then
       left_out[each.source] = true
     end
+  end
+  for _, each in ipairs(wanted) do
+    if each.is_needed then each.pool.watchdog:admit(each.pool, transaction.deadline) end
   end
   for try = 1, math.huge do
     local progress = {}

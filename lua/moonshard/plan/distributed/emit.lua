@@ -59,7 +59,8 @@ function EMIT.merge(context, node)
     order = node.order, hidden = #node.hidden, distinct = node.distinct, has_runs = node.has_runs,
     label = scatters[1].driver.table.name,
   }
-  rows.inputs[1].reads_latest, rows.inputs[1].locks = query.node.lockingClause and true, node.waits_on_shards
+  local sender = rows.inputs[1] --[[@as moonshard.ScatterOperator]]
+  sender.reads_latest, sender.locks = query.node.lockingClause and true, node.waits_on_shards
   if locker then
     locker.inputs, locker.scatter, locker.row_count = { rows }, scatters[1], top and top.row_count
     rows = locker

@@ -197,7 +197,7 @@ describe("transactions", function()
     assert.equal("500", column(w.session, "SELECT count(*) FROM word"))
   end)
 
-  it("end a deadlock across sources by a lock timeout", function()
+  it("end a wait across sources by the lock timeout that the rules set", function()
     local loop, outcomes, ready = cqueues.new(), {}, 0
     for first = 1, 2 do
       loop:wrap(function()

@@ -12,13 +12,13 @@ end
 
 describe("limits in the rules", function()
   it("have defaults", function()
-    assert.same({ lock_timeout = 10000, catalog_age = 60, statement_timeout = 0,
+    assert.same({ catalog_age = 60, statement_timeout = 0,
       rows = 1000000, bytes = 256 * 2 ^ 20, allow_gather = true, require_key = false }, parse("").limits)
   end)
 
   it("are read from props", function()
     local rules = parse "props: {max-gather-rows: 5, max-gather-bytes: 2 MB, allow-gather: false}"
-    assert.same({ lock_timeout = 10000, catalog_age = 60, statement_timeout = 0,
+    assert.same({ catalog_age = 60, statement_timeout = 0,
       rows = 5, bytes = 2 ^ 21, allow_gather = false, require_key = false }, rules.limits)
     assert.same({}, rules.ignored)
     assert.equal(1000, parse("props: {max-gather-bytes: 1000}").limits.bytes)

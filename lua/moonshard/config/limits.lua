@@ -10,7 +10,7 @@ local limits = {}
 ---@field result_bytes? integer the most that one data source may answer in one round trip
 ---@field allow_gather boolean
 ---@field require_key boolean
----@field lock_timeout integer milliseconds; 0 for none
+---@field lock_timeout? integer milliseconds; 0 for none
 ---@field statement_timeout integer milliseconds; 0 for none
 ---@field catalog_age integer seconds
 ---@field slow_statement? integer milliseconds
@@ -49,7 +49,7 @@ end
 
 local SETTINGS = {
   ["allow-gather"] = { field = "allow_gather", read = switch, default = true },
-  ["cross-source-lock-timeout-milliseconds"] = { field = "lock_timeout", read = milliseconds, default = 10000 },
+  ["cross-source-lock-timeout-milliseconds"] = { field = "lock_timeout", read = milliseconds },
   ["max-catalog-age-seconds"] = { field = "catalog_age", read = count, default = 60 },
   ["max-gather-bytes"] = { field = "bytes", read = size, default = 256 * 2 ^ 20 },
   ["max-gather-rows"] = { field = "rows", read = count, default = 1000000 },

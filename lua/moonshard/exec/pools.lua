@@ -2,12 +2,15 @@
 local common_settings = require "moonshard.exec.common_settings"
 local in_doubt = require "moonshard.txn.in_doubt"
 local isolation = require "moonshard.txn.isolation"
+local deadlocks = require "moonshard.txn.deadlocks"
 local pool = require "moonshard.pg.pool"
 local recovery = require "moonshard.txn.recovery"
 local replicas = require "moonshard.exec.replicas"
 local stream = require "moonshard.exec.stream"
 
 local pools = {}
+
+local PGBOUNCER_LOCK_TIMEOUT = 10000
 
 ---@class moonshard.Pools
 ---@field host moonshard.Host
@@ -25,8 +28,18 @@ local pools = {}
 ---@field used boolean a pool has been asked for, so commit recovery has started
 ---@field abandoned moonshard.Dispatcher[] of sessions that were garbage collected with a transaction open
 ---@field lock_timeout integer milliseconds, for transactions that span sources
+---@field deadlocks moonshard.DeadlockDetector
 local Pools = {}
 Pools.__index = Pools
+
+-- The deadlock detector cannot tell whose backends wait behind PgBouncer, so there a timeout must end a deadlock.
+local function lock_timeout_of(rules)
+  if rules.limits and rules.limits.lock_timeout then return rules.limits.lock_timeout end
+  for _, source in ipairs(rules.sources) do
+    if source.pgbouncer then return PGBOUNCER_LOCK_TIMEOUT end
+  end
+  return 0
+end
 
 ---Opens nothing.
 ---@param rules { sources: moonshard.Source[], commit?: moonshard.CommitRules, limits?: moonshard.Limits }
@@ -40,12 +53,19 @@ function pools.new(rules, host, meter)
     recovery = recovery.new(rules.sources, host, commit.recovery_interval),
     strict_defaults = {}, source_count = #rules.sources,
     consistent_reads = not rules.limits or rules.limits.consistent_reads ~= false,
-    abandoned = {}, replica_sets = false, lock_timeout = rules.limits and rules.limits.lock_timeout or 0,
+    abandoned = {}, replica_sets = false, lock_timeout = lock_timeout_of(rules),
   }, Pools)
   if meter then self.meter, self.recovery.totals, meter.pools[self] = meter, meter.recovery, true end
   local events = { reclaim = function() self:reclaim() end, interrupted = function() self.recovery:hasten() end }
   local common = common_settings.new(rules, host)
   events.connect = common and function(source, lease) return common:connect(source, lease) end
+  self.deadlocks = deadlocks.new(self, rules.sources)
+  function events.stalled(is_new) self.deadlocks:wake(is_new) end
+  function events.slow(connection)
+    -- A session with one connection is only a backend, and needs no marks. If it is in a cycle, so is one with several.
+    local user = connection.channel.user_deadline
+    if user and user.connections > 1 then self.deadlocks:wake() end
+  end
   function events.opened(connection)
     isolation.note_default(self, connection.source.name, connection.default_isolation)
     if self.records then self.records:inspect(connection) end
@@ -93,6 +113,7 @@ function Pools:retire()
 end
 
 function Pools:close()
+  self.deadlocks:stop()
   self.recovery:stop()
   self:reclaim()
   for _, each in pairs(self.named) do each:close() end

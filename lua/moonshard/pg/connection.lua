@@ -235,7 +235,10 @@ local function enlist(self, deadline)
 end
 
 local function heed_deadline(self, deadline, shielded)
-  while self.cancelling_until and self.host.now() < self.cancelling_until do self.host.sleep(CANCEL_PAUSE) end
+  while self.cancelling_until and self.channel.deadlock ~= false and self.host.now() < self.cancelling_until do
+    self.host.sleep(CANCEL_PAUSE)
+  end
+  self.channel.deadlock = nil
   local failure = not shielded and deadline:failure()
   if failure then
     self:discard()
@@ -411,6 +414,12 @@ function Connection:finish()
   end
   end_pipeline(self)
   return failure
+end
+
+---@return integer? pid of the server's process; PgBouncer makes one up
+function Connection:pid()
+  local a, b, c, d = (self.cancel_key or ""):byte(1, 4)
+  return d and ((a * 256 + b) * 256 + c) * 256 + d
 end
 
 ---@return boolean

@@ -46,6 +46,7 @@ local FIRST_PAUSE = 0.05
 ---@field closed boolean
 ---@field retired? boolean it keeps no idle connection
 ---@field in_use integer
+---@field collections integer how often its waiters have run the garbage collector
 ---@field exempted integer the leases that have given their slots back early
 ---@field queued table<moonshard.Deadline, true> the users who wait for a slot
 ---@field answered_at number when a connection was last released in working order
@@ -59,7 +60,7 @@ Pool.__index = Pool
 ---@return moonshard.Pool
 function pool.new(source, host, events)
   local self = setmetatable({
-    source = source, host = host, idle = {}, leases = {},
+    source = source, host = host, idle = {}, leases = {}, collections = 0,
     orphans = orphans.new(host),
     in_use = 0, streaming = 0, transacting = 0, lent = 0, streams_waiting = 0, events = events, closed = false,
     exempted = 0, queued = setmetatable({}, { __mode = "k" }), answered_at = -math.huge,
@@ -182,9 +183,14 @@ local function wait_collecting(self, patience, user, for_stream)
   local pause, claim, granted = 0, for_stream and 1 or 0, false
   self.streams_waiting = self.streams_waiting + claim
   while self.streaming + self.lent + self.streams_waiting > claim and pause < patience do
+    local posts, collections = self.slots.posts, self.collections
     granted = queue_for_slot(self, pause, user)
     if granted then break end
-    if pause > 0 then collectgarbage() end
+    -- It takes long, so not while the queue moves, and not once for each waiter.
+    if pause > 0 and self.slots.posts == posts and self.collections == collections then
+      self.collections = collections + 1
+      collectgarbage()
+    end
     self.events.reclaim()
     patience, pause = patience - pause, math.max(FIRST_PAUSE, 2 * pause)
   end
@@ -219,11 +225,16 @@ local function on_slow(self, connection, seconds)
   if self.events.slow then self.events.slow(connection) end
 end
 
+local function on_blocked_send(self, connection)
+  if self.events.slow then self.events.slow(connection) end
+  return self.watchdog:on_blocked_send(self)
+end
+
 local function open(self, lease)
   if self.closed then errors.raise("wrong_state", 'data source "%s": the engine is closed', self.source.name) end
   local connect = self.events.connect
   local connection = connect and connect(self.source, lease) or connections.open(self.source, self.host, lease)
-  connection.on_long_send = self.events.slow
+  function connection.channel.on_blocked_send() return on_blocked_send(self, connection) end
   function connection.channel.on_slow(seconds) on_slow(self, connection, seconds) end
   return self.events.opened and inspected(connection, lease, self.events.opened) or connection
 end
@@ -273,6 +284,12 @@ function Pool:acquire(for_stream, transaction, deadline)
   return connection
 end
 
+-- A connection above the limit is kept while the queue lasts, since the next deadlock would open it again.
+local function is_surplus(self, lease)
+  if lease.is_exempt then return true end
+  return self.in_use - self.exempted + #self.idle > self.source.pool.size and self.slots:waiting() == 0
+end
+
 ---Keeps the connection if it is idle, and closes it otherwise.
 ---@param connection moonshard.Connection
 function Pool:release(connection)
@@ -280,8 +297,7 @@ function Pool:release(connection)
   connection.parked_at = now
   local seconds = time_left(self.source.pool, connection, now)
   if not connection.channel.closed then self.answered_at = now end
-  local is_surplus = self.slots.overflow > 0 or lease.is_exempt
-  if lease.place and not self.retired and not is_surplus and seconds > 0 and connection:park(seconds) then
+  if lease.place and not self.retired and not is_surplus(self, lease) and seconds > 0 and connection:park(seconds) then
     self.idle[#self.idle + 1] = connection
   else
     connection:close()

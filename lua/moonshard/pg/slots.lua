@@ -34,7 +34,7 @@ end
 local function is_stalled(pool, is_blocked, seen)
   if seen[pool] then return true end
   seen[pool] = true
-  if pool.in_use < pool.source.pool.size + pool.slots.overflow then return false end
+  if pool.in_use - pool.exempted < pool.source.pool.size + pool.slots.overflow then return false end
   for _, lease in ipairs(pool.leases) do
     local awaited = lease.deadline and lease.deadline.awaited
     if awaited then

@@ -38,7 +38,7 @@ function replay_log.catch_up(branch, commands)
   return branch.queued
 end
 
----No server sees a deadlock that spans data sources, so a transaction that does must not wait for ever.
+---Limits the lock waits of a branch whose transaction spans data sources.
 ---@param connection moonshard.Connection
 ---@param milliseconds integer
 ---@param keeps_snapshot boolean

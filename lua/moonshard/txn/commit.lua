@@ -91,7 +91,7 @@ function commit.run(pools, branches)
   if writers[2] and not pools.best_effort then
     two_phase.commit(pools, writers, readers)
   else
-    if writers[2] then gate.enter(pools, writers) end
+    for _, entry in ipairs(writers[2] and gate.entries(pools, writers) or {}) do gate.enter(pools, entry) end
     commit_in_turn(pools, writers, readers)
   end
   if last_reader then fanout.run_on(pools.host, { last_reader }, "COMMIT") end

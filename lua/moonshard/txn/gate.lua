@@ -21,7 +21,7 @@ local TABLE = {
   grants = { "GRANT UPDATE ON %s TO PUBLIC", "GRANT SELECT, USAGE ON %s_commits_seq TO PUBLIC" },
 }
 
-local NO_PRIVILEGE, LOCK_TIMED_OUT = "42501", "55P03"
+local NO_PRIVILEGE, LOCK_TIMED_OUT, READ_ONLY = "42501", "55P03", "25006"
 -- A waiting reader blocks the writers that queue behind it, so it waits only briefly, and then stands aside.
 local WAIT_MILLISECONDS, FIRST_PAUSE, LONGEST_PAUSE = 200, 0.01, 0.5
 -- The server hangs up on a reader that holds the gate this long: its process has paused, or another source is stuck.
@@ -110,26 +110,49 @@ function gate.ensure(pools, pool)
   return gate_of[pool]
 end
 
----Has writers hold their sources' gates until they end. A prepared transaction keeps the lock, across a restart too.
----They do so even with `consistent-reads: false`, since other hosts may not have that.
+---A writer's way into one gate.
+---@class moonshard.GateEntry
+---@field branch moonshard.Branch
+---@field table string
+
+---The gates that writers must hold until they end, in the order in which to enter them. A prepared transaction keeps
+---the lock, even across a restart. Writers enter with `consistent-reads: false` too: other hosts may differ.
 ---@param pools moonshard.Pools
 ---@param writers moonshard.Branch[] with nothing left to run that could wait for a user's lock
-function gate.enter(pools, writers)
-  local names = {}
+---@return moonshard.GateEntry[]
+function gate.entries(pools, writers)
+  local entries = {}
   -- Every gate must exist before the first commit, or a reader could take "no gate" for "no such commit".
-  for _, branch in ipairs(writers) do names[branch] = find_or_create(pools, branch.pool) end
   for _, branch in ipairs(in_order(pools, writers)) do
-    local name = names[branch]
-    -- LOCK alone would not notice a schema that was made after the transaction began.
-    if name then branch.connection:queue_analysis("TABLE " .. name) end
-    local failure = name and run(pools, branch, {
-      ("LOCK %s IN ROW EXCLUSIVE MODE"):format(name), ("SELECT pg_catalog.nextval('%s_commits_seq')"):format(name),
-    })
-    if failure then
-      gate.forget(branch.pool)
-      error(failure, 0)
-    end
+    local name = find_or_create(pools, branch.pool)
+    entries[#entries + 1] = name and { branch = branch, table = name }
   end
+  return entries
+end
+
+---Queues an entry, so that it can share a round trip. If that fails, call `forget`.
+---@param entry moonshard.GateEntry
+---@return integer queued
+function gate.queue_entry(entry)
+  local connection = entry.branch.connection
+  -- LOCK alone would not notice a schema that was made after the transaction began.
+  connection:queue_analysis("TABLE " .. entry.table)
+  connection:queue(("LOCK %s IN ROW EXCLUSIVE MODE"):format(entry.table))
+  connection:queue(("SELECT pg_catalog.nextval('%s_commits_seq')"):format(entry.table))
+  return 2
+end
+
+---Enters one gate in a round trip of its own.
+---@param pools moonshard.Pools
+---@param entry moonshard.GateEntry
+function gate.enter(pools, entry)
+  local branch, places = entry.branch, {}
+  for i = 1, gate.queue_entry(entry) do places[i] = 0 end
+  local leg = { source = branch.source, connection = branch.connection, places = places }
+  local failure = fanout.exchange(pools.host, { leg }, {})
+  if not failure then return end
+  gate.forget(branch.pool)
+  error(failure, 0)
 end
 
 ---@param known moonshard.Gate one that exists
@@ -168,6 +191,19 @@ local function try_to_hold(pools, branches, gates, start)
   return nil, #branches
 end
 
+local function explain(failure, known)
+  if not errors.is(failure) then return failure end
+  if failure.sqlstate == READ_ONLY then
+    return errors.new(errors.sqlstate.refused, ('data source "%s" is a standby, which cannot take part in a '
+      .. "consistent read of several sources: use the primary, or set `consistent-reads: false`")
+      :format(failure.source))
+  elseif failure.sqlstate == NO_PRIVILEGE then
+    failure.message = ('data source "%s": %s; have an administrator run this on each: %s')
+      :format(failure.source, failure.message, gate.setup_sql(known.table:match "^[^.]+"))
+  end
+  return failure
+end
+
 local function stand_aside(pools, branches, start)
   for _, sql in ipairs(start and { "ROLLBACK" } or gate.RELEASE) do
     local failure = fanout.run_on(pools.host, branches, sql)
@@ -187,7 +223,9 @@ function gate.hold(pools, branches, gates, start, seconds)
   while true do
     local failure, tried = try_to_hold(pools, sorted, gates, start)
     if not failure then return end
-    if not errors.is(failure) or failure.sqlstate ~= LOCK_TIMED_OUT then error(failure, 0) end
+    if not errors.is(failure) or failure.sqlstate ~= LOCK_TIMED_OUT then
+      error(explain(failure, gates[sorted[tried]]), 0)
+    end
     stand_aside(pools, table.move(sorted, 1, tried, 1, {}), start)
     if host.now() - started >= (seconds or sorted[tried].pool.source.pool.connect_timeout) then
       failure.message = ('data source "%s": a transaction is still committing there, so no consistent snapshot can be '

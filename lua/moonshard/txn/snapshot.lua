@@ -199,6 +199,8 @@ end
 ---@param failure moonshard.Error a stale one that is not retried
 ---@return moonshard.Error
 function snapshot.explain(failure)
+  -- The other kinds can be the user's own, such as a transaction that was idle for too long.
+  if not (failure.message:find(MARK, 1, true) or failure.message:find("gate_v1", 1, true)) then return failure end
   return errors.new(errors.sqlstate.serialization_failure,
     ('data source "%s": could not keep a consistent snapshot; try again'):format(failure.source))
 end

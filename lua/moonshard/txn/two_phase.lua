@@ -49,11 +49,13 @@ local function leg_for(branch, place, sql, params)
   return { source = branch.source, connection = branch.connection, places = { place }, shielded = true }
 end
 
-local function leg_taking_over(branch, place, sql, params)
+---@param entry? moonshard.GateEntry is entered first
+local function leg_taking_over(branch, place, sql, params, entry)
+  local queued = #TAKE_OVER + (entry and gate.queue_entry(entry) or 0)
   for _, setting in ipairs(TAKE_OVER) do branch.connection:queue(setting) end
   local leg = leg_for(branch, place, sql, params)
   leg.shielded = false
-  for _ = 1, #TAKE_OVER do table.insert(leg.places, 1, 0) end
+  for _ = 1, queued do table.insert(leg.places, 1, 0) end
   return leg
 end
 
@@ -94,23 +96,25 @@ local function learn_facts(pools, writers)
   end
 end
 
+local function create_decisions(pools, decider)
+  facts_of[decider.connection] = on_fresh_connection(pools, decider, decisions.create)
+  -- If the schema was dropped, the gates have probably gone too.
+  for _, pool in pairs(pools.named) do gate.forget(pool) end
+end
+
 ---@param attempt moonshard.CommitAttempt
-local function insert_decision(attempt)
+---@param entry? moonshard.GateEntry the decider's
+local function insert_decision(attempt, entry)
   local pools, decider, participants, replies = attempt.pools, attempt.decider, {}, {}
   local facts = facts_of[decider.connection]
-  if not facts.identity then
-    facts = on_fresh_connection(pools, decider, decisions.create)
-    -- If the schema was dropped, the gates have probably gone too.
-    for _, pool in pairs(pools.named) do gate.forget(pool) end
-    facts_of[decider.connection] = facts
-  end
   for i, branch in ipairs(attempt.others) do
     participants[i] = decisions.participant(facts_of[branch.connection], branch.source)
   end
-  local leg = leg_taking_over(decider, 1, facts.sql.insert, { attempt.id, participants })
+  local leg = leg_taking_over(decider, 1, facts.sql.insert, { attempt.id, participants }, entry)
   local failure = fanout.exchange(pools.host, { leg }, replies)
   if failure then
     facts_of[decider.connection] = nil
+    gate.forget(decider.pool)
     error(decisions.explain(failure, decider.source, facts), 0)
   end
   attempt.identity = decisions.identity(facts, first_row(replies[1])[1])
@@ -151,11 +155,13 @@ local function finish(attempt, commits, readers)
 end
 
 ---@param attempt moonshard.CommitAttempt
-local function prepare_others(attempt)
+---@param entry? moonshard.GateEntry the last, if it is still to be entered
+local function prepare_others(attempt, entry)
   local legs, replies, gids = {}, {}, attempt.gids
   for i, branch in ipairs(attempt.others) do
     gids[i] = decisions.gid(attempt.id, i, attempt.identity, attempt.decider.source)
-    legs[i] = leg_taking_over(branch, i, ("PREPARE TRANSACTION '%s'"):format(gids[i]))
+    legs[i] = leg_taking_over(branch, i, ("PREPARE TRANSACTION '%s'"):format(gids[i]), nil,
+      entry and entry.branch == branch and entry or nil)
     if branch.connection.source.pgbouncer then pin_server(legs[i]) end
   end
   local failure = fanout.exchange(attempt.pools.host, legs, replies)
@@ -169,8 +175,25 @@ local function prepare_others(attempt)
     failure = failure or deadline and deadline.reason and deadline:failure()
   end
   if not failure then return end
+  if entry then gate.forget(entry.branch.pool) end
   finish(attempt, false)
   error(failure, 0)
+end
+
+-- The gates are entered in their order. The decider's goes with its decision row, and the last one with its PREPARE.
+local function enter_and_prepare(attempt, writers)
+  local entries, last = gate.entries(attempt.pools, writers), nil
+  for i, entry in ipairs(entries) do
+    if entry.branch == attempt.decider then
+      insert_decision(attempt, entry)
+    elseif entries[i + 1] then
+      gate.enter(attempt.pools, entry)
+    else
+      last = entry
+    end
+  end
+  if not attempt.identity then insert_decision(attempt) end
+  prepare_others(attempt, last)
 end
 
 local function ask_decider(fresh, attempt)
@@ -213,9 +236,8 @@ function two_phase.commit(pools, writers, readers)
     decider = writers[1], others = table.move(writers, 2, #writers, 1, {}), gids = {},
   }
   pools.recovery.attempts[attempt.id] = attempt
-  insert_decision(attempt)
-  gate.enter(pools, writers)
-  prepare_others(attempt)
+  if not facts_of[writers[1].connection].identity then create_decisions(pools, writers[1]) end
+  enter_and_prepare(attempt, writers)
   commit_decider(attempt)
   finish(attempt, true, readers)
   pools.recovery.attempts[attempt.id] = nil

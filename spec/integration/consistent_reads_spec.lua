@@ -180,9 +180,10 @@ describe("a consistent read", function()
     assert.equal("400", column(new_session(nil, role), TOTAL))
   end)
 
-  it("passes no gate for one source", function()
+  it("passes no gate for one source, or with consistent-reads off", function()
     local rest = commit_half()
     assert(w.session:raw "SELECT sum(balance) FROM account WHERE id IN (1, 3)")
+    assert.equal("399", column(new_session "props: {consistent-reads: false}\n", TOTAL))
     run(rest, "COMMIT")
   end)
 

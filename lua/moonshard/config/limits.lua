@@ -9,6 +9,7 @@ local limits = {}
 ---@field bytes integer
 ---@field result_bytes? integer the most that one data source may answer in one round trip
 ---@field allow_gather boolean
+---@field consistent_reads boolean
 ---@field require_key boolean
 ---@field lock_timeout? integer milliseconds; 0 for none
 ---@field statement_timeout integer milliseconds; 0 for none
@@ -49,6 +50,7 @@ end
 
 local SETTINGS = {
   ["allow-gather"] = { field = "allow_gather", read = switch, default = true },
+  ["consistent-reads"] = { field = "consistent_reads", read = switch, default = true },
   ["cross-source-lock-timeout-milliseconds"] = { field = "lock_timeout", read = milliseconds },
   ["max-catalog-age-seconds"] = { field = "catalog_age", read = count, default = 60 },
   ["max-gather-bytes"] = { field = "bytes", read = size, default = 256 * 2 ^ 20 },

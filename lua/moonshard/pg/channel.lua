@@ -19,6 +19,8 @@ local MAX_RESULT_BYTES = 512 * 2 ^ 20
 local READY_AND_IDLE = "Z\0\0\0\5I"
 -- An answer that came while another server was being waited for takes no longer than this to read.
 local LAST_CALL_SECONDS = 0.05
+-- The kernel's buffers take this much even if the server reads nothing.
+local UNBLOCKED_SIZE = 16 * 1024
 -- How often `on_slow` is called.
 local SLOW_SECONDS = 1
 
@@ -39,8 +41,8 @@ local SLOW_SECONDS = 1
 ---@field waiting? boolean
 ---@field deadlock? string|false the cycle for which the round trip is being cancelled; false once the server has obeyed
 ---@field on_slow? fun(seconds: number) is called by the waiting coroutine after each second in which nothing arrived,
----with the length of that silence. It may wait, and may end the round trip with `fail`.
----@field on_blocked_send? fun(): string? is given to the socket's `send`
+---with the length of that silence; and with 0 while a send is blocked. It must not wait. It may
+---end the round trip with `fail`.
 ---@field secured? boolean
 ---@field must_stay_standby? boolean it serves as a replica
 ---@field received integer bytes since the last send, or since a part of a reply was handed on
@@ -125,12 +127,21 @@ local function lose(self, what, why, was_sent)
   error(failure, 0)
 end
 
+---@return fun(): string? gives_up for a socket's `send`
+local function while_blocked(self)
+  return function()
+    local ok, failure = pcall(self.on_slow, 0)
+    return not ok and (tostring(failure):gsub('^data source ".-": ', "")) or nil
+  end
+end
+
 function Channel:flush()
   self.received = 0
   local output = self.output
   local bytes = output:get()
   if #bytes > KEPT_BUFFER_SIZE then output:free() end
-  local sent, why = self.socket:send(bytes, deadline_of(self), self.on_blocked_send)
+  local gives_up = #bytes > UNBLOCKED_SIZE and self.on_slow and while_blocked(self) or nil
+  local sent, why = self.socket:send(bytes, deadline_of(self), gives_up)
   if sent then return end
   if why == "timeout" and is_cancellable(self) then self.user_deadline:ring() end
   lose(self, "the connection was lost while sending", why, false)

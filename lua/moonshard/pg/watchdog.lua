@@ -20,7 +20,6 @@ local PROBE_INTERVAL = 1
 local TICK = 0.05
 -- nginx can drop a timer, and the standalone host runs timers only while it waits for a socket.
 local PRESUMED_LOST_AFTER = 15
-local STOPPED = "the server has stopped answering"
 
 ---@class moonshard.Watchdog
 ---@field host moonshard.Host
@@ -180,14 +179,6 @@ function Watchdog:admit(pool, user)
   end
 end
 
----Call after each second in which a send has been blocked. It never waits.
----@param pool moonshard.Pool
----@return string? why the send should be given up
-function Watchdog:on_blocked_send(pool)
-  start_probe(self, pool)
-  return health.is_stuck(pool.source) and STOPPED or nil
-end
-
 ---Call after each second in which a connection has had no answer. Raises if none is to be expected.
 ---@param pool moonshard.Pool
 ---@param connection moonshard.Connection
@@ -196,7 +187,7 @@ function Watchdog:on_silence(pool, connection, seconds)
   local channel, now = connection.channel, self.host.now()
   local has_choice = channel.user_deadline and channel.user_deadline.has_choice
   if health.is_stuck(pool.source) or has_choice and health.is_suspect(pool.source, now) then
-    channel:fail("connection_lost", STOPPED)
+    channel:fail("connection_lost", "the server has stopped answering")
   end
   if probe.is_cut_off(connection, now, seconds) then
     channel:fail("connection_lost", "the connection was lost: the server is not running its statement")

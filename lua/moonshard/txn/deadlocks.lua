@@ -68,7 +68,7 @@ local function waiting_sessions(self)
     for _, lease in ipairs(pool.leases) do
       local user = lease.deadline
       if user and not sessions[user] and is_waiting(lease) then
-        self.tag_of[user] = self.tag_of[user] or 2 * (tonumber(random.uuid(4, false):sub(1, 8), 16) % 2 ^ 30)
+        self.tag_of[user] = self.tag_of[user] or (2 * (tonumber(random.uuid(4, false):sub(1, 8), 16) % 2 ^ 30))
         sessions[user] = { tag = self.tag_of[user] + (user.awaited and 1 or 0), round = user.round, leases = {} }
       end
     end

@@ -44,7 +44,8 @@ end
 ---@param may_pass? fun(vertex: moonshard.WaitVertex): boolean
 ---@return moonshard.WaitVertex[]? path the shortest from `start` to a goal, without the goal
 function WaitGraph:find_path(start, is_goal, may_pass)
-  local queue, came_from = { start }, { [start] = false }
+  local queue = { start }
+  local came_from = { [start] = false } ---@type table<moonshard.WaitVertex, any>
   for _, vertex in ipairs(queue) do
     for _, following in ipairs(self.edges[vertex] or {}) do
       if is_goal(following) then

@@ -13,13 +13,15 @@ end
 describe("limits in the rules", function()
   it("have defaults", function()
     assert.same({ catalog_age = 60, statement_timeout = 0,
-      rows = 1000000, bytes = 256 * 2 ^ 20, allow_gather = true, require_key = false }, parse("").limits)
+      rows = 1000000, bytes = 256 * 2 ^ 20, allow_gather = true, require_key = false,
+      consistent_reads = true }, parse("").limits)
   end)
 
   it("are read from props", function()
     local rules = parse "props: {max-gather-rows: 5, max-gather-bytes: 2 MB, allow-gather: false}"
     assert.same({ catalog_age = 60, statement_timeout = 0,
-      rows = 5, bytes = 2 ^ 21, allow_gather = false, require_key = false }, rules.limits)
+      rows = 5, bytes = 2 ^ 21, allow_gather = false, require_key = false,
+      consistent_reads = true }, rules.limits)
     assert.same({}, rules.ignored)
     assert.equal(1000, parse("props: {max-gather-bytes: 1000}").limits.bytes)
   end)

@@ -193,12 +193,14 @@ local function prepare(self, legs, units, writes, queue)
   end
 end
 
-local function release(legs)
+-- A transaction that was begun for a snapshot is ended here. Any other that is open costs its connection.
+local function release(self, legs)
   for i = 1, #legs do
     local connection = legs[i].connection
     if connection then
       connection:discard()
-      if (connection.status == "open" or connection.status == "failed") and not connection:is_closed() then
+      local is_open = connection.status == "open" or connection.status == "failed"
+      if is_open and self.options.snapshots and not connection:is_closed() then
         fanout.run_on(connection.host, { legs[i] }, "ROLLBACK")
       end
       legs[i].pool:release(connection)
@@ -230,7 +232,7 @@ local function exchange(self, units, writes, queue, attempt)
     if errors.is(failure) and failure.sqlstate == errors.sqlstate.deadlock then abort.all_branches(current) end
   else
     local was_cut_off = failure and prepared and writes and legs[1].connection:is_closed()
-    release(legs)
+    release(self, legs)
     attempt = attempt or failure and { options = self.options, is_repeatable = not writes }
     if failure and retries.allow("exchange", attempt, failure) then
       return exchange(self, units, writes, queue, attempt)
@@ -264,7 +266,7 @@ local function open_stream(self, units)
   local ok, answer = pcall(start_stream, self, opening, legs, units)
   if ok then return answer end
   -- The stream has given up the connections that it got as far as taking over.
-  if not self.transaction then release(table.move(legs, #opening.feeds + 1, #legs, 1, {})) end
+  if not self.transaction then release(self, table.move(legs, #opening.feeds + 1, #legs, 1, {})) end
   error(answer, 0)
 end
 

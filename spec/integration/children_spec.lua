@@ -95,7 +95,7 @@ local FAILING = {
   { "WITH u AS (UPDATE shipment SET sale_id = 3 RETURNING 1) SELECT * FROM u", "0A000", "wrong node" },
   { "WITH i AS (INSERT INTO invoice VALUES (99, 1) RETURNING 1) SELECT * FROM i", "23503", "invoice.sale_id = 99" },
   { "WITH i AS (INSERT INTO invoice VALUES (99, 1)) INSERT INTO sale VALUES (99, 1)", "0A000", "its parents in sale" },
-  { "MERGE INTO invoice USING sale ON false WHEN NOT MATCHED THEN INSERT VALUES (1, 1)", "0A000", "MERGE" },
+  { "MERGE INTO invoice USING sale ON false WHEN NOT MATCHED THEN INSERT VALUES (99, 1)", "23503", "sale_id = 99" },
   { "ALTER TABLE shipment DROP code", "0A000", "parent key" },
   { "ALTER TABLE invoice RENAME sale_id TO sale", "0A000", "sharding column" },
   { "ALTER TABLE shipment ADD FOREIGN KEY (sale_id) REFERENCES sale", "0A000", "several tables on one data source" },

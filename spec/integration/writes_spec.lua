@@ -108,8 +108,7 @@ local REFUSED = {
   { "UPDATE state SET label = random()", "random()" },
   { "INSERT INTO customer SELECT FROM sale", "needs a column" },
   { "DELETE FROM sale WHERE ctid IN (SELECT ctid FROM sale LIMIT 1)", "ctid" },
-  { "WITH gone AS (DELETE FROM sale RETURNING 1) SELECT count(*) FROM gone, sale", "must not show the change" },
-  { "WITH n AS (INSERT INTO customer VALUES (9500)) SELECT count(*) FROM customer", "must not show the change" },
+  { "WITH gone AS (DELETE FROM sale RETURNING 1) UPDATE sale SET units = 1", "must not show the change" },
 }
 
 describe("a write", function()

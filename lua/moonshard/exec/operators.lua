@@ -51,6 +51,7 @@ local KINDS = {
   insert = require "moonshard.exec.operators.insert",
   insert_select = require "moonshard.exec.operators.insert_select",
   lookup = require "moonshard.exec.operators.lookup",
+  merge = require "moonshard.exec.operators.merge",
   modify = require "moonshard.exec.operators.modify",
   modifying_cte = require "moonshard.exec.operators.modifying_cte",
   parent_check = require "moonshard.exec.operators.parent_check",

@@ -23,8 +23,9 @@ end
 
 ---Starts the plan of a statement that spans nodes.
 ---@param context moonshard.Context
+---@param keeps_subqueries? boolean none is replaced by rows that are read first
 ---@return moonshard.DistributedPlan plan to which the caller adds its `operator`
-function distributed.prepare(context)
+function distributed.prepare(context, keeps_subqueries)
   local view = context.statement
   query_properties.find(view, context.catalog)
   local plan = { kind = "distributed", domains = inputs.has_own_types(view) or nil }
@@ -33,6 +34,7 @@ function distributed.prepare(context)
   plan.probe = view.params_repeat and not view.query.target and derived_table.probe(context) or nil
   if view.lazy then return plan end
   plan.hazards = pushdown_safety.lie_ahead(view) or nil
+  if keeps_subqueries then return plan end
   subqueries.share_repeats(context)
   plan.reads_first = subqueries.run_first(context, distributed.operator)
   return plan
@@ -53,6 +55,25 @@ function distributed.fetch_remote(context, query, is_shared)
     context.statement.fetched[part.node] = true
   end
   return overrides
+end
+
+---Replaces some of the tables that a statement reads, or subqueries around them, by rows that are fetched first.
+---@param context moonshard.Context after `distributed.prepare`, which has kept the subqueries
+---@param target moonshard.Item the table that the statement writes
+---@param wanted table<moonshard.Item, true>
+---@return moonshard.Token[] overrides
+function distributed.fetch_tables(context, target, wanted)
+  local query = context.statement.query --[[@as moonshard.Query]]
+  local node = rules.gather(context, { kind = "query", query = query, target = target, fetches_copies = true })
+  ---@cast node moonshard.LogicalGather
+  local chosen = {}
+  for _, input in ipairs(node.inputs) do
+    local is_wanted = false
+    for _, item in ipairs(input.tables) do is_wanted = is_wanted or wanted[item] end
+    if is_wanted then chosen[#chosen + 1] = input elseif input.kind == "table" then node.in_place[input.item] = true end
+  end
+  node.inputs = chosen
+  return emit.replacements(context, node)
 end
 
 return distributed

@@ -241,7 +241,11 @@ function Resolver:write(node, level)
   level = self:from(node.fromClause or node.usingClause or { node.sourceRelation }, level)
   if node.onConflictClause then self:conflict(node.onConflictClause, level) end
   self:expressions(node.targetList, level)
-  self:expressions(node.mergeWhenClauses, level)
+  for _, clause in ipairs(node.mergeWhenClauses or NONE) do
+    -- WHEN NOT MATCHED sees only the source.
+    local source_only = { query = query, parent = level.parent, items = { query.from[2] } }
+    self:expression(clause, clause.matched and level or source_only)
+  end
   self:expression(node.whereClause or node.joinCondition, level)
   self:outputs(node.returningList, level)
   if query.kind == "update" and node.returningList then separate_new_values(query) end

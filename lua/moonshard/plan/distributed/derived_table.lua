@@ -132,7 +132,7 @@ local function typed_nulls(context, item, only_used)
 end
 
 local function is_replaced(item)
-  return item.table.kind ~= "broadcast"
+  return item.table.kind ~= "broadcast" and item ~= item.query.target
 end
 
 ---Replaces the tables in a query and its subqueries by stand-ins, so that a server which lacks them can parse it.
@@ -152,6 +152,7 @@ function derived_table.empty_tables(context, query, overrides)
 end
 
 ---The statement with empty subqueries for its tables. Any server can describe it, and so type its parameters.
+---The target of a write stays, so that needs one of its nodes.
 ---@param context moonshard.Context before any subquery is replaced by its rows
 ---@return moonshard.Template? template nil with no catalog
 function derived_table.probe(context)

@@ -5,6 +5,7 @@ local colocation = require "moonshard.plan.analysis.colocation"
 local defaults = require "moonshard.plan.dml.defaults"
 local distributed = require "moonshard.plan.distributed"
 local errors = require "moonshard.util.errors"
+local merge = require "moonshard.plan.dml.merge"
 local parameter_types = require "moonshard.plan.dml.parameter_types"
 local placement = require "moonshard.topology.placement"
 local point = require "moonshard.plan.point"
@@ -37,9 +38,7 @@ function modify.check(view)
   for _, query in ipairs(view.queries) do
     local logical = query.target and query.target.table
     if logical and logical.nodes[2] then
-      if query.kind == "merge" then
-        errors.refuse("MERGE into %s, which has several nodes, is not supported", logical.name)
-      end
+      if query.kind == "merge" then merge.check(view, query) end
       check_defaults(query)
     end
   end
@@ -71,6 +70,7 @@ function modify.plan(context)
   local view = context.statement
   local query = view.query --[[@as moonshard.Query]]
   modify.check(view)
+  if query.kind == "merge" and query.target.table.nodes[2] then return { kind = "write", always_distributed = true } end
   local is_checked = query.target and (query.target.table.kind == "broadcast" or shard_key_check.is_wanted(view, query))
   if is_checked or needs_own_statement(view) then
     return { kind = "write", always_distributed = true }
@@ -108,6 +108,7 @@ end
 function modify.plan_distributed(context)
   local view = context.statement
   local query = view.query --[[@as moonshard.Query]]
+  if query.kind == "merge" and query.target.table.nodes[2] then return merge.plan(context) end
   -- Every node has a row at (0,1), so a ctid would hit rows that were never meant.
   if query.target.table.nodes[2] and uses_ctid_as_value(query.node) then
     errors.refuse("a ctid names a row only within one node of %s", query.target.table.name)

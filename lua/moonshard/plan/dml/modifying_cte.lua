@@ -1,7 +1,8 @@
 -- Plans a statement with a write inside WITH as two: that write, and then the rest over the rows that it returned.
 --   WITH gone AS (DELETE FROM customer RETURNING id) SELECT count(*) FROM gone
 --   ->  DELETE FROM customer RETURNING id, then WITH gone AS (SELECT ... <those rows>) SELECT count(*) FROM gone
--- A WITH query that must not run again after the write is read ahead of both.
+-- A WITH query that must not run again after the write is read ahead of both. So is the written table, where the rest
+-- reads it, since in PostgreSQL the rest does not see the write.
 local Context = require "moonshard.rewrite.context"
 local clauses = require "moonshard.sql.clauses"
 local colocation = require "moonshard.plan.analysis.colocation"
@@ -129,6 +130,29 @@ local function plan_keeping(context, logical, position)
   return distributed
 end
 
+local function rereads(view, write, position, read_later)
+  local found = {}
+  for _, item in ipairs(view.tables) do
+    local at = with_list.position_of(view, item.query)
+    if (at > position or read_later[at]) and item.table.name == write.target.table.name then
+      if item == item.query.target then return nil end
+      found[item] = true
+    end
+  end
+  return next(found) and found
+end
+
+-- WITH made AS (INSERT INTO tag ... RETURNING id) SELECT id FROM made UNION ALL SELECT id FROM tag WHERE name = 'a'
+-- ->  the last SELECT by itself, and then the statement with those rows in its place
+local function plan_rereading(context, logical, write, items)
+  local distributed = distributed_plans.prepare(context, true)
+  local rest = template.whole(logical, distributed_plans.fetch_tables(context, write.target, items))
+  if not rest.inputs then refuse(write, "what the statement reads of that table cannot be fetched ahead") end
+  distributed.probe, distributed.operator = nil, { kind = "substatement", template = rest, inputs = rest.inputs,
+    tier = "gather", reason = "the written table is read first, since the rest must not see the write" }
+  return distributed
+end
+
 local function plan_write(view, logical, write, position, read_later)
   local plan = { kind = "modifying_cte", target = write.target, command = write.kind, assigned = {}, tier = "gather",
     reason = "the write inside WITH runs first, and the rest over the rows that it returns" }
@@ -160,7 +184,9 @@ function modifying_cte.plan(context, write)
   local read_later = with_list.read_by(view, position, function(at) return at > position end)
   local logical = Context.new(view, context.rules, context.catalog)
   local kept = first_to_keep(view, write, position, read_later)
+  local reread = rereads(view, write, position, read_later)
   local distributed = kept and plan_keeping(context, logical, kept)
+    or reread and plan_rereading(context, logical, write, reread)
     or plan_write(view, logical, write, position, read_later)
   parameter_types.add(context, distributed)
   if view.params_repeat and not distributed.probe then

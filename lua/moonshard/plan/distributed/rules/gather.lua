@@ -39,7 +39,7 @@ end
 
 local function can_fetch(query)
   return inputs.stands_alone(query) and inputs.can_carry_outputs(query) and not has_untyped_output(query)
-    and not has_explicit_collation(query)
+    and not query.target and not has_explicit_collation(query)
 end
 
 function Gathering:add_fetch(kind, item, tables, distribution, conditions, neighbours, probed)
@@ -169,7 +169,8 @@ function gather.apply(context, node, planner)
   end
   local gathering = setmetatable({
     context = context, view = view, planner = planner, target = target,
-    inputs = {}, queries = {}, in_place = {}, fetched = {}, fetches_copies = target and view.fetches_all,
+    inputs = {}, queries = {}, in_place = {}, fetched = {},
+    fetches_copies = node.fetches_copies or target and view.fetches_all,
     source = not target and sequences.source(context, query) or nil,
     -- A lazy plan fetches no such part ahead. It stays in the text, and the write is then refused.
     is_shared = node.is_shared and not view.lazy,

@@ -25,6 +25,7 @@ function children.form(key_strategy)
     parent = form.required(form.string),
     joinKey = form.required(form.string),
     parentKey = form.required(form.string),
+    lookupIndexes = form.list(form.string),
     keyGenerateStrategy = key_strategy,
   })
 end

@@ -7,6 +7,7 @@ local children = require "moonshard.config.children"
 local dynamic_nodes = require "moonshard.topology.dynamic_nodes"
 local form = require "moonshard.config.form"
 local layout = require "moonshard.topology.layout"
+local lookup_indexes = require "moonshard.config.lookup_indexes"
 local names = require "moonshard.topology.names"
 local nodes = require "moonshard.config.nodes"
 local strategy = require "moonshard.topology.strategy"
@@ -26,6 +27,7 @@ local KEY_STRATEGY = form.record { column = form.required(form.string), keyGener
 sharding.form = form.record {
   tables = form.map(form.record {
     actualDataNodes = form.string,
+    lookupIndexes = form.list(form.string),
     databaseStrategy = STRATEGY,
     tableStrategy = STRATEGY,
     keyGenerateStrategy = KEY_STRATEGY,
@@ -34,6 +36,7 @@ sharding.form = form.record {
   }),
   autoTables = form.map(form.record {
     actualDataSources = form.string,
+    lookupIndexes = form.list(form.string),
     shardingStrategy = STRATEGY,
     keyGenerateStrategy = KEY_STRATEGY,
     auditStrategy = audit.strategy,
@@ -186,6 +189,7 @@ function Loader:add(entry, places, database_choice, table_choice)
     dynamic_nodes.allow(added, by_name, spell)
   end
   give_key(spellings, key)
+  lookup_indexes.apply(record, spellings, self.rules, self.report)
   if record.faulty or (database_choice and not by_source) or (table_choice and not by_name) then return nil end
   self:warn_unplaced(spellings[1].table, entry.line)
   return spellings
@@ -236,8 +240,10 @@ function sharding.apply(section, rules, report)
   dynamic_nodes.settle(rules.spellings)
   children.apply(section.childTables or {}, sharded, loader, function(record, spellings)
     give_key(spellings, loader:key_rule(record))
+    lookup_indexes.apply(record, spellings, rules, report)
     for _, spelling in ipairs(spellings) do spelling.table.requires_key = loader.requires_key end
   end)
+  lookup_indexes.settle(rules, report)
   broadcast.add_tables(section.broadcastTables or {}, rules, report)
 end
 

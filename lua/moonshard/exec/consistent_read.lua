@@ -81,9 +81,22 @@ function consistent_read.applies(route)
     and isolation.level(dispatcher.pools, dispatcher.settings.modes) ~= "serializable"
 end
 
-local function reserve_and_run(route, run, ...)
-  reserve(route.call.session, sources_of(route), false)
+local function reserve_and_run(route, sources, run, ...)
+  reserve(route.call.session, sources, false)
   return run(route, ...)
+end
+
+---Runs a read of several steps under snapshots of one moment. It can use no other sources than those given.
+---@param route moonshard.Route
+---@param sources table<string, true>
+---@param run fun(route: moonshard.Route, ...: any): moonshard.Cursor?
+---@param ... any
+---@return moonshard.Cursor
+function consistent_read.run_on(route, sources, run, ...)
+  local dispatcher = route.call.session.dispatcher
+  dispatcher.options.snapshots = "transaction"
+  local modes = setmetatable({ transaction_isolation = REPEATABLE_READ }, { __index = dispatcher.settings.modes })
+  return dispatcher:in_read_transaction(modes, reserve_and_run, route, sources, run, ...)
 end
 
 ---@param route moonshard.Route
@@ -97,9 +110,7 @@ function consistent_read.run(route, run, ...)
     dispatcher.options.snapshots = "step"
     return (run(route, ...))
   end
-  dispatcher.options.snapshots = "transaction"
-  local modes = setmetatable({ transaction_isolation = REPEATABLE_READ }, { __index = defaults })
-  return dispatcher:in_read_transaction(modes, reserve_and_run, route, run, ...)
+  return consistent_read.run_on(route, sources_of(route), run, ...)
 end
 
 return consistent_read

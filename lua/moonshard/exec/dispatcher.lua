@@ -32,6 +32,7 @@ local dispatchers = {}
 ---@field guarded? { relation: { record_key: string? } }[] the tables whose placement records must still match the rules
 ---@field leaves_session_state? boolean the connections must be reset before their next use
 ---@field epoch? integer of the schema cache that the plan came from; nil if the units must not be prepared
+---@field lookup_upkeep? moonshard.LookupUpkeep is told of each data source that is written to
 ---@field data_source? string outside a transaction, the first source on which the statement has used tables
 ---@field snapshots? "step"|"transaction" how a read outside a transaction gets them: see exec/consistent_read.lua
 
@@ -164,6 +165,10 @@ local function connect(self, leg, units, writes, for_stream)
   connection.needs_reset = connection.needs_reset or options.leaves_session_state
   for i = 1, options.checks and #places or 0 do
     queued = queued + options.checks:queue(units[places[i]], connection, self)
+  end
+  if writes and options.lookup_upkeep then
+    connection:queue(options.lookup_upkeep:announce(leg.source))
+    queued = queued + 1
   end
   if queued == 0 then return end
   table.move(places, 1, #places, queued + 1)

@@ -140,6 +140,7 @@ end
 ---@param found moonshard.Conditions
 ---@return moonshard.DataNode[] nodes in the rule's order; not to be changed
 function nodes.of(call, found)
+  if call.lookup_nodes then return call.lookup_nodes end
   local is_limited = call.hint or found.table.hinted or found.table.dynamic
   if not (is_limited or found.groups) then return found.table.nodes end
   call.state[found] = call.state[found] or (is_limited and find_in_reach or find)(call, found)

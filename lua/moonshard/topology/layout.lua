@@ -27,6 +27,8 @@ local layout = {}
 ---@field tie? moonshard.Tie of a child table, which is otherwise a sharded table with one node on each source
 ---@field dependants? moonshard.Tie[] the children that look this table's rows up
 ---@field placement? moonshard.Placement kept by `placement.of`
+---@field lookup_indexes? moonshard.LookupIndex[]
+---@field reaches_lookup_index? boolean a write to it may change a table that has one
 ---@field requires_key? boolean a statement must give its sharding key
 ---@field binding table shared by the tables of one binding group
 ---@field key? { column: string, generator: { next: fun(): any }, generator_name: string }

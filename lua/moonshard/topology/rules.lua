@@ -11,6 +11,7 @@ local names = require "moonshard.topology.names"
 ---@field group_of table<string, string> the group that has taken a primary or a replica out of `sources`
 ---@field tables moonshard.Table[] in file order, under their folded names
 ---@field spellings moonshard.Table[] the same, and also as written where a name has capitals
+---@field lookup_indexes? moonshard.LookupIndex[] those of all tables; nil if there are none
 ---@field schema_file? string
 ---@field props table<string, string>
 ---@field limits moonshard.Limits

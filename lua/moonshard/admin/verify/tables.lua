@@ -3,6 +3,7 @@ local catalog = require "moonshard.catalog"
 local checks = require "moonshard.admin.verify.checks"
 local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
+local lookup_indexes = require "moonshard.admin.verify.lookup_indexes"
 local names = require "moonshard.topology.names"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
@@ -61,6 +62,9 @@ local function passes_for(dispatcher, rules, inspected, report)
   for _, key in ipairs(inspected.nodes[2] and checks.unique_keys(inspected.relation) or {}) do
     passes[#passes + 1] = checks.uniqueness(inspected, key, report)
   end
+  for _, rule in ipairs(logical.lookup_indexes or {}) do
+    passes[#passes + 1] = lookup_indexes.pass(inspected, rule, report)
+  end
   local tie = logical.tie
   local parent = tie and inspect(dispatcher, rules, tie.parent)
   if tie and parent then
@@ -72,8 +76,13 @@ local function passes_for(dispatcher, rules, inspected, report)
 end
 
 local function verify(dispatcher, rules, logical, report)
-  local units = {}
-  for i, source in ipairs(logical.sources) do units[i] = { source = source, sql = SAME_FORMATS } end
+  local units, wanted = {}, {}
+  for i, source in ipairs(logical.sources) do
+    units[i] = { source = source, sql = SAME_FORMATS }
+    wanted[i] = { source = source, pool = dispatcher:pool_for(source), is_needed = true }
+  end
+  -- A row and its lookup entry lie on two sources, whose snapshots must be of one moment.
+  if logical.lookup_indexes then dispatcher.transaction:reserve(wanted) end
   dispatcher:run(units)
   local inspected, missing = inspect(dispatcher, rules, logical)
   for _, node in ipairs(missing) do report:find("missing", ("there is no %s.%s"):format(node.source, node.table)) end

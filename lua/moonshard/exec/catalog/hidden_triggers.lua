@@ -4,13 +4,14 @@ local control_pool = require "moonshard.pg.control_pool"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
+local stamps = require "moonshard.exec.catalog.stamps"
 
 local hidden_triggers = {}
 
 -- It locks no user's table, so it cannot queue behind DDL that waits for the transaction.
 local TRIGGERS = [[
 SELECT ARRAY(SELECT ROW(oid, tgfoid, tgtype, tgenabled) FROM pg_catalog.pg_trigger
-  WHERE tgrelid = pg_catalog.to_regclass(%s) AND NOT tgisinternal ORDER BY oid)::pg_catalog.text]]
+  WHERE tgrelid = pg_catalog.to_regclass(%s) AND ]] .. stamps.is_users_trigger .. [[ ORDER BY oid)::pg_catalog.text]]
 
 local function read(control, sql)
   return control:read(sql).rows[1][1]

@@ -29,9 +29,12 @@ stamps.defaults_are_current = [[
 NOT EXISTS (SELECT FROM pg_catalog.pg_attrdef WHERE adrelid = %s
   AND CASE WHEN xmax <> 0 THEN pg_catalog.pg_describe_object(tableoid, oid, 0) IS NULL END)]]
 
+-- The triggers of lookup indexes change no row, so no plan depends on them.
+stamps.is_users_trigger = "NOT tgisinternal AND NOT pg_catalog.starts_with(tgname, 'moonshard_lookup_')"
+
 local function of_triggers(value)
   return "ARRAY(SELECT DISTINCT " .. value .. " FROM pg_catalog.pg_trigger "
-    .. "WHERE tgrelid = %s AND NOT tgisinternal AND tgenabled <> 'D' ORDER BY 1)::pg_catalog.text"
+    .. "WHERE tgrelid = %s AND " .. stamps.is_users_trigger .. " AND tgenabled <> 'D' ORDER BY 1)::pg_catalog.text"
 end
 
 -- When the triggers fire (BEFORE or AFTER, and on which commands), and whether row security is on.
@@ -42,7 +45,7 @@ stamps.trigger_events = "(SELECT relrowsecurity::pg_catalog.text || " .. of_trig
 -- It takes the oid twice.
 stamps.NO_TRIGGER_EVENTS = "false{}"
 stamps.has_no_trigger_events = "NOT pg_catalog.row_security_active(%s) AND NOT EXISTS (SELECT FROM "
-  .. "pg_catalog.pg_trigger WHERE tgrelid = %s AND NOT tgisinternal AND tgenabled <> 'D')"
+  .. "pg_catalog.pg_trigger WHERE tgrelid = %s AND " .. stamps.is_users_trigger .. " AND tgenabled <> 'D')"
 
 stamps.trigger_functions = of_triggers "pg_catalog.hashtext(pg_catalog.pg_get_functiondef(tgfoid))"
 

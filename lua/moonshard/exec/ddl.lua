@@ -7,6 +7,7 @@ local errors = require "moonshard.util.errors"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local quote = require "moonshard.sql.quote"
 local record_statements = require "moonshard.exec.record.statements"
+local shells = require "moonshard.exec.catalog.shells"
 local table_locks = require "moonshard.exec.locks.tables"
 
 local ddl = {}
@@ -57,13 +58,17 @@ local function create_function(dispatcher, units, checked_on)
   return answer
 end
 
-local function on_all_nodes(dispatcher, plan, units, holds_locks)
+local function on_all_nodes(dispatcher, plan, units, holds_locks, shell_unit)
   return table_locks.with(dispatcher, plan.table_locks, holds_locks, function(milliseconds)
+    if shell_unit then
+      attempt.run(dispatcher, { shell_unit }, false, milliseconds)
+      shells.note_change(dispatcher, shell_unit.source, shell_unit.can_prepare)
+    end
     return attempt.run(dispatcher, units, plan.writes, milliseconds)[1]
   end)
 end
 
-local function run(route)
+local function run_on_nodes(route)
   local plan, dispatcher = route.plan, route.call.session.dispatcher
   if plan.body_checked_on and route.units[2] then
     return dispatcher:atomically(create_function, dispatcher, route.units, plan.body_checked_on)
@@ -72,14 +77,21 @@ local function run(route)
   namesakes.check_drop(route.call)
   if plan.fillings then route.units = add_column.units(route) end
   if not plan.transactional then return node_by_node(dispatcher, route.units, plan.places) end
+  local shell_unit = shells.before_ddl(route)
   -- Outside a block, LOCK TABLE must reach a server as it is, to get its error.
-  if route.units[2] and not plan.nowait and (plan.writes or dispatcher.transaction) then
-    return dispatcher:atomically(on_all_nodes, dispatcher, plan, route.units, holds_locks)
+  if (route.units[2] or shell_unit) and not plan.nowait and (plan.writes or dispatcher.transaction) then
+    return dispatcher:atomically(on_all_nodes, dispatcher, plan, route.units, holds_locks, shell_unit)
   end
   if dispatcher.settings.modes and plan.writes then
     return dispatcher:atomically(dispatcher.run, dispatcher, route.units, true)[1]
   end
   return dispatcher:run(route.units, plan.writes)[1]
+end
+
+local function run(route)
+  local answer = run_on_nodes(route)
+  shells.after_ddl(route)
+  return answer
 end
 
 ---@param route moonshard.Route

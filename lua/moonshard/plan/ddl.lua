@@ -7,6 +7,7 @@ local passes = require "moonshard.rewrite.passes"
 local refusals = require "moonshard.plan.ddl.refusals"
 local routines = require "moonshard.plan.analysis.routines"
 local row_type = require "moonshard.sql.row_type"
+local shell = require "moonshard.plan.ddl.shell"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 
@@ -27,6 +28,7 @@ local ddl = {}
 ---@field nowait? boolean
 ---@field drops_tables boolean
 ---@field fillings? moonshard.Filling[]
+---@field shell? moonshard.ShellPlan
 
 local PLANNERS = {}
 for _, group in ipairs {
@@ -66,6 +68,7 @@ function ddl.plan(context)
     template = template.whole(context),
     fillings = to_fill,
     places = draft.places,
+    shell = shell.plan(draft, root),
     items = draft.items,
     creates = root.tag == "CreateStmt" and draft.items[1] or nil,
     table_locks = lock_modes.plan(draft, root),

@@ -40,7 +40,9 @@ local function check_and_sort(pools, branches)
   local failure = fanout.exchange(pools.host, legs, replies)
   if failure then error(failure, 0) end
   for i, branch in ipairs(branches) do
-    table.insert(result.raw(cursor.buffered(replies[i])).rows[1][1] == "t" and writers or readers, branch)
+    local has_written = result.raw(cursor.buffered(replies[i])).rows[1][1] == "t"
+    -- A shell table that misses its commit is repaired when it is next needed.
+    table.insert(has_written and (branch.wrote or not branch.changed_shells) and writers or readers, branch)
   end
   return writers, readers
 end

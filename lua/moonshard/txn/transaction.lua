@@ -13,6 +13,7 @@ local transaction = {}
 ---@field pool moonshard.Pool
 ---@field connection moonshard.Connection
 ---@field wrote boolean
+---@field changed_shells? boolean without two-phase commit at hand; unless it also `wrote`, it commits like a reader
 ---@field commits_last? boolean it may hold an advisory lock
 ---@field joined_at integer the length of the replay log when it joined
 ---@field done integer how much of the replay log it is known to have run

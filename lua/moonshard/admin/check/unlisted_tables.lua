@@ -5,12 +5,14 @@ local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
 local physical = require "moonshard.topology.physical"
 local result = require "moonshard.pg.result"
+local shell_sql = require "moonshard.exec.catalog.shell_sql"
 local wording = require "moonshard.admin.wording"
 
 local TABLES = [[
 SELECT nspname, relname FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
 WHERE relkind IN ('r', 'p') AND NOT relispartition AND c.oid >= 16384 AND nspname !~ '^pg_' AND nspname <> 'moonshard'
-  AND pg_catalog.pg_table_is_visible(c.oid)
+  AND pg_catalog.pg_table_is_visible(c.oid) AND NOT ]] .. shell_sql.is_shell:format "c.oid" .. [[
+
   AND NOT EXISTS (SELECT FROM pg_catalog.pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')
 ORDER BY 2]]
 

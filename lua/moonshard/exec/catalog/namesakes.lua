@@ -4,13 +4,14 @@ local View = require "moonshard.sql.statement"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
+local shell_sql = require "moonshard.exec.catalog.shell_sql"
 local tree = require "moonshard.sql.tree"
 
 local namesakes = {}
 
 local SCHEMA_OF = [[
 SELECT nspname FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
-WHERE c.oid = pg_catalog.to_regclass($1)]]
+WHERE c.oid = pg_catalog.to_regclass($1) AND NOT ]] .. shell_sql.is_shell:format "c.oid"
 
 local function schema_of(dispatcher, source, schema, name)
   local params = { quote.qualified(schema, name) }

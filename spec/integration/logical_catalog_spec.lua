@@ -1,0 +1,124 @@
+-- The catalog shows the logical schema, through the shell tables on the default source.
+local world = require "spec.support.world"
+
+local RULES = [[
+dataSources:
+  ds_0: { url: "postgresql://localhost/a", username: u }
+  ds_1: { url: "postgresql://localhost/b", username: u }
+rules:
+- !SHARDING
+  tables:
+    t_acct:
+      actualDataNodes: ds_${0..1}.t_acct_${0..1}
+      tableStrategy: { standard: { shardingColumn: tenant, shardingAlgorithmName: by_table } }
+    t_doc:
+      actualDataNodes: ds_${0..1}.t_doc_${0..1}
+      tableStrategy: { standard: { shardingColumn: tenant, shardingAlgorithmName: by_table } }
+    t_same:
+      actualDataNodes: ds_${0..1}.t_same
+  bindingTables: ["t_acct,t_doc"]
+  defaultDatabaseStrategy: { standard: { shardingColumn: tenant, shardingAlgorithmName: by_source } }
+  shardingAlgorithms:
+    by_source: { type: INLINE, props: { algorithm-expression: "ds_${tenant % 2}" } }
+    by_table: { type: MOD, props: { sharding-count: 2 } }
+- !BROADCAST
+  tables: [t_plan]
+- !SINGLE
+  tables: [ds_1.t_far]
+  defaultDataSource: ds_0
+]]
+
+local TABLES = "('t_acct', 't_doc', 't_same', 't_plan', 't_far')"
+local SCHEMA = {
+  "CREATE TABLE t_plan (id int PRIMARY KEY)",
+  [[CREATE TABLE t_acct (tenant int PRIMARY KEY, name varchar(20) COLLATE "C" NOT NULL DEFAULT 'it''s',
+    plan int REFERENCES t_plan ON DELETE CASCADE, twice int GENERATED ALWAYS AS (tenant * 2) STORED,
+    CONSTRAINT positive CHECK (tenant > 0))]],
+  "CREATE TABLE t_doc (tenant int REFERENCES t_acct, title text)",
+  "CREATE INDEX by_name ON t_acct (lower(name)) WHERE plan > 0",
+  "CREATE TABLE t_same (tenant int UNIQUE)",
+  "CREATE TABLE t_far (id int PRIMARY KEY, plan int REFERENCES t_plan)",
+}
+
+describe("the logical catalog", function()
+  local w
+
+  local function same_catalog()
+    w:same([[SELECT table_name, column_name, data_type, is_nullable, column_default, collation_name, is_generated,
+      row_number() OVER (PARTITION BY table_name ORDER BY ordinal_position)
+      FROM information_schema.columns WHERE table_name IN ]] .. TABLES)
+    w:same("SELECT indexname, indexdef FROM pg_indexes WHERE tablename IN " .. TABLES)
+    w:same([[SELECT relname, conname, pg_get_constraintdef(k.oid)
+      FROM pg_constraint k JOIN pg_class c ON c.oid = conrelid
+      WHERE contype <> 'n' AND relname <> 't_same' AND relname IN ]] .. TABLES)
+  end
+
+  local function direct_error(sql)
+    local ok, failure = pcall(w.on, w, "ds_0", sql)
+    assert.is_false(ok, sql)
+    return tostring(failure)
+  end
+
+  setup(function() w = world.new { rules = RULES } end)
+  teardown(function() w:close() end)
+
+  before_each(function()
+    w:same "DROP TABLE IF EXISTS t_plan, t_acct, t_doc, t_same, t_far"
+    for _, sql in ipairs(SCHEMA) do assert(w:same(sql)) end
+  end)
+
+  it("follows DDL, also when that is rolled back or fails", function()
+    assert(w.session:raw "BEGIN; ALTER TABLE t_doc ADD gone int; DROP TABLE t_far; ROLLBACK")
+    same_catalog()
+    for _, sql in ipairs {
+      "ALTER TABLE t_acct ADD note text, ADD at timestamptz DEFAULT now(), ALTER name TYPE varchar(30)",
+      "ALTER TABLE t_acct RENAME note TO memo", "ALTER INDEX by_name RENAME TO by_lower",
+      "ALTER TABLE t_acct RENAME CONSTRAINT positive TO above_zero", "CREATE INDEX ON t_doc (title)",
+      "CREATE INDEX CONCURRENTLY by_memo ON t_acct (memo)", "DROP INDEX CONCURRENTLY by_memo",
+      "ALTER TABLE t_far ADD n int, DISABLE TRIGGER USER", "COMMENT ON TABLE t_acct IS 'accounts'",
+      "INSERT INTO t_far VALUES (1)", "ALTER TABLE t_far ADD m int NOT NULL", "CREATE TABLE t_acct (tenant int)",
+      "DROP INDEX by_lower, t_doc_title_idx", "DROP TABLE t_acct", "DROP TABLE t_plan CASCADE",
+    } do
+      w:same(sql)
+      same_catalog()
+    end
+    w:same "SELECT obj_description('t_acct'::regclass), to_regclass('t_far'), to_regclass('t_plan')"
+  end)
+
+  it("has shells that fail when used directly, and bear maintenance", function()
+    for _, sql in ipairs {
+      "SELECT count(*) FROM t_acct", "SELECT * FROM ONLY t_far", "DELETE FROM t_doc", "UPDATE t_doc SET title = 'a'",
+      "INSERT INTO t_doc VALUES (1)", "DO $$ BEGIN PERFORM FROM t_acct WHERE tenant = 1; END $$",
+    } do
+      assert.matches("is an empty shell", direct_error(sql))
+    end
+    for _, sql in ipairs { "ANALYZE", "VACUUM FULL t_acct", "REINDEX TABLE t_acct" } do w:on("ds_0", sql) end
+  end)
+
+  it("lets a table that shells refer to be changed and truncated", function()
+    for _, sql in ipairs {
+      "INSERT INTO t_plan VALUES (1), (2), (3)", "DELETE FROM t_plan WHERE id = 1",
+      "UPDATE t_plan SET id = 4 WHERE id = 2", "TRUNCATE t_plan, t_acct, t_doc, t_far", "TRUNCATE t_plan CASCADE",
+    } do
+      assert(w:same(sql))
+    end
+  end)
+
+  it("makes missing shells, and repairs stale ones, before DDL", function()
+    w:on("ds_0", "DROP TABLE t_acct, t_doc")
+    w:on("ds_0", "ALTER TABLE t_far DROP id, ADD stale int")
+    w:same "ALTER TABLE t_doc ADD n int"
+    w:same "ALTER TABLE t_far DROP plan"
+    same_catalog()
+    assert.matches("is an empty shell", direct_error "TABLE t_acct")
+  end)
+
+  it("leaves a plain table of that name alone", function()
+    w:on("ds_0", "DROP TABLE t_far")
+    w:on("ds_0", "CREATE TABLE t_far AS SELECT 7 AS id")
+    w:same "ALTER TABLE t_far DROP id"
+    w:same "DROP TABLE t_far"
+    assert.same({ { "7" } }, w:on("ds_0", "TABLE t_far").rows)
+    w:on("ds_0", "DROP TABLE t_far")
+  end)
+end)

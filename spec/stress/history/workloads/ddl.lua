@@ -1,7 +1,8 @@
 -- Adds columns and indexes to the accounts of the `transfers` workload, beside its traffic.
 local history = require "spec.stress.history.history"
 
-local NODES = 6
+-- Six nodes, and the shell table.
+local TABLES = 7
 -- An index has a name of its own on each node, which starts with the logical one.
 local ADDED = [[
   SELECT substring(attname FROM '\d+') FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
@@ -17,7 +18,7 @@ local function check(ops, cluster, report)
   for _, rows in pairs(cluster:on_each(ADDED)) do
     for _, row in ipairs(rows) do nodes[tonumber(row[1])] = (nodes[tonumber(row[1])] or 0) + 1 end
   end
-  for _, op in ipairs(ops) do history.check_write(op, nodes[op.id] or 0, NODES, report) end
+  for _, op in ipairs(ops) do history.check_write(op, nodes[op.id] or 0, TABLES, report) end
 end
 
 return {

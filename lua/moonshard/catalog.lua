@@ -27,6 +27,7 @@ catalog.FIRST_USER_OID = 16384
 ---@field columns moonshard.StoredColumn[]
 ---@field column_named table<string, moonshard.StoredColumn>
 ---@field row_security? boolean from a server
+---@field view? moonshard.ViewDefinition from a server
 ---@field primary_key? string[]
 ---@field relatives? { schema: string, name: string }[] from a server: its parents and children, at any depth
 ---@field stored_key? string[] the primary key by its stored names, where a decorator shows others

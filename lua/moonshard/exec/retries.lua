@@ -143,6 +143,11 @@ local RETRIES = {
       return forget_schema(attempt.call.session)
     end },
 
+  -- An inlined view has changed since the plan was made.
+  { scope = "statement", times = ONCE_PER_STEP,
+    when = function(failure) return failure.view_changed end,
+    prepare = function(attempt) return forget_schema(attempt.call.session) end },
+
   -- The server lacks a check that was prepared, as behind a pooler. The next try prepares it again.
   { scope = "statement", times = ONCE_PER_STEP,
     when = function(failure, attempt) return attempt.suspects and schema_check.check_lost(failure) end },

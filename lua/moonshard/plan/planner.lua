@@ -21,6 +21,7 @@ local resolve = require "moonshard.sql.resolve"
 local routines = require "moonshard.plan.analysis.routines"
 local session = require "moonshard.plan.session"
 local shape = require "moonshard.ffi.shape"
+local views = require "moonshard.plan.views"
 
 local planner = {}
 
@@ -144,6 +145,8 @@ local function plan_query(context, request)
   resolve.statement(view, view.root, context.rules, passes.catalog(context, request.decorator))
   local physical = physical_names.check_query(view, context.rules)
   require_tables(view)
+  local inlined = request.decorator == 1 and views.first_pass(context)
+  if inlined then return inlined end
   if request.decorator == 1 then protected_columns.check_query(context) end
   local rewritten = passes.first_pass(context, request.decorator, "decorate", analyse)
   if rewritten then return rewritten end
@@ -179,7 +182,7 @@ local function plan_view(view, setting, request)
   physical_names.check_definition(context)
   protected_columns.check_definition(context)
   plan = passes.first_pass(context, request.decorator, "decorate_definition") or ddl.plan(context)
-  plan.once = true
+  plan.once, plan.from_query = true, context.facts.from_query
   local defined = (view.root.tag == "CreateStmt" or view.root.tag == "AlterTableStmt") and view.root.relation
   plan.defines = defined and { schemaname = defined.schemaname, relname = defined.relname } or nil
   return plan

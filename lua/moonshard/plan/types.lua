@@ -10,6 +10,7 @@
 ---@field once? boolean it must not be cached
 ---@field commented? boolean its shape has a comment, which may be a hint
 ---@field defines? { schemaname: string?, relname: string } the table that it creates or alters
+---@field from_query? moonshard.FromQuery of DDL whose query the engine must run, or whose tables need shells
 ---@field changes_catalog? boolean
 ---@field texts? string[] of a script: its statements
 ---@field opens_lists? boolean a decorator's pass that only marks the text, so that the next sees all of each list
@@ -59,6 +60,7 @@
 ---@class moonshard.RewritePlan: moonshard.Plan
 ---@field next integer the first decorator that has yet to see that text
 ---@field transforms moonshard.Transform[]
+---@field views? moonshard.TableUse[] those that it inlines
 ---@field lists_columns? boolean it spells out `*`
 
 ---@class moonshard.SessionPlan: moonshard.Plan

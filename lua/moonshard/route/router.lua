@@ -114,6 +114,8 @@ function BY_KIND.explain(call, plan, store, catalog_for)
 end
 
 function BY_KIND.rewrite(call, plan, store, catalog_for)
+  -- The first pass lists the views at all depths.
+  if plan.views and call.check_views and not call.request.decorator then call.check_views(call, plan.views) end
   local unit = render.unit(plan.template, call, NOWHERE)
   local rewritten = executions.derive(call, unit.sql, unit.params, plan.next)
   rewritten.lists_columns, rewritten.transforms = call.lists_columns or plan.lists_columns, call.transforms

@@ -15,6 +15,7 @@ local explain = require "moonshard.exec.explain"
 local hidden_triggers = require "moonshard.exec.catalog.hidden_triggers"
 local introspect = require "moonshard.exec.catalog.introspect"
 local key_check = require "moonshard.exec.encryption.key_check"
+local materialize = require "moonshard.session.materialize"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local newer_syntax = require "moonshard.exec.newer_syntax"
 local operators = require "moonshard.exec.operators"
@@ -30,6 +31,7 @@ local snapshot = require "moonshard.txn.snapshot"
 local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local stored_code = require "moonshard.exec.catalog.stored_code"
 local transform = require "moonshard.exec.transform"
+local view_check = require "moonshard.exec.catalog.view_check"
 local write = require "moonshard.exec.write"
 
 local statement = {}
@@ -59,7 +61,7 @@ end
 local function route_call(call)
   call.is_live, call.clock, call.clock_source = true, clock.shared_time, clock.source
   call.find_later, call.worker_ids = dynamic_nodes.find_all, call.session.generation.worker_leases
-  call.schema_cache = schema_cache_of(call.session)
+  call.schema_cache, call.check_views = schema_cache_of(call.session), view_check.run
   call.session.planned = false
   return (router.route(call, call.schema_cache.plans, live_catalog))
 end
@@ -259,7 +261,7 @@ local function try(attempt)
   if kind == "empty" then return true, cursor.empty(""), route.call end
   if kind ~= "ddl" then return run_checked(attempt, route, now) end
   consistent_read.before_statement(route)
-  local answer = ddl.run(route)
+  local answer = route.plan.from_query and materialize.run(route, statement.run) or ddl.run(route)
   if route.plan.defines then key_check.after_definition(route) end
   return true, answer, route.call
 end

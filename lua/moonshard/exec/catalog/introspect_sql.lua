@@ -1,5 +1,6 @@
 -- The queries that read pg_catalog. Every name that they look for is a parameter.
 local stamps = require "moonshard.exec.catalog.stamps"
+local view_sql = require "moonshard.exec.catalog.view_sql"
 
 local queries = {}
 
@@ -65,6 +66,7 @@ SELECT pg_catalog.json_strip_nulls(pg_catalog.json_build_object(
     'trigger_events', ]] .. stamps.trigger_events:format("target.oid") .. [[,
     'trigger_functions', ]] .. stamps.trigger_functions:format("target.oid") .. [[,
     'view', CASE WHEN relkind = 'v' THEN ]] .. stamps.view:format("target.oid") .. [[ END),
+  'view', CASE WHEN relkind = 'v' THEN ]] .. view_sql.definition:format("target.oid") .. [[ END,
   'columns', ARRAY(SELECT entry FROM columns ORDER BY attnum),
   'declared_types', (SELECT pg_catalog.json_object_agg(attname, declared_type ORDER BY attnum) FROM columns),
   'null_row', '{' || pg_catalog.array_to_string(

@@ -1,5 +1,7 @@
 -- The queries that read the code stored in a database. Each gives one row: `rows`, a JSON list of moonshard.Code,
 -- and `age`, the seconds by which the transaction's snapshot may be behind.
+local view_sql = require "moonshard.exec.catalog.view_sql"
+
 local queries = {}
 
 local function as_json(rows)
@@ -49,6 +51,8 @@ SELECT CASE ev_type WHEN '1' THEN 'view' ELSE 'rule' END, rulename,
   (ARRAY['select', 'update', 'insert', 'delete'])[ev_type::pg_catalog.text::pg_catalog.int4], NULL,
   is_instead AND ev_type <> '1', NULL
 FROM target JOIN pg_catalog.pg_rewrite w ON ev_class = target.oid WHERE ev_enabled <> 'D'
+  AND NOT ]] .. view_sql.keeps_query:format("ev_class") .. [[
+
 UNION ALL
 SELECT 'policy', polname, 'SELECT ' || pg_catalog.concat_ws(', ', pg_catalog.pg_get_expr(polqual, polrelid),
     pg_catalog.pg_get_expr(polwithcheck, polrelid)),

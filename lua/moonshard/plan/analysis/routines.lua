@@ -161,6 +161,8 @@ end
 ---@param node moonshard.Node
 function routines.check_definition(draft, node)
   local inspect, sources = DEFINITIONS[node.tag], {}
+  -- The engine runs that query as a statement of its own, which is inspected then.
+  if draft.facts.from_query and draft.facts.from_query.query then return end
   if not (inspect and draft.catalog.code and draft.places[1]) then return end
   for _, place in ipairs(draft.places) do add_sources(sources, { place.source }) end
   inspect(Inspector.new(draft.rules, draft.catalog, { lookups = {} }, sources), node)

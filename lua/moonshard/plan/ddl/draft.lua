@@ -21,6 +21,7 @@ local ddl_spans = require "moonshard.sql.ddl_spans"
 ---@field use moonshard.NameUse
 
 ---@class moonshard.Draft
+---@field context moonshard.Context
 ---@field statement moonshard.Statement
 ---@field rules moonshard.Rules
 ---@field catalog moonshard.Catalog
@@ -39,7 +40,7 @@ function Draft.new(context)
   local facts = context.facts
   facts.table_names, facts.index_names, facts.constraint_names = {}, {}, {}
   return setmetatable({
-    statement = context.statement, rules = context.rules, catalog = context.catalog, facts = facts,
+    context = context, statement = context.statement, rules = context.rules, catalog = context.catalog, facts = facts,
     places = {}, transactional = true, writes = true, changes_catalog = true, items = {},
   }, Draft)
 end

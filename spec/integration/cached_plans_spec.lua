@@ -51,7 +51,7 @@ local CASES = {
       { "UPDATE customer SET name = $1 WHERE name = $1 AND id IN (SELECT customer_id FROM visit)", "a" },
     })),
     kinds = { "scatter", "spool", "finish", "limit", "insert", "modify", "broadcast", "insert_select", "modifying_cte",
-      "shard_key_check" },
+      "move_rows" },
   },
   ["child tables"] = {
     world = { rules = "spec/fixtures/family/rules.yaml" },

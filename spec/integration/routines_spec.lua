@@ -152,7 +152,7 @@ describe("code in the database", function()
       same(trigger("BEFORE INSERT OR UPDATE ON account", "NEW.id := NEW.id + NEW.n; RETURN NEW;"))
       same "INSERT INTO account VALUES (10, 2)\nSELECT n FROM account WHERE id = 12"
       refused("INSERT INTO account VALUES (20, 1)", "account.id to 21 would leave a row on the wrong node")
-      refused("UPDATE account SET n = 3 WHERE id = 2", "BEFORE trigger")
+      refused("UPDATE account SET n = 3 WHERE id = 2", "would fire the INSERT trigger")
       refused("WITH i AS (INSERT INTO account VALUES (20, 1) RETURNING 1) SELECT * FROM i", "wrong node")
       same "SELECT id FROM account"
     end)
@@ -167,7 +167,8 @@ describe("code in the database", function()
       same(trigger("BEFORE UPDATE ON tariff", "NEW.name := upper(NEW.name); RETURN NEW;"))
       same "UPDATE tariff SET name = 'b' RETURNING name"
       run(plpgsql("fire", "trigger", "NEW.touched := clock_timestamp(); RETURN NEW;"))
-      refused("UPDATE tariff SET name = 'c'", "the copies of tariff would get different values")
+      run "UPDATE tariff SET name = 'c'"
+      assert.same({ { "1" } }, run("SELECT count(DISTINCT touched) FROM account, tariff").rows)
       run "CREATE FUNCTION moment() RETURNS timestamptz LANGUAGE sql STABLE AS 'SELECT clock_timestamp()'"
       run "DROP TRIGGER g ON tariff"
       refused("UPDATE tariff SET touched = moment()", "would get different values")

@@ -60,7 +60,8 @@ describe("strategies", function()
       w:same(sql)
     end
     assert.equal("ds_1.ticket", nodes "SELECT * FROM ticket WHERE region = 'eu'")
-    assert_fails("0A000", "wrong node", "UPDATE ticket SET region = 'eu' WHERE id = 2")
+    assert(w:same "UPDATE ticket SET region = 'eu' WHERE id = 2")
+    assert(w:same "SELECT id FROM ticket WHERE region = 'eu'")
     assert_fails("0A000", "cannot be renamed", "ALTER TYPE region RENAME VALUE 'eu' TO 'europe'")
   end)
 
@@ -89,9 +90,9 @@ describe("strategies", function()
     it("keep every row on its node", function()
       w:same "UPDATE pair SET b = b + 3 WHERE id = 7"
       w:same "UPDATE pair SET b = 7 WHERE id = 7"
-      assert_fails("0A000", "wrong node", "UPDATE pair SET b = 5 WHERE id = 7")
-      assert_fails("0A000", "wrong node",
-        "INSERT INTO pair VALUES (7, 0, 0) ON CONFLICT (id) DO UPDATE SET b = EXCLUDED.b")
+      assert(w:same "UPDATE pair SET b = 5 WHERE id = 7")
+      assert(w:same "SELECT id FROM pair WHERE (a, b) IN (SELECT a, 5 FROM pair WHERE id = 7)")
+      assert_fails("0A000", "no node takes that value", "UPDATE pair SET a = 0, b = -1 WHERE id = 7")
       assert_fails("23502", "pair.b", "INSERT INTO pair (id, a) VALUES (99, 1)")
       assert_fails("23514", "a = 0 and b = %-1", "INSERT INTO pair VALUES (99, 0, -1)")
       w:same "SELECT * FROM pair"

@@ -99,12 +99,12 @@ local LIKE_POSTGRES = {
     .. "kept AS (INSERT INTO word SELECT 'line ' || line_id FROM job) "
     .. "DELETE FROM line WHERE line_id IN (TABLE job) RETURNING line_id",
   "DELETE FROM state WHERE state IN (SELECT state FROM state ORDER BY 1 LIMIT 1)",
+  "UPDATE sale SET customer_id = customer_id + 1",
+  "UPDATE sale SET (units, customer_id) = (SELECT 1, 2)",
+  "INSERT INTO sale SELECT * FROM sale ON CONFLICT (sale_id) DO UPDATE SET customer_id = 2",
 }
 
 local REFUSED = {
-  { "UPDATE sale SET customer_id = customer_id + 1", "wrong node" },
-  { "UPDATE sale SET (units, customer_id) = (SELECT 1, 2)", "wrong node" },
-  { "INSERT INTO sale SELECT * FROM sale ON CONFLICT (sale_id) DO UPDATE SET customer_id = 2", "wrong node" },
   { "UPDATE state SET label = random()", "random()" },
   { "INSERT INTO customer SELECT FROM sale", "needs a column" },
   { "DELETE FROM sale WHERE ctid IN (SELECT ctid FROM sale LIMIT 1)", "ctid" },

@@ -61,11 +61,12 @@ describe("a write", function()
     refused("INSERT INTO customer VALUES (1)", "generated column")
   end)
 
-  it("is refused when a generated column would leave a row on the wrong node", function()
+  it("moves a row whose generated column decides its node", function()
     w.steps "ROLLBACK\n DROP TABLE visit\n CREATE TABLE visit (day date, at timestamp GENERATED ALWAYS AS (day) STORED)"
     w:on("ds_0", "INSERT INTO visit_202401 VALUES ('2024-01-01')")
     assert.same(1, w.session:raw("UPDATE visit SET day = day + 1").count)
-    refused("UPDATE visit SET day = day + 31", "wrong node")
+    assert.same(1, w.session:raw("UPDATE visit SET day = day + 31").count)
+    assert.same({ { "2024-02-02" } }, w.session:raw("SELECT day FROM visit WHERE at = '2024-02-02'").rows)
   end)
 
   it("of no rows still needs a transaction that may write", function()

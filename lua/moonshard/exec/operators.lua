@@ -54,6 +54,7 @@ local KINDS = {
   merge = require "moonshard.exec.operators.merge",
   modify = require "moonshard.exec.operators.modify",
   modifying_cte = require "moonshard.exec.operators.modifying_cte",
+  move_rows = require "moonshard.exec.operators.move_rows",
   parent_check = require "moonshard.exec.operators.parent_check",
   shard_key_check = require "moonshard.exec.operators.shard_key_check",
   stored_keys = require "moonshard.exec.operators.stored_keys",

@@ -39,6 +39,7 @@ local retries = {}
 
 -- Each step of a statement may meet another node whose defaults or functions are its own.
 local ONCE_PER_STEP = 8
+local MOVE_RETRIES, MOVE_PAUSE_SECONDS = 20, 0.01
 -- The SQLSTATE classes of errors that rows cause: too many for a subquery, bad data, a domain's check, a function's.
 local CAUSED_BY_ROWS = { ["21"] = true, ["22"] = true, ["23"] = true, ["2F"] = true, ["38"] = true, P0 = true }
 
@@ -123,6 +124,14 @@ local RETRIES = {
     when = function(failure) return failure.may_be_torn end,
     prepare = function(attempt, failure)
       attempt.fetches_after = failure
+      return true
+    end },
+
+  -- A row was moving between nodes, and may have been missed. The pause lets its mover commit on every source.
+  { scope = "statement", times = MOVE_RETRIES,
+    when = function(failure) return failure.row_moved end,
+    prepare = function(attempt)
+      attempt.call.session.dispatcher.pools.host.sleep(math.random() * MOVE_PAUSE_SECONDS)
       return true
     end },
 

@@ -1,16 +1,12 @@
--- Checks that rows whose sharding columns were set still belong on their node.
-local canonical = require "moonshard.key.canonical"
+-- Tells whether rows whose sharding columns were set still belong on their node, and if not, where.
 local errors = require "moonshard.util.errors"
 local keys = require "moonshard.route.keys"
 local protection = require "moonshard.topology.protection"
+local row_nodes = require "moonshard.route.row_nodes"
 
 local shard_key_check = {}
 
 local PLAIN = {}
-
-local function is_key(key)
-  return key ~= nil and type(key) ~= "table" and type(key) ~= "userdata"
-end
 
 local function assigned_column(plan, strategy)
   for _, name in ipairs(strategy and strategy.columns or PLAIN) do
@@ -18,25 +14,13 @@ local function assigned_column(plan, strategy)
   end
 end
 
-local function target_of(plan, strategy, read)
-  local found, types = {}, {}
-  for i, name in ipairs(strategy.columns) do
-    local column = plan.target.keys[name]
-    found[i], types[i] = read(column)
-    if not is_key(found[i]) or not canonical.fits(found[i], types[i], column.typmod) then return nil end
-  end
-  if found[2] then return strategy.exact(found, types) end
-  return strategy.exact(found[1], types[1])
-end
-
 -- `read` gives a column's key after the write, if that is known.
 local function belongs(plan, node, read)
   for _, level in ipairs({ "database", "table" }) do
     local strategy = plan.target.table[level]
     local column = assigned_column(plan, strategy)
-    if column and target_of(plan, strategy, read) ~= (level == "table" and node.table or node.source) then
-      return false, column
-    end
+    local current = level == "table" and node.table or node.source
+    if column and row_nodes.target_of(plan.target, strategy, read) ~= current then return false, column end
   end
   return true
 end
@@ -58,23 +42,40 @@ function shard_key_check.is_needed(call, plan, list)
   return false
 end
 
+---@return table<string, any> text_of the row's sharding columns
+---@return moonshard.KeyColumn? column one for which the row does not belong on the node
+local function misfit(plan, node, row)
+  local text_of = {}
+  for i, name in ipairs(plan.columns) do text_of[name] = row[i] end
+  return text_of, (select(2, belongs(plan, node, row_nodes.reader(text_of))))
+end
+
+local function refuse(plan, column, text_of, way_out)
+  local logical, text = plan.target.table, text_of[column.name]
+  errors.refuse("setting %s.%s to %s would leave a row on the wrong node: %s", logical.name, column.name,
+    type(text) == "string" and protection.shown(logical, column.name, text) or "NULL", way_out)
+end
+
 ---@param plan moonshard.ShardKeyCheck
 ---@param place moonshard.Place
 ---@param row any[] the sharding columns of a written row
 function shard_key_check.check(plan, place, row)
-  local text_of = {}
-  for i, name in ipairs(plan.columns) do
-    text_of[name] = row[i]
-  end
-  local ok, column = belongs(plan, place[plan.target.index], function(column)
-    return keys.given(text_of[column.name], PLAIN, column)
-  end)
-  if ok or not column then return end
-  local text = text_of[column.name]
-  local way_out = plan.has_trigger and ". If a BEFORE trigger set it, give that value in the statement" or ""
-  errors.refuse("setting %s.%s to %s would leave a row on the wrong node: delete the row and insert it again%s",
-    plan.target.table.name, column.name,
-    type(text) == "string" and protection.shown(plan.target.table, column.name, text) or "NULL", way_out)
+  local text_of, column = misfit(plan, place[plan.target.index], row)
+  if not column then return end
+  refuse(plan, column, text_of, plan.has_trigger and "if a BEFORE trigger set it, give that value in the statement"
+    or "delete the row and insert it again")
+end
+
+---@param call moonshard.Execution
+---@param plan moonshard.MoveRows
+---@param node moonshard.DataNode where the row was written
+---@param row any[] its sharding columns
+---@return moonshard.DataNode node where it belongs
+function shard_key_check.destination(call, plan, node, row)
+  local text_of, column = misfit(plan, node, row)
+  if not column then return node end
+  return row_nodes.find(call, plan.target, text_of, node)
+    or refuse(plan, column, text_of, "no node takes that value") --[[@as moonshard.DataNode]]
 end
 
 return shard_key_check

@@ -13,6 +13,7 @@ local errors = {}
 ---@field abandoned? boolean the connection ended before the server said how its work did
 ---@field can_retry? boolean the request did nothing, and may succeed if it is sent afresh
 ---@field may_be_torn? boolean the nodes of a write may have read different states of another table
+---@field row_moved? boolean a row that the statement looked for may have been on its way to another node
 ---@field uncarried? boolean a column's type cannot be read back from text
 local Error = {}
 Error.__index = Error

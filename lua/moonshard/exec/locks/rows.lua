@@ -2,6 +2,7 @@
 -- Sent to all sources at once, two `UPDATE t ... WHERE id IN (0, 1)` could each get one row and wait for the other.
 -- So the units run in parallel only while they need not wait. Otherwise they go source by source, in the global order.
 local attempt = require "moonshard.exec.locks.attempt"
+local move_log = require "moonshard.exec.moves.log"
 local order = require "moonshard.txn.order"
 
 local rows = {}
@@ -79,8 +80,9 @@ end
 ---@param dispatcher moonshard.Dispatcher
 ---@param units moonshard.SourceSql[]
 ---@param logical moonshard.Table the table that they write
+---@param finds_rows? boolean they look for the rows to change or lock, and so could miss one that is moving
 ---@return moonshard.Cursor[] answers in the order of `units`
-function rows.write(dispatcher, units, logical)
+function rows.write(dispatcher, units, logical, finds_rows)
   if not units[2] then return dispatcher:run(units, true) end
   local sorted = order.sort(dispatcher.pools, table.move(units, 1, #units, 1, {}), function(unit)
     for i = 1, unit.nodes and table.maxn(unit.nodes) or 0 do
@@ -88,9 +90,12 @@ function rows.write(dispatcher, units, logical)
       if node and logical.nodes[node.index] == node then return node.table end
     end
   end)
+  local watch, all = finds_rows and move_log.watch(dispatcher, logical, units), units
+  if watch then sorted, all = watch:surround(sorted), watch:surround(units) end
   local groups, answers = group_by_source(sorted), {}
-  local answer_of = groups[2] and dispatcher:atomically(across_sources, dispatcher, units, groups)
+  local answer_of = groups[2] and dispatcher:atomically(across_sources, dispatcher, all, groups)
     or send(dispatcher, sorted, nil, {})
+  if watch then watch:check(answer_of) end
   for i, unit in ipairs(units) do answers[i] = answer_of[unit] end
   return answers
 end

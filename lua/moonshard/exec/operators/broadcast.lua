@@ -1,11 +1,15 @@
 -- Broadcast: sends one INSERT, UPDATE or DELETE to every copy of a broadcast table.
 local copies = require "moonshard.exec.locks.copies"
 local errors = require "moonshard.util.errors"
+local overwrite_copies = require "moonshard.exec.overwrite_copies"
 local row_locks = require "moonshard.exec.locks.rows"
 local targets = require "moonshard.route.targets"
 local write = require "moonshard.exec.write"
 
 local broadcast = { atomic = true }
+
+-- The operators whose triggers have given the copies different values. They go straight to the table lock.
+local has_differed = setmetatable({}, { __mode = "k" })
 
 ---@param operator moonshard.BroadcastOperator
 function broadcast.places(operator)
@@ -25,13 +29,27 @@ local function send(operator, call, places, compares)
   return answer, not returned or copies.agree(returned)
 end
 
+-- For a table with a BEFORE trigger. Copies that still differ under the table lock do so because of the trigger.
+local function send_and_overwrite(operator, call, places)
+  local written = write.ask_for(call, operator.overwrite.written)
+  local answer, agree = copies.write(call, not has_differed[operator], function()
+    return send(operator, call, places, true)
+  end)
+  if agree or not answer then return answer, agree end
+  overwrite_copies.run(call.session.dispatcher, operator.table, operator.overwrite, places, written)
+  has_differed[operator] = true
+  return answer, true
+end
+
 ---@param operator moonshard.BroadcastOperator
 function broadcast.run(operator, call, walker)
   walker.supply(call, operator)
   local places = walker.places(call, operator)
   local function write_all(compares) return send(operator, call, places, compares) end
   local answer, agree
-  if operator.depends_on_rows then
+  if operator.overwrite then
+    answer, agree = send_and_overwrite(operator, call, places)
+  elseif operator.depends_on_rows then
     answer, agree = copies.write(call, operator.effect ~= nil, write_all)
   else
     answer, agree = write_all(false)

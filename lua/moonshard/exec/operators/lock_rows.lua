@@ -5,6 +5,7 @@ local array = require "moonshard.sql.array"
 local attempt = require "moonshard.exec.locks.attempt"
 local cursor = require "moonshard.pg.cursor"
 local lossless = require "moonshard.exec.lossless"
+local move_log = require "moonshard.exec.moves.log"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
 local targets = require "moonshard.route.targets"
@@ -169,13 +170,16 @@ local function new_locker(operator, call, demand)
   for _, place in ipairs(places) do
     self.place_of[tostring(place[operator.scatter.driver.index].index)], self.target_of[place] = place, {}
   end
-  return setmetatable(self, Locker), places[1]
+  return setmetatable(self, Locker), places
 end
 
 ---@param operator moonshard.LockRowsOperator
 function lock_rows.run(operator, call, walker, demand)
   walker.supply(call, operator.template)
-  local locker, any_place = new_locker(operator, call, demand)
+  local locker, places = new_locker(operator, call, demand)
+  -- SKIP LOCKED may pass over a row that is moving, since its mover has locked it.
+  local watch = not operator.skips and move_log.watch(call.session.dispatcher, operator.scatter.driver.table, places)
+  local any_place, check_moves = places[1], watch and watch:begin()
   -- As in PostgreSQL, the rows that OFFSET passes over are locked too.
   local cut = demand.cut
   local wanted = cut and cut.limit and (cut.limit == 0 and 0 or cut.offset + cut.limit) or math.huge
@@ -188,6 +192,7 @@ function lock_rows.run(operator, call, walker, demand)
     if not locker:take(locker:candidates(rows), wanted) and #rows < count then break end
     count = 4 * count
   end
+  if check_moves then check_moves() end
   -- With no candidate, a node still gives the columns, or the error of a read-only transaction.
   if not locker.first then locker:send({ { place = any_place } }) end
   local columns = locker.first.columns

@@ -2,6 +2,7 @@
 -- `INSERT INTO shipment (sale_id) VALUES (4), (9)` first asks where the sales 4 and 9 lie.
 local errors = require "moonshard.util.errors"
 local lookup_units = require "moonshard.route.lookup_units"
+local move_log = require "moonshard.exec.moves.log"
 local new_table = require "table.new"
 local protection = require "moonshard.topology.protection"
 local result = require "moonshard.pg.result"
@@ -13,11 +14,13 @@ local lookup = {}
 ---@param dispatcher moonshard.Dispatcher
 ---@param plan moonshard.Lookup
 ---@param texts string[] keys
+---@param is_careful? boolean a row that is moving between nodes must not be missed
 ---@return table<string, string> source_of each key that was found
 ---@return table<string, string> other_source_of each key that a second source has too
-function lookup.find(dispatcher, plan, texts)
+function lookup.find(dispatcher, plan, texts, is_careful)
   local units, source_of, other_source_of = lookup_units.of(plan, texts), new_table(0, #texts), {}
-  for i, answer in ipairs(units[1] and dispatcher:run(units) or {}) do
+  if not units[1] then return source_of, other_source_of end
+  for i, answer in ipairs(is_careful and move_log.run(dispatcher, plan.table, units) or dispatcher:run(units)) do
     local source, asked = units[i].source, units[i].keys
     for _, found in ipairs(result.first_column(answer)) do
       local text = plan.by_position and asked[tonumber(found)] or found
@@ -41,6 +44,12 @@ end
 ---@return string[] sources of the one parent of each
 function lookup.parents(dispatcher, plan, texts)
   local tie, sources, source_of, other_source_of = plan.tie, new_table(#texts, 0), lookup.find(dispatcher, plan, texts)
+  for _, text in ipairs(texts) do
+    if not source_of[text] then
+      source_of, other_source_of = lookup.find(dispatcher, plan, texts, true)
+      break
+    end
+  end
   for i, text in ipairs(texts) do
     if other_source_of[text] then
       errors.raise("ambiguous_parent", '%s.%s = %s has parents in %s.%s on two data sources, "%s" and "%s"',

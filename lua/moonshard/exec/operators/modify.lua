@@ -14,7 +14,7 @@ end
 local function send(operator, call, walker, places)
   walker.supply(call, operator)
   local snapshot = call.distributed.joins_in_place and statement_snapshot.of(call)
-  local answers = row_locks.write(call.session.dispatcher, write.units(call, operator, places), operator.table)
+  local answers = row_locks.write(call.session.dispatcher, write.units(call, operator, places), operator.table, true)
   if snapshot then statement_snapshot.check_current(snapshot) end
   return { write.combine(places, write.take_extra_columns(call, operator, answers), places[1].source) }
 end

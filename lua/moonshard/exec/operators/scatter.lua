@@ -1,6 +1,7 @@
 -- Scatter: sends SQL to each node that can have rows for it, and gives one cursor for each.
 local locked_rows = require "moonshard.exec.locks.rows"
 local lossless = require "moonshard.exec.lossless"
+local move_log = require "moonshard.exec.moves.log"
 local render = require "moonshard.route.render"
 local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local targets = require "moonshard.route.targets"
@@ -24,9 +25,13 @@ function scatter.run(operator, call, walker, demand)
   call.state[operator] = units[1]
   if not operator.reads_latest then statement_snapshot.apply(statement_snapshot.of(call), units) end
   if demand.exact and dispatcher.settings.inexact then
-    return lossless.run(dispatcher, units, call.session.generation.rules.limits.rows)
+    local watch = operator.locks and move_log.watch(dispatcher, operator.scatters[1].driver.table, units)
+    local check = watch and watch:begin()
+    local answers = lossless.run(dispatcher, units, call.session.generation.rules.limits.rows)
+    if check then check() end
+    return answers
   end
-  if operator.locks then return locked_rows.write(dispatcher, units, operator.scatters[1].driver.table) end
+  if operator.locks then return locked_rows.write(dispatcher, units, operator.scatters[1].driver.table, true) end
   return demand.streams and dispatcher:stream(units) or dispatcher:run(units)
 end
 

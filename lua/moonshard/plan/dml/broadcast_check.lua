@@ -12,6 +12,12 @@ local broadcast_check = {}
 ---@field order_dependent? moonshard.ExtraColumns compared on every call
 ---@field written moonshard.ExtraColumns compared when a constant may be a time, such as 'now'
 
+---Lets the first copy's rows overwrite those to which a BEFORE trigger has given other values.
+---@class moonshard.Overwrite
+---@field schema string
+---@field key string[] the primary key
+---@field written moonshard.ExtraColumns the ctid of each row
+
 local NONE = {}
 
 -- Which of several rows a join or a subquery meets first depends on the order in which a copy holds them.
@@ -78,6 +84,12 @@ function broadcast_check.wrap(builder, inserted)
   if depends_on_rows(builder.query, builder.context.statement) then
     local effect = effect_columns(builder.query, written)
     builder.write.depends_on_rows, builder.write.effect = true, effect and row_text(builder, effect)
+    local relation = target.relation --[[@as moonshard.Relation]]
+    if effect and target.has_before_trigger and relation.primary_key and relation.kind == "r" then
+      builder.write.overwrite = { schema = relation.schema, key = relation.stored_key or relation.primary_key,
+        written = builder:extra_columns { { builder.qualifier, ".ctid" } } }
+      return
+    end
   end
   if not written[1] then return end
   builder:wrap { kind = "broadcast_check", table = target.table, written = row_text(builder, written),

@@ -1,7 +1,8 @@
--- Plans the checks that a write leaves every row on the right node. The write returns the keys that it stored:
+-- Plans what keeps every written row on the right node: a move, or a check. The write returns the keys that it stored:
 --   UPDATE customer SET id = id + 2  ->  UPDATE customer_0 SET id = id + 2 RETURNING to_json(customer_0.id) #>> '{}'
 local columns = require "moonshard.sql.columns"
 local parent_check = require "moonshard.plan.dml.parent_check"
+local parent_lookup = require "moonshard.plan.dml.parent_lookup"
 local placement = require "moonshard.topology.placement"
 local tree = require "moonshard.sql.tree"
 local values = require "moonshard.sql.values"
@@ -15,6 +16,10 @@ local shard_key_check = {}
 ---@field assigned table<string, moonshard.Value|false> what each one is set to, if that is a constant
 ---@field has_trigger? boolean a BEFORE trigger may be what set them
 ---@field always? boolean the rows come back for a Parent Check anyway, so no call skips this one
+
+---@class moonshard.MoveRows: moonshard.ShardKeyCheck its last extra column is the row's ctid
+---@field schema? string
+---@field lookup? moonshard.ParentLookup of a child table whose rows are placed by looking for their parents
 
 ---@class moonshard.StoredKeys: moonshard.Operator
 ---@field insert moonshard.Insert
@@ -87,20 +92,47 @@ function shard_key_check.is_wanted(view, query, insert)
     or may_drop_generated_key(query, insert)
 end
 
----Wraps a write in those that it needs of Shard Key Check, Parent Check and Stored Keys.
+-- A plain INSERT is misplaced only by its own BEFORE trigger, which would fire again on the new node.
+local function can_move(query)
+  local conflict, relation = query.node.onConflictClause, query.target.relation
+  local updates = query.kind == "update" or conflict and conflict.action == "ONCONFLICT_UPDATE"
+  return updates and (not relation or relation.kind == "r")
+end
+
+local function placing_columns(builder, operator)
+  local stored = {}
+  for i, name in ipairs(operator.columns) do stored[i] = builder:text_of(name) end
+  return stored
+end
+
+-- Parent Check goes inside, since it judges the rows where they were written.
+local function wrap_move(builder, move)
+  local target, stored = builder.query.target, placing_columns(builder, move)
+  local tie = target.table.tie
+  parent_check.wrap(builder, {})
+  stored[#stored + 1] = { builder.qualifier, ".ctid" }
+  move.kind, move.stored = "move_rows", builder:extra_columns(stored)
+  move.schema = target.node.schemaname
+  move.lookup = tie and tie.looked_up and parent_lookup.lookup(target, builder.context.catalog) or nil
+  builder:wrap(move)
+end
+
+---Wraps a write in those that it needs of Move Rows, Shard Key Check, Parent Check and Stored Keys.
 ---@param builder moonshard.WriteBuilder
 function shard_key_check.wrap(builder)
   local context, query, target = builder.context, builder.query, assert(builder.query.target)
   local assigned, insert = shard_key_check.assigned(context.statement, query), context.facts.insert
   local check = { kind = "shard_key_check", target = context.facts.conditions[target.index], assigned = assigned }
-  if assigned then
-    local stored = {}
-    check.columns, check.has_trigger = placement.of(target.table).columns, target.has_before_trigger
-    for i, name in ipairs(check.columns) do stored[i] = builder:text_of(name) end
-    check.stored = builder:extra_columns(stored)
-    builder:wrap(check)
+  check.columns, check.has_trigger = placement.of(target.table).columns, target.has_before_trigger
+  if assigned and can_move(query) then
+    wrap_move(builder, check)
+  else
+    if assigned then
+      check.stored = builder:extra_columns(placing_columns(builder, check))
+      builder:wrap(check)
+    end
+    check.always = parent_check.wrap(builder, assigned or {})
   end
-  check.always = parent_check.wrap(builder, assigned or {})
   if may_drop_generated_key(query, insert) then
     local stored = builder:extra_columns { builder:text_of(insert.generated.column) }
     builder:wrap { kind = "stored_keys", insert = insert, stored = stored }

@@ -20,6 +20,7 @@ local template = require "moonshard.rewrite.template"
 ---@field tables moonshard.Conditions[] every table in the template
 ---@field depends_on_rows? boolean what it writes depends on the rows that it finds, so another writer can change that
 ---@field effect? moonshard.ExtraColumns tells which rows it wrote, and how; nil if no column does
+---@field overwrite? moonshard.Overwrite
 
 ---@class moonshard.WriteBuilder
 ---@field context moonshard.Context

@@ -5,6 +5,7 @@ local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
 local hints = require "moonshard.route.hints"
+local logical_names = require "moonshard.exec.logical_names"
 local loops = require "moonshard.exec.stream.loop"
 local null = require "moonshard.util.null"
 local pack = require "moonshard.util.pack"
@@ -108,6 +109,11 @@ local function guarded(session, fn, first, second)
   return ok, answer
 end
 
+local function present_failure(rules, failure, sql)
+  logical_names.apply(rules, failure, sql)
+  redaction.apply(rules, failure, sql)
+end
+
 local function run_call(session, convert, sql, params, streams)
   local call = executions.new({ text = sql, params = params, vars = session.vars, hint = session.hints,
     streams = streams }, session)
@@ -115,7 +121,7 @@ local function run_call(session, convert, sql, params, streams)
   local generation = session.generation
   local started = generation.pools.host.now()
   local ok, answer = guarded(session, answer_as, convert, call)
-  if not ok then redaction.apply(generation.rules, answer, sql) end
+  if not ok then present_failure(generation.rules, answer, sql) end
   slow_log.note(generation, sql, started, not ok and answer)
   generation.meter:settle()
   return ok, answer
@@ -134,7 +140,7 @@ local function raising(session, sql, fn, argument)
   statement.start_clock(session)
   local ok, answer = guarded(session, fn, argument)
   if ok then return answer end
-  redaction.apply(session.generation.rules, answer, sql)
+  present_failure(session.generation.rules, answer, sql)
   error(answer, 0)
 end
 

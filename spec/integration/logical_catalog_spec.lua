@@ -1,4 +1,7 @@
 -- The catalog shows the logical schema, through the shell tables on the default source.
+local Engine = require "moonshard.engine"
+local config = require "moonshard.config"
+local host = require "moonshard.standalone.host"
 local world = require "spec.support.world"
 
 local RULES = [[
@@ -111,6 +114,53 @@ describe("the logical catalog", function()
     w:same "ALTER TABLE t_far DROP plan"
     same_catalog()
     assert.matches("is an empty shell", direct_error "TABLE t_acct")
+  end)
+
+  it("makes missing shells when the catalog is read, even in a read-only transaction", function()
+    w:on("ds_0", "DROP TABLE t_acct, t_doc, t_far")
+    assert(w.session:raw "BEGIN READ ONLY")
+    w:same "SELECT to_regclass('t_far'), 't_doc'::regclass"
+    assert(w.session:raw "COMMIT")
+    same_catalog()
+  end)
+
+  it("lets a role that only reads query a catalog without shells", function()
+    w:on("ds_0", "DROP TABLE t_acct, t_doc, t_far")
+    local role = w.reference_database .. "_reader"
+    w:on("ds_0", ("CREATE ROLE %s LOGIN PASSWORD 'secret' IN ROLE pg_read_all_data"):format(role))
+    local urls = {}
+    for key, source in pairs { a = "ds_0", b = "ds_1" } do
+      urls[key] = ("%s:%d/%s"):format(w.server.host, w.server.port, w.engine.rules.source_named[source].database)
+    end
+    local rules = RULES:gsub("localhost/(%a)", urls):gsub("username: u", "username: " .. role .. ", password: secret")
+    local reader = Engine.new(config.parse(rules, "spec/fixtures/inline.yaml"), host, {})
+    finally(function() reader:close() end)
+    local sql = "SELECT count(*)::int AS n FROM pg_tables WHERE tablename IN ('t_plan', 't_acct')"
+    assert.equal(1, assert(reader:query(sql))[1].n)
+    w:same(sql)
+    assert.equal(2, assert(reader:query(sql))[1].n)
+  end)
+
+  it("gives errors the logical names, and leaves values alone", function()
+    w:same "INSERT INTO t_acct (tenant) VALUES (1)"
+    w:same "INSERT INTO t_doc VALUES (1)"
+    for _, sql in ipairs {
+      "INSERT INTO t_acct (tenant) VALUES (1)", "INSERT INTO t_acct (tenant) VALUES (0)", "DELETE FROM t_acct",
+      "UPDATE t_acct SET name = NULL", "INSERT INTO t_doc VALUES (3)", "CREATE TABLE t_doc (tenant int)",
+      "CREATE INDEX by_name ON t_acct (name)", "ALTER TABLE t_doc DROP missing", "SELECT ('t_acct' || '_0')::int",
+      "DROP TABLE t_acct",
+    } do
+      local _, expected = w:reference(sql)
+      assert.same(expected, (select(2, w.session:raw(sql))))
+    end
+    local _, failure = pcall(w.session.cursor, w.session, "DELETE FROM t_acct", false)
+    assert.same({ 'Key (tenant)=(1) is still referenced from table "t_doc".', "t_doc", "t_doc_tenant_fkey" },
+      { failure.detail, failure.reported.t, failure.reported.n })
+  end)
+
+  it("refuses to give a shell's size as the table's", function()
+    assert.equal("0A000", select(3, w.session:raw "SELECT pg_table_size('t_acct')"))
+    assert(w.session:raw "SELECT pg_table_size('t_plan')")
   end)
 
   it("leaves a plain table of that name alone", function()

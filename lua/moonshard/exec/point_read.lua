@@ -2,6 +2,7 @@
 -- It declines whatever is out of the ordinary, before it has had any effect, and a session then runs that.
 local cursor = require "moonshard.pg.cursor"
 local deadlines = require "moonshard.pg.deadline"
+local logical_names = require "moonshard.exec.logical_names"
 local redaction = require "moonshard.exec.redaction"
 local result = require "moonshard.pg.result"
 local retries = require "moonshard.exec.retries"
@@ -85,6 +86,7 @@ function point_read.try(generation, text, params)
   meter:routed("relay", false)
   if not rows then
     meter:failed(failure)
+    logical_names.apply(generation.rules, failure, text)
     redaction.apply(generation.rules, failure, text)
   end
   slow_log.note(generation, text, started, failure)

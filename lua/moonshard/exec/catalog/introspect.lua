@@ -7,6 +7,7 @@ local physical = require "moonshard.topology.physical"
 local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
+local shell_scan = require "moonshard.exec.catalog.shell_scan"
 
 local introspect = {}
 
@@ -116,6 +117,16 @@ function Live:dynamic_nodes(schema, logical)
   local existing = {}
   dynamic_nodes.find(self.dispatcher, schema, logical, existing)
   return existing
+end
+
+-- The stores that have seen a scan. One is dropped after DDL, and when it is too old.
+local scanned = setmetatable({}, { __mode = "k" })
+
+---Call before a query reads the system catalogs: gives every table its shell.
+function Live:make_shells()
+  if scanned[self.store] then return end
+  shell_scan.run(self.dispatcher, self.rules)
+  scanned[self.store] = true
 end
 
 ---The first call loads every function. A name that was not among them is asked for again, since it may be new.

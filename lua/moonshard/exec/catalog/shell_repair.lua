@@ -1,6 +1,5 @@
 -- Works out the steps that make a shell table, or bring one up to date, from the description of a node.
 local object_names = require "moonshard.catalog.object_names"
-local physical = require "moonshard.topology.physical"
 local quote = require "moonshard.sql.quote"
 local shell_sql = require "moonshard.exec.catalog.shell_sql"
 
@@ -8,7 +7,9 @@ local shell_repair = {}
 
 ---@class moonshard.ShellState
 ---@field name string the logical table's
+---@field schema? string the shell's
 ---@field node_name string
+---@field can_prepare boolean both servers allow two-phase commit
 ---@field node moonshard.TableDescription
 ---@field shell moonshard.TableDescription of whatever has the logical name on the default source
 
@@ -53,7 +54,7 @@ local function add_sql(state, table_sql, part)
 end
 
 local function drop_sql(state, table_sql, part)
-  if part.kind == "index" then return "DROP INDEX " .. quote.qualified(state.node.schema, part.name) end
+  if part.kind == "index" then return "DROP INDEX " .. quote.qualified(state.schema, part.name) end
   return ("ALTER TABLE %s DROP %s %s"):format(table_sql, part.kind, quote.name(part.name))
 end
 
@@ -79,7 +80,7 @@ end
 ---@return string[] steps for all but the foreign keys
 ---@return moonshard.TablePart[] foreign_keys those that the shell lacks
 function shell_repair.steps(state, home)
-  local table_sql, is_new = quote.qualified(state.node.schema, state.name), not state.shell.is_shell
+  local table_sql, is_new = quote.qualified(state.schema, state.name), not state.shell.is_shell
   local missing, extra, retyped = compare(state)
   local steps, foreign_keys = { is_new and creation(state, table_sql, home) or nil }, {}
   local function add(sql) steps[#steps + 1] = shell_sql.on_shell(table_sql, sql) end
@@ -98,19 +99,14 @@ function shell_repair.steps(state, home)
 end
 
 ---@param state moonshard.ShellState
----@param rules moonshard.Rules
 ---@param part moonshard.TablePart a foreign key of the node
+---@param referenced string the logical table that it refers to, as SQL
 ---@return string step
----@return string referenced the logical table, in the schema of `part.refers_to`
-function shell_repair.foreign_key(state, rules, part)
-  local target, table_sql = assert(part.refers_to), quote.qualified(state.node.schema, state.name)
-  local referenced = (physical.owner(rules, target.schema, target.name) or physical.owner(rules, nil, target.name)
-    or target).name
-  local first, last = part.sql:find(") REFERENCES " .. target.sql .. "(", 1, true)
-  local sql = ("%s) REFERENCES %s%s"):format(part.sql:sub(1, first - 1), quote.qualified(target.schema, referenced),
-    part.sql:sub(last))
-  local logical_part = { kind = part.kind, name = part.name, sql = sql }
-  return shell_sql.on_shell(table_sql, add_sql(state, table_sql, logical_part)), referenced
+function shell_repair.foreign_key(state, part, referenced)
+  local table_sql = quote.qualified(state.schema, state.name)
+  local first, last = part.sql:find(") REFERENCES " .. part.refers_to.sql .. "(", 1, true)
+  local sql = ("%s) REFERENCES %s%s"):format(part.sql:sub(1, first - 1), referenced, part.sql:sub(last))
+  return shell_sql.on_shell(table_sql, add_sql(state, table_sql, { kind = part.kind, name = part.name, sql = sql }))
 end
 
 return shell_repair

@@ -114,6 +114,7 @@ end
 
 ---@class moonshard.TableDescription
 ---@field can_prepare boolean the server allows two-phase commit
+---@field current_schema? string
 ---@field schema? string nil if there is no such relation, like the rest
 ---@field is_table? boolean
 ---@field is_shell? boolean
@@ -126,6 +127,7 @@ end
 shell_sql.describe = [[
 SELECT pg_catalog.json_strip_nulls(pg_catalog.json_build_object(
   'can_prepare', pg_catalog.current_setting('max_prepared_transactions') <> '0',
+  'current_schema', pg_catalog.current_schema(),
   'schema', n.nspname, 'is_table', c.relkind IN ('r', 'p'), 'is_shell', ]] .. shell_sql.is_shell:format "c.oid" .. [[,
   'owner', c.relowner::pg_catalog.regrole,
   'grants', ARRAY(SELECT pg_catalog.json_build_object('privilege', privilege_type,
@@ -162,5 +164,16 @@ SELECT pg_catalog.json_strip_nulls(pg_catalog.json_build_object(
   ) parts (kind, number, part) ORDER BY kind, number)))
 FROM (SELECT) one LEFT JOIN pg_catalog.pg_class c ON c.oid = pg_catalog.to_regclass($1)
 LEFT JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace]]
+
+-- Every table's schema and name, whether it is a shell, and a summary that a shell and its node share.
+shell_sql.list = [[
+SELECT nspname, relname, ]] .. shell_sql.is_shell:format "c.oid" .. [[, concat_ws(' ',
+  (SELECT md5(string_agg(attname || ' ' || format_type(atttypid, atttypmod), ',' ORDER BY attname))
+    FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
+  (SELECT count(*) FROM pg_index WHERE indrelid = c.oid),
+  (SELECT count(*) FROM pg_constraint WHERE conrelid = c.oid AND contype NOT IN ('t', 'n') AND conparentid = 0))
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+WHERE relkind IN ('r', 'p') AND nspname !~ '^(pg_|information_schema$|moonshard(_commit)?$)'
+  AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')]]
 
 return shell_sql

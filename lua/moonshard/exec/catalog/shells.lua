@@ -1,46 +1,12 @@
 -- Keeps the shell tables: empty tables under the logical names on the default source, from which PostgreSQL itself
--- answers questions about the schema. DDL runs on them too. One that is missing or out of date is copied from a node.
-local control_connection = require "moonshard.pg.control_connection"
-local errors = require "moonshard.util.errors"
+-- answers questions about the schema. A session's DDL runs on them too, in the same transaction.
 local is_wanted = require("moonshard.topology.shell").is_wanted
-local json = require "cjson"
-local metadata = require "moonshard.pg.metadata"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
-local shell_repair = require "moonshard.exec.catalog.shell_repair"
 local shell_sql = require "moonshard.exec.catalog.shell_sql"
+local shell_sync = require "moonshard.exec.catalog.shell_sync"
 
 local shells = {}
-
--- No privilege, and a read-only role or server.
-local MAY_NOT_WRITE = { ["42501"] = true, ["25006"] = true }
-
----@return moonshard.TableDescription
-local function describe(dispatcher, source, schema, name, with_sql)
-  local unit = { source = source, sql = shell_sql.describe, params = { quote.qualified(schema, name), with_sql } }
-  return json.decode(result.raw(dispatcher:run({ unit })[1]).rows[1][1])
-end
-
----@return moonshard.ShellState
-local function look(dispatcher, rules, schema, name, with_sql)
-  local logical = rules:table(schema, name)
-  local first = (logical.nodes_on[rules.default_source] or logical.nodes)[1]
-  local node = describe(dispatcher, first.source, schema, first.table, with_sql)
-  local shell = describe(dispatcher, rules.default_source, node.schema or schema, name, false)
-  return { name = name, node_name = first.table, node = node, shell = shell }
-end
-
----@return string? schema of the guard functions; nil if this role cannot make them
-local function guards_home(dispatcher, source)
-  local unit = { source = source, sql = metadata.locate_sql(shell_sql.GUARDS) }
-  local row = result.raw(dispatcher:run({ unit })[1]).rows[1]
-  local location, pools = metadata.location(shell_sql.GUARDS, row), dispatcher.pools
-  if location.oid then return location.schema end
-  local ok, made = pcall(control_connection.run, pools.named[source].source, pools.host, metadata.create,
-    shell_sql.GUARDS)
-  if ok then return made.schema end
-  if not (errors.is(made) and MAY_NOT_WRITE[made.sqlstate]) then error(made, 0) end
-end
 
 ---Call in a transaction, after it has changed shells with `writes` unset.
 ---@param dispatcher moonshard.Dispatcher
@@ -52,43 +18,19 @@ function shells.note_change(dispatcher, source, can_prepare)
   if can_prepare then branch.wrote = true else branch.changed_shells = true end
 end
 
-local function can_prepare(state)
-  return state.node.can_prepare and state.shell.can_prepare
-end
-
-local function run_steps(dispatcher, source, state, steps)
-  dispatcher:atomically(function()
-    dispatcher:run { { source = source, sql = shell_sql.repair(steps) } }
-    shells.note_change(dispatcher, source, can_prepare(state))
-  end)
-end
-
-local function needs_repair(state)
-  return state.node.is_table and (state.shell.is_shell or not state.shell.schema) and shell_repair.is_needed(state)
-end
-
----@return moonshard.ShellState
-local function sync(dispatcher, rules, schema, name, seen)
-  local source, state = rules.default_source, look(dispatcher, rules, schema, name, false)
-  local home = needs_repair(state) and guards_home(dispatcher, source)
-  if not home then return state end
-  -- This look waits for any DDL that was running on the node, and may have caused the difference.
-  state = look(dispatcher, rules, schema, name, true)
-  if not needs_repair(state) then return state end
-  local steps, foreign_keys = shell_repair.steps(state, home)
-  run_steps(dispatcher, source, state, steps)
-  seen[quote.qualified(state.node.schema, name)] = true
-  for _, part in ipairs(foreign_keys) do
-    local step, referenced = shell_repair.foreign_key(state, rules, part)
-    local its_schema = part.refers_to.schema
-    local as_written = (schema or its_schema ~= state.node.schema) and its_schema or nil
-    if not seen[quote.qualified(its_schema, referenced)] and is_wanted(rules, rules:table(as_written, referenced)) then
-      sync(dispatcher, rules, as_written, referenced, seen)
-    end
-    run_steps(dispatcher, source, state, { step })
+---@return moonshard.ShellAccess
+local function through(dispatcher, rules)
+  local access = { pools = dispatcher.pools, rules = rules }
+  function access.read(source, sql, params)
+    return result.raw(dispatcher:run({ { source = source, sql = sql, params = params } })[1]).rows
   end
-  state.shell = describe(dispatcher, source, state.node.schema, name, false)
-  return state
+  function access.change(sql, can_prepare)
+    dispatcher:atomically(function()
+      dispatcher:run { { source = rules.default_source, sql = sql } }
+      shells.note_change(dispatcher, rules.default_source, can_prepare)
+    end)
+  end
+  return access
 end
 
 ---Makes a table's shell, or brings it up to date, as far as the role may.
@@ -99,7 +41,7 @@ end
 ---@return boolean present the default source has the table, as a shell or as a node
 function shells.ensure(dispatcher, rules, schema, name)
   if not is_wanted(rules, rules:table(schema, name)) then return true end
-  return sync(dispatcher, rules, schema, name, {}).shell.is_shell == true
+  return shell_sync.run(through(dispatcher, rules), schema, name).shell.is_shell == true
 end
 
 local function has_part(description, name)
@@ -109,10 +51,10 @@ local function has_part(description, name)
   return false
 end
 
-local function creation(dispatcher, rules, plan, state)
+local function creation(access, plan, state)
   local name = quote.qualified(plan.creates.schema, plan.creates.name)
   local is_free = not state.node.schema and (state.shell.is_shell or not state.shell.schema)
-  local home = is_free and guards_home(dispatcher, rules.default_source)
+  local home = is_free and shell_sync.guards_home(access)
   if not home then return nil end
   -- A shell outlives nodes that were dropped without the engine.
   return shell_sql.on_shell(name, "DROP TABLE " .. name) .. shell_sql.execute(plan.shell.head)
@@ -138,10 +80,10 @@ function shells.before_ddl(route)
   local plan, session = route.plan --[[@as moonshard.DdlPlan]], assert(route.call.session)
   local dispatcher, rules, wanted = session.dispatcher, session.generation.rules, plan.shell
   if not (wanted and wanted.head) then return nil end
-  local states, entries, prepares = {}, {}, true
+  local access, states, entries, prepares = through(dispatcher, rules), {}, {}, true
   for _, item in ipairs(plan.items) do
-    states[item] = is_wanted(rules, item.table) and sync(dispatcher, rules, item.schema, item.name, {}) or nil
-    prepares = prepares and (not states[item] or can_prepare(states[item]))
+    states[item] = is_wanted(rules, item.table) and shell_sync.run(access, item.schema, item.name) or nil
+    prepares = prepares and (not states[item] or states[item].can_prepare)
   end
   for _, subject in ipairs(wanted.subjects) do
     local shell = states[subject.item].shell
@@ -151,7 +93,7 @@ function shells.before_ddl(route)
   end
   local step
   if plan.creates then
-    step = creation(dispatcher, rules, plan, states[plan.creates])
+    step = creation(access, plan, states[plan.creates])
   elseif entries[1] and wanted.joins_nodes then
     join_nodes(route, rules.default_source, wanted.head, table.concat(entries, ", "))
   elseif entries[1] then

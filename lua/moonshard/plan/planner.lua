@@ -4,6 +4,7 @@ local View = require "moonshard.sql.statement"
 local advisory_locks = require "moonshard.plan.analysis.advisory_locks"
 local conditions = require "moonshard.plan.analysis.conditions"
 local ddl = require "moonshard.plan.ddl"
+local do_block = require "moonshard.plan.do_block"
 local effects = require "moonshard.plan.analysis.effects"
 local errors = require "moonshard.util.errors"
 local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
@@ -181,7 +182,8 @@ local function plan_view(view, setting, request)
   if resolve.is_query(view.root) and not view.root.intoClause then return plan_query(context, request) end
   physical_names.check_definition(context)
   protected_columns.check_definition(context)
-  plan = passes.first_pass(context, request.decorator, "decorate_definition") or ddl.plan(context)
+  plan = passes.first_pass(context, request.decorator, "decorate_definition") or do_block.plan(context)
+    or ddl.plan(context)
   plan.once, plan.from_query = true, context.facts.from_query
   local defined = (view.root.tag == "CreateStmt" or view.root.tag == "AlterTableStmt") and view.root.relation
   plan.defines = defined and { schemaname = defined.schemaname, relname = defined.relname } or nil

@@ -70,12 +70,13 @@ function PLANNERS.DiscardStmt(_, node)
 end
 
 function PLANNERS.ConstraintsSetStmt(_, node)
-  if node.constraints then errors.refuse("SET CONSTRAINTS cannot name constraints: use SET CONSTRAINTS ALL") end
-  local command = "SET CONSTRAINTS ALL " .. (node.deferred and "DEFERRED" or "IMMEDIATE")
-  return { action = "set_constraints", command = command }
+  local mode, named = node.deferred and "DEFERRED" or "IMMEDIATE", {}
+  if not node.constraints then return { action = "set_constraints", command = "SET CONSTRAINTS ALL " .. mode } end
+  for i, name in ipairs(node.constraints) do named[i] = { schema = name.schemaname, name = name.relname } end
+  return { action = "set_constraints", constraints = named, value = mode }
 end
 
-local function argument_of(node)
+local function plain_argument(node)
   if node.tag == "TypeCast" and not node.typeName.typmods then
     local type_name = tree.builtin_name(node.typeName.names)
     if type_name == "text" or type_name == "bool" then node = node.arg end
@@ -84,26 +85,46 @@ local function argument_of(node)
   return node.tag == "A_Const" and (node.sval or node.boolval) and { text = constant(node) }
 end
 
-local function config_call(target)
+-- Each has the type of one argument of set_config, so that PostgreSQL converts the value, or fails, as it would there.
+local AS_ARGUMENT = { "pg_catalog.textcat(%s, '')", "pg_catalog.textcat(%s, '')", "pg_catalog.booleq(%s, true)" }
+
+local function config_call(view, target)
   local call = target.val
   if call.tag ~= "FuncCall" or tree.builtin_name(call.funcname) ~= "set_config" or #call ~= #call.funcname + 3 then
     return nil
   end
-  local found = { label = target.name or "set_config" }
+  local found, values = { label = target.name or "set_config" }, {}
   for i = 1, 3 do
-    found[i] = call.args and call.args[i] and argument_of(call.args[i])
-    if not found[i] then return nil end
+    local node = call.args and call.args[i]
+    if not node or node.tag == "NamedArgExpr" then return nil end
+    found[i], values[i] = plain_argument(node) or nil, AS_ARGUMENT[i]:format(view:text_of(view:span(node)))
   end
+  found.values = values
   return found
 end
 
+-- A call is evaluated only when those before it have run, since it may read their settings. Its query also holds the
+-- other calls' arguments, where they never run, so that it has all the statement's parameters.
+local function arguments_query(calls, own)
+  local list = { unpack(own.values) }
+  for _, call in ipairs(calls) do
+    for _, sql in ipairs(call ~= own and call.values or {}) do
+      list[#list + 1] = "CASE WHEN false THEN " .. sql .. " END"
+    end
+  end
+  return "SELECT " .. table.concat(list, ", ")
+end
+
 -- A select list of nothing but set_config calls is a run of SET statements.
-function PLANNERS.SelectStmt(_, node)
+function PLANNERS.SelectStmt(view, node)
   if not node.targetList or #node ~= #node.targetList then return nil end
   local calls = {}
   for i, target in ipairs(node.targetList) do
-    calls[i] = config_call(target)
+    calls[i] = config_call(view, target)
     if not calls[i] then return nil end
+  end
+  for _, call in ipairs(calls) do
+    call.query = not (call[1] and call[2] and call[3]) and arguments_query(calls, call) or nil
   end
   return { action = "set_config", calls = calls, once = true }
 end

@@ -13,6 +13,7 @@
 ---@field from_query? moonshard.FromQuery of DDL whose query the engine must run, or whose tables need shells
 ---@field changes_catalog? boolean
 ---@field texts? string[] of a script: its statements
+---@field trial? string of a DO block: see plan/do_block.lua
 ---@field opens_lists? boolean a decorator's pass that only marks the text, so that the next sees all of each list
 ---How it is routed:
 ---@field template? moonshard.Template the whole statement, for one node
@@ -72,7 +73,8 @@
 ---@field is_local? boolean
 ---@field chain? boolean AND CHAIN
 ---@field all? boolean DISCARD ALL
----@field calls? table[] of set_config: the arguments and label of each
+---@field calls? table[] of set_config: the label of each, and its arguments or a `query` that computes them
+---@field constraints? { schema: string?, name: string }[] those that SET CONSTRAINTS names
 
 ---@class moonshard.ExplainPlan: moonshard.Plan
 ---@field prefix string EXPLAIN and its options

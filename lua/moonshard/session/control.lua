@@ -1,8 +1,11 @@
 -- Runs the statements that act on the session, by PostgreSQL's rules for each state of a transaction block.
 local block = require "moonshard.session.block"
+local constraints = require "moonshard.session.constraints"
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
+local executions = require "moonshard.route.execution"
 local parse = require "moonshard.ffi.parse"
+local result = require "moonshard.pg.result"
 local set = require "moonshard.session.set"
 local settings = require "moonshard.pg.settings"
 local value = require "moonshard.util.value"
@@ -72,7 +75,12 @@ function ACTIONS.rollback_to(session, plan)
 end
 
 function ACTIONS.set_constraints(session, plan)
-  if session.block then block.command(session, plan.command) end
+  local dispatcher = session.dispatcher
+  if plan.constraints then
+    dispatcher:atomically(constraints.set, dispatcher, session.generation.rules, plan)
+  elseif session.block then
+    block.command(session, plan.command)
+  end
   return "SET CONSTRAINTS"
 end
 
@@ -112,27 +120,39 @@ function ACTIONS.show(session, plan)
     or dispatcher:run(units))[1]
 end
 
-local function config_change(call, params)
-  local texts = {}
-  for i, argument in ipairs(call) do texts[i] = argument.text or value.text(params[argument.param]) end
+local function arguments_of(config, call, run_statement)
+  local params, texts = call.request.params, {}
+  if not config.query then
+    for i = 1, 3 do texts[i] = config[i].text or value.text(params[config[i].param]) end
+    return texts
+  end
+  local request = { text = config.query, params = params, vars = call.vars, hint = call.hint }
+  local rows = result.raw((run_statement(executions.new(request, call.session)))).rows
+  if #rows ~= 1 then errors.refuse("the arguments of set_config cannot be a set of rows") end
+  for i = 1, 3 do texts[i] = value.text(rows[1][i]) end
+  return texts
+end
+
+local function config_change(texts)
   local name, wanted, is_local = texts[1], texts[2], BOOLEANS[(texts[3] or "f"):lower()]
   if not name or is_local == nil then errors.refuse("set_config needs a name, and true or false at its end") end
   local command = wanted and settings.call(name, wanted, true)
   return { name = name:lower(), value = wanted, command = command, is_local = is_local }
 end
 
-local function set_each(session, plan, params)
+local function set_each(session, plan, call, run_statement)
   local columns, row = {}, {}
-  for i, call in ipairs(plan.calls) do
-    columns[i], row[i] = { name = call.label, type = TEXT }, set.change(session, config_change(call, params))
+  for i, config in ipairs(plan.calls) do
+    columns[i] = { name = config.label, type = TEXT }
+    row[i] = set.change(session, config_change(arguments_of(config, call, run_statement)))
   end
   return cursor.of(columns, { row })
 end
 
-function ACTIONS.set_config(session, plan, params)
-  if session.block then return set_each(session, plan, params) end
+function ACTIONS.set_config(session, ...)
+  if session.block then return set_each(session, ...) end
   block.open(session)
-  local ok, answer = pcall(set_each, session, plan, params)
+  local ok, answer = pcall(set_each, session, ...)
   block.close(session, ok)
   if not ok then error(answer, 0) end
   return answer
@@ -161,12 +181,13 @@ local ENDS_FAILURE = { commit = true, rollback = true, rollback_to = true }
 
 ---@param call moonshard.Execution
 ---@param plan moonshard.SessionPlan
+---@param run_statement fun(call: moonshard.Execution): moonshard.Cursor
 ---@return moonshard.Cursor
-function control.run(call, plan)
+function control.run(call, plan, run_statement)
   local session = call.session --[[@as moonshard.Session]]
   if session.block and not ENDS_FAILURE[plan.action] then session.dispatcher.transaction:check_usable() end
   check_has_effect(session, call, plan)
-  local answer = ACTIONS[plan.action](session, plan, call.request.params)
+  local answer = ACTIONS[plan.action](session, plan, call, run_statement)
   return type(answer) == "string" and cursor.empty(answer) or answer
 end
 

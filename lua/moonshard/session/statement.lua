@@ -8,6 +8,7 @@ local consistent_read = require "moonshard.exec.consistent_read"
 local control = require "moonshard.session.control"
 local cursor = require "moonshard.pg.cursor"
 local ddl = require "moonshard.exec.ddl"
+local do_block = require "moonshard.session.do_block"
 local dynamic_nodes = require "moonshard.exec.catalog.dynamic_nodes"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
@@ -243,6 +244,9 @@ local function try(attempt)
     attempt.suspects = routing_suspects(call, route)
     return false, failure
   end
+  if route.plan.trial then
+    return true, do_block.run(call, route.plan --[[@as moonshard.DoBlockPlan]], statement.run), route.call
+  end
   if route.tier == "script" then return true, script.run(call, route.plan.texts, statement.run) end
 
   local changed, source = stored_code.find_change(dispatcher, route, now, attempt.nodes_differ)
@@ -256,7 +260,7 @@ local function try(attempt)
   if dispatcher.pools.replica_sets then own_writes.note(session, route.plan) end
   local kind = route.plan.kind
   if kind == "session" then
-    return true, control.run(route.call, route.plan --[[@as moonshard.SessionPlan]]), route.call
+    return true, control.run(route.call, route.plan --[[@as moonshard.SessionPlan]], statement.run), route.call
   end
   if kind == "empty" then return true, cursor.empty(""), route.call end
   if kind ~= "ddl" then return run_checked(attempt, route, now) end

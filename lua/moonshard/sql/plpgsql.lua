@@ -11,6 +11,7 @@ local plpgsql = {}
 
 ---@class moonshard.PlpgsqlBody
 ---@field statements string[]
+---@field stops table<integer, integer> for those that are commands: the offset just after the semicolon
 ---@field dynamic? boolean it has EXECUTE
 ---@field may_return_null? boolean some RETURN gives something else than NEW or OLD
 ---@field row_copies moonshard.RowCopy[]
@@ -92,6 +93,7 @@ function Reader:command(first, stop)
     sql = sql .. self:between(after, stop)
   end
   if self:at(first) == "execute" then self.body.dynamic = true else table.insert(self.body.statements, sql) end
+  self.body.stops[#self.body.statements] = self.tokens.stop[stop] or #self.text
 end
 
 -- Each reads the statement that starts at token `i` and has its next semicolon at `stop`.
@@ -215,7 +217,7 @@ end
 ---@param text string
 ---@return moonshard.PlpgsqlBody
 function plpgsql.read(text)
-  local body = { statements = {}, row_copies = {} }
+  local body = { statements = {}, stops = {}, row_copies = {} }
   local reader = setmetatable({ text = text, tokens = parse.tokens(text), body = body }, Reader)
   local i = 1
   while i <= reader.tokens.n do i = math.max(reader:statement(i), i) + 1 end

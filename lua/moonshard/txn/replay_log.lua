@@ -46,4 +46,12 @@ function replay_log.limit_waits(connection, milliseconds, keeps_snapshot)
   connection:queue((keeps_snapshot and LIMIT_WAITS_BLINDLY or LIMIT_WAITS):format(milliseconds))
 end
 
+---An entry that does nothing. It says that SET CONSTRAINTS has named a constraint, until a savepoint undoes that.
+---@param name string the constraint's, on a node
+---@param mode string "DEFERRED" or "IMMEDIATE"
+---@return string comment
+function replay_log.constraint_note(name, mode)
+  return ("/* %s %s */"):format(mode, (name:gsub("%W", function(byte) return ("_%02x"):format(byte:byte()) end)))
+end
+
 return replay_log

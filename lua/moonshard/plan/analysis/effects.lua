@@ -6,7 +6,7 @@ local effects = {}
 
 local SEQUENCE = "%s depends on which pooled connection it meets: use RETURNING"
 local REFUSED = {
-  set_config = "%s is supported only in a SELECT of nothing else, with constants or parameters: use that, or SET",
+  set_config = "%s is supported only in a SELECT of nothing else, with no FROM: use that, or SET",
   setseed = "%s would stay on a pooled connection",
   currval = SEQUENCE, lastval = SEQUENCE,
 }

@@ -87,7 +87,7 @@ function routines.apply(plan, code)
 end
 
 ---Finds the one data source that can run a DO block or a procedure.
----@param draft moonshard.Draft
+---@param draft moonshard.Draft|moonshard.Context
 ---@param node moonshard.Node
 ---@return string source
 function routines.source_of_block(draft, node)

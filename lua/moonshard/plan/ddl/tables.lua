@@ -7,6 +7,7 @@ local foreign_keys = require "moonshard.plan.ddl.foreign_keys"
 local index_uses = require "moonshard.plan.ddl.index_uses"
 local neighbours = require "moonshard.plan.ddl.neighbours"
 local refusals = require "moonshard.plan.ddl.refusals"
+local widening = require "moonshard.plan.ddl.widening"
 
 local tables = {}
 
@@ -61,7 +62,7 @@ function COMMANDS.AT_DropColumn(_, subject, command)
 end
 
 function COMMANDS.AT_AlterColumnType(draft, subject, command)
-  columns.check_change(subject, command.name, "retype")
+  if not widening.moves_no_row(draft, subject, command) then columns.check_change(subject, command.name, "retype") end
   columns.check_filling(draft, subject, command.name, command.def.raw_default)
 end
 

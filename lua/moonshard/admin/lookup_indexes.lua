@@ -13,7 +13,6 @@ local metadata = require "moonshard.pg.metadata"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
 local triggers = require "moonshard.exec.lookup_index.triggers"
-local trust = require "moonshard.exec.trust"
 
 local lookup_indexes = {}
 
@@ -117,7 +116,8 @@ end
 
 local function create_table(dispatcher, source)
   local controls = control_pool.new(dispatcher.pools, dispatcher.deadline, {})
-  return controls:run(controls.on_source, controls, source, metadata.create, entries.TABLE)
+  controls:run(controls.on_source, controls, source, metadata.create, entries.TABLE)
+  return entries.locate(dispatcher, source, true)
 end
 
 ---@return integer rows
@@ -184,7 +184,6 @@ end
 ---@field schema? string where to look for the tables, in place of the search path
 ---@field say fun(line: string)
 
----@return boolean has_built
 local function update_table(session, logical, relation, options)
   local dispatcher, is_kept, wanted, is_listed = session.dispatcher, {}, {}, {}
   for _, rule in ipairs(logical.lookup_indexes or {}) do
@@ -207,7 +206,6 @@ local function update_table(session, logical, relation, options)
     options.say(("%s.%s: built, with %d %s"):format(logical.name, index.rule.column, count,
       count == 1 and "entry" or "entries"))
   end
-  return wanted[1] ~= nil
 end
 
 local function update_all(session, options)
@@ -217,13 +215,13 @@ local function update_all(session, options)
   if not (taken and taken[1].is_taken) then
     errors.raise("wrong_state", "%s", message or "another `moonshard index` is running on these databases")
   end
-  local live, has_built, exists = introspect.catalog(dispatcher, rules, catalog.new()), false, {}
+  local live, exists = introspect.catalog(dispatcher, rules, catalog.new()), {}
   -- A name with capitals may have been created folded or as written.
   for _, logical in ipairs(rules.spellings) do
     local relation = logical.kind == "sharded" and live:get(logical.schema, logical.name)
     if relation then
       exists[logical.name:lower()] = true
-      has_built = update_table(session, logical, relation, options) or has_built
+      update_table(session, logical, relation, options)
     end
   end
   for _, rule in ipairs(rules.lookup_indexes or {}) do
@@ -231,8 +229,6 @@ local function update_all(session, options)
       errors.raise("undefined_table", 'table "%s" does not exist: create it before its lookup index', rule.table.name)
     end
   end
-  -- Hosts that found no table of entries a moment ago look again by then.
-  if has_built then trust.wait_out(dispatcher.pools.host) end
 end
 
 ---@param engine moonshard.Engine

@@ -4,6 +4,7 @@ local add_column = require "moonshard.exec.add_column"
 local attempt = require "moonshard.exec.locks.attempt"
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
+local lookup_upkeep = require "moonshard.exec.lookup_index.upkeep"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local quote = require "moonshard.sql.quote"
 local record_statements = require "moonshard.exec.record.statements"
@@ -94,6 +95,10 @@ local function run(route)
   return answer
 end
 
+local function run_with_upkeep(route)
+  return route.plan.changes_lookup_indexes and lookup_upkeep.run(route, run) or run(route)
+end
+
 ---@param route moonshard.Route
 ---@return moonshard.Cursor
 function ddl.run(route)
@@ -105,7 +110,7 @@ function ddl.run(route)
   session.dispatcher:unlock_streams()
   local guarded = record_statements.before_ddl(session, plan)
   local options = { guarded = guarded, leaves_session_state = plan.leaves_session_state or plan.changes_catalog }
-  local ok, answer = session.dispatcher:try_with(options, run, route)
+  local ok, answer = session.dispatcher:try_with(options, run_with_upkeep, route)
   if plan.changes_catalog and open then
     open.schema_cache = SchemaCache.new(engine.rules)
   elseif plan.changes_catalog then

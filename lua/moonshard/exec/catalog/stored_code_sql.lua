@@ -2,6 +2,8 @@
 -- and `age`, the seconds by which the transaction's snapshot may be behind.
 local view_sql = require "moonshard.exec.catalog.view_sql"
 
+local stamps = require "moonshard.exec.catalog.stamps"
+
 local queries = {}
 
 local function as_json(rows)
@@ -44,7 +46,8 @@ SELECT 'trigger' AS kind, tgname::pg_catalog.text AS name,
       CASE WHEN tgtype & 16 > 0 THEN 'update' END, CASE WHEN tgtype & 32 > 0 THEN 'truncate' END) END AS events,
   tgtype & 3 = 3 AND NOT cascaded AS before_row, tgtype & 64 > 0 AS instead,
   pg_catalog.array_remove(ARRAY[tgoldtable, tgnewtable], NULL) AS transition_tables
-FROM reached JOIN pg_catalog.pg_trigger g ON tgrelid = reached.oid WHERE NOT tgisinternal AND tgenabled <> 'D'
+FROM reached JOIN pg_catalog.pg_trigger g ON tgrelid = reached.oid
+WHERE ]] .. stamps.is_users_trigger .. [[ AND tgenabled <> 'D'
 UNION ALL
 SELECT CASE ev_type WHEN '1' THEN 'view' ELSE 'rule' END, rulename,
   CASE ev_type WHEN '1' THEN pg_catalog.pg_get_viewdef(ev_class) ELSE pg_catalog.pg_get_ruledef(w.oid) END,

@@ -3,6 +3,7 @@ local array = require "moonshard.sql.array"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
 local spool = require "moonshard.exec.spool"
+local stamps = require "moonshard.exec.catalog.stamps"
 
 local modifying_cte = { atomic = true }
 
@@ -12,7 +13,8 @@ local modifying_cte = { atomic = true }
 local TRIGGERS = [[
 WITH assigned (columns) AS (SELECT ARRAY(SELECT attnum FROM pg_catalog.pg_attribute
   WHERE attrelid = $1::pg_catalog.regclass AND (attname = ANY ($3) OR attgenerated <> '' AND $3 <> '{}')))
-SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = $1::pg_catalog.regclass AND NOT tgisinternal
+SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = $1::pg_catalog.regclass AND ]] .. stamps.is_users_trigger .. [[
+
 UNION ALL
 SELECT FROM pg_catalog.pg_rewrite WHERE ev_class = $1::pg_catalog.regclass
 UNION ALL

@@ -73,7 +73,7 @@ local function check_actions(subject, target, constraint, key)
   end
   for _, name in ipairs(placement.of(subject.table).columns) do
     local position = index_of(key.columns, name)
-    -- An UPDATE cannot move the referenced row to another node, so cascading its new key cannot misplace this row.
+    -- If the referenced row moves to another node, this row follows it, so cascading its new key cannot misplace it.
     local stays = target.table.nodes[2] and index_of(placement.of(target.table).columns, key.referenced[position])
       or follows_tie(subject.table, target.table, key)
     local on_update = OVERWRITES[constraint.fk_upd_action] or (constraint.fk_upd_action == CASCADE and not stays)

@@ -9,6 +9,7 @@ local effects = require "moonshard.plan.analysis.effects"
 local errors = require "moonshard.util.errors"
 local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
 local insert = require "moonshard.plan.dml.insert"
+local lookup_indexes = require "moonshard.plan.analysis.lookup_indexes"
 local modify = require "moonshard.plan.dml.modify"
 local modifying_cte = require "moonshard.plan.dml.modifying_cte"
 local parent_lookup = require "moonshard.plan.dml.parent_lookup"
@@ -168,6 +169,7 @@ local function plan_query(context, request)
   plan.written = kind ~= read and written_relations(view) or nil
   routines.apply(plan, code)
   advisory_locks.apply(context, plan, code.advisory_locks)
+  lookup_indexes.apply(context, plan)
   plan.by_position = inserts and not view.root.cols or nil
   -- The short path for points reads no hint.
   if physical then plan.physical, plan.point = physical, nil end
@@ -185,6 +187,7 @@ local function plan_view(view, setting, request)
   plan = passes.first_pass(context, request.decorator, "decorate_definition") or do_block.plan(context)
     or ddl.plan(context)
   plan.once, plan.from_query = true, context.facts.from_query
+  lookup_indexes.apply_to_definition(context, plan)
   local defined = (view.root.tag == "CreateStmt" or view.root.tag == "AlterTableStmt") and view.root.relation
   plan.defines = defined and { schemaname = defined.schemaname, relname = defined.relname } or nil
   return plan

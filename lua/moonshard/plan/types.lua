@@ -25,6 +25,7 @@
 ---@field always_distributed? boolean it needs operators even if one node has all its rows
 ---@field shares_params? boolean a parameter is used twice, so its rows cannot simply be split
 ---@field reads_clock? boolean a default that it takes reads the transaction's time
+---@field indexed_read? moonshard.IndexedRead a lookup index can tell its nodes
 ---@field grows? boolean one of its tables may have more nodes than the rules list
 ---@field physical? string the refusal for a call without a source hint: it names a physical table
 ---@field sequence_source? string the data source of the sequences and advisory locks that it uses
@@ -41,6 +42,7 @@
 ---What it does besides giving rows:
 ---@field locks? boolean
 ---@field advisory_locks? table<string, true> their kinds: "transaction", "session", "session_in_code" or "release"
+---@field changes_lookup_indexes? boolean
 ---@field may_write? boolean
 ---@field runs_user_code? boolean a function or a trigger
 ---@field leaves_session_state? boolean

@@ -17,6 +17,8 @@ local hidden_triggers = require "moonshard.exec.catalog.hidden_triggers"
 local introspect = require "moonshard.exec.catalog.introspect"
 local key_check = require "moonshard.exec.encryption.key_check"
 local materialize = require "moonshard.session.materialize"
+local lookup_read = require "moonshard.exec.lookup_index.read"
+local lookup_upkeep = require "moonshard.exec.lookup_index.upkeep"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local newer_syntax = require "moonshard.exec.newer_syntax"
 local operators = require "moonshard.exec.operators"
@@ -125,6 +127,9 @@ end
 -- After SET default_transaction_isolation and the like, even a lone statement needs a BEGIN that carries the modes.
 local function execute_in_session_modes(route)
   local dispatcher = route.call.session.dispatcher
+  if route.plan.changes_lookup_indexes then return lookup_upkeep.run(route, execute_or_explain) end
+  local looked_up = route.plan.indexed_read and lookup_read.try(route, execute)
+  if looked_up then return looked_up end
   if consistent_read.applies(route) then return consistent_read.run(route, execute_or_explain) end
   if dispatcher.transaction or not (dispatcher.settings.modes or consistent_read.needs_transaction(route)) then
     return execute_or_explain(route)

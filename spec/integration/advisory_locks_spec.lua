@@ -1,5 +1,7 @@
 -- An advisory lock has one holder across the data sources, and lasts as long as it would on one server.
+local Engine = require "moonshard.engine"
 local blocked = require("spec.support.contention").blocked
+local config = require "moonshard.config"
 local host = require "moonshard.standalone.host"
 local sessions = require "spec.support.sessions"
 
@@ -134,6 +136,32 @@ describe("advisory locks", function()
     assert.matches("advisory locks", (select(2, a:query "SELECT name FROM customer WHERE id = 1")))
     a:close()
     assert.equal("1", column(a, "SELECT 1"))
+  end)
+
+  it("are refused, as are locks on broadcast rows, on a host with another default source", function()
+    local LOCK_STATES = "SELECT FROM state FOR UPDATE"
+    local function try_on_other_host(sql)
+      local rules = config.load "spec/fixtures/rules.yaml"
+      for _, source in ipairs(rules.sources) do
+        source.host, source.port, source.user = w.server.host, w.server.port, w.server.user
+        source.password, source.database = w.server.password, w.engine.rules.source_named[source.name].database
+      end
+      rules.default_source = "ds_1"
+      local engine = Engine.new(rules, host, {})
+      local _, message, sqlstate = engine:query(sql)
+      engine:close()
+      return sqlstate or "ok", message
+    end
+    assert.is_true(is_free(7))
+    for _, sql in ipairs { "SELECT pg_try_advisory_xact_lock(7)", LOCK_STATES } do
+      local sqlstate, message = try_on_other_host(sql)
+      assert.equal("0A000", sqlstate)
+      assert.matches('make "ds_0" the default', message)
+    end
+    assert.equal("ok", (try_on_other_host "SELECT FROM state"))
+    w:on("ds_0", "DROP TABLE moonshard.lock_source_v1")
+    assert.equal("ok", (try_on_other_host(LOCK_STATES)))
+    w:on("ds_1", "DROP TABLE moonshard.lock_source_v1")
   end)
 
   it("of a session are refused by engine:query", function()

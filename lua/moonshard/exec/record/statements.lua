@@ -2,6 +2,7 @@
 local catalog = require "moonshard.catalog"
 local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
+local lock_source = require "moonshard.exec.record.lock_source"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local notices = require "moonshard.exec.locks.notices"
 
@@ -49,6 +50,7 @@ end
 ---@return moonshard.TableUse[]? guarded for the dispatcher's options
 function statements.before(route, now)
   local session, uses = route.call.session --[[@as moonshard.Session]], route.plan.uses
+  if lock_source.is_needed(route) then lock_source.check(session) end
   if not (uses and uses[1]) then return end
   local guard, dispatcher = session.generation.records, session.dispatcher
   if route.units and route.units[1] and not route.distributed then

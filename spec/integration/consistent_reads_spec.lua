@@ -22,6 +22,8 @@ rules:
       shardingStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: by_id}}
   shardingAlgorithms:
     by_id: {type: MOD, props: {sharding-count: 4}}
+- !BROADCAST
+  tables: [rate]
 ]]
 local TOTAL = "SELECT sum(balance) FROM account"
 local TWO_STEPS = "SELECT (SELECT sum(balance) FROM account WHERE id IN (0, 2)) + sum(balance) FROM account "
@@ -63,6 +65,11 @@ describe("a consistent read", function()
     while w:on(source, sql, { relation }).count == 0 do host.sleep(0.005) end
   end
 
+  local function await_end(connection)
+    local sql = "SELECT FROM pg_stat_activity WHERE pid = " .. connection:pid()
+    while w:on("ds_0", sql).count > 0 do host.sleep(0.02) end
+  end
+
   local function transfer(from, to)
     assert(w.engine:query(("UPDATE account SET balance = balance + CASE id WHEN %d THEN -1 ELSE 1 END "
       .. "WHERE id IN (%d, %d)"):format(from, from, to)))
@@ -82,6 +89,8 @@ describe("a consistent read", function()
     w = world.new { rules = RULES, setup = {
       "CREATE TABLE account (id int PRIMARY KEY, balance int)",
       "INSERT INTO account VALUES (0, 100), (1, 100), (2, 100), (3, 100)",
+      "CREATE TABLE rate (percent int)",
+      "INSERT INTO rate VALUES (5)",
     } }
   end)
   before_each(function() opened = {} end)
@@ -169,6 +178,44 @@ describe("a consistent read", function()
       assert(session:raw "COMMIT")
     end)
   end
+
+  describe("whose process pauses while it holds the gates", function()
+    -- Once the gates are held, waits for a server to hang up.
+    local function pause_once()
+      local hold = gate.hold
+      finally(function() gate.hold = hold end)
+      function gate.hold(pools, branches, ...)
+        gate.hold = hold
+        hold(pools, branches, ...)
+        await_end(branches[1].connection)
+      end
+      return function() return gate.hold == hold end
+    end
+
+    it("starts again if it is a write outside a transaction", function()
+      local has_paused = pause_once()
+      assert.equal("400", column(w.session,
+        "UPDATE account SET balance = balance WHERE id = 0 RETURNING (" .. TOTAL .. ")"))
+      assert.is_true(has_paused())
+    end)
+
+    it("fails with 40001 if its transaction is lost", function()
+      local session = new_session()
+      assert(session:raw "BEGIN; UPDATE account SET balance = balance WHERE id IN (0, 1)")
+      pause_once()
+      assert.equal("40001", column(session, TOTAL))
+    end)
+  end)
+
+  it("leaves the user's own idle timeout as it is", function()
+    local session = new_session()
+    assert(session:raw "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '1h'")
+    assert.equal("400", column(session, TOTAL))
+    local connection = session.dispatcher.transaction.branch_on.ds_0.connection
+    run(connection, "SET LOCAL idle_in_transaction_session_timeout = 1")
+    await_end(connection)
+    assert.equal("25P03", column(session, "SELECT balance FROM account WHERE id = 0"))
+  end)
 
   it("serves a role that may only read", function()
     local role = "reader_" .. random.uuid(4, false)

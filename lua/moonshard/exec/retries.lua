@@ -83,10 +83,10 @@ local RETRIES = {
       return attempt.can_move and (failure.sqlstate:find "^08" or failure.sqlstate:find "^57P")
     end },
 
-  -- A commit got in between a read's snapshots, or a table was rewritten after them.
+  -- A commit got in between a read's snapshots, a table was rewritten after them, or the process paused at a gate.
   { scope = "statement", times = ONCE_PER_STEP,
     when = function(failure, attempt)
-      return attempt.options and attempt.options.snapshots and snapshot.is_stale(failure)
+      return attempt.options and (failure.lost_snapshot or attempt.options.snapshots and snapshot.is_stale(failure))
     end,
     prepare = function(attempt)
       snapshot.distrust(attempt.call.session.dispatcher.pools)

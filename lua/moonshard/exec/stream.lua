@@ -1,6 +1,7 @@
 -- The cursors of one streamed statement, which fail together. It also frees the connections of abandoned streams.
 local errors = require "moonshard.util.errors"
 local feed = require "moonshard.exec.stream.feed"
+local snapshot = require "moonshard.txn.snapshot"
 
 local stream = {}
 
@@ -88,6 +89,7 @@ function Stream:attempt(fn, ...)
   self.working = false
   if ok then return outcome end
   if self.transaction then self.transaction.failed = true end
+  outcome = snapshot.explain(outcome)
   self:abort(outcome)
   error(outcome, 0)
 end

@@ -9,7 +9,7 @@ local channel = {}
 -- The lexer and every quoted value assume these.
 channel.REQUIRED_SETTINGS = { client_encoding = "UTF8", standard_conforming_strings = "on" }
 
-local INVALID_TEXT = "22P02"
+local INVALID_TEXT, IDLE_TOO_LONG = "22P02", "25P03"
 local SORTS_AS_UTF8 = { UTF8 = true, SQL_ASCII = true, LATIN1 = true }
 
 -- A buffer that grew past this is freed after use, so that idle connections stay small.
@@ -43,6 +43,7 @@ local SLOW_SECONDS = 1
 ---@field on_slow? fun(seconds: number) is called by the waiting coroutine after each second in which nothing arrived,
 ---with the length of that silence; and with 0 while a send is blocked. It must not wait. It may
 ---end the round trip with `fail`.
+---@field holds_gate? fun(): boolean the idle timeout in force is that of a commit gate, and not the user's
 ---@field secured? boolean
 ---@field must_stay_standby? boolean it serves as a replica
 ---@field received integer bytes since the last send, or since a part of a reply was handed on
@@ -104,6 +105,10 @@ function Channel:server_error(body)
   end
   if (fields.V or fields.S) == "ERROR" then return failure end
   self:close()
+  if fields.C == IDLE_TOO_LONG and self.holds_gate and self.holds_gate() then
+    failure = errors.new(errors.sqlstate.serialization_failure, "taking a consistent snapshot took too long; try again")
+    failure.source, failure.lost_snapshot = self.source, true
+  end
   failure.message = ('data source "%s": %s'):format(self.source, failure.message)
   failure.unanswered = self.unanswered and failure.sqlstate:find "^57P" ~= nil
   error(failure, 0)

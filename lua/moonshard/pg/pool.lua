@@ -225,16 +225,10 @@ local function on_slow(self, connection, seconds)
   if self.events.slow then self.events.slow(connection) end
 end
 
-local function on_blocked_send(self, connection)
-  if self.events.slow then self.events.slow(connection) end
-  return self.watchdog:on_blocked_send(self)
-end
-
 local function open(self, lease)
   if self.closed then errors.raise("wrong_state", 'data source "%s": the engine is closed', self.source.name) end
   local connect = self.events.connect
   local connection = connect and connect(self.source, lease) or connections.open(self.source, self.host, lease)
-  function connection.channel.on_blocked_send() return on_blocked_send(self, connection) end
   function connection.channel.on_slow(seconds) on_slow(self, connection, seconds) end
   return self.events.opened and inspected(connection, lease, self.events.opened) or connection
 end

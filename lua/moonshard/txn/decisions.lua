@@ -99,11 +99,13 @@ function decisions.read_participant(participant)
   return participant:match "^([^:]+):(.*)$"
 end
 
+local function lacks_privilege(failure)
+  return errors.is(failure) and failure.sqlstate == NO_PRIVILEGE
+end
+
 -- The same commit needs the gate next, so the administrator gets the SQL for both at once.
 local function with_gate(failure, location)
-  if errors.is(failure) and failure.sqlstate == NO_PRIVILEGE then
-    failure.message = failure.message .. " " .. gate.setup_sql(location.schema)
-  end
+  if lacks_privilege(failure) then failure.message = failure.message .. " " .. gate.setup_sql(location.schema) end
   return failure
 end
 
@@ -127,9 +129,8 @@ end
 ---@return moonshard.CommitFacts
 function decisions.create(control)
   local ok, failure = pcall(metadata.create, control, TABLE)
-  if not ok then error(errors.is(failure) and failure.sqlstate == NO_PRIVILEGE
-    and with_gate(failure, metadata.find(control, TABLE)) or failure, 0) end
-  return decisions.read_facts(control)
+  if ok then return decisions.read_facts(control) end
+  error(lacks_privilege(failure) and with_gate(failure, metadata.find(control, TABLE)) or failure, 0)
 end
 
 ---Whether a transaction that has prepared a branch is committed. The decider inserted its decision row before that,

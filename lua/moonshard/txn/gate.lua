@@ -26,6 +26,8 @@ local NO_PRIVILEGE, LOCK_TIMED_OUT, READ_ONLY = "42501", "55P03", "25006"
 local WAIT_MILLISECONDS, FIRST_PAUSE, LONGEST_PAUSE = 200, 0.01, 0.5
 -- The server hangs up on a reader that holds the gate this long: its process has paused, or another source is stuck.
 local HOLD_MILLISECONDS = 1500
+local STILL_COMMITTING = 'data source "%s": a transaction is still committing there, so no consistent snapshot can be '
+  .. "taken; if its process has died, `moonshard recover` ends it"
 
 ---What this process knows of one server's gate.
 ---@class moonshard.Gate
@@ -177,6 +179,12 @@ end
 ---@field begin string is run first, on a connection that is not in a transaction
 ---@field on_version fun(known: moonshard.Gate, reply: moonshard.Reply) gets the version, whose query takes the snapshot
 
+-- The next round trip lets go of the gate, and so brings back the user's own idle timeout.
+local function note_held(connection)
+  local completed = connection.completed
+  function connection.channel.holds_gate() return connection.completed == completed end
+end
+
 ---@return any failure
 ---@return integer tried how many of the branches were asked
 local function try_to_hold(pools, branches, gates, start)
@@ -186,6 +194,7 @@ local function try_to_hold(pools, branches, gates, start)
     if start then commands[#commands + 1] = gate.version_sql(known) end
     local failure, reply = run(pools, branch, commands)
     if failure then return failure, i end
+    note_held(branch.connection)
     if start then start.on_version(known, reply) end
   end
   return nil, #branches
@@ -223,13 +232,13 @@ function gate.hold(pools, branches, gates, start, seconds)
   while true do
     local failure, tried = try_to_hold(pools, sorted, gates, start)
     if not failure then return end
+    ---@cast failure moonshard.Error
     if not errors.is(failure) or failure.sqlstate ~= LOCK_TIMED_OUT then
       error(explain(failure, gates[sorted[tried]]), 0)
     end
     stand_aside(pools, table.move(sorted, 1, tried, 1, {}), start)
     if host.now() - started >= (seconds or sorted[tried].pool.source.pool.connect_timeout) then
-      failure.message = ('data source "%s": a transaction is still committing there, so no consistent snapshot can be '
-        .. "taken; if its process has died, `moonshard recover` ends it"):format(sorted[tried].source)
+      failure.message = STILL_COMMITTING:format(sorted[tried].source)
       error(failure, 0)
     end
     -- The holder may be a prepared transaction whose coordinator has died.

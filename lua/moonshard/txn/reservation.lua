@@ -109,12 +109,13 @@ function reservation.take(transaction, wanted)
     if ok then return end
     transaction:drop_reserved()
     if not errors.is(failure) then error(failure, 0) end
+    ---@cast failure moonshard.Error
     local is_stale = snapshot.is_stale(failure)
     if is_stale then snapshot.distrust(pools) end
     if transaction.branches[1] or try >= MOST_TRIES + #wanted or failure.sqlstate == errors.sqlstate.timeout
       or not (is_stale or failure.can_retry or leave_out(wanted, left_out, progress.source or failure.source, failure)
         or failure.unanswered) then
-      error(is_stale and snapshot.explain(failure) or failure, 0)
+      error(snapshot.explain(failure), 0)
     end
   end
 end

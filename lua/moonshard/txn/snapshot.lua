@@ -14,7 +14,7 @@ local snapshot = {}
 
 -- A failed assertion costs a round trip and a line in the server's log, so it is risked only after this long a lull.
 local QUIET_SECONDS = 0.25
-local HELD_TOO_LONG, NO_SUCH_TABLE, NO_SUCH_SCHEMA = "25P03", "42P01", "3F000"
+local NO_SUCH_TABLE, NO_SUCH_SCHEMA = "42P01", "3F000"
 
 local MARK = "moonshard: the snapshot must be taken again"
 local FAIL_IF = "SELECT WHERE (CASE WHEN %s THEN '" .. MARK .. "' ELSE 'f' END)::pg_catalog.bool"
@@ -185,7 +185,7 @@ end
 function snapshot.is_stale(failure)
   if not (errors.is(failure) and failure.source) then return false end
   local sqlstate, message = failure.sqlstate, failure.message
-  return sqlstate == HELD_TOO_LONG or message:find(MARK, 1, true) ~= nil
+  return failure.lost_snapshot or message:find(MARK, 1, true) ~= nil
     or sqlstate == NO_SUCH_TABLE and message:find("gate_v1", 1, true) ~= nil
     or sqlstate == NO_SUCH_SCHEMA and message:find("moonshard", 1, true) ~= nil
 end
@@ -196,13 +196,17 @@ function snapshot.distrust(pools)
   for _, pool in pairs(pools.named) do gate.forget(pool) end
 end
 
----@param failure moonshard.Error a stale one that is not retried
----@return moonshard.Error
+---@param failure any
+---@return any failure 40001 in place of a stale one, and still stale; any other as it is
 function snapshot.explain(failure)
-  -- The other kinds can be the user's own, such as a transaction that was idle for too long.
-  if not (failure.message:find(MARK, 1, true) or failure.message:find("gate_v1", 1, true)) then return failure end
-  return errors.new(errors.sqlstate.serialization_failure,
+  -- A missing schema can be the user's own.
+  if not snapshot.is_stale(failure) or failure.lost_snapshot or failure.sqlstate == NO_SUCH_SCHEMA then
+    return failure
+  end
+  local explained = errors.new(errors.sqlstate.serialization_failure,
     ('data source "%s": could not keep a consistent snapshot; try again'):format(failure.source))
+  explained.source, explained.lost_snapshot = failure.source, true
+  return explained
 end
 
 return snapshot

@@ -158,6 +158,28 @@ describe("the logical catalog", function()
       { failure.detail, failure.reported.t, failure.reported.n })
   end)
 
+  it("lists physical tables only under a source hint", function()
+    for _, sql in ipairs {
+      "SELECT table_name FROM information_schema.tables WHERE table_schema = 'public' OR table_name = 't_doc_0'",
+      "SELECT relname, count(*) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace AND nspname = 'public' "
+        .. "GROUP BY c.oid ORDER BY 1",
+      "SELECT t.tablename, indexname FROM pg_tables t LEFT JOIN pg_indexes USING (tablename) WHERE tablename ~ '^t_'",
+      "SELECT EXISTS (SELECT FROM pg_catalog.pg_indexes WHERE pg_catalog.pg_indexes.tablename = 't_acct_0')",
+    } do
+      assert(w:same(sql))
+    end
+    local sql = "SELECT tablename FROM pg_tables WHERE tablename = 't_acct_0'"
+    assert.same({}, w.session:raw(sql).rows)
+    w.session:hint { source = "ds_0" }
+    finally(function() w.session:hint() end)
+    assert.same({ { "t_acct_0" } }, w.session:raw(sql).rows)
+  end)
+
+  it("refuses a partitioned sharded table", function()
+    w:same "DROP TABLE t_doc"
+    assert.equal("0A000", select(3, w.session:raw "CREATE TABLE t_doc (tenant int, n int) PARTITION BY LIST (n)"))
+  end)
+
   it("refuses to give a shell's size as the table's", function()
     assert.equal("0A000", select(3, w.session:raw "SELECT pg_table_size('t_acct')"))
     assert(w.session:raw "SELECT pg_table_size('t_plan')")

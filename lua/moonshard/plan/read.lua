@@ -1,5 +1,5 @@
 -- Plans a SELECT: first as the whole text on one node, and only when a call needs more, for many.
-local catalog_queries = require "moonshard.plan.analysis.catalog_queries"
+local catalog_queries = require "moonshard.plan.catalog_queries"
 local distributed = require "moonshard.plan.distributed"
 local inputs = require "moonshard.plan.distributed.inputs"
 local point = require "moonshard.plan.point"
@@ -11,11 +11,12 @@ local read = {}
 ---@param context moonshard.Context
 ---@return moonshard.Plan
 function read.plan(context)
+  local refusal = catalog_queries.prepare(context)
   local tables, whole = context.facts.conditions, template.whole(context)
   local locks = inputs.locks_rows(context.statement.query) or nil
   local plan = { kind = "read", tables = tables, template = whole, locks = locks }
   plan.sequence_source = sequences.source(context, context.statement.query)
-  plan.physical = catalog_queries.prepare(context)
+  plan.physical = refusal
   plan.point = not (plan.sequence_source or plan.physical) and point.of(tables, whole) or nil
   plan.types_hold = plan.point and point.binds_only_integers(plan.point, context.statement) or nil
   return plan

@@ -19,7 +19,9 @@ local function is_exposed(part, item)
     or (part.join ~= "left" and is_exposed(part.right, item))
 end
 
-local function fits_where(item)
+---@param item moonshard.Item
+---@return boolean
+function restriction.fits_where(item)
   if item.query.kind == "merge" then return false end
   for _, part in ipairs(item.query.from) do
     if is_exposed(part, item) then return true end
@@ -121,7 +123,7 @@ function restriction.add(context, item, predicate)
   end
   require_own_name(item)
   if query.parent then bind_alike(context, item, predicate) end
-  local holder = fits_where(item) and query or item
+  local holder = restriction.fits_where(item) and query or item
   local open = context.restrictions[holder]
   local added = { open and " AND (" or "(", unpack(predicate) }
   added[#added + 1] = ")"

@@ -33,6 +33,10 @@ end
 function tables.CreateStmt(draft, node)
   refusals.check_lasting(node.relation)
   local subject, defined, is_complete = draft:on_table(node.relation), {}, not node.ofTypename
+  if node.partspec and subject.table.kind == "sharded" then
+    errors.refuse('the sharded table "%s" cannot be partitioned: leave out PARTITION BY, and use a table strategy',
+      subject.name)
+  end
   for _, parent in ipairs(node.inhRelations or {}) do neighbours.relative(draft, subject, parent) end
   for _, element in ipairs(node.tableElts or {}) do
     if element.tag == "ColumnDef" then

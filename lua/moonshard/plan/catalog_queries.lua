@@ -1,5 +1,6 @@
--- Finds the queries that ask PostgreSQL about tables, and so need the shell tables to be there.
+-- Prepares the queries that ask PostgreSQL about tables: they must find the shell tables, and no physical ones.
 local Rules = require "moonshard.topology.rules"
+local catalog_listing = require "moonshard.plan.catalog_listing"
 local references = require "moonshard.sql.references"
 local shell = require "moonshard.topology.shell"
 local tree = require "moonshard.sql.tree"
@@ -36,7 +37,10 @@ function catalog_queries.prepare(context)
   tree.walk(context.statement.root, function(node)
     asks, measured = asks or asks_catalog(node), measured or measured_shell(context, node)
   end)
-  if asks and live.make_shells then live:make_shells() end
+  if asks and live.make_shells then
+    live:make_shells()
+    catalog_listing.restrict(context)
+  end
   return measured and ("the size of %s is that of its physical tables: measure each, with a hint for its data source")
     :format(measured)
 end

@@ -40,6 +40,7 @@ local executions = {}
 ---@field fetches_all? boolean its writes are planned to fetch ahead all that they read
 ---@field time? string what all units take for `now()`
 ---@field existing? table<moonshard.DataNode, true> the dynamic nodes that are known to exist
+---@field lookup_nodes? moonshard.DataNode[] of a query on one table: those that its lookup index has named
 ---@field lists_columns? boolean a decorator has spelled out `*`, so the text depends on the table's columns
 ---@field transforms? table[] what the decorators do to the result, in order
 ---@field row_keys? table<integer, any> the key generated for each row of an INSERT, from 0

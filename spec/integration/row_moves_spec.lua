@@ -166,6 +166,13 @@ describe("a changed sharding key", function()
     end)
   end
 
+  it("is not missed in a transaction block", function()
+    same "UPDATE sale SET buyer = 1 WHERE id = 2"
+    assert(other:raw "BEGIN")
+    assert.same(1, assert(racing("UPDATE sale SET n = 0 WHERE id = 3", "UPDATE sale SET buyer = 2 WHERE id = 3")).count)
+    assert(other:raw "COMMIT")
+  end)
+
   it("is not missed by a point write if the row comes back", function()
     assert.same(1, assert(racing("UPDATE sale SET n = 0 WHERE id = 1 AND buyer = 1",
       "UPDATE sale SET buyer = 2 WHERE id = 1", "UPDATE sale SET buyer = 1 WHERE id = 1")).count)

@@ -44,6 +44,11 @@ describe("the history checker", function()
     }))
   end)
 
+  it("finds a write that missed a moving row, and a count that saw one twice", function()
+    local ops = { { id = 1, label = 3, found = 0, outcome = "ok" }, { id = 2, total = 13, labels = 12 } }
+    assert.same({ "missed row", "torn move" }, anomalies("moves", ops, { writes = {} }))
+  end)
+
   it("finds a job that was claimed twice, and a claim that got none", function()
     local claims = { { id = 1, job = 7 }, { id = 2, job = 7 }, { id = 3 } }
     for _, claim in ipairs(claims) do claim.outcome = "ok" end

@@ -19,6 +19,7 @@ local key_check = require "moonshard.exec.encryption.key_check"
 local materialize = require "moonshard.session.materialize"
 local lookup_read = require "moonshard.exec.lookup_index.read"
 local lookup_upkeep = require "moonshard.exec.lookup_index.upkeep"
+local move_log = require "moonshard.exec.moves.log"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local newer_syntax = require "moonshard.exec.newer_syntax"
 local operators = require "moonshard.exec.operators"
@@ -193,8 +194,9 @@ local function undoing(session, depth)
   end
 end
 
-local function may_be_replanned(plan)
-  return plan and (plan.hazards or plan.joins_in_place or plan.operator.kind == "modifying_cte")
+local function may_be_replanned(plan, whole)
+  return plan and (move_log.may_interfere(whole)
+    or plan.hazards or plan.joins_in_place or plan.operator.kind == "modifying_cte")
 end
 
 ---Runs a read or a write, with the checks that its tables are still as the plan assumes.
@@ -209,7 +211,7 @@ local function run_checked(attempt, route, now)
     return false, errors.new(errors.sqlstate.serialization_failure, "a table is being changed")
   end
   -- A savepoint costs a round trip, so it is taken only where a retry is likely to help.
-  local depth = open and (checks or may_be_replanned(route.distributed)) and block.savepoint(session)
+  local depth = open and (checks or may_be_replanned(route.distributed, plan)) and block.savepoint(session)
   local ok, answer = dispatcher:try_with(options, execute_in_session_modes, route)
   if not ok then
     attempt.options, attempt.undo = options, open and undoing(session, depth)

@@ -8,7 +8,7 @@
 --   check(ops, cluster, report)   judges its operations once all is quiet, and calls `report(kind, op, format, ...)`
 local workloads = {}
 
-workloads.NAMES = { "transfers", "ddl", "broadcast", "queue", "deadlocks" }
+workloads.NAMES = { "transfers", "ddl", "broadcast", "queue", "deadlocks", "moves" }
 
 function workloads.load(names)
   local list = {}

@@ -4,6 +4,7 @@ local array = require "moonshard.sql.array"
 local lossless = require "moonshard.exec.lossless"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
+local stamps = require "moonshard.exec.catalog.stamps"
 
 local stored_tables = {}
 
@@ -35,15 +36,14 @@ local DESCRIBE = ([[
 SELECT c.relkind = 'r' AND NOT (c.relhassubclass OR c.relhasrules OR pg_catalog.row_security_active(c.oid)),
   pg_catalog.pg_has_role(c.relowner, 'USAGE'), %s, %s,
   ARRAY(SELECT ARRAY[tgname::pg_catalog.text, tgtype::pg_catalog.text, tgenabled::pg_catalog.text]::pg_catalog.text
-    FROM pg_catalog.pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal AND tgenabled IN ('O', 'A')
-      AND NOT pg_catalog.starts_with(tgname, 'moonshard_lookup_') ORDER BY tgname),
+    FROM pg_catalog.pg_trigger WHERE tgrelid = c.oid AND %s AND tgenabled IN ('O', 'A') ORDER BY tgname),
   ARRAY(SELECT ARRAY[n.nspname::pg_catalog.text, r.relname::pg_catalog.text, %s, %s]::pg_catalog.text
     FROM pg_catalog.pg_constraint k JOIN pg_catalog.pg_class r ON r.oid = k.conrelid
     JOIN pg_catalog.pg_namespace n ON n.oid = r.relnamespace WHERE k.confrelid = c.oid ORDER BY k.oid),
   c.relnamespace::pg_catalog.regnamespace
 FROM pg_catalog.pg_class c WHERE c.oid = pg_catalog.to_regclass($1)]]):format(COLUMNS:format "attname",
-  COLUMNS:format "pg_catalog.format_type(atttypid, atttypmod)", KEY:format("conkey", "conrelid"),
-  KEY:format("confkey", "confrelid"))
+  COLUMNS:format "pg_catalog.format_type(atttypid, atttypmod)", stamps.is_users_trigger,
+  KEY:format("conkey", "conrelid"), KEY:format("confkey", "confrelid"))
 
 ---@return any[]
 local function list(text)

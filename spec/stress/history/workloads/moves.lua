@@ -9,24 +9,17 @@ local MOVE = ("UPDATE nomad SET id = label * %d + (id + $1) %% %d, writes = writ
   :format(SPAN, SPAN)
 local MARK = "UPDATE nomad SET writes = writes || $1::int WHERE label = $2"
 
-local function labels()
-  local list = {}
-  for i = 1, ROWS do list[i] = i end
-  return list
-end
-local LABELS = labels()
-
 local function writing(send)
   return function(client, op)
     client:transaction(client.random { false, false, "READ COMMITTED" }, function()
-      op.label = client.random(LABELS)
+      op.label = client.random(ROWS)
       op.found = #send(client, op)
     end)
   end
 end
 
 local move = writing(function(client, op)
-  return client:query(MOVE .. " RETURNING id", client.random { 1, 2, 3, 4, 5 }, op.id, op.label)
+  return client:query(MOVE .. " RETURNING id", client.random(5), op.id, op.label)
 end)
 local mark = writing(function(client, op) return client:query(MARK .. " RETURNING id", op.id, op.label) end)
 

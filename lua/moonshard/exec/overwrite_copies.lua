@@ -9,6 +9,7 @@ local stored_tables = require "moonshard.exec.moves.stored_tables"
 
 local overwrite_copies = {}
 
+local TABLE_IN_USE = "55006"
 local UPDATE = "UPDATE %s AS t SET %s FROM ROWS FROM (%s) AS given (%s) WHERE %s"
 
 local function refuse(logical, reason)
@@ -19,7 +20,7 @@ end
 local function differing_columns(stored, key, rows_on)
   local columns, types, positions = {}, {}, {}
   for i, name in ipairs(stored.columns) do
-    local is_wanted = index_of(key, name)
+    local is_wanted = index_of(key, name) ~= nil
     for copy = 2, #rows_on do
       for n, row in ipairs(rows_on[copy]) do is_wanted = is_wanted or row[i] ~= rows_on[1][n][i] end
     end
@@ -40,14 +41,14 @@ local function read_written(dispatcher, logical, copies, key, returned)
   local rows_on, first_keys = stored_tables.lock_rows(dispatcher, queries), nil
   for i, rows in ipairs(rows_on) do
     if #rows ~= #returned[i] then refuse(logical, "another trigger has changed the rows again") end
-    local keys = {}
+    local keys, key_of = {}, {}
     for n, row in ipairs(rows) do
       local parts = {}
       for j, position in ipairs(positions) do parts[j] = row[position] end
-      row.key = table.concat(parts, "\0")
-      keys[n] = row.key
+      keys[n] = table.concat(parts, "\0")
+      key_of[row] = keys[n]
     end
-    table.sort(rows, function(a, b) return a.key < b.key end)
+    table.sort(rows, function(a, b) return key_of[a] < key_of[b] end)
     table.sort(keys)
     first_keys = first_keys or table.concat(keys, "\0")
     if table.concat(keys, "\0") ~= first_keys then refuse(logical, "those include the primary key") end
@@ -100,7 +101,10 @@ function overwrite_copies.run(dispatcher, logical, overwrite, places, returned)
     add_units(units, copies[i], table.concat(assignments, ", "), { functions, aliases, table.concat(tests, " AND ") },
       params)
   end
-  dispatcher:run(units, true)
+  local ok, failure = pcall(dispatcher.run, dispatcher, units, true)
+  if ok then return end
+  if not errors.is(failure) or failure.sqlstate ~= TABLE_IN_USE then error(failure, 0) end
+  refuse(logical, "deferred checks are pending on it: run SET CONSTRAINTS ALL IMMEDIATE first")
 end
 
 return overwrite_copies

@@ -172,6 +172,17 @@ describe("a lookup index", function()
     assert.same({ "account_3" }, by_email "user14")
   end)
 
+  it("gives engine:query the same answers, which needs no session for most", function()
+    for _, sql in ipairs { "SELECT id FROM account WHERE email = $1 ORDER BY 1",
+      "SELECT id FROM account WHERE email = $1 AND id > 20", "SELECT count(*) AS id FROM account WHERE email = $1" } do
+      for n = 1, 40 do
+        local expected, rows = assert(w:reference(sql, { "user" .. n })).rows, assert(w.engine:query(sql, "user" .. n))
+        assert.equal(#expected, #rows)
+        assert.equal(expected[1] and tonumber(expected[1][1]), rows[1] and rows[1].id)
+      end
+    end
+  end)
+
   it("finds a row that moves between the lookup and the read", function()
     local dispatcher, has_moved = w.session.dispatcher, false
     function dispatcher.run(self, units, ...)

@@ -3,6 +3,7 @@
 local cursor = require "moonshard.pg.cursor"
 local deadlines = require "moonshard.pg.deadline"
 local logical_names = require "moonshard.exec.logical_names"
+local lookup_read = require "moonshard.exec.lookup_index.read"
 local redaction = require "moonshard.exec.redaction"
 local result = require "moonshard.pg.result"
 local retries = require "moonshard.exec.retries"
@@ -79,10 +80,15 @@ function point_read.try(generation, text, params)
   local started = pools.host.now()
   schema_cache:expire(started)
   local node, sql, plan = router.point({ text = text, params = params }, schema_cache.plans)
-  if not (node and plan and is_plain_read(plan) and schema_check.is_trusted(plan, started)) then return nil end
-  if not trust.holds(generation.records.reviewed_at[node.source], started) then return nil end
-  local rows, failure = run(generation, plan, node, sql, params)
-  if not rows and retries.may_apply(IN_A_SESSION, failure) then return nil end
+  if not (plan and (node or plan.indexed_read) and is_plain_read(plan)) then return nil end
+  if not schema_check.is_trusted(plan, started) then return nil end
+  local rows, failure
+  if not node then
+    rows, failure = lookup_read.try_without_session(generation, plan, { text = text, params = params }, run)
+  elseif trust.holds(generation.records.reviewed_at[node.source], started) then
+    rows, failure = run(generation, plan, node, sql, params)
+  end
+  if not rows and (rows == nil or retries.may_apply(IN_A_SESSION, failure)) then return nil end
   meter:routed("relay", false)
   if not rows then
     meter:failed(failure)

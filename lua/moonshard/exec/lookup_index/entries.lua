@@ -152,6 +152,17 @@ local function read_unit(index, home, location, hashes)
   return { source = home, sql = index.reads[home], params = hashes, nodes = { node } }
 end
 
+---The query for one key's entries, for a caller that has no session. Its columns are `source_name` and `table_name`.
+---@param pools moonshard.Pools
+---@param index moonshard.StoredIndex
+---@param key moonshard.Key
+---@return moonshard.SourceSql? unit nil until a session has found the table of entries on the key's home
+function entries.query(pools, index, key)
+  local value_hash, home = entries.place(index.rule, key)
+  local location = locations[pools] and locations[pools][home]
+  return location and location.is_readable and read_unit(index, home, location, { value_hash }) or nil
+end
+
 local function by_index(a, b)
   return a.index < b.index
 end

@@ -5,10 +5,12 @@
 -- if the second found the only row that a unique value can have. Otherwise both are done again under one snapshot.
 local consistent_read = require "moonshard.exec.consistent_read"
 local entries = require "moonshard.exec.lookup_index.entries"
+local executions = require "moonshard.route.execution"
 local isolation = require "moonshard.txn.isolation"
 local keys = require "moonshard.route.keys"
 local render = require "moonshard.route.render"
 local triggers = require "moonshard.exec.lookup_index.triggers"
+local trust = require "moonshard.exec.trust"
 
 local read = {}
 
@@ -33,10 +35,19 @@ local function under_snapshot(route, run, index, key, sources, home_node)
   return on_nodes(route, run, nodes, home_node)
 end
 
-local function attempt_quickly(route, lookup, nodes, home_node)
-  if not lookup.shows_matches or nodes[2] or nodes[1] and not lookup.is_unique then return nil end
+local function may_need_no_snapshot(lookup, node_count)
+  return lookup.shows_matches and (node_count == 0 or node_count == 1 and lookup.is_unique)
+end
+
+local function without_snapshot(route, lookup, nodes, home_node)
+  if not may_need_no_snapshot(lookup, #nodes) then return nil end
   local answer = on_one_node(route, nodes[1] or home_node)
   return (answer.count > 0) == (nodes[1] ~= nil) and answer or nil
+end
+
+local function key_of(call, lookup)
+  local key = keys.read(call, lookup.value, lookup.key)
+  return type(key) ~= "userdata" and key or nil
 end
 
 ---@param route moonshard.Route whose plan has an `indexed_read`
@@ -48,8 +59,8 @@ function read.try(route, run)
   local transaction, modes = dispatcher.transaction, dispatcher.settings.modes
   if not route.distributed or route.explains or call.hint or call.streams or call.types then return nil end
   local level = isolation.level(dispatcher.pools, transaction and transaction.modes or modes)
-  local key = keys.read(call, lookup.value, lookup.key)
-  if level == "serializable" or modes and not transaction or key == nil or type(key) == "userdata" then return nil end
+  local key = key_of(call, lookup)
+  if level == "serializable" or modes and not transaction or not key then return nil end
 
   consistent_read.before_statement(route)
   local index = triggers.stored_index(lookup.index, lookup.relation)
@@ -60,13 +71,42 @@ function read.try(route, run)
   if transaction and transaction.reserved or not dispatcher.pools.consistent_reads then
     return on_nodes(route, run, nodes, home_node)
   end
-  local answer = attempt_quickly(route, lookup, nodes, home_node)
+  local answer = without_snapshot(route, lookup, nodes, home_node)
   if answer or transaction then return answer end
   local sources = { [home] = true }
   for _, node in ipairs(nodes) do sources[node.source] = true end
   answer = consistent_read.run_on(route, sources, under_snapshot, run, index, key, sources, home_node)
   if not answer then dispatcher.options.snapshots = nil end
   return answer
+end
+
+---The same for exec/point_read.lua, in the cases that need no snapshot.
+---@param generation moonshard.Generation
+---@param plan moonshard.Plan with an `indexed_read`, and whose table is trusted
+---@param request moonshard.Request
+---@param run fun(generation: table, plan: table, node: table, sql: string, params: table?): table|false, any
+---@return table|false|nil rows false if it failed, nil if a session must run it
+---@return any failure
+function read.try_without_session(generation, plan, request, run)
+  local lookup, template, pools = assert(plan.indexed_read), assert(plan.template), generation.pools
+  if plan.commented or plan.physical or template.open[1] or not lookup.shows_matches then return nil end
+  if isolation.level(pools) == "serializable" then return nil end
+  local call, now, reviewed_at = executions.new(request), pools.host.now(), generation.records.reviewed_at
+  local key = key_of(call, lookup)
+  local query = key and entries.query(pools, triggers.stored_index(lookup.index, lookup.relation), key)
+  if not (query and trust.holds(reviewed_at[query.source], now)) then return nil end
+  local node = query.nodes[1]
+  local found, failure = run(generation, plan, node, query.sql, query.params)
+  if not found then return false, failure end
+  local entry = found[1]
+  local has_entry = entry ~= nil and type(entry.source_name) == "string"
+  if not entry or not may_need_no_snapshot(lookup, has_entry and #found or 0) then return nil end
+  if has_entry then node = (lookup.index.table.node_at[entry.source_name] or {})[entry.table_name] end
+  if not (node and trust.holds(reviewed_at[node.source], now)) then return nil end
+  local unit = render.unit(template, call, { node, source = node.source, alone = true })
+  found, failure = run(generation, plan, node, unit.sql, unit.params)
+  if found and (found[1] ~= nil) ~= has_entry then return nil end
+  return found, failure
 end
 
 return read

@@ -18,6 +18,7 @@ catalog.FIRST_USER_OID = 16384
 ---@field not_null boolean
 ---@field default? string SQL
 ---@field identity boolean
+---@field always? boolean it is GENERATED ALWAYS AS IDENTITY
 ---@field generated boolean
 
 ---@class moonshard.Relation

@@ -13,6 +13,7 @@ local generation = {}
 ---@field schema_cache moonshard.SchemaCache
 ---@field records moonshard.RecordGuard
 ---@field worker_leases moonshard.WorkerLeases
+---@field cached_values table<moonshard.SequenceDefault, any[][]> drawn ahead under CACHE, the next one last
 ---@field options moonshard.Options
 ---@field meter moonshard.Meter
 ---@field offline fun(): moonshard.Catalog
@@ -64,7 +65,7 @@ function generation.new(rules, host, options, meter, previous)
   return {
     worker_leases = leases or worker_leases.new(rules.source_named[rules.default_source], host),
     rules = rules, pools = used, records = used.records, schema_cache = schema_cache, options = options,
-    meter = meter, offline = function() return catalog end,
+    meter = meter, offline = function() return catalog end, cached_values = setmetatable({}, { __mode = "k" }),
   }
 end
 

@@ -1,6 +1,7 @@
 -- A session: the public calls that run statements.
 local advisory_locks = require "moonshard.session.advisory_locks"
 local block = require "moonshard.session.block"
+local currval = require "moonshard.exec.sequences.currval"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
@@ -22,6 +23,7 @@ local statement = require "moonshard.session.statement"
 ---@field generation moonshard.Generation internal: the rules and pools that the running work began with
 ---@field dispatcher moonshard.Dispatcher internal, like the fields below
 ---@field hints? moonshard.Hint
+---@field sequence_values? moonshard.SequenceValues
 ---@field block? moonshard.Block
 ---@field sentinel? userdata its finalizer ends the transaction of a session that was never closed
 ---@field failure? any what last aborted a block
@@ -215,6 +217,9 @@ end
 ---Internal: takes up reloaded rules without waiting for the next statement.
 Session.follow_reload = follow_reload
 
+---Internal: what a call of currval or lastval gives.
+Session.sequence_value = currval.value
+
 ---Internal: from another coroutine, makes the running call fail with 57014, unless it is already committing.
 ---@return boolean found false if nothing was running
 function Session:cancel()
@@ -259,7 +264,7 @@ function Session:close()
   end
   check_free(self, 2)
   if self.block then block.close(self, false) end
-  self.dispatcher.settings, self.hints = settings.NONE, nil
+  self.dispatcher.settings, self.hints, self.sequence_values = settings.NONE, nil, nil
   self.dispatcher:close()
 end
 

@@ -99,7 +99,7 @@ describe("settings", function()
     "SET standard_conforming_strings = off", "SET NAMES 'LATIN1'", "SET backslash_quote = off", "SET array_nulls = 0",
     "SET transform_null_equals TO true", "SET seed = 0.5", "SET SESSION AUTHORIZATION nobody",
     "SELECT set_config('Client_Encoding', 'SJIS', true)", "SELECT set_config('work_mem', name, false) FROM customer",
-    "SELECT lastval()", "SET TRANSACTION SNAPSHOT '1-1-1'", "COMMIT PREPARED 'x'",
+    "SET TRANSACTION SNAPSHOT '1-1-1'", "COMMIT PREPARED 'x'",
   } do
     it("refuse " .. sql, function() assert.equal("0A000", column(w.session, sql)) end)
   end

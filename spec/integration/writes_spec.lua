@@ -194,16 +194,14 @@ describe("a write", function()
     copies_agree(w, "state")
   end)
 
-  it("is refused when it relies on a serial column that no generator covers", function()
+  it("draws a serial column that no generator covers from its sequence", function()
     assert(w.session:raw("DROP TABLE line, sale"))
     assert(w.session:raw("CREATE TABLE line (line_id serial, sale_id bigint, customer_id bigint)"))
     assert(w.session:raw("CREATE TABLE sale (sale_id bigint GENERATED ALWAYS AS IDENTITY, customer_id bigint)"))
-    for _, sql in ipairs({ "(sale_id, customer_id) VALUES (1, 1)", "VALUES (DEFAULT, 1, 1)" }) do
-      local _, message, sqlstate = w.session:raw("INSERT INTO line " .. sql)
-      assert.same("0A000", sqlstate)
-      assert.matches("line.line_id", message, 1, true)
+    for i, sql in ipairs({ "(sale_id, customer_id) VALUES (1, 1)", "VALUES (DEFAULT, 2, 2)" }) do
+      assert.same(i, w.session:query("INSERT INTO line " .. sql .. " RETURNING line_id")[1].line_id)
     end
-    assert.same(1, w.session:raw("INSERT INTO line VALUES (1, 1, 1)").count)
+    assert.same(1, w.session:raw("INSERT INTO line VALUES (9, 1, 1)").count)
     assert.same(2, #w.session:query("INSERT INTO sale (customer_id) SELECT generate_series(1, 2)").generated_keys)
   end)
 end)

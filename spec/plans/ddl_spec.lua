@@ -79,6 +79,7 @@ local PLANS = {
     two_nodes "ALTER TABLE t_user_# RENAME CONSTRAINT t_user_#_pkey TO pk_t_user_#;" },
   only("ds_0", "ALTER TABLE a RENAME TO b"),
   only("ds_1", "ALTER TABLE t_city ADD id serial"),
+  only("ds_0", "CREATE SEQUENCE s OWNED BY t_order.order_id"),
 
   { "CREATE UNIQUE INDEX CONCURRENTLY IF NOT EXISTS index ON t_user (a)",
     two_nodes "CREATE UNIQUE INDEX CONCURRENTLY IF NOT EXISTS index_t_user_# ON t_user_# (a)", alone = true },
@@ -177,7 +178,6 @@ local REFUSALS = {
   { "CREATE TABLE t AS TABLE t_order", 'sharded table "t_order"' },
   { "CREATE TABLE t_order AS SELECT 1", "a sharded table" },
   { "SELECT * INTO t FROM t_order", 'sharded table "t_order"' },
-  { "CREATE SEQUENCE s OWNED BY t_order.order_id", 'sharded table "t_order"' },
   { "CREATE SCHEMA s CREATE TABLE t_order (a int)", "one by one" },
   { "COPY t_order FROM STDIN", "COPY" },
   { "LISTEN news", "LISTEN" },

@@ -7,6 +7,7 @@ local passes = require "moonshard.rewrite.passes"
 local refusals = require "moonshard.plan.ddl.refusals"
 local routines = require "moonshard.plan.analysis.routines"
 local row_type = require "moonshard.sql.row_type"
+local sequences = require "moonshard.plan.ddl.sequences"
 local shell = require "moonshard.plan.ddl.shell"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
@@ -25,6 +26,9 @@ local ddl = {}
 ---@field items moonshard.DdlItem[] the tables that it names
 ---@field creates? moonshard.DdlItem
 ---@field table_locks moonshard.TableLocks
+---@field new_sequences? moonshard.DdlItem a table with no shell that gets a serial or identity column
+---@field sequence_owner? moonshard.SequenceOwner a table that must have its one sequence before this runs
+---@field runs_code boolean it is DO or CALL
 ---@field nowait? boolean
 ---@field drops_tables boolean
 ---@field fillings? moonshard.Filling[]
@@ -61,6 +65,7 @@ function ddl.plan(context)
   routines.check_definition(draft, root)
   refuse_row_types(context)
   passes.last_pass(context, "decorate_definition")
+  local new_sequences = sequences.plan(context, draft.items[1])
   local to_fill = add_column.plan(context)
   context:check_overlaps()
   return {
@@ -72,6 +77,9 @@ function ddl.plan(context)
     items = draft.items,
     creates = root.tag == "CreateStmt" and draft.items[1] or nil,
     table_locks = lock_modes.plan(draft, root),
+    new_sequences = new_sequences,
+    sequence_owner = context.facts.sequence_owner,
+    runs_code = root.tag == "DoStmt" or root.tag == "CallStmt",
     nowait = root.nowait,
     drops_tables = root.removeType == "OBJECT_TABLE",
     transactional = draft.transactional,

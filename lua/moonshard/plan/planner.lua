@@ -3,6 +3,7 @@ local Context = require "moonshard.rewrite.context"
 local View = require "moonshard.sql.statement"
 local advisory_locks = require "moonshard.plan.analysis.advisory_locks"
 local conditions = require "moonshard.plan.analysis.conditions"
+local currval = require "moonshard.plan.analysis.currval"
 local ddl = require "moonshard.plan.ddl"
 local do_block = require "moonshard.plan.do_block"
 local effects = require "moonshard.plan.analysis.effects"
@@ -157,6 +158,7 @@ local function plan_query(context, request)
   analyse(context)
   passes.last_pass(context, "decorate")
   local may_write, leaves_session_state = effects.of(view, context.catalog)
+  local sequence_effects = currval.plan(context, code)
   local inserts = context.facts.insert and view.query.target.table.kind ~= "single"
   local kind = inserts and insert or writes_anything(view) and modify or read
   local inner = request.distributed and modifying_cte.first_write(view)
@@ -165,7 +167,7 @@ local function plan_query(context, request)
   plan.decorator, plan.once = context.facts.decorator, plan.once or context.facts.provisional
   plan.uses, plan.may_write, plan.leaves_session_state = uses_of(view), may_write, leaves_session_state
   for _, use in ipairs(plan.uses) do plan.grows = plan.grows or use.table.dynamic and true end
-  plan.untyped = untyped_keys(context)
+  plan.untyped, plan.sequence_effects = untyped_keys(context), sequence_effects
   plan.written = kind ~= read and written_relations(view) or nil
   routines.apply(plan, code)
   advisory_locks.apply(context, plan, code.advisory_locks)

@@ -66,7 +66,7 @@ function PLANNERS.VariableShowStmt(view)
 end
 
 function PLANNERS.DiscardStmt(_, node)
-  return { action = "discard", all = node.target == "DISCARD_ALL" }
+  return { action = "discard", all = node.target == "DISCARD_ALL", sequences = node.target == "DISCARD_SEQUENCES" }
 end
 
 function PLANNERS.ConstraintsSetStmt(_, node)

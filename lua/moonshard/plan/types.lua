@@ -28,6 +28,7 @@
 ---@field indexed_read? moonshard.IndexedRead a lookup index can tell its nodes
 ---@field grows? boolean one of its tables may have more nodes than the rules list
 ---@field physical? string the refusal for a call without a source hint: it names a physical table
+---@field sequence_effects? moonshard.SequenceEffects how it changes what currval and lastval give
 ---@field sequence_source? string the data source of the sequences and advisory locks that it uses
 ---@field function_source? string the only data source that can run its functions
 ---@field decorator? integer the place of sharding among the decorators
@@ -75,6 +76,7 @@
 ---@field is_local? boolean
 ---@field chain? boolean AND CHAIN
 ---@field all? boolean DISCARD ALL
+---@field sequences? boolean DISCARD SEQUENCES
 ---@field calls? table[] of set_config: the label of each, and its arguments or a `query` that computes them
 ---@field constraints? { schema: string?, name: string }[] those that SET CONSTRAINTS names
 

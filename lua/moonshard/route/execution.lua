@@ -46,6 +46,7 @@ local executions = {}
 ---@field row_keys? table<integer, any> the key generated for each row of an INSERT, from 0
 ---@field generated_keys? any[] the keys to report to the caller
 ---@field evaluated? table<string, table<integer, any>> computed sharding keys, by column and row
+---@field drawn? table<string, string> the last value that the statement took from each sequence
 ---@field parent_sources? string[] the data source of each inserted row's parent
 ---@field route_substatement? fun(part: moonshard.Execution): moonshard.Route to show a part of a write
 ---@field run_substatement? fun(part: moonshard.Execution): moonshard.Cursor, moonshard.Execution to run one

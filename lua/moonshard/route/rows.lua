@@ -2,7 +2,6 @@
 local candidate_nodes = require "moonshard.route.candidate_nodes"
 local canonical = require "moonshard.key.canonical"
 local clone = require "table.clone"
-local defaults = require "moonshard.plan.dml.defaults"
 local errors = require "moonshard.util.errors"
 local generated_keys = require "moonshard.route.generated_keys"
 local hints = require "moonshard.route.hints"
@@ -25,19 +24,14 @@ function rows.count(call, insert)
   return insert.rows and keys.count(call, insert.rows) or 1
 end
 
----Gives the call a key for each row that needs one, once. Refuses a row that relies on a sequence.
+---Gives the call a key for each row that needs one, once.
 ---@param call moonshard.Execution
 ---@param insert moonshard.Insert
 function rows.generate_keys(call, insert)
   local generated, wanting = insert.generated, {}
-  if call.row_keys or not (generated or insert.serial_cells[1]) then return end
+  if call.row_keys or not generated then return end
   for i = 0, rows.count(call, insert) - 1 do
-    for _, cell in ipairs(insert.serial_cells) do
-      if keys.is_default(call, insert.rows, i, cell) then
-        defaults.refuse_serial(insert.target.table, insert.names[cell])
-      end
-    end
-    if generated and (not generated.cell or keys.is_default(call, insert.rows, i, generated.cell)) then
+    if not generated.cell or keys.is_default(call, insert.rows, i, generated.cell) then
       wanting[#wanting + 1] = i
     end
   end

@@ -105,6 +105,7 @@ function ACTIONS.reset_all(session)
 end
 
 function ACTIONS.discard(session, plan)
+  if plan.sequences or plan.all and not session.block then session.sequence_values = nil end
   if not plan.all then return "DISCARD" end
   if session.block then errors.raise("active_transaction", "DISCARD ALL cannot run inside a transaction block") end
   session.dispatcher.settings = settings.NONE

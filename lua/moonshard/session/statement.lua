@@ -31,6 +31,7 @@ local retries = require "moonshard.exec.retries"
 local router = require "moonshard.route.router"
 local schema_check = require "moonshard.exec.catalog.schema_check"
 local script = require "moonshard.session.script"
+local sequences = require "moonshard.session.sequences"
 local snapshot = require "moonshard.txn.snapshot"
 local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local stored_code = require "moonshard.exec.catalog.stored_code"
@@ -101,9 +102,14 @@ local function read_or_write(route)
   return (read(route))
 end
 
+local function with_sequences(route)
+  return (sequences.run(route, read_or_write))
+end
+
 local function execute(route)
-  if route.plan.advisory_locks then return (advisory_locks.run(route, read_or_write)) end
-  return (read_or_write(route))
+  local run = route.plan.sequence_effects and with_sequences or read_or_write
+  if route.plan.advisory_locks then return (advisory_locks.run(route, run)) end
+  return (run(route))
 end
 
 local function fetch_all(route)
@@ -272,7 +278,7 @@ local function try(attempt)
   if kind == "empty" then return true, cursor.empty(""), route.call end
   if kind ~= "ddl" then return run_checked(attempt, route, now) end
   consistent_read.before_statement(route)
-  local answer = route.plan.from_query and materialize.run(route, statement.run) or ddl.run(route)
+  local answer = route.plan.from_query and materialize.run(route, statement.run) or sequences.run_ddl(route, ddl.run)
   if route.plan.defines then key_check.after_definition(route) end
   return true, answer, route.call
 end

@@ -108,6 +108,7 @@ function Definition:add_column(statement, node)
     local kind, attribute = constraint.contype, (node.constraints[i + 1] or {}).contype
     if kind == "CONSTR_DEFAULT" then column.default = statement:text_of(statement:span(constraint.raw_expr)) end
     column.identity = column.identity or kind == "CONSTR_IDENTITY"
+    if kind == "CONSTR_IDENTITY" and constraint.generated_when == "a" then column.always = true end
     column.generated = column.generated or kind == "CONSTR_GENERATED"
     column.not_null = column.not_null or column.identity or kind == "CONSTR_NOTNULL"
     constraint.deferrable = attribute == "CONSTR_ATTR_DEFERRABLE" or attribute == "CONSTR_ATTR_DEFERRED"
@@ -127,6 +128,7 @@ function Definition:copy_from(other, options)
     column.default = includes(LIKE_DEFAULTS) and column.default or nil
     column.generated = column.generated and includes(LIKE_GENERATED)
     column.identity = column.identity and includes(LIKE_IDENTITY)
+    column.always = column.identity and column.always or nil
     if not named(self.columns, column.name) then table.insert(self.columns, column) end
   end
   for _, original in ipairs(includes(LIKE_INDEXES) and other.indexes or {}) do
@@ -157,8 +159,10 @@ local COLUMN_CHANGES = {
   end,
   AT_SetNotNull = function(_, _, column) column.not_null = true end,
   AT_DropNotNull = function(_, _, column) column.not_null = false end,
-  AT_AddIdentity = function(_, _, column) column.identity = true end,
-  AT_DropIdentity = function(_, _, column) column.identity = false end,
+  AT_AddIdentity = function(_, _, column, command)
+    column.identity, column.always = true, command.def.generated_when == "a" or nil
+  end,
+  AT_DropIdentity = function(_, _, column) column.identity, column.always = false, nil end,
   AT_DropExpression = function(_, _, column) column.generated = false end,
   AT_DropColumn = function(self, _, column) self:rename_column(column.name, nil) end,
 }

@@ -41,6 +41,7 @@ WITH RECURSIVE target AS (
     'default', CASE WHEN a.attgenerated = ''
       THEN coalesce(pg_catalog.pg_get_expr(d.adbin, d.adrelid), declared.typdefault) END,
     'identity', a.attidentity <> '',
+    'always', CASE WHEN a.attidentity = 'a' THEN true END,
     'generated', a.attgenerated <> '') AS entry
   FROM target CROSS JOIN base b
   JOIN pg_catalog.pg_type t ON t.oid = b.type AND t.typtype <> 'd'

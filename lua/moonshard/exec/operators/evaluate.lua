@@ -1,5 +1,7 @@
 -- Evaluate: makes the values of an INSERT that cannot be left to the nodes, and then runs its input in a transaction.
--- It generates keys, and has one server compute the key in `VALUES (1 + 2)` or a broadcast table's `DEFAULT now()`.
+-- It generates keys, draws from sequences, and has one server compute the key in `VALUES (1 + 2)` or a broadcast
+-- table's `DEFAULT now()`.
+local draw = require "moonshard.exec.sequences.draw"
 local keys = require "moonshard.route.keys"
 local lossless = require "moonshard.exec.lossless"
 local render = require "moonshard.route.render"
@@ -10,9 +12,9 @@ local targets = require "moonshard.route.targets"
 local evaluate = { atomic = true, label = "Evaluate" }
 
 local function wanted_rows(call, insert, found)
-  local typed, defaulted = {}, {}
+  local typed, defaulted, drawn = {}, {}, call.evaluated[found.name] or {}
   for i = 0, rows.count(call, insert) - 1 do
-    if not found.cell or keys.is_default(call, insert.rows, i, found.cell) then
+    if drawn[i] or not found.cell or keys.is_default(call, insert.rows, i, found.cell) then
       defaulted[#defaulted + 1] = found.default and i
     elseif found.always[i] or (found.key and not rows.has_certain_key(call, insert, found.key, i)) then
       typed[#typed + 1] = i
@@ -65,12 +67,14 @@ function evaluate.run(operator, call, walker)
   rows.generate_keys(call, operator.insert)
   -- All that the statement reads is fetched before a sequence is drawn from.
   walker.supply(call, operator.as_typed)
+  if operator.draws then draw.run(call, operator.insert, operator.draws) end
   ask_server(operator, call, walker)
   return walker.run(call, operator.inputs[1])
 end
 
 ---@param operator moonshard.Evaluate
 function evaluate.prepare(operator, call)
+  if operator.draws and not call.evaluated then draw.examples(call, operator.insert, operator.draws) end
   rows.generate_keys(call, operator.insert)
 end
 

@@ -4,13 +4,12 @@ local tree = require "moonshard.sql.tree"
 
 local effects = {}
 
-local SEQUENCE = "%s depends on which pooled connection it meets: use RETURNING"
 local REFUSED = {
   set_config = "%s is supported only in a SELECT of nothing else, with no FROM: use that, or SET",
   setseed = "%s would stay on a pooled connection",
-  currval = SEQUENCE, lastval = SEQUENCE,
 }
-local HARMLESS = { clock_timestamp = true, gen_random_uuid = true, pg_sleep = true, random = true, timeofday = true }
+local HARMLESS = { clock_timestamp = true, currval = true, gen_random_uuid = true, lastval = true, pg_sleep = true,
+  random = true, timeofday = true }
 
 ---Refuses the built-in functions whose effect outlasts a transaction.
 ---@param statement moonshard.Statement

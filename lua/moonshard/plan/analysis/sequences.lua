@@ -13,16 +13,68 @@ local function is_use(node)
     or advisory_locks.kind_of(node)
 end
 
--- nextval($1) names no sequence that planning can see, so it goes to the default source.
-local function source_of(context, argument)
+-- The plan then depends on that string.
+local function written_name(statement, argument)
   while argument.tag == "TypeCast" do
     argument = argument.arg
   end
   local written = argument.tag == "A_Const" and argument.sval and argument.sval.sval
+  if written then statement:pin(statement.tokens.slot[statement.token_at[argument.location]] --[[@as integer]]) end
+  return written or nil
+end
+
+---@param statement moonshard.Statement
+---@param node moonshard.Node
+---@return string? name of the sequence, if the expression is just nextval('name')
+function sequences.drawn_by(statement, node)
+  local is_draw = node.tag == "FuncCall" and node.args and not node.args[2]
+    and tree.builtin_name(node.funcname) == "nextval"
+  return is_draw and written_name(statement, node.args[1]) or nil
+end
+
+---A table with a serial or identity column.
+---@class moonshard.SequenceOwner
+---@field table moonshard.Table
+---@field schema? string
+---@field name string
+
+---The table whose column has this sequence, such as `account` for `account_id_seq`. The rules do not list sequences,
+---yet that of a single table is on the table's source.
+---@param context moonshard.Context|moonshard.Draft
+---@param schema string|nil
+---@param name string
+---@return moonshard.SequenceOwner? owner nil too for a single table on the default source
+function sequences.owner(context, schema, name)
+  local stem = name:match "^(.*)_seq$" or ""
+  for position in stem:gmatch "()_" do
+    local table_name = stem:sub(1, position - 1)
+    local logical = context.rules:table(schema, table_name)
+    local is_single = logical.kind == "single"
+    local is_at_home = is_single and logical.sources[1] == context.rules.default_source
+    local relation = not is_at_home and context.catalog:get(schema, table_name)
+    local column = relation and relation.column_named[stem:sub(position + 1)]
+    if column and (column.identity or (column.default or ""):find(is_single and name or "nextval(", 1, true)) then
+      return { table = logical, schema = schema, name = table_name }
+    end
+  end
+end
+
+---nextval($1) names no sequence that planning can see, so it goes to the default source.
+---@param context moonshard.Context
+---@param argument moonshard.Node the first of a sequence function
+---@return string source
+---@return moonshard.SequenceOwner? owner
+function sequences.source_of(context, argument)
+  local is_of_column = argument.tag == "FuncCall" and argument.args
+    and tree.builtin_name(argument.funcname) == "pg_get_serial_sequence"
+  local written = written_name(context.statement, is_of_column and argument.args[1] or argument)
   if not written then return context.rules.default_source end
-  local statement = context.statement
-  statement:pin(statement.tokens.slot[statement.token_at[argument.location]] --[[@as integer]])
-  return context.rules:table(references.split_name(written)).sources[1]
+  local schema, name = references.split_name(written)
+  local named = context.rules:table(schema, name)
+  local owner = is_of_column and { table = named, schema = schema, name = name }
+    or sequences.owner(context, schema, name)
+  local logical = owner and owner.table or named
+  return logical.kind == "single" and logical.sources[1] or context.rules.default_source, owner
 end
 
 ---@param context moonshard.Context
@@ -34,7 +86,8 @@ function sequences.source(context, query)
   if not facts.uses_sequences then return nil end
   tree.walk(query.node, function(node)
     if not is_use(node) then return end
-    local source = advisory_locks.kind_of(node) and context.rules.default_source or source_of(context, node.args[1])
+    local source = advisory_locks.kind_of(node) and context.rules.default_source
+      or sequences.source_of(context, node.args[1])
     if found and source ~= found then
       errors.refuse("one query cannot use sequences or advisory locks of two data sources")
     end

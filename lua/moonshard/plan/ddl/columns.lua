@@ -4,11 +4,10 @@ local errors = require "moonshard.util.errors"
 local index_of = require("moonshard.util.collections").index_of
 local placement = require "moonshard.topology.placement"
 local quote = require "moonshard.sql.quote"
+local sequences = require "moonshard.plan.ddl.sequences"
 local tree = require "moonshard.sql.tree"
 
 local columns = {}
-
-local SERIALS = { smallserial = true, serial = true, bigserial = true, serial2 = true, serial4 = true, serial8 = true }
 
 ---@param subject moonshard.DdlItem
 ---@param name string
@@ -129,7 +128,7 @@ end
 ---@param subject moonshard.DdlItem
 ---@param definition moonshard.Node a ColumnDef
 function columns.check_added(draft, subject, definition)
-  local counts = SERIALS[tree.builtin_name(definition.typeName.names)]
+  local counts = sequences.is_serial(definition)
   local added = { subject = subject, definition = definition, has_default = false }
   for _, constraint in ipairs(definition.constraints or {}) do
     counts = counts or constraint.contype == "CONSTR_IDENTITY"

@@ -1,5 +1,6 @@
 -- Knows which defaults and calls would give each node another value.
 local errors = require "moonshard.util.errors"
+local shape = require "moonshard.ffi.shape"
 local tree = require "moonshard.sql.tree"
 
 local defaults = {}
@@ -15,6 +16,37 @@ end
 ---@return boolean
 function defaults.is_serial(definition)
   return definition.identity or (definition.default or ""):find("nextval(", 1, true) ~= nil
+end
+
+-- The answer holds for the whole shape, whose key lists the kinds of cell in each column.
+local function has_cell(view, rows, j, is_default)
+  for _, item in ipairs(rows.items or {}) do
+    if (item.values[j] and item.values[j].word == "default" or false) == is_default then return true end
+  end
+  if not rows.slot then return false end
+  shape.ensure(view.text)
+  local slot = shape.state.slots[rows.slot]
+  for i = 0, slot.count - 1 do
+    local kind = shape.state.cells[slot.first_cell + i * rows.arity + j - 1].kind
+    if (kind == shape.DEFAULT) == is_default then return true end
+  end
+  return false
+end
+
+---@param view moonshard.Statement
+---@param rows moonshard.List
+---@param cell integer
+---@return boolean some row has DEFAULT there
+function defaults.says_default(view, rows, cell)
+  return has_cell(view, rows, cell, true)
+end
+
+---@param view moonshard.Statement
+---@param rows moonshard.List
+---@param cell integer
+---@return boolean some row has a value there
+function defaults.is_given(view, rows, cell)
+  return has_cell(view, rows, cell, false)
 end
 
 ---@param definition table
@@ -62,8 +94,8 @@ end
 ---@param logical moonshard.Table
 ---@param name string
 function defaults.refuse_serial(logical, name)
-  errors.refuse("%s.%s is a serial or identity column, which would %s: give it a value or a key generator",
-    logical.name, name, logical.kind == "broadcast" and "differ between the copies" or "repeat on each node")
+  errors.refuse("%s.%s is a serial or identity column, so only an INSERT can give it its DEFAULT: draw a value "
+    .. "with nextval first, and assign that", logical.name, name)
 end
 
 local function find_call(fetched, node, test)

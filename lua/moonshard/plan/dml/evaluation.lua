@@ -20,6 +20,7 @@ local evaluation = {}
 ---@field insert moonshard.Insert
 ---@field tables moonshard.Conditions[]
 ---@field evaluations moonshard.Evaluation[]
+---@field draws? moonshard.Draws
 ---@field as_typed moonshard.Template the INSERT with no cell replaced, which is only described
 
 local TEMPORAL = { date = true, timestamp = true, timestamptz = true }
@@ -39,12 +40,12 @@ local function rows_with_calls(statement, logical, query, cell)
   local rows = {}
   for i, row in ipairs(query.source.node.valuesLists) do
     rows[i - 1] = defaults.unsharable_call(statement, logical, row.items[cell]) and true or nil
-    statement.fetched[row.items[cell]] = rows[i - 1]
+    statement.fetched[row.items[cell]] = statement.fetched[row.items[cell]] or rows[i - 1]
   end
   return rows
 end
 
-local function describe(context, insert, definition)
+local function describe(context, insert, definition, is_drawn)
   local logical, name = insert.target.table, definition.name
   local found = { name = name, cell = insert.cell_of[name], key = insert.target.keys[name], always = {} }
   local before, after = wrapping(definition)
@@ -62,7 +63,7 @@ local function describe(context, insert, definition)
     only.only = { cell = found.cell, before = "(" .. before, after = after .. ")" }
     found.template = template.compose(context, { "VALUES ", only })
   end
-  return (found.template or found.default) and found or nil
+  return (found.template or found.default or is_drawn) and found or nil
 end
 
 local function evaluated_or(name, otherwise)
@@ -75,11 +76,14 @@ end
 
 ---@param context moonshard.Context
 ---@param insert moonshard.Insert
+---@param draws? moonshard.Draws their values take the place of cells in the same way
 ---@return moonshard.Evaluation[]
-function evaluation.plan(context, insert)
+function evaluation.plan(context, insert, draws)
+  local is_drawn = {}
+  for _, draw in ipairs(draws or {}) do is_drawn[draw.name] = true end
   local relation, list, added = context.statement.query.target.relation, {}, {}
   for _, definition in ipairs(relation and relation.columns or {}) do
-    list[#list + 1] = describe(context, insert, definition)
+    list[#list + 1] = describe(context, insert, definition, is_drawn[definition.name])
   end
   -- Only now, so that the evaluations above quote the cells as typed.
   for _, found in ipairs(list) do

@@ -6,6 +6,7 @@ local canonical = require "moonshard.key.canonical"
 local colocation = require "moonshard.plan.analysis.colocation"
 local defaults = require "moonshard.plan.dml.defaults"
 local distributed = require "moonshard.plan.distributed"
+local draws = require "moonshard.plan.dml.draws"
 local errors = require "moonshard.util.errors"
 local evaluation = require "moonshard.plan.dml.evaluation"
 local insert_select = require "moonshard.plan.dml.insert_select"
@@ -15,7 +16,6 @@ local parent_lookup = require "moonshard.plan.dml.parent_lookup"
 local placement = require "moonshard.topology.placement"
 local point = require "moonshard.plan.point"
 local query_properties = require "moonshard.sql.query_properties"
-local shape = require "moonshard.ffi.shape"
 local shard_key_check = require "moonshard.plan.dml.shard_key_check"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
@@ -30,7 +30,7 @@ local insert = {}
 ---@field rows? moonshard.List nil for DEFAULT VALUES and for a query
 ---@field from_query? boolean
 ---@field expands? boolean its one row of VALUES calls a set-returning function, and is read as a select list
----@field serial_cells? integer[]
+---@field drawn table<string, true> the columns whose default is drawn from a sequence first
 ---@field keeps_runs? boolean a unit takes only rows that follow one another
 ---@field updates? boolean it is an upsert, which fails if two of its rows meet in one
 ---@field generated? { column: string, generator: table, cell: integer?, definition: moonshard.StoredColumn? }
@@ -70,20 +70,6 @@ local function note_parameter_types(query, names)
       if cell.tag == "ParamRef" and definition then cell.family = canonical.family(definition.type) end
     end
   end
-end
-
--- The answer holds for the whole shape, whose key lists the kinds of cell in each column.
-local function says_default(view, rows, j)
-  for _, item in ipairs(rows.items or {}) do
-    if item.values[j] and item.values[j].word == "default" then return true end
-  end
-  if not rows.slot then return false end
-  shape.ensure(view.text)
-  local slot = shape.state.slots[rows.slot]
-  for i = 0, slot.count - 1 do
-    if shape.state.cells[slot.first_cell + i * rows.arity + j - 1].kind == shape.DEFAULT then return true end
-  end
-  return false
 end
 
 local function has_star(source)
@@ -143,12 +129,16 @@ function insert.describe(context, query, target)
   end
   local key = target.table.key
   local cell = key and found.cell_of[key.column]
-  if key and found.names and (not cell or not found.rows or says_default(view, found.rows, cell)) then
+  if key and found.names and (not cell or not found.rows or defaults.says_default(view, found.rows, cell)) then
     local definition = query.target.relation and query.target.relation.column_named[key.column]
     found.generated = { column = key.column, generator = key.generator, cell = cell, definition = definition }
     if expands and found.rows then
       errors.refuse("the rows of a set would share one generated %s: leave out each DEFAULT", key.column)
     end
+  end
+  found.drawn = draws.by_default(view, query, found)
+  if expands and found.rows and next(found.drawn) then
+    errors.refuse("the rows of a set would share one value of %s: leave out each DEFAULT", (next(found.drawn)))
   end
   return found
 end
@@ -166,26 +156,13 @@ local function check_keys(query)
   local relation, logical = query.target.relation, query.target.table
   for _, name in ipairs(relation and placement.of(logical).columns or {}) do
     local definition = relation.column_named[name] or {}
-    if definition.identity and query.node.override == "OVERRIDING_USER_VALUE" then
+    if definition.identity and query.node.override == "OVERRIDING_USER_VALUE" and logical.key
+      and logical.key.column == name then
       errors.refuse("OVERRIDING USER VALUE would replace %s.%s, which decides the row's node", logical.name, name)
     elseif definition.generated then
       errors.refuse("%s.%s decides the row's node, so it cannot be a generated column", logical.name, name)
     end
   end
-end
-
--- Lists the cells that must not say DEFAULT.
-local function serial_cells(query, found)
-  local cells, logical = {}, found.target.table
-  for _, definition in ipairs(query.target.relation and query.target.relation.columns or {}) do
-    local name = definition.name
-    if defaults.is_serial(definition) and not (logical.key and logical.key.column == name) then
-      local is_given = found.cell_of[name] or (found.from_query and not query.node.cols and query.source.open)
-      if not is_given or query.node.override == "OVERRIDING_USER_VALUE" then defaults.refuse_serial(logical, name) end
-      cells[#cells + 1] = not found.from_query and found.cell_of[name] or nil
-    end
-  end
-  return cells
 end
 
 local function calls_nextval(node)
@@ -201,7 +178,7 @@ local function takes_default(view, query, found, test)
   local relation = found.rows and query.target.relation
   for _, definition in ipairs(relation and relation.columns or {}) do
     local cell = found.cell_of[definition.name]
-    if test(definition) and (not cell or says_default(view, found.rows, cell)) then return true end
+    if test(definition) and (not cell or defaults.says_default(view, found.rows, cell)) then return true end
   end
   return false
 end
@@ -222,7 +199,6 @@ local function prepare(context)
     errors.refuse("without the columns of %s, this INSERT cannot be routed: list them, or name a schema file",
       logical.name)
   end
-  found.serial_cells = logical.nodes[2] and serial_cells(query, found) or {}
   local node = query.node
   -- Rows that are skipped leave no trace of their place, so the order of RETURNING needs a statement for each run.
   local conflict = node.onConflictClause or {}
@@ -234,7 +210,7 @@ end
 
 local function evaluates_defaults(query, found)
   for _, definition in ipairs(query.target.relation and query.target.relation.columns or {}) do
-    if defaults.runs_first(found, definition) then return true end
+    if defaults.runs_first(found, definition) or found.drawn[definition.name] then return true end
   end
   return false
 end
@@ -257,14 +233,14 @@ function insert.plan(context)
   is_plain = is_plain and not view.queries[found.rows and 3 or 2]
   is_plain = is_plain and not looks_up_parents(query) and not shard_key_check.is_wanted(view, query, found)
   is_plain = is_plain and not takes_key_from_default(view, query, found)
-  if not is_plain or tree.find(query.node, calls_nextval) then
+  if not is_plain or next(found.drawn) or tree.find(query.node, calls_nextval) then
     return { kind = "insert", always_distributed = true }
   end
   local plan = { kind = "insert", insert = found, tables = context.facts.conditions }
   -- A repeated parameter gets its type from its first use, which only one unit may keep.
   plan.template, plan.shares_params = template.whole(context), view.params_repeat or nil
   plan.reads_clock = takes_default(view, query, found, defaults.reads_clock)
-  plan.point = not found.serial_cells[1] and point.of_insert(found, plan.template) or nil
+  plan.point = point.of_insert(found, plan.template)
   return plan
 end
 
@@ -287,12 +263,11 @@ function insert.plan_inside_with(context)
   local found = insert.describe(context, query, tables[query.target.index])
   if not (found.rows and found.names) or found.generated or query.node.override == "OVERRIDING_USER_VALUE"
     or looks_up_parents(query) or shard_key_check.is_wanted(view, query, found)
-    or takes_key_from_default(view, query, found) or tree.find(query.node, calls_nextval) then
+    or takes_key_from_default(view, query, found) or next(found.drawn) or tree.find(query.node, calls_nextval) then
     return nil
   end
   modify.check(view)
   check_columns(query)
-  found.serial_cells = serial_cells(query, found)
   local plan = { kind = "write", tables = tables, template = template.whole(context) }
   plan.inner = { insert = found, tables = { found.target } }
   plan.reads_clock = takes_default(view, query, found, defaults.reads_clock)
@@ -333,7 +308,8 @@ local function plan_values(context, query, found)
   end
   local lookup = looks_up_parents(query) and parent_lookup.lookup(query.target, context.catalog)
   local as_typed = template.whole(context, overrides[1] and overrides)
-  local evaluations = evaluation.plan(context, found)
+  local drawn = draws.plan(context, found)
+  local evaluations = evaluation.plan(context, found, drawn)
   modify.require_sharable(context.statement, logical)
   local builder = Builder.new(context, overrides, { kind = "insert", insert = found, tables = tables,
     follows_parents = looks_up_parents(query), tier = "concat", reason = "each node changes its own rows" }, tables)
@@ -343,7 +319,8 @@ local function plan_values(context, query, found)
     builder:wrap { kind = "lookup", lookup = lookup, insert = found, tier = "lookup",
       reason = "these units find the parents, and then each row goes to its parent's source" }
   end
-  builder:wrap { kind = "evaluate", insert = found, tables = tables, evaluations = evaluations, as_typed = as_typed }
+  builder:wrap { kind = "evaluate", insert = found, tables = tables, evaluations = evaluations, as_typed = as_typed,
+    draws = drawn }
   return builder:finish()
 end
 

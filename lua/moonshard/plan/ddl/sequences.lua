@@ -1,0 +1,57 @@
+-- Plans the parts of a table's definition that name a sequence. That is on the default source only, so the nodes get
+-- a default that looks its sequence up when it is used, which it never is:
+--   DEFAULT nextval('ids')  ->  DEFAULT nextval('ids'::pg_catalog.text)
+local shell = require "moonshard.topology.shell"
+local tree = require "moonshard.sql.tree"
+
+local sequences = {}
+
+local SERIALS = { smallserial = true, serial = true, bigserial = true, serial2 = true, serial4 = true, serial8 = true }
+
+---@param definition moonshard.Node a ColumnDef
+---@return boolean
+function sequences.is_serial(definition)
+  return definition.typeName ~= nil and SERIALS[tree.builtin_name(definition.typeName.names)] or false
+end
+
+local function bind_late(context, call, has_shell)
+  local literal = call.args[1]
+  while literal.tag == "TypeCast" do literal = literal.arg end
+  if literal.tag ~= "A_Const" or not literal.sval then return end
+  -- Without a shell, the node on the default source is the one that depends on the sequence.
+  local function fill(_, place)
+    return (has_shell or place.source ~= context.rules.default_source) and "text" or nil
+  end
+  context:append(literal, context:hole(fill, { as = "name", before = "::pg_catalog.", otherwise = {} }))
+end
+
+-- pg_dump writes GENERATED ... AS IDENTITY (SEQUENCE NAME s). Two nodes on one source cannot both have that name.
+local function rename_for_nodes(context, subject, option)
+  local view = context.statement
+  local last = view.token_at[option.location] + 2 * #option.arg.items
+  local function fill(_, place) return place[subject.index].table .. "_" .. option.arg.items[#option.arg.items].sval end
+  context:replace({ first = last, last = last }, context:hole(fill, { as = "name" }))
+end
+
+---@param context moonshard.Context
+---@param subject moonshard.DdlItem? the first table that the statement names
+---@return moonshard.DdlItem? subject if it gets a new sequence that one of its nodes owns
+function sequences.plan(context, subject)
+  local tag = context.statement.root.tag
+  if not subject or tag ~= "CreateStmt" and tag ~= "AlterTableStmt" then return nil end
+  local has_shell, is_new = shell.is_wanted(context.rules, subject.table), false
+  if subject.table.kind == "single" or not (has_shell or subject.table.nodes[2]) then return nil end
+  tree.walk(context.statement.root, function(node)
+    if node.tag == "FuncCall" and node.args and tree.builtin_name(node.funcname) == "nextval" then
+      bind_late(context, node, has_shell)
+    elseif node.defname == "sequence_name" and has_shell then
+      rename_for_nodes(context, subject, node)
+    end
+    local changes_identity = node.subtype == "AT_SetIdentity" or node.subtype == "AT_DropIdentity"
+    if changes_identity then context.facts.sequence_owner = subject end
+    is_new = is_new or node.contype == "CONSTR_IDENTITY" or node.tag == "ColumnDef" and sequences.is_serial(node)
+  end)
+  return is_new and not has_shell and subject or nil
+end
+
+return sequences

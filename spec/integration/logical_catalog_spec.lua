@@ -2,6 +2,8 @@
 local Engine = require "moonshard.engine"
 local config = require "moonshard.config"
 local host = require "moonshard.standalone.host"
+local process = require "spec.support.process"
+local sandbox = require "moonshard.sandbox.postgres"
 local world = require "spec.support.world"
 
 local RULES = [[
@@ -183,6 +185,32 @@ describe("the logical catalog", function()
   it("refuses to give a shell's size as the table's", function()
     assert.equal("0A000", select(3, w.session:raw "SELECT pg_table_size('t_acct')"))
     assert(w.session:raw "SELECT pg_table_size('t_plan')")
+  end)
+
+  it("has shells that survive a dump and a restore", function()
+    local server, copy = w.server, w.server:fresh_database()
+    local script = '"$1/pg_dump" "$2" | "$1/psql" -q -v ON_ERROR_STOP=1 "$3" && echo restored'
+    local source = server:url(w.engine.rules.source_named.ds_0.database)
+    assert.matches("restored", process.run({ "sh", "-c", script, "sh", server.bin, source, server:url(copy) }).stdout)
+    assert.matches("is an empty shell", tostring(select(2, pcall(server.query, server, copy, "TABLE t_acct"))))
+  end)
+
+  it("needs no two-phase commit for a single table of another source", function()
+    local server = sandbox.start { settings = { max_prepared_transactions = 0 } }
+    for _, name in ipairs { "a", "b" } do server:create_database(name) end
+    local rules = RULES:gsub('{ url: "postgresql://localhost/(%a)", username: u }', function(name)
+      return ('{ url: "%s" }'):format(server:url(name))
+    end)
+    local engine = Engine.new(config.parse(rules, "spec/fixtures/inline.yaml"), host, {})
+    finally(function()
+      engine:close()
+      server:stop()
+    end)
+    assert(engine:query "CREATE TABLE t_far (id int)")
+    assert(engine:query "BEGIN; ALTER TABLE t_far ADD n int; INSERT INTO t_far VALUES (1, 2); COMMIT")
+    assert.equal(2, assert(engine:query "SELECT relnatts FROM pg_class WHERE relname = 't_far'")[1].relnatts)
+    assert(engine:query "DROP TABLE t_far")
+    assert.equal(0, #assert(engine:query "SELECT 1 FROM pg_class WHERE relname = 't_far'"))
   end)
 
   it("leaves a plain table of that name alone", function()

@@ -113,7 +113,7 @@ end
 ---@param operator moonshard.MergeOperator
 function merge.run(operator, call, walker)
   local dispatcher = call.session.dispatcher
-  if dispatcher.settings.inexact then
+  if operator.needs_exact_text and dispatcher.settings.inexact then
     errors.refuse("MERGE into %s passes values as text, which is exact only while DateStyle is ISO and "
       .. "extra_float_digits is 1 or more", operator.table.name)
   end

@@ -22,6 +22,7 @@ local query_properties = require "moonshard.sql.query_properties"
 local quote = require "moonshard.sql.quote"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
+local word_set = require("moonshard.util.collections").word_set
 
 local merge = {}
 
@@ -45,6 +46,7 @@ local merge = {}
 ---@field steps (moonshard.MergeStep|moonshard.MergeInsert)[] the writes, in order
 ---@field step_of table<string, moonshard.MergeStep|moonshard.MergeInsert> by the clause's number
 ---@field is_volatile? boolean equal rows might be treated differently
+---@field needs_exact_text? boolean it passes a value, such as a float, whose text some settings make inexact
 
 ---@class moonshard.MergeDraft
 ---@field context moonshard.Context with no tokens, so that its SQL names logical tables
@@ -56,9 +58,11 @@ local merge = {}
 ---@field keys string[] the columns that narrow the search for a row
 ---@field read string[] the columns of a row's identity
 ---@field assigned string[] the columns that some clause sets to a value
+---@field needs_exact_text? boolean
 
 local NONE = {}
 local AS_TEXT = "::pg_catalog.text"
+local ALWAYS_EXACT = word_set "bool bpchar bytea date int2 int4 int8 json jsonb numeric text timestamp uuid varchar"
 
 local function add(list, ...)
   for _, piece in ipairs({ ... }) do list[#list + 1] = piece end
@@ -96,6 +100,10 @@ local function definition_of(draft, name)
     or errors.raise("undefined_column", 'column "%s" of relation "%s" does not exist', name, draft.target.table.name)
 end
 
+local function note_passed(draft, definition)
+  draft.needs_exact_text = draft.needs_exact_text or not ALWAYS_EXACT[definition.type:match "^_?(.*)"]
+end
+
 local function column_sql(draft, name)
   return draft.alias .. "." .. quote.name(name)
 end
@@ -116,7 +124,10 @@ local function find_identity(draft)
   for _, column in ipairs(draft.target.columns) do
     local name, definition = column.name, assert(column.definition)
     local is_key = index_of(placing, name) or index_of(primary, name)
-    if is_key or column.used then add(draft.read, name) end
+    if is_key or column.used then
+      add(draft.read, name)
+      note_passed(draft, definition)
+    end
     -- `= ANY` finds no NULL, and takes only simple types.
     if is_key and (definition.not_null or not logical.tie) and not definition.type:find "^_"
       and (definition.type_oid or 0) < catalog.FIRST_USER_OID then
@@ -135,7 +146,9 @@ local function assignments_of(draft, clause)
 end
 
 local function value_pieces(draft, node, name)
-  return ", CAST(", draft.view:span(node), (" AS %s)"):format(defaults.cast_type(definition_of(draft, name))) .. AS_TEXT
+  local definition = definition_of(draft, name)
+  note_passed(draft, definition)
+  return ", CAST(", draft.view:span(node), (" AS %s)"):format(defaults.cast_type(definition)) .. AS_TEXT
 end
 
 local function substatement(draft, step, pieces)
@@ -378,6 +391,7 @@ function merge.plan(context)
     tier = "gather", reason = "a query decides what to do with each row, and then ordinary writes do it",
   }
   plan_clauses(draft, operator)
+  operator.needs_exact_text = draft.needs_exact_text
   return { kind = "distributed", operator = operator, probe = view.has_params and operator.check or nil,
     probe_place = operator.check_place }
 end

@@ -7,7 +7,7 @@ local Generator = setmetatable({}, Dice)
 Generator.__index = Generator
 
 -- Each rule of the grammar is a branch of the dice, so the shrinker can simplify it alone.
-for _, part in ipairs { "expressions", "aggregates", "predicates", "from", "select", "queries", "writes" } do
+for _, part in ipairs { "expressions", "aggregates", "predicates", "from", "select", "queries", "writes", "merge" } do
   for name, rule in pairs(require("spec.differential.grammar." .. part)) do
     Generator[name] = function(g, ...) return g:branch(rule, ...) end
   end

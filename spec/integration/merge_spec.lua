@@ -83,6 +83,7 @@ describe("a write that needs several statements", function()
       WHEN NOT MATCHED AND i = 8 THEN INSERT (name, id) VALUES (NULL, i)]] },
     { "MERGE INTO stock s USING far d ON s.id = d.id WHEN MATCHED THEN UPDATE SET n = DEFAULT" },
     { "MERGE INTO stock s USING far d ON s.id = d.id WHEN MATCHED THEN UPDATE SET n = (SELECT max(n) FROM delivery)" },
+    { "MERGE INTO stock s USING far d ON s.id = d.id WHEN MATCHED THEN UPDATE SET id = s.id + 101" },
     { "MERGE INTO stock s USING far d ON false WHEN MATCHED THEN DELETE" },
     { "MERGE INTO loose s USING (VALUES (1, 1), (2, 1), (3, 3)) d (id, n) ON s.id = d.id" .. UPSERT },
     { "MERGE INTO loose s USING delivery d ON s.id = d.id" .. UPSERT },

@@ -76,7 +76,10 @@ local function plan_body(context, text)
     end
   end
   plan.trial = "DO " .. quote.string(table.concat(pieces) .. text:sub(copied + 1))
-  return plan.texts[1] and plan or nil
+  if not plan.texts[1] then return nil end
+  local live = context.catalog --[[@as moonshard.LiveCatalog]]
+  live:make_shells()
+  return plan
 end
 
 ---@param context moonshard.Context

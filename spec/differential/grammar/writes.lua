@@ -195,6 +195,8 @@ end
 
 function rules.plain_write(g, context, targets)
   local target, kind = g:target(targets[1]), g:pick { "insert", "insert", "insert", "update", "update", "delete" }
+  -- MERGE takes no broadcast table.
+  if not context.inside_with and target.source.name ~= "state" and g:chance(10) then kind = "merge" end
   targets[#targets + 1] = target.source
   local sql, columns = g[kind](g, context, target)
   local in_order = kind == "insert" and lists.times(#columns, function(i) return i end)

@@ -42,11 +42,12 @@ local STATEMENTS = {
 local CLEAR = "DELETE FROM %s e WHERE " .. OF_NODE
 
 -- No row: the index is not complete. A row of NULLs: no node has the values.
+-- No line may end with a literal: SQL that might continue one on the next line is never prepared.
 local READ = [[
 SELECT DISTINCT e.source_name, e.table_name FROM pg_catalog.pg_trigger t
 LEFT JOIN %s e ON e.index_id = %s AND e.value_hash %s
-WHERE t.tgrelid = %s::pg_catalog.regclass AND t.tgname = %s AND t.tgenabled = 'A'
-  AND t.tgattr[0] = (SELECT attnum FROM pg_catalog.pg_attribute WHERE attrelid = t.tgrelid AND attname = %s)]]
+WHERE t.tgrelid = %s::pg_catalog.regclass AND t.tgname = %s AND t.tgenabled = 'A' AND t.tgattr[0] =
+  (SELECT attnum FROM pg_catalog.pg_attribute WHERE attrelid = t.tgrelid AND attname = %s)]]
 
 ---@class moonshard.EntryTable: moonshard.MetadataLocation
 ---@field is_readable boolean it exists, and the session's role may read it

@@ -21,6 +21,25 @@ catalog.FIRST_USER_OID = 16384
 ---@field always? boolean it is GENERATED ALWAYS AS IDENTITY
 ---@field generated boolean
 
+---One column or expression of a unique index.
+---@class moonshard.IndexPart
+---@field sql string
+---@field column? string
+---@field collation? string
+---@field loose? boolean the index's collation makes values equal that the column tells apart
+---@field equals string the operator, as SQL
+---@field hashable boolean its type has a hash function that agrees with that operator
+
+---@class moonshard.UniqueIndex
+---@field name string on the node that was asked
+---@field table string that node
+---@field parts moonshard.IndexPart[]
+---@field predicate? string SQL
+---@field columns string[] all that its parts and its predicate read
+---@field nulls_equal? boolean NULLS NOT DISTINCT
+---@field deferrable? boolean
+---@field deferred? boolean INITIALLY DEFERRED
+
 ---@class moonshard.Relation
 ---@field schema string
 ---@field name string
@@ -33,6 +52,8 @@ catalog.FIRST_USER_OID = 16384
 ---@field relatives? { schema: string, name: string }[] from a server: its parents and children, at any depth
 ---@field stored_key? string[] the primary key by its stored names, where a decorator shows others
 ---@field indexes { columns: string[], unique: boolean }[] those on plain columns; unique only if it always holds
+---@field unique_indexes? moonshard.UniqueIndex[] from a server
+---@field unique_keys? moonshard.UniqueKey[] kept by `unique_keys.of`
 ---@field name_forms? table<string, moonshard.NameForm> from a server: how index and constraint names are stored
 ---@field text? string from a server: all that it said
 ---@field declared_types? table<string, string> from a server: by column, as `pg_typeof` prints them

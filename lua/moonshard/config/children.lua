@@ -18,14 +18,16 @@ local children = {}
 ---@field rule table shared by the ties between the spellings of two names
 ---@field respelt? moonshard.Tie to the parent's other spelling, for when this one does not exist
 
+---@param unique_keys moonshard.Form
 ---@param key_strategy moonshard.Form
 ---@return moonshard.Form
-function children.form(key_strategy)
+function children.form(unique_keys, key_strategy)
   return form.map(form.record {
     parent = form.required(form.string),
     joinKey = form.required(form.string),
     parentKey = form.required(form.string),
     lookupIndexes = form.list(form.string),
+    uniqueKeys = unique_keys,
     keyGenerateStrategy = key_strategy,
   })
 end

@@ -23,6 +23,7 @@ local STRATEGY = form.record {
   none = form.node,
 }
 local KEY_STRATEGY = form.record { column = form.required(form.string), keyGeneratorName = form.string }
+local UNIQUE_KEYS = form.scalar { type = "string", enum = { "GLOBAL", "PER_NODE" } }
 
 sharding.form = form.record {
   tables = form.map(form.record {
@@ -30,6 +31,7 @@ sharding.form = form.record {
     lookupIndexes = form.list(form.string),
     databaseStrategy = STRATEGY,
     tableStrategy = STRATEGY,
+    uniqueKeys = UNIQUE_KEYS,
     keyGenerateStrategy = KEY_STRATEGY,
     auditStrategy = audit.strategy,
     logicTable = form.ignored,
@@ -38,11 +40,12 @@ sharding.form = form.record {
     actualDataSources = form.string,
     lookupIndexes = form.list(form.string),
     shardingStrategy = STRATEGY,
+    uniqueKeys = UNIQUE_KEYS,
     keyGenerateStrategy = KEY_STRATEGY,
     auditStrategy = audit.strategy,
     logicTable = form.ignored,
   }),
-  childTables = children.form(KEY_STRATEGY),
+  childTables = children.form(UNIQUE_KEYS, KEY_STRATEGY),
   bindingTables = form.list(form.string),
   broadcastTables = form.list(form.string),
   defaultDatabaseStrategy = STRATEGY,
@@ -183,6 +186,7 @@ function Loader:add(entry, places, database_choice, table_choice)
   for _, spelling in ipairs(spellings) do
     local added, spell = spelling.table, spelling.spell
     added.requires_key = requires_key
+    added.unique_per_node = record.uniqueKeys == "PER_NODE" or nil
     added.database = by_source and strategy.wrap(by_source, spell, names.keep)
     added.table = by_name and strategy.wrap(by_name, spell, spell)
     added.hinted = by_source and by_source.kind == "hint" or by_name and by_name.kind == "hint" or nil
@@ -241,7 +245,10 @@ function sharding.apply(section, rules, report)
   children.apply(section.childTables or {}, sharded, loader, function(record, spellings)
     give_key(spellings, loader:key_rule(record))
     lookup_indexes.apply(record, spellings, rules, report)
-    for _, spelling in ipairs(spellings) do spelling.table.requires_key = loader.requires_key end
+    for _, spelling in ipairs(spellings) do
+      spelling.table.requires_key = loader.requires_key
+      spelling.table.unique_per_node = record.uniqueKeys == "PER_NODE" or nil
+    end
   end)
   lookup_indexes.settle(rules, report)
   broadcast.add_tables(section.broadcastTables or {}, rules, report)

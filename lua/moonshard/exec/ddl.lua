@@ -3,9 +3,11 @@ local SchemaCache = require "moonshard.exec.catalog.schema_cache"
 local add_column = require "moonshard.exec.add_column"
 local attempt = require "moonshard.exec.locks.attempt"
 local cursor = require "moonshard.pg.cursor"
+local deferred_keys = require "moonshard.exec.unique.deferred"
 local errors = require "moonshard.util.errors"
 local lookup_upkeep = require "moonshard.exec.lookup_index.upkeep"
 local namesakes = require "moonshard.exec.catalog.namesakes"
+local new_keys = require "moonshard.exec.unique.new_keys"
 local quote = require "moonshard.sql.quote"
 local record_statements = require "moonshard.exec.record.statements"
 local shells = require "moonshard.exec.catalog.shells"
@@ -90,7 +92,11 @@ local function run_on_nodes(route)
 end
 
 local function run(route)
-  local answer = run_on_nodes(route)
+  local session = route.call.session
+  for _, item in ipairs(route.plan.items) do
+    deferred_keys.settle(session.dispatcher, session.generation.rules, item.table)
+  end
+  local answer = route.plan.new_keys and new_keys.around(route, run_on_nodes) or run_on_nodes(route)
   shells.after_ddl(route)
   return answer
 end

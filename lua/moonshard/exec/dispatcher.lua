@@ -22,6 +22,7 @@ local dispatchers = {}
 ---@field types? table<integer, integer>
 ---@field nodes? table<integer, moonshard.DataNode> the physical tables in it
 ---@field has_rows? boolean it carries gathered rows, whose number a generic plan would misjudge
+---@field is_stable? boolean the types of its parameters and columns depend on no table, so it is prepared anywhere
 ---@field snapshot? moonshard.SnapshotCursor it is to see this, in place of a snapshot of its own
 
 ---How one statement's units are sent. It is the argument of `try_with`, and holds for all that runs inside that.
@@ -415,8 +416,9 @@ end
 
 function Dispatcher:commit()
   local current = assert(self.transaction)
+  local failure = current.before_commit and select(2, pcall(current.before_commit, self))
   self.transaction = nil
-  local failure = end_streams(self, current)
+  failure = end_streams(self, current) or failure
   if not failure then return current:commit() end
   current:rollback()
   error(failure, 0)

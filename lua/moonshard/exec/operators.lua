@@ -55,10 +55,12 @@ local KINDS = {
   modify = require "moonshard.exec.operators.modify",
   modifying_cte = require "moonshard.exec.operators.modifying_cte",
   move_rows = require "moonshard.exec.operators.move_rows",
+  on_conflict = require "moonshard.exec.operators.on_conflict",
   parent_check = require "moonshard.exec.operators.parent_check",
   shard_key_check = require "moonshard.exec.operators.shard_key_check",
   stored_keys = require "moonshard.exec.operators.stored_keys",
   substatement = require "moonshard.exec.operators.substatement",
+  unique_check = require "moonshard.exec.operators.unique_check",
 }
 
 local NONE = {}

@@ -65,19 +65,20 @@ function reuse.queue_own(dispatcher, connection, sql, params)
   connection:queue(sql, params)
 end
 
----Queues a check of definitions. It has no parameters and no columns, so it cannot go stale, and is prepared even
----in a transaction.
+---Queues a check of definitions or of keys. No table decides the types of its parameters and columns, so it cannot go
+---stale, and is prepared even in a transaction.
 ---@param dispatcher moonshard.Dispatcher
 ---@param connection moonshard.Connection
 ---@param sql string
-function reuse.queue_check(dispatcher, connection, sql)
+---@param params? table
+function reuse.queue_check(dispatcher, connection, sql, params)
   local cache, epoch = connection.prepared, dispatcher.options.epoch
   -- Code that ran on the connection may have deallocated it.
-  if not (cache and epoch) or connection.needs_reset then return connection:queue(sql) end
+  if not (cache and epoch) or connection.needs_reset then return connection:queue(sql, params) end
   -- `admit` rejects SQL with literals such as 'now', which parsing would freeze. Ours are plain text, so it gets "".
   local entry = cache:find(sql, epoch) or cache:admit(sql, epoch, "")
-  if entry then return connection:queue_prepared(entry, sql) end
-  connection:queue(sql)
+  if entry then return connection:queue_prepared(entry, sql, params) end
+  connection:queue(sql, params)
 end
 
 -- SQL that fails to parse once a sharding column has another type. A write needs none: its schema check covers that.
@@ -116,6 +117,7 @@ end
 ---@param connection moonshard.Connection
 ---@param unit moonshard.SourceSql
 function reuse.queue_unit(dispatcher, connection, unit)
+  if unit.is_stable then return reuse.queue_check(dispatcher, connection, unit.sql, unit.params) end
   local cache, epoch, sql, params = connection.prepared, dispatcher.options.epoch, unit.sql, unit.params
   if cache and epoch and unit.nodes and not unit.has_rows and not is_final(dispatcher) then
     local key = key_of(unit, dispatcher.settings)

@@ -77,7 +77,10 @@ local function in_values_order(places, answers)
       ordered[place.rows[n] + 1], count = row, count + 1
     end
   end
-  return cursor.of(answers[1].columns, ordered, count, ("INSERT 0 %d"):format(count))
+  -- The rows that ON CONFLICT left out have left gaps.
+  local listed = {}
+  for n = 1, table.maxn(ordered) do listed[#listed + 1] = ordered[n] end
+  return cursor.of(answers[1].columns, listed, count, ("INSERT 0 %d"):format(count))
 end
 
 ---@param places moonshard.Place[]

@@ -3,6 +3,7 @@ local Draft = require "moonshard.plan.ddl.draft"
 local errors = require "moonshard.util.errors"
 local add_column = require "moonshard.plan.ddl.add_column"
 local lock_modes = require "moonshard.plan.ddl.lock_modes"
+local new_keys = require "moonshard.plan.ddl.new_keys"
 local passes = require "moonshard.rewrite.passes"
 local refusals = require "moonshard.plan.ddl.refusals"
 local routines = require "moonshard.plan.analysis.routines"
@@ -29,6 +30,7 @@ local ddl = {}
 ---@field new_sequences? moonshard.DdlItem a table with no shell that gets a serial or identity column
 ---@field sequence_owner? moonshard.SequenceOwner a table that must have its one sequence before this runs
 ---@field runs_code boolean it is DO or CALL
+---@field new_keys? moonshard.NewKeys
 ---@field nowait? boolean
 ---@field drops_tables boolean
 ---@field fillings? moonshard.Filling[]
@@ -80,6 +82,7 @@ function ddl.plan(context)
     new_sequences = new_sequences,
     sequence_owner = context.facts.sequence_owner,
     runs_code = root.tag == "DoStmt" or root.tag == "CallStmt",
+    new_keys = new_keys.plan(draft, root),
     nowait = root.nowait,
     drops_tables = root.removeType == "OBJECT_TABLE",
     transactional = draft.transactional,

@@ -29,17 +29,28 @@ function candidate_nodes.hinted(call, logical)
   return allowed
 end
 
+local function existing_among(call, logical, nodes)
+  if not logical.dynamic then return nodes end
+  local existing = {}
+  for _, node in ipairs(nodes) do
+    if candidate_nodes.exists(call, node) then existing[#existing + 1] = node end
+  end
+  return existing
+end
+
 ---@param call moonshard.Execution
 ---@param logical moonshard.Table
 ---@return moonshard.DataNode[] nodes never empty; not to be changed
 function candidate_nodes.nodes(call, logical)
-  local hinted = candidate_nodes.hinted(call, logical)
-  if not logical.dynamic then return hinted end
-  local existing = {}
-  for _, node in ipairs(hinted) do
-    if candidate_nodes.exists(call, node) then existing[#existing + 1] = node end
-  end
-  return existing
+  return existing_among(call, logical, candidate_nodes.hinted(call, logical))
+end
+
+---Every node that exists, whatever the hints say.
+---@param call moonshard.Execution
+---@param logical moonshard.Table
+---@return moonshard.DataNode[] nodes not to be changed
+function candidate_nodes.all(call, logical)
+  return existing_among(call, logical, logical.nodes)
 end
 
 ---Whether hints stand in for the sharding key that a table's auditor asks for.

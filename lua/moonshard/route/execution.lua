@@ -48,6 +48,7 @@ local executions = {}
 ---@field evaluated? table<string, table<integer, any>> computed sharding keys, by column and row
 ---@field drawn? table<string, string> the last value that the statement took from each sequence
 ---@field parent_sources? string[] the data source of each inserted row's parent
+---@field conflict_nodes? table<integer, moonshard.DataNode|false> by row: where ON CONFLICT sends it; false to skip it
 ---@field route_substatement? fun(part: moonshard.Execution): moonshard.Route to show a part of a write
 ---@field run_substatement? fun(part: moonshard.Execution): moonshard.Cursor, moonshard.Execution to run one
 ---@field distributed? moonshard.DistributedPlan the plan whose operators are running

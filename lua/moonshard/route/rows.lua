@@ -195,21 +195,22 @@ function rows.places(call, plan)
   local insert, list, place_of = plan.insert, {}, {}
   rows.generate_keys(call, insert)
   for i = 0, rows.count(call, insert) - 1 do
-    local node = node_of(call, insert, i)
-    if not node then return nil end
-    if call.hint and node.source ~= (call.hint.source or node.source) then
+    local node = call.conflict_nodes and call.conflict_nodes[i]
+    if node == nil then node = node_of(call, insert, i) end
+    if node == nil then return nil end
+    if node and call.hint and node.source ~= (call.hint.source or node.source) then
       errors.refuse("a row of %s belongs on %s, not on the hinted %s", insert.target.table.name, node.source,
         call.hint.source)
     end
     local place = place_of[node]
-    if not place or (insert.keeps_runs and place ~= list[#list]) then
+    if node and (not place or insert.keeps_runs and place ~= list[#list]) then
       place = { source = node.source, [insert.target.index] = node, rows = {} }
       assert(unit_targets.fill(place, plan.tables))
       list[#list + 1], place_of[node] = place, place
     end
-    place.rows[#place.rows + 1] = i
+    if node then place.rows[#place.rows + 1] = i end
   end
-  if not list[2] then list[1].rows, list[1].alone = nil, true end
+  if not (list[2] or call.conflict_nodes) then list[1].rows, list[1].alone = nil, true end
   return list
 end
 

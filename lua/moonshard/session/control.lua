@@ -2,6 +2,7 @@
 local block = require "moonshard.session.block"
 local constraints = require "moonshard.session.constraints"
 local cursor = require "moonshard.pg.cursor"
+local deferred_keys = require "moonshard.exec.unique.deferred"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
 local parse = require "moonshard.ffi.parse"
@@ -81,6 +82,7 @@ function ACTIONS.set_constraints(session, plan)
   elseif session.block then
     block.command(session, plan.command)
   end
+  if session.block then deferred_keys.check_due(dispatcher, session.generation.rules) end
   return "SET CONSTRAINTS"
 end
 

@@ -30,6 +30,7 @@ local layout = {}
 ---@field lookup_indexes? moonshard.LookupIndex[]
 ---@field reaches_lookup_index? boolean a write to it may change a table that has one
 ---@field requires_key? boolean a statement must give its sharding key
+---@field unique_per_node? boolean its unique keys are not checked across nodes
 ---@field binding table shared by the tables of one binding group
 ---@field key? { column: string, generator: { next: fun(): any }, generator_name: string }
 ---@field key_definition? moonshard.Definition of that generator

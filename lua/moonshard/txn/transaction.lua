@@ -35,6 +35,9 @@ local transaction = {}
 ---@field reserved? table<string, moonshard.Branch> by source: begun for their snapshots, and not used yet
 ---@field before_query? fun() takes the snapshots, which LOCK TABLE has put off
 ---@field is_read? boolean it gives one read its snapshots, and nothing is lost if that starts again
+---@field before_commit? fun(dispatcher: moonshard.Dispatcher) runs the checks that the engine has deferred
+---@field deferred_keys? moonshard.KeyBatch[] what those check
+---@field value_locks? integer how many values of unique keys it has locked
 ---@field time? string what `now()` gives
 local Transaction = {}
 Transaction.__index = Transaction

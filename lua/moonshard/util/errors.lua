@@ -38,6 +38,7 @@ errors.sqlstate = {
   bad_parameter = "22023",
   not_null = "23502",
   missing_parent = "23503",
+  unique_violation = "23505",
   no_node = "23514",
   active_transaction = "25001",
   no_transaction = "25P01",

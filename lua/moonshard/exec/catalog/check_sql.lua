@@ -4,6 +4,7 @@ local placement = require "moonshard.topology.placement"
 local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
 local stamps = require "moonshard.exec.catalog.stamps"
+local unique_keys = require "moonshard.plan.dml.unique_keys"
 
 local check_sql = {}
 
@@ -78,6 +79,9 @@ local function table_stamps(use, oid, parts)
   -- A table's first trigger shows in its trigger events.
   if has(parts, TRIGGERS) and relation.stamps.trigger_functions ~= "{}" then
     add(stamps.trigger_functions:format(oid), relation.stamps.trigger_functions)
+  end
+  if has(parts, TRIGGERS) and unique_keys.apply_to(use.table) then
+    add(stamps.unique_indexes:format(oid), relation.stamps.unique_indexes)
   end
   if has(parts, DEFAULTS) then add(stamps.defaults:format(oid), relation.stamps.defaults) end
   for _, name in ipairs(has(parts, KEY_DEFAULTS) and placement.of(use.table).columns or {}) do

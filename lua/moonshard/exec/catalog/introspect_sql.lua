@@ -1,6 +1,7 @@
 -- The queries that read pg_catalog. Every name that they look for is a parameter.
 local stamps = require "moonshard.exec.catalog.stamps"
 local view_sql = require "moonshard.exec.catalog.view_sql"
+local unique_indexes = require "moonshard.exec.catalog.unique_indexes_sql"
 
 local queries = {}
 
@@ -64,6 +65,7 @@ SELECT pg_catalog.json_strip_nulls(pg_catalog.json_build_object(
   'stamp', ]] .. queries.stamp:format("target.oid") .. [[,
   'stamps', pg_catalog.json_build_object(
     'defaults', ]] .. stamps.defaults:format("target.oid") .. [[,
+    'unique_indexes', ]] .. stamps.unique_indexes:format("target.oid") .. [[,
     'trigger_events', ]] .. stamps.trigger_events:format("target.oid") .. [[,
     'trigger_functions', ]] .. stamps.trigger_functions:format("target.oid") .. [[,
     'view', CASE WHEN relkind = 'v' THEN ]] .. stamps.view:format("target.oid") .. [[ END),
@@ -83,6 +85,7 @@ SELECT pg_catalog.json_strip_nulls(pg_catalog.json_build_object(
   'primary_key', (SELECT columns FROM indexes WHERE indisprimary),
   'indexes', ARRAY(SELECT pg_catalog.json_build_object('columns', columns, 'unique', is_unique)
     FROM indexes WHERE is_plain ORDER BY indexrelid),
+  'unique_indexes', ]] .. unique_indexes .. [[,
   'object_names', ARRAY(SELECT relname FROM indexes
     UNION SELECT conname FROM pg_catalog.pg_constraint WHERE conrelid = target.oid AND contype NOT IN ('t', 'n')
     ORDER BY 1)

@@ -49,6 +49,12 @@ stamps.has_no_trigger_events = "NOT pg_catalog.row_security_active(%s) AND NOT E
 
 stamps.trigger_functions = of_triggers "pg_catalog.hashtext(pg_catalog.pg_get_functiondef(tgfoid))"
 
+-- The unique indexes. One on plain columns is told by their numbers, which is quicker than by its definition.
+stamps.unique_indexes = [[
+ARRAY(SELECT CASE WHEN indexprs IS NULL AND indpred IS NULL THEN pg_catalog.concat(indkey, indimmediate, indcollation)
+    ELSE pg_catalog.split_part(pg_catalog.pg_get_indexdef(indexrelid), ' USING ', 2) END
+  FROM pg_catalog.pg_index WHERE indrelid = %s AND indisunique AND indisready ORDER BY 1)::pg_catalog.text]]
+
 -- A view's query.
 stamps.view = "coalesce(pg_catalog.hashtext(pg_catalog.pg_get_viewdef(%s)), 0)::pg_catalog.text"
 

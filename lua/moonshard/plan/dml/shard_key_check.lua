@@ -5,6 +5,7 @@ local parent_check = require "moonshard.plan.dml.parent_check"
 local parent_lookup = require "moonshard.plan.dml.parent_lookup"
 local placement = require "moonshard.topology.placement"
 local tree = require "moonshard.sql.tree"
+local unique_check = require "moonshard.plan.dml.unique_check"
 local values = require "moonshard.sql.values"
 
 local shard_key_check = {}
@@ -43,10 +44,12 @@ local function is_one_of_several(logical, name)
 end
 
 -- The proposed row of an upsert was routed to this node, so its keys belong here too, unless mixed with the old row's.
-local function keeps_place(target, name, value)
+local function keeps_place(query, name, value)
+  local target = query.target
   local own = columns.stored(target, name)
   if not own or not value.column then return false end
-  return value.column == own or (value.column.proposed == own and not is_one_of_several(target.table, name))
+  return value.column == own or value.column.proposed == own and not is_one_of_several(target.table, name)
+    and not unique_check.redirects(query)
 end
 
 ---@param view moonshard.Statement
@@ -66,7 +69,7 @@ function shard_key_check.assigned(view, query)
     for _, name in ipairs(placement.of(target.table).columns) do
       local value = tree.assigned(assignment) or assignment
       local follows_others = (target.relation and target.relation.column_named[name] or {}).generated
-      if follows_others or (assignment.name == name and not keeps_place(target, name, value)) then
+      if follows_others or (assignment.name == name and not keeps_place(query, name, value)) then
         assigned = assigned or {}
         assigned[name] = not follows_others and values.of(view, value) or false
       end
@@ -89,7 +92,7 @@ end
 ---@return boolean
 function shard_key_check.is_wanted(view, query, insert)
   return shard_key_check.assigned(view, query) ~= nil or parent_check.sets_parent_key(query, insert)
-    or may_drop_generated_key(query, insert)
+    or may_drop_generated_key(query, insert) or unique_check.is_wanted(query, insert)
 end
 
 -- A plain INSERT is misplaced only by its own BEFORE trigger, which would fire again on the new node.
@@ -117,9 +120,11 @@ local function wrap_move(builder, move)
   builder:wrap(move)
 end
 
----Wraps a write in those that it needs of Move Rows, Shard Key Check, Parent Check and Stored Keys.
+---Wraps a write in those that it needs of Unique Check, Move Rows, Shard Key Check, Parent Check, Stored Keys and
+---On Conflict.
 ---@param builder moonshard.WriteBuilder
 function shard_key_check.wrap(builder)
+  unique_check.wrap(builder)
   local context, query, target = builder.context, builder.query, assert(builder.query.target)
   local assigned, insert = shard_key_check.assigned(context.statement, query), context.facts.insert
   local check = { kind = "shard_key_check", target = context.facts.conditions[target.index], assigned = assigned }
@@ -137,6 +142,7 @@ function shard_key_check.wrap(builder)
     local stored = builder:extra_columns { builder:text_of(insert.generated.column) }
     builder:wrap { kind = "stored_keys", insert = insert, stored = stored }
   end
+  unique_check.wrap_upsert(builder)
 end
 
 return shard_key_check

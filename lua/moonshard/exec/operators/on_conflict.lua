@@ -1,0 +1,94 @@
+-- On Conflict: lets INSERT ... ON CONFLICT meet a row on any node. For DO UPDATE, a proposed row is sent to the node
+-- that has its key. For DO NOTHING, it is left out. If a rival stores the key meanwhile, the Unique Check below fails,
+-- and the write is undone and tried again.
+local attempt = require "moonshard.exec.locks.attempt"
+local conflicts = require "moonshard.exec.unique.conflicts"
+local cursor = require "moonshard.pg.cursor"
+local errors = require "moonshard.util.errors"
+local rows = require "moonshard.route.rows"
+local write = require "moonshard.exec.write"
+
+local on_conflict = { atomic = true, label = "On Conflict" }
+
+local MOST_TRIES = 8
+
+local function own_nodes(insert, places)
+  local node_of = {}
+  for _, place in ipairs(places) do
+    for _, i in ipairs(place.rows or {}) do node_of[i] = place[insert.target.index] end
+  end
+  return node_of
+end
+
+-- Two proposed rows with one key go to one node, whose server then raises 21000.
+local function redirected(list, stored, own_node, count)
+  for i = 0, count - 1 do
+    for _, batch in ipairs(list) do
+      local first = batch.first_of[i]
+      if first and first < i then stored[i] = stored[i] or stored[first] or own_node[first] end
+    end
+  end
+  return stored
+end
+
+-- A row is skipped if a stored row has one of its keys, or an earlier row that was not skipped itself.
+local function skipped(list, stored, count)
+  local choice, taken, skips = {}, {}, 0
+  for _, batch in ipairs(list) do taken[batch] = {} end
+  for i = 0, count - 1 do
+    local is_skipped = stored[i] ~= nil
+    for _, batch in ipairs(list) do is_skipped = is_skipped or taken[batch][batch.first_of[i] or i] end
+    if is_skipped then choice[i], skips = false, skips + 1 end
+    for _, batch in ipairs(is_skipped and {} or list) do taken[batch][batch.first_of[i] or i] = true end
+  end
+  return choice, skips
+end
+
+-- The statement is still described, for its errors and for the columns of RETURNING.
+local function insert_nothing(operator, call, walker, place)
+  for _, extra in ipairs(operator.write.extra_columns) do call.state[extra] = nil end
+  walker.supply(call, operator.write)
+  local unit = write.units(call, operator.write, { place })[1]
+  local columns = call.session.dispatcher:describe(unit.source, unit.sql, unit.types)
+  local answer = cursor.of(columns or {}, {}, 0, "INSERT 0 0")
+  answer.source, call.generated_keys = unit.source, call.generated_keys and {}
+  return { answer }
+end
+
+local function try(operator, call, walker, list, places)
+  local insert, count = operator.insert, rows.count(call, operator.insert)
+  local stored, skips = conflicts.stored(call.session.dispatcher, list, insert.updates == true), 0
+  if insert.updates then
+    call.conflict_nodes = redirected(list, stored, own_nodes(insert, places), count)
+  else
+    call.conflict_nodes, skips = skipped(list, stored, count)
+  end
+  if skips == count then return insert_nothing(operator, call, walker, places[1]) end
+  call.state[operator.write] = not next(call.conflict_nodes) and places or nil
+  return walker.run(call, operator.inputs[1])
+end
+
+---@param operator moonshard.OnConflict
+function on_conflict.run(operator, call, walker)
+  local dispatcher, places, made = call.session.dispatcher, walker.places(call, operator), call.generated_keys
+  local list, batch_of = conflicts.proposed(operator, call, walker, places[1][operator.insert.target.index]), {}
+  for _, batch in ipairs(list) do batch_of[batch.key] = batch end
+  local function is_conflict(failure) return errors.is(failure) and batch_of[failure.unique_key] ~= nil end
+  for tries = 1, MOST_TRIES do
+    call.generated_keys = made
+    local answer, failure = attempt.undoably(dispatcher, is_conflict, try, operator, call, walker, list, places)
+    if answer then return answer end
+    local key = failure.unique_key
+    if #batch_of[key].rows < rows.count(call, operator.insert) then
+      errors.refuse('ON CONFLICT met a row of %s on another node, by a value of "%s" that was not known in advance: '
+        .. "give its columns plain values, not ones from a trigger, a volatile call or a computed default",
+        key.table.name, key.name)
+    elseif failure.is_concurrent then
+      errors.raise("serialization_failure", "could not serialize access due to concurrent update")
+    elseif tries == MOST_TRIES then
+      error(failure, 0)
+    end
+  end
+end
+
+return on_conflict

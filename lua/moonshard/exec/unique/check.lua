@@ -1,0 +1,97 @@
+-- Checks that values which a transaction has written are on one node only: it locks them, and then asks the nodes.
+local batches = require "moonshard.exec.unique.batch"
+local errors = require "moonshard.util.errors"
+local move_log = require "moonshard.exec.moves.log"
+local newer_rows = require "moonshard.exec.unique.newer_rows"
+local order = require "moonshard.txn.order"
+local result = require "moonshard.pg.result"
+local unique_keys = require "moonshard.plan.dml.unique_keys"
+local value_locks = require "moonshard.exec.unique.value_locks"
+
+local check = {}
+
+---@class moonshard.UniqueViolation: moonshard.Error
+---@field unique_key? moonshard.UniqueKey
+---@field is_concurrent? boolean the other row is newer than the transaction's snapshot
+
+local function violation(rules, key, row, is_concurrent)
+  local shown = unique_keys.shown(rules, key, row)
+  if key.of_parent then
+    errors.refuse("%s would have %s on two data sources, and its child rows can lie on only one", key.table.name, shown)
+  end
+  local message = ('duplicate key value violates unique constraint "%s"'):format(key.name)
+  local failure = errors.new(errors.sqlstate.unique_violation, message) --[[@as moonshard.UniqueViolation]]
+  failure.detail, failure.unique_key, failure.is_concurrent = ("Key %s already exists."):format(shown), key,
+    is_concurrent
+  error(failure, 0)
+end
+
+-- One round trip. On each source the locks come first, so the probes see all that their last holders wrote there.
+local function lock_and_probe(dispatcher, list, sources, probes, one_by_one)
+  local units, locks, sent = {}, {}, {}
+  for _, each in ipairs(sources) do
+    for _, batch in ipairs(list) do
+      if batch.key.table.nodes_on[each.source] then
+        value_locks.append(units, each.source, batch.key, batch.params, one_by_one)
+        locks[#locks + 1] = { at = #units, key = batch.key }
+      end
+    end
+    for _, probe in ipairs(probes) do
+      if probe.source == each.source then units[#units + 1], sent[probe] = probe, #units + 1 end
+    end
+  end
+  local answers = dispatcher:run(units)
+  for _, lock in ipairs(locks) do
+    if result.first_column(answers[lock.at])[1] ~= "t" then
+      value_locks.await_table(dispatcher, units[lock.at].source, lock.key)
+      return lock_and_probe(dispatcher, list, sources, probes, one_by_one)
+    end
+  end
+  for probe, at in pairs(sent) do sent[probe] = result.first_column(answers[at]) end
+  return sent
+end
+
+---@param dispatcher moonshard.Dispatcher in the transaction that wrote the rows
+---@param rules moonshard.Rules
+---@param list moonshard.KeyBatch[] all of one table, and none of them empty
+function check.run(dispatcher, rules, list)
+  local transaction, probes, sources, count, locked = assert(dispatcher.transaction), {}, {}, 0, {}
+  for i, batch in ipairs(list) do
+    batches.check_session(dispatcher, batch.key, batch.nodes[1])
+    locked[i], count = { key = batch.key, params = batches.params(batch.key, batch.rows) }, count + #batch.rows
+    for _, probe in ipairs(batches.probes(batch)) do probes[#probes + 1] = probe end
+    for _, source in ipairs(batch.key.table.sources) do
+      if not sources[source] then sources[#sources + 1], sources[source] = { source = source }, true end
+    end
+  end
+  -- A child row moves with its parent, and takes no lock on its values.
+  local logical = list[1].key.table
+  local watch = logical.tie and move_log.watch(dispatcher, logical, sources)
+  local check_moves = watch and watch:begin()
+  local holder_of, one_by_one = {}, value_locks.spend(transaction, count)
+  local function is_elsewhere(probe, row)
+    local holder = holder_of[row] or row.node
+    return holder and holder ~= probe.node and not (probe.batch.key.of_parent and holder.source == probe.source)
+  end
+  -- Rivals meet on the first source, so the others can then be asked in parallel with no deadlock.
+  local first = table.remove(order.sort(dispatcher.pools, sources), 1)
+  for _, group in ipairs { { first }, sources[1] and sources or nil } do
+    local found = lock_and_probe(dispatcher, locked, group, probes, one_by_one)
+    for _, probe in ipairs(probes) do
+      for _, n in ipairs(found[probe] or {}) do
+        local row = probe.rows[tonumber(n)]
+        if is_elsewhere(probe, row) then violation(rules, probe.batch.key, row) end
+        holder_of[row] = probe.node
+      end
+    end
+  end
+  if check_moves then check_moves() end
+  if not transaction:keeps_snapshot() then return end
+  newer_rows.find(dispatcher, probes, function(probe, row, may_be_deleted)
+    if not is_elsewhere(probe, row) then return end
+    if not may_be_deleted then violation(rules, probe.batch.key, row, true) end
+    errors.raise("serialization_failure", "could not serialize access due to concurrent update")
+  end)
+end
+
+return check

@@ -1,0 +1,98 @@
+-- Finds, ahead of an INSERT ... ON CONFLICT, which stored rows and which of its own rows each proposed row meets.
+local batches = require "moonshard.exec.unique.batch"
+local candidate_nodes = require "moonshard.route.candidate_nodes"
+local keys = require "moonshard.route.keys"
+local render = require "moonshard.route.render"
+local result = require "moonshard.pg.result"
+local row_locks = require "moonshard.exec.locks.rows"
+local rows = require "moonshard.route.rows"
+local unique_keys = require "moonshard.plan.dml.unique_keys"
+
+local conflicts = {}
+
+---@class moonshard.ProposedRow: moonshard.KeyRow
+---@field number integer in VALUES, from 0
+
+---@class moonshard.ProposedBatch: moonshard.KeyBatch
+---@field rows moonshard.ProposedRow[] those whose value is known
+---@field first_of table<integer, integer> by row number: the first row that has the same value
+
+-- By column and row. A value that cannot be known before it is stored is missing.
+local function proposed_values(operator, call, walker, node)
+  local insert, values, units, asked = operator.insert, {}, {}, {}
+  for _, column in ipairs(operator.proposed) do
+    local known, typed, defaulted = {}, {}, {}
+    local evaluated = call.evaluated and call.evaluated[column.name] or {}
+    for i = 0, rows.count(call, insert) - 1 do
+      known[i] = evaluated[i]
+      local is_typed = column.cell and not keys.is_default(call, insert.rows, i, column.cell)
+      if known[i] == nil then table.insert(is_typed and typed or defaulted, i) end
+    end
+    values[column.name] = known
+    if typed[1] and column.template then
+      walker.supply(call, column.template)
+      local place = { source = node.source, rows = typed, [insert.target.index] = node }
+      units[#units + 1] = render.unit(column.template, call, place)
+      asked[#units] = { known = known, rows = typed }
+    end
+    if defaulted[1] and column.default then
+      units[#units + 1] = { source = node.source, sql = "SELECT " .. column.default }
+      asked[#units] = { known = known, rows = defaulted }
+    end
+  end
+  for n, answer in ipairs(units[1] and call.session.dispatcher:run(units) or {}) do
+    local texts = result.first_column(answer)
+    for k, i in ipairs(asked[n].rows) do asked[n].known[i] = texts[k] or texts[1] end
+  end
+  return values
+end
+
+local function note_repeats(dispatcher, batch, source)
+  local unit = { source = source, sql = unique_keys.repeats(batch.key), params = batches.params(batch.key, batch.rows) }
+  for _, pair in ipairs(result.raw(dispatcher:run({ unit })[1]).rows) do
+    batch.first_of[batch.rows[tonumber(pair[1])].number] = batch.rows[tonumber(pair[2])].number
+  end
+end
+
+---@param operator moonshard.OnConflict
+---@param call moonshard.Execution
+---@param walker moonshard.Walker
+---@param node moonshard.DataNode one that the INSERT goes to; its server computes the values
+---@return moonshard.ProposedBatch[] list one for each certain arbiter
+function conflicts.proposed(operator, call, walker, node)
+  local values, list = proposed_values(operator, call, walker, node), {}
+  for _, key in ipairs(operator.arbiters) do
+    local batch = { key = key, rows = {}, first_of = {}, nodes = candidate_nodes.all(call, key.table) }
+    for i = 0, operator.certain[key] and rows.count(call, operator.insert) - 1 or -1 do
+      local row, is_known = { number = i }, true
+      for j, name in ipairs(key.columns) do
+        row[j], is_known = values[name][i], is_known and values[name][i] ~= nil
+      end
+      batch.rows[#batch.rows + 1] = is_known and row or nil
+    end
+    if batch.rows[1] then batches.check_session(call.session.dispatcher, key, node) end
+    if batch.rows[2] then note_repeats(call.session.dispatcher, batch, node.source) end
+    list[#list + 1] = batch
+  end
+  return list
+end
+
+---@param dispatcher moonshard.Dispatcher
+---@param list moonshard.ProposedBatch[]
+---@param locks boolean keep the rows that are found. Were one deleted, the proposed row would be stored in its node.
+---@return table<integer, moonshard.DataNode> node_of by row number, where a stored row has its value
+function conflicts.stored(dispatcher, list, locks)
+  local probes, node_of = {}, {}
+  for _, batch in ipairs(list) do
+    for _, probe in ipairs(batches.probes(batch)) do
+      probe.sql, probes[#probes + 1] = locks and probe.sql .. " FOR NO KEY UPDATE OF t" or probe.sql, probe
+    end
+  end
+  if not probes[1] then return node_of end
+  for i, answer in ipairs(locks and row_locks.write(dispatcher, probes, list[1].key.table) or dispatcher:run(probes)) do
+    for _, n in ipairs(result.first_column(answer)) do node_of[probes[i].rows[tonumber(n)].number] = probes[i].node end
+  end
+  return node_of
+end
+
+return conflicts

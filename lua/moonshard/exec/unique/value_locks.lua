@@ -1,0 +1,70 @@
+-- Makes writers of one unique value take turns, with advisory locks that last as long as their transactions.
+--
+-- A value is locked on every data source of its table. One of those holds the new row, so that lock ends exactly when
+-- the row becomes visible: also if the branch is prepared and its client has crashed.
+--
+-- A server's lock table is small. So past a budget, a transaction locks the whole table's values with one lock, and
+-- waits for those who hold any of its own. Others do not keep that lock: they only see that it is free.
+local quote = require "moonshard.sql.quote"
+
+local value_locks = {}
+
+-- The first key of a table's lock.
+local TABLE_LOCK = 1836281973
+local MOST_PER_TRANSACTION = 128
+
+local IS_FREE = "CASE WHEN pg_catalog.pg_try_advisory_lock_shared(%s) THEN pg_catalog.pg_advisory_unlock_shared(%s) "
+  .. "ELSE false END"
+local EACH = "SELECT CASE WHEN NOT %s THEN false WHEN (SELECT pg_catalog.count(pg_catalog.pg_advisory_xact_lock(hash)) "
+  .. "FROM (SELECT %s AS hash FROM %s ORDER BY 1) AS hashes) >= 0 THEN %s END"
+local AWAIT_HOLDERS = "SELECT pg_catalog.count(pg_catalog.pg_advisory_xact_lock_shared(held)) >= 0 FROM (SELECT held "
+  .. "FROM (SELECT classid::pg_catalog.int8 << 32 | objid::pg_catalog.int8 AS held FROM pg_catalog.pg_locks "
+  .. "WHERE locktype = 'advisory' AND objsubid = 1 AND mode = 'ExclusiveLock' AND granted) AS locks "
+  .. "WHERE (held IN (SELECT %s FROM %s)) IS TRUE OFFSET 0) AS wanted"
+
+---@param key moonshard.UniqueKey
+local function table_lock(key)
+  local name = quote.string(key.relation.schema .. "." .. key.relation.name)
+  return ("%d, pg_catalog.hashtext(%s)"):format(TABLE_LOCK, name)
+end
+
+---Counts values against a transaction's budget.
+---@param transaction moonshard.Transaction
+---@param count integer
+---@return boolean fits each can have a lock of its own
+function value_locks.spend(transaction, count)
+  transaction.value_locks = (transaction.value_locks or 0) + count
+  return transaction.value_locks <= MOST_PER_TRANSACTION
+end
+
+---Adds the units that lock a batch of values on one source. The last gives false if someone has the table's lock.
+---@param units moonshard.SourceSql[]
+---@param source string
+---@param key moonshard.UniqueKey
+---@param params table
+---@param one_by_one boolean
+function value_locks.append(units, source, key, params, one_by_one)
+  local lock = table_lock(key)
+  if one_by_one then
+    local is_free = IS_FREE:format(lock, lock)
+    local sql = EACH:format(is_free, key.hash, key.values, is_free)
+    units[#units + 1] = { source = source, sql = sql, params = params, is_stable = true }
+  else
+    units[#units + 1] = { source = source, sql = ("SELECT pg_catalog.pg_advisory_xact_lock(%s)"):format(lock) }
+    units[#units + 1] = { source = source, sql = AWAIT_HOLDERS:format(key.hash, key.values), params = params }
+  end
+end
+
+---Waits until the table's lock is free on a source, and does not keep it.
+---@param dispatcher moonshard.Dispatcher
+---@param source string
+---@param key moonshard.UniqueKey
+function value_locks.await_table(dispatcher, source, key)
+  local transaction = assert(dispatcher.transaction)
+  local savepoint, sql = transaction:savepoint(), "SELECT pg_catalog.pg_advisory_xact_lock_shared(%s)"
+  dispatcher:run { { source = source, sql = sql:format(table_lock(key)) } }
+  transaction:rollback_to(savepoint)
+  transaction:release(savepoint)
+end
+
+return value_locks

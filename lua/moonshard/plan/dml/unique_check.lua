@@ -1,0 +1,90 @@
+-- Plans the check that a write keeps its table's keys unique across nodes. The write returns the keys that it stored:
+--   INSERT INTO account VALUES (1, 'a')  ->  INSERT INTO account_1 VALUES (1, 'a') RETURNING CAST(email AS text)
+local errors = require "moonshard.util.errors"
+local on_conflict = require "moonshard.plan.dml.on_conflict"
+local placement = require "moonshard.topology.placement"
+local unique_keys = require "moonshard.plan.dml.unique_keys"
+
+local unique_check = {}
+
+---@class moonshard.UniqueCheck: moonshard.Operator
+---@field keys { key: moonshard.UniqueKey, stored: moonshard.ExtraColumns }[]
+---@field target moonshard.Conditions
+
+local NONE = {}
+
+local function may_set(query, names)
+  local target, assignments = query.target, (query.node.onConflictClause or query.node).targetList
+  if query.kind ~= "delete" and target.has_before_trigger then return true end
+  for _, assignment in ipairs(assignments or NONE) do
+    for _, name in ipairs(names) do
+      if assignment.name == name or (target.relation.column_named[name] or NONE).generated then return true end
+    end
+  end
+  return false
+end
+
+-- A row that moves keeps its value. It still needs the value's lock, or another writer could miss it on both nodes.
+local function needs_check(query, insert, key)
+  if may_set(query, key.columns) or may_set(query, placement.of(key.table).columns) then return true end
+  local generated = insert and insert.generated
+  return query.kind == "insert"
+    and not (generated and not generated.cell and unique_keys.has_part(key.index, generated.column))
+end
+
+---@return moonshard.UniqueKey[] checked
+---@return moonshard.UniqueKey[] all
+local function keys_for(query, insert)
+  local all, checked = unique_keys.of(query.target.table, query.target.relation), {}
+  for _, key in ipairs(all) do
+    if key.spans_nodes and needs_check(query, insert, key) then checked[#checked + 1] = key end
+  end
+  return checked, all
+end
+
+---@param query moonshard.Query a write
+---@param insert? moonshard.Insert
+---@return boolean
+function unique_check.is_wanted(query, insert)
+  return keys_for(query, insert)[1] ~= nil
+end
+
+---Whether an upsert's row may be sent to the node of the row that it conflicts with, rather than to its own.
+---@param query moonshard.Query a write
+---@return boolean
+function unique_check.redirects(query)
+  local keys = query.node.onConflictClause and unique_keys.of(query.target.table, query.target.relation) or NONE
+  for _, key in ipairs(keys[1] and on_conflict.arbiters(query, keys) or NONE) do
+    if key.spans_nodes then return true end
+  end
+  return false
+end
+
+---Wraps a write in a Unique Check, if it needs one. Call it first, so that it runs before any row is moved.
+---@param builder moonshard.WriteBuilder
+function unique_check.wrap(builder)
+  local context, query, target = builder.context, builder.query, assert(builder.query.target)
+  local checked = keys_for(query, context.facts.insert)
+  if not checked[1] then return end
+  local keys = {}
+  for i, key in ipairs(checked) do
+    local columns = {}
+    for j, name in ipairs(key.columns) do
+      local before, after = unique_keys.as_text(key.relation.column_named[name])
+      columns[j] = { before, builder.qualifier, "." .. context:quote_name(name) .. after }
+    end
+    if not columns[1] then errors.refuse('the unique index "%s" names no column of %s', key.name, target.table.name) end
+    keys[i] = { key = key, stored = builder:extra_columns(columns) }
+  end
+  builder:wrap { kind = "unique_check", keys = keys, target = context.facts.conditions[target.index] }
+end
+
+---Wraps an upsert in On Conflict, if it needs that. Call it after the checks, since it decides where the rows go.
+---@param builder moonshard.WriteBuilder
+function unique_check.wrap_upsert(builder)
+  if not builder.query.node.onConflictClause then return end
+  local checked, all = keys_for(builder.query, builder.context.facts.insert)
+  if checked[1] then on_conflict.wrap(builder, all, checked) end
+end
+
+return unique_check

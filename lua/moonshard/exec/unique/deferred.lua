@@ -46,7 +46,9 @@ end
 function deferred.check_due(dispatcher, rules)
   local transaction = assert(dispatcher.transaction)
   for _, batch in ipairs(transaction.deferred_keys or {}) do
-    if not deferred.applies(transaction, batch.key) then dispatcher:atomically(check.run, dispatcher, rules, { batch }) end
+    if not deferred.applies(transaction, batch.key) then
+      dispatcher:atomically(check.run, dispatcher, rules, { batch })
+    end
   end
 end
 

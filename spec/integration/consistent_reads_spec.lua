@@ -4,6 +4,7 @@ local connections = require "moonshard.pg.connection"
 local gate = require "moonshard.txn.gate"
 local host = require "moonshard.standalone.host"
 local random = require "moonshard.ffi.random"
+local schema_check = require "moonshard.exec.catalog.schema_check"
 local sessions = require "spec.support.sessions"
 local world = require "spec.support.world"
 
@@ -215,6 +216,25 @@ describe("a consistent read", function()
     run(connection, "SET LOCAL idle_in_transaction_session_timeout = 1")
     await_end(connection)
     assert.equal("25P03", column(session, "SELECT balance FROM account WHERE id = 0"))
+  end)
+
+  it("fails with 40001 if it learns of a rewrite after it has streamed rows", function()
+    local sql = ("SELECT '%s' FROM account LEFT JOIN rate ON true WHERE id IN (0, 1)"):format(("x"):rep(1e5))
+    assert(w.session:raw(sql))
+    -- With a check of the table's definition due, the rows would wait in portals until the rewrite was known.
+    local checks_for = schema_check.checks_for
+    finally(function() schema_check.checks_for = checks_for end)
+    function schema_check.checks_for() end
+    local blocker, count = connect("ds_0", "BEGIN", "LOCK rate"), 0
+    local read = host.spawn(function()
+      return select(2, pcall(function()
+        for _ in w.session:rows(sql) do count = count + 1 end
+      end))
+    end)
+    await_waiter("ds_0", "rate")
+    run(blocker, "ALTER TABLE rate ALTER percent TYPE int USING percent + 0", "COMMIT")
+    assert.equal("40001", outcome(read).sqlstate)
+    assert.is_true(count > 0)
   end)
 
   it("serves a role that may only read", function()

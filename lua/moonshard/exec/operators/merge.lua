@@ -20,7 +20,7 @@ local function decide(operator, call, walker)
   local limits, rows_of, count, bytes = call.session.generation.rules.limits, {}, 0, 0
   for _, step in ipairs(operator.inputs) do rows_of[step] = {} end
   for _, row in ipairs(result.raw(walker.rows(call, operator.decide)).rows) do
-    local cells = row[1] ~= null and assert(array.parse(row[1]))
+    local cells = row[1] ~= null and assert(array.parse(row[1] --[[@as string]]))
     local step = cells and operator.step_of[cells[CLAUSE]]
     if step then
       count, bytes = count + 1, bytes + #row[1]

@@ -105,7 +105,7 @@ end
 function shell_repair.foreign_key(state, part, referenced)
   local table_sql = quote.qualified(state.schema, state.name)
   local first, last = part.sql:find(") REFERENCES " .. part.refers_to.sql .. "(", 1, true)
-  local sql = ("%s) REFERENCES %s%s"):format(part.sql:sub(1, first - 1), referenced, part.sql:sub(last))
+  local sql = ("%s) REFERENCES %s%s"):format(part.sql:sub(1, first - 1), referenced, part.sql:sub(assert(last)))
   return shell_sql.on_shell(table_sql, add_sql(state, table_sql, { kind = part.kind, name = part.name, sql = sql }))
 end
 

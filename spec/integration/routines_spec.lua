@@ -168,7 +168,7 @@ describe("code in the database", function()
       same "UPDATE tariff SET name = 'b' RETURNING name"
       run(plpgsql("fire", "trigger", "NEW.touched := clock_timestamp(); RETURN NEW;"))
       run "UPDATE tariff SET name = 'c'"
-      assert.same({ { "1" } }, run("SELECT count(DISTINCT touched) FROM account, tariff").rows)
+      assert.same({ { "1" } }, run("SELECT count(DISTINCT tariff.touched) FROM account, tariff").rows)
       run "CREATE FUNCTION moment() RETURNS timestamptz LANGUAGE sql STABLE AS 'SELECT clock_timestamp()'"
       run "DROP TRIGGER g ON tariff"
       refused("UPDATE tariff SET touched = moment()", "would get different values")

@@ -14,7 +14,9 @@ local columns = {}
 ---@param verb "drop"|"rename"|"retype"
 function columns.check_change(subject, name, verb)
   if index_of(placement.of(subject.table).columns, name) then
-    errors.refuse('cannot %s "%s": it is a sharding column of "%s"', verb, name, subject.name)
+    local why = verb == "retype"
+      and ", and with that type a key might belong on another node: copy the rows to a new table"
+    errors.refuse('cannot %s "%s": it is a sharding column of "%s"%s', verb, name, subject.name, why or "")
   end
   for _, tie in ipairs(subject.table.dependants or {}) do
     if name == tie.parent_key then

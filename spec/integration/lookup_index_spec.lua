@@ -162,6 +162,8 @@ describe("a lookup index", function()
       "WITH gone AS (DELETE FROM account WHERE id IN (11, 12) RETURNING id) SELECT count(*) FROM gone",
       "DELETE FROM account WHERE email = 'user13'",
       "INSERT INTO account VALUES (44, 'x'), (1, 'y')",
+      "INSERT INTO account VALUES (44, 'twice'), (45, 'twice')",
+      "UPDATE account SET email = 'user7' WHERE id = 8",
     } do
       w:same(sql)
     end
@@ -223,6 +225,9 @@ describe("a lookup index", function()
     assert.same({ "account_1" }, by_email(email))
     w:same("SELECT count(*) FROM account WHERE email = $1", { email })
     w:same("SELECT id FROM account WHERE email = $1", { email_at("ds_1", "nobody") })
+    w:same("INSERT INTO account VALUES (66, $1)", { email_at("ds_1", "fresh") })
+    assert.equal("23505", select(3, w:same("INSERT INTO account VALUES (72, $1)", { email })))
+    w:same("INSERT INTO account VALUES (72, $1) ON CONFLICT (email) DO UPDATE SET name = 'met' RETURNING id", { email })
   end)
 
   it("is checked by verify, and emptied by TRUNCATE", function()

@@ -1,6 +1,8 @@
 -- Checks that values which a transaction has written are on one node only: it locks them, and then asks the nodes.
 local batches = require "moonshard.exec.unique.batch"
 local errors = require "moonshard.util.errors"
+local layout = require "moonshard.topology.layout"
+local lookup_index = require "moonshard.exec.lookup_index.unique"
 local move_log = require "moonshard.exec.moves.log"
 local newer_rows = require "moonshard.exec.unique.newer_rows"
 local order = require "moonshard.txn.order"
@@ -51,24 +53,36 @@ local function lock_and_probe(dispatcher, list, sources, probes, one_by_one)
   return sent
 end
 
+-- Keeps only the nodes that a lookup index names, if the key has one.
+local function narrowed(dispatcher, batch)
+  local nodes = lookup_index.nodes(dispatcher, batch, function(source, rows)
+    local share = { key = batch.key, params = batches.params(batch.key, rows) }
+    lock_and_probe(dispatcher, { share }, { { source = source } }, {}, true)
+  end)
+  return nodes and { key = batch.key, rows = batch.rows, nodes = nodes }
+end
+
 ---@param dispatcher moonshard.Dispatcher in the transaction that wrote the rows
 ---@param rules moonshard.Rules
 ---@param list moonshard.KeyBatch[] all of one table, and none of them empty
 function check.run(dispatcher, rules, list)
   local transaction, probes, sources, count, locked = assert(dispatcher.transaction), {}, {}, 0, {}
+  for _, batch in ipairs(list) do count = count + #batch.rows end
+  local holder_of, one_by_one = {}, value_locks.spend(transaction, count)
   for i, batch in ipairs(list) do
     batches.check_session(dispatcher, batch.key, batch.nodes[1])
-    locked[i], count = { key = batch.key, params = batches.params(batch.key, batch.rows) }, count + #batch.rows
-    for _, probe in ipairs(batches.probes(batch)) do probes[#probes + 1] = probe end
-    for _, source in ipairs(batch.key.table.sources) do
+    local fewer = one_by_one and narrowed(dispatcher, batch)
+    locked[i] = { key = batch.key, params = batches.params(batch.key, batch.rows) }
+    for _, probe in ipairs(batches.probes(fewer or batch)) do probes[#probes + 1] = probe end
+    for _, source in ipairs(fewer and layout.distinct(fewer.nodes, "source") or batch.key.table.sources) do
       if not sources[source] then sources[#sources + 1], sources[source] = { source = source }, true end
     end
   end
+  if not sources[1] then return end
   -- A child row moves with its parent, and takes no lock on its values.
   local logical = list[1].key.table
   local watch = logical.tie and move_log.watch(dispatcher, logical, sources)
   local check_moves = watch and watch:begin()
-  local holder_of, one_by_one = {}, value_locks.spend(transaction, count)
   local function is_elsewhere(probe, row)
     local holder = holder_of[row] or row.node
     return holder and holder ~= probe.node and not (probe.batch.key.of_parent and holder.source == probe.source)

@@ -2,6 +2,7 @@
 local batches = require "moonshard.exec.unique.batch"
 local candidate_nodes = require "moonshard.route.candidate_nodes"
 local keys = require "moonshard.route.keys"
+local lookup_index = require "moonshard.exec.lookup_index.unique"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
 local row_locks = require "moonshard.exec.locks.rows"
@@ -71,6 +72,7 @@ function conflicts.proposed(operator, call, walker, node)
       batch.rows[#batch.rows + 1] = is_known and row or nil
     end
     if batch.rows[1] then batches.check_session(call.session.dispatcher, key, node) end
+    batch.nodes = lookup_index.nodes(call.session.dispatcher, batch) or batch.nodes
     if batch.rows[2] then note_repeats(call.session.dispatcher, batch, node.source) end
     list[#list + 1] = batch
   end

@@ -148,7 +148,7 @@ describe("DDL on PostgreSQL", function()
       table.sort(expected.indexes, by_first_column)
       table.sort(found.indexes, by_first_column)
       expected.text, expected.stamp, expected.declared_types, expected.checked_at = nil, nil, nil, nil
-      expected.null_row, expected.stamps, expected.relatives = nil, nil, nil
+      expected.null_row, expected.stamps, expected.relatives, expected.unique_indexes = nil, nil, nil, nil
       assert.same(expected, found)
     end
     local a = served:get(nil, "a")

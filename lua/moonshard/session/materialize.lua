@@ -14,6 +14,7 @@ local executions = require "moonshard.route.execution"
 local json = require "cjson"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
+local shells = require "moonshard.exec.catalog.shells"
 local view_sql = require "moonshard.exec.catalog.view_sql"
 
 local materialize = {}
@@ -120,9 +121,12 @@ function ACTIONS.refresh(work)
 end
 
 local function run(work)
-  local job = work.job
+  local job, session = work.job, work.route.call.session
   if job.if_not_exists and ask(work, EXISTS, { n = 2, job.name, job.schema }) then
     return answer_with(job.action == "table" and "CREATE TABLE AS" or "CREATE MATERIALIZED VIEW")
+  end
+  for _, named in ipairs(job.tables) do
+    shells.ensure(session.dispatcher, session.generation.rules, named.schemaname, named.relname)
   end
   return job.action == "view" and ddl.run(work.route) or ACTIONS[job.action](work)
 end

@@ -4,6 +4,7 @@ local Twins = require "spec.differential.writes.twins"
 local generate = require "spec.differential.generator"
 local lists = require "spec.differential.lists"
 local model = require "spec.differential.model"
+local views = require "spec.differential.writes.views"
 
 local SHAPES, STEPS, MAX_SHRINK_RUNS = 10, 30, 200
 
@@ -25,7 +26,9 @@ function Campaign.new()
   -- The estimates for tables this small and for gathered rows are wild, and compiling would take most of the time.
   ask "ALTER SYSTEM SET jit = off"
   ask "SELECT pg_reload_conf()"
-  return setmetatable({ twins = twins, data = model.survey(ask), ask = ask }, Campaign)
+  local data = model.survey(ask)
+  data.views = views.over
+  return setmetatable({ twins = twins, data = data, ask = ask }, Campaign)
 end
 
 -- What one write does to the first rows, in a transaction that is rolled back.

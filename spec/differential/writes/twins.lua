@@ -6,6 +6,7 @@ local judge = require "spec.differential.judge"
 local lists = require "spec.differential.lists"
 local result = require "moonshard.pg.result"
 local tables = require "spec.differential.writes.tables"
+local views = require "spec.differential.writes.views"
 local world = require "spec.support.world"
 
 local Twins = {}
@@ -16,7 +17,7 @@ local UNSORTED = { sorted = {} }
 local DECLINES = { ["0A000"] = true, ["23502"] = true, ["23503"] = true, ["23514"] = true }
 
 function Twins.new()
-  local w = world.new { rules = tables.rules, setup = tables.definitions }
+  local w = world.new { rules = tables.rules, setup = lists.join(tables.definitions, views.definitions) }
   local self = setmetatable({ world = w }, Twins)
   self.connection = connections.open(w.server:source("reference", w.reference_database), host)
   self:reset()

@@ -1,4 +1,5 @@
 -- Lists the functions, views and triggers on the data sources that statements would be refused for.
+local Finder = require "moonshard.plan.views.finder"
 local Inspector = require "moonshard.plan.analysis.routines.inspector"
 local catalog = require "moonshard.catalog"
 local errors = require "moonshard.util.errors"
@@ -15,7 +16,8 @@ SELECT DISTINCT kind, CASE WHEN NOT visible THEN nspname END AS schema, name FRO
   FROM pg_catalog.pg_proc
   WHERE prorettype NOT IN ('pg_catalog.trigger'::pg_catalog.regtype, 'pg_catalog.event_trigger'::pg_catalog.regtype)
   UNION ALL
-  SELECT 'table', tableoid, oid, relnamespace, relname, pg_catalog.pg_table_is_visible(oid)
+  SELECT CASE relkind WHEN 'v' THEN 'view' ELSE 'table' END, tableoid, oid, relnamespace, relname,
+    pg_catalog.pg_table_is_visible(oid)
   FROM pg_catalog.pg_class WHERE relkind IN ('r', 'p', 'v', 'm')
 ) o (kind, class, id, namespace, name, visible) JOIN pg_catalog.pg_namespace n ON n.oid = namespace
 WHERE id >= 16384 AND nspname !~ '^pg_' AND pg_catalog.has_schema_privilege(n.oid, 'USAGE')
@@ -32,17 +34,24 @@ local function logical_of(rules, source, schema, name)
   return logical.kind ~= "sharded" and logical.nodes_on[source] and logical or nil
 end
 
+-- The engine runs such a view's query as a part of the statement.
+local function is_inlined(rules, live, logical, schema)
+  local finder = Finder.new({ rules = rules, catalog = live } --[[@as moonshard.Context]])
+  local node = { schemaname = schema, relname = logical.name }
+  return finder:inlined { node = node, table = logical, relation = live:get(schema, logical.name) or nil } ~= nil
+end
+
 local function inspect_source(dispatcher, rules, source, judge)
   local store = catalog.new()
   local live = introspect.catalog(dispatcher, rules, store)
   live.code = stored_code.reader(dispatcher, store, source)
   for _, object in ipairs(result.keyed(dispatcher:run({ { source = source, sql = OBJECTS } })[1])) do
     local schema = type(object.schema) == "string" and object.schema or nil
-    local logical = object.kind == "table" and logical_of(rules, source, schema, object.name)
+    local logical = object.kind ~= "function" and logical_of(rules, source, schema, object.name)
     if object.kind == "function" then
       local call = { kind = "function", schema = schema, name = object.name }
       judge(Inspector.call, Inspector.new(rules, live, { lookups = {} }), {}, call)
-    elseif logical then
+    elseif logical and not (object.kind == "view" and is_inlined(rules, live, logical, schema)) then
       for _, event in ipairs(EVENTS) do
         local inspector = Inspector.new(rules, live, { lookups = {} }, logical.sources)
         local use = { schema = schema, name = logical.name, events = { [event] = true } }

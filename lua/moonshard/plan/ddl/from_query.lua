@@ -136,6 +136,17 @@ function from_query.copy(draft, node)
   return true
 end
 
+---LOCK of a view also locks its tables, and would reach only their shells.
+---@param draft moonshard.Draft
+function from_query.check_lock(draft)
+  for _, item in ipairs(draft.items) do
+    local relation = item.table.kind == "single" and draft.catalog:get(item.schema, item.name) or nil
+    local node = { schemaname = item.schema, relname = item.name }
+    local view = Finder.new(draft.context):inlined { node = node, table = item.table, relation = relation }
+    if view then errors.refuse('cannot lock view "%s", which %s: lock its tables', item.name, view.reason) end
+  end
+end
+
 ---@param draft moonshard.Draft with the materialized view's place
 ---@param node moonshard.Node a REFRESH
 function from_query.refresh(draft, node)

@@ -1,5 +1,6 @@
 -- Plans the commands that leave definitions alone: TRUNCATE, LOCK, VACUUM, ANALYZE and CLUSTER.
 local ddl_spans = require "moonshard.sql.ddl_spans"
+local from_query = require "moonshard.plan.ddl.from_query"
 
 local maintenance = {}
 
@@ -11,6 +12,7 @@ end
 function maintenance.LockStmt(draft, node)
   draft.changes_catalog, draft.writes = false, false
   draft:on_tables(node.relations)
+  from_query.check_lock(draft)
 end
 
 function maintenance.VacuumStmt(draft, node)

@@ -1,5 +1,6 @@
 -- Plans the objects that live whole on a data source: views, sequences, rules and tables made from a query.
 local errors = require "moonshard.util.errors"
+local from_query = require "moonshard.plan.ddl.from_query"
 local neighbours = require "moonshard.plan.ddl.neighbours"
 local refusals = require "moonshard.plan.ddl.refusals"
 local sequences = require "moonshard.plan.analysis.sequences"
@@ -16,31 +17,29 @@ end
 
 function single.ViewStmt(draft, node)
   on_its_source(draft, node.view, "CREATE VIEW")
-  local user, from = ('view "%s"'):format(node.view.relname), node.query.fromClause or {}
-  neighbours.check_queries(draft, node.query, user)
-  -- PostgreSQL lets a view of one table be written to.
-  local only = #from == 1 and from[1].relname and draft.rules:table(from[1].schemaname, from[1].relname)
-  if only and only.nodes[2] and not node.query.withClause then
-    errors.refuse('a write through %s would change only one copy of the broadcast table "%s"', user, from[1].relname)
-  end
+  if from_query.view(draft, node) then return end
+  neighbours.check_queries(draft, node.query, ('view "%s"'):format(node.view.relname))
 end
 
 function single.CreateTableAsStmt(draft, node)
   if node.query.tag == "ExecuteStmt" then refusals.statement(draft, node.query) end
   local is_view = node.objtype == "OBJECT_MATVIEW"
   on_its_source(draft, node.into.rel, is_view and "CREATE MATERIALIZED VIEW" or "CREATE TABLE AS")
+  if from_query.copy(draft, node) then return end
   neighbours.check_queries(draft, node.query, ('%s "%s"'):format(is_view and "view" or "table", node.into.rel.relname))
 end
 
 function single.SelectStmt(draft, node)
   local name = node.intoClause.rel
   on_its_source(draft, name, "SELECT INTO")
+  if from_query.copy(draft, node) then return end
   neighbours.check_queries(draft, node, ('table "%s"'):format(name.relname))
 end
 
 function single.RefreshMatViewStmt(draft, node)
   draft.changes_catalog = false
   on_its_source(draft, node.relation, "REFRESH")
+  from_query.refresh(draft, node)
 end
 
 function single.RuleStmt(draft, node)

@@ -88,7 +88,7 @@ function Finder:examine(item)
   return found
 end
 
----@param item moonshard.Item one of a statement's tables
+---@param item { node: table, table: moonshard.Table, relation: moonshard.Relation? } one of a statement's tables
 ---@return moonshard.InlinedView? view nil unless it is a view that must be inlined
 function Finder:inlined(item)
   local relation = item.relation

@@ -24,20 +24,35 @@ local function qualify_tables(statement, edits, rules, cte_names)
   end
 end
 
--- The stored view says `t.card_cipher AS card` (plan/ddl/from_query.lua), and the decorator wants `t.card`.
-local function name_encrypted_columns(statement, edits, rules)
+local function is_stored_in(rule, name)
+  for _, stored in ipairs(rule and rule.stored or {}) do
+    if stored.column == name then return true end
+  end
+  return false
+end
+
+-- The encrypted table of a subquery that only gives its columns their logical names.
+local function renamed_table(query, rules)
+  local item, holder = query.from[1], query.holder
+  local encrypted = holder and item and item.kind == "table"
+    and rules:encrypted_columns(item.node.schemaname, item.node.relname)
+  if not (encrypted and holder) or holder.whole_row or #query.node ~= #query.outputs + 1 then return nil end
+  if holder.node.lateral or holder.node.alias.colnames or item.sample or query.node.distinctClause then return nil end
+  for _, output in ipairs(query.outputs) do
+    local stored = output.from and output.from.item == item and output.from.stored
+    if stored ~= output.name and not is_stored_in(encrypted.named[output.name], stored) then return nil end
+  end
+  return item
+end
+
+-- The stored view has `(SELECT id, card_cipher AS card FROM t) t` where the user wrote `t` (plan/ddl/from_query.lua).
+local function restore_encrypted_tables(statement, edits, rules)
   for _, query in ipairs(statement.queries) do
-    for _, output in ipairs(query.outputs) do
-      local column = output.expression and output.from
-      local node = column and column.stored and column.item.node
-      local encrypted = node and rules:encrypted_columns(node.schemaname, node.relname)
-      local rule = encrypted and encrypted.named[output.name]
-      for _, stored in ipairs(rule and rule.stored or {}) do
-        if stored.column == column.stored then
-          local last = statement:span(output.expression).last
-          replace(statement, edits, { first = last, last = last }, quote.name(rule.name))
-        end
-      end
+    local item = renamed_table(query, rules)
+    if item then
+      local open = statement.enclosing[item.span.first]
+      replace(statement, edits, { first = open, last = item.span.first - 1 }, "")
+      replace(statement, edits, { first = item.span.last + 1, last = statement.partner[open] }, " ")
     end
   end
 end
@@ -63,7 +78,7 @@ end
 function query_text.of(statement, rules, cte_names)
   local edits, parts, whole = {}, {}, statement:whole()
   qualify_tables(statement, edits, rules, cte_names)
-  name_encrypted_columns(statement, edits, rules)
+  restore_encrypted_tables(statement, edits, rules)
   drop_implicit_casts(statement, edits)
   table.sort(edits, function(a, b) return a.start < b.start end)
   local from = statement:start_of(whole.first)

@@ -116,13 +116,13 @@ local function check_columns(node, masked)
   end
 end
 
--- A view, a copy or a new name would hold the clear values where no rule covers them.
+-- A copy or a new name would hold the clear values where no rule covers them. A view is masked when it is read.
 ---@param ctx moonshard.PluginContext
 local function decorate_definition(ctx)
   local root = ctx.statement.root
   for _, relation in ipairs(ctx:relations_named()) do
     local masked = ctx:masked_columns(relation.schemaname, relation.relname)
-    if masked and (root.query or root.intoClause) then refuse(masked[1], "a view or a copy") end
+    if masked and (root.query and not root.view or root.intoClause) then refuse(masked[1], "a copy") end
     if masked and root.actions then refuse(masked[1], "a rule") end
     if masked and relation == root.relation then
       local renamed = root.renameType == "OBJECT_TABLE" and masked[1]

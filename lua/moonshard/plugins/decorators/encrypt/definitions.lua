@@ -164,7 +164,8 @@ function definitions.rewrite(ctx)
     local rules = ctx:encrypted_columns(relation.schemaname, relation.relname)
     local is_bare_copy = rules and root.relation and is_copied(root, relation)
       and not ctx:encrypted_columns(root.relation.schemaname, root.relation.relname)
-    if rules and (root.query or root.intoClause or is_bare_copy) then columns.refuse(rules[1], "a view or a copy") end
+    local is_copy = root.query and not root.view or root.intoClause
+    if rules and (is_copy or is_bare_copy) then columns.refuse(rules[1], "a copy") end
     if rules and root.tag == "RuleStmt" then columns.refuse(rules[1], "a rule") end
     if rules and root.policy_name then visit(ctx, rules, root) end
     if rules and relation == root.relation then

@@ -31,6 +31,7 @@ ALTER TABLE public.t OWNER TO app;
 CREATE SEQUENCE public.t_id_seq AS integer;
 ALTER SEQUENCE public.t_id_seq OWNED BY public.t.id;
 ALTER TABLE ONLY public.t ALTER COLUMN id SET DEFAULT nextval('public.t_id_seq'::regclass);
+CREATE PUBLICATION everything FOR ALL TABLES;
 CREATE VIEW public.v AS SELECT id FROM public.t;
 COPY public.t (id, body) FROM stdin;
 1	it's\ta\\b;

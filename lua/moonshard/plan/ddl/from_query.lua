@@ -138,11 +138,17 @@ end
 
 ---LOCK of a view also locks its tables, and would reach only their shells.
 ---@param draft moonshard.Draft
-function from_query.check_lock(draft)
+---@param node moonshard.Node
+function from_query.check_lock(draft, node)
+  local live = draft.catalog --[[@as moonshard.LiveCatalog]]
+  local transaction = live.dispatcher and live.dispatcher.transaction
+  -- A query could wait for a lock, or take the snapshot that an earlier LOCK has put off. What is cached must do then.
+  local catalog = transaction and (node.nowait or transaction.before_query) and live.store or draft.catalog
+  local finder = Finder.new({ rules = draft.rules, catalog = catalog } --[[@as moonshard.Context]])
   for _, item in ipairs(draft.items) do
-    local relation = item.table.kind == "single" and draft.catalog:get(item.schema, item.name) or nil
-    local node = { schemaname = item.schema, relname = item.name }
-    local view = Finder.new(draft.context):inlined { node = node, table = item.table, relation = relation }
+    local relation = item.table.kind == "single" and catalog:get(item.schema, item.name) or nil
+    local named = { schemaname = item.schema, relname = item.name }
+    local view = finder:inlined { node = named, table = item.table, relation = relation }
     if view then errors.refuse('cannot lock view "%s", which %s: lock its tables', item.name, view.reason) end
   end
 end

@@ -12,7 +12,7 @@ end
 function maintenance.LockStmt(draft, node)
   draft.changes_catalog, draft.writes = false, false
   draft:on_tables(node.relations)
-  from_query.check_lock(draft)
+  from_query.check_lock(draft, node)
 end
 
 function maintenance.VacuumStmt(draft, node)

@@ -44,8 +44,9 @@ end
 function rules.base_table(g)
   local source = g:pick(g.on_keys and RELATED or WEIGHTED)
   local name, rows = (g:chance(5) and "public." or "") .. source.name, g.data.sizes[source.name]
-  local item, view = nil, g.data.views and g.data.views[source.name]
+  local view = g.data.views and g.data.views[source.name]
   if view and g:chance(20) then return aliased(g, view, source, rows) end
+  local item
   if g:chance(25) and not g.unaliased[source] then
     g.unaliased[source] = true
     item = item_of(name, source.name, source, rows)

@@ -28,6 +28,7 @@ local UNUSED_FUNCTIONS = [[
 SELECT proname FROM pg_catalog.pg_proc p WHERE pronamespace = $1::pg_catalog.regnamespace
   AND pg_catalog.starts_with(proname, $2) AND NOT EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgfoid = p.oid)]]
 
+---@return any[][]
 local function rows_of(dispatcher, source, sql, params)
   return result.raw(dispatcher:run({ { source = source, sql = sql, params = params } })[1]).rows
 end
@@ -67,7 +68,7 @@ function lookup_indexes.state(dispatcher, index, is_building)
   for _, node in ipairs(index.rule.table.nodes) do
     local states, marker, works = triggers_on(dispatcher, index.schema, node), triggers.marker(index, node.source), true
     for _, name in ipairs(triggers.names(index, node.source)) do
-      works = works and (states[name] == "A" or is_building and name == marker)
+      works = works and (states[name] == "A" or is_building == true and name == marker)
     end
     working, marked = working + (works and 1 or 0), marked + (states[marker] == "A" and 1 or 0)
   end

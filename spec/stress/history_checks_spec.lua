@@ -49,6 +49,15 @@ describe("the history checker", function()
     assert.same({ "missed row", "torn move" }, anomalies("moves", ops, { writes = {} }))
   end)
 
+  it("finds a unique value that is stored twice, or refused though it is free, or not found", function()
+    local ops = {
+      { id = 1, email = "a", outcome = "ok", ended = 1 }, { id = 3, email = "b", outcome = "23505" },
+      { id = 4, name = "find by address", email = "a", outcome = "ok", started = 2 },
+    }
+    assert.same({ "duplicate key", "false conflict", "stale read" },
+      anomalies("unique", ops, { member = { { id = 1, email = "a" }, { id = 2, email = "a" } } }))
+  end)
+
   it("finds a job that was claimed twice, and a claim that got none", function()
     local claims = { { id = 1, job = 7 }, { id = 2, job = 7 }, { id = 3 } }
     for _, claim in ipairs(claims) do claim.outcome = "ok" end

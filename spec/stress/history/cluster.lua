@@ -1,4 +1,5 @@
 -- The servers and rules of the history checker, and its own view of the data.
+local lookup_indexes = require "moonshard.admin.lookup_indexes"
 local moonshard = require "moonshard"
 local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"
@@ -36,7 +37,8 @@ function Cluster.open(workloads, options)
   local sharded, broadcast = {}, {}
   for _, workload in ipairs(workloads) do
     for _, name in ipairs(workload.sharded or {}) do
-      sharded[#sharded + 1] = ('%s: {actualDataNodes: "ds_${0..2}.%s_${0..1}"}'):format(name, name)
+      sharded[#sharded + 1] = ('%s: {actualDataNodes: "ds_${0..2}.%s_${0..1}", lookupIndexes: [%s]}')
+        :format(name, name, workload.lookup_column or "")
     end
     for _, name in ipairs(workload.broadcast or {}) do broadcast[#broadcast + 1] = name end
   end
@@ -74,6 +76,7 @@ function Cluster:reset()
     end
     for _, sql in ipairs(workload.setup) do self:query(sql) end
   end
+  assert(lookup_indexes.update(self.engine, { say = function() end }))
 end
 
 -- Ends the commits that faults interrupted.

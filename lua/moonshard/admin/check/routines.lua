@@ -36,7 +36,7 @@ end
 
 -- The engine runs such a view's query as a part of the statement.
 local function is_inlined(rules, live, logical, schema)
-  local finder = Finder.new({ rules = rules, catalog = live } --[[@as moonshard.Context]])
+  local finder = Finder.new { rules = rules, catalog = live }
   local node = { schemaname = schema, relname = logical.name }
   return finder:inlined { node = node, table = logical, relation = live:get(schema, logical.name) or nil } ~= nil
 end

@@ -144,7 +144,7 @@ function from_query.check_lock(draft, node)
   local transaction = live.dispatcher and live.dispatcher.transaction
   -- A query could wait for a lock, or take the snapshot that an earlier LOCK has put off. What is cached must do then.
   local catalog = transaction and (node.nowait or transaction.before_query) and live.store or draft.catalog
-  local finder = Finder.new({ rules = draft.rules, catalog = catalog } --[[@as moonshard.Context]])
+  local finder = Finder.new { rules = draft.rules, catalog = catalog }
   for _, item in ipairs(draft.items) do
     local relation = item.table.kind == "single" and catalog:get(item.schema, item.name) or nil
     local named = { schemaname = item.schema, relname = item.name }

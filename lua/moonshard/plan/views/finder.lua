@@ -23,14 +23,16 @@ local BAD_DEFINITION = "42P17"
 ---@field is_decorated? boolean a user's decorator changes its query, or that of a view inside
 ---@field is_decorated_by_name? boolean one changes only the statements that name the view, which inlining would undo
 
+---@alias moonshard.ViewSetting { rules: moonshard.Rules, catalog: moonshard.Catalog, reader: table? }
+
 ---@class moonshard.ViewFinder
----@field context moonshard.Context
+---@field context moonshard.ViewSetting
 ---@field views moonshard.TableUse[] the inlined ones that it has met, at any depth
 ---@field private known table<moonshard.Relation, moonshard.InlinedView|"open">
 local Finder = {}
 Finder.__index = Finder
 
----@param context moonshard.Context
+---@param context moonshard.ViewSetting|moonshard.Context
 ---@return moonshard.ViewFinder
 function Finder.new(context)
   return setmetatable({ context = context, views = {}, known = {} }, Finder)

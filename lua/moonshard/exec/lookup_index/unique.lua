@@ -45,7 +45,7 @@ end
 
 ---@param dispatcher moonshard.Dispatcher in a transaction
 ---@param batch moonshard.KeyBatch
----@param lock? fun(source: string, rows: moonshard.KeyRow[]) without it, a concurrent writer's rows may be missed
+---@param lock? fun(source: string, rows: moonshard.UniqueValue[]) without it, a concurrent writer's rows may be missed
 ---@return moonshard.DataNode[]? nodes those that may have the batch's values; nil if no index tells
 function unique.nodes(dispatcher, batch, lock)
   local index, keys = index_of(batch)

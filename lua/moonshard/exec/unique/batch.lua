@@ -8,25 +8,25 @@ local unique_keys = require "moonshard.plan.dml.unique_keys"
 local batches = {}
 
 ---The text of each of a key's columns.
----@class moonshard.KeyRow
+---@class moonshard.UniqueValue
 ---@field [integer] string|lightuserdata
 ---@field node? moonshard.DataNode is known to hold the row, and so is not asked about it
 
 ---@class moonshard.KeyBatch
 ---@field key moonshard.UniqueKey
----@field rows moonshard.KeyRow[]
+---@field rows moonshard.UniqueValue[]
 ---@field nodes moonshard.DataNode[] those that may hold the same values
 
 ---@class moonshard.Probe: moonshard.SourceSql
 ---@field batch moonshard.KeyBatch
 ---@field node moonshard.DataNode
----@field rows moonshard.KeyRow[] by their position in its answer
+---@field rows moonshard.UniqueValue[] by their position in its answer
 
 -- By key and node, since a cached plan is never written to.
 local probe_sql = setmetatable({}, { __mode = "k" })
 
 ---@param key moonshard.UniqueKey
----@param rows moonshard.KeyRow[]
+---@param rows moonshard.UniqueValue[]
 ---@return string[] params of any of the key's queries
 function batches.params(key, rows)
   local params = {}

@@ -11,7 +11,7 @@ local unique_keys = require "moonshard.plan.dml.unique_keys"
 
 local conflicts = {}
 
----@class moonshard.ProposedRow: moonshard.KeyRow
+---@class moonshard.ProposedRow: moonshard.UniqueValue
 ---@field number integer in VALUES, from 0
 
 ---@class moonshard.ProposedBatch: moonshard.KeyBatch

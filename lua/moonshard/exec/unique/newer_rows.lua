@@ -25,7 +25,7 @@ end
 
 ---@param dispatcher moonshard.Dispatcher
 ---@param probes moonshard.Probe[] that the transaction has run, with their values locked
----@param found fun(probe: moonshard.Probe, row: moonshard.KeyRow, may_be_deleted: boolean)
+---@param found fun(probe: moonshard.Probe, row: moonshard.UniqueValue, may_be_deleted: boolean)
 function newer_rows.find(dispatcher, probes, found)
   local units, pool = {}, control_pool.new(dispatcher.pools, dispatcher.deadline, {})
   for i, probe in ipairs(probes) do

@@ -32,7 +32,7 @@ local BAD_DEFINITION = "42P17"
 local Finder = {}
 Finder.__index = Finder
 
----@param context moonshard.ViewSetting|moonshard.Context
+---@param context moonshard.ViewSetting
 ---@return moonshard.ViewFinder
 function Finder.new(context)
   return setmetatable({ context = context, views = {}, known = {} }, Finder)
@@ -60,7 +60,8 @@ end
 ---@return string? reason
 ---@return moonshard.InlinedView? view if the item is one
 function Finder:obstacle(item, source)
-  local rules, logical, schema, name = self.context.rules, item.table, item.node.schemaname, item.node.relname
+  local rules, logical = self.context.rules, assert(item.table)
+  local schema, name = item.node.schemaname, item.node.relname
   if logical.kind == "sharded" then return ('uses the sharded table "%s"'):format(name) end
   local inner = self:inlined(item)
   if inner then return inner.reason, inner end

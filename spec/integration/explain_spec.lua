@@ -125,8 +125,8 @@ Append (actual rows=3)
   end
 
   it("keeps a write's checks under ANALYZE, and undoes all of it on a failure", function()
-    assert.equal("0A000", state "EXPLAIN ANALYZE UPDATE customer SET id = id + 101")
-    assert.equal("0A000", state "EXPLAIN ANALYZE UPDATE customer SET id = id + 101 WHERE id = 1")
+    assert.equal("23505", state "EXPLAIN ANALYZE INSERT INTO sale (sale_id, customer_id) VALUES (9001, 1), (9001, 2)")
+    assert.equal("23505", state "EXPLAIN ANALYZE UPDATE customer SET id = 2 WHERE id = 1")
     assert.equal("22012", state "EXPLAIN ANALYZE UPDATE customer SET town = 1 / (id - 1)")
     same_contents()
   end)

@@ -72,7 +72,6 @@ function conflicts.proposed(operator, call, walker, node)
       batch.rows[#batch.rows + 1] = is_known and row or nil
     end
     if batch.rows[1] then batches.check_session(call.session.dispatcher, key, node) end
-    batch.nodes = lookup_index.nodes(call.session.dispatcher, batch) or batch.nodes
     if batch.rows[2] then note_repeats(call.session.dispatcher, batch, node.source) end
     list[#list + 1] = batch
   end
@@ -86,7 +85,9 @@ end
 function conflicts.stored(dispatcher, list, locks)
   local probes, node_of = {}, {}
   for _, batch in ipairs(list) do
-    for _, probe in ipairs(batches.probes(batch)) do
+    -- A lookup index is read anew on each try, since a rival may have stored the value meanwhile.
+    local nodes = lookup_index.nodes(dispatcher, batch) or batch.nodes
+    for _, probe in ipairs(batches.probes { key = batch.key, rows = batch.rows, nodes = nodes }) do
       probe.sql, probes[#probes + 1] = locks and probe.sql .. " FOR NO KEY UPDATE OF t" or probe.sql, probe
     end
   end

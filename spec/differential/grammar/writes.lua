@@ -109,6 +109,8 @@ function rules.values_list(g, context, target, columns)
   local is_plain, count = g:chance(55), g:pick { 1, 1, 2, 3, 5 }
   local rows = lists.times(is_plain and 7 or count, function()
     local keys = tables.key_values(target.source.name, g:value(NUMBERS) % g:value { 12, 300, 300 })
+    -- The same id under the next customer belongs on another node than the row that has it.
+    if (keys.sale_id and keys.customer_id) and g:value { false, true } then keys.customer_id = keys.customer_id + 1 end
     return "(" .. lists.commas(lists.times(#columns, function(i)
       return g:cell(context, columns[i], keys[columns[i].name], is_plain)
     end)) .. ")"

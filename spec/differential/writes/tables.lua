@@ -1,7 +1,5 @@
 -- The tables that random writes change: the fixture's, and two child tables.
---
--- A unique key holds only within a physical table. So each id also tells its row's node, by its remainder of 4, and
--- two rows with one id always meet.
+-- The primary keys of `sale` and `line` lack a sharding column, so they are checked across nodes.
 local lists = require "spec.differential.lists"
 local model = require "spec.differential.model"
 local process = require "spec.support.process"

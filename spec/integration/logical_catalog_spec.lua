@@ -184,6 +184,11 @@ describe("the logical catalog", function()
 
   it("refuses to give a shell's size as the table's", function()
     assert.equal("0A000", select(3, w.session:raw "SELECT pg_table_size('t_acct')"))
+    for _, size in ipairs { "pg_total_relation_size(oid)", "reltuples" } do
+      local sql = ("SELECT %s FROM pg_class WHERE relname = 't_acct'"):format(size)
+      assert.equal("0A000", select(3, w.session:raw(sql)))
+      assert(w.session:raw("/* SHARDINGSPHERE_HINT: DATA_SOURCE_NAME=ds_0 */ " .. sql))
+    end
     assert(w.session:raw "SELECT pg_table_size('t_plan')")
   end)
 

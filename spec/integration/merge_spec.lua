@@ -112,6 +112,24 @@ describe("a write that needs several statements", function()
     it(case[1], function() assert.equal(case[2], same_effect(case[1], case.params)) end)
   end
 
+  it("needs the right to write, even for a clause that meets no row", function()
+    local function sqlstate(clause)
+      return (select(3, w.session:raw("MERGE INTO stock s USING (VALUES (1)) d (id) ON s.id = d.id WHEN " .. clause)))
+    end
+    finally(function() assert(w.session:raw "ROLLBACK; RESET ROLE") end)
+    assert(w.session:raw "BEGIN READ ONLY")
+    assert.equal("25006", sqlstate "MATCHED AND false THEN DELETE")
+    assert(w.session:raw "ROLLBACK")
+    local role = "merger_" .. w.engine.rules.source_named.ds_0.database
+    w:on("ds_0", ("CREATE ROLE %s IN ROLE pg_read_all_data"):format(role))
+    assert(w.session:raw("GRANT UPDATE (n) ON stock TO " .. role))
+    assert(w.session:raw("SET ROLE " .. role))
+    assert.is_nil(sqlstate "MATCHED AND false THEN UPDATE SET n = 1")
+    assert.equal("42501", sqlstate "MATCHED AND false THEN UPDATE SET name = 'a'")
+    assert.equal("42501", sqlstate "MATCHED AND false THEN DELETE")
+    assert.equal("42501", sqlstate "MATCHED THEN UPDATE SET n = 1 WHEN NOT MATCHED THEN INSERT VALUES (d.id)")
+  end)
+
   it("generates keys for the rows that MERGE inserts", function()
     local sql = "MERGE INTO made USING far ON false WHEN NOT MATCHED THEN INSERT (name) VALUES (n)"
     assert.equal(2, assert(w.session:raw(sql)).count)

@@ -81,6 +81,19 @@ describe("a sequence", function()
     end)
   end
 
+  it("of a single table on another source is never mistaken for its shell's", function()
+    same("CREATE TABLE far (id serial, tenant int)", "CREATE TABLE account (id serial, tenant int)",
+      "SELECT setval(pg_get_serial_sequence('far', 'id')::regclass, 7)")
+    assert.same("0A000", select(3, w.session:raw("SELECT setval($1, 20)", { "far_id_seq" })))
+    assert.same("0A000", select(3, w.session:raw("SELECT nextval(pg_get_serial_sequence($1, 'id'))", { "far" })))
+    refused "SELECT setval(oid, 20) FROM pg_class WHERE relname = 'far_id_seq'"
+    refused "SELECT last_value FROM far_id_seq"
+    refused "INSERT INTO account VALUES (nextval('far_id_seq'), 1)"
+    w:same("SELECT setval($1, 20)", { "account_id_seq" })
+    w:same("INSERT INTO far VALUES (nextval($1), 1) RETURNING id", { "far_id_seq" })
+    same("INSERT INTO far VALUES (nextval('far_id_seq'), 1) RETURNING id", "SELECT last_value FROM account_id_seq")
+  end)
+
   it("is shared by the defaults that name it, and goes with its owner", function()
     same("CREATE SEQUENCE ids", "CREATE TABLE account (id bigint, tenant int, code text DEFAULT 'A' || nextval('ids'))",
       "CREATE TABLE plan (id int DEFAULT nextval('ids'::regclass))", "ALTER SEQUENCE ids OWNED BY account.id",

@@ -2,6 +2,7 @@
 local Rules = require "moonshard.topology.rules"
 local catalog_listing = require "moonshard.plan.catalog_listing"
 local references = require "moonshard.sql.references"
+local sequences = require "moonshard.plan.analysis.sequences"
 local shell = require "moonshard.topology.shell"
 local tree = require "moonshard.sql.tree"
 local word_set = require("moonshard.util.collections").word_set
@@ -11,6 +12,9 @@ local catalog_queries = {}
 local TAKES_TABLE_NAME = word_set [[to_regclass regclass to_regtype pg_get_serial_sequence has_table_privilege
   has_column_privilege has_any_column_privilege]]
 local MEASURES = word_set "pg_relation_size pg_table_size pg_indexes_size pg_total_relation_size"
+local ESTIMATES = word_set "reltuples relpages"
+local SIZE_REFUSAL = "the size of a logical table is that of its physical tables: measure each, with a hint for its "
+  .. "data source"
 
 local function asks_catalog(node)
   if node.tag == "RangeVar" then return Rules.is_system(node.schemaname or node.relname) end
@@ -18,31 +22,56 @@ local function asks_catalog(node)
   return names and TAKES_TABLE_NAME[tree.builtin_name(names)]
 end
 
--- `pg_table_size('t_order')` would measure the empty shell.
-local function measured_shell(context, node)
-  local argument = node.tag == "FuncCall" and MEASURES[tree.builtin_name(node.funcname)] and node.args and node.args[1]
-  while argument and argument.tag == "TypeCast" do argument = argument.arg end
-  local written = argument and argument.tag == "A_Const" and argument.sval and argument.sval.sval
-  if not written then return nil end
+local function has_shells(rules)
+  for _, logical in ipairs(rules.spellings) do
+    if shell.is_wanted(rules, logical) then return true end
+  end
+  return false
+end
+
+-- Whether the argument of a function such as pg_table_size may name a shell. An oid or a parameter may name any table.
+local function may_name_shell(context, argument)
+  while argument.tag == "TypeCast" do argument = argument.arg end
+  local written = argument.tag == "A_Const" and argument.sval and argument.sval.sval
+  if not written then return has_shells(context.rules) end
   local statement = context.statement
   statement:pin(statement.tokens.slot[statement.token_at[argument.location]] --[[@as integer]])
-  local logical = context.rules:table(references.split_name(written))
-  return shell.is_wanted(context.rules, logical) and logical.name or nil
+  return shell.is_wanted(context.rules, context.rules:table(references.split_name(written)))
+end
+
+local function reads_pg_class(statement)
+  for _, item in ipairs(statement.tables) do
+    if item.node.relname == "pg_class" then return true end
+  end
+  return false
+end
+
+-- A shell has the table's definition, but neither its size nor the state of a single table's sequence.
+local function refusal_for(context, node)
+  if node.tag == "FuncCall" and MEASURES[tree.builtin_name(node.funcname)] and node.args then
+    return may_name_shell(context, node.args[1]) and SIZE_REFUSAL
+  elseif node.tag == "ColumnRef" and ESTIMATES[node.fields[#node.fields].sval] then
+    return reads_pg_class(context.statement) and has_shells(context.rules) and SIZE_REFUSAL
+  elseif node.tag == "RangeVar" then
+    local owner = sequences.owner(context, node.schemaname, node.relname)
+    local source = owner and owner.table.kind == "single" and owner.table.sources[1]
+    return source and source ~= context.rules:table(node.schemaname, node.relname).sources[1]
+      and ('sequence "%s" is on data source "%s": read it with a hint for that source'):format(node.relname, source)
+  end
 end
 
 ---@param context moonshard.Context of a read
 ---@return string? refusal for a call without a source hint
 function catalog_queries.prepare(context)
-  local live, asks, measured = context.catalog --[[@as moonshard.LiveCatalog]], false, nil
+  local live, asks, refusal = context.catalog --[[@as moonshard.LiveCatalog]], false, nil
   tree.walk(context.statement.root, function(node)
-    asks, measured = asks or asks_catalog(node), measured or measured_shell(context, node)
+    asks, refusal = asks or asks_catalog(node), refusal or refusal_for(context, node)
   end)
   if asks and live.make_shells then
     live:make_shells()
     catalog_listing.restrict(context)
   end
-  return measured and ("the size of %s is that of its physical tables: measure each, with a hint for its data source")
-    :format(measured)
+  return refusal or nil
 end
 
 return catalog_queries

@@ -5,6 +5,7 @@ local cursor = require "moonshard.pg.cursor"
 local definitions = require "moonshard.exec.sequences.definitions"
 local draw = require "moonshard.exec.sequences.draw"
 local result = require "moonshard.pg.result"
+local unused = require "moonshard.exec.sequences.unused"
 
 local sequences = {}
 
@@ -47,6 +48,7 @@ function sequences.run(route, execute)
   local call, effects = route.call, assert(route.plan.sequence_effects)
   local session = call.session
   for _, owner in ipairs(effects.owners) do definitions.ensure(session, owner) end
+  if effects.computed then unused.check(route, effects.computed) end
   local ok, answer
   -- The session of `engine:query` ends with its statement, so nothing could ask.
   if session.is_shared or session.block or (call.whole or call).request.script then

@@ -110,6 +110,17 @@ local function decide_and_lock(operator, call, walker)
     operator.table.name)
 end
 
+-- A step without rows is not sent, yet PostgreSQL would check that it is allowed.
+local function check_idle_steps(operator, dispatcher, rows_of)
+  local are_all_sent = operator.steps[1] ~= nil
+  for _, step in ipairs(operator.steps) do are_all_sent = are_all_sent and rows_of[step][1] ~= nil end
+  if are_all_sent then return end
+  local answer = dispatcher:run({ { source = operator.check_place.source, sql = operator.may_write } })[1]
+  local is_writable, is_granted = unpack(result.raw(answer).rows[1])
+  if is_writable ~= "t" then errors.raise("read_only", "cannot execute MERGE in a read-only transaction") end
+  if is_granted ~= "t" then errors.raise("no_privilege", "permission denied for table %s", operator.table.name) end
+end
+
 ---@param operator moonshard.MergeOperator
 function merge.run(operator, call, walker)
   local dispatcher = call.session.dispatcher
@@ -120,6 +131,7 @@ function merge.run(operator, call, walker)
   local check = render.unit(operator.check, call, operator.check_place)
   dispatcher:describe(check.source, check.sql, check.types)
   local rows_of, count = decide_and_lock(operator, call, walker), 0
+  check_idle_steps(operator, dispatcher, rows_of)
   for _, step in ipairs(operator.steps) do
     local run, rows = step.keys and run_on_matched or run_insert, rows_of[step]
     if rows[1] then count = count + result.raw(run(step, rows, call, walker)).count end

@@ -24,6 +24,7 @@ local currval = {}
 ---@field read_back? string SQL for the oid and the currval of each of those
 ---@field is_unseen? boolean a server may draw other values too
 ---@field owners moonshard.SequenceOwner[] the tables of several nodes whose sequences it names
+---@field computed? moonshard.SequenceCall[] the calls without a literal name, if a single table is on another source
 ---@field sets? boolean it calls setval
 
 local function function_of(node)
@@ -154,6 +155,40 @@ local function replace(context, node, effects)
   context.statement.fetched[node] = true
 end
 
+local function has_single_elsewhere(rules)
+  for _, source in pairs(rules.homes) do
+    if source ~= rules.default_source then return true end
+  end
+  for _, logical in ipairs(rules.spellings) do
+    if logical.kind == "single" and logical.sources[1] ~= rules.default_source then return true end
+  end
+  return false
+end
+
+-- A write draws where it runs, or on the default source, and would find the unused sequence of the owner's shell.
+local function check_writes_beside(context, owner)
+  local source = owner.table.sources[1]
+  for _, query in ipairs(source ~= context.rules.default_source and context.statement.queries or {}) do
+    local target = query.target and query.target.table
+    if target and not (target.kind == "single" and target.sources[1] == source) then
+      errors.refuse('a write to %s cannot use the sequence of %s, which is on data source "%s": select the value first',
+        target.name, owner.name, source)
+    end
+  end
+end
+
+local function note_name(context, node, effects, is_listed)
+  local _, owner, is_computed = sequences.source_of(context, node.args[1])
+  if is_computed and has_single_elsewhere(context.rules) then
+    effects.computed = effects.computed or {}
+    table.insert(effects.computed, can_stand_alone(node.args[1]) and call_of(context, node) or {})
+  elseif owner and owner.table.kind == "single" then
+    check_writes_beside(context, owner)
+  elseif owner and not is_listed[owner.table] then
+    is_listed[owner.table], effects.owners[#effects.owners + 1] = true, owner
+  end
+end
+
 ---Call before the statement's templates are compiled.
 ---@param context moonshard.Context
 ---@param code moonshard.StatementCode
@@ -166,12 +201,7 @@ function currval.plan(context, code)
   tree.walk(context.statement.root, function(node)
     local name, count = function_of(node), node.args and #node.args or 0
     if name == "currval" and count == 1 or name == "lastval" and count == 0 then readers[#readers + 1] = node end
-    if (name == "nextval" or name == "setval") and count > 0 then
-      local _, owner = sequences.source_of(context, node.args[1])
-      if owner and owner.table.kind ~= "single" and not is_listed[owner.table] then
-        is_listed[owner.table], effects.owners[#effects.owners + 1] = true, owner
-      end
-    end
+    if (name == "nextval" or name == "setval") and count > 0 then note_name(context, node, effects, is_listed) end
     effects.sets = effects.sets or name == "setval"
     effects.is_unseen = effects.is_unseen or (name == "nextval" or name == "setval") and not seen[node]
   end)

@@ -64,11 +64,13 @@ end
 ---@param argument moonshard.Node the first of a sequence function
 ---@return string source
 ---@return moonshard.SequenceOwner? owner
+---@return boolean? is_computed the name is not a literal
 function sequences.source_of(context, argument)
+  while argument.tag == "TypeCast" do argument = argument.arg end
   local is_of_column = argument.tag == "FuncCall" and argument.args
     and tree.builtin_name(argument.funcname) == "pg_get_serial_sequence"
   local written = written_name(context.statement, is_of_column and argument.args[1] or argument)
-  if not written then return context.rules.default_source end
+  if not written then return context.rules.default_source, nil, true end
   local schema, name = references.split_name(written)
   local named = context.rules:table(schema, name)
   local owner = is_of_column and { table = named, schema = schema, name = name }

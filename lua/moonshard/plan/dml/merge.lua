@@ -41,6 +41,7 @@ local merge = {}
 ---@field table moonshard.Table
 ---@field check moonshard.Template the statement for one node, which is only described, to get its errors
 ---@field check_place moonshard.Place
+---@field may_write string SQL for that node: whether the transaction, and then the role, may do what the clauses say
 ---@field decide moonshard.Substatement
 ---@field lock? moonshard.MergeStep
 ---@field steps (moonshard.MergeStep|moonshard.MergeInsert)[] the writes, in order
@@ -369,6 +370,23 @@ local function plan_clauses(draft, operator)
   add(add(add(operator.inputs, operator.decide), operator.lock), unpack(operator.steps))
 end
 
+local function may_write_sql(draft, node)
+  local name, tests = quote.string(quote.qualified(draft.relation.schema, node.table)), { "true" }
+  for _, clause in ipairs(draft.query.node.mergeWhenClauses) do
+    local privilege = clause.commandType:match "^CMD_(.*)"
+    if privilege == "DELETE" then
+      add(tests, ("pg_catalog.has_table_privilege(%s, 'DELETE')"):format(name))
+    elseif privilege ~= "NOTHING" then
+      add(tests, ("pg_catalog.has_any_column_privilege(%s, '%s')"):format(name, privilege))
+      for i in ipairs(clause.targetList or clause.values or NONE) do
+        local column = quote.string((clause.targetList or draft.relation.columns)[i].name)
+        add(tests, ("pg_catalog.has_column_privilege(%s, %s, '%s')"):format(name, column, privilege))
+      end
+    end
+  end
+  return "SELECT pg_catalog.current_setting('transaction_read_only') = 'off', " .. table.concat(tests, " AND ")
+end
+
 ---@param context moonshard.Context
 ---@return moonshard.DistributedPlan
 function merge.plan(context)
@@ -391,7 +409,7 @@ function merge.plan(context)
     tier = "gather", reason = "a query decides what to do with each row, and then ordinary writes do it",
   }
   plan_clauses(draft, operator)
-  operator.needs_exact_text = draft.needs_exact_text
+  operator.needs_exact_text, operator.may_write = draft.needs_exact_text, may_write_sql(draft, node)
   return { kind = "distributed", operator = operator, probe = view.has_params and operator.check or nil,
     probe_place = operator.check_place }
 end

@@ -103,7 +103,7 @@ function overwrite_copies.run(dispatcher, logical, overwrite, places, returned)
   end
   local ok, failure = pcall(dispatcher.run, dispatcher, units, true)
   if ok then return end
-  if not errors.is(failure) or failure.sqlstate ~= TABLE_IN_USE then error(failure, 0) end
+  if not errors.is(failure) or (failure --[[@as moonshard.Error]]).sqlstate ~= TABLE_IN_USE then error(failure, 0) end
   refuse(logical, "deferred checks are pending on it: run SET CONSTRAINTS ALL IMMEDIATE first")
 end
 

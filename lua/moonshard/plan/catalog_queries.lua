@@ -35,7 +35,7 @@ local function may_name_shell(context, argument)
   local written = argument.tag == "A_Const" and argument.sval and argument.sval.sval
   if not written then return has_shells(context.rules) end
   local statement = context.statement
-  statement:pin(statement.tokens.slot[statement.token_at[argument.location]] --[[@as integer]])
+  statement:pin(statement.tokens.slot[statement.token_at[assert(argument).location]] --[[@as integer]])
   return shell.is_wanted(context.rules, context.rules:table(references.split_name(written)))
 end
 

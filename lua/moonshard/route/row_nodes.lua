@@ -49,6 +49,7 @@ function row_nodes.find(call, target, text_of, current)
     end
   end
   local found = nodes.at(logical, chosen.source, chosen.table)
+  ---@type moonshard.DataNode?
   local node = found[1]
   if found[2] then
     node = current and logical.node_at[chosen.source or current.source][chosen.table or current.table]

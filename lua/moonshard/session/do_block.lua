@@ -24,7 +24,7 @@ local function try_out(session, plan)
   }
   block.rollback_to(session, depth, true)
   block.release(session, depth)
-  return result.first_column(answers[3])[1]
+  return result.first_column(answers[3])[1] --[[@as string]]
 end
 
 local function define(call, plan, run_statement)

@@ -237,8 +237,9 @@ function gate.hold(pools, branches, gates, start, seconds)
       error(explain(failure, gates[sorted[tried]]), 0)
     end
     stand_aside(pools, table.move(sorted, 1, tried, 1, {}), start)
-    if host.now() - started >= (seconds or sorted[tried].pool.source.pool.connect_timeout) then
-      failure.message = STILL_COMMITTING:format(sorted[tried].source)
+    local shut = sorted[tried] --[[@as moonshard.GateBranch]]
+    if host.now() - started >= (seconds or shut.pool.source.pool.connect_timeout) then
+      failure.message = STILL_COMMITTING:format(shut.source)
       error(failure, 0)
     end
     -- The holder may be a prepared transaction whose coordinator has died.

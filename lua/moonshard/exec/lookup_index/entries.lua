@@ -79,7 +79,8 @@ end
 ---@return string value_hash in decimal
 ---@return string home
 function entries.place(rule, key)
-  local number = bit.rshift(hash.partition.text(type(key) == "string" and key or integer.text(key)), 1)
+  local text = type(key) == "string" and key or integer.text(key --[[@as integer]])
+  local number = bit.rshift(hash.partition.text(text), 1)
   local sources = rule.table.sources
   return tostring(number):sub(1, -#"ULL" - 1), sources[hash.jump(number, #sources) + 1]
 end

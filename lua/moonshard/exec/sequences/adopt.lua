@@ -142,7 +142,7 @@ local function define(dispatcher, home, name, column)
     run(("%sADD GENERATED %s AS IDENTITY (%s)"):format(alter, column.identity == "a" and "ALWAYS" or "BY DEFAULT",
       column.options))
     sequence = result.first_column(run("SELECT pg_catalog.pg_get_serial_sequence($1, $2)",
-      { shell_name, column.name }))[1]
+      { shell_name, column.name }))[1] --[[@as string]]
   else
     run(("CREATE SEQUENCE IF NOT EXISTS %s AS %s %s"):format(sequence, column.type, column.options))
   end

@@ -43,7 +43,8 @@ end
 ---@return any name
 function currval.resolve(call, use)
   local unit = render.unit(assert(use.name), call, { source = use.source })
-  return unpack(result.raw(call.session.dispatcher:run({ unit })[1]).rows[1])
+  local row = result.raw(call.session.dispatcher:run({ unit })[1]).rows[1]
+  return row[1], row[2]
 end
 
 local function last_value(call, values)

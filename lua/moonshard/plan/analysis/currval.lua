@@ -55,10 +55,12 @@ local function find_outputs(context, effects, seen)
     local node = target.val
     if tree.is_star(node) then return end
     local name, is_called = function_of(node), true
-    if name == "setval" and node.args and node.args[3] then is_called = references.constant(node.args[3]) end
+    if name == "setval" and node.args and node.args[3] then
+      is_called = references.constant(node.args[3]) == true
+    end
     if (name == "nextval" or name == "setval") and node.args and can_stand_alone(node.args[1]) then
       -- setval(s, n, false) leaves currval as it is. The parser leaves out the value of a constant that is false.
-      seen[node] = is_called == true or node.args[3].boolval ~= nil
+      seen[node] = is_called or node.args[3].boolval ~= nil
       if is_called == true then
         local use = call_of(context, node)
         use.column, use.is_setval = i, name == "setval"

@@ -81,6 +81,7 @@ function draws.plan(context, insert)
   if not relation then return nil end
   local list, has_identity = { relation = relation, schema = query.target.node.schemaname }, false
   for _, definition in ipairs(relation.columns) do
+    ---@type integer?
     local cell = insert.cell_of[definition.name]
     if cell and query.node.cols and query.node.cols[cell].indirection then cell = nil end
     local draw = { name = definition.name, cell = cell, named = named_in(view, query, cell),

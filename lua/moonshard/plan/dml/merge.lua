@@ -97,8 +97,11 @@ function merge.check(view, query)
 end
 
 local function definition_of(draft, name)
-  return draft.relation.column_named[name]
-    or errors.raise("undefined_column", 'column "%s" of relation "%s" does not exist', name, draft.target.table.name)
+  local definition = draft.relation.column_named[name]
+  if not definition then
+    errors.raise("undefined_column", 'column "%s" of relation "%s" does not exist', name, draft.target.table.name)
+  end
+  return definition
 end
 
 local function note_passed(draft, definition)
@@ -244,8 +247,9 @@ end
 local function add_matched_cells(draft, clause, decision)
   add(decision, ", " .. identity_sql(draft))
   for _, name in ipairs(draft.keys) do add(decision, ", " .. column_sql(draft, name) .. AS_TEXT) end
-  local values = clause.commandType == "CMD_UPDATE" and assignments_of(draft, clause)
-  for _, name in ipairs(values and draft.assigned or NONE) do
+  if clause.commandType ~= "CMD_UPDATE" then return end
+  local values = assignments_of(draft, clause)
+  for _, name in ipairs(draft.assigned or NONE) do
     if values[name] then add(decision, value_pieces(draft, values[name], name)) else add(decision, ", NULL") end
   end
 end
@@ -259,7 +263,7 @@ local function insert_step(draft, clause, decision)
   -- DEFAULT VALUES is the same as a DEFAULT for the first column alone.
   for i, node in ipairs(clause.values or { { tag = "SetToDefault" } }) do
     local column = (clause.targetList or draft.relation.columns)[i]
-      or errors.raise("syntax", "INSERT has more expressions than target columns")
+    if not column then errors.raise("syntax", "INSERT has more expressions than target columns") end
     if tree.is_star(node) then refuse(draft.target, "cannot insert a *: list the columns") end
     names[i], step.cells[i] = quote.name(column.name), false
     if node.tag ~= "SetToDefault" then

@@ -164,11 +164,11 @@ return { tests = {
     local outcome = test(ORDERS, "--sandbox", write("a.yaml", [[
 setup: ["INSERT INTO t_order VALUES (1, 7)"]
 tests:
-- sql: INSERT INTO t_order VALUES (1, 8)
+- sql: SELECT tableoid::regclass::text AS home FROM t_order WHERE user_id = 7 AND order_id = 1
 - sql: SELECT missing FROM t_order WHERE user_id = 7 AND order_id = 1
 - {sql: SELECT random(), compare: false}
 ]]))
-    assert.matches("one database, %+ shards%)\n  %- duplicate key[^\n]*23505%)\n  %+ count: 1\n", outcome.stdout)
+    assert.matches("one database, %+ shards%)\n.-  %- [^\n]*t_order%f[^%w_].-  %+ [^\n]*t_order_1", outcome.stdout)
     assert.matches("failure when run.*42703%)\n1 passed, 2 failed\n$", outcome.stdout)
   end)
 

@@ -249,13 +249,14 @@ describe("masked and encrypted columns", function()
       fails(right.owner, "SELECT age FROM person WHERE id = 1 AND mail::int = 1", "22P02", "integer: %[hidden[^@]*$")
     end
     fails(right, "UPDATE person SET age = NULL", "23502", '^null value in column "age"')
-    fails(right, "ALTER TABLE person DROP nope", "42703", '^column "nope" of relation "person_%d" does not exist$')
+    fails(right, "ALTER TABLE person DROP nope", "42703", '^column "nope" of relation "person" does not exist$')
     fails(right, "SELECT ('x' || id)::int FROM sale WHERE id = 1", "22P02", '"x1"')
   end)
 
   it("are not shown by the engine's own refusals", function()
-    run(right, "INSERT INTO badge VALUES (2)")
-    local _, message = right:query "UPDATE badge SET id = 98765"
+    run(right, "CREATE FUNCTION odd() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.id := 98765; RETURN NEW; END'",
+      "CREATE TRIGGER odd BEFORE INSERT ON badge FOR EACH ROW EXECUTE FUNCTION odd()")
+    local _, message = right:query "INSERT INTO badge VALUES (2)"
     assert.matches("badge.id to %[hidden", message)
   end)
 

@@ -182,6 +182,11 @@ describe("the logical catalog", function()
     assert.equal("0A000", select(3, w.session:raw "CREATE TABLE t_doc (tenant int, n int) PARTITION BY LIST (n)"))
   end)
 
+  it("does not let a function find no rows in a shell that its transaction has locked", function()
+    local block = "DO $$ BEGIN LOCK t_acct; PERFORM count(*) FROM t_acct; END $$"
+    assert.matches("is an empty shell", tostring(select(2, pcall(w.on, w, "ds_0", block))))
+  end)
+
   it("refuses to give a shell's size as the table's", function()
     assert.equal("0A000", select(3, w.session:raw "SELECT pg_table_size('t_acct')"))
     for _, size in ipairs { "pg_total_relation_size(oid)", "reltuples" } do

@@ -94,6 +94,18 @@ describe("a sequence", function()
     same("INSERT INTO far VALUES (nextval('far_id_seq'), 1) RETURNING id", "SELECT last_value FROM account_id_seq")
   end)
 
+  it("is not dropped, renamed or copied in a way that the nodes would miss", function()
+    same("CREATE TABLE far (id serial, tenant int)", "CREATE TABLE account (id serial, tenant int)",
+      "ALTER TABLE far RENAME id TO n", "SELECT setval('far_id_seq', 40)", "INSERT INTO far DEFAULT VALUES RETURNING n")
+    refused "ALTER SEQUENCE far_id_seq RENAME TO ids"
+    refused "DROP SEQUENCE far_id_seq CASCADE"
+    refused "DROP SEQUENCE account_id_seq CASCADE"
+    refused "CREATE TABLE copy (LIKE account INCLUDING DEFAULTS)"
+    same("CREATE TABLE copy (LIKE account INCLUDING ALL EXCLUDING DEFAULTS)", "DROP TABLE copy",
+      "ALTER TABLE account ALTER id DROP DEFAULT", "DROP SEQUENCE account_id_seq CASCADE",
+      "INSERT INTO account (tenant) VALUES (1)")
+  end)
+
   it("is shared by the defaults that name it, and goes with its owner", function()
     same("CREATE SEQUENCE ids", "CREATE TABLE account (id bigint, tenant int, code text DEFAULT 'A' || nextval('ids'))",
       "CREATE TABLE plan (id int DEFAULT nextval('ids'::regclass))", "ALTER SEQUENCE ids OWNED BY account.id",

@@ -13,7 +13,8 @@ RAISE undefined_table USING MESSAGE = 'table ' || shell || ' is an empty shell: 
 -- No trigger fires on SELECT, and a policy does not bind a superuser. But to plan any query on a table, PostgreSQL
 -- evaluates the constant expressions of its extended statistics, so we put a call that fails there.
 -- ANALYZE, CREATE INDEX and the like evaluate it too, and hold a stronger lock than a query does. So does the query
--- with which a foreign key looks for referring rows, which is known by its text.
+-- with which a foreign key looks for referring rows, which is known by its text. A query in a function fails under
+-- any lock, except the one that validates a new foreign key.
 ---@type moonshard.MetadataTable
 shell_sql.GUARDS = {
   name = "shell_v1",
@@ -24,8 +25,9 @@ LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog AS $$
 DECLARE context text;
 BEGIN
   GET DIAGNOSTICS context = PG_CONTEXT;
-  IF context ~ '(?n) ONLY ".*" (x WHERE|WHERE|SET) .*[$]1(::.*)? OPERATOR[(]'
-    OR EXISTS (SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND relation = shell AND mode !~ '^(AccessShare|Row)')
+  IF context ~ '(?n) ONLY ".*" (x WHERE|WHERE|SET) .*[$][0-9]+(::.*)? OPERATOR[(]'
+    OR split_part(context, chr(10), 2) !~* '^SQL (function|expression|statement " *(SELECT(?! fk[.]")|WITH|TABLE))' AND
+    EXISTS (SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND relation = shell AND mode !~ '^(AccessShare|Row)')
   THEN RETURN true; END IF;
   ]] .. RAISE .. [[
 

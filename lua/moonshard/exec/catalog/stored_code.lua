@@ -64,14 +64,15 @@ end
 -- on each source, or in their own table's physical name, give the same text.
 local function summary_of(rows)
   local lines = {}
-  for i, code in ipairs(rows) do
+  for _, code in ipairs(rows) do
     code.references = references.of_body(code.language or "sql", code.body)
     local parts = { references.summary(code.references), table.concat(code.transition_tables or NONE, ",") }
     for field, value in pairs(code) do
       if field ~= "body" and type(value) ~= "table" then parts[#parts + 1] = field .. "=" .. tostring(value) end
     end
     table.sort(parts)
-    lines[i] = table.concat(parts, " ")
+    -- There is an action for each node that refers to the table, and the sources need not have as many.
+    if not code.action then lines[#lines + 1] = table.concat(parts, " ") end
   end
   table.sort(lines)
   return table.concat(lines, "\n")

@@ -21,6 +21,27 @@ local function call_of(oid)
     FROM pg_catalog.pg_proc f WHERE f.oid = %s)]]):format(oid)
 end
 
+-- The actions of foreign keys that can make two rows equal in a unique index, as moonshard.ReferentialAction.
+-- CASCADE cannot if the index has the whole foreign key, nor SET NULL if a NULL keeps the row from conflicting.
+local ACTIONS = [[
+SELECT 'action', NULL, 'SELECT', event, NULL, NULL, NULL, pg_catalog.jsonb_build_object(
+  'schema', nspname, 'table', relname,
+  'key', ARRAY(SELECT attname FROM pg_catalog.pg_attribute WHERE attrelid = conrelid AND attnum = ANY (parts)),
+  'set_off_by', CASE event WHEN 'update' THEN ARRAY(SELECT attname FROM pg_catalog.pg_attribute
+    WHERE attrelid = target.oid AND CASE WHEN cascaded
+      THEN EXISTS (SELECT FROM pg_catalog.pg_constraint f WHERE f.confrelid = attrelid AND attnum = ANY (f.confkey))
+      ELSE k.conkey[pg_catalog.array_position(k.confkey, attnum)] = ANY (used) OR action <> 'c'
+        AND attnum = ANY (k.confkey) END) END)
+FROM target, reached JOIN pg_catalog.pg_constraint k ON confrelid = reached.oid
+JOIN pg_catalog.pg_index i ON indrelid = conrelid AND indisunique
+JOIN pg_catalog.pg_class c ON c.oid = conrelid JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace,
+LATERAL (VALUES ('update', confupdtype), ('delete', confdeltype)) actions (event, action),
+LATERAL (SELECT (indkey::pg_catalog.int2[])[0:indnkeyatts - 1]) plain (parts),
+LATERAL (SELECT parts || ARRAY(SELECT refobjsubid::pg_catalog.int2 FROM pg_catalog.pg_depend
+  WHERE classid = c.tableoid AND objid = indexrelid AND refobjid = indrelid)) mentioned (used)
+WHERE conkey && used AND CASE action WHEN 'd' THEN true WHEN 'c' THEN event = 'update' AND NOT conkey <@ parts
+  WHEN 'n' THEN NOT conkey && parts OR pg_catalog.to_jsonb(i) ->> 'indnullsnotdistinct' = 'true' END]]
+
 -- $1 is a relation's quoted name. A write also fires the triggers of its partitions and children, and those of the
 -- tables whose foreign keys cascade from it.
 queries.table = as_json([[
@@ -36,6 +57,7 @@ reached (oid, cascaded) AS (
       AND (k.confupdtype IN ('c', 'n', 'd') OR k.confdeltype IN ('c', 'n', 'd'))
   ) e (child, cascaded)
 )
+SELECT *, NULL::pg_catalog.jsonb AS action FROM (
 SELECT 'trigger' AS kind, tgname::pg_catalog.text AS name,
   pg_catalog.concat_ws(', ', 'SELECT ' || ]] .. call_of "tgfoid" .. [[,
     pg_catalog.substring(pg_catalog.pg_get_triggerdef(g.oid), ' WHEN (\(.*\)) EXECUTE FUNCTION ')) AS body,
@@ -74,7 +96,8 @@ FROM target JOIN pg_catalog.pg_constraint ON conrelid = target.oid AND contype =
 UNION ALL
 SELECT 'domain', attname, 'SELECT NULL::' || atttypid::pg_catalog.regtype, 'insert update', NULL, NULL, NULL
 FROM target JOIN pg_catalog.pg_attribute ON attrelid = target.oid AND attnum > 0
-JOIN pg_catalog.pg_type t ON t.oid = atttypid AND typtype = 'd']])
+JOIN pg_catalog.pg_type t ON t.oid = atttypid AND typtype = 'd'
+) code UNION ALL ]] .. ACTIONS)
 
 -- $1 is a bare name, here and below. An aggregate's body is a call of each function that it is made of.
 queries["function"] = as_json([[

@@ -2,6 +2,7 @@
 local Inspector = require "moonshard.plan.analysis.routines.inspector"
 local errors = require "moonshard.util.errors"
 local references = require "moonshard.sql.references"
+local referential_actions = require "moonshard.plan.analysis.referential_actions"
 local tree = require "moonshard.sql.tree"
 
 local routines = {}
@@ -35,6 +36,7 @@ local function inspect_table(context, item, effects)
   local use = { schema = item.node.schemaname, name = item.node.relname, events = events or READ, relation = relation }
   effects.may_skip_row = nil
   for _, code in ipairs(inspector:attached({}, use, item.table)) do
+    if code.action then referential_actions.check(context.rules, item, code.action) end
     if code.before_row and events and (events.insert or events.update) then
       item.has_before_trigger, item.may_skip_row = true, effects.may_skip_row
     end

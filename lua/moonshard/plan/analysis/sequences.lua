@@ -38,6 +38,14 @@ end
 ---@field schema? string
 ---@field name string
 
+-- A sequence keeps its name when its column is renamed, so a single table's defaults are searched for it.
+local function has_default_from(relation, name)
+  for _, column in ipairs(relation.columns) do
+    if (column.default or ""):match "^nextval%('(.*)'::regclass%)$" == name then return true end
+  end
+  return false
+end
+
 ---The table whose column has this sequence, such as `account` for `account_id_seq`. The rules do not list sequences,
 ---yet that of a single table is on the table's source.
 ---@param context moonshard.Context|moonshard.Draft
@@ -53,7 +61,8 @@ function sequences.owner(context, schema, name)
     local is_at_home = is_single and logical.sources[1] == context.rules.default_source
     local relation = not is_at_home and context.catalog:get(schema, table_name)
     local column = relation and relation.column_named[stem:sub(position + 1)]
-    if column and (column.identity or (column.default or ""):find(is_single and name or "nextval(", 1, true)) then
+    if column and (column.identity or (column.default or ""):find(is_single and name or "nextval(", 1, true))
+      or relation and is_single and has_default_from(relation, name) then
       return { table = logical, schema = schema, name = table_name }
     end
   end

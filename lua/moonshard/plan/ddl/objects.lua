@@ -5,6 +5,7 @@ local errors = require "moonshard.util.errors"
 local functions = require "moonshard.plan.ddl.functions"
 local index_uses = require "moonshard.plan.ddl.index_uses"
 local refusals = require "moonshard.plan.ddl.refusals"
+local sequences = require "moonshard.plan.ddl.sequences"
 local tree = require "moonshard.sql.tree"
 
 local objects = {}
@@ -42,6 +43,9 @@ function objects.DropStmt(draft, node)
     columns.check_cascade(draft, field, table.remove(tree.names(object.names or object.items)))
   end
   if class == "shared" then return functions.where_found(draft, node.removeType, node.objects) end
+  for _, object in ipairs(node.removeType == "OBJECT_SEQUENCE" and node.objects or {}) do
+    if node.behavior == "DROP_CASCADE" then sequences.check_drop(draft, tree.names(object.items)) end
+  end
   draft.transactional = not node.concurrent
   if node.concurrent and node.objects[2] then
     errors.refuse("DROP INDEX CONCURRENTLY does not support dropping multiple objects")
@@ -107,6 +111,7 @@ function objects.RenameStmt(draft, node)
   local subject = draft:on_table(node.relation)
   if class == "relation" then
     check_new_name(draft, subject, subject.schema, node.newname)
+    sequences.check_rename(draft, node.relation)
   elseif class == "column" then
     columns.check_change(subject, node.subname, "rename")
   elseif node.renameType == "OBJECT_TABCONSTRAINT" then

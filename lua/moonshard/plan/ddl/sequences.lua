@@ -1,6 +1,10 @@
 -- Plans the parts of a table's definition that name a sequence. That is on the default source only, so the nodes get
 -- a default that looks its sequence up when it is used, which it never is:
 --   DEFAULT nextval('ids')  ->  DEFAULT nextval('ids'::pg_catalog.text)
+local bit = require "bit"
+local defaults = require "moonshard.plan.dml.defaults"
+local errors = require "moonshard.util.errors"
+local owner_of = require("moonshard.plan.analysis.sequences").owner
 local shell = require "moonshard.topology.shell"
 local tree = require "moonshard.sql.tree"
 
@@ -52,6 +56,45 @@ function sequences.plan(context, subject)
     is_new = is_new or node.contype == "CONSTR_IDENTITY" or node.tag == "ColumnDef" and sequences.is_serial(node)
   end)
   return is_new and not has_shell and subject or nil
+end
+
+---Refuses DROP SEQUENCE ... CASCADE of a column's sequence, which would leave the nodes their defaults.
+---@param draft moonshard.Draft
+---@param path string[] the sequence's name
+function sequences.check_drop(draft, path)
+  local owner = owner_of(draft, path[#path - 1], path[#path])
+  if not owner then return end
+  errors.refuse('sequence "%s" numbers a column of "%s": drop that column\'s default first', path[#path], owner.name)
+end
+
+---Refuses to rename the sequence of a single table on another source, which is found there by its name.
+---@param draft moonshard.Draft
+---@param range_var moonshard.Node
+function sequences.check_rename(draft, range_var)
+  local owner = owner_of(draft, range_var.schemaname, range_var.relname)
+  if not (owner and owner.table.kind == "single") then return end
+  errors.refuse('cannot rename sequence "%s": its name places it with the table "%s"', range_var.relname, owner.name)
+end
+
+local LIKE_DEFAULTS = 8
+
+---Refuses a single table that would copy a node's default, and so draw from that node's unused sequence.
+---@param draft moonshard.Draft
+---@param subject moonshard.DdlItem
+---@param clause moonshard.Node a TableLikeClause
+function sequences.check_like(draft, subject, clause)
+  local schema, name = clause.relation.schemaname, clause.relation.relname
+  local model, copies_defaults = draft.rules:table(schema, name), bit.band(clause.options or 0, LIKE_DEFAULTS) ~= 0
+  if not copies_defaults or subject.table.kind ~= "single" or model.kind == "single" then return end
+  local has_one_sequence = not shell.is_wanted(draft.rules, model)
+    and subject.table.sources[1] == draft.rules.default_source
+  local relation = not has_one_sequence and draft.catalog:get(schema, name)
+  for _, column in ipairs(relation and relation.columns or {}) do
+    if defaults.is_serial(column) and not column.identity then
+      errors.refuse('LIKE cannot copy the default of %s.%s to a single table: add EXCLUDING DEFAULTS', name,
+        column.name)
+    end
+  end
 end
 
 return sequences

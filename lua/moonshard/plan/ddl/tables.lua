@@ -7,6 +7,7 @@ local foreign_keys = require "moonshard.plan.ddl.foreign_keys"
 local index_uses = require "moonshard.plan.ddl.index_uses"
 local neighbours = require "moonshard.plan.ddl.neighbours"
 local refusals = require "moonshard.plan.ddl.refusals"
+local sequences = require "moonshard.plan.ddl.sequences"
 local widening = require "moonshard.plan.ddl.widening"
 
 local tables = {}
@@ -47,6 +48,7 @@ function tables.CreateStmt(draft, node)
     else
       is_complete = false
       neighbours.pair(draft, subject, draft:rewrite(draft:table_use(element.relation)), "the LIKE clause")
+      sequences.check_like(draft, subject, element)
     end
   end
   if is_complete then columns.check_present(subject, defined) end

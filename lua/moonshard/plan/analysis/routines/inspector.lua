@@ -11,12 +11,13 @@ local word_set = require("moonshard.util.collections").word_set
 
 ---A function, or something that a table runs by itself.
 ---@class moonshard.Code
----@field kind "function"|"operator"|"type"|"trigger"|"view"|"rule"|"policy"|"default"|"constraint"|"domain"
+---@field kind "function"|"operator"|"type"|"trigger"|"view"|"rule"|"policy"|"default"|"constraint"|"domain"|"action"
 ---@field name? string
 ---@field body string
 ---@field references moonshard.References of the body
 ---@field events? string the events that run it, with spaces between
 ---@field before_row? boolean of a trigger
+---@field action? moonshard.ReferentialAction
 ---@field instead? boolean of a trigger or a rule
 ---@field transition_tables? string[] of a trigger
 ---@field schema? string of a function, like all below

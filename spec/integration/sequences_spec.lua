@@ -106,6 +106,18 @@ describe("a sequence", function()
       "INSERT INTO account (tenant) VALUES (1)")
   end)
 
+  it("of a single table on another source is found there by stored code, and kept from other tables", function()
+    same("CREATE TABLE far (id serial, tenant int)", "DO $$ BEGIN PERFORM setval('far_id_seq', 30); END $$",
+      "INSERT INTO far DEFAULT VALUES RETURNING id")
+    refused "CREATE TABLE account (id int DEFAULT nextval('far_id_seq'::regclass), tenant int)"
+  end)
+
+  it("fails an INSERT cleanly once it has been dropped", function()
+    same("CREATE SEQUENCE ids", "CREATE TABLE account (id int DEFAULT nextval('ids'), tenant int)",
+      "DROP SEQUENCE ids CASCADE")
+    assert.same("42P01", select(3, w.session:raw "INSERT INTO account (tenant) VALUES (1)"))
+  end)
+
   it("is shared by the defaults that name it, and goes with its owner", function()
     same("CREATE SEQUENCE ids", "CREATE TABLE account (id bigint, tenant int, code text DEFAULT 'A' || nextval('ids'))",
       "CREATE TABLE plan (id int DEFAULT nextval('ids'::regclass))", "ALTER SEQUENCE ids OWNED BY account.id",

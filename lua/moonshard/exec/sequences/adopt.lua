@@ -102,7 +102,7 @@ local function existing_nodes(dispatcher, logical, schema)
 end
 
 local function advance(dispatcher, home, schema, nodes, column)
-  if not (column.is_plain and column.is_number) then return end
+  if not (column.is_plain and column.is_number and column.sequence) then return end
   local units, found = {}, {}
   for i, node in ipairs(nodes) do
     local name = quote.qualified(schema, node.table)

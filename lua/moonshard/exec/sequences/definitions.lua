@@ -27,7 +27,8 @@ function definitions.of_name(name, cache)
 end
 
 local function default_of(column)
-  if column.is_plain then return definitions.of_name(column.sequence, column.cache) end
+  -- The sequence is missing if it was dropped. The default then fails on the server, with its name.
+  if column.is_plain and column.sequence then return definitions.of_name(column.sequence, column.cache) end
   local _, calls = column.default:gsub("nextval%(", "")
   local is_conditional = column.default:find "CASE" or column.default:find "COALESCE"
   return { sql = column.default, sequence = column.sequence or "", cache = 1,

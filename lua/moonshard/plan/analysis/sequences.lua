@@ -48,7 +48,7 @@ end
 
 ---The table whose column has this sequence, such as `account` for `account_id_seq`. The rules do not list sequences,
 ---yet that of a single table is on the table's source.
----@param context moonshard.Context|moonshard.Draft
+---@param context moonshard.Context|moonshard.Draft|moonshard.Inspector
 ---@param schema string|nil
 ---@param name string
 ---@return moonshard.SequenceOwner? owner nil too for a single table on the default source

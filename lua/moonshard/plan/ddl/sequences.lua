@@ -5,6 +5,7 @@ local bit = require "bit"
 local defaults = require "moonshard.plan.dml.defaults"
 local errors = require "moonshard.util.errors"
 local owner_of = require("moonshard.plan.analysis.sequences").owner
+local references = require "moonshard.sql.references"
 local shell = require "moonshard.topology.shell"
 local tree = require "moonshard.sql.tree"
 
@@ -37,16 +38,34 @@ local function rename_for_nodes(context, subject, option)
   context:replace({ first = last, last = last }, context:hole(fill, { as = "name" }))
 end
 
+-- A default is drawn on the default source, or on a single table's own. Elsewhere, that name is a shell's sequence.
+local function check_reachable(context, subject, call)
+  local written = references.constant(call.args[1])
+  local owner = type(written) == "string" and owner_of(context, references.split_name(written))
+  if not (owner and owner.table.kind == "single") then return end
+  local source = subject.table.kind == "single" and subject.table.sources[1] or context.rules.default_source
+  if source == owner.table.sources[1] then return end
+  errors.refuse('"%s" cannot draw from sequence "%s", which is on data source "%s": give it one of its own',
+    subject.name, written, owner.table.sources[1])
+end
+
+local function is_draw(node)
+  return node.tag == "FuncCall" and node.args and tree.builtin_name(node.funcname) == "nextval"
+end
+
 ---@param context moonshard.Context
 ---@param subject moonshard.DdlItem? the first table that the statement names
 ---@return moonshard.DdlItem? subject if it gets a new sequence that one of its nodes owns
 function sequences.plan(context, subject)
   local tag = context.statement.root.tag
   if not subject or tag ~= "CreateStmt" and tag ~= "AlterTableStmt" then return nil end
+  tree.walk(context.statement.root, function(node)
+    if is_draw(node) then check_reachable(context, subject, node) end
+  end)
   local has_shell, is_new = shell.is_wanted(context.rules, subject.table), false
   if subject.table.kind == "single" or not (has_shell or subject.table.nodes[2]) then return nil end
   tree.walk(context.statement.root, function(node)
-    if node.tag == "FuncCall" and node.args and tree.builtin_name(node.funcname) == "nextval" then
+    if is_draw(node) then
       bind_late(context, node, has_shell)
     elseif node.defname == "sequence_name" and has_shell then
       rename_for_nodes(context, subject, node)

@@ -7,6 +7,7 @@ local physical = require "moonshard.topology.physical"
 local protected_columns = require "moonshard.plan.analysis.protected_columns"
 local protection = require "moonshard.topology.protection"
 local references = require "moonshard.sql.references"
+local sequences = require "moonshard.plan.analysis.sequences"
 local word_set = require("moonshard.util.collections").word_set
 
 ---A function, or something that a table runs by itself.
@@ -277,6 +278,9 @@ function Inspector:sequence(frame, call)
   local written = references.constant(call.args[1])
   if type(written) ~= "string" then return self:unknown(frame, "computes the name of a sequence") end
   local schema, name = references.split_name(written)
+  -- The sequence of a single table's column is where that table is.
+  local owner = sequences.owner(self, schema, name)
+  if owner and owner.table.kind == "single" then name = owner.name end
   self:table(frame, { schema = schema, name = name, events = NONE })
 end
 

@@ -187,6 +187,12 @@ describe("the logical catalog", function()
     assert.matches("is an empty shell", tostring(select(2, pcall(w.on, w, "ds_0", block))))
   end)
 
+  it("analyzes whole databases that share a server", function()
+    finally(function() assert(w.session:raw "RESET statement_timeout") end)
+    assert(w.session:raw "SET statement_timeout = '60s'")
+    assert(w.session:raw "ANALYZE")
+  end)
+
   it("refuses to give a shell's size as the table's", function()
     assert.equal("0A000", select(3, w.session:raw "SELECT pg_table_size('t_acct')"))
     for _, size in ipairs { "pg_total_relation_size(oid)", "reltuples" } do

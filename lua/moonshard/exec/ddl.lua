@@ -79,7 +79,10 @@ local function run_on_nodes(route)
   local holds_locks = dispatcher.transaction ~= nil and dispatcher.transaction.branches[1] ~= nil
   namesakes.check_drop(route.call)
   if plan.fillings then route.units = add_column.units(route) end
-  if not plan.transactional then return node_by_node(dispatcher, route.units, plan.places) end
+  -- ANALYZE locks the catalogs that a server's databases share, so in one transaction two sources would wait forever.
+  if not plan.transactional or plan.covers_database and not dispatcher.transaction then
+    return node_by_node(dispatcher, route.units, plan.places)
+  end
   local shell_unit = shells.before_ddl(route)
   -- Outside a block, LOCK TABLE must reach a server as it is, to get its error.
   if (route.units[2] or shell_unit) and not plan.nowait and (plan.writes or dispatcher.transaction) then

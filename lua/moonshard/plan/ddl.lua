@@ -21,6 +21,7 @@ local ddl = {}
 ---@field template moonshard.Template
 ---@field places moonshard.Place[]
 ---@field transactional boolean false if PostgreSQL cannot run it in a transaction
+---@field covers_database? boolean it is ANALYZE or VACUUM without a table
 ---@field writes boolean
 ---@field body_checked_on? string of CREATE FUNCTION: the only source that has the tables of its body
 ---@field changes_catalog boolean
@@ -84,6 +85,7 @@ function ddl.plan(context)
     runs_code = root.tag == "DoStmt" or root.tag == "CallStmt",
     new_keys = new_keys.plan(draft, root),
     nowait = root.nowait,
+    covers_database = root.tag == "VacuumStmt" and not root.rels,
     drops_tables = root.removeType == "OBJECT_TABLE",
     transactional = draft.transactional,
     writes = draft.writes,

@@ -77,10 +77,20 @@ function Twins:compare_rows(source)
   return verdict.fault and { fault = "contents of " .. source.name, detail = verdict.detail }
 end
 
+local function sources_by_key(w, name, column)
+  local source_of = {}
+  for _, node in ipairs(w.engine.rules:table(nil, name).nodes) do
+    local found = w:on(node.source, ("SELECT %s FROM %s"):format(column, node.table))
+    for _, row in ipairs(found.rows) do source_of[row[1]] = node.source end
+  end
+  return source_of
+end
+
 -- A row is found by its keys only on its own node, and each copy of a broadcast table must hold every row.
 local function misplaced(self, source)
   local w, keys = self.world, lists.having(source, "key", true)
   local logical = w.engine.rules:table(nil, source.name)
+  local parent_sources = source.parent and sources_by_key(w, source.parent, keys[1].name)
   for _, node in ipairs(logical.nodes) do
     local sql = ("SELECT %s FROM %s"):format(keys[1] and lists.commas(keys, "name") or "*", node.table)
     local found = w:on(node.source, sql)
@@ -92,8 +102,8 @@ local function misplaced(self, source)
     sql = ("SELECT FROM %s WHERE %s"):format(source.parent or source.name, table.concat(where, " AND "))
     for _, row in ipairs(keys[1] and found.rows or {}) do
       local unit = assert(w.engine:plan(sql, unpack(row))).units[1]
-      -- The id of a sale tells its source, whether or not the sale is still there.
-      local home = source.parent and "ds_" .. (row[1]:sub(-2) % 4 < 2 and 0 or 1) or unit.source
+      -- A child lies with its parent, which may have moved. One whose parent is gone may lie anywhere.
+      local home = source.parent and (parent_sources[row[1]] or node.source) or unit.source
       if home ~= node.source or not (source.parent or unit.sql:find(node.table, 1, true)) then
         return ("(%s) lies on %s.%s"):format(lists.commas(row), node.source, node.table)
       end

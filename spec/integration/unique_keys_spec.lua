@@ -46,6 +46,28 @@ describe("a unique key without the sharding column", function()
     assert.matches('unique constraint "customer_email_key"', message, 1, true)
   end)
 
+  -- `sale` has its source chosen by customer_id, and its table by sale_id, the primary key.
+  it("asks only the tables that can hold the value, and none if the row stays where it is", function()
+    w.steps [[
+      INSERT INTO sale (sale_id, customer_id) VALUES (9000, 0), (9002, 1), (9004, 0), (9001, 0)
+      INSERT INTO sale (sale_id, customer_id) VALUES (9000, 1)
+      UPDATE sale SET sale_id = 9001 WHERE sale_id = 9002
+      UPDATE sale SET sale_id = 9003 WHERE sale_id IN (9002, 9004)
+      SELECT sale_id, customer_id FROM sale WHERE sale_id >= 9000 ORDER BY 1
+    ]]
+    assert(b:query "BEGIN")
+    local probed, run = {}, b.dispatcher.run
+    function b.dispatcher.run(dispatcher, units, ...)
+      for _, unit in ipairs(units) do
+        if unit.batch then probed[#probed + 1] = unit.source .. "." .. unit.node.table end
+      end
+      return run(dispatcher, units, ...)
+    end
+    assert(b:query "UPDATE sale SET customer_id = 2 WHERE customer_id = 0 AND sale_id = 9000")
+    assert(b:query "INSERT INTO sale (sale_id, customer_id) VALUES (9006, 0)")
+    assert.same({ "ds_1.sale_0" }, probed)
+  end)
+
   it("goes by the index's own equality, expressions and predicate", function()
     create [[n numeric UNIQUE, name text COLLATE caseless UNIQUE, doc jsonb UNIQUE, tags int[] UNIQUE, code text]]
     w.steps [[

@@ -8,7 +8,8 @@ local unique_keys = require "moonshard.plan.dml.unique_keys"
 local unique_check = {}
 
 ---@class moonshard.UniqueCheck: moonshard.Operator
----@field keys { key: moonshard.UniqueKey, stored: moonshard.ExtraColumns }[]
+---@field keys { key: moonshard.UniqueKey, stored: moonshard.ExtraColumns, only_if_moved: boolean }[]
+---@field placed? moonshard.ExtraColumns the sharding columns, which tell whether a row moves
 ---@field target moonshard.Conditions
 
 local NONE = {}
@@ -60,23 +61,31 @@ function unique_check.redirects(query)
   return false
 end
 
+local function return_columns(builder, names)
+  local relation, columns = builder.query.target.relation, {}
+  for i, name in ipairs(names) do
+    local before, after = unique_keys.as_text(relation.column_named[name])
+    columns[i] = { before, builder.qualifier, "." .. builder.context:quote_name(name) .. after }
+  end
+  return builder:extra_columns(columns)
+end
+
 ---Wraps a write in a Unique Check, if it needs one. Call it first, so that it runs before any row is moved.
 ---@param builder moonshard.WriteBuilder
 function unique_check.wrap(builder)
   local context, query, target = builder.context, builder.query, assert(builder.query.target)
   local checked = keys_for(query, context.facts.insert)
   if not checked[1] then return end
-  local keys = {}
+  local keys, logical, placed = {}, target.table, nil
+  -- The node of a child row, or under a hint, does not follow from the row's own values.
+  local shows_moves = query.kind == "update" and not (logical.tie or logical.hinted)
   for i, key in ipairs(checked) do
-    local columns = {}
-    for j, name in ipairs(key.columns) do
-      local before, after = unique_keys.as_text(key.relation.column_named[name])
-      columns[j] = { before, builder.qualifier, "." .. context:quote_name(name) .. after }
-    end
-    if not columns[1] then errors.refuse('the unique index "%s" names no column of %s', key.name, target.table.name) end
-    keys[i] = { key = key, stored = builder:extra_columns(columns) }
+    if not key.columns[1] then errors.refuse('the unique index "%s" names no column of %s', key.name, logical.name) end
+    local only_if_moved = shows_moves and not may_set(query, key.columns)
+    keys[i] = { key = key, stored = return_columns(builder, key.columns), only_if_moved = only_if_moved }
+    if only_if_moved then placed = placed or return_columns(builder, placement.of(logical).columns) end
   end
-  builder:wrap { kind = "unique_check", keys = keys, target = context.facts.conditions[target.index] }
+  builder:wrap { kind = "unique_check", keys = keys, placed = placed, target = context.facts.conditions[target.index] }
 end
 
 ---Wraps an upsert in On Conflict, if it needs that. Call it after the checks, since it decides where the rows go.

@@ -30,7 +30,8 @@ function pgbouncer.start(server, settings)
   process.write_file(self.folder .. "/users", ('"%s" "%s"\n'):format(server.user, server.password))
   local log = process.write_file(self.folder .. "/log", "")
   process.run { "chmod", "-R", "a+rX", self.folder }
-  self.stop = process.supervise(self.folder, server.as_owner .. COMMAND)
+  -- Since version 1.23, SIGTERM waits for the clients to leave.
+  self.stop = process.supervise(self.folder, server.as_owner .. COMMAND, "KILL")
   nginx.eventually("PgBouncer started", function()
     local said = process.read_file(log)
     assert(not said:find "FATAL" and not said:find "not found", said)

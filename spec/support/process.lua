@@ -44,9 +44,9 @@ end
 
 -- Runs a server's shell command in a folder, until this process dies or calls the function returned. That also removes
 -- the folder, and may be called again.
-function process.supervise(folder, command)
-  local script = "cd %s || exit; %s & server=$!; read -r line; kill $server 2>/dev/null; wait $server"
-  local pipe = assert(io.popen(script:format(quote(folder), command), "we"))
+function process.supervise(folder, command, signal)
+  local script = "cd %s || exit; %s & server=$!; read -r line; kill -%s $server 2>/dev/null; wait $server 2>/dev/null"
+  local pipe = assert(io.popen(script:format(quote(folder), command, signal or "TERM"), "we"))
   return function()
     if io.type(pipe) ~= "file" then return end
     pipe:write("stop\n")

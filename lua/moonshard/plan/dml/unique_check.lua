@@ -76,7 +76,7 @@ function unique_check.wrap(builder)
   local context, query, target = builder.context, builder.query, assert(builder.query.target)
   local checked = keys_for(query, context.facts.insert)
   if not checked[1] then return end
-  local keys, logical, placed = {}, target.table, nil
+  local keys, logical, placed = {}, assert(target.table), nil
   -- The node of a child row, or under a hint, does not follow from the row's own values.
   local shows_moves = query.kind == "update" and not (logical.tie or logical.hinted)
   for i, key in ipairs(checked) do

@@ -18,10 +18,13 @@ local campaign = require(options.writes and "spec.differential.writes.campaign" 
 local totals = campaign:run(options)
 campaign:close()
 
-local names = {}
-for name in pairs(totals.outcomes) do names[#names + 1] = name end
-table.sort(names)
-for _, name in ipairs(names) do print(("%-14s %6d"):format(name, totals.outcomes[name])) end
+for _, counts in ipairs { totals.outcomes, totals.features } do
+  local names = {}
+  for name in pairs(counts) do names[#names + 1] = name end
+  table.sort(names)
+  for _, name in ipairs(names) do print(("%-16s %6d"):format(name, counts[name])) end
+  print()
+end
 local ran = options.writes and totals.writes .. " writes"
   or ("%d queries, %d with rows"):format(totals.queries, totals.with_rows)
 print(("seed %d: %s, %d faults"):format(options.seed, ran, totals.faults))

@@ -81,6 +81,23 @@ function Campaign:next_statements(dice, seed, number, step)
   return statements
 end
 
+-- Counts the statements that changed rows, by feature, to show that a run has not merely met errors and refusals.
+local function count_features(features, sql, outcome)
+  local set = sql:match " SET (.*)" or ""
+  local has = {
+    ["unique violation"] = outcome == "error 23505",
+    upsert = sql:find " ON CONFLICT ",
+    merge = sql:find "MERGE INTO ",
+    ["key update"] = set:find "^[%w_]*id = " or set:find "^at = " or set:find "^word = ",
+  }
+  for _, view in pairs(views.over) do has.view = has.view or sql:find(view, 1, true) end
+  for feature, found in pairs(has) do
+    if found and (outcome == "rows" or feature == "unique violation") then
+      features[feature] = (features[feature] or 0) + 1
+    end
+  end
+end
+
 -- Returns the first verdict with a fault, and all that ran until then.
 function Campaign:run_sequence(seed, number, totals)
   local twins, dice, history, touched = self.twins, Dice.new(seed, -number, 1), {}, {}
@@ -99,6 +116,7 @@ function Campaign:run_sequence(seed, number, totals)
     if statements[1].targets then
       totals.writes = totals.writes + #statements
       totals.outcomes[verdict.outcome] = (totals.outcomes[verdict.outcome] or 0) + 1
+      count_features(totals.features, statements[#statements].sql, verdict.outcome)
     end
   end
   for _, sql in ipairs { "COMMIT", "RESET ALL" } do
@@ -132,9 +150,9 @@ function Campaign:describe(verdict, history, shrinks)
 end
 
 -- options: seed, count (of writes), first (a sequence's number), shrink (how many faults to shrink), on_fault(text).
--- Returns { writes, faults, outcomes = { [outcome] = count } }.
+-- Returns { writes, faults, outcomes = { [outcome] = count }, features = { [feature] = count } }.
 function Campaign:run(options)
-  local totals, number = { writes = 0, faults = 0, outcomes = {} }, options.first or 1
+  local totals, number = { writes = 0, faults = 0, outcomes = {}, features = {} }, options.first or 1
   while totals.writes < options.count do
     local verdict, history = self:run_sequence(options.seed, number, totals)
     if verdict then

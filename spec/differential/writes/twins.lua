@@ -16,17 +16,8 @@ local UNSORTED = { sorted = {} }
 -- Beside refusals, the engine has its own failures for a row with no key, no node or no parent.
 local DECLINES = { ["0A000"] = true, ["23502"] = true, ["23503"] = true, ["23514"] = true }
 
-function Twins.new()
-  local w = world.new { rules = tables.rules, setup = lists.join(tables.definitions, views.definitions) }
-  local self = setmetatable({ world = w }, Twins)
-  self.connection = connections.open(w.server:source("reference", w.reference_database), host)
-  self:reset()
-  return self
-end
-
--- Statements in one pipeline share an implicit transaction, as those of one string do.
-function Twins:reference(statements)
-  local connection, reply, failure = self.connection, nil, nil
+local function pipeline(connection, statements)
+  local reply, failure = nil, nil
   for _, each in ipairs(statements) do connection:queue(each.sql, each.params) end
   connection:flush()
   for _ = 1, #statements do
@@ -37,13 +28,45 @@ function Twins:reference(statements)
   return result.raw(cursor.buffered(reply))
 end
 
+-- Keeps a copy of a table's first rows beside it, since loading them through the engine takes longer than a sequence.
+local function save_rows(self, connection, name)
+  local copy = "pg_temp.first_" .. name
+  assert(pipeline(connection, { { sql = ("CREATE TABLE %s AS TABLE %s"):format(copy, name) } }))
+  self.restore[connection] = lists.join(self.restore[connection] or {},
+    { { sql = "DELETE FROM " .. name }, { sql = ("INSERT INTO %s TABLE %s"):format(name, copy) } })
+end
+
+function Twins.new()
+  local w = world.new { rules = tables.rules, setup = lists.join(tables.definitions, views.definitions, tables.rows) }
+  local self = setmetatable({ world = w, direct = {}, restore = {}, routed = {} }, Twins)
+  self.connection = connections.open(w.server:source("reference", w.reference_database), host)
+  for _, source in ipairs(w.engine.rules.sources) do
+    self.direct[source.name] = connections.open(w.server:source(source.name, source.database), host)
+  end
+  for _, source in ipairs(tables.all) do
+    save_rows(self, self.connection, source.name)
+    for _, node in ipairs(w.engine.rules:table(nil, source.name).nodes) do
+      save_rows(self, self.direct[node.source], node.table)
+    end
+  end
+  return self
+end
+
+-- Statements in one pipeline share an implicit transaction, as those of one string do.
+function Twins:reference(statements)
+  return pipeline(self.connection, statements)
+end
+
+function Twins:on(source, sql)
+  return assert(pipeline(self.direct[source], { { sql = sql } }))
+end
+
 function Twins:reset()
-  local statements = lists.join({ "ROLLBACK", "RESET ALL" },
-    lists.times(#tables.all, function(i) return "DELETE FROM " .. tables.all[i].name end), tables.rows)
-  for _, sql in ipairs(statements) do
+  for _, sql in ipairs { "ROLLBACK", "RESET ALL" } do
     assert(self.world.session:raw(sql))
     assert(self:reference { { sql = sql } })
   end
+  for connection, statements in pairs(self.restore) do assert(pipeline(connection, statements)) end
 end
 
 -- Which of a statement's faults is met first depends on the order of its rows, and of its steps.
@@ -77,10 +100,10 @@ function Twins:compare_rows(source)
   return verdict.fault and { fault = "contents of " .. source.name, detail = verdict.detail }
 end
 
-local function sources_by_key(w, name, column)
+local function sources_by_key(self, name, column)
   local source_of = {}
-  for _, node in ipairs(w.engine.rules:table(nil, name).nodes) do
-    local found = w:on(node.source, ("SELECT %s FROM %s"):format(column, node.table))
+  for _, node in ipairs(self.world.engine.rules:table(nil, name).nodes) do
+    local found = self:on(node.source, ("SELECT %s FROM %s"):format(column, node.table))
     for _, row in ipairs(found.rows) do source_of[row[1]] = node.source end
   end
   return source_of
@@ -90,10 +113,10 @@ end
 local function misplaced(self, source)
   local w, keys = self.world, lists.having(source, "key", true)
   local logical = w.engine.rules:table(nil, source.name)
-  local parent_sources = source.parent and sources_by_key(w, source.parent, keys[1].name)
+  local parent_sources = source.parent and sources_by_key(self, source.parent, keys[1].name)
   for _, node in ipairs(logical.nodes) do
     local sql = ("SELECT %s FROM %s"):format(keys[1] and lists.commas(keys, "name") or "*", node.table)
-    local found = w:on(node.source, sql)
+    local found = self:on(node.source, sql)
     if logical.kind == "broadcast" then
       local fault, detail = judge.compare(UNSORTED, assert(self:reference { { sql = sql } }), found)
       if fault then return detail end
@@ -101,7 +124,9 @@ local function misplaced(self, source)
     local where = lists.times(#keys, function(i) return keys[i].name .. " = $" .. i end)
     sql = ("SELECT FROM %s WHERE %s"):format(source.parent or source.name, table.concat(where, " AND "))
     for _, row in ipairs(keys[1] and found.rows or {}) do
-      local unit = assert(w.engine:plan(sql, unpack(row))).units[1]
+      local question = sql .. lists.commas(row)
+      local unit = self.routed[question] or assert(w.engine:plan(sql, unpack(row))).units[1]
+      self.routed[question] = unit
       -- A child lies with its parent, which may have moved. One whose parent is gone may lie anywhere.
       local home = source.parent and (parent_sources[row[1]] or node.source) or unit.source
       if home ~= node.source or not (source.parent or unit.sql:find(node.table, 1, true)) then
@@ -118,7 +143,7 @@ function Twins:check_table(source)
 end
 
 function Twins:close()
-  self.connection:close()
+  for connection in pairs(self.restore) do connection:close() end
   self.world:close()
 end
 

@@ -63,7 +63,7 @@ function generation.new(rules, host, options, meter, previous)
   local used = kept or pools.new(rules, host, meter)
   used.records = record_guard.new(rules, used, schema_cache)
   return {
-    worker_leases = leases or worker_leases.new(rules.source_named[rules.default_source], host),
+    worker_leases = leases or worker_leases.new(rules.source_named[rules.default_source], host, rules.sources),
     rules = rules, pools = used, records = used.records, schema_cache = schema_cache, options = options,
     meter = meter, offline = function() return catalog end, cached_values = setmetatable({}, { __mode = "k" }),
   }

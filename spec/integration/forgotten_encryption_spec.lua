@@ -61,6 +61,27 @@ describe("a table that has lost its !ENCRYPT rule", function()
     end)
   end
 
+  it("is refused if the rule has lost one column, also for a role with no grant on the check values", function()
+    start(SHARDING)
+    local one_column = SHARDING:format(server:url(database)) .. ENCRYPT
+    local function load(text) return assert(moonshard.load(process.write_file(path, text))) end
+    right:close()
+    right = load((one_column:gsub("columns: {", "%0pin: {cipher: {name: pin_c, encryptorName: sealed}}, ")))
+    assert(right:query "ALTER TABLE acct ADD COLUMN pin text")
+    assert(right:query "UPDATE acct SET pin = '1234'")
+    local role = database .. "_reader"
+    server:query(database, "CREATE ROLE " .. role)
+    server:query(database, "GRANT SELECT ON acct_0, acct_1 TO " .. role)
+    local url = server:url(database)
+    wrong:close()
+    wrong = load(SHARDING:format(url .. (url:find "?" and "&" or "?") .. "options=-crole%3D" .. role) .. ENCRYPT)
+    local _, message, sqlstate = wrong:query "SELECT * FROM acct"
+    assert.equal("0A000", sqlstate, message)
+    assert.matches('column "pin_c" of "public.acct_0" on "ds_0" is encrypted', message, 1, true)
+    server:query(database, message:match "DELETE FROM [^;]+")
+    assert.equal("4111", assert(wrong:query "SELECT card FROM acct")[1].card)
+  end)
+
   it("does not stop other tables, or DROP TABLE", function()
     start(SHARDING)
     for _, sql in ipairs {

@@ -12,8 +12,10 @@ describe("worker id leases", function()
   local server, database, time, timers, warnings
 
   -- The leases of one process, on a host whose clock and timers the test moves.
-  local function new_process()
-    local source = server:source("ds", database)
+  local function new_process(databases)
+    local sources = {}
+    for i, name in ipairs(databases or { database }) do sources[i] = server:source("ds_" .. i, name) end
+    local source = sources[1]
     return worker_leases.new(source, setmetatable({
       now = function() return host.now() + time end,
       after = function(seconds, fn)
@@ -21,7 +23,7 @@ describe("worker id leases", function()
         return true
       end,
       warn = function(line) warnings[#warnings + 1] = line end,
-    }, { __index = host })), source
+    }, { __index = host }), sources), source, sources
   end
 
   local function run_next_timer()
@@ -56,6 +58,19 @@ describe("worker id leases", function()
     -- Neither the paused first holder nor a host whose clock is behind gets it now.
     assert.not_equal(3, new_process():lease("a", first.last + 2, 3).worker)
     assert.not_equal(3, new_process():lease("d", START - 60000, 3).worker)
+  end)
+
+  it("keep an id from a host with another default source, and after the default source has lost the lease", function()
+    local other = server:fresh_database()
+    local first = new_process { database, other }:lease("a", START, 3)
+    assert.equal(3, first.worker)
+    assert.not_equal(3, new_process { other, database }:lease("b", START, 3).worker)
+    server:query(database, "DELETE FROM " .. LEASES)
+    assert.not_equal(3, new_process { database, other }:lease("c", first.last, 3).worker)
+    -- Another source that is down does not stop a lease.
+    local leases, _, sources = new_process { database, other }
+    sources[2].port = 1
+    assert.equal(4, leases:lease("d", START, 4).worker)
   end)
 
   it("fail when every id is taken, and reuse those that have run out", function()

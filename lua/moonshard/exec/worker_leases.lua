@@ -1,8 +1,11 @@
 -- Leases worker ids from the default data source, and renews them in the background.
 -- A lease is a range of the keys' own time. Its holder stops at the end and a successor starts after it, so no pause
 -- and no difference between clocks can make two holders use one worker id for the same millisecond.
+-- Each lease is also claimed on the other sources. That stops a host with another default source from getting the same
+-- id, and so too any host after the default source has lost the lease in a failover.
 local control_connection = require "moonshard.pg.control_connection"
 local errors = require "moonshard.util.errors"
+local health = require "moonshard.pg.health"
 local metadata = require "moonshard.pg.metadata"
 
 local worker_leases = {}
@@ -13,7 +16,7 @@ local TABLE = {
     .. "requested boolean NOT NULL",
 }
 
--- $1 is the holder, $2 its time, and $3 the id that it asks for, or NULL.
+-- $1 is the holder, $2 its time, $3 the id that it asks for, or NULL, and $4 the ids that are held on other sources.
 -- Without a request, the order keeps clear of the ids that people choose: those once requested, and the low ones.
 -- md5 sends a host's processes to the same id, and different hosts to different ones.
 -- A lease lasts four times its age, from 30 s to 10 minutes: a short run soon frees its id, and a long-lived host
@@ -23,7 +26,7 @@ INSERT INTO %s AS lease
 SELECT n, $1::text, $2::bigint, $2 + 30000, n IS NOT DISTINCT FROM $3::integer
 FROM generate_series(0, 1023) n LEFT JOIN %s old ON old.worker = n,
   set_config('synchronous_commit', 'on', true)
-WHERE (old.holder = $1 OR coalesce(old.last_ms, 0) < $2) AND (n > 0 OR n = $3)
+WHERE (old.holder = $1 OR coalesce(old.last_ms, 0) < $2) AND (n > 0 OR n = $3) AND n <> ALL ($4::integer[])
 ORDER BY (n = $3) IS NOT TRUE, (old.holder = $1) IS NOT TRUE, old.requested IS TRUE, n < 512, md5($1 || n)
 LIMIT 1
 ON CONFLICT (worker) DO UPDATE SET
@@ -34,10 +37,17 @@ ON CONFLICT (worker) DO UPDATE SET
 WHERE lease.holder = $1 OR lease.last_ms < $2
 RETURNING worker, first_ms, last_ms]]
 
+-- $1 is the holder, and $2 to $4 are the lease. It writes no row if another holder's lease reaches into this one.
+local CLAIM = [[
+INSERT INTO %s AS lease
+SELECT $2::integer, $1::text, $3::bigint, $4::bigint, false FROM set_config('synchronous_commit', 'on', true)
+ON CONFLICT (worker) DO UPDATE SET holder = $1, first_ms = $3, last_ms = greatest(lease.last_ms, $4)
+WHERE lease.holder = $1 OR lease.last_ms < $3]]
+
 local TAKE_ATTEMPTS = 5
 local RENEW_AFTER_FRACTION = 1 / 4
 -- In seconds.
-local RETRY_PAUSE, WAIT_FOR_OTHER, POLL = 5, 4, 0.005
+local RETRY_PAUSE, WAIT_FOR_OTHER, POLL, CLAIM_CONNECT = 5, 4, 0.005, 1
 
 ---One holder's lease, as this process knows it.
 ---@class moonshard.WorkerLeaseState
@@ -50,7 +60,8 @@ local RETRY_PAUSE, WAIT_FOR_OTHER, POLL = 5, 4, 0.005
 ---@field is_failing? boolean the log has been told so
 
 ---@class moonshard.WorkerLeases: moonshard.WorkerLeaseProvider
----@field source moonshard.Source
+---@field source moonshard.Source the default one
+---@field sources moonshard.Source[] all of them
 ---@field host moonshard.Host
 ---@field states table<integer|"any", table<string, moonshard.WorkerLeaseState>> by the id wanted, then by holder
 ---@field stopped boolean
@@ -60,22 +71,54 @@ WorkerLeases.__index = WorkerLeases
 ---Opens nothing.
 ---@param source moonshard.Source
 ---@param host moonshard.Host
+---@param sources? moonshard.Source[] those on which a lease is claimed too
 ---@return moonshard.WorkerLeases
-function worker_leases.new(source, host)
-  return setmetatable({ source = source, host = host, states = {}, stopped = false }, WorkerLeases)
+function worker_leases.new(source, host, sources)
+  return setmetatable({ source = source, sources = sources or {}, host = host, states = {}, stopped = false },
+    WorkerLeases)
 end
 
 local function holder_time(self, state)
   return math.floor(self.host.now() * 1000 + state.clock_offset + 0.5)
 end
 
-local function take(control, state, now)
+local function claim(control, holder, lease)
+  local params = { holder, lease.worker, lease.first, lease.last }
+  return metadata.query(control, TABLE, metadata.create(control, TABLE), CLAIM, params).count == 1
+end
+
+-- A source that is down or denies the write is passed over, and gets the claim at a later renewal.
+local function is_held_on(self, source, holder, lease)
+  if source == self.source or health.is_avoided(source, self.host.now()) then return false end
+  local ok, outcome = pcall(control_connection.open, source, self.host, CLAIM_CONNECT)
+  if ok then
+    local control = outcome
+    ok, outcome = pcall(claim, control, holder, lease)
+    control:close()
+  end
+  if not (ok or errors.is(outcome)) then error(outcome, 0) end
+  return ok and not outcome
+end
+
+local function is_held_elsewhere(self, holder, lease)
+  for _, source in ipairs(self.sources) do
+    if is_held_on(self, source, holder, lease) then return true end
+  end
+  return false
+end
+
+local function take(control, self, state, now)
   local location = metadata.create(control, TABLE)
-  local params = { state.holder, now, state.wanted, n = 3 }
+  local held = {}
   -- No row comes back if another host took the same id at the same moment.
   for _ = 1, TAKE_ATTEMPTS do
+    local params = { state.holder, now, state.wanted, "{" .. table.concat(held, ",") .. "}", n = 4 }
     local row = metadata.query(control, TABLE, location, TAKE, params).rows[1]
-    if row then return { worker = tonumber(row[1]), first = tonumber(row[2]), last = tonumber(row[3]) } end
+    if row then
+      local lease = { worker = tonumber(row[1]), first = tonumber(row[2]), last = tonumber(row[3]) }
+      if not is_held_elsewhere(self, state.holder, lease) then return lease end
+      held[#held + 1] = row[1]
+    end
   end
   errors.raise("system", "all are in use (see %s); check this host's clock, or try again later", location.table)
 end
@@ -92,7 +135,7 @@ end
 local function request(self, state, now)
   local attempt = { until_time = self.host.now() + WAIT_FOR_OTHER }
   state.attempt = attempt
-  local ok, outcome = pcall(control_connection.run, self.source, self.host, take, state, now)
+  local ok, outcome = pcall(control_connection.run, self.source, self.host, take, self, state, now)
   if state.attempt == attempt then state.attempt = nil end
   if ok then return keep(self, state, outcome) end
   if errors.is(outcome) then outcome.message = "cannot lease a worker id: " .. outcome.message end

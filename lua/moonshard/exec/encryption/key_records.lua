@@ -15,6 +15,8 @@ local TABLE = {
     .. "PRIMARY KEY (table_name, table_oid, column_name, column_number, key_number)",
   privileges = "SELECT, INSERT, DELETE",
   needed_by = "checking encryption keys",
+  -- Any role must be able to notice that its rules leave out an encrypted column.
+  grants = { "GRANT SELECT (table_name, table_oid, column_name, column_number) ON %s TO PUBLIC" },
 }
 key_records.TABLE = TABLE
 
@@ -92,24 +94,24 @@ function key_records.add(control, column)
   return key_records.compare(control, column)
 end
 
-local TABLES = [[
-SELECT DISTINCT n.nspname, c.relname, c.oid FROM %s k
+local COLUMNS = [[
+SELECT DISTINCT n.nspname, c.relname, c.oid, k.column_name FROM %s k
 JOIN pg_class c ON c.oid = k.table_oid AND c.relname = k.table_name JOIN pg_namespace n ON n.oid = c.relnamespace
 JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = k.column_number AND a.attname = k.column_name
 WHERE $1::name[] IS NULL OR c.relname = ANY ($1) AND c.oid = (
   SELECT o.oid FROM pg_class o JOIN pg_namespace s ON s.oid = o.relnamespace
   WHERE o.relname = c.relname AND s.nspname = ANY ($2::name[]) ORDER BY array_position($2, s.nspname) LIMIT 1)
-ORDER BY 1, 2]]
+ORDER BY 1, 2, 4]]
 
----Lists the physical tables that still have a column with a check value.
+---Lists the columns of physical tables that have a check value and still exist.
 ---@param control moonshard.ControlConnection
 ---@param location moonshard.MetadataLocation of the check values
 ---@param only? { names: string[], path: string[] } keeps the tables that these names mean under this search path
----@return { schema: string, name: string, oid: string }[]
-function key_records.tables(control, location, only)
+---@return { schema: string, name: string, oid: string, column: string }[]
+function key_records.columns(control, location, only)
   local params, list = { only and only.names or null, only and only.path[1] and only.path or null }, {}
-  for i, row in ipairs(if_allowed(metadata.read, control, TABLE, location, TABLES, params) or {}) do
-    list[i] = { schema = row[1], name = row[2], oid = row[3] }
+  for i, row in ipairs(if_allowed(metadata.read, control, TABLE, location, COLUMNS, params) or {}) do
+    list[i] = { schema = row[1], name = row[2], oid = row[3], column = row[4] }
   end
   return list
 end

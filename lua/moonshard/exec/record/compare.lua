@@ -3,6 +3,7 @@ local change = require "moonshard.exec.record.change"
 local description = require "moonshard.exec.record.description"
 local errors = require "moonshard.util.errors"
 local json = require "cjson"
+local missing_nodes = require "moonshard.exec.record.missing_nodes"
 local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
 local stored_rows = require "moonshard.exec.record.stored_rows"
@@ -199,6 +200,8 @@ function compare.check(self)
       self.moves_keys or found and found.moves_keys
     refuse_if(logical, changes[state] and changes[state].mismatch)
   end
+  refuse_if(logical, missing_nodes.find(self),
+    "restore the missing data source or node, or run `moonshard adopt` if it never had rows of this table")
   if logical.kind == "broadcast" then return check_copies(self) end
   for _, state in ipairs(self.states) do
     if changes[state] then check_rows(self, state, changes[state]) end

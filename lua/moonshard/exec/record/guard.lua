@@ -152,7 +152,6 @@ end
 
 local function check_encrypt_rule(comparison, schema)
   local rules, logical = comparison.rules, comparison.logical
-  if rules:encrypted_columns(schema, logical.name) then return end
   for _, state in ipairs(comparison.states) do
     local source, database = state.source, state.database
     if database.key_table.oid then

@@ -5,6 +5,7 @@ local introspect = require "moonshard.exec.catalog.introspect"
 local lock_source = require "moonshard.exec.record.lock_source"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local notices = require "moonshard.exec.locks.notices"
+local unlisted_copies = require "moonshard.exec.record.unlisted_copies"
 
 local statements = {}
 
@@ -23,6 +24,12 @@ local function is_exempt(session, logical, schema)
   return logical.implicit and is_system(schema, logical.name) or dropped and dropped[logical]
 end
 
+local function copies_refusal(session, schema, logical, relation)
+  if not logical.implicit then return nil end
+  return unlisted_copies.refusal(session.dispatcher, session.generation.rules, logical,
+    schema_of(session, schema, relation))
+end
+
 ---Call when the planner first looks a table up.
 ---@param session moonshard.Session
 ---@param schema string|nil
@@ -34,7 +41,9 @@ function statements.check_table(session, schema, logical, relation)
   local guard = session.generation.records
   local ok, outcome = pcall(guard.check, guard, session.dispatcher, logical, schema_of(session, schema, relation))
   if ok then
-    if relation then relation.record_key = outcome end
+    if relation then
+      relation.record_key, relation.needs_hint = outcome, copies_refusal(session, schema, logical, relation)
+    end
     return outcome
   end
   -- archive.t may just be a plain table that shares its name with a sharded one, which has a simpler way out.
@@ -80,6 +89,8 @@ function statements.before_ddl(session, plan)
     local relation = resolve(session, item)
     if relation ~= false and not plan.drops_tables then
       local key = statements.check_table(session, item.schema, item.table, relation)
+      local refusal = key and copies_refusal(session, item.schema, item.table, relation)
+      if refusal then errors.refuse("%s", refusal) end
       guarded[#guarded + 1] = { relation = { record_key = key } }
     elseif relation ~= false and not is_exempt(session, item.table, item.schema) then
       session.generation.records:check_drop(session.dispatcher, item.table, schema_of(session, item.schema, relation))

@@ -11,7 +11,8 @@ local NEEDS_HINT = NODE_OF .. "use that name, or choose a data source with a hin
 
 ---@param statement moonshard.Statement resolved
 ---@param rules moonshard.Rules
----@return string? refusal for a call without a source hint, if the statement names a physical table
+---@return string? refusal for a call without a source hint, if the statement names a physical table, or one that
+---is in no rule and on several sources
 function physical_names.check_query(statement, rules)
   local refusal
   for _, item in ipairs(statement.tables) do
@@ -20,7 +21,8 @@ function physical_names.check_query(statement, rules)
     if owner and (rules:masked_columns(schema, owner.name) or rules:encrypted_columns(schema, owner.name)) then
       errors.refuse(NODE_OF .. "use that name, which masks or decrypts its columns", name, owner.name)
     end
-    refusal = refusal or owner and NEEDS_HINT:format(name, owner.name)
+    refusal = refusal or owner and NEEDS_HINT:format(name, owner.name) or item.relation and item.relation.needs_hint
+      or nil
   end
   return refusal
 end

@@ -11,6 +11,15 @@ local function spread_covering(offset)
   return spread
 end
 
+-- Release 0.1.0 takes no lease, and may still run on this host, as old nginx workers do after a reload. Its state file
+-- shows which worker id it uses, and that one is then not asked for.
+local function wanted_worker(directory, worker)
+  local file = worker and io.open(("%s/moonshard-snowflake-%d"):format(directory, worker), "r+")
+  if not file then return worker end
+  file:close()
+  return nil
+end
+
 return {
   kind = "key_generator",
   name = "SNOWFLAKE",
@@ -29,7 +38,9 @@ return {
       next = plugin.snowflake {
         prefix = directory .. "/moonshard-snowflake-user",
         worker = props["worker-id"] or 0,
-        lease = function(holder, now) return plugin.lease_worker_id(holder, now, props["worker-id"]) end,
+        lease = function(holder, now)
+          return plugin.lease_worker_id(holder, now, wanted_worker(directory, props["worker-id"]))
+        end,
         epoch = props.epoch,
         spread = spread_covering(props["max-vibration-offset"]),
         tolerance = props["max-tolerate-time-difference-milliseconds"],

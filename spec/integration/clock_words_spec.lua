@@ -1,12 +1,14 @@
 local sessions = require "spec.support.sessions"
 
-describe("a literal such as 'now', cast to a date or time", function()
+describe("a time written as 'now' or 'today'", function()
   local w
 
   setup(function()
     w = sessions.world()
     w.steps [[
-      ALTER TABLE customer ADD made timestamptz
+      CREATE TYPE due AS ENUM ('today', 'later')
+      CREATE DOMAIN day AS date
+      ALTER TABLE customer ADD made timestamptz, ADD due due, ADD days day[]
       INSERT INTO customer (id, name) VALUES (9001, 'a'), (9002, 'b'), (9003, 'c')]]
   end)
 
@@ -22,6 +24,11 @@ describe("a literal such as 'now', cast to a date or time", function()
     "UPDATE customer SET made = '%s'::timestamptz",
     "WITH x AS (UPDATE customer SET made = '%s'::timestamptz WHERE id = 9001 RETURNING id) SELECT 1 FROM x, sale",
     "INSERT INTO customer (id, name, made) VALUES (9004, 'd', '2024-01-01'::date), (9005, 'e', '%s'::date)",
+    "SELECT count(*) FROM customer WHERE made < '%s'",
+    "SELECT id, age('%s', made) FROM customer ORDER BY id",
+    "SELECT a.id FROM customer a JOIN customer b ON a.name = b.name WHERE a.made <@ '[%s,)'::tstzrange",
+    "UPDATE customer SET due = 'today', name = 'now', days = '{%s}' WHERE due = 'today'",
+    "INSERT INTO customer (id, name, made) VALUES (9006, 'today', NULL), (9007, 'e', '%s')",
   } do
     it("is refused across nodes, also under a cached plan: " .. form, function()
       assert(w.session:query(form:format("2024-03-01", "2024-03-01")))
@@ -32,6 +39,32 @@ describe("a literal such as 'now', cast to a date or time", function()
       end
     end)
   end
+
+  it("is refused across nodes as a parameter", function()
+    local sql = "SELECT count(*) FROM customer WHERE name = $1 AND (made < $2 OR made = ANY ($3))"
+    assert.equal("0", sessions.column(w.session, sql, { "tomorrow", "2024-03-01", { "2024-03-01" } }))
+    assert.equal("0A000", sessions.column(w.session, sql, { "a", "now()", { "2024-03-01" } }))
+    assert.equal("0A000", sessions.column(w.session, sql, { "a", "2024-03-01", { "2024-03-01", "Today" } }))
+  end)
+
+  it("leaves texts and labels alone, also in a transaction", function()
+    w.steps [[
+      BEGIN
+      UPDATE customer SET due = 'today', name = 'now' WHERE name <> 'tomorrow'
+      UPDATE customer SET due = 'today' WHERE id = 1
+      UPDATE customer SET due = 'today' WHERE id = 2
+      SELECT json_build_object('today', min(id))::text, min(CASE due WHEN 'today' THEN 'now' END) FROM customer
+      COMMIT
+      SELECT id, name, due FROM customer WHERE id < 9004 ORDER BY id]]
+  end)
+
+  it("is refused on a transaction's second data source, whose clock is not the transaction's", function()
+    assert(w.session:query "BEGIN")
+    finally(function() w.session:query "ROLLBACK" end)
+    local sql = "UPDATE customer SET made = $1 WHERE id = $2 RETURNING made = now()"
+    assert.equal("t", sessions.column(w.session, sql, { "now", 9001 }))
+    assert.equal("0A000", sessions.column(w.session, sql, { "now", 9002 }))
+  end)
 
   it("works on one node, and as text", function()
     assert.equal("t", sessions.column(w.session, "SELECT 'now'::timestamptz = now() FROM customer WHERE id = 9001"))

@@ -4,6 +4,7 @@ local advisory_locks = require "moonshard.session.advisory_locks"
 local block = require "moonshard.session.block"
 local broadcast_read = require "moonshard.exec.broadcast_read"
 local clock = require "moonshard.session.clock"
+local clock_words = require "moonshard.session.clock_words"
 local consistent_read = require "moonshard.exec.consistent_read"
 local control = require "moonshard.session.control"
 local cursor = require "moonshard.pg.cursor"
@@ -209,6 +210,7 @@ end
 local function run_checked(attempt, route, now)
   local plan, session = route.plan, route.call.session
   local dispatcher, open = session.dispatcher, session.block
+  clock_words.check(route, live_catalog)
   local options = options_for(route, now, attempt.avoided)
   local checks = options.checks
   if attempt.is_unprepared then options.epoch = nil end

@@ -45,4 +45,17 @@ function clock.word_in(text)
   end
 end
 
+local LONGEST_TIME = 100
+
+---@param text string any value, which may be a range, an array or a row
+---@return string? word as `word_in`, from a part that is short enough to be a time
+function clock.word_in_value(text)
+  if #text <= LONGEST_TIME then return clock.word_in(text) end
+  if not text:find "^%s*[[({]" then return nil end
+  for part in text:gmatch "[^,]+" do
+    local word = #part <= LONGEST_TIME and clock.word_in(part)
+    if word then return word end
+  end
+end
+
 return clock

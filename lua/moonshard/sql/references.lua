@@ -43,6 +43,7 @@ local MERGE_EVENT_OF = { CMD_INSERT = "insert", CMD_UPDATE = "update", CMD_DELET
 -- Looking up every `=` would cost a round trip for each new statement.
 local STANDARD_OPERATORS = word_set [[= <> < > <= >= + - * / % ^ || ~ ~* !~ !~* ~~ ~~* !~~ !~~*
   -> ->> #> #>> @> <@ && ? @@]]
+references.STANDARD_OPERATORS = STANDARD_OPERATORS
 
 local function is_default(node)
   return node.tag == "SetToDefault"

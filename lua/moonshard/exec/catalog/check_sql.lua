@@ -1,9 +1,11 @@
 -- Writes the queries that fail when a table or a function is no longer as the catalog has it.
 local bit = require "bit"
+local index_of = require("moonshard.util.collections").index_of
 local placement = require "moonshard.topology.placement"
 local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
 local stamps = require "moonshard.exec.catalog.stamps"
+local stored_code = require "moonshard.exec.catalog.stored_code"
 local unique_keys = require "moonshard.plan.dml.unique_keys"
 
 local check_sql = {}
@@ -109,6 +111,9 @@ local function table_check(use, node, parts)
   local check = new_check(stamp, value, function(stamp_holds)
     local stored = { stamp and stamp_holds }
     if has(parts, MODIFIERS) then table.insert(stored, equals(queries.stamp:format(oid), relation.stamp)) end
+    if has(parts, MODIFIERS) and not relation.row_security then
+      table.insert(stored, ("NOT pg_catalog.row_security_active(%s)"):format(oid))
+    end
     local is_plain = relation.stamps.trigger_events == stamps.NO_TRIGGER_EVENTS
     if has(parts, TRIGGERS) and not is_plain then
       table.insert(stored, equals(stamps.trigger_events:format(oid), relation.stamps.trigger_events))
@@ -145,12 +150,22 @@ function check_sql.of_table(use, node, parts)
   return made[node]
 end
 
----@param names table<string, true>
+---Checks a plan's functions, and the code of the tables that `of_table` does not cover.
+---@param plan moonshard.Plan
 ---@param known moonshard.Catalog
+---@param source string
 ---@return moonshard.Check
-function check_sql.of_functions(names, known)
+function check_sql.of_code(plan, known, source)
   local found, expected = {}, {}
-  for name in pairs(names) do
+  for _, lookup in ipairs(plan.stamped_code or {}) do
+    if index_of(lookup.sources, source) then
+      local name = quote.string(stored_code.relation_on(lookup, source))
+      table.insert(found, stamps.attached_code:format("pg_catalog.to_regclass(" .. name .. ")"))
+      -- A source that has not been asked is expected to be like one that has.
+      table.insert(expected, lookup.stamps[source] or select(2, next(lookup.stamps)))
+    end
+  end
+  for name in pairs(plan.functions) do
     local routine = known:routine(name)
     table.insert(found, stamps.routine:format(quote.string(name)))
     table.insert(expected, routine and routine.stamp or "0")

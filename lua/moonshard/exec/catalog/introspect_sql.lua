@@ -1,5 +1,6 @@
 -- The queries that read pg_catalog. Every name that they look for is a parameter.
 local stamps = require "moonshard.exec.catalog.stamps"
+local stored_code = require "moonshard.exec.catalog.stored_code_sql"
 local view_sql = require "moonshard.exec.catalog.view_sql"
 local unique_indexes = require "moonshard.exec.catalog.unique_indexes_sql"
 
@@ -86,6 +87,14 @@ SELECT pg_catalog.json_strip_nulls(pg_catalog.json_build_object(
   'indexes', ARRAY(SELECT pg_catalog.json_build_object('columns', columns, 'unique', is_unique)
     FROM indexes WHERE is_plain ORDER BY indexrelid),
   'unique_indexes', ]] .. unique_indexes .. [[,
+  'exclusions', (SELECT pg_catalog.json_agg(pg_catalog.json_build_object('name', conname, 'equal', ARRAY(
+      SELECT attname FROM pg_catalog.generate_subscripts(conexclop, 1) k
+      JOIN pg_catalog.pg_attribute ON attrelid = conrelid AND attnum = conkey[k] AND attcollation = indcollation[k - 1]
+      JOIN pg_catalog.pg_opclass class ON class.oid = indclass[k - 1] AND opcdefault
+      JOIN pg_catalog.pg_operator o ON o.oid = conexclop[k] AND oprname = '=' ORDER BY k)) ORDER BY conname)
+    FROM pg_catalog.pg_constraint JOIN pg_catalog.pg_index ON indexrelid = conindid
+    WHERE conrelid = target.oid AND conexclop IS NOT NULL),
+  'has_unnamed_code', NULLIF(EXISTS (]] .. stored_code.unnamed_functions .. [[), false),
   'object_names', ARRAY(SELECT relname FROM indexes
     UNION SELECT conname FROM pg_catalog.pg_constraint WHERE conrelid = target.oid AND contype NOT IN ('t', 'n')
     ORDER BY 1)

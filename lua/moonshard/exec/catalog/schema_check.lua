@@ -48,7 +48,7 @@ local function_checks = setmetatable({}, { __mode = "k" })
 
 local function function_check(self, source)
   local made = function_checks[self.plan] or {}
-  made[source] = made[source] or check_sql.of_functions(self.plan.functions, self.known)
+  made[source] = made[source] or check_sql.of_code(self.plan, self.known, source)
   function_checks[self.plan] = made
   return made[source]
 end

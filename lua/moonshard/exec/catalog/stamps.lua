@@ -49,11 +49,24 @@ stamps.has_no_trigger_events = "NOT pg_catalog.row_security_active(%s) AND NOT E
 
 stamps.trigger_functions = of_triggers "pg_catalog.hashtext(pg_catalog.pg_get_functiondef(tgfoid))"
 
--- The unique indexes. One on plain columns is told by their numbers, which is quicker than by its definition.
+-- The unique indexes and exclusion constraints. One on plain columns is told by their numbers, which is quicker than
+-- by its definition.
 stamps.unique_indexes = [[
 ARRAY(SELECT CASE WHEN indexprs IS NULL AND indpred IS NULL THEN pg_catalog.concat(indkey, indimmediate, indcollation)
     ELSE pg_catalog.split_part(pg_catalog.pg_get_indexdef(indexrelid), ' USING ', 2) END
-  FROM pg_catalog.pg_index WHERE indrelid = %s AND indisunique AND indisready ORDER BY 1)::pg_catalog.text]]
+  FROM pg_catalog.pg_index WHERE indrelid = %s AND (indisunique OR indisexclusion) AND indisready
+  ORDER BY 1)::pg_catalog.text]]
+
+-- All that a table or a view runs by itself, but for the bodies of functions. It is '' if there is no such relation.
+stamps.attached_code = [[
+coalesce((SELECT pg_catalog.hashtext(pg_catalog.concat(relrowsecurity,
+    ARRAY(SELECT ROW(tgfoid::pg_catalog.regproc, tgtype, tgenabled, tgqual IS NULL) FROM pg_catalog.pg_trigger
+      WHERE tgrelid = c.oid AND ]] .. stamps.is_users_trigger .. [[ ORDER BY tgname),
+    ARRAY(SELECT pg_catalog.concat(ev_enabled, pg_catalog.pg_get_ruledef(oid)) FROM pg_catalog.pg_rewrite
+      WHERE ev_class = c.oid ORDER BY rulename),
+    ARRAY(SELECT ROW(polcmd, pg_catalog.pg_get_expr(polqual, polrelid), pg_catalog.pg_get_expr(polwithcheck, polrelid))
+      FROM pg_catalog.pg_policy WHERE polrelid = c.oid ORDER BY polname)))::pg_catalog.text
+  FROM pg_catalog.pg_class c WHERE c.oid = %s), '')]]
 
 -- A view's query.
 stamps.view = "coalesce(pg_catalog.hashtext(pg_catalog.pg_get_viewdef(%s)), 0)::pg_catalog.text"

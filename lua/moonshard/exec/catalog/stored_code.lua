@@ -1,7 +1,7 @@
 -- Reads triggers, views, policies and function bodies for the planner, and notices when someone has changed them.
 -- Each answer is trusted for a second on the source that gave it. After that, a plan that rests on it asks again.
--- This covers what the checks in a statement's own round trip (schema_check.lua) do not: policies, rules, the tables
--- and views that only other code names, and code that differs between the sources.
+-- This covers what the checks in a statement's own round trip (schema_check.lua) do not, such as a new CHECK
+-- constraint, and code that differs between the sources.
 local health = require "moonshard.pg.health"
 local introspect = require "moonshard.exec.catalog.introspect"
 local json = require "cjson"
@@ -17,7 +17,7 @@ local NONE = {}
 
 ---One question to the catalog, and its answer.
 ---@class moonshard.CodeLookup
----@field kind "table"|"function"|"operator"|"type"
+---@field kind "table"|"function"|"operator"|"type"|"unnamed"
 ---@field sources string[] those that can answer
 ---@field schema? string
 ---@field name string
@@ -26,6 +26,7 @@ local NONE = {}
 ---@field rows moonshard.Code[]
 ---@field json string the answer as it came
 ---@field text string what matters in it
+---@field stamps table<string, string> of a table, by source: the value of `stamps.attached_code` in the last answer
 ---@field checked_at table<string, number> by source
 ---@field checked_in table<table, true> the transactions that have asked, and whose snapshots can show nothing newer
 ---@field outdated? boolean
@@ -78,10 +79,17 @@ local function summary_of(rows)
   return table.concat(lines, "\n")
 end
 
-local function ask(dispatcher, lookup, source)
+---@param lookup moonshard.CodeLookup of a table
+---@param source string
+---@return string sql the name of the relation that stands for it there
+function stored_code.relation_on(lookup, source)
   local nodes = lookup.table and lookup.table.nodes_on[source]
-  local name, asked_at = nodes and nodes[1].table or lookup.name, dispatcher.pools.host.now()
-  local param = lookup.kind == "table" and quote.qualified(lookup.schema, name) or name
+  return quote.qualified(lookup.schema, nodes and nodes[1].table or lookup.name)
+end
+
+local function ask(dispatcher, lookup, source)
+  local asked_at = dispatcher.pools.host.now()
+  local param = lookup.kind == "table" and stored_code.relation_on(lookup, source) or lookup.name
   local row = result.keyed(dispatcher:run({ { source = source, sql = queries[lookup.kind],
     params = { param } } })[1])[1]
   local answer = { json = row.rows, rows = lookup.rows, text = lookup.text, at = asked_at - row.age }
@@ -89,12 +97,13 @@ local function ask(dispatcher, lookup, source)
     answer.rows = json.decode(answer.json)
     answer.text = summary_of(answer.rows)
   end
-  answer.is_behind = row.age > 0
+  answer.is_behind, answer.stamp = row.age > 0, row.stamp
   return answer
 end
 
 local function note_checked(dispatcher, lookup, source, answer)
   lookup.checked_at[source] = math.max(answer.at, lookup.checked_at[source] or answer.at)
+  lookup.stamps[source] = answer.stamp
   if answer.is_behind and dispatcher.transaction then lookup.checked_in[dispatcher.transaction] = true end
 end
 
@@ -139,7 +148,7 @@ function Reader:look_up(lookup)
   else
     if known then known.outdated = true end
     lookup.json, lookup.rows, lookup.text = answer.json, answer.rows, answer.text
-    lookup.checked_at, lookup.checked_in = {}, setmetatable({}, { __mode = "k" })
+    lookup.stamps, lookup.checked_at, lookup.checked_in = {}, {}, setmetatable({}, { __mode = "k" })
   end
   note_checked(dispatcher, lookup, source, answer)
   self.known[key] = lookup

@@ -1,8 +1,9 @@
 -- The queries that read the code stored in a database. Each gives one row: `rows`, a JSON list of moonshard.Code,
--- and `age`, the seconds by which the transaction's snapshot may be behind.
-local view_sql = require "moonshard.exec.catalog.view_sql"
-
+-- `age`, the seconds by which the transaction's snapshot may be behind, and for a table the `stamp` of its code.
+local references = require "moonshard.sql.references"
+local sorted_keys = require("moonshard.util.collections").sorted_keys
 local stamps = require "moonshard.exec.catalog.stamps"
+local view_sql = require "moonshard.exec.catalog.view_sql"
 
 local queries = {}
 
@@ -94,10 +95,17 @@ UNION ALL
 SELECT 'constraint', NULL, 'SELECT ' || pg_catalog.pg_get_expr(conbin, conrelid), 'insert update', NULL, NULL, NULL
 FROM target JOIN pg_catalog.pg_constraint ON conrelid = target.oid AND contype = 'c'
 UNION ALL
+SELECT 'index', NULL, 'SELECT ' || pg_catalog.concat_ws(', ', pg_catalog.pg_get_expr(indexprs, indrelid),
+    pg_catalog.pg_get_expr(indpred, indrelid)), 'insert update', NULL, NULL, NULL
+FROM target JOIN pg_catalog.pg_index ON indrelid = target.oid
+WHERE EXISTS (SELECT FROM pg_catalog.pg_depend WHERE classid = 'pg_catalog.pg_class'::pg_catalog.regclass
+  AND objid = indexrelid AND refclassid IN ('pg_catalog.pg_proc'::pg_catalog.regclass,
+    'pg_catalog.pg_operator'::pg_catalog.regclass))
+UNION ALL
 SELECT 'domain', attname, 'SELECT NULL::' || atttypid::pg_catalog.regtype, 'insert update', NULL, NULL, NULL
 FROM target JOIN pg_catalog.pg_attribute ON attrelid = target.oid AND attnum > 0
 JOIN pg_catalog.pg_type t ON t.oid = atttypid AND typtype = 'd'
-) code UNION ALL ]] .. ACTIONS)
+) code UNION ALL ]] .. ACTIONS) .. ", " .. stamps.attached_code:format("pg_catalog.to_regclass($1)") .. " AS stamp"
 
 -- $1 is a bare name, here and below. An aggregate's body is a call of each function that it is made of.
 queries["function"] = as_json([[
@@ -130,5 +138,21 @@ SELECT 'type' AS kind, 'SELECT ' || part AS body FROM pg_catalog.pg_type t, LATE
   UNION ALL SELECT pg_catalog.pg_get_expr(typdefaultbin, 0)
   UNION ALL SELECT 'NULL::' || typbasetype::pg_catalog.regtype WHERE typtype = 'd') parts (part)
 WHERE typname = $1 AND part IS NOT NULL]])
+
+-- The functions that a statement may run without naming them: those behind casts, and behind operators such as `+`.
+queries.unnamed_functions = [[
+SELECT label, p.oid FROM (
+  SELECT 'operator ' || oid::pg_catalog.regoperator, oprcode::pg_catalog.oid FROM pg_catalog.pg_operator
+  WHERE oid >= 16384 AND oprname IN (']] .. table.concat(sorted_keys(references.STANDARD_OPERATORS), "', '") .. [[')
+  UNION ALL
+  SELECT pg_catalog.format('the cast from %s to %s', castsource::pg_catalog.regtype, casttarget::pg_catalog.regtype),
+    castfunc FROM pg_catalog.pg_cast WHERE oid >= 16384 AND (castcontext <> 'e' OR casttarget < 16384)
+) used (label, id) JOIN pg_catalog.pg_proc p ON p.oid = id
+JOIN pg_catalog.pg_language l ON l.oid = prolang AND lanname NOT IN ('c', 'internal')
+WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_depend WHERE classid = p.tableoid AND objid = p.oid AND deptype = 'e')]]
+
+-- $1 is always ''.
+queries.unnamed = as_json("SELECT 'unnamed' AS kind, label AS name, 'SELECT ' || " .. call_of "u.oid" .. " AS body "
+  .. "FROM (" .. queries.unnamed_functions .. ") u WHERE $1 = ''")
 
 return queries

@@ -1,6 +1,7 @@
 -- Finds the code that a statement would run inside the database, and tells the planner what that code may do.
 local Inspector = require "moonshard.plan.analysis.routines.inspector"
 local errors = require "moonshard.util.errors"
+local exclusion = require "moonshard.plan.ddl.exclusion"
 local references = require "moonshard.sql.references"
 local referential_actions = require "moonshard.plan.analysis.referential_actions"
 local tree = require "moonshard.sql.tree"
@@ -32,6 +33,7 @@ local function inspect_table(context, item, effects)
   local events, relation = item == item.query.target and references.events_of(item.query.node), item.relation
   if not relation or relation.schema == "pg_catalog" or relation.schema == "information_schema" then return end
   if not (events or VIEWS[relation.kind] or relation.row_security) then return end
+  if events and (events.insert or events.update) then exclusion.check_write(item.table, relation) end
   local inspector = Inspector.new(context.rules, context.catalog, effects, item.table.sources)
   local use = { schema = item.node.schemaname, name = item.node.relname, events = events or READ, relation = relation }
   effects.may_skip_row = nil
@@ -53,6 +55,28 @@ local function add_field_calls(statement, calls)
   end
 end
 
+local function is_operation(node)
+  return node.tag == "A_Expr" or node.tag == "TypeCast"
+end
+
+-- A table's definition tells whether its database has such code, so most statements need not ask.
+local function may_run_unnamed(statement, effects)
+  for _, item in ipairs(statement.tables) do
+    if item.relation and item.relation.has_unnamed_code then return true end
+  end
+  return not statement.tables[1] and (effects.functions or tree.find(statement.root, is_operation))
+end
+
+-- Most statements do not use that code, so it is only read again each second, and not checked on every call.
+local function inspect_unnamed(setting, effects, sources)
+  local own = { lookups = {} }
+  Inspector.new(setting.rules, setting.catalog, own, sources or { setting.rules.default_source }):unnamed()
+  if not own.functions then return end
+  table.move(own.lookups, 1, #own.lookups, #effects.lookups + 1, effects.lookups)
+  effects.may_write = effects.may_write or own.may_write
+  effects.leaves_session_state = effects.leaves_session_state or own.leaves_session_state
+end
+
 ---Refuses a query whose functions, views or triggers would see only part of a table. Notes on its targets what
 ---their triggers may do.
 ---@param context moonshard.Context
@@ -65,9 +89,19 @@ function routines.of_query(context)
   local calls = references.of_query(statement.root).code
   add_field_calls(statement, calls)
   for _, call in ipairs(calls) do inspector:call({}, call, true) end
+  if may_run_unnamed(statement, effects) then inspect_unnamed(context, effects, inspector.sources) end
   for _, item in ipairs(effects.runs_user_code and statement.tables or {}) do item.runs_user_code = true end
   effects.source = inspector.needs_source and assert(inspector.sources)[1] or nil
   return effects
+end
+
+-- A table's own check covers its triggers. It does not cover policies, rules, or a table that only code names.
+local function needs_stamp(lookup)
+  if lookup.kind ~= "table" then return false end
+  for _, code in ipairs(lookup.rows) do
+    if code.kind == "rule" then return true end
+  end
+  return not lookup.version or lookup.version.row_security
 end
 
 ---@param plan moonshard.Plan
@@ -81,6 +115,12 @@ function routines.apply(plan, code)
   end
   plan.runs_user_code = code.runs_user_code
   plan.stored_code = code.lookups[1] and code.lookups or nil
+  for _, lookup in ipairs(code.lookups) do
+    if needs_stamp(lookup) then
+      plan.functions, plan.stamped_code = plan.functions or {}, plan.stamped_code or {}
+      table.insert(plan.stamped_code, lookup)
+    end
+  end
   if not code.source then return end
   if (plan.sequence_source or code.source) ~= code.source then
     errors.refuse("one query cannot use a sequence of one data source and a function over the tables of another")
@@ -99,6 +139,7 @@ function routines.source_of_block(draft, node)
     errors.refuse("DO and CALL cannot be routed without a connection: where they run depends on the code they reach")
   end
   inspector:body({ label = node.tag == "DoStmt" and "the DO block" or nil }, references.of_command(node))
+  inspect_unnamed(draft, inspector.effects, inspector.sources)
   return inspector.sources and inspector.sources[1] or draft.rules.default_source
 end
 

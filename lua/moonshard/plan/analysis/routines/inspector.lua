@@ -12,7 +12,8 @@ local word_set = require("moonshard.util.collections").word_set
 
 ---A function, or something that a table runs by itself.
 ---@class moonshard.Code
----@field kind "function"|"operator"|"type"|"trigger"|"view"|"rule"|"policy"|"default"|"constraint"|"domain"|"action"
+---@field kind string "function", "operator", "type" or "unnamed"; or of a table "trigger", "view", "rule", "policy",
+---"default", "constraint", "index", "domain" or "action"
 ---@field name? string
 ---@field body string
 ---@field references moonshard.References of the body
@@ -245,6 +246,7 @@ end
 
 local LABELS = {
   view = 'view "%s"', default = 'the default of %s.%s', domain = 'the domain of %s.%s', constraint = 'a check on "%s"',
+  index = 'an index on "%s"',
 }
 
 ---Follows what a table runs by itself on these events: triggers, rules, policies, defaults, checks, a view's query.
@@ -390,6 +392,13 @@ function Inspector:call(frame, call, skips_sequences)
     elseif self:is_first_visit(frame, code) then
       self:body(called_from(frame, ('%s "%s"'):format(call.kind, call.name)), code.references, true)
     end
+  end
+end
+
+---Follows the functions behind casts and standard operators. Only the server knows which of them a statement uses.
+function Inspector:unnamed()
+  for _, code in ipairs(self:look_up("unnamed", "")) do
+    self:body({ label = code.name .. " (which any statement may use)" }, code.references)
   end
 end
 

@@ -274,6 +274,24 @@ describe("child tables", function()
     check_tables()
   end)
 
+  it("are not parted under REPEATABLE READ by a write that cannot see them", function()
+    for _, case in ipairs {
+      { parent = 5, write = "UPDATE sale SET id = 15 WHERE id = 5" },
+      { parent = 6, write = "INSERT INTO sale VALUES (6, 1)", first = "DELETE FROM sale WHERE id = 6" },
+    } do
+      assert(w.session:raw "BEGIN ISOLATION LEVEL REPEATABLE READ")
+      assert(w.session:raw "SELECT count(*) FROM invoice")
+      assert(w.engine:query("INSERT INTO invoice VALUES ($1, 0)", case.parent))
+      assert(w.session:raw(case.first or "SELECT"))
+      fails(case.write, "40001", "child row")
+      assert(w.session:raw "ROLLBACK")
+    end
+    assert(w.session:raw "BEGIN ISOLATION LEVEL REPEATABLE READ")
+    assert(w.session:raw "INSERT INTO sale VALUES (20, 1)")
+    assert(w.session:raw "UPDATE sale SET id = 22 WHERE id = 20")
+    assert(w.session:raw "COMMIT")
+  end)
+
   it("forget where a parent was", function()
     for _, sql in ipairs({
       "INSERT INTO invoice VALUES (5, 0)", "DELETE FROM invoice WHERE sale_id = 5", "DELETE FROM sale WHERE id = 5",

@@ -3,6 +3,7 @@
 local errors = require "moonshard.util.errors"
 local lookup = require "moonshard.exec.operators.lookup"
 local lookup_units = require "moonshard.route.lookup_units"
+local newer_rows = require "moonshard.exec.unique.newer_rows"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
 local write = require "moonshard.exec.write"
@@ -74,7 +75,7 @@ local function add_child_queries(units, children, new, old)
   local function add(source, sql, texts, complaint)
     if not texts[1] then return end
     local params = lookup_units.params(texts)
-    units[#units + 1] = { source = source, sql = sql, params = params, tie = children.tie, complaint = complaint }
+    units[#units + 1] = { source = source, sql = sql, params = params, children = children, complaint = complaint }
   end
   for _, source in ipairs(sources) do
     local arrived = {}
@@ -83,6 +84,18 @@ local function add_child_queries(units, children, new, old)
     end
     add(source, children.any, arrived, ELSEWHERE)
     add(source, children.orphaned[source], add_missing({}, old[source], new[source]), LEFT_BEHIND)
+  end
+end
+
+-- Under REPEATABLE READ, the queries above miss a child that was committed after the snapshot.
+local function check_newer_children(dispatcher, units)
+  if not (units[1] and dispatcher.transaction and dispatcher.transaction:keeps_snapshot()) then return end
+  local queries = {}
+  for i, unit in ipairs(units) do
+    queries[i] = { source = unit.source, table = unit.children.table, sql = unit.children.any, params = unit.params }
+  end
+  if newer_rows.exist(dispatcher, queries) then
+    errors.raise("serialization_failure", "could not serialize access due to a concurrent write of a child row")
   end
 end
 
@@ -95,12 +108,13 @@ local function check(dispatcher, operator, list, returned, before)
   end
   for i, answer in ipairs(units[1] and dispatcher:run(units) or NONE) do
     local row, unit = result.raw(answer).rows[1], units[i]
-    local tie = unit.tie
+    local tie = unit.children.tie
     if row then
       local key = lookup.shown(tie, row[1] --[[@as string]])
       errors.refuse(unit.complaint, tie.parent.name, tie.parent_key, key, tie.child.name, unit.source)
     end
   end
+  check_newer_children(dispatcher, units)
 end
 
 local function ask(operator, call)

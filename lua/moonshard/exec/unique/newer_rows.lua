@@ -43,4 +43,29 @@ function newer_rows.find(dispatcher, probes, found)
   end)
 end
 
+local SEARCH_PATH = "SELECT set_config('search_path', $1, true)"
+local IS_RECENT = " AND pg_catalog.age(xmin) <= pg_catalog.age('%s'::pg_catalog.xid)"
+
+local function has_recent(control, query, oldest, search_path)
+  local statements = { { SEARCH_PATH, { search_path } }, { query.sql .. IS_RECENT:format(oldest), query.params } }
+  return control:batch(statements, "READ ONLY").rows[1] ~= nil
+end
+
+---Whether some query finds a row that the transaction's snapshot may hide.
+---@param dispatcher moonshard.Dispatcher
+---@param queries { source: string, table: string, sql: string, params: table }[] each on one table, ending in its WHERE
+---@return boolean
+function newer_rows.exist(dispatcher, queries)
+  local units, pool = {}, control_pool.new(dispatcher.pools, dispatcher.deadline, {})
+  for i, query in ipairs(queries) do units[i] = { source = query.source, sql = VIEWPOINT, params = { query.table } } end
+  local answers = dispatcher:run(units)
+  return pool:run(function()
+    for i, query in ipairs(queries) do
+      local oldest, search_path, is_locked = unpack(result.raw(answers[i]).rows[1])
+      if is_locked == "f" and pool:on_source(query.source, has_recent, query, oldest, search_path) then return true end
+    end
+    return false
+  end)
+end
+
 return newer_rows

@@ -20,6 +20,7 @@ local parent_lookup = {}
 ---Looks for children of the keys in `$1`, and gives the keys that have some.
 ---@class moonshard.ChildQuery
 ---@field tie moonshard.Tie
+---@field table string the child table, as SQL
 ---@field any string
 ---@field orphaned table<string, string> by source: only a child that has no parent there
 
@@ -121,7 +122,7 @@ function parent_lookup.children(item, tie, catalog)
   if catalog:get(schema, tie.child.name) == false then return nil end
   local wanted = key_array(definition_in(item.relation, tie.parent_key))
   local head = CHILDREN:format(join_key, qualified(schema, tie.child.name), join_key, wanted)
-  local children = { tie = tie, any = head, orphaned = {} }
+  local children = { tie = tie, table = qualified(schema, tie.child.name), any = head, orphaned = {} }
   for _, source in ipairs(tie.parent.sources) do
     local parts = { head }
     for i, node in ipairs(tie.parent.nodes_on[source]) do

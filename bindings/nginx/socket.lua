@@ -2,6 +2,7 @@
 local clock = require "moonshard.nginx.clock"
 local context = require "moonshard.nginx.context"
 local duplex = require "moonshard.nginx.duplex"
+local thread_cache = require "moonshard.nginx.thread_cache"
 
 local CHUNK_SIZE = 65536
 -- OpenResty's LuaJIT hashes only samples of a string of 128 bytes or more. Short replies that differ in a few bytes
@@ -169,6 +170,7 @@ local socket = {}
 function socket.connect(host, port, deadline, lease)
   local why = context.obstacle()
   if why then return nil, why end
+  thread_cache.disable()
   local address, number, is_name = address_of(host, port)
   local raw = ngx.socket.tcp()
   named = named + 1

@@ -29,16 +29,18 @@ local folder = process.make_folder()
 local batches = write_batches(spec_files { ... }, folder)
 process.run({ "xargs", "-d", "\n", "-n", 1, "-P", PROCESSES, "sh", "-c", RUN_BATCH, "sh" }, table.concat(batches, "\n"))
 
-local passed, failed = 0, 0
+-- Batches that failed are shown last, where a log that keeps only its end still has them.
+local passed, failed, failures = 0, 0, {}
 for _, batch in ipairs(batches) do
   local output = process.read_file(batch .. ".out")
   local report, own_passed, own_failed = output:match("^(.*\n)(%d+) passed, (%d+) failed\n$")
-  io.write(report or output)
   -- A process that crashes reports no failure of its own.
   local least_failed = process.read_file(batch .. ".exit") == "0\n" and report and 0 or 1
-  if not report then print("No result from:\n" .. process.read_file(batch)) end
+  report = report or ("%sNo result from:\n%s\n"):format(output, process.read_file(batch))
+  if least_failed == 0 then io.write(report) else failures[#failures + 1] = report end
   passed, failed = passed + (own_passed or 0), failed + math.max(least_failed, tonumber(own_failed) or 0)
 end
 process.remove_folder(folder)
+io.write(table.concat(failures))
 print(("%d passed, %d failed"):format(passed, failed))
 os.exit(failed == 0 and 0 or 1)

@@ -213,6 +213,22 @@ describe("the databases' record of the rules", function()
     assert.equal(1, count(open(months "ds_0.u_202501, ds_1.u_202503"), "u WHERE k < '2025-02-01 00:00:00+00'"))
   end)
 
+  it("stops a running host at the first row of a month that it lacks", function()
+    local function months(last)
+      return rules_of_u(("ds_0.u_${202501..%d}"):format(last), [[{type: INTERVAL, props: {datetime-pattern: yyyy-MM-dd,
+        datetime-lower: 2025-01-01, datetime-upper: 2025-12-01, datetime-interval-unit: Months,
+        sharding-suffix-pattern: yyyyMM}}]])
+    end
+    local old, new = open(months(202502)), open(months(202503))
+    assert(old:query "CREATE TABLE u (k date); INSERT INTO u VALUES ('2025-01-31')")
+    assert.equal(1, count(old, "u"))
+    assert(new:query "CREATE TABLE IF NOT EXISTS u (k date)")
+    assert.equal(1, count(new, "u"))
+    assert.equal(1, count(old, "u"))
+    assert(new:query "INSERT INTO u VALUES ('2025-03-05')")
+    refuses(old, "ds_0.u_202503 holds rows", "SELECT * FROM u WHERE k = '2025-03-05'")
+  end)
+
   it("needs no step for a LIST value or a boundary that no row has", function()
     local function listed(values)
       return rules_of_u("ds_0.u_a, ds_1.u_b", ("{type: LIST, props: {sharding-values: '%s', default-target: u_b}}")

@@ -24,6 +24,7 @@ local router = {}
 ---@field units? moonshard.Unit[] left to the executor when the plan has operators
 ---@field finish? moonshard.Unit[] the SQL that a server runs over the units' rows
 ---@field step? moonshard.ExplainStep of a preview: the tree of operators
+---@field is_point? boolean its keys name one node
 ---@field places? moonshard.Place[] of an INSERT
 ---@field distributed? moonshard.DistributedPlan
 ---@field explains? moonshard.ExplainPlan the EXPLAIN around the statement
@@ -279,7 +280,7 @@ function router.route(call, store, catalog_for)
   node.alone = node.alone or { node }
   local unit = { source = node.source, sql = sql, params = call.request.params,
     nodes = call.is_live and node.alone }
-  return (relayed(call, plan, unit))
+  return { tier = "relay", reason = ONE_NODE, units = { unit }, plan = plan, call = call, is_point = true }
 end
 
 local function with_doubt(reason, untyped)

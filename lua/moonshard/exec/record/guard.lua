@@ -227,6 +227,28 @@ function Guard:check(dispatcher, logical, schema)
   error(failure, 0)
 end
 
+local function may_miss_rows(approval)
+  for _, state in pairs(approval.states) do
+    if state.unlisted[1] then return true end
+  end
+  return approval.is_behind
+end
+
+---Compares again each table of which another host may store rows where our rules do not look, as in a new month.
+---Call `check_refusals` afterwards.
+---@param dispatcher moonshard.Dispatcher
+---@param uses moonshard.TableUse[]
+function Guard:look_for_missed_rows(dispatcher, uses)
+  for _, use in ipairs(uses) do
+    local key = use.relation.record_key
+    local approval = key and self.approvals[key]
+    if key and approval and may_miss_rows(approval) then
+      local ok, failure = try(self, dispatcher, approve, approval.logical, approval.schema)
+      if not ok then self:withdraw(key, failure) end
+    end
+  end
+end
+
 ---Raises 0A000 if DROP TABLE would leave a part of the table behind.
 ---@param dispatcher moonshard.Dispatcher
 ---@param logical moonshard.Table

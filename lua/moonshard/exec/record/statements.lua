@@ -69,6 +69,8 @@ function statements.before(route, now)
       for _, source in ipairs(use.table.sources) do guard:review(dispatcher, source, now) end
     end
   end
+  -- A point's key has a node under our rules, and an edit that gives it another one stops this host.
+  if not route.is_point then guard:look_for_missed_rows(dispatcher, uses) end
   notices.give_way(route, guard.notices)
   guard:check_refusals(uses)
   return uses

@@ -2,6 +2,9 @@
 -- Rules that move keys to other nodes need a handover, since hosts with the old rules may be running. The new record
 -- first carries the old one in `replaces`. That stops the old hosts within a second, and makes other hosts with the
 -- new rules wait. After a crash, the next host with the new rules finishes the work.
+-- Rules that only add a place, such as a new month, wait in the same way. The old hosts go on, but have then seen the
+-- record, and look for rows in that place before each statement.
+local collections = require "moonshard.util.collections"
 local compare = require "moonshard.exec.record.compare"
 local description = require "moonshard.exec.record.description"
 local errors = require "moonshard.util.errors"
@@ -87,6 +90,7 @@ end
 
 local function verify_when_quiet(comparisons, host, verify)
   trust.wait_out(host)
+  if not verify then return end
   for _, comparison in ipairs(comparisons) do
     for _, state in ipairs(comparison.states) do comparison.on_source(state.source, wait_for_writers, state) end
   end
@@ -103,7 +107,8 @@ end
 ---Stops the hosts that have the old rules. The caller then records the new ones with `update.record`.
 ---@param comparisons moonshard.Comparison[] after `describe`, with a state of every source
 ---@param host moonshard.Host
----@param verify fun() raises if the new rules would miss a row; the old records are then put back
+---@param verify? fun() raises if the new rules would miss a row; the old records are then put back. Without it,
+---no key moves, and the old hosts only get the time to notice.
 ---@return boolean done false if someone else wrote a record first
 function update.hand_over(comparisons, host, verify)
   for _, comparison in ipairs(comparisons) do
@@ -120,6 +125,36 @@ function update.hand_over(comparisons, host, verify)
     end
   end
   if not ok then error(failure, 0) end
+  return true
+end
+
+local function has_new_place(comparison, state, old)
+  local new = comparison.current[state]
+  if not (description.is_same(old.database, new.database) and description.is_same(old.table, new.table)) then
+    return true
+  end
+  for _, name in ipairs(new.nodes) do
+    if not collections.index_of(old.nodes, name) then return true end
+  end
+  for _, other in ipairs(comparison.states) do
+    if not (other.record or collections.index_of(old.members, other.database.id)) then return true end
+  end
+  return false
+end
+
+-- Whether the rules may store a row where a host with the recorded rules does not look.
+local function may_add_place(comparison)
+  for _, state in ipairs(comparison.logical.kind == "sharded" and comparison.states or {}) do
+    local old = state.record and (state.record.replaces or state.record)
+    if old and has_new_place(comparison, state, old) then return true end
+  end
+  return false
+end
+
+-- Several workers that load the new rules wait together, and it is enough that one of them finishes the record.
+local function record_new_place(comparison, host)
+  if not update.hand_over({ comparison }, host) then return false end
+  update.record(comparison)
   return true
 end
 
@@ -147,7 +182,10 @@ function update.record_if_possible(comparison, host)
     if not ok and (is_verifying or not errors.is(failure) or failure.sqlstate ~= NO_PRIVILEGE) then error(done, 0) end
     if not (ok and done) then return not ok end
   end
-  local ok, outcome = pcall(update.record, comparison)
+  local ok, outcome = pcall(function()
+    if not comparison.moves_keys and may_add_place(comparison) then return record_new_place(comparison, host) end
+    return update.record(comparison)
+  end)
   if not ok and not errors.is(outcome) then error(outcome, 0) end
   return not ok or outcome
 end

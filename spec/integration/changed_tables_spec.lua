@@ -206,6 +206,13 @@ describe("a table that another process changes", function()
     assert.equal("40001", column(w.session, update))
     assert.equal("25P02", column(w.session, "SELECT 1"))
     w.steps("ROLLBACK\n" .. begin .. update .. "\n COMMIT")
+    -- The block's own DDL is not taken for someone else's, and does not hide that.
+    w.steps(begin)
+    assert(w.session:raw "DROP TRIGGER pass ON customer")
+    w.steps(update .. "\n ROLLBACK\n" .. begin .. "CREATE TABLE own ()")
+    on_nodes("customer", "CREATE TRIGGER pass_2 BEFORE INSERT ON %s FOR EACH ROW EXECUTE FUNCTION pass()")
+    assert.equal("40001", column(w.session, update))
+    w.steps "ROLLBACK"
   end)
 
   it("is written in a block that has run DDL, though its nodes' defaults differ", function()

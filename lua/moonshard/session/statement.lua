@@ -232,8 +232,7 @@ local function run_checked(attempt, route, now)
     return false, answer
   end
   if depth then block.release(session, depth) end
-  -- Another connection would not see the block's own DDL.
-  if checks and open and not open.schema_cache then hidden_triggers.check(dispatcher, checks) end
+  if checks and open then hidden_triggers.check(dispatcher, checks, open.schema_cache ~= nil) end
   if checks then schema_check.passed(checks, now, open and open.verified) end
   local transforms = not route.explains and route.call.transforms
   return true, transforms and transform.cursor(answer, transforms) or answer, route.call

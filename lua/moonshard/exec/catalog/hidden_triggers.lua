@@ -9,32 +9,36 @@ local stamps = require "moonshard.exec.catalog.stamps"
 local hidden_triggers = {}
 
 -- It locks no user's table, so it cannot queue behind DDL that waits for the transaction.
-local TRIGGERS = [[
-SELECT ARRAY(SELECT ROW(oid, tgfoid, tgtype, tgenabled) FROM pg_catalog.pg_trigger
-  WHERE tgrelid = pg_catalog.to_regclass(%s) AND ]] .. stamps.is_users_trigger .. [[ ORDER BY oid)::pg_catalog.text]]
+local TRIGGERS = "ARRAY(SELECT ROW(oid, tgfoid, tgtype, tgenabled)::pg_catalog.text FROM pg_catalog.pg_trigger "
+  .. "WHERE tgrelid = %s AND " .. stamps.is_users_trigger .. " %s ORDER BY oid)"
+local SEEN = "SELECT t, " .. TRIGGERS:format("t", "") .. " FROM CAST(pg_catalog.to_regclass(%s) AS pg_catalog.oid) t"
+local IS_SAME = "SELECT " .. TRIGGERS:format("$1", "") .. " = $2"
+-- The other connection does not see the transaction's own DDL. It lacks the triggers that this has made, and still
+-- has those that this has changed or dropped, with an xmax. Any other that it has must be known.
+local IS_KNOWN = "SELECT " .. TRIGGERS:format("$1", "AND xmax = 0") .. " <@ $2"
 
-local function read(control, sql)
-  return control:read(sql).rows[1][1]
+local function agrees(control, sql, seen)
+  return control:read(sql, { seen[1], seen[2] }).rows[1][1] == "t"
 end
 
-local function differs(dispatcher, source, name)
-  local sql, pool = TRIGGERS:format(quote.string(name)), dispatcher.pools.named[source]
-  local seen = result.first_column(dispatcher:run({ { source = source, sql = sql } })[1])[1]
+local function differs(dispatcher, source, name, has_run_ddl)
+  local pool = dispatcher.pools.named[source]
+  local seen = result.raw(dispatcher:run({ { source = source, sql = SEEN:format(quote.string(name)) } })[1]).rows[1]
   -- Waiting for a full pool while holding one of its connections could be a deadlock.
   local is_full = pool.in_use >= pool.source.pool.size or pool.slots:waiting() > 0
   local controls = control_pool.new(dispatcher.pools, dispatcher.deadline, is_full and {} or nil)
-  return seen ~= controls:run(controls.on_source_briefly, controls, source, read, sql)
+  local sql = has_run_ddl and IS_KNOWN or IS_SAME
+  return not controls:run(controls.on_source_briefly, controls, source, agrees, sql, seen)
 end
 
 ---Call in a transaction block after a write's checks have passed. Their locks keep the triggers as they are.
 ---@param dispatcher moonshard.Dispatcher
 ---@param checks moonshard.Checks
-function hidden_triggers.check(dispatcher, checks)
-  local modes = dispatcher.transaction.modes
-  local isolation = modes and modes.transaction_isolation
-  if not isolation or isolation:lower():find "committed" then return end
+---@param has_run_ddl boolean
+function hidden_triggers.check(dispatcher, checks, has_run_ddl)
+  if not dispatcher.transaction:keeps_snapshot() then return end
   for _, sent in pairs(checks.sent) do
-    if sent.check.lock and differs(dispatcher, sent.source, sent.check.table) then
+    if sent.check.lock and differs(dispatcher, sent.source, sent.check.table, has_run_ddl) then
       errors.raise("serialization_failure", 'data source "%s": the triggers of %s have changed since this '
         .. "transaction began: run it again", sent.source, sent.check.table)
     end

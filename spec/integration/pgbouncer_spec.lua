@@ -44,3 +44,24 @@ describe("a PgBouncer that the rules do not declare", function()
     assert.is_true(read_through "server_round_robin = 1" <= 8)
   end)
 end)
+
+describe("a source with `pgbouncer: true`", function()
+  it("refuses code that would leave a setting for other clients", function()
+    local server, folder = postgres.shared(), process.make_folder()
+    local engine = assert(moonshard.load(process.write_file(folder .. "/rules.yaml",
+      ('dataSources: {ds: {url: "%s", pgbouncer: true}}\n'):format(server:url(server:fresh_database())))))
+    finally(function()
+      engine:close()
+      process.remove_folder(folder)
+    end)
+    for body, expected in pairs {
+      ["PERFORM set_config('app.user', 'a', false)"] = "0A000", ["SET app.name = 'a'"] = "0A000",
+      ["PERFORM set_config('app.user', 'a', true)"] = "ok", ["SET LOCAL app.name = 'a'"] = "ok",
+    } do
+      assert(engine:query(("CREATE OR REPLACE FUNCTION f() RETURNS void LANGUAGE plpgsql AS $$ BEGIN %s; END $$")
+        :format(body)))
+      local _, message, sqlstate = engine:query "SELECT f()"
+      assert.equal(expected, sqlstate or "ok", message)
+    end
+  end)
+end)

@@ -54,11 +54,12 @@ describe("a table with no record", function()
   it("is refused if it is in no rule and on several sources, until a hint or !SINGLE names one", function()
     spread "t"
     local engine = open(3)
+    assert(engine:query "CREATE FUNCTION n() RETURNS bigint LANGUAGE plpgsql AS 'BEGIN RETURN count(*) FROM t; END'")
     local hinted = "/* SHARDINGSPHERE_HINT: DATA_SOURCE_NAME=ds_1 */ SELECT min(id) FROM t"
     assert.equal(1, assert(engine:query(hinted))[1].min)
     for _, sql in ipairs {
       "SELECT min(id) FROM t", "SELECT min(id) FROM t", "SELECT * FROM public.t", "INSERT INTO t VALUES (31)",
-      "BEGIN; DELETE FROM t; COMMIT", "ALTER TABLE t ADD a int", "TRUNCATE t",
+      "BEGIN; DELETE FROM t; COMMIT", "ALTER TABLE t ADD a int", "TRUNCATE t", "SELECT n()",
     } do
       refuses(engine, 'table "t" is in no rule but exists on "ds_0" and "ds_1"', sql)
     end

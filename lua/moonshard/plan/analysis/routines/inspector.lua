@@ -163,6 +163,18 @@ function Inspector:unknown(frame, reason)
   self:refuse(frame, "%s, so it may use a table that is sharded, protected or elsewhere", reason)
 end
 
+-- Behind PgBouncer, our DISCARD ALL may reach another server connection than the code did.
+---@private
+function Inspector:leaves_state(frame)
+  self.effects.leaves_session_state = true
+  for _, source in ipairs(frame.label and not frame.is_local and (self.sources or self.rules.source_names) or NONE) do
+    if self.rules.source_named[source].pgbouncer then
+      self:refuse(frame, 'leaves a setting, lock or temporary table that other clients of the PgBouncer of "%s" would '
+        .. "get (SET LOCAL and set_config(..., true) do not)", source)
+    end
+  end
+end
+
 -- localFunctions says that one node's rows are enough. It does not lift a mask or encryption.
 ---@private
 function Inspector:forbid_protected(frame, use)
@@ -194,6 +206,9 @@ function Inspector:require_whole(frame, logical, use, writes)
     self:refuse(frame, 'would write only one copy of the broadcast table "%s"', name)
   end
   if logical.kind == "broadcast" then return end
+  -- Looking it up shows whether it is a broadcast or child table that the rules leave out.
+  local relation = logical.implicit and rules.sources[2] and self.catalog:get(use.schema, name)
+  if relation and relation.needs_hint then errors.refuse("%s", relation.needs_hint) end
   self.sources, self.needs_source = self.sources or logical.sources, true
   for _, source in ipairs(self.sources) do
     if not logical.nodes_on[source] then
@@ -314,7 +329,7 @@ function Inspector:compiled(frame, call)
     if setting:lower() == "search_path" then self:unknown(frame, "changes search_path") end
     if references.constant(args[3]) == true then return end
   end
-  self.effects.leaves_session_state = self.effects.leaves_session_state or LEAVES_STATE[name]
+  if LEAVES_STATE[name] then self:leaves_state(frame) end
 end
 
 local function may_be_meant(frame, call, code)
@@ -414,7 +429,7 @@ function Inspector:body(frame, found, skips_sequences)
     local is_enough = self:has_everything(self.rules.default_source)
     if not is_enough then self:refuse(frame, "has DDL, which would reach only one data source") end
   end
-  self.effects.leaves_session_state = self.effects.leaves_session_state or found.sets or nil
+  if found.sets then self:leaves_state(frame) end
 end
 
 return Inspector

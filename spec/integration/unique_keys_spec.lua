@@ -149,6 +149,8 @@ describe("a unique key without the sharding column", function()
 
   it("is noticed when another host adds it", function()
     create "email text"
+    -- Often enough for the checks to be prepared.
+    for id = 10, 30 do assert.same("", column(a, ("INSERT INTO customer VALUES (%d)"):format(id))) end
     assert.same("", column(a, "INSERT INTO customer VALUES (1, 'a')"))
     for i = 0, 1 do w:on("ds_" .. i, ("CREATE UNIQUE INDEX ON customer_%d (email)"):format(i)) end
     assert.same("23505", column(a, "INSERT INTO customer VALUES (2, 'a')"))
@@ -168,6 +170,52 @@ describe("a unique key without the sharding column", function()
       .. "RETURNING id")
     assert(a:query "COMMIT")
     assert.same("1", upsert())
+  end)
+
+  it("waits for whoever is deleting or changing the row that has the value", function()
+    create "email text UNIQUE"
+    local delete, insert = "DELETE FROM customer WHERE id = 1", "INSERT INTO customer VALUES (2, 'a')"
+    for _, case in ipairs {
+      { delete, insert, "COMMIT", "2" },
+      { delete, insert, "ROLLBACK", "23505" },
+      { "UPDATE customer SET email = 'b' WHERE id = 1", insert, "COMMIT", "2" },
+      { delete, "UPDATE customer SET email = 'a' WHERE id = 4", "COMMIT", "4" },
+      { delete, insert, "INSERT INTO customer VALUES (6, 'a'); COMMIT", "23505" },
+      { delete, insert .. " ON CONFLICT DO NOTHING", "COMMIT", "2" },
+      { delete, insert .. " ON CONFLICT DO NOTHING", "ROLLBACK", "" },
+    } do
+      local first, second, ending, outcome = unpack(case)
+      assert(a:query "DELETE FROM customer; INSERT INTO customer VALUES (1, 'a'), (4, NULL)")
+      assert(a:query("BEGIN; " .. first))
+      local rival = blocked(w, b, second .. " RETURNING id")
+      assert(a:query(ending))
+      assert.same(outcome, rival())
+    end
+  end)
+
+  it("waits for a deleter at COMMIT, if it is deferred", function()
+    create "email text UNIQUE DEFERRABLE INITIALLY DEFERRED"
+    assert(a:query "INSERT INTO customer VALUES (1, 'a')")
+    assert(a:query "BEGIN; DELETE FROM customer WHERE id = 1")
+    assert(b:query "BEGIN; INSERT INTO customer VALUES (2, 'a')")
+    local rival = blocked(w, b, "COMMIT")
+    assert(a:query "COMMIT")
+    rival()
+    assert.same("2", column(a, "SELECT id FROM customer"))
+  end)
+
+  it("tests the rows that DO NOTHING skips against NOT NULL and CHECK", function()
+    create "email text UNIQUE, n int NOT NULL CHECK (n > 0)"
+    w.steps [[
+      INSERT INTO customer VALUES (1, 'a', 1)
+      INSERT INTO customer VALUES (2, 'a', NULL) ON CONFLICT DO NOTHING
+      INSERT INTO customer VALUES (3, 'a', 0) ON CONFLICT DO NOTHING
+      INSERT INTO customer VALUES (4, 'b', 1), (2, 'a', 0) ON CONFLICT (email) DO NOTHING
+      INSERT INTO customer VALUES (4, 'b', 1), (5, 'b', 0) ON CONFLICT DO NOTHING
+      INSERT INTO customer VALUES (4, 'b', 1), (6, 'b', NULL) ON CONFLICT DO NOTHING
+      INSERT INTO customer VALUES (4, 'b', 1), (5, 'b', 1), (6, 'a', 1) ON CONFLICT DO NOTHING RETURNING id
+      SELECT * FROM customer ORDER BY id
+    ]]
   end)
 
   it("waits for a branch that a crashed client left prepared", function()

@@ -22,8 +22,9 @@ function commit.in_doubt(failure)
   return is_lost and mark_unknown(failure) or failure
 end
 
-local function commit_plainly(pools, branch, wrote)
-  local failure = fanout.run_on(pools.host, { branch }, "COMMIT", true)
+-- `others` end in the same round trip, and their failures do not count.
+local function commit_plainly(pools, branch, wrote, others)
+  local failure = select(2, fanout.run_on(pools.host, { branch, unpack(others or {}) }, "COMMIT", true))[1].failure
   if not failure then return end
   error(wrote and branch.connection:is_closed() and errors.is(failure) and mark_unknown(failure) or failure, 0)
 end
@@ -88,6 +89,10 @@ end
 function commit.run(pools, branches)
   if not branches[1] then return end
   if not branches[2] then return commit_plainly(pools, branches[1], branches[1].wrote) end
+  -- A unique value stays locked on its row's own branch, so the other locks on it need not outlast that.
+  local used, lock_holders = {}, {}
+  for _, branch in ipairs(branches) do table.insert(branch.only_locks and lock_holders or used, branch) end
+  if #used == 1 then return commit_plainly(pools, used[1], used[1].wrote, lock_holders) end
   local writers, readers = check_and_sort(pools, branches)
   local last_reader = put_lock_last(writers, readers)
   if writers[2] and not pools.best_effort then

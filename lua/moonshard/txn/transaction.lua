@@ -15,6 +15,7 @@ local transaction = {}
 ---@field wrote boolean
 ---@field changed_shells? boolean without two-phase commit at hand; unless it also `wrote`, it commits like a reader
 ---@field commits_last? boolean it may hold an advisory lock
+---@field only_locks? boolean it has only locked and looked for unique values, so it has nothing to commit
 ---@field joined_at integer the length of the replay log when it joined
 ---@field done integer how much of the replay log it is known to have run
 ---@field queued integer how much more was queued, when its connection had completed `mark` statements
@@ -100,7 +101,7 @@ end
 function Transaction:enlist(leg, writes, own_timeout)
   local branch = self.branch_on[leg.source] or join(self, leg.source, leg.pool)
   local connection = branch.connection
-  branch.wrote, leg.connection = branch.wrote or writes, connection
+  branch.wrote, branch.only_locks, leg.connection = branch.wrote or writes, nil, connection
   if connection.reader then connection.reader:settle() end
   local queued, timeout = replay_log.catch_up(branch, self.commands), self.pools.lock_timeout
   if branch.limited or own_timeout or timeout == 0 or not (leg.has_company or self.branches[2]) then return queued end

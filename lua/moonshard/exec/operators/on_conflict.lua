@@ -5,6 +5,7 @@ local attempt = require "moonshard.exec.locks.attempt"
 local conflicts = require "moonshard.exec.unique.conflicts"
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
+local row_locks = require "moonshard.exec.locks.rows"
 local rows = require "moonshard.route.rows"
 local write = require "moonshard.exec.write"
 
@@ -12,9 +13,11 @@ local on_conflict = { atomic = true, label = "On Conflict" }
 
 local MOST_TRIES = 8
 
-local function own_nodes(insert, places)
+local function own_nodes(insert, places, count)
   local node_of = {}
   for _, place in ipairs(places) do
+    -- A lone place does not list its rows.
+    for i = 0, place.rows and -1 or count - 1 do node_of[i] = place[insert.target.index] end
     for _, i in ipairs(place.rows or {}) do node_of[i] = place[insert.target.index] end
   end
   return node_of
@@ -32,16 +35,33 @@ local function redirected(list, stored, own_node, count)
 end
 
 -- A row is skipped if a stored row has one of its keys, or an earlier row that was not skipped itself.
-local function skipped(list, stored, count)
-  local choice, taken, skips = {}, {}, 0
+---@return table<integer, false> choice
+---@return table<integer, moonshard.DataNode|false> met_on by row: the node of the row for which it is skipped
+---@return integer skips
+local function skipped(list, stored, own_node, count)
+  local choice, met_on, taken, skips = {}, {}, {}, 0
   for _, batch in ipairs(list) do taken[batch] = {} end
   for i = 0, count - 1 do
-    local is_skipped = stored[i] ~= nil
-    for _, batch in ipairs(list) do is_skipped = is_skipped or taken[batch][batch.first_of[i] or i] end
-    if is_skipped then choice[i], skips = false, skips + 1 end
-    for _, batch in ipairs(is_skipped and {} or list) do taken[batch][batch.first_of[i] or i] = true end
+    local node = stored[i]
+    for _, batch in ipairs(list) do node = node or taken[batch][batch.first_of[i] or i] end
+    met_on[i] = node or false
+    if node then choice[i], skips = false, skips + 1 end
+    for _, batch in ipairs(node and {} or list) do taken[batch][batch.first_of[i] or i] = own_node[i] end
   end
-  return choice, skips
+  return choice, met_on, skips
+end
+
+local function never() return false end
+
+-- PostgreSQL tests NOT NULL and CHECK before it looks for a conflict. So each skipped row is offered to the node where
+-- it conflicts. That is undone, since the row would be stored there if the other had been deleted meanwhile.
+local function test_skipped(operator, call, walker, met_on)
+  local dispatcher, choice = call.session.dispatcher, call.conflict_nodes
+  call.conflict_nodes = met_on
+  walker.supply(call, operator.write)
+  local units = write.units(call, operator.write, assert(rows.places(call, operator.write)))
+  call.conflict_nodes = choice
+  attempt.undoably(dispatcher, never, function() row_locks.write(dispatcher, units, operator.write.table) end)
 end
 
 -- The statement is still described, for its errors and for the columns of RETURNING.
@@ -58,14 +78,17 @@ end
 local function try(operator, call, walker, list, places)
   local insert, count = operator.insert, rows.count(call, operator.insert)
   local stored, skips = conflicts.stored(call.session.dispatcher, list, insert.updates == true), 0
+  local own_node, met_on = own_nodes(insert, places, count), nil
   if insert.updates then
-    call.conflict_nodes = redirected(list, stored, own_nodes(insert, places), count)
+    call.conflict_nodes = redirected(list, stored, own_node, count)
   else
-    call.conflict_nodes, skips = skipped(list, stored, count)
+    call.conflict_nodes, met_on, skips = skipped(list, stored, own_node, count)
   end
-  if skips == count then return insert_nothing(operator, call, walker, places[1]) end
   call.state[operator.write] = not next(call.conflict_nodes) and places or nil
-  return walker.run(call, operator.inputs[1])
+  local answer = skips == count and insert_nothing(operator, call, walker, places[1])
+    or walker.run(call, operator.inputs[1])
+  if skips > 0 then test_skipped(operator, call, walker, met_on) end
+  return answer
 end
 
 ---@param operator moonshard.OnConflict

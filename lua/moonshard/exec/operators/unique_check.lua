@@ -2,6 +2,7 @@
 local candidate_nodes = require "moonshard.route.candidate_nodes"
 local check = require "moonshard.exec.unique.check"
 local deferred = require "moonshard.exec.unique.deferred"
+local deleters = require "moonshard.exec.unique.deleters"
 local placement = require "moonshard.topology.placement"
 local row_nodes = require "moonshard.route.row_nodes"
 local unique_keys = require "moonshard.plan.dml.unique_keys"
@@ -58,8 +59,7 @@ local function nodes_to_ask(target, batch)
   return nodes
 end
 
----@param operator moonshard.UniqueCheck
-function unique_check.run(operator, call, walker)
+local function write_and_check(operator, call, walker)
   local dispatcher, rules = call.session.dispatcher, call.session.generation.rules
   local returned, placed = ask(operator, call)
   local answer, due = walker.run(call, operator.inputs[1]), {}
@@ -78,6 +78,11 @@ function unique_check.run(operator, call, walker)
   end
   if due[1] then check.run(dispatcher, rules, due) end
   return answer
+end
+
+---@param operator moonshard.UniqueCheck
+function unique_check.run(operator, call, walker)
+  return deleters.outlast(call.session.dispatcher, function() return write_and_check(operator, call, walker) end)
 end
 
 unique_check.prepare = ask

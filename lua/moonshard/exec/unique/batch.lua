@@ -22,35 +22,38 @@ local batches = {}
 ---@field node moonshard.DataNode
 ---@field rows moonshard.UniqueValue[] by their position in its answer
 
--- By key and node, since a cached plan is never written to.
+-- By key, form of batch and node, since a cached plan is never written to.
 local probe_sql = setmetatable({}, { __mode = "k" })
 
 ---@param key moonshard.UniqueKey
 ---@param rows moonshard.UniqueValue[]
----@return string[] params of any of the key's queries
+---@return table params of any of the key's queries
+---@return string values the FROM item that reads them
 function batches.params(key, rows)
+  if not rows[2] then return { unpack(rows[1], 1, #key.columns) }, key.value end
   local params = {}
   for j = 1, #key.columns do
     local texts = {}
     for i, row in ipairs(rows) do texts[i] = row[j] end
     params[j] = array.format(texts)
   end
-  return params
+  return params, key.values
 end
 
 ---@param batch moonshard.KeyBatch
 ---@return moonshard.Probe[] probes one for each node that must be asked
 function batches.probes(batch)
   local key, probes, shared = batch.key, {}, nil
-  probe_sql[key] = probe_sql[key] or {}
+  probe_sql[key] = probe_sql[key] or { [key.value] = {}, [key.values] = {} }
   for _, node in ipairs(batch.nodes) do
-    local rows, sql = {}, probe_sql[key][node] or unique_keys.probe(key, node)
-    probe_sql[key][node] = sql
+    local rows = {}
     for _, row in ipairs(batch.rows) do
       if row.node ~= node then rows[#rows + 1] = row end
     end
     if rows[1] then
-      local is_whole = #rows == #batch.rows
+      local is_whole, values = #rows == #batch.rows, rows[2] and key.values or key.value
+      local sql = probe_sql[key][values][node] or unique_keys.probe(key, node, values)
+      probe_sql[key][values][node] = sql
       local params = is_whole and shared or batches.params(key, rows)
       shared = is_whole and params or shared
       probes[#probes + 1] = { source = node.source, sql = sql, params = params, is_stable = not rows[2],
@@ -58,6 +61,12 @@ function batches.probes(batch)
     end
   end
   return probes
+end
+
+---@param found string[] a row of a probe's answer
+---@return boolean marked a transaction has deleted, changed or locked the stored row, and may still be running
+function batches.is_marked(found)
+  return found[3] ~= "0"
 end
 
 local PER_NODE = "add the sharding columns to the key, or give the table `uniqueKeys: PER_NODE` in the rules"

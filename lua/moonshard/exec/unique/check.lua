@@ -15,8 +15,9 @@ local check = {}
 ---@class moonshard.UniqueViolation: moonshard.Error
 ---@field unique_key? moonshard.UniqueKey
 ---@field is_concurrent? boolean the other row is newer than the transaction's snapshot
+---@field marked? moonshard.MarkedRow[] the rows with the value that someone may be deleting
 
-local function violation(rules, key, row, is_concurrent)
+local function violation(rules, key, row, is_concurrent, marked)
   local shown = unique_keys.shown(rules, key, row)
   if key.of_parent then
     errors.refuse("%s would have %s on two data sources, and its child rows can lie on only one", key.table.name, shown)
@@ -25,6 +26,7 @@ local function violation(rules, key, row, is_concurrent)
   local failure = errors.new(errors.sqlstate.unique_violation, message) --[[@as moonshard.UniqueViolation]]
   failure.detail, failure.unique_key, failure.is_concurrent = ("Key %s already exists."):format(shown), key,
     is_concurrent
+  failure.marked = marked
   error(failure, 0)
 end
 
@@ -34,7 +36,7 @@ local function lock_and_probe(dispatcher, list, sources, probes, one_by_one)
   for _, each in ipairs(sources) do
     for _, batch in ipairs(list) do
       if batch.key.table.nodes_on[each.source] then
-        value_locks.append(units, each.source, batch.key, batch.params, one_by_one)
+        value_locks.append(units, each.source, batch, one_by_one)
         locks[#locks + 1] = { at = #units, key = batch.key }
       end
     end
@@ -49,30 +51,35 @@ local function lock_and_probe(dispatcher, list, sources, probes, one_by_one)
       return lock_and_probe(dispatcher, list, sources, probes, one_by_one)
     end
   end
-  for probe, at in pairs(sent) do sent[probe] = result.first_column(answers[at]) end
+  for probe, at in pairs(sent) do sent[probe] = result.raw(answers[at]).rows end
   return sent
+end
+
+local function to_lock(key, rows)
+  local params, values = batches.params(key, rows)
+  return { key = key, params = params, values = values }
 end
 
 -- Keeps only the nodes that a lookup index names, if the key has one.
 local function narrowed(dispatcher, batch)
   local nodes = lookup_index.nodes(dispatcher, batch, function(source, rows)
-    local share = { key = batch.key, params = batches.params(batch.key, rows) }
-    lock_and_probe(dispatcher, { share }, { { source = source } }, {}, true)
+    lock_and_probe(dispatcher, { to_lock(batch.key, rows) }, { { source = source } }, {}, true)
   end)
   return nodes and { key = batch.key, rows = batch.rows, nodes = nodes }
 end
 
+---Call it inside `deleters.outlast`.
 ---@param dispatcher moonshard.Dispatcher in the transaction that wrote the rows
 ---@param rules moonshard.Rules
 ---@param list moonshard.KeyBatch[] all of one table, and none of them empty
 function check.run(dispatcher, rules, list)
   local transaction, probes, sources, count, locked = assert(dispatcher.transaction), {}, {}, 0, {}
   for _, batch in ipairs(list) do count = count + #batch.rows end
-  local holder_of, one_by_one = {}, value_locks.spend(transaction, count)
+  local holder_of, marked, one_by_one = {}, {}, value_locks.spend(transaction, count)
   for i, batch in ipairs(list) do
     batches.check_session(dispatcher, batch.key, batch.nodes[1])
     local fewer = one_by_one and narrowed(dispatcher, batch)
-    locked[i] = { key = batch.key, params = batches.params(batch.key, batch.rows) }
+    locked[i] = to_lock(batch.key, batch.rows)
     for _, probe in ipairs(batches.probes(fewer or batch)) do probes[#probes + 1] = probe end
     for _, source in ipairs(fewer and layout.distinct(fewer.nodes, "source") or batch.key.table.sources) do
       if not sources[source] then sources[#sources + 1], sources[source] = { source = source }, true end
@@ -88,18 +95,28 @@ function check.run(dispatcher, rules, list)
     return holder and holder ~= probe.node and not (probe.batch.key.of_parent and holder.source == probe.source)
   end
   -- Rivals meet on the first source, so the others can then be asked in parallel with no deadlock.
-  local first = table.remove(order.sort(dispatcher.pools, sources), 1)
+  local unused = {}
+  for _, each in ipairs(order.sort(dispatcher.pools, sources)) do
+    local branch = transaction.branch_on[each.source]
+    if not branch or branch.only_locks then unused[#unused + 1] = each.source end
+  end
+  local first = table.remove(sources, 1)
   for _, group in ipairs { { first }, sources[1] and sources or nil } do
     local found = lock_and_probe(dispatcher, locked, group, probes, one_by_one)
     for _, probe in ipairs(probes) do
-      for _, n in ipairs(found[probe] or {}) do
-        local row = probe.rows[tonumber(n)]
-        if is_elsewhere(probe, row) then violation(rules, probe.batch.key, row) end
+      for _, stored in ipairs(found[probe] or {}) do
+        local key, row = probe.batch.key, probe.rows[tonumber(stored[1])]
+        if batches.is_marked(stored) then
+          marked[row] = marked[row] or {}
+          table.insert(marked[row], { key = key, node = probe.node, row = row })
+        end
+        if is_elsewhere(probe, row) then violation(rules, key, row, nil, marked[row]) end
         holder_of[row] = probe.node
       end
     end
   end
   if check_moves then check_moves() end
+  for _, source in ipairs(unused) do transaction.branch_on[source].only_locks = true end
   if not transaction:keeps_snapshot() then return end
   newer_rows.find(dispatcher, probes, function(probe, row, may_be_deleted)
     if not is_elsewhere(probe, row) then return end

@@ -1,6 +1,7 @@
 -- Finds, ahead of an INSERT ... ON CONFLICT, which stored rows and which of its own rows each proposed row meets.
 local batches = require "moonshard.exec.unique.batch"
 local candidate_nodes = require "moonshard.route.candidate_nodes"
+local deleters = require "moonshard.exec.unique.deleters"
 local keys = require "moonshard.route.keys"
 local lookup_index = require "moonshard.exec.lookup_index.unique"
 local render = require "moonshard.route.render"
@@ -93,7 +94,12 @@ function conflicts.stored(dispatcher, list, locks)
   end
   if not probes[1] then return node_of end
   for i, answer in ipairs(locks and row_locks.write(dispatcher, probes, list[1].key.table) or dispatcher:run(probes)) do
-    for _, n in ipairs(result.first_column(answer)) do node_of[probes[i].rows[tonumber(n)].number] = probes[i].node end
+    for _, stored in ipairs(result.raw(answer).rows) do
+      local probe = probes[i]
+      local found = { key = probe.batch.key, node = probe.node, row = probe.rows[tonumber(stored[1])] }
+      local is_gone = not locks and batches.is_marked(stored) and deleters.await(dispatcher, found)
+      if not is_gone then node_of[found.row.number] = found.node end
+    end
   end
   return node_of
 end

@@ -1,8 +1,13 @@
 -- Puts off the check of a DEFERRABLE key until COMMIT, or until SET CONSTRAINTS makes it immediate.
 local check = require "moonshard.exec.unique.check"
+local deleters = require "moonshard.exec.unique.deleters"
 local replay_log = require "moonshard.txn.replay_log"
 
 local deferred = {}
+
+local function check_batch(dispatcher, rules, batch)
+  deleters.outlast(dispatcher, function() check.run(dispatcher, rules, { batch }) end)
+end
 
 ---The replay log has the SET CONSTRAINTS commands that no savepoint has undone.
 ---@param transaction moonshard.Transaction
@@ -36,7 +41,7 @@ function deferred.add(transaction, rules, batch)
   end
   pending[#pending + 1] = batch
   function transaction.before_commit(dispatcher)
-    for _, each in ipairs(pending) do check.run(dispatcher, rules, { each }) end
+    for _, each in ipairs(pending) do check_batch(dispatcher, rules, each) end
   end
 end
 
@@ -47,7 +52,7 @@ function deferred.check_due(dispatcher, rules)
   local transaction = assert(dispatcher.transaction)
   for _, batch in ipairs(transaction.deferred_keys or {}) do
     if not deferred.applies(transaction, batch.key) then
-      dispatcher:atomically(check.run, dispatcher, rules, { batch })
+      dispatcher:atomically(check_batch, dispatcher, rules, batch)
     end
   end
 end
@@ -60,7 +65,7 @@ function deferred.settle(dispatcher, rules, logical)
   local pending = dispatcher.transaction and dispatcher.transaction.deferred_keys or {}
   for i = #pending, 1, -1 do
     if pending[i].key.table == logical then
-      dispatcher:atomically(check.run, dispatcher, rules, { pending[i] })
+      dispatcher:atomically(check_batch, dispatcher, rules, pending[i])
       table.remove(pending, i)
     end
   end

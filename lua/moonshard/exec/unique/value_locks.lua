@@ -40,18 +40,18 @@ end
 ---Adds the units that lock a batch of values on one source. The last gives false if someone has the table's lock.
 ---@param units moonshard.SourceSql[]
 ---@param source string
----@param key moonshard.UniqueKey
----@param params table
+---@param batch { key: moonshard.UniqueKey, params: table, values: string }
 ---@param one_by_one boolean
-function value_locks.append(units, source, key, params, one_by_one)
+function value_locks.append(units, source, batch, one_by_one)
+  local key, params, values = batch.key, batch.params, batch.values
   local lock = table_lock(key)
   if one_by_one then
     local is_free = IS_FREE:format(lock, lock)
-    local sql = EACH:format(is_free, key.hash, key.values, is_free)
+    local sql = EACH:format(is_free, key.hash, values, is_free)
     units[#units + 1] = { source = source, sql = sql, params = params, is_stable = true }
   else
     units[#units + 1] = { source = source, sql = ("SELECT pg_catalog.pg_advisory_xact_lock(%s)"):format(lock) }
-    units[#units + 1] = { source = source, sql = AWAIT_HOLDERS:format(key.hash, key.values), params = params }
+    units[#units + 1] = { source = source, sql = AWAIT_HOLDERS:format(key.hash, values), params = params }
   end
 end
 

@@ -1,5 +1,6 @@
 -- Finds the unique keys that no single node can enforce, and writes the queries that enforce them.
--- Every query takes a batch of rows: one text array for each of the key's columns.
+-- Every query takes a batch of rows: one text array for each of the key's columns. A batch of one row has plain texts,
+-- since a server plans a prepared statement anew for each array.
 local canonical = require "moonshard.key.canonical"
 local defaults = require "moonshard.plan.dml.defaults"
 local object_names = require "moonshard.catalog.object_names"
@@ -18,6 +19,7 @@ local unique_keys = {}
 ---@field spans_nodes boolean rows on different nodes can have the same value
 ---@field of_parent? boolean it is the `parentKey` of a child table, and no index. It may repeat within a data source.
 ---@field values string a FROM item `k`: the position and the parts of each row in the batch that the index would hold
+---@field value string the same for a batch of one row
 ---@field hash string of such a row, equal for values that the index takes for equal
 
 local TEMPORAL = { date = true, timestamp = true, timestamptz = true }
@@ -49,17 +51,20 @@ local function part_list(index)
 end
 
 -- The inner query gives the texts their columns' names and types, so the index's own expressions apply to them.
-local VALUES = "(SELECT * FROM (SELECT moonshard_n AS n, %s FROM (SELECT u.n AS moonshard_n, %s FROM ROWS FROM (%s) "
-  .. "WITH ORDINALITY AS u (%s, n)) AS r%s) AS p%s) AS k"
+local VALUES = "(SELECT * FROM (SELECT moonshard_n AS n, %s FROM (SELECT u.n AS moonshard_n, %s FROM %s "
+  .. "AS u (%s, n)) AS r%s) AS p%s) AS k"
+local MANY_ROWS = { from = "ROWS FROM (%s) WITH ORDINALITY", column = "pg_catalog.unnest($%d::pg_catalog.text[])" }
+-- OFFSET keeps the planner from computing the parts ahead of the predicate.
+local ONE_ROW = { from = "(SELECT %s, 1 OFFSET 0)", column = "$%d::pg_catalog.text" }
 
-local function values_sql(index, relation)
+local function values_sql(index, relation, form)
   local typed = list(index.columns, function(name, i)
     local definition = relation.column_named[name]
     return ("CAST(u.c%d AS %s)%s AS %s"):format(i, defaults.cast_type(definition),
       definition.collation and " COLLATE " .. definition.collation or "", quote.name(name))
   end)
   return VALUES:format(part_list(index), typed,
-    list(index.columns, function(_, i) return ("pg_catalog.unnest($%d::pg_catalog.text[])"):format(i) end),
+    form.from:format(list(index.columns, function(_, i) return form.column:format(i) end)),
     list(index.columns, function(_, i) return "c" .. i end),
     -- OFFSET keeps a part from being computed for a row that the predicate excludes, where it might fail.
     index.predicate and " WHERE " .. index.predicate .. " OFFSET 0" or "",
@@ -98,7 +103,8 @@ end
 
 local function new_key(logical, relation, index, name)
   return { name = name, index = index, table = logical, relation = relation, columns = index.columns,
-    spans_nodes = spans_nodes(logical, index), values = values_sql(index, relation), hash = hash_sql(index, relation) }
+    spans_nodes = spans_nodes(logical, index), values = values_sql(index, relation, MANY_ROWS),
+    value = values_sql(index, relation, ONE_ROW), hash = hash_sql(index, relation) }
 end
 
 local function is_unique(keys, name)
@@ -156,14 +162,15 @@ local PROBE = "SELECT k.n, t.xmin, t.xmax FROM %s JOIN (SELECT xmin, xmax, %s FR
 ---The query that gives the position of each row in the batch whose value a node has, with that row's xmin and xmax.
 ---@param key moonshard.UniqueKey
 ---@param node moonshard.DataNode
+---@param values string the key's `values` or `value`
 ---@return string sql
-function unique_keys.probe(key, node)
+function unique_keys.probe(key, node, values)
   local index = key.index
   local matches = list(index.parts, function(part, i)
     local equal = ("t.v%d %s k.v%d"):format(i, part.equals, i)
     return index.nulls_equal and ("(%s OR t.v%d IS NULL AND k.v%d IS NULL)"):format(equal, i, i) or equal
   end, " AND ")
-  return PROBE:format(key.values, part_list(index), quote.qualified(key.relation.schema, node.table),
+  return PROBE:format(values, part_list(index), quote.qualified(key.relation.schema, node.table),
     index.predicate and " WHERE " .. index.predicate or "", matches)
 end
 

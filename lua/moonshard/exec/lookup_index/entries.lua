@@ -44,10 +44,13 @@ local CLEAR = "DELETE FROM %s e WHERE " .. OF_NODE
 -- No row: the index is not complete. A row of NULLs: no node has the values.
 -- No line may end with a literal: SQL that might continue one on the next line is never prepared.
 local READ = [[
-SELECT DISTINCT e.source_name, e.table_name FROM pg_catalog.pg_trigger t
+SELECT %s e.source_name, e.table_name FROM pg_catalog.pg_trigger t
 LEFT JOIN %s e ON e.index_id = %s AND e.value_hash %s
 WHERE t.tgrelid = %s::pg_catalog.regclass AND t.tgname = %s AND t.tgenabled = 'A' AND t.tgattr[0] =
-  (SELECT attnum FROM pg_catalog.pg_attribute WHERE attrelid = t.tgrelid AND attname = %s)]]
+  (SELECT attnum FROM pg_catalog.pg_attribute WHERE attrelid = t.tgrelid AND attname = %s) %s]]
+local OF_MANY = { distinct = "DISTINCT", test = "= ANY ($1::pg_catalog.int8[])", limit = "" }
+local OF_ONE = { distinct = "DISTINCT", test = "= $1::pg_catalog.int8", limit = "" }
+local FIRST_TWO = { distinct = "", test = OF_ONE.test, limit = "LIMIT 2" }
 
 ---@class moonshard.EntryTable: moonshard.MetadataLocation
 ---@field is_readable boolean it exists, and the session's role may read it
@@ -139,22 +142,17 @@ function entries.write(dispatcher, units)
   error(location and metadata.explain(failure, source --[[@as string]], entries.TABLE, location) or failure, 0)
 end
 
-local function read_unit(index, home, location, hashes)
-  local node = index.rule.table.nodes_on[home][1]
-  local function write(test)
-    return READ:format(location.table, quote.string(index.id), test,
-      quote.string(quote.qualified(index.schema, node.table)), quote.string(triggers.marker(index, home)),
-      quote.string(index.rule.column))
-  end
-  if hashes[2] then
-    return { source = home, sql = write "= ANY ($1::pg_catalog.int8[])", params = { array_of(hashes) } }
-  end
-  index.reads[home] = index.reads[home] or write "= $1::pg_catalog.int8"
-  -- With `nodes`, it is prepared.
-  return { source = home, sql = index.reads[home], params = hashes, nodes = { node } }
+local function read_unit(index, home, location, form, param)
+  local node, made = index.rule.table.nodes_on[home][1], index.reads[form] or {}
+  index.reads[form] = made
+  made[home] = made[home] or READ:format(form.distinct, location.table, quote.string(index.id), form.test,
+    quote.string(quote.qualified(index.schema, node.table)), quote.string(triggers.marker(index, home)),
+    quote.string(index.rule.column), form.limit)
+  return { source = home, sql = made[home], params = { param }, nodes = { node }, is_stable = form ~= OF_MANY }
 end
 
----The query for one key's entries, for a caller that has no session. Its columns are `source_name` and `table_name`.
+---The query for one key's first two entries, for a caller that has no session. Its columns are `source_name` and
+---`table_name`.
 ---@param pools moonshard.Pools
 ---@param index moonshard.StoredIndex
 ---@param key moonshard.Key
@@ -162,7 +160,7 @@ end
 function entries.query(pools, index, key)
   local value_hash, home = entries.place(index.rule, key)
   local location = locations[pools] and locations[pools][home]
-  return location and location.is_readable and read_unit(index, home, location, { value_hash }) or nil
+  return location and location.is_readable and read_unit(index, home, location, FIRST_TWO, value_hash) or nil
 end
 
 local function by_index(a, b)
@@ -183,7 +181,8 @@ function entries.nodes_of(dispatcher, index, keys)
   for home, hashes in pairs(hashes_on) do
     local location = entries.locate(dispatcher, home)
     if not location.is_readable then return nil end
-    units[#units + 1] = read_unit(index, home, location, hashes)
+    units[#units + 1] = hashes[2] and read_unit(index, home, location, OF_MANY, array_of(hashes))
+      or read_unit(index, home, location, OF_ONE, hashes[1])
   end
   local nodes, seen, node_at = {}, {}, index.rule.table.node_at
   for _, answer in ipairs(units[1] and dispatcher:run(units) or units) do

@@ -1,5 +1,6 @@
 -- Decides which units may run as prepared statements, and what must be equal for two to share one.
 -- Only units outside a transaction may, or in a read's own: there, one that has gone stale can be run again unseen.
+local isolation = require "moonshard.txn.isolation"
 local key_types = require "moonshard.exec.catalog.key_types"
 local quote = require "moonshard.sql.quote"
 
@@ -79,6 +80,20 @@ function reuse.queue_check(dispatcher, connection, sql, params)
   local entry = cache:find(sql, epoch) or cache:admit(sql, epoch, "")
   if entry then return connection:queue_prepared(entry, sql, params) end
   connection:queue(sql, params)
+end
+
+---Like `queue_check`, but uses the check's `on_change` where it can.
+---@param dispatcher moonshard.Dispatcher
+---@param connection moonshard.Connection
+---@param check moonshard.Check
+function reuse.queue_table_check(dispatcher, connection, check)
+  local cache, epoch, sql = connection.prepared, dispatcher.options.epoch, check.on_change
+  local entry = sql and cache and epoch and not connection.needs_reset
+    and isolation.level(dispatcher.pools, (dispatcher.transaction or dispatcher.settings).modes) == "read committed"
+    and (cache:find(sql, epoch) or cache:admit(sql, epoch, ""))
+  if not (sql and entry) then return reuse.queue_check(dispatcher, connection, check.sql) end
+  entry.must_succeed = true
+  connection:queue_prepared(entry, sql)
 end
 
 -- SQL that fails to parse once a sharding column has another type. A write needs none: its schema check covers that.

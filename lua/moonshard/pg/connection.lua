@@ -294,8 +294,8 @@ local function read_binding(self, entry)
   if not NOT_STALE[failure.sqlstate:sub(1, 2)] then
     failure.can_retry = true
     if failure.sqlstate == NO_SUCH_STATEMENT then self.prepared:note_loss(entry) end
-    self.prepared:drop(entry)
   end
+  if failure.can_retry or entry.must_succeed then self.prepared:drop(entry) end
   return failure
 end
 
@@ -377,6 +377,7 @@ function Connection:read(known_columns, byte_limit)
     elseif type == "I" and reply then
       return reply
     elseif type == "E" then
+      if entry and entry.must_succeed then self.prepared:drop(entry) end
       return nil, channel:server_error(body)
     elseif type == "t" and not reply then
       param_types = wire.param_types(body) or channel:unexpected(type)

@@ -23,6 +23,12 @@ check_sql.MARK = "moonshard: changed definition"
 local VERDICT = "WHERE (CASE WHEN %s THEN 'f' ELSE '" .. check_sql.MARK .. "' END)::pg_catalog.bool"
 -- The WITH query is never run, but parsing it locks the table until the transaction ends.
 local OF_TABLE = "WITH locked AS (SELECT FROM %s) SELECT FROM (SELECT (NULL::%s).*) t "
+-- Runs a check only if its table has changed. A server parses a prepared statement again after any change to a table in
+-- it, and parsing turns 'now' into the transaction's start. query_to_xml is how plain SQL runs a query from a string.
+-- An older snapshot could hide the change from the one run that looks for it, so then every run looks.
+local ON_CHANGE = "WITH watched AS (SELECT FROM %s) SELECT WHERE CASE WHEN 'now'::pg_catalog.timestamptz = "
+  .. "pg_catalog.now() OR pg_catalog.current_setting('transaction_isolation') <> 'read committed' "
+  .. "THEN pg_catalog.query_to_xml(%s, false, false, '') IS NULL END"
 local COLLATABLE = { text = true, varchar = true, bpchar = true }
 
 ---A check of one physical table, or of functions on one data source.
@@ -30,6 +36,7 @@ local COLLATABLE = { text = true, varchar = true, bpchar = true }
 ---a `shard_id()` that returns another constant on each source. Those are in `stamp`, which a node may have its own of.
 ---@class moonshard.Check
 ---@field sql string
+---@field on_change? string does as `sql`, and next to nothing while it stays prepared and the table stays as it is
 ---@field lock? string to be parsed ahead of `sql`, and never run
 ---@field table? string the physical table's quoted name
 ---@field relation? moonshard.Relation
@@ -94,10 +101,22 @@ local function table_stamps(use, oid, parts)
   return found[1] and joined(found), table.concat(expected, ",")
 end
 
-local function new_check(stamp, value, write)
+-- Whether all that a write's check reads belongs to the table itself. A trigger's function, a domain's default and the
+-- roles that row security binds can change while the table does not.
+local function is_self_contained(relation, parts)
+  for _, column in ipairs(has(parts, DEFAULTS) and relation.columns or {}) do
+    if column.domain then return false end
+  end
+  return has(parts, TRIGGERS) and relation.kind == "r" and relation.stamps.trigger_events == stamps.NO_TRIGGER_EVENTS
+end
+
+local function new_check(stamp, value, write, watched)
   local check = { stamp = stamp }
   function check.expect(wanted)
     check.sql = write(stamp and equals(stamp, wanted) or "true")
+    -- An index becomes ready with no change to its table.
+    local can_watch = watched and not check.sql:find(stamps.UNBUILT .. "[,}]")
+    check.on_change = can_watch and ON_CHANGE:format(watched, quote.string(check.sql)) or nil
   end
   check.expect(value)
   return check
@@ -129,7 +148,7 @@ local function table_check(use, node, parts)
         condition, table.concat(stored, " AND "), oid)
     end
     return OF_TABLE:format(name, name) .. VERDICT:format(condition)
-  end)
+  end, is_self_contained(relation, parts) and name)
   check.relation, check.table = relation, name
   -- CREATE TRIGGER does not wait for readers. Without a writer's lock, it could commit between check and write.
   if has(parts, TRIGGERS) and (relation.kind == "r" or relation.kind == "p") then

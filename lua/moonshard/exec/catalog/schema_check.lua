@@ -65,7 +65,7 @@ function Checks:queue(unit, connection, dispatcher)
     if (node or i == 0) and not self.sent[key] then
       local check = node and check_sql.of_table(self[i], node, self.parts[i]) or function_check(self, source)
       if check.lock then connection:queue_analysis(check.lock) end
-      reuse.queue_check(dispatcher, connection, check.sql)
+      reuse.queue_table_check(dispatcher, connection, check)
       self.sent[key], queued = { source = source, check = check }, queued + 1
       -- It follows the table's check, whose lock keeps the table as it is.
       local of_key = node and self.of_keys and (self.of_keys[self[i].relation] or NONE)[source]

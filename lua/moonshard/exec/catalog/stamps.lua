@@ -50,12 +50,12 @@ stamps.has_no_trigger_events = "NOT pg_catalog.row_security_active(%s) AND NOT E
 stamps.trigger_functions = of_triggers "pg_catalog.hashtext(pg_catalog.pg_get_functiondef(tgfoid))"
 
 -- The unique indexes and exclusion constraints. One on plain columns is told by their numbers, which is quicker than
--- by its definition.
-stamps.unique_indexes = [[
-ARRAY(SELECT CASE WHEN indexprs IS NULL AND indpred IS NULL THEN pg_catalog.concat(indkey, indimmediate, indcollation)
+-- by its definition. One that CREATE INDEX CONCURRENTLY has yet to build shows as UNBUILT.
+stamps.UNBUILT = "moonshard_unbuilt"
+stamps.unique_indexes = "ARRAY(SELECT CASE WHEN NOT indisready THEN '" .. stamps.UNBUILT .. [['
+    WHEN indexprs IS NULL AND indpred IS NULL THEN pg_catalog.concat(indkey, indimmediate, indcollation)
     ELSE pg_catalog.split_part(pg_catalog.pg_get_indexdef(indexrelid), ' USING ', 2) END
-  FROM pg_catalog.pg_index WHERE indrelid = %s AND (indisunique OR indisexclusion) AND indisready
-  ORDER BY 1)::pg_catalog.text]]
+  FROM pg_catalog.pg_index WHERE indrelid = %s AND (indisunique OR indisexclusion) ORDER BY 1)::pg_catalog.text]]
 
 -- All that a table or a view runs by itself, but for the bodies of functions. It is '' if there is no such relation.
 stamps.attached_code = [[

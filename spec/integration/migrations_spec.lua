@@ -1,4 +1,6 @@
 -- What migration tools send, besides plain DDL.
+local Engine = require "moonshard.engine"
+local host = require "moonshard.standalone.host"
 local world = require "spec.support.world"
 
 local RULES = [[
@@ -18,6 +20,7 @@ rules:
       actualDataSources: ds_0, ds_1
       shardingStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: by_hash}}
     word: *by_hash
+    grown: *by_hash
   bindingTables: ["acct, doc"]
   shardingAlgorithms:
     by_mod: {type: MOD, props: {sharding-count: 4}}
@@ -65,6 +68,26 @@ describe("a migration", function()
     assert.equal("0A000", state_of "ALTER TABLE hashed ALTER id TYPE bigint")
     assert.equal("0A000", state_of "ALTER TABLE acct ALTER id TYPE bigint USING id + 1")
     assert.equal("0A000", state_of "ALTER TABLE acct ALTER id TYPE text")
+  end)
+
+  it("widens a key under HASH_MOD if no value is negative", function()
+    for _, sql in ipairs {
+      "CREATE TABLE grown (id int PRIMARY KEY)", "INSERT INTO grown SELECT generate_series(0, 9)",
+      "ALTER TABLE grown ALTER id TYPE bigint", "INSERT INTO grown VALUES (-1), (-2), (5000000001)",
+      "SELECT * FROM grown WHERE id IN (-1, 4, 5000000001)", "SELECT * FROM grown WHERE id = -2",
+    } do
+      assert(w:same(sql))
+    end
+    local restarted = Engine.new(w.engine.rules, host, {})
+    finally(function() restarted:close() end)
+    assert.same(1, #assert(restarted:query "SELECT * FROM grown WHERE id = -1"))
+  end)
+
+  it("analyzes every source in a transaction block", function()
+    assert.is_nil(state_of "BEGIN; SET LOCAL lock_timeout = '20s'; ANALYZE (VERBOSE off) /* all */; COMMIT")
+    for _, source in ipairs { "ds_0", "ds_1" } do
+      assert.same("1", w:on(source, "SELECT sum(reltuples) FROM pg_class WHERE relname ~ '^acct_[0-9]$'").rows[1][1])
+    end
   end)
 
   it("names constraints in SET CONSTRAINTS", function()

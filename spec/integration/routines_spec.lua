@@ -151,9 +151,13 @@ describe("code in the database", function()
     it("checks the key that a BEFORE trigger stores", function()
       same(trigger("BEFORE INSERT OR UPDATE ON account", "NEW.id := NEW.id + NEW.n; RETURN NEW;"))
       same "INSERT INTO account VALUES (10, 2)\nSELECT n FROM account WHERE id = 12"
-      refused("INSERT INTO account VALUES (20, 1)", "account.id to 21 would leave a row on the wrong node")
+      same "INSERT INTO account VALUES (20, 1)\nSELECT n FROM account WHERE id = 21"
+      same "INSERT INTO account VALUES (30, 1), (40, 2), (51, 3), (61, 2) RETURNING *"
+      same "INSERT INTO account SELECT 70 + 10 * g, g FROM generate_series(1, 3) g"
+      same "SELECT n FROM account WHERE id IN (31, 42, 54, 63, 81, 92, 103)"
+      refused("INSERT INTO account VALUES (22, 1) ON CONFLICT DO NOTHING", "to 23 would leave a row on the wrong node")
       refused("UPDATE account SET n = 3 WHERE id = 2", "would fire the INSERT trigger")
-      refused("WITH i AS (INSERT INTO account VALUES (20, 1) RETURNING 1) SELECT * FROM i", "wrong node")
+      same "WITH i AS (INSERT INTO account VALUES (24, 1) RETURNING id) SELECT * FROM i"
       same "SELECT id FROM account"
     end)
 

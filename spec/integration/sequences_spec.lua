@@ -49,6 +49,18 @@ describe("a sequence", function()
     end
   end)
 
+  for name, column in pairs { account = "bigserial PRIMARY KEY", spread = "int GENERATED ALWAYS AS IDENTITY UNIQUE" } do
+    it("numbers the rows that " .. name .. " has when it gets a column", function()
+      for _, sql in ipairs {
+        "CREATE TABLE @ (tenant int)", "INSERT INTO @ SELECT generate_series(1, 9)", "ALTER TABLE @ ADD id " .. column,
+        "ALTER TABLE @ ADD IF NOT EXISTS id serial", "INSERT INTO @ (tenant) VALUES (1), (2) RETURNING id",
+        "SELECT id FROM @",
+      } do
+        assert(w:same((sql:gsub("@", name))))
+      end
+    end)
+  end
+
   for _, name in ipairs { "account", "spread", "plan", "far" } do
     local function on_table(...)
       for _, sql in ipairs({ ... }) do w:same((sql:gsub("@", name))) end

@@ -175,10 +175,35 @@ describe("a query stored under a name", function()
       refused("TABLE post_accounts", "apply it to the view's tables")
     end)
 
-    it("is written through only if one data source has its table", function()
+    it("passes a write on to the rows of its table that it shows", function()
+      run [[BEGIN; CREATE VIEW brief AS SELECT n, id FROM live l WHERE l.n < 2 OR l.id = 4;
+        INSERT INTO live VALUES (5, 0, 'e'), (6, 1, 'f') RETURNING *; INSERT INTO brief (id, n) VALUES (7, 1);
+        UPDATE live SET note = 'x' WHERE id = 3 OR id = 2 RETURNING live.*; TABLE acct;
+        UPDATE public.brief SET id = public.brief.id + 11 RETURNING id; TABLE acct;
+        INSERT INTO live AS l VALUES (3, 5) ON CONFLICT (id) DO UPDATE SET n = l.n + excluded.n RETURNING n;
+        WITH gone AS (DELETE FROM brief b USING far WHERE b.n = far.n RETURNING b.id) TABLE gone;
+        DELETE FROM live WHERE n IN (SELECT n FROM tally WHERE accounts > 1); TABLE acct;
+        DELETE FROM live; TABLE acct; ROLLBACK]]
+    end)
+
+    it("refuses a write that would mean something else on its table", function()
+      run [[CREATE VIEW part AS SELECT n, id FROM acct; CREATE VIEW swapped (n, id) AS SELECT id, n FROM acct;
+        CREATE VIEW checked AS TABLE live WITH CHECK OPTION; CREATE VIEW top AS SELECT * FROM acct LIMIT 1;
+        CREATE VIEW preset AS TABLE acct; ALTER VIEW preset ALTER n SET DEFAULT 7]]
+      for _, sql in ipairs {
+        "INSERT INTO part VALUES (8, 9)", "UPDATE part SET note = ''", "DELETE FROM part WHERE note = 'a'",
+        "DELETE FROM part RETURNING *", "UPDATE swapped SET n = 9", "INSERT INTO checked VALUES (9, 0)",
+        "DELETE FROM top", "INSERT INTO preset (id) VALUES (9)", "DELETE FROM part USING plan p NATURAL JOIN far "
+          .. "WHERE part.note = 'a'", "MERGE INTO live USING far ON true WHEN MATCHED THEN DELETE",
+      } do
+        refused(sql, "write to the table itself")
+      end
+    end)
+
+    it("is written through in any form only if one data source has its table", function()
       run "CREATE TABLE near (n int); CREATE VIEW nearby AS TABLE near; INSERT INTO nearby VALUES (1); TABLE near"
       run "CREATE VIEW copies AS TABLE plan"
-      refused("DELETE FROM live", "write to the table itself")
+      refused("DELETE FROM tally", "write to the table itself")
       refused("BEGIN; LOCK live", "lock its tables")
       rows "ROLLBACK"
       refused("INSERT INTO copies VALUES (1)", "only one copy")
@@ -194,6 +219,8 @@ describe("a query stored under a name", function()
       finally(function() same "RESET ROLE" end)
       same "GRANT SELECT ON acct TO view_reader; SET ROLE view_reader; TABLE live; RESET ROLE"
       run "GRANT SELECT ON live TO view_reader; SET ROLE view_reader; TABLE live"
+      run "RESET ROLE; GRANT DELETE ON acct TO view_reader; SET ROLE view_reader"
+      refused("DELETE FROM live", "a privilege is missing")
       w:on("ds_0", "REVOKE SELECT ON live FROM view_reader")
       assert.same("42501", select(3, w.session:raw "TABLE live"))
       run [[RESET ROLE; CREATE VIEW tags AS TABLE tag; GRANT SELECT ON tags TO view_reader; SET ROLE view_reader]]

@@ -90,6 +90,10 @@ local LIKE_POSTGRES = {
   "INSERT INTO sale (sale_id, customer_id) SELECT 9630, 1 WHERE now() IS NOT NULL",
   "WITH a AS (DELETE FROM sale WHERE sale_id = 9630 AND customer_id = 1 RETURNING now()), "
     .. "b AS (INSERT INTO customer (id) VALUES (9630) RETURNING now()) SELECT a.now = b.now FROM a, b",
+  "WITH n AS (INSERT INTO customer (id) VALUES (9701) RETURNING id) "
+    .. "UPDATE sale SET units = 3 FROM customer c WHERE sale.customer_id = c.id AND c.id = 15 RETURNING sale_id",
+  "WITH unread AS (SELECT missing FROM sale), d AS (DELETE FROM customer WHERE id = 9701) SELECT 1",
+  "WITH a AS (SELECT 1 / 0 FROM sale), unread AS (TABLE a), d AS (DELETE FROM customer WHERE id = 9701) SELECT 1",
   "WITH old AS (SELECT * FROM word), u AS (UPDATE word SET uses = 9) SELECT * FROM old",
   { "WITH p AS (SELECT $1::int AS top), other AS (TABLE town), "
     .. "old (k) AS (SELECT sale_id FROM sale, p WHERE sale_id < top), "

@@ -1,6 +1,7 @@
 -- Runs DDL: in one transaction where PostgreSQL allows that, and otherwise node by node.
 local SchemaCache = require "moonshard.exec.catalog.schema_cache"
 local add_column = require "moonshard.exec.add_column"
+local analyze = require "moonshard.exec.analyze"
 local attempt = require "moonshard.exec.locks.attempt"
 local cursor = require "moonshard.pg.cursor"
 local deferred_keys = require "moonshard.exec.unique.deferred"
@@ -12,6 +13,7 @@ local quote = require "moonshard.sql.quote"
 local record_statements = require "moonshard.exec.record.statements"
 local shells = require "moonshard.exec.catalog.shells"
 local table_locks = require "moonshard.exec.locks.tables"
+local widened_keys = require "moonshard.exec.widened_keys"
 
 local ddl = {}
 
@@ -79,10 +81,8 @@ local function run_on_nodes(route)
   local holds_locks = dispatcher.transaction ~= nil and dispatcher.transaction.branches[1] ~= nil
   namesakes.check_drop(route.call)
   if plan.fillings then route.units = add_column.units(route) end
-  -- ANALYZE locks the catalogs that a server's databases share, so in one transaction two sources would wait forever.
-  if not plan.transactional or plan.covers_database and not dispatcher.transaction then
-    return node_by_node(dispatcher, route.units, plan.places)
-  end
+  if plan.analyze_command and dispatcher.transaction then return analyze.database(dispatcher, plan, route.units) end
+  if plan.analyze_command or not plan.transactional then return node_by_node(dispatcher, route.units, plan.places) end
   local shell_unit = shells.before_ddl(route)
   -- Outside a block, LOCK TABLE must reach a server as it is, to get its error.
   if (route.units[2] or shell_unit) and not plan.nowait and (plan.writes or dispatcher.transaction) then
@@ -94,12 +94,24 @@ local function run_on_nodes(route)
   return dispatcher:run(route.units, plan.writes)[1]
 end
 
+-- Some changes of a column are complete only once the rows of all nodes have been looked at, before the commit.
+local function change_columns(route)
+  local plan, dispatcher = route.plan, route.call.session.dispatcher
+  if not (plan.widened_keys or add_column.numbers_rows(plan)) then return run_on_nodes(route) end
+  return dispatcher:atomically(function()
+    local answer = run_on_nodes(route)
+    widened_keys.check(dispatcher, plan.widened_keys or {})
+    add_column.renumber(route)
+    return answer
+  end)
+end
+
 local function run(route)
   local session = route.call.session
   for _, item in ipairs(route.plan.items) do
     deferred_keys.settle(session.dispatcher, session.generation.rules, item.table)
   end
-  local answer = route.plan.new_keys and new_keys.around(route, run_on_nodes) or run_on_nodes(route)
+  local answer = route.plan.new_keys and new_keys.around(route, change_columns) or change_columns(route)
   shells.after_ddl(route)
   return answer
 end

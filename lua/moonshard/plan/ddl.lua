@@ -21,7 +21,8 @@ local ddl = {}
 ---@field template moonshard.Template
 ---@field places moonshard.Place[]
 ---@field transactional boolean false if PostgreSQL cannot run it in a transaction
----@field covers_database? boolean it is ANALYZE or VACUUM without a table
+---@field analyze_command? string of ANALYZE without a table: its text, which a list of tables could follow
+---@field widened_keys? moonshard.WidenedKey[]
 ---@field writes boolean
 ---@field body_checked_on? string of CREATE FUNCTION: the only source that has the tables of its body
 ---@field changes_catalog boolean
@@ -85,7 +86,9 @@ function ddl.plan(context)
     runs_code = root.tag == "DoStmt" or root.tag == "CallStmt",
     new_keys = new_keys.plan(draft, root),
     nowait = root.nowait,
-    covers_database = root.tag == "VacuumStmt" and not root.rels,
+    analyze_command = root.tag == "VacuumStmt" and not (root.rels or root.is_vacuumcmd)
+      and context.statement:text_of(context.statement:whole()) or nil,
+    widened_keys = context.facts.widened_keys,
     drops_tables = root.removeType == "OBJECT_TABLE",
     transactional = draft.transactional,
     writes = draft.writes,

@@ -7,6 +7,7 @@ local errors = require "moonshard.util.errors"
 local query_text = require "moonshard.plan.views.query_text"
 local quote = require "moonshard.sql.quote"
 local template = require "moonshard.rewrite.template"
+local writes = require "moonshard.plan.views.writes"
 
 local views = {}
 
@@ -24,9 +25,7 @@ end
 
 local function check_use(context, item, found)
   local schema, name = item.node.schemaname, item.node.relname
-  if item == item.query.target then
-    errors.refuse('cannot write through view "%s", which %s: write to the table itself', name, found.reason)
-  elseif item.sample then
+  if item.sample then
     errors.refuse("TABLESAMPLE clause can only be applied to tables and materialized views")
   elseif context.rules:masked_columns(schema, name) or context.rules:encrypted_columns(schema, name)
     or found.is_decorated_by_name then
@@ -63,7 +62,7 @@ function views.first_pass(context)
     if found then
       context.author = "views"
       check_use(context, item, found)
-      inline(context, item, found)
+      if item == item.query.target then writes.redirect(context, item, found) else inline(context, item, found) end
     end
   end
   if not finder.views[1] then return nil end

@@ -13,6 +13,7 @@ local DEFINITION = "SELECT " .. view_sql.definition:format("pg_catalog.to_regcla
 local function is_same(text, known)
   local found = type(text) == "string" and json.decode(text) or {}
   return found.query == known.query and found.barrier == known.barrier and found.access == known.access
+    and found.writes == known.writes
 end
 
 ---Raises an error with `view_changed` unless the views are as the plan assumes.

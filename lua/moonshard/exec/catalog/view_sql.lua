@@ -20,7 +20,18 @@ view_sql.definition = [[
       JOIN pg_catalog.pg_class t ON t.oid = d.refobjid AND t.oid <> v.oid AND t.relkind IN ('r', 'p', 'v', 'm', 'f')
       WHERE r.ev_class = v.oid AND (t.relrowsecurity OR NOT pg_catalog.has_table_privilege(t.oid, 'SELECT')
         OR NOT pg_catalog.has_table_privilege(v.relowner, t.oid, 'SELECT'))) THEN 'partial'
-    ELSE 'shared' END)
+    ELSE 'shared' END,
+  'writes', (SELECT coalesce(pg_catalog.string_agg(command, ' '), '')
+    FROM pg_catalog.unnest('{insert,update,delete}'::pg_catalog.text[]) AS command
+    WHERE pg_catalog.has_table_privilege(v.oid, command)
+      AND NOT EXISTS (SELECT FROM pg_catalog.pg_options_to_table(v.reloptions) WHERE option_name = 'check_option')
+      AND NOT EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = v.oid)
+      AND NOT EXISTS (SELECT FROM pg_catalog.pg_attrdef WHERE adrelid = v.oid)
+      AND NOT EXISTS (SELECT FROM pg_catalog.pg_rewrite WHERE ev_class = v.oid AND ev_type <> '1')
+      AND (]] .. has_option "security_invoker" .. [[ OR NOT EXISTS (SELECT FROM pg_catalog.pg_rewrite r
+        JOIN pg_catalog.pg_depend d ON d.classid = r.tableoid AND d.objid = r.oid AND d.refclassid = v.tableoid
+        WHERE r.ev_class = v.oid AND d.refobjid <> v.oid
+          AND NOT pg_catalog.has_table_privilege(v.relowner, d.refobjid, command)))))
 FROM pg_catalog.pg_class v WHERE v.oid = %s AND v.relkind = 'v')]]
 
 -- The name of the WITH query in which a materialized view keeps a query that only the engine can run.

@@ -1,4 +1,8 @@
 -- Shard Key Check: undoes a write that set a sharding column to a value which belongs on another node.
+-- If a BEFORE trigger gave an INSERT's rows such values, the INSERT runs once more, with those rows on their nodes.
+-- Moving them would fire the trigger twice.
+local attempt = require "moonshard.exec.locks.attempt"
+local rows = require "moonshard.route.rows"
 local shard_key_check = require "moonshard.route.shard_key_check"
 local write = require "moonshard.exec.write"
 
@@ -17,10 +21,46 @@ local function write_and_check(operator, call, walker, returned)
   return answer
 end
 
+---@return table<integer, moonshard.DataNode> nodes for each row of VALUES that was misplaced, where it belongs
+local function destinations(operator, call, places, returned)
+  local nodes = {}
+  for i, place in ipairs(places) do
+    local node = place[operator.target.index]
+    local count = place.rows and #place.rows or rows.count(call, operator.reroutes.insert)
+    for n, row in ipairs(returned[i]) do
+      -- If the trigger has skipped a row, the others cannot be matched with VALUES.
+      if #returned[i] ~= count then shard_key_check.check(operator, place, row) end
+      local to = shard_key_check.destination(call, operator, node, row)
+      if to ~= node then nodes[place.rows and place.rows[n] or n - 1] = to end
+    end
+  end
+  return nodes
+end
+
+local function expects_no_failure()
+  return false
+end
+
+local function write_or_reroute(operator, call, walker, returned)
+  local places, nodes = walker.places(call, operator), {}
+  local answer = attempt.undoably(call.session.dispatcher, expects_no_failure, function()
+    local written = walker.run(call, operator.inputs[1])
+    nodes = destinations(operator, call, places, returned)
+    return not next(nodes) and written
+  end)
+  if answer then return answer end
+  call.conflict_nodes = nodes
+  -- The list is changed in place, since the operators around this one hold it.
+  local rerouted = assert(rows.places(call, operator.reroutes))
+  for i = 1, math.max(#places, #rerouted) do places[i], returned[i] = rerouted[i], nil end
+  return write_and_check(operator, call, walker, returned)
+end
+
 function kind.run(operator, call, walker)
   local returned = ask(operator, call, walker)
   if not returned then return walker.run(call, operator.inputs[1]) end
-  return call.session.dispatcher:atomically(write_and_check, operator, call, walker, returned)
+  local run = operator.reroutes and write_or_reroute or write_and_check
+  return call.session.dispatcher:atomically(run, operator, call, walker, returned)
 end
 
 kind.prepare = ask

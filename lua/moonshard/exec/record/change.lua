@@ -62,6 +62,16 @@ local function is_edit(old, new)
   return edited
 end
 
+-- The rule is the same, and ALTER TABLE has made a key a bigint. All hosts follow the column's type, so none places rows
+-- the old way any longer, and only the stored rows need a check.
+local function is_widening(old, new)
+  for column, type_name in pairs(old.keys) do
+    local is_wider = new.keys[column] == "int8" and (type_name == "int2" or type_name == "int4")
+    if not (is_wider or new.keys[column] == type_name) then return false end
+  end
+  return true
+end
+
 local function is_rewritten(before, after)
   if not (before and before.props) then return false end
   if not after or before.algorithm ~= after.algorithm then return true end
@@ -111,11 +121,12 @@ function change.between(logical, old, new)
     and ('the database of "%s" holds the rows of "%s": are their URLs swapped?'):format(new.source, old.source)
   if not (old.database or old.table) then return swapped and { mismatch = swapped, suspects = {} } or nil end
   local is_same = old.source == new.source and not description.has_plugin(old)
-  for _, field in ipairs { "database", "table", "keys", "nodes" } do
+  for _, field in ipairs { "database", "table", "nodes" } do
     is_same = is_same and description.is_same(old[field], new[field])
   end
-  if is_same then return nil end
+  if is_same and description.is_same(old.keys, new.keys) then return nil end
   local found, moves_keys = compare_trials(logical, old, new)
+  if is_same and is_widening(old, new) then return found end
   found.moves_keys = moves_keys
   -- Even on an empty table: a host with the old rules may be about to write to it.
   if moves_keys then found.mismatch = swapped or not is_edit(old, new) and other_rule or nil end

@@ -8,12 +8,13 @@ local tree = require "moonshard.sql.tree"
 
 local add_column = {}
 
----A new column of a table with several nodes. It has `default` or `type_name`.
+---A new column of a table with several nodes. It has `default`, `type_name` or `numbered`.
 ---@class moonshard.Filling
 ---@field table moonshard.Table
 ---@field column string
 ---@field default? string SQL
 ---@field type_name? string it may be a domain, with a default of its own
+---@field numbered? moonshard.DdlItem its table, if it is a serial or identity column
 ---@field unless_in? string with IF NOT EXISTS: the quoted name of the table's first node
 
 ---A column as `columns.check_added` leaves it in `facts.added_columns`.
@@ -22,6 +23,7 @@ local add_column = {}
 ---@field definition moonshard.Node
 ---@field stable_default? moonshard.Node
 ---@field has_default boolean
+---@field is_serial? boolean it is a serial or identity column
 
 local function qualified(names)
   local parts = {}
@@ -60,12 +62,14 @@ function add_column.plan(context)
     local command, span = command_of(context.statement, definition)
     local filling, first = { table = subject.table, column = definition.colname }, subject.table.nodes[1].table
     filling.unless_in = command.missing_ok and qualified(subject.schema and { subject.schema, first } or { first })
-    if added.stable_default then
+    if added.is_serial then
+      filling.numbered = subject
+    elseif added.stable_default then
       rewrite(context, filling, added.stable_default, span)
     elseif not (added.has_default or definition.typeName.arrayBounds or row_type.is_built_in(definition.typeName)) then
       filling.type_name = qualified(tree.names(definition.typeName.names))
     end
-    list[#list + 1] = (filling.default or filling.type_name) and filling or nil
+    list[#list + 1] = (filling.default or filling.type_name or filling.numbered) and filling or nil
   end
   return list[1] and list
 end

@@ -130,10 +130,10 @@ end
 ---@param subject moonshard.DdlItem
 ---@param definition moonshard.Node a ColumnDef
 function columns.check_added(draft, subject, definition)
-  local counts = sequences.is_serial(definition)
   local added = { subject = subject, definition = definition, has_default = false }
+  local counts, has_options = sequences.is_serial(definition), false
   for _, constraint in ipairs(definition.constraints or {}) do
-    counts = counts or constraint.contype == "CONSTR_IDENTITY"
+    if constraint.contype == "CONSTR_IDENTITY" then counts, has_options = true, constraint.options ~= nil end
     local default = constraint.contype == "CONSTR_DEFAULT" and constraint.raw_expr
     added.has_default = added.has_default or constraint.raw_expr ~= nil and constraint.contype ~= "CONSTR_CHECK"
     if default and has(draft, default, is_stable) and not has(draft, default, cannot_run_first) then
@@ -143,7 +143,8 @@ function columns.check_added(draft, subject, definition)
     end
   end
   if not subject.table.nodes[2] then return end
-  if counts then refuse_filling(subject, definition.colname) end
+  if has_options or counts and subject.table.kind == "broadcast" then refuse_filling(subject, definition.colname) end
+  added.is_serial = counts
   draft.facts.added_columns = draft.facts.added_columns or {}
   table.insert(draft.facts.added_columns, added)
 end

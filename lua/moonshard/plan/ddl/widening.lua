@@ -5,6 +5,12 @@ local tree = require "moonshard.sql.tree"
 
 local widening = {}
 
+---A key column whose rows stay on their nodes unless it has a negative value.
+---@class moonshard.WidenedKey
+---@field table moonshard.Table
+---@field schema? string
+---@field column string
+
 local INTEGER_BYTES = { int2 = 2, int4 = 4, int8 = 8 }
 local IS_TEXT = { varchar = true, text = true }
 
@@ -42,6 +48,29 @@ local function is_built_in(strategy)
   return registry.is_built_in(strategy.rule.definition.plugin)
 end
 
+local function ignores_width_unless_negative(strategy)
+  return strategy.by_value or strategy.rule and is_built_in(strategy)
+    and strategy.rule.definition.plugin.name == "HASH_MOD"
+end
+
+-- A child table is placed by the type of its parent's key, so its rows are checked too.
+---@return boolean possible false if row security may hide rows from the check, or not all nodes need exist
+local function check_when_run(draft, logical, schema, column)
+  local relation = draft.catalog:get(schema, logical.name)
+  if not relation then return true end
+  if relation.row_security or logical.dynamic then return false end
+  draft.facts.widened_keys = draft.facts.widened_keys or {}
+  table.insert(draft.facts.widened_keys, { table = logical, schema = schema, column = column })
+  for _, child in ipairs(draft.rules.spellings) do
+    local tie = child.tie
+    if tie and tie.parent == logical and tie.parent_key == column and not tie.looked_up
+      and not check_when_run(draft, child, child.schema or schema, tie.join_key) then
+      return false
+    end
+  end
+  return true
+end
+
 ---@param draft moonshard.Draft
 ---@param subject moonshard.DdlItem
 ---@param command moonshard.Node an AlterTableCmd that changes a column's type
@@ -53,6 +82,8 @@ function widening.moves_no_row(draft, subject, command)
   if not keeps_value(command, new_type) then return false end
   if INTEGER_BYTES[old.type] and INTEGER_BYTES[old.type] <= (INTEGER_BYTES[new_type] or 0) then
     return old.type == new_type or all_strategies(subject.table, command.name, ignores_width)
+      or all_strategies(subject.table, command.name, ignores_width_unless_negative)
+      and (new_type ~= "int8" or check_when_run(draft, subject.table, subject.schema, command.name))
   end
   return is_longer_text(old, type_name, new_type)
     and (old.type == new_type or all_strategies(subject.table, command.name, is_built_in))

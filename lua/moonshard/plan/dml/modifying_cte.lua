@@ -164,10 +164,13 @@ local function plan_write(view, logical, write, position, read_later)
   local first = { kind = "substatement", template = template.compose(logical, pieces), is_first = true, inputs = {} }
   plan.returned = { as = "sql" }
   local overrides = { template.token("replace", clauses.cte_body(view, write.cte.node), plan.returned) }
+  -- A WITH query that nothing reads never runs, but stays in the rest so that its mistakes are found.
+  local function is_unread(at) return at < position and not view.query.ctes[at].readers[1] end
+  local read_by_unread = with_list.read_by(view, position, is_unread)
   for i = 1, position - 1 do
-    local span = with_list.span(view, i)
+    local span, stays = with_list.span(view, i), read_later[i] or is_unread(i) or read_by_unread[i]
     span.last = span.last + 1
-    overrides[#overrides + 1] = not read_later[i] and template.token("replace", span, "") or nil
+    overrides[#overrides + 1] = not stays and template.token("replace", span, "") or nil
   end
   plan.inputs = { first, { kind = "substatement", template = template.whole(logical, overrides), inputs = {} } }
   return { kind = "distributed", operator = plan }

@@ -6,6 +6,7 @@ local parent_lookup = require "moonshard.plan.dml.parent_lookup"
 local placement = require "moonshard.topology.placement"
 local tree = require "moonshard.sql.tree"
 local unique_check = require "moonshard.plan.dml.unique_check"
+local unique_keys = require "moonshard.plan.dml.unique_keys"
 local values = require "moonshard.sql.values"
 
 local shard_key_check = {}
@@ -17,6 +18,7 @@ local shard_key_check = {}
 ---@field assigned table<string, moonshard.Value|false> what each one is set to, if that is a constant
 ---@field has_trigger? boolean a BEFORE trigger may be what set them
 ---@field always? boolean the rows come back for a Parent Check anyway, so no call skips this one
+---@field reroutes? moonshard.InsertOperator an INSERT that can be undone, and sent where its trigger's keys belong
 
 ---@class moonshard.MoveRows: moonshard.ShardKeyCheck its last extra column is the row's ctid
 ---@field schema? string
@@ -102,6 +104,16 @@ local function can_move(query)
   return updates and (not relation or relation.kind == "r")
 end
 
+-- A deferred unique check would remember the rows of the try that was undone.
+local function can_reroute(builder)
+  local target = builder.query.target
+  for _, key in ipairs(unique_keys.of(target.table, target.relation)) do
+    if key.index.deferrable then return false end
+  end
+  return builder.write.kind == "insert" and not builder.query.node.onConflictClause
+    and not (target.table.tie and target.table.tie.looked_up)
+end
+
 local function placing_columns(builder, operator)
   local stored = {}
   for i, name in ipairs(operator.columns) do stored[i] = builder:text_of(name) end
@@ -134,6 +146,7 @@ function shard_key_check.wrap(builder)
   else
     if assigned then
       check.stored = builder:extra_columns(placing_columns(builder, check))
+      check.reroutes = check.has_trigger and can_reroute(builder) and builder.write or nil
       builder:wrap(check)
     end
     check.always = parent_check.wrap(builder, assigned or {})

@@ -15,6 +15,7 @@ local BAD_DEFINITION = "42P17"
 ---@field barrier boolean it has security_barrier
 ---@field access "own"|"shared"|"partial"|"denied" the view runs with the current role's privileges; or that role and
 ---the owner may both read all its tables; or they may not; or the role may not read the view
+---@field writes string those of "insert update delete" that the role may do, and that only pass on to the table
 
 ---@class moonshard.InlinedView
 ---@field statement moonshard.Statement its query, resolved against the stored columns

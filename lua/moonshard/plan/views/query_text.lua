@@ -71,21 +71,39 @@ local function drop_implicit_casts(statement, edits)
   end)
 end
 
+local function edited(statement, span, edits)
+  table.sort(edits, function(a, b) return a.start < b.start end)
+  local parts, from = {}, statement:start_of(span.first)
+  for i, edit in ipairs(edits) do
+    parts[i], from = statement.text:sub(from + 1, edit.start) .. edit.sql, edit.stop
+  end
+  return table.concat(parts) .. statement.text:sub(from + 1, statement:stop_of(span.last))
+end
+
 ---@param statement moonshard.Statement a view's query, resolved
 ---@param rules moonshard.Rules
 ---@param cte_names table<string, true> the WITH queries of the statement that uses the view
 ---@return string sql
 function query_text.of(statement, rules, cte_names)
-  local edits, parts, whole = {}, {}, statement:whole()
+  local edits = {}
   qualify_tables(statement, edits, rules, cte_names)
   restore_encrypted_tables(statement, edits, rules)
   drop_implicit_casts(statement, edits)
-  table.sort(edits, function(a, b) return a.start < b.start end)
-  local from = statement:start_of(whole.first)
-  for i, edit in ipairs(edits) do
-    parts[i], from = statement.text:sub(from + 1, edit.start) .. edit.sql, edit.stop
-  end
-  return table.concat(parts) .. statement.text:sub(from + 1, statement:stop_of(whole.last))
+  return edited(statement, statement:whole(), edits)
+end
+
+---@param statement moonshard.Statement a view's query, resolved, with one table and no subquery
+---@param alias string SQL for another name of that table
+---@return string? sql its WHERE condition
+function query_text.condition(statement, alias)
+  local condition, edits = assert(statement.query).node.whereClause, {}
+  if not condition then return nil end
+  tree.walk(condition, function(node)
+    if node.tag == "ColumnRef" then
+      replace(statement, edits, statement:span(node), alias .. "." .. quote.name(assert(node.column).stored))
+    end
+  end)
+  return edited(statement, statement:span(condition), edits)
 end
 
 return query_text

@@ -66,7 +66,7 @@ end
 
 function Gathering:stays(item)
   local logical = item.table
-  if logical.kind == "broadcast" and not self.fetches_copies or item == self.target then return true end
+  if logical.kind == "broadcast" and not self.fetches_copies or item == item.query.target then return true end
   if self.target then return false end
   -- The final query runs where the first single table lives, and reads that source's in place.
   if logical.kind == "single" then self.source = self.source or logical.sources[1] end

@@ -49,6 +49,13 @@ describe("a sequence", function()
     end
   end)
 
+  it("of another source's identity column is found after the column is renamed", function()
+    refused "CREATE TABLE far (id int GENERATED ALWAYS AS IDENTITY (SEQUENCE NAME ids))"
+    same("CREATE TABLE far (id int GENERATED ALWAYS AS IDENTITY, n int)", "ALTER TABLE far RENAME id TO no",
+      "SELECT setval('far_id_seq', 40)")
+    assert.same("41", value "INSERT INTO far (n) VALUES (1) RETURNING no")
+  end)
+
   for name, column in pairs { account = "bigserial PRIMARY KEY", spread = "int GENERATED ALWAYS AS IDENTITY UNIQUE" } do
     it("numbers the rows that " .. name .. " has when it gets a column", function()
       for _, sql in ipairs {

@@ -38,10 +38,12 @@ end
 ---@field schema? string
 ---@field name string
 
--- A sequence keeps its name when its column is renamed, so a single table's defaults are searched for it.
-local function has_default_from(relation, name)
+-- A sequence keeps its name when its column is renamed, so a single table's columns are searched for it.
+local function draws_from(relation, name)
   for _, column in ipairs(relation.columns) do
-    if (column.default or ""):match "^nextval%('(.*)'::regclass%)$" == name then return true end
+    if (column.sequence or (column.default or ""):match "^nextval%('(.*)'::regclass%)$") == name then
+      return true
+    end
   end
   return false
 end
@@ -62,7 +64,7 @@ function sequences.owner(context, schema, name)
     local relation = not is_at_home and context.catalog:get(schema, table_name)
     local column = relation and relation.column_named[stem:sub(position + 1)]
     if column and (column.identity or (column.default or ""):find(is_single and name or "nextval(", 1, true))
-      or relation and is_single and has_default_from(relation, name) then
+      or relation and is_single and draws_from(relation, name) then
       return { table = logical, schema = schema, name = table_name }
     end
   end

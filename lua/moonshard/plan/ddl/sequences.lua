@@ -49,6 +49,15 @@ local function check_reachable(context, subject, call)
     subject.name, written, owner.table.sources[1])
 end
 
+-- The sequence of a single table on another source is found there by its name, which must start with the table's.
+local function check_findable(context, subject, option)
+  local logical, name = subject.table, option.arg.items[#option.arg.items].sval
+  if logical.kind ~= "single" or logical.sources[1] == context.rules.default_source then return end
+  if name:sub(1, #subject.name + 1) == subject.name .. "_" and name:find("_seq$", #subject.name + 2) then return end
+  errors.refuse('sequence "%s" could not be found on data source "%s": call it %s_<column>_seq', name,
+    logical.sources[1], subject.name)
+end
+
 local function is_draw(node)
   return node.tag == "FuncCall" and node.args and tree.builtin_name(node.funcname) == "nextval"
 end
@@ -61,6 +70,7 @@ function sequences.plan(context, subject)
   if not subject or tag ~= "CreateStmt" and tag ~= "AlterTableStmt" then return nil end
   tree.walk(context.statement.root, function(node)
     if is_draw(node) then check_reachable(context, subject, node) end
+    if node.defname == "sequence_name" then check_findable(context, subject, node) end
   end)
   local has_shell, is_new = shell.is_wanted(context.rules, subject.table), false
   if subject.table.kind == "single" or not (has_shell or subject.table.nodes[2]) then return nil end

@@ -18,7 +18,7 @@ function parameter_types.of(call, plan)
   local unit = render.unit(plan.probe, call, plan.probe_place or { source = scatter.source_near(call, plan.operator) })
   local _, oids = call.session.dispatcher:describe(unit.source, unit.sql)
   local types = {}
-  for new, old in ipairs(unit.order) do
+  for new, old in ipairs(unit.order or {}) do
     types[old] = oids[new] < catalog.FIRST_USER_OID and old <= #call.request.params and oids[new] or nil
   end
   by_plan[plan] = types

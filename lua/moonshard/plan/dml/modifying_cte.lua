@@ -164,13 +164,10 @@ local function plan_write(view, logical, write, position, read_later)
   local first = { kind = "substatement", template = template.compose(logical, pieces), is_first = true, inputs = {} }
   plan.returned = { as = "sql" }
   local overrides = { template.token("replace", clauses.cte_body(view, write.cte.node), plan.returned) }
-  -- A WITH query that nothing reads never runs, but stays in the rest so that its mistakes are found.
-  local function is_unread(at) return at < position and not view.query.ctes[at].readers[1] end
-  local read_by_unread = with_list.read_by(view, position, is_unread)
   for i = 1, position - 1 do
-    local span, stays = with_list.span(view, i), read_later[i] or is_unread(i) or read_by_unread[i]
+    local span = with_list.span(view, i)
     span.last = span.last + 1
-    overrides[#overrides + 1] = not stays and template.token("replace", span, "") or nil
+    overrides[#overrides + 1] = not read_later[i] and template.token("replace", span, "") or nil
   end
   plan.inputs = { first, { kind = "substatement", template = template.whole(logical, overrides), inputs = {} } }
   return { kind = "distributed", operator = plan }
@@ -191,7 +188,10 @@ function modifying_cte.plan(context, write)
   local distributed = kept and plan_keeping(context, logical, kept)
     or reread and plan_rereading(context, logical, write, reread)
     or plan_write(view, logical, write, position, read_later)
-  parameter_types.add(context, distributed)
+  -- A WITH query that nothing reads is in neither part, so the whole statement is described to find its mistakes.
+  local has_unread = false
+  for i = 1, position - 1 do has_unread = has_unread or not view.query.ctes[i].readers[1] end
+  parameter_types.add(context, distributed, has_unread)
   if view.params_repeat and not distributed.probe then
     refuse(write, "a parameter is used twice, and no data source has all the tables to tell its type")
   end

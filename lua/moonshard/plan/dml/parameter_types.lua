@@ -6,8 +6,9 @@ local parameter_types = {}
 ---Sets `probe` and `probe_place`, if some data source has a node of every table.
 ---@param context moonshard.Context
 ---@param plan moonshard.DistributedPlan
-function parameter_types.add(context, plan)
-  if not context.statement.params_repeat then return end
+---@param always? boolean also if no parameter is repeated
+function parameter_types.add(context, plan, always)
+  if not (always or context.statement.params_repeat) then return end
   plan.probe, plan.probe_place = physical_text.of(context.statement, context.rules, context.catalog)
 end
 

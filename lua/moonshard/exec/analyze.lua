@@ -18,7 +18,8 @@ function analyze.database(dispatcher, plan, units)
   local questions, listed = {}, { units[1] }
   for i = 2, #units do questions[i - 1] = { source = units[i].source, sql = OWN_TABLES } end
   for i, answer in ipairs(questions[1] and dispatcher:run(questions) or {}) do
-    listed[i + 1] = { source = questions[i].source, sql = plan.analyze_command .. " " .. result.first_column(answer)[1] }
+    local sql = plan.analyze_command .. " " .. result.first_column(answer)[1]
+    listed[i + 1] = { source = questions[i].source, sql = sql }
   end
   return dispatcher:run(listed, true)[1]
 end

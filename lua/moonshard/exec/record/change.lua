@@ -62,8 +62,8 @@ local function is_edit(old, new)
   return edited
 end
 
--- The rule is the same, and ALTER TABLE has made a key a bigint. All hosts follow the column's type, so none places rows
--- the old way any longer, and only the stored rows need a check.
+-- The rule is the same, and ALTER TABLE has made a key a bigint. All hosts follow the column's type, so none places
+-- rows the old way any longer, and only the stored rows need a check.
 local function is_widening(old, new)
   for column, type_name in pairs(old.keys) do
     local is_wider = new.keys[column] == "int8" and (type_name == "int2" or type_name == "int4")

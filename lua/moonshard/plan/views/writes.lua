@@ -34,7 +34,7 @@ local function is_permitted(query, view)
 end
 
 -- Whether the statement would come to use a column of the table that the view leaves out, or has in another position.
-local function sees_difference(statement, item, base)
+local function sees_difference(item, base)
   local shown, hidden, differs = item.relation, {}, false
   for i, column in ipairs(base.relation.columns) do
     hidden[column.name] = not shown.column_named[column.name]
@@ -46,7 +46,8 @@ local function sees_difference(statement, item, base)
     if tree.is_star(target.val) then return true end
   end
   return item.query.kind == "insert" and write.selectStmt and not write.cols or tree.find(write, function(node)
-    if node.tag ~= "ColumnRef" then return (node.tag == "ResTarget" or node.tag == "IndexElem") and hidden[node.name] end
+    if node.tag == "ResTarget" or node.tag == "IndexElem" then return hidden[node.name] end
+    if node.tag ~= "ColumnRef" then return false end
     local is_other_table = node.fields[2] and node.item and node.item ~= item and node.item.kind ~= "excluded"
     local is_qualified_star = node.fields[2] and tree.is_star(node)
     return not is_other_table and (is_qualified_star or hidden[node.fields[#node.fields].sval or ""])
@@ -68,7 +69,7 @@ function writes.redirect(context, item, found)
   if view.barrier or not is_permitted(query, view) then
     refuse "since it has options, triggers, rules or defaults, or a privilege is missing"
   end
-  if sees_difference(context.statement, item, base) then refuse "without naming its own columns one by one" end
+  if sees_difference(item, base) then refuse "without naming its own columns one by one" end
   local alias = quote.name(item.name)
   context:replace(item.span, found.statement:text_of(base.span) .. (item.node.alias and " " or " AS " .. alias .. " "))
   context.enclosed[item] = true

@@ -76,7 +76,8 @@ function Deadline:ring(reason)
   if host.now() >= gives_up_at then return false end
   for _, connection in ipairs(self) do
     if is_cancellable(self, connection) and not connection.cancelling_until then
-      connection.cancelling_until = gives_up_at
+      -- A request that is not confirmed costs its connection, so the last one has as long as the first.
+      connection.cancelling_until = host.now() + GRACE_SECONDS
       tasks[#tasks + 1] = host.spawn(connection.interrupt, connection)
     end
   end

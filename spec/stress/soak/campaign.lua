@@ -5,11 +5,12 @@ local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"
 local shop = require "spec.support.shop"
 
-local campaign = {}
+local campaign = { KINDS = { "read", "merge", "write", "forget", "kill", "timeout" } }
 
 local WORKERS, CONNECTIONS, POOL_SIZE, RELOADS = 2, 200, 8, 20
 local TOKENS_PER_LOAD, ABORT_PAUSE = 1e9, 0.1
 local HEAP_SLACK_KB, RESIDENT_SLACK_KB = 1024, 16 * 1024
+local MOST_PERIODS = 4
 local PROPS = "props: {statement-timeout-milliseconds: 1000}\n"
 
 -- What a shard's restart or a loaded machine may cause. 40001 is a consistent snapshot that could not be kept.
@@ -99,19 +100,39 @@ local function usage_at_rest(self)
   return workers
 end
 
+local function growth(before, after, measure)
+  local most = -math.huge
+  for pid, usage in pairs(after) do
+    most = math.max(most, usage[measure] - assert(before[pid], "a worker was replaced")[measure])
+  end
+  return most
+end
+
+-- On a slow machine one run of wrk may not get every kind of request through.
+local function warm_up(self, seconds)
+  for _ = 1, MOST_PERIODS do
+    load(self, seconds, function() end)
+    local responses, is_warm = "\n" .. process.read_file(self.responses), true
+    for _, kind in ipairs(campaign.KINDS) do is_warm = is_warm and responses:find("\n" .. kind .. " %d+ ok") end
+    if is_warm then return end
+  end
+end
+
 local function hold_steady(self, seconds)
   local tally, reading = self.tally, 0
   local function count_connections(progress)
     if progress < reading then return end
     reading, tally.connections = reading + 0.1, math.max(tally.connections, backends(self, "true"))
   end
-  load(self, seconds, function() end)
+  warm_up(self, seconds)
   local before = usage_at_rest(self)
-  load(self, seconds, count_connections)
-  for pid, after in pairs(usage_at_rest(self)) do
-    local earlier = assert(before[pid], "a worker was replaced")
-    tally.heap_growth = math.max(tally.heap_growth, after.heap - earlier.heap)
-    tally.resident_growth = math.max(tally.resident_growth, after.resident - earlier.resident)
+  -- A leak grows in every period. A cache that was still filling, or a table that was resized, does not.
+  for _ = 1, MOST_PERIODS do
+    load(self, seconds, count_connections)
+    local now = usage_at_rest(self)
+    tally.heap_growth, tally.resident_growth = growth(before, now, "heap"), growth(before, now, "resident")
+    if tally.heap_growth <= HEAP_SLACK_KB and tally.resident_growth <= RESIDENT_SLACK_KB then break end
+    before = now
   end
   if tally.heap_growth > HEAP_SLACK_KB then fault(self, "a Lua heap grew by %d kB", tally.heap_growth) end
   if tally.resident_growth > RESIDENT_SLACK_KB then fault(self, "a worker grew by %d kB", tally.resident_growth) end
@@ -180,12 +201,11 @@ local function run(self, options)
   audit(self)
 end
 
--- The steady state is run twice for `steady_seconds`: to warm up, then to measure.
+-- The steady state is run at least twice for `steady_seconds`: to warm up, then to measure.
 function campaign.run(options)
   local self = { shards = { postgres.shared(), postgres.start() }, token = 0 }
   self.tally = {
     faults = {}, served = {}, failed = {}, aborted = 0, reloads = 0, connections = 0,
-    heap_growth = -math.huge, resident_growth = -math.huge,
   }
   local ok, failure = xpcall(run, debug.traceback, self, options)
   if not ok and self.server then failure = tostring(failure) .. "\n" .. self.server:log():sub(-2000) end

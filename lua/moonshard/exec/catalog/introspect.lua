@@ -8,6 +8,7 @@ local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
 local shell_scan = require "moonshard.exec.catalog.shell_scan"
+local single_flight = require "moonshard.exec.catalog.single_flight"
 
 local introspect = {}
 
@@ -83,17 +84,8 @@ local function ask_any(dispatcher, sources, sql, params_for)
   end)
 end
 
----@param schema string|nil
----@param name string
----@return moonshard.Relation|false
-function Live:get(schema, name)
-  local known = self.store:get(schema, name)
+local function load_relation(self, schema, name)
   local logical = self.rules:table(schema, name)
-  if known then
-    self.looked_up.uses = self.looked_up.uses or {}
-    table.insert(self.looked_up.uses, { table = logical, relation = known, schema = schema })
-  end
-  if known ~= nil then return known end
   local holders = logical.implicit and physical.sources(self.rules, schema, name)
   local rows, source = ask_any(self.dispatcher, holders or logical.sources, queries.relation, function(source)
     return { quote.qualified(schema, holders and name or logical.nodes_on[source][1].table) }
@@ -108,6 +100,23 @@ function Live:get(schema, name)
   relation.text, relation.checked_at = rows[1].relation, self.dispatcher.pools.host.now()
   self.store:put(schema, name, relation)
   return relation
+end
+
+---@param schema string|nil
+---@param name string
+---@return moonshard.Relation|false
+function Live:get(schema, name)
+  local function cached()
+    local known = self.store:get(schema, name)
+    if known then
+      self.looked_up.uses = self.looked_up.uses or {}
+      table.insert(self.looked_up.uses, { table = self.rules:table(schema, name), relation = known, schema = schema })
+    end
+    return known
+  end
+  return single_flight.run(self.dispatcher, self.store, quote.qualified(schema, name), cached, function()
+    return load_relation(self, schema, name)
+  end)
 end
 
 ---@param schema string|nil
@@ -129,12 +138,8 @@ function Live:make_shells()
   scanned[self.store] = true
 end
 
----The first call loads every function. A name that was not among them is asked for again, since it may be new.
----@param name string
----@return moonshard.Routine?
-function Live:routine(name)
+local function load_routines(self, name)
   local store = self.store
-  if store.has_routines and store.routines[name] then return store.routines[name] end
   local sources = introspect.all_sources(self.rules)
   local params = { n = 1, store.has_routines and name or nil }
   for _, row in ipairs((ask_any(self.dispatcher, sources, queries.routines, function() return params end))) do
@@ -144,6 +149,15 @@ function Live:routine(name)
   end
   store.has_routines = true
   return store:routine(name)
+end
+
+---The first call loads every function. A name that was not among them is asked for again, since it may be new.
+---@param name string
+---@return moonshard.Routine?
+function Live:routine(name)
+  local store = self.store
+  local function cached() return store.has_routines and store.routines[name] or nil end
+  return single_flight.run(self.dispatcher, store, "routines", cached, function() return load_routines(self, name) end)
 end
 
 -- The names that the index would have on the source, each with the physical tables that it would be on.

@@ -9,6 +9,7 @@ local queries = require "moonshard.exec.catalog.stored_code_sql"
 local quote = require "moonshard.sql.quote"
 local references = require "moonshard.sql.references"
 local result = require "moonshard.pg.result"
+local single_flight = require "moonshard.exec.catalog.single_flight"
 local trust = require "moonshard.exec.trust"
 
 local stored_code = {}
@@ -131,17 +132,8 @@ local function ask_any(dispatcher, lookup, preferred)
   end
 end
 
----@param lookup moonshard.CodeLookup only its question need be filled in
----@return moonshard.CodeLookup
-function Reader:look_up(lookup)
-  local dispatcher = self.dispatcher
-  local key = table.concat({
-    lookup.kind, lookup.schema or "", lookup.name, ("%p"):format(lookup.version), table.concat(lookup.sources, "\0"),
-  }, "\0")
-  local known, now = self.known[key], dispatcher.pools.host.now()
-  for _, source in ipairs(known and not known.outdated and lookup.sources or {}) do
-    if is_trusted(dispatcher, known, source, now) then return known end
-  end
+local function load(self, key, lookup)
+  local dispatcher, known = self.dispatcher, self.known[key]
   local answer, source = ask_any(dispatcher, lookup, self.preferred)
   if known and known.text == answer.text and not known.outdated then
     lookup = known
@@ -155,8 +147,23 @@ function Reader:look_up(lookup)
   return lookup
 end
 
-local function holds_on(dispatcher, lookup, source, now)
-  if is_trusted(dispatcher, lookup, source, now) then return true end
+---@param lookup moonshard.CodeLookup only its question need be filled in
+---@return moonshard.CodeLookup
+function Reader:look_up(lookup)
+  local dispatcher = self.dispatcher
+  local key = table.concat({
+    lookup.kind, lookup.schema or "", lookup.name, ("%p"):format(lookup.version), table.concat(lookup.sources, "\0"),
+  }, "\0")
+  local function cached()
+    local known, now = self.known[key], dispatcher.pools.host.now()
+    for _, source in ipairs(known and not known.outdated and lookup.sources or {}) do
+      if is_trusted(dispatcher, known, source, now) then return known end
+    end
+  end
+  return single_flight.run(dispatcher, self.known, key, cached, function() return load(self, key, lookup) end)
+end
+
+local function recheck(dispatcher, lookup, source)
   local ok, answer = pcall(ask, dispatcher, lookup, source)
   if not ok then
     -- Nothing changes on a source that is down, and a replica or another copy may still answer the statement.
@@ -167,6 +174,13 @@ local function holds_on(dispatcher, lookup, source, now)
   if answer.text ~= lookup.text and not lives_elsewhere then return false end
   note_checked(dispatcher, lookup, source, answer)
   return true
+end
+
+local function holds_on(dispatcher, lookup, source, now)
+  local function cached() return is_trusted(dispatcher, lookup, source, now) or nil end
+  return single_flight.run(dispatcher, lookup, source, cached, function()
+    return recheck(dispatcher, lookup, source)
+  end)
 end
 
 -- The units of a plan with several steps are not known yet, so one source stands for all.

@@ -6,7 +6,8 @@ local read_set = {}
 ---@class moonshard.ReadSet
 ---@field sources { source: string, nodes: table<moonshard.DataNode, true> }[]
 ---@field count integer how many statements read tables, at most
----@field locks? boolean a step locks rows one by one
+---@field finds_locks? boolean a step finds the rows to lock under the statement's snapshot
+---@field locks? boolean a step locks rows one by one, and needs their latest versions to find them
 ---@field in_place boolean SQL over spooled rows may also read tables of the server that runs it
 
 -- Sharded tables are always fetched. The others, and whatever a stored function reads, stay on their server.
@@ -42,10 +43,13 @@ local function visit(set, call, distributed, operator, seen)
   for _, scatter in ipairs(operator.scatters or {}) do
     for _, place in ipairs(targets.scattered(call, scatter)) do add_place(set, place) end
   end
-  if operator.kind == "modify" and distributed.joins_in_place then
+  if operator.kind == "modify" and (distributed.joins_in_place or operator.targets) then
     for _, place in ipairs(targets.scattered(call, operator.scatter)) do add_place(set, place) end
   end
-  set.locks = set.locks or operator.kind == "lock_rows"
+  if operator.kind == "lock_rows" then
+    set[(operator.skips or operator.by_version) and "locks" or "finds_locks"] = true
+  end
+  set.finds_locks = set.finds_locks or operator.scatters and operator.targets and true
   if not set.in_place then return end
   if operator.kind == "insert_select" then
     add_place(set, { source = operator.target.table.sources[1] })

@@ -23,6 +23,7 @@ local retries = {}
 ---@field avoided? table<string, true>|"all" the replicas to leave out
 ---@field unpushed_after? moonshard.Error the failure for which the plan is to push nothing down
 ---@field fetches_after? moonshard.Error the failure for which a write is to fetch ahead all that it reads
+---@field restricted_tries? integer how often the statement has had to find its rows under one snapshot first
 ---@field code_source? string the data source to read functions from
 ---@field nodes_differ? boolean a node has defaults or functions of its own
 ---@field has_replanned? boolean
@@ -123,7 +124,15 @@ local RETRIES = {
   { scope = "statement", times = 1,
     when = function(failure) return failure.may_be_torn end,
     prepare = function(attempt, failure)
-      attempt.fetches_after = failure
+      attempt.fetches_after, attempt.restricted_tries = failure, attempt.restricted_tries or 1
+      return true
+    end },
+
+  -- The nodes of an UPDATE, DELETE or FOR UPDATE may have found only some rows of another transaction.
+  { scope = "statement", times = MOVE_RETRIES,
+    when = function(failure) return failure.missed_rows end,
+    prepare = function(attempt)
+      attempt.restricted_tries = (attempt.restricted_tries or 0) + 1
       return true
     end },
 

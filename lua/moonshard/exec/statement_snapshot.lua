@@ -1,6 +1,6 @@
 -- The one snapshot that all the reads of a statement share, inside a READ COMMITTED transaction: the user's, or the one
 -- around a write such as INSERT ... SELECT. It shows the transaction's own writes up to that statement.
--- A statement that reads only once needs none. Nor does one that locks rows, since it sees their latest versions.
+-- A statement that reads only once needs none. One that locks rows uses it only to find them.
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
 local read_set = require "moonshard.exec.read_set"
@@ -67,10 +67,10 @@ end
 local function snapshot_for(call)
   local dispatcher = call.session.dispatcher
   local transaction, plan = dispatcher.transaction, dispatcher.options.plan
-  if not (transaction and plan) or plan.locks or transaction:keeps_snapshot() then return false end
+  if not (transaction and plan) or transaction:keeps_snapshot() then return false end
   if not dispatcher.pools.consistent_reads then return false end
   local reads = read_set.of(call, call.distributed, plan)
-  if reads.count < 2 or reads.locks then return false end
+  if reads.count < 2 or reads.locks or plan.locks and not reads.finds_locks then return false end
   return { dispatcher = dispatcher, transaction = transaction, in_place = reads.in_place,
     cursor_on = take(dispatcher, plan, reads) }
 end
@@ -112,10 +112,9 @@ function statement_snapshot.apply_in_place(snapshot, unit)
   return statement_snapshot.apply(snapshot and snapshot.in_place and snapshot, { unit })[1]
 end
 
----A write cannot run under the snapshot, so in `UPDATE a SET ... FROM b` each node reads b as it is by then. That is
----the same only if nothing has committed since. Otherwise this raises, and exec/retries.lua has b fetched ahead.
 ---@param snapshot moonshard.StatementSnapshot
-function statement_snapshot.check_current(snapshot)
+---@return boolean is_current nothing has committed on its servers since it was taken
+function statement_snapshot.is_current(snapshot)
   local units = {}
   for source, cursor in pairs(snapshot.cursor_on) do
     table.insert(units, { source = source, sql = CURRENT, snapshot = cursor })
@@ -123,22 +122,49 @@ function statement_snapshot.check_current(snapshot)
   end
   local answers = snapshot.dispatcher:run(units)
   for i = 1, #units, 2 do
-    if result.first_column(answers[i])[1] ~= result.first_column(answers[i + 1])[1] then
-      local failure = errors.new(errors.sqlstate.serialization_failure, NOT_CURRENT)
-      failure.may_be_torn = true
-      error(failure, 0)
-    end
+    if result.first_column(answers[i])[1] ~= result.first_column(answers[i + 1])[1] then return false end
   end
+  return true
+end
+
+---A write cannot run under the snapshot, so in `UPDATE a SET ... FROM b` each node reads b as it is by then. That is
+---the same only if nothing has committed since. Otherwise this raises, and exec/retries.lua has b fetched ahead.
+---@param snapshot moonshard.StatementSnapshot
+function statement_snapshot.check_current(snapshot)
+  if statement_snapshot.is_current(snapshot) then return end
+  local failure = errors.new(errors.sqlstate.serialization_failure, NOT_CURRENT)
+  failure.may_be_torn = true
+  error(failure, 0)
+end
+
+local function close(snapshot)
+  for source, cursor in pairs(snapshot.cursor_on) do
+    local branch = snapshot.transaction.branch_on[source]
+    if branch then cursor:close(branch.connection) end
+  end
+end
+
+---Runs queries under a new snapshot, which shows what the statement has written so far.
+---@param call moonshard.Execution in a transaction that has locked the queries' tables
+---@param units moonshard.SourceSql[]
+---@return moonshard.Cursor[] answers
+function statement_snapshot.read_afresh(call, units)
+  local dispatcher, sources, is_listed = call.session.dispatcher, {}, {}
+  for _, unit in ipairs(units) do
+    sources[#sources + 1] = not is_listed[unit.source] and { source = unit.source, nodes = {} } or nil
+    is_listed[unit.source] = true
+  end
+  local snapshot = { dispatcher = dispatcher, transaction = assert(dispatcher.transaction), in_place = false,
+    cursor_on = take(dispatcher, dispatcher.options.plan, { sources = sources }) }
+  local answers = dispatcher:run(statement_snapshot.apply(snapshot, units))
+  close(snapshot)
+  return answers
 end
 
 ---Call once the statement has opened all its reads. After a failure, the rollback does this.
 ---@param call moonshard.Execution
 function statement_snapshot.release(call)
-  local snapshot = call.state[statement_snapshot]
-  for source, cursor in pairs(snapshot and snapshot.cursor_on or {}) do
-    local branch = snapshot.transaction.branch_on[source]
-    if branch then cursor:close(branch.connection) end
-  end
+  if call.state[statement_snapshot] then close(call.state[statement_snapshot]) end
 end
 
 return statement_snapshot

@@ -14,6 +14,7 @@ local operator = {}
 ---Sends SQL to the shards. Its inputs are the Spools whose rows that SQL holds.
 ---@class moonshard.ScatterOperator: moonshard.Operator
 ---@field scatters moonshard.Scatter[] one, or one for each arm of a UNION ALL; all give the same columns
+---@field targets? moonshard.TargetRows of a plain FOR UPDATE
 ---@field reads_latest? boolean it serves FOR UPDATE or its kin, which want a row's latest version, not a snapshot's
 ---@field locks? boolean its SQL may wait for row locks, so the nodes take their turns as they do for a write
 

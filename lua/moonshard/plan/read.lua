@@ -27,6 +27,8 @@ end
 function read.plan_distributed(context)
   local plan = distributed.prepare(context)
   plan.operator = distributed.operator(context, context.statement.query)
+  local sender = plan.operator.inputs[1] --[[@as moonshard.ScatterOperator?]]
+  plan.finds_rows = sender and sender.targets and true
   return plan
 end
 

@@ -54,6 +54,7 @@
 ---@field operator moonshard.Operator the root
 ---@field writes_copies? boolean it writes a broadcast table
 ---@field reads_first? boolean a subquery or another table is fetched ahead
+---@field finds_rows? boolean it changes or locks the rows that it finds on several nodes: see exec/target_rows.lua
 ---@field joins_in_place? boolean it is a write whose nodes read other tables themselves
 ---@field hazards? boolean a part that runs ahead may fail where one PostgreSQL would not
 ---@field collations? boolean spooled columns may have collations of their own

@@ -43,6 +43,7 @@ local write = require "moonshard.exec.write"
 local statement = {}
 
 local NO_USES = {}
+local HAS_SUBSTATEMENTS = { modifying_cte = true, substatement = true, merge = true }
 local CODE_DIFFERS = 'the code of %s "%s" differs between the data sources: make it the same on all'
 local TABLE_DIFFERS = 'data source "%s": the columns or triggers of a table differ from those of its first node, '
   .. "or have changed during this transaction"
@@ -154,6 +155,7 @@ local function route_attempt(attempt)
     route.distributed = call.schema_cache.plans:variant(route.call, live_catalog, "lazy")
   end
   if attempt.fetches_after then fetch_all(route) end
+  route.call.restricted_tries = attempt.restricted_tries
   return route
 end
 
@@ -202,8 +204,8 @@ local function undoing(session, depth)
 end
 
 local function may_be_replanned(plan, whole)
-  return plan and (move_log.may_interfere(whole)
-    or plan.hazards or plan.joins_in_place or plan.operator.kind == "modifying_cte")
+  return plan and (move_log.may_interfere(whole) or plan.finds_rows
+    or plan.hazards or plan.joins_in_place or HAS_SUBSTATEMENTS[plan.operator.kind])
 end
 
 ---Runs a read or a write, with the checks that its tables are still as the plan assumes.

@@ -9,7 +9,8 @@
 --   check(ops, cluster, report)   judges its operations once all is quiet, and calls `report(kind, op, format, ...)`
 local workloads = {}
 
-workloads.NAMES = { "transfers", "ddl", "broadcast", "queue", "deadlocks", "moves", "unique", "lookup" }
+workloads.NAMES = { "transfers", "ddl", "broadcast", "queue", "deadlocks", "moves", "unique", "lookup",
+  "batches" }
 
 function workloads.load(names)
   local list = {}

@@ -82,6 +82,7 @@ end
 ---@param logical moonshard.Table the table that they write
 ---@param finds_rows? boolean they look for the rows to change or lock, and so could miss one that is moving
 ---@return moonshard.Cursor[] answers in the order of `units`
+---@return table<string, string>? before by source, its snapshot ahead of the units; nil if they can miss no row
 function rows.write(dispatcher, units, logical, finds_rows)
   if not units[2] then return dispatcher:run(units, true) end
   local sorted = order.sort(dispatcher.pools, table.move(units, 1, #units, 1, {}), function(unit)
@@ -97,7 +98,7 @@ function rows.write(dispatcher, units, logical, finds_rows)
     or send(dispatcher, sorted, nil, {})
   if watch then watch:check(answer_of) end
   for i, unit in ipairs(units) do answers[i] = answer_of[unit] end
-  return answers
+  return answers, watch and watch:snapshots(answer_of) or nil
 end
 
 return rows

@@ -45,8 +45,12 @@ local log_on = setmetatable({}, { __mode = "k" })
 ---@type table<moonshard.Table, true> the tables whose rows this process knows to have moved
 local has_moves = setmetatable({}, { __mode = "k" })
 
+-- A cursor can be read only once.
+local rows_read = setmetatable({}, { __mode = "k" })
+
 local function rows_of(answer)
-  return result.raw(answer).rows
+  rows_read[answer] = rows_read[answer] or result.raw(answer).rows
+  return rows_read[answer]
 end
 
 ---@param logical moonshard.Table
@@ -136,6 +140,14 @@ function Watch:surround(units)
     all[#all + 1] = last[unit.source] == i and self.after[unit.source] or nil
   end
   return all
+end
+
+---@param answer_of table<moonshard.SourceSql, moonshard.Cursor> for all that `surround` gave
+---@return table<string, string> snapshots by source, as they were before its units
+function Watch:snapshots(answer_of)
+  local snapshots = {}
+  for source, unit in pairs(self.before) do snapshots[source] = rows_of(answer_of[unit])[1][2] end
+  return snapshots
 end
 
 ---Raises 40001 if a row may have been missed.

@@ -1,6 +1,5 @@
 -- Modify: sends an UPDATE or DELETE to each node that may hold its rows.
-local row_locks = require "moonshard.exec.locks.rows"
-local statement_snapshot = require "moonshard.exec.statement_snapshot"
+local target_rows = require "moonshard.exec.target_rows"
 local targets = require "moonshard.route.targets"
 local write = require "moonshard.exec.write"
 
@@ -13,9 +12,7 @@ end
 
 local function send(operator, call, walker, places)
   walker.supply(call, operator)
-  local snapshot = call.distributed.joins_in_place and statement_snapshot.of(call)
-  local answers = row_locks.write(call.session.dispatcher, write.units(call, operator, places), operator.table, true)
-  if snapshot then statement_snapshot.check_current(snapshot) end
+  local answers = target_rows.run(call, operator.targets, places, write.units(call, operator, places), operator.table)
   return { write.combine(places, write.take_extra_columns(call, operator, answers), places[1].source) }
 end
 

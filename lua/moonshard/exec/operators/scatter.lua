@@ -1,27 +1,27 @@
 -- Scatter: sends SQL to each node that can have rows for it, and gives one cursor for each.
-local locked_rows = require "moonshard.exec.locks.rows"
 local lossless = require "moonshard.exec.lossless"
 local move_log = require "moonshard.exec.moves.log"
 local render = require "moonshard.route.render"
 local statement_snapshot = require "moonshard.exec.statement_snapshot"
+local target_rows = require "moonshard.exec.target_rows"
 local targets = require "moonshard.route.targets"
 
 local scatter = {}
 
 local function units_of(operator, call)
-  local units = {}
+  local units, places = {}, {}
   for _, each in ipairs(operator.scatters) do
     for _, place in ipairs(targets.scattered(call, each)) do
-      units[#units + 1] = render.unit(each.template, call, place)
+      units[#units + 1], places[#places + 1] = render.unit(each.template, call, place), place
     end
   end
-  return units
+  return units, places
 end
 
 ---@param operator moonshard.ScatterOperator
 function scatter.run(operator, call, walker, demand)
   walker.supply(call, operator)
-  local dispatcher, units = call.session.dispatcher, units_of(operator, call)
+  local dispatcher, units, places = call.session.dispatcher, units_of(operator, call)
   call.state[operator] = units[1]
   if not operator.reads_latest then statement_snapshot.apply(statement_snapshot.of(call), units) end
   if demand.exact and dispatcher.settings.inexact then
@@ -31,7 +31,11 @@ function scatter.run(operator, call, walker, demand)
     if check then check() end
     return answers
   end
-  if operator.locks then return locked_rows.write(dispatcher, units, operator.scatters[1].driver.table, true) end
+  if operator.locks then
+    local logical = operator.scatters[1].driver.table
+    if not units[2] then return dispatcher:run(units, true) end
+    return dispatcher:atomically(target_rows.run, call, operator.targets, places, units, logical)
+  end
   return demand.streams and dispatcher:stream(units) or dispatcher:run(units)
 end
 
@@ -40,7 +44,7 @@ function scatter.columns(operator, call)
 end
 
 function scatter.explain(operator, call, step)
-  step.label, step.units = "Scatter", units_of(operator, call)
+  step.label, step.units = "Scatter", (units_of(operator, call))
 end
 
 ---A data source for SQL that could run on any: if it can, one that the operator is about to use anyway.

@@ -9,6 +9,7 @@ local limit = require "moonshard.plan.distributed.limit"
 local operator = require "moonshard.plan.operator"
 local row_locks = require "moonshard.plan.distributed.row_locks"
 local scatter = require "moonshard.plan.distributed.scatter"
+local target_rows = require "moonshard.plan.distributed.target_rows"
 local template = require "moonshard.rewrite.template"
 
 local emit = {}
@@ -60,7 +61,11 @@ function EMIT.merge(context, node)
     label = scatters[1].driver.table.name,
   }
   local sender = rows.inputs[1] --[[@as moonshard.ScatterOperator]]
-  sender.reads_latest, sender.locks = query.node.lockingClause and true, node.waits_on_shards
+  sender.reads_latest = query.node.lockingClause and (not locker or locker.skips or locker.by_version) or nil
+  sender.locks = node.waits_on_shards
+  if sender.locks and not (top or node.order[1] or query.parent or scatters[2]) then
+    sender.targets = target_rows.of_select(context, query)
+  end
   if locker then
     locker.inputs, locker.scatter, locker.row_count = { rows }, scatters[1], top and top.row_count
     rows = locker

@@ -11,6 +11,7 @@ local placement = require "moonshard.topology.placement"
 local point = require "moonshard.plan.point"
 local scatter = require "moonshard.plan.distributed.scatter"
 local shard_key_check = require "moonshard.plan.dml.shard_key_check"
+local target_rows = require "moonshard.plan.distributed.target_rows"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 
@@ -19,6 +20,7 @@ local modify = {}
 ---@class moonshard.ModifyOperator: moonshard.Write
 ---@field scatter moonshard.Scatter
 ---@field reads_first? boolean other nodes are read before it
+---@field targets? moonshard.TargetRows
 
 local function check_defaults(query)
   local logical, relation = query.target.table, query.target.relation
@@ -132,6 +134,12 @@ function modify.plan_distributed(context)
   broadcast_check.wrap(builder)
   plan.joins_in_place = logical.kind ~= "broadcast" and nodes.tables[2] and true or nil
   plan.operator, plan.writes_copies = builder:finish(), logical.kind == "broadcast"
+  local ending = {}
+  for i, extra in ipairs(builder.write.extra_columns) do
+    ending[2 * i - 1], ending[2 * i] = extra.separator, extra.list
+  end
+  builder.write.targets = target_rows.plan(context, query, query.target, overrides, ending)
+  plan.finds_rows = builder.write.targets and true
   return plan
 end
 

@@ -174,12 +174,14 @@ describe("a unique key without the sharding column", function()
 
   it("waits for whoever is deleting or changing the row that has the value", function()
     create "email text UNIQUE"
+    assert(a:query "INSERT INTO sale (sale_id, customer_id) VALUES (9100, 4)")
     local delete, insert = "DELETE FROM customer WHERE id = 1", "INSERT INTO customer VALUES (2, 'a')"
     for _, case in ipairs {
       { delete, insert, "COMMIT", "2" },
       { delete, insert, "ROLLBACK", "23505" },
       { "UPDATE customer SET email = 'b' WHERE id = 1", insert, "COMMIT", "2" },
       { delete, "UPDATE customer SET email = 'a' WHERE id = 4", "COMMIT", "4" },
+      { delete, "UPDATE customer SET email = 'a' FROM sale WHERE customer_id = id AND sale_id = 9100", "COMMIT", "4" },
       { delete, insert, "INSERT INTO customer VALUES (6, 'a'); COMMIT", "23505" },
       { delete, insert .. " ON CONFLICT DO NOTHING", "COMMIT", "2" },
       { delete, insert .. " ON CONFLICT DO NOTHING", "ROLLBACK", "" },

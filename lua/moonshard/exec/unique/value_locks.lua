@@ -28,6 +28,18 @@ local function table_lock(key)
   return ("%d, pg_catalog.hashtext(%s)"):format(TABLE_LOCK, name)
 end
 
+-- By key and form of batch, since a cached plan is never written to.
+local each_sql = setmetatable({}, { __mode = "k" })
+
+local function lock_each(key, values)
+  local made = each_sql[key] or {}
+  if not made[values] then
+    local is_free = IS_FREE:format(table_lock(key), table_lock(key))
+    each_sql[key], made[values] = made, EACH:format(is_free, key.hash, values, is_free)
+  end
+  return made[values]
+end
+
 ---Counts values against a transaction's budget.
 ---@param transaction moonshard.Transaction
 ---@param count integer
@@ -44,12 +56,10 @@ end
 ---@param one_by_one boolean
 function value_locks.append(units, source, batch, one_by_one)
   local key, params, values = batch.key, batch.params, batch.values
-  local lock = table_lock(key)
   if one_by_one then
-    local is_free = IS_FREE:format(lock, lock)
-    local sql = EACH:format(is_free, key.hash, values, is_free)
-    units[#units + 1] = { source = source, sql = sql, params = params, is_stable = true }
+    units[#units + 1] = { source = source, sql = lock_each(key, values), params = params, is_stable = true }
   else
+    local lock = table_lock(key)
     units[#units + 1] = { source = source, sql = ("SELECT pg_catalog.pg_advisory_xact_lock(%s)"):format(lock) }
     units[#units + 1] = { source = source, sql = AWAIT_HOLDERS:format(key.hash, values), params = params }
   end

@@ -63,6 +63,7 @@ catalog.FIRST_USER_OID = 16384
 ---@field null_row? string from a server: a row of NULLs as `row_to_json` prints it
 ---@field stamp? string from a server: the columns' names, types and collations
 ---@field record_key? string names the comparison of its rule with the databases' records
+---@field needs_hint? string why it is refused without a source hint: it is in no rule, and on several sources
 ---@field checked_at? number when that was last known to hold
 ---@field replica_checked_at? number the same on a replica
 ---@field stamps? table<string, string> from a server: the values of the expressions in exec/catalog/stamps.lua

@@ -34,7 +34,7 @@ function Semaphore:wait(timeout)
 end
 
 function Semaphore:waiting()
-  return math.max(0, -self.raw:count())
+  return self.raw and math.max(0, -self.raw:count()) or 0
 end
 
 function Semaphore:post()

@@ -156,6 +156,37 @@ describe("a consistent read", function()
     end
   end)
 
+  it("waits in the process for a reader that is already at the gate", function()
+    transfer(0, 1)
+    assert.equal("400", column(w.session, TOTAL))
+    local rest, pools = commit_half(), w.session.dispatcher.pools
+    local first = host.spawn(column, w.session, TOTAL)
+    await_waiter("ds_1", "moonshard.gate_v1")
+    local pass = gate.of(pools:of "ds_1").pass
+    pass.awaited_until, opened[#opened + 1] = host.now() + 60, w.engine:session()
+    local second = host.spawn(column, opened[#opened], TOTAL)
+    while pass.followers:waiting() == 0 do host.sleep(0.005) end
+    run(rest, "COMMIT")
+    assert.same({ "400", "400" }, { outcome(first), outcome(second) })
+    assert.is_number(pass.released_at)
+  end)
+
+  it("has a writer make the gate while another host is halfway through making it", function()
+    transfer(0, 1)
+    w:on("ds_1", "DROP TABLE moonshard.gate_v1")
+    for _, pool in pairs(w.session.dispatcher.pools.named) do gate.forget(pool) end
+    local other, has_ended = connect("ds_1", "BEGIN", "CREATE SEQUENCE moonshard.gate_v1_commits_seq"), false
+    local write = host.spawn(function()
+      local answer = column(w.session, "UPDATE account SET balance = balance WHERE id IN (0, 1) RETURNING 1")
+      has_ended = true
+      return answer
+    end)
+    local blocked = ("SELECT FROM pg_stat_activity WHERE %d = ANY (pg_blocking_pids(pid))"):format(other:pid())
+    while not has_ended and w:on("ds_1", blocked).count == 0 do host.sleep(0.005) end
+    run(other, "ROLLBACK")
+    assert.equal("1 1", outcome(write))
+  end)
+
   it("keeps its snapshots through all the batches of a stream", function()
     local sql = "SELECT balance FROM account, generate_series(1, 3000) WHERE id <= (SELECT max(id) FROM account)"
     local total, count = 0, 0

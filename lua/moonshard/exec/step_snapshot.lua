@@ -33,7 +33,7 @@ function step_snapshot.queue_ending(leg, units, commits)
   end
   if tables[1] then snapshot.queue_rewrite_check(leg.connection, tables) end
   commits = commits and leg.opening ~= nil
-  if commits then leg.connection:queue("COMMIT") end
+  if commits then snapshot.queue_commit(leg.connection) end
   return (tables[1] and 1 or 0) + (commits and 1 or 0)
 end
 

@@ -7,6 +7,7 @@ local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
 local gate = require "moonshard.txn.gate"
+local gate_sharing = require "moonshard.txn.gate_sharing"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
 
@@ -26,7 +27,7 @@ local NOT_REWRITTEN = FAIL_IF:format([[EXISTS (SELECT FROM pg_catalog.pg_class W
   AND relfilenode IS DISTINCT FROM pg_catalog.pg_relation_filenode(oid))]])
 
 -- These statements have no columns, so no change of definitions can make them stale.
-local function queue_assertion(connection, sql, params)
+local function queue_prepared(connection, sql, params)
   local cache = not connection.needs_reset and connection.prepared
   local entry = cache and (cache:find(sql, 0) or cache:admit(sql, 0, ""))
   if entry then return connection:queue_prepared(entry, sql, params) end
@@ -34,8 +35,8 @@ local function queue_assertion(connection, sql, params)
 end
 
 local function queue_unchanged(connection, known, version)
-  if not known.table then return queue_assertion(connection, HAS_NO_GATE) end
-  queue_assertion(connection, FAIL_IF:format("(" .. gate.version_sql(known) .. ") <> $1::pg_catalog.int8"), { version })
+  if not known.table then return queue_prepared(connection, HAS_NO_GATE) end
+  queue_prepared(connection, FAIL_IF:format("(" .. gate.version_sql(known) .. ") <> $1::pg_catalog.int8"), { version })
 end
 
 local function note_version(host, known, reply)
@@ -45,9 +46,9 @@ local function note_version(host, known, reply)
 end
 
 -- A crash can set a sequence back, so a version holds only for connections that are older than its reading.
-local function is_quiet(known, connection)
-  return not known.table or known.read_at and known.read_at - known.changed_at >= QUIET_SECONDS
-    and connection.opened_at <= known.read_at
+local function is_quiet(known, connection, now)
+  return not known.table or known.read_at and connection.opened_at <= known.read_at
+    and (known.read_at - known.changed_at >= QUIET_SECONDS or gate_sharing.is_kept(known, now))
 end
 
 ---What is known of the gates when a snapshot is about to be taken.
@@ -64,8 +65,10 @@ local function survey(pools, branches)
   for _, branch in ipairs(branches) do
     if branch.pool == pools.named[branch.source] then self.gates[branch] = gate.locate(pools, branch) end
   end
+  local now = pools.host.now()
   for branch, known in pairs(self.gates) do
-    self.versions[branch], self.is_quiet = known.version, self.is_quiet and is_quiet(known, branch.connection) or false
+    self.versions[branch] = known.version
+    self.is_quiet = self.is_quiet and is_quiet(known, branch.connection, now) or false
   end
   return self
 end
@@ -91,10 +94,10 @@ end
 ---@return moonshard.Snapshot
 function snapshot.open(pools, branches, begin)
   local self = survey(pools, branches)
+  if not self.is_quiet and gate_sharing.follow(pools.host, self.gates) then self = survey(pools, branches) end
   if self.is_quiet then return self end
-  hold_gates(self, pools, branches, {
-    begin = begin, on_version = function(known, reply) note_version(pools.host, known, reply) end,
-  })
+  local start = { begin = begin, on_version = function(known, reply) note_version(pools.host, known, reply) end }
+  gate_sharing.lead(pools.host, self.gates, function() hold_gates(self, pools, branches, start) end)
   return self
 end
 
@@ -104,7 +107,7 @@ end
 ---@return integer queued
 function snapshot.queue_start(self, branch, begin)
   local connection, known = branch.connection, self.gates[branch]
-  connection:queue(self.held[branch] and gate.RELEASE[1] or begin)
+  queue_prepared(connection, self.held[branch] and gate.RELEASE[1] or begin)
   if self.held[branch] or not known then return 1 end
   queue_unchanged(connection, known, self.versions[branch])
   return 2
@@ -177,7 +180,13 @@ end
 function snapshot.queue_rewrite_check(connection, tables)
   local names = {}
   for i, name in ipairs(tables) do names[i] = quote.string(name) end
-  queue_assertion(connection, NOT_REWRITTEN:format(table.concat(names, ", ")))
+  queue_prepared(connection, NOT_REWRITTEN:format(table.concat(names, ", ")))
+end
+
+---Queues the end of a transaction that `queue_start` began.
+---@param connection moonshard.Connection
+function snapshot.queue_commit(connection)
+  queue_prepared(connection, "COMMIT")
 end
 
 ---@param failure any

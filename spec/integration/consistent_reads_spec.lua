@@ -158,13 +158,14 @@ describe("a consistent read", function()
 
   it("waits in the process for a reader that is already at the gate", function()
     transfer(0, 1)
-    assert.equal("400", column(w.session, TOTAL))
-    local rest, pools = commit_half(), w.session.dispatcher.pools
-    local first = host.spawn(column, w.session, TOTAL)
+    local session = new_session()
+    local other = opened[#opened]:session()
+    local rest = commit_half()
+    local first = host.spawn(column, session, TOTAL)
     await_waiter("ds_1", "moonshard.gate_v1")
-    local pass = gate.of(pools:of "ds_1").pass
-    pass.awaited_until, opened[#opened + 1] = host.now() + 60, w.engine:session()
-    local second = host.spawn(column, opened[#opened], TOTAL)
+    local pass = gate.of(session.dispatcher.pools:of "ds_1").pass
+    pass.awaited_until = host.now() + 60
+    local second = host.spawn(column, other, TOTAL)
     while pass.followers:waiting() == 0 do host.sleep(0.005) end
     run(rest, "COMMIT")
     assert.same({ "400", "400" }, { outcome(first), outcome(second) })

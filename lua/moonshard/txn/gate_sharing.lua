@@ -11,6 +11,10 @@ local SHORTEST_KEEP_SECONDS, LONGEST_KEEP_SECONDS = 0.001, 0.015
 local GRACE_SECONDS = 0.001
 -- A leader may be stuck at a source that the others do not need, or nginx may have ended its request.
 local PATIENCE_SECONDS = 0.05
+local SUSPENSION_SECONDS = 0.05
+
+---@type table<moonshard.Pools, number>
+local suspended_until = setmetatable({}, { __mode = "k" })
 
 ---@class moonshard.GatePass
 ---@field followers moonshard.Semaphore
@@ -41,12 +45,20 @@ function gate_sharing.follow(host, gates)
   return true
 end
 
+---Has every reader lock for itself for a while, so that one whose assertion has failed does not fail again.
+---@param pools moonshard.Pools
+function gate_sharing.suspend(pools)
+  suspended_until[pools] = pools.host.now() + SUSPENSION_SECONDS
+end
+
 ---Calls `hold` as the leader, and then keeps the gates for a moment if it has followers.
----@param host moonshard.Host
+---@param pools moonshard.Pools
 ---@param gates table<any, moonshard.Gate>
 ---@param hold fun() locks the gates and notes their versions
-function gate_sharing.lead(host, gates, hold)
+function gate_sharing.lead(pools, gates, hold)
+  local host = pools.host
   local started, previous = host.now(), nil
+  if started < (suspended_until[pools] or started) then return hold() end
   ---@type moonshard.GatePass
   local pass = { followers = host.semaphore(0), awaited_until = started + PATIENCE_SECONDS }
   for _, known in pairs(gates) do previous, known.pass = known.pass, pass end

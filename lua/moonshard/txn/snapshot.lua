@@ -97,7 +97,7 @@ function snapshot.open(pools, branches, begin)
   if not self.is_quiet and gate_sharing.follow(pools.host, self.gates) then self = survey(pools, branches) end
   if self.is_quiet then return self end
   local start = { begin = begin, on_version = function(known, reply) note_version(pools.host, known, reply) end }
-  gate_sharing.lead(pools.host, self.gates, function() hold_gates(self, pools, branches, start) end)
+  gate_sharing.lead(pools, self.gates, function() hold_gates(self, pools, branches, start) end)
   return self
 end
 
@@ -203,6 +203,7 @@ end
 ---@param pools moonshard.Pools
 function snapshot.distrust(pools)
   for _, pool in pairs(pools.named) do gate.forget(pool) end
+  gate_sharing.suspend(pools)
 end
 
 ---@param failure any

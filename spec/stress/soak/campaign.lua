@@ -13,8 +13,8 @@ local HEAP_SLACK_KB, RESIDENT_SLACK_KB = 1024, 16 * 1024
 local MOST_PERIODS = 4
 local PROPS = "props: {statement-timeout-milliseconds: 1000}\n"
 
--- What a shard's restart or a loaded machine may cause. 40001 is a consistent snapshot that could not be kept.
-local EXCUSED = { "08001", "08006", "08007", "40001", "57P01", "57P03", "57014" }
+-- What a shard's restart or a loaded machine may cause.
+local EXCUSED = { "08001", "08006", "08007", "57P01", "57P03", "57014" }
 for _, sqlstate in ipairs(EXCUSED) do EXCUSED[sqlstate] = true end
 
 local LOCATION = [[

@@ -145,6 +145,19 @@ describe("a changed sharding key", function()
     same("DROP TRIGGER g ON sale", "DROP TRIGGER h ON parcel", unpack(CONTENTS))
   end)
 
+  it("takes along children whose foreign key is neither deferred nor cascading", function()
+    same("ALTER TABLE card ADD CONSTRAINT plain FOREIGN KEY (account_no) REFERENCES account (no)",
+      "UPDATE account SET buyer = 4 WHERE buyer = 1", "ALTER TABLE card DROP CONSTRAINT plain", unpack(CONTENTS))
+  end)
+
+  it("sends a new parent row where its trigger's key belongs, and still checks its unique keys", function()
+    same("CREATE TRIGGER g BEFORE INSERT ON sale FOR EACH ROW EXECUTE FUNCTION bump()",
+      "INSERT INTO sale VALUES (5, 1), (6, 2), (7, 1) RETURNING id, buyer", "INSERT INTO sale VALUES (8, 3)",
+      "INSERT INTO shipment VALUES (8, 5, 'e'), (9, 8, 'f')")
+    assert.same("23505", select(3, w:same "INSERT INTO sale VALUES (1, 1)"))
+    same("DROP TRIGGER g ON sale", "SELECT id FROM sale WHERE buyer = 2", unpack(CONTENTS))
+  end)
+
   it("is refused where children or a foreign key could not be kept", function()
     same "INSERT INTO shipment VALUES (5, 3, 'a')"
     refused("UPDATE sale SET buyer = 2 WHERE id = 1", "parents on two data sources")

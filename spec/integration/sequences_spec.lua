@@ -56,6 +56,14 @@ describe("a sequence", function()
     assert.same("41", value "INSERT INTO far (n) VALUES (1) RETURNING no")
   end)
 
+  it("is drawn from in PostgreSQL's order when several columns share it", function()
+    same("CREATE SEQUENCE ids",
+      "CREATE TABLE account (a int DEFAULT nextval('ids'), b int DEFAULT nextval('ids'), c int DEFAULT nextval('ids'), "
+        .. "tenant int)",
+      "INSERT INTO account (c, b, tenant) VALUES (DEFAULT, DEFAULT, 1), (DEFAULT, DEFAULT, 2) RETURNING *",
+      "INSERT INTO account (c, b, tenant) VALUES (DEFAULT, DEFAULT, 1) RETURNING *")
+  end)
+
   for name, column in pairs { account = "bigserial PRIMARY KEY", spread = "int GENERATED ALWAYS AS IDENTITY UNIQUE" } do
     it("numbers the rows that " .. name .. " has when it gets a column", function()
       for _, sql in ipairs {

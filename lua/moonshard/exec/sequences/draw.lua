@@ -10,11 +10,16 @@ local rows = require "moonshard.route.rows"
 
 local draw = {}
 
+local function by_turn(a, b)
+  return a.turn < b.turn
+end
+
 -- The cells that need a value, in the order in which PostgreSQL would draw them.
 local function wanted_cells(call, insert, draws)
-  local cells = {}
-  for i = 0, rows.count(call, insert) - 1 do
-    for _, column in ipairs(draws) do
+  local cells, count, columns = {}, rows.count(call, insert), table.move(draws, 1, #draws, 1, {})
+  if count > 1 then table.sort(columns, by_turn) end
+  for i = 0, count - 1 do
+    for _, column in ipairs(columns) do
       local takes_default = column.by_default
         and (not column.cell or column.ignores_cell or keys.is_default(call, insert.rows, i, column.cell))
       if takes_default or column.named[i] then

@@ -15,6 +15,7 @@ local GENERATED_ALWAYS = "428C9"
 ---@field cell? integer nil when the statement leaves the column out
 ---@field by_default boolean its default draws, in the rows that give no value
 ---@field ignores_cell boolean OVERRIDING USER VALUE makes every row take the default
+---@field turn integer its place in the order in which PostgreSQL evaluates a row of a VALUES list of several
 ---@field named table<integer, string> by row, from 0: the sequence of a cell that says nextval('name')
 
 ---@class moonshard.Draws
@@ -80,13 +81,16 @@ function draws.plan(context, insert)
   local relation = query.target.relation
   if not relation then return nil end
   local list, has_identity = { relation = relation, schema = query.target.node.schemaname }, false
-  for _, definition in ipairs(relation.columns) do
+  for position, definition in ipairs(relation.columns) do
     ---@type integer?
     local cell = insert.cell_of[definition.name]
     if cell and query.node.cols and query.node.cols[cell].indirection then cell = nil end
     local draw = { name = definition.name, cell = cell, named = named_in(view, query, cell),
       by_default = insert.drawn[definition.name] or false,
       ignores_cell = definition.identity and query.node.override == "OVERRIDING_USER_VALUE" }
+    -- The list's cells come first, and then the defaults that stand outside it.
+    local is_in_list = not (draw.ignores_cell or definition.always and query.node.override ~= "OVERRIDING_SYSTEM_VALUE")
+    draw.turn = is_in_list and cell or #relation.columns + position
     if draw.by_default or next(draw.named) then list[#list + 1] = draw end
     has_identity = has_identity or draw.by_default and definition.identity
   end

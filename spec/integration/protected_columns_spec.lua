@@ -256,7 +256,7 @@ describe("masked and encrypted columns", function()
   it("are not shown by the engine's own refusals", function()
     run(right, "CREATE FUNCTION odd() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.id := 98765; RETURN NEW; END'",
       "CREATE TRIGGER odd BEFORE INSERT ON badge FOR EACH ROW EXECUTE FUNCTION odd()")
-    local _, message = right:query "INSERT INTO badge VALUES (2)"
+    local _, message = right:query "INSERT INTO badge VALUES (2) ON CONFLICT DO NOTHING"
     assert.matches("badge.id to %[hidden", message)
   end)
 

@@ -54,6 +54,14 @@ describe("a table that another process changes", function()
     assert.equal("007 01", column(other:session(), "SELECT * FROM word WHERE word IN ('007', '01') ORDER BY 1"))
   end)
 
+  it("fails a prepared check every time, for as long as one node differs", function()
+    local update = "UPDATE customer SET name = 'a' WHERE id = 1"
+    for _ = 1, 8 do assert.equal("", column(w.session, update)) end
+    w:on("ds_1", "CREATE TRIGGER own BEFORE UPDATE ON customer_1 FOR EACH ROW "
+      .. "EXECUTE FUNCTION suppress_redundant_updates_trigger()")
+    for _ = 1, 8 do assert.equal("40001", column(w.session, update)) end
+  end)
+
   it("takes a new column in an INSERT", function()
     w.steps "INSERT INTO customer (id, age) VALUES (4, 1)"
     change "ALTER TABLE customer ADD age int"

@@ -146,7 +146,8 @@ end
 function target_rows.of_select(context, query)
   local item, found = query.from[1], layout.clauses(context.statement, query)
   if found.scattered or not found.select or not item or item.kind ~= "table" or query.from[2] then return nil end
-  return not query.properties.returns_sets and target_rows.plan(context, query, item, {}, {}) or nil
+  if query.properties.returns_sets or item.node.alias and item.node.alias.colnames then return nil end
+  return target_rows.plan(context, query, item, {}, {})
 end
 
 return target_rows

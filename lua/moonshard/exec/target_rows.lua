@@ -102,6 +102,16 @@ local function run_restricted(call, targets, places, tries)
   return answers
 end
 
+---The statement's snapshot, if `run` will use it. Call this ahead of a savepoint that may undo `run`, since rolling
+---back would drop a snapshot that was taken after it.
+---@param call moonshard.Execution
+---@return moonshard.StatementSnapshot|false
+function target_rows.snapshot(call)
+  local plan = call.distributed
+  local is_used = plan.joins_in_place or plan.finds_rows and (plan.reads_first or (call.whole or call).restricted_tries)
+  return is_used and statement_snapshot.of(call) or false
+end
+
 ---Runs the units of a statement that changes or locks the rows that it finds. It needs a transaction.
 ---@param call moonshard.Execution
 ---@param targets moonshard.TargetRows?
@@ -112,7 +122,7 @@ end
 function target_rows.run(call, targets, places, units, logical)
   local dispatcher, plan = call.session.dispatcher, call.distributed
   local tries = (call.whole or call).restricted_tries
-  local snapshot = (plan.joins_in_place or targets and (plan.reads_first or tries)) and statement_snapshot.of(call)
+  local snapshot = target_rows.snapshot(call)
   if targets and tries and snapshot and not plan.joins_in_place
     and select(2, survey(dispatcher, targets, places)) then
     return run_restricted(call, targets, places, tries)

@@ -5,7 +5,7 @@ local deferred = require "moonshard.exec.unique.deferred"
 local deleters = require "moonshard.exec.unique.deleters"
 local placement = require "moonshard.topology.placement"
 local row_nodes = require "moonshard.route.row_nodes"
-local statement_snapshot = require "moonshard.exec.statement_snapshot"
+local target_rows = require "moonshard.exec.target_rows"
 local unique_keys = require "moonshard.plan.dml.unique_keys"
 local write = require "moonshard.exec.write"
 
@@ -84,7 +84,7 @@ end
 ---@param operator moonshard.UniqueCheck
 function unique_check.run(operator, call, walker)
   -- The write may be undone and run again, which would close a snapshot that it had taken itself.
-  if call.distributed.joins_in_place then statement_snapshot.of(call) end
+  target_rows.snapshot(call)
   return deleters.outlast(call.session.dispatcher, function() return write_and_check(operator, call, walker) end)
 end
 

@@ -116,7 +116,7 @@ function Live:get(schema, name)
   end
   return single_flight.run(self.dispatcher, self.store, quote.qualified(schema, name), cached, function()
     return load_relation(self, schema, name)
-  end)
+  end) or false
 end
 
 ---@param schema string|nil

@@ -2,11 +2,11 @@
 --
 -- A server admits readers and writers in the order in which they came. With commits at full speed, each read would wait
 -- for a whole commit. So only one reader, the leader, queues on the servers, and later ones wait for it here. If any
--- do, it keeps the gates for as long as it waited. The versions cannot move meanwhile, so the others read without
+-- do, it keeps the gates for about as long as it waited. The versions cannot move meanwhile, so the others read without
 -- locks, again and again. Only speed depends on this: they still assert the versions (txn/snapshot.lua).
 local gate_sharing = {}
 
-local SHORTEST_KEEP_SECONDS, LONGEST_KEEP_SECONDS = 0.001, 0.015
+local KEEP_PER_WAIT, SHORTEST_KEEP_SECONDS, LONGEST_KEEP_SECONDS = 1.25, 0.001, 0.015
 -- For the reads that were sent last to reach their servers before a writer does.
 local GRACE_SECONDS = 0.001
 -- A leader may be stuck at a source that the others do not need, or nginx may have ended its request.
@@ -66,7 +66,7 @@ function gate_sharing.lead(pools, gates, hold)
   local now, followers = host.now(), pass.followers:waiting()
   -- Time spent behind the previous leader was not the writers'.
   local waited = now - math.max(started, previous and previous.released_at or started)
-  local seconds = math.max(SHORTEST_KEEP_SECONDS, math.min(waited, LONGEST_KEEP_SECONDS))
+  local seconds = math.max(SHORTEST_KEEP_SECONDS, math.min(KEEP_PER_WAIT * waited, LONGEST_KEEP_SECONDS))
   pass.awaited_until, pass.kept_until = now, ok and followers > 0 and now + seconds or nil
   for _ = 1, followers do pass.followers:post() end
   if not ok then error(failure, 0) end

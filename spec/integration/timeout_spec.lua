@@ -120,6 +120,8 @@ describe("a statement", function()
   end)
 
   it("on a stalled server costs that one connection", function()
+    -- A healthy server ends a reader that sits in its commit gate, on purpose. consistent_reads_spec covers that.
+    w.engine.pools.consistent_reads = false
     local healthy = backend(1)
     assert(session:query "SELECT * FROM t")
     stall(0)

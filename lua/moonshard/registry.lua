@@ -1,5 +1,6 @@
 -- Holds the registered plugins, orders them and makes their instances.
 local errors = require "moonshard.util.errors"
+local map = require("moonshard.util.collections").map
 local plugin_errors = require "moonshard.util.plugin_errors"
 local props = require "moonshard.util.props"
 local suggest = require "moonshard.util.suggest"
@@ -124,9 +125,7 @@ local function new_registry()
   ---@param kind string
   ---@return string[] names in order of registration
   function self.names(kind)
-    local names = {}
-    for i, plugin in ipairs(shelf_of(kind).list) do names[i] = plugin.name end
-    return names
+    return map(shelf_of(kind).list, function(plugin) return plugin.name end)
   end
 
   ---Orders by `before` and `after`, else by registration. A name that is not registered constrains nothing.
@@ -189,8 +188,7 @@ function registry.instantiate(plugin, given, ...)
   local values, problems = registry.check_props(plugin, given)
   local title = registry.title(plugin)
   if #problems > 0 then
-    local messages = {}
-    for i, problem in ipairs(problems) do messages[i] = problem.message end
+    local messages = map(problems, function(problem) return problem.message end)
     errors.raise("bad_rules", "%s: %s", title, table.concat(messages, "; "))
   end
   if not plugin.new then return plugin end

@@ -3,6 +3,7 @@ local change = require "moonshard.exec.record.change"
 local compare = require "moonshard.exec.record.compare"
 local control_connection = require "moonshard.pg.control_connection"
 local errors = require "moonshard.util.errors"
+local filter = require("moonshard.util.collections").filter
 local records = require "moonshard.admin.records"
 local source_state = require "moonshard.exec.record.source_state"
 local store = require "moonshard.exec.record.store"
@@ -78,10 +79,8 @@ local function key_types_of(adoptions, parent)
 end
 
 local function count_faults(engine, each, report)
-  local faults = 0
   verify.verify(engine, each.logical, report, each.schema)
-  for _, kind in ipairs(report:kinds_found()) do faults = faults + (HARMLESS[kind] and 0 or 1) end
-  return faults
+  return #filter(report:kinds_found(), function(kind) return not HARMLESS[kind] end)
 end
 
 local function changes_rule(comparison)

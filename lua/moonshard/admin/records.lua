@@ -1,4 +1,5 @@
 -- Lists the tables whose records `check --connect` and `adopt` look at.
+local any = require("moonshard.util.collections").any
 local index_of = require("moonshard.util.collections").index_of
 local store = require "moonshard.exec.record.store"
 
@@ -24,11 +25,9 @@ end
 
 -- Two applications may share a database. A table is ours if it was ever declared together with one of ours.
 local function is_foreign(stored, own)
-  for _, each in ipairs(own) do
-    if index_of(stored.record.declared_with, each.name) then return false end
-    if index_of(each.record.declared_with, stored.name) then return false end
-  end
-  return own[1] ~= nil
+  return own[1] ~= nil and not any(own, function(each)
+    return index_of(stored.record.declared_with, each.name) or index_of(each.record.declared_with, stored.name)
+  end)
 end
 
 ---@param rules moonshard.Rules

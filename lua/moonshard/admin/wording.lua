@@ -1,6 +1,7 @@
 -- How the commands name tables, nodes, strategies and keys.
 local canonical = require "moonshard.key.canonical"
 local key_text = require("moonshard.key").text
+local map = require("moonshard.util.collections").map
 local quote = require "moonshard.sql.quote"
 
 local wording = {}
@@ -28,9 +29,7 @@ end
 ---@param list moonshard.DataNode[]
 ---@return string[]
 function wording.nodes(list)
-  local names = {}
-  for i, node in ipairs(list) do names[i] = wording.node(node) end
-  return names
+  return map(list, wording.node)
 end
 
 ---@param names string[]

@@ -1,17 +1,10 @@
 -- Shows a table as statements name it, when a decorator stores some of its columns under other names.
 --   stored (id, card_cipher, card_lookup)  ->  logical (id, card)
+local map = require("moonshard.util.collections").map
 
 ---@class moonshard.LogicalColumn
 ---@field name string
 ---@field stored { column: string }[] the columns that hold it. It takes the place and the type of the first.
-
-local function logical_names(list, logical_of)
-  local names = {}
-  for i, name in ipairs(list) do
-    names[i] = logical_of[name] or name
-  end
-  return names
-end
 
 ---@param columns moonshard.LogicalColumn[]
 ---@param relation moonshard.Relation
@@ -33,6 +26,7 @@ return function(columns, relation)
     end
   end
   logical.stored_key = relation.primary_key
-  logical.primary_key = relation.primary_key and logical_names(relation.primary_key, logical_of)
+  logical.primary_key = relation.primary_key
+    and map(relation.primary_key, function(name) return logical_of[name] or name end)
   return logical
 end

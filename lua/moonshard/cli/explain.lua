@@ -49,8 +49,7 @@ function command.run(options)
   local sql = options.sql
   if sql == "-" then sql, problem = terminal.read "-" end
   if not sql then return nil, problem end
-  local ok, account = pcall(require "moonshard.cli.explain.account", engine, call_of(sql, options))
-  if not ok and not errors.is(account) then error(account, 0) end
+  local ok, account = errors.try(require "moonshard.cli.explain.account", engine, call_of(sql, options))
   if not ok then return nil, terminal.failure(account, sql) end
   print(require(options.json and "moonshard.cli.json_text" or "moonshard.cli.explain.text")(account, sql))
   return true

@@ -1,4 +1,6 @@
 -- `moonshard recover`: ends the prepared transactions that interrupted commits left behind.
+local sandbox = require "moonshard.cli.sandbox"
+
 local command = { name = "recover" }
 
 ---@param parser table
@@ -14,10 +16,7 @@ end
 ---@return boolean? ok
 ---@return string? message
 function command.run(options)
-  local engine, problems = require("moonshard").load(options.rules)
-  if not engine then return nil, problems end
-  local report, message = engine:recover()
-  engine:close()
+  local report, message = sandbox.with_engine(options, function(engine) return engine:recover() end)
   if not report then return nil, message end
   print(("committed %d, rolled back %d, pending %d, foreign %d, decision rows deleted %d"):format(
     report.committed, report.rolled_back, report.pending, report.foreign, report.cleaned))

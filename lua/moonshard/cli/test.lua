@@ -1,4 +1,7 @@
 -- `moonshard test`: holds the rules to the routes, SQL and errors that test files expect.
+local any = require("moonshard.util.collections").any
+local index_of = require("moonshard.util.collections").index_of
+
 local command = { name = "test" }
 
 ---@param parser table
@@ -28,9 +31,7 @@ end
 ---@param options { files: string[], update?: boolean }
 ---@return string?
 function command.misuse(options)
-  for _, path in ipairs(options.update and options.files or {}) do
-    if path == "-" then return "--update cannot rewrite standard input" end
-  end
+  if options.update and index_of(options.files, "-") then return "--update cannot rewrite standard input" end
 end
 
 ---@param options { rules: string, files: string[], format: string, update?: boolean, sandbox?: boolean }
@@ -38,10 +39,7 @@ end
 function command.run(options)
   local outcomes = require("moonshard.cli.test.runner").run(options)
   require("moonshard.cli.test.formats")[options.format](outcomes)
-  for _, outcome in ipairs(outcomes) do
-    if outcome.faults[1] then return false end
-  end
-  return true
+  return not any(outcomes, function(outcome) return outcome.faults[1] end)
 end
 
 return command

@@ -9,9 +9,8 @@ local width = require "moonshard.compat.groovy.width"
 local groovy = {}
 
 local function explaining(text, run, ...)
-  local ok, result = pcall(run, ...)
+  local ok, result = errors.try(run, ...)
   if ok then return result end
-  if not errors.is(result) then error(result, 0) end
   errors.raise("bad_rules", "in `%s`: %s", text, result.message)
 end
 

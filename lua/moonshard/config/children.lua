@@ -1,5 +1,5 @@
 -- The childTables key: tables whose rows lie on the data source of their parent row.
-local copy = require("moonshard.util.collections").copy
+local collections = require "moonshard.util.collections"
 local form = require "moonshard.config.form"
 local layout = require "moonshard.topology.layout"
 local names = require "moonshard.topology.names"
@@ -35,7 +35,7 @@ end
 -- A parent with only a table strategy, where each physical name is on one source: ds_0.t_0, ds_1.t_1.
 -- The child's database strategy picks the parent's table, and answers with the source that has it.
 local function through_table_names(parent)
-  local within, derived = parent.table, copy(parent.table)
+  local within, derived = parent.table, collections.copy(parent.table)
   derived.targets = parent.sources
   local function source_of(name)
     return name and parent.nodes_named[name][1].source
@@ -51,8 +51,7 @@ local function through_table_names(parent)
   function derived.range(low, high, type_name)
     local spanned = within.range(low, high, type_name)
     if not spanned then return nil end
-    local nodes = {}
-    for i, name in ipairs(spanned) do nodes[i] = parent.nodes_named[name][1] end
+    local nodes = collections.map(spanned, function(name) return parent.nodes_named[name][1] end)
     return layout.distinct(nodes, "source")
   end
   return derived
@@ -61,7 +60,7 @@ end
 local function derived_strategy(parent, parent_key, join_key)
   local key = (parent.database or parent.table) and placement.of(parent).source_key
   if not key or key.columns[2] or key.columns[1] ~= parent_key then return nil end
-  local derived = parent.database and copy(parent.database) or through_table_names(parent)
+  local derived = parent.database and collections.copy(parent.database) or through_table_names(parent)
   derived.columns, derived.signature = { join_key }, key.signature
   return derived
 end

@@ -1,6 +1,7 @@
 -- Describes what a part of a rules file may hold, and reads YAML nodes by that description.
 local environment = require "moonshard.config.environment"
 local props = require "moonshard.util.props"
+local sorted_keys = require("moonshard.util.collections").sorted_keys
 local suggest = require "moonshard.util.suggest"
 
 local form = {}
@@ -106,9 +107,7 @@ end
 ---@param other? fun(key: string, node: moonshard.YamlNode, is_near: boolean): moonshard.Form|nil for any other key
 ---@return moonshard.Form
 function form.record(fields, other)
-  local names = {}
-  for name in pairs(fields) do names[#names + 1] = name end
-  table.sort(names)
+  local names = sorted_keys(fields)
 
   local function read(node, report, path, line)
     local entries = children(node, "entries", report, path, line)

@@ -1,5 +1,6 @@
 -- The file's `props`: the bounds on statements that span nodes. The rest tune Java and the proxy, and move no row.
 local props = require "moonshard.util.props"
+local sorted_keys = require("moonshard.util.collections").sorted_keys
 local suggest = require "moonshard.util.suggest"
 
 local limits = {}
@@ -60,9 +61,7 @@ local SETTINGS = {
   ["slow-statement-milliseconds"] = { field = "slow_statement", read = milliseconds },
   ["statement-timeout-milliseconds"] = { field = "statement_timeout", read = milliseconds, default = 0 },
 }
-local NAMES = {}
-for name in pairs(SETTINGS) do NAMES[#NAMES + 1] = name end
-table.sort(NAMES)
+local NAMES = sorted_keys(SETTINGS)
 
 ---@return moonshard.Limits
 function limits.defaults()

@@ -1,4 +1,5 @@
 -- Works out where a sharded table's physical tables are, from actualDataNodes or for an auto table.
+local all = require("moonshard.util.collections").all
 local groovy = require "moonshard.compat.groovy"
 local layout = require "moonshard.topology.layout"
 local names = require "moonshard.topology.names"
@@ -72,9 +73,7 @@ end
 function nodes.dealt(name, record, definition, rules, report)
   local line, sources = record.lines.actualDataSources or record.line, rules.source_names
   if record.actualDataSources then sources = expand(record, "actualDataSources", report) or {} end
-  for _, source in ipairs(sources) do
-    if not rules:check_source(source, line, report) then return nil end
-  end
+  if not all(sources, function(source) return rules:check_source(source, line, report) end) then return nil end
   local count = definition and #sources > 0 and table_count(definition, record.line, report)
   if not (count and rules:reserve_nodes(count, line, report)) then return nil end
   local places = {}

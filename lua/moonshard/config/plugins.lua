@@ -1,4 +1,5 @@
 -- The `plugins` list: loads its modules into the file's own registry, and fixes the decorators and generators.
+local collections = require "moonshard.util.collections"
 local form = require "moonshard.config.form"
 local paths = require "moonshard.config.paths"
 local registry = require "moonshard.registry"
@@ -108,18 +109,14 @@ local function instantiate(plugin, given)
 end
 
 local function comes_after_sharding(plugin)
-  for _, name in ipairs(registry.as_list(plugin.after)) do
-    if name:lower() == "sharding" then return true end
-  end
-  return false
+  return collections.any(registry.as_list(plugin.after), function(name) return name:lower() == "sharding" end)
 end
 
 -- Generators that stand alone share one pass, as those of one decorator do.
 local function add_pass(decorators, position, generators)
   if not generators[1] then return end
-  local names = {}
-  for i, generator in ipairs(generators) do names[i] = generator.name end
-  table.insert(decorators, position, { kind = "decorator", name = table.concat(names, ", "), generators = generators })
+  local name = table.concat(collections.map(generators, function(generator) return generator.name end), ", ")
+  table.insert(decorators, position, { kind = "decorator", name = name, generators = generators })
 end
 
 local function ordered_rewriters(scope)

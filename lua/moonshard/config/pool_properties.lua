@@ -1,5 +1,6 @@
 -- The keys beside a data source's URL that belong to a Java pool or driver. Most are ignored, but never one that asks
 -- for TLS or chooses a schema: that is either honoured like the URL's parameter, or stops the load.
+local any = require("moonshard.util.collections").any
 local form = require "moonshard.config.form"
 local quote = require "moonshard.sql.quote"
 
@@ -24,10 +25,7 @@ local function plain(key)
 end
 
 local function is_weighty(key)
-  for _, pattern in ipairs(WEIGHTY) do
-    if key:find(pattern) then return true end
-  end
-  return false
+  return any(WEIGHTY, function(pattern) return key:find(pattern) end)
 end
 
 local function take(found, entry, report, path)

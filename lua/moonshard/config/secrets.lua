@@ -1,10 +1,10 @@
 -- Finds slips in how passwords and keys are written, before any message could repeat a piece of one.
+local collections = require "moonshard.util.collections"
 local tree = require "moonshard.compat.dialects.tree"
-local word_set = require("moonshard.util.collections").word_set
 
 local secrets = {}
 
-local BOOLEANS = word_set "yes Yes YES no No NO on On ON off Off OFF True TRUE False FALSE"
+local BOOLEANS = collections.word_set "yes Yes YES no No NO on On ON off Off OFF True TRUE False FALSE"
 
 -- Unquoted values that Java's YAML reader converts and then prints differently: 010 becomes 8, and 1.50 becomes 1.5.
 local RETYPED = {
@@ -22,10 +22,7 @@ end
 
 local function is_retyped(node)
   if not node.plain or node.tag then return false end
-  for _, pattern in ipairs(RETYPED) do
-    if node.text:find(pattern) then return true end
-  end
-  return BOOLEANS[node.text]
+  return BOOLEANS[node.text] or collections.any(RETYPED, function(pattern) return node.text:find(pattern) end)
 end
 
 ---@param node moonshard.YamlNode
@@ -33,8 +30,7 @@ end
 ---@return moonshard.YamlNode checked without the keys that are pieces of a secret
 function secrets.check(node, report)
   if node.items then
-    local items = {}
-    for i, item in ipairs(node.items) do items[i] = secrets.check(item, report) end
+    local items = collections.map(node.items, function(item) return secrets.check(item, report) end)
     return setmetatable({ items = items }, { __index = node }) --[[@as moonshard.YamlNode]]
   end
   local last_secret

@@ -1,5 +1,6 @@
 -- The dataSources section, in the proxy's form and the JDBC form.
 local form = require "moonshard.config.form"
+local index_of = require("moonshard.util.collections").index_of
 local pool_properties = require "moonshard.config.pool_properties"
 local props = require "moonshard.util.props"
 local suggest = require "moonshard.util.suggest"
@@ -31,8 +32,6 @@ local ADDRESS_PARAMETERS = { host = "host", port = "port", dbname = "database", 
 local CONNECTION_PARAMETERS = {
   "ApplicationName", "application_name", "currentSchema", "options", "ssl", "sslmode", "sslrootcert", "useSSL",
 }
-local IS_CONNECTION_PARAMETER = {}
-for _, name in ipairs(CONNECTION_PARAMETERS) do IS_CONNECTION_PARAMETER[name] = true end
 local JAVA_PARAMETERS = form.add({}, form.ignored, [[
   allowEncodingChanges allowMultiQueries assumeMinServerVersion autoReconnect binaryTransfer binaryTransferDisable
   binaryTransferEnable cancelSignalTimeout characterEncoding charSet databaseMetadataCacheFields defaultRowFetchSize
@@ -140,7 +139,7 @@ local function apply_parameter(parameter, parts, source, complain)
     if complaint then return complain(("has a %s that %s"):format(name, complaint)) end
     source.prepared = source.prepared or {}
     source.prepared[setting.field] = limit * setting.unit
-  elseif IS_CONNECTION_PARAMETER[name] then
+  elseif index_of(CONNECTION_PARAMETERS, name) then
     set_option(source.options, name, value, complain)
   elseif parameter.may_be_secret then
     complain "has a parameter that is not supported; percent-encode any &, ? or @ in a password"

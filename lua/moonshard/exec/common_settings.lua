@@ -104,9 +104,8 @@ local function read_wanted(self, control)
   -- A source that has just failed is not waited for again, unless there is no other way.
   local copy = health.is_avoided(self.default, self.host.now()) and read_copy(control)
   if copy and copy.collation then return copy, false end
-  local reached, outcome = pcall(control_connection.run, self.default, self.host, common_settings.read)
+  local reached, outcome = errors.try(control_connection.run, self.default, self.host, common_settings.read)
   if reached then return outcome, true end
-  if not errors.is(outcome) then error(outcome, 0) end
   copy = copy or read_copy(control)
   if copy.collation then return copy, false end
   outcome.message = ('%s; data source "%s" must take its time zone and other settings from there, and has no copy yet')

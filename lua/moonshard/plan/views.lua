@@ -11,12 +11,10 @@ local writes = require "moonshard.plan.views.writes"
 
 local views = {}
 
-local NO_PRIVILEGE = "42501"
-
 -- PostgreSQL reads a view's tables as its owner. A subquery reads them as the current role.
 local function check_access(item, found)
   local name, access = item.node.relname, item.relation.view.access
-  if access == "denied" then error(errors.new(NO_PRIVILEGE, "permission denied for view " .. name), 0) end
+  if access == "denied" then errors.raise("no_privilege", "permission denied for view %s", name) end
   if access == "partial" or access == "shared" and found.row_security then
     errors.refuse('view "%s" cannot be read with its owner\'s privileges and policies: grant SELECT on the whole view '
       .. "and on its tables, and set security_invoker on it if they have row security", name)

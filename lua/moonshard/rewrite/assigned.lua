@@ -1,5 +1,6 @@
 -- Finds the values that a write gives to one column, where they are literals or parameters.
 local constants = require "moonshard.rewrite.constants"
+local index_of = require("moonshard.util.collections").index_of
 
 local function inserted_position(query, column)
   if query.node.override == "OVERRIDING_USER_VALUE" or (not query.node.cols and query.target.open) then return nil end
@@ -45,9 +46,7 @@ return function(context, query, column)
       readers[#readers + 1] = not assignment.indirection and one_value(context, assignment.val) or "unknown"
     end
   end
-  for _, read in ipairs(readers) do
-    if read == "unknown" then return false end
-  end
+  if index_of(readers, "unknown") then return false end
   return readers[1] and function(call)
     local found = {}
     for _, read in ipairs(readers) do read(call, found) end

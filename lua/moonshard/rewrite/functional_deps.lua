@@ -1,6 +1,7 @@
 -- PostgreSQL lets a query that groups by a table's primary key select its other columns. Once a subquery or gathered
 -- rows stand for the table there is no primary key, so those columns are added to GROUP BY:
 --   SELECT id, name FROM t GROUP BY id  ->  SELECT id, name FROM (...) t GROUP BY id, name
+local collections = require "moonshard.util.collections"
 local columns = require "moonshard.sql.columns"
 local equality = require "moonshard.sql.equality"
 local errors = require "moonshard.util.errors"
@@ -28,10 +29,7 @@ local function key_columns(view, query)
 end
 
 local function is_group_key(view, keys, node)
-  for _, key in ipairs(keys) do
-    if equality.same(view, key, node) then return true end
-  end
-  return false
+  return collections.any(keys, function(key) return equality.same(view, key, node) end)
 end
 
 local function grouped_expressions(query)
@@ -72,11 +70,8 @@ local function within_keys(view, query)
 end
 
 local function outside_keys(view, query, references)
-  local covered, found = within_keys(view, query), {}
-  for _, node in ipairs(references) do
-    if not covered[node] then found[#found + 1] = node end
-  end
-  return found
+  local covered = within_keys(view, query)
+  return collections.filter(references, function(node) return not covered[node] end)
 end
 
 -- Maps each `t.*` that stands for a list of columns to its holder: an entry of a select list, or a ROW.

@@ -8,13 +8,11 @@ local items = require "moonshard.sql.items"
 local query_properties = require "moonshard.sql.query_properties"
 local scope = require "moonshard.sql.scope"
 local tree = require "moonshard.sql.tree"
+local word_set = require("moonshard.util.collections").word_set
 
 local grouping_sets = {}
 
-local TAKES_MODIFIER = {}
-for name in ("numeric varchar bpchar timestamp timestamptz time timetz interval bit varbit"):gmatch("%S+") do
-  TAKES_MODIFIER[name] = true
-end
+local TAKES_MODIFIER = word_set "numeric varchar bpchar timestamp timestamptz time timetz interval bit varbit"
 
 local function last_name(names)
   return names[#names].sval

@@ -1,6 +1,7 @@
 -- Finds the names in a statement that differ from node to node, besides those of the tables that a query reads:
 -- row types, and the tables, indexes and constraints of DDL. The token generators write them.
 local labels = require "moonshard.sql.labels"
+local map = require("moonshard.util.collections").map
 local object_names = require "moonshard.catalog.object_names"
 local row_type = require "moonshard.sql.row_type"
 local tree = require "moonshard.sql.tree"
@@ -100,9 +101,7 @@ local FACT_OF = { table = "table_names", index = "index_names", constraint = "co
 function physical.object_names(context, kind)
   if not FACT_OF[kind] then error('the kind is "table", "index" or "constraint"', 2) end
   local uses = context.facts[FACT_OF[kind]] or kind == "constraint" and conflict_targets(context.statement) or {}
-  local found = {}
-  for i, use in ipairs(uses) do found[i] = { span = use.span, item = use.item, on = names_by_node(context, use) } end
-  return found
+  return map(uses, function(use) return { span = use.span, item = use.item, on = names_by_node(context, use) } end)
 end
 
 ---@class moonshard.ListedObject

@@ -2,6 +2,7 @@
 -- into a subquery:
 --   FROM t WHERE a OR b      ->  FROM t WHERE (a OR b) AND (predicate)
 --   FROM u LEFT JOIN t ON c  ->  FROM u LEFT JOIN (SELECT * FROM t AS t WHERE (predicate)) AS t ON c
+local any = require("moonshard.util.collections").any
 local clauses = require "moonshard.sql.clauses"
 local errors = require "moonshard.util.errors"
 local items = require "moonshard.sql.items"
@@ -23,10 +24,7 @@ end
 ---@return boolean
 function restriction.fits_where(item)
   if item.query.kind == "merge" then return false end
-  for _, part in ipairs(item.query.from) do
-    if is_exposed(part, item) then return true end
-  end
-  return false
+  return any(item.query.from, function(part) return is_exposed(part, item) end)
 end
 
 -- In `FROM a.t, b.t`, the predicate's `t.column` would be ambiguous.

@@ -1,9 +1,6 @@
 -- Turns rules into those of one unsharded database. Plugins, encryption, masks and generated keys stay.
 local layout = require "moonshard.topology.layout"
-
-local function as_written(name)
-  return name
-end
+local names = require "moonshard.topology.names"
 
 ---@param rules moonshard.Builder not yet given to an engine
 return function(rules)
@@ -13,7 +10,7 @@ return function(rules)
   for _, logical in ipairs(rules.spellings) do
     local places = { { source = source.name, table = logical.name } }
     -- Only a sharded table is given keys.
-    local whole = layout.build(logical.key and "sharded" or "single", logical.schema, logical.name, places, as_written)
+    local whole = layout.build(logical.key and "sharded" or "single", logical.schema, logical.name, places, names.keep)
     whole.key, whole.binding = logical.key, logical
     -- In place, since the rules' indexes refer to it.
     for field in pairs(logical) do logical[field] = nil end

@@ -1,5 +1,7 @@
 -- Runs a rules file's schema through an engine. The file may be written by hand or by pg_dump.
+local any = require("moonshard.util.collections").any
 local errors = require "moonshard.util.errors"
+local map = require("moonshard.util.collections").map
 local quote = require "moonshard.sql.quote"
 local schema_file = require "moonshard.catalog.schema_file"
 
@@ -17,10 +19,7 @@ local SKIPPED = {
 local EVERYWHERE = { "^create sequence ", "^select pg_catalog%.setval" }
 
 local function matches(words, patterns)
-  for _, pattern in ipairs(patterns) do
-    if words:find(pattern) then return true end
-  end
-  return false
+  return any(patterns, function(pattern) return words:find(pattern) end)
 end
 
 local function row_of(line)
@@ -44,8 +43,7 @@ local function insert_copied(session, target, lines)
 end
 
 local function run_everywhere(session, sql, words)
-  local units = {}
-  for i, source in ipairs(session.generation.rules.source_names) do units[i] = { source = source, sql = sql } end
+  local units = map(session.generation.rules.source_names, function(source) return { source = source, sql = sql } end)
   local ok, failure = pcall(session.dispatcher.run, session.dispatcher, units)
   -- The sequence of an identity column has another name on each node.
   if ok or words:find "^select" then return true end

@@ -1,4 +1,5 @@
 -- Tells which columns are the same column, seen through joins and subqueries, and which can be keys.
+local all = require("moonshard.util.collections").all
 local canonical = require "moonshard.key.canonical"
 local query_properties = require "moonshard.sql.query_properties"
 
@@ -129,10 +130,7 @@ function columns.depends_on_groups(statement, query, column)
   local item, grouped = column.item, grouped_columns(statement, query)
   local key = item and item.relation and item.relation.primary_key
   if not item or not key or item.query ~= query then return false end
-  for _, name in ipairs(key) do
-    if not grouped[columns.stored(item, name)] then return false end
-  end
-  return true
+  return all(key, function(name) return grouped[columns.stored(item, name)] end)
 end
 
 return columns

@@ -1,4 +1,6 @@
 -- Tells whether two expressions are the same, as `a + 1` and `t.a+1` are. "No" may be wrong; "yes" never is.
+local all = require("moonshard.util.collections").all
+
 local equality = {}
 
 -- What comparing two tokens costs, for `Statement:spend`.
@@ -43,10 +45,7 @@ local function sublinks_by_token(statement)
 end
 
 local function pin_alike(statement, slots)
-  for _, pair in ipairs(slots) do
-    if statement:pin(pair[1]) ~= statement:pin(pair[2]) then return false end
-  end
-  return true
+  return all(slots, function(pair) return statement:pin(pair[1]) == statement:pin(pair[2]) end)
 end
 
 -- Adds the pair of slots at two tokens to `slots`, or compares the tokens if they are not slots.

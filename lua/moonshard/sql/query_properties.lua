@@ -1,4 +1,5 @@
 -- Finds each query's aggregates, window functions, set-returning functions and volatile functions.
+local any = require("moonshard.util.collections").any
 local tree = require "moonshard.sql.tree"
 
 local query_properties = {}
@@ -133,10 +134,7 @@ end
 ---@param query moonshard.Query
 ---@return boolean
 function query_properties.has_grouping_sets(query)
-  for _, key in ipairs(query.node.groupClause or {}) do
-    if key.tag == "GroupingSet" then return true end
-  end
-  return false
+  return any(query.node.groupClause or {}, function(key) return key.tag == "GroupingSet" end)
 end
 
 ---@param query moonshard.Query

@@ -45,10 +45,6 @@ local STANDARD_OPERATORS = word_set [[= <> < > <= >= + - * / % ^ || ~ ~* !~ !~* 
   -> ->> #> #>> @> <@ && ? @@]]
 references.STANDARD_OPERATORS = STANDARD_OPERATORS
 
-local function is_default(node)
-  return node.tag == "SetToDefault"
-end
-
 ---@param node moonshard.Node
 ---@return moonshard.Events? events nil unless it is an INSERT, UPDATE, DELETE or MERGE
 function references.events_of(node)
@@ -58,7 +54,7 @@ function references.events_of(node)
     events[MERGE_EVENT_OF[clause.commandType] or "select"] = true
   end
   if (node.onConflictClause or NONE).action == "ONCONFLICT_UPDATE" then events.update = true end
-  if events.insert or tree.find(node, is_default) then events.default = true end
+  if events.insert or tree.find(node, tree.is_default) then events.default = true end
   return events
 end
 
@@ -180,10 +176,9 @@ end
 
 local function guarded(add, ...)
   local found = new()
-  local ok, failure = pcall(add, found, ...)
+  local ok, failure = errors.try(add, found, ...)
   if ok then return found end
-  if not errors.is(failure) then error(failure, 0) end
-  found.unknown = ("has code that cannot be read (%s)"):format(failure --[[@as any]].message)
+  found.unknown = ("has code that cannot be read (%s)"):format(failure.message)
   found.may_return_null = true
   return found
 end

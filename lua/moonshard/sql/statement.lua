@@ -196,13 +196,6 @@ function Statement:anchor(offset)
   return low, offset - self.slots[low].stop
 end
 
----@param node moonshard.Node
----@return integer? slot the collapsed list that the node stands first in
-function Statement:list_of(node)
-  local slot = self.tokens.slot[self.token_at[node.at]]
-  if slot and self.slots[slot].kind == shape.LIST then return slot end
-end
-
 ---Reads a slot's text, so that the plan is reused only for that text.
 ---@param k integer
 ---@return string

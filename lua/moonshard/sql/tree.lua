@@ -146,6 +146,18 @@ end
 
 ---@param node moonshard.Node
 ---@return boolean
+function tree.is_default(node)
+  return node.tag == "SetToDefault"
+end
+
+---@param node moonshard.Node
+---@return boolean? is_volatile known once `query_properties.find` has run
+function tree.is_volatile(node)
+  return node.routine and node.routine.volatile
+end
+
+---@param node moonshard.Node
+---@return boolean
 function tree.is_star(node)
   local parts = node.tag == "ColumnRef" and node.fields or node.tag == "A_Indirection" and node.indirection
   return parts and parts[#parts].tag == "A_Star" or false

@@ -1,5 +1,6 @@
 -- Describes constants, parameters and lists by their slots, so that each call can read its own.
 local canonical = require "moonshard.key.canonical"
+local map = require("moonshard.util.collections").map
 local shape = require "moonshard.ffi.shape"
 local tree = require "moonshard.sql.tree"
 
@@ -159,10 +160,7 @@ function values.array(statement, node)
     return value and { span = statement:span(node), arity = 0, array = value, cast = cast, bound = not node.sval }
   end
   if node.tag ~= "A_ArrayExpr" or not node.elements then return nil end
-  local rows = {}
-  for i, element in ipairs(node.elements) do
-    rows[i] = { element }
-  end
+  local rows = map(node.elements, function(element) return { element } end)
   local list = new_list(statement, statement:inside(statement.partner[statement:span(node).last]), rows, 0)
   if list then list.cast, list.constructor = cast, true end
   return list
@@ -172,10 +170,7 @@ end
 ---@param node moonshard.Node a SelectStmt that is a VALUES list
 ---@return moonshard.List? list nil when the rows differ in length
 function values.rows(statement, node)
-  local rows = {}
-  for i, row in ipairs(node.valuesLists) do
-    rows[i] = row.items
-  end
+  local rows = map(node.valuesLists, function(row) return row.items end)
   local first = statement.token_at[node.valuesLists[1].at]
   while statement:word(first - 1) ~= "values" or statement.tokens.kind[first] ~= "(" do
     first = statement.enclosing[first]

@@ -1,5 +1,6 @@
 -- Finds the sharded table that a physical name, such as t_order_0, is a node of.
 local dynamic_nodes = require "moonshard.topology.dynamic_nodes"
+local filter = require("moonshard.util.collections").filter
 
 local physical = {}
 
@@ -23,12 +24,9 @@ end
 ---@param name string
 ---@return string[]? sources those that may have a node of this name, if it is a physical name
 function physical.sources(rules, schema, name)
-  local owner, sources = physical.owner(rules, schema, name), {}
+  local owner = physical.owner(rules, schema, name)
   if not owner then return nil end
-  for _, source in ipairs(owner.sources) do
-    if owner.dynamic or owner.node_at[source][name] then sources[#sources + 1] = source end
-  end
-  return sources
+  return filter(owner.sources, function(source) return owner.dynamic or owner.node_at[source][name] end)
 end
 
 ---@param rules moonshard.Rules
@@ -36,11 +34,9 @@ end
 ---@param name string
 ---@return moonshard.Table[] owners the sharded tables, in any schema, that list a node of this name on that source
 function physical.owners_on(rules, source, name)
-  local owners = {}
-  for _, logical in ipairs(rules.spellings) do
-    if logical.kind == "sharded" and (logical.node_at[source] or {})[name] then owners[#owners + 1] = logical end
-  end
-  return owners
+  return filter(rules.spellings, function(logical)
+    return logical.kind == "sharded" and (logical.node_at[source] or {})[name]
+  end)
 end
 
 return physical

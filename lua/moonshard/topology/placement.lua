@@ -1,4 +1,6 @@
 -- What a table's rule says about where a row lies, in the terms that the planner compares.
+local any = require("moonshard.util.collections").any
+
 local placement = {}
 
 ---Columns that decide where a row is. Two keys with equal signatures put rows with equal values in the same place.
@@ -35,10 +37,7 @@ local function key_of(signature, strategies)
 end
 
 local function names_decide_source(logical)
-  for _, node in ipairs(logical.nodes) do
-    if logical.nodes_named[node.table][2] then return false end
-  end
-  return true
+  return not any(logical.nodes, function(node) return logical.nodes_named[node.table][2] end)
 end
 
 local function describe(logical)

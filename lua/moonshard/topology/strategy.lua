@@ -1,5 +1,6 @@
 -- Wraps an algorithm plugin, so that the router sees only target names and coded failures.
 local errors = require "moonshard.util.errors"
+local map = require("moonshard.util.collections").map
 local names = require "moonshard.topology.names"
 local new_table = require "table.new"
 local plugin_errors = require "moonshard.util.plugin_errors"
@@ -39,9 +40,7 @@ local strategy = {}
 ---@param spell fun(name: string): string
 ---@return string[]
 function strategy.columns(rule, spell)
-  local columns = {}
-  for i, column in ipairs(rule.columns) do columns[i] = names.column(column, spell) end
-  return columns
+  return map(rule.columns, function(column) return names.column(column, spell) end)
 end
 
 local function failure_of(rule)
@@ -132,8 +131,7 @@ end
 ---@param spell_target fun(name: string): string
 ---@return moonshard.Strategy
 function strategy.wrap(rule, spell_column, spell_target)
-  local targets = {}
-  for i, target in ipairs(rule.targets) do targets[i] = spell_target(target) end
+  local targets = map(rule.targets, spell_target)
   local definition, algorithm, fail = rule.definition, rule.algorithm, failure_of(rule)
   local locate = locator_of(rule, fail)
   local columns, exact = strategy.columns(rule, names.keep), algorithm.exact

@@ -1,4 +1,5 @@
 -- Small operations on lists, sets and maps.
+-- LuaJIT cannot compile code that makes a closure, so what runs for every statement or row keeps its own loops.
 local collections = {}
 
 ---@param words string separated by white space
@@ -16,6 +17,46 @@ function collections.index_of(list, wanted)
   for i, item in ipairs(list) do
     if item == wanted then return i end
   end
+end
+
+---@generic T
+---@param list T[]
+---@param test fun(item: T): any
+---@return boolean
+function collections.any(list, test)
+  for _, item in ipairs(list) do
+    if test(item) then return true end
+  end
+  return false
+end
+
+---@generic T
+---@param list T[]
+---@param test fun(item: T): any
+---@return boolean
+function collections.all(list, test)
+  return not collections.any(list, function(item) return not test(item) end)
+end
+
+---@generic T
+---@param list T[]
+---@param test fun(item: T): any
+---@return T[] passed
+function collections.filter(list, test)
+  local passed = {}
+  for _, item in ipairs(list) do
+    if test(item) then passed[#passed + 1] = item end
+  end
+  return passed
+end
+
+---@param list any[]
+---@param change fun(item: any, index: integer): any
+---@return any[] changed
+function collections.map(list, change)
+  local changed = {}
+  for i, item in ipairs(list) do changed[i] = change(item, i) end
+  return changed
 end
 
 ---@param original table a list or a map

@@ -55,9 +55,11 @@ errors.sqlstate = {
   syntax = "42601",
   undefined_column = "42703",
   undefined_object = "42704",
+  generated_always = "428C9",
   undefined_table = "42P01",
   undefined_parameter = "42P02",
   duplicate_table = "42P07",
+  bad_definition = "42P17",
   out_of_memory = "53200",
   pool_exhausted = "53300",
   limit_exceeded = "54000",
@@ -94,6 +96,28 @@ end
 ---@return boolean
 function errors.is(value)
   return getmetatable(value) == Error
+end
+
+---Calls `fn` as `pcall` does, but catches only the engine's errors. Anything else is a bug, and is raised again.
+---@param fn function
+---@param ... any
+---@return boolean ok
+---@return any outcome its first result, or the error
+function errors.try(fn, ...)
+  local ok, outcome = pcall(fn, ...)
+  if not (ok or errors.is(outcome)) then error(outcome, 0) end
+  return ok, outcome
+end
+
+---Calls `fn`, which may fail for want of a privilege, or because the role or the server is read-only.
+---@param fn function
+---@param ... any
+---@return any answer nil if it failed in that way
+function errors.if_allowed(fn, ...)
+  local ok, outcome = errors.try(fn, ...)
+  if ok then return outcome end
+  local sqlstate = outcome.sqlstate
+  if sqlstate ~= errors.sqlstate.no_privilege and sqlstate ~= errors.sqlstate.read_only then error(outcome, 0) end
 end
 
 -- Errors about data and syntax quote a value or a piece of the statement, which can be of any length. Other errors may

@@ -13,9 +13,8 @@ end
 return function(engine)
   local findings = {}
   for _, source in ipairs(engine.rules.sources) do
-    local ok, answer = pcall(control_connection.run, source, engine.pools.host, find, engine.rules)
+    local ok, answer = errors.try(control_connection.run, source, engine.pools.host, find, engine.rules)
     -- Other checks report a source that cannot be reached or logged in to.
-    if not (ok or errors.is(answer)) then error(answer, 0) end
     -- Only a warning: the table may belong to another application that uses the same database.
     for _, message in ipairs(ok and answer or {}) do
       findings[#findings + 1] = { severity = "warning", message = message }

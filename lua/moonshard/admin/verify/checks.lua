@@ -1,6 +1,7 @@
 -- The passes that `verify` makes over one table.
 local canonical = require "moonshard.key.canonical"
 local errors = require "moonshard.util.errors"
+local map = require("moonshard.util.collections").map
 local quote = require "moonshard.sql.quote"
 local scan = require "moonshard.admin.verify.scan"
 local wording = require "moonshard.admin.wording"
@@ -129,16 +130,14 @@ end
 ---@param report moonshard.VerifyReport
 ---@return moonshard.Pass
 function checks.uniqueness(inspected, names, report)
-  local present = {}
-  for i, name in ipairs(names) do present[i] = quote.name(name) .. " IS NOT NULL" end
+  local present = map(names, function(name) return quote.name(name) .. " IS NOT NULL" end)
   local key, where = scan.key_text(inspected.relation, names), table.concat(present, " AND ")
   local parts = add_parts({}, inspected, function(node) return { key = key, tag = node.index, where = where } end)
   return function(dispatcher)
     scan.groups(dispatcher, parts, function(text, group, rows)
       report:advance(rows)
       if rows == 1 then return end
-      local places = {}
-      for i, found in ipairs(group) do places[i] = wording.node(inspected.table.nodes[tonumber(found.tag)]) end
+      local places = map(group, function(found) return wording.node(inspected.table.nodes[tonumber(found.tag)]) end)
       report:find("duplicate", ("%s has %d rows, in %s"):format(keyed(names, text), rows, table.concat(places, ", ")))
     end)
   end

@@ -1,6 +1,7 @@
 -- Follows the statements of a schema file. Those that say nothing about tables, types or functions are skipped.
 local Definition = require "moonshard.catalog.schema_file.definition"
 local catalog = require "moonshard.catalog"
+local filter = require("moonshard.util.collections").filter
 local tree = require "moonshard.sql.tree"
 local types = require "moonshard.catalog.schema_file.types"
 
@@ -30,11 +31,7 @@ local function find(self, range_var)
 end
 
 local function tables_in(self, schema)
-  local found = {}
-  for _, definition in ipairs(self.tables) do
-    if definition.schema == (schema or DEFAULT_SCHEMA) then found[#found + 1] = definition end
-  end
-  return found
+  return filter(self.tables, function(definition) return definition.schema == (schema or DEFAULT_SCHEMA) end)
 end
 
 local function move(self, definition, schema, name)

@@ -90,8 +90,8 @@ end
 
 local function show_plan(self, sql)
   local call = { text = sql, params = {}, vars = self.session.vars, hint = self.session.hints }
-  local ok, answer = pcall(account, self.engine, call)
-  if not ok then return errors.is(answer) and answer or error(answer, 0) end
+  local ok, answer = errors.try(account, self.engine, call)
+  if not ok then return answer end
   print(account_text(answer, sql))
 end
 
@@ -132,10 +132,8 @@ local function run_statement(self, text, piece)
 end
 
 local function run_command(self, line)
-  local ok, failure = pcall(commands.run, self, line)
-  if ok then return end
-  if not errors.is(failure) then error(failure, 0) end
-  report(self, failure)
+  local ok, failure = errors.try(commands.run, self, line)
+  if not ok then report(self, failure) end
 end
 
 -- Runs what the pending lines complete, and keeps the rest. Ctrl-C drops the rest too.

@@ -1,5 +1,6 @@
 -- Plans a statement afresh, watching every pass, and gives all that was decided as plain data.
 local executions = require "moonshard.route.execution"
+local map = require("moonshard.util.collections").map
 local null = require "moonshard.util.null"
 local preview = require "moonshard.exec.preview"
 local reasons = require "moonshard.cli.explain.reasons"
@@ -10,15 +11,11 @@ local text_of = require("moonshard.util.value").text
 local HOLES = { table = "physical table", list = "the unit's list", sql = "SQL for the unit" }
 local STORE_BYTES = 2 ^ 20
 
-local function span_text(view, span)
-  return view.text:sub(view:start_of(span.first) + 1, view:stop_of(span.last))
-end
-
 local function pieces_text(view, pieces)
   local parts = {}
   for i, piece in ipairs(pieces) do
     parts[i] = type(piece) == "string" and piece or piece.nested and pieces_text(view, piece.nested)
-      or piece.first and span_text(view, piece)
+      or piece.first and view:text_of(piece)
       or ("%s<%s>%s"):format(piece.before or "", HOLES[piece.as] or piece.as, piece.after or "")
   end
   return table.concat(parts)
@@ -28,7 +25,7 @@ local function describe_pass(rules, seen)
   local view, tokens = seen.context.statement, {}
   for i, token in ipairs(seen.context.tokens) do
     tokens[i] = {
-      generator = token.generator or "planner", action = token.action, at = span_text(view, token),
+      generator = token.generator or "planner", action = token.action, at = view:text_of(token),
       text = pieces_text(view, token.pieces),
     }
   end
@@ -53,13 +50,10 @@ local function describe_units(units)
 end
 
 local function describe_steps(steps)
-  local described = {}
-  for i, step in ipairs(steps) do
-    local sources = {}
-    for j, unit in ipairs(step.units or { step.finish }) do sources[j] = unit.source end
-    described[i] = { name = step.label, detail = step.detail, sources = sources, inputs = describe_steps(step.inputs) }
-  end
-  return described
+  return map(steps, function(step)
+    local sources = map(step.units or { step.finish }, function(unit) return unit.source end)
+    return { name = step.label, detail = step.detail, sources = sources, inputs = describe_steps(step.inputs) }
+  end)
 end
 
 ---Raises what planning raises.

@@ -1,4 +1,5 @@
 -- Says which conditions the planner found for a table, and which targets each of them leaves.
+local collections = require "moonshard.util.collections"
 local keys = require "moonshard.route.keys"
 local layout = require "moonshard.topology.layout"
 local nodes = require "moonshard.route.nodes"
@@ -17,9 +18,7 @@ local function test_text(call, found, test)
     local operator = OPERATORS[test.op] .. ((test.op == "equal" or test.strict) and "" or "=")
     return ("%s %s %s"):format(test.key.name, operator, wording.key(keys.read(call, test.value, test.key)))
   end
-  local names, items = {}, {}
-  for name in pairs(test.cells) do names[#names + 1] = name end
-  table.sort(names)
+  local names, items = collections.sorted_keys(test.cells), {}
   local tuple = names[2] and "(%s)" or "%s"
   for i = 1, keys.count(call, test.list) or 0 do
     local cells = {}
@@ -33,21 +32,15 @@ local function test_text(call, found, test)
 end
 
 local function group_text(call, found, group)
-  local parts = {}
-  for i, test in ipairs(group) do parts[i] = test_text(call, found, test) end
-  return table.concat(parts, " AND ")
+  return table.concat(collections.map(group, function(test) return test_text(call, found, test) end), " AND ")
 end
 
 local function tests_for(strategy, group)
-  local tests = {}
-  for _, test in ipairs(group) do
-    local applies = false
-    for _, name in ipairs(strategy.columns) do
-      applies = applies or (test.list and test.cells[name] or test.key and test.key.name == name)
-    end
-    tests[#tests + 1] = applies and test or nil
-  end
-  return tests
+  return collections.filter(group, function(test)
+    return collections.any(strategy.columns, function(name)
+      return test.list and test.cells[name] or test.key and test.key.name == name
+    end)
+  end)
 end
 
 local function is_value(key)

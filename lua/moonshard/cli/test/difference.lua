@@ -2,15 +2,15 @@
 
 local CONTEXT, MOST_LINES = 2, 40
 
-local function count(lines, first, last)
+local function count(lines)
   local counts = {}
-  for i = first, last do counts[lines[i]] = (counts[lines[i]] or 0) + 1 end
+  for _, line in ipairs(lines) do counts[line] = (counts[line] or 0) + 1 end
   return counts
 end
 
 -- A greedy diff in one pass, since answers may be long. A line that the other side has further on is matched there.
 local function mark(old, new)
-  local in_old, in_new, marked, i, j = count(old, 1, #old), count(new, 1, #new), {}, 1, 1
+  local in_old, in_new, marked, i, j = count(old), count(new), {}, 1, 1
   while old[i] or new[j] do
     local is_same = old[i] == new[j]
     local is_removed = not is_same and old[i] and ((in_new[old[i]] or 0) == 0 or (in_old[new[j]] or 0) > 0)

@@ -1,4 +1,5 @@
 -- Reads a file of rule tests, in YAML or Lua.
+local collections = require "moonshard.util.collections"
 local Report = require "moonshard.config.report"
 local canonical = require "moonshard.key.canonical"
 local errors = require "moonshard.util.errors"
@@ -51,8 +52,7 @@ local function data_of(node)
     if BOOLEANS[node.text] ~= nil then return BOOLEANS[node.text] end
     return node.text
   end
-  local data = {}
-  for i, item in ipairs(node.items or {}) do data[i] = data_of(item) end
+  local data = collections.map(node.items or {}, data_of)
   for _, entry in ipairs(node.entries or {}) do
     if not entry.value.null then data[entry.key] = data_of(entry.value) end
   end
@@ -71,9 +71,7 @@ end
 local function list_of(inner)
   local list = form.list(inner)
   return of_kind("list", "a list", function(...)
-    local values = {}
-    for i, item in ipairs(list.read(...)) do values[i] = item.value end
-    return values
+    return collections.map(list.read(...), function(item) return item.value end)
   end)
 end
 
@@ -113,9 +111,7 @@ local LUA_UNIT = { source = "string", sql = "string", params = "table" }
 
 local function check_table(given, types, place)
   if type(given) ~= "table" then errors.raise("bad_rules", "%s must be a table", place) end
-  local known, faults = {}, {}
-  for key in pairs(types) do known[#known + 1] = key end
-  table.sort(known)
+  local known, faults = collections.sorted_keys(types), {}
   for key, content in pairs(given) do
     if not types[key] then
       faults[#faults + 1] = ('unknown key "%s"%s'):format(tostring(key), suggest.advice(tostring(key), known))

@@ -1,4 +1,5 @@
 -- Writes the outcomes of rule tests for people, as TAP, or as JUnit XML.
+local filter = require("moonshard.util.collections").filter
 local terminal = require "moonshard.cli.terminal"
 
 local formats = {}
@@ -27,9 +28,7 @@ local function details(outcome)
 end
 
 local function failures_in(outcomes)
-  local count = 0
-  for _, outcome in ipairs(outcomes) do count = count + (outcome.faults[1] and 1 or 0) end
-  return count
+  return #filter(outcomes, function(outcome) return outcome.faults[1] end)
 end
 
 ---@param outcomes moonshard.TestOutcome[]

@@ -4,6 +4,7 @@ local config = require "moonshard.config"
 local errors = require "moonshard.util.errors"
 local files = require "moonshard.cli.test.files"
 local fixed = require "moonshard.cli.test.fixed"
+local map = require("moonshard.util.collections").map
 local moonshard = require "moonshard"
 local plans = require "moonshard.cli.test.plans"
 local shards = require "moonshard.sandbox.shards"
@@ -75,10 +76,7 @@ function runner.run(options)
   local engine, problems = moonshard.load(options.rules)
   config.redirect(nil)
   if not engine then errors.raise("bad_rules", "%s", problems) end
-  local tests = {}
-  for i, path in ipairs(options.files[1] and options.files or files.beside(options.rules)) do
-    tests[i] = files.read(path)
-  end
+  local tests = map(options.files[1] and options.files or files.beside(options.rules), files.read)
   if not options.sandbox then return test_all(options, engine, tests) end
   local server = shards.empty()
   config.redirect(function(rules) server:point(rules) end)

@@ -5,6 +5,7 @@ local date_pattern = require "moonshard.compat.date_pattern"
 local decimal = require "moonshard.key.decimal"
 local errors = require "moonshard.util.errors"
 local integer = require "moonshard.key.integer"
+local map = require("moonshard.util.collections").map
 local methods = require "moonshard.compat.groovy.methods"
 
 local compiler = {}
@@ -48,8 +49,7 @@ function Compiler:literal(class, value)
 end
 
 function Compiler:invoke(class, run, operands)
-  local codes = {}
-  for i, operand in ipairs(operands) do codes[i] = operand.code end
+  local codes = map(operands, function(operand) return operand.code end)
   return term(class, ("(%s(%s))"):format(self:constant(run), table.concat(codes, ", ")))
 end
 
@@ -73,8 +73,7 @@ local function for_each_arm(operands, compile)
 end
 
 local function signature(name, operands, class)
-  local classes = {}
-  for i, operand in ipairs(operands) do classes[i] = class or operand.class end
+  local classes = map(operands, function(operand) return class or operand.class end)
   return name .. "(" .. table.concat(classes, ", ") .. ")"
 end
 
@@ -121,8 +120,7 @@ end
 
 function Compiler:join(operands)
   if #operands > 100 then fail("the expression is too complex") end
-  local codes = {}
-  for i, operand in ipairs(operands) do codes[i] = self:text(operand).code end
+  local codes = map(operands, function(operand) return self:text(operand).code end)
   return term("String", "(" .. table.concat(codes, " .. ") .. ")")
 end
 
@@ -223,16 +221,14 @@ SPECIAL["String.format"] = function(self, operands)
 end
 
 function Compiler:call(name, nodes)
-  local operands = {}
-  for i, node in ipairs(nodes) do operands[i] = self:node(node) end
+  local operands = map(nodes, function(node) return self:node(node) end)
   return for_each_arm(operands, function(arms)
     return SPECIAL[name] and SPECIAL[name](self, arms) or self:method(name, arms)
   end)
 end
 
 function Compiler:template(node)
-  local parts = {}
-  for i, part in ipairs(node) do parts[i] = self:node(part) end
+  local parts = map(node, function(part) return self:node(part) end)
   if #parts ~= 3 or not is_whole(parts[2]) then return self:join(parts) end
   local before, after = node[1].value, node[3].value
   return self:remembered(parts[2], function(value) return before .. integer.text(value) .. after end)

@@ -28,8 +28,7 @@ local function through(controls, rules)
 end
 
 local function if_possible(fn, ...)
-  local ok, answer = pcall(fn, ...)
-  if not (ok or errors.is(answer)) then error(answer, 0) end
+  local ok, answer = errors.try(fn, ...)
   return ok and answer or nil
 end
 

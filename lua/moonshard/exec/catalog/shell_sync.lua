@@ -18,9 +18,6 @@ local shell_sync = {}
 ---@field read fun(source: string, sql: string, params?: any[]): any[][]
 ---@field change fun(sql: string, can_prepare: boolean) runs it on the default source
 
--- No privilege, and a read-only role or server.
-local MAY_NOT_WRITE = { ["42501"] = true, ["25006"] = true }
-
 ---@return moonshard.TableDescription
 local function describe(access, source, schema, name, with_sql)
   return json.decode(access.read(source, shell_sql.describe, { quote.qualified(schema, name), with_sql })[1][1])
@@ -46,9 +43,9 @@ function shell_sync.guards_home(access)
   local source, pools, guards = access.rules.default_source, access.pools, shell_sql.GUARDS
   local location = metadata.location(guards, access.read(source, metadata.locate_sql(guards))[1])
   if location.oid then return location.schema end
-  local ok, made = pcall(control_connection.run, pools.named[source].source, pools.host, metadata.create, guards)
-  if ok then return made.schema end
-  if not (errors.is(made) and MAY_NOT_WRITE[made.sqlstate]) then error(made, 0) end
+  local made = errors.if_allowed(control_connection.run, pools.named[source].source, pools.host, metadata.create,
+    guards)
+  return made and made.schema
 end
 
 local function needs_repair(state)

@@ -1,5 +1,6 @@
 -- Keeps the shell tables: empty tables under the logical names on the default source, from which PostgreSQL itself
 -- answers questions about the schema. A session's DDL runs on them too, in the same transaction.
+local any = require("moonshard.util.collections").any
 local is_wanted = require("moonshard.topology.shell").is_wanted
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
@@ -45,10 +46,7 @@ function shells.ensure(dispatcher, rules, schema, name)
 end
 
 local function has_part(description, name)
-  for _, part in ipairs(description.parts) do
-    if part.kind ~= "column" and part.name == name then return true end
-  end
-  return false
+  return any(description.parts, function(part) return part.kind ~= "column" and part.name == name end)
 end
 
 local function creation(access, plan, state)

@@ -2,6 +2,7 @@
 -- Each answer is trusted for a second on the source that gave it. After that, a plan that rests on it asks again.
 -- This covers what the checks in a statement's own round trip (schema_check.lua) do not, such as a new CHECK
 -- constraint, and code that differs between the sources.
+local filter = require("moonshard.util.collections").filter
 local health = require "moonshard.pg.health"
 local introspect = require "moonshard.exec.catalog.introspect"
 local json = require "cjson"
@@ -121,13 +122,10 @@ local function ask_any(dispatcher, lookup, preferred)
       return ask(dispatcher, lookup, name)
     end)
     -- A source that is down is not waited for only to learn that it lacks the function too.
-    local now, rest = dispatcher.pools.host.now(), {}
-    for _, name in ipairs(sources) do
-      if name ~= source and not health.is_avoided(dispatcher.pools.named[name].source, now) then
-        rest[#rest + 1] = name
-      end
-    end
-    sources = rest
+    local now = dispatcher.pools.host.now()
+    sources = filter(sources, function(name)
+      return name ~= source and not health.is_avoided(dispatcher.pools.named[name].source, now)
+    end)
     if lookup.kind ~= "function" or answer.json ~= "[]" or not sources[1] then return answer, source end
   end
 end

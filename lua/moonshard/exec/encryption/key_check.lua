@@ -4,6 +4,7 @@ local check_sql = require "moonshard.exec.catalog.check_sql"
 local check_values = require "moonshard.exec.encryption.check_values"
 local control_connection = require "moonshard.pg.control_connection"
 local errors = require "moonshard.util.errors"
+local filter = require("moonshard.util.collections").filter
 local health = require "moonshard.pg.health"
 local key_records = require "moonshard.exec.encryption.key_records"
 local null = require "moonshard.util.null"
@@ -107,11 +108,7 @@ end
 
 local function on_source(keyed, source, fn, columns)
   return control_connection.run(keyed.rules.source_named[source], keyed.dispatcher.pools.host, function(opened)
-    local unrecorded = {}
-    for _, column in ipairs(columns) do
-      if not fn(opened, column) then unrecorded[#unrecorded + 1] = column end
-    end
-    return unrecorded
+    return filter(columns, function(column) return not fn(opened, column) end)
   end)
 end
 

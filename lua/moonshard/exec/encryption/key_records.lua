@@ -27,9 +27,6 @@ local ADD = "INSERT INTO %s VALUES ($1, $2, $3, $4, 1, $5, $6, $7) ON CONFLICT D
 local FORGET_DROPPED = [[
 DELETE FROM %s WHERE table_name = $1 AND table_oid <> $2 AND NOT EXISTS (SELECT FROM pg_class WHERE oid = table_oid)]]
 
--- A role without the privilege, or a read-only server, goes by the stored rows instead.
-local NOT_ALLOWED = { ["42501"] = true, ["25006"] = true }
-
 ---A cipher or assisted column of the first node on a data source. By the table's oid and the column's number, one that
 ---was dropped and made again is a new column, and may have another key.
 ---@class moonshard.KeyedColumn
@@ -39,12 +36,6 @@ local NOT_ALLOWED = { ["42501"] = true, ["25006"] = true }
 ---@field table string
 ---@field oid string
 ---@field number string
-
-local function if_allowed(fn, ...)
-  local ok, answer = pcall(fn, ...)
-  if ok then return answer end
-  if not (errors.is(answer) and NOT_ALLOWED[answer.sqlstate]) then error(answer, 0) end
-end
 
 local function text_of(cell)
   return type(cell) == "string" and cell or nil
@@ -70,7 +61,8 @@ end
 ---@param column moonshard.KeyedColumn
 ---@return boolean? is_recorded
 function key_records.compare(control, column)
-  return if_allowed(compare, control, column)
+  -- A role without the privilege, or a read-only server, goes by the stored rows instead.
+  return errors.if_allowed(compare, control, column)
 end
 
 local function add(control, column, value)
@@ -90,7 +82,7 @@ end
 ---@return boolean? is_recorded
 function key_records.add(control, column)
   local value = check_values.make(column.rule, column.stored)
-  if value then if_allowed(add, control, column, value) end
+  if value then errors.if_allowed(add, control, column, value) end
   return key_records.compare(control, column)
 end
 
@@ -110,7 +102,7 @@ ORDER BY 1, 2, 4]]
 ---@return { schema: string, name: string, oid: string, column: string }[]
 function key_records.columns(control, location, only)
   local params, list = { only and only.names or null, only and only.path[1] and only.path or null }, {}
-  for i, row in ipairs(if_allowed(metadata.read, control, TABLE, location, COLUMNS, params) or {}) do
+  for i, row in ipairs(errors.if_allowed(metadata.read, control, TABLE, location, COLUMNS, params) or {}) do
     list[i] = { schema = row[1], name = row[2], oid = row[3], column = row[4] }
   end
   return list

@@ -1,6 +1,7 @@
 -- Finds columns that a data source records as encrypted, but that no !ENCRYPT rule names. Without the rule,
 -- `SELECT card FROM acct` would return ciphertext, and `INSERT INTO acct (card) ...` would store clear text.
 local key_records = require "moonshard.exec.encryption.key_records"
+local physical = require "moonshard.topology.physical"
 local quote = require "moonshard.sql.quote"
 
 local missing_rule = {}
@@ -15,9 +16,7 @@ local COLUMN_MESSAGE = 'column "%s" of "%s.%s" on "%s" is encrypted, but the tab
 ---@return table<string, true> stored the columns in which the rules store a physical table's encrypted ones
 local function ruled_columns(rules, source, schema, name)
   local names, stored = { name }, {}
-  for _, logical in ipairs(rules.spellings) do
-    if logical.kind == "sharded" and (logical.node_at[source] or {})[name] then names[#names + 1] = logical.name end
-  end
+  for i, owner in ipairs(physical.owners_on(rules, source, name)) do names[i + 1] = owner.name end
   for _, each in ipairs(names) do
     for _, rule in ipairs(rules:encrypted_columns(schema, each) or rules:encrypted_columns(nil, each) or {}) do
       for _, backing in ipairs(rule.stored) do stored[backing.column] = true end

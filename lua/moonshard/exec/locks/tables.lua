@@ -26,7 +26,7 @@ local NOTICE_AFTER = 0.2
 local IS_WEAK = { ["ACCESS SHARE"] = true, ["ROW SHARE"] = true, ["ROW EXCLUSIVE"] = true }
 
 local function lock_unit(node, mode)
-  local name = node.schema and quote.qualified(node.schema, node.table) or quote.name(node.table)
+  local name = quote.qualified(node.schema, node.table)
   return { source = node.source, sql = ("LOCK TABLE ONLY %s IN %s MODE"):format(name, mode) }
 end
 

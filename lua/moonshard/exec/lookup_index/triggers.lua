@@ -4,6 +4,7 @@
 -- setting of the transaction, and the engine collects them after the statement (upkeep.lua). That finds every change,
 -- also by upserts, cascades and other triggers. A writer that has not promised to collect them is refused.
 local bit = require "bit"
+local collections = require "moonshard.util.collections"
 local hash = require "moonshard.ffi.hash"
 local quote = require "moonshard.sql.quote"
 
@@ -69,10 +70,7 @@ function triggers.stored_index(rule, relation)
 end
 
 local function position(rule, source)
-  for i, each in ipairs(rule.table.sources) do
-    if each == source then return i end
-  end
-  return 0
+  return collections.index_of(rule.table.sources, source) or 0
 end
 
 ---What a writer puts in WRITER_SETTING. It also says which of the table's sources the writer takes this one for.
@@ -105,8 +103,7 @@ end
 ---@param primary_key string[]
 ---@return string sql the select list of a row's entry: its value, and a hash that tells it from other rows
 function triggers.entry_columns(index, primary_key)
-  local key = {}
-  for i, name in ipairs(primary_key) do key[i] = "t." .. quote.name(name) end
+  local key = collections.map(primary_key, function(name) return "t." .. quote.name(name) end)
   return ('t.%s::pg_catalog.text COLLATE "C", pg_catalog.hashtextextended('
     .. 'pg_catalog.json_build_array(%s)::pg_catalog.text COLLATE "C", 0)::pg_catalog.text')
     :format(quote.name(index.rule.column), table.concat(key, ", "))

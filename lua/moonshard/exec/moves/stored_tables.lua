@@ -2,6 +2,7 @@
 -- trigger or foreign key must be seen at once.
 local array = require "moonshard.sql.array"
 local lossless = require "moonshard.exec.lossless"
+local map = require("moonshard.util.collections").map
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
 local stamps = require "moonshard.exec.catalog.stamps"
@@ -83,9 +84,7 @@ end
 ---@param names string[]
 ---@return string sql such as `t.a, t.b`
 function stored_tables.column_list(alias, names)
-  local parts = {}
-  for i, name in ipairs(names) do parts[i] = alias .. "." .. quote.name(name) end
-  return table.concat(parts, ", ")
+  return table.concat(map(names, function(name) return alias .. "." .. quote.name(name) end), ", ")
 end
 
 ---A condition that picks rows by the ctids in `$1`.
@@ -103,15 +102,14 @@ stored_tables.LISTED = "t.ctid = ANY ($1::pg_catalog.tid[])"
 ---@param queries moonshard.RowQuery[]
 ---@return any[][][] rows for each query: the columns, then the ctid, then the extra column
 function stored_tables.lock_rows(dispatcher, queries)
-  local units, rows = {}, {}
+  local units = {}
   for i, query in ipairs(queries) do
     local sql = ("SELECT %s, t.ctid, %s FROM %s AS t WHERE %s FOR UPDATE OF t"):format(
       stored_tables.column_list("t", query.columns), query.extra or "NULL", query.table.sql, query.condition)
     units[i] = { source = query.table.source, sql = sql, params = { array.format(query.ctids) } }
   end
   local answers = dispatcher.settings.inexact and lossless.run(dispatcher, units, math.huge) or dispatcher:run(units)
-  for i, answer in ipairs(answers) do rows[i] = result.raw(answer).rows end
-  return rows
+  return map(answers, function(answer) return result.raw(answer).rows end)
 end
 
 return stored_tables

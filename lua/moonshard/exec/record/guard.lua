@@ -1,6 +1,7 @@
 -- Keeps statements off a table whose rule does not match what the databases remember.
 -- A table is compared when the planner looks it up, and again when a source has another record than was compared.
 -- The records' versions are read on each new connection, and before a statement once they are no longer trusted.
+local any = require("moonshard.util.collections").any
 local compare = require "moonshard.exec.record.compare"
 local control_pool = require "moonshard.pg.control_pool"
 local errors = require "moonshard.util.errors"
@@ -87,11 +88,8 @@ end
 -- Another process may record the table while the sources are read, one after another. A later source's record then
 -- lists an id that an earlier source did not have yet. Ids are written before records, so one more reading settles it.
 local function may_have_raced(states)
-  local has_record, lacks_id = false, false
-  for _, state in ipairs(states) do
-    has_record, lacks_id = has_record or state.record ~= nil, lacks_id or not state.database.id
-  end
-  return has_record and lacks_id
+  return any(states, function(state) return state.record end)
+    and any(states, function(state) return not state.database.id end)
 end
 
 ---@return moonshard.Comparison

@@ -10,8 +10,6 @@ local lock_source = {}
 
 ---@type moonshard.MetadataTable
 local MARK = { name = "lock_source_v1", columns = "", needed_by = "an advisory lock" }
--- No privilege, and a read-only transaction.
-local MAY_NOT_MARK = { ["42501"] = true, ["25006"] = true }
 
 ---@type table<moonshard.Rules, true>
 local is_checked = setmetatable({}, { __mode = "k" })
@@ -49,8 +47,7 @@ local function check(controls, rules)
   local is_marked = controls:on_source(rules.default_source, metadata.find, MARK).oid ~= nil
   check_others(controls, rules, is_marked)
   if is_marked then return end
-  local ok, failure = pcall(controls.on_source, controls, rules.default_source, metadata.create, MARK)
-  if not (ok or errors.is(failure) and MAY_NOT_MARK[failure.sqlstate]) then error(failure, 0) end
+  errors.if_allowed(controls.on_source, controls, rules.default_source, metadata.create, MARK)
   -- Of two hosts that mark different sources at once, at least one now sees the other's mark.
   check_others(controls, rules, false)
 end

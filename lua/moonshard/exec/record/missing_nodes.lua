@@ -1,8 +1,8 @@
 -- Looks for signs that a data source or node was dropped from the rules of a table that has no record yet. A sample
 -- cannot show that: under `ds_${id % 3}`, the rows of ds_0 and ds_1 all fit, and those of ds_2 read as missing.
 local canonical = require "moonshard.key.canonical"
+local collections = require "moonshard.util.collections"
 local description = require "moonshard.exec.record.description"
-local index_of = require("moonshard.util.collections").index_of
 local store = require "moonshard.exec.record.store"
 local stored_rows = require "moonshard.exec.record.stored_rows"
 local trial_keys = require "moonshard.exec.record.trial_keys"
@@ -22,7 +22,7 @@ local function unlisted_name(by, record)
     -- In Groovy -7 % 4 is -3, and a table named t_-3 is not to be expected.
     if key ~= nil and ok and type(name) == "string" and not seen[name] and not name:find "%-%d" then
       seen[name], count = true, count + 1
-      if index_of(by.rule.targets, name) then has_listed = true else unlisted = name end
+      if collections.index_of(by.rule.targets, name) then has_listed = true else unlisted = name end
     end
   end
   return has_listed and count <= NAMES_PER_TARGET * #by.targets and unlisted or nil
@@ -59,9 +59,7 @@ end
 ---@param comparison moonshard.Comparison after `compare.describe`
 ---@return string? mismatch
 function missing_nodes.find(comparison)
-  for _, state in ipairs(comparison.states) do
-    if state.record then return nil end
-  end
+  if collections.any(comparison.states, function(state) return state.record end) then return nil end
   local first = comparison.states[1]
   local found = lost_source(comparison, first)
   for _, level in ipairs(description.LEVELS) do

@@ -115,13 +115,10 @@ end
 function statements.after_ddl(session, created)
   session.generation.records:expire()
   for _, item in ipairs(created or {}) do
-    local ok, failure = pcall(function()
-      if item.table.kind ~= "single" then
-        statements.check_table(session, item.schema, item.table, resolve(session, item))
-      end
-    end)
-    -- The DDL is already committed. The table's first use compares again, and reports the fault.
-    if not ok and not errors.is(failure) then error(failure, 0) end
+    -- The DDL is already committed. After a failure, the table's first use compares again, and reports the fault.
+    if item.table.kind ~= "single" then
+      errors.try(function() statements.check_table(session, item.schema, item.table, resolve(session, item)) end)
+    end
   end
 end
 

@@ -8,7 +8,6 @@ local stored_rows = {}
 local ROWS_PER_SOURCE, LEAST_PER_NODE, MOST_PER_NODE = 10000, 20, 500
 local SAMPLED_BYTES, NODES_PER_QUERY = 20 * 8192, 50
 local MOST_DISTINCT_KEYS, MOST_COPY_ROWS = 100000, 1000
-local NO_PRIVILEGE = "42501"
 
 -- Keys must print as the key readers expect. With row_security off, a policy fails the read instead of hiding rows.
 local SETTLE = { [[SELECT set_config('TimeZone', 'UTC', true), set_config('DateStyle', 'ISO', true),
@@ -16,10 +15,10 @@ local SETTLE = { [[SELECT set_config('TimeZone', 'UTC', true), set_config('DateS
 
 ---@return any[][]? rows nil if the role may not see them all, or the read takes too long
 local function read(control, sql)
-  local ok, answer = pcall(control.batch, control, { SETTLE, { sql } }, "READ ONLY")
+  local ok, answer = errors.try(control.batch, control, { SETTLE, { sql } }, "READ ONLY")
   if ok then return answer.rows end
-  local sqlstate = errors.is(answer) and answer.sqlstate
-  if sqlstate ~= NO_PRIVILEGE and sqlstate ~= errors.sqlstate.timeout then error(answer, 0) end
+  local sqlstate = answer.sqlstate
+  if sqlstate ~= errors.sqlstate.no_privilege and sqlstate ~= errors.sqlstate.timeout then error(answer, 0) end
 end
 
 local function key_columns(types)

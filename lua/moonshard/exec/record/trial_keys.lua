@@ -4,6 +4,7 @@ local canonical = require "moonshard.key.canonical"
 local date_pattern = require "moonshard.compat.date_pattern"
 local description = require "moonshard.exec.record.description"
 local integer = require "moonshard.key.integer"
+local sorted_keys = require("moonshard.util.collections").sorted_keys
 
 local trial_keys = {}
 
@@ -94,9 +95,7 @@ end
 ---@param count integer how many to add to those that the props suggest
 ---@return table<string, string>[] rows of key texts by column
 function trial_keys.make(records, count)
-  local found, columns, lists, rows = read_props(records), {}, {}, {}
-  for column in pairs(records[1].keys) do columns[#columns + 1] = column end
-  table.sort(columns)
+  local found, columns, lists, rows = read_props(records), sorted_keys(records[1].keys), {}, {}
   for i, column in ipairs(columns) do
     lists[i] = texts_for(found, records[1].keys[column], count, 7919 * i)
   end

@@ -38,9 +38,8 @@ local function search(controls, rules, logical, schema)
   local pools, home, is_complete = controls.pools, logical.sources[1], true
   local function ask(source)
     if not health.is_avoided(pools.named[source].source, pools.host.now()) then
-      local ok, found = pcall(controls.on_source_briefly, controls, source, find, schema, logical.name)
+      local ok, found = errors.try(controls.on_source_briefly, controls, source, find, schema, logical.name)
       if ok then return found end
-      if not errors.is(found) then error(found, 0) end
     end
     -- A single table works while other sources are down. They are asked again when the catalog expires.
     is_complete = false

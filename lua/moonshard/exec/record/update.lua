@@ -14,8 +14,6 @@ local trust = require "moonshard.exec.trust"
 
 local update = {}
 
-local NO_PRIVILEGE = "42501"
-
 local function ruled_names(rules)
   local list = {}
   for _, logical in ipairs(rules.tables) do list[#list + 1] = logical.kind ~= "single" and logical.name or nil end
@@ -111,17 +109,14 @@ end
 ---no key moves, and the old hosts only get the time to notice.
 ---@return boolean done false if someone else wrote a record first
 function update.hand_over(comparisons, host, verify)
-  for _, comparison in ipairs(comparisons) do
-    if not announce(comparison) then return false end
-  end
+  if not collections.all(comparisons, announce) then return false end
   local ok, failure = pcall(verify_when_quiet, comparisons, host, verify)
   for _, comparison in ipairs(comparisons) do
     if not ok then restore(comparison) end
     for state, record in pairs(comparison.current or {}) do
       -- A copy, since `state.record` is the same table and must go on showing what is stored.
-      local final = {}
-      for field, value in pairs(record) do final[field] = field ~= "replaces" and value or nil end
-      comparison.current[state] = final
+      comparison.current[state] = collections.copy(record)
+      comparison.current[state].replaces = nil
     end
   end
   if not ok then error(failure, 0) end
@@ -133,13 +128,11 @@ local function has_new_place(comparison, state, old)
   if not (description.is_same(old.database, new.database) and description.is_same(old.table, new.table)) then
     return true
   end
-  for _, name in ipairs(new.nodes) do
-    if not collections.index_of(old.nodes, name) then return true end
+  local function is_new_node(name) return not collections.index_of(old.nodes, name) end
+  local function is_new_member(other)
+    return not (other.record or collections.index_of(old.members, other.database.id))
   end
-  for _, other in ipairs(comparison.states) do
-    if not (other.record or collections.index_of(old.members, other.database.id)) then return true end
-  end
-  return false
+  return collections.any(new.nodes, is_new_node) or collections.any(comparison.states, is_new_member)
 end
 
 -- Whether the rules may store a row where a host with the recorded rules does not look.
@@ -174,19 +167,17 @@ function update.record_if_possible(comparison, host)
   if not (is_recorded or is_whole) then return true end
   if comparison.moves_keys then
     local is_verifying = false
-    local ok, done = pcall(update.hand_over, { comparison }, host, function()
+    local ok, done = errors.try(update.hand_over, { comparison }, host, function()
       is_verifying = true
       compare.check(comparison)
     end)
-    local failure = not ok and done --[[@as any]]
-    if not ok and (is_verifying or not errors.is(failure) or failure.sqlstate ~= NO_PRIVILEGE) then error(done, 0) end
+    if not ok and (is_verifying or done.sqlstate ~= errors.sqlstate.no_privilege) then error(done, 0) end
     if not (ok and done) then return not ok end
   end
-  local ok, outcome = pcall(function()
+  local ok, outcome = errors.try(function()
     if not comparison.moves_keys and may_add_place(comparison) then return record_new_place(comparison, host) end
     return update.record(comparison)
   end)
-  if not ok and not errors.is(outcome) then error(outcome, 0) end
   return not ok or outcome
 end
 

@@ -1,6 +1,7 @@
 -- Gives a table that was made with a sequence on each node its one sequence, which continues above all its rows.
 -- A shell table gets a new sequence. Where a node has the logical name, that node's is used, and a comment on it
 -- records that this was done.
+local collections = require "moonshard.util.collections"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
 local shell = require "moonshard.topology.shell"
@@ -84,10 +85,7 @@ end
 ---@param columns table of the table on the default source
 ---@return boolean
 function adopt.is_due(rules, logical, columns)
-  for _, column in ipairs(not shell.is_wanted(rules, logical) and logical.nodes[2] and columns or {}) do
-    if is_unmarked(column) then return true end
-  end
-  return false
+  return collections.any(not shell.is_wanted(rules, logical) and logical.nodes[2] and columns or {}, is_unmarked)
 end
 
 local function existing_nodes(dispatcher, logical, schema)
@@ -157,10 +155,7 @@ local function define(dispatcher, home, name, column)
 end
 
 local function has_all(columns, wanted)
-  for _, column in ipairs(wanted) do
-    if not columns[column.name] then return false end
-  end
-  return true
+  return collections.all(wanted, function(column) return columns[column.name] end)
 end
 
 ---Call in a transaction, once the default source has a table of the logical name. It does nothing a second time.

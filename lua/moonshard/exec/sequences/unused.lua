@@ -1,5 +1,6 @@
 -- A single table on another source draws there, but its shell has a sequence of the same name on the default source.
 -- This stops a call such as setval($1, 5), which planning sends to the default source, from reaching that unused one.
+local any = require("moonshard.util.collections").any
 local currval = require "moonshard.exec.sequences.currval"
 local errors = require "moonshard.util.errors"
 local result = require "moonshard.pg.result"
@@ -26,10 +27,7 @@ local function names_by_oid(session)
 end
 
 local function may_use(route, source)
-  for _, unit in ipairs(route.units or {}) do
-    if unit.source == source then return true end
-  end
-  return not route.units
+  return not route.units or any(route.units, function(unit) return unit.source == source end)
 end
 
 ---Refuses a statement if one of these calls may name an unused sequence.

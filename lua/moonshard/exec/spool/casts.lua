@@ -1,4 +1,5 @@
 -- Writes the SQL that gives a spooled column's text its type and collation again.
+local collections = require "moonshard.util.collections"
 local errors = require "moonshard.util.errors"
 local result = require "moonshard.pg.result"
 local shape = require "moonshard.ffi.shape"
@@ -58,18 +59,10 @@ local function probe_columns(dispatcher, origin, column_types, question)
 end
 
 local function probe_domains(dispatcher, origin, column_types)
-  local oids, named, domains = probe_columns(dispatcher, origin, column_types, type_of), {}, {}
+  local oids, named = probe_columns(dispatcher, origin, column_types, type_of), {}
   local request = { source = origin.source, sql = SOUND_DOMAINS, params = { "{" .. table.concat(oids, ",") .. "}" } }
   for _, row in ipairs(result.raw(dispatcher:run({ request })[1]).rows) do named[row[1]] = row[2] end
-  for i, oid in ipairs(oids) do domains[i] = named[oid] end
-  return domains
-end
-
-local function any_collatable(column_types)
-  for _, column_type in ipairs(column_types) do
-    if column_type.collation then return true end
-  end
-  return false
+  return collections.map(oids, function(oid) return named[oid] end)
 end
 
 -- A column keeps its modifier through the last step, as in numeric(12,2), since the result describes it.
@@ -115,7 +108,7 @@ end
 local function build(columns, options)
   local dispatcher, origin = options.dispatcher, options.origin
   local column_types = types.of(dispatcher, origin.source, columns)
-  local probed = options.collations and any_collatable(column_types)
+  local probed = options.collations and collections.any(column_types, function(each) return each.collation end)
     and probe_columns(dispatcher, origin, column_types, collation_of)
   local domains = options.domains and columns[1] and probe_domains(dispatcher, origin, column_types) or {}
   local modified = modified_types(dispatcher, origin.source, columns)

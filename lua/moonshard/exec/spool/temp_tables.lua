@@ -1,4 +1,5 @@
 -- Writes the statements that put spooled rows in a temporary table, with indexes and statistics.
+local any = require("moonshard.util.collections").any
 local spools = require "moonshard.exec.spool"
 
 local temp_tables = {}
@@ -9,9 +10,7 @@ local MAX_KEY_TEXT = 1000
 ---@param spool moonshard.Spool
 ---@return boolean
 function temp_tables.can_store(spool)
-  for _, column_type in ipairs(spool.types) do
-    if column_type.is_pseudo then return false end
-  end
+  if any(spool.types, function(column_type) return column_type.is_pseudo end) then return false end
   return spool.columns[1] ~= nil and #spool.columns <= 1600
 end
 

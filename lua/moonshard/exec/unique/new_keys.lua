@@ -1,4 +1,5 @@
 -- Checks the existing rows across nodes when DDL gives a table a unique key. Each node has checked its own.
+local any = require("moonshard.util.collections").any
 local batches = require "moonshard.exec.unique.batch"
 local catalog = require "moonshard.catalog"
 local errors = require "moonshard.util.errors"
@@ -60,10 +61,7 @@ local function drop_index(dispatcher, key, nodes)
 end
 
 local function is_new(key, had, retyped)
-  for _, name in ipairs(key.columns) do
-    if retyped[name] then return true end
-  end
-  return not had[key.name]
+  return not had[key.name] or any(key.columns, function(name) return retyped[name] end)
 end
 
 local function check_new(session, plan, had)

@@ -1,11 +1,14 @@
 -- Decides whether a query can run on each unit by itself, so that its answer is all the units' rows put together.
 -- With tables placed by user_id, a join on user_id or GROUP BY user_id can. A join on status or GROUP BY status cannot.
+local all = require("moonshard.util.collections").all
+local any = require("moonshard.util.collections").any
 local colocated_joins = require "moonshard.plan.analysis.colocated_joins"
 local columns = require "moonshard.sql.columns"
 local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
 local items = require "moonshard.sql.items"
 local placement = require "moonshard.topology.placement"
 local query_properties = require "moonshard.sql.query_properties"
+local tree = require "moonshard.sql.tree"
 
 local colocation = {}
 
@@ -46,10 +49,7 @@ local function picks_rows(query, seen)
   query.view:spend(VISIT_STEPS)
   local is_test = query.sublink and query.sublink.subLinkType == "EXISTS_SUBLINK"
   if query_properties.is_limited(query) and not is_test then return true end
-  for _, child in ipairs(query.children) do
-    if picks_rows(child, seen) then return true end
-  end
-  return false
+  return any(query.children, function(child) return picks_rows(child, seen) end)
 end
 
 -- PostgreSQL runs `(SELECT random())` or `(SELECT id FROM t LIMIT 1)` once. Each unit could get a different answer.
@@ -95,10 +95,7 @@ end
 colocation.is_whole = is_whole
 
 local function are_whole(sublinks, anchors)
-  for _, sublink in ipairs(sublinks or {}) do
-    if not is_whole(sublink.query, anchors) then return false end
-  end
-  return true
+  return all(sublinks or {}, function(sublink) return is_whole(sublink.query, anchors) end)
 end
 
 local function are_colocated(known, a, b)
@@ -106,9 +103,7 @@ local function are_colocated(known, a, b)
   local is_together = a.fine and b.fine and colocated_joins.same_node or colocated_joins.same_source
   for _, first in ipairs(a.members) do
     first.query.view:spend(VISIT_STEPS * #b.members)
-    for _, second in ipairs(b.members) do
-      if is_together(known, first, second) then return true end
-    end
+    if any(b.members, function(second) return is_together(known, first, second) end) then return true end
   end
   return false
 end
@@ -160,9 +155,7 @@ local function distribution_of_product(statement, list, known, beside)
       i = i + 1
     end
   end
-  for _, join in ipairs(joins) do
-    if not are_whole(join.sublinks, distribution.members) then return nil end
-  end
+  if not all(joins, function(join) return are_whole(join.sublinks, distribution.members) end) then return nil end
   return not waiting[1] and distribution or nil
 end
 
@@ -202,10 +195,6 @@ function colocation.of_table(item)
   return { members = { item }, non_nullable = { [item] = true }, fine = placement.of(item.table).fine }
 end
 
-local function is_volatile(node)
-  return node.routine and node.routine.volatile
-end
-
 ---@param statement moonshard.Statement
 ---@param item moonshard.Item
 ---@param beside moonshard.Item[] the members that LATERAL can see
@@ -215,7 +204,9 @@ function distribution_of_item(statement, item, beside)
   if item.join == "inner" then return distribution_of_product(statement, { item }, item.matched, beside) end
   if item.join then return distribution_of_outer_join(statement, item, beside) end
   if not are_whole(item.sublinks, beside) then return nil end
-  if item.kind == "function" then return not query_properties.any_own(item.node, is_volatile) and EVERYWHERE or nil end
+  if item.kind == "function" then
+    return not query_properties.any_own(item.node, tree.is_volatile) and EVERYWHERE or nil
+  end
   if item.kind ~= "table" then return distribution_of_body(statement, item, beside) end
   if item.table.kind == "broadcast" then return not item.sampled and EVERYWHERE or nil end
   return colocation.of_table(item)
@@ -236,9 +227,7 @@ end
 local function find_distribution(statement, query)
   local distribution = distribution_of_product(statement, query.from, query.implied, {})
   if not distribution or not are_whole(query.sublinks, distribution.members) then return nil end
-  for _, cte in ipairs(query.ctes) do
-    if not is_read(cte) and not is_whole(cte.body, {}) then return nil end
-  end
+  if not all(query.ctes, function(cte) return is_read(cte) or is_whole(cte.body, {}) end) then return nil end
   return distribution
 end
 
@@ -262,10 +251,7 @@ function colocation.materialize(statement, part)
 end
 
 local function includes(query, chosen, column)
-  for _, candidate in ipairs(chosen) do
-    if implied_predicates.equate(query.holding, candidate, column) then return true end
-  end
-  return false
+  return any(chosen, function(candidate) return implied_predicates.equate(query.holding, candidate, column) end)
 end
 
 -- Whether rows that agree on the chosen columns lie in one unit.
@@ -314,12 +300,9 @@ end
 ---@param distribution moonshard.Distribution
 ---@return boolean local no window draws on two units
 function colocation.windows_are_local(query, distribution)
-  for _, call in ipairs(query.properties.windows) do
-    if not decide_unit(query, distribution, key_columns(nil, query, partition_of(query, call.over))) then
-      return false
-    end
-  end
-  return true
+  return all(query.properties.windows, function(call)
+    return decide_unit(query, distribution, key_columns(nil, query, partition_of(query, call.over)))
+  end)
 end
 
 ---Whether the whole query, ORDER BY and LIMIT aside, can run on each unit by itself.

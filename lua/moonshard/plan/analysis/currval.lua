@@ -1,5 +1,6 @@
 -- Plans currval and lastval, which the session answers, and finds how a statement changes what they give:
 --   SELECT currval('ids')  ->  SELECT (SELECT $1::pg_catalog.int8 AS currval)
+local any = require("moonshard.util.collections").any
 local defaults = require "moonshard.plan.dml.defaults"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
@@ -114,14 +115,7 @@ local function find_inserted(context, insert, effects, seen)
 end
 
 local function has_serial(relation)
-  for _, definition in ipairs(relation and relation.columns or {}) do
-    if defaults.is_serial(definition) then return true end
-  end
-  return false
-end
-
-local function says_default(node)
-  return node.tag == "SetToDefault"
+  return any(relation and relation.columns or {}, defaults.is_serial)
 end
 
 -- An INSERT inside WITH, MERGE or `SET id = DEFAULT` on a single table.
@@ -131,7 +125,7 @@ local function may_draw_by_default(view)
     if target and target.table.kind == "single" and has_serial(target.relation) then
       if query.kind == "merge" or query.kind == "insert" and query ~= view.query then return true end
       local assigning = query.kind == "update" and query.node or query.node.onConflictClause
-      if query.node.override == "OVERRIDING_USER_VALUE" or assigning and tree.find(assigning, says_default) then
+      if query.node.override == "OVERRIDING_USER_VALUE" or assigning and tree.find(assigning, tree.is_default) then
         return true
       end
     end

@@ -1,4 +1,5 @@
 -- Finds what a statement has to do with lookup indexes: whether one can route it, and whether it may change one.
+local any = require("moonshard.util.collections").any
 local canonical = require "moonshard.key.canonical"
 local columns = require "moonshard.sql.columns"
 local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
@@ -27,10 +28,9 @@ function lookup_indexes.can_index(definition)
 end
 
 local function is_unique(relation, name)
-  for _, index in ipairs(relation.indexes) do
-    if index.unique and index.columns[1] == name and not index.columns[2] then return true end
-  end
-  return false
+  return any(relation.indexes, function(index)
+    return index.unique and index.columns[1] == name and not index.columns[2]
+  end)
 end
 
 local function compared_value(item, column)
@@ -81,10 +81,7 @@ local function may_change_entries(query, plan)
   for name in pairs(watched) do
     if (target.relation.column_named[name] or NONE).generated then return true end
   end
-  for _, assignment in ipairs(query.node.targetList) do
-    if watched[assignment.name] then return true end
-  end
-  return false
+  return any(query.node.targetList, function(assignment) return watched[assignment.name] end)
 end
 
 ---Sets `changes_lookup_indexes` and `indexed_read`. Call it when the rest of the plan is known.

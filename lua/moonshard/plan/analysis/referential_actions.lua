@@ -1,5 +1,6 @@
 -- Refuses a write whose foreign key actions could repeat a unique key on two nodes. The servers run those actions, so
 -- the engine never sees the new values: ON DELETE SET DEFAULT could give one row on each node the same default.
+local any = require("moonshard.util.collections").any
 local errors = require "moonshard.util.errors"
 local index_of = require("moonshard.util.collections").index_of
 local physical = require "moonshard.topology.physical"
@@ -17,10 +18,7 @@ local referential_actions = {}
 
 local function spans_nodes(logical, key)
   local columns = placement.of(logical).columns
-  for _, name in ipairs(columns) do
-    if not index_of(key, name) then return true end
-  end
-  return logical.hinted or not columns[1]
+  return logical.hinted or not columns[1] or any(columns, function(name) return not index_of(key, name) end)
 end
 
 local function may_set(item, columns)

@@ -1,4 +1,5 @@
 -- Finds the code that a statement would run inside the database, and tells the planner what that code may do.
+local any = require("moonshard.util.collections").any
 local Inspector = require "moonshard.plan.analysis.routines.inspector"
 local errors = require "moonshard.util.errors"
 local exclusion = require "moonshard.plan.ddl.exclusion"
@@ -98,10 +99,8 @@ end
 -- A table's own check covers its triggers. It does not cover policies, rules, or a table that only code names.
 local function needs_stamp(lookup)
   if lookup.kind ~= "table" then return false end
-  for _, code in ipairs(lookup.rows) do
-    if code.kind == "rule" then return true end
-  end
   return not lookup.version or lookup.version.row_security
+    or any(lookup.rows, function(code) return code.kind == "rule" end)
 end
 
 ---@param plan moonshard.Plan

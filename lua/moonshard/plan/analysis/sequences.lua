@@ -1,5 +1,6 @@
 -- Finds the data source that must make a query's calls of nextval and setval, and take its advisory locks.
 local advisory_locks = require "moonshard.plan.analysis.advisory_locks"
+local any = require("moonshard.util.collections").any
 local errors = require "moonshard.util.errors"
 local references = require "moonshard.sql.references"
 local tree = require "moonshard.sql.tree"
@@ -13,8 +14,11 @@ local function is_use(node)
     or advisory_locks.kind_of(node)
 end
 
--- The plan then depends on that string.
-local function written_name(statement, argument)
+---The plan then depends on that string.
+---@param statement moonshard.Statement
+---@param argument moonshard.Node
+---@return string? written the text of a string constant, under any casts
+function sequences.written_name(statement, argument)
   while argument.tag == "TypeCast" do
     argument = argument.arg
   end
@@ -29,7 +33,7 @@ end
 function sequences.drawn_by(statement, node)
   local is_draw = node.tag == "FuncCall" and node.args and not node.args[2]
     and tree.builtin_name(node.funcname) == "nextval"
-  return is_draw and written_name(statement, node.args[1]) or nil
+  return is_draw and sequences.written_name(statement, node.args[1]) or nil
 end
 
 ---A table with a serial or identity column.
@@ -40,12 +44,9 @@ end
 
 -- A sequence keeps its name when its column is renamed, so a single table's columns are searched for it.
 local function draws_from(relation, name)
-  for _, column in ipairs(relation.columns) do
-    if (column.sequence or (column.default or ""):match "^nextval%('(.*)'::regclass%)$") == name then
-      return true
-    end
-  end
-  return false
+  return any(relation.columns, function(column)
+    return (column.sequence or (column.default or ""):match "^nextval%('(.*)'::regclass%)$") == name
+  end)
 end
 
 ---The table whose column has this sequence, such as `account` for `account_id_seq`. The rules do not list sequences,
@@ -80,7 +81,7 @@ function sequences.source_of(context, argument)
   while argument.tag == "TypeCast" do argument = argument.arg end
   local is_of_column = argument.tag == "FuncCall" and argument.args
     and tree.builtin_name(argument.funcname) == "pg_get_serial_sequence"
-  local written = written_name(context.statement, is_of_column and argument.args[1] or argument)
+  local written = sequences.written_name(context.statement, is_of_column and argument.args[1] or argument)
   if not written then return context.rules.default_source, nil, true end
   local schema, name = references.split_name(written)
   local named = context.rules:table(schema, name)

@@ -2,6 +2,7 @@
 -- now(), so one server evaluates it first:
 --   ADD made timestamptz DEFAULT now()
 --   ADD made timestamptz DEFAULT '2024-03-31T08:00:00+00:00'::timestamptz, ALTER COLUMN made SET DEFAULT now()
+local map = require("moonshard.util.collections").map
 local quote = require "moonshard.sql.quote"
 local row_type = require "moonshard.sql.row_type"
 local tree = require "moonshard.sql.tree"
@@ -25,12 +26,6 @@ local add_column = {}
 ---@field has_default boolean
 ---@field is_serial? boolean it is a serial or identity column
 
-local function qualified(names)
-  local parts = {}
-  for i, name in ipairs(names) do parts[i] = quote.name(name) end
-  return table.concat(parts, ".")
-end
-
 local function command_of(view, definition)
   for _, command in ipairs(view.root.cmds) do
     if command.def == definition then
@@ -41,8 +36,8 @@ local function command_of(view, definition)
 end
 
 local function rewrite(context, filling, default, command_span)
-  local view, span = context.statement, context.statement:span(default)
-  filling.default = view.text:sub(view:start_of(span.first) + 1, view:stop_of(span.last))
+  local span = context.statement:span(default)
+  filling.default = context.statement:text_of(span)
   local restoring = (", ALTER COLUMN %s SET DEFAULT %s"):format(quote.name(filling.column), filling.default)
   context:replace(span, { as = "sql", otherwise = { span }, fill = function(call)
     return call.state[filling] and { call.state[filling] }
@@ -61,13 +56,13 @@ function add_column.plan(context)
     local subject, definition = added.subject, added.definition
     local command, span = command_of(context.statement, definition)
     local filling, first = { table = subject.table, column = definition.colname }, subject.table.nodes[1].table
-    filling.unless_in = command.missing_ok and qualified(subject.schema and { subject.schema, first } or { first })
+    filling.unless_in = command.missing_ok and quote.qualified(subject.schema, first)
     if added.is_serial then
       filling.numbered = subject
     elseif added.stable_default then
       rewrite(context, filling, added.stable_default, span)
     elseif not (added.has_default or definition.typeName.arrayBounds or row_type.is_built_in(definition.typeName)) then
-      filling.type_name = qualified(tree.names(definition.typeName.names))
+      filling.type_name = table.concat(map(tree.names(definition.typeName.names), quote.name), ".")
     end
     list[#list + 1] = (filling.default or filling.type_name or filling.numbered) and filling or nil
   end

@@ -1,4 +1,5 @@
 -- Collects a DDL plan: the tables and names in the statement, and the nodes where it runs.
+local any = require("moonshard.util.collections").any
 local ddl_spans = require "moonshard.sql.ddl_spans"
 
 ---A table that a DDL statement names, or whose index it names.
@@ -138,12 +139,8 @@ function Draft:on_list(entries)
   end
   self.facts.object_list = entries
   for _, source in ipairs(self.rules.sources) do
-    for _, entry in ipairs(entries) do
-      if entry.use.item.table.nodes_on[source.name] then
-        table.insert(self.places, { source = source.name })
-        break
-      end
-    end
+    local has_any = any(entries, function(entry) return entry.use.item.table.nodes_on[source.name] end)
+    if has_any then table.insert(self.places, { source = source.name }) end
   end
 end
 

@@ -1,4 +1,5 @@
 -- Decides which data sources get a function. Most get every one, but a single table exists on one source only.
+local any = require("moonshard.util.collections").any
 local references = require "moonshard.sql.references"
 local row_type = require "moonshard.sql.row_type"
 local tree = require "moonshard.sql.tree"
@@ -10,10 +11,7 @@ local NONE = {}
 
 local function has_function(draft, source, names)
   local found = draft.catalog.code:look_up { kind = "function", name = names[#names], sources = { source } }
-  for _, code in ipairs(found.rows) do
-    if code.schema == names[#names - 1] or not names[2] and code.visible then return true end
-  end
-  return false
+  return any(found.rows, function(code) return code.schema == names[#names - 1] or not names[2] and code.visible end)
 end
 
 ---Runs a statement about existing objects on every source, or, for functions, on the sources that have them.
@@ -22,10 +20,9 @@ end
 ---@param objects moonshard.Node[]
 function functions.where_found(draft, kind, objects)
   for _, source in ipairs(KINDS[kind] and draft.catalog.code and draft.rules.source_names or NONE) do
-    local is_there = false
-    for _, object in ipairs(objects) do
-      is_there = is_there or object.objname ~= nil and has_function(draft, source, tree.names(object.objname))
-    end
+    local is_there = any(objects, function(object)
+      return object.objname and has_function(draft, source, tree.names(object.objname))
+    end)
     if is_there then table.insert(draft.places, { source = source }) end
   end
   if not draft.places[1] then draft:on_every_source() end

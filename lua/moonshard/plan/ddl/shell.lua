@@ -35,8 +35,7 @@ end
 local function subjects_of(draft, root)
   local view, list, subjects = draft.statement, draft.facts.object_list, {}
   for i, entry in ipairs(list or {}) do
-    local sql = view.text:sub(view:start_of(entry.whole.first) + 1, view:stop_of(entry.whole.last))
-    subjects[i] = { item = entry.use.item, index = entry.use.name, sql = sql }
+    subjects[i] = { item = entry.use.item, index = entry.use.name, sql = view:text_of(entry.whole) }
   end
   if list then return subjects end
   local names_index = (root.removeType or root.renameType or root.objtype) == "OBJECT_INDEX"

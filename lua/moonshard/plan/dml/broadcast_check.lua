@@ -22,18 +22,15 @@ local NONE = {}
 
 -- Which of several rows a join or a subquery meets first depends on the order in which a copy holds them.
 local function reads_other_rows(query)
-  for _, sublink in ipairs(query.sublinks) do
-    if not sublink.query.materialized then return true end
-  end
   return query.node.fromClause ~= nil
+    or collections.any(query.sublinks, function(sublink) return not sublink.query.materialized end)
 end
 
 -- The columns to compare on every call, and those to compare when a constant may be a time.
 local function compared_columns(query, inserted)
   -- A trigger or a function may put its own server's time in any column.
   if query.target.has_before_trigger or query.target.runs_user_code then
-    local all = {}
-    for i, column in ipairs(query.target.relation.columns) do all[i] = column.name end
+    local all = collections.map(query.target.relation.columns, function(column) return column.name end)
     return all, all
   end
   local key = query.target.relation.primary_key or NONE
@@ -65,8 +62,7 @@ local function effect_columns(query, written)
     if not key[1] or collections.index_of(key, assignment.name) then return nil end
   end
   if key[1] then return written end
-  local all = {}
-  for i, column in ipairs(relation.columns) do all[i] = column.name end
+  local all = collections.map(relation.columns, function(column) return column.name end)
   return all[1] and all or nil
 end
 

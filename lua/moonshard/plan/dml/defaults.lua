@@ -1,4 +1,5 @@
 -- Knows which defaults and calls would give each node another value.
+local collections = require "moonshard.util.collections"
 local errors = require "moonshard.util.errors"
 local shape = require "moonshard.ffi.shape"
 local tree = require "moonshard.sql.tree"
@@ -6,11 +7,8 @@ local tree = require "moonshard.sql.tree"
 local defaults = {}
 
 -- Not volatile, yet different on each data source.
-local LOCAL = {}
-for name in ([[current_database inet_server_addr inet_server_port inet_client_port pg_backend_pid txid_current
-  pg_current_xact_id pg_postmaster_start_time version]]):gmatch("%S+") do
-  LOCAL[name] = true
-end
+local LOCAL = collections.word_set [[current_database inet_server_addr inet_server_port inet_client_port pg_backend_pid
+  txid_current pg_current_xact_id pg_postmaster_start_time version]]
 
 ---@param definition table a column in the catalog
 ---@return boolean
@@ -65,10 +63,7 @@ local CLOCK_CALLS = { "%f[%w_]now%(%)", "transaction_timestamp%(%)", "statement_
 ---@return boolean reads its default depends on when a source's part of the transaction began
 function defaults.reads_clock(definition)
   local default = not definition.generated and not defaults.is_serial(definition) and definition.default or ""
-  for _, pattern in ipairs(CLOCK_CALLS) do
-    if default:find(pattern) then return true end
-  end
-  return false
+  return collections.any(CLOCK_CALLS, function(pattern) return default:find(pattern) end)
 end
 
 ---Whether a column's default decides a row's node, so that a server must evaluate it first.

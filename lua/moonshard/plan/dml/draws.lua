@@ -7,8 +7,6 @@ local sequences = require "moonshard.plan.analysis.sequences"
 
 local draws = {}
 
-local GENERATED_ALWAYS = "428C9"
-
 ---A column that gets values from a sequence in some row.
 ---@class moonshard.Draw
 ---@field name string
@@ -62,8 +60,7 @@ local function override_identity(context, query, insert)
     for _, definition in ipairs(query.target.relation.columns) do
       local cell = definition.always and insert.cell_of[definition.name]
       if cell and defaults.is_given(view, insert.rows, cell) then
-        local message = ('cannot insert a non-DEFAULT value into column "%s"'):format(definition.name)
-        error(errors.new(GENERATED_ALWAYS, message), 0)
+        errors.raise("generated_always", 'cannot insert a non-DEFAULT value into column "%s"', definition.name)
       end
     end
     local key = insert.generated

@@ -1,5 +1,6 @@
 -- Plans an INSERT: which cell of each row holds which key, and which key must be generated.
 local Builder = require "moonshard.plan.dml.write"
+local collections = require "moonshard.util.collections"
 local Context = require "moonshard.rewrite.context"
 local broadcast_check = require "moonshard.plan.dml.broadcast_check"
 local canonical = require "moonshard.key.canonical"
@@ -50,10 +51,8 @@ local function is_plain_values(source)
 end
 
 local function column_names(query)
-  local names, relation, source = {}, query.target.relation, query.source
-  for i, column in ipairs(query.node.cols or {}) do
-    names[i] = column.name
-  end
+  local relation, source = query.target.relation, query.source
+  local names = collections.map(query.node.cols or {}, function(column) return column.name end)
   if query.node.cols or not source then return names end
   if not relation then return nil end
   for i = 1, math.min(#source.outputs, #relation.columns) do
@@ -73,24 +72,14 @@ local function note_parameter_types(query, names)
 end
 
 local function has_star(source)
-  for _, row in ipairs(source.node.valuesLists) do
-    for _, cell in ipairs(row.items) do
-      if tree.is_star(cell) then return true end
-    end
-  end
-  return false
-end
-
-local function is_default(node)
-  return node.tag == "SetToDefault"
+  return collections.any(source.node.valuesLists, function(row) return collections.any(row.items, tree.is_star) end)
 end
 
 -- Only a lone row of VALUES may do so.
 local function returns_sets(source, known)
-  local found = false
-  query_properties.each_own(source.node, function(node)
+  local found = query_properties.any_own(source.node, function(node)
     local routine = node.tag == "FuncCall" and known:routine(node.funcname[#node.funcname].sval)
-    found = found or routine and routine.returns_set
+    return routine and routine.returns_set
   end)
   if found and source.node.valuesLists[2] then errors.refuse("set-returning functions are not allowed in VALUES") end
   return found
@@ -99,7 +88,7 @@ end
 -- A cell cannot be evaluated by itself if it reads a WITH query, or has a subquery that must not run first.
 local function needs_query(source)
   local is_tied = source.reads_outer_cte or (source.view.lazy and source.children[1])
-  return is_tied and not tree.find(source.node, is_default)
+  return is_tied and not tree.find(source.node, tree.is_default)
 end
 
 ---@param context moonshard.Context
@@ -114,7 +103,7 @@ function insert.describe(context, query, target)
   end
   local source = query.source
   local expands = source and is_plain_values(source) and returns_sets(source, context.catalog)
-  found.expands = source and expands and not tree.find(source.node, is_default) or nil
+  found.expands = source and expands and not tree.find(source.node, tree.is_default) or nil
   found.from_query = found.expands
     or source and (not is_plain_values(source) or has_star(source) or needs_query(source))
   if query.source and not found.from_query then
@@ -245,10 +234,7 @@ function insert.plan(context)
 end
 
 local function only_write(view)
-  local writes = {}
-  for _, query in ipairs(view.queries) do
-    writes[#writes + 1] = query.target and query or nil
-  end
+  local writes = collections.filter(view.queries, function(query) return query.target end)
   return not writes[2] and writes[1] or nil
 end
 

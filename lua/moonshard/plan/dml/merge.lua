@@ -17,6 +17,7 @@ local derived_table = require "moonshard.plan.distributed.derived_table"
 local errors = require "moonshard.util.errors"
 local index_of = require("moonshard.util.collections").index_of
 local inputs = require "moonshard.plan.distributed.inputs"
+local map = require("moonshard.util.collections").map
 local placement = require "moonshard.topology.placement"
 local query_properties = require "moonshard.sql.query_properties"
 local quote = require "moonshard.sql.quote"
@@ -113,9 +114,7 @@ local function column_sql(draft, name)
 end
 
 local function columns_sql(draft, names)
-  local list = {}
-  for i, name in ipairs(names) do list[i] = column_sql(draft, name) end
-  return table.concat(list, ", ")
+  return table.concat(map(names, function(name) return column_sql(draft, name) end), ", ")
 end
 
 local function identity_sql(draft)

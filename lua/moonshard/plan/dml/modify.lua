@@ -1,4 +1,5 @@
 -- Plans UPDATE, DELETE, MERGE and statements with a write inside WITH.
+local any = require("moonshard.util.collections").any
 local Builder = require "moonshard.plan.dml.write"
 local broadcast_check = require "moonshard.plan.dml.broadcast_check"
 local colocation = require "moonshard.plan.analysis.colocation"
@@ -98,10 +99,7 @@ end
 -- Two ctids of colocated rows can be compared; any other use may take one from another node.
 local function uses_ctid_as_value(node)
   if is_ctid(node.lexpr) and is_ctid(node.rexpr) then return false end
-  for _, child in ipairs(node) do
-    if uses_ctid_as_value(child) then return true end
-  end
-  return is_ctid(node)
+  return is_ctid(node) or any(node, uses_ctid_as_value)
 end
 
 ---Plans a write that spans nodes or must read other nodes first.

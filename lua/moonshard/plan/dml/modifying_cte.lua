@@ -3,6 +3,7 @@
 --   ->  DELETE FROM customer RETURNING id, then WITH gone AS (SELECT ... <those rows>) SELECT count(*) FROM gone
 -- A WITH query that must not run again after the write is read ahead of both. So is the written table, where the rest
 -- reads it, since in PostgreSQL the rest does not see the write.
+local any = require("moonshard.util.collections").any
 local Context = require "moonshard.rewrite.context"
 local clauses = require "moonshard.sql.clauses"
 local colocation = require "moonshard.plan.analysis.colocation"
@@ -95,10 +96,7 @@ local function filled_later(view, write)
 end
 
 local function reads_table(query, logical)
-  for _, item in ipairs(colocation.tables(query)) do
-    if item.table.name == logical.name then return true end
-  end
-  return false
+  return any(colocation.tables(query), function(item) return item.table.name == logical.name end)
 end
 
 -- Spooled rows never change, even if some overload of `unnest` is volatile.

@@ -1,7 +1,11 @@
 -- Plans ON CONFLICT on a key that spans nodes. The proposed keys are computed ahead of the INSERT, to find their rows:
 --   INSERT INTO account VALUES (1, lower($1)) ON CONFLICT (email) ...  ->  VALUES (CAST(lower($1) AS text))
+local all = require("moonshard.util.collections").all
+local any = require("moonshard.util.collections").any
 local bit = require "bit"
 local defaults = require "moonshard.plan.dml.defaults"
+local filter = require("moonshard.util.collections").filter
+local index_of = require("moonshard.util.collections").index_of
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 local unique_keys = require "moonshard.plan.dml.unique_keys"
@@ -38,16 +42,12 @@ local function may_match(infer, key)
     if (unmatched[name] or 0) == 0 then return false end
     unmatched[name] = unmatched[name] - 1
   end
-  local is_read = {}
-  for _, name in ipairs(key.columns) do is_read[name] = true end
-  for _, element in ipairs(infer.indexElems) do
-    if element.expr and tree.find(element.expr, function(node)
-      return node.tag == "ColumnRef" and not is_read[node.fields[#node.fields].sval]
-    end) then
-      return false
-    end
+  local function is_other_column(node)
+    return node.tag == "ColumnRef" and not index_of(key.columns, node.fields[#node.fields].sval)
   end
-  return true
+  return not any(infer.indexElems, function(element)
+    return element.expr and tree.find(element.expr, is_other_column)
+  end)
 end
 
 ---The keys that a statement's ON CONFLICT may mean.
@@ -55,20 +55,14 @@ end
 ---@param keys moonshard.UniqueKey[]
 ---@return moonshard.UniqueKey[]
 function on_conflict.arbiters(query, keys)
-  local infer, found = query.node.onConflictClause.infer, {}
-  for _, key in ipairs(keys) do
-    if not (key.of_parent or key.index.deferrable) and (not infer or may_match(infer, key)) then
-      found[#found + 1] = key
-    end
-  end
-  return found
+  local infer = query.node.onConflictClause.infer
+  return filter(keys, function(key)
+    return not (key.of_parent or key.index.deferrable) and (not infer or may_match(infer, key))
+  end)
 end
 
 local function is_plain(index)
-  for _, part in ipairs(index.parts) do
-    if not part.column or part.loose then return false end
-  end
-  return not index.predicate
+  return not index.predicate and all(index.parts, function(part) return part.column and not part.loose end)
 end
 
 local function has_insert_trigger(relation)
@@ -78,16 +72,9 @@ local function has_insert_trigger(relation)
   return false
 end
 
-local function is_volatile(node)
-  return node.routine and node.routine.volatile
-end
-
 local function can_evaluate_twice(query, cell)
   if query.source.reads_outer_cte or query.node.cols and query.node.cols[cell].indirection then return false end
-  for _, row in ipairs(query.source.node.valuesLists) do
-    if tree.find(row.items[cell], is_volatile) then return false end
-  end
-  return true
+  return not any(query.source.node.valuesLists, function(row) return tree.find(row.items[cell], tree.is_volatile) end)
 end
 
 local function chosen_rows(_, place)

@@ -1,5 +1,6 @@
 -- Plans the checks that keep a write from parting child rows from their parents.
 local clauses = require "moonshard.sql.clauses"
+local collections = require "moonshard.util.collections"
 local columns = require "moonshard.sql.columns"
 local errors = require "moonshard.util.errors"
 local layout = require "moonshard.sql.layout"
@@ -33,18 +34,12 @@ local function conflict_columns(query)
   return names
 end
 
-local function is_conflict_column(query, name)
-  for _, listed in ipairs(query.node.onConflictClause and conflict_columns(query) or NONE) do
-    if listed == name then return true end
-  end
-  return false
-end
-
 local function changes(query, name)
   local own, node = columns.stored(query.target, name), query.node
+  local is_conflict_column = node.onConflictClause and collections.index_of(conflict_columns(query), name)
   for _, assignment in ipairs((node.onConflictClause or node).targetList or NONE) do
     local from = (tree.assigned(assignment) or assignment).column
-    local is_kept = own and from and (from == own or (from.proposed == own and is_conflict_column(query, name)))
+    local is_kept = own and from and (from == own or (from.proposed == own and is_conflict_column))
     if assignment.name == name and not is_kept then return true end
   end
   return false
@@ -70,18 +65,11 @@ end
 ---@param insert? moonshard.Insert
 ---@return boolean
 function parent_check.sets_parent_key(query, insert)
-  for _, tie in ipairs(query.target.table.dependants or NONE) do
-    if is_watched(query, tie, insert) then return true end
-  end
-  return false
+  return collections.any(query.target.table.dependants or NONE, function(tie) return is_watched(query, tie, insert) end)
 end
 
 local function append(pieces, more)
   return table.move(more, 1, #more, #pieces + 1, pieces)
-end
-
-local function is_volatile(node)
-  return node.routine and node.routine.volatile
 end
 
 local function update_keywords(view, query)
@@ -97,7 +85,7 @@ local function rows_before(builder, name)
   local context, query = builder.context, builder.query
   local node, target = query.node, query.target
   for _, part in ipairs(append({ node.whereClause }, node.fromClause or NONE)) do
-    if tree.find(part, is_volatile) then
+    if tree.find(part, tree.is_volatile) then
       errors.refuse("an UPDATE of %s.%s, which child rows refer to, cannot choose its rows by a volatile function",
         target.table.name, name)
     end

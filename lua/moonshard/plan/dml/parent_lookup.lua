@@ -29,10 +29,6 @@ local function schema_of(item, relative)
   return relative.schema or (not item.table.schema and item.node.schemaname or nil)
 end
 
-local function qualified(schema, name)
-  return (schema and quote.name(schema) .. "." or "") .. quote.name(name)
-end
-
 local function definition_in(relation, name)
   local definition = relation and relation.column_named[name]
   if relation and not definition then
@@ -97,7 +93,7 @@ function parent_lookup.lookup(item, catalog)
   local own, theirs = definition_in(item.relation, tie.join_key), definition_in(relation, tie.parent_key)
   lookup.by_position = own ~= nil and theirs ~= nil and not (has_one_spelling(own) and has_one_spelling(theirs))
   for _, node in ipairs(parent.nodes) do
-    local name = qualified(schema, node.table)
+    local name = quote.qualified(schema, node.table)
     lookup.sql[node.table] = lookup.by_position and BY_POSITION:format(key_array(own), name, column)
       or BY_KEY:format(column, name, column, key_array(own))
   end
@@ -121,12 +117,13 @@ function parent_lookup.children(item, tie, catalog)
   local schema, join_key = schema_of(item, tie.child), quote.name(tie.join_key)
   if catalog:get(schema, tie.child.name) == false then return nil end
   local wanted = key_array(definition_in(item.relation, tie.parent_key))
-  local head = CHILDREN:format(join_key, qualified(schema, tie.child.name), join_key, wanted)
-  local children = { tie = tie, table = qualified(schema, tie.child.name), any = head, orphaned = {} }
+  local head = CHILDREN:format(join_key, quote.qualified(schema, tie.child.name), join_key, wanted)
+  local children = { tie = tie, table = quote.qualified(schema, tie.child.name), any = head, orphaned = {} }
   for _, source in ipairs(tie.parent.sources) do
     local parts = { head }
     for i, node in ipairs(tie.parent.nodes_on[source]) do
-      parts[i + 1] = NO_PARENT:format(qualified(item.node.schemaname, node.table), quote.name(tie.parent_key), join_key)
+      local parent = quote.qualified(item.node.schemaname, node.table)
+      parts[i + 1] = NO_PARENT:format(parent, quote.name(tie.parent_key), join_key)
     end
     children.orphaned[source] = table.concat(parts)
   end

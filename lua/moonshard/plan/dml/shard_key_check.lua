@@ -1,5 +1,6 @@
 -- Plans what keeps every written row on the right node: a move, or a check. The write returns the keys that it stored:
 --   UPDATE customer SET id = id + 2  ->  UPDATE customer_0 SET id = id + 2 RETURNING to_json(customer_0.id) #>> '{}'
+local collections = require "moonshard.util.collections"
 local columns = require "moonshard.sql.columns"
 local parent_check = require "moonshard.plan.dml.parent_check"
 local parent_lookup = require "moonshard.plan.dml.parent_lookup"
@@ -36,13 +37,10 @@ function shard_key_check.assignments(query)
 end
 
 local function is_one_of_several(logical, name)
-  for _, level in ipairs { "database", "table" } do
+  return collections.any({ "database", "table" }, function(level)
     local read = logical[level] and logical[level].columns
-    for _, column in ipairs(read and read[2] and read or {}) do
-      if column == name then return true end
-    end
-  end
-  return false
+    return read and read[2] and collections.index_of(read, name)
+  end)
 end
 
 -- The proposed row of an upsert was routed to this node, so its keys belong here too, unless mixed with the old row's.
@@ -115,9 +113,7 @@ local function can_reroute(builder)
 end
 
 local function placing_columns(builder, operator)
-  local stored = {}
-  for i, name in ipairs(operator.columns) do stored[i] = builder:text_of(name) end
-  return stored
+  return collections.map(operator.columns, function(name) return builder:text_of(name) end)
 end
 
 -- Parent Check goes inside, since it judges the rows where they were written.

@@ -1,6 +1,8 @@
 -- Plans the check that a write keeps its table's keys unique across nodes. The write returns the keys that it stored:
 --   INSERT INTO account VALUES (1, 'a')  ->  INSERT INTO account_1 VALUES (1, 'a') RETURNING CAST(email AS text)
+local any = require("moonshard.util.collections").any
 local errors = require "moonshard.util.errors"
+local filter = require("moonshard.util.collections").filter
 local on_conflict = require "moonshard.plan.dml.on_conflict"
 local placement = require "moonshard.topology.placement"
 local unique_keys = require "moonshard.plan.dml.unique_keys"
@@ -36,10 +38,8 @@ end
 ---@return moonshard.UniqueKey[] checked
 ---@return moonshard.UniqueKey[] all
 local function keys_for(query, insert)
-  local all, checked = unique_keys.of(query.target.table, query.target.relation), {}
-  for _, key in ipairs(all) do
-    if key.spans_nodes and needs_check(query, insert, key) then checked[#checked + 1] = key end
-  end
+  local all = unique_keys.of(query.target.table, query.target.relation)
+  local checked = filter(all, function(key) return key.spans_nodes and needs_check(query, insert, key) end)
   return checked, all
 end
 
@@ -55,10 +55,7 @@ end
 ---@return boolean
 function unique_check.redirects(query)
   local keys = query.node.onConflictClause and unique_keys.of(query.target.table, query.target.relation) or NONE
-  for _, key in ipairs(keys[1] and on_conflict.arbiters(query, keys) or NONE) do
-    if key.spans_nodes then return true end
-  end
-  return false
+  return any(keys[1] and on_conflict.arbiters(query, keys) or NONE, function(key) return key.spans_nodes end)
 end
 
 local function return_columns(builder, names)

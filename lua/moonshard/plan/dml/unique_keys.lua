@@ -2,6 +2,7 @@
 -- Every query takes a batch of rows: one text array for each of the key's columns. A batch of one row has plain texts,
 -- since a server plans a prepared statement anew for each array.
 local canonical = require "moonshard.key.canonical"
+local collections = require "moonshard.util.collections"
 local defaults = require "moonshard.plan.dml.defaults"
 local object_names = require "moonshard.catalog.object_names"
 local placement = require "moonshard.topology.placement"
@@ -35,9 +36,7 @@ function unique_keys.as_text(definition)
 end
 
 local function list(items, format_item, separator)
-  local parts = {}
-  for i, item in ipairs(items) do parts[i] = format_item(item, i) end
-  return table.concat(parts, separator or ", ")
+  return table.concat(collections.map(items, format_item), separator or ", ")
 end
 
 local function part_name(_, i)
@@ -87,18 +86,13 @@ end
 ---@param name string
 ---@return boolean
 function unique_keys.has_part(index, name)
-  for _, part in ipairs(index.parts) do
-    if part.column == name and not part.loose then return true end
-  end
-  return false
+  return collections.any(index.parts, function(part) return part.column == name and not part.loose end)
 end
 
 local function spans_nodes(logical, index)
   local columns = placement.of(logical).columns
-  for _, name in ipairs(columns) do
-    if not unique_keys.has_part(index, name) then return true end
-  end
-  return logical.hinted == true or not columns[1]
+  local function is_left_out(name) return not unique_keys.has_part(index, name) end
+  return logical.hinted == true or not columns[1] or collections.any(columns, is_left_out)
 end
 
 local function new_key(logical, relation, index, name)
@@ -108,11 +102,9 @@ local function new_key(logical, relation, index, name)
 end
 
 local function is_unique(keys, name)
-  for _, key in ipairs(keys) do
-    local index = key.index
-    if index.parts[1].column == name and not (index.parts[2] or index.predicate) then return true end
-  end
-  return false
+  return collections.any(keys, function(key)
+    return key.index.parts[1].column == name and not (key.index.parts[2] or key.index.predicate)
+  end)
 end
 
 local function parent_key(logical, relation, definition)

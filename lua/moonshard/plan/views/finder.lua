@@ -8,8 +8,6 @@ local passes = require "moonshard.rewrite.passes"
 local quote = require "moonshard.sql.quote"
 local resolve = require "moonshard.sql.resolve"
 
-local BAD_DEFINITION = "42P17"
-
 ---@class moonshard.ViewDefinition
 ---@field query string as `pg_get_viewdef` prints it for the session
 ---@field barrier boolean it has security_barrier
@@ -101,8 +99,7 @@ function Finder:inlined(item)
   end
   local found = self.known[relation]
   if found == "open" then
-    local message = ('infinite recursion detected in rules for relation "%s"'):format(relation.name)
-    error(errors.new(BAD_DEFINITION, message), 0)
+    errors.raise("bad_definition", 'infinite recursion detected in rules for relation "%s"', relation.name)
   elseif not found then
     self.known[relation] = "open"
     found = self:examine(item)

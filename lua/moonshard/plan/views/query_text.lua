@@ -1,4 +1,5 @@
 -- Turns a view's query, as PostgreSQL prints it, into text that means the same inside another statement.
+local any = require("moonshard.util.collections").any
 local columns = require "moonshard.sql.columns"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
@@ -25,10 +26,7 @@ local function qualify_tables(statement, edits, rules, cte_names)
 end
 
 local function is_stored_in(rule, name)
-  for _, stored in ipairs(rule and rule.stored or {}) do
-    if stored.column == name then return true end
-  end
-  return false
+  return any(rule and rule.stored or {}, function(stored) return stored.column == name end)
 end
 
 -- The encrypted table of a subquery that only gives its columns their logical names.

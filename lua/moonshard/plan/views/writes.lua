@@ -1,5 +1,6 @@
 -- Turns a write through a simple view into a write to its table. The view's condition limits the rows that it finds:
 --   DELETE FROM live WHERE id = 2  ->  DELETE FROM t AS live WHERE (id = 2) AND (live.n > 0)
+local any = require("moonshard.util.collections").any
 local errors = require "moonshard.util.errors"
 local query_text = require "moonshard.plan.views.query_text"
 local quote = require "moonshard.sql.quote"
@@ -19,9 +20,7 @@ local function base_table(statement)
   local base = query.from[1]
   if query.kind ~= "select" or statement.queries[2] or query.from[2] or not (base and base.relation) then return nil end
   if base.sample or base.whole_row or base.system_column then return nil end
-  for _, clause in ipairs(OTHER_CLAUSES) do
-    if query.node[clause] then return nil end
-  end
+  if any(OTHER_CLAUSES, function(clause) return query.node[clause] end) then return nil end
   for _, output in ipairs(query.outputs) do
     if not (output.from and output.from.stored == output.name) then return nil end
   end
@@ -42,9 +41,7 @@ local function sees_difference(item, base)
   end
   if not differs then return false end
   local write = item.query.node
-  for _, target in ipairs(write.returningList or {}) do
-    if tree.is_star(target.val) then return true end
-  end
+  if any(write.returningList or {}, function(target) return tree.is_star(target.val) end) then return true end
   return item.query.kind == "insert" and write.selectStmt and not write.cols or tree.find(write, function(node)
     if node.tag == "ResTarget" or node.tag == "IndexElem" then return hidden[node.name] end
     if node.tag ~= "ColumnRef" then return false end

@@ -167,7 +167,7 @@ local function drop_triggers(dispatcher, logical, schema, is_kept)
   return dropped
 end
 
--- It also finds what DROP TABLE has left behind.
+-- Removes the function and the entries of each index that has no triggers left, as after DROP TABLE.
 local function drop_unused_entries(dispatcher, source)
   local location = entries.locate(dispatcher, source, true)
   local params = { location.schema, triggers.FUNCTION_PREFIX }

@@ -2,18 +2,18 @@
 local environment = {}
 
 ---@type fun(name: string): string?, string?
-local lookup = os.getenv
+local getenv = os.getenv
 
 ---Has the host answer for the environment from now on.
----@param getenv fun(name: string): string?, string? also says why a variable that seems unset may not be
-function environment.read_with(getenv)
-  lookup = getenv
+---@param reader fun(name: string): string?, string? also says why a variable that seems unset may not be
+function environment.read_with(reader)
+  getenv = reader
 end
 
 ---@param name string
 ---@return string? value nil also if it is empty
 function environment.get(name)
-  local value = lookup(name)
+  local value = getenv(name)
   return value ~= "" and value or nil
 end
 
@@ -28,7 +28,7 @@ local function fill(text, report, line)
     local name, rest = braced:match "^{([%a_][%w_.]*)(.*)}$"
     local default = rest and rest:match "^::(.*)$"
     if not default and rest ~= "" then return complain "a placeholder must look like $${NAME} or $${NAME::default}" end
-    local value, doubt = lookup(name)
+    local value, doubt = getenv(name)
     if doubt then return complain("cannot tell whether the environment variable %s is set: %s", name, doubt) end
     return value == "" and default or value or default
       or complain("the environment variable %s is not set, and has no default", name)

@@ -37,7 +37,7 @@ end
 -- Whatever else the block did would be lost with the trial.
 local function only_reads_catalog(context, sql, node)
   if node.tag ~= "SelectStmt" then return false end
-  local found, effects = references.of_body("sql", sql), { lookups = {} }
+  local found, effects = references.of_body("sql", sql), { entries = {} }
   for _, use in ipairs(found.tables) do
     if not ((use.schema or use.name):find "^pg_" or use.schema == "information_schema") then return false end
   end

@@ -55,7 +55,7 @@ local operator = {}
 ---@field type_holes? table<integer, moonshard.Hole> by column: gets the name of its type
 ---@field indexes? integer[][] the table's indexes, by column position
 ---@field probed? boolean it is read again for each row of an outer query
----@field lookup? moonshard.Correlation
+---@field correlation? moonshard.Correlation
 ---@field apart? boolean the statement joins it with nothing
 ---@field meets_tables? boolean it may be joined with tables that are read in place
 

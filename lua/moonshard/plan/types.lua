@@ -36,7 +36,7 @@
 ---@field uses? moonshard.TableUse[]
 ---@field written? table<moonshard.Relation, true> the tables that it writes, of several
 ---@field functions? table<string, true> the names of those that it calls
----@field stamped_code? moonshard.CodeLookup[] the tables whose code is checked together with `functions`
+---@field stamped_code? moonshard.CodeEntry[] the tables whose code is checked together with `functions`
 ---@field stored_code? table[] the functions, triggers and views whose code was read
 ---@field by_position? boolean it is an INSERT with no column list
 ---@field types_hold? boolean its only parameters are integer keys

@@ -50,10 +50,10 @@ local function inspect_source(dispatcher, rules, source, judge)
     local logical = object.kind ~= "function" and logical_of(rules, source, schema, object.name)
     if object.kind == "function" then
       local call = { kind = "function", schema = schema, name = object.name }
-      judge(Inspector.call, Inspector.new(rules, live, { lookups = {} }), {}, call)
+      judge(Inspector.call, Inspector.new(rules, live, { entries = {} }), {}, call)
     elseif logical and not (object.kind == "view" and is_inlined(rules, live, logical, schema)) then
       for _, event in ipairs(EVENTS) do
-        local inspector = Inspector.new(rules, live, { lookups = {} }, logical.sources)
+        local inspector = Inspector.new(rules, live, { entries = {} }, logical.sources)
         local use = { schema = schema, name = logical.name, events = { [event] = true } }
         judge(Inspector.attached, inspector, {}, use, logical)
       end

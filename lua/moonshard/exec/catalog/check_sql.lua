@@ -176,12 +176,12 @@ end
 ---@return moonshard.Check
 function check_sql.of_code(plan, known, source)
   local found, expected = {}, {}
-  for _, lookup in ipairs(plan.stamped_code or {}) do
-    if index_of(lookup.sources, source) then
-      local name = quote.string(stored_code.relation_on(lookup, source))
+  for _, entry in ipairs(plan.stamped_code or {}) do
+    if index_of(entry.sources, source) then
+      local name = quote.string(stored_code.relation_on(entry, source))
       table.insert(found, stamps.attached_code:format("pg_catalog.to_regclass(" .. name .. ")"))
       -- A source that has not been asked is expected to be like one that has.
-      table.insert(expected, lookup.stamps[source] or select(2, next(lookup.stamps)))
+      table.insert(expected, entry.stamps[source] or select(2, next(entry.stamps)))
     end
   end
   for name in pairs(plan.functions) do

@@ -128,7 +128,7 @@ function Live:dynamic_nodes(schema, logical)
   return existing
 end
 
--- The stores that have seen a scan. One is dropped after DDL, and when it is too old.
+-- The cached catalogs for which shell_scan has run. DDL and age replace the catalog, and then it runs again.
 local scanned = setmetatable({}, { __mode = "k" })
 
 ---Call before a query reads the system catalogs: gives every table its shell.

@@ -10,7 +10,7 @@ local shell_sync = require "moonshard.exec.catalog.shell_sync"
 
 local shell_scan = {}
 
--- The lock may be the session's own.
+-- The session's own transaction may hold the lock that the scan waits for, so the scan soon gives up.
 local LOCK_SECONDS = 0.2
 
 local function briefly(control, method, sql, params)
@@ -32,7 +32,7 @@ local function if_possible(fn, ...)
   return ok and answer or nil
 end
 
--- Those that may hold a node to copy a shell from.
+-- The data sources whose tables must be listed: those with a node that a shell would be copied from.
 local function sources_to_list(rules)
   local sources, own_schema = {}, rules.source_named[rules.default_source].options.currentSchema
   for _, logical in ipairs(rules.tables) do

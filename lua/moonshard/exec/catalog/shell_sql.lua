@@ -83,7 +83,7 @@ end
 -- such as a type that only one source has, and that must not stop the DDL.
 local MIRRORING = [[duplicate_table THEN RAISE;
   WHEN syntax_error_or_access_rule_violation OR data_exception OR invalid_schema_name]]
--- A repair is nobody's statement, so it gives way to anything: a view, a missing privilege, another host's repair.
+-- The user did not ask for a repair, so it must not fail on a dependent view, a missing privilege or a racing host.
 local REPAIRING = [[syntax_error_or_access_rule_violation OR data_exception OR invalid_schema_name OR unique_violation
   OR dependent_objects_still_exist OR feature_not_supported OR read_only_sql_transaction]]
 

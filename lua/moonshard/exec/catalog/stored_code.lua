@@ -17,8 +17,8 @@ local stored_code = {}
 
 local NONE = {}
 
----One question to the catalog, and its answer.
----@class moonshard.CodeLookup
+---A cache entry: one question about stored code, such as "which functions are named f?", and its answer.
+---@class moonshard.CodeEntry
 ---@field kind "table"|"function"|"operator"|"type"|"unnamed"
 ---@field sources string[] those that can answer
 ---@field schema? string
@@ -35,7 +35,7 @@ local NONE = {}
 
 ---@class moonshard.LiveCodeReader: moonshard.CodeReader
 ---@field dispatcher moonshard.Dispatcher
----@field known table<string, moonshard.CodeLookup>
+---@field known table<string, moonshard.CodeEntry>
 ---@field preferred? string the source to ask first
 local Reader = {}
 Reader.__index = Reader
@@ -81,21 +81,21 @@ local function summary_of(rows)
   return table.concat(lines, "\n")
 end
 
----@param lookup moonshard.CodeLookup of a table
+---@param entry moonshard.CodeEntry of a table
 ---@param source string
 ---@return string sql the name of the relation that stands for it there
-function stored_code.relation_on(lookup, source)
-  local nodes = lookup.table and lookup.table.nodes_on[source]
-  return quote.qualified(lookup.schema, nodes and nodes[1].table or lookup.name)
+function stored_code.relation_on(entry, source)
+  local nodes = entry.table and entry.table.nodes_on[source]
+  return quote.qualified(entry.schema, nodes and nodes[1].table or entry.name)
 end
 
-local function ask(dispatcher, lookup, source)
+local function ask(dispatcher, entry, source)
   local asked_at = dispatcher.pools.host.now()
-  local param = lookup.kind == "table" and stored_code.relation_on(lookup, source) or lookup.name
-  local row = result.keyed(dispatcher:run({ { source = source, sql = queries[lookup.kind],
+  local param = entry.kind == "table" and stored_code.relation_on(entry, source) or entry.name
+  local row = result.keyed(dispatcher:run({ { source = source, sql = queries[entry.kind],
     params = { param } } })[1])[1]
-  local answer = { json = row.rows, rows = lookup.rows, text = lookup.text, at = asked_at - row.age }
-  if answer.json ~= lookup.json then
+  local answer = { json = row.rows, rows = entry.rows, text = entry.text, at = asked_at - row.age }
+  if answer.json ~= entry.json then
     answer.rows = json.decode(answer.json)
     answer.text = summary_of(answer.rows)
   end
@@ -103,93 +103,93 @@ local function ask(dispatcher, lookup, source)
   return answer
 end
 
-local function note_checked(dispatcher, lookup, source, answer)
-  lookup.checked_at[source] = math.max(answer.at, lookup.checked_at[source] or answer.at)
-  lookup.stamps[source] = answer.stamp
-  if answer.is_behind and dispatcher.transaction then lookup.checked_in[dispatcher.transaction] = true end
+local function note_checked(dispatcher, entry, source, answer)
+  entry.checked_at[source] = math.max(answer.at, entry.checked_at[source] or answer.at)
+  entry.stamps[source] = answer.stamp
+  if answer.is_behind and dispatcher.transaction then entry.checked_in[dispatcher.transaction] = true end
 end
 
-local function is_trusted(dispatcher, lookup, source, now)
-  local at = lookup.checked_at[source]
-  return at ~= nil and (trust.holds(at, now) or lookup.checked_in[dispatcher.transaction or false] == true)
+local function is_trusted(dispatcher, entry, source, now)
+  local at = entry.checked_at[source]
+  return at ~= nil and (trust.holds(at, now) or entry.checked_in[dispatcher.transaction or false] == true)
 end
 
 -- A function may have been made on one source only, so the search goes on until it is found.
-local function ask_any(dispatcher, lookup, preferred)
-  local sources = in_order(dispatcher, lookup.sources, preferred)
+local function ask_any(dispatcher, entry, preferred)
+  local sources = in_order(dispatcher, entry.sources, preferred)
   while true do
     local answer, source = introspect.on_any(dispatcher, sources, function(name)
-      return ask(dispatcher, lookup, name)
+      return ask(dispatcher, entry, name)
     end)
     -- A source that is down is not waited for only to learn that it lacks the function too.
     local now = dispatcher.pools.host.now()
     sources = filter(sources, function(name)
       return name ~= source and not health.is_avoided(dispatcher.pools.named[name].source, now)
     end)
-    if lookup.kind ~= "function" or answer.json ~= "[]" or not sources[1] then return answer, source end
+    if entry.kind ~= "function" or answer.json ~= "[]" or not sources[1] then return answer, source end
   end
 end
 
-local function load(self, key, lookup)
+local function load(self, key, entry)
   local dispatcher, known = self.dispatcher, self.known[key]
-  local answer, source = ask_any(dispatcher, lookup, self.preferred)
+  local answer, source = ask_any(dispatcher, entry, self.preferred)
   if known and known.text == answer.text and not known.outdated then
-    lookup = known
+    entry = known
   else
     if known then known.outdated = true end
-    lookup.json, lookup.rows, lookup.text = answer.json, answer.rows, answer.text
-    lookup.stamps, lookup.checked_at, lookup.checked_in = {}, {}, setmetatable({}, { __mode = "k" })
+    entry.json, entry.rows, entry.text = answer.json, answer.rows, answer.text
+    entry.stamps, entry.checked_at, entry.checked_in = {}, {}, setmetatable({}, { __mode = "k" })
   end
-  note_checked(dispatcher, lookup, source, answer)
-  self.known[key] = lookup
-  return lookup
+  note_checked(dispatcher, entry, source, answer)
+  self.known[key] = entry
+  return entry
 end
 
----@param lookup moonshard.CodeLookup only its question need be filled in
----@return moonshard.CodeLookup
-function Reader:look_up(lookup)
+---@param entry moonshard.CodeEntry only its question need be filled in
+---@return moonshard.CodeEntry
+function Reader:look_up(entry)
   local dispatcher = self.dispatcher
   local key = table.concat({
-    lookup.kind, lookup.schema or "", lookup.name, ("%p"):format(lookup.version), table.concat(lookup.sources, "\0"),
+    entry.kind, entry.schema or "", entry.name, ("%p"):format(entry.version), table.concat(entry.sources, "\0"),
   }, "\0")
   local function cached()
     local known, now = self.known[key], dispatcher.pools.host.now()
-    for _, source in ipairs(known and not known.outdated and lookup.sources or {}) do
+    for _, source in ipairs(known and not known.outdated and entry.sources or {}) do
       if is_trusted(dispatcher, known, source, now) then return known end
     end
   end
-  return single_flight.run(dispatcher, self.known, key, cached, function() return load(self, key, lookup) end)
+  return single_flight.run(dispatcher, self.known, key, cached, function() return load(self, key, entry) end)
 end
 
-local function recheck(dispatcher, lookup, source)
-  local ok, answer = pcall(ask, dispatcher, lookup, source)
+local function recheck(dispatcher, entry, source)
+  local ok, answer = pcall(ask, dispatcher, entry, source)
   if not ok then
     -- Nothing changes on a source that is down, and a replica or another copy may still answer the statement.
     if not dispatcher.transaction and health.is_down(answer) then return true end
     error(answer, 0)
   end
-  local lives_elsewhere = lookup.kind == "function" and answer.json == "[]" and not lookup.checked_at[source]
-  if answer.text ~= lookup.text and not lives_elsewhere then return false end
-  note_checked(dispatcher, lookup, source, answer)
+  local lives_elsewhere = entry.kind == "function" and answer.json == "[]" and not entry.checked_at[source]
+  if answer.text ~= entry.text and not lives_elsewhere then return false end
+  note_checked(dispatcher, entry, source, answer)
   return true
 end
 
-local function holds_on(dispatcher, lookup, source, now)
-  local function cached() return is_trusted(dispatcher, lookup, source, now) or nil end
-  return single_flight.run(dispatcher, lookup, source, cached, function()
-    return recheck(dispatcher, lookup, source)
+local function holds_on(dispatcher, entry, source, now)
+  local function cached() return is_trusted(dispatcher, entry, source, now) or nil end
+  return single_flight.run(dispatcher, entry, source, cached, function()
+    return recheck(dispatcher, entry, source)
   end)
 end
 
 -- The units of a plan with several steps are not known yet, so one source stands for all.
-local function sources_to_ask(dispatcher, route, lookup, now)
+local function sources_to_ask(dispatcher, route, entry, now)
   local wanted, list = {}, {}
   for _, unit in ipairs(route.units or {}) do wanted[unit.source] = true end
-  for _, source in ipairs(lookup.sources) do
+  for _, source in ipairs(entry.sources) do
     if wanted[source] then list[#list + 1] = source end
-    if not route.units and is_trusted(dispatcher, lookup, source, now) then return list end
+    if not route.units and is_trusted(dispatcher, entry, source, now) then return list end
   end
-  return list[1] and list or { in_order(dispatcher, lookup.sources)[1] }
+  return list[1] and list or { in_order(dispatcher, entry.sources)[1] }
 end
 
 ---Checks that the code on which a plan rests is still there, on the sources where the statement is about to run.
@@ -197,18 +197,18 @@ end
 ---@param route moonshard.Route
 ---@param now number
 ---@param is_suspect? boolean a check has found a node with code of its own, so no earlier answer counts
----@return moonshard.CodeLookup? changed
+---@return moonshard.CodeEntry? changed
 ---@return string? source where it differs
 function stored_code.find_change(dispatcher, route, now, is_suspect)
   now = is_suspect and math.huge or now
-  for _, lookup in ipairs(route.plan.stored_code or NONE) do
-    if lookup.outdated then return lookup end
+  for _, entry in ipairs(route.plan.stored_code or NONE) do
+    if entry.outdated then return entry end
     local only = route.units and not route.units[2] and route.units[1]
-    if not (only and is_trusted(dispatcher, lookup, only.source, now)) then
-      local sources = is_suspect and not route.units and lookup.sources
-        or sources_to_ask(dispatcher, route, lookup, now)
+    if not (only and is_trusted(dispatcher, entry, only.source, now)) then
+      local sources = is_suspect and not route.units and entry.sources
+        or sources_to_ask(dispatcher, route, entry, now)
       for _, source in ipairs(sources) do
-        if not holds_on(dispatcher, lookup, source, now) then return lookup, source end
+        if not holds_on(dispatcher, entry, source, now) then return entry, source end
       end
     end
   end

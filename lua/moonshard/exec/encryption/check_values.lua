@@ -66,12 +66,12 @@ end
 
 ---@param rule moonshard.EncryptedColumn with an encryptor that decrypts
 ---@param ciphertext string of a stored row
----@param lookup string? that row's assisted column, to test that too
+---@param assisted string? that row's assisted column, to test that too
 ---@return boolean
-function check_values.fits_row(rule, ciphertext, lookup)
+function check_values.fits_row(rule, ciphertext, assisted)
   local ok, fits = pcall(function()
     local text = rule.cipher.encryptor.decrypt(ciphertext)
-    return not lookup or rule.assisted.encryptor.encrypt(text) == lookup
+    return not assisted or rule.assisted.encryptor.encrypt(text) == assisted
   end)
   return ok and fits
 end

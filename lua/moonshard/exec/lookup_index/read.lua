@@ -35,18 +35,18 @@ local function under_snapshot(route, run, index, key, sources, home_node)
   return on_nodes(route, run, nodes, home_node)
 end
 
-local function may_need_no_snapshot(lookup, node_count)
-  return lookup.shows_matches and (node_count == 0 or node_count == 1 and lookup.is_unique)
+local function may_need_no_snapshot(indexed, node_count)
+  return indexed.shows_matches and (node_count == 0 or node_count == 1 and indexed.is_unique)
 end
 
-local function without_snapshot(route, lookup, nodes, home_node)
-  if not may_need_no_snapshot(lookup, #nodes) then return nil end
+local function without_snapshot(route, indexed, nodes, home_node)
+  if not may_need_no_snapshot(indexed, #nodes) then return nil end
   local answer = on_one_node(route, nodes[1] or home_node)
   return (answer.count > 0) == (nodes[1] ~= nil) and answer or nil
 end
 
-local function key_of(call, lookup)
-  local key = keys.read(call, lookup.value, lookup.key)
+local function key_of(call, indexed)
+  local key = keys.read(call, indexed.value, indexed.key)
   return type(key) ~= "userdata" and key or nil
 end
 
@@ -54,24 +54,24 @@ end
 ---@param run fun(route: moonshard.Route): moonshard.Cursor runs it as if there were no index
 ---@return moonshard.Cursor? answer nil if the index is of no use to this call
 function read.try(route, run)
-  local call, lookup = route.call, assert(route.plan.indexed_read)
+  local call, indexed = route.call, assert(route.plan.indexed_read)
   local dispatcher = call.session.dispatcher
   local transaction, modes = dispatcher.transaction, dispatcher.settings.modes
   if not route.distributed or route.explains or call.hint or call.streams or call.types then return nil end
   local level = isolation.level(dispatcher.pools, transaction and transaction.modes or modes)
-  local key = key_of(call, lookup)
+  local key = key_of(call, indexed)
   if level == "serializable" or modes and not transaction or not key then return nil end
 
   consistent_read.before_statement(route)
-  local index = triggers.stored_index(lookup.index, lookup.relation)
+  local index = triggers.stored_index(indexed.index, indexed.relation)
   local nodes = entries.nodes_of(dispatcher, index, { key })
   if not nodes then return nil end
-  local home = select(2, entries.place(lookup.index, key))
-  local home_node = lookup.index.table.nodes_on[home][1]
+  local home = select(2, entries.place(indexed.index, key))
+  local home_node = indexed.index.table.nodes_on[home][1]
   if transaction and transaction.reserved or not dispatcher.pools.consistent_reads then
     return on_nodes(route, run, nodes, home_node)
   end
-  local answer = without_snapshot(route, lookup, nodes, home_node)
+  local answer = without_snapshot(route, indexed, nodes, home_node)
   if answer or transaction then return answer end
   local sources = { [home] = true }
   for _, node in ipairs(nodes) do sources[node.source] = true end
@@ -88,20 +88,20 @@ end
 ---@return table|false|nil rows false if it failed, nil if a session must run it
 ---@return any failure
 function read.try_without_session(generation, plan, request, run)
-  local lookup, template, pools = assert(plan.indexed_read), assert(plan.template), generation.pools
-  if plan.commented or plan.physical or template.open[1] or not lookup.shows_matches then return nil end
+  local indexed, template, pools = assert(plan.indexed_read), assert(plan.template), generation.pools
+  if plan.commented or plan.physical or template.open[1] or not indexed.shows_matches then return nil end
   if isolation.level(pools) == "serializable" then return nil end
   local call, now, reviewed_at = executions.new(request), pools.host.now(), generation.records.reviewed_at
-  local key = key_of(call, lookup)
-  local query = key and entries.query(pools, triggers.stored_index(lookup.index, lookup.relation), key)
+  local key = key_of(call, indexed)
+  local query = key and entries.query(pools, triggers.stored_index(indexed.index, indexed.relation), key)
   if not (query and trust.holds(reviewed_at[query.source], now)) then return nil end
   local node = query.nodes[1]
   local found, failure = run(generation, plan, node, query.sql, query.params)
   if not found then return false, failure end
   local entry = found[1]
   local has_entry = entry ~= nil and type(entry.source_name) == "string"
-  if not entry or not may_need_no_snapshot(lookup, has_entry and #found or 0) then return nil end
-  if has_entry then node = (lookup.index.table.node_at[entry.source_name] or {})[entry.table_name] end
+  if not entry or not may_need_no_snapshot(indexed, has_entry and #found or 0) then return nil end
+  if has_entry then node = (indexed.index.table.node_at[entry.source_name] or {})[entry.table_name] end
   if not (node and trust.holds(reviewed_at[node.source], now)) then return nil end
   local unit = render.unit(template, call, { node, source = node.source, alone = true })
   found, failure = run(generation, plan, node, unit.sql, unit.params)

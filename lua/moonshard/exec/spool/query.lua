@@ -66,8 +66,8 @@ local function run_prepared(dispatcher, inputs, render, options, is_alone)
     if matters and can_create and temp_tables.can_store(spool) then
       tables[#tables + 1] = "pg_temp.moonshard_rows_" .. i
       queries[i] = temp_tables.load(input, tables[#tables], source, units)
-    elseif matters and input.lookup then
-      queries[i] = buckets.select(spool, input.names, input.lookup)
+    elseif matters and input.correlation then
+      queries[i] = buckets.select(spool, input.names, input.correlation)
     else
       queries[i] = spool:select(input.names)
     end

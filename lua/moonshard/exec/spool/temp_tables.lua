@@ -41,7 +41,7 @@ end
 local function index_definitions(input)
   local wanted, kept = {}, {}
   for _, positions in ipairs(input.indexes or {}) do wanted[#wanted + 1] = index_definition(input.spool, positions) end
-  if input.lookup then wanted[#wanted + 1] = index_definition(input.spool, input.lookup.positions) end
+  if input.correlation then wanted[#wanted + 1] = index_definition(input.spool, input.correlation.positions) end
   table.sort(wanted, longer_first)
   for _, definition in ipairs(wanted) do
     if not is_covered(definition, kept) then kept[#kept + 1] = definition end

@@ -70,10 +70,10 @@ end
 
 -- Most statements do not use that code, so it is only read again each second, and not checked on every call.
 local function inspect_unnamed(setting, effects, sources)
-  local own = { lookups = {} }
+  local own = { entries = {} }
   Inspector.new(setting.rules, setting.catalog, own, sources or { setting.rules.default_source }):unnamed()
   if not own.functions then return end
-  table.move(own.lookups, 1, #own.lookups, #effects.lookups + 1, effects.lookups)
+  table.move(own.entries, 1, #own.entries, #effects.entries + 1, effects.entries)
   effects.may_write = effects.may_write or own.may_write
   effects.leaves_session_state = effects.leaves_session_state or own.leaves_session_state
 end
@@ -83,7 +83,7 @@ end
 ---@param context moonshard.Context
 ---@return moonshard.StatementCode
 function routines.of_query(context)
-  local statement, effects = context.statement, { lookups = {} }
+  local statement, effects = context.statement, { entries = {} }
   if not context.catalog.code then return effects end
   for _, item in ipairs(statement.tables) do inspect_table(context, item, effects) end
   local inspector = Inspector.new(context.rules, context.catalog, effects, sources_of(statement))
@@ -97,10 +97,10 @@ function routines.of_query(context)
 end
 
 -- A table's own check covers its triggers. It does not cover policies, rules, or a table that only code names.
-local function needs_stamp(lookup)
-  if lookup.kind ~= "table" then return false end
-  return not lookup.version or lookup.version.row_security
-    or any(lookup.rows, function(code) return code.kind == "rule" end)
+local function needs_stamp(entry)
+  if entry.kind ~= "table" then return false end
+  return not entry.version or entry.version.row_security
+    or any(entry.rows, function(code) return code.kind == "rule" end)
 end
 
 ---@param plan moonshard.Plan
@@ -113,11 +113,11 @@ function routines.apply(plan, code)
     plan.functions[name] = true
   end
   plan.runs_user_code = code.runs_user_code
-  plan.stored_code = code.lookups[1] and code.lookups or nil
-  for _, lookup in ipairs(code.lookups) do
-    if needs_stamp(lookup) then
+  plan.stored_code = code.entries[1] and code.entries or nil
+  for _, entry in ipairs(code.entries) do
+    if needs_stamp(entry) then
       plan.functions, plan.stamped_code = plan.functions or {}, plan.stamped_code or {}
-      table.insert(plan.stamped_code, lookup)
+      table.insert(plan.stamped_code, entry)
     end
   end
   if not code.source then return end
@@ -132,7 +132,7 @@ end
 ---@param node moonshard.Node
 ---@return string source
 function routines.source_of_block(draft, node)
-  local inspector = Inspector.new(draft.rules, draft.catalog, { lookups = {} })
+  local inspector = Inspector.new(draft.rules, draft.catalog, { entries = {} })
   if not draft.catalog.code then
     if inspector:has_everything(draft.rules.default_source) then return draft.rules.default_source end
     errors.refuse("DO and CALL cannot be routed without a connection: where they run depends on the code they reach")
@@ -207,7 +207,7 @@ function routines.check_definition(draft, node)
   if draft.facts.from_query and draft.facts.from_query.query then return end
   if not (inspect and draft.catalog.code and draft.places[1]) then return end
   for _, place in ipairs(draft.places) do add_sources(sources, { place.source }) end
-  inspect(Inspector.new(draft.rules, draft.catalog, { lookups = {} }, sources), node)
+  inspect(Inspector.new(draft.rules, draft.catalog, { entries = {} }, sources), node)
 end
 
 return routines

@@ -1,5 +1,5 @@
 -- Plans the parts of a table's definition that name a sequence. That is on the default source only, so the nodes get
--- a default that looks its sequence up when it is used, which it never is:
+-- a default that names it as text, which needs no sequence until it runs. It never runs: the engine draws the values.
 --   DEFAULT nextval('ids')  ->  DEFAULT nextval('ids'::pg_catalog.text)
 local bit = require "bit"
 local defaults = require "moonshard.plan.dml.defaults"

@@ -110,7 +110,7 @@ function fetch.table(context, node)
   local spool = new_spool(context, node, pieces, names)
   spool.indexes = index_positions(item, position or {})
   spool.meets_tables = has_unsharded_table(context.statement)
-  spool.lookup = correlation.of(context, item, node.conditions, function(column)
+  spool.correlation = correlation.of(context, item, node.conditions, function(column)
     return position and position[column.stored]
   end)
   return spool
@@ -126,7 +126,7 @@ function fetch.subquery(context, node)
   local body = layout.span(context.statement, item.body)
   local pieces = { "SELECT " .. list .. " FROM (", body, ") AS q (" .. table.concat(aliases, ", ") .. ")" }
   local spool = new_spool(context, node, pieces, names)
-  spool.lookup = not item.cte and correlation.of(context, item, node.conditions, function(column)
+  spool.correlation = not item.cte and correlation.of(context, item, node.conditions, function(column)
     return positions[column]
   end) or nil
   return spool

@@ -1,4 +1,4 @@
--- Turns a statement on logical columns into one on cipher, lookup and plain columns, and decrypts its result.
+-- Turns a statement on logical columns into one on cipher, assisted and plain columns, and decrypts its result.
 --   SELECT card FROM t WHERE card = $1
 --   ->  SELECT card_cipher AS card FROM t WHERE card_lookup = <$1, encrypted>
 -- The files in encrypt/ each rewrite some uses of an encrypted value, and mark them as settled. Any other is refused.

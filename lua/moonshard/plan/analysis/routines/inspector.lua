@@ -33,11 +33,11 @@ local word_set = require("moonshard.util.collections").word_set
 ---@field max_arguments? integer
 
 ---@class moonshard.CodeReader
----@field look_up fun(self: moonshard.CodeReader, question: table): moonshard.CodeLookup
+---@field look_up fun(self: moonshard.CodeReader, question: table): moonshard.CodeEntry
 
 ---What the code that has been followed may do.
 ---@class moonshard.CodeEffects
----@field lookups moonshard.CodeLookup[] all that the verdict rests on
+---@field entries moonshard.CodeEntry[] all that the verdict rests on
 ---@field functions? table<string, true> the names of the user's functions among that
 ---@field may_write? true
 ---@field leaves_session_state? true it may leave a setting or a lock on its connection
@@ -126,8 +126,8 @@ function Inspector:look_up(kind, name, schema, logical, version)
   local found = self.reader:look_up {
     kind = kind, name = name, schema = schema, table = logical, sources = sources, version = version,
   }
-  local lookups = self.effects.lookups
-  if not index_of(lookups, found) then lookups[#lookups + 1] = found end
+  local entries = self.effects.entries
+  if not index_of(entries, found) then entries[#entries + 1] = found end
   return found.rows
 end
 

@@ -1,4 +1,4 @@
--- Chooses among the stored columns of an encrypted column: cipher, assisted (for lookups) and plain.
+-- Chooses among the stored columns of an encrypted column: cipher, assisted (for equality tests) and plain.
 local plugin = require "moonshard.plugin"
 
 local columns = {}
@@ -18,7 +18,7 @@ end
 
 ---@param rule moonshard.EncryptedColumn
 ---@return moonshard.BackingColumn? stored the one that equality is tested on, if any can be
-function columns.lookup(rule)
+function columns.searched(rule)
   if rule.reads_plain then return rule.plain end
   local cipher = rule.cipher.encryptor.deterministic and rule.cipher or nil
   -- The router can find a sharding key only from its ciphertext.

@@ -127,7 +127,7 @@ local function operator_of(node)
   return (#name == 1 or name[1].sval == "pg_catalog") and name[#name].sval
 end
 
--- Every stored column is NULL when the logical one is. Under a randomised cipher, groups have only the lookup column.
+-- Every stored column is NULL when the logical one is. Under a randomised cipher, groups have only the assisted column.
 local function test_presence(statement, node)
   local rule = statement.traced:expression(node)
   if rule and not rule.cipher.encryptor.deterministic and unify(statement, { node }) then return end

@@ -32,7 +32,7 @@ local function constraints_of(rule, definition)
     has[constraint.contype] = true
   end
   local unique = has.CONSTR_UNIQUE or has.CONSTR_PRIMARY
-  if unique and not columns.lookup(rule) then columns.refuse(rule, "a unique constraint") end
+  if unique and not columns.searched(rule) then columns.refuse(rule, "a unique constraint") end
   return unique, has.CONSTR_NOTNULL or has.CONSTR_PRIMARY
 end
 
@@ -49,16 +49,16 @@ local function define(ctx, rule, definition, separator)
   local view, type_name = ctx.statement, definition.typeName
   local stored_type = not type_name.arrayBounds and STORED_TYPE[type_name.names[#type_name.names].sval]
   if not stored_type or definition.collClause then columns.refuse(rule, "a type other than text or varchar") end
-  local first, lookup, entries = view.token_at[definition.location], columns.lookup(rule), {}
+  local first, searched, entries = view.token_at[definition.location], columns.searched(rule), {}
   local unique, not_null = constraints_of(rule, definition)
-  -- Random ciphertext is always unique, so the constraints as written go to the lookup column, which comes next.
-  local holder = unique and lookup == rule.assisted and not rule.cipher.encryptor.deterministic and 2 or 1
+  -- Random ciphertext is always unique, so the constraints as written go to the assisted column, which comes next.
+  local holder = unique and searched == rule.assisted and not rule.cipher.encryptor.deterministic and 2 or 1
   local limit = limit_of(rule, type_name)
   for i, stored in ipairs(rule.stored) do
     local type_sql = limit and stored == rule.cipher and lengths.cipher_type(limit) or stored_type
     entries[i] = (i > 1 and separator or "") .. ctx:quote_name(stored.column) .. " " .. type_sql
     if i < holder and not_null then entries[i] = entries[i] .. " NOT NULL" end
-    if i > holder and unique and stored == lookup then entries[i] = entries[i] .. " UNIQUE" end
+    if i > holder and unique and stored == searched then entries[i] = entries[i] .. " UNIQUE" end
   end
   ctx:replace({ first = first, last = view:span(type_name).last }, table.concat(entries, "", 1, holder))
   if entries[holder + 1] then
@@ -73,7 +73,7 @@ local function rename_keys(ctx, rules, from, choose)
   end
   for _, entry in ipairs(view:split({ first = open + 1, last = view.partner[open] - 1 })) do
     local rule = view.tokens.kind[entry.first + 1] ~= "(" and rules.named[name_at(view, entry.first)]
-    local stored = rule and ((choose or columns.lookup)(rule) or columns.refuse(rule, "an index"))
+    local stored = rule and ((choose or columns.searched)(rule) or columns.refuse(rule, "an index"))
     if stored then ctx:replace(token(entry.first), ctx:quote_name(stored.column)) end
   end
   local after = view.partner[open] + 1
@@ -136,7 +136,7 @@ local function analyze_columns(ctx, entry)
   local rules = relation and ctx:encrypted_columns(relation.schemaname, relation.relname)
   if rules then
     rename_keys(ctx, rules, ctx.statement.token_at[relation.location], function(rule)
-      return columns.lookup(rule) or rule.cipher
+      return columns.searched(rule) or rule.cipher
     end)
   end
 end

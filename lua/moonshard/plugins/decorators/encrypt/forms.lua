@@ -159,7 +159,7 @@ end
 function forms.comparable(statement, node)
   local rule, choices = statement.traced:expression(node), {}
   -- GROUP BY coalesce(card, '') is written on the cipher column, so the same expression in HAVING must be too.
-  local best = rule and (node.column and columns.lookup(rule) or rule.cipher)
+  local best = rule and (node.column and columns.searched(rule) or rule.cipher)
   for _, stored in ipairs(rule and { best, rule.cipher, rule.assisted } or {}) do
     if stored.encryptor.deterministic then choices[#choices + 1] = stored.encryptor end
   end

@@ -52,7 +52,7 @@ local function group_key(statement, query, key, in_set)
   if not rule then return plain_key(statement, key, column, in_set) end
   local direct = statement:direct(column) and rule.assisted
   if not rule.cipher.encryptor.deterministic then
-    -- Equal values have different ciphertexts, so groups form on the lookup column.
+    -- Equal values have different ciphertexts, so groups form on the assisted column.
     if not direct or in_set then columns.refuse(rule, "GROUP BY") end
     statement.regrouped[column], statement.settled[key] = true, true
     return ctx:replace(key, statement:column_sql(column, rule.assisted))

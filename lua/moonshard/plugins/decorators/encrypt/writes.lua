@@ -184,7 +184,7 @@ local function infer(statement, clause, rules)
   local open = elements and view.token_at[clause.infer.location]
   for i, span in ipairs(open and view:split({ first = open + 1, last = view.partner[open] - 1 }) or {}) do
     local rule = rules.named[elements[i].name]
-    local stored = rule and (columns.lookup(rule) or columns.refuse(rule, "ON CONFLICT"))
+    local stored = rule and (columns.searched(rule) or columns.refuse(rule, "ON CONFLICT"))
     if stored then
       statement.ctx:replace({ first = span.first, last = span.first }, statement.ctx:quote_name(stored.column))
     end

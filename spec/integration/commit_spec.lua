@@ -182,6 +182,48 @@ describe("atomic commit", function()
     assert.same({ 2, 2 }, counts())
   end)
 
+  -- b's connection breaks just before its COMMIT PREPARED, and no new one can be opened.
+  local function lose_b_after_prepare(dispatcher)
+    local connection = dispatcher.transaction.branch_on.b.connection
+    function connection:queue(sql, ...)
+      if sql:find "^COMMIT PREPARED" then
+        server:query("postgres", ("ALTER DATABASE %s ALLOW_CONNECTIONS false"):format(b))
+        server:query("postgres", ("SELECT pg_terminate_backend(pid, 20000) FROM pg_stat_activity WHERE datname = '%s'")
+          :format(b))
+      end
+      return getmetatable(self).queue(self, sql, ...)
+    end
+  end
+
+  it("neither reports success nor frees an advisory lock while a participant's share is invisible", function()
+    local home = server:fresh_database()
+    server:query(home, "CREATE SCHEMA moonshard CREATE TABLE lock_source_v1 ()")
+    local dispatcher = link_to { source("home", home), source("a", a), source("b", b) }
+    local failure = failure_of(dispatcher.atomically, dispatcher, function()
+      dispatcher:run { { source = "home", sql = "SELECT pg_advisory_xact_lock(7)" } }
+      dispatcher.transaction.branch_on.home.commits_last = true
+      write_both(dispatcher, 1)
+      lose_b_after_prepare(dispatcher)
+    end)
+    assert.equal("08007", failure.sqlstate)
+    assert.matches('is committed, but may not be visible on data source "b"', failure.message)
+    assert.same({ 0, 0, 1, 0, 0 }, summary(dispatcher.pools.recovery:run()))
+    assert.equal("f", scalar(home, "SELECT pg_try_advisory_xact_lock(7)"))
+    server:query("postgres", ("ALTER DATABASE %s ALLOW_CONNECTIONS true"):format(b))
+    assert.same({ 2, 0, 0, 0, 1 }, summary(dispatcher.pools.recovery:run()))
+    assert.equal("t", scalar(home, "SELECT pg_try_advisory_xact_lock(7)"))
+    assert.same({ 1, 1 }, counts())
+  end)
+
+  it("knows the server's default isolation level with one data source", function()
+    server:query(a, ("ALTER DATABASE %s SET default_transaction_isolation = 'repeatable read'"):format(a))
+    local dispatcher = link_to { source("a", a) }
+    dispatcher:atomically(function()
+      write(dispatcher, "a", "INSERT INTO t VALUES (1)")
+      assert.is_true(dispatcher.transaction:keeps_snapshot())
+    end)
+  end)
+
   it("gives a deferred constraint's own SQLSTATE, wherever it fails", function()
     local good, bad = "INSERT INTO t VALUES (1)", "INSERT INTO t VALUES (1), (1)"
     assert.equal("23505", failure_of(write, link_to(), "a", bad, "b", good).sqlstate)

@@ -1,5 +1,6 @@
 -- An engine's connection pools, one for each data source.
 local common_settings = require "moonshard.exec.common_settings"
+local control_connection = require "moonshard.pg.control_connection"
 local in_doubt = require "moonshard.txn.in_doubt"
 local isolation = require "moonshard.txn.isolation"
 local deadlocks = require "moonshard.txn.deadlocks"
@@ -41,6 +42,10 @@ local function lock_timeout_of(rules)
   return 0
 end
 
+local function read_default_isolation(control)
+  return control:read("SHOW default_transaction_isolation").rows[1][1]
+end
+
 ---Opens nothing.
 ---@param rules { sources: moonshard.Source[], commit?: moonshard.CommitRules, limits?: moonshard.Limits }
 ---@param host moonshard.Host
@@ -67,7 +72,9 @@ function pools.new(rules, host, meter)
     if user and user.connections > 1 then self.deadlocks:wake() end
   end
   function events.opened(connection)
-    isolation.note_default(self, connection.source.name, connection.default_isolation)
+    local level = connection.default_isolation
+      or control_connection.borrow(connection, connection.channel.user_deadline, read_default_isolation)
+    isolation.note_default(self, connection.source.name, level)
     if self.records then self.records:inspect(connection) end
     in_doubt.resolve(self.recovery, connection)
   end

@@ -48,7 +48,7 @@ local columns_described_by = setmetatable({}, { __mode = "v" })
 ---@field reader? moonshard.Feed must take its replies before anything else is sent
 ---@field completed integer how many statements have succeeded
 ---@field inexact? boolean its user's settings spoil text in ways that the server has not reported
----@field default_isolation? string the server's when it was opened; asked only where there are several data sources
+---@field default_isolation? string the server's when it was opened; read with the common settings, if there are any
 ---@field needs_reset? boolean it ran code that may have left something on it
 ---@field prepared? moonshard.PreparedCache
 ---@field due table<integer, moonshard.Prepared?> by their place in the pipeline

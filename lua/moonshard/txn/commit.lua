@@ -96,6 +96,8 @@ function commit.run(pools, branches)
   local writers, readers = check_and_sort(pools, branches)
   local last_reader = put_lock_last(writers, readers)
   if writers[2] and not pools.best_effort then
+    -- A prepared transaction keeps its advisory locks, even if this host dies before the others have committed.
+    writers[#writers + 1], last_reader = last_reader, nil
     two_phase.commit(pools, writers, readers)
   else
     for _, entry in ipairs(writers[2] and gate.entries(pools, writers) or {}) do gate.enter(pools, entry) end

@@ -32,6 +32,7 @@ local function statements_on(name)
     insert = "INSERT INTO " .. name .. " (id, participants) VALUES ($1, $2) RETURNING tableoid",
     probe = "INSERT INTO " .. name .. " (id, participants) VALUES ($1, '{}') ON CONFLICT DO NOTHING",
     page = "SELECT id, array_to_string(participants, ' ') FROM " .. name .. " WHERE id > $1 ORDER BY id LIMIT $2",
+    participants = "SELECT id, array_to_string(participants, ' ') FROM " .. name .. " WHERE id = $1",
     delete = "DELETE FROM " .. name .. " WHERE id = ANY ($1)",
   }
 end

@@ -10,8 +10,13 @@ local LOWEST_ID = "00000000-0000-0000-0000-000000000000"
 -- A live coordinator or another recoverer is at work on the same row.
 local CONTENDED = { ["55P03"] = true, ["40P01"] = true, ["55000"] = true }
 
+-- The third column says whether it holds an advisory lock, on the source that is marked for users' advisory locks.
 local PREPARED = [[
-  SELECT gid, owner = current_user OR current_setting('is_superuser')::bool FROM pg_prepared_xacts
+  SELECT gid, owner = current_user OR current_setting('is_superuser')::bool,
+    EXISTS (SELECT FROM pg_class WHERE relname = 'lock_source_v1')
+      AND EXISTS (SELECT FROM pg_locks own JOIN pg_locks held USING (virtualtransaction)
+        WHERE own.transactionid = transaction AND own.pid IS NULL AND held.locktype = 'advisory')
+  FROM pg_prepared_xacts
   WHERE database = current_database() AND starts_with(gid, $1) ORDER BY prepared]]
 
 ---@class moonshard.RecoveryReport
@@ -113,33 +118,15 @@ local function verdict_on(self, id, identity, label)
   return verdict or all_reached and "foreign" or "pending"
 end
 
-local function resolve(self)
-  local report, seen, verdicts = self.report, {}, {}
-  for _, site in ipairs(self.sites) do
-    for _, row in ipairs(site.prepared or {}) do
-      local gid, verdict = row[1], "foreign"
-      local id, identity, label = decisions.read_gid(gid)
-      if id and row[2] == "t" then
-        verdict = verdicts[id] or verdict_on(self, id, identity, label)
-        verdicts[id] = verdict
-      end
-      if verdict == "committed" or verdict == "rolled_back" then
-        local ok, ended = try(site, site.control.finish, site.control, gid, verdict == "committed")
-        if not ok then verdict = "pending" elseif not ended then seen[gid] = true end
-      end
-      -- Two sources may be one database.
-      if not seen[gid] then report[verdict] = report[verdict] + 1 end
-      seen[gid] = true
-    end
-  end
-end
-
+---@param except_gid? string a branch that does not count
 ---@return string[] ids of the rows whose every participant was reached and holds nothing of the transaction
-local function finished_ids(self, rows)
+local function finished_ids(self, rows, except_gid)
   local reached, prepared, finished = {}, {}, {}
   for _, site in ipairs(self.sites) do
     if site.prepared then reached[site.facts.database] = true end
-    for _, row in ipairs(site.prepared or {}) do prepared[decisions.read_gid(row[1]) or ""] = true end
+    for _, row in ipairs(site.prepared or {}) do
+      if row[1] ~= except_gid then prepared[decisions.read_gid(row[1]) or ""] = true end
+    end
   end
   for _, row in ipairs(rows) do
     local is_finished = not prepared[row[1]]
@@ -150,6 +137,51 @@ local function finished_ids(self, rows)
     if is_finished then finished[#finished + 1] = row[1] end
   end
   return finished
+end
+
+local function is_last_branch(self, gid, id, identity)
+  at_every_site(self, list_prepared)
+  for _, site in ipairs(self.sites) do
+    if site.facts and site.facts.identity == identity then
+      local ok, found = try(site, site.control.query, site.control, site.facts.sql.participants, { id })
+      if ok and found and finished_ids(self, found.rows, gid)[1] then return true end
+    end
+  end
+  return false
+end
+
+-- The next holder of an advisory lock must see all that the last one wrote, so a branch that has one commits last.
+local function branches_in_order(self)
+  local branches, lock_holders = {}, {}
+  for _, site in ipairs(self.sites) do
+    for _, row in ipairs(site.prepared or {}) do
+      local branch = { site = site, gid = row[1], may_end = row[2] == "t", holds_lock = row[3] == "t" }
+      table.insert(branch.holds_lock and lock_holders or branches, branch)
+    end
+  end
+  return table.move(lock_holders, 1, #lock_holders, #branches + 1, branches)
+end
+
+local function resolve(self)
+  local report, seen, verdicts = self.report, {}, {}
+  for _, branch in ipairs(branches_in_order(self)) do
+    local site, gid, verdict = branch.site, branch.gid, "foreign"
+    local id, identity, label = decisions.read_gid(gid)
+    if id and branch.may_end then
+      verdict = verdicts[id] or verdict_on(self, id, identity, label)
+      verdicts[id] = verdict
+    end
+    if verdict == "committed" and branch.holds_lock and not is_last_branch(self, gid, id, identity) then
+      verdict = "pending"
+    end
+    if verdict == "committed" or verdict == "rolled_back" then
+      local ok, ended = try(site, site.control.finish, site.control, gid, verdict == "committed")
+      if not ok then verdict = "pending" elseif not ended then seen[gid] = true end
+    end
+    -- Two sources may be one database.
+    if not seen[gid] then report[verdict] = report[verdict] + 1 end
+    seen[gid] = true
+  end
 end
 
 local function read_page(site)

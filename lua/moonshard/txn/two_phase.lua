@@ -127,6 +127,7 @@ end
 ---Ends the prepared branches, and commits the readers alongside. What cannot be ended is left to recovery.
 ---@param attempt moonshard.CommitAttempt
 ---@return boolean ended_any
+---@return string[] left the sources whose branches may still be prepared
 local function finish(attempt, commits, readers)
   local pools, legs, leg_of = attempt.pools, {}, {}
   for i, branch in ipairs(attempt.others) do
@@ -137,21 +138,28 @@ local function finish(attempt, commits, readers)
   end
   for _, branch in ipairs(readers or {}) do legs[#legs + 1] = leg_for(branch, 0, "COMMIT") end
   fanout.exchange(pools.host, legs, {})
-  local ended_any = false
+  local ended_any, left = false, {}
   for i, branch in ipairs(attempt.others) do
-    if attempt.gids[i] and not branch.connection:is_closed() and branch.commits_last then
+    -- Its advisory lock must stay until the next holder can see the whole commit.
+    local must_wait = commits and branch.commits_last and left[1] ~= nil
+    if attempt.gids[i] and not branch.connection:is_closed() and branch.commits_last and not must_wait then
       leg_of[i] = leg_ending(branch, attempt.gids[i], commits)
       fanout.exchange(pools.host, { leg_of[i] }, {})
     end
     local gid, ended = attempt.gids[i], leg_of[i] ~= nil and not leg_of[i].failure
     if gid and not ended then
-      ended = select(2, pcall(on_fresh_connection, pools, branch, end_prepared, gid, commits)) == true
+      local is_gone, was_there = false, false
+      if not must_wait then
+        is_gone, was_there = pcall(on_fresh_connection, pools, branch, end_prepared, gid, commits)
+      end
+      ended = is_gone and was_there
+      if not is_gone then left[#left + 1] = branch.source end
       -- Even a gid that is not there may come: its PREPARE can outlive the connection.
       if not ended then pools.recovery:hasten() end
     end
     ended_any = ended_any or ended
   end
-  return ended_any
+  return ended_any, left
 end
 
 ---@param attempt moonshard.CommitAttempt
@@ -224,7 +232,8 @@ local function commit_decider(attempt)
     .. "every data source agree", tostring(failure))
 end
 
----Returns if the transaction is committed. Any failure but 08007 means that it is not, and never will be.
+---Returns if the transaction is committed and visible everywhere. Any failure but 08007 means that it is not
+---committed, and never will be.
 ---@param pools moonshard.Pools
 ---@param writers moonshard.Branch[] two or more, with no deferred trigger left to run
 ---@param readers moonshard.Branch[]
@@ -239,8 +248,13 @@ function two_phase.commit(pools, writers, readers)
   if not facts_of[writers[1].connection].identity then create_decisions(pools, writers[1]) end
   enter_and_prepare(attempt, writers)
   commit_decider(attempt)
-  finish(attempt, true, readers)
+  local _, left = finish(attempt, true, readers)
   pools.recovery.attempts[attempt.id] = nil
+  -- A point read passes no gate. After a plain success, it could miss a write that its caller knows to be done.
+  if left[1] then
+    errors.raise("outcome_unknown", 'the transaction is committed, but may not be visible on data source "%s" until '
+      .. "recovery has finished it: do not run it again", table.concat(left, '" and "'))
+  end
 end
 
 return two_phase

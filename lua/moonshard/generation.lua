@@ -1,5 +1,6 @@
 -- One reading of a rules file, with the pools, catalog and plans that serve it. A reload makes the next one.
 local SchemaCache = require "moonshard.exec.catalog.schema_cache"
+local key_epochs = require "moonshard.exec.key_epochs"
 local pools = require "moonshard.exec.pools"
 local record_guard = require "moonshard.exec.record.guard"
 local schema_file = require "moonshard.catalog.schema_file"
@@ -59,11 +60,13 @@ function generation.new(rules, host, options, meter, previous)
   local schema_cache = SchemaCache.new(rules)
   local catalog = offline_catalog(schema_cache, rules.schema_file and schema_file.load(rules.schema_file))
   local kept = previous and connect_alike(previous.rules, rules) and previous.pools
-  local leases = previous and kept and previous.rules.default_source == rules.default_source and previous.worker_leases
+  local epochs = key_epochs.of(rules)
+  local leases = previous and kept and previous.rules.default_source == rules.default_source
+    and previous.worker_leases.epochs == epochs and previous.worker_leases
   local used = kept or pools.new(rules, host, meter)
   used.records = record_guard.new(rules, used, schema_cache)
   return {
-    worker_leases = leases or worker_leases.new(rules.source_named[rules.default_source], host, rules.sources),
+    worker_leases = leases or worker_leases.new(rules.source_named[rules.default_source], host, rules.sources, epochs),
     rules = rules, pools = used, records = used.records, schema_cache = schema_cache, options = options,
     meter = meter, offline = function() return catalog end, cached_values = setmetatable({}, { __mode = "k" }),
   }

@@ -145,6 +145,25 @@ rules:
       assert.equal(0, count())
     end)
 
+    it("are refused once a column's epoch has been raised, until the record is deleted", function()
+      local engine = load "SNOWFLAKE"
+      local rules = assert(io.open(engine.path))
+      local text = rules:read "*a"
+      rules:close()
+      local function next_key_with(epoch)
+        process.write_file(engine.path, (text:gsub("props: {", ("%%0epoch: %d, "):format(epoch))))
+        assert(engine:reload())
+        return engine:next_key("t")
+      end
+      assert(next_key_with(START))
+      assert(next_key_with(START - 1000))
+      local _, message, sqlstate = next_key_with(START)
+      assert.equal("0A000", sqlstate)
+      assert.equal("0A000", select(3, engine:next_key("t")))
+      server:query(database, message:match "run (DELETE .*) on data source")
+      assert(engine:next_key("t"))
+    end)
+
     it("serve a generator that wraps SNOWFLAKE", function()
       local plugin = process.write_file(folder .. "/wrapped.lua", [[
         local snowflake = require "moonshard.plugins.keys.snowflake"

@@ -6,6 +6,7 @@
 local control_connection = require "moonshard.pg.control_connection"
 local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
+local key_epochs = require "moonshard.exec.key_epochs"
 local metadata = require "moonshard.pg.metadata"
 
 local worker_leases = {}
@@ -65,6 +66,8 @@ local RETRY_PAUSE, WAIT_FOR_OTHER, POLL, CLAIM_CONNECT = 5, 4, 0.005, 1
 ---@field host moonshard.Host
 ---@field states table<integer|"any", table<string, moonshard.WorkerLeaseState>> by the id wanted, then by holder
 ---@field stopped boolean
+---@field epochs? string as `key_epochs.of` gives them; they are checked before the first lease
+---@field has_checked_epochs? boolean
 local WorkerLeases = {}
 WorkerLeases.__index = WorkerLeases
 
@@ -72,10 +75,12 @@ WorkerLeases.__index = WorkerLeases
 ---@param source moonshard.Source
 ---@param host moonshard.Host
 ---@param sources? moonshard.Source[] those on which a lease is claimed too
+---@param epochs? string
 ---@return moonshard.WorkerLeases
-function worker_leases.new(source, host, sources)
-  return setmetatable({ source = source, sources = sources or {}, host = host, states = {}, stopped = false },
-    WorkerLeases)
+function worker_leases.new(source, host, sources, epochs)
+  return setmetatable({
+    source = source, sources = sources or {}, host = host, states = {}, stopped = false, epochs = epochs,
+  }, WorkerLeases)
 end
 
 local function holder_time(self, state)
@@ -90,12 +95,13 @@ end
 -- A source that is down or denies the write is passed over, and gets the claim at a later renewal.
 local function is_held_on(self, source, holder, lease)
   if source == self.source or health.is_avoided(source, self.host.now()) then return false end
-  local ok, outcome = pcall(control_connection.open, source, self.host, CLAIM_CONNECT)
-  if ok then
-    local control = outcome
-    ok, outcome = pcall(claim, control, holder, lease)
-    control:close()
+  local is_open, control = pcall(control_connection.open, source, self.host, CLAIM_CONNECT)
+  if not is_open then
+    if not errors.is(control) then error(control, 0) end
+    return false
   end
+  local ok, outcome = pcall(claim, control, holder, lease)
+  control:close()
   if not (ok or errors.is(outcome)) then error(outcome, 0) end
   return ok and not outcome
 end
@@ -109,6 +115,8 @@ end
 
 local function take(control, self, state, now)
   local location = metadata.create(control, TABLE)
+  if self.epochs and not self.has_checked_epochs then key_epochs.check(control, self.epochs) end
+  self.has_checked_epochs = true
   local held = {}
   -- No row comes back if another host took the same id at the same moment.
   for _ = 1, TAKE_ATTEMPTS do

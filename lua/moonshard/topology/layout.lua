@@ -32,7 +32,7 @@ local layout = {}
 ---@field requires_key? boolean a statement must give its sharding key
 ---@field unique_per_node? boolean its unique keys are not checked across nodes
 ---@field binding table shared by the tables of one binding group
----@field key? { column: string, generator: { next: fun(): any }, generator_name: string }
+---@field key? { column: string, generator: { epoch?: integer, next: fun(): any }, generator_name: string }
 ---@field key_definition? moonshard.Definition of that generator
 
 ---@alias moonshard.NodeName { source: string, table: string }

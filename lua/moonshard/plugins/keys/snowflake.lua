@@ -35,6 +35,7 @@ return {
     -- Processes with different working directories would each find a file of their own.
     if not directory:find("^/%Z*$") then error("state-directory must be an absolute path", 0) end
     return {
+      epoch = props.epoch,
       next = plugin.snowflake {
         prefix = directory .. "/moonshard-snowflake-user",
         worker = props["worker-id"] or 0,

@@ -203,6 +203,17 @@ describe("the logical catalog", function()
     assert(w.session:raw "SELECT pg_table_size('t_plan')")
   end)
 
+  it("refuses to give a shell's statistics as the table's", function()
+    for _, sql in ipairs {
+      "SELECT n_live_tup FROM pg_stat_user_tables", "TABLE pg_catalog.pg_statio_all_indexes",
+      "SELECT to_json(s) FROM pg_stat_xact_user_tables s",
+    } do
+      assert.equal("0A000", select(3, w.session:raw(sql)), sql)
+      assert(w.session:raw("/* SHARDINGSPHERE_HINT: DATA_SOURCE_NAME=ds_0 */ " .. sql))
+    end
+    assert.equal(1, #assert(w.session:raw "SELECT relid FROM pg_stat_user_tables WHERE relname = 't_acct'").rows)
+  end)
+
   it("has shells that survive a dump and a restore", function()
     local server, copy = w.server, w.server:fresh_database()
     local script = '"$1/pg_dump" "$2" | "$1/psql" -q -v ON_ERROR_STOP=1 "$3" && echo restored'

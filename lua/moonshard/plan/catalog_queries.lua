@@ -16,6 +16,10 @@ local ESTIMATES = word_set "reltuples relpages"
 local SIZE_REFUSAL = "the size of a logical table is that of its physical tables: measure each, with a hint for its "
   .. "data source"
 
+local STATISTICS_REFUSAL = "the statistics of a logical table are those of its physical tables: read them with a hint "
+  .. "for each data source"
+local NAME_COLUMNS = word_set "relid indexrelid schemaname relname indexrelname"
+
 local function asks_catalog(node)
   if node.tag == "RangeVar" then return Rules.is_system(node.schemaname or node.relname) end
   local names = node.tag == "FuncCall" and node.funcname or node.tag == "TypeName" and node.names
@@ -46,12 +50,29 @@ local function reads_pg_class(statement)
   return false
 end
 
+-- pg_stat_user_tables, pg_statio_all_indexes and their like.
+local function counts_use_of_tables(name)
+  local scope, objects = name:match "^pg_stat%l*_([%l_]+)_(%l+)$"
+  return (objects == "tables" or objects == "indexes") and not scope:find "sys$"
+end
+
+-- Some tools only list tables from these views, and that answer is right. Any other column may be a counter.
+local function may_read_counters(statement)
+  local found = false
+  tree.walk(statement.root, function(node)
+    found = found or node.tag == "ColumnRef" and not NAME_COLUMNS[node.fields[#node.fields].sval]
+  end)
+  return found
+end
+
 -- A shell has the table's definition, but neither its size nor the state of a single table's sequence.
 local function refusal_for(context, node)
   if node.tag == "FuncCall" and MEASURES[tree.builtin_name(node.funcname)] and node.args then
     return may_name_shell(context, node.args[1]) and SIZE_REFUSAL
   elseif node.tag == "ColumnRef" and ESTIMATES[node.fields[#node.fields].sval] then
     return reads_pg_class(context.statement) and has_shells(context.rules) and SIZE_REFUSAL
+  elseif node.tag == "RangeVar" and counts_use_of_tables(node.relname) then
+    return has_shells(context.rules) and may_read_counters(context.statement) and STATISTICS_REFUSAL
   elseif node.tag == "RangeVar" then
     local owner = sequences.owner(context, node.schemaname, node.relname)
     local source = owner and owner.table.kind == "single" and owner.table.sources[1]

@@ -20,11 +20,15 @@ rules:
   bindingTables: ["job, step"]
   shardingAlgorithms:
     four: {type: MOD, props: {sharding-count: 4}}
+- !BROADCAST
+  tables: [grade]
 ]]
 local SETUP = {
   "CREATE TABLE job (id int PRIMARY KEY, state text DEFAULT 'new', rank int, name text)",
   "CREATE TABLE keyless (id int, state text DEFAULT 'new', rank int, name text)",
   "CREATE TABLE step (id int, at timestamptz, PRIMARY KEY (id, at))",
+  "CREATE TABLE grade (rank int PRIMARY KEY)",
+  "INSERT INTO grade VALUES (1), (2)",
   "INSERT INTO job (id, rank, name) SELECT n, n, 'j' || 100 - n FROM generate_series(1, 60) n",
   "INSERT INTO keyless SELECT * FROM job",
   "INSERT INTO step SELECT id, to_timestamp(86400 * n) FROM job, generate_series(1, 2) n",
@@ -129,6 +133,29 @@ describe("row locks", function()
     assert(a:query "COMMIT")
     assert.equal("99 2", answer())
     assert(b:query "UPDATE job SET rank = 1 WHERE id = 1; COMMIT")
+  end)
+
+  it("find a row whose primary key changed during the wait", function()
+    assert(a:query "UPDATE step SET at = to_timestamp(0) WHERE id = 2 AND at = to_timestamp(86400)")
+    local answer = blocked(w, b, "SELECT id FROM step WHERE at <= to_timestamp(86400) ORDER BY id LIMIT 3 FOR UPDATE")
+    assert(a:query "COMMIT")
+    assert.equal("1 2 3", answer())
+    assert(b:query "UPDATE step SET at = to_timestamp(86400) WHERE at = to_timestamp(0); COMMIT")
+  end)
+
+  it("refuse to lock a broadcast table's copy beside a sharded table's rows", function()
+    for _, sql in ipairs {
+      "SELECT id FROM job JOIN grade USING (rank) WHERE id = 1 FOR UPDATE",
+      "SELECT id FROM job JOIN (SELECT * FROM grade) g USING (rank) FOR SHARE OF g",
+      "UPDATE job SET rank = (SELECT rank FROM grade WHERE rank = job.rank FOR UPDATE) WHERE id = 1",
+    } do
+      local _, message, sqlstate = w.engine:query(sql)
+      assert.equal("0A000", sqlstate, sql)
+      assert.matches("broadcast table grade cannot be locked", message)
+    end
+    w:same "SELECT id FROM job JOIN grade USING (rank) ORDER BY id FOR UPDATE OF job"
+    w:same "SELECT id FROM job WHERE rank IN (SELECT rank FROM grade) ORDER BY id FOR UPDATE"
+    w:same "SELECT rank FROM grade ORDER BY rank FOR UPDATE"
   end)
 
   it("without ORDER BY hold nothing on a later source while they wait on the first", function()

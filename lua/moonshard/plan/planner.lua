@@ -2,6 +2,7 @@
 local Context = require "moonshard.rewrite.context"
 local View = require "moonshard.sql.statement"
 local advisory_locks = require "moonshard.plan.analysis.advisory_locks"
+local broadcast_locks = require "moonshard.plan.analysis.broadcast_locks"
 local conditions = require "moonshard.plan.analysis.conditions"
 local currval = require "moonshard.plan.analysis.currval"
 local ddl = require "moonshard.plan.ddl"
@@ -157,6 +158,7 @@ local function plan_query(context, request)
   local code = routines.of_query(context)
   analyse(context)
   passes.last_pass(context, "decorate")
+  broadcast_locks.check(context)
   local may_write, leaves_session_state = effects.of(view, context.catalog)
   local sequence_effects = currval.plan(context, code)
   local inserts = context.facts.insert and view.query.target.table.kind ~= "single"

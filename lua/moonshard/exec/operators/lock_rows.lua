@@ -8,6 +8,7 @@ local lossless = require "moonshard.exec.lossless"
 local move_log = require "moonshard.exec.moves.log"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
+local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local targets = require "moonshard.route.targets"
 
 local lock_rows = { atomic = true }
@@ -23,6 +24,7 @@ local SKIP_LOCKED = { " SKIP LOCKED" }
 ---@field place moonshard.Place
 ---@field keys string[] the identity, and then each key
 ---@field rows? any[][] what locking them gave; nil before that
+---@field is_gone? boolean locking them gave nothing, and the input has been read again since
 ---@field given integer how many of its candidates have had their turn
 
 ---@class moonshard.RowLocker
@@ -34,6 +36,7 @@ local SKIP_LOCKED = { " SKIP LOCKED" }
 ---@field rows any[][] the answer so far
 ---@field first? moonshard.Cursor the first answer of a node, for its columns
 ---@field is_inexact? boolean
+---@field may_read_again boolean no other read of the statement depends on the snapshot of the candidates
 local Locker = {}
 Locker.__index = Locker
 
@@ -110,10 +113,10 @@ function Locker:try_at_once(batch)
   return has_all
 end
 
--- Without a primary key, a row that is not found may have a new version, which only another read can find.
+-- A row that is not found may have a new primary key or, without one, a new version. Only another read can find it.
 -- SKIP LOCKED need not look: a row that was updated meanwhile was locked meanwhile.
 function Locker:may_have_moved(target)
-  return self.operator.by_version and not self.operator.skips and not target.rows[1]
+  return self.may_read_again and not (self.operator.skips or target.rows[1] or target.is_gone)
 end
 
 ---@param batch moonshard.LockTarget[]
@@ -142,6 +145,16 @@ function Locker:candidates(rows)
   return list
 end
 
+---Forgets the answer so far, so that the next read alone decides its rows and their order. The locks stay.
+function Locker:start_again()
+  self.rows = {}
+  statement_snapshot.release(self.call)
+  self.call.state[statement_snapshot] = nil
+  for _, by_identity in pairs(self.target_of) do
+    for _, target in pairs(by_identity) do target.given, target.is_gone = 0, target.rows and not target.rows[1] end
+  end
+end
+
 ---Locks candidates, never more at a time than are still wanted.
 ---@return boolean is_stale it stopped at a row that may have moved
 function Locker:take(candidates, wanted)
@@ -167,6 +180,7 @@ end
 local function new_locker(operator, call, demand)
   local self = { operator = operator, call = call, exact = demand.exact, place_of = {}, target_of = {}, rows = {} }
   local places = targets.scattered(call, operator.scatter)
+  self.may_read_again = not call.state[statement_snapshot]
   for _, place in ipairs(places) do
     self.place_of[tostring(place[operator.scatter.driver.index].index)], self.target_of[place] = place, {}
   end
@@ -189,8 +203,13 @@ function lock_rows.run(operator, call, walker, demand)
     if operator.row_count then call.state[operator.row_count] = limit end
     local input = walker.rows(call, operator.inputs[1], { cut = { offset = 0, limit = limit, with_ties = false } })
     local rows = result.raw(cursor.slice(input, 0, limit)).rows
-    if not locker:take(locker:candidates(rows), wanted) and #rows < count then break end
-    count = 4 * count
+    if locker:take(locker:candidates(rows), wanted) then
+      locker:start_again()
+    elseif #rows < count then
+      break
+    else
+      count = 4 * count
+    end
   end
   if check_moves then check_moves() end
   -- With no candidate, a node still gives the columns, or the error of a read-only transaction.

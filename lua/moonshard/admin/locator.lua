@@ -84,7 +84,7 @@ function locator.table_named(tables, path, name)
     names[i] = wording.table(logical)
     if names[i] == name:lower() then return logical end
   end
-  errors.raise("undefined_table", '%s has no table "%s"%s', path, name, suggest.advice(name, names))
+  return errors.raise("undefined_table", '%s has no table "%s"%s', path, name, suggest.advice(name, names))
 end
 
 return locator

@@ -1,4 +1,5 @@
 -- Prepares the queries that ask PostgreSQL about tables: they must find the shell tables, and no physical ones.
+local any = require("moonshard.util.collections").any
 local Rules = require "moonshard.topology.rules"
 local catalog_listing = require "moonshard.plan.catalog_listing"
 local references = require "moonshard.sql.references"
@@ -27,27 +28,18 @@ local function asks_catalog(node)
 end
 
 local function has_shells(rules)
-  for _, logical in ipairs(rules.spellings) do
-    if shell.is_wanted(rules, logical) then return true end
-  end
-  return false
+  return any(rules.spellings, function(logical) return shell.is_wanted(rules, logical) end)
 end
 
 -- Whether the argument of a function such as pg_table_size may name a shell. An oid or a parameter may name any table.
 local function may_name_shell(context, argument)
-  while argument.tag == "TypeCast" do argument = argument.arg end
-  local written = argument.tag == "A_Const" and argument.sval and argument.sval.sval
+  local written = sequences.written_name(context.statement, argument)
   if not written then return has_shells(context.rules) end
-  local statement = context.statement
-  statement:pin(statement.tokens.slot[statement.token_at[assert(argument).location]] --[[@as integer]])
   return shell.is_wanted(context.rules, context.rules:table(references.split_name(written)))
 end
 
 local function reads_pg_class(statement)
-  for _, item in ipairs(statement.tables) do
-    if item.node.relname == "pg_class" then return true end
-  end
-  return false
+  return any(statement.tables, function(item) return item.node.relname == "pg_class" end)
 end
 
 -- pg_stat_user_tables, pg_statio_all_indexes and their like.

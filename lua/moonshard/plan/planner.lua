@@ -1,4 +1,5 @@
 -- Plans one statement: parses it, runs the decorators over it, and hands it to the planner for its kind.
+local collections = require "moonshard.util.collections"
 local Context = require "moonshard.rewrite.context"
 local View = require "moonshard.sql.statement"
 local advisory_locks = require "moonshard.plan.analysis.advisory_locks"
@@ -95,10 +96,7 @@ local function analyse(context)
 end
 
 local function writes_anything(view)
-  for _, query in ipairs(view.queries) do
-    if query.target then return true end
-  end
-  return false
+  return collections.any(view.queries, function(query) return query.target end)
 end
 
 ---A table as a plan assumes it.
@@ -208,11 +206,10 @@ end
 
 local function parse_view(text, setting, request)
   if request.decorator == 1 then return View.parse(text) end
-  local ok, view = pcall(View.parse, text)
-  if ok then return view end
-  local failure = view --[[@as any]]
-  if not errors.is(failure) or failure.sqlstate ~= errors.sqlstate.syntax then error(failure, 0) end
-  planner.blame_rewrite(setting.rules, request.decorator, failure.message)
+  local ok, outcome = errors.try(View.parse, text)
+  if ok then return outcome end
+  if outcome.sqlstate ~= errors.sqlstate.syntax then error(outcome, 0) end
+  planner.blame_rewrite(setting.rules, request.decorator, outcome.message)
 end
 
 local function compile(text, setting, request)
@@ -250,8 +247,7 @@ function planner.script(text, param_count)
   if param_count > 0 or shape.state.max_param > 0 then
     errors.raise("syntax", "cannot insert multiple commands into a prepared statement")
   end
-  local texts = {}
-  for i, span in ipairs(shape.split(text)) do texts[i] = text:sub(span.start + 1, span.stop) end
+  local texts = collections.map(shape.split(text), function(span) return text:sub(span.start + 1, span.stop) end)
   return { kind = "script", texts = texts, once = true, bytes = 0 }
 end
 

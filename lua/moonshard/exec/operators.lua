@@ -8,7 +8,7 @@ local operators = {}
 ---What an operator asks of its input.
 ---@class moonshard.Demand
 ---@field streams? boolean fetch the rows as they are read
----@field exact? boolean the text of the rows will be read back, so it must lose nothing
+---@field lossless? boolean the text of the rows will be read back, so it must lose nothing
 ---@field cut? moonshard.Cut only these rows are wanted
 
 ---An operator as it is shown.

@@ -21,8 +21,9 @@ function finish.run(operator, call, walker, demand)
     for i, input in ipairs(operator.inputs) do call.state[input.hole] = queries[i] end
     return statement_snapshot.apply_in_place(snapshot, render.unit(operator.template, call, place))
   end
-  local exact_rows = demand.exact and dispatcher.settings.inexact and call.session.generation.rules.limits.rows or nil
-  return { spool_query.run(dispatcher, inputs, write, { source = place.source, exact_rows = exact_rows }) }
+  local limit = call.session.generation.rules.limits.rows
+  local lossless_rows = demand.lossless and dispatcher.settings.inexact and limit or nil
+  return { spool_query.run(dispatcher, inputs, write, { source = place.source, lossless_rows = lossless_rows }) }
 end
 
 -- The SQL that ran may have read temporary tables, which are gone. So it is written again, with the rows as arrays.

@@ -50,7 +50,8 @@ end
 
 function limit.run(operator, call, walker, demand)
   local cut = assert(work_out(operator, call, walker))
-  local rows = walker.rows(call, operator.inputs[1], { streams = demand.streams, exact = demand.exact, cut = cut })
+  local wanted = { streams = demand.streams, lossless = demand.lossless, cut = cut }
+  local rows = walker.rows(call, operator.inputs[1], wanted)
   return { cut.is_applied and rows or cursor.slice(rows, cut.offset, cut.limit) }
 end
 

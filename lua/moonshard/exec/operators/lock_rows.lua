@@ -30,7 +30,7 @@ local SKIP_LOCKED = { " SKIP LOCKED" }
 ---@class moonshard.RowLocker
 ---@field operator moonshard.LockRowsOperator
 ---@field call moonshard.Execution
----@field exact? boolean
+---@field lossless? boolean
 ---@field place_of table<string, moonshard.Place> by the node's number
 ---@field target_of table<moonshard.Place, table<string, moonshard.LockTarget>> by identity
 ---@field rows any[][] the answer so far
@@ -55,7 +55,7 @@ end
 function Locker:send(groups)
   local session, units = self.call.session, {}
   for i, group in ipairs(groups) do units[i] = self:unit(group, group.place) end
-  local answers = self.exact and session.dispatcher.settings.inexact
+  local answers = self.lossless and session.dispatcher.settings.inexact
     and lossless.run(session.dispatcher, units, session.generation.rules.limits.rows) or session.dispatcher:run(units)
   self.first = self.first or answers[1]
   for i, group in ipairs(groups) do
@@ -178,7 +178,8 @@ function Locker:take(candidates, wanted)
 end
 
 local function new_locker(operator, call, demand)
-  local self = { operator = operator, call = call, exact = demand.exact, place_of = {}, target_of = {}, rows = {} }
+  local self = { operator = operator, call = call, lossless = demand.lossless, place_of = {}, target_of = {},
+    rows = {} }
   local places = targets.scattered(call, operator.scatter)
   self.may_read_again = not call.state[statement_snapshot]
   for _, place in ipairs(places) do

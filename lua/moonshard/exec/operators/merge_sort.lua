@@ -19,11 +19,11 @@ end
 ---@param operator moonshard.SortOperator
 function merge_sort.run(operator, call, walker, demand)
   -- Exact text cannot be streamed, and only a server can print it in the session's style again.
-  local exact = demand.exact or not demand.streams
-  local needs_server = exact and not demand.exact and call.session.dispatcher.settings.inexact
-  local cursors = walker.run(call, operator.inputs[1], { streams = demand.streams, exact = exact })
+  local is_lossless = demand.lossless or not demand.streams
+  local needs_server = is_lossless and not demand.lossless and call.session.dispatcher.settings.inexact
+  local cursors = walker.run(call, operator.inputs[1], { streams = demand.streams, lossless = is_lossless })
   local rows = not needs_server and merged(operator, cursors)
-  return { rows or sort.on_server(operator, call, walker, demand, cursors, exact) }
+  return { rows or sort.on_server(operator, call, walker, demand, cursors, is_lossless) }
 end
 
 function merge_sort.explain(_, _, step)

@@ -24,7 +24,7 @@ function scatter.run(operator, call, walker, demand)
   local dispatcher, units, places = call.session.dispatcher, units_of(operator, call)
   call.state[operator] = units[1]
   if not operator.reads_latest then statement_snapshot.apply(statement_snapshot.of(call), units) end
-  if demand.exact and dispatcher.settings.inexact then
+  if demand.lossless and dispatcher.settings.inexact then
     local watch = operator.locks and move_log.watch(dispatcher, operator.scatters[1].driver.table, units)
     local check = watch and watch:begin()
     local answers = lossless.run(dispatcher, units, call.session.generation.rules.limits.rows)

@@ -51,22 +51,22 @@ end
 ---@param walker moonshard.Walker
 ---@param demand moonshard.Demand
 ---@param cursors moonshard.Cursor[]
----@param are_exact boolean they were asked for with `exact`
+---@param are_lossless boolean they were asked for with `lossless`
 ---@return moonshard.Cursor
-function sort.on_server(operator, call, walker, demand, cursors, are_exact)
+function sort.on_server(operator, call, walker, demand, cursors, are_lossless)
   local dispatcher, rows = call.session.dispatcher, spool.collect(operator, call, walker, cursor.concat(cursors))
   -- Under a setting such as DateStyle = German, exact text is not in the session's style. A cast prints it so again.
-  local is_restyled, visible = are_exact and dispatcher.settings.inexact, #rows.columns - operator.hidden
-  local head, tail = statement_around(operator, rows, visible, is_restyled and not demand.exact)
+  local is_restyled, visible = are_lossless and dispatcher.settings.inexact, #rows.columns - operator.hidden
+  local head, tail = statement_around(operator, rows, visible, is_restyled and not demand.lossless)
   local unit = spools.unit(rows.source, rows:between(head, tail .. limit_clause(demand.cut)))
   local sorted = cursor.relabel(dispatcher:run({ unit })[1], table.move(rows.columns, 1, visible, 1, {}))
-  if is_restyled then sorted.exact_text = demand.exact == true end
+  if is_restyled then sorted.exact_text = demand.lossless == true end
   if demand.cut then demand.cut.is_applied = true end
   return sorted
 end
 
 function sort.run(operator, call, walker, demand)
-  local cursors = walker.run(call, operator.inputs[1], { streams = true, exact = true })
+  local cursors = walker.run(call, operator.inputs[1], { streams = true, lossless = true })
   return { sort.on_server(operator, call, walker, demand, cursors, true) }
 end
 

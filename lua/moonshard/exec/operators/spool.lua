@@ -4,7 +4,7 @@ local spools = require "moonshard.exec.spool"
 
 local spool = {}
 
-local ALL_ROWS = { streams = true, exact = true }
+local ALL_ROWS = { streams = true, lossless = true }
 
 -- What the servers have told of each operator's column types. It is kept for as long as the plan is.
 local memos = setmetatable({}, { __mode = "k" })

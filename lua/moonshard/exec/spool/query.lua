@@ -73,22 +73,22 @@ local function run_prepared(dispatcher, inputs, render, options, is_alone)
     end
   end
   local final = #units + 1
-  if options.exact_rows then
-    lossless.append(dispatcher, units, render(queries), options.exact_rows)
+  if options.lossless_rows then
+    lossless.append(dispatcher, units, render(queries), options.lossless_rows)
   else
     units[final] = render(queries)
   end
   units[#units + 1] = { source = source, sql = SET_LOCAL, params = before }
   units[#units + 1] = tables[1] and { source = source, sql = "DROP TABLE " .. table.concat(tables, ", ") }
   local answer = dispatcher:run(units)[final]
-  if options.exact_rows then answer.exact_text = true end
+  if options.lossless_rows then answer.exact_text = true end
   return answer
 end
 
 ---@param dispatcher moonshard.Dispatcher
 ---@param inputs moonshard.FinishInput[]
 ---@param render fun(queries: moonshard.SqlPiece[][]): moonshard.SourceSql writes the statement around the queries
----@param options { source: string, exact_rows: number? } where it runs, and how many rows to print without loss
+---@param options { source: string, lossless_rows: number? } where it runs, and how many rows to print without loss
 ---@return moonshard.Cursor
 function query.run(dispatcher, inputs, render, options)
   local source = options.source
@@ -103,7 +103,8 @@ function query.run(dispatcher, inputs, render, options)
   local queries = {}
   for i, input in ipairs(inputs) do queries[i] = input.spool:select(input.names) end
   local units = { render(queries) }
-  return (options.exact_rows and lossless.run(dispatcher, units, options.exact_rows) or dispatcher:run(units))[1]
+  if options.lossless_rows then return lossless.run(dispatcher, units, options.lossless_rows)[1] end
+  return dispatcher:run(units)[1]
 end
 
 return query

@@ -29,9 +29,10 @@ describe("finishing over held rows", function()
   end
 
   local function family()
-    local lookup = { positions = { 1 }, values = { "p.id" } }
+    local correlation = { positions = { 1 }, values = { "p.id" } }
     return {
-      { spool = bench:hold(CHILDREN, { collations = true }), probed = true, indexes = { { 1 } }, lookup = lookup },
+      { spool = bench:hold(CHILDREN, { collations = true }), probed = true, indexes = { { 1 } },
+        correlation = correlation },
       { spool = bench:hold(PARENTS) },
     }
   end

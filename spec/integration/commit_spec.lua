@@ -406,10 +406,11 @@ describe("atomic commit", function()
     } do
       it("frees a statement that waits for a lock, at first use and on its timer, " .. place, function()
         local urls = { "b", server:url(b) .. "?options=-c%20lock_timeout%3D20s", "a", server:url(a), "c", nowhere }
+        local on_b = "rules:\n- !SINGLE\n  tables: [b.t]\n"
         leave_behind(1, false)
-        local hourly = engine_on(urls, "transaction: {recoveryIntervalMilliseconds: 3600000}")
+        local hourly = engine_on(urls, on_b .. "transaction: {recoveryIntervalMilliseconds: 3600000}")
         run(function() assert(hourly:query("INSERT INTO t VALUES (1)")) end)
-        local engine = engine_on(urls, "transaction: {recoveryIntervalMilliseconds: 100}")
+        local engine = engine_on(urls, on_b .. "transaction: {recoveryIntervalMilliseconds: 100}")
         for id = 2, 3 do
           leave_behind(id, true)
           run(function() assert.equal("23505", select(3, engine:query("INSERT INTO t VALUES ($1)", id))) end)

@@ -1,5 +1,6 @@
 -- Spool: keeps its input's rows in memory, and supplies them to other SQL as `SELECT ... FROM unnest($1, $2)`.
 -- Its input runs once, however many statements hold the rows.
+local estimates = require "moonshard.exec.estimates"
 local spools = require "moonshard.exec.spool"
 
 local spool = {}
@@ -31,6 +32,7 @@ function spool.run(operator, call, walker)
     call.fetching = call.fetching + 1
     call.state[operator] = spool.collect(operator, call, walker, walker.rows(call, operator.inputs[1], ALL_ROWS))
     call.fetching = call.fetching - 1
+    estimates.correct(call, operator, call.state[operator].count)
   end
   local rows = call.state[operator]
   call.state[operator.hole] = rows:select(operator.names)

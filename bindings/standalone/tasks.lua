@@ -1,6 +1,7 @@
 -- Concurrency on cqueues, for callers inside a controller and outside any.
 local condition = require "cqueues.condition"
 local cqueues = require "cqueues"
+local index_of = require("moonshard.util.collections").index_of
 
 local tasks = {}
 
@@ -86,12 +87,7 @@ function Semaphore:wait(timeout)
     end
   end)
   if waiter.granted then return true end
-  for i, queued in ipairs(self.queue) do
-    if queued == waiter then
-      table.remove(self.queue, i)
-      break
-    end
-  end
+  table.remove(self.queue, assert(index_of(self.queue, waiter)))
   return false
 end
 

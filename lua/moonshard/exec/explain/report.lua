@@ -1,5 +1,6 @@
 -- Lays out a tree of operators as EXPLAIN does, in text or in JSON.
 local json = require "cjson"
+local map = require("moonshard.util.collections").map
 local profile = require "moonshard.exec.explain.profile"
 
 local report = {}
@@ -88,9 +89,7 @@ local function scalar(value)
 end
 
 local function list(items, write)
-  local parts = {}
-  for i, item in ipairs(items) do parts[i] = write(item) end
-  return parts[1] and "[" .. table.concat(parts, ", ") .. "]"
+  return items[1] and "[" .. table.concat(map(items, write), ", ") .. "]"
 end
 
 local function unit_json(unit)

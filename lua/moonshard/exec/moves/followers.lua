@@ -1,4 +1,5 @@
 -- Finds the rows that must move with others: those of child tables, and those that refer to them by a foreign key.
+local all = require("moonshard.util.collections").all
 local errors = require "moonshard.util.errors"
 local index_of = require("moonshard.util.collections").index_of
 local placement = require "moonshard.topology.placement"
@@ -38,10 +39,8 @@ end
 local function decides_place(logical, parent, key)
   if logical.tie and logical.tie.looked_up then return false end
   local own, theirs = placement.of(logical).columns, placement.of(parent).columns
-  for _, name in ipairs(own) do
-    if not index_of(theirs, key.referenced[index_of(key.columns, name)]) then return false end
-  end
-  return own[1] ~= nil
+  local function is_inherited(name) return index_of(theirs, key.referenced[index_of(key.columns, name)]) end
+  return own[1] ~= nil and all(own, is_inherited)
 end
 
 local function beside(logical, batch)

@@ -27,10 +27,8 @@ local function index_definition(spool, positions)
 end
 
 local function is_covered(definition, others)
-  for _, other in ipairs(others) do
-    if other == definition or other:find(definition:sub(1, -2) .. ",", 1, true) == 1 then return true end
-  end
-  return false
+  local start = definition:sub(1, -2) .. ","
+  return any(others, function(other) return other == definition or other:find(start, 1, true) == 1 end)
 end
 
 local function longer_first(a, b)

@@ -62,10 +62,8 @@ end
 
 -- A table's definition tells whether its database has such code, so most statements need not ask.
 local function may_run_unnamed(statement, effects)
-  for _, item in ipairs(statement.tables) do
-    if item.relation and item.relation.has_unnamed_code then return true end
-  end
-  return not statement.tables[1] and (effects.functions or tree.find(statement.root, is_operation))
+  if not statement.tables[1] then return effects.functions or tree.find(statement.root, is_operation) end
+  return any(statement.tables, function(item) return item.relation and item.relation.has_unnamed_code end)
 end
 
 -- Most statements do not use that code, so it is only read again each second, and not checked on every call.

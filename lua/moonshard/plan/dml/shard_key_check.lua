@@ -105,9 +105,8 @@ end
 -- A deferred unique check would remember the rows of the try that was undone.
 local function can_reroute(builder)
   local target = builder.query.target
-  for _, key in ipairs(unique_keys.of(target.table, target.relation)) do
-    if key.index.deferrable then return false end
-  end
+  local keys = unique_keys.of(target.table, target.relation)
+  if collections.any(keys, function(key) return key.index.deferrable end) then return false end
   return builder.write.kind == "insert" and not builder.query.node.onConflictClause
     and not (target.table.tie and target.table.tie.looked_up)
 end

@@ -19,12 +19,10 @@ local NONE = {}
 local function may_set(query, names)
   local target, assignments = query.target, (query.node.onConflictClause or query.node).targetList
   if query.kind ~= "delete" and target.has_before_trigger then return true end
-  for _, assignment in ipairs(assignments or NONE) do
-    for _, name in ipairs(names) do
-      if assignment.name == name or (target.relation.column_named[name] or NONE).generated then return true end
-    end
-  end
-  return false
+  local function is_generated(name) return (target.relation.column_named[name] or NONE).generated end
+  return any(assignments or NONE, function(assignment)
+    return any(names, function(name) return assignment.name == name or is_generated(name) end)
+  end)
 end
 
 -- A row that moves keeps its value. It still needs the value's lock, or another writer could miss it on both nodes.

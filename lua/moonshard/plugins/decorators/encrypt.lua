@@ -2,6 +2,7 @@
 --   SELECT card FROM t WHERE card = $1
 --   ->  SELECT card_cipher AS card FROM t WHERE card_lookup = <$1, encrypted>
 -- The files in encrypt/ each rewrite some uses of an encrypted value, and mark them as settled. Any other is refused.
+local plugin = require "moonshard.plugin"
 local Statement = require "moonshard.plugins.decorators.encrypt.statement"
 local columns = require "moonshard.plugins.decorators.encrypt.columns"
 local comparisons = require "moonshard.plugins.decorators.encrypt.comparisons"
@@ -12,10 +13,7 @@ local outputs = require "moonshard.plugins.decorators.encrypt.outputs"
 local writes = require "moonshard.plugins.decorators.encrypt.writes"
 
 local function each_node(statement, node, visit)
-  visit(statement, node)
-  for _, child in ipairs(node) do
-    each_node(statement, child, visit)
-  end
+  plugin.walk(node, function(each) visit(statement, each) end)
 end
 
 local function row_rule(statement, item)

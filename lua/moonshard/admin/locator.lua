@@ -84,7 +84,8 @@ function locator.table_named(tables, path, name)
     names[i] = wording.table(logical)
     if names[i] == name:lower() then return logical end
   end
-  return errors.raise("undefined_table", '%s has no table "%s"%s', path, name, suggest.advice(name, names))
+  local message = ('%s has no table "%s"%s'):format(path, name, suggest.advice(name, names))
+  error(errors.new(errors.sqlstate.undefined_table, message), 0)
 end
 
 return locator

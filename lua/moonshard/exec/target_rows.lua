@@ -107,7 +107,7 @@ end
 ---@param call moonshard.Execution
 ---@return moonshard.StatementSnapshot|false
 function target_rows.snapshot(call)
-  local plan = call.distributed
+  local plan = assert(call.distributed)
   local is_used = plan.joins_in_place or plan.finds_rows and (plan.reads_first or (call.whole or call).restricted_tries)
   return is_used and statement_snapshot.of(call) or false
 end
@@ -120,7 +120,7 @@ end
 ---@param logical moonshard.Table
 ---@return moonshard.Cursor[] answers in the order of `places`
 function target_rows.run(call, targets, places, units, logical)
-  local dispatcher, plan = call.session.dispatcher, call.distributed
+  local dispatcher, plan = call.session.dispatcher, assert(call.distributed)
   local tries = (call.whole or call).restricted_tries
   local snapshot = target_rows.snapshot(call)
   if targets and tries and snapshot and not plan.joins_in_place

@@ -2,9 +2,9 @@
 --
 -- An estimate is remembered with the plan for the values that it was made for, so `WHERE author = 1` does not get that
 -- of `WHERE author = 2`, who may have written a thousand times as much. The rows that were really fetched replace it.
+local key_sets = require "moonshard.exec.key_sets"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
-local targets = require "moonshard.route.targets"
 local text_of = require("moonshard.util.value").text
 
 local estimates = {}
@@ -34,7 +34,7 @@ local function sample_of(call, sender)
   end
   local units, weights = {}, {}
   for _, scatter in ipairs(sender.scatters) do
-    local places = targets.scattered(call, scatter)
+    local places = key_sets.places(call, scatter)
     local count = math.min(#places, MAX_EXPLAINED)
     for i = 1, count do
       units[#units + 1] = render.unit(scatter.template, call, places[math.ceil((i - 0.5) * #places / count)])

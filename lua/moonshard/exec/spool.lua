@@ -120,6 +120,13 @@ function Spool:between(before, after)
   return pieces
 end
 
+---@param position integer
+---@return string? array the column's values as an array literal, if the rows are in memory
+function Spool:column(position)
+  local piece = self.from and self.from[2 * position]
+  return type(piece) == "table" and piece.value or nil
+end
+
 ---@param names? string[] for the columns, in place of their own
 ---@return moonshard.SqlPiece[] query
 function Spool:select(names)

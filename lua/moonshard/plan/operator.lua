@@ -56,6 +56,9 @@ local operator = {}
 ---@field indexes? integer[][] the table's indexes, by column position
 ---@field probed? boolean it is read again for each row of an outer query
 ---@field correlation? moonshard.Correlation
+---@field key_filter? moonshard.KeyFilter lets the keys of other Spools filter its input
+---@field is_filtered? boolean its input may give only some of a table's rows
+---@field key_limit? integer it is read only for its keys, which are incomplete if it has this many rows
 ---@field apart? boolean the statement joins it with nothing
 ---@field meets_tables? boolean it may be joined with tables that are read in place
 

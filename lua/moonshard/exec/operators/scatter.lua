@@ -1,4 +1,5 @@
 -- Scatter: sends SQL to each node that can have rows for it, and gives one cursor for each.
+local key_sets = require "moonshard.exec.key_sets"
 local lossless = require "moonshard.exec.lossless"
 local move_log = require "moonshard.exec.moves.log"
 local render = require "moonshard.route.render"
@@ -11,7 +12,7 @@ local scatter = {}
 local function units_of(operator, call)
   local units, places = {}, {}
   for _, each in ipairs(operator.scatters) do
-    for _, place in ipairs(targets.scattered(call, each)) do
+    for _, place in ipairs(key_sets.places(call, each)) do
       units[#units + 1], places[#places + 1] = render.unit(each.template, call, place), place
     end
   end

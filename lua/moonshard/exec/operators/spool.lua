@@ -1,6 +1,7 @@
 -- Spool: keeps its input's rows in memory, and supplies them to other SQL as `SELECT ... FROM unnest($1, $2)`.
 -- Its input runs once, however many statements hold the rows.
 local estimates = require "moonshard.exec.estimates"
+local semi_join = require "moonshard.exec.semi_join"
 local spools = require "moonshard.exec.spool"
 
 local spool = {}
@@ -26,7 +27,8 @@ function spool.collect(operator, call, walker, rows)
 end
 
 ---@param operator moonshard.SpoolOperator
-function spool.run(operator, call, walker)
+function spool.run(operator, call, walker, demand)
+  semi_join.prepare(call, operator, walker, demand)
   if not call.state[operator] then
     -- The count stays up after a failure, which shows that a part running ahead of the statement has failed.
     call.fetching = call.fetching + 1
@@ -41,7 +43,7 @@ function spool.run(operator, call, walker)
 end
 
 function spool.explain(operator, _, step)
-  step.label, step.detail = "Spool", "rows of " .. operator.label
+  step.label, step.detail = "Spool", "rows of " .. operator.label .. semi_join.describe(operator)
 end
 
 return spool

@@ -31,6 +31,7 @@ local conditions = {}
 ---@field keys table<string, moonshard.KeyColumn>
 ---@field groups? moonshard.Test[][] a row must pass all tests of one group; nil when any row may be needed
 ---@field lists moonshard.Test[] the list tests that can be split
+---@field key_sources? moonshard.KeySource[] fetched rows whose keys choose among the nodes
 
 -- Multiplying out more ORs than this costs more than the nodes that it could save.
 local MAX_PRODUCT = 256

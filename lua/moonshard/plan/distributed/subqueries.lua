@@ -7,6 +7,7 @@ local equality = require "moonshard.sql.equality"
 local grouping_sets = require "moonshard.rewrite.grouping_sets"
 local inputs = require "moonshard.plan.distributed.inputs"
 local items = require "moonshard.sql.items"
+local key_filters = require "moonshard.plan.distributed.key_filters"
 local layout = require "moonshard.sql.layout"
 local operators = require "moonshard.plan.operator"
 local query_properties = require "moonshard.sql.query_properties"
@@ -94,7 +95,8 @@ function subqueries.run_first(context, plan)
       if not query.repeats then
         local is_test = query.sublink.subLinkType == "EXISTS_SUBLINK"
         local operator = is_test and plan_exists(context, query, plan) or plan(context, query)
-        local _, hole = inputs.new(operator, colocation.tables(query))
+        local spool, hole = inputs.new(operator, colocation.tables(query))
+        key_filters.route_by_subquery(context, query, spool)
         context:replace(layout.span(view, query), hole)
       end
       colocation.materialize(view, query)

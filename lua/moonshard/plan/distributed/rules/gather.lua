@@ -75,7 +75,10 @@ end
 
 function Gathering:table(item, conditions, neighbours, probed)
   self.in_place[item] = self:stays(item) or nil
-  if self.in_place[item] then return end
+  if self.in_place[item] then
+    table.insert(self.unfetched, { kind = "table", item = item, conditions = conditions, where = {}, overrides = {} })
+    return
+  end
   if item.sublinks and item.sublinks[1] then errors.refuse("TABLESAMPLE with a subquery needs one node") end
   if item.system_column then
     errors.refuse("the system column %s of %s cannot be read from gathered rows", item.system_column, item.name)
@@ -169,7 +172,7 @@ function gather.apply(context, node, planner)
   end
   local gathering = setmetatable({
     context = context, view = view, planner = planner, target = target,
-    inputs = {}, queries = {}, in_place = {}, fetched = {},
+    inputs = {}, queries = {}, in_place = {}, unfetched = {}, fetched = {},
     fetches_copies = node.fetches_copies or target and view.fetches_all,
     source = not target and sequences.source(context, query) or nil,
     -- A lazy plan fetches no such part ahead. It stays in the text, and the write is then refused.
@@ -184,6 +187,7 @@ function gather.apply(context, node, planner)
   return {
     kind = "gather", query = query, with = node.with, inputs = gathering.inputs, queries = gathering.queries,
     in_place = gathering.in_place, source = gathering.source, reason = not target and why(context, query) or nil,
+    unfetched = gathering.unfetched,
   }
 end
 

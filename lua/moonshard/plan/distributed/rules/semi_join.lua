@@ -1,0 +1,112 @@
+-- Lets the keys of a gathered table that is fetched early filter and route those that are fetched later.
+--
+--   before:     SELECT ... FROM follows f JOIN articles a ON a.author_id = f.followee_id WHERE f.follower_id = 5
+--   first:      SELECT f.followee_id FROM follows_1 AS f WHERE (f.follower_id = 5)
+--   then, on the nodes of those authors:
+--               SELECT ... FROM articles_0 AS a WHERE a.author_id = ANY ($1::int8[])
+--
+-- This rule only finds which input may filter which. exec/semi_join.lua chooses the order on each call.
+-- The preserved side of an outer or anti join is never filtered, since no equality is implied for its rows.
+local columns = require "moonshard.sql.columns"
+local fetch = require "moonshard.plan.distributed.fetch"
+local filters = require "moonshard.plan.distributed.filters"
+local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
+local tree = require "moonshard.sql.tree"
+
+local semi_join = { matches = { gather = true } }
+
+---A row of one input matters only if its `own` columns equal the `theirs` of some row of `source`.
+---@class moonshard.LogicalSemiJoin
+---@field source moonshard.LogicalFetch|moonshard.LogicalSubplan
+---@field own moonshard.Column[]
+---@field theirs moonshard.Column[]
+
+-- Every pair of inputs is tried.
+local MAX_INPUTS = 24
+
+local function item_of(input)
+  local item = input.item or input.query and input.query.holder
+  return item and not item.open and item or nil
+end
+
+local function key_columns(input)
+  local item, found = item_of(input), {}
+  for _, column in ipairs(item and item.columns or {}) do
+    found[#found + 1] = column.used and columns.family(columns.base(column)) and column or nil
+  end
+  return found
+end
+
+-- In `WHERE EXISTS (SELECT FROM b WHERE b.x = a.x)`, what holds inside the subquery holds for the rows of a too.
+-- Not so if it aggregates, since it may then give a row although none matched.
+local function predicates_of(item)
+  local found = { item.implied }
+  for _, node in ipairs(tree.conjuncts(item.query.node.whereClause)) do
+    local body = (node.subLinkType == "EXISTS_SUBLINK" or node.subLinkType == "ANY_SUBLINK") and node.query
+    if body and body.kind == "select" and not body.materialized and not body.properties.grouped then
+      found[#found + 1] = body.implied
+    end
+  end
+  return found
+end
+
+local function match(known, own_columns, source, their_columns)
+  local found = { source = source, own = {}, theirs = {} }
+  for _, own in ipairs(own_columns) do
+    for _, theirs in ipairs(their_columns) do
+      if implied_predicates.equate(known, columns.base(own), columns.base(theirs)) then
+        table.insert(found.own, own)
+        table.insert(found.theirs, theirs)
+        break
+      end
+    end
+  end
+  return found.own[1] and found or nil
+end
+
+local function semi_joins_of(view, input, candidates, keys_of)
+  local found, predicates = {}, predicates_of(input.item)
+  for _, source in ipairs(candidates) do
+    local best
+    for _, known in ipairs(source ~= input and predicates or {}) do
+      view:spend(1 + math.floor(#keys_of[input] * #keys_of[source] / 16))
+      local each = match(known, keys_of[input], source, keys_of[source])
+      if each and (not best or #each.own > #best.own) then best = each end
+    end
+    found[#found + 1] = best
+  end
+  return found[1] and found or nil
+end
+
+-- The last step reads such a table again, so both reads must give the same rows. A view or a sample may not.
+local function can_read_twice(item)
+  local kind = item.relation and item.relation.kind
+  return item ~= item.query.target and not item.sampled and (kind == "r" or kind == "p" or kind == "m")
+    and not item.relation.row_security
+end
+
+---@param context moonshard.Context
+---@param node moonshard.LogicalGather
+function semi_join.apply(context, node)
+  local view, candidates, keys_of = context.statement, {}, {}
+  local function add(input)
+    keys_of[input] = key_columns(input)
+    candidates[#candidates + 1] = keys_of[input][1] and input or nil
+  end
+  for _, input in ipairs(node.inputs) do add(input) end
+  for _, input in ipairs(view.query.kind == "select" and node.unfetched or {}) do
+    if can_read_twice(input.item) then
+      input.where = filters.of(view, input.item, input.conditions, fetch.column_names(context, input.item),
+        input.overrides)
+      add(input)
+    end
+  end
+  if #candidates > MAX_INPUTS then return end
+  for _, input in ipairs(candidates) do
+    if input.kind == "table" or input.kind == "subquery" then
+      input.semi_joins = semi_joins_of(view, input, candidates, keys_of)
+    end
+  end
+end
+
+return semi_join

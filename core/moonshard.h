@@ -19,6 +19,7 @@
 #include "snowflake.h"
 
 #include "arrays.h"
+#include "copy.h"
 #include "merge.h"
 #include "rows.h"
 #include "scram.h"

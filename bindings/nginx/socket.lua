@@ -15,6 +15,7 @@ local BYTES_PER_TURN, TURN_PAUSE = 1024 * 1024, 0.001
 -- A pool's name overrides the address. This one cannot be parsed, so a pool that has lost its connection opens none.
 local NO_ADDRESS = "unix:"
 local LONGEST_KEEPALIVE = 2 ^ 21
+local ONE_WAY_READ_MS = 20
 
 ---@class moonshard.nginx.Socket: moonshard.Socket
 ---@field raw? any the cosocket; nil while parked and once closed
@@ -50,13 +51,17 @@ local function obstacle(self)
   return context.obstacle()
 end
 
-function Socket:send(bytes, deadline, gives_up)
+function Socket:send(bytes, deadline, gives_up, one_way)
   local why = obstacle(self)
   if why then return nil, why end
   set_deadline(self, deadline)
   self.turn_bytes = 0
   local sent
-  if #bytes <= UNBLOCKED_SIZE then
+  if one_way then
+    self.raw:settimeouts(self.timeout, self.timeout, ONE_WAY_READ_MS)
+    self.timeout = nil
+    sent, why, self.early = duplex.send(self.raw, bytes, self.early, gives_up, true)
+  elseif #bytes <= UNBLOCKED_SIZE then
     sent, why = self.raw:send(bytes)
   else
     sent, why, self.early = duplex.send(self.raw, bytes, self.early, gives_up)

@@ -30,6 +30,13 @@ static void write_arrays(const char *rows, size_t size, int32_t width) {
   }
 }
 
+static void write_copy_text(const char *rows, size_t size, int32_t width) {
+  int32_t longest[MAX_WIDTH] = {0};
+  uint8_t *out = allocate(2 * size);
+  REQUIRE(ms_copy_text(rows, size, width, longest, out) > 0);
+  free(out);
+}
+
 static void merge_copies(const char *rows, size_t size, int32_t width, uint8_t choice) {
   ms_merge_key key = {.kind = choice >> 2 & 3, .descending = choice & 16, .nulls_first = choice & 32};
   ms_merge_input inputs[INPUTS];
@@ -54,6 +61,10 @@ static void read_messages(const uint8_t *data, size_t size, uint8_t choice) {
   if (ms_wire_plain_reply(data, size, width, &reply)) {
     REQUIRE(reply.rows_start + reply.rows_size + HEADER + reply.tag_size < size);
   }
+  uint8_t joined[CAPACITY];
+  ms_copy_run run;
+  ms_copy_unframe(data, size, joined, CAPACITY, &run);
+  REQUIRE(run.taken <= size && run.written <= CAPACITY);
   ms_wire_message message;
   for (size_t at = 0; ms_wire_next(data + at, size - at, width, &message) == MS_WIRE_COMPLETE; at += message.size) {
     REQUIRE(message.size >= HEADER && message.size <= size - at);
@@ -67,6 +78,7 @@ static void read_messages(const uint8_t *data, size_t size, uint8_t choice) {
     if (message.rows > 0) {
       read_fields(bytes, message.size, width);
       write_arrays(bytes, message.size, width);
+      write_copy_text(bytes, message.size, width);
       merge_copies(bytes, message.size, width, choice);
     }
     free(bytes);

@@ -23,6 +23,7 @@ local LAST_CALL_SECONDS = 0.05
 local UNBLOCKED_SIZE = 16 * 1024
 -- How often `on_slow` is called.
 local SLOW_SECONDS = 1
+local POLL_SECONDS = 0.001
 
 ---@class moonshard.Channel
 ---@field socket moonshard.Socket
@@ -140,13 +141,14 @@ local function while_blocked(self)
   end
 end
 
-function Channel:flush()
+---@param is_one_way? boolean the server will not answer, as with the data of COPY
+function Channel:flush(is_one_way)
   self.received = 0
   local output = self.output
   local bytes = output:get()
   if #bytes > KEPT_BUFFER_SIZE then output:free() end
   local gives_up = #bytes > UNBLOCKED_SIZE and self.on_slow and while_blocked(self) or nil
-  local sent, why = self.socket:send(bytes, deadline_of(self), gives_up)
+  local sent, why = self.socket:send(bytes, deadline_of(self), gives_up, is_one_way)
   if sent then return end
   if why == "timeout" and is_cancellable(self) then self.user_deadline:ring() end
   lose(self, "the connection was lost while sending", why, false)
@@ -246,14 +248,16 @@ end
 
 ---Waits for the next message that is not a notice, a notification or a setting.
 ---@param columns integer the fields that a row must have; -1 when no row is due
+---@param is_polling? boolean the type is "" if no whole message has arrived
 ---@return string type
 ---@return string body
 ---@return integer rows
-function Channel:receive(columns)
+function Channel:receive(columns, is_polling)
   local input = self.input
   while true do
     local type, body, rows = wire.take(input, columns)
     if type == nil then
+      if is_polling then return "", "", 0 end
       await_bytes(self)
     elseif not type then
       self:fail("protocol_violation", "the server sent a malformed message")
@@ -265,6 +269,15 @@ function Channel:receive(columns)
       return type, body, rows
     end
   end
+end
+
+---Like `receive`, but waits only for a moment. A lost connection is left for the next send to find.
+---@return string? type
+---@return string body
+function Channel:poll()
+  self.input:put(self.socket:receive(deadline_of(self), POLL_SECONDS) or "")
+  local type, body = self:receive(-1, true)
+  return type ~= "" and type or nil, body
 end
 
 return channel

@@ -251,11 +251,12 @@ end
 ---Sends the pipeline, in one write if it fits. The server skips whatever follows a statement that fails.
 ---If its user's time is up, this raises and sends nothing.
 ---@param shielded? boolean the pipeline is sent even so, and is never cancelled
-function Connection:flush(shielded)
+---@param ending? string in place of the Sync message
+function Connection:flush(shielded, ending)
   if self.channel.user_deadline then heed_deadline(self, self.channel.user_deadline, shielded) end
   self.status, self.channel.unanswered, self.channel.shielded = "busy", self.completed > 0, shielded
   if self.prepared and self.prepared.unwanted[1] then close_unwanted(self.channel.output, self.prepared) end
-  self.channel.output:put(wire.SYNC)
+  self.channel.output:put(ending or wire.SYNC)
   self.channel:flush()
 end
 

@@ -26,9 +26,9 @@
 ---`send` must keep what arrives while it is blocked, for `receive`: a server does not read the rest of a
 ---pipeline until its replies have been taken.
 ---@class moonshard.Socket
----@field send fun(self, bytes: string, deadline?: number, gives_up?: (fun(): string?), one_way?: boolean): true?, string?
----`one_way` says that the server may not answer. `gives_up` is asked after each second for which it is blocked, and
----must not wait. The send fails with the reason that it returns.
+---@field send fun(self, bytes: string, deadline?: number, gives_up?: (fun(): string?), one_way?: boolean): true?,
+---string? `one_way` says that the server may not answer. `gives_up` is asked after each second for which it is blocked,
+---and must not wait. The send fails with the reason that it returns.
 ---@field receive fun(self, deadline?: number, seconds?: number): string?, string? at least one byte. It fails with
 ---"timeout" at the deadline, and with "quiet" if `seconds` pass before that. Both leave the socket open.
 ---@field park fun(self, seconds: number): boolean makes it outlive its user, for that long; false if it cannot

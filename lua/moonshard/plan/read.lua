@@ -27,6 +27,7 @@ end
 function read.plan_distributed(context)
   local plan = distributed.prepare(context)
   plan.operator = distributed.operator(context, context.statement.query)
+  plan.hazards = plan.hazards or context.statement.aggregates_early or nil
   local sender = plan.operator.inputs[1] --[[@as moonshard.ScatterOperator?]]
   plan.finds_rows = sender and sender.targets and true
   return plan

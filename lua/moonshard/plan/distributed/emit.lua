@@ -125,6 +125,7 @@ function emit.replacements(context, node)
   for _, input in ipairs(node.inputs) do
     local spool = emit.operator(context, input) --[[@as moonshard.SpoolOperator]]
     spool.probed = input.probed
+    for _, token in ipairs(input.grouping and input.grouping.rewrites or {}) do table.insert(overrides, token) end
     if input.kind == "table" then
       derived_table.replace(context, input.item, spool.hole, overrides)
     else

@@ -58,10 +58,10 @@ function fetch.add_where(pieces, conditions)
   return pieces
 end
 
-local function selection(item, name_of)
+local function selection(item, name_of, keys)
   local keeps_places, selected, names, position = item.kind ~= "table" or item.by_position, {}, {}, {}
   for _, column in ipairs(item.columns) do
-    if column.used or keeps_places then
+    if (column.used or keeps_places) and (not keys or keys[column]) then
       names[#names + 1] = column.stored or (column.from or column).name
       selected[#names], position[names[#names]] = column.used and name_of(column) or "NULL", #names
     end
@@ -91,8 +91,25 @@ local function has_unsharded_table(view)
   return false
 end
 
-local function new_spool(context, node, pieces, names)
-  local steps = template.compose(context, fetch.add_where(pieces, node.where), node.overrides)
+-- With no GROUP BY, a node that has no rows would still give one.
+local function group_clause(grouping, list)
+  if next(grouping.keys) then return " GROUP BY " .. list end
+  return grouping.partials[1] and " HAVING count(*) > 0" or " LIMIT 1"
+end
+
+local function add_partials(pieces, names, grouping)
+  local type_holes = {}
+  for i, partial in ipairs(grouping.partials) do
+    add(add(pieces, { ", " }), partial.pieces)
+    names[#names + 1] = partial.name
+    type_holes[#names] = grouping.type_holes[i]
+  end
+  return type_holes
+end
+
+local function new_spool(context, node, pieces, names, ending)
+  fetch.add_where(pieces, node.where)
+  local steps = template.compose(context, add(pieces, { ending }), node.overrides)
   -- A broadcast table has no distribution, and one copy gives all its rows.
   local rows = node.distribution and operator.append({ scatter.new(context, steps, node.tables, node.distribution) })
     or operator.finish(steps, node.tables[1].table.sources[1])
@@ -103,11 +120,14 @@ end
 ---@param node moonshard.LogicalFetch
 ---@return moonshard.SpoolOperator
 function fetch.table(context, node)
-  local item = node.item
-  local list, names, position = selection(item, fetch.column_names(context, item))
-  local pieces = fetch.add_table({ "SELECT " .. list }, context, item, alias_of(context, item))
+  local item, grouping = node.item, node.grouping
+  local list, names, position = selection(item, fetch.column_names(context, item), grouping and grouping.keys)
+  local pieces = { "SELECT " .. list }
+  local type_holes = grouping and add_partials(pieces, names, grouping)
+  fetch.add_table(pieces, context, item, alias_of(context, item))
   if item.sample then add(pieces, { " ", item.sample }) end
-  local spool = new_spool(context, node, pieces, names)
+  local spool = new_spool(context, node, pieces, names, grouping and group_clause(grouping, list))
+  spool.type_holes = type_holes
   spool.indexes = index_positions(item, position or {})
   spool.meets_tables = has_unsharded_table(context.statement)
   spool.correlation = correlation.of(context, item, node.conditions, function(column)

@@ -65,7 +65,9 @@ local logical = {}
 ---@field conditions moonshard.Condition[] those in force at the item
 ---@field neighbours moonshard.Neighbour[] the items that are inner-joined with it
 ---@field where moonshard.Piece[][] the conditions that the shards apply; rules add to it
----@field overrides moonshard.Token[] those that `where` needs
+---@field overrides moonshard.Token[] those that `where` and `grouping` need
+---@field grouping? moonshard.Grouping the shards group the rows, and the final query is rewritten to match
+---@field keeps_rows? boolean they must not be grouped
 ---@field probed? boolean it is read again for each row of an outer query
 
 ---@class moonshard.Neighbour

@@ -12,6 +12,7 @@ local PUSHDOWN = {
   (require "moonshard.plan.distributed.rules.push_query"),
   (require "moonshard.plan.distributed.rules.lock_rows"),
   (require "moonshard.plan.distributed.rules.split_aggregates"),
+  (require "moonshard.plan.distributed.rules.deduplicate"),
 }
 
 -- The first of these takes any query that is left. The others cut down the rows that it fetches.
@@ -19,6 +20,7 @@ local GATHER = {
   (require "moonshard.plan.distributed.rules.gather"),
   (require "moonshard.plan.distributed.rules.push_filters"),
   (require "moonshard.plan.distributed.rules.push_colocated_joins"),
+  (require "moonshard.plan.distributed.rules.pre_aggregate"),
 }
 
 local function apply(context, node, list)

@@ -9,18 +9,13 @@ local grouping_sets = require "moonshard.plan.distributed.grouping_sets"
 local inputs = require "moonshard.plan.distributed.inputs"
 local labels = require "moonshard.sql.labels"
 local layout = require "moonshard.sql.layout"
+local partial_aggregates = require "moonshard.plan.distributed.partial_aggregates"
 local query_properties = require "moonshard.sql.query_properties"
 local quote = require "moonshard.sql.quote"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 
 local split_aggregates = { matches = { sharded = true } }
-
--- The aggregate that combines each one's partials.
-local COMBINED_BY = { count = "sum", sum = "sum", avg = "sum" }
-for name in ("min max bool_and bool_or every bit_and bit_or bit_xor"):gmatch("%S+") do
-  COMBINED_BY[name] = name
-end
 
 ---The query being cut in two: what the shards select, and what replaces it in the final text.
 local Split = {}
@@ -66,17 +61,6 @@ function Split:key_for(node)
   end
 end
 
--- A sum of bigint sums is a numeric, so the total is cast back to the type that the partial sums turn out to have.
-function Split:partial_type(position)
-  self.type_holes[position] = { as = "sql", placeholder = { "<type>" } }
-  return self.type_holes[position]
-end
-
-function Split:filter_of(call)
-  if not call.agg_filter then return "" end
-  return " FILTER (WHERE ", self.view:span(call.agg_filter), ")"
-end
-
 -- For count(DISTINCT x), the shards group by x too. A row that fails FILTER gives NULL, which these aggregates skip.
 function Split:distinct_aggregate(call, name)
   local argument = self.view:span(call.args[1])
@@ -89,30 +73,12 @@ end
 
 function Split:combination(call, name)
   if call.agg_distinct then return self:distinct_aggregate(call, name) end
-  if name == "avg" then
-    local argument = self.view:span(call.args[1])
-    -- avg adds up reals as double precision, and sum does not. `* 1` makes that cast, and changes no other type.
-    local sum = self:select(false, "sum((", argument, ") * 1)", self:filter_of(call))
-    local count = self:select(false, "count(", argument, ")", self:filter_of(call))
-    return { "(sum(" .. sum .. ") / sum(" .. count .. "))" }
-  end
-  local partial, position = self:select(false, self.view:span(call))
-  if name == "count" then return { "CAST(coalesce(sum(" .. partial .. "), 0) AS bigint)" } end
-  if name == "sum" then return { "CAST(sum(" .. partial .. ") AS ", self:partial_type(position), ")" } end
-  return { COMBINED_BY[name] .. "(" .. partial .. ")" }
-end
-
-local function is_volatile(node)
-  return node.routine and node.routine.volatile
+  return partial_aggregates.split(self.view, call, function(...) return self:select(false, ...) end, self.type_holes)
 end
 
 function Split:add_aggregate(call)
-  local name, arguments = tree.builtin_name(call.funcname), call.args or {}
-  if not COMBINED_BY[name] or not call.routine.builtin or call.agg_order then return false end
-  if #arguments ~= (call.agg_star and name == "count" and 0 or 1) then return false end
-  if (call.agg_distinct or name ~= "count") and not inputs.can_carry(arguments[1]) then return false end
-  -- In avg(random()), the partial sum and the partial count would each call the function.
-  if name == "avg" and tree.find(call, is_volatile) then return false end
+  local name = partial_aggregates.name_of(call)
+  if not name then return false end
   for _, earlier in ipairs(self.aggregates) do
     if equality.same(self.view, earlier.call, call) then
       self:replace(call, unpack(earlier.pieces))

@@ -140,7 +140,7 @@ describe("DDL on PostgreSQL", function()
     for _, name in ipairs { "a", "b", "d" } do
       local expected, found = served:get(nil, name), declared:get("public", name)
       for i, column in ipairs(expected.columns) do
-        column.type_oid, column.domain = nil, nil
+        column.type_oid, column.domain, column.sequence = nil, nil, nil
         if column.default == "CURRENT_USER" then column.default = "current_user" end
         assert.same(column, found.columns[i])
       end

@@ -281,9 +281,12 @@ describe("in nginx, with one connection to each source,", function()
 
   it("a full queue refuses at once, and the others are served in order", function()
     assert.same({ "53300", { 1, 2, 3 } }, { server:run(function()
+      -- Planned beforehand, so that the threads wait for the pool and not for the catalog.
+      local function echo(n) return engine:query(("SELECT %d AS n"):format(n))[1].n end
+      echo(0)
       local session, threads, order = begun(), {}, {}
       for i = 1, 3 do
-        threads[i] = ngx.thread.spawn(function() table.insert(order, engine:query("SELECT $1::int AS n", i)[1].n) end)
+        threads[i] = ngx.thread.spawn(function() table.insert(order, echo(i)) end)
       end
       local _, _, sqlstate = engine:query("SELECT 1")
       session:close()

@@ -96,7 +96,7 @@ shardingRule:
       keyGenerator: {column: id}
   defaultDatabaseStrategy:
     inline: {shardingColumn: owner, algorithmExpression: "ds${owner % 2}"}
-  defaultKeyGenerator: {type: SNOWFLAKE, props: {worker.id: 3}}
+  defaultKeyGenerator: {type: SNOWFLAKE, props: {worker.id: 903}}
   defaultDataSourceName: ds1
   masterSlaveRules:
     ds0: {masterDataSourceName: m0, slaveDataSourceNames: [s0], loadBalanceAlgorithmType: RANDOM}
@@ -113,7 +113,7 @@ props: {sql.show: true, query.with.cipher.column: false}
       assert.matches("^ds0: .*t1", route(rules, "SELECT 1 FROM t WHERE id = 3 AND owner = 2"))
       assert.same("ds1", rules.default_source)
       assert.same("RANDOM", rules.sources[1].group.balancer.plugin.name)
-      assert.same(3, tonumber(fake_leases.with(rules:table(nil, "t").key.generator.next) / 4096 % 1024))
+      assert.same(903, tonumber(fake_leases.with(rules:table(nil, "t").key.generator.next) / 4096 % 1024))
       assert.is_true(rules:encrypted_columns(nil, "u").named.pw.reads_plain)
     end
   end)
@@ -134,7 +134,7 @@ props: {sql.show: true, query.with.cipher.column: false}
   it("has its problems told by its own lines", function()
     assert.matches("^rules.yaml:12: t.tableStrategy.inline.algorithmExpression is required",
       problems((FILE:gsub("algorithmExpression", "expression", 1))))
-    assert.matches("^rules.yaml:16: .*worker%-id", problems((FILE:gsub("worker.id: 3", "worker.id: x"))))
+    assert.matches("^rules.yaml:16: .*worker%-id", problems((FILE:gsub("worker.id: 903", "worker.id: x"))))
     assert.matches('^rules.yaml:19: unknown data source "s9"', problems((FILE:gsub("%[s0%]", "[s9]"))))
   end)
 

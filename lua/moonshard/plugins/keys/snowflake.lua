@@ -16,7 +16,7 @@ end
 local function wanted_worker(directory, worker)
   local file = worker and io.open(("%s/moonshard-snowflake-%d"):format(directory, worker), "r+")
   if not file then return worker end
-  file:close()
+  io.close(file)
   return nil
 end
 

@@ -114,6 +114,64 @@ describe("prepared statements", function()
     assert.same({ { "2" } }, w:same("SELECT id FROM t WHERE id = $1 AND v = $2", { 2, "007" }).rows)
   end)
 
+  local function runs_of(pattern)
+    return tonumber(on_connection(([[SELECT coalesce(sum(generic_plans + custom_plans), 0) FROM pg_prepared_statements
+      WHERE statement ~ '%s' AND statement !~ 'pg_prepared']]):format(pattern))[1][1])
+  end
+
+  local function run(sql, ...)
+    return assert(w.session:query(sql, ...))
+  end
+
+  it("runs a transaction's statements by name, and those of its commit", function()
+    open "?prepareThreshold=1"
+    local decisions = runs_of "^INSERT.*decision"
+    for _ = 1, 3 do
+      run "BEGIN"
+      for _, id in ipairs { 2, 4, 1 } do run("UPDATE t SET v = v + 1 WHERE id = $1", id) end
+      run("SELECT v FROM t WHERE id = $1", 2)
+      run "COMMIT"
+    end
+    assert.same({ 6, 3, decisions + 3 }, { runs_of "^UPDATE", runs_of "SELECT v ", runs_of "^INSERT.*decision" })
+  end)
+
+  -- The earlier write is on the stale statement's source, or on the other one.
+  for _, earlier in ipairs { 0, 1 } do
+    it("replaces a stale one in a transaction that has written to ds_" .. earlier, function()
+      open "?prepareThreshold=1"
+      local source = "ds_" .. earlier
+      w:on(source, "CREATE TABLE log (n int)")
+      local read, change = "SELECT * FROM t WHERE id = $1", "UPDATE t SET v = $1 WHERE id = $2 RETURNING v"
+      for i, ddl in ipairs { "ALTER TABLE t ADD c int DEFAULT 7", "ALTER TABLE t ALTER v TYPE text" } do
+        warm(read, { 2 })
+        warm(change, { "007", 2 })
+        run "BEGIN"
+        w.session.dispatcher:run({ { source = source, sql = "INSERT INTO log VALUES (1)" } }, true)
+        behind_the_engine(ddl)
+        for _ = 1, 2 do
+          assert.equal(7, run(read, 2)[1].c)
+          assert.equal(i == 1 and 7 or "007", run(change, "007", 2)[1].v)
+        end
+        run "COMMIT"
+      end
+      assert.same({ { "2" } }, w:on(source, "SELECT count(*) FROM log").rows)
+    end)
+  end
+
+  it("sees a change after a savepoint has unlocked the table, and the transaction's own DDL", function()
+    open "?prepareThreshold=1"
+    local read = "SELECT * FROM t WHERE id = $1"
+    run "BEGIN"
+    run "SAVEPOINT s"
+    run(read, 2)
+    run "ROLLBACK TO s"
+    behind_the_engine "ALTER TABLE t ADD c int DEFAULT 7"
+    assert.equal(7, run(read, 2)[1].c)
+    run "ALTER TABLE t ADD d int DEFAULT 8"
+    assert.equal(8, run(read, 2)[1].d)
+    run "COMMIT"
+  end)
+
   it("survives DEALLOCATE, the engine's own DDL and a bad value", function()
     open()
     local sql = "SELECT * FROM t WHERE id = $1 AND v = $2"

@@ -5,6 +5,7 @@ local deadlines = require "moonshard.pg.deadline"
 local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
 local isolation = require "moonshard.txn.isolation"
+local lifecycle = require "moonshard.exec.lifecycle"
 local retries = require "moonshard.exec.retries"
 local reuse = require "moonshard.exec.reuse"
 local settings = require "moonshard.pg.settings"
@@ -33,13 +34,14 @@ local dispatchers = {}
 ---@field guarded? { relation: { record_key: string? } }[] the tables whose placement records must still match the rules
 ---@field leaves_session_state? boolean the connections must be reset before their next use
 ---@field epoch? integer of the schema cache that the plan came from; nil if the units must not be prepared
+---@field block_run? "first"|"again" in a transaction block, the unit may be prepared: see session/prepared_in_block.lua
 ---@field lookup_upkeep? moonshard.LookupUpkeep is told of each data source that is written to
 ---@field data_source? string outside a transaction, the first source on which the statement has used tables
 ---@field snapshots? "step"|"transaction" how a read outside a transaction gets them: see exec/consistent_read.lua
 
 local NO_OPTIONS = {} ---@type moonshard.RunOptions
 
----@class moonshard.Dispatcher
+---@class moonshard.Dispatcher: moonshard.Lifecycle
 ---@field pools moonshard.Pools
 ---@field deadline moonshard.Deadline
 ---@field transaction? moonshard.Transaction
@@ -50,6 +52,7 @@ local NO_OPTIONS = {} ---@type moonshard.RunOptions
 ---@field options moonshard.RunOptions the running statement's
 local Dispatcher = {}
 Dispatcher.__index = Dispatcher
+for name, method in pairs(lifecycle) do Dispatcher[name] = method end
 
 ---@param pools moonshard.Pools
 ---@return moonshard.Dispatcher
@@ -176,13 +179,6 @@ local function connect(self, leg, units, writes, for_stream)
   for i = 1, queued do places[i] = 0 end
 end
 
-local function begin_statement(self)
-  if self.pools.abandoned[1] then self.pools:reclaim() end
-  if self.pools.streams[1] then stream.reclaim(self.pools, self) end
-  if self.transaction then self.transaction:check_usable() end
-  if self.pin then self.pin:check_alive() end
-end
-
 -- Nothing is sent until every connection is there and every unit is encoded.
 local function prepare(self, legs, units, writes, queue)
   take_snapshots(self, legs, units, false)
@@ -228,7 +224,7 @@ end
 ---@return moonshard.Reply[]
 local function exchange(self, units, writes, queue, attempt)
   local current = self.transaction
-  begin_statement(self)
+  self:begin_statement()
   local legs, replies = group_by_source(units), {}
   local prepared, failure = pcall(prepare, self, legs, units, writes, queue)
   if prepared then failure = fanout.exchange(self.pools.host, legs, replies, self.pools.meter) end
@@ -281,7 +277,7 @@ end
 ---@param units moonshard.SourceSql[]
 ---@return moonshard.Cursor[] cursors one for each unit, to be drained or closed
 function Dispatcher:stream(units)
-  begin_statement(self)
+  self:begin_statement()
   if not units[1] then return {} end
   admit(self, units)
   -- A stream may open a transaction of its own, where a stale prepared statement could not be retried.
@@ -389,118 +385,10 @@ function Dispatcher:run_alone(unit)
   return cursor.buffered(exchange(self, { unit }, false, reuse.queue_unit, attempt)[1])
 end
 
-local function leave_nested(current, ok, ...)
-  if ok then return ... end
-  current.failed = true
-  error((...), 0)
-end
-
----@return any failure of a fetch that was still in flight
-local function end_streams(self, current)
-  if self.pools.streams[1] then stream.close_all(self, "their transaction has ended", current) end
-  local first_failure
-  for _, branch in ipairs(current.branches) do
-    local reader = branch.connection.reader
-    if reader then first_failure = first_failure or select(2, pcall(reader.settle, reader)) end
-  end
-  return first_failure
-end
-
----@param modes moonshard.Modes?
----@return moonshard.Transaction
-function Dispatcher:begin(modes)
-  self.transaction = transaction.new(self.pools, self.settings, modes)
-  self.latest, self.transaction.deadline = self.transaction, self.deadline
-  return self.transaction
-end
-
-function Dispatcher:commit()
-  local current = assert(self.transaction)
-  local failure = current.before_commit and select(2, pcall(current.before_commit, self))
-  self.transaction = nil
-  failure = end_streams(self, current) or failure
-  if not failure then return current:commit() end
-  current:rollback()
-  error(failure, 0)
-end
-
-function Dispatcher:rollback()
-  local current = self.transaction
-  if not current then return end
-  self.transaction = nil
-  end_streams(self, current)
-  current:rollback()
-end
-
-local function leave_outermost(self, current, ok, ...)
-  if not ok then
-    self:rollback()
-    error((...), 0)
-  end
-  -- It has failed if the session was closed meanwhile.
-  if self.transaction then self:commit() else current:check_usable() end
-  return ...
-end
-
----Calls `fn` with one transaction on each source that it uses: committed when it returns, rolled back
----when it raises. A nested call joins the outer one, and its failure dooms that too.
----@param fn function
----@param ... any
----@return any ... what `fn` returns
-function Dispatcher:atomically(fn, ...)
-  local current = self.transaction
-  if current then return leave_nested(current, pcall(fn, ...)) end
-  current = self:begin(self.settings.modes)
-  return leave_outermost(self, current, pcall(fn, ...))
-end
-
-local function leave_read(self, current, ok, answer)
-  if ok and self.transaction then stream.take_over(self, current) end
-  self:rollback()
-  if not ok then error(answer, 0) end
-  return answer
-end
-
----Like `atomically`, for a read outside any transaction. A stream that it returns goes on under the same snapshots.
----@param modes moonshard.Modes
----@param fn function
----@param ... any
----@return any answer the first value that `fn` returns
-function Dispatcher:in_read_transaction(modes, fn, ...)
-  begin_statement(self)
-  local current = self:begin(modes)
-  current.is_read = true
-  return leave_read(self, current, pcall(fn, ...))
-end
-
----Frees the session's advisory locks. No transaction may be open.
-function Dispatcher:unpin()
-  local pinned = self.pin
-  self.pin = nil
-  if pinned then pinned:release() end
-end
-
----Ends the streams, rolls back a transaction that is still open, and frees advisory locks.
-function Dispatcher:close()
-  if self.pools.streams[1] then stream.close_all(self, "their session was closed") end
-  self:rollback()
-  self:unpin()
-end
-
 ---Gives up the connections of a transaction that was stopped in mid-statement. `close` is still due.
 function Dispatcher:revoke()
   self.options = NO_OPTIONS
   for _, pool in pairs(self.pools.named) do pool:revoke(self.latest) end
-end
-
----Hangs up on an open transaction and a pin without waiting or touching a pool, as a finalizer must.
-function Dispatcher:sever()
-  local current = self.transaction
-  if not (current or self.pin) then return end
-  for _, branch in ipairs(current and current.branches or {}) do branch.connection.channel:close() end
-  for _, branch in pairs(current and current.reserved or {}) do branch.connection.channel:close() end
-  if self.pin then self.pin.connection.channel:close() end
-  table.insert(self.pools.abandoned, self)
 end
 
 return dispatchers

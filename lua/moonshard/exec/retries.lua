@@ -106,6 +106,17 @@ local RETRIES = {
       return true
     end },
 
+  -- A prepared statement has gone stale in a transaction block, at a point where it can be undone.
+  { scope = "statement", times = 1,
+    when = function(failure, attempt)
+      return failure.can_retry and attempt.options and attempt.options.block_run == "first"
+        and not schema_check.check_failed(failure)
+    end,
+    prepare = function(attempt)
+      attempt.is_unprepared = true
+      return true
+    end },
+
   -- A part that was pushed down has failed on a row that PostgreSQL might never have given it. For example, the
   -- subquery in `CASE WHEN false THEN (SELECT 1 / n FROM t) END`. Fetch stored columns only, and let PostgreSQL decide.
   { scope = "statement", times = 1,

@@ -1,5 +1,6 @@
 -- Decides which units may run as prepared statements, and what must be equal for two to share one.
--- Only units outside a transaction may, or in a read's own: there, one that has gone stale can be run again unseen.
+-- One that has gone stale must be run again unseen. That is possible outside a transaction, in a read's own, and where
+-- session/prepared_in_block.lua says so.
 local isolation = require "moonshard.txn.isolation"
 local key_types = require "moonshard.exec.catalog.key_types"
 local quote = require "moonshard.sql.quote"
@@ -14,8 +15,10 @@ local UNREAD = "WITH moonshard_key_types AS (%s) "
 
 local prefix_for = setmetatable({}, { __mode = "k" })
 
-local function is_final(dispatcher)
-  return dispatcher.transaction and not dispatcher.transaction.is_read
+local function is_final(dispatcher, connection)
+  if not dispatcher.transaction or dispatcher.transaction.is_read then return false end
+  -- Code that ran earlier in the transaction may have deallocated the statement.
+  return not dispatcher.options.block_run or connection.needs_reset
 end
 
 local function prefix_of(settings)
@@ -60,7 +63,7 @@ end
 ---@param params? table
 function reuse.queue_own(dispatcher, connection, sql, params)
   local cache, epoch = connection.prepared, dispatcher.options.epoch
-  if not (cache and epoch) or is_final(dispatcher) then return connection:queue(sql, params) end
+  if not (cache and epoch) or is_final(dispatcher, connection) then return connection:queue(sql, params) end
   local entry = cache:find(sql, epoch) or cache:admit(sql, epoch, sql)
   if entry then return connection:queue_prepared(entry, sql, params) end
   connection:queue(sql, params)
@@ -121,7 +124,7 @@ end
 -- A text that is not prepared, such as one with a literal key, shares a prepared assertion with the others on its node.
 local function queue_assertion(dispatcher, connection, assertion)
   local cache, epoch = connection.prepared, dispatcher.options.epoch
-  local entry = cache and epoch and not is_final(dispatcher)
+  local entry = cache and epoch and not is_final(dispatcher, connection)
     and (cache:find(assertion, epoch) or cache:admit(assertion, epoch, ""))
   if not entry then return connection:queue_analysis(assertion) end
   -- Binding checks the privileges on whatever a statement reads, but not on a WITH query that it leaves unread.
@@ -134,7 +137,7 @@ end
 function reuse.queue_unit(dispatcher, connection, unit)
   if unit.is_stable then return reuse.queue_check(dispatcher, connection, unit.sql, unit.params) end
   local cache, epoch, sql, params = connection.prepared, dispatcher.options.epoch, unit.sql, unit.params
-  if cache and epoch and unit.nodes and not unit.has_rows and not is_final(dispatcher) then
+  if cache and epoch and unit.nodes and not unit.has_rows and not is_final(dispatcher, connection) then
     local key = key_of(unit, dispatcher.settings)
     local entry = cache:find(key, epoch)
     if entry then return connection:queue_prepared(entry, sql, params) end

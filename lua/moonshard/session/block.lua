@@ -24,6 +24,8 @@ local block = {}
 ---@field writable_at? integer a savepoint whose release undoes the change to READ ONLY
 ---@field used table<string, true> the names of the tables that its queries and writes have used
 ---@field verified table<moonshard.Relation, table<string, integer>> the parts of each table checked, by source
+---@field ran table<string, table<string, moonshard.Settings>> by source, the texts whose tables are still locked
+---@field first_runs integer how many texts have had a savepoint so that they could run as prepared statements
 
 -- Only the session refers to this, so it is collected with a session that was never closed.
 local function new_sentinel(dispatcher)
@@ -54,6 +56,7 @@ function block.open(session, modes)
   transaction.is_users, transaction.thread = true, session.thread
   session.block = {
     initial = dispatcher.settings, lasting = dispatcher.settings, savepoints = {}, verified = {}, used = {},
+    ran = {}, first_runs = 0,
   }
   return session.block
 end
@@ -182,7 +185,7 @@ function block.rollback_to(session, depth, ran_no_ddl)
   local savepoint = open.savepoints[depth]
   dispatcher.transaction:rollback_to(savepoint.position)
   keep(open.savepoints, depth)
-  dispatcher.settings, open.lasting, open.verified = savepoint.settings, savepoint.lasting, {}
+  dispatcher.settings, open.lasting, open.verified, open.ran = savepoint.settings, savepoint.lasting, {}, {}
   if open.schema_cache and not ran_no_ddl then open.schema_cache:forget() end
 end
 

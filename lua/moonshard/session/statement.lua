@@ -26,6 +26,7 @@ local newer_syntax = require "moonshard.exec.newer_syntax"
 local operators = require "moonshard.exec.operators"
 local own_writes = require "moonshard.exec.own_writes"
 local parse = require "moonshard.ffi.parse"
+local prepared_in_block = require "moonshard.session.prepared_in_block"
 local record_statements = require "moonshard.exec.record.statements"
 local replicas = require "moonshard.exec.replicas"
 local retries = require "moonshard.exec.retries"
@@ -194,9 +195,13 @@ local function options_for(route, now, avoided)
   }
 end
 
--- A failure in a transaction block is final, unless the statement ran under a savepoint.
-local function undoing(session, depth)
+-- A failure in a transaction block is final, unless the statement ran under a savepoint, or was its source's first.
+local function undoing(session, depth, new_source)
   return function()
+    if new_source then
+      session.dispatcher.transaction:undo_branch(new_source)
+      return true
+    end
     if not (depth and pcall(block.rollback_to, session, depth, true)) then return false end
     block.release(session, depth)
     return true
@@ -220,11 +225,15 @@ local function run_checked(attempt, route, now)
     attempt.suspects, attempt.is_outdated = suspects_of(route), true
     return false, errors.new(errors.sqlstate.serialization_failure, "a table is being changed")
   end
-  -- A savepoint costs a round trip, so it is taken only where a retry is likely to help.
-  local depth = open and (checks or may_be_replanned(route.distributed, plan)) and block.savepoint(session)
+  options.block_run = open and options.epoch and prepared_in_block.choose(route, open, checks) or nil
+  -- A savepoint costs the server two statements, so it is taken only where a retry is likely to help.
+  local new_source = options.block_run == "first" and prepared_in_block.new_source(route) or nil
+  local depth = open and not new_source
+    and (checks or options.block_run == "first" or may_be_replanned(route.distributed, plan))
+    and block.savepoint(session)
   local ok, answer = dispatcher:try_with(options, execute_in_session_modes, route)
   if not ok then
-    attempt.options, attempt.undo = options, open and undoing(session, depth)
+    attempt.options, attempt.undo = options, open and undoing(session, depth, new_source)
     -- A dynamic node may have been dropped since it was last seen.
     if checks or not open and (plan.grows or errors.is(answer) and answer.source) then
       attempt.suspects = suspects_of(route, checks)
@@ -234,6 +243,7 @@ local function run_checked(attempt, route, now)
     return false, answer
   end
   if depth then block.release(session, depth) end
+  if open and options.block_run == "first" then prepared_in_block.passed(route, open) end
   if checks and open then hidden_triggers.check(dispatcher, checks, open.schema_cache ~= nil) end
   if checks then schema_check.passed(checks, now, open and open.verified) end
   local transforms = not route.explains and route.call.transforms

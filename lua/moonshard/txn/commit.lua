@@ -3,10 +3,13 @@ local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
 local gate = require "moonshard.txn.gate"
+local own_statements = require "moonshard.txn.own_statements"
 local result = require "moonshard.pg.result"
 local two_phase = require "moonshard.txn.two_phase"
 
 local commit = {}
+
+local HAS_WRITTEN = "SELECT pg_catalog.txid_current_if_assigned() IS NOT NULL, pg_catalog.pg_backend_pid()"
 
 local function mark_unknown(failure)
   failure.sqlstate = errors.sqlstate.outcome_unknown
@@ -34,14 +37,16 @@ end
 local function check_and_sort(pools, branches)
   local legs, replies, writers, readers = {}, {}, {}, {}
   for i, branch in ipairs(branches) do
-    branch.connection:queue("SET CONSTRAINTS ALL IMMEDIATE")
-    branch.connection:queue("SELECT pg_catalog.txid_current_if_assigned() IS NOT NULL")
+    own_statements.queue(branch.connection, "SET CONSTRAINTS ALL IMMEDIATE")
+    own_statements.queue(branch.connection, HAS_WRITTEN)
     legs[i] = { source = branch.source, connection = branch.connection, places = { 0, i } }
   end
   local failure = fanout.exchange(pools.host, legs, replies)
   if failure then error(failure, 0) end
   for i, branch in ipairs(branches) do
-    local has_written = result.raw(cursor.buffered(replies[i])).rows[1][1] == "t"
+    local row = result.raw(cursor.buffered(replies[i])).rows[1]
+    local has_written = row[1] == "t"
+    own_statements.note_backend(branch.connection, row[2])
     -- A shell table that misses its commit is repaired when it is next needed.
     table.insert(has_written and (branch.wrote or not branch.changed_shells) and writers or readers, branch)
   end

@@ -10,6 +10,7 @@ local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
 local metadata = require "moonshard.pg.metadata"
 local order = require "moonshard.txn.order"
+local own_statements = require "moonshard.txn.own_statements"
 
 local gate = {}
 
@@ -141,8 +142,8 @@ function gate.queue_entry(entry)
   local connection = entry.branch.connection
   -- LOCK alone would not notice a schema that was made after the transaction began.
   connection:queue_analysis("TABLE " .. entry.table)
-  connection:queue(("LOCK %s IN ROW EXCLUSIVE MODE"):format(entry.table))
-  connection:queue(("SELECT pg_catalog.nextval('%s_commits_seq')"):format(entry.table))
+  own_statements.queue(connection, ("LOCK %s IN ROW EXCLUSIVE MODE"):format(entry.table))
+  own_statements.queue(connection, ("SELECT pg_catalog.nextval('%s_commits_seq')"):format(entry.table))
   return 2
 end
 

@@ -1,5 +1,6 @@
 -- The commands that every branch of a transaction must have run: BEGIN, settings and savepoints.
 -- A branch gets those that it lacks ahead of its next statement, in the same round trip.
+local own_statements = require "moonshard.txn.own_statements"
 local settings = require "moonshard.pg.settings"
 
 local replay_log = {}
@@ -43,7 +44,7 @@ end
 ---@param milliseconds integer
 ---@param keeps_snapshot boolean
 function replay_log.limit_waits(connection, milliseconds, keeps_snapshot)
-  connection:queue((keeps_snapshot and LIMIT_WAITS_BLINDLY or LIMIT_WAITS):format(milliseconds))
+  own_statements.queue(connection, (keeps_snapshot and LIMIT_WAITS_BLINDLY or LIMIT_WAITS):format(milliseconds))
 end
 
 ---An entry that does nothing. It says that SET CONSTRAINTS has named a constraint, until a savepoint undoes that.

@@ -176,6 +176,17 @@ function Transaction:restart()
   give_back(self, branches)
 end
 
+---Undoes a failure of the first statement on a source, by rolling that branch back. It may then join again.
+---@param source string
+function Transaction:undo_branch(source)
+  local branch = self.branch_on[source]
+  if branch then
+    self:disown(branch.connection)
+    give_back(self, { branch })
+  end
+  self.failed = false
+end
+
 ---Leaves a branch's connection, with its transaction open, to someone else.
 ---@param connection moonshard.Connection
 function Transaction:disown(connection)

@@ -5,6 +5,7 @@ local decisions = require "moonshard.txn.decisions"
 local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
 local gate = require "moonshard.txn.gate"
+local own_statements = require "moonshard.txn.own_statements"
 local random = require "moonshard.ffi.random"
 local result = require "moonshard.pg.result"
 
@@ -45,14 +46,15 @@ end
 
 ---A leg that runs one statement, whose reply goes to `place`. Only those that come before the decision can time out.
 local function leg_for(branch, place, sql, params)
-  branch.connection:queue(sql, params)
+  -- The one statement with parameters, the decision's INSERT, has the same text every time.
+  if params then own_statements.queue(branch.connection, sql, params) else branch.connection:queue(sql) end
   return { source = branch.source, connection = branch.connection, places = { place }, shielded = true }
 end
 
 ---@param entry? moonshard.GateEntry is entered first
 local function leg_taking_over(branch, place, sql, params, entry)
   local queued = #TAKE_OVER + (entry and gate.queue_entry(entry) or 0)
-  for _, setting in ipairs(TAKE_OVER) do branch.connection:queue(setting) end
+  for _, setting in ipairs(TAKE_OVER) do own_statements.queue(branch.connection, setting) end
   local leg = leg_for(branch, place, sql, params)
   leg.shielded = false
   for _ = 1, queued do table.insert(leg.places, 1, 0) end

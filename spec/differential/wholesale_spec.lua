@@ -1,11 +1,14 @@
+local fill = require "spec.fixtures.wholesale.fill"
 local queries = require "spec.fixtures.wholesale.queries"
-local rows = require "spec.fixtures.wholesale.rows"
 local world = require "spec.support.world"
 
 describe("analytic queries over eight tables", function()
   local w
 
-  setup(function() w = world.new { rules = "spec/fixtures/wholesale/rules.yaml", setup = rows(1200) } end)
+  setup(function()
+    w = world.new { rules = "spec/fixtures/wholesale/rules.yaml" }
+    fill(w, 1200)
+  end)
   teardown(function() w:close() end)
 
   for _, query in ipairs(queries) do

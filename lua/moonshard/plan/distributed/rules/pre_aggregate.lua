@@ -8,6 +8,7 @@
 -- In a correlated subquery, those columns are the ones that it compares with the outer row. The subquery then looks up
 -- a few partial aggregates by them (correlation.lua), in place of the table's rows.
 local clone = require "table.clone"
+local collections = require "moonshard.util.collections"
 local column_uses = require "moonshard.plan.distributed.column_uses"
 local duplicates = require "moonshard.plan.distributed.duplicates"
 local equality = require "moonshard.sql.equality"
@@ -167,14 +168,26 @@ local function group(context, input, state)
   input.grouping, view.aggregates_early = grouping, view.aggregates_early or calls[1] ~= nil
 end
 
+local function used_columns(input)
+  return #collections.filter(input.item.columns, function(column) return column.used end)
+end
+
+local function has_fewer_columns(a, b)
+  if used_columns(a) ~= used_columns(b) then return used_columns(a) < used_columns(b) end
+  return a.item.index < b.item.index
+end
+
 ---@param context moonshard.Context
 ---@param node moonshard.LogicalGather
 function pre_aggregate.apply(context, node)
   if context.statement.lazy or node.query.target or node.query.properties.volatile then return end
   local state = { is_split = {}, is_named = {} }
-  for _, input in ipairs(node.inputs) do
-    if input.kind == "table" and not input.keeps_rows then group(context, input, state) end
-  end
+  local tables = collections.filter(node.inputs, function(input)
+    return input.kind == "table" and not input.keeps_rows
+  end)
+  -- Any one table can give `count(*)`. That with the fewest columns in use is likely to shrink most.
+  table.sort(tables, has_fewer_columns)
+  for _, input in ipairs(tables) do group(context, input, state) end
 end
 
 return pre_aggregate

@@ -61,7 +61,7 @@ local CASES = {
   {
     "SELECT name FROM customer UNION SELECT label FROM state",
     "gather",
-    "SELECT name FROM customer_0",
+    "SELECT name FROM customer_0 GROUP BY name",
   },
 }
 

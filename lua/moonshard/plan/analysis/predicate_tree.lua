@@ -1,6 +1,7 @@
 -- Reads a predicate as AND and OR over the tests that routing understands.
 -- What is not understood counts as true, so the tree may pass more rows but never fewer:
 -- `id = 1 AND f(x)` gives `id = 1`, and `id = 1 OR f(x)` gives nothing. Every test rejects NULL.
+local any = require("moonshard.util.collections").any
 local columns = require "moonshard.sql.columns"
 local tree = require "moonshard.sql.tree"
 local values = require "moonshard.sql.values"
@@ -70,6 +71,30 @@ local function between(statement, node)
   return all
 end
 
+local function equalities_in(part, found)
+  if part.op == "same" then found[#found + 1] = part end
+  for i = 1, part.op == "and" and #part or 0 do equalities_in(part[i], found) end
+  return found
+end
+
+-- `(a.x = b.x AND a.y = 1) OR (a.x = b.x AND a.y = 2)` joins on x, whichever arm holds.
+local function with_common_equalities(statement, arms)
+  local common = equalities_in(arms[1], { op = "and" })
+  for i = 2, #arms do
+    if not common[1] then return arms end
+    local own, kept = equalities_in(arms[i], {}), { op = "and" }
+    statement:spend(#common * #own)
+    for _, same in ipairs(common) do
+      kept[#kept + 1] = any(own, function(other)
+        return other[1] == same[1] and other[2] == same[2] or other[1] == same[2] and other[2] == same[1]
+      end) and same or nil
+    end
+    common = kept
+  end
+  common[#common + 1] = arms
+  return common[2] and common or arms
+end
+
 ---@param statement moonshard.Statement
 ---@param node moonshard.Node
 ---@return moonshard.PredicateTree? tree nil when the predicate says nothing of use
@@ -81,7 +106,7 @@ function predicate_tree.of(statement, node)
       if not part and joined.op == "or" then return nil end
       joined[#joined + 1] = part
     end
-    return joined
+    return joined.op == "or" and with_common_equalities(statement, joined) or joined
   end
   if node.tag ~= "A_Expr" then return nil end
   local operator = tree.builtin_name(node.name)

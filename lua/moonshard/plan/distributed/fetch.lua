@@ -108,7 +108,7 @@ local function add_partials(pieces, names, grouping)
 end
 
 local function new_spool(context, node, pieces, names, ending)
-  fetch.add_where(pieces, node.where)
+  add(fetch.add_where(pieces, node.where), { node.key_filter and node.key_filter.hole })
   local steps = template.compose(context, add(pieces, { ending }), node.overrides)
   -- A broadcast table has no distribution, and one copy gives all its rows.
   local rows = node.distribution and operator.append({ scatter.new(context, steps, node.tables, node.distribution) })
@@ -151,5 +151,7 @@ function fetch.subquery(context, node)
   end) or nil
   return spool
 end
+
+fetch.alias_of = alias_of
 
 return fetch

@@ -37,6 +37,7 @@ local operators = {}
 ---@type table<string, moonshard.OperatorKind>
 local KINDS = {
   append = require "moonshard.exec.operators.append",
+  choose = require "moonshard.exec.operators.choose",
   finish = require "moonshard.exec.operators.finish",
   limit = require "moonshard.exec.operators.limit",
   lock_rows = require "moonshard.exec.operators.lock_rows",

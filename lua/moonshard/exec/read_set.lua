@@ -40,6 +40,7 @@ local function visit(set, call, distributed, operator, seen)
   if seen[operator] then return end
   seen[operator] = true
   for _, input in ipairs(operator.inputs) do visit(set, call, distributed, input, seen) end
+  for _, each in ipairs(operator.alternatives or {}) do visit(set, call, distributed, each.root, seen) end
   for _, scatter in ipairs(operator.scatters or {}) do
     for _, place in ipairs(targets.scattered(call, scatter)) do add_place(set, place) end
   end

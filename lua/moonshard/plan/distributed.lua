@@ -17,7 +17,7 @@ local distributed = {}
 function distributed.operator(context, query, with)
   with = with and with[1] and with or nil
   local decided = not with and rules.push_down(context, query)
-    or rules.gather(context, { kind = "query", query = query, with = with })
+    or rules.join(context, { kind = "query", query = query, with = with })
   return emit.operator(context, decided)
 end
 
@@ -73,7 +73,7 @@ function distributed.fetch_tables(context, target, wanted)
     if is_wanted then chosen[#chosen + 1] = input elseif input.kind == "table" then node.in_place[input.item] = true end
   end
   node.inputs = chosen
-  return emit.replacements(context, node)
+  return (emit.replacements(context, node))
 end
 
 return distributed

@@ -1,4 +1,5 @@
 -- Turns a finished logical plan into operators, and compiles their templates. It decides nothing.
+local choice = require "moonshard.plan.distributed.choice"
 local clone = require "table.clone"
 local derived_table = require "moonshard.plan.distributed.derived_table"
 local fetch = require "moonshard.plan.distributed.fetch"
@@ -120,11 +121,12 @@ end
 ---@param context moonshard.Context
 ---@param node moonshard.LogicalGather
 ---@return moonshard.Token[] overrides put the rows of each input in the place of its text
+---@return table<moonshard.Logical, moonshard.SpoolOperator> spool_of by input
 function emit.replacements(context, node)
-  local overrides = {}
+  local overrides, spool_of = {}, {}
   for _, input in ipairs(node.inputs) do
     local spool = emit.operator(context, input) --[[@as moonshard.SpoolOperator]]
-    spool.probed = input.probed
+    spool.probed, spool_of[input] = input.probed, spool
     for _, token in ipairs(input.grouping and input.grouping.rewrites or {}) do table.insert(overrides, token) end
     if input.kind == "table" then
       derived_table.replace(context, input.item, spool.hole, overrides)
@@ -138,14 +140,19 @@ function emit.replacements(context, node)
   for _, query in ipairs(node.queries) do
     functional_deps.cover(context, query, overrides, function(item) return not node.in_place[item] end)
   end
-  return overrides
+  return overrides, spool_of
+end
+
+---@param node moonshard.LogicalChoice
+function EMIT.choice(context, node)
+  return choice.write(context, node, emit)
 end
 
 ---@param node moonshard.LogicalGather
 function EMIT.gather(context, node)
   local span = layout.span(context.statement, node.query)
   local pieces = node.with and add(clone(node.with), "SELECT * FROM (", span, ") AS moonshard") or { span }
-  local finish = operator.finish(template.compose(context, pieces, emit.replacements(context, node)), node.source)
+  local finish = operator.finish(template.compose(context, pieces, (emit.replacements(context, node))), node.source)
   return with_tier(finish, "gather", node.reason)
 end
 

@@ -125,7 +125,17 @@ local function add_source(context, input, semi_join, spool)
     if not source.positions[i] then return end
   end
   add_routes(context, source, compared[1].item, compared)
-  table.insert(input.key_filter.sources, source)
+  return source
+end
+
+---Has the keys of Spools choose the nodes of an input that stays on the shards.
+---@param context moonshard.Context
+---@param input moonshard.LogicalFetch
+---@param spool_of table<moonshard.Logical, moonshard.SpoolOperator> by input
+function key_filters.route_by_inputs(context, input, spool_of)
+  for _, each in ipairs(input.semi_joins or NOTHING) do
+    if spool_of[each.source] then add_source(context, input, each, spool_of[each.source]) end
+  end
 end
 
 ---Tells each Spool of a gather which others can give it keys.
@@ -143,7 +153,8 @@ function key_filters.connect(context, node, spool_of)
   for _, input in ipairs(all) do
     local spool = spool_of[input]
     for _, each in ipairs(input.semi_joins or NOTHING) do
-      if spool_of[each.source] then add_source(context, input, each, spool_of[each.source]) end
+      local source = spool_of[each.source] and add_source(context, input, each, spool_of[each.source])
+      if source then table.insert(input.key_filter.sources, source) end
     end
     spool.key_filter, spool.is_filtered = input.key_filter, input.kind ~= "table" or input.where[1] ~= nil
     holder = holder or spool.key_filter and spool

@@ -12,6 +12,7 @@ local logical = {}
 ---@field with? moonshard.Piece[] a WITH clause to put before it
 ---@field target? moonshard.Item of a write: it stays in place, and all else that is not broadcast is fetched
 ---@field is_shared? boolean several nodes will run that write, and must all see the same rows
+---@field for_shards? boolean the inputs may be sent to the shards, so single tables are fetched too
 ---@field fetches_copies? boolean broadcast tables are fetched too
 
 ---Kind "sharded": the shards can compute the rows of the query's FROM and WHERE.

@@ -46,6 +46,8 @@ function Gathering:add_fetch(kind, item, tables, distribution, conditions, neigh
   table.insert(self.inputs, {
     kind = kind, item = item, tables = tables, distribution = distribution, conditions = conditions,
     neighbours = neighbours, where = {}, overrides = {}, probed = probed,
+    -- The shards split the outer query's aggregates themselves.
+    keeps_rows = self.for_shards and not probed,
   })
 end
 
@@ -67,7 +69,7 @@ end
 function Gathering:stays(item)
   local logical = item.table
   if logical.kind == "broadcast" and not self.fetches_copies or item == item.query.target then return true end
-  if self.target then return false end
+  if self.target or self.for_shards then return false end
   -- The final query runs where the first single table lives, and reads that source's in place.
   if logical.kind == "single" then self.source = self.source or logical.sources[1] end
   return logical.kind == "single" and logical.sources[1] == self.source
@@ -171,7 +173,7 @@ function gather.apply(context, node, planner)
     errors.refuse("%s, and the rules set allow-gather to false", why(context, query))
   end
   local gathering = setmetatable({
-    context = context, view = view, planner = planner, target = target,
+    context = context, view = view, planner = planner, target = target, for_shards = node.for_shards,
     inputs = {}, queries = {}, in_place = {}, unfetched = {}, fetched = {},
     fetches_copies = node.fetches_copies or target and view.fetches_all,
     source = not target and sequences.source(context, query) or nil,

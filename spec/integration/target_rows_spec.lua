@@ -61,6 +61,11 @@ describe("the rows that a statement changes or locks", function()
       { "DELETE FROM sale WHERE sale_id IN (4, 10, 11, 12, 13) AND pause(sale_id) RETURNING sale_id" },
       { "WITH gone AS (DELETE FROM sale WHERE pause(sale_id) RETURNING sale_id) SELECT * FROM gone" },
       { "SELECT sale_id FROM sale WHERE pause(sale_id) FOR UPDATE" },
+      { "SELECT sale_id FROM sale WHERE pause(sale_id) FOR UPDATE NOWAIT" },
+      { "SELECT s.sale_id FROM sale s JOIN sale t USING (customer_id, sale_id) WHERE pause(s.sale_id) FOR UPDATE" },
+      { "SELECT sale_id FROM sale s (sale_id) WHERE pause(sale_id) FOR UPDATE" },
+      { "SELECT sale_id FROM sale WHERE pause(sale_id) AND random() < 2 FOR UPDATE" },
+      { "UPDATE sale SET units = 1 WHERE pause(sale_id) AND random() < 2 RETURNING sale_id" },
       { "SELECT sale_id FROM sale WHERE pause(sale_id) ORDER BY sale_id FOR UPDATE", nil, "4" },
     } do
       it(("has all of a concurrent INSERT or none, after %s: %s"):format(first, case[1]), function()
@@ -68,6 +73,14 @@ describe("the rows that a statement changes or locks", function()
         assert.equal(case[3] or "4 10 11 12 13", beside(BATCH, case[1], case[2]))
       end)
     end
+
+    it("are those of the moment at which the rest of a WITH reads, after " .. first, function()
+      assert(session:raw(first))
+      assert.equal("4 10 110", beside("WITH s AS (INSERT INTO sale (sale_id, customer_id) VALUES (10, 2)) "
+        .. "INSERT INTO line (line_id, sale_id, customer_id) VALUES (110, 10, 2)",
+        "WITH w AS (UPDATE sale SET units = 1 WHERE customer_id = 2 AND sale_id IN (4, 10) AND pause(sale_id) "
+        .. "RETURNING sale_id) SELECT sale_id FROM w UNION ALL SELECT line_id FROM line"))
+    end)
   end
 
   it("changes each row once, and keeps the transaction's earlier work", function()
@@ -87,6 +100,11 @@ describe("the rows that a statement changes or locks", function()
     assert(session:raw "INSERT INTO visit VALUES ('2024-01-01', 1, 0)")
     assert.equal("1 2 3", beside("INSERT INTO visit VALUES ('2024-01-02', 2, 0), ('2024-02-02', 3, 0)",
       "UPDATE visit SET score = 1 WHERE pause(customer_id) RETURNING customer_id"))
+  end)
+
+  it("are found at REPEATABLE READ when a lone statement has to run again", function()
+    assert.equal("1 1 1 1 1", beside(BATCH, "DELETE FROM sale WHERE pause(sale_id) AND random() < 2 "
+      .. "RETURNING (current_setting('transaction_isolation') = 'repeatable read')::int"))
   end)
 
   it("does not delete a new sale because its line came after the subquery", function()

@@ -81,6 +81,19 @@ function consistent_read.applies(route)
     and isolation.level(dispatcher.pools, dispatcher.settings.modes) ~= "serializable"
 end
 
+local function repeatable_modes(dispatcher)
+  return setmetatable({ transaction_isolation = REPEATABLE_READ }, { __index = dispatcher.settings.modes })
+end
+
+---Runs a write in a REPEATABLE READ transaction of its own.
+---@param route moonshard.Route
+---@param run fun(route: moonshard.Route): moonshard.Cursor calls `before_statement` first
+---@return moonshard.Cursor
+function consistent_read.run_isolated(route, run)
+  local dispatcher = route.call.session.dispatcher
+  return (dispatcher:in_transaction(repeatable_modes(dispatcher), run, route))
+end
+
 local function reserve_and_run(route, sources, run, ...)
   reserve(route.call.session, sources, false)
   return run(route, ...)
@@ -95,8 +108,7 @@ end
 function consistent_read.run_on(route, sources, run, ...)
   local dispatcher = route.call.session.dispatcher
   dispatcher.options.snapshots = "transaction"
-  local modes = setmetatable({ transaction_isolation = REPEATABLE_READ }, { __index = dispatcher.settings.modes })
-  return dispatcher:in_read_transaction(modes, reserve_and_run, route, sources, run, ...)
+  return dispatcher:in_read_transaction(repeatable_modes(dispatcher), reserve_and_run, route, sources, run, ...)
 end
 
 ---@param route moonshard.Route

@@ -79,7 +79,17 @@ end
 function Lifecycle.atomically(self, fn, ...)
   local current = self.transaction
   if current then return leave_nested(current, pcall(fn, ...)) end
-  current = self:begin(self.settings.modes)
+  return Lifecycle.in_transaction(self, self.settings.modes, fn, ...)
+end
+
+---Like `atomically`, outside any transaction and with modes of its own.
+---@param self moonshard.Dispatcher
+---@param modes moonshard.Modes?
+---@param fn function
+---@param ... any
+---@return any ... what `fn` returns
+function Lifecycle.in_transaction(self, modes, fn, ...)
+  local current = self:begin(modes)
   return leave_outermost(self, current, pcall(fn, ...))
 end
 

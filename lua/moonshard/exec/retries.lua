@@ -24,6 +24,7 @@ local retries = {}
 ---@field unpushed_after? moonshard.Error the failure for which the plan is to push nothing down
 ---@field fetches_after? moonshard.Error the failure for which a write is to fetch ahead all that it reads
 ---@field restricted_tries? integer how often the statement has had to find its rows under one snapshot first
+---@field is_isolated? boolean outside a transaction block, the statement is to run at REPEATABLE READ
 ---@field code_source? string the data source to read functions from
 ---@field nodes_differ? boolean a node has defaults or functions of its own
 ---@field has_replanned? boolean
@@ -144,6 +145,21 @@ local RETRIES = {
     when = function(failure) return failure.missed_rows end,
     prepare = function(attempt)
       attempt.restricted_tries = (attempt.restricted_tries or 0) + 1
+      return true
+    end },
+
+  -- A commit came between steps that cannot share a snapshot. At REPEATABLE READ they can, but there a row that another
+  -- transaction has changed meanwhile is an error, which the user did not ask for.
+  { scope = "statement", times = MOVE_RETRIES,
+    when = function(failure, attempt)
+      return failure.overlapped or attempt.is_isolated and failure.sqlstate == errors.sqlstate.serialization_failure
+    end,
+    prepare = function(attempt)
+      local session = attempt.call.session
+      if attempt.is_isolated or session.block then
+        session.dispatcher.pools.host.sleep(math.random() * MOVE_PAUSE_SECONDS)
+      end
+      attempt.is_isolated = not session.block
       return true
     end },
 

@@ -5,10 +5,13 @@
 -- its locks. If no other row matches after that, it has done what one server would do at that later moment.
 -- Otherwise exec/retries.lua undoes it. The next try reads the matching rows' primary keys under the statement's
 -- snapshot, and is restricted to them. WHERE stays, so each node rechecks a row that has changed, as one server does.
+-- Where the rows cannot be looked for twice, as with `WHERE random() < 0.5`, exec/overlap.lua decides.
 local array = require "moonshard.sql.array"
+local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
 local keys = require "moonshard.route.keys"
 local null = require "moonshard.util.null"
+local overlap = require "moonshard.exec.overlap"
 local quote = require "moonshard.sql.quote"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
@@ -17,15 +20,10 @@ local statement_snapshot = require "moonshard.exec.statement_snapshot"
 
 local target_rows = {}
 
--- A transaction that has committed on only some of its sources still holds the commit gate on the others.
-local IS_COMMITTING = [[
-SELECT EXISTS (SELECT FROM pg_catalog.pg_locks l, pg_catalog.pg_class c
-  WHERE c.relname = 'gate_v1' AND l.relation = c.oid AND l.mode = 'RowExclusiveLock')]]
-local NOW = "SELECT pg_catalog.txid_current_snapshot(), pg_catalog.has_table_privilege($1::pg_catalog.text, 'SELECT')"
+local MAY_SELECT = "SELECT pg_catalog.has_table_privilege($1::pg_catalog.text, 'SELECT')"
 local KEEP_CHANGING = "could not serialize access: the rows of %s that this statement matches keep changing; run the "
   .. "transaction again"
--- With a primary key, a restricted try is doubted only because a key may have changed or been inserted anew.
-local RESTRICTED_TRIES = 3
+local MAX_REPEATS = 20
 
 local function cell(answer)
   return result.raw(answer).rows[1][1]
@@ -51,27 +49,19 @@ local function has_every_key(call, targets, answers)
   return count_of(answers) >= most
 end
 
----One round trip.
----@param before table<string, string>? by source, its snapshot before the statement ran there
----@return boolean is_quiet nothing has committed on the servers since then, and nothing is committing
----@return boolean may_search the role may read the whole table, as the search for rows needs
-local function survey(dispatcher, targets, places, before)
-  local units, now_on, is_quiet, may_search = {}, {}, before ~= nil, true
+-- The search for rows needs the right to read the whole table.
+local function may_search(dispatcher, targets, places)
+  local units, is_asked, item = {}, {}, targets.item
   for _, place in ipairs(places) do
-    local source, item = place.source, targets.item
-    if not now_on[source] then
-      local name = quote.name(item.schema) .. "." .. quote.name(place[item.index].table)
-      units[#units + 1] = before and next(before, (next(before)))
-        and { source = source, sql = IS_COMMITTING, is_stable = true } or nil
-      units[#units + 1] = { source = source, sql = NOW, params = { name }, is_stable = true }
-      now_on[source] = true
-    end
+    local name = quote.name(item.schema) .. "." .. quote.name(place[item.index].table)
+    units[#units + 1] = not is_asked[place.source]
+      and { source = place.source, sql = MAY_SELECT, params = { name }, is_stable = true } or nil
+    is_asked[place.source] = true
   end
-  for i, answer in ipairs(dispatcher:run(units)) do
-    local row, calm = result.raw(answer).rows[1], units[i].sql == NOW and (before or {})[units[i].source] or "f"
-    is_quiet, may_search = is_quiet and row[1] == calm, may_search and row[2] ~= "f"
+  for _, answer in ipairs(dispatcher:run(units)) do
+    if cell(answer) == "f" then return false end
   end
-  return is_quiet, may_search
+  return true
 end
 
 -- Looks for rows that match now, and that the statement has not changed or locked.
@@ -85,7 +75,7 @@ local function has_missed(call, targets, places, answers, before)
   return found > (targets.only_locks and count_of(answers) or 0)
 end
 
-local function run_restricted(call, targets, places, tries)
+local function run_restricted(call, targets, places)
   local dispatcher, total = call.session.dispatcher, 0
   local snapshot = statement_snapshot.of(call)
   local units = statement_snapshot.apply(snapshot, render.units(targets.identities, call, places))
@@ -97,9 +87,41 @@ local function run_restricted(call, targets, places, tries)
   end
   local answers, before = row_locks.write(dispatcher, units, targets.item.table, true)
   -- A row that was passed over is gone or no longer matches, unless it lives on under another identity.
-  local is_doubted = before and count_of(answers) < total and (targets.by_version or tries < RESTRICTED_TRIES)
+  local is_doubted = before and count_of(answers) < total
   if is_doubted and has_missed(call, targets, places, answers, before) then try_again(targets) end
   return answers
+end
+
+-- All the rows as one text, in which their order does not show. A cursor can be read only once, so each is replaced.
+local function contents(answers)
+  local lines = {}
+  for i, answer in ipairs(answers) do
+    local rows = result.raw(answer).rows
+    for _, row in ipairs(rows) do
+      local cells = {}
+      for n, text in ipairs(row) do cells[n] = text == null and "-" or #text .. ":" .. text end
+      lines[#lines + 1] = table.concat(cells)
+    end
+    answers[i] = cursor.of(answer.columns, rows, answer.count, answer.tag)
+    answers[i].exact_text, answers[i].source = answer.exact_text, answer.source
+  end
+  table.sort(lines)
+  return table.concat(lines, "\n")
+end
+
+-- A query that only locks rows can simply run again. If two runs agree, that was also the answer at the moment between
+-- them, when the commit gates were held and no transaction was half committed.
+local function repeat_until_same(call, units, logical, answers)
+  local last, probes = contents(answers), {}
+  for _ = 1, MAX_REPEATS do
+    for i, unit in ipairs(units) do probes[i] = { source = unit.source, sql = "SELECT" } end
+    statement_snapshot.read_afresh(call, probes)
+    answers = row_locks.write(call.session.dispatcher, units, logical, true)
+    local latest = contents(answers)
+    if latest == last then return answers end
+    last = latest
+  end
+  overlap.raise()
 end
 
 ---The statement's snapshot, if `run` will use it. Call this ahead of a savepoint that may undo `run`, since rolling
@@ -118,28 +140,34 @@ end
 ---@param places moonshard.Place[]
 ---@param units moonshard.Unit[] one for each place
 ---@param logical moonshard.Table
+---@param only_locks? boolean the units change nothing
 ---@return moonshard.Cursor[] answers in the order of `places`
-function target_rows.run(call, targets, places, units, logical)
+function target_rows.run(call, targets, places, units, logical, only_locks)
   local dispatcher, plan = call.session.dispatcher, assert(call.distributed)
   local tries = (call.whole or call).restricted_tries
   local snapshot = target_rows.snapshot(call)
-  if targets and tries and snapshot and not plan.joins_in_place
-    and select(2, survey(dispatcher, targets, places)) then
-    return run_restricted(call, targets, places, tries)
+  if targets and tries and snapshot and not plan.joins_in_place and may_search(dispatcher, targets, places) then
+    return run_restricted(call, targets, places)
   end
   local answers, before = row_locks.write(dispatcher, units, logical, true)
+  if not dispatcher.pools.consistent_reads then return answers end
   if plan.joins_in_place and snapshot then
     statement_snapshot.check_current(snapshot)
-  elseif not targets or tries or not dispatcher.pools.consistent_reads then
     return answers
-  elseif snapshot then
-    -- Rows were fetched first, so the statement's moment is that of their snapshot, and cannot be a later one.
-    if not statement_snapshot.is_current(snapshot) then try_again(targets) end
-  elseif before and not has_every_key(call, targets, answers) then
-    local is_quiet, may_search = survey(dispatcher, targets, places, before)
-    if not is_quiet and may_search and has_missed(call, targets, places, answers, before) then try_again(targets) end
   end
-  return answers
+  -- If rows were fetched first, the statement's moment is that of their snapshot, and cannot be a later one.
+  if snapshot and not statement_snapshot.is_current(snapshot) then
+    if targets and not tries then try_again(targets) end
+    overlap.raise()
+  end
+  if not before or targets and (snapshot or has_every_key(call, targets, answers)) then return answers end
+  if overlap.is_quiet(dispatcher, before) then return answers end
+  if targets and may_search(dispatcher, targets, places) then
+    if has_missed(call, targets, places, answers, before) then try_again(targets) end
+    return answers
+  end
+  if not (only_locks and plan.is_repeatable) then overlap.raise() end
+  return repeat_until_same(call, units, logical, answers)
 end
 
 return target_rows

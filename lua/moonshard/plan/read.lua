@@ -4,6 +4,7 @@ local distributed = require "moonshard.plan.distributed"
 local inputs = require "moonshard.plan.distributed.inputs"
 local point = require "moonshard.plan.point"
 local sequences = require "moonshard.plan.analysis.sequences"
+local target_rows = require "moonshard.plan.distributed.target_rows"
 local template = require "moonshard.rewrite.template"
 
 local read = {}
@@ -29,7 +30,8 @@ function read.plan_distributed(context)
   plan.operator = distributed.operator(context, context.statement.query)
   plan.hazards = plan.hazards or context.statement.aggregates_early or nil
   local sender = plan.operator.inputs[1] --[[@as moonshard.ScatterOperator?]]
-  plan.finds_rows = sender and sender.targets and true
+  plan.is_repeatable = target_rows.is_repeatable(context.statement)
+  plan.finds_rows = sender and (sender.targets or sender.locks and not plan.is_repeatable) and true
   return plan
 end
 

@@ -54,6 +54,8 @@
 ---@field operator moonshard.Operator the root
 ---@field writes_copies? boolean it writes a broadcast table
 ---@field reads_first? boolean a subquery or another table is fetched ahead
+---@field is_repeatable? boolean it calls no volatile function, so its queries can run twice
+---@field watched_sources? string[] its steps read these at different moments: see exec/overlap.lua
 ---@field finds_rows? boolean it changes or locks the rows that it finds on several nodes: see exec/target_rows.lua
 ---@field joins_in_place? boolean it is a write whose nodes read other tables themselves
 ---@field hazards? boolean a part that runs ahead may fail where one PostgreSQL would not

@@ -39,6 +39,7 @@ local executions = {}
 ---@field whole? moonshard.Execution the write that this statement is a step of
 ---@field fetches_all? boolean its writes are planned to fetch ahead all that they read
 ---@field restricted_tries? integer as in the Attempt
+---@field is_isolated? boolean as in the Attempt
 ---@field time? string what all units take for `now()`
 ---@field existing? table<moonshard.DataNode, true> the dynamic nodes that are known to exist
 ---@field lookup_nodes? moonshard.DataNode[] of a query on one table: those that its lookup index has named

@@ -24,6 +24,7 @@ local move_log = require "moonshard.exec.moves.log"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local newer_syntax = require "moonshard.exec.newer_syntax"
 local operators = require "moonshard.exec.operators"
+local overlap = require "moonshard.exec.overlap"
 local own_writes = require "moonshard.exec.own_writes"
 local parse = require "moonshard.ffi.parse"
 local prepared_in_block = require "moonshard.session.prepared_in_block"
@@ -97,6 +98,8 @@ end
 local function read_or_write(route)
   local plan, call = route.plan, route.call
   local dispatcher = call.session.dispatcher
+  local watched = route.distributed and route.distributed.watched_sources
+  if watched then return dispatcher:atomically(overlap.guard, dispatcher, watched, run_operators, route) end
   if plan.kind ~= "read" then return route.distributed and run_operators(route) or write.run_units(route) end
   -- Streamed, SELECT ... FOR UPDATE would block a write inside the caller's loop for ever. And leaving the loop early
   -- would roll back what the query's functions wrote.
@@ -138,6 +141,9 @@ end
 local function execute_in_session_modes(route)
   local dispatcher = route.call.session.dispatcher
   if route.plan.changes_lookup_indexes then return lookup_upkeep.run(route, execute_or_explain) end
+  if route.call.is_isolated and not dispatcher.transaction then
+    return consistent_read.run_isolated(route, execute_or_explain)
+  end
   local looked_up = route.plan.indexed_read and lookup_read.try(route, execute)
   if looked_up then return looked_up end
   if consistent_read.applies(route) then return consistent_read.run(route, execute_or_explain) end
@@ -156,7 +162,7 @@ local function route_attempt(attempt)
     route.distributed = call.schema_cache.plans:variant(route.call, live_catalog, "lazy")
   end
   if attempt.fetches_after then fetch_all(route) end
-  route.call.restricted_tries = attempt.restricted_tries
+  route.call.restricted_tries, route.call.is_isolated = attempt.restricted_tries, attempt.is_isolated
   return route
 end
 

@@ -14,6 +14,7 @@ local errors = {}
 ---@field can_retry? boolean the request did nothing, and may succeed if it is sent afresh
 ---@field lost_snapshot? boolean a consistent snapshot could not be taken or kept
 ---@field may_be_torn? boolean the nodes of a write may have read different states of another table
+---@field overlapped? boolean a commit came between steps that could not share a snapshot
 ---@field missed_rows? boolean its nodes may have changed or locked only some rows of another transaction
 ---@field row_moved? boolean a row that the statement looked for may have been on its way to another node
 ---@field view_changed? boolean an inlined view is no longer as the plan assumes

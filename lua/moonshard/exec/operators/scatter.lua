@@ -35,7 +35,7 @@ function scatter.run(operator, call, walker, demand)
   if operator.locks then
     local logical = operator.scatters[1].driver.table
     if not units[2] then return dispatcher:run(units, true) end
-    return dispatcher:atomically(target_rows.run, call, operator.targets, places, units, logical)
+    return dispatcher:atomically(target_rows.run, call, operator.targets, places, units, logical, true)
   end
   return demand.streams and dispatcher:stream(units) or dispatcher:run(units)
 end

@@ -18,7 +18,6 @@ local target_rows = {}
 ---@field restricted moonshard.Template
 ---@field horizon moonshard.Hole in `missed`: a transaction id below all that were running when the write began
 ---@field wanted moonshard.Hole in `restricted`: an array of identities
----@field by_version boolean there is no primary key, so an UPDATE gives a row another identity
 ---@field only_locks boolean
 ---@field key_lists? moonshard.List[] if WHERE spells out the whole primary key: the IN lists that it uses for that
 
@@ -67,11 +66,18 @@ local function parts_of_select(view, query)
     tail = span((where or found.from).last + 1, whole.last) }
 end
 
+local function varies(node)
+  return node.routine and node.routine.volatile and not HARMLESS[tree.builtin_name(node.funcname) or ""]
+end
+
+---@param view moonshard.Statement
+---@return boolean is_repeatable a second run would have no other effect, and meet the same rows
+function target_rows.is_repeatable(view)
+  return not tree.find(view.query.node, varies)
+end
+
 -- `WHERE random() < 0.5` would choose other rows each time.
-local function is_repeatable(query)
-  local function varies(node)
-    return node.routine and node.routine.volatile and not HARMLESS[tree.builtin_name(node.funcname) or ""]
-  end
+local function can_search_twice(query)
   for _, name in ipairs { "whereClause", "fromClause", "usingClause", "withClause" } do
     if tree.find(query.node[name] or {}, varies) then return false end
   end
@@ -113,7 +119,7 @@ end
 ---@return moonshard.TargetRows? targets nil if the rows cannot be looked for twice
 function target_rows.plan(context, query, item, overrides, ending)
   local relation, only_locks = item.relation, query.kind == "select"
-  if not (relation and TABLE_KINDS[relation.kind] and item.table.kind == "sharded" and is_repeatable(query)) then
+  if not (relation and TABLE_KINDS[relation.kind] and item.table.kind == "sharded" and can_search_twice(query)) then
     return nil
   end
   local parts = (only_locks and parts_of_select or parts_of_write)(context.statement, query)
@@ -135,7 +141,7 @@ function target_rows.plan(context, query, item, overrides, ending)
     missed = search({ "pg_catalog.count(*)" }, only_locks and { "true" } or written_by_another(qualifier, horizon)),
     identities = search(joined({ "pg_catalog.array_agg(DISTINCT " }, identity, { ' COLLATE "C")' }), { "true" }),
     restricted = compose({ parts.head }, where, identity, add({}, " = ANY (", wanted, ") ", parts.tail), ending),
-    horizon = horizon, wanted = wanted, by_version = not key, only_locks = only_locks,
+    horizon = horizon, wanted = wanted, only_locks = only_locks,
     key_lists = key and key_lists(item, key),
   }
 end

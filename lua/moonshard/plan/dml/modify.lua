@@ -137,7 +137,8 @@ function modify.plan_distributed(context)
     ending[2 * i - 1], ending[2 * i] = extra.separator, extra.list
   end
   builder.write.targets = target_rows.plan(context, query, query.target, overrides, ending)
-  plan.finds_rows = builder.write.targets and true
+  plan.is_repeatable = target_rows.is_repeatable(view)
+  plan.finds_rows = logical.kind == "sharded" or nil
   return plan
 end
 

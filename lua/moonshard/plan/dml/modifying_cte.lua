@@ -151,6 +151,22 @@ local function plan_rereading(context, logical, write, items)
   return distributed
 end
 
+-- The write and the rest each have a snapshot of their own. That can show only if both read tables.
+local function sources_read_apart(view, position, read_later)
+  local sources, is_listed, first, has_several, rest_reads = {}, {}, nil, false, false
+  for _, item in ipairs(view.tables) do
+    if item ~= item.query.target or item.query.kind ~= "insert" then
+      local at = with_list.position_of(view, item.query)
+      first = first or at
+      has_several, rest_reads = has_several or at ~= first, rest_reads or at > position or read_later[at]
+      for _, source in ipairs(item.table.sources) do
+        if not is_listed[source] then sources[#sources + 1], is_listed[source] = source, true end
+      end
+    end
+  end
+  return has_several and rest_reads and sources or nil
+end
+
 local function plan_write(view, logical, write, position, read_later)
   local plan = { kind = "modifying_cte", target = write.target, command = write.kind, assigned = {}, tier = "gather",
     reason = "the write inside WITH runs first, and the rest over the rows that it returns" }
@@ -186,6 +202,7 @@ function modifying_cte.plan(context, write)
   local distributed = kept and plan_keeping(context, logical, kept)
     or reread and plan_rereading(context, logical, write, reread)
     or plan_write(view, logical, write, position, read_later)
+  distributed.watched_sources = sources_read_apart(view, position, read_later)
   -- A WITH query that nothing reads is in neither part, so the whole statement is described to find its mistakes.
   local has_unread = false
   for i = 1, position - 1 do has_unread = has_unread or not view.query.ctes[i].readers[1] end

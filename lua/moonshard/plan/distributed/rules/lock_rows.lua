@@ -104,7 +104,7 @@ function lock_rows.apply(context, node)
     if not child.sublink and inputs.locks_rows(child) then refuse("a locking clause in FROM or WITH") end
   end
   if not query.node.lockingClause then return end
-  node.waits_on_shards = all_clauses(query, function(clause) return clause.waitPolicy == "LockWaitBlock" end)
+  node.waits_on_shards = all_clauses(query, function(clause) return clause.waitPolicy ~= "LockWaitSkip" end)
   if not (has_limit or node.order[1]) then return end
   -- PostgreSQL rejects these, and the shards will say so.
   if node.branches[2] or query.arms or query.node.distinctClause or properties.grouped or properties.windows[1] then

@@ -2,12 +2,13 @@
 local Dice = require "spec.differential.dice"
 
 local MAX_DEPTH, MAX_NESTED = 3, 4
+local PARTS = { "expressions", "aggregates", "predicates", "from", "select", "queries", "joins", "writes", "merge" }
 
 local Generator = setmetatable({}, Dice)
 Generator.__index = Generator
 
 -- Each rule of the grammar is a branch of the dice, so the shrinker can simplify it alone.
-for _, part in ipairs { "expressions", "aggregates", "predicates", "from", "select", "queries", "writes", "merge" } do
+for _, part in ipairs(PARTS) do
   for name, rule in pairs(require("spec.differential.grammar." .. part)) do
     Generator[name] = function(g, ...) return g:branch(rule, ...) end
   end
@@ -46,7 +47,7 @@ local function number_parameters(g, text)
   return text:gsub("\1(%d+)\2", numbers), params
 end
 
--- `case` is { seed, number, variant, muted?, writes? } and `data` comes from model.survey.
+-- `case` is { seed, number, variant, muted?, writes?, joins? } and `data` comes from model.survey.
 -- Returns { sql, params, sorted, choices, targets? }; muting one of `choices` gives a simpler statement.
 return function(data, case)
   local g = setmetatable(Dice.new(case.seed, case.number, case.variant, case.muted), Generator)
@@ -54,7 +55,9 @@ return function(data, case)
   g.parameter_share, g.mistake_wanted = g:pick { 0, 0, 30, 90 }, g:chance(3)
   -- Left to chance, few joins would lie on the keys, where the planner takes its short cuts.
   g.on_keys = g:chance(45)
-  local query = case.writes and g:write() or g:query({ ctes = {}, depth = 0 }, { outermost = true })
+  if case.joins then g.mistake_wanted = false end
+  local query = case.writes and g:write() or case.joins and g:join_statement()
+    or g:query({ ctes = {}, depth = 0 }, { outermost = true })
   local choices = { unpack(g.trail) }
   local sql, params = number_parameters(g, query.sql)
   return { sql = sql, params = params, sorted = query.sorted, choices = choices, targets = query.targets }

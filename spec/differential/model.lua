@@ -6,6 +6,8 @@ local function column(name, type, domain, key)
   return { name = name, type = type, domain = domain or type, key = key }
 end
 
+model.column = column
+
 local customer_key, sale_key = column("customer_id", "int", "customer", true), column("sale_id", "int", "sale", true)
 local state, town = column("state", "text", "state"), column("town", "text", "town")
 
@@ -30,6 +32,7 @@ model.casts = { int = "bigint", array = "int[]" }
 local STRANGERS = {
   int = { "0", "1", "2", "-1" },
   customer = { "0", "999", "-3" },
+  account = { "0", "999", "-3", "3000000000" },
   sale = { "0", "9999", "3000000000" },
   text = { "", "it's" },
   word = { "absent" },
@@ -37,11 +40,13 @@ local STRANGERS = {
   timestamp = { "2024-02-01", "2024-03-01 00:00:00", "2024-01-31 23:59:59.999999", "2023-12-31", "2024-04-01" },
 }
 
--- Returns each table's row count and each domain's values. `ask` runs SQL on the reference and returns its rows.
-function model.survey(ask)
-  local sizes, values = {}, {}
+-- Returns each table's row count, each domain's values, and the tables to pick from, each as often as its weight.
+-- `ask` runs SQL on the reference and returns its rows.
+function model.survey(ask, tables)
+  local sizes, values, weighted = {}, {}, {}
   for domain, list in pairs(STRANGERS) do values[domain] = { unpack(list) } end
-  for _, source in ipairs(model.tables) do
+  for _, source in ipairs(tables or model.tables) do
+    for _ = 1, source.weight do weighted[#weighted + 1] = source end
     sizes[source.name] = tonumber(ask("SELECT count(*) FROM " .. source.name)[1][1])
     for _, each in ipairs(source) do
       local list = values[each.domain] or {}
@@ -50,7 +55,9 @@ function model.survey(ask)
       for _, row in ipairs(ask(sql)) do list[#list + 1] = row[1] end
     end
   end
-  return { sizes = sizes, values = values }
+  -- Expressions use these types even where no table has them.
+  values.array, values.timestamptz = values.array or { "{1,2}" }, values.timestamptz or { "2024-01-09 12:00:00+00" }
+  return { sizes = sizes, values = values, weighted = weighted }
 end
 
 return model

@@ -3,6 +3,7 @@ local argparse = require "argparse"
 
 local parser = argparse("run.lua", "Compares the engine with one PostgreSQL on random SELECTs or writes.")
 parser:flag("--writes", "Run sequences of writes.")
+parser:flag("--joins", "Run joins over tables of very unequal sizes.")
 parser:option("--count", "How many statements to run.", "20000", tonumber)
 parser:option("--seed", "Chooses the statements.", "1", tonumber)
 parser:option("--first", "The number of the first shape or sequence, to repeat a failure.", "1", tonumber)
@@ -14,7 +15,8 @@ function options.on_fault(text)
   io.flush()
 end
 
-local campaign = require(options.writes and "spec.differential.writes.campaign" or "spec.differential.campaign").new()
+local campaign = options.writes and require("spec.differential.writes.campaign").new()
+  or require("spec.differential.campaign").new(options.joins)
 local totals = campaign:run(options)
 campaign:close()
 
@@ -22,7 +24,7 @@ for _, counts in ipairs { totals.outcomes, totals.features } do
   local names = {}
   for name in pairs(counts) do names[#names + 1] = name end
   table.sort(names)
-  for _, name in ipairs(names) do print(("%-16s %6d"):format(name, counts[name])) end
+  for _, name in ipairs(names) do print(("%-32s %6d"):format(name, counts[name])) end
   print()
 end
 local ran = options.writes and totals.writes .. " writes"

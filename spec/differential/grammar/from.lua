@@ -1,17 +1,10 @@
 -- FROM clauses. An item is { sql, columns, star, identity, rows }: `star` is what * gives, and `rows` an estimate.
 local lists = require "spec.differential.lists"
-local model = require "spec.differential.model"
 
 local rules = {}
 
 -- Joining stops at this many estimated rows, which keeps every query quick.
 local MAX_ROWS = 2000
-
-local WEIGHTED = {}
-for _, source in ipairs(model.tables) do
-  for _ = 1, source.weight do WEIGHTED[#WEIGHTED + 1] = source end
-end
-local RELATED = lists.having(WEIGHTED, "related", true)
 
 local function item_of(sql, alias, outputs, rows, names)
   local columns = lists.times(#outputs, function(i)
@@ -42,7 +35,7 @@ local function aliased(g, sql, outputs, rows)
 end
 
 function rules.base_table(g)
-  local source = g:pick(g.on_keys and RELATED or WEIGHTED)
+  local source = g:pick(g.on_keys and lists.having(g.data.weighted, "related", true) or g.data.weighted)
   local name, rows = (g:chance(5) and "public." or "") .. source.name, g.data.sizes[source.name]
   local view = g.data.views and g.data.views[source.name]
   if view and g:chance(20) then return aliased(g, view, source, rows) end

@@ -46,6 +46,7 @@ return {
   connect = socket.connect,
   now = clock.now,
   sleep = function(seconds) ngx.sleep(math.max(seconds, 0.001)) end,
+  pause = function() if not context.obstacle() then ngx.sleep(0.001) end end,
   after = after,
   spawn = function(fn, ...) return ngx.thread.spawn(run_task, fn, ...) end,
   wait = function(task) return select(2, assert(ngx.thread.wait(task))) end,

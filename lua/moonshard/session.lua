@@ -53,9 +53,13 @@ end
 
 local function keyed(cursor, routed)
   local options = routed.session.generation.options
-  local rows = result.keyed(cursor, options)
+  local rows = result.keyed(cursor, options, routed.session.generation.pools.host)
   rows.generated_keys = routed.generated_keys and result.keys(routed.generated_keys, options)
   return rows
+end
+
+local function raw(cursor, routed)
+  return result.raw(cursor, routed and routed.session.generation.pools.host)
 end
 
 local function answer_as(convert, call)
@@ -176,7 +180,7 @@ function Session:raw(sql, params)
   for i = 1, count do
     list[i] = type(params[i]) == "nil" and null or params[i]
   end
-  return attempt(self, result.raw, sql, list)
+  return attempt(self, raw, sql, list)
 end
 
 ---Streams a result: `for row in session:rows(sql) do ... end`. A failure, at once or midway, is raised

@@ -67,7 +67,7 @@ describe("finishing over held rows", function()
 
   it("gives statistics to one large input that meets a table on the server", function()
     local input = { spool = bench:hold(CHILDREN), meets_tables = true }
-    assert.matches("Seq Scan on moonshard_rows_1", plan("SELECT FROM (?) AS c JOIN pg_am ON amname = word", { input }))
+    assert.matches("Seq Scan on moonshard_rows_%d", plan("SELECT FROM (?) AS c JOIN pg_am ON amname = word", { input }))
   end)
 
   it("works twice in one transaction, and sees its writes", function()

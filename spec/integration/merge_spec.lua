@@ -138,9 +138,9 @@ describe("a write that needs several statements", function()
 
   it("asks the nodes only for the rows that a list matches", function()
     local limits = w.engine.rules.limits
-    local before = limits.rows
-    finally(function() limits.rows = before end)
-    limits.rows = 3
+    local before = limits.held_rows
+    finally(function() limits.held_rows = before end)
+    limits.held_rows = 3
     w:same("MERGE INTO stock s USING (VALUES (1, 5), (31, 1)) d (id, n) ON s.id = d.id" .. UPSERT)
   end)
 

@@ -108,7 +108,8 @@ describe("held rows", function()
   end)
 
   it("count against one allowance for the statement", function()
-    local sql, options = "SELECT generate_series(1, 5)", { spent = {}, limits = { rows = 10, bytes = 1000 } }
+    local limits = { rows = 10, bytes = 1000, held_bytes = 1000 }
+    local sql, options = "SELECT generate_series(1, 5)", { spent = {}, limits = limits }
     assert.equal(5, bench:hold(sql, options).count)
     assert.equal(5, bench:hold(sql, options).count)
     local failure = failure_of(bench.hold, bench, "SELECT 1", options)
@@ -124,7 +125,8 @@ describe("held rows", function()
       reads = reads + 1
       return batch
     end
-    local failure = failure_of(spool.collect, endless, bench:options("", { limits = { rows = 100, bytes = 300 } }))
+    local limits = { rows = 100, bytes = 300, held_bytes = 300 }
+    local failure = failure_of(spool.collect, endless, bench:options("", { limits = limits }))
     assert.matches("max%-gather%-bytes", failure.message)
     assert.same({ 3, true }, { reads, closed })
   end)

@@ -13,22 +13,25 @@ end
 describe("limits in the rules", function()
   it("have defaults", function()
     assert.same({ catalog_age = 60, statement_timeout = 0,
-      rows = 1000000, bytes = 256 * 2 ^ 20, allow_gather = true, require_key = false,
+      held_rows = 1000000, held_bytes = 256 * 2 ^ 20, read_connections = 4,
+      rows = 100000000, bytes = 16 * 2 ^ 30, allow_gather = true, require_key = false,
       consistent_reads = true }, parse("").limits)
   end)
 
   it("are read from props", function()
     local rules = parse "props: {max-gather-rows: 5, max-gather-bytes: 2 MB, allow-gather: false}"
     assert.same({ catalog_age = 60, statement_timeout = 0,
+      held_rows = 5, held_bytes = 2 ^ 21, read_connections = 4,
       rows = 5, bytes = 2 ^ 21, allow_gather = false, require_key = false,
       consistent_reads = true }, rules.limits)
     assert.same({}, rules.ignored)
     assert.equal(1000, parse("props: {max-gather-bytes: 1000}").limits.bytes)
+    assert.equal(500 * 2 ^ 20, parse("props: {max-gather-bytes: 1GB}").limits.held_bytes)
   end)
 
   it("stop the load when wrong or misspelt", function()
     assert.matches(":2: props.max%-gather%-rows must be at least 1", problem "props: {max-gather-rows: 0}")
-    assert.matches("up to 500MB", problem "props: {max-gather-bytes: 1GB}")
+    assert.matches("a size such as 64MB", problem "props: {max-gather-bytes: 1 ton}")
     assert.matches("must be true or false", problem "props: {allow-gather: never}")
     assert.matches('did you mean "allow%-gather"', problem "props: {allow_gather: false}")
   end)

@@ -6,8 +6,11 @@ local suggest = require "moonshard.util.suggest"
 local limits = {}
 
 ---@class moonshard.Limits
----@field rows integer the most that one statement may hold from the shards
+---@field rows integer the most that one statement may gather from the shards
 ---@field bytes integer
+---@field held_rows integer the most that a write may hold as Lua values
+---@field held_bytes integer the most that a statement may hold in memory, where its rows cannot spill
+---@field read_connections integer the most that one read may use on one data source
 ---@field result_bytes? integer the most that one data source may answer in one round trip
 ---@field allow_gather boolean
 ---@field consistent_reads boolean
@@ -18,7 +21,8 @@ local limits = {}
 ---@field slow_statement? integer milliseconds
 
 -- Spooled rows go back in one message, which PostgreSQL limits to 1 GB. Escaping can double their size.
-local MAX_BYTES = 500 * 2 ^ 20
+local MAX_HELD_BYTES = 500 * 2 ^ 20
+local HELD_ROWS, HELD_BYTES = 1000000, 256 * 2 ^ 20
 local UNITS = { kb = 2 ^ 10, mb = 2 ^ 20, gb = 2 ^ 30 }
 
 local function size_within(text, min, max)
@@ -33,8 +37,8 @@ local function result_size(text)
 end
 
 local function size(text)
-  local bytes = size_within(text, 1, MAX_BYTES)
-  return bytes, not bytes and "must be a number of bytes, or a size such as 64MB, up to 500MB" or nil
+  local bytes = size_within(text, 1)
+  return bytes, not bytes and "must be a number of bytes, or a size such as 64MB" or nil
 end
 
 local function count(text)
@@ -54,8 +58,9 @@ local SETTINGS = {
   ["consistent-reads"] = { field = "consistent_reads", read = switch, default = true },
   ["cross-source-lock-timeout-milliseconds"] = { field = "lock_timeout", read = milliseconds },
   ["max-catalog-age-seconds"] = { field = "catalog_age", read = count, default = 60 },
-  ["max-gather-bytes"] = { field = "bytes", read = size, default = 256 * 2 ^ 20 },
-  ["max-gather-rows"] = { field = "rows", read = count, default = 1000000 },
+  ["max-gather-bytes"] = { field = "bytes", read = size, default = 16 * UNITS.gb },
+  ["max-gather-rows"] = { field = "rows", read = count, default = 100000000 },
+  ["max-read-connections"] = { field = "read_connections", read = count, default = 4 },
   ["max-result-bytes"] = { field = "result_bytes", read = result_size },
   ["require-sharding-key"] = { field = "require_key", read = switch, default = false },
   ["slow-statement-milliseconds"] = { field = "slow_statement", read = milliseconds },
@@ -65,7 +70,7 @@ local NAMES = sorted_keys(SETTINGS)
 
 ---@return moonshard.Limits
 function limits.defaults()
-  local defaults = {}
+  local defaults = { held_rows = HELD_ROWS, held_bytes = HELD_BYTES }
   for _, setting in pairs(SETTINGS) do defaults[setting.field] = setting.default end
   return defaults
 end
@@ -81,6 +86,8 @@ function limits.apply(entries, rules, report)
     if setting and prop.value then
       local value, complaint = setting.read(prop.value)
       rules.limits[setting.field] = value
+      if value and setting.field == "rows" then rules.limits.held_rows = value end
+      if value and setting.field == "bytes" then rules.limits.held_bytes = math.min(value, MAX_HELD_BYTES) end
       if complaint then report:problem(prop.line, "props.%s %s", prop.name, complaint) end
     elseif not setting and suggest.among(prop.name, NAMES) then
       report:problem(prop.line, 'unknown key "%s" in props%s', prop.name, suggest.advice(prop.name, NAMES))

@@ -10,6 +10,8 @@ local operators = {}
 ---@field streams? boolean fetch the rows as they are read
 ---@field lossless? boolean the text of the rows will be read back, so it must lose nothing
 ---@field cut? moonshard.Cut only these rows are wanted
+---@field spill? moonshard.SpillTarget of a Spool: only SQL on that server reads the rows
+---@field any_order? boolean the units' rows may be mixed
 
 ---An operator as it is shown.
 ---@class moonshard.ExplainStep
@@ -101,8 +103,9 @@ end
 ---Runs the Spools whose rows a template holds, so that it can be written.
 ---@param call moonshard.Execution
 ---@param holder moonshard.Template|moonshard.Operator a template, or an operator whose inputs are all Spools
-function operators.supply(call, holder)
-  for _, spool in ipairs(holder.inputs or NONE) do operators.run(call, spool) end
+---@param demand? moonshard.Demand
+function operators.supply(call, holder, demand)
+  for _, spool in ipairs(holder.inputs or NONE) do operators.run(call, spool, demand) end
 end
 
 ---SQL whose result starts with the columns of an operator that has run. A server is asked about it to learn what a

@@ -66,7 +66,7 @@ local function run(generation, plan, node, sql, params)
   pool:release(connection)
   if not ok then return false, reply end
   if not reply then return false, failure end
-  return (result.keyed(cursor.buffered(reply), generation.options))
+  return (result.keyed(cursor.buffered(reply), generation.options, generation.pools.host))
 end
 
 ---@param generation moonshard.Generation

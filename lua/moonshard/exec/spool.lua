@@ -3,8 +3,13 @@ local arrays = require "moonshard.ffi.arrays"
 local casts = require "moonshard.exec.spool.casts"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
+local result = require "moonshard.pg.result"
 
 local spool = {}
+
+-- A spool that has somewhere to spill holds no more than this.
+local SPILL_BYTES = 4 * 2 ^ 20
+local TYPE_IS_MISSING = "SELECT pg_catalog.to_regtype($1) IS NULL"
 
 ---SQL text, or a value that is bound once however often this table is written.
 ---@alias moonshard.SqlPiece string|{ value: any }
@@ -12,12 +17,13 @@ local spool = {}
 ---@class moonshard.SpoolOptions
 ---@field dispatcher moonshard.Dispatcher
 ---@field limits moonshard.Limits
----@field spent { rows: integer?, bytes: integer? } shared by all that one statement holds
+---@field spent { rows: integer?, bytes: integer?, held: integer? } shared by all of one statement's spools
 ---@field label string the logical tables, for messages
 ---@field origin moonshard.SourceSql SQL that gives these columns
 ---@field collations? boolean a column may have a collation that is not its type's
 ---@field domains? boolean a column may be of a domain, which its rows must have again
 ---@field memo table lives as long as the plan
+---@field spill? fun(empty: fun(): moonshard.Spool): moonshard.Spill? is asked once, when the rows have become many
 
 ---@class moonshard.Spool
 ---@field count integer
@@ -25,6 +31,7 @@ local spool = {}
 ---@field longest integer[] bytes in each column's longest text; empty with no rows
 ---@field source string where the types were looked up
 ---@field from moonshard.SqlPiece[] a FROM item `moonshard_rows` whose columns c1, c2... are the shards' text
+---@field table? moonshard.SpillTable has the rows, if they have spilled. Only its source can then read `from`.
 ---@field types moonshard.Type[]
 ---@field type_sql string[]
 ---@field typed string[] each column with its type and collation; reading one that has no such form refuses
@@ -36,16 +43,22 @@ local function exceeded(options, unit)
     .. "narrow it, or raise max-gather-%s", options.limits[unit], unit, options.label, unit)
 end
 
-local function drain(cursor, builders, longest, options)
-  local spent, limits, count = options.spent, options.limits, 0
-  for batch in cursor.next, cursor do
-    spent.rows, spent.bytes = (spent.rows or 0) + batch.count, (spent.bytes or 0) + #batch.bytes
-    if spent.rows > limits.rows then exceeded(options, "rows") end
-    if spent.bytes > limits.bytes then exceeded(options, "bytes") end
-    arrays.append(builders, batch.bytes, longest)
-    count = count + batch.count
+local function charge(options, batch)
+  local spent, limits = options.spent, options.limits
+  spent.rows, spent.bytes = (spent.rows or 0) + batch.count, (spent.bytes or 0) + #batch.bytes
+  if spent.rows > limits.rows then exceeded(options, "rows") end
+  if spent.bytes > limits.bytes then exceeded(options, "bytes") end
+end
+
+local function hold(self, builders, batch, options)
+  local spent, limit = options.spent, options.limits.held_bytes
+  spent.held = (spent.held or 0) + #batch.bytes
+  if spent.held > limit then
+    errors.raise("limit_exceeded", "the statement must hold more than %d bytes from the shards in memory, reached "
+      .. "while reading %s: narrow it, or raise max-gather-bytes. Only a read outside a transaction can use a "
+      .. "temporary table instead", limit, options.label)
   end
-  return count
+  arrays.append(builders, batch.bytes, self.longest)
 end
 
 local function from_item(builders, count)
@@ -62,30 +75,75 @@ local function from_item(builders, count)
   return pieces
 end
 
----Drains and closes a cursor. Raises 54000 as soon as the statement holds more than its limits.
+local function find_types(self, cursor, options)
+  local found = casts.of(self.columns, options)
+  self.types, self.type_sql = found.types, found.type_sql
+  self.typed = cursor.exact_text == false and found.typed_if_inexact or found.typed
+end
+
+local function drain(self, cursor, builders, options)
+  local function pull()
+    local batch = cursor:next()
+    if not batch then return nil end
+    charge(options, batch)
+    self.count = self.count + batch.count
+    return batch
+  end
+  local first, bytes, spill = {}, 0, nil
+  while options.spill and bytes <= SPILL_BYTES do
+    local batch = pull()
+    if not batch then break end
+    first[#first + 1], bytes = batch, bytes + #batch.bytes
+  end
+  if options.spill and bytes > SPILL_BYTES then
+    spill = options.spill(function()
+      find_types(self, cursor, options)
+      self.from = from_item(builders, 0)
+      return self
+    end)
+  end
+  for batch in function() return table.remove(first, 1) or pull() end do
+    if spill then spill:add(batch) else hold(self, builders, batch, options) end
+  end
+  if not spill then return end
+  spill:flush()
+  self.table = spill.table
+end
+
+---Drains and closes a cursor. Raises 54000 as soon as the statement has fetched more than its limits.
 ---@param cursor moonshard.Cursor
 ---@param options moonshard.SpoolOptions
 ---@return moonshard.Spool
 function spool.collect(cursor, options)
   local columns = cursor.columns
-  local builders, longest = arrays.begin(#columns), {}
-  local ok, count = pcall(drain, cursor, builders, longest, options)
+  local self = setmetatable({ count = 0, columns = columns, longest = {}, source = options.origin.source }, Spool)
+  local builders = arrays.begin(#columns)
+  local ok, failure = pcall(drain, self, cursor, builders, options)
   cursor:close()
   if not ok then
     for _, builder in ipairs(builders) do builder:free() end
-    error(count, 0)
+    error(failure, 0)
   end
-  local found = casts.of(columns, options)
-  return setmetatable({
-    count = count,
-    columns = columns,
-    longest = longest,
-    source = options.origin.source,
-    from = from_item(builders, count),
-    types = found.types,
-    type_sql = found.type_sql,
-    typed = cursor.exact_text == false and found.typed_if_inexact or found.typed,
-  }, Spool)
+  if not self.types then find_types(self, cursor, options) end
+  self.from = self.table and { self.table.name .. " AS moonshard_rows" } or from_item(builders, self.count)
+  if self.table and self.table.is_typed then
+    self.typed = {}
+    for i = 1, #self.columns do self.typed[i] = "moonshard_rows.c" .. i end
+  end
+  return self
+end
+
+---Refuses if a column holds the rows of a table that a data source does not have.
+---@param dispatcher moonshard.Dispatcher
+---@param source string
+function Spool:check_row_types(dispatcher, source)
+  for i, column_type in ipairs(source ~= self.source and self.types or {}) do
+    local question = column_type.is_row and { source = source, sql = TYPE_IS_MISSING, params = { column_type.sql } }
+    if question and result.first_column(dispatcher:run({ question })[1])[1] == "t" then
+      errors.refuse('column "%s" holds rows of %s, a type that data source "%s" does not have',
+        self.columns[i].name, column_type.sql, source)
+    end
+  end
 end
 
 ---@param source string

@@ -7,6 +7,7 @@ local wire = require "moonshard.ffi.wire"
 local cursor = {}
 
 local FIRST_USER_OID = catalog.FIRST_USER_OID
+local BYTES_PER_TURN = 128 * 1024
 
 ---@class moonshard.Cursor
 ---@field columns moonshard.ResultColumn[] shared: do not change; empty if the statement returns no rows
@@ -123,6 +124,30 @@ end
 function cursor.concat(parts)
   if #parts <= 1 then return parts[1] or cursor.empty() end
   return setmetatable(cursor.joining(parts), Concat)
+end
+
+local Interleaved = { close = Concat.close }
+Interleaved.__index = Interleaved
+
+function Interleaved:next()
+  local parts, position = self.parts, self.position
+  if self.turn_bytes >= BYTES_PER_TURN and parts[position] then
+    table.insert(parts, table.remove(parts, position))
+    self.turn_bytes = 0
+  end
+  local batch = Concat.next(self)
+  self.turn_bytes = (self.position == position and self.turn_bytes or 0) + (batch and #batch.bytes or 0)
+  return batch
+end
+
+---Like `concat`, but long cursors take turns, so that all their servers keep working.
+---@param parts moonshard.Cursor[]
+---@return moonshard.Cursor
+function cursor.interleave(parts)
+  if #parts <= 1 then return cursor.concat(parts) end
+  local whole = cursor.joining(parts)
+  whole.parts, whole.turn_bytes = table.move(parts, 1, #parts, 1, {}), 0
+  return setmetatable(whole, Interleaved)
 end
 
 local function close_inner(self)

@@ -7,6 +7,7 @@ local UNBLOCKED_SIZE = 16 * 1024
 ---One data source's part of a round trip.
 ---@class moonshard.Leg
 ---@field source string
+---@field branch? string names the transaction's connection, if that is not its first to the source
 ---@field pool? moonshard.Pool that of the member which serves it
 ---@field connection moonshard.Connection
 ---@field places integer[] where each queued request's reply goes; 0 drops it

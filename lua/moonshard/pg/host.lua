@@ -7,6 +7,7 @@
 ---a host with `watch` puts the socket into the lease before it waits
 ---@field now fun(): number
 ---@field sleep fun(seconds: number)
+---@field pause? fun() lets the program's other work run, where one thread serves many users
 ---@field after fun(seconds: number, fn: fun()): boolean calls `fn` once, later, where it can use sockets and belongs to
 ---no request; false if it cannot. It keeps no process or loop alive, and is dropped when they end.
 ---@field spawn fun(fn: function, ...: any): any starts a task, which the same caller must `wait` for

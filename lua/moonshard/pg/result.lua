@@ -12,6 +12,8 @@ local IS_NUMBER = { [INT2] = true, [INT4] = true, [FLOAT4] = true, [FLOAT8] = tr
 local EXACT_DIGITS = 14
 -- A wider row does not fit in one trace.
 local ROWS_WORTH_COMPILING, WIDEST_COMPILED = 2000, 24
+-- Decoding waits for no socket, so it would keep an nginx worker from its other requests.
+local SECONDS_PER_TURN, ROWS_BEFORE_TURNS = 0.01, 1000
 local MINUS = ("-"):byte()
 
 local function decode(text, type, bigint_as_string)
@@ -64,9 +66,17 @@ local function raw_row(bytes, columns)
   return row
 end
 
-local function drain(cursor, make_row, option)
-  local list, size, columns = {}, 0, cursor.columns
+---@return number turn_ends
+local function take_turns(host, turn_ends)
+  if turn_ends and host.now() < turn_ends then return turn_ends end
+  if turn_ends then host.pause() end
+  return host.now() + SECONDS_PER_TURN
+end
+
+local function drain(cursor, make_row, option, host)
+  local list, size, columns, turn_ends = {}, 0, cursor.columns, nil
   for batch in cursor.next, cursor do
+    if size >= ROWS_BEFORE_TURNS and host and host.pause then turn_ends = take_turns(host, turn_ends) end
     local bytes, offset = batch.bytes, 0
     make_row = faster(make_row, columns, size + batch.count)
     for _ = 1, batch.count do
@@ -85,13 +95,14 @@ end
 ---@field count? integer
 
 ---@param cursor moonshard.Cursor
+---@param host? moonshard.Host lets its other work run while a large result is decoded
 ---@return moonshard.RawResult
-function result.raw(cursor)
+function result.raw(cursor, host)
   local columns = {}
   for i, column in ipairs(cursor.columns) do
     columns[i] = { name = column.name, type = column.type, typmod = column.typmod }
   end
-  local list = drain(cursor, raw_row)
+  local list = drain(cursor, raw_row, nil, host)
   return { columns = columns, rows = list, count = cursor.count }
 end
 
@@ -121,9 +132,10 @@ end
 ---A SELECT's list has no `affected_rows`, so that it encodes as a JSON array.
 ---@param cursor moonshard.Cursor
 ---@param options? { bigint_as_string?: boolean }
+---@param host? moonshard.Host as for `result.raw`
 ---@return table
-function result.keyed(cursor, options)
-  local list = drain(cursor, keyed_row, options and options.bigint_as_string)
+function result.keyed(cursor, options, host)
+  local list = drain(cursor, keyed_row, options and options.bigint_as_string, host)
   local is_select = not cursor.defines and cursor.tag and cursor.tag:sub(1, 6) == "SELECT"
   if not is_select then list.affected_rows = cursor.count end
   return list

@@ -99,7 +99,7 @@ end
 ---@param own_timeout? string the user's `lock_timeout`
 ---@return integer queued
 function Transaction:enlist(leg, writes, own_timeout)
-  local branch = self.branch_on[leg.source] or join(self, leg.source, leg.pool)
+  local branch = self.branch_on[leg.branch or leg.source] or join(self, leg.source, leg.pool)
   local connection = branch.connection
   branch.wrote, branch.only_locks, leg.connection = branch.wrote or writes, nil, connection
   if connection.reader then connection.reader:settle() end

@@ -1,9 +1,12 @@
 -- Append: gives the rows of each unit in turn.
+local cursor = require "moonshard.pg.cursor"
+
 local append = {}
 
 ---@param operator moonshard.Operator
 function append.run(operator, call, walker, demand)
-  return { walker.rows(call, operator.inputs[1], demand) }
+  local parts = walker.run(call, operator.inputs[1], demand)
+  return { demand.any_order and cursor.interleave(parts) or cursor.concat(parts) }
 end
 
 function append.explain(_, _, step)

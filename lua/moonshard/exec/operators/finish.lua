@@ -9,11 +9,12 @@ local finish = {}
 ---@param operator moonshard.FinishOperator
 function finish.run(operator, call, walker, demand)
   local dispatcher, inputs = call.session.dispatcher, {}
-  walker.supply(call, operator)
+  local target = { source = operator.source or call.distributed.function_source }
+  walker.supply(call, operator, { spill = target })
   for i, input in ipairs(operator.inputs) do
     inputs[i] = setmetatable({ spool = call.state[input] }, { __index = input })
   end
-  local source = operator.source or call.distributed.function_source or inputs[1] and inputs[1].spool.source
+  local source = target.source or inputs[1] and inputs[1].spool.source
   local place = { source = source or scatter.source_near(call, call.distributed.operator) }
   call.state[operator] = place
   local snapshot = statement_snapshot.of(call)
@@ -23,12 +24,13 @@ function finish.run(operator, call, walker, demand)
   end
   local limit = call.session.generation.rules.limits.rows
   local lossless_rows = demand.lossless and dispatcher.settings.inexact and limit or nil
-  return { spool_query.run(dispatcher, inputs, write, { source = place.source, lossless_rows = lossless_rows }) }
+  local options = { source = place.source, lossless_rows = lossless_rows, streams = demand.streams }
+  return { spool_query.run(dispatcher, inputs, write, options) }
 end
 
--- The SQL that ran may have read temporary tables, which are gone. So it is written again, with the rows as arrays.
+-- The SQL that ran may have read temporary tables, which are gone. So it is written again, over the spools themselves.
 function finish.columns(operator, call, walker)
-  walker.supply(call, operator)
+  walker.supply(call, operator, { spill = { source = call.state[operator].source } })
   return render.unit(operator.template, call, call.state[operator])
 end
 

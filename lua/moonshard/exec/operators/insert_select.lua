@@ -32,11 +32,11 @@ local function read_rows(call, operator, place)
   local limits, list, bytes = call.session.generation.rules.limits, {}, 0
   local dispatcher, units = call.session.dispatcher, { render.unit(operator.rows, call, place) }
   statement_snapshot.apply_in_place(statement_snapshot.of(call), units[1])
-  local rows = (dispatcher.settings.inexact and lossless.run(dispatcher, units, limits.rows)
+  local rows = (dispatcher.settings.inexact and lossless.run(dispatcher, units, limits.held_rows)
     or dispatcher:stream(units))[1]
   for batch in rows.next, rows do
     bytes = bytes + append_rows(list, batch, rows.columns)
-    local setting = #list > limits.rows and "max-gather-rows" or bytes > limits.bytes and "max-gather-bytes"
+    local setting = #list > limits.held_rows and "max-gather-rows" or bytes > limits.held_bytes and "max-gather-bytes"
     if setting then
       rows:close()
       errors.raise("limit_exceeded", "the rows to insert into %s exceed %s", operator.target.table.name, setting)

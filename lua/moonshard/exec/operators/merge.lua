@@ -28,7 +28,7 @@ local function decide(operator, call, walker)
       if step.keys then table.insert(rows_of[operator.lock], cells) end
     end
   end
-  local setting = count > limits.rows and "max-gather-rows" or bytes > limits.bytes and "max-gather-bytes"
+  local setting = count > limits.held_rows and "max-gather-rows" or bytes > limits.held_bytes and "max-gather-bytes"
   if setting then
     errors.raise("limit_exceeded", "the rows to merge into %s exceed %s", operator.table.name, setting)
   end

@@ -54,12 +54,14 @@ end
 ---@param are_lossless boolean they were asked for with `lossless`
 ---@return moonshard.Cursor
 function sort.on_server(operator, call, walker, demand, cursors, are_lossless)
-  local dispatcher, rows = call.session.dispatcher, spool.collect(operator, call, walker, cursor.concat(cursors))
+  local dispatcher = call.session.dispatcher
+  local rows = spool.collect(operator, call, walker, cursor.concat(cursors), { as_text = true })
   -- Under a setting such as DateStyle = German, exact text is not in the session's style. A cast prints it so again.
   local is_restyled, visible = are_lossless and dispatcher.settings.inexact, #rows.columns - operator.hidden
   local head, tail = statement_around(operator, rows, visible, is_restyled and not demand.lossless)
   local unit = spools.unit(rows.source, rows:between(head, tail .. limit_clause(demand.cut)))
-  local sorted = cursor.relabel(dispatcher:run({ unit })[1], table.move(rows.columns, 1, visible, 1, {}))
+  local answers = rows.table and demand.streams and dispatcher:stream { unit } or dispatcher:run { unit }
+  local sorted = cursor.relabel(answers[1], table.move(rows.columns, 1, visible, 1, {}))
   if is_restyled then sorted.exact_text = demand.lossless == true end
   if demand.cut then demand.cut.is_applied = true end
   return sorted

@@ -1,12 +1,14 @@
 -- Spool: keeps its input's rows in memory, and supplies them to other SQL as `SELECT ... FROM unnest($1, $2)`.
--- Its input runs once, however many statements hold the rows.
+-- Many rows spill into a temporary table instead, if the SQL is for one server. However many statements hold the rows,
+-- its input runs once, unless they have spilled and another server needs them too.
 local estimates = require "moonshard.exec.estimates"
 local semi_join = require "moonshard.exec.semi_join"
+local spill = require "moonshard.exec.spool.spill"
 local spools = require "moonshard.exec.spool"
 
 local spool = {}
 
-local ALL_ROWS = { streams = true, lossless = true }
+local ALL_ROWS = { streams = true, lossless = true, any_order = true }
 
 -- What the servers have told of each operator's column types. It is kept for as long as the plan is.
 local memos = setmetatable({}, { __mode = "k" })
@@ -16,23 +18,31 @@ local memos = setmetatable({}, { __mode = "k" })
 ---@param call moonshard.Execution
 ---@param walker moonshard.Walker
 ---@param rows moonshard.Cursor
+---@param target? moonshard.SpillTarget where they go instead, if they are many
 ---@return moonshard.Spool
-function spool.collect(operator, call, walker, rows)
+function spool.collect(operator, call, walker, rows, target)
   memos[operator] = memos[operator] or {}
   return spools.collect(rows, {
     dispatcher = call.session.dispatcher, limits = call.session.generation.rules.limits, spent = call.spent,
     label = operator.label, origin = walker.columns(call, operator.inputs[1]), memo = memos[operator],
     collations = call.distributed.collations, domains = call.distributed.domains,
+    spill = target and function(empty)
+      if not (call.session.dispatcher.transaction or {}).is_read then return nil end
+      return spill.begin(call.session.dispatcher, empty(), target, call.distributed.domains)
+    end,
   })
 end
 
 ---@param operator moonshard.SpoolOperator
 function spool.run(operator, call, walker, demand)
   semi_join.prepare(call, operator, walker, demand)
-  if not call.state[operator] then
+  local spilled, target = call.state[operator] and call.state[operator].table, demand.spill
+  if spilled and target then target.source = target.source or spilled.source end
+  if not call.state[operator] or spilled and not (target and target.source == spilled.source) then
     -- The count stays up after a failure, which shows that a part running ahead of the statement has failed.
     call.fetching = call.fetching + 1
-    call.state[operator] = spool.collect(operator, call, walker, walker.rows(call, operator.inputs[1], ALL_ROWS))
+    local input = walker.rows(call, operator.inputs[1], ALL_ROWS)
+    call.state[operator] = spool.collect(operator, call, walker, input, not spilled and target or nil)
     call.fetching = call.fetching - 1
     estimates.correct(call, operator, call.state[operator].count)
   end

@@ -7,11 +7,24 @@ local temp_tables = {}
 -- A btree entry may take 2,704 bytes. Stored values can be somewhat longer than their text.
 local MAX_KEY_TEXT = 1000
 
+temp_tables.MAX_COLUMNS = 1600
+-- False on a standby too.
+temp_tables.ARE_ALLOWED = [[pg_catalog.current_setting('transaction_read_only') = 'off'
+  AND pg_catalog.has_database_privilege(pg_catalog.current_database(), 'TEMPORARY')]]
+
+local named = 0
+
+---@return string name of no other table in this process's sessions
+function temp_tables.new_name()
+  named = named + 1
+  return "pg_temp.moonshard_rows_" .. named
+end
+
 ---@param spool moonshard.Spool
 ---@return boolean
 function temp_tables.can_store(spool)
   if any(spool.types, function(column_type) return column_type.is_pseudo end) then return false end
-  return spool.columns[1] ~= nil and #spool.columns <= 1600
+  return spool.columns[1] ~= nil and #spool.columns <= temp_tables.MAX_COLUMNS
 end
 
 -- The user's index may be partial, or of another method, so it does not prove that a btree takes these values.
@@ -47,21 +60,33 @@ local function index_definitions(input)
   return kept
 end
 
+---@param spool moonshard.Spool
+---@param name string
+---@param source string
+---@param targets string a select list over the spool
+---@return moonshard.SourceSql
+function temp_tables.create(spool, name, source, targets)
+  local create = ("CREATE TEMPORARY TABLE %s ON COMMIT DROP AS SELECT %s FROM "):format(name, targets)
+  return spools.unit(source, spool:between(create))
+end
+
 ---@param input moonshard.FinishInput with at least one row
----@param name string for the table
 ---@param source string
 ---@param units moonshard.SourceSql[] gets the statements, which must share a transaction with the query
+---@param is_indexed boolean
 ---@return moonshard.SqlPiece[] query reads the table
-function temp_tables.load(input, name, source, units)
+---@return string? name of the table, unless it is the one that the rows spilled into
+function temp_tables.load(input, source, units, is_indexed)
   local spool, stored = input.spool, {}
   for i = 1, #spool.columns do stored[i] = "c" .. i end
-  local create = ("CREATE TEMPORARY TABLE %s ON COMMIT DROP AS SELECT %s FROM "):format(name, spool:targets(stored))
-  units[#units + 1] = spools.unit(source, spool:between(create))
-  for _, definition in ipairs(index_definitions(input)) do
+  local spilled = spool.table and spool.table.is_typed and spool.table.name
+  local name = spilled or temp_tables.new_name()
+  if not spilled then units[#units + 1] = temp_tables.create(spool, name, source, spool:targets(stored)) end
+  for _, definition in ipairs(is_indexed and index_definitions(input) or {}) do
     units[#units + 1] = { source = source, sql = ("CREATE INDEX ON %s %s"):format(name, definition) }
   end
   units[#units + 1] = { source = source, sql = "ANALYZE " .. name }
-  return { ("SELECT %s FROM %s"):format(spool:targets(input.names, stored), name) }
+  return { ("SELECT %s FROM %s"):format(spool:targets(input.names, stored), name) }, not spilled and name or nil
 end
 
 return temp_tables

@@ -53,6 +53,7 @@ local operator = {}
 ---@field label string the tables that it reads, for messages
 ---@field names? string[] for its columns, if not their own
 ---@field type_holes? table<integer, moonshard.Hole> by column: gets the name of its type
+---@field reduction? string for EXPLAIN: how the shards have grouped its rows
 ---@field indexes? integer[][] the table's indexes, by column position
 ---@field probed? boolean it is read again for each row of an outer query
 ---@field correlation? moonshard.Correlation

@@ -128,6 +128,7 @@ function fetch.table(context, node)
   if item.sample then add(pieces, { " ", item.sample }) end
   local spool = new_spool(context, node, pieces, names, grouping and group_clause(grouping, list))
   spool.type_holes = type_holes
+  spool.reduction = grouping and (grouping.partials[1] and "pre-aggregated" or "de-duplicated")
   spool.indexes = index_positions(item, position or {})
   spool.meets_tables = has_unsharded_table(context.statement)
   spool.correlation = correlation.of(context, item, node.conditions, function(column)

@@ -25,6 +25,7 @@ local dispatchers = {}
 ---@field has_rows? boolean it carries gathered rows, whose number a generic plan would misjudge
 ---@field is_stable? boolean the types of its parameters and columns depend on no table, so it is prepared anywhere
 ---@field snapshot? moonshard.SnapshotCursor it is to see this, in place of a snapshot of its own
+---@field branch? string names an extra connection to its source: see exec/parallel.lua
 
 ---How one statement's units are sent. It is the argument of `try_with`, and holds for all that runs inside that.
 ---@class moonshard.RunOptions
@@ -87,11 +88,11 @@ local function group_by_source(units)
   end
   local legs, leg_on = {}, {}
   for place = 1, #units do
-    local source = units[place].source
-    local leg = leg_on[source]
+    local source, branch = units[place].source, units[place].branch
+    local leg = leg_on[branch or source]
     if not leg then
-      leg = { source = source, pool = nil, connection = nil, places = {}, failed_at = 0 }
-      leg_on[source], legs[#legs + 1] = leg, leg
+      leg = { source = source, pool = nil, connection = nil, places = {}, failed_at = 0, branch = branch }
+      leg_on[branch or source], legs[#legs + 1] = leg, leg
     end
     leg.places[#leg.places + 1] = place
   end

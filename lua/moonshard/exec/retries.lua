@@ -95,6 +95,9 @@ local RETRIES = {
       return true
     end },
 
+  -- A read has turned out to need a transaction of its own, which exec/heavy_reads.lua has noted for its plan.
+  { scope = "statement", times = 2, when = function(failure) return failure.is_heavy end },
+
   -- The failures of the first two rows, in a read that has snapshots to take again.
   { scope = "statement", times = 2,
     when = function(failure, attempt)

@@ -12,6 +12,7 @@ local errors = {}
 ---@field unanswered? boolean a connection from the pool proved dead before it said anything
 ---@field abandoned? boolean the connection ended before the server said how its work did
 ---@field can_retry? boolean the request did nothing, and may succeed if it is sent afresh
+---@field is_heavy? boolean a read is to start again, in a transaction of its own
 ---@field lost_snapshot? boolean a consistent snapshot could not be taken or kept
 ---@field may_be_torn? boolean the nodes of a write may have read different states of another table
 ---@field overlapped? boolean a commit came between steps that could not share a snapshot

@@ -2,6 +2,7 @@
 local key_sets = require "moonshard.exec.key_sets"
 local lossless = require "moonshard.exec.lossless"
 local move_log = require "moonshard.exec.moves.log"
+local parallel = require "moonshard.exec.parallel"
 local render = require "moonshard.route.render"
 local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local target_rows = require "moonshard.exec.target_rows"
@@ -37,6 +38,7 @@ function scatter.run(operator, call, walker, demand)
     if not units[2] then return dispatcher:run(units, true) end
     return dispatcher:atomically(target_rows.run, call, operator.targets, places, units, logical, true)
   end
+  parallel.assign(call, operator, units)
   return demand.streams and dispatcher:stream(units) or dispatcher:run(units)
 end
 

@@ -19,6 +19,8 @@ rules:
     t_doc:
       actualDataNodes: ds_${0..1}.t_doc_${0..1}
       tableStrategy: { standard: { shardingColumn: tenant, shardingAlgorithmName: by_table } }
+    t_card:
+      actualDataNodes: ds_${0..1}.t_card
     t_same:
       actualDataNodes: ds_${0..1}.t_same
   bindingTables: ["t_acct,t_doc"]
@@ -28,6 +30,17 @@ rules:
     by_table: { type: MOD, props: { sharding-count: 2 } }
 - !BROADCAST
   tables: [t_plan]
+- !ENCRYPT
+  encryptors:
+    aes: { type: AES, props: { aes-key-value: secret, digest-algorithm-name: SHA-1 } }
+    md5: { type: MD5 }
+  tables:
+    t_card:
+      columns:
+        card:
+          cipher: { name: card_cipher, encryptorName: aes }
+          assistedQuery: { name: card_lookup, encryptorName: md5 }
+        note: { cipher: { name: note_cipher, encryptorName: aes } }
 - !SINGLE
   tables: [ds_1.t_far]
   defaultDataSource: ds_0
@@ -212,6 +225,40 @@ describe("the logical catalog", function()
       assert(w.session:raw("/* SHARDINGSPHERE_HINT: DATA_SOURCE_NAME=ds_0 */ " .. sql))
     end
     assert.equal(1, #assert(w.session:raw "SELECT relid FROM pg_stat_user_tables WHERE relname = 't_acct'").rows)
+  end)
+
+  it("gives the statistics of a table that is whole on the default source", function()
+    local function sqlstate(sql) return (select(3, w.session:raw(sql))) end
+    for _, sql in ipairs {
+      "SELECT n_live_tup FROM pg_stat_user_tables WHERE schemaname = 'public' AND relname = '%s'",
+      "SELECT c.reltuples FROM pg_class c WHERE c.oid = 'public.%s'::regclass",
+    } do
+      assert.equal(1, #assert(w.session:raw(sql:format "t_plan")).rows)
+      for _, name in ipairs { "t_acct", "t_acct_0", "t_acct_pkey", "t_far", "t_same" } do
+        assert.equal("0A000", sqlstate(sql:format(name)), name)
+      end
+      assert.equal("0A000", sqlstate(sql:format "t_plan" .. " OR true"))
+    end
+  end)
+
+  it("shows encrypted columns as they were declared, unless a source is hinted", function()
+    assert(w:same "CREATE TABLE t_card (tenant int, card varchar(19) NOT NULL, note text)")
+    finally(function() w:same "DROP TABLE t_card" end)
+    local names = "SELECT attname FROM pg_attribute WHERE attrelid = 't_card'::regclass AND attnum > 0 ORDER BY attnum"
+    for _, sql in ipairs {
+      names,
+      [[SELECT column_name, data_type, is_nullable, character_maximum_length, character_octet_length
+        FROM information_schema.columns WHERE table_name = 't_card' ORDER BY ordinal_position]],
+      [[SELECT a.attname, format_type(atttypid, atttypmod) FROM pg_class c LEFT JOIN pg_catalog.pg_attribute a
+        ON attrelid = c.oid AND attname = 'card' WHERE relname = 't_card' GROUP BY attrelid, attnum]],
+      "SELECT information_schema.columns.column_name FROM information_schema.columns WHERE table_name = 't_card'",
+      "SELECT attname FROM (TABLE pg_attribute) a WHERE attrelid = 't_card'::regclass",
+      "SELECT column_name FROM (TABLE information_schema.columns) a WHERE table_name = 't_card'",
+    } do
+      assert(w:same(sql))
+    end
+    assert.same({ { "tenant" }, { "card_cipher" }, { "card_lookup" }, { "note_cipher" } },
+      assert(w.session:raw("/* SHARDINGSPHERE_HINT: DATA_SOURCE_NAME=ds_0 */ " .. names)).rows)
   end)
 
   it("has shells that survive a dump and a restore", function()

@@ -1,7 +1,9 @@
 -- Prepares the queries that ask PostgreSQL about tables: they must find the shell tables, and no physical ones.
 local any = require("moonshard.util.collections").any
 local Rules = require "moonshard.topology.rules"
+local catalog_columns = require "moonshard.plan.catalog_columns"
 local catalog_listing = require "moonshard.plan.catalog_listing"
+local physical = require "moonshard.topology.physical"
 local references = require "moonshard.sql.references"
 local sequences = require "moonshard.plan.analysis.sequences"
 local shell = require "moonshard.topology.shell"
@@ -20,6 +22,7 @@ local SIZE_REFUSAL = "the size of a logical table is that of its physical tables
 local STATISTICS_REFUSAL = "the statistics of a logical table are those of its physical tables: read them with a hint "
   .. "for each data source"
 local NAME_COLUMNS = word_set "relid indexrelid schemaname relname indexrelname"
+local TABLE_COLUMNS = word_set "oid relid relname"
 
 local function asks_catalog(node)
   if node.tag == "RangeVar" then return Rules.is_system(node.schemaname or node.relname) end
@@ -38,8 +41,36 @@ local function may_name_shell(context, argument)
   return shell.is_wanted(context.rules, context.rules:table(references.split_name(written)))
 end
 
-local function reads_pg_class(statement)
-  return any(statement.tables, function(item) return item.node.relname == "pg_class" end)
+-- Whether a condition such as `relname = 'setting'` or `oid = 'setting'::regclass` picks a table that is whole on the
+-- default source. The catalog's figures for that table are right.
+local function picks_whole_table(context, item, condition)
+  local is_equality = condition.kind == "AEXPR_OP" and tree.builtin_name(condition.name) == "="
+  local compared = is_equality and condition.lexpr and condition.lexpr.column
+  local column = compared and compared.item == item and compared.name
+  local written = TABLE_COLUMNS[column] and sequences.written_name(context.statement, condition.rexpr)
+  if not written then return false end
+  local schema, name = nil, written
+  if column ~= "relname" then schema, name = references.split_name(written) end
+  local logical, rules = context.rules:table(schema, name), context.rules
+  if logical.kind == "sharded" or shell.is_wanted(rules, logical) or physical.owner(rules, schema, name) then
+    return false
+  end
+  -- It might be the name of a shell's index.
+  local relation = context.catalog:get(schema, name)
+  return relation and relation.kind == "r" or false
+end
+
+local function may_describe_shell(context, item)
+  local where = item.query.node.whereClause
+  return has_shells(context.rules) and not any(where and tree.conjuncts(where, {}) or {}, function(condition)
+    return picks_whole_table(context, item, condition)
+  end)
+end
+
+local function reads_shell_from(context, catalog_name)
+  return any(context.statement.tables, function(item)
+    return item.node.relname == catalog_name and may_describe_shell(context, item)
+  end)
 end
 
 -- pg_stat_user_tables, pg_statio_all_indexes and their like.
@@ -62,9 +93,9 @@ local function refusal_for(context, node)
   if node.tag == "FuncCall" and MEASURES[tree.builtin_name(node.funcname)] and node.args then
     return may_name_shell(context, node.args[1]) and SIZE_REFUSAL
   elseif node.tag == "ColumnRef" and ESTIMATES[node.fields[#node.fields].sval] then
-    return reads_pg_class(context.statement) and has_shells(context.rules) and SIZE_REFUSAL
+    return reads_shell_from(context, "pg_class") and SIZE_REFUSAL
   elseif node.tag == "RangeVar" and counts_use_of_tables(node.relname) then
-    return has_shells(context.rules) and may_read_counters(context.statement) and STATISTICS_REFUSAL
+    return may_read_counters(context.statement) and reads_shell_from(context, node.relname) and STATISTICS_REFUSAL
   elseif node.tag == "RangeVar" then
     local owner = sequences.owner(context, node.schemaname, node.relname)
     local source = owner and owner.table.kind == "single" and owner.table.sources[1]
@@ -83,6 +114,7 @@ function catalog_queries.prepare(context)
   if asks and live.make_shells then
     live:make_shells()
     catalog_listing.restrict(context)
+    catalog_columns.rewrite(context)
   end
   return refusal or nil
 end

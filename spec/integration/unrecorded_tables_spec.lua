@@ -66,6 +66,16 @@ describe("a table with no record", function()
     assert.equal(2, assert(open(3, "- !SINGLE\n  tables: [ds_2.t]"):query "SELECT min(id) FROM t")[1].min)
   end)
 
+  it("works beside another source's empty table, or a migration tool's history there", function()
+    for i = 1, 2 do
+      server:query(databases[i], "CREATE TABLE t (id int)")
+      server:query(databases[i], "CREATE TABLE schema_migrations AS SELECT 1 AS version")
+    end
+    local engine = open(3)
+    assert(engine:query "INSERT INTO t VALUES (1)")
+    assert.equal(1, #assert(engine:query "SELECT * FROM t, schema_migrations"))
+  end)
+
   it("works beside another source's table that shares only its name", function()
     server:query(databases[1], "CREATE TABLE t AS SELECT 1 AS id")
     server:query(databases[2], "CREATE TABLE t (name text)")

@@ -1,5 +1,5 @@
 -- Finds tables that no rule names and that exist on several data sources. Each may be a broadcast or child table whose
--- rule was forgotten. Statements on it are refused if its copies have the same columns.
+-- rule was forgotten. Statements on it are refused if its copies have rows and the same columns.
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
@@ -46,7 +46,7 @@ return function(engine)
   dispatcher:close()
   for _, name in ipairs(names) do
     if sources_of[name][2] then
-      local message = ('table "%s" is in no rule but exists on %s, and is refused if those have the same columns: '
+      local message = ('table "%s" is in no rule but exists on %s, and may be refused if those have the same columns: '
         .. "give it its broadcast, child or sharding rule, or name its data source under !SINGLE")
         :format(name, wording.list(sources_of[name]))
       findings[#findings + 1] = { severity = "warning", message = message }

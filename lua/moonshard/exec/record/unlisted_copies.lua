@@ -1,23 +1,31 @@
 -- Notices a broadcast or child table that the rules leave out before it has a placement record. As a single table it
 -- would be read and written on one source. The only trace is a table of the same name and columns on another source.
+-- An empty one is no such trace: it is what loading one schema into every database leaves behind.
 local control_pool = require "moonshard.pg.control_pool"
 local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
 local null = require "moonshard.util.null"
 local shell_sql = require "moonshard.exec.catalog.shell_sql"
+local word_set = require("moonshard.util.collections").word_set
 
 local unlisted_copies = {}
 
 local MESSAGE = 'table "%s" is in no rule but exists on "%s" and "%s", so only a part of it might be used: give it its '
   .. "broadcast, child or sharding rule, or name its data source under !SINGLE"
 
+-- A migration tool that is run on each database keeps its own history in each.
+local MIGRATION_HISTORY = word_set [[schema_migrations ar_internal_metadata lapis_migrations flyway_schema_history
+  databasechangelog databasechangeloglock alembic_version django_migrations goose_db_version knex_migrations
+  knex_migrations_lock _prisma_migrations _sqlx_migrations]]
+
 local OWN_PATH = { "SET LOCAL search_path TO DEFAULT" }
--- The first column tells two tables from one that two data sources can both see.
+-- The first column tells two tables from one that two data sources can both see. The last tells if it may have rows.
 local FIND = [[
 SELECT pg_catalog.concat_ws(' ', pg_catalog.extract('epoch', pg_catalog.pg_postmaster_start_time()),
     pg_catalog.current_database(), c.oid),
   ARRAY(SELECT attname FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
-    ORDER BY 1)
+    ORDER BY 1),
+  c.relkind = 'p' OR pg_catalog.pg_relation_size(c.oid) > 0
 FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
 WHERE c.relname = $2 AND coalesce(n.nspname = $1, pg_catalog.pg_table_is_visible(c.oid)) AND c.relkind IN ('r', 'p')
   AND n.nspname NOT IN ('moonshard', 'moonshard_commit') AND NOT ]] .. shell_sql.is_shell:format "c.oid" .. [[
@@ -46,7 +54,7 @@ local function search(controls, rules, logical, schema)
   end
   for _, source in ipairs(rules.source_names) do
     local other = source ~= home and ask(source)
-    local own = other and ask(home)
+    local own = other and other[3] == "t" and ask(home)
     if own and other and own[1] ~= other[1] and own[2] == other[2] then return source end
   end
   return nil, is_complete
@@ -60,7 +68,7 @@ end
 function unlisted_copies.refusal(dispatcher, rules, logical, schema)
   cleared[rules] = cleared[rules] or {}
   local key = (schema or "") .. "\0" .. logical.name
-  if cleared[rules][key] or not rules.source_names[2] then return nil end
+  if cleared[rules][key] or not rules.source_names[2] or MIGRATION_HISTORY[logical.name] then return nil end
   local holds_connections = dispatcher.transaction or dispatcher.pin or dispatcher.pools.streams[1]
   local controls = control_pool.new(dispatcher.pools, dispatcher.deadline, holds_connections and {} or nil)
   local source, is_complete = controls:run(search, controls, rules, logical, schema)

@@ -1,6 +1,8 @@
 /* PostgreSQL's protocol 3.0: writes requests and frames replies, with no I/O. */
 #include "wire.h"
 
+#include <string.h>
+
 #include "bytes.h"
 #include "rows.h"
 
@@ -120,6 +122,20 @@ bool ms_wire_plain_reply(const uint8_t *data, size_t size, int32_t columns, ms_w
   if (message.type != 'C' || message.size == HEADER_SIZE || data[at + message.size - 1] != 0) return false;
   reply->tag_size = message.size - HEADER_SIZE - 1;
   return true;
+}
+
+uint32_t ms_wire_skip_replies(const uint8_t *data, size_t size, uint32_t count) {
+  if (size > MS_WIRE_MAX_MESSAGE) return 0;
+  ms_reader reader = ms_reader_of((const char *)data, size);
+  while (count > 0) {
+    if (size - reader.at < HEADER_SIZE) return 0;
+    uint32_t type = ms_read_integer(&reader, 1);
+    uint32_t length = ms_read_integer(&reader, 4);
+    if (type == 0 || !strchr("123tTnDC", (int)type) || length < 4 || length - 4 > size - reader.at) return 0;
+    ms_read_skip(&reader, length - 4);
+    if (type == 'C') count--;
+  }
+  return (uint32_t)reader.at;
 }
 
 int32_t ms_wire_columns(const char *body, size_t size, ms_wire_column *out, size_t capacity) {

@@ -47,6 +47,9 @@ typedef struct {
  * rows and CommandComplete. False if anything else is there, or not yet all of that. */
 MS_API MS_CHECKED bool ms_wire_plain_reply(const uint8_t *data, size_t size, int32_t columns, ms_wire_reply *reply);
 
+/* The size of the first `count` replies, if all are there, all succeeded, and no notice is among them. Else 0. */
+MS_API MS_CHECKED uint32_t ms_wire_skip_replies(const uint8_t *data, size_t size, uint32_t count);
+
 typedef struct {
   uint32_t name_start, name_length, type;
   int32_t typmod;

@@ -108,8 +108,7 @@ end
 ---@return string body
 ---@return integer rows
 function wire.take(input, columns)
-  local data, size = input:ref()
-  local status = core.ms_wire_next(data, size, columns, message)
+  local status = core.ms_wire_next(input, #input, columns, message)
   if status == PARTIAL then return nil, "", 0 end
   if status ~= COMPLETE then return false, "", 0 end
   if message.rows > 0 then return "D", input:get(message.size), message.rows end
@@ -123,12 +122,21 @@ end
 ---@return string rows consecutive DataRows
 ---@return integer count
 function wire.take_reply(input, columns)
-  local data, size = input:ref()
-  if not core.ms_wire_plain_reply(data, size, columns, plain) then return nil, "", 0 end
+  if not core.ms_wire_plain_reply(input, #input, columns, plain) then return nil, "", 0 end
   local rows = input:skip(plain.rows_start):get(plain.rows_size)
   local tag = input:skip(HEADER):get(plain.tag_size)
   input:skip(1)
   return tag, rows, plain.rows
+end
+
+---Drops several whole replies in one step, if they are all there and hold nothing unusual.
+---@param input string.buffer
+---@param count integer
+---@return boolean dropped
+function wire.skip_replies(input, count)
+  local size = core.ms_wire_skip_replies(input, #input, count)
+  input:skip(size)
+  return size > 0
 end
 
 ---@class moonshard.ResultColumn

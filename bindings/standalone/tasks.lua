@@ -72,6 +72,12 @@ function tasks.semaphore(count)
   return setmetatable({ free = count, queue = {} }, Semaphore)
 end
 
+local function await_grant(waiter, deadline)
+  while not waiter.granted and cqueues.monotime() < deadline do
+    waiter.wake:wait(math.max(0, deadline - cqueues.monotime()))
+  end
+end
+
 function Semaphore:wait(timeout)
   if self.free > 0 then
     self.free = self.free - 1
@@ -80,12 +86,7 @@ function Semaphore:wait(timeout)
   if tasks.alone() then return false end
   local waiter = { granted = false, wake = condition.new() }
   table.insert(self.queue, waiter)
-  local deadline = cqueues.monotime() + timeout
-  tasks.await(function()
-    while not waiter.granted and cqueues.monotime() < deadline do
-      waiter.wake:wait(math.max(0, deadline - cqueues.monotime()))
-    end
-  end)
+  tasks.await(await_grant, waiter, cqueues.monotime() + timeout)
   if waiter.granted then return true end
   table.remove(self.queue, assert(index_of(self.queue, waiter)))
   return false

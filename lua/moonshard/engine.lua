@@ -1,6 +1,7 @@
 -- An engine: one rules file, with its pools, catalog and plans.
 local Session = require "moonshard.session"
 local config = require "moonshard.config"
+local block = require "moonshard.session.block"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
 local generation = require "moonshard.generation"
@@ -159,7 +160,13 @@ function Engine:transaction(fn, options)
   if type(fn) ~= "function" then error("the transaction must be a function", 2) end
   local session = self:session()
   session.thread = coroutine.running()
-  assert(session:query(begin_sql(options or {})))
+  if options then
+    assert(session:query(begin_sql(options)))
+  else
+    -- A plain BEGIN has nothing to parse or to send.
+    block.open(session)
+    session.generation.meter:routed("session", false)
+  end
   return conclude(session, pcall(fn, session))
 end
 

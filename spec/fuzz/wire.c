@@ -58,6 +58,7 @@ static void merge_copies(const char *rows, size_t size, int32_t width, uint8_t c
 static void read_messages(const uint8_t *data, size_t size, uint8_t choice) {
   int32_t width = choice % MAX_WIDTH;
   ms_wire_reply reply;
+  if (ms_wire_skip_replies(data, size, 2) > size) __builtin_trap();
   if (ms_wire_plain_reply(data, size, width, &reply)) {
     REQUIRE(reply.rows_start + reply.rows_size + HEADER + reply.tag_size < size);
   }

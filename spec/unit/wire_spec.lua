@@ -22,6 +22,21 @@ describe("the wire codec", function()
     end
   end)
 
+  it("skips replies only if all are whole and none has failed", function()
+    local reply = STREAM:sub(1, -7)
+    local two = reply .. reply
+    for cut = 0, #two - 1 do
+      local input = buffer.new():put(two:sub(1, cut))
+      assert.same({ false, cut }, { wire.skip_replies(input, 2), #input })
+    end
+    for _, type in ipairs { "E", "N", "S" } do
+      assert.is_false(wire.skip_replies(buffer.new():put(reply, type, "\0\0\0\5\0", reply), 2))
+    end
+    local input = buffer.new():put(two, STREAM)
+    assert.is_true(wire.skip_replies(input, 2))
+    assert.equal(STREAM, input:get())
+  end)
+
   it("passes on only rows that decode, whatever is damaged", function()
     math.randomseed(20)
     local rejected = 0

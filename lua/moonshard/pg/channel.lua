@@ -16,7 +16,7 @@ local SORTS_AS_UTF8 = { UTF8 = true, SQL_ASCII = true, LATIN1 = true }
 local KEPT_BUFFER_SIZE = 256 * 1024
 -- Above the most that a gather may hold.
 local MAX_RESULT_BYTES = 512 * 2 ^ 20
-local READY_AND_IDLE = "Z\0\0\0\5I"
+local READY, READY_SIZE = { ["Z\0\0\0\5I"] = "idle", ["Z\0\0\0\5T"] = "open" }, 6
 -- An answer that came while another server was being waited for takes no longer than this to read.
 local LAST_CALL_SECONDS = 0.05
 -- The kernel's buffers take this much even if the server reads nothing.
@@ -238,12 +238,23 @@ function Channel:receive_reply(columns)
   return tag, rows, count
 end
 
----@return boolean taken the next message was a ReadyForQuery outside any transaction
-function Channel:take_idle()
-  local input = self.input
-  if #input ~= #READY_AND_IDLE or input:tostring() ~= READY_AND_IDLE then return false end
-  input:reset()
+---Waits for some bytes, then tries `wire.skip_replies`.
+---@param count integer
+---@return boolean dropped
+function Channel:skip_replies(count)
+  if #self.input == 0 then await_bytes(self) end
+  if #self.input > KEPT_BUFFER_SIZE or not wire.skip_replies(self.input, count) then return false end
+  self.unanswered = false
   return true
+end
+
+---Takes a ReadyForQuery, if nothing else is left and its transaction has not failed.
+---@return "idle"|"open"|nil status
+function Channel:take_ready()
+  local input = self.input
+  local status = #input == READY_SIZE and READY[input:tostring()] or nil
+  if status then input:reset() end
+  return status
 end
 
 ---Waits for the next message that is not a notice, a notification or a setting.

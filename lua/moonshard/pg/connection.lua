@@ -1,4 +1,5 @@
 -- One PostgreSQL session on the extended protocol: queue statements, flush them, read their replies.
+local encoded = require "moonshard.pg.encoded"
 local errors = require "moonshard.util.errors"
 local prepared = require "moonshard.pg.prepared"
 local startup = require "moonshard.pg.startup"
@@ -111,6 +112,11 @@ function Connection:queue(sql, params, types, row_limit)
     portal = "moonshard_" .. self.portals
   end
   self.asked = self.asked + 1
+  local bytes = not (params or types or row_limit) and encoded.statement(sql)
+  if bytes then
+    output:put(bytes)
+    return nil
+  end
   queue_parse(output, UNNAMED, sql, types)
   queue_bind(output, portal, UNNAMED, params or NO_PARAMS)
   wire.describe(output, "P", portal)
@@ -133,7 +139,13 @@ function Connection:queue_prepared(entry, sql, params, types, guard_sql)
     queue_parse(output, entry.guard, guard_sql)
   end
   if entry.guard then wire.describe(output, "S", entry.guard) end
-  if is_new then queue_parse(output, entry.name, sql, types) end
+  if is_new then
+    queue_parse(output, entry.name, sql, types)
+  elseif not params or (params.n or #params) == 0 then
+    entry.run = entry.run or encoded.run(entry.name)
+    output:put(entry.run)
+    return
+  end
   queue_bind(output, UNNAMED, entry.name, params or NO_PARAMS)
   -- The server refuses a statement whose columns have changed, so they are asked for only once.
   if is_new then wire.describe(output, "P", UNNAMED) end
@@ -181,7 +193,8 @@ end
 ---its failure is that of the next request.
 ---@param sql string
 function Connection:queue_analysis(sql)
-  queue_parse(self.channel.output, UNNAMED, sql)
+  local bytes = encoded.analysis(sql)
+  if bytes then self.channel.output:put(bytes) else queue_parse(self.channel.output, UNNAMED, sql) end
 end
 
 ---Like `queue_analysis`, for an entry of `prepared`. It is bound and not run, so the server parses it again only if
@@ -392,6 +405,22 @@ function Connection:read(known_columns, byte_limit)
   return reply
 end
 
+---Drops the replies to the next requests in one step. If any needs a closer look, it drops none, and `read` is due.
+---@param count integer
+---@return boolean dropped
+function Connection:skip(count)
+  local channel, due, first, last = self.channel, self.due, self.answered + 1, self.answered + count
+  if self.unread then return false end
+  for i = first, last do
+    if self.validated[i] or due[i] and not due[i].columns then return false end
+  end
+  if channel.user_deadline and self.round ~= channel.user_deadline.round then enlist(self, channel.user_deadline) end
+  if not channel:skip_replies(count) then return false end
+  for i = first, last do due[i] = nil end
+  self.answered, self.completed = last, self.completed + count
+  return true
+end
+
 local function read_ending(self)
   local channel, first_failure = self.channel, nil
   local type, body = channel:receive(-1)
@@ -407,8 +436,8 @@ end
 ---Reads the end of the pipeline. Outside a transaction block the commit happens here, and may fail.
 ---@return moonshard.Error? failure
 function Connection:finish()
-  local ended, failure = true, nil
-  if self.channel:take_idle() then self.status = "idle" else ended, failure = pcall(read_ending, self) end
+  local status, ended, failure = self.channel:take_ready(), true, nil
+  if status then self.status = status else ended, failure = pcall(read_ending, self) end
   if not ended then
     -- Even a FATAL error may have come after the commit.
     if errors.is(failure) then (failure --[[@as moonshard.Error]]).abandoned = true end

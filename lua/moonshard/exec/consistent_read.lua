@@ -45,6 +45,12 @@ local function reserve(session, needed, takes_all)
   dispatcher.transaction:reserve(wanted)
 end
 
+local function reserving_later(session)
+  -- The pools refer to the transaction, and must not keep an abandoned session from being collected.
+  local weak = setmetatable({ session }, { __mode = "v" })
+  return function() reserve(weak[1], {}, true) end
+end
+
 ---@param route moonshard.Route
 ---@return boolean needs_transaction outside one, it has several steps that must share REPEATABLE READ snapshots
 function consistent_read.needs_transaction(route)
@@ -67,9 +73,7 @@ function consistent_read.before_statement(route)
   -- As on one server, LOCK TABLE can come before the snapshot.
   local only_locks = plan.kind == "ddl" and not (plan --[[@as moonshard.DdlPlan]]).writes
   if not only_locks then return reserve(session, sources_of(route), true) end
-  -- The pools refer to the transaction, and must not keep an abandoned session from being collected.
-  local weak = setmetatable({ session }, { __mode = "v" })
-  function transaction.before_query() reserve(weak[1], {}, true) end
+  transaction.before_query = reserving_later(session)
 end
 
 ---@param route moonshard.Route

@@ -29,15 +29,22 @@ end
 
 local function read_replies(leg, replies)
   local connection, places = leg.connection, leg.places
-  for i = 1, #places do
-    local place = places[i]
+  local i = 1
+  while places[i] do
+    local place, unwanted = places[i], 0
     leg.failed_at = place
-    local reply, failure = connection:read()
-    if not reply then
-      leg.failure = failure
-      break
+    while places[i + unwanted] == 0 do unwanted = unwanted + 1 end
+    if unwanted > 0 and connection:skip(unwanted) then
+      i = i + unwanted
+    else
+      local reply, failure = connection:read()
+      if not reply then
+        leg.failure = failure
+        break
+      end
+      if place > 0 then replies[place] = reply end
+      i = i + 1
     end
-    if place > 0 then replies[place] = reply end
   end
   note_failure(leg, connection:finish())
 end

@@ -5,6 +5,7 @@ local derived_table = require "moonshard.plan.distributed.derived_table"
 local fetch = require "moonshard.plan.distributed.fetch"
 local functional_deps = require "moonshard.rewrite.functional_deps"
 local inputs = require "moonshard.plan.distributed.inputs"
+local key_filters = require "moonshard.plan.distributed.key_filters"
 local layout = require "moonshard.sql.layout"
 local limit = require "moonshard.plan.distributed.limit"
 local operator = require "moonshard.plan.operator"
@@ -124,6 +125,7 @@ end
 ---@return table<moonshard.Logical, moonshard.SpoolOperator> spool_of by input
 function emit.replacements(context, node)
   local overrides, spool_of = {}, {}
+  key_filters.prepare(context, node)
   for _, input in ipairs(node.inputs) do
     local spool = emit.operator(context, input) --[[@as moonshard.SpoolOperator]]
     spool.probed, spool_of[input] = input.probed, spool
@@ -137,6 +139,7 @@ function emit.replacements(context, node)
       table.insert(overrides, template.token("replace", layout.span(context.statement, query), unpack(pieces)))
     end
   end
+  key_filters.connect(context, node, spool_of)
   for _, query in ipairs(node.queries) do
     functional_deps.cover(context, query, overrides, function(item) return not node.in_place[item] end)
   end

@@ -4,6 +4,8 @@ local fetch = require "moonshard.plan.distributed.fetch"
 local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
 local index_of = require("moonshard.util.collections").index_of
 local inputs = require "moonshard.plan.distributed.inputs"
+local layout = require "moonshard.sql.layout"
+local map = require("moonshard.util.collections").map
 local operator = require "moonshard.plan.operator"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
@@ -50,7 +52,7 @@ end
 
 local function position_of(input, spool, column)
   if input.kind == "table" then return index_of(spool.names, column.stored) end
-  return index_of(column.item.columns, column)
+  return index_of(column.item and column.item.columns or input.query.outputs, column)
 end
 
 -- Those that a fetched input gets keys from, directly or along a chain, and that some condition can narrow.
@@ -103,22 +105,41 @@ local function read_keys(context, node, input, askers)
   return spool
 end
 
-local function new_filter(input)
+local function add_to_where(view, input, hole)
+  local where, overrides = input.query.node.whereClause, input.inputs[1].branches[1].overrides
+  if not where then
+    return table.insert(overrides, template.token("append", layout.clauses(view, input.query).from, hole))
+  end
+  table.insert(overrides, template.token("replace", view:span(where), "(", view:span(where), ")", hole))
+end
+
+local function new_filter(context, input)
   if not input.semi_joins then return end
   local hole = { as = "sql", author = "moonshard" }
   hole.fill = fill(hole)
-  input.key_filter = { hole = hole, keyword = input.where[1] and " AND " or " WHERE ", sources = {} }
+  local has_where = input.where and input.where[1] or input.query and input.query.node.whereClause
+  input.key_filter = { hole = hole, keyword = has_where and " AND " or " WHERE ", sources = {} }
+  if input.kind == "subplan" then add_to_where(context.statement, input, hole) end
 end
 
 ---Gives the inputs of a gather their holes. Call it before their SQL is written.
+---@param context moonshard.Context
 ---@param node moonshard.LogicalGather
-function key_filters.prepare(node)
-  for _, input in ipairs(node.inputs) do new_filter(input) end
+function key_filters.prepare(context, node)
+  for _, input in ipairs(node.inputs) do new_filter(context, input) end
+end
+
+local function column_names(context, input)
+  if input.kind ~= "subplan" then return fetch.column_names(context, input.item) end
+  return function(column)
+    local reference = (column.item and column.from or column).expression
+    return table.concat(map(reference.fields, function(field) return context:quote_name(field.sval) end), ".")
+  end
 end
 
 local function add_source(context, input, semi_join, spool)
   local source, compared = { spool = spool, positions = {}, names = {} }, {}
-  local name_of = fetch.column_names(context, input.item)
+  local name_of = column_names(context, input)
   for i, own in ipairs(semi_join.own) do
     source.positions[i] = position_of(semi_join.source, spool, semi_join.theirs[i])
     source.names[i], compared[i] = name_of(own), columns.base(own)
@@ -146,7 +167,7 @@ function key_filters.connect(context, node, spool_of)
   local in_place = tables_in_place(node)
   local all = table.move(in_place, 1, #in_place, #node.inputs + 1, { unpack(node.inputs) })
   for _, input in ipairs(in_place) do
-    new_filter(input)
+    new_filter(context, input)
     spool_of[input] = read_keys(context, node, input, all)
   end
   local holder

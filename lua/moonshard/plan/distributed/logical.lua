@@ -50,12 +50,15 @@ local logical = {}
 ---@field inputs (moonshard.LogicalFetch|moonshard.LogicalSubplan)[]
 ---@field queries moonshard.Query[] those whose text that server runs
 ---@field in_place table<moonshard.Item, true> the tables that it reads itself
+---@field unfetched moonshard.LogicalFetch[] the same tables, as they would be fetched
 ---@field source? string where it must run
 ---@field reason? string
 
 ---Kind "subplan": an input of a gather that is a query with a plan of its own, which is its one input.
 ---@class moonshard.LogicalSubplan: moonshard.LogicalQuery
 ---@field tables moonshard.Item[] all that it reads
+---@field semi_joins? moonshard.LogicalSemiJoin[] the other inputs whose keys may filter it
+---@field key_filter? moonshard.KeyFilter where its SQL takes those keys
 ---@field probed? boolean it is read again for each row of an outer query
 
 ---Kinds "table" and "subquery": an input of a gather that is a table, or a FROM subquery that each node can run.
@@ -65,6 +68,8 @@ local logical = {}
 ---@field distribution moonshard.Distribution
 ---@field conditions moonshard.Condition[] those in force at the item
 ---@field neighbours moonshard.Neighbour[] the items that are inner-joined with it
+---@field semi_joins? moonshard.LogicalSemiJoin[] the other inputs whose keys may filter it
+---@field key_filter? moonshard.KeyFilter where its SQL takes those keys
 ---@field where moonshard.Piece[][] the conditions that the shards apply; rules add to it
 ---@field overrides moonshard.Token[] those that `where` and `grouping` need
 ---@field grouping? moonshard.Grouping the shards group the rows, and the final query is rewritten to match

@@ -9,8 +9,11 @@
 -- The preserved side of an outer or anti join is never filtered, since no equality is implied for its rows.
 local columns = require "moonshard.sql.columns"
 local fetch = require "moonshard.plan.distributed.fetch"
+local filter = require("moonshard.util.collections").filter
 local filters = require "moonshard.plan.distributed.filters"
 local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
+local inputs = require "moonshard.plan.distributed.inputs"
+local query_properties = require "moonshard.sql.query_properties"
 local tree = require "moonshard.sql.tree"
 
 local semi_join = { matches = { gather = true } }
@@ -24,28 +27,32 @@ local semi_join = { matches = { gather = true } }
 -- Every pair of inputs is tried.
 local MAX_INPUTS = 24
 
-local function item_of(input)
-  local item = input.item or input.query and input.query.holder
-  return item and not item.open and item or nil
+local function can_be_key(column)
+  return (column.used or not column.item) and columns.family(columns.base(column)) ~= nil
 end
 
+-- Those of a FROM item, or the outputs of the subquery in `x IN (SELECT ...)`.
 local function key_columns(input)
-  local item, found = item_of(input), {}
-  for _, column in ipairs(item and item.columns or {}) do
-    found[#found + 1] = column.used and columns.family(columns.base(column)) and column or nil
-  end
-  return found
+  local item, query = input.item or input.query and input.query.holder, input.query
+  if item then return item.open and {} or filter(item.columns, can_be_key) end
+  local is_list = query and query.sublink and query.sublink.subLinkType == "ANY_SUBLINK"
+  return is_list and columns.is_transparent(query) and not query.open and filter(query.outputs, can_be_key) or {}
+end
+
+-- With no GROUP BY, `SELECT max(x) FROM b WHERE ...` gives a row although none matched.
+local function needs_a_match(body)
+  if body.kind ~= "select" or body.materialized then return false end
+  return not body.properties.grouped or body.node.groupClause ~= nil and not query_properties.has_grouping_sets(body)
 end
 
 -- In `WHERE EXISTS (SELECT FROM b WHERE b.x = a.x)`, what holds inside the subquery holds for the rows of a too.
--- Not so if it aggregates, since it may then give a row although none matched.
-local function predicates_of(item)
+local function predicates_of(input)
+  local item = input.item or input.query.holder
+  if not item then return { input.query.implied } end
   local found = { item.implied }
   for _, node in ipairs(tree.conjuncts(item.query.node.whereClause)) do
     local body = (node.subLinkType == "EXISTS_SUBLINK" or node.subLinkType == "ANY_SUBLINK") and node.query
-    if body and body.kind == "select" and not body.materialized and not body.properties.grouped then
-      found[#found + 1] = body.implied
-    end
+    found[#found + 1] = body and needs_a_match(body) and body.implied or nil
   end
   return found
 end
@@ -64,13 +71,26 @@ local function match(known, own_columns, source, their_columns)
   return found.own[1] and found or nil
 end
 
+-- In `(SELECT user_id, count(*) FROM t_event GROUP BY 1) q`, the keys for q.user_id go into that query's own WHERE.
+local function is_plain_output(column)
+  local node = (column.item and column.from or column).expression
+  return columns.base(column) ~= column and node ~= nil and node.tag == "ColumnRef" and #node.fields <= 2
+end
+
+local function takes_keys(input)
+  if input.kind ~= "subplan" then return input.kind == "table" or input.kind == "subquery" end
+  local plan = input.inputs[1]
+  return plan.branches ~= nil and not plan.arms and plan.query == input.query and not inputs.locks_rows(input.query)
+end
+
 local function semi_joins_of(view, input, candidates, keys_of)
-  local found, predicates = {}, predicates_of(input.item)
+  local found, predicates = {}, predicates_of(input)
+  local own_columns = input.kind == "subplan" and filter(keys_of[input], is_plain_output) or keys_of[input]
   for _, source in ipairs(candidates) do
     local best
     for _, known in ipairs(source ~= input and predicates or {}) do
       view:spend(1 + math.floor(#keys_of[input] * #keys_of[source] / 16))
-      local each = match(known, keys_of[input], source, keys_of[source])
+      local each = match(known, own_columns, source, keys_of[source])
       if each and (not best or #each.own > #best.own) then best = each end
     end
     found[#found + 1] = best
@@ -103,9 +123,7 @@ function semi_join.apply(context, node)
   end
   if #candidates > MAX_INPUTS then return end
   for _, input in ipairs(candidates) do
-    if input.kind == "table" or input.kind == "subquery" then
-      input.semi_joins = semi_joins_of(view, input, candidates, keys_of)
-    end
+    if takes_keys(input) then input.semi_joins = semi_joins_of(view, input, candidates, keys_of) end
   end
 end
 

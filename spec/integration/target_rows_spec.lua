@@ -107,6 +107,22 @@ describe("the rows that a statement changes or locks", function()
       .. "RETURNING (current_setting('transaction_isolation') = 'repeatable read')::int"))
   end)
 
+  it("needs no right to read the whole table", function()
+    local role = "columns_only_" .. w.engine.rules.sources[1].database
+    w:on("ds_0", "CREATE ROLE " .. role)
+    for _, source in ipairs { "ds_0", "ds_1" } do
+      w:on(source, "GRANT UPDATE, SELECT (sale_id) ON sale_0, sale_1 TO " .. role)
+    end
+    assert(session:raw("BEGIN; SET LOCAL ROLE " .. role))
+    assert.equal("4 10 11 12 13", beside(BATCH, "UPDATE sale SET units = 1 WHERE pause(sale_id) RETURNING sale_id"))
+  end)
+
+  it("needs no primary key to lock in order", function()
+    assert(session:raw "INSERT INTO visit VALUES ('2024-01-01', 1, 0)")
+    assert.equal("1", beside("INSERT INTO visit VALUES ('2024-01-02', 2, 0), ('2024-02-02', 3, 0)",
+      "SELECT customer_id FROM visit WHERE pause(customer_id) ORDER BY customer_id FOR UPDATE"))
+  end)
+
   it("does not delete a new sale because its line came after the subquery", function()
     assert(session:raw "INSERT INTO line (line_id, sale_id, customer_id) VALUES (4, 4, 2)")
     assert.equal("", beside("WITH s AS (" .. BATCH .. " RETURNING sale_id, customer_id) "

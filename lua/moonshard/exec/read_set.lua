@@ -48,7 +48,7 @@ local function visit(set, call, distributed, operator, seen)
     for _, place in ipairs(targets.scattered(call, operator.scatter)) do add_place(set, place) end
   end
   if operator.kind == "lock_rows" then
-    set[(operator.skips or operator.by_version) and "locks" or "finds_locks"] = true
+    set[(operator.skips or operator.by_version and not operator.is_alone) and "locks" or "finds_locks"] = true
   end
   set.finds_locks = set.finds_locks or operator.scatters and operator.targets and true
   if not set.in_place then return end

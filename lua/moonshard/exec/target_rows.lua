@@ -85,7 +85,7 @@ local function run_restricted(call, targets, places)
     total = total + #assert(array.parse(call.state[targets.wanted]))
     units[i] = render.unit(targets.restricted, call, places[i])
   end
-  local answers, before = row_locks.write(dispatcher, units, targets.item.table, true)
+  local answers, before = row_locks.write(dispatcher, units, targets.item.table, true, true)
   -- A row that was passed over is gone or no longer matches, unless it lives on under another identity.
   local is_doubted = before and count_of(answers) < total
   if is_doubted and has_missed(call, targets, places, answers, before) then try_again(targets) end
@@ -149,7 +149,7 @@ function target_rows.run(call, targets, places, units, logical, only_locks)
   if targets and tries and snapshot and not plan.joins_in_place and may_search(dispatcher, targets, places) then
     return run_restricted(call, targets, places)
   end
-  local answers, before = row_locks.write(dispatcher, units, logical, true)
+  local answers, before = row_locks.write(dispatcher, units, logical, true, plan.finds_rows)
   if not dispatcher.pools.consistent_reads then return answers end
   if plan.joins_in_place and snapshot then
     statement_snapshot.check_current(snapshot)

@@ -28,15 +28,7 @@ function attempt.run(dispatcher, units, writes, milliseconds)
   return table.move(dispatcher:run(all, writes), sources + 1, sources + #units, 1, {})
 end
 
----Calls `fn` under a savepoint. If it returns nothing, or raises a failure that `is_expected`, all that it did is
----undone and the transaction goes on. Any other failure is raised.
----@param dispatcher moonshard.Dispatcher with an open transaction
----@param is_expected fun(failure: any): boolean
----@param fn function
----@param ... any
----@return any answer what `fn` returned
----@return any failure
-function attempt.undoably(dispatcher, is_expected, fn, ...)
+local function run_undoably(stays_open, dispatcher, is_expected, fn, ...)
   local transaction = assert(dispatcher.transaction)
   transaction:check_usable()
   local savepoint = transaction:savepoint()
@@ -47,9 +39,34 @@ function attempt.undoably(dispatcher, is_expected, fn, ...)
     -- The schema checks have lost their locks too, so they must be sent again.
     if dispatcher.options.checks then dispatcher.options.checks.sent = {} end
   end
-  transaction:release(savepoint)
+  if not (stays_open and ok and answer) then transaction:release(savepoint) end
   if ok then return answer end
   return nil, answer
+end
+
+---Calls `fn` under a savepoint. If it returns nothing, or raises a failure that `is_expected`, all that it did is
+---undone and the transaction goes on. Any other failure is raised.
+---@param dispatcher moonshard.Dispatcher with an open transaction
+---@param is_expected fun(failure: any): boolean
+---@param fn function
+---@param ... any
+---@return any answer what `fn` returned
+---@return any failure
+function attempt.undoably(dispatcher, is_expected, fn, ...)
+  return run_undoably(false, dispatcher, is_expected, fn, ...)
+end
+
+---Like `undoably`, within a statement that may itself be undone. After a success the savepoint ends only with the
+---statement. Once a savepoint is released, those who wait for its rows wait for the whole transaction, even if the
+---statement's rollback frees the rows. Its next try would then deadlock with them.
+---@param dispatcher moonshard.Dispatcher with an open transaction
+---@param is_expected fun(failure: any): boolean
+---@param fn function
+---@param ... any
+---@return any answer what `fn` returned
+---@return any failure
+function attempt.provisionally(dispatcher, is_expected, fn, ...)
+  return run_undoably(true, dispatcher, is_expected, fn, ...)
 end
 
 return attempt

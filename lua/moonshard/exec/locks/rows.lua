@@ -48,10 +48,10 @@ end
 
 -- The order does not bind a transaction that updates row 0 and then row 1 in two statements. So a write that has
 -- waited long on a later source gives back what it holds, and waits there first.
-local function in_order(dispatcher, groups)
+local function in_order(dispatcher, groups, undoably)
   local function try(first, milliseconds)
     local function is_held_up(failure) return attempt.is_lock_timeout(failure) and failure.source ~= first.source end
-    return attempt.undoably(dispatcher, is_held_up, one_by_one, dispatcher, groups, first, milliseconds)
+    return undoably(dispatcher, is_held_up, one_by_one, dispatcher, groups, first, milliseconds)
   end
   for _, milliseconds in ipairs(PATIENCE) do
     local answer_of, failure = try(groups[1], milliseconds)
@@ -64,16 +64,16 @@ local function in_order(dispatcher, groups)
   return one_by_one(dispatcher, groups, groups[1])
 end
 
-local function across_sources(dispatcher, units, groups)
+local function across_sources(dispatcher, units, groups, undoably)
   local plan, now = dispatcher.options.plan or groups, dispatcher.pools.host.now
   -- A trigger with `EXCEPTION WHEN OTHERS` would swallow our lock timeout, and carry on without its work.
   if plan.runs_user_code then return one_by_one(dispatcher, groups, groups[1]) end
   if now() >= (contended_until[plan] or 0) then
-    local answer_of = attempt.undoably(dispatcher, attempt.is_lock_timeout, send, dispatcher, units, NO_WAIT, {})
+    local answer_of = undoably(dispatcher, attempt.is_lock_timeout, send, dispatcher, units, NO_WAIT, {})
     if answer_of then return answer_of end
     contended_until[plan] = now() + CONTENDED_SECONDS
   end
-  return in_order(dispatcher, groups)
+  return in_order(dispatcher, groups, undoably)
 end
 
 ---Like `dispatcher:run(units, true)`.
@@ -81,9 +81,10 @@ end
 ---@param units moonshard.SourceSql[]
 ---@param logical moonshard.Table the table that they write
 ---@param finds_rows? boolean they look for the rows to change or lock, and so could miss one that is moving
+---@param may_be_undone? boolean the statement may be rolled back to a savepoint and run again
 ---@return moonshard.Cursor[] answers in the order of `units`
 ---@return table<string, string>? before by source, its snapshot ahead of the units; nil if they can miss no row
-function rows.write(dispatcher, units, logical, finds_rows)
+function rows.write(dispatcher, units, logical, finds_rows, may_be_undone)
   if not units[2] then return dispatcher:run(units, true) end
   local sorted = order.sort(dispatcher.pools, table.move(units, 1, #units, 1, {}), function(unit)
     for i = 1, unit.nodes and table.maxn(unit.nodes) or 0 do
@@ -94,7 +95,8 @@ function rows.write(dispatcher, units, logical, finds_rows)
   local watch, all = finds_rows and move_log.watch(dispatcher, logical, units), units
   if watch then sorted, all = watch:surround(sorted), watch:surround(units) end
   local groups, answers = group_by_source(sorted), {}
-  local answer_of = groups[2] and dispatcher:atomically(across_sources, dispatcher, all, groups)
+  local undoably = may_be_undone and attempt.provisionally or attempt.undoably
+  local answer_of = groups[2] and dispatcher:atomically(across_sources, dispatcher, all, groups, undoably)
     or send(dispatcher, sorted, nil, {})
   if watch then watch:check(answer_of) end
   for i, unit in ipairs(units) do answers[i] = answer_of[unit] end

@@ -18,6 +18,7 @@ local row_locks = {}
 ---@field arrays moonshard.Hole[] in the template: for their identities, and then for each key
 ---@field skip_locked? moonshard.Hole at its end
 ---@field row_count? moonshard.Hole in the candidates' LIMIT
+---@field is_alone? boolean no other step of the statement reads rows
 ---@field by_version? boolean as in RowLocks, like the two below
 ---@field skips? boolean
 ---@field waits? boolean

@@ -27,10 +27,19 @@ local function watch_rule(seen, name, apply)
   end
 end
 
+-- Some rules only plan a possibility. These say what an operator that has run then did.
+local DECISIONS = {
+  choose = function(operator, state) return state[operator] ~= operator.inputs[1] and "sent a small side" end,
+  spool = function(operator, state) return operator.key_filter and state[operator.key_filter.hole] and "sent keys" end,
+}
+
 local function watch_operator(seen, name, run)
-  return function(...)
+  return function(operator, call, ...)
     seen["operator " .. name] = true
-    return run(...)
+    local cursors = run(operator, call, ...)
+    local decision = DECISIONS[name] and DECISIONS[name](operator, call.state)
+    if decision then seen[decision] = true end
+    return cursors
   end
 end
 

@@ -53,7 +53,8 @@ function spool.run(operator, call, walker, demand)
 end
 
 function spool.explain(operator, _, step)
-  step.label, step.detail = "Spool", "rows of " .. operator.label .. semi_join.describe(operator)
+  local reduction = operator.reduction and ", " .. operator.reduction or ""
+  step.label, step.detail = "Spool", "rows of " .. operator.label .. reduction .. semi_join.describe(operator)
 end
 
 return spool

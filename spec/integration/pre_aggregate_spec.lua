@@ -1,11 +1,12 @@
-local rows = require "spec.fixtures.wholesale.rows"
+local fill = require "spec.fixtures.wholesale.fill"
 local world = require "spec.support.world"
 
 describe("grouping on the shards below a join or a set operation", function()
   local w
 
   setup(function()
-    w = world.new { rules = "spec/fixtures/wholesale/rules.yaml", setup = rows(200) }
+    w = world.new { rules = "spec/fixtures/wholesale/rules.yaml" }
+    fill(w, 200)
     w:same "ALTER TABLE line ADD weight numeric, ADD extra json"
     w:same "UPDATE line SET weight = CASE position % 2 WHEN 0 THEN 1.0 ELSE 1.00 END, extra = '{}'"
     w:same "UPDATE line SET quantity = NULL, carrier = NULL WHERE sale_id % 7 = 0"

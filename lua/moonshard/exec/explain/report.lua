@@ -1,4 +1,5 @@
 -- Lays out a tree of operators as EXPLAIN does, in text or in JSON.
+local filter = require("moonshard.util.collections").filter
 local json = require "cjson"
 local map = require("moonshard.util.collections").map
 local profile = require "moonshard.exec.explain.profile"
@@ -39,7 +40,9 @@ local function describe(step, findings, seen)
     node.units[i] = { source = unit.source, sql = unit.sql, plan = findings.plans[unit],
       rows = step.operator.kind == "scatter" and by_cursor[i] or nil }
   end
-  for i, input in ipairs(step.inputs) do node.inputs[i] = describe(input, findings, seen) end
+  local taken = findings.measures and step.choices
+    and filter(step.choices, function(choice) return findings.measures[choice.operator] end)
+  for i, input in ipairs(taken or step.inputs) do node.inputs[i] = describe(input, findings, seen) end
   return node
 end
 

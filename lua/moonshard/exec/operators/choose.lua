@@ -1,9 +1,14 @@
 -- Choose: sends the small side of a join to the shards if it has one, and else runs its input, which gathers all sides.
 -- It picks by the servers' estimates, and gives up as soon as the rows prove to be too many.
+local all = require("moonshard.util.collections").all
+local any = require("moonshard.util.collections").any
 local estimates = require "moonshard.exec.estimates"
 local targets = require "moonshard.route.targets"
 
 local choose = {}
+
+---@class moonshard.ChooseStep: moonshard.ExplainStep
+---@field choices? moonshard.ExplainStep[] ANALYZE shows the one that ran, in place of `inputs`
 
 -- The worker holds the sent rows, and every node parses them.
 local MAX_ROWS, MAX_BYTES = 100000, 32 * 1024 * 1024
@@ -103,14 +108,30 @@ local function labels(spools)
   return table.concat(list, ", ")
 end
 
--- A preview lists the units that a plan sends, and so shows the gather alone.
+-- Estimating SQL that holds the rows of a subquery would run that subquery, which EXPLAIN must not do.
+local function holds_rows(operator)
+  return any(operator.inputs, function(input) return input.kind == "spool" or holds_rows(input) end)
+end
+
+local function can_estimate(alternative)
+  return not any(alternative.estimated, holds_rows) and not any(alternative.kept, holds_rows)
+end
+
+-- EXPLAIN shows the way that the estimates point to. A preview has none, and shows the gather.
+---@param step moonshard.ChooseStep
 function choose.explain(operator, call, step, default_source, walker)
   local sides = {}
   for i, alternative in ipairs(operator.alternatives) do
     sides[i] = ("%s to %s"):format(labels(alternative.sent), labels(alternative.kept))
-    if call.is_explained then table.insert(step.inputs, i, walker.explain(call, alternative.root, default_source)) end
   end
   step.label, step.detail = "Choose", ("send %s; else gather"):format(table.concat(sides, "; or "))
+  if not call.is_explained then return end
+  local likely = all(operator.alternatives, can_estimate) and cheapest(operator, call, walker)
+  step.choices = { step.inputs[1] }
+  for i, alternative in ipairs(operator.alternatives) do
+    step.choices[i + 1] = walker.explain(call, alternative.root, default_source)
+    if alternative == likely then step.inputs = { step.choices[i + 1] } end
+  end
 end
 
 return choose

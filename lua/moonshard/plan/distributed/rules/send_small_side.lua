@@ -99,16 +99,21 @@ local function can_send(input, sources)
   end)
 end
 
--- Sent rows have no statistics. If the shard tested them again, its planner would expect almost none to pass, and
--- would scan its own table once for each.
-local function drop_applied_conditions(view, input, overrides)
-  local function own_name(column) return column.item == input.item and column.name or nil end
-  for _, condition in ipairs(not input.grouping and input.conditions or {}) do
-    local node = condition.node
-    local reads_column = tree.find(node, function(part) return part.tag == "ColumnRef" end)
-    if reads_column and not condition.needs_strict and filters.write(view, node, own_name, {}) then
-      table.insert(overrides, template.token("replace", view:span(node), "(true)"))
-    end
+local function reads_column(node)
+  return node.tag == "ColumnRef"
+end
+
+-- Sent rows have no statistics, so the shard's planner would expect almost none to pass a test such as `e.kind = 'a'`,
+-- and would scan its own table once for each. A test that the fetch has applied is dropped. Any other, as in an arm of
+-- an OR, is wrapped in coalesce, which the planner takes to pass half of the rows.
+local function hide_tests(view, item, node, is_applied, overrides)
+  local function own_name(column) return column.item == item and column.name or nil end
+  if tree.find(node, reads_column) and filters.write(view, node, own_name, {}) then
+    local span = view:span(node)
+    local pieces = is_applied and { "(true)" } or { " coalesce(", span, ", false)" }
+    table.insert(overrides, template.token("replace", span, unpack(pieces)))
+  elseif node.boolop == "AND_EXPR" or node.boolop == "OR_EXPR" then
+    for _, operand in ipairs(node.args) do hide_tests(view, item, operand, false, overrides) end
   end
 end
 
@@ -120,7 +125,9 @@ local function alternative_of(context, parts, kept, branch, planner)
     table.insert(kept[input] and staying or sent, input)
     if not kept[input] then
       if not can_send(input, sources) then return nil end
-      drop_applied_conditions(context.statement, input, branch.overrides)
+      for _, condition in ipairs(not input.grouping and input.conditions or {}) do
+        hide_tests(context.statement, input.item, condition.node, not condition.needs_strict, branch.overrides)
+      end
     end
   end
   local sharded = { kind = "sharded", query = parts.query, branches = { branch } }

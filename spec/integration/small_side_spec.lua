@@ -14,6 +14,8 @@ local SENT = {
   "SELECT count(*) FROM sale s LEFT JOIN customer c ON s.units = c.id WHERE c.name IS NULL",
   "SELECT count(*) FROM sale s, customer c WHERE s.units = c.id AND (c.name < 'c' AND s.total > 9 OR(c.id = 3))",
   "SELECT count(*) FROM sale s WHERE NOT EXISTS (SELECT FROM customer c WHERE c.id = s.units AND c.name < 'c')",
+  "SELECT name, rank() OVER (ORDER BY n) FROM (SELECT c.name, count(*) AS n FROM customer c "
+    .. "JOIN sale s ON s.units = c.id GROUP BY 1) q",
   "SELECT count(*) FROM sale s JOIN (SELECT id FROM customer ORDER BY id LIMIT 4) c ON s.units = c.id",
 }
 
@@ -33,11 +35,12 @@ describe("the small side of a join", function()
   end)
   lazy_teardown(function() w:close() end)
 
-  -- The SQL that ran, and that holds fetched rows beside a node of `sale`.
+  -- Counts the units that ran with fetched rows beside a node of `sale`.
   local function joins_on_shards(sql, params)
-    local found = 0
+    local found, has_run = 0, false
     for _, row in ipairs(assert(w.session:raw("EXPLAIN ANALYZE " .. sql, params)).rows) do
-      if row[1]:find "SQL: .*<rows of" and row[1]:find " sale_%d" then found = found + 1 end
+      if has_run and row[1]:find "SQL: .*<rows of" and row[1]:find " sale_%d" then found = found + 1 end
+      has_run = row[1]:find "Unit .*actual"
     end
     return found
   end
@@ -73,7 +76,8 @@ describe("the small side of a join", function()
   it("is gathered after all when the estimate was far too low, in a transaction too", function()
     w:same "INSERT INTO word SELECT 'w' || i, 100 FROM generate_series(1, 1500) i"
     -- The servers take each of these conditions to pass few rows.
-    local sql = "SELECT count(*) FROM word w JOIN sale s ON s.sale_id = w.uses WHERE w.uses + 0 = 100 AND w.uses - $1 = "
+    local sql = "SELECT count(*) FROM word w JOIN sale s ON s.sale_id = w.uses "
+      .. "WHERE w.uses + 0 = 100 AND w.uses - $1 = "
     assert.equal("1500", w:same(sql .. "99", { 1 }).rows[1][1])
     assert(w.session:raw "BEGIN")
     assert.equal("1500", w:same(sql .. "98", { 2 }).rows[1][1])

@@ -76,11 +76,12 @@ local function fetch(call, walker, alternative, allowed)
   local spent, fetching, limits = call.spent, call.fetching, call.session.generation.rules.limits
   local rows = math.max(spent.rows or 0, limits.rows - allowed)
   local bytes = math.max(spent.bytes or 0, limits.bytes - MAX_BYTES)
-  local trial = { rows = rows, bytes = bytes }
+  local trial = { rows = rows, bytes = bytes, held = spent.held }
   call.spent = trial
   local ok, outcome = pcall(run_spools, call, walker, alternative)
   call.spent = spent
   if ok and outcome then
+    spent.held = trial.held
     spent.rows, spent.bytes = (spent.rows or 0) + trial.rows - rows, (spent.bytes or 0) + trial.bytes - bytes
   end
   if ok then return outcome end

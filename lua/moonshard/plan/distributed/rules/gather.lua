@@ -3,10 +3,12 @@
 --   before:     SELECT o.status FROM t_order o JOIN t_event e ON e.event_id = o.order_id
 --   each node:  SELECT o.order_id, o.status FROM t_order_0 AS o       and       SELECT e.event_id FROM t_event_0 AS e
 --   then:       SELECT o.status FROM (<rows of t_order>) o JOIN (<rows of t_event>) e ON e.event_id = o.order_id
+local any = require("moonshard.util.collections").any
 local colocation = require "moonshard.plan.analysis.colocation"
 local errors = require "moonshard.util.errors"
 local filters = require "moonshard.plan.distributed.filters"
 local inputs = require "moonshard.plan.distributed.inputs"
+local query_properties = require "moonshard.sql.query_properties"
 local sequences = require "moonshard.plan.analysis.sequences"
 local tree = require "moonshard.sql.tree"
 
@@ -51,13 +53,28 @@ function Gathering:add_fetch(kind, item, tables, distribution, conditions, neigh
   })
 end
 
+local function has_children(query)
+  return query.children[1] ~= nil
+end
+
+-- A subquery that aggregates or limits a join gives few rows, and may have a small side of its own. Each level of
+-- nesting would multiply the planning, so only the innermost subqueries are tried.
+function Gathering:with_small_side(query)
+  if self.target or self.for_shards or any(query.children, has_children) or not can_fetch(query) then return nil end
+  local reduces = query.properties.grouped or query_properties.is_limited(query)
+  if not (reduces and (query.from[2] or query.from[1] and query.from[1].join)) then return nil end
+  -- What is refused by itself may still run as a part of this gather, which reads other single tables in place.
+  local ok, plan = errors.try(self.planner.join, self.context, { kind = "query", query = query })
+  return ok and plan.kind == "choice" and plan or nil
+end
+
 -- A subquery that can be pushed down by itself is fetched whole. Any other stays in the text, and its own tables and
 -- subqueries are fetched. The nodes of a write could disagree on one such as `(SELECT random())`, so that is fetched.
 function Gathering:part(query, probed)
   local must_agree = self.is_shared and inputs.stands_alone(query) and not colocation.is_whole(query, {})
   if query.materialized then return end
   if not (must_agree or inputs.reads_shards(query)) then return self.fetches_copies and self:query(query, probed) end
-  local plan = can_fetch(query) and self.planner.push_down(self.context, query) or nil
+  local plan = can_fetch(query) and self.planner.push_down(self.context, query) or self:with_small_side(query)
   if not plan and must_agree and can_fetch(query) then
     plan = self.planner.gather(self.context, { kind = "query", query = query })
   end

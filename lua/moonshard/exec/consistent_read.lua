@@ -5,6 +5,7 @@
 --   BEGIN ISOLATION LEVEL REPEATABLE READ   The block's first statement takes a snapshot on every data source.
 --
 -- exec/statement_snapshot.lua serves the statements of READ COMMITTED transactions.
+local heavy_reads = require "moonshard.exec.heavy_reads"
 local isolation = require "moonshard.txn.isolation"
 local read_set = require "moonshard.exec.read_set"
 
@@ -76,12 +77,16 @@ function consistent_read.before_statement(route)
   transaction.before_query = reserving_later(session)
 end
 
+local function is_heavy(route)
+  return heavy_reads.needs_transaction(route.distributed, route.call.session.dispatcher.pools.host)
+end
+
 ---@param route moonshard.Route
 ---@return boolean applies it is a read of several nodes outside a transaction, for `consistent_read.run`
 function consistent_read.applies(route)
   local plan, dispatcher = route.plan, route.call.session.dispatcher
   if not route.distributed or plan.kind ~= "read" or plan.locks or plan.may_write then return false end
-  return dispatcher.pools.consistent_reads and not dispatcher.transaction
+  return (dispatcher.pools.consistent_reads or is_heavy(route)) and not dispatcher.transaction
     and isolation.level(dispatcher.pools, dispatcher.settings.modes) ~= "serializable"
 end
 
@@ -99,7 +104,8 @@ function consistent_read.run_isolated(route, run)
 end
 
 local function reserve_and_run(route, sources, run, ...)
-  reserve(route.call.session, sources, false)
+  local session = route.call.session
+  if session.dispatcher.pools.consistent_reads then reserve(session, sources, false) end
   return run(route, ...)
 end
 
@@ -121,12 +127,17 @@ end
 ---@return moonshard.Cursor
 function consistent_read.run(route, run, ...)
   local dispatcher = route.call.session.dispatcher
-  local defaults = dispatcher.settings.modes
-  if not defaults and reads_in_one_step(route) then
+  local host, rows = dispatcher.pools.host, nil
+  local started = host.now()
+  if not dispatcher.settings.modes and dispatcher.pools.consistent_reads and not is_heavy(route)
+    and reads_in_one_step(route) then
     dispatcher.options.snapshots = "step"
-    return (run(route, ...))
+    rows = run(route, ...)
+  else
+    rows = consistent_read.run_on(route, sources_of(route), run, ...)
   end
-  return consistent_read.run_on(route, sources_of(route), run, ...)
+  heavy_reads.note_time(assert(route.distributed), host.now() - started)
+  return rows
 end
 
 return consistent_read

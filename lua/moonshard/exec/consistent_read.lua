@@ -127,8 +127,9 @@ end
 ---@return moonshard.Cursor
 function consistent_read.run(route, run, ...)
   local dispatcher = route.call.session.dispatcher
-  local host, rows = dispatcher.pools.host, nil
+  local host = dispatcher.pools.host
   local started = host.now()
+  local rows
   if not dispatcher.settings.modes and dispatcher.pools.consistent_reads and not is_heavy(route)
     and reads_in_one_step(route) then
     dispatcher.options.snapshots = "step"

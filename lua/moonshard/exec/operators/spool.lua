@@ -2,6 +2,7 @@
 -- Many rows spill into a temporary table instead, if the SQL is for one server. However many statements hold the rows,
 -- its input runs once, unless they have spilled and another server needs them too.
 local estimates = require "moonshard.exec.estimates"
+local heavy_reads = require "moonshard.exec.heavy_reads"
 local semi_join = require "moonshard.exec.semi_join"
 local spill = require "moonshard.exec.spool.spill"
 local spools = require "moonshard.exec.spool"
@@ -27,7 +28,7 @@ function spool.collect(operator, call, walker, rows, target)
     label = operator.label, origin = walker.columns(call, operator.inputs[1]), memo = memos[operator],
     collations = call.distributed.collations, domains = call.distributed.domains,
     spill = target and function(empty)
-      if not (call.session.dispatcher.transaction or {}).is_read then return nil end
+      if not heavy_reads.transaction(call) then return nil end
       return spill.begin(call.session.dispatcher, empty(), target, call.distributed.domains)
     end,
   })

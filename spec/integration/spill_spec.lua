@@ -112,7 +112,8 @@ describe("a heavy read", function()
     local function backends(sql)
       local seen, count, rows = {}, 0, 0
       for _, row in ipairs(assert(w.session:query(sql))) do
-        seen[row.pid], count, rows = true, count + (seen[row.pid] and 0 or 1), rows + 1
+        if not seen[row.pid] then count = count + 1 end
+        seen[row.pid], rows = true, rows + 1
       end
       assert.equal(600, rows)
       return count

@@ -3,12 +3,13 @@ local coverage = {}
 
 local RULE, OPERATOR = "^moonshard%.plan%.distributed%.rules%.([%w_]+)$", "^moonshard%.exec%.operators%.([%w_]+)$"
 
--- Most rules change a node in place. They set one of its fields, or add to a list, or do so to one of its inputs.
+-- Most rules change a node in place. They set one of its fields, or add to a list, or do so to an input or a branch.
 local function outline(node, parts)
   for name, value in pairs(node) do
     parts[#parts + 1] = ("%s %s %s"):format(name, value, type(value) == "table" and #value)
   end
   for _, input in ipairs(node.inputs or {}) do outline(input, parts) end
+  for _, branch in ipairs(node.branches or {}) do outline(branch, parts) end
   return parts
 end
 

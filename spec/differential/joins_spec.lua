@@ -9,8 +9,8 @@ describe("random joins over tables of very unequal sizes", function()
     end }
     assert.same({}, faults)
     assert.is_true(totals.with_rows > totals.queries / 3)
-    for _, rule in ipairs { "push_filters", "pre_aggregate" } do
-      assert.is_true((totals.features["rule " .. rule] or 0) >= 3, rule)
+    for _, feature in ipairs { "rule pre_aggregate", "rule deduplicate", "sent keys", "sent a small side" } do
+      assert.is_true((totals.features[feature] or 0) >= 3, feature)
     end
   end)
 end)

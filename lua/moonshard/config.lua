@@ -7,6 +7,7 @@ local limits = require "moonshard.config.limits"
 local local_functions = require "moonshard.config.local_functions"
 local paths = require "moonshard.config.paths"
 local plugins = require "moonshard.config.plugins"
+local previous = require "moonshard.config.previous"
 local secrets = require "moonshard.config.secrets"
 local sources = require "moonshard.config.sources"
 local spring = require "moonshard.compat.dialects.spring"
@@ -49,6 +50,7 @@ local FIELDS = {
   rules = form.list(form.node),
   props = form.map(form.string),
   schema = form.string,
+  previous = form.string,
   transaction = transaction.form,
   plugins = plugins.form,
   localFunctions = local_functions.form,
@@ -127,11 +129,13 @@ function config.redirect(fn)
   redirection = fn
 end
 
----@param text string
----@param path? string names the text in messages; paths in it are relative to this one
----@return moonshard.Rules
-function config.parse(text, path)
-  path = path or "rules.yaml"
+local parse
+
+local function parse_previous(text, path)
+  return parse(text, path, true)
+end
+
+function parse(text, path, is_previous)
   local report, rules = Report.new(path), Builder.new(path)
   report.text, report.plugins = text, rules.plugins
   local root, problems = yaml.parse(text)
@@ -143,10 +147,27 @@ function config.parse(text, path)
   root = root and version4.translate(root, report)
   local file = root and FILE.read(root, report, "", root.line)
   if file then apply_file(file, rules, report) end
+  local old
+  if file and file.previous and is_previous then
+    report:problem(file.lines.previous, "previous rules cannot have previous rules of their own: finish that "
+      .. "resharding, and remove this line")
+  elseif file and file.previous then
+    old = previous.load(file.previous, file.lines.previous, rules, report, parse_previous)
+  end
   report:conclude()
   rules.warnings, rules.ignored = report.warnings, report.ignored
-  if redirection then redirection(rules) end
+  -- Throwaway databases have no rows to move, so they get the new rules at once.
+  if redirection and not is_previous then redirection(rules) end
+  rules.all_sources = rules.sources
+  if old and not redirection then previous.attach(rules, old) end
   return rules:finish()
+end
+
+---@param text string
+---@param path? string names the text in messages; paths in it are relative to this one
+---@return moonshard.Rules
+function config.parse(text, path)
+  return (parse(text, path or "rules.yaml", false))
 end
 
 ---Raises F0000 with every problem, one to a line, each starting `file:line:`.

@@ -36,7 +36,7 @@ Pools.__index = Pools
 -- The deadlock detector cannot tell whose backends wait behind PgBouncer, so there a timeout must end a deadlock.
 local function lock_timeout_of(rules)
   if rules.limits and rules.limits.lock_timeout then return rules.limits.lock_timeout end
-  for _, source in ipairs(rules.sources) do
+  for _, source in ipairs(rules.all_sources or rules.sources) do
     if source.pgbouncer then return PGBOUNCER_LOCK_TIMEOUT end
   end
   return 0
@@ -46,25 +46,26 @@ local function read_default_isolation(control)
   return control:read("SHOW default_transaction_isolation").rows[1][1]
 end
 
----Opens nothing.
----@param rules { sources: moonshard.Source[], commit?: moonshard.CommitRules, limits?: moonshard.Limits }
+---Opens nothing. During a resharding, the pools serve the data sources of both rules files.
+---@param rules { sources: moonshard.Source[], [string]: any } rules, of which only the sources are required
 ---@param host moonshard.Host
 ---@param meter? moonshard.Meter
 ---@return moonshard.Pools
 function pools.new(rules, host, meter)
-  local commit = rules.commit or {}
+  local commit, sources = rules.commit or {}, rules.all_sources or rules.sources
   local self = setmetatable({
     host = host, named = {}, streams = {}, best_effort = commit.best_effort or false, used = false,
-    recovery = recovery.new(rules.sources, host, commit.recovery_interval),
-    strict_defaults = {}, source_count = #rules.sources,
+    recovery = recovery.new(sources, host, commit.recovery_interval),
+    strict_defaults = {}, source_count = #sources,
     consistent_reads = not rules.limits or rules.limits.consistent_reads ~= false,
     abandoned = {}, replica_sets = false, lock_timeout = lock_timeout_of(rules),
   }, Pools)
   if meter then self.meter, self.recovery.totals, meter.pools[self] = meter, meter.recovery, true end
   local events = { reclaim = function() self:reclaim() end, interrupted = function() self.recovery:hasten() end }
-  local common = common_settings.new(rules, host)
+  local common = common_settings.new({ sources = sources, default_source = (rules.previous or rules).default_source },
+    host)
   events.connect = common and function(source, lease) return common:connect(source, lease) end
-  self.deadlocks = deadlocks.new(self, rules.sources)
+  self.deadlocks = deadlocks.new(self, sources)
   function events.stalled(is_new) self.deadlocks:wake(is_new) end
   function events.slow(connection)
     -- A session with one connection is only a backend, and needs no marks. If it is in a cycle, so is one with several.
@@ -82,7 +83,7 @@ function pools.new(rules, host, meter)
     self.named[source.name] = pool.new(source, host, events)
     return self.named[source.name]
   end
-  for _, source in ipairs(rules.sources) do
+  for _, source in ipairs(sources) do
     local primary = open(source)
     if source.group then
       self.replica_sets = self.replica_sets or {}

@@ -5,6 +5,8 @@ local names = require "moonshard.topology.names"
 ---@class moonshard.Rules
 ---@field path string
 ---@field sources moonshard.Source[]
+---@field all_sources moonshard.Source[] with those of the other file, if there is a `previous` one
+---@field previous? moonshard.Rules those that place the rows until a resharding has switched over
 ---@field source_names string[]
 ---@field source_named table<string, moonshard.Source>
 ---@field default_source string

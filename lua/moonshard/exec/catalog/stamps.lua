@@ -29,8 +29,9 @@ stamps.defaults_are_current = [[
 NOT EXISTS (SELECT FROM pg_catalog.pg_attrdef WHERE adrelid = %s
   AND CASE WHEN xmax <> 0 THEN pg_catalog.pg_describe_object(tableoid, oid, 0) IS NULL END)]]
 
--- The triggers of lookup indexes change no row, so no plan depends on them.
-stamps.is_users_trigger = "NOT tgisinternal AND NOT pg_catalog.starts_with(tgname, 'moonshard_lookup_')"
+-- The triggers of lookup indexes and of a resharding change no row, so no plan depends on them.
+stamps.is_users_trigger = "NOT tgisinternal AND NOT pg_catalog.starts_with(tgname, 'moonshard_lookup_') "
+  .. "AND NOT pg_catalog.starts_with(tgname, 'moonshard_reshard_')"
 
 local function of_triggers(value)
   return "ARRAY(SELECT DISTINCT " .. value .. " FROM pg_catalog.pg_trigger "

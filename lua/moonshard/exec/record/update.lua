@@ -14,7 +14,9 @@ local trust = require "moonshard.exec.trust"
 
 local update = {}
 
-local function ruled_names(rules)
+---@param rules moonshard.Rules
+---@return string[] names for a record's `declared_with`
+function update.ruled_names(rules)
   local list = {}
   for _, logical in ipairs(rules.tables) do list[#list + 1] = logical.kind ~= "single" and logical.name or nil end
   table.sort(list)
@@ -28,7 +30,7 @@ local function row_for(comparison, state, members)
   for _, name in ipairs(record.nodes) do oids[#oids + 1] = state.relations[name] and state.relations[name].oid end
   record.members, record.declared_with = members, state.record and state.record.declared_with
   if not oids[1] or description.is_same(record, state.record) and #oids == #state.standing then return nil end
-  record.declared_with = ruled_names(comparison.rules)
+  record.declared_with = update.ruled_names(comparison.rules)
   return { schema = state.schema, name = state.name, replaces = state.version, record = record, oids = oids }
 end
 

@@ -1,0 +1,74 @@
+-- `previous: old.yaml`: the rules that place the rows until `moonshard reshard` has switched over.
+-- A data source's name means one database in both files, so that one set of pools serves them both.
+local errors = require "moonshard.util.errors"
+local paths = require "moonshard.config.paths"
+local yaml = require "moonshard.ffi.yaml"
+
+local previous = {}
+
+local function address(source)
+  local schema = source.options.currentSchema
+  return ("%s:%s/%s%s"):format(source.host, source.port, source.database, schema and " (schema " .. schema .. ")" or "")
+end
+
+local function check_names(old, new, line, report)
+  local old_name_of = {}
+  for _, source in ipairs(old.sources) do
+    if not new.source_named[source.name] and not source.driver then old_name_of[address(source)] = source.name end
+  end
+  for _, source in ipairs(new.sources) do
+    local namesake, old_name = old.source_named[source.name], old_name_of[address(source)]
+    if namesake and address(namesake) ~= address(source) then
+      report:problem(line, 'data source "%s" is %s here, but %s in the previous rules: give another database another '
+        .. "name, or correct the address", source.name, address(source), address(namesake))
+    elseif old_name and not namesake then
+      report:problem(line, 'data source "%s" is called "%s" in the previous rules: use one name in both files',
+        source.name, old_name)
+    end
+  end
+end
+
+-- Where both files have a source, the new one says how to connect to it.
+local function share_sources(old, new)
+  local all = table.move(new.sources, 1, #new.sources, 1, {})
+  for i, source in ipairs(old.sources) do
+    local shared = new.source_named[source.name]
+    if shared then old.sources[i], old.source_named[source.name] = shared, shared else all[#all + 1] = source end
+  end
+  for member, group in pairs(new.group_of) do
+    if old.source_named[group] then old.group_of[member] = group end
+  end
+  old.all_sources, new.all_sources = all, all
+end
+
+---Reads the previous rules. Their own problems are reported under their own file's name.
+---@param written string the path, as the new file has it
+---@param line integer
+---@param rules moonshard.Builder
+---@param report moonshard.Report
+---@param parse fun(text: string, path: string): moonshard.Rules
+---@return moonshard.Rules?
+function previous.load(written, line, rules, report, parse)
+  local path = written:find "^/" and written or (rules.path:match "^.*/" or "") .. written
+  local text, complaint = paths.read(path, yaml.MAX_BYTES + 1)
+  if not text then
+    return report:problem(line, "cannot read the previous rules: %s; once `moonshard reshard` has finished, remove "
+      .. "this line", complaint)
+  end
+  local ok, old = errors.try(parse, text, path)
+  if not ok then
+    table.move(old.problems, 1, #old.problems, #report.problems + 1, report.problems)
+    return nil
+  end
+  check_names(old, rules, line, report)
+  return old
+end
+
+---@param rules moonshard.Builder
+---@param old moonshard.Rules
+function previous.attach(rules, old)
+  rules.previous = old
+  share_sources(old, rules)
+end
+
+return previous

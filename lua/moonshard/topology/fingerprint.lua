@@ -1,0 +1,71 @@
+-- A short hash of where a rule puts a table's rows. It is stored (docs/metadata.md), so its input must never change.
+local cipher = require "moonshard.ffi.cipher"
+local sorted_keys = require("moonshard.util.collections").sorted_keys
+
+local fingerprint = {}
+
+---@class moonshard.TableName
+---@field schema? string
+---@field name string "" stands for the tables that are in no rule
+
+-- A plugin's props may hold a secret. So short a hash cannot confirm a guess of it.
+local BYTES = 4
+
+local function hash(parts)
+  return cipher.to_hex(assert(cipher.digest("SHA256", table.concat(parts, "\0"))):sub(1, BYTES))
+end
+
+local function add_strategy(parts, level, rule)
+  local props = rule.definition.props
+  parts[#parts + 1] = table.concat({ level, rule.definition.plugin.name, unpack(rule.columns) }, "\0")
+  for _, name in ipairs(sorted_keys(props)) do
+    local value = props[name]
+    parts[#parts + 1] = name .. "=" .. (type(value) == "number" and ("%.17g"):format(value) or tostring(value))
+  end
+end
+
+---@param logical moonshard.Table
+---@return string
+function fingerprint.of(logical)
+  local parts, tie = { logical.kind }, logical.tie
+  for _, node in ipairs(logical.nodes) do
+    parts[#parts + 1] = not node.dynamic and node.source .. "." .. node.table or nil
+  end
+  if tie then parts[#parts + 1] = table.concat({ fingerprint.of(tie.parent), tie.parent_key, tie.join_key }, "\0") end
+  for _, level in ipairs(tie and {} or { "database", "table" }) do
+    if logical[level] then add_strategy(parts, level, logical[level].rule) end
+  end
+  return hash(parts)
+end
+
+---@param rules moonshard.Rules
+---@param wanted moonshard.TableName
+---@return string
+function fingerprint.in_rules(rules, wanted)
+  local own = fingerprint.of(rules:table(wanted.schema, wanted.name))
+  return wanted.name == "" and hash { own, rules.default_source } or own
+end
+
+---@param old moonshard.Rules
+---@param new moonshard.Rules
+---@return moonshard.TableName[] tables those of either file that the two place differently
+function fingerprint.changed(old, new)
+  local changed, seen = {}, {}
+  local function compare(schema, name)
+    local key, each = (schema or "") .. "\0" .. name, { schema = schema, name = name }
+    if not seen[key] and fingerprint.in_rules(old, each) ~= fingerprint.in_rules(new, each) then
+      changed[#changed + 1] = each
+    end
+    seen[key] = true
+  end
+  for _, rules in ipairs { new, old } do
+    for _, logical in ipairs(rules.tables) do compare(logical.schema, logical.name) end
+    for _, scope in ipairs(sorted_keys(rules.homes)) do
+      if scope ~= rules.ANY and scope ~= rules.UNQUALIFIED then compare(scope, "") end
+    end
+  end
+  compare(nil, "")
+  return changed
+end
+
+return fingerprint

@@ -1,38 +1,32 @@
 -- Prints what `verify` finds as it goes, above a progress bar if there is a terminal.
+local Progress = require "moonshard.cli.progress"
 local terminal = require "moonshard.cli.terminal"
 
 ---@class moonshard.VerifyReport
 ---@field total integer findings in all tables
 ---@field private limit number
----@field private has_bar boolean
 ---@field private name string
 ---@field private kinds string[]
 ---@field private count_of table<string, integer>
----@field private done number
----@field private expected number
----@field private next_draw number
+---@field private progress? moonshard.Progress
 local Report = {}
 Report.__index = Report
-
-local BAR_WIDTH, ROWS_PER_DRAW = 30, 20000
-local CLEAR_LINE = "\r\27[K"
 
 ---@param limit integer findings to list of each kind in each table; 0 for all
 ---@return moonshard.VerifyReport
 function Report.new(limit)
-  local has_bar = terminal.is_terminal(io.stderr) and os.getenv "TERM" ~= "dumb"
-  return setmetatable({ total = 0, limit = limit == 0 and math.huge or limit, has_bar = has_bar }, Report)
+  return setmetatable({ total = 0, limit = limit == 0 and math.huge or limit }, Report)
 end
 
 function Report:clear()
-  if self.has_bar then io.stderr:write(CLEAR_LINE) end
+  if self.progress then self.progress:clear() end
 end
 
 ---@private
 function Report:print(label, style, text)
   self:clear()
   print(("%s: %s%s"):format(self.name, terminal.paint(style, label), text and ": " .. terminal.safe(text) or ""))
-  if self.has_bar then io.stdout:flush() end
+  io.stdout:flush()
 end
 
 ---@param name string
@@ -42,19 +36,13 @@ end
 
 ---@param rows number how many the passes are likely to read
 function Report:expect(rows)
-  self.expected, self.done, self.next_draw = math.max(rows, 1), 0, 0
+  self.progress = Progress.new { label = self.name, total = rows }
   self:advance(0)
 end
 
 ---@param rows integer
 function Report:advance(rows)
-  self.done = self.done + rows
-  if self.done < self.next_draw or not self.has_bar then return end
-  self.next_draw = self.done + ROWS_PER_DRAW
-  -- The total is an estimate, so the bar stops short of its end.
-  local share = math.min(self.done / self.expected, 0.99)
-  local bar = terminal.pad(("#"):rep(math.floor(share * BAR_WIDTH)), BAR_WIDTH)
-  io.stderr:write(("%s[%s] %2d%% %s"):format(CLEAR_LINE, bar, share * 100, self.name))
+  self.progress:advance(rows)
 end
 
 ---@param kind string

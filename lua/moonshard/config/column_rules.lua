@@ -9,7 +9,7 @@ local column_rules = {}
 ---@param method string
 ---@param entries moonshard.Entry[]?
 ---@param report moonshard.Report
----@return fun(name: string, line: integer): table?
+---@return fun(name: string, line: integer): table?, moonshard.Definition?
 function column_rules.instances(kind, method, entries, report)
   local definitions, made = Definitions.read(kind, entries, report), {}
   return function(name, line)
@@ -17,7 +17,7 @@ function column_rules.instances(kind, method, entries, report)
     if definition and made[name] == nil then
       made[name] = definitions:instantiate(definition, ('%s "%s"'):format(kind, name), method) or false
     end
-    return made[name] or nil
+    return made[name] or nil, definition
   end
 end
 

@@ -11,6 +11,7 @@ local encrypt = { tag = "!ENCRYPT" }
 ---@class moonshard.BackingColumn
 ---@field column string
 ---@field encryptor? { encrypt: function, decrypt: function?, deterministic: boolean? } none for the plain column
+---@field definition? moonshard.Definition of that encryptor
 
 ---@class moonshard.EncryptedColumn: moonshard.LogicalColumn
 ---@field table string
@@ -26,6 +27,8 @@ local encrypt = { tag = "!ENCRYPT" }
 ---@class moonshard.EncryptedColumns
 ---@field [integer] moonshard.EncryptedColumn
 ---@field named table<string, moonshard.EncryptedColumn>
+---@field schema? string
+---@field table string
 
 local STORED = form.record { name = form.required(form.string), encryptorName = form.string }
 local LIKE = form.unsupported "a column for LIKE on ciphertext is"
@@ -58,8 +61,9 @@ local function builder(section, report)
   local function stored(entry, spell, nested, name, encryptor)
     name, encryptor = nested and nested.name or name, nested and nested.encryptorName or encryptor
     if name and not encryptor then report:problem(entry.line, 'the column "%s" names no encryptor', name) end
-    local instance = name and encryptor and encryptor_named(encryptor, entry.line)
-    return instance and { column = names.column(name, spell), encryptor = instance } or nil
+    if not (name and encryptor) then return nil end
+    local instance, definition = encryptor_named(encryptor, entry.line)
+    return instance and { column = names.column(name, spell), encryptor = instance, definition = definition }
   end
 
   return function(entry, owner, spell)

@@ -1,6 +1,7 @@
 -- `previous: old.yaml`: the rules that place the rows until `moonshard reshard` has switched over.
 -- A data source's name means one database in both files, so that one set of pools serves them both.
 local errors = require "moonshard.util.errors"
+local fingerprint = require "moonshard.topology.fingerprint"
 local paths = require "moonshard.config.paths"
 local yaml = require "moonshard.ffi.yaml"
 
@@ -24,6 +25,23 @@ local function check_names(old, new, line, report)
     elseif old_name and not namesake then
       report:problem(line, 'data source "%s" is called "%s" in the previous rules: use one name in both files',
         source.name, old_name)
+    end
+  end
+end
+
+-- One new key in 65,536 has the old one's fingerprint, and engines could not tell when to begin using it.
+local function check_keys(old, new, report)
+  for _, encrypted in pairs(new.encrypted) do
+    local before = old:encrypted_columns(encrypted.schema, encrypted.table)
+    for _, rule in ipairs(before and encrypted or {}) do
+      for _, role in ipairs { "cipher", "assisted" } do
+        local from, to = (before.named[rule.name] or {})[role], rule[role]
+        if from and to and fingerprint.of_key(from) == fingerprint.of_key(to)
+          and fingerprint.encryptor(from) ~= fingerprint.encryptor(to) then
+          report:problem(rule.line, 'by chance, the new key of "%s" has the same short hash as the previous one: '
+            .. "make another key", to.column)
+        end
+      end
     end
   end
 end
@@ -61,6 +79,7 @@ function previous.load(written, line, rules, report, parse)
     return nil
   end
   check_names(old, rules, line, report)
+  check_keys(old, rules, report)
   return old
 end
 

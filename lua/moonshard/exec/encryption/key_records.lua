@@ -86,6 +86,26 @@ function key_records.add(control, column)
   return key_records.compare(control, column)
 end
 
+local ADD_BY_NAME = [[
+INSERT INTO %s SELECT $2::text, attrelid, attname, attnum, 1, $4::text, $5::text, $6::text FROM pg_catalog.pg_attribute
+WHERE attrelid = pg_catalog.to_regclass($1) AND attname = $3::name ON CONFLICT DO NOTHING]]
+
+---Gives the statement that records this process's key for a table that the caller's own transaction puts in place.
+---@param control moonshard.ControlConnection
+---@param schema string?
+---@param name string the table's first node on that source
+---@param rule moonshard.EncryptedColumn
+---@param stored moonshard.BackingColumn
+---@return moonshard.SourceSql? unit nil if the encryptor can have no check value
+function key_records.unit(control, schema, name, rule, stored)
+  local value = check_values.make(rule, stored)
+  return value and {
+    source = control.source.name, sql = ADD_BY_NAME:format(metadata.create(control, TABLE).table),
+    params = { quote.qualified(schema, name), name, stored.column,
+      value.sealed_probe or null, value.open_probe or null, value.digest or null },
+  }
+end
+
 local COLUMNS = [[
 SELECT DISTINCT n.nspname, c.relname, c.oid, k.column_name FROM %s k
 JOIN pg_class c ON c.oid = k.table_oid AND c.relname = k.table_name JOIN pg_namespace n ON n.oid = c.relnamespace

@@ -9,6 +9,7 @@
 #include "script.h"
 #include "shape.h"
 #include "splice.h"
+#include "split.h"
 
 #include "hash.h"
 #include "key.h"

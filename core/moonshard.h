@@ -21,6 +21,7 @@
 
 #include "arrays.h"
 #include "copy.h"
+#include "copy_out.h"
 #include "merge.h"
 #include "rows.h"
 #include "scram.h"

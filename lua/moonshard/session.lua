@@ -1,6 +1,7 @@
 -- A session: the public calls that run statements.
 local advisory_locks = require "moonshard.session.advisory_locks"
 local block = require "moonshard.session.block"
+local copy_to = require "moonshard.session.copy_to"
 local currval = require "moonshard.exec.sequences.currval"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
@@ -216,6 +217,22 @@ function Session:cursor(sql, streams)
   local ok, cursor = run_call(self, nil, sql, {}, streams or nil)
   if not ok then error(cursor, 0) end
   return guarded_cursor(self, sql, cursor), cursor
+end
+
+---Runs `COPY ... TO STDOUT`.
+---@param sql string
+---@param sink file*|fun(chunk: string): any, any gets whole rows; it returns nil and a message to fail
+---@param on_start? fun(format: { binary: boolean, columns: integer }) called once, before any data
+---@return { affected_rows: integer }? outcome
+---@return string? message
+---@return string? sqlstate
+function Session:copy_to(sql, sink, on_start)
+  if type(sql) ~= "string" then error("the statement must be a string", 2) end
+  if type(sink) ~= "function" and io.type(sink) ~= "file" then
+    error("the sink must be a function or an open file", 2)
+  end
+  check_free(self, 2)
+  return copy_to.run(self, sql, sink, on_start)
 end
 
 ---Internal: takes up reloaded rules without waiting for the next statement.

@@ -13,12 +13,15 @@ local CONNECTED_CHECKS = {
 function command.declare(parser)
   parser:summary("Check a rules file and list its tables.")
   parser:description("Reports every error in a rules file, lists its tables and their nodes, and warns of likely\n"
-    .. "mistakes. Without --connect, it opens no connection.")
+    .. "mistakes and of what in the schema cannot be kept. Without --connect, it reaches none of your servers.")
   parser:epilog [[
 Examples:
    moonshard check rules.yaml
+   moonshard check rules.yaml --schema shop.sql --sandbox
    moonshard check rules.yaml --connect --strict]]
   parser:argument("rules", "The rules file.")
+  parser:option("--schema", "A schema or a whole dump, in place of the rules' own."):argname("<file>")
+  parser:flag("--sandbox", "Load the schema into throwaway shards, which also checks triggers and functions.")
   parser:flag("--connect", "Also compare the shards' tables, settings and records with the rules.")
   parser:flag("--strict", "Fail on warnings too.")
 end
@@ -47,29 +50,44 @@ end
 local function tell(counts, path, findings, usual_severity)
   io.stdout:flush()
   for _, finding in ipairs(findings) do
+    local file = finding.file or path
     local severity = finding.severity or usual_severity
     counts[severity] = counts[severity] + 1
-    io.stderr:write(terminal.safe(finding.line and path .. ":" .. finding.line or path), ": ",
+    io.stderr:write(terminal.safe(finding.line and file .. ":" .. finding.line or file), ": ",
       terminal.paint(STYLE_OF[severity], severity, io.stderr), ": ", terminal.safe_lines(finding.message), "\n")
   end
 end
 
-local function load(path)
+local function check_in_sandbox(options, counts)
+  local shards = require("moonshard.sandbox.shards").start(options.rules, nil, options.schema)
+  tell(counts, options.rules, shards.omissions, "warning")
+  local ok, findings = pcall(require "moonshard.admin.check.routines", shards.engine)
+  shards:stop()
+  tell(counts, options.rules, ok and findings or error(findings, 0))
+end
+
+local function load(path, schema_path)
   local rules = require("moonshard.config").load(path)
+  rules.schema_file = schema_path or rules.schema_file
   return require("moonshard.engine").new(rules, require "moonshard.standalone.host", {})
 end
 
----@param options { rules: string, connect: boolean?, strict: boolean? }
+---@param options { rules: string, connect: boolean?, strict: boolean?, schema: string?, sandbox: boolean? }
 ---@return boolean? ok
 ---@return string? message
 function command.run(options)
   local counts, path = { error = 0, warning = 0, ignored = 0 }, options.rules
-  local loaded, engine = pcall(load, path)
+  local loaded, engine = pcall(load, path, options.schema)
   if loaded then
     list_tables(engine.rules)
     tell(counts, path, engine.rules.ignored, "ignored")
     tell(counts, path, engine.rules.warnings, "warning")
     tell(counts, path, require "moonshard.admin.check.advice"(engine), "warning")
+    if options.sandbox then
+      check_in_sandbox(options, counts)
+    else
+      tell(counts, path, require "moonshard.admin.check.schema"(engine), "warning")
+    end
     for _, name in ipairs(options.connect and CONNECTED_CHECKS or {}) do
       tell(counts, path, require("moonshard.admin.check." .. name)(engine))
     end

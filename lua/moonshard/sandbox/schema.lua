@@ -1,26 +1,17 @@
 -- Runs a rules file's schema through an engine. The file may be written by hand or by pg_dump.
-local any = require("moonshard.util.collections").any
+local Loader = require "moonshard.admin.load"
+local Statement = require "moonshard.sql.statement"
 local errors = require "moonshard.util.errors"
-local map = require("moonshard.util.collections").map
 local quote = require "moonshard.sql.quote"
 local schema_file = require "moonshard.catalog.schema_file"
+local tree = require "moonshard.sql.tree"
 
 local schema = {}
 
+local DUPLICATE_OBJECT = "42710"
+
 local ROWS_PER_INSERT = 500
 local ESCAPES = { b = "\b", f = "\f", n = "\n", r = "\r", t = "\t", v = "\v" }
-
--- A sandbox has one role, and pg_dump's settings are those of another server's version.
-local SKIPPED = {
-  "^set ", "^select pg_catalog%.set_config", "^grant ", "^revoke ", "^alter default privileges ",
-  "^alter .* owner to %S+$", '^alter .* owner to ".*"$', "^alter sequence .* owned by ", "^create schema public$",
-}
--- A column's default may name a sequence on any node.
-local EVERYWHERE = { "^create sequence ", "^select pg_catalog%.setval" }
-
-local function matches(words, patterns)
-  return any(patterns, function(pattern) return words:find(pattern) end)
-end
 
 local function row_of(line)
   local cells = {}
@@ -42,54 +33,64 @@ local function insert_copied(session, target, lines)
   return true
 end
 
-local function run_everywhere(session, sql, words)
-  local units = map(session.generation.rules.source_names, function(source) return { source = source, sql = sql } end)
-  local ok, failure = pcall(session.dispatcher.run, session.dispatcher, units)
-  -- The sequence of an identity column has another name on each node.
-  if ok or words:find "^select" then return true end
-  return errors.report(failure)
+-- A dump names its owners and grantees, but does not create them.
+local function create_roles(session, sql)
+  local source, has_created = session.generation.rules.default_source, false
+  tree.walk(assert(Statement.parse(sql)).root, function(node)
+    if not node.rolename then return end
+    local unit = { source = source, sql = "CREATE ROLE " .. quote.name(node.rolename) }
+    local ok, failure = pcall(session.dispatcher.run, session.dispatcher, { unit })
+    if not ok and failure.sqlstate ~= DUPLICATE_OBJECT then error(failure, 0) end
+    has_created = has_created or ok
+  end)
+  return has_created
 end
 
-local function run(session, statement)
-  local sql = statement.sql
-  local words = sql:lower():gsub("%s+", " "):gsub("[ ;]+$", "")
-  if matches(words, SKIPPED) then return true end
-  if matches(words, EVERYWHERE) then return run_everywhere(session, sql, words) end
-  if statement.data then return insert_copied(session, sql:match "^%a+%s+(.*)%s+%a+%s+%a+[;%s]*$", statement.data) end
-  return session:raw(sql)
-end
-
-local function statements_in(path)
-  local file, complaint = io.open(path, "rb")
-  if not file then errors.raise("bad_rules", "cannot read the schema: %s", complaint) end
-  local text = assert(file):read "*a"
-  assert(file):close()
-  return schema_file.statements(text, path)
+local function run(session, item, reader)
+  if item.kind == "copy_from" then
+    local chunks, lines = {}, {}
+    reader:expect_rows()
+    for chunk in reader.rows, reader do chunks[#chunks + 1] = chunk end
+    for line in table.concat(chunks):gmatch "([^\n]-)\r?\n" do lines[#lines + 1] = line end
+    return insert_copied(session, item.sql:match "^%a+%s+(.*)%s+%a+%s+%a+%s*$", lines)
+  end
+  local done, message, sqlstate = session:raw(item.sql)
+  if sqlstate == errors.sqlstate.undefined_object and not session.block and create_roles(session, item.sql) then
+    return session:raw(item.sql)
+  end
+  return done, message, sqlstate
 end
 
 ---@param engine moonshard.Engine
----@param left_out table<integer, string> by statement: why it does not run. Those that the engine refuses are added.
+---@param left_out table<string, string> why a statement does not run, by its text. Those that are refused are added.
 ---@return string[] warnings about those
+---@return moonshard.Omission[] omissions the same, as findings
 function schema.load(engine, left_out)
-  local path, warnings = engine.rules.schema_file, {}
-  if not path then return warnings end
+  local path, warnings, omissions, refused = engine.rules.schema_file, {}, {}, {}
+  if not path then return warnings, omissions end
   local session = engine:session()
   -- A function's body names logical tables, which no shard has.
   assert(session:raw "SET check_function_bodies = off")
-  for i, statement in ipairs(statements_in(path)) do
-    if not left_out[i] then
-      local done, message, sqlstate = run(session, statement)
-      if sqlstate == errors.sqlstate.refused then
-        left_out[i] = message
-        warnings[#warnings + 1] = ("%s:%d: left out of the sandbox: %s"):format(path, statement.line, message)
-      elseif not done then
-        session:close()
-        errors.raise("bad_rules", "%s:%d: %s (SQLSTATE %s)", path, statement.line, message, sqlstate)
-      end
-    end
-  end
+  local loader = Loader.new {
+    skips_refused = true,
+    execute = function(item, reader)
+      if left_out[item.sql] then return nil end
+      local done, message, sqlstate = run(session, item, reader)
+      return not done and errors.new(sqlstate, message) or nil
+    end,
+    left_out = function(item, reason)
+      refused[item.sql], omissions[#omissions + 1] = reason, Loader.omission(path, item, reason)
+      warnings[#warnings + 1] = ("%s:%d: left out of the sandbox: %s"):format(path, item.line, reason)
+    end,
+  }
+  local ok, failure, item = pcall(schema_file.reading, path, function(reader) return loader:run(reader) end)
   session:close()
-  return warnings
+  if not ok then error(failure, 0) end
+  if failure then
+    errors.raise("bad_rules", "%s:%d: %s (SQLSTATE %s)", path, item.line, failure.message, failure.sqlstate)
+  end
+  for sql, reason in pairs(refused) do left_out[sql] = reason end
+  return warnings, omissions
 end
 
 return schema

@@ -17,6 +17,7 @@ local USUAL_STATE_DIRECTORY = STATE_DIRECTORY.default
 ---@field server moonshard.Sandbox
 ---@field engine moonshard.Engine
 ---@field warnings string[] about statements of the schema that were left out
+---@field omissions moonshard.Omission[] the same, as findings
 ---@field private database_of table<string, string>
 ---@field private count integer
 local Shards = {}
@@ -48,8 +49,9 @@ end
 
 ---Makes the schemas that the URLs name, then runs the rules' schema file.
 ---@param engine moonshard.Engine
----@param left_out? table<integer, string> as for `schema.load`
+---@param left_out? table<string, string> as for `schema.load`
 ---@return string[] warnings
+---@return moonshard.Omission[] omissions
 function shards.furnish(engine, left_out)
   local dispatcher = engine:session().dispatcher
   for _, source in ipairs(engine.rules.sources) do
@@ -68,24 +70,28 @@ function shards.empty()
   local server = postgres.start { settings = SETTINGS }
   -- The usual file may be another user's, or in use by a live service.
   STATE_DIRECTORY.default = server.directory
-  return setmetatable({ server = server, database_of = {}, count = 0, warnings = {} }, Shards)
+  return setmetatable({ server = server, database_of = {}, count = 0, warnings = {}, omissions = {} }, Shards)
 end
 
 local function open(self, path, options)
   local engine, message = moonshard.load(path, options)
   self.engine = engine or errors.raise("bad_rules", "%s", message)
-  self.warnings = shards.furnish(self.engine)
+  self.warnings, self.omissions = shards.furnish(self.engine)
 end
 
 ---Starts shards that hold the rules' schema. Until `stop`, whatever rules this process loads or reloads reach
 ---this server, and never those that they name.
 ---@param path string of the rules
 ---@param options? moonshard.Options
+---@param schema_path? string in place of the rules' schema file
 ---@return moonshard.Shards
-function shards.start(path, options)
+function shards.start(path, options, schema_path)
   config.load(path)
   local self = shards.empty()
-  config.redirect(function(rules) self:point(rules) end)
+  config.redirect(function(rules)
+    self:point(rules)
+    rules.schema_file = schema_path or rules.schema_file
+  end)
   local ok, failure = pcall(open, self, path, options)
   if ok then return self end
   self:stop()

@@ -28,7 +28,7 @@ CREATE TABLE public.t (id integer NOT NULL, body text);
 -- Name: t; Type: TABLE
 --
 ALTER TABLE public.t OWNER TO app;
-CREATE SEQUENCE public.t_id_seq AS integer;
+CREATE SEQUENCE public.t_id_seq AS integer; ALTER TABLE public.t_id_seq OWNER TO app;
 ALTER SEQUENCE public.t_id_seq OWNED BY public.t.id;
 ALTER TABLE ONLY public.t ALTER COLUMN id SET DEFAULT nextval('public.t_id_seq'::regclass);
 CREATE PUBLICATION everything FOR ALL TABLES;
@@ -64,8 +64,9 @@ describe("moonshard lua --sandbox", function()
       local engine = assert(require("moonshard").load(arg[1]))
       assert(engine:reload())
       local rows = assert(engine:query "SELECT body FROM t ORDER BY id")
-      print(arg[2], #rows, rows[1].body, type(rows[2].body))]]
-    assert.same({ 0, "--own\t2\tit's\ta\\b;\tuserdata\n" }, { outcome.status, outcome.stdout }, outcome.stderr)
+      local granted = assert(engine:query "SELECT has_table_privilege('reader', 't', 'SELECT') AS is")[1].is
+      print(arg[2], #rows, rows[1].body, type(rows[2].body), granted)]]
+    assert.same({ 0, "--own\t2\tit's\ta\\b;\tuserdata\ttrue\n" }, { outcome.status, outcome.stdout }, outcome.stderr)
     assert.matches("^moonshard: [^\n]*dump.sql:13: left out of the sandbox: [^\n]*\n$", outcome.stderr)
     assert.equal("", left())
   end)

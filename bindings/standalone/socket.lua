@@ -25,12 +25,15 @@ local LONGEST_POLL_MS = 2 ^ 31 - 1
 local chunk = ffi.new("char[?]", CHUNK_SIZE)
 local watched = ffi.new("struct { int fd; short events, revents; }") --[[@as any]]
 local bytes_type = ffi.typeof("const char *")
+-- How often any socket has been waited for.
+local waits = 0
 
 ---@class moonshard.standalone.Socket: moonshard.Socket
 ---@field owner any the cqueues socket, which owns the descriptor
 ---@field pollfd integer read by cqueues.poll; -1 once closed
 ---@field events string read by cqueues.poll
 ---@field tls? table moves the bytes, once the socket is secured
+---@field sent_at? integer the count of waits at its last send, until it next receives
 ---@field early string[] what arrived while `send` was blocked
 local Socket = {}
 Socket.__index = Socket
@@ -48,6 +51,7 @@ end
 local function wait(self, events, deadline)
   local timeout = deadline and deadline - cqueues.monotime()
   if timeout and timeout <= 0 then return false end
+  waits = waits + 1
   local limit, timers_have_work = timers.limit(timeout)
   if tasks.alone() and not timers_have_work then
     poll(self.pollfd, events, limit and math.min(math.ceil(limit * 1000), LONGEST_POLL_MS) or -1)
@@ -86,7 +90,10 @@ function Socket:send(bytes, deadline, gives_up)
     local done, why
     sent, done, why = write(self, bytes, sent)
     if why then return nil, why end
-    if done then return true end
+    if done then
+      self.sent_at = waits
+      return true
+    end
     ask_at = ask_at or gives_up and cqueues.monotime() + 1
     local limit = ask_at and math.min(ask_at, deadline or math.huge) or deadline
     if not wait(self, POLLIN + POLLOUT, limit) then
@@ -106,8 +113,11 @@ function Socket:receive(deadline, seconds)
     return bytes
   end
   if self.pollfd < 0 then return nil, "closed" end
+  -- An answer has probably come if another was waited for meanwhile, and a read costs less than a wait.
   -- What is already decrypted no longer shows on the descriptor.
-  if self.tls and not (deadline and deadline <= cqueues.monotime()) then
+  local has_had_time = self.sent_at and self.sent_at ~= waits
+  self.sent_at = nil
+  if (has_had_time or self.tls) and not (deadline and deadline <= cqueues.monotime()) then
     local bytes, failure = read(self)
     if bytes or failure then return bytes, failure end
   end

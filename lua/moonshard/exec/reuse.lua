@@ -88,15 +88,18 @@ end
 ---Like `queue_check`, but uses the check's `on_change` where it can.
 ---@param dispatcher moonshard.Dispatcher
 ---@param connection moonshard.Connection
----@param check moonshard.Check
+---@param check { sql: string, on_change: string?, reads_catalog: boolean?, params: table? }
+---@return moonshard.Prepared? entry that of `on_change`, if it was used
 function reuse.queue_table_check(dispatcher, connection, check)
   local cache, epoch, sql = connection.prepared, dispatcher.options.epoch, check.on_change
   local entry = sql and cache and epoch and not connection.needs_reset
-    and isolation.level(dispatcher.pools, (dispatcher.transaction or dispatcher.settings).modes) == "read committed"
+    and (not check.reads_catalog
+      or isolation.level(dispatcher.pools, (dispatcher.transaction or dispatcher.settings).modes) == "read committed")
     and (cache:find(sql, epoch) or cache:admit(sql, epoch, ""))
-  if not (sql and entry) then return reuse.queue_check(dispatcher, connection, check.sql) end
+  if not (sql and entry) then return reuse.queue_check(dispatcher, connection, check.sql, check.params) end
   entry.must_succeed = true
-  connection:queue_prepared(entry, sql)
+  connection:queue_prepared(entry, sql, check.params)
+  return entry
 end
 
 -- SQL that fails to parse once a sharding column has another type. A write needs none: its schema check covers that.

@@ -8,6 +8,7 @@ local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
 local gate = require "moonshard.txn.gate"
 local gate_sharing = require "moonshard.txn.gate_sharing"
+local on_change = require "moonshard.pg.on_change"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
 
@@ -27,11 +28,11 @@ local NOT_REWRITTEN = FAIL_IF:format([[EXISTS (SELECT FROM pg_catalog.pg_class W
   AND relfilenode IS DISTINCT FROM pg_catalog.pg_relation_filenode(oid))]])
 
 -- These statements have no columns, so no change of definitions can make them stale.
-local function queue_prepared(connection, sql, params)
+local function queue_prepared(connection, sql, params, unprepared_sql)
   local cache = not connection.needs_reset and connection.prepared
   local entry = cache and (cache:find(sql, 0) or cache:admit(sql, 0, ""))
   if entry then return connection:queue_prepared(entry, sql, params) end
-  connection:queue(sql, params)
+  connection:queue(unprepared_sql or sql, params)
 end
 
 local function queue_unchanged(connection, known, version)
@@ -173,14 +174,26 @@ function snapshot.at_one_moment(pools, branches, command_of)
   error(failure, 0)
 end
 
----Queues a check to follow a read. After TRUNCATE, or an ALTER TABLE that rewrites it, a table looks empty to an older
+---A check to follow a read. After TRUNCATE, or an ALTER TABLE that rewrites it, a table looks empty to an older
 ---snapshot. One server takes a statement's locks before its snapshot, but ours comes first.
----@param connection moonshard.Connection
----@param tables string[] the physical tables that were read
-function snapshot.queue_rewrite_check(connection, tables)
+---@class moonshard.RewriteCheck
+---@field sql string
+---@field on_change? string a rewrite that an earlier transaction on the connection saw is older than this one's snapshot
+
+---@param tables string[] physical names
+---@param qualified? string[] the same, quoted and with their schemas, if those are known
+---@return moonshard.RewriteCheck
+function snapshot.rewrite_check(tables, qualified)
   local names = {}
   for i, name in ipairs(tables) do names[i] = quote.string(name) end
-  queue_prepared(connection, NOT_REWRITTEN:format(table.concat(names, ", ")))
+  local sql = NOT_REWRITTEN:format(table.concat(names, ", "))
+  return { sql = sql, on_change = qualified and on_change.sql(table.concat(qualified, ", "), sql) }
+end
+
+---@param connection moonshard.Connection
+---@param check moonshard.RewriteCheck
+function snapshot.queue_rewrite_check(connection, check)
+  queue_prepared(connection, check.on_change or check.sql, nil, check.sql)
 end
 
 ---Queues the end of a transaction that `queue_start` began.

@@ -1,6 +1,7 @@
 -- Writes the queries that fail when a table or a function is no longer as the catalog has it.
 local bit = require "bit"
 local index_of = require("moonshard.util.collections").index_of
+local on_change = require "moonshard.pg.on_change"
 local placement = require "moonshard.topology.placement"
 local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
@@ -23,12 +24,6 @@ check_sql.MARK = "moonshard: changed definition"
 local VERDICT = "WHERE (CASE WHEN %s THEN 'f' ELSE '" .. check_sql.MARK .. "' END)::pg_catalog.bool"
 -- The WITH query is never run, but parsing it locks the table until the transaction ends.
 local OF_TABLE = "WITH locked AS (SELECT FROM %s) SELECT FROM (SELECT (NULL::%s).*) t "
--- Runs a check only if its table has changed. A server parses a prepared statement again after any change to a table in
--- it, and parsing turns 'now' into the transaction's start. query_to_xml is how plain SQL runs a query from a string.
--- An older snapshot could hide the change from the one run that looks for it, so then every run looks.
-local ON_CHANGE = "WITH watched AS (SELECT FROM %s) SELECT WHERE CASE WHEN 'now'::pg_catalog.timestamptz = "
-  .. "pg_catalog.now() OR pg_catalog.current_setting('transaction_isolation') <> 'read committed' "
-  .. "THEN pg_catalog.query_to_xml(%s, false, false, '') IS NULL END"
 local COLLATABLE = { text = true, varchar = true, bpchar = true }
 
 ---A check of one physical table, or of functions on one data source.
@@ -37,6 +32,7 @@ local COLLATABLE = { text = true, varchar = true, bpchar = true }
 ---@class moonshard.Check
 ---@field sql string
 ---@field on_change? string does as `sql`, and next to nothing while it stays prepared and the table stays as it is
+---@field reads_catalog? boolean what it finds depends on the snapshot
 ---@field lock? string to be parsed ahead of `sql`, and never run
 ---@field table? string the physical table's quoted name
 ---@field relation? moonshard.Relation
@@ -110,13 +106,13 @@ local function is_self_contained(relation, parts)
   return has(parts, TRIGGERS) and relation.kind == "r" and relation.stamps.trigger_events == stamps.NO_TRIGGER_EVENTS
 end
 
-local function new_check(stamp, value, write, watched)
-  local check = { stamp = stamp }
+local function new_check(stamp, value, write, watched, reads_catalog)
+  local check = { stamp = stamp, reads_catalog = reads_catalog }
   function check.expect(wanted)
     check.sql = write(stamp and equals(stamp, wanted) or "true")
     -- An index becomes ready with no change to its table.
     local can_watch = watched and not check.sql:find(stamps.UNBUILT .. "[,}]")
-    check.on_change = can_watch and ON_CHANGE:format(watched, quote.string(check.sql)) or nil
+    check.on_change = can_watch and on_change.sql(watched, check.sql, reads_catalog) or nil
   end
   check.expect(value)
   return check
@@ -127,6 +123,7 @@ local function table_check(use, node, parts)
   local name = quote.qualified(relation.schema, node.table)
   local oid = quote.string(name) .. "::pg_catalog.regclass"
   local stamp, value = table_stamps(use, oid, parts)
+  local only_row_type = parts == COLUMNS and relation.kind == "r"
   local check = new_check(stamp, value, function(stamp_holds)
     local stored = { stamp and stamp_holds }
     if has(parts, MODIFIERS) then table.insert(stored, equals(queries.stamp:format(oid), relation.stamp)) end
@@ -148,7 +145,7 @@ local function table_check(use, node, parts)
         condition, table.concat(stored, " AND "), oid)
     end
     return OF_TABLE:format(name, name) .. VERDICT:format(condition)
-  end, is_self_contained(relation, parts) and name)
+  end, (only_row_type or is_self_contained(relation, parts)) and name, not only_row_type)
   check.relation, check.table = relation, name
   -- CREATE TRIGGER does not wait for readers. Without a writer's lock, it could commit between check and write.
   if has(parts, TRIGGERS) and (relation.kind == "r" or relation.kind == "p") then

@@ -6,6 +6,7 @@ local errors = require "moonshard.util.errors"
 local hash = require "moonshard.ffi.hash"
 local integer = require "moonshard.key.integer"
 local metadata = require "moonshard.pg.metadata"
+local on_change = require "moonshard.pg.on_change"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
 local triggers = require "moonshard.exec.lookup_index.triggers"
@@ -41,13 +42,15 @@ local STATEMENTS = {
 }
 local CLEAR = "DELETE FROM %s e WHERE " .. OF_NODE
 
--- No row: the index is not complete. A row of NULLs: no node has the values.
+-- Gives a row if the index is complete.
 -- No line may end with a literal: SQL that might continue one on the next line is never prepared.
-local READ = [[
-SELECT %s e.source_name, e.table_name FROM pg_catalog.pg_trigger t
-LEFT JOIN %s e ON e.index_id = %s AND e.value_hash %s
+local IS_COMPLETE = [[
+SELECT true AS complete FROM pg_catalog.pg_trigger t
 WHERE t.tgrelid = %s::pg_catalog.regclass AND t.tgname = %s AND t.tgenabled = 'A' AND t.tgattr[0] =
-  (SELECT attnum FROM pg_catalog.pg_attribute WHERE attrelid = t.tgrelid AND attname = %s) %s]]
+  (SELECT attnum FROM pg_catalog.pg_attribute WHERE attrelid = t.tgrelid AND attname = %s)]]
+-- No row: the index is not complete. A row of NULLs: no node has the values.
+local READ = "SELECT %s e.source_name, e.table_name FROM (%s) c "
+  .. "LEFT JOIN %s e ON e.index_id = %s AND e.value_hash %s %s"
 local OF_MANY = { distinct = "DISTINCT", test = "= ANY ($1::pg_catalog.int8[])", limit = "" }
 local OF_ONE = { distinct = "DISTINCT", test = "= $1::pg_catalog.int8", limit = "" }
 local FIRST_TWO = { distinct = "", test = OF_ONE.test, limit = "LIMIT 2" }
@@ -142,17 +145,27 @@ function entries.write(dispatcher, units)
   error(location and metadata.explain(failure, source --[[@as string]], entries.TABLE, location) or failure, 0)
 end
 
+local function read_texts(index, node, location, form)
+  local name = quote.qualified(index.schema, node.table)
+  local is_complete = IS_COMPLETE:format(quote.string(name), quote.string(triggers.marker(index, node.source)),
+    quote.string(index.rule.column))
+  local function read_if(condition)
+    return READ:format(form.distinct, condition, location.table, quote.string(index.id), form.test, form.limit)
+  end
+  return { sql = read_if(is_complete), on_change = read_if(on_change.sql(name, is_complete, true)) }
+end
+
 local function read_unit(index, home, location, form, param)
   local node, made = index.rule.table.nodes_on[home][1], index.reads[form] or {}
   index.reads[form] = made
-  made[home] = made[home] or READ:format(form.distinct, location.table, quote.string(index.id), form.test,
-    quote.string(quote.qualified(index.schema, node.table)), quote.string(triggers.marker(index, home)),
-    quote.string(index.rule.column), form.limit)
-  return { source = home, sql = made[home], params = { param }, nodes = { node }, is_stable = form ~= OF_MANY }
+  made[home] = made[home] or read_texts(index, node, location, form)
+  return { source = home, sql = made[home].sql, params = { param }, nodes = { node }, is_stable = form ~= OF_MANY,
+    on_change = made[home].on_change, reads_catalog = true }
 end
 
 ---The query for one key's first two entries, for a caller that has no session. Its columns are `source_name` and
----`table_name`.
+---`table_name`. Its `on_change` looks for the index's marker only after the table has changed, so it must not stay
+---prepared once it has given no row.
 ---@param pools moonshard.Pools
 ---@param index moonshard.StoredIndex
 ---@param key moonshard.Key

@@ -20,7 +20,7 @@ triggers.WRITER_SETTING, triggers.CHANGES_SETTING = "moonshard.lookup_writer", "
 ---@field rule moonshard.LookupIndex
 ---@field schema string
 ---@field type string of the column
----@field reads table<table, table<string, string>> the queries that read entries, by form and source
+---@field reads table<table, table<string, table>> the queries that read entries, by form and source
 
 local FUNCTION = [[
 DECLARE added json; removed json;

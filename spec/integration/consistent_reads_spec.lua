@@ -136,6 +136,8 @@ describe("a consistent read", function()
     end)
 
     it("does not take a table that was rewritten meanwhile for empty: " .. sql, function()
+      -- By then the check is prepared, and runs only after a change.
+      for _ = 1, 8 do column(w.session, sql) end
       local blocker = connect("ds_0", "BEGIN", "LOCK account_2")
       local read = host.spawn(column, w.session, sql)
       await_waiter("ds_0", "account_2")

@@ -239,6 +239,8 @@ describe("a lookup index", function()
   end)
 
   it("is not trusted once its triggers were disabled, and is dropped by rules that lack it", function()
+    local function found() return #assert(w.engine:query("SELECT id FROM account WHERE email = $1", "hidden")) end
+    for _ = 1, 8 do assert.equal(0, found()) end
     for _, sql in ipairs {
       "ALTER TABLE account DISABLE TRIGGER USER", "INSERT INTO account VALUES (1, 'hidden')",
       "ALTER TABLE account ENABLE TRIGGER USER", "INSERT INTO account VALUES (2, 'seen')",
@@ -246,6 +248,7 @@ describe("a lookup index", function()
       w:same(sql)
     end
     assert.equal(6, #by_email "hidden")
+    for _ = 1, 8 do assert.equal(1, found()) end
     assert.equal(2, #build(plain))
     assert(plain:query "INSERT INTO account VALUES (3, 'free')")
     for _, source in ipairs(SOURCES) do assert.same({}, w:on(source, "TABLE moonshard.lookup_v1").rows) end

@@ -172,6 +172,34 @@ describe("a unique key without the sharding column", function()
     assert.same("1", upsert())
   end)
 
+  -- Calls `fn` when a's INSERT has run and locked its value, and has yet to ask the other source.
+  local function halfway(fn)
+    local run, trips = a.dispatcher.run, {}
+    function a.dispatcher.run(dispatcher, units, ...)
+      if units[1].is_stable and not dispatcher.transaction then fn() end
+      if units[#units].is_stable then trips[#trips + 1] = units[1].source end
+      return run(dispatcher, units, ...)
+    end
+    return trips
+  end
+
+  it("asks each source once for a lone row, and stores just one of two that meet halfway", function()
+    create "email text UNIQUE"
+    assert(a:query "INSERT INTO customer VALUES (10, 'first')")
+    local meanwhile = function() end
+    local trips = halfway(function() meanwhile() end)
+    assert(a:query "INSERT INTO customer VALUES (12, 'second')")
+    assert.same({ "ds_0", "ds_1" }, trips)
+    -- The rival takes its locks in a fixed order, so one of these finds it holding the other source's.
+    for id = 1, 2 do
+      local rival
+      meanwhile = function() rival = blocked(w, b, ("INSERT INTO customer VALUES (%d, 'v%d')"):format(id + 3, id)) end
+      local first = column(a, ("INSERT INTO customer VALUES (%d, 'v%d')"):format(id, id))
+      assert.same("23505", first .. rival())
+      assert.same("1", column(b, ("SELECT count(*) FROM customer WHERE email = 'v%d'"):format(id)))
+    end
+  end)
+
   it("waits for whoever is deleting or changing the row that has the value", function()
     create "email text UNIQUE"
     assert(a:query "INSERT INTO sale (sale_id, customer_id) VALUES (9100, 4)")

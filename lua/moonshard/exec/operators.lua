@@ -11,6 +11,7 @@ local operators = {}
 ---@field lossless? boolean the text of the rows will be read back, so it must lose nothing
 ---@field cut? moonshard.Cut only these rows are wanted
 ---@field spill? moonshard.SpillTarget of a Spool: only SQL on that server reads the rows
+---@field followers? moonshard.Followers of an Insert of one row
 ---@field any_order? boolean the units' rows may be mixed
 
 ---An operator as it is shown.

@@ -178,7 +178,7 @@ end
 ---snapshot. One server takes a statement's locks before its snapshot, but ours comes first.
 ---@class moonshard.RewriteCheck
 ---@field sql string
----@field on_change? string a rewrite that an earlier transaction on the connection saw is older than this one's snapshot
+---@field on_change? string a rewrite that the connection saw in an earlier transaction is older than the snapshot
 
 ---@param tables string[] physical names
 ---@param qualified? string[] the same, quoted and with their schemas, if those are known

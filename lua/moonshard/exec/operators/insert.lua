@@ -14,13 +14,20 @@ function insert.places(operator, call)
     or errors.refuse(rows.UNKNOWN_KEY, operator.insert.target.table.name)
 end
 
+---@param followers moonshard.Followers
+local function run_followed(dispatcher, unit, followers)
+  followers.answers = dispatcher:run({ unit, unpack(followers) }, true)
+  return { table.remove(followers.answers, 1) }
+end
+
 ---@param operator moonshard.InsertOperator
-function insert.run(operator, call, walker)
+function insert.run(operator, call, walker, demand)
   walker.supply(call, operator)
   local places = walker.places(call, operator)
   local units = write.units(call, operator, places)
   write.rehearse_upsert(call, operator, places)
-  local answers = row_locks.write(call.session.dispatcher, units, operator.table)
+  local answers = demand.followers and run_followed(call.session.dispatcher, units[1], demand.followers)
+    or row_locks.write(call.session.dispatcher, units, operator.table)
   return { write.combine(places, write.take_extra_columns(call, operator, answers), places[1].source) }
 end
 

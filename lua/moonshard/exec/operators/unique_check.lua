@@ -3,6 +3,7 @@ local candidate_nodes = require "moonshard.route.candidate_nodes"
 local check = require "moonshard.exec.unique.check"
 local deferred = require "moonshard.exec.unique.deferred"
 local deleters = require "moonshard.exec.unique.deleters"
+local one_row = require "moonshard.exec.unique.one_row"
 local placement = require "moonshard.topology.placement"
 local row_nodes = require "moonshard.route.row_nodes"
 local target_rows = require "moonshard.exec.target_rows"
@@ -63,7 +64,12 @@ end
 local function write_and_check(operator, call, walker)
   local dispatcher, rules = call.session.dispatcher, call.session.generation.rules
   local returned, placed = ask(operator, call)
-  local answer, due = walker.run(call, operator.inputs[1]), {}
+  local short = operator.plain_insert and one_row.plan(call, operator, walker.places(call, operator), function(batch)
+    return nodes_to_ask(operator.target,
+      { key = batch.key, rows = batch.rows, nodes = candidate_nodes.all(call, operator.target.table) })
+  end)
+  local answer, due = walker.run(call, operator.inputs[1], short and { followers = short.here }), {}
+  if short and one_row.finish(short, dispatcher, returned) then return answer end
   local transaction, nodes = assert(dispatcher.transaction), candidate_nodes.all(call, operator.target.table)
   local places = walker.places(call, operator)
   local moves = placed and any_row_moves(call, operator.target, written_rows(operator, places, placed))

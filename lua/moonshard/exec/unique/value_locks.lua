@@ -1,7 +1,7 @@
 -- Makes writers of one unique value take turns, with advisory locks that last as long as their transactions.
 --
 -- A value is locked on every data source of its table. One of those holds the new row, so that lock ends exactly when
--- the row becomes visible: also if the branch is prepared and its client has crashed.
+-- the row becomes visible: also if the branch is prepared and its client has crashed. one_row.lua keeps only that one.
 --
 -- A server's lock table is small. So past a budget, a transaction locks the whole table's values with one lock, and
 -- waits for those who hold any of its own. Others do not keep that lock: they only see that it is free.
@@ -17,6 +17,8 @@ local IS_FREE = "CASE WHEN pg_catalog.pg_try_advisory_lock_shared(%s) THEN pg_ca
   .. "ELSE false END"
 local EACH = "SELECT CASE WHEN NOT %s THEN false WHEN (SELECT pg_catalog.count(pg_catalog.pg_advisory_xact_lock(hash)) "
   .. "FROM (SELECT %s AS hash FROM %s ORDER BY 1) AS hashes) >= 0 THEN %s END"
+local TRY = "SELECT CASE WHEN NOT %s THEN false WHEN (SELECT pg_catalog.pg_try_advisory_xact_lock(%s) FROM %s) "
+  .. "IS FALSE THEN false ELSE %s END"
 local AWAIT_HOLDERS = "SELECT pg_catalog.count(pg_catalog.pg_advisory_xact_lock_shared(held)) >= 0 FROM (SELECT held "
   .. "FROM (SELECT classid::pg_catalog.int8 << 32 | objid::pg_catalog.int8 AS held FROM pg_catalog.pg_locks "
   .. "WHERE locktype = 'advisory' AND objsubid = 1 AND mode = 'ExclusiveLock' AND granted) AS locks "
@@ -38,6 +40,20 @@ local function lock_each(key, values)
     each_sql[key], made[values] = made, EACH:format(is_free, key.hash, values, is_free)
   end
   return made[values]
+end
+
+local try_sql = setmetatable({}, { __mode = "k" })
+
+---@param source string
+---@param key moonshard.UniqueKey
+---@param params table of one value
+---@return moonshard.SourceSql unit locks the value, or gives false if it would have to wait
+function value_locks.try(source, key, params)
+  if not try_sql[key] then
+    local is_free = IS_FREE:format(table_lock(key), table_lock(key))
+    try_sql[key] = TRY:format(is_free, key.hash, key.value, is_free)
+  end
+  return { source = source, sql = try_sql[key], params = params, is_stable = true }
 end
 
 ---Counts values against a transaction's budget.

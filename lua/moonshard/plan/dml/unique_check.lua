@@ -13,6 +13,7 @@ local unique_check = {}
 ---@field keys { key: moonshard.UniqueKey, stored: moonshard.ExtraColumns, only_if_moved: boolean }[]
 ---@field placed? moonshard.ExtraColumns the sharding columns, which tell whether a row moves
 ---@field target moonshard.Conditions
+---@field plain_insert? moonshard.Insert if it stores its VALUES as they are written
 
 local NONE = {}
 
@@ -80,7 +81,10 @@ function unique_check.wrap(builder)
     keys[i] = { key = key, stored = return_columns(builder, key.columns), only_if_moved = only_if_moved }
     if only_if_moved then placed = placed or return_columns(builder, placement.of(logical).columns) end
   end
-  builder:wrap { kind = "unique_check", keys = keys, placed = placed, target = context.facts.conditions[target.index] }
+  local insert = builder.write.kind == "insert" and builder.write.insert
+  local is_plain = insert and insert.rows and not (query.node.onConflictClause or target.has_before_trigger)
+  builder:wrap { kind = "unique_check", keys = keys, placed = placed, target = context.facts.conditions[target.index],
+    plain_insert = is_plain and insert or nil }
 end
 
 ---Wraps an upsert in On Conflict, if it needs that. Call it after the checks, since it decides where the rows go.

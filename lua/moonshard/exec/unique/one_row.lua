@@ -1,0 +1,132 @@
+-- The short check for a lone `INSERT INTO account VALUES (1, 'ann')`, whose unique values can be read from its text.
+--
+--   the row's source:    INSERT; lock the values; probe the other nodes there        and later COMMIT
+--   then all the others: see that nobody has those locks; probe the nodes            in no transaction
+--
+-- Every writer of a value holds its lock on its own row's source until the row is visible, and takes that lock before
+-- it looks elsewhere. So of two rivals, at least one meets the other's lock or row. Nothing here waits for a value's
+-- lock. Whoever meets anything gives its locks back, and exec/unique/check.lua decides.
+local batches = require "moonshard.exec.unique.batch"
+local canonical = require "moonshard.key.canonical"
+local integer = require "moonshard.key.integer"
+local keys = require "moonshard.route.keys"
+local result = require "moonshard.pg.result"
+local value_locks = require "moonshard.exec.unique.value_locks"
+
+local one_row = {}
+
+local READABLE = { text = true, uuid = true, integer = true }
+local SAVEPOINT, GIVE_BACK = "SAVEPOINT moonshard_values", "ROLLBACK TO moonshard_values"
+
+---Units that go to a server right behind an Insert's only one.
+---@class moonshard.Followers
+---@field [integer] moonshard.SourceSql
+---@field answers? moonshard.Cursor[] theirs, once they have run
+
+---@class moonshard.OneRowCheck
+---@field source string the row's
+---@field batches moonshard.KeyBatch[] one for each key
+---@field here moonshard.Followers
+---@field elsewhere moonshard.SourceSql[]
+---@field is_lock table<moonshard.SourceSql, true>
+
+local function text_of(call, insert, definition)
+  local cell, family = insert.cell_of[definition.name], canonical.family(definition.type)
+  if not (cell and READABLE[family]) then return nil end
+  local column = { type = definition.type, family = family, reader = canonical.reader(definition.type) }
+  local key = keys.item(call, insert.rows, 0, cell, column)
+  if type(key) == "number" or type(key) == "cdata" then return integer.text(key) end
+  return type(key) == "string" and key or nil
+end
+
+---@return moonshard.UniqueValue? row nil unless the statement spells out all of the key's columns
+local function expected_row(call, insert, key, node)
+  if key.of_parent or key.relation.row_security then return nil end
+  local row = { node = node }
+  for i, name in ipairs(key.columns) do
+    row[i] = text_of(call, insert, key.relation.column_named[name])
+    if not row[i] then return nil end
+  end
+  return row
+end
+
+-- A transaction that went on to write the value again would wait for a rival who has its lock elsewhere, and who waits
+-- for this one. And a source that already has a branch would need a second connection.
+local function is_whole_transaction(call, source)
+  local transaction = assert(call.session.dispatcher.transaction)
+  if call.session.block or call.whole or transaction.value_locks or transaction:keeps_snapshot() then return false end
+  return not transaction.branches[2] and (transaction.branches[1] or { source = source }).source == source
+end
+
+local function add_units(self, units, source, probes)
+  for _, batch in ipairs(self.batches) do
+    local lock = value_locks.try(source, batch.key, (batches.params(batch.key, batch.rows)))
+    units[#units + 1], self.is_lock[lock] = lock, true
+  end
+  for _, probe in ipairs(probes) do
+    if probe.source == source then units[#units + 1] = probe end
+  end
+end
+
+---@param call moonshard.Execution
+---@param operator moonshard.UniqueCheck
+---@param places moonshard.Place[]
+---@param nodes_for fun(batch: { key: moonshard.UniqueKey, rows: table }): moonshard.DataNode[] those to ask
+---@return moonshard.OneRowCheck? check nil if the write is not that simple
+function one_row.plan(call, operator, places, nodes_for)
+  local insert, logical = operator.plain_insert, operator.target.table
+  if not (insert and places[1] and keys.count(call, insert.rows) == 1) then return nil end
+  -- Their rivals lock the value on some sources only, or not at all.
+  if logical.tie or logical.lookup_indexes and logical.lookup_indexes[1] then return nil end
+  local node, probes = places[1][operator.target.index], {}
+  if not is_whole_transaction(call, node.source) then return nil end
+  local self = { source = node.source, batches = {}, here = { { source = node.source, sql = SAVEPOINT } },
+    elsewhere = {}, is_lock = {} }
+  for i, each in ipairs(operator.keys) do
+    local batch = { key = each.key, rows = { expected_row(call, insert, each.key, node) } }
+    if not batch.rows[1] then return nil end
+    batch.nodes, self.batches[i] = nodes_for(batch), batch
+    for _, probe in ipairs(batches.probes(batch)) do probes[#probes + 1] = probe end
+  end
+  for _, source in ipairs(logical.sources) do
+    add_units(self, source == node.source and self.here or self.elsewhere, source, probes)
+  end
+  return self
+end
+
+local function is_as_expected(self, returned)
+  for i, batch in ipairs(self.batches) do
+    local stored = returned[i][1][1]
+    for j, text in ipairs(batch.rows[1]) do
+      if not stored or stored[j] ~= text then return false end
+    end
+  end
+  return true
+end
+
+local function met_nothing(self, units, answers)
+  for i, unit in ipairs(units) do
+    if self.is_lock[unit] then
+      if result.first_column(answers[i])[1] ~= "t" then return false end
+    elseif (answers[i].count or 0) > 0 then
+      return false
+    end
+  end
+  return true
+end
+
+---Call once the INSERT has run, with `self.here` behind it.
+---@param self moonshard.OneRowCheck
+---@param dispatcher moonshard.Dispatcher
+---@param returned any[][][][] for each key and place, the values that were stored
+---@return boolean passed if not, no value is locked, and the full check is due
+function one_row.finish(self, dispatcher, returned)
+  if is_as_expected(self, returned) and met_nothing(self, self.here, self.here.answers) then
+    local outside = setmetatable({ transaction = false }, { __index = dispatcher }) --[[@as moonshard.Dispatcher]]
+    if not self.elsewhere[1] or met_nothing(self, self.elsewhere, outside:run(self.elsewhere)) then return true end
+  end
+  dispatcher:run { { source = self.source, sql = GIVE_BACK } }
+  return false
+end
+
+return one_row

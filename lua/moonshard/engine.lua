@@ -2,6 +2,7 @@
 local Session = require "moonshard.session"
 local config = require "moonshard.config"
 local block = require "moonshard.session.block"
+local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
 local generation = require "moonshard.generation"
@@ -14,6 +15,7 @@ local prometheus = require "moonshard.metrics.prometheus"
 local quick = require "moonshard.route.quick"
 local result = require "moonshard.pg.result"
 local router = require "moonshard.route.router"
+local switchover = require "moonshard.session.switchover"
 local worker_ids = require "moonshard.util.worker_ids"
 
 ---@class moonshard.Options
@@ -39,6 +41,24 @@ local LEFT_OPEN = "engine:query cannot leave a transaction open, so it was rolle
 local function adopt(engine, current)
   engine.current, engine.rules, engine.pools = current, current.rules, current.pools
   engine.schema_cache, engine.offline = current.schema_cache, current.offline
+  local pair = current.switchover
+  if not pair then return end
+  function pair.on_change(in_force)
+    if engine.current.switchover == pair then adopt(engine, in_force) end
+    if pair.new.pools.records == pair.new.records or pair.new.pools.records == pair.old.records then
+      pair.new.pools.records = in_force.records
+    end
+  end
+end
+
+-- Stops the leases of a generation and its partner, but for those that go on in the next.
+local function stop_leases(current, successor)
+  local is_kept, kept = {}, successor and generation.with_partner(successor) or {}
+  for _, each in ipairs(kept) do is_kept[each.worker_leases] = true end
+  for _, each in ipairs(generation.with_partner(current)) do
+    if not is_kept[each.worker_leases] then each.worker_leases:stop() end
+    is_kept[each.worker_leases] = true
+  end
 end
 
 ---Internal: use `moonshard.load`.
@@ -52,6 +72,13 @@ function Engine.new(rules, host, options)
   local engine = setmetatable({ options = options, path = paths.beside("", rules.path) }, Engine)
   adopt(engine, generation.new(rules, host, options, meter))
   return engine
+end
+
+---Internal: if the rules have previous ones, asks the databases which are in force, and takes those up. Until then,
+---`rules` are the new ones. Statements do this by themselves. It raises if no data source can be reached.
+function Engine:follow_record()
+  local pair = self.current.switchover
+  if pair then switchover.settle(pair, dispatchers.new(self.pools)) end
 end
 
 local function preview(engine, sql, params)
@@ -176,6 +203,8 @@ end
 ---@return string? message
 ---@return string? sqlstate
 function Engine:next_key(name)
+  local is_known, failure = errors.try(self.follow_record, self)
+  if not is_known then return errors.report(failure) end
   local key = self.rules:table(nil, name).key
   if not key then error(("the table %s has no key generator"):format(name), 2) end
   local ok, made = pcall(worker_ids.with, self.current.worker_leases, key.generator.next)
@@ -210,7 +239,7 @@ function Engine:reload(path)
   local ok, new = pcall(next_generation, self, path or self.path)
   if not ok then return errors.report(new) end
   local old_pools = self.pools
-  if new.worker_leases ~= self.current.worker_leases then self.current.worker_leases:stop() end
+  stop_leases(self.current, new)
   self.path = paths.beside("", new.rules.path)
   adopt(self, new)
   if new.pools ~= old_pools then old_pools:retire() end
@@ -225,7 +254,7 @@ end
 ---Closes the idle connections, and stops recovery.
 function Engine:close()
   self.closed = true
-  self.current.worker_leases:stop()
+  stop_leases(self.current)
   self.pools:close()
 end
 

@@ -28,6 +28,9 @@ end
 ---@return string? message
 function command.run(options)
   return sandbox.with_engine(options, function(engine)
+    if engine.rules.previous then
+      return nil, "these rules have previous ones: run `moonshard reshard`, or remove `previous` if the rows have moved"
+    end
     local count, problem = require("moonshard.admin.adopt").tables(engine, options.table, OUTPUT)
     if count then print(terminal.count(count, "table") .. " adopted") end
     return count ~= nil, problem

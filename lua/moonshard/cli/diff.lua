@@ -15,8 +15,8 @@ function command.declare(parser)
 Examples:
    moonshard diff rules.yaml rules.new.yaml
    moonshard diff rules.yaml rules.new.yaml --table invoice --keys tenants.txt]]
-  parser:argument("old", "The rules in force.")
-  parser:argument("new", "The proposed rules.")
+  parser:argument("old", "The rules in force. Alone: new rules, to compare with their `previous` ones.")
+  parser:argument("new", "The proposed rules."):args("?")
   parser:option("--table", "Compare only this table.")
   parser:mutex(
     key_options.count(parser),
@@ -69,13 +69,15 @@ local function address(source)
   return ("%s:%s/%s"):format(source.host, source.port, source.database)
 end
 
----@param options { old: string, new: string, table: string?, count: integer?, keys: string? }
+---@param options { old: string, new: string?, table: string?, count: integer?, keys: string? }
 ---@return boolean? ok
 ---@return string? message
 function command.run(options)
   local moonshard, wording = require "moonshard", require "moonshard.admin.wording"
-  local old, old_problem = moonshard.load(options.old)
-  local new, new_problem = moonshard.load(options.new)
+  local new, new_problem = moonshard.load(options.new or options.old)
+  local old_path = options.new and options.old or new and new.rules.previous and new.rules.previous.path
+  if not old_path then return nil, new_problem or options.old .. " has no `previous`: give two rules files" end
+  local old, old_problem = moonshard.load(old_path)
   if not (old and new) then return nil, old_problem or new_problem end
   local moving, keys = 0, options.keys and key_options.read(options.keys)
   for _, logical in ipairs(tables_of(old, new, options.table)) do

@@ -20,6 +20,7 @@ end
 ---@return string? message
 function command.run(options)
   return sandbox.with_engine(options, function(engine)
+    engine:follow_record()
     if not engine.rules.lookup_indexes then print "The rules list no lookupIndexes." end
     return require("moonshard.admin.lookup_indexes").update(engine, {
       rebuild = options.rebuild, schema = options.schema, say = function(line) print(terminal.safe(line)) end,

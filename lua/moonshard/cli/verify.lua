@@ -41,6 +41,7 @@ end
 ---@return string? message
 function command.run(options)
   return sandbox.with_engine(options, function(engine)
+    engine:follow_record()
     local chosen, problem = chosen_tables(engine.rules, options.table)
     if not chosen then return nil, problem end
     local report = require("moonshard.cli.verify.report").new(options.limit)

@@ -47,6 +47,8 @@ function broadcast_read.read(dispatcher, route, run)
   local source = best_source(dispatcher, route.plan, routed, tried)
   while source do
     unit.source, tried[source] = source, true
+    local records = dispatcher.options.records
+    if records then records:review(dispatcher, source, dispatcher.pools.host.now()) end
     local ok, answer = pcall(run, dispatcher, route.units)
     if ok then return answer[1] end
     attempt.can_move = not (transaction and transaction.branch_on[source])

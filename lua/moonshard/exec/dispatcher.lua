@@ -4,6 +4,7 @@ local cursor = require "moonshard.pg.cursor"
 local deadlines = require "moonshard.pg.deadline"
 local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
+local fence = require "moonshard.exec.record.fence"
 local isolation = require "moonshard.txn.isolation"
 local lifecycle = require "moonshard.exec.lifecycle"
 local retries = require "moonshard.exec.retries"
@@ -33,6 +34,8 @@ local dispatchers = {}
 ---@field members? moonshard.Members lets replicas serve the units
 ---@field checks? moonshard.Checks are sent ahead of the units
 ---@field guarded? { relation: { record_key: string? } }[] the tables whose placement records must still match the rules
+---@field records? moonshard.RecordGuard that of the rules which routed a query or a write on tables
+---@field started? number when its routing began
 ---@field leaves_session_state? boolean the connections must be reset before their next use
 ---@field epoch? integer of the schema cache that the plan came from; nil if the units must not be prepared
 ---@field block_run? "first"|"again" in a transaction block, the unit may be prepared: see session/prepared_in_block.lua
@@ -164,8 +167,10 @@ local function connect(self, leg, units, writes, for_stream)
     end
   end
   local connection = leg.connection
+  if options.records then queued = queued + fence.queue(options.records, self, connection, leg.source) end
   -- A new connection reads the placement records, so a mismatch may have come to light while we waited.
-  if options.guarded and self.pools.records then self.pools.records:check_refusals(options.guarded) end
+  local records = options.guarded and (options.records or self.pools.records)
+  if records then records:check_refusals(options.guarded) end
   connection.inexact = current.inexact
   connection.needs_reset = connection.needs_reset or options.leaves_session_state
   for i = 1, options.checks and #places or 0 do

@@ -31,14 +31,16 @@ local function is_plain_read(plan)
 end
 
 local function exchange(generation, connection, plan, epoch, node, sql, params)
-  generation.records:check_refusals(plan.uses)
+  local records, now = generation.records, generation.pools.host.now
+  local sent_at = now()
+  -- Only a session can pass the fence of a resharding.
+  if records.watch.is_active or trust.is_late(records.reviewed_at[node.source], sent_at) then return nil end
+  records:check_refusals(plan.uses)
   node.alone = node.alone or { node }
   unit.sql, unit.params, unit.nodes = sql, params, node.alone
   dispatcher.options.epoch, dispatcher.options.plan = epoch, plan
   reuse.queue_unit(dispatcher, connection, unit)
   unit.params = nil
-  local now = generation.pools.host.now
-  local sent_at = now()
   connection:flush()
   local reply, failure = connection:read()
   failure = connection:finish() or failure
@@ -55,7 +57,7 @@ local function new_deadline(generation)
   return deadline
 end
 
----@return table|false rows
+---@return table|false|nil rows as for `try`
 ---@return any failure
 local function run(generation, plan, node, sql, params)
   local pool, epoch = generation.pools:of(node.source), generation.schema_cache.epoch
@@ -65,7 +67,7 @@ local function run(generation, plan, node, sql, params)
   connection:discard()
   pool:release(connection)
   if not ok then return false, reply end
-  if not reply then return false, failure end
+  if not reply then return reply, failure end
   return (result.keyed(cursor.buffered(reply), generation.options, generation.pools.host))
 end
 

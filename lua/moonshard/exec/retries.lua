@@ -71,6 +71,9 @@ end
 
 ---@type moonshard.Retry[] the first row that applies and can prepare wins
 local RETRIES = {
+  -- A resharding has switched over, or has tried to. session/switchover.lua has waited for that to end.
+  { scope = "statement", times = math.huge, when = function(failure) return failure.met_switch end },
+
   -- A prepared statement has gone stale. The server refused it before it ran.
   { scope = "exchange", times = 1, prepare = send_unprepared,
     when = function(failure, attempt) return failure.can_retry and attempt.options.epoch end },

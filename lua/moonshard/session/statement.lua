@@ -14,6 +14,7 @@ local dynamic_nodes = require "moonshard.exec.catalog.dynamic_nodes"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
 local explain = require "moonshard.exec.explain"
+local fence = require "moonshard.exec.record.fence"
 local hidden_triggers = require "moonshard.exec.catalog.hidden_triggers"
 local introspect = require "moonshard.exec.catalog.introspect"
 local key_check = require "moonshard.exec.encryption.key_check"
@@ -38,6 +39,7 @@ local sequences = require "moonshard.session.sequences"
 local snapshot = require "moonshard.txn.snapshot"
 local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local stored_code = require "moonshard.exec.catalog.stored_code"
+local switchover = require "moonshard.session.switchover"
 local transform = require "moonshard.exec.transform"
 local view_check = require "moonshard.exec.catalog.view_check"
 local write = require "moonshard.exec.write"
@@ -192,10 +194,12 @@ local function options_for(route, now, avoided)
   local plan, session = route.plan, route.call.session
   local guarded, key_checks = record_statements.before(route, now), key_check.before(route)
   local on_replicas = session.dispatcher.pools.replica_sets and avoided ~= "all" and replicas.may_serve(route)
+    and not fence.applies(session.generation.records.watch, plan)
   local checks = schema_check.checks_for(route, now, session.block and session.block.verified, on_replicas)
   if checks then checks.of_keys = key_checks end
   return {
     plan = plan, guarded = guarded, checks = checks, leaves_session_state = plan.leaves_session_state,
+    records = guarded and session.generation.records, started = now,
     members = on_replicas and { pool_of = {}, avoided = avoided, session = session } or nil,
     epoch = not (plan.leaves_session_state or route.explains) and route.call.schema_cache.epoch or nil,
   }
@@ -224,7 +228,8 @@ local function run_checked(attempt, route, now)
   local plan, session = route.plan, route.call.session
   local dispatcher, open = session.dispatcher, session.block
   clock_words.check(route, live_catalog)
-  local options = options_for(route, now, attempt.avoided)
+  local is_ready, options = pcall(options_for, route, now, attempt.avoided)
+  if not is_ready then return false, options end
   local checks = options.checks
   if attempt.is_unprepared then options.epoch = nil end
   if checks and schema_check.is_outdated(session, route) then
@@ -264,6 +269,7 @@ end
 local function try(attempt)
   local call = assert(attempt.call)
   local session = call.session
+  switchover.follow(session)
   local generation, dispatcher = session.generation, session.dispatcher
   local now = generation.pools.host.now()
   generation.schema_cache:expire(now)
@@ -296,6 +302,8 @@ local function try(attempt)
   end
   if kind == "empty" then return true, cursor.empty(""), route.call end
   if kind ~= "ddl" then return run_checked(attempt, route, now) end
+  local is_allowed, refusal = pcall(record_statements.check_resharding, session, route.plan, now)
+  if not is_allowed then return false, refusal end
   consistent_read.before_statement(route)
   local answer = route.plan.from_query and materialize.run(route, statement.run) or sequences.run_ddl(route, ddl.run)
   if route.plan.defines then key_check.after_definition(route) end
@@ -327,12 +335,15 @@ end
 ---@return moonshard.Cursor cursor
 ---@return moonshard.Execution routed that of the statement as the last decorator left it
 function statement.run(call)
-  statement.start_clock(call.session)
+  local session = call.session --[[@as moonshard.Session]]
+  statement.start_clock(session)
+  local depth = session.block and switchover.is_untouched(session) and #session.block.savepoints or nil
   local attempt = { call = call } ---@type moonshard.Attempt
   local ok, answer, routed = try(attempt)
   while not ok do
+    answer = switchover.after_failure(session, attempt, answer, depth)
     if not retries.allow("statement", attempt, answer) then error(final_failure(attempt, answer), 0) end
-    attempt.call = executions.new(call.request, call.session)
+    attempt.call = executions.new(call.request, session)
     attempt.options, attempt.suspects, attempt.is_outdated, attempt.changed_code = nil, nil, nil, nil
     ok, answer, routed = try(attempt)
   end

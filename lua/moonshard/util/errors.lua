@@ -18,6 +18,7 @@ local errors = {}
 ---@field overlapped? boolean a commit came between steps that could not share a snapshot
 ---@field missed_rows? boolean its nodes may have changed or locked only some rows of another transaction
 ---@field row_moved? boolean a row that the statement looked for may have been on its way to another node
+---@field met_switch? boolean a resharding's switch has stopped the statement
 ---@field view_changed? boolean an inlined view is no longer as the plan assumes
 ---@field uncarried? boolean a column's type cannot be read back from text
 local Error = {}

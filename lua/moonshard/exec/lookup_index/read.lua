@@ -97,7 +97,7 @@ function read.try_without_session(generation, plan, request, run)
   if not (query and trust.holds(reviewed_at[query.source], now)) then return nil end
   local node = query.nodes[1]
   local found, failure = run(generation, plan, node, query.sql, query.params)
-  if not found then return false, failure end
+  if not found then return found, failure end
   local entry = found[1]
   local has_entry = entry ~= nil and type(entry.source_name) == "string"
   if not entry or not may_need_no_snapshot(indexed, has_entry and #found or 0) then return nil end

@@ -9,6 +9,8 @@ local health = require "moonshard.pg.health"
 local missing_rule = require "moonshard.exec.encryption.missing_rule"
 local notices = require "moonshard.exec.locks.notices"
 local replica = require "moonshard.exec.record.replica"
+local reshard_store = require "moonshard.exec.record.reshard_store"
+local reshard_watch = require "moonshard.exec.record.reshard_watch"
 local source_state = require "moonshard.exec.record.source_state"
 local store = require "moonshard.exec.record.store"
 local trust = require "moonshard.exec.trust"
@@ -37,19 +39,31 @@ local WRITE_ATTEMPTS = 3
 ---@field private refusals table<string, any> why an approval was withdrawn, until there is a new one
 ---@field private versions table<string, table<string, integer>> by table and source: the last record of these rules
 ---@field private approvals table<string, moonshard.Approval>
+---@field watch moonshard.ReshardWatch
 ---@field primaries table<string, moonshard.Database> as last seen, by source
 local Guard = {}
 Guard.__index = Guard
+
+local inspect_on_next_use
 
 ---@param rules moonshard.Rules
 ---@param pools moonshard.Pools
 ---@param schema_cache moonshard.SchemaCache is forgotten when an approval is withdrawn
 ---@return moonshard.RecordGuard
 function guard.new(rules, pools, schema_cache)
-  return setmetatable({
+  local self = setmetatable({
     rules = rules, pools = pools, schema_cache = schema_cache, approvals = {}, primaries = {}, reviewed_at = {},
     refusals = {}, versions = {}, notices = {},
   }, Guard)
+  self.watch = reshard_watch.new(rules, pools, function(source, reshardings)
+    if self.primaries[source] then self.primaries[source].reshardings = reshardings end
+    if pools.replica_sets then inspect_on_next_use(self, source) end
+    if self.watch.switch then
+      self:expire()
+      schema_cache:forget()
+    end
+  end)
+  return self
 end
 
 local function key_of(logical, schema)
@@ -62,7 +76,7 @@ local function is_unreachable(failure)
 end
 
 -- Has each connection to the source or its replicas inspected when it is next taken from its pool.
-local function inspect_on_next_use(self, source)
+function inspect_on_next_use(self, source)
   local pools = self.pools
   if self ~= pools.records then return end
   local function inspect(connection) return self:inspect(connection) end
@@ -80,6 +94,7 @@ local function read_sources(self, controls, logical, schema)
       if not ok and (is_given or not is_unreachable(state)) then error(state, 0) end
       states[#states + 1] = ok and state or nil
       if ok and not state.database.is_standby then self.primaries[source] = state.database end
+      if ok then self.watch:note(source, state.database.reshardings, now) end
     end
   end
   return states
@@ -180,7 +195,8 @@ local function compare_and_record(self, controls, logical, schema, previous)
     local keys = comparison.current and comparison.current[first].keys
     local is_superseded, is_behind = check_superseded(comparison, versions)
     if is_superseded then return comparison.states, keys, is_behind end
-    if self.is_dry_run or update.record_if_possible(comparison, self.pools.host) then
+    -- The switch of a resharding may be writing the records.
+    if self.is_dry_run or self.watch:is_moving(logical) or update.record_if_possible(comparison, self.pools.host) then
       for _, state in ipairs(comparison.states) do versions[state.source] = state.record and state.version or nil end
       return comparison.states, keys
     end
@@ -204,10 +220,14 @@ function approve(self, controls, logical, schema)
 end
 
 -- Calls `fn(self, controls, ...)` as pcall would.
-local function try(self, dispatcher, fn, ...)
-  local holds = dispatcher.transaction and dispatcher.transaction.branches[1] or self.pools.streams[1]
+local function try_with(self, dispatcher, holds, fn, ...)
+  holds = holds or dispatcher.transaction and dispatcher.transaction.branches[1] or self.pools.streams[1]
   local controls = control_pool.new(self.pools, dispatcher.deadline, (holds or self.is_dry_run) and {} or nil)
   return pcall(controls.run, controls, fn, self, controls, ...)
+end
+
+local function try(self, dispatcher, fn, ...)
+  return try_with(self, dispatcher, false, fn, ...)
 end
 
 ---Raises 0A000 if statements must not use the table.
@@ -321,8 +341,11 @@ end
 local function review(self, controls, source, database, connection)
   local now = self.pools.host.now()
   local summaries = controls:on_source_briefly(source, store.summaries, database)
+  local reshardings = summaries.has_reshardings and controls:on_source_briefly(source, reshard_store.read)
+  self.watch:note(source, reshardings or {}, now)
   for _, summary in ipairs(summaries) do notices.note(self.notices, summary.name, source, summary.notice, now) end
-  for key, approval in pairs(outdated_approvals(self, source, database, summaries)) do
+  local outdated = self.watch.superseded_by and {} or outdated_approvals(self, source, database, summaries)
+  for key, approval in pairs(outdated) do
     local ok, failure = pcall(approve, self, controls, approval.logical, approval.schema)
     if not ok and connection and connection:is_closed() then error(failure, 0) end
     if not ok then self:withdraw(key, failure) end
@@ -342,10 +365,11 @@ end
 ---@param dispatcher moonshard.Dispatcher
 ---@param source string
 ---@param now number
-function Guard:review(dispatcher, source, now)
+---@param holds_connection? boolean the statement has one of the pools' in hand
+function Guard:review(dispatcher, source, now, holds_connection)
   if trust.holds(self.reviewed_at[source], now) then return end
   if not health.is_avoided(self.pools.named[source].source, now) then
-    local ok, failure = try(self, dispatcher, review_primary, source)
+    local ok, failure = try_with(self, dispatcher, holds_connection, review_primary, source)
     if ok then return end
     if not errors.is(failure) then error(failure, 0) end
   end
@@ -369,7 +393,7 @@ function Guard:inspect(connection)
   local pool, group = self.pools.named[name], not self.rules.source_named[name]
     and self.rules.source_named[self.rules.group_of[name]] or nil
   local source = group and group.name or name
-  if not (group or next(self.approvals)) then
+  if not (group or next(self.approvals) or self.watch.successor) then
     -- Every approval to come is newer than this.
     self.reviewed_at[source] = self.pools.host.now()
   else

@@ -14,12 +14,16 @@ reshard_store.TABLE = {
 -- A table with no rows, which exists while a resharding is announced. Only its lock and its existence are used.
 reshard_store.FENCE = "reshard_fence_v1"
 
--- LOCK is allowed outside a transaction block only in a function.
+reshard_store.CLOSED = "moonshard: the fence of a resharding is closed"
+
+-- LOCK is allowed outside a transaction block only in a function. It raises an error that is not a lock timeout's.
 ---@type moonshard.MetadataTable
 reshard_store.ENTER = {
   name = "reshard_enter_v1", needed_by = "resharding",
-  functions = { "%s.reshard_enter_v1() RETURNS void LANGUAGE plpgsql AS "
-    .. "'BEGIN LOCK %s." .. reshard_store.FENCE .. " IN ACCESS SHARE MODE NOWAIT; END'" },
+  functions = { "%s.reshard_enter_v1() RETURNS void LANGUAGE plpgsql AS $$BEGIN "
+    .. "LOCK %s." .. reshard_store.FENCE .. " IN ACCESS SHARE MODE NOWAIT; "
+    .. "EXCEPTION WHEN lock_not_available OR undefined_table THEN "
+    .. "RAISE object_in_use USING MESSAGE = '" .. reshard_store.CLOSED .. "'; END$$" },
 }
 
 ---@class moonshard.ReshardedTable: moonshard.TableName
@@ -32,10 +36,14 @@ reshard_store.ENTER = {
 ---@field tables moonshard.ReshardedTable[]
 ---@field age number seconds since it was announced here
 ---@field is_switching boolean someone holds or awaits the fence's exclusive lock
+---@field is_unreached? boolean its source has not answered since
 ---@field schema string where the engine's objects are in this database
 
+-- Any role may run it, in the course of another query.
+reshard_store.EXISTS = "EXISTS (SELECT FROM pg_catalog.pg_class WHERE relname = 'reshard_v1')"
+
 local READ = [[
-SELECT id, state, tables, extract('epoch', clock_timestamp() - announced_at),
+SELECT id, state, tables, extract(epoch FROM clock_timestamp() - announced_at),
   state = 'announced' AND EXISTS (SELECT FROM pg_locks WHERE relation = to_regclass($1) AND mode = 'AccessExclusiveLock'
     AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))
 FROM %s ORDER BY state = 'switched', switched_at DESC]]
@@ -62,23 +70,34 @@ function reshard_store.announced(list)
 end
 
 ---@param list moonshard.Resharding[]
----@return string? id
+---@return moonshard.Resharding?
 function reshard_store.last_switch(list)
-  local last = list[reshard_store.announced(list) and 2 or 1]
-  return last and last.id
+  return list[reshard_store.announced(list) and 2 or 1]
+end
+
+---It goes by the name alone, since a rule with no schema covers that name in all.
+---@param resharding moonshard.Resharding
+---@param logical moonshard.Table
+---@return boolean
+function reshard_store.lists(resharding, logical)
+  local name = logical.name:lower()
+  for _, each in ipairs(resharding.tables) do
+    if each.name:lower() == name or each.name == "" and logical.implicit then return true end
+  end
+  return false
 end
 
 ---Finds the switch, if any, that last moved a table away from where some rules place it.
 ---@param list moonshard.Resharding[]
 ---@param fingerprint_of fun(name: moonshard.TableName): string under those rules
----@return string? id
+---@return moonshard.Resharding?
 function reshard_store.switch_from(list, fingerprint_of)
   local seen = {}
   for _, resharding in ipairs(list) do
     for _, each in ipairs(resharding.state == "switched" and resharding.tables or {}) do
       local key = (each.schema or "") .. "\0" .. each.name
       if each.from ~= each.to then
-        if not seen[key] and each.from == fingerprint_of(each) then return resharding.id end
+        if not seen[key] and each.from == fingerprint_of(each) then return resharding end
         seen[key] = true
       end
     end

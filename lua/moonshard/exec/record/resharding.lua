@@ -51,8 +51,8 @@ function resharding.status(pools, rules)
   local previous, lists = assert(rules.previous), {}
   for i, source in ipairs(rules.all_sources) do
     lists[i] = on_source(pools, source, reshard_store.read)
-    local id = reshard_store.switch_from(lists[i], function(each) return fingerprint.in_rules(previous, each) end)
-    if id then return "switched", id end
+    local done = reshard_store.switch_from(lists[i], function(each) return fingerprint.in_rules(previous, each) end)
+    if done then return "switched", done.id end
   end
   local id
   for i, source in ipairs(rules.all_sources) do

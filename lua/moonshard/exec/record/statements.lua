@@ -1,6 +1,7 @@
 -- Says when a session's statements have their tables compared with the records.
 local catalog = require "moonshard.catalog"
 local errors = require "moonshard.util.errors"
+local fence = require "moonshard.exec.record.fence"
 local introspect = require "moonshard.exec.catalog.introspect"
 local lock_source = require "moonshard.exec.record.lock_source"
 local namesakes = require "moonshard.exec.catalog.namesakes"
@@ -8,6 +9,8 @@ local notices = require "moonshard.exec.locks.notices"
 local unlisted_copies = require "moonshard.exec.record.unlisted_copies"
 
 local statements = {}
+
+local NO_USES = {}
 
 local function is_system(schema, name)
   return (schema or name):find "^pg_" ~= nil or schema == "information_schema"
@@ -58,9 +61,9 @@ end
 ---@param now number
 ---@return moonshard.TableUse[]? guarded for the dispatcher's options
 function statements.before(route, now)
-  local session, uses = route.call.session --[[@as moonshard.Session]], route.plan.uses
+  local session, uses = route.call.session --[[@as moonshard.Session]], route.plan.uses or NO_USES
   if lock_source.is_needed(route) then lock_source.check(session) end
-  if not (uses and uses[1]) then return end
+  if not (uses[1] or route.plan.stored_code and route.plan.stored_code[1]) then return end
   local guard, dispatcher = session.generation.records, session.dispatcher
   if route.units and route.units[1] and not route.distributed then
     for _, unit in ipairs(route.units) do guard:review(dispatcher, unit.source, now) end
@@ -69,6 +72,7 @@ function statements.before(route, now)
       for _, source in ipairs(use.table.sources) do guard:review(dispatcher, source, now) end
     end
   end
+  fence.check(guard.watch, route.plan, now)
   -- A point's key has a node under our rules, and an edit that gives it another one stops this host.
   if not route.is_point then guard:look_for_missed_rows(dispatcher, uses) end
   notices.give_way(route, guard.notices)
@@ -80,6 +84,16 @@ end
 local function resolve(session, item)
   if item.schema or not session.dispatcher.settings.scope then return nil end
   return introspect.catalog(session.dispatcher, session.generation.rules, catalog.new()):get(nil, item.name)
+end
+
+---Raises if a resharding stands in the way of DDL.
+---@param session moonshard.Session
+---@param plan moonshard.DdlPlan
+---@param now number
+function statements.check_resharding(session, plan, now)
+  local guard = session.generation.records
+  for _, place in ipairs(plan.places) do guard:review(session.dispatcher, place.source, now) end
+  fence.check_ddl(guard.watch, plan)
 end
 
 ---@param session moonshard.Session

@@ -5,6 +5,7 @@ local metadata = require "moonshard.pg.metadata"
 local notices = require "moonshard.exec.locks.notices"
 local null = require "moonshard.util.null"
 local random = require "moonshard.ffi.random"
+local reshard_store = require "moonshard.exec.record.reshard_store"
 
 local store = {}
 
@@ -27,7 +28,8 @@ local FACTS = [[
 SELECT source.*, placement.*, (SELECT system_identifier FROM pg_catalog.pg_control_system()) || '.' || d.oid,
   pg_catalog.extract('epoch', pg_catalog.pg_postmaster_start_time()), pg_catalog.pg_is_in_recovery(),
   pg_catalog.current_setting('default_transaction_read_only'), pg_catalog.to_json(pg_catalog.current_schemas(false)),
-  keys.*
+  keys.*, ]] .. reshard_store.EXISTS .. [[
+
 FROM pg_catalog.pg_database d, (]] .. metadata.locate_sql(SOURCE) .. ") source, (" .. metadata.locate_sql(PLACEMENT)
   .. ") placement, (" .. metadata.locate_sql(key_records.TABLE) .. ") keys "
   .. "WHERE d.datname = pg_catalog.current_database()"
@@ -38,6 +40,8 @@ SELECT schema_name, table_name, version, record, to_json(ARRAY(
   SELECT c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
   WHERE c.oid = ANY (relations::oid[]) AND n.nspname = schema_name AND record->'nodes' ? c.relname::text))
 FROM %s WHERE $1::text IS NULL OR table_name = $1 ORDER BY 1, 2]]
+local SUMMARIES = "SELECT schema_name, table_name, version, record->>'source', " .. notices.SQL .. ", "
+  .. reshard_store.EXISTS .. " FROM (SELECT) one LEFT JOIN %s ON true"
 local RELATIONS = [[
 SELECT n.nspname, c.relname, c.oid, c.relkind FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE n.nspname = ANY ($1::name[]) AND c.relkind IN ('r', 'p', 'f', 'v', 'm')
@@ -58,6 +62,7 @@ SET version = excluded.version, record = excluded.record, relations = excluded.r
 ---@field source_table moonshard.MetadataLocation
 ---@field placement_table moonshard.MetadataLocation
 ---@field key_table moonshard.MetadataLocation the check values of encryption keys
+---@field reshardings moonshard.Resharding[]
 
 ---@class moonshard.StoredRecord
 ---@field schema string
@@ -65,6 +70,10 @@ SET version = excluded.version, record = excluded.record, relations = excluded.r
 ---@field version integer
 ---@field record moonshard.PlacementRecord
 ---@field standing string[] the physical tables that it was written for and that are still there
+
+---@class moonshard.RecordSummaries
+---@field [integer] { schema: string, name: string, version: integer, source: string, notice: any } of each record
+---@field has_reshardings? boolean the database has their table
 
 local function read_id(control, database)
   local row = metadata.read(control, SOURCE, database.source_table, "SELECT id FROM %s")[1]
@@ -80,6 +89,7 @@ function store.identify(control)
     lineage = row[9], instance = row[9] .. "@" .. row[10], is_standby = row[11] == "t",
     read_only = row[11] == "t" or row[12] == "on", search_path = json.decode(row[13]),
     key_table = metadata.location(key_records.TABLE, { unpack(row, 14) }),
+    reshardings = row[18] == "t" and reshard_store.read(control) or {},
   }
   read_id(control, database)
   return database
@@ -102,12 +112,14 @@ end
 
 ---@param control moonshard.ControlConnection
 ---@param database moonshard.Database
----@return { schema: string, name: string, version: integer, source: string, notice: any }[] summaries of all records
+---@return moonshard.RecordSummaries
 function store.summaries(control, database)
-  local sql, summaries = "SELECT schema_name, table_name, version, record->>'source', " .. notices.SQL .. " FROM %s", {}
-  for i, row in ipairs(metadata.read(control, PLACEMENT, database.placement_table, sql)) do
-    summaries[i] = { schema = row[1], name = row[2], version = tonumber(row[3]), source = row[4], notice = row[5] }
+  local rows, summaries = metadata.read(control, PLACEMENT, database.placement_table, SUMMARIES), {}
+  for i, row in ipairs(rows) do
+    summaries[i] = type(row[1]) == "string"
+      and { schema = row[1], name = row[2], version = tonumber(row[3]), source = row[4], notice = row[5] } or nil
   end
+  summaries.has_reshardings = database.reshardings[1] ~= nil or rows[1] ~= nil and rows[1][6] == "t"
   return summaries
 end
 

@@ -1,0 +1,122 @@
+-- Keeps a statement from using the old placement after a resharding's switch, when a physical table of the same name
+-- may hold other rows.
+--
+-- While a resharding is announced, each statement on its tables is sent behind
+--     SELECT moonshard.reshard_enter_v1()      -- LOCK moonshard.reshard_fence_v1 IN ACCESS SHARE MODE NOWAIT
+-- in the same transaction. The switch drops that table. So it waits for those who have passed, and nobody passes
+-- afterwards, whatever their snapshot. With NOWAIT, a statement that has passed on one source never waits for the
+-- switch on another, which would be a deadlock.
+local any = require("moonshard.util.collections").any
+local errors = require "moonshard.util.errors"
+local fingerprint = require "moonshard.topology.fingerprint"
+local reshard_store = require "moonshard.exec.record.reshard_store"
+local reuse = require "moonshard.exec.reuse"
+local trust = require "moonshard.exec.trust"
+
+local fence = {}
+
+local NONE = {}
+local MISSING_FUNCTION = { ["42883"] = true, ["3F000"] = true }
+
+---@return moonshard.Error
+function fence.failure()
+  local failure = errors.new(errors.sqlstate.serialization_failure,
+    "could not serialize access, since a resharding is switching tables over: run the transaction again")
+  failure.met_switch = true
+  return failure
+end
+
+---@param failure any
+---@return boolean
+function fence.has_stopped(failure)
+  if not errors.is(failure) then return false end
+  if failure.met_switch then return true end
+  -- A replica may not have replayed the announcement yet.
+  local mark = MISSING_FUNCTION[failure.sqlstate] and reshard_store.ENTER.name or reshard_store.CLOSED
+  return failure.source ~= nil and failure.message:find(mark, 1, true) ~= nil
+end
+
+-- A function, a trigger or a view may use tables that the statement does not name.
+local function runs_code(plan)
+  return plan.stored_code ~= nil and plan.stored_code[1] ~= nil
+end
+
+---@param resharding moonshard.Resharding
+---@param plan moonshard.Plan
+---@return boolean
+local function concerns(resharding, plan)
+  return runs_code(plan) or any(plan.uses or NONE, function(use)
+    return use.relation.kind == "v" or reshard_store.lists(resharding, use.table)
+  end)
+end
+
+---Raises if the statement was routed by a placement that a switch is known to have ended.
+---@param watch moonshard.ReshardWatch
+---@param plan moonshard.Plan
+---@param started number when routing began
+function fence.check(watch, plan, started)
+  local switch = watch.superseded_by or watch.switch_seen_at >= started and watch.switch
+  if switch and concerns(switch, plan) then error(fence.failure(), 0) end
+end
+
+---@param watch moonshard.ReshardWatch
+---@param plan moonshard.Plan
+---@return boolean
+function fence.applies(watch, plan)
+  for _, announced in pairs(watch.announced_on) do
+    if concerns(announced, plan) then return true end
+  end
+  return false
+end
+
+local function has_table_on(plan, source)
+  for _, use in ipairs(plan.uses or NONE) do
+    if use.table.nodes_on[source] then return true end
+  end
+  return runs_code(plan)
+end
+
+---Call with a connection in hand, just before a statement's units are queued on it.
+---@param guard moonshard.RecordGuard
+---@param dispatcher moonshard.Dispatcher
+---@param connection moonshard.Connection
+---@param source string
+---@return integer queued
+function fence.queue(guard, dispatcher, connection, source)
+  local options, watch, now = dispatcher.options, guard.watch, guard.pools.host.now()
+  local plan = assert(options.plan)
+  -- The statement has waited long for this connection, or has had other steps first.
+  if trust.is_late(guard.reviewed_at[source], now) and has_table_on(plan, source) then
+    guard:review(dispatcher, source, now, true)
+  end
+  fence.check(watch, plan, assert(options.started))
+  local announced = watch.announced_on[source]
+  if not (announced and concerns(announced, plan)) then return 0 end
+  reuse.queue_check(dispatcher, connection, ("SELECT %s.%s()"):format(announced.schema, reshard_store.ENTER.name))
+  return 1
+end
+
+local function ddl_refusal(announced, rules, plan)
+  for _, item in ipairs(plan.items) do
+    if reshard_store.lists(announced, item.table) then return ('table "%s" is being resharded'):format(item.name) end
+  end
+  -- The command has copied types, functions and the like to the new sources, which would miss a change of them.
+  local function is_ours(each) return each.from == fingerprint.in_rules(rules, each) and each.from ~= each.to end
+  if not plan.items[1] and any(announced.tables, is_ours) then return "the data sources are being resharded" end
+end
+
+---Raises 0A000 for DDL or TRUNCATE that a resharding would not carry over to the new nodes.
+---@param watch moonshard.ReshardWatch
+---@param plan moonshard.DdlPlan
+function fence.check_ddl(watch, plan)
+  if not watch.is_active then return end
+  if watch.superseded_by then error(fence.failure(), 0) end
+  for _, announced in pairs(plan.writes and watch.announced_on or NONE) do
+    local refusal = ddl_refusal(announced, watch.rules, plan)
+    if refusal then
+      errors.refuse("%s: run this statement when `moonshard reshard` has finished, or has been abandoned", refusal)
+    end
+  end
+end
+
+return fence

@@ -134,6 +134,20 @@ function Engine:query(sql, ...)
   return rows
 end
 
+---Runs `COPY ... TO STDOUT` in a session of its own.
+---@param sql string
+---@param sink file*|fun(chunk: string): any, any gets whole rows; it returns nil and a message to fail
+---@param on_start? fun(format: { binary: boolean, columns: integer }) called once, before any data
+---@return { affected_rows: integer }? outcome
+---@return string? message
+---@return string? sqlstate
+function Engine:copy_to(sql, sink, on_start)
+  local session = Session.new(self)
+  local outcome, message, sqlstate = session:copy_to(sql, sink, on_start)
+  session:close()
+  return outcome, message, sqlstate
+end
+
 local ISOLATION_LEVELS = {
   ["read uncommitted"] = true, ["read committed"] = true, ["repeatable read"] = true, serializable = true,
 }

@@ -82,7 +82,9 @@ local function take_snapshots(self)
   must(session:query "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")
   must(session:query "SET LOCAL search_path = ''")
   must(session:query "SELECT 1")
-  self.rules = session.generation.rules
+  if session.generation.rules ~= self.rules then
+    errors.raise("serialization_failure", "a resharding switched over as the dump began: run it again")
+  end
   for _, source in ipairs(self.rules.source_names) do
     self.snapshots[source] = ask(self, source, "SELECT pg_export_snapshot()")[1][1]
   end
@@ -225,14 +227,15 @@ end
 ---@param write fun(text: string)
 ---@param warn fun(message: string)
 function dump.run(engine, options, write, warn)
+  engine:follow_record()
   read_everything(engine.rules)
-  if engine.rules.previous then read_everything(engine.rules.previous) end
   engine.pools.consistent_reads = true
   local flags = {}
   if options.no_owner then flags[#flags + 1] = "--no-owner" end
   if options.no_privileges then flags[#flags + 1] = "--no-privileges" end
   local session = engine:session()
-  local self = { session = session, options = options, flags = flags, snapshots = {}, write = write }
+  local self = { session = session, rules = engine.rules, options = options, flags = flags, snapshots = {},
+    write = write }
   local ok, failure = pcall(run, self, warn)
   session:close()
   if not ok then error(failure, 0) end

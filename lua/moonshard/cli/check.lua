@@ -72,6 +72,20 @@ local function load(path, schema_path)
   return require("moonshard.engine").new(rules, require "moonshard.standalone.host", {})
 end
 
+-- The databases are compared with the rules in force.
+local function follow_record(engine, counts, path)
+  local pair = engine.current.switchover
+  if not pair then return path end
+  local ok, failure = errors.try(engine.follow_record, engine)
+  if not ok then tell(counts, path, { { message = failure.message } }, "error") end
+  if engine.current ~= pair.old then
+    if ok then print "The resharding has switched over, so `previous` can be removed." end
+    return path
+  end
+  print(("%s is in force until `moonshard reshard` has switched over."):format(terminal.safe(engine.rules.path)))
+  return engine.rules.path
+end
+
 ---@param options { rules: string, connect: boolean?, strict: boolean?, schema: string?, sandbox: boolean? }
 ---@return boolean? ok
 ---@return string? message
@@ -88,6 +102,7 @@ function command.run(options)
     else
       tell(counts, path, require "moonshard.admin.check.schema"(engine), "warning")
     end
+    if options.connect then path = follow_record(engine, counts, path) end
     for _, name in ipairs(options.connect and CONNECTED_CHECKS or {}) do
       tell(counts, path, require("moonshard.admin.check." .. name)(engine))
     end

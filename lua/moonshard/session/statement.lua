@@ -302,7 +302,7 @@ local function try(attempt)
   end
   if kind == "empty" then return true, cursor.empty(""), route.call end
   if kind ~= "ddl" then return run_checked(attempt, route, now) end
-  local is_allowed, refusal = pcall(record_statements.check_resharding, session, route.plan, now)
+  local is_allowed, refusal = pcall(record_statements.check_resharding, route, now)
   if not is_allowed then return false, refusal end
   consistent_read.before_statement(route)
   local answer = route.plan.from_query and materialize.run(route, statement.run) or sequences.run_ddl(route, ddl.run)

@@ -96,9 +96,15 @@ function fence.queue(guard, dispatcher, connection, source)
   return 1
 end
 
-local function ddl_refusal(announced, rules, plan)
+local function ddl_refusal(announced, rules, plan, text)
   for _, item in ipairs(plan.items) do
     if reshard_store.lists(announced, item.table) then return ('table "%s" is being resharded'):format(item.name) end
+  end
+  -- A view, a foreign key or a policy that refers to the table would go on referring to its old node.
+  for word in text:lower():gmatch "[%w_$\128-\255]+" do
+    for _, each in ipairs(announced.tables) do
+      if each.name:lower() == word then return ('table "%s" is being resharded'):format(each.name) end
+    end
   end
   -- The command has copied types, functions and the like to the new sources, which would miss a change of them.
   local function is_ours(each) return each.from == fingerprint.in_rules(rules, each) and each.from ~= each.to end
@@ -108,11 +114,12 @@ end
 ---Raises 0A000 for DDL or TRUNCATE that a resharding would not carry over to the new nodes.
 ---@param watch moonshard.ReshardWatch
 ---@param plan moonshard.DdlPlan
-function fence.check_ddl(watch, plan)
+---@param text string
+function fence.check_ddl(watch, plan, text)
   if not watch.is_active then return end
   if watch.superseded_by then error(fence.failure(), 0) end
   for _, announced in pairs(plan.writes and watch.announced_on or NONE) do
-    local refusal = ddl_refusal(announced, watch.rules, plan)
+    local refusal = ddl_refusal(announced, watch.rules, plan, text)
     if refusal then
       errors.refuse("%s: run this statement when `moonshard reshard` has finished, or has been abandoned", refusal)
     end

@@ -87,13 +87,13 @@ local function resolve(session, item)
 end
 
 ---Raises if a resharding stands in the way of DDL.
----@param session moonshard.Session
----@param plan moonshard.DdlPlan
+---@param route moonshard.Route
 ---@param now number
-function statements.check_resharding(session, plan, now)
+function statements.check_resharding(route, now)
+  local session, plan = route.call.session --[[@as moonshard.Session]], route.plan --[[@as moonshard.DdlPlan]]
   local guard = session.generation.records
   for _, place in ipairs(plan.places) do guard:review(session.dispatcher, place.source, now) end
-  fence.check_ddl(guard.watch, plan)
+  fence.check_ddl(guard.watch, plan, route.call.request.text)
 end
 
 ---@param session moonshard.Session

@@ -42,8 +42,10 @@ end
 ---@return moonshard.Comparison
 local function describe_old(controls, rules, schema, name)
   local logical, states = rules.previous:table(schema, name), {}
+  -- `source_state` does not look for a single table that has no record.
+  local sought = logical.kind == "single" and setmetatable({ kind = "broadcast" }, { __index = logical }) or logical
   for i, source in ipairs(logical.sources) do
-    states[i] = controls:on_source(source, source_state.read, source, logical, schema)
+    states[i] = controls:on_source(source, source_state.read, source, sought, schema)
   end
   local old = { rules = rules.previous, logical = logical, states = states }
   function old.on_source(...) return controls:on_source(...) end
@@ -92,8 +94,13 @@ end
 local function build(controls, rules, tables)
   local units, sites, is_locked = { lock = {}, record = {} }, {}, {}
   for _, source in ipairs(rules.all_sources) do sites[source.name] = controls:on_source(source.name, read_source) end
-  for _, each in ipairs(tables) do
-    if each.name ~= "" then add_records(units.record, controls, rules, sites, each) end
+  local is_added = {}
+  for _, names in ipairs { tables, sites[rules.default_source].announced.tables } do
+    for _, each in ipairs(names) do
+      local key = (each.schema or "") .. "\0" .. each.name
+      if each.name ~= "" and not is_added[key] then add_records(units.record, controls, rules, sites, each) end
+      is_added[key] = true
+    end
   end
   for _, source in ipairs(rules.all_sources) do
     local site = sites[source.name]
@@ -114,7 +121,7 @@ end
 ---Call it before the switch's transaction begins.
 ---@param pools moonshard.Pools
 ---@param rules moonshard.Rules with `previous`
----@param tables moonshard.TableName[] all whose nodes change
+---@param tables moonshard.TableName[] all whose nodes change; the announced ones are added
 ---@return moonshard.SwitchUnits
 function switch.units(pools, rules, tables)
   local controls = control_pool.new(pools, nil, {})

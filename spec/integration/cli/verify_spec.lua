@@ -127,6 +127,6 @@ describe("moonshard verify", function()
   it("draws a progress bar on a terminal", function()
     local line = "build/moonshard verify " .. rules
     local outcome = process.run { "env", "TERM=xterm", "script", "-qec", line, "/dev/null" }
-    assert.matches("%[ +%]  0%% sale", outcome.stdout)
+    assert.matches("%[ +%]  0%% 0 rows  sale", outcome.stdout)
   end)
 end)

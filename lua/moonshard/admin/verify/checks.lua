@@ -1,6 +1,7 @@
 -- The passes that `verify` makes over one table.
-local canonical = require "moonshard.key.canonical"
-local errors = require "moonshard.util.errors"
+local Placer = require "moonshard.admin.verify.placer"
+local copies = require "moonshard.admin.verify.copies"
+local index_of = require("moonshard.util.collections").index_of
 local map = require("moonshard.util.collections").map
 local quote = require "moonshard.sql.quote"
 local scan = require "moonshard.admin.verify.scan"
@@ -39,74 +40,46 @@ local function add_parts(parts, inspected, describe)
   return parts
 end
 
--- The strategies whose choice can be worked out again from a row, and the columns to read for them.
-local function levels_of(inspected, report)
-  local levels, names = {}, {}
+local function can_place(inspected, report)
+  local is_complete = true
   for _, level in ipairs { "database", "table" } do
     local strategy = inspected.table[level]
     if strategy and strategy.kind == "hint" then
       report:note(("a hint chooses its %s, so that choice cannot be checked"):format(level))
-    elseif strategy and has_columns(inspected, strategy.columns, report) then
-      local found = { strategy = strategy, field = level == "table" and "table" or "source", types = {}, skip = #names }
-      for i, name in ipairs(strategy.columns) do
-        found.types[i], names[#names + 1] = inspected.relation.column_named[name].type, name
-      end
-      levels[#levels + 1] = found
+    elseif strategy and not has_columns(inspected, strategy.columns, report) then
+      is_complete = false
     end
   end
-  return levels, names
-end
-
----@return string? target
----@return string? why there is none
-local function target_of(level, row, keys)
-  local types = level.types
-  for i = 1, #types do
-    local text = row[level.skip + i]
-    if not text then return nil, "its key is NULL" end
-    keys[i] = canonical.reader(types[i]).text(text)
-    if keys[i] == nil then return nil, "no node takes its key" end
-  end
-  local ok, target = pcall(level.strategy.exact, types[2] and keys or keys[1], types[2] and types or types[1])
-  if not ok then return nil, (select(2, errors.report(target))) end
-  return target, not target and "no node takes its key" or nil
-end
-
-local function fault_of(levels, row, node, keys)
-  local source, name = nil, nil
-  for i = 1, #levels do
-    local target, why = target_of(levels[i], row, keys)
-    if not target then return why end
-    if levels[i].field == "table" then name = target else source = target end
-  end
-  if (source or node.source) == node.source and (name or node.table) == node.table then return nil end
-  return "it belongs " .. (source and name and "in " .. source .. "." .. name or name and "in " .. name
-    or "on " .. source)
+  return is_complete
 end
 
 ---@param inspected moonshard.Inspected
 ---@param report moonshard.VerifyReport
 ---@return moonshard.Pass?
 function checks.placement(inspected, report)
-  local levels, names = levels_of(inspected, report)
-  if not levels[1] then return nil end
-  local cells, shown, is_shown = {}, {}, {}
-  for i, name in ipairs(names) do cells[i] = quote.name(name) .. "::text" end
-  for _, list in ipairs { inspected.relation.primary_key or {}, names } do
+  local logical, relation = inspected.table, inspected.relation
+  local placer = can_place(inspected, report) and Placer.new(logical, relation)
+  if not (placer and placer.columns[1]) then return nil end
+  local names, shown, is_shown = { unpack(placer.columns) }, {}, {}
+  for _, list in ipairs { relation.primary_key or {}, placer.columns } do
     for _, name in ipairs(list) do
       if not is_shown[name] then shown[#shown + 1], is_shown[name] = name, true end
+      if not index_of(names, name) then names[#names + 1] = name end
     end
   end
-  cells[#cells + 1] = scan.key_text(inspected.relation, shown)
+  local cells = map(names, function(name) return quote.name(name) .. "::text" end)
+  cells[#cells + 1] = scan.key_text(relation, shown)
   return function(dispatcher)
-    local keys = {}
     for _, node in ipairs(inspected.nodes) do
-      local name = quote.qualified(inspected.table.schema, node.table)
-      local sql = ("SELECT %s FROM %s"):format(table.concat(cells, ", "), name)
+      local sql = ("SELECT %s FROM %s"):format(table.concat(cells, ", "), quote.qualified(logical.schema, node.table))
       for row in scan.rows(dispatcher:stream({ { source = node.source, sql = sql } })[1]) do
-        local fault = fault_of(levels, row, node, keys)
+        local fault, home = placer:fault(row, node)
         if fault then
-          report:find("misplaced", ("%s is in %s, but %s"):format(keyed(shown, row[#cells]), wording.node(node), fault))
+          local subject = keyed(shown, row[#cells])
+          report:find("misplaced", ("%s is in %s, but %s"):format(subject, wording.node(node), fault), home and {
+            table = logical, subject = subject, from = node, to = home, columns = names,
+            values = { unpack(row, 1, #names) }, rows = 1,
+          })
         end
         report:advance(1)
       end
@@ -170,7 +143,12 @@ function checks.parentage(child, parent, tie, report)
           local counted = found.count == 1 and "1 row" or found.count .. " rows"
           local rows = ("%s has %s on %s"):format(keyed(join_key, text), counted, found.source)
           if homes[1] then
-            report:find("parted", ("%s, but its parent is on %s"):format(rows, table.concat(homes, ", ")))
+            local nodes_on = child.table.nodes_on
+            report:find("parted", ("%s, but its parent is on %s"):format(rows, table.concat(homes, ", ")),
+              not (homes[2] or child.table.database) and {
+                table = child.table, tie = tie, subject = keyed(join_key, text), from = nodes_on[found.source][1],
+                to = nodes_on[homes[1]][1], key = text, rows = found.count,
+              } or nil)
           else
             report:find("orphaned", ("%s, and no parent in %s"):format(rows, parent.table.name))
           end
@@ -181,22 +159,13 @@ function checks.parentage(child, parent, tie, report)
 end
 
 -- Describes how the copies of one row differ: "is missing on ds_2, and differs between ds_0 and ds_1".
-local function disagreement(nodes, group)
-  local held, sets, set_of = {}, {}, {}
-  for _, found in ipairs(group) do held[found.source] = (held[found.source] or "") .. found.tag .. found.count end
-  for _, node in ipairs(nodes) do
-    local content = held[node.source] or ""
-    if not set_of[content] then
-      set_of[content] = {}
-      sets[#sets + 1] = set_of[content]
-    end
-    table.insert(set_of[content], node.source)
+local function disagreement(versions)
+  local held, faults = {}, {}
+  for _, version in ipairs(versions) do
+    local sources = table.concat(version.sources, ", ")
+    if version.count == 0 then faults[1] = "is missing on " .. sources else held[#held + 1] = sources end
   end
-  if not sets[2] then return nil end
-  local versions, faults = {}, {}
-  for _, set in ipairs(sets) do versions[#versions + 1] = set ~= set_of[""] and table.concat(set, ", ") or nil end
-  faults[1] = set_of[""] and "is missing on " .. table.concat(set_of[""], ", ")
-  faults[#faults + 1] = versions[2] and "differs between " .. table.concat(versions, " and ")
+  faults[#faults + 1] = held[2] and "differs between " .. table.concat(held, " and ")
   return table.concat(faults, ", and ")
 end
 
@@ -204,17 +173,16 @@ end
 ---@param report moonshard.VerifyReport
 ---@return moonshard.Pass
 function checks.copies(inspected, report)
-  local relation, names, cells = inspected.relation, {}, {}
-  for i, column in ipairs(relation.columns) do names[i], cells[i] = column.name, quote.name(column.name) end
-  names = relation.primary_key or names
-  local key = scan.key_text(relation, names)
-  local digest = ("pg_catalog.sha256(pg_catalog.convert_to(ROW(%s)::text, 'UTF8'))"):format(table.concat(cells, ", "))
+  local names, key, digest = copies.sql(inspected.relation)
   local parts = add_parts({}, inspected, function() return { key = key, tag = digest } end)
   return function(dispatcher)
     scan.groups(dispatcher, parts, function(text, group, rows)
       report:advance(rows)
-      local fault = disagreement(inspected.nodes, group)
-      if fault then report:find("diverged", keyed(names, text) .. " " .. fault) end
+      local versions = copies.versions(inspected.nodes, group)
+      if not versions[2] then return end
+      local subject = keyed(names, text)
+      report:find("diverged", subject .. " " .. disagreement(versions),
+        { table = inspected.table, subject = subject, key = text, versions = versions, rows = 1 })
     end)
   end
 end

@@ -7,13 +7,9 @@ local lookup_indexes = require "moonshard.admin.verify.lookup_indexes"
 local names = require "moonshard.topology.names"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
+local scan = require "moonshard.admin.verify.scan"
 
 local tables = {}
-
--- Values are compared as text, so every server must print them alike. A policy must not hide rows silently.
-local SAME_FORMATS = [[SELECT pg_catalog.set_config(name, value, true) FROM (VALUES ('TimeZone', 'UTC'),
-  ('DateStyle', 'ISO'), ('IntervalStyle', 'postgres'), ('extra_float_digits', '3'), ('bytea_output', 'hex'),
-  ('lc_monetary', 'C'), ('row_security', 'off')) AS wanted (name, value)]]
 
 -- A table that was never analysed has no count of rows, and one is guessed from its size.
 local ESTIMATE = [[SELECT CASE WHEN reltuples > 0 THEN reltuples ELSE pg_catalog.pg_relation_size(oid) / 60 END AS rows
@@ -78,11 +74,11 @@ end
 local function verify(dispatcher, rules, logical, report)
   local units, wanted = {}, {}
   for i, source in ipairs(logical.sources) do
-    units[i] = { source = source, sql = SAME_FORMATS }
+    units[i] = { source = source, sql = scan.SAME_FORMATS }
     wanted[i] = { source = source, pool = dispatcher:pool_for(source), is_needed = true }
   end
-  -- A row and its lookup entry lie on two sources, whose snapshots must be of one moment.
-  if logical.lookup_indexes then dispatcher.transaction:reserve(wanted) end
+  -- With snapshots of one moment, a write that is under way on several sources does not show as a finding.
+  dispatcher.transaction:reserve(wanted)
   dispatcher:run(units)
   local inspected, missing = inspect(dispatcher, rules, logical)
   for _, node in ipairs(missing) do report:find("missing", ("there is no %s.%s"):format(node.source, node.table)) end

@@ -4,6 +4,7 @@ local terminal = require "moonshard.cli.terminal"
 
 ---@class moonshard.VerifyReport
 ---@field total integer findings in all tables
+---@field private plan? moonshard.RepairPlan
 ---@field private limit number
 ---@field private name string
 ---@field private kinds string[]
@@ -13,9 +14,10 @@ local Report = {}
 Report.__index = Report
 
 ---@param limit integer findings to list of each kind in each table; 0 for all
+---@param plan? moonshard.RepairPlan collects what can be repaired
 ---@return moonshard.VerifyReport
-function Report.new(limit)
-  return setmetatable({ total = 0, limit = limit == 0 and math.huge or limit }, Report)
+function Report.new(limit, plan)
+  return setmetatable({ total = 0, limit = limit == 0 and math.huge or limit, plan = plan }, Report)
 end
 
 function Report:clear()
@@ -47,7 +49,9 @@ end
 
 ---@param kind string
 ---@param text string
-function Report:find(kind, text)
+---@param remedy? moonshard.Remedy
+function Report:find(kind, text, remedy)
+  if remedy and self.plan then self.plan:add(remedy) end
   if not self.count_of[kind] then self.kinds[#self.kinds + 1] = kind end
   self.total, self.count_of[kind] = self.total + 1, (self.count_of[kind] or 0) + 1
   if self.count_of[kind] <= self.limit then self:print(kind, "red", text) end

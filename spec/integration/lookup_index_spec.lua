@@ -239,8 +239,14 @@ describe("a lookup index", function()
   end)
 
   it("is not trusted once its triggers were disabled, and is dropped by rules that lack it", function()
-    local function found() return #assert(w.engine:query("SELECT id FROM account WHERE email = $1", "hidden")) end
+    -- Behind the engine's back, while its query for the entries is prepared.
+    local function found() return #assert(w.engine:query("SELECT id FROM account WHERE email = $1", "unseen")) end
     for _ = 1, 8 do assert.equal(0, found()) end
+    for _, node in ipairs(w.engine.rules:table(nil, "account").nodes) do
+      w:on(node.source, ("ALTER TABLE %s DISABLE TRIGGER USER"):format(node.table))
+    end
+    assert(plain:query "INSERT INTO account VALUES (4, 'unseen')")
+    for _ = 1, 8 do assert.equal(1, found()) end
     for _, sql in ipairs {
       "ALTER TABLE account DISABLE TRIGGER USER", "INSERT INTO account VALUES (1, 'hidden')",
       "ALTER TABLE account ENABLE TRIGGER USER", "INSERT INTO account VALUES (2, 'seen')",
@@ -248,7 +254,6 @@ describe("a lookup index", function()
       w:same(sql)
     end
     assert.equal(6, #by_email "hidden")
-    for _ = 1, 8 do assert.equal(1, found()) end
     assert.equal(2, #build(plain))
     assert(plain:query "INSERT INTO account VALUES (3, 'free')")
     for _, source in ipairs(SOURCES) do assert.same({}, w:on(source, "TABLE moonshard.lookup_v1").rows) end

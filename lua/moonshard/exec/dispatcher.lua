@@ -196,7 +196,7 @@ local function prepare(self, legs, units, writes, queue)
       if places[j] > 0 then queue(self, leg.connection, units[places[j]]) end
     end
     if leg.opening or self.transaction and self.transaction.is_read then
-      for _ = 1, step_snapshot.queue_ending(leg, units, true) do places[#places + 1] = 0 end
+      for _ = 1, step_snapshot.queue_ending(leg, units, true, self.options.plan) do places[#places + 1] = 0 end
     end
   end
 end

@@ -30,20 +30,31 @@ local function is_plain_read(plan)
   return plan.kind == "read" and not (plan.may_write or plan.leaves_session_state or plan.locks)
 end
 
+---@param sql string|table a text, or the unit that reads a lookup index's entries
+---@return moonshard.Prepared? watching is of no more use once it has given no row
+local function queue(generation, connection, node, sql, params)
+  if type(sql) == "table" then
+    return reuse.queue_table_check({ pools = generation.pools, settings = settings.NONE, options = dispatcher.options },
+      connection, sql)
+  end
+  node.alone = node.alone or { node }
+  unit.sql, unit.params, unit.nodes = sql, params, node.alone
+  reuse.queue_unit(dispatcher, connection, unit)
+  unit.params = nil
+end
+
 local function exchange(generation, connection, plan, epoch, node, sql, params)
   local records, now = generation.records, generation.pools.host.now
   local sent_at = now()
   -- Only a session can pass the fence of a resharding.
   if records.watch.is_active or trust.is_late(records.reviewed_at[node.source], sent_at) then return nil end
   records:check_refusals(plan.uses)
-  node.alone = node.alone or { node }
-  unit.sql, unit.params, unit.nodes = sql, params, node.alone
   dispatcher.options.epoch, dispatcher.options.plan = epoch, plan
-  reuse.queue_unit(dispatcher, connection, unit)
-  unit.params = nil
+  local watching = queue(generation, connection, node, sql, params)
   connection:flush()
   local reply, failure = connection:read()
   failure = connection:finish() or failure
+  if watching and reply and reply.count == 0 then connection.prepared:drop(watching) end
   generation.meter:round_trip(node.source, now() - sent_at)
   return not failure and reply, failure
 end

@@ -84,7 +84,7 @@ end
 ---@param generation moonshard.Generation
 ---@param plan moonshard.Plan with an `indexed_read`, and whose table is trusted
 ---@param request moonshard.Request
----@param run fun(generation: table, plan: table, node: table, sql: string, params: table?): table|false, any
+---@param run fun(generation: table, plan: table, node: table, sql: any, params: table?): table|false, any
 ---@return table|false|nil rows false if it failed, nil if a session must run it
 ---@return any failure
 function read.try_without_session(generation, plan, request, run)
@@ -96,7 +96,7 @@ function read.try_without_session(generation, plan, request, run)
   local query = key and entries.query(pools, triggers.stored_index(indexed.index, indexed.relation), key)
   if not (query and trust.holds(reviewed_at[query.source], now)) then return nil end
   local node = query.nodes[1]
-  local found, failure = run(generation, plan, node, query.sql, query.params)
+  local found, failure = run(generation, plan, node, query)
   if not found then return found, failure end
   local entry = found[1]
   local has_entry = entry ~= nil and type(entry.source_name) == "string"

@@ -5,6 +5,7 @@ local Finder = require "moonshard.plan.views.finder"
 local ddl_spans = require "moonshard.sql.ddl_spans"
 local errors = require "moonshard.util.errors"
 local passes = require "moonshard.rewrite.passes"
+local query_text = require "moonshard.plan.views.query_text"
 local quote = require "moonshard.sql.quote"
 local resolve = require "moonshard.sql.resolve"
 
@@ -54,7 +55,7 @@ end
 local function show_encrypted_columns(context, item)
   local schema, name = item.node.schemaname, item.node.relname
   local encrypted, list = context.rules:encrypted_columns(schema, name), {}
-  if not (encrypted and item.relation) then return end
+  if not (encrypted and item.relation) or query_text.is_renamed(item, context.rules) then return end
   if item.sample then errors.refuse('a view cannot sample the encrypted table "%s"', name) end
   for i, column in ipairs(assert(passes.catalog(context, 1):get(schema, name)).columns) do
     local rule = encrypted.named[column.name]

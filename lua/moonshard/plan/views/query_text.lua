@@ -43,6 +43,14 @@ local function renamed_table(query, rules)
   return item
 end
 
+---@param item moonshard.Item an encrypted table
+---@param rules moonshard.Rules
+---@return boolean is_renamed it is already inside such a subquery, as in a view that comes from a dump
+function query_text.is_renamed(item, rules)
+  return renamed_table(item.query, rules) == item
+    and any(item.query.outputs, function(output) return output.from.stored ~= output.name end)
+end
+
 -- The stored view has `(SELECT id, card_cipher AS card FROM t) t` where the user wrote `t` (plan/ddl/from_query.lua).
 local function restore_encrypted_tables(statement, edits, rules)
   for _, query in ipairs(statement.queries) do

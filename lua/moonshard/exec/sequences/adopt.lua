@@ -8,7 +8,7 @@ local shell = require "moonshard.topology.shell"
 
 local adopt = {}
 
-local MARK = "moonshard:1 numbers the rows of all nodes"
+adopt.MARK = "moonshard:1 numbers the rows of all nodes"
 
 -- The columns of the table $1 that draw from a sequence.
 -- A short sequence counts as CACHE 1, since drawing ahead could pass its end.
@@ -182,7 +182,7 @@ function adopt.run(dispatcher, rules, schema, name)
       advance(dispatcher, home, schema, nodes, column)
     elseif not has_shell and is_unmarked(column) then
       advance(dispatcher, home, schema, nodes, column)
-      run_on(dispatcher, home, ("COMMENT ON SEQUENCE %s IS '%s'"):format(column.sequence, MARK), nil, true)
+      run_on(dispatcher, home, ("COMMENT ON SEQUENCE %s IS '%s'"):format(column.sequence, adopt.MARK), nil, true)
     end
   end
 end

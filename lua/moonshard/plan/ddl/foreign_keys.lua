@@ -83,14 +83,12 @@ local function check_actions(subject, target, constraint, key)
   end
 end
 
----@param draft moonshard.Draft
----@param subject moonshard.DdlItem
----@param constraint moonshard.Node
----@param column? string the column whose definition holds the constraint
-function foreign_keys.plan(draft, subject, constraint, column)
-  local target = draft:rewrite(draft:table_use(constraint.pktable))
-  local key = { columns = column and { column } or tree.names(constraint.fk_attrs) }
-  key.referenced = target.table.kind == "sharded" and referenced_columns(draft, subject, target, constraint) or {}
+---Refuses a foreign key that the nodes cannot enforce.
+---@param subject { table: moonshard.Table, name: string }
+---@param target { table: moonshard.Table, name: string }
+---@param constraint table with the parser's fields for its actions
+---@param key { columns: string[], referenced: string[] }
+function foreign_keys.check(subject, target, constraint, key)
   if not finds_its_rows(subject.table, target.table, key) then
     if follows_tie(subject.table, target.table, key) then
       errors.refuse('a foreign key from "%s" cannot refer to "%s", which has several tables on one data source',
@@ -101,6 +99,17 @@ function foreign_keys.plan(draft, subject, constraint, column)
       subject.name, target.name)
   end
   check_actions(subject, target, constraint, key)
+end
+
+---@param draft moonshard.Draft
+---@param subject moonshard.DdlItem
+---@param constraint moonshard.Node
+---@param column? string the column whose definition holds the constraint
+function foreign_keys.plan(draft, subject, constraint, column)
+  local target = draft:rewrite(draft:table_use(constraint.pktable))
+  local key = { columns = column and { column } or tree.names(constraint.fk_attrs) }
+  key.referenced = target.table.kind == "sharded" and referenced_columns(draft, subject, target, constraint) or {}
+  foreign_keys.check(subject, target, constraint, key)
   neighbours.pair(draft, subject, target, "a foreign key")
 end
 

@@ -1,0 +1,226 @@
+-- `moonshard reshard`: takes the databases from the previous rules to the new ones, beside live traffic.
+--
+-- It stages the new nodes, logs changes on the old ones, copies, catches up, compares and switches. Each step finds in
+-- the databases how far it had got, so a run may be killed anywhere. docs/resharding.md is the user's view.
+local adopt = require "moonshard.exec.sequences.adopt"
+local backfill = require "moonshard.admin.reshard.backfill"
+local changes = require "moonshard.admin.reshard.changes"
+local checksums = require "moonshard.admin.reshard.checksums"
+local collections = require "moonshard.util.collections"
+local dispatchers = require "moonshard.exec.dispatcher"
+local errors = require "moonshard.util.errors"
+local estimate = require "moonshard.admin.reshard.estimate"
+local fingerprint = require "moonshard.topology.fingerprint"
+local generation = require "moonshard.generation"
+local link = require "moonshard.admin.reshard.link"
+local lookup_indexes = require "moonshard.admin.lookup_indexes"
+local obstacles = require "moonshard.admin.reshard.obstacles"
+local plan = require "moonshard.admin.reshard.plan"
+local pools = require "moonshard.exec.pools"
+local resharding = require "moonshard.exec.record.resharding"
+local shared_objects = require "moonshard.admin.reshard.shared_objects"
+local shells = require "moonshard.exec.catalog.shells"
+local stage = require "moonshard.admin.reshard.stage"
+local switch = require "moonshard.admin.reshard.switch"
+
+local reshard = {}
+
+---@class moonshard.ReshardOptions
+---@field say fun(line: string)
+---@field progress fun(label: string, done: number, total: number) in rows; the total is an estimate
+---@field max_rate? number rows a second
+---@field no_switch? boolean stop when the copy has caught up and is compared
+
+local LOCK = "SELECT pg_catalog.pg_%sadvisory_lock(pg_catalog.hashtextextended('moonshard reshard ' || $1, 0))"
+
+-- The lock is held by the connection that writes, so the last statement of a killed run ends before the next run starts.
+local function connect(job)
+  local by_name = {}
+  for _, source in ipairs(job.rules.all_sources) do by_name[source.name] = source end
+  for _, name in ipairs(collections.sorted_keys(by_name)) do
+    if by_name[name].pgbouncer then
+      errors.refuse('data source "%s" is behind PgBouncer: run this with a copy of the rules that connects directly', name)
+    end
+    job.readers[name] = link.open(by_name[name], job.pools.host)
+    job.writers[name] = link.open(by_name[name], job.pools.host)
+    if job.writers[name]:value(LOCK:format "try_", name) ~= "t" then
+      job.options.say "waiting for another run to end"
+      job.writers[name]:value(LOCK:format "", name)
+    end
+  end
+end
+
+-- A run that was killed in its switch may have left that transaction prepared.
+local function settle(job)
+  job.pools.recovery:run()
+end
+
+local function with_job(engine, options, fn)
+  local rules = engine.target_rules or engine.rules
+  local job = { rules = rules, old = rules.previous, options = options, readers = {}, writers = {}, moves = {} }
+  job.pools = pools.new(rules, engine.pools.host)
+  local ok, answer = pcall(function()
+    connect(job)
+    settle(job)
+    return fn(job)
+  end)
+  for _, links in ipairs { job.readers, job.writers } do
+    for _, on in pairs(links) do on.connection:close() end
+  end
+  job.pools:close()
+  if not ok then error(answer, 0) end
+  return answer
+end
+
+local function status(job)
+  if job.old then return resharding.status(job.pools, job.rules) end
+  errors.raise("wrong_state", "%s has no `previous`: put `previous: OLD.yaml` at its top, and deploy it first",
+    job.rules.path)
+end
+
+-- Refuses previous rules that are not those which placed the rows. Tables from release 0.1.0 get their one sequence.
+local function prepare_old(job, engine)
+  local old = generation.new(job.old, job.pools.host, engine.current.options, engine.current.meter)
+  local dispatcher = dispatchers.new(old.pools)
+  local ok, failure = pcall(function()
+    for _, move in ipairs(job.moves) do
+      old.records:check(dispatcher, move.old, move.schema)
+      if move.old.kind ~= "single" and shells.ensure(dispatcher, job.old, move.schema, move.name) then
+        dispatcher:atomically(adopt.run, dispatcher, job.old, move.schema, move.name)
+      end
+    end
+  end)
+  old.pools:close()
+  if not ok then error(failure, 0) end
+end
+
+local function copy_table(job, move, state)
+  stage.create(job, move)
+  changes.capture(job, move)
+  backfill.run(job, move)
+  state.is_copied[move] = true
+  changes.despite_conflicts(function(try)
+    if try > 1 then changes.catch_up(job, move) end
+    stage.add_indexes(job, move)
+  end)
+end
+
+local function copy_and_switch(job, id, state)
+  for _, move in ipairs(job.moves) do changes.capture(job, move) end
+  for _, move in ipairs(job.moves) do
+    if not state.is_copied[move] then copy_table(job, move, state) end
+  end
+  for _, move in ipairs(job.moves) do
+    changes.catch_up(job, move)
+    local count = checksums.compare(job, move)
+    job.options.say(("%s: copied to %d of %d nodes; the checksums of %d rows agree"):format(move.name,
+      #plan.targets(move), #move.new.nodes, count))
+  end
+  if job.options.no_switch then return end
+  job.options.say(("switched, holding statements for %.2f s"):format(switch.run(job, id)))
+end
+
+-- A row has turned up that leaves or joins a node which was to be left alone.
+local function stage_node(job, place, state)
+  for _, on in pairs(job.writers) do on:rollback() end
+  for _, move in ipairs(job.moves) do
+    if collections.index_of(move.places, place) then
+      place.is_staged = true
+      stage.create(job, move)
+      -- The staged tables have their unique keys by now, which a copy of rows in flux could violate.
+      if state.is_copied[move] then stage.restart(job, move) end
+      state.is_copied[move] = nil
+    end
+  end
+end
+
+local function move_tables(job, engine)
+  job.moves = plan.moves(job)
+  obstacles.check(job)
+  prepare_old(job, engine)
+  job.moves = plan.moves(job)
+  for _, source in ipairs(job.rules.source_names) do
+    job.writers[source]:run { "BEGIN" }
+    shared_objects.create(job, job.writers[source])
+    job.writers[source]:run { "COMMIT" }
+  end
+  if not (job.moves[1] or fingerprint.changed(job.old, job.rules)[1]) then return job.options.say "no table moves" end
+  local id, state = resharding.announce(job.pools, job.rules, job.moves), { is_copied = {} }
+  repeat
+    local ok, failure = errors.try(copy_and_switch, job, id, state)
+    if not ok then stage_node(job, failure.node_to_stage or error(failure, 0), state) end
+  until ok
+end
+
+local function build_lookup_indexes(engine, options)
+  if not engine.rules.lookup_indexes then return end
+  local ok, message, sqlstate = lookup_indexes.update(engine, { say = options.say })
+  if not ok then error(errors.new(sqlstate --[[@as string]], message --[[@as string]]), 0) end
+end
+
+---Steps that use the new placement. They run also if no table moves, and again in each later run.
+---@type fun(engine: moonshard.Engine, options: moonshard.ReshardOptions)[]
+local AFTER_SWITCH = { build_lookup_indexes }
+
+---@param engine moonshard.Engine of the new rules
+---@param options moonshard.ReshardOptions
+function reshard.run(engine, options)
+  with_job(engine, options, function(job)
+    if status(job) == "switched" then options.say "already switched" else move_tables(job, engine) end
+    if options.no_switch then return end
+    for _, on in pairs(job.writers) do switch.validate(on) end
+    for _, step in ipairs(AFTER_SWITCH) do step(engine, options) end
+  end)
+end
+
+---Changes nothing, and refuses what `run` would.
+---@param engine moonshard.Engine
+---@param options moonshard.ReshardOptions
+---@return moonshard.ReshardFlow[]
+function reshard.dry_run(engine, options)
+  return with_job(engine, options, function(job)
+    if status(job) == "switched" then return {} end
+    job.moves = plan.moves(job)
+    obstacles.check(job)
+    return estimate.flows(job)
+  end)
+end
+
+---Removes all that a run has made before its switch.
+---@param engine moonshard.Engine
+---@param options moonshard.ReshardOptions
+function reshard.abandon(engine, options)
+  with_job(engine, options, function(job)
+    if status(job) == "switched" then
+      errors.raise("wrong_state", "the switch has happened: to go back, reshard to the old rules")
+    end
+    -- The copies go before the logs, so that a kill cannot leave a copy that misses changes.
+    for _, on in pairs(job.writers) do on:run(stage.removal(on)) end
+    for _, on in pairs(job.writers) do changes.stop(on) end
+    resharding.abandon(job.pools, job.rules)
+  end)
+end
+
+---Drops the old nodes that earlier switches have set aside.
+---@param engine moonshard.Engine
+---@param options moonshard.ReshardOptions
+---@return integer count of tables
+function reshard.drop_old(engine, options)
+  return with_job(engine, options, function(job)
+    local count = 0
+    for _, on in pairs(job.writers) do
+      switch.validate(on)
+      for _, schema in ipairs(stage.schemas(on, "old")) do
+        local names = collections.map(on:catalog("SELECT oid::regclass::text AS sql FROM pg_class "
+          .. "WHERE relnamespace = to_regnamespace($1) AND relkind = 'r'", schema), function(row) return row.sql end)
+        -- Without CASCADE, so that nothing goes that someone has built on them since.
+        if names[1] then on:run { "DROP TABLE " .. table.concat(names, ", ") } end
+        on:run { "DROP SCHEMA " .. schema }
+        count = count + #names
+      end
+    end
+    return count
+  end)
+end
+
+return reshard

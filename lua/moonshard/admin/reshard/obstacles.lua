@@ -1,0 +1,122 @@
+-- Finds what a resharding could not keep, before it changes anything.
+local canonical = require "moonshard.key.canonical"
+local collections = require "moonshard.util.collections"
+local definition = require "moonshard.admin.reshard.definition"
+local errors = require "moonshard.util.errors"
+local foreign_keys = require "moonshard.admin.reshard.foreign_keys"
+local placement = require "moonshard.topology.placement"
+local plan = require "moonshard.admin.reshard.plan"
+local quote = require "moonshard.sql.quote"
+local shared_objects = require "moonshard.admin.reshard.shared_objects"
+local stage = require "moonshard.admin.reshard.stage"
+
+local obstacles = {}
+
+-- What would go on using the old table after the switch. Views are pointed at its successor, if $2 says there is one.
+local DEPENDANTS = [[
+SELECT DISTINCT coalesce(pg_describe_object(v.tableoid, v.oid, 0), pg_describe_object(classid, objid, objsubid)) AS name
+FROM pg_class c JOIN pg_type t ON t.oid = c.reltype JOIN pg_depend d ON deptype IN ('n', 'a')
+  AND (refclassid = c.tableoid AND refobjid = c.oid OR refclassid = t.tableoid AND refobjid IN (t.oid, t.typarray))
+LEFT JOIN pg_rewrite r ON classid = r.tableoid AND objid = r.oid AND rulename = '_RETURN'
+LEFT JOIN pg_class v ON v.oid = ev_class
+WHERE c.oid = to_regclass($1) AND CASE classid
+  WHEN 'pg_rewrite'::regclass THEN (v.relkind = 'v' AND $2 AND refclassid = c.tableoid) IS NOT TRUE
+  WHEN 'pg_class'::regclass THEN refclassid = t.tableoid
+  WHEN 'pg_policy'::regclass THEN (SELECT polrelid <> c.oid FROM pg_policy WHERE oid = objid)
+  WHEN 'pg_statistic_ext'::regclass THEN (SELECT stxname !~ '^moonshard_shell_' FROM pg_statistic_ext WHERE oid = objid)
+  ELSE classid NOT IN ('pg_constraint'::regclass, 'pg_attrdef'::regclass, 'pg_trigger'::regclass) END ORDER BY 1]]
+local IS_OWNER = "SELECT pg_catalog.pg_has_role(relowner, 'USAGE') FROM pg_catalog.pg_class "
+  .. "WHERE oid = pg_catalog.to_regclass($1)"
+
+local function check_sharding(move, refuse)
+  local found, columns = move.definition, placement.of(move.new).columns
+  if move.new.hinted then refuse "hints place its rows, so their new nodes cannot be worked out" end
+  for _, name in ipairs(columns) do
+    local column = definition.column(found, name)
+    if not (column and canonical.family(column.key_type)) then
+      refuse("its sharding column %s is missing, or has a type that cannot place rows", name)
+    end
+  end
+  for _, trigger in ipairs(move.new.nodes[2] and found.triggers or {}) do
+    if not trigger.per_row then refuse("statement trigger %s would fire on each node: drop it", trigger.name) end
+  end
+  for _, part in ipairs(move.new.nodes[2] and found.parts or {}) do
+    if part.kind == "x" and not collections.all(columns, function(name)
+      return part.sql:find("[( ]" .. quote.name(name):gsub("%p", "%%%0") .. " WITH =")
+    end) then
+      refuse("exclusion constraint %s would hold only within a node: add the sharding columns to it", part.name)
+    end
+  end
+end
+
+local function columns_text(found)
+  local list = collections.map(found.columns, function(column) return column.name .. " " .. column.type end)
+  table.sort(list)
+  return table.concat(list, ", ")
+end
+
+local function check_place(job, move, place, refuse)
+  local on, title = job.readers[place.source], plan.title(place)
+  local found = definition.read(on, place.sql)
+  if not place.is_old then
+    return found and place.is_new and refuse("%s exists already: drop or rename it", title)
+  end
+  if not found then return refuse("there is no %s", title) end
+  if on:value(IS_OWNER, place.sql) ~= "t" then refuse("only its owner, %s, can move %s", found.owner, title) end
+  if not found.is_shell and columns_text(found) ~= columns_text(move.definition) then
+    refuse("%s and %s have different columns: make them alike", title, plan.title(move.model))
+  end
+  local may_be_retired = plan.is_retired(place) or place.node and move.new.kind == "sharded"
+  local keeps_views = place.name == move.name and place.source == job.rules.default_source
+  for _, each in ipairs(may_be_retired and on:catalog(DEPENDANTS, place.sql, keeps_views) or {}) do
+    refuse("%s depends on %s: drop it, and create it again after the switch", each.name, title)
+  end
+end
+
+local function check_move(job, move, refuse)
+  if move.old.dynamic or move.new.dynamic then
+    return refuse "its list of nodes has no end: give its algorithm a datetime-upper in both files"
+  end
+  if not move.definition.is_plain then
+    return refuse "only an ordinary table can be moved, with no partitions or inheritance"
+  end
+  if move.new.kind == "sharded" then check_sharding(move, refuse) end
+  for _, place in ipairs(move.places) do check_place(job, move, place, refuse) end
+  for _, column in ipairs(move.old_holder.source ~= move.new_holder.source and move.holder_definition.columns or {}) do
+    if not column.sequence and (column.default or ""):find "nextval%(" then
+      refuse("the sequence of %s would stay behind: give it to the column with ALTER SEQUENCE ... OWNED BY", column.name)
+    end
+  end
+end
+
+local function rehearse(job, on)
+  on:run { "BEGIN" }
+  shared_objects.create(job, on)
+  for _, move in ipairs(job.moves) do
+    for _, place in ipairs(move.places) do
+      if place.is_staged and place.source == on.name then stage.rehearse(on, move, place) end
+    end
+  end
+end
+
+---Raises an error that lists them all.
+---@param job moonshard.ReshardJob
+function obstacles.check(job)
+  local found = {}
+  for _, move in ipairs(job.moves) do
+    check_move(job, move, function(format, ...) found[#found + 1] = move.name .. ": " .. format:format(...) end)
+  end
+  for _, message in ipairs(foreign_keys.plan(job).refusals) do found[#found + 1] = message end
+  for _, source in ipairs(found[1] and {} or job.rules.source_names) do
+    local on = job.writers[source]
+    local ok, failure = errors.try(rehearse, job, on)
+    on:rollback()
+    if not ok then found[#found + 1] = ('data source "%s" cannot take its tables: %s'):format(source, failure.message) end
+    if job.rules.all_sources[2] and on:value "SHOW max_prepared_transactions" == "0" then
+      found[#found + 1] = ('data source "%s" needs max_prepared_transactions above 0 for the switch'):format(source)
+    end
+  end
+  if found[1] then errors.refuse("these rules cannot be reached:\n  %s", table.concat(found, "\n  ")) end
+end
+
+return obstacles

@@ -1,0 +1,210 @@
+-- Works out which tables a resharding moves, and the physical tables that each has before and after.
+local cipher = require "moonshard.ffi.cipher"
+local collections = require "moonshard.util.collections"
+local definition = require "moonshard.admin.reshard.definition"
+local errors = require "moonshard.util.errors"
+local fingerprint = require "moonshard.topology.fingerprint"
+local quote = require "moonshard.sql.quote"
+local shell = require "moonshard.topology.shell"
+
+local plan = {}
+
+---A physical table: a node or a shell.
+---@class moonshard.ReshardPlace
+---@field source string
+---@field schema string
+---@field name string
+---@field sql string its schema and name
+---@field node? moonshard.DataNode nil for a shell
+---@field is_old boolean it exists before the switch
+---@field is_new boolean a table of this name exists after the switch
+---@field is_staged boolean that table is built afresh, in the staging schema
+---@field staging string the name of that schema
+---@field staged_sql string
+---@field estimate number of the rows that it has now
+
+---@class moonshard.ReshardMove: moonshard.TableName
+---@field old moonshard.Table
+---@field new moonshard.Table
+---@field places moonshard.ReshardPlace[]
+---@field place_of table<moonshard.DataNode, moonshard.ReshardPlace> for the nodes of both rules
+---@field origins moonshard.ReshardPlace[] those that together have each row once
+---@field model moonshard.ReshardPlace the one that `definition` was read from
+---@field definition moonshard.ReshardDefinition
+---@field old_holder moonshard.ReshardPlace the table whose sequences number the rows
+---@field new_holder moonshard.ReshardPlace
+---@field holder_definition moonshard.ReshardDefinition of the old one
+---@field parent? moonshard.ReshardMove that of the table whose rows say where this one's go
+---@field children moonshard.ReshardMove[] the reverse
+
+---@class moonshard.ReshardJob
+---@field rules moonshard.Rules the new ones
+---@field old moonshard.Rules
+---@field pools moonshard.Pools
+---@field options moonshard.ReshardOptions
+---@field readers table<string, moonshard.ReshardLink> by data source
+---@field writers table<string, moonshard.ReshardLink>
+---@field moves moonshard.ReshardMove[] parents before their children
+
+local SCHEMAS = [[
+SELECT nspname, pg_catalog.pg_table_is_visible(c.oid) FROM pg_catalog.pg_class c
+JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+WHERE relname = $1 AND relkind IN ('r', 'p', 'v', 'm', 'S', 'f')
+  AND nspname !~ '^(pg_|information_schema$|moonshard($|_commit$|_(new|old|log)_))' ORDER BY 1]]
+local ESTIMATE = [[SELECT CASE WHEN reltuples > 0 THEN reltuples ELSE pg_catalog.pg_relation_size(oid) / 60 END
+FROM pg_catalog.pg_class WHERE oid = pg_catalog.to_regclass($1)]]
+
+---@param ... string
+---@return string suffix 12 hex digits, for the name of a schema or table of ours
+function plan.digest(...)
+  return cipher.to_hex(assert(cipher.digest("SHA256", table.concat({ ... }, "\0"))):sub(1, 6))
+end
+
+---Two data sources may share a database, so each has its own schemas.
+---@param purpose "new"|"old"|"log"
+---@param source string
+---@return string prefix of their names
+function plan.prefix(purpose, source)
+  return ("moonshard_%s_%s"):format(purpose, plan.digest(source))
+end
+
+---@param place moonshard.ReshardPlace
+---@return boolean retired the switch moves it out of the way
+function plan.is_retired(place)
+  return place.is_old and (place.is_staged or not place.is_new)
+end
+
+---@param move moonshard.ReshardMove
+---@return moonshard.ReshardPlace[] nodes those that are built afresh
+function plan.targets(move)
+  return collections.filter(move.places, function(place) return place.is_staged and place.node end)
+end
+
+---@param place moonshard.ReshardPlace
+---@return string
+function plan.title(place)
+  return place.source .. "." .. place.name
+end
+
+-- A rule with no schema covers the tables of that name in every schema.
+local function schemas_of(job, each)
+  local first, found, is_a_source = job.old:table(each.schema, each.name).nodes[1], {}, {}
+  for _, source in ipairs(job.rules.all_sources) do
+    is_a_source[source.options.currentSchema or ""] = source.name ~= first.source
+  end
+  for _, row in ipairs(job.readers[first.source]:run({ SCHEMAS }, { first.table })) do
+    if each.schema == row[1] or not each.schema and not is_a_source[row[1]] then
+      found[#found + 1] = { stored = row[1], schema = each.schema or row[2] ~= "t" and row[1] or nil }
+    end
+  end
+  return found
+end
+
+local function add_places(job, move, stored_schema)
+  local first, place_at = move.old.nodes[1], {}
+  local function current_schema(source) return job.readers[source]:value "SELECT pg_catalog.current_schema()" end
+  local is_default = not move.schema and current_schema(first.source) == stored_schema
+  local function place(source, name)
+    local key = source .. "\0" .. name
+    if not place_at[key] then
+      local schema = is_default and current_schema(source) or stored_schema
+      local staging = plan.prefix("new", source) .. "_" .. plan.digest(schema)
+      place_at[key] = {
+        source = source, schema = schema, name = name, sql = quote.qualified(schema, name), staging = staging,
+        staged_sql = quote.qualified(staging, name), is_old = false, is_new = false, is_staged = false,
+      }
+      table.insert(move.places, place_at[key])
+    end
+    return place_at[key]
+  end
+  local home = place(job.rules.default_source, move.name)
+  for _, node in ipairs(move.old.nodes) do
+    local found = place(node.source, node.table)
+    move.place_of[node], found.is_old, found.node = found, true, node
+  end
+  for _, node in ipairs(move.new.nodes) do
+    local found = place(node.source, node.table)
+    move.place_of[node], found.is_new, found.node = found, true, node
+  end
+  local had_shell, wants_shell = shell.is_wanted(job.old, move.old), shell.is_wanted(job.rules, move.new)
+  if had_shell then home.is_old = (definition.read(job.readers[home.source], home.sql) or {}).is_shell == true end
+  if wants_shell then home.is_new, home.node = true, nil end
+  home.is_staged = had_shell ~= wants_shell
+  move.old_holder = (move.old.kind == "single" or not home.is_old) and move.place_of[first] or home
+  move.new_holder = move.new.kind == "single" and move.place_of[move.new.nodes[1]] or home
+end
+
+-- A node that a sharded table has in both files is left alone until a row turns up that leaves or joins it.
+local function choose_staged(job, move)
+  local is_rebuilt = move.new.kind == "sharded" and move.old.kind == "broadcast"
+    or move.new.kind ~= "sharded" and move.old.kind == "sharded"
+  for _, place in ipairs(move.places) do
+    local on = job.readers[place.source]
+    place.estimate = tonumber(on:value(ESTIMATE, place.sql)) or 0
+    place.is_staged = place.is_staged or place.is_new
+      and (not place.is_old or place.node ~= nil and is_rebuilt or on:value(ESTIMATE, place.staged_sql) ~= nil)
+  end
+end
+
+---@return moonshard.ReshardMove
+local function new_move(job, name, found)
+  local old, new = job.old:table(found.schema, name), job.rules:table(found.schema, name)
+  local move = { schema = found.schema, name = name, old = old, new = new, places = {}, place_of = {}, children = {} }
+  add_places(job, move, found.stored)
+  choose_staged(job, move)
+  move.model = move.place_of[shell.model(job.old, old)]
+  move.origins = old.kind == "broadcast" and { move.model }
+    or collections.map(old.nodes, function(node) return move.place_of[node] end)
+  local function read(place)
+    return definition.read(job.readers[place.source], place.sql)
+      or errors.raise("undefined_table", "there is no %s: run `moonshard verify` on the old rules", plan.title(place))
+  end
+  move.definition, move.holder_definition = read(move.model), read(move.old_holder)
+  return move
+end
+
+local function changed_names(job)
+  local names = fingerprint.changed(job.old, job.rules)
+  for _, each in ipairs(names) do
+    if each.name == "" then
+      errors.refuse("the tables that are in no rule would get another data source: keep the default data source, and "
+        .. "name under !SINGLE each table that is to move")
+    end
+  end
+  -- A name with capitals may have been created folded or as written.
+  for _, rules in ipairs { job.rules, job.old } do
+    for _, logical in ipairs(rules.spellings) do names[#names + 1] = { schema = logical.schema, name = logical.name } end
+  end
+  return names
+end
+
+---Reads the databases, and changes nothing.
+---@param job moonshard.ReshardJob
+---@return moonshard.ReshardMove[]
+function plan.moves(job)
+  local moves, move_named = {}, {}
+  local function differs(schema, name)
+    return fingerprint.of(job.old:table(schema, name)) ~= fingerprint.of(job.rules:table(schema, name))
+  end
+  local function add(name, found)
+    local key = found.stored .. "\0" .. name
+    if move_named[key] then return move_named[key] end
+    local move = new_move(job, name, found)
+    local tie = move.new.tie
+    if tie and tie.looked_up then
+      move.parent = add(tie.parent.name, tie.parent.schema and { stored = tie.parent.schema, schema = tie.parent.schema }
+        or found)
+      table.insert(move.parent.children, move)
+    end
+    moves[#moves + 1], move_named[key] = move, move
+    return move
+  end
+  for _, each in ipairs(changed_names(job)) do
+    for _, found in ipairs(differs(each.schema, each.name) and schemas_of(job, each) or {}) do
+      if differs(found.schema, each.name) then add(each.name, found) end
+    end
+  end
+  return moves
+end
+
+return plan

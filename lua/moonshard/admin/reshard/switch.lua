@@ -1,0 +1,189 @@
+-- The switch: one transaction over all data sources, in which the staged tables take the old nodes' places.
+local changes = require "moonshard.admin.reshard.changes"
+local ddl = require "moonshard.admin.reshard.ddl"
+local definition = require "moonshard.admin.reshard.definition"
+local dispatchers = require "moonshard.exec.dispatcher"
+local errors = require "moonshard.util.errors"
+local foreign_keys = require "moonshard.admin.reshard.foreign_keys"
+local link = require "moonshard.admin.reshard.link"
+local metadata = require "moonshard.pg.metadata"
+local control_connection = require "moonshard.pg.control_connection"
+local plan = require "moonshard.admin.reshard.plan"
+local quote = require "moonshard.sql.quote"
+local resharding = require "moonshard.exec.record.resharding"
+local sequences = require "moonshard.admin.reshard.sequences"
+local shell_sql = require "moonshard.exec.catalog.shell_sql"
+local stage = require "moonshard.admin.reshard.stage"
+
+local switch = {}
+
+-- The log is replayed beside the writers until a round takes less than this, or has been tried this often.
+local QUICK_ROUND_SECONDS, MAX_ROUNDS = 0.1, 20
+
+local VIEWS = [[
+SELECT format('CREATE OR REPLACE VIEW %s %s AS %s', v.oid::regclass,
+  'WITH (' || array_to_string(v.reloptions, ', ') || ')', pg_get_viewdef(v.oid)) AS sql
+FROM pg_class v WHERE relkind = 'v' AND v.oid IN (SELECT ev_class FROM pg_rewrite r JOIN pg_depend
+  ON classid = r.tableoid AND objid = r.oid AND refclassid = v.tableoid AND refobjid = to_regclass($1))]]
+local LOOKUP_TRIGGERS = "SELECT format('DROP TRIGGER %I ON %s', tgname, tgrelid::regclass) AS sql FROM pg_trigger "
+  .. "WHERE tgrelid = to_regclass($1) AND tgname ~ '^moonshard_lookup_'"
+
+local function retired_schema(id, place)
+  return ("%s_%s"):format(plan.prefix("old", place.source), plan.digest(id, place.schema))
+end
+
+local function pending_table(source)
+  return plan.prefix("old", source) .. ".pending_v1"
+end
+
+local function append(units, source, statements)
+  for _, sql in ipairs(statements) do
+    units[#units + 1] = { source = source, sql = type(sql) == "table" and sql.sql or sql }
+  end
+end
+
+local function each_place(job, fn)
+  for _, move in ipairs(job.moves) do
+    for _, place in ipairs(move.places) do fn(move, place) end
+  end
+end
+
+local function install(job, move, place)
+  local list = {
+    ("COMMENT ON TABLE %s IS NULL"):format(place.staged_sql),
+    ("ALTER TABLE %s SET SCHEMA %s"):format(place.staged_sql, quote.name(place.schema)),
+    ("ALTER TABLE %s OWNER TO %s"):format(place.sql, move.definition.owner),
+    unpack(ddl.finishing(move, place, place.sql)),
+  }
+  if place.node then return list end
+  local home = control_connection.run(job.rules.source_named[place.source], job.pools.host, metadata.create,
+    shell_sql.GUARDS).schema
+  list[#list + 1] = "DO " .. quote.string(shell_sql.guard(place.sql, home))
+  return list
+end
+
+---@return moonshard.SourceSql[]
+local function exchange_units(job, id)
+  local keys, units, views = foreign_keys.plan(job), {}, {}
+  table.move(keys.drop, 1, #keys.drop, 1, units)
+  for _, source in ipairs(job.rules.all_sources) do
+    append(units, source.name, { changes.removal(source.name), "CREATE SCHEMA IF NOT EXISTS "
+      .. plan.prefix("old", source.name), ("CREATE TABLE IF NOT EXISTS %s (sql text)"):format(pending_table(source.name)) })
+  end
+  for _, move in ipairs(job.moves) do append(units, move.old_holder.source, sequences.release(move)) end
+  each_place(job, function(_, place)
+    local on, schema = job.readers[place.source], retired_schema(id, place)
+    -- A lookup index belongs to one list of nodes. It is built again after the switch.
+    append(units, place.source, on:catalog(LOOKUP_TRIGGERS, place.sql))
+    if not plan.is_retired(place) then return end
+    append(views, place.source, on:catalog(VIEWS, place.sql))
+    append(units, place.source,
+      { "CREATE SCHEMA IF NOT EXISTS " .. schema, ("ALTER TABLE %s SET SCHEMA %s"):format(place.sql, schema) })
+  end)
+  each_place(job, function(move, place)
+    if place.is_staged then append(units, place.source, install(job, move, place)) end
+  end)
+  table.move(views, 1, #views, #units + 1, units)
+  table.move(keys.add, 1, #keys.add, #units + 1, units)
+  for _, sql in ipairs(keys.on_shells) do
+    append(units, job.rules.default_source, { shell_sql.repair { shell_sql.execute(sql) } })
+  end
+  for _, unit in ipairs(keys.validate) do
+    append(units, unit.source, { ("INSERT INTO %s VALUES (%s)"):format(pending_table(unit.source), quote.string(unit.sql)) })
+  end
+  for source, on in pairs(job.readers) do append(units, source, stage.removal(on)) end
+  return units
+end
+
+local function lock_units(job, mode, with_staged)
+  local units = {}
+  each_place(job, function(_, place)
+    if place.is_old then append(units, place.source, { ("LOCK %s IN %s MODE"):format(place.sql, mode) }) end
+    if place.is_staged and with_staged then
+      append(units, place.source, { ("LOCK %s IN %s MODE"):format(place.staged_sql, mode) })
+    end
+  end)
+  return units
+end
+
+-- Engines refuse DDL meanwhile, but someone may have gone straight to a database.
+local function check_unaltered(job, move)
+  local now = definition.read(job.readers[move.model.source], move.model.sql)
+  if not now or definition.text(now) ~= definition.text(move.definition) then
+    errors.raise("wrong_state", 'table "%s" has been altered meanwhile: run this again', move.name)
+  end
+  for _, origin in ipairs(move.origins) do
+    if not changes.is_captured(job, origin) then
+      errors.raise("wrong_state", "the triggers that log the changes of %s were disabled: use --abandon, and start "
+        .. "again", plan.title(origin))
+    end
+  end
+end
+
+local function catch_up(job)
+  for _, move in ipairs(job.moves) do changes.catch_up(job, move) end
+end
+
+local function limit_waits(job, milliseconds)
+  for _, links in ipairs { job.readers, job.writers } do
+    for _, on in pairs(links) do on:run { "SET lock_timeout = " .. milliseconds } end
+  end
+end
+
+---@return number since when writers have been held
+local function attempt(job, dispatcher, id, records)
+  local host, limits = job.pools.host, {}
+  -- These locks stop no writer. They keep out DDL, and make autovacuum give way.
+  dispatcher:run(lock_units(job, "SHARE UPDATE EXCLUSIVE", true), true)
+  for _, move in ipairs(job.moves) do check_unaltered(job, move) end
+  local units = exchange_units(job, id)
+  for _, source in ipairs(job.rules.all_sources) do append(limits, source.name, { link.SHORT_WAIT }) end
+  dispatcher:run(limits, true)
+  for _ = 1, MAX_ROUNDS do
+    local started = host.now()
+    catch_up(job)
+    if host.now() - started < QUICK_ROUND_SECONDS then break end
+  end
+  local held_since = host.now()
+  dispatcher:run(records.lock, true)
+  -- This stops writers that go around the engines, and still lets our other connections read.
+  dispatcher:run(lock_units(job, "EXCLUSIVE"), true)
+  catch_up(job)
+  dispatcher:run(units, true)
+  for _, move in ipairs(job.moves) do sequences.carry(dispatcher, move, retired_schema(id, move.old_holder)) end
+  dispatcher:run(records.record, true)
+  return held_since
+end
+
+---@param job moonshard.ReshardJob
+---@param id string the resharding's
+---@return number seconds for which statements were held
+function switch.run(job, id)
+  resharding.await_engines(job.pools, job.rules)
+  local records, held_since = resharding.switch_units(job.pools, job.rules, job.moves), 0
+  local dispatcher = dispatchers.new(job.pools)
+  -- Someone's DDL may queue for a table that we have locked, and our other connections would wait behind it for ever.
+  limit_waits(job, 250)
+  local ok, failure = pcall(link.insist, job.pools.host, "the tables", function()
+    held_since = dispatcher:in_transaction(nil, attempt, job, dispatcher, id, records)
+  end)
+  local seconds = job.pools.host.now() - held_since
+  pcall(limit_waits, job, 0)
+  if not ok then error(failure, 0) end
+  return seconds
+end
+
+---Checks the existing rows against the foreign keys that the switch has added. That stops no writer.
+---@param on moonshard.ReshardLink
+function switch.validate(on)
+  local pending = pending_table(on.name)
+  if not on:value("SELECT pg_catalog.to_regclass($1)", pending) then return end
+  for _, row in ipairs(on:run { "SELECT sql FROM " .. pending }) do
+    local ok, failure = errors.try(on.run, on, { row[1] })
+    -- The key or its table may have been dropped since.
+    if not (ok or failure.sqlstate == "42704" or failure.sqlstate == "42P01") then error(failure, 0) end
+  end
+  on:run { "DROP TABLE " .. pending, "DROP SCHEMA " .. plan.prefix("old", on.name) }
+end
+
+return switch

@@ -33,13 +33,13 @@ local reshard = {}
 
 local LOCK = "SELECT pg_catalog.pg_%sadvisory_lock(pg_catalog.hashtextextended('moonshard reshard ' || $1, 0))"
 
--- The lock is held by the connection that writes, so the last statement of a killed run ends before the next run starts.
+-- The lock is held by the connection that writes, so a killed run's last statement ends before the next run starts.
 local function connect(job)
   local by_name = {}
   for _, source in ipairs(job.rules.all_sources) do by_name[source.name] = source end
   for _, name in ipairs(collections.sorted_keys(by_name)) do
     if by_name[name].pgbouncer then
-      errors.refuse('data source "%s" is behind PgBouncer: run this with a copy of the rules that connects directly', name)
+      errors.refuse('data source "%s" is behind PgBouncer: run this with rules that connect directly', name)
     end
     job.readers[name] = link.open(by_name[name], job.pools.host)
     job.writers[name] = link.open(by_name[name], job.pools.host)
@@ -56,7 +56,7 @@ local function settle(job)
 end
 
 local function with_job(engine, options, fn)
-  local rules = engine.target_rules or engine.rules
+  local rules = engine.rules
   local job = { rules = rules, old = rules.previous, options = options, readers = {}, writers = {}, moves = {} }
   job.pools = pools.new(rules, engine.pools.host)
   local ok, answer = pcall(function()

@@ -7,8 +7,8 @@ local command = { name = "reshard" }
 ---@param parser table
 function command.declare(parser)
   parser:summary("Move the rows to where new rules place them, beside live traffic.")
-  parser:description("The new rules begin with `previous: OLD.yaml`, and every host must have them first. This creates the\n"
-    .. "new nodes, copies, catches up, compares checksums and switches over. If it is stopped, run it again.")
+  parser:description("The new rules begin with `previous: OLD.yaml`, and every host must have them first.\n"
+    .. "This copies, catches up, compares checksums and switches over. If it is stopped, run it again.")
   parser:epilog("Examples:\n   moonshard reshard new.yaml --dry-run\n   moonshard reshard new.yaml --max-rate 20000\n"
     .. "   moonshard reshard new.yaml --drop-old")
   parser:argument("rules", "The new rules file.")
@@ -42,7 +42,9 @@ end
 local function act(engine, options, settings)
   local reshard = require "moonshard.admin.reshard"
   if options.dry_run then return print_flows(reshard.dry_run(engine, settings)) end
-  if options.drop_old then return print(terminal.count(reshard.drop_old(engine, settings), "old table") .. " dropped") end
+  if options.drop_old then
+    return print(terminal.count(reshard.drop_old(engine, settings), "old table") .. " dropped")
+  end
   if options.abandon then
     reshard.abandon(engine, settings)
     return print "abandoned: the previous rules stay in force"

@@ -33,8 +33,9 @@ end
 local function next_position(job, move, origin, from)
   local size = math.ceil(math.min(BATCH_ROWS, (job.options.max_rate or math.huge) / 4))
   local last_key = move.definition.key[1] and job.readers[origin.source]:value(
-    ("SELECT pg_catalog.json_build_array(%s) FROM (SELECT %s FROM %s t WHERE %s ORDER BY %s OFFSET %d LIMIT 1) t"):format(
-      key_list(move, "::text"), key_list(move), origin.sql, bound(move, ">", from.last_key), key_list(move), size - 1))
+    ("SELECT pg_catalog.json_build_array(%s) FROM (SELECT %s FROM %s t WHERE %s ORDER BY %s OFFSET %d LIMIT 1) t")
+    :format(key_list(move, "::text"), key_list(move), origin.sql, bound(move, ">", from.last_key), key_list(move),
+      size - 1))
   return { batch = from.batch + 1, last_key = last_key }
 end
 

@@ -50,8 +50,8 @@ local function identity_sql(move, alias)
 end
 
 local function log_columns(move)
-  return table.concat(collections.map(identity(move, "t"), function(part, i) return ("k%d %s"):format(i, part.type) end),
-    ", ")
+  local columns = collections.map(identity(move, "t"), function(part, i) return ("k%d %s"):format(i, part.type) end)
+  return table.concat(columns, ", ")
 end
 
 local function log_of(origin)

@@ -17,7 +17,8 @@ local function flows_from(job, move, origin)
   local find = move.new.kind == "sharded" and rows.locator(move, origin)
   local count, list = #keys, table.concat(keys, ", ")
   local sql = ("COPY (SELECT %s pg_catalog.count(*), coalesce(pg_catalog.sum(pg_catalog.pg_column_size(t.*)), 0) "
-    .. "FROM %s t %s) TO STDOUT"):format(keys[1] and list .. "," or "", origin.sql, keys[1] and "GROUP BY " .. list or "")
+    .. "FROM %s t %s) TO STDOUT"):format(keys[1] and list .. "," or "", origin.sql,
+    keys[1] and "GROUP BY " .. list or "")
   local out = copy.to_stdout(job.readers[origin.source].connection, sql)
   for chunk in out.next, out do
     for line in chunk:gmatch "[^\n]+" do

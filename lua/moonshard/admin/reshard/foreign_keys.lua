@@ -12,7 +12,8 @@ local shell = require "moonshard.topology.shell"
 local foreign_keys = {}
 
 local READ = [[
-SELECT conname AS name, pg_get_constraintdef(k.oid) AS sql, convalidated AS is_valid, confrelid::regclass::text AS target,
+SELECT conname AS name, pg_get_constraintdef(k.oid) AS sql, convalidated AS is_valid,
+  confrelid::regclass::text AS target,
   fn.nspname AS from_schema, f.relname AS from_name, f.relkind = 'p' AS is_partitioned,
   tn.nspname AS to_schema, t.relname AS to_name, confupdtype AS fk_upd_action, confdeltype AS fk_del_action,
   ARRAY(SELECT attname FROM unnest(conkey) WITH ORDINALITY u (number, position)

@@ -84,7 +84,8 @@ local function check_move(job, move, refuse)
   for _, place in ipairs(move.places) do check_place(job, move, place, refuse) end
   for _, column in ipairs(move.old_holder.source ~= move.new_holder.source and move.holder_definition.columns or {}) do
     if not column.sequence and (column.default or ""):find "nextval%(" then
-      refuse("the sequence of %s would stay behind: give it to the column with ALTER SEQUENCE ... OWNED BY", column.name)
+      refuse("the sequence of %s would stay behind: give it to the column with ALTER SEQUENCE ... OWNED BY",
+        column.name)
     end
   end
 end
@@ -111,7 +112,9 @@ function obstacles.check(job)
     local on = job.writers[source]
     local ok, failure = errors.try(rehearse, job, on)
     on:rollback()
-    if not ok then found[#found + 1] = ('data source "%s" cannot take its tables: %s'):format(source, failure.message) end
+    if not ok then
+      found[#found + 1] = ('data source "%s" cannot take its tables: %s'):format(source, failure.message)
+    end
     if job.rules.all_sources[2] and on:value "SHOW max_prepared_transactions" == "0" then
       found[#found + 1] = ('data source "%s" needs max_prepared_transactions above 0 for the switch'):format(source)
     end

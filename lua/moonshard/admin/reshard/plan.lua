@@ -173,7 +173,7 @@ local function changed_names(job)
   end
   -- A name with capitals may have been created folded or as written.
   for _, rules in ipairs { job.rules, job.old } do
-    for _, logical in ipairs(rules.spellings) do names[#names + 1] = { schema = logical.schema, name = logical.name } end
+    for _, logical in ipairs(rules.spellings) do names[#names + 1] = logical end
   end
   return names
 end
@@ -192,8 +192,8 @@ function plan.moves(job)
     local move = new_move(job, name, found)
     local tie = move.new.tie
     if tie and tie.looked_up then
-      move.parent = add(tie.parent.name, tie.parent.schema and { stored = tie.parent.schema, schema = tie.parent.schema }
-        or found)
+      local schema = tie.parent.schema
+      move.parent = add(tie.parent.name, schema and { stored = schema, schema = schema } or found)
       table.insert(move.parent.children, move)
     end
     moves[#moves + 1], move_named[key] = move, move

@@ -87,7 +87,7 @@ function rows.locator(move, origin)
     if move ~= root and found[1] then node = move.new.nodes_on[found[1].source][1] end
     if node then return move.place_of[node] end
     error(errors.new(errors.sqlstate.wrong_state, ("%s has a row that the new rules give no node%s: (%s)=(%s); change "
-      .. "the row or the rules"):format(plan.title(origin), move.parent and ", or whose parent is not on its source" or "",
+      .. "the row or the rules"):format(plan.title(origin), move.parent and ", or whose parent is elsewhere" or "",
       table.concat(placement.of(root.new).columns, ", "), (table.concat(texts, ", "):gsub(NULL, "NULL")))), 0)
   end
 end

@@ -67,8 +67,10 @@ local function exchange_units(job, id)
   local keys, units, views = foreign_keys.plan(job), {}, {}
   table.move(keys.drop, 1, #keys.drop, 1, units)
   for _, source in ipairs(job.rules.all_sources) do
-    append(units, source.name, { changes.removal(source.name), "CREATE SCHEMA IF NOT EXISTS "
-      .. plan.prefix("old", source.name), ("CREATE TABLE IF NOT EXISTS %s (sql text)"):format(pending_table(source.name)) })
+    append(units, source.name, {
+      changes.removal(source.name), "CREATE SCHEMA IF NOT EXISTS " .. plan.prefix("old", source.name),
+      ("CREATE TABLE IF NOT EXISTS %s (sql text)"):format(pending_table(source.name)),
+    })
   end
   for _, move in ipairs(job.moves) do append(units, move.old_holder.source, sequences.release(move)) end
   each_place(job, function(_, place)
@@ -89,7 +91,8 @@ local function exchange_units(job, id)
     append(units, job.rules.default_source, { shell_sql.repair { shell_sql.execute(sql) } })
   end
   for _, unit in ipairs(keys.validate) do
-    append(units, unit.source, { ("INSERT INTO %s VALUES (%s)"):format(pending_table(unit.source), quote.string(unit.sql)) })
+    append(units, unit.source,
+      { ("INSERT INTO %s VALUES (%s)"):format(pending_table(unit.source), quote.string(unit.sql)) })
   end
   for source, on in pairs(job.readers) do append(units, source, stage.removal(on)) end
   return units

@@ -29,6 +29,7 @@ local reshard = {}
 ---@field say fun(line: string)
 ---@field progress fun(label: string, done: number, total: number) in rows; the total is an estimate
 ---@field max_rate? number rows a second
+---@field pg_dump? string the program that reads types and functions for a new data source
 ---@field no_switch? boolean stop when the copy has caught up and is compared
 
 local LOCK = "SELECT pg_catalog.pg_%sadvisory_lock(pg_catalog.hashtextextended('moonshard reshard ' || $1, 0))"

@@ -18,6 +18,7 @@ function command.declare(parser)
     parser:flag("--abandon", "Remove what a run has made, if it has not switched."),
     parser:flag("--drop-old", "Drop the old tables that switches have set aside."))
   parser:option("--max-rate", "Copy at most this many rows a second."):argname("<rows>"):convert(tonumber)
+  parser:option("--pg-dump", "The pg_dump that reads types and functions for a new data source."):argname("<path>")
 end
 
 ---@param options { max_rate?: number }
@@ -59,7 +60,7 @@ end
 ---@return string? message
 function command.run(options)
   local bar ---@type moonshard.Progress?
-  local settings = { max_rate = options.max_rate, no_switch = options.no_switch }
+  local settings = { max_rate = options.max_rate, no_switch = options.no_switch, pg_dump = options.pg_dump }
   local function clear()
     if bar then bar:clear() end
   end

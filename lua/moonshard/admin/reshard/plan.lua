@@ -44,6 +44,7 @@ local plan = {}
 ---@field options moonshard.ReshardOptions
 ---@field readers table<string, moonshard.ReshardLink> by data source
 ---@field writers table<string, moonshard.ReshardLink>
+---@field shared? table<string, moonshard.DumpEntry[]> the shared objects of each data source that has been read
 ---@field moves moonshard.ReshardMove[] parents before their children
 
 local SCHEMAS = [[

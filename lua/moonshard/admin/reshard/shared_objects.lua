@@ -1,15 +1,66 @@
--- Gives a new data source what DDL has made on every source: schemas, extensions, types and functions.
+-- Gives a new data source what DDL has made on every source: schemas, extensions, types, functions and the like.
+local collections = require "moonshard.util.collections"
+local pg_dump = require "moonshard.admin.dump.pg_dump"
 local quote = require "moonshard.sql.quote"
 
 local shared_objects = {}
 
+local OURS = "moonshard(|_commit|_new_*|_old_*|_log_*)"
+local IS_SHARED = collections.word_set [[SCHEMA EXTENSION SHELL TYPE DOMAIN FUNCTION PROCEDURE AGGREGATE OPERATOR CAST
+  COLLATION TEXT DEFAULT]]
+
+-- Without any such object, pg_dump need not be installed.
+local HAS_ANY = [[
+SELECT FROM pg_namespace n WHERE nspname !~ '^(pg_|information_schema$|moonshard($|_commit$|_(new|old|log)_))'
+  AND (nspname <> 'public' OR EXISTS (SELECT FROM pg_depend WHERE refclassid = n.tableoid AND refobjid = n.oid
+    AND (classid NOT IN ('pg_class'::regclass, 'pg_statistic_ext'::regclass))))
+UNION ALL SELECT FROM pg_default_acl UNION ALL SELECT FROM pg_extension WHERE extname <> 'plpgsql']]
+
+-- A function may name a table that is only on the default source. If a staged table needs what is skipped, making that
+-- table fails. The role may not be allowed to comment on an extension, or to grant on the schema `public`.
+local SKIPPABLE = "BEGIN EXECUTE %s; EXCEPTION WHEN undefined_table OR undefined_object OR undefined_function%s "
+  .. "THEN NULL; END"
+
+local function is_note(entry)
+  return entry.type == "ACL" or entry.type == "COMMENT"
+end
+
+local function entries_of(job, source)
+  job.shared = job.shared or {}
+  if not job.shared[source] then
+    local all = job.readers[source]:catalog(HAS_ANY)[1] and pg_dump.entries(job.rules.source_named[source],
+      { program = job.options.pg_dump, flags = { "--exclude-table=*.*", "--exclude-schema=" .. OURS } })
+    job.shared[source] = collections.filter(all or {}, function(entry)
+      return IS_SHARED[(is_note(entry) and entry.name or entry.type):match "^%u*"]
+    end)
+  end
+  return job.shared[source]
+end
+
+local function key_of(entry)
+  return table.concat({ entry.type, entry.schema, entry.name }, "\0")
+end
+
+local function copy_missing(job, on)
+  local wanted, is_there = entries_of(job, job.rules.default_source), {}
+  for _, entry in ipairs(wanted[1] and entries_of(job, on.name) or {}) do is_there[key_of(entry)] = true end
+  for _, entry in ipairs(wanted) do
+    if not is_there[key_of(entry)] then
+      local is_optional = entry.type == "COMMENT" or entry.type == "DEFAULT ACL" or entry.name:find "public$"
+      on:run { "DO " .. quote.string(
+        SKIPPABLE:format(quote.string(entry.sql), is_optional and " OR insufficient_privilege" or "")) }
+    end
+  end
+end
+
 ---@param job moonshard.ReshardJob
 ---@param on moonshard.ReshardLink in a transaction
 function shared_objects.create(job, on)
+  if not job.old.source_named[on.name] then copy_missing(job, on) end
   for _, move in ipairs(job.moves) do
     for _, place in ipairs(move.places) do
       local name = quote.name(place.schema)
-      if place.source == on.name and not on:value("SELECT pg_catalog.to_regnamespace($1)", name) then
+      if place.source == on.name and place.is_new and not on:value("SELECT pg_catalog.to_regnamespace($1)", name) then
         on:run { "CREATE SCHEMA " .. name }
       end
     end

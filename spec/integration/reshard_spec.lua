@@ -1,0 +1,201 @@
+-- `moonshard reshard`, step by step. Writes come between its steps, so nothing here depends on timing.
+local moonshard = require "moonshard"
+local postgres = require "spec.support.postgres"
+local process = require "spec.support.process"
+local reshard = require "moonshard.admin.reshard"
+local resharding = require "moonshard.exec.record.resharding"
+
+local function by_mod(count, tables, rest)
+  local lines = { "- !SHARDING", "  shardingAlgorithms:",
+    ("    m: {type: MOD, props: {sharding-count: %d}}"):format(count), "  autoTables:" }
+  for name, column in tables:gmatch "(%w+)%.(%S+)" do
+    lines[#lines + 1] = ("    %s: {shardingStrategy: {standard: {shardingColumn: %s, shardingAlgorithmName: m}}}")
+      :format(name, column)
+  end
+  return table.concat(lines, "\n") .. "\n" .. (rest or "")
+end
+
+local function by_tenant(expression)
+  return ([[
+- !SHARDING
+  tables:
+    t: {databaseStrategy: {standard: {shardingColumn: tenant, shardingAlgorithmName: a}}}
+  shardingAlgorithms:
+    a: {type: INLINE, props: {algorithm-expression: "ds_${%s}"}}
+]]):format(expression)
+end
+
+describe("moonshard reshard", function()
+  local server, folder, databases, engines, await_engines
+
+  local function open(name, count, rules, is_next)
+    local lines = { is_next and "previous: " .. is_next or "", "dataSources:" }
+    for i = 1, count do lines[#lines + 1] = ("  ds_%d: {url: '%s'}"):format(i - 1, server:url(databases[i])) end
+    local text = table.concat(lines, "\n") .. (rules and "\nrules:\n" .. rules or "\n")
+    engines[#engines + 1] = assert(moonshard.load(process.write_file(folder .. "/" .. name, text)))
+    return engines[#engines]
+  end
+
+  local function value(engine, sql)
+    return select(2, next(assert(engine:query(sql))[1]))
+  end
+
+  local function direct(i, sql)
+    return (server:query(databases[i], sql)[1] or {})[1]
+  end
+
+  local function options(more)
+    more = more or {}
+    more.say, more.progress = function() end, more.progress or function() end
+    return more
+  end
+
+  local function contents(engine, name)
+    return value(engine, ([[SELECT string_agg(t::text, ';' ORDER BY t::text COLLATE "C") FROM %s t]]):format(name))
+  end
+
+  local function verifies(name)
+    local outcome = process.run { "build/moonshard", "verify", folder .. "/" .. name }
+    assert.equal(0, outcome.status, outcome.stdout .. outcome.stderr)
+  end
+
+  local function leftovers(i)
+    return direct(i, "SELECT count(*) FROM pg_namespace WHERE nspname ~ '^moonshard_(new|old|log)_'")
+  end
+
+  lazy_setup(function()
+    server, folder = postgres.shared(), process.make_folder()
+    -- No engine is in mid-statement here, so the seconds in which engines notice a resharding are not waited for.
+    await_engines, resharding.await_engines = resharding.await_engines, function() end
+  end)
+  lazy_teardown(function()
+    resharding.await_engines = await_engines
+    process.remove_folder(folder)
+  end)
+  before_each(function()
+    engines, databases = {}, { server:fresh_database(), server:fresh_database(), server:fresh_database() }
+  end)
+  after_each(function()
+    for _, engine in ipairs(engines) do engine:close() end
+  end)
+
+  it("shards one database, with its keys, views, triggers, types and foreign keys", function()
+    local old = open("old.yaml", 1)
+    assert(old:query [[
+      CREATE TYPE mood AS ENUM ('good', 'bad');
+      CREATE FUNCTION bump() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.edits := NEW.edits + 1; RETURN NEW; END';
+      CREATE TABLE topic (id serial PRIMARY KEY, name text);
+      CREATE TABLE author (id serial PRIMARY KEY, email text NOT NULL UNIQUE, mood mood, edits int DEFAULT 0,
+        shout text GENERATED ALWAYS AS (upper(email)) STORED, CONSTRAINT sane CHECK (edits >= 0));
+      CREATE TABLE post (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, body text,
+        author_id int NOT NULL REFERENCES author ON DELETE CASCADE, topic_id int REFERENCES topic);
+      CREATE TABLE note (post_id bigint, body text);
+      CREATE INDEX by_topic ON post (topic_id);
+      CREATE TRIGGER bump BEFORE INSERT OR UPDATE ON author FOR EACH ROW EXECUTE FUNCTION bump();
+      CREATE VIEW busy AS SELECT a.email, count(*) FROM author a JOIN post p ON p.author_id = a.id GROUP BY a.id;
+      GRANT SELECT ON author TO PUBLIC;
+      INSERT INTO topic (name) VALUES ('a'), ('b');
+      INSERT INTO author (email, mood) SELECT 'a' || g, 'good' FROM generate_series(1, 20) g;
+      INSERT INTO post (author_id, topic_id, body) SELECT g % 20 + 1, 1, E'\t\\N\n' || g FROM generate_series(1, 60) g;
+      INSERT INTO note SELECT g % 30 + 1, 'same' FROM generate_series(1, 60) g]])
+    local rules = by_mod(4, "author.id post.author_id", "  bindingTables: ['author, post']\n"
+      .. "  childTables: {note: {parent: post, joinKey: post_id, parentKey: id}}\n- !BROADCAST\n  tables: [topic]")
+    local new = open("new.yaml", 2, rules, "old.yaml")
+    reshard.run(new, options { no_switch = true })
+    for _, sql in ipairs {
+      "UPDATE post SET author_id = author_id + 1 WHERE id < 5", "DELETE FROM note WHERE post_id = 9",
+      "INSERT INTO topic (name) VALUES ('c')", "UPDATE author SET email = 'x' WHERE id = 1",
+      "UPDATE author SET email = 'a1' WHERE id = 5", "INSERT INTO note VALUES (10, 'same')",
+    } do direct(1, sql) end
+    local before = {}
+    for _, name in ipairs { "topic", "author", "post", "note", "busy" } do
+      before[name] = direct(1, ([[SELECT string_agg(t::text, ';' ORDER BY t::text COLLATE "C") FROM %s t]]):format(name))
+    end
+    reshard.run(new, options())
+
+    local final = open("final.yaml", 2, rules)
+    verifies "final.yaml"
+    for name, text in pairs(before) do assert.equal(text, contents(final, name)) end
+    assert.same({ id = 21, edits = 1 }, final:query "INSERT INTO author (email) VALUES ('new') RETURNING id, edits"[1])
+    assert.equal(61, value(final, "INSERT INTO post (author_id, topic_id) VALUES (21, 3) RETURNING id"))
+    assert.equal(4, value(final, "INSERT INTO topic (name) VALUES ('d') RETURNING id"))
+    assert.equal("23503", select(3, final:query "INSERT INTO post (author_id) VALUES (99)"))
+    assert.equal("23505", select(3, final:query "INSERT INTO author (email) VALUES ('x')"))
+    assert.equal("t", direct(2, "SELECT bool_and(convalidated) FROM pg_constraint"))
+    assert.equal("t", direct(2, "SELECT has_table_privilege('public', 'author_1', 'SELECT')"))
+    assert(final:query "DROP INDEX by_topic; ALTER TABLE author DROP CONSTRAINT sane")
+    assert.equal(3, reshard.drop_old(final, options()))
+    assert.same({ "0", "0" }, { leftovers(1), leftovers(2) })
+  end)
+
+  it("goes on after it is stopped in a copy, adds a shard and takes it away again", function()
+    local rest = "  bindingTables: ['a, b']\n- !BROADCAST\n  tables: [kind]"
+    local old = open("old.yaml", 2, by_mod(2, "a.id b.id", rest))
+    assert(old:query [[
+      CREATE TABLE kind (id int PRIMARY KEY); INSERT INTO kind VALUES (1);
+      CREATE TABLE a (id serial PRIMARY KEY, kind int REFERENCES kind); CREATE TABLE b (id int REFERENCES a);
+      INSERT INTO a (kind) SELECT 1 FROM generate_series(1, 300); INSERT INTO b SELECT generate_series(1, 50)]])
+    local before, new = contents(old, "a"), open("new.yaml", 3, by_mod(3, "a.id b.id", rest), "old.yaml")
+    local moved = 0
+    for _, flow in ipairs(reshard.dry_run(new, options())) do moved = moved + flow.rows end
+    assert.same({ 351, "0" }, { moved, leftovers(1) })
+    local function stop_at(rows)
+      return options { max_rate = 400, progress = function(_, done) assert(done < rows, "stopped") end }
+    end
+    assert.has_error(function() reshard.run(new, stop_at(50)) end, "stopped")
+    reshard.abandon(new, options())
+    assert.same({ "0", "0", "0" }, { leftovers(1), leftovers(2), leftovers(3) })
+    assert.has_error(function() reshard.run(new, stop_at(50)) end, "stopped")
+    reshard.run(new, options())
+    reshard.run(new, options())
+    assert.equal(before, contents(open("three.yaml", 3, by_mod(3, "a.id b.id", rest)), "a"))
+    verifies "three.yaml"
+
+    reshard.run(open("back.yaml", 2, by_mod(2, "a.id b.id", rest), "three.yaml"), options())
+    local final = open("final.yaml", 2, by_mod(2, "a.id b.id", rest))
+    assert.equal(before, contents(final, "a"))
+    assert.equal(301, value(final, "INSERT INTO a (kind) VALUES (1) RETURNING id"))
+    assert.equal("23503", select(3, final:query "DELETE FROM a WHERE id = 7"))
+  end)
+
+  it("leaves a node alone until one of its rows has to leave", function()
+    local old = open("old.yaml", 2, by_tenant "tenant % 2")
+    assert(old:query [[CREATE TABLE t (id serial PRIMARY KEY, tenant int); CREATE VIEW v AS SELECT * FROM t;
+      INSERT INTO t (tenant) VALUES (1), (2), (3), (4)]])
+    local oid, rules = direct(2, "SELECT 't'::regclass::oid"), by_tenant "tenant == 6 ? 2 : tenant % 2"
+    local new = open("new.yaml", 3, rules, "old.yaml")
+    reshard.run(new, options { no_switch = true })
+    direct(1, "INSERT INTO t (tenant) VALUES (6)")
+    reshard.run(new, options())
+    assert.same({ oid, "5" }, { direct(2, "SELECT 't'::regclass::oid"), direct(3, "SELECT id FROM t") })
+    local final = open("final.yaml", 3, rules)
+    assert(final:query "INSERT INTO t (tenant) VALUES (6)")
+    assert.equal("(1,1);(2,2);(3,3);(4,4);(5,6);(6,6)", contents(final, "v"))
+  end)
+
+  it("moves a single table, and does not switch to a copy that differs", function()
+    assert(open("old.yaml", 2):query "CREATE TABLE t (id serial PRIMARY KEY); INSERT INTO t VALUES (DEFAULT)")
+    local rules = "- !SINGLE\n  tables: [ds_1.t]"
+    local new = open("new.yaml", 2, rules, "old.yaml")
+    reshard.run(new, options { no_switch = true })
+    direct(2, direct(2, "SELECT 'UPDATE ' || oid::regclass || ' SET id = 9' FROM pg_class WHERE relname = 't'"))
+    assert.matches("differs from the table", tostring(select(2, pcall(reshard.run, new, options()))))
+    reshard.abandon(new, options())
+    reshard.run(new, options())
+    assert.equal(2, value(open("final.yaml", 2, rules), "INSERT INTO t VALUES (DEFAULT) RETURNING id"))
+    assert.equal("2", direct(2, "SELECT count(*) FROM t"))
+  end)
+
+  it("lists all that cannot be kept, and changes nothing", function()
+    assert(open("old.yaml", 1):query [[
+      CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE b (a int REFERENCES a); CREATE TABLE a_0 ();
+      CREATE MATERIALIZED VIEW m AS SELECT * FROM a]])
+    open("new.yaml", 2, by_mod(2, "a.id"), "old.yaml")
+    local outcome = process.run { "build/moonshard", "reshard", folder .. "/new.yaml" }
+    assert.equal(1, outcome.status)
+    for _, reason in ipairs { "materialized view public.m depends", "a_0 exists already", 'foreign key from "b"' } do
+      assert.matches(reason, outcome.stderr, 1, true)
+    end
+    assert.equal("0", leftovers(1))
+  end)
+end)

@@ -27,6 +27,7 @@ local commands = {
   (require "moonshard.cli.run"),
   (require "moonshard.cli.dump"),
   (require "moonshard.cli.verify"),
+  (require "moonshard.cli.reshard"),
   (require "moonshard.cli.adopt"),
   (require "moonshard.cli.index"),
   (require "moonshard.cli.lua"),

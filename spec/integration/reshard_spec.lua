@@ -41,7 +41,7 @@ describe("moonshard reshard", function()
   end
 
   local function direct(i, sql)
-    return (server:query(databases[i], sql)[1] or {})[1]
+    return (server:query(databases[i], sql).rows[1] or {})[1]
   end
 
   local function options(more)

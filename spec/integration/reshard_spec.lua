@@ -5,6 +5,8 @@ local process = require "spec.support.process"
 local reshard = require "moonshard.admin.reshard"
 local resharding = require "moonshard.exec.record.resharding"
 
+local CONTENTS = [[SELECT string_agg(t::text, ';' ORDER BY t::text COLLATE "C") FROM %s t]]
+
 local function by_mod(count, tables, rest)
   local lines = { "- !SHARDING", "  shardingAlgorithms:",
     ("    m: {type: MOD, props: {sharding-count: %d}}"):format(count), "  autoTables:" }
@@ -51,7 +53,7 @@ describe("moonshard reshard", function()
   end
 
   local function contents(engine, name)
-    return value(engine, ([[SELECT string_agg(t::text, ';' ORDER BY t::text COLLATE "C") FROM %s t]]):format(name))
+    return value(engine, CONTENTS:format(name))
   end
 
   local function verifies(name)
@@ -109,7 +111,7 @@ describe("moonshard reshard", function()
     } do direct(1, sql) end
     local before = {}
     for _, name in ipairs { "topic", "author", "post", "note", "busy" } do
-      before[name] = direct(1, ([[SELECT string_agg(t::text, ';' ORDER BY t::text COLLATE "C") FROM %s t]]):format(name))
+      before[name] = direct(1, CONTENTS:format(name))
     end
     reshard.run(new, options())
 
@@ -140,7 +142,7 @@ describe("moonshard reshard", function()
     for _, flow in ipairs(reshard.dry_run(new, options())) do moved = moved + flow.rows end
     assert.same({ 351, "0" }, { moved, leftovers(1) })
     local function stop_at(rows)
-      return options { max_rate = 400, progress = function(_, done) assert(done < rows, "stopped") end }
+      return options { max_rate = 400, progress = function(_, done) return done < rows or error("stopped", 0) end }
     end
     assert.has_error(function() reshard.run(new, stop_at(50)) end, "stopped")
     reshard.abandon(new, options())

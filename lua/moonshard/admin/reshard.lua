@@ -57,7 +57,8 @@ local function settle(job)
 end
 
 local function with_job(engine, options, fn)
-  local rules = engine.rules
+  local pair = engine.current.switchover
+  local rules = pair and pair.new.rules or engine.rules
   local job = { rules = rules, old = rules.previous, options = options, readers = {}, writers = {}, moves = {} }
   job.pools = pools.new(rules, engine.pools.host)
   local ok, answer = pcall(function()
@@ -154,6 +155,7 @@ local function move_tables(job, engine)
 end
 
 local function build_lookup_indexes(engine, options)
+  engine:follow_record()
   if not engine.rules.lookup_indexes then return end
   local ok, message, sqlstate = lookup_indexes.update(engine, { say = options.say })
   if not ok then error(errors.new(sqlstate --[[@as string]], message --[[@as string]]), 0) end

@@ -118,7 +118,9 @@ end
 function fence.check_ddl(watch, plan, text)
   if not watch.is_active then return end
   if watch.superseded_by then error(fence.failure(), 0) end
-  for _, announced in pairs(plan.writes and watch.announced_on or NONE) do
+  -- LOCK, VACUUM and ANALYZE change neither rows nor definitions.
+  if not (plan.changes_catalog or plan.runs_code or plan.writes and plan.table_locks.mode) then return end
+  for _, announced in pairs(watch.announced_on) do
     local refusal = ddl_refusal(announced, watch.rules, plan, text)
     if refusal then
       errors.refuse("%s: run this statement when `moonshard reshard` has finished, or has been abandoned", refusal)

@@ -205,10 +205,10 @@ function Inspector:require_whole(frame, logical, use, writes)
   elseif writes and logical.nodes[2] then
     self:refuse(frame, 'would write only one copy of the broadcast table "%s"', name)
   end
-  if logical.kind == "broadcast" then return end
-  -- Looking it up shows whether it is a broadcast or child table that the rules leave out.
-  local relation = logical.implicit and rules.sources[2] and self.catalog:get(use.schema, name)
+  -- Looking it up shows whether it has been resharded, or is a broadcast or child table that the rules leave out.
+  local relation = self.catalog:get(use.schema, name)
   if relation and relation.needs_hint then errors.refuse("%s", relation.needs_hint) end
+  if logical.kind == "broadcast" then return end
   self.sources, self.needs_source = self.sources or logical.sources, true
   for _, source in ipairs(self.sources) do
     if not logical.nodes_on[source] then

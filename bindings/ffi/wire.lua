@@ -75,6 +75,24 @@ function wire.bind(out, portal, statement, texts, count)
   commit(out, core.ms_wire_bind(space, capacity, portal, statement, values, count))
 end
 
+local function int16(number)
+  return string.char(bit.band(bit.rshift(number, 8), 255), bit.band(number, 255))
+end
+
+---`bind` of the unnamed statement to values in their binary form. The result is still text.
+---@param out string.buffer
+---@param portal string
+---@param list (string|false)[] false for NULL
+function wire.bind_binary(out, portal, list)
+  assert(#list <= MAX_PARAMS)
+  local parts = { portal .. "\0\0" .. int16(1) .. int16(1) .. int16(#list) }
+  for i, bytes in ipairs(list) do
+    local length = bytes and #bytes or -1
+    parts[i + 1] = int16(bit.rshift(length, 16)) .. int16(length) .. (bytes or "")
+  end
+  wire.frame(out, "B", table.concat(parts) .. int16(0))
+end
+
 ---`bind` of one value to the unnamed portal. It has no loop, which would end the caller's trace.
 ---@param out string.buffer
 ---@param statement string

@@ -148,6 +148,21 @@ function Engine:copy_to(sql, sink, on_start)
   return outcome, message, sqlstate
 end
 
+---As `session:copy_from`, in a session of its own.
+---@param sql string
+---@param source moonshard.CopySource
+---@param on_start? fun(format: { binary: boolean, columns: integer })
+---@return { affected_rows: integer }? result
+---@return string? message
+---@return string? sqlstate
+function Engine:copy_from(sql, source, on_start)
+  local session = Session.new(self)
+  local answer, message, sqlstate = session:copy_from(sql, source, on_start)
+  session:close()
+  if answer then return answer end
+  return nil, message, sqlstate
+end
+
 local ISOLATION_LEVELS = {
   ["read uncommitted"] = true, ["read committed"] = true, ["repeatable read"] = true, serializable = true,
 }

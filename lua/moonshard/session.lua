@@ -1,6 +1,7 @@
 -- A session: the public calls that run statements.
 local advisory_locks = require "moonshard.session.advisory_locks"
 local block = require "moonshard.session.block"
+local copy_from = require "moonshard.session.copy_from"
 local copy_to = require "moonshard.session.copy_to"
 local currval = require "moonshard.exec.sequences.currval"
 local dispatchers = require "moonshard.exec.dispatcher"
@@ -206,6 +207,40 @@ function Session:rows(sql, ...)
   end
   return iterator
 end
+
+local function run_copy_from(session, sql, source, on_start)
+  if type(sql) ~= "string" then error("the statement must be a string", 3) end
+  if type(source) ~= "function" and io.type(source) ~= "file" then
+    error("the source must be an open file or a function", 3)
+  end
+  check_free(session, 3)
+  if session.generation ~= session.owner.current then follow_reload(session) end
+  local call = executions.new({ text = sql, params = {}, vars = session.vars, hint = session.hints, has_input = true },
+    session)
+  local generation = session.generation
+  local started = generation.pools.host.now()
+  local ok, answer = guarded(session, function() return copy_from.run(call, source, on_start) end)
+  if not ok then present_failure(generation.rules, answer, sql) end
+  slow_log.note(generation, sql, started, not ok and answer)
+  generation.meter:settle()
+  return ok, answer
+end
+
+---Loads rows, all or none.
+---@param sql string `COPY ... FROM STDIN`
+---@param source moonshard.CopySource
+---@param on_start? fun(format: { binary: boolean, columns: integer }) is called once, before the source is read
+---@return { affected_rows: integer }? result
+---@return string? message
+---@return string? sqlstate
+function Session:copy_from(sql, source, on_start)
+  local ok, answer = run_copy_from(self, sql, source, on_start)
+  if ok then return answer end
+  return errors.report(answer)
+end
+
+---Internal: as `copy_from`, but it gives whether it succeeded, and then the result or the whole error object.
+Session.try_copy_from = run_copy_from
 
 ---Internal: for the command line, which wants rows as they come and the whole error object. It raises.
 ---@param sql string

@@ -101,7 +101,7 @@ end
 
 ---Adds a statement to the pipeline. If this raises, call `discard`.
 ---@param sql string
----@param params? table values, with their count in `n` if any is nil
+---@param params? table values, with their count in `n` if any is nil; or with `is_binary`, as `wire.bind_binary` takes
 ---@param types? table<integer, integer>
 ---@param row_limit? integer stops after these, in a portal that lasts as long as the transaction
 ---@return string? portal its name
@@ -118,7 +118,11 @@ function Connection:queue(sql, params, types, row_limit)
     return nil
   end
   queue_parse(output, UNNAMED, sql, types)
-  queue_bind(output, portal, UNNAMED, params or NO_PARAMS)
+  if params and params.is_binary then
+    wire.bind_binary(output, portal, params)
+  else
+    queue_bind(output, portal, UNNAMED, params or NO_PARAMS)
+  end
   wire.describe(output, "P", portal)
   wire.execute(output, portal, row_limit or 0)
   return row_limit and portal

@@ -4,7 +4,7 @@
 ---Plain data that holds for every statement of one shape. Once cached it is shared by all calls, and never written to:
 ---what a call works out goes in its Execution.
 ---@class moonshard.Plan
----@field kind "empty"|"rewrite"|"read"|"write"|"insert"|"ddl"|"distributed"|"session"|"explain"|"script"
+---@field kind "empty"|"rewrite"|"read"|"write"|"insert"|"ddl"|"distributed"|"session"|"explain"|"script"|"copy_from"
 ---@field bytes? integer a generous estimate of its size
 ---@field key? string|false its key in the cache, which alone sets this
 ---@field once? boolean it must not be cached

@@ -10,6 +10,8 @@ local executions = {}
 ---@field vars? table the session's variables
 ---@field hint? moonshard.Hint
 ---@field streams? boolean the caller wants rows as they arrive
+---@field has_input? boolean the caller has data for COPY FROM
+---@field keeps_clock? boolean it is a part of a statement whose timeout is already running
 ---@field decorator? integer the first decorator that has yet to see this text
 ---@field script? string[] all the statements of the string that this one is part of
 ---@field script_position? integer its place among them
@@ -45,6 +47,7 @@ local executions = {}
 ---@field lookup_nodes? moonshard.DataNode[] of a query on one table: those that its lookup index has named
 ---@field lists_columns? boolean a decorator has spelled out `*`, so the text depends on the table's columns
 ---@field transforms? table[] what the decorators do to the result, in order
+---@field copy? moonshard.CopyRoute of COPY FROM, whose units only prepare the nodes
 ---@field row_keys? table<integer, any> the key generated for each row of an INSERT, from 0
 ---@field generated_keys? any[] the keys to report to the caller
 ---@field evaluated? table<string, table<integer, any>> computed sharding keys, by column and row

@@ -2,6 +2,7 @@
 local PlanCache = require "moonshard.plan.plan_cache"
 local candidate_nodes = require "moonshard.route.candidate_nodes"
 local canonical = require "moonshard.key.canonical"
+local copy_from = require "moonshard.route.copy_from"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
 local hints = require "moonshard.route.hints"
@@ -152,6 +153,8 @@ function BY_KIND.insert(call, plan, store, catalog_for)
   route.call, route.places = call, list
   return route
 end
+
+BY_KIND.copy_from = copy_from.route
 
 function BY_KIND.ddl(call, plan)
   refuse_one_source(call, "DDL")

@@ -100,6 +100,7 @@ end
 local function read_or_write(route)
   local plan, call = route.plan, route.call
   local dispatcher = call.session.dispatcher
+  if call.copy then return dispatcher:run(route.units, true)[1] end
   local watched = route.distributed and route.distributed.watched_sources
   if watched then return dispatcher:atomically(overlap.guard, dispatcher, watched, run_operators, route) end
   if plan.kind ~= "read" then return route.distributed and run_operators(route) or write.run_units(route) end
@@ -336,7 +337,7 @@ end
 ---@return moonshard.Execution routed that of the statement as the last decorator left it
 function statement.run(call)
   local session = call.session --[[@as moonshard.Session]]
-  statement.start_clock(session)
+  if not call.request.keeps_clock then statement.start_clock(session) end
   local depth = session.block and switchover.is_untouched(session) and #session.block.savepoints or nil
   local attempt = { call = call } ---@type moonshard.Attempt
   local ok, answer, routed = try(attempt)

@@ -6,6 +6,8 @@ local errors = {}
 ---@field sqlstate string
 ---@field source? string the data source that reported it
 ---@field position? integer 1-based character in the statement, or with a `source` in the SQL sent there
+---@field line? integer of the input of COPY FROM
+---@field column? string the column in that line
 ---@field detail? string
 ---@field hint? string
 ---@field reported? table<string, string> the fields of a server's ErrorResponse, by their letters

@@ -10,7 +10,6 @@ local SERVER_WIDE = "roles, databases, tablespaces and server settings belong to
   .. "which data sources may share: change them on each server"
 
 local REASONS = {
-  CopyStmt = "COPY is not supported: use INSERT or SELECT",
 }
 for reason, tags in pairs {
   [CURSORS] = "DeclareCursorStmt FetchStmt ClosePortalStmt",

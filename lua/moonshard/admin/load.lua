@@ -156,11 +156,27 @@ end
 ---@return string? sqlstate
 function Loader.copy_rows(session, item, reader)
   reader:expect_rows()
-  return session:copy_from(item.sql, function()
+  local first_line = reader.line
+  local done, message, sqlstate = session:copy_from(item.sql, function()
     local ok, chunk = pcall(reader.rows, reader)
     if ok then return chunk end
     return nil, tostring(chunk)
   end)
+  local line = message and message:match ".*%(COPY .-, line (%d+)"
+  if line then message = ("%s, which is line %d of the script"):format(message, first_line + tonumber(line) - 1) end
+  return done, message, sqlstate
+end
+
+---Calls `fn`, whose failure then does not abort the script's transaction, if one is open.
+---@param session moonshard.Session
+---@param fn fun(): moonshard.Error?
+---@return moonshard.Error? failure
+function Loader.with_savepoint(session, fn)
+  if not (session.block and session:raw "SAVEPOINT moonshard_load") then return fn() end
+  local failure = fn()
+  if failure then session:raw "ROLLBACK TO moonshard_load" end
+  session:raw "RELEASE moonshard_load"
+  return failure
 end
 
 return Loader

@@ -13,12 +13,15 @@ function command.declare(parser)
 Examples:
    moonshard run rules.yaml schema.sql
    moonshard run rules.yaml -c 'SELECT * FROM t_order' --format csv > orders.csv
+   pg_dump shop | moonshard run rules.yaml
+   moonshard run rules.yaml -c 'COPY t_order FROM STDIN (FORMAT csv, HEADER)' < orders.csv
    moonshard run rules.yaml --sandbox - < migration.sql]])
   parser:argument("rules", "The rules file.")
   parser:argument("file", "The script, or - for standard input, which is the default without -c."):args("?")
   parser:option("-c --command", "Statements to run, after the file if there is one. May be repeated.")
     :argname("<sql>"):target("sql"):count("*")
   parser:option("--format", "How to print results.", "table"):choices { "table", "csv", "json" }
+  parser:flag("--skip-refused", "Leave out the definitions that the rules cannot keep, and name each.")
   sandbox.declare(parser)
 end
 
@@ -29,56 +32,90 @@ function command.misuse(options)
   return "give a file or -c SQL, or use `moonshard shell` to type statements"
 end
 
----@return { name: string, text: string }[]? scripts
----@return string? message
-local function read_scripts(options)
-  local scripts, path = {}, options.file or not options.sql[1] and "-"
-  if path then
-    local text, problem = terminal.read(path)
-    if not text then return nil, problem end
-    scripts[1] = { name = path == "-" and "stdin" or path, text = text }
+local function copy(session, item, reader, takes_stdin)
+  if item.kind == "copy_to" then
+    local function show(rows) io.stdout:write(terminal.safe_lines(rows)) end
+    return session:copy_to(item.sql, terminal.is_terminal(io.stdout) and show or io.stdout)
   end
-  for i, text in ipairs(options.sql) do
-    scripts[#scripts + 1] = { name = options.sql[2] and "-c #" .. i or "-c", text = text }
-  end
-  return scripts
+  if takes_stdin then return session:copy_from(item.sql, io.stdin) end
+  return require("moonshard.admin.load").copy_rows(session, item, reader)
 end
 
----@return string? message of the first failure
-local function run_scripts(session, scripts, display)
+---@return moonshard.Error? failure
+local function run_item(session, item, reader, options, takes_stdin)
   local errors = require "moonshard.util.errors"
-  local execute = require "moonshard.cli.console.execute"
   local interrupt = require "moonshard.standalone.interrupt"
-  local place = require "moonshard.cli.console.place"
-  local next_piece = require("moonshard.ffi.script").next
+  if interrupt.pressed() then return errors.new(errors.sqlstate.timeout, "interrupted before this statement") end
+  if item.kind == "statement" then return require "moonshard.cli.console.execute"(session, item.sql, options) end
 
-  interrupt.catch()
-  for _, script in ipairs(scripts) do
-    local text, at = script.text, 1
-    while at <= #text do
-      local piece = next_piece(text, at)
-      if not piece.is_blank then
-        local failure = interrupt.pressed() and errors.new(errors.sqlstate.timeout, "interrupted before this statement")
-          or execute(session, text:sub(piece.start, piece.stop - 1), display)
-        if failure then return place.failure(failure, text, piece, script.name) end
-      end
-      at = piece.stop + 1
-    end
+  local done, message, sqlstate = interrupt.cancelling(session, copy, session, item, reader, takes_stdin)
+  if not done then return errors.new(sqlstate, message) end
+  local tag = ("COPY %d"):format(done.affected_rows)
+  if item.kind == "copy_from" and options.format == "table" then print(tag) else terminal.say(tag) end
+  local flushed, problem = io.stdout:flush()
+  return not flushed and errors.new(errors.sqlstate.system, "cannot write the result: " .. problem) or nil
+end
+
+---@param script moonshard.RunScript
+---@return string? message of the first failure
+local function run_script(session, script, options)
+  local Loader = require "moonshard.admin.load"
+  local loader = Loader.new {
+    skips_refused = options.skip_refused,
+    execute = function(item, reader)
+      local function run() return run_item(session, item, reader, options, script.takes_stdin) end
+      if options.skip_refused and Loader.is_definition(item) then return Loader.with_savepoint(session, run) end
+      return run()
+    end,
+    left_out = function(item, reason)
+      terminal.say(("moonshard: %s:%d: left out: %s\n  %s")
+        :format(script.reader.name, item.line, terminal.safe_lines(reason), terminal.safe(Loader.heading(item))))
+    end,
+  }
+  local ok, failure, item = pcall(loader.run, loader, script.reader)
+  if not failure then return nil end
+  if not require("moonshard.util.errors").is(failure) then error(failure, 0) end
+  if not (ok and item) then return failure.message end
+  local place = require "moonshard.cli.console.place"
+  return place.failure(failure, item.text, item.piece, script.reader.name, item.text_line)
+end
+
+---@class moonshard.RunScript
+---@field reader moonshard.ScriptReader
+---@field takes_stdin? boolean its COPY reads standard input, as with psql -c
+
+---@return moonshard.RunScript[]? scripts
+---@return string? message
+local function open_scripts(options)
+  local Reader = require "moonshard.sql.script_reader"
+  local scripts, path = {}, options.file or not options.sql[1] and "-"
+  if path == "-" then
+    scripts[1] = { reader = Reader.new(io.stdin, "stdin") }
+  elseif path then
+    local file, problem = io.open(path, "rb")
+    if not file then return nil, "cannot read " .. problem end
+    scripts[1] = { reader = Reader.new(file, path) }
   end
+  for i, text in ipairs(options.sql) do
+    scripts[#scripts + 1] = { reader = Reader.new(text, options.sql[2] and "-c #" .. i or "-c"), takes_stdin = true }
+  end
+  return scripts
 end
 
 ---@param options { rules: string, file?: string, sql: string[], format: string, sandbox?: boolean }
 ---@return boolean? ok
 ---@return string? message
 function command.run(options)
-  local scripts, problem = read_scripts(options)
+  local scripts, problem = open_scripts(options)
   if not scripts then return nil, problem end
   return sandbox.with_engine(options, function(engine)
-    local session = engine:session()
-    local message = run_scripts(session, scripts, options)
+    local session, message = engine:session(), nil
+    require("moonshard.standalone.interrupt").catch()
+    for _, script in ipairs(scripts) do message = message or run_script(session, script, options) end
     if session.block then
       message = message and message .. "\nThe open transaction has been rolled back."
-        or scripts[#scripts].name .. ": a transaction was left open, and has been rolled back; end it with COMMIT"
+        or scripts[#scripts].reader.name .. ": a transaction was left open, and has been rolled back; "
+          .. "end it with COMMIT"
     end
     session:close()
     return not message, message

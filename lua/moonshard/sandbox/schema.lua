@@ -10,55 +10,32 @@ local schema = {}
 
 local DUPLICATE_OBJECT = "42710"
 
-local ROWS_PER_INSERT = 500
-local ESCAPES = { b = "\b", f = "\f", n = "\n", r = "\r", t = "\t", v = "\v" }
-
-local function row_of(line)
-  local cells = {}
-  for cell in (line .. "\t"):gmatch "([^\t]*)\t" do
-    cells[#cells + 1] = cell == "\\N" and "NULL"
-      or quote.string((cell:gsub("\\(.)", function(letter) return ESCAPES[letter] or letter end)))
-  end
-  return "(" .. table.concat(cells, ", ") .. ")"
-end
-
-local function insert_copied(session, target, lines)
-  for first = 1, #lines, ROWS_PER_INSERT do
-    local rows = {}
-    for i = first, math.min(first + ROWS_PER_INSERT - 1, #lines) do rows[#rows + 1] = row_of(lines[i]) end
-    local sql = ("INSERT INTO %s OVERRIDING SYSTEM VALUE VALUES %s"):format(target, table.concat(rows, ", "))
-    local done, message, sqlstate = session:raw(sql)
-    if not done then return nil, message, sqlstate end
-  end
-  return true
-end
-
--- A dump names its owners and grantees, but does not create them.
-local function create_roles(session, sql)
-  local source, has_created = session.generation.rules.default_source, false
+-- A dump names its owners and grantees, but does not create them. They are made outside its transaction.
+local function create_roles(engine, sql)
+  local dispatcher, source, has_created = engine:session().dispatcher, engine.rules.default_source, false
   tree.walk(assert(Statement.parse(sql)).root, function(node)
     if not node.rolename then return end
     local unit = { source = source, sql = "CREATE ROLE " .. quote.name(node.rolename) }
-    local ok, failure = pcall(session.dispatcher.run, session.dispatcher, { unit })
+    local ok, failure = pcall(dispatcher.run, dispatcher, { unit })
     if not ok and failure.sqlstate ~= DUPLICATE_OBJECT then error(failure, 0) end
     has_created = has_created or ok
   end)
   return has_created
 end
 
-local function run(session, item, reader)
-  if item.kind == "copy_from" then
-    local chunks, lines = {}, {}
-    reader:expect_rows()
-    for chunk in reader.rows, reader do chunks[#chunks + 1] = chunk end
-    for line in table.concat(chunks):gmatch "([^\n]-)\r?\n" do lines[#lines + 1] = line end
-    return insert_copied(session, item.sql:match "^%a+%s+(.*)%s+%a+%s+%a+%s*$", lines)
+local function failure_of(done, message, sqlstate)
+  return not done and errors.new(sqlstate, message) or nil
+end
+
+local function run(engine, session, item, reader)
+  if item.kind == "copy_from" then return failure_of(Loader.copy_rows(session, item, reader)) end
+  local function try() return failure_of(session:raw(item.sql)) end
+  if not Loader.is_definition(item) then return try() end
+  local failure = Loader.with_savepoint(session, try)
+  if failure and failure.sqlstate == errors.sqlstate.undefined_object and create_roles(engine, item.sql) then
+    return Loader.with_savepoint(session, try)
   end
-  local done, message, sqlstate = session:raw(item.sql)
-  if sqlstate == errors.sqlstate.undefined_object and not session.block and create_roles(session, item.sql) then
-    return session:raw(item.sql)
-  end
-  return done, message, sqlstate
+  return failure
 end
 
 ---@param engine moonshard.Engine
@@ -74,9 +51,7 @@ function schema.load(engine, left_out)
   local loader = Loader.new {
     skips_refused = true,
     execute = function(item, reader)
-      if left_out[item.sql] then return nil end
-      local done, message, sqlstate = run(session, item, reader)
-      return not done and errors.new(sqlstate, message) or nil
+      return not left_out[item.sql] and run(engine, session, item, reader) or nil
     end,
     left_out = function(item, reason)
       refused[item.sql], omissions[#omissions + 1] = reason, Loader.omission(path, item, reason)

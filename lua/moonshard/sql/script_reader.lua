@@ -21,7 +21,7 @@ local NOT_SCRIPTS = {
 ---@field sql string without the comments before it; of a command, its line
 ---@field verb string its first word in lower case; of a command, without the backslash
 ---@field line integer
----@field in_dump boolean pg_dump wrote it
+---@field in_dump boolean pg_dump or `moonshard dump` wrote it
 ---@field text string the part of the script that holds it, for showing an error's place
 ---@field text_line integer the line on which `text` starts
 ---@field piece moonshard.ScriptPiece its place in `text`
@@ -32,8 +32,9 @@ local NOT_SCRIPTS = {
 ---@field private text string
 ---@field private text_line integer
 ---@field private at integer the next byte of `text`
----@field private line integer of that byte
----@field private in_dump boolean
+---@field line integer of that byte
+---@field private in_dump boolean between pg_dump's opening and closing comments
+---@field private is_own_dump? boolean
 ---@field private in_rows boolean a COPY's rows come next
 ---@field private at_row_start boolean
 ---@field private after_copy? string what followed the COPY on its line, which is read after the rows
@@ -153,6 +154,7 @@ end
 function Reader:note_dump_comments(piece)
   local comments = self.text:sub(piece.start, piece.first_token - 1)
   local starts, ends = comments:match(".*()" .. DUMP_START), comments:match(".*()" .. DUMP_END)
+  self.is_own_dump = self.is_own_dump or comments:find "^%-%- Dumped by moonshard " ~= nil
   if starts or ends then self.in_dump = (starts or 0) > (ends or 0) end
 end
 
@@ -173,8 +175,8 @@ function Reader:next()
 
   piece.start = piece.first_token
   local item = {
-    kind = "statement", line = self.line, in_dump = self.in_dump, text = self.text, text_line = self.text_line,
-    piece = piece, sql = self.text:sub(piece.first_token, piece.stop - 1),
+    kind = "statement", line = self.line, in_dump = self.in_dump or self.is_own_dump == true,
+    text = self.text, text_line = self.text_line, piece = piece, sql = self.text:sub(piece.first_token, piece.stop - 1),
   }
   if piece.ending == "\\" then
     item.kind, item.sql = "command", self:take_line():gsub("%s+$", "")

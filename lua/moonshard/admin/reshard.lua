@@ -12,6 +12,7 @@ local errors = require "moonshard.util.errors"
 local estimate = require "moonshard.admin.reshard.estimate"
 local fingerprint = require "moonshard.topology.fingerprint"
 local generation = require "moonshard.generation"
+local key_check = require "moonshard.exec.encryption.key_check"
 local link = require "moonshard.admin.reshard.link"
 local lookup_indexes = require "moonshard.admin.lookup_indexes"
 local obstacles = require "moonshard.admin.reshard.obstacles"
@@ -87,6 +88,9 @@ local function prepare_old(job, engine)
   local ok, failure = pcall(function()
     for _, move in ipairs(job.moves) do
       old.records:check(dispatcher, move.old, move.schema)
+      if job.old:encrypted_columns(move.schema, move.name) then
+        key_check.table(dispatcher, job.old, move.schema, move.name)
+      end
       if move.old.kind ~= "single" and shells.ensure(dispatcher, job.old, move.schema, move.name) then
         dispatcher:atomically(adopt.run, dispatcher, job.old, move.schema, move.name)
       end

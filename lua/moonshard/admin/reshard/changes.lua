@@ -29,16 +29,26 @@ FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE pronamespace = to_regname
 local WORKING_TRIGGERS = "SELECT pg_catalog.count(*) FROM pg_catalog.pg_trigger "
   .. "WHERE tgrelid = $1::pg_catalog.regclass AND tgname ~ '^moonshard_reshard_' AND tgenabled = 'A'"
 
+local function is_rotated(move, name)
+  return move.rotation and move.rotation.columns[name]
+end
+
+-- A key that is encrypted anew would not find the row's staged copy.
+local function has_stable_key(move)
+  local key = move.definition.key
+  return key[1] and not collections.any(key, function(name) return is_rotated(move, name) end)
+end
+
 -- A primary key may be unique only within a node, so the new sharding columns are part of the identity.
--- With no key, the whole row is.
+-- With no stable key, the whole row is. Rows that share an identity are replayed together.
 ---@return { sql: string, type: string }[]
 local function identity(move, alias)
   local names = collections.copy(move.definition.key)
-  if not names[1] then
-    return { { sql = ("pg_catalog.md5(ROW(%s)::text)"):format(rows.columns(move, alias .. ".")), type = "text" } }
+  if not has_stable_key(move) then
+    return { { sql = ("pg_catalog.md5(ROW(%s)::text)"):format(rows.comparable(move, alias .. ".")), type = "text" } }
   end
   for _, name in ipairs(move.new.kind == "sharded" and placement.of(move.new).columns or {}) do
-    names[#names + 1] = not collections.index_of(names, name) and name or nil
+    names[#names + 1] = not (collections.index_of(names, name) or is_rotated(move, name)) and name or nil
   end
   return collections.map(names, function(name)
     return { sql = alias .. "." .. quote.name(name), type = assert(definition.column(move.definition, name)).type }
@@ -70,7 +80,7 @@ end
 ---@param move moonshard.ReshardMove
 function changes.capture(job, move)
   local formats = { "SET search_path = pg_catalog, pg_temp" }
-  for name, value in pairs(move.definition.key[1] and {} or link.FORMATS) do
+  for name, value in pairs(has_stable_key(move) and {} or link.FORMATS) do
     formats[#formats + 1] = ("SET %s = '%s'"):format(name, value)
   end
   for _, origin in ipairs(move.origins) do

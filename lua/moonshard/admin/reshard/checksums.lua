@@ -16,7 +16,7 @@ local function sum(job, move, places, field, condition)
   local host, tables_on, tasks, count, hash, failure = job.pools.host, {}, {}, 0, 0, nil
   for _, place in ipairs(places) do
     tables_on[place.source] = tables_on[place.source] or {}
-    table.insert(tables_on[place.source], SUM:format(rows.columns(move, "t."), MODULUS, place[field], condition))
+    table.insert(tables_on[place.source], SUM:format(rows.comparable(move, "t."), MODULUS, place[field], condition))
   end
   for source, queries in pairs(tables_on) do
     local on = job.readers[source]

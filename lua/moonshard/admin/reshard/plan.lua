@@ -5,6 +5,7 @@ local definition = require "moonshard.admin.reshard.definition"
 local errors = require "moonshard.util.errors"
 local fingerprint = require "moonshard.topology.fingerprint"
 local quote = require "moonshard.sql.quote"
+local rotation = require "moonshard.admin.rotation"
 local shell = require "moonshard.topology.shell"
 
 local plan = {}
@@ -34,6 +35,7 @@ local plan = {}
 ---@field old_holder moonshard.ReshardPlace the table whose sequences number the rows
 ---@field new_holder moonshard.ReshardPlace
 ---@field holder_definition moonshard.ReshardDefinition of the old one
+---@field rotation? moonshard.Rotation if its rows are encrypted anew
 ---@field parent? moonshard.ReshardMove that of the table whose rows say where this one's go
 ---@field children moonshard.ReshardMove[] the reverse
 
@@ -137,7 +139,7 @@ end
 
 -- A node that a sharded table has in both files is left alone until a row turns up that leaves or joins it.
 local function choose_staged(job, move)
-  local is_rebuilt = move.new.kind == "sharded" and move.old.kind == "broadcast"
+  local is_rebuilt = move.rotation ~= nil or move.new.kind == "sharded" and move.old.kind == "broadcast"
     or move.new.kind ~= "sharded" and move.old.kind == "sharded"
   for _, place in ipairs(move.places) do
     local on = job.readers[place.source]
@@ -151,6 +153,7 @@ end
 local function new_move(job, name, found)
   local old, new = job.old:table(found.schema, name), job.rules:table(found.schema, name)
   local move = { schema = found.schema, name = name, old = old, new = new, places = {}, place_of = {}, children = {} }
+  move.rotation = rotation.new(job.rules, found.schema, name)
   add_places(job, move, found.stored)
   choose_staged(job, move)
   move.model = move.place_of[shell.model(job.old, old)]
@@ -185,7 +188,8 @@ end
 function plan.moves(job)
   local moves, move_named = {}, {}
   local function differs(schema, name)
-    return fingerprint.of(job.old:table(schema, name)) ~= fingerprint.of(job.rules:table(schema, name))
+    local wanted = { schema = schema, name = name }
+    return fingerprint.in_rules(job.old, wanted) ~= fingerprint.in_rules(job.rules, wanted)
   end
   local function add(name, found)
     local key = found.stored .. "\0" .. name

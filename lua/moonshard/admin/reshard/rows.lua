@@ -25,6 +25,30 @@ function rows.columns(move, prefix)
   return table.concat(names, ", ")
 end
 
+---Like `columns`, for values that are the same in an old node and a staged table.
+---@param move moonshard.ReshardMove
+---@param prefix string
+---@return string sql of a column that is encrypted anew, only whether it is NULL
+function rows.comparable(move, prefix)
+  local cells = {}
+  for _, column in ipairs(move.definition.columns) do
+    local rotated = move.rotation and move.rotation.columns[column.name]
+    cells[#cells + 1] = rotated and prefix .. quote.name(rotated.old.cipher.column) .. " IS NULL"
+      or not column.generated and prefix .. quote.name(column.name) or nil
+  end
+  return table.concat(cells, ", ")
+end
+
+-- The keys that lead each line are left as they are.
+local function rewriter(move, key_count)
+  local names = {}
+  for i = 1, key_count do names[i] = "" end
+  for _, column in ipairs(move.definition.columns) do
+    names[#names + 1] = not column.generated and column.name or nil
+  end
+  return move.rotation:rewriter(names)
+end
+
 ---@param move moonshard.ReshardMove
 ---@return moonshard.ReshardMove root the one whose sharding columns place its rows
 local function root_of(move)
@@ -61,7 +85,12 @@ local function chooser(root, strategy)
     types[i] = assert(definition.column(root.definition, name)).key_type
     readers[i] = canonical.reader(types[i]).text
   end
-  local count = #types
+  local count, rotated = #types, root.rotation and root.rotation.columns[strategy.columns[1]]
+  if rotated then
+    -- The new rules find a row's node from ciphertext under the new key.
+    local read, old, new = readers[1], rotated.old.cipher.encryptor, rotated.stored.encryptor
+    readers[1] = function(text) return read(new.encrypt(old.decrypt(text))) end
+  end
   return function(texts)
     for i = 1, count do
       local text = texts[positions[i]]
@@ -137,8 +166,9 @@ function rows.read(job, move, origin, condition, shares, flush)
   cells[count + 1] = find and origin.is_new and not origin.is_staged and "0" or rows.columns(move, "t.")
   local out = copy.to_stdout(job.readers[origin.source].connection,
     ("COPY (SELECT %s FROM %s t WHERE %s) TO STDOUT"):format(table.concat(cells, ", "), origin.sql, condition))
-  local unstaged
-  for chunk in out.next, out do
+  local rewrite, unstaged = move.rotation and rewriter(move, count), nil
+  for stored in out.next, out do
+    local chunk = rewrite and rewrite(stored) or stored
     if not find then
       for _, share in pairs(shares) do share[#share + 1] = chunk end
     elseif not unstaged then

@@ -11,6 +11,7 @@ local control_connection = require "moonshard.pg.control_connection"
 local plan = require "moonshard.admin.reshard.plan"
 local quote = require "moonshard.sql.quote"
 local resharding = require "moonshard.exec.record.resharding"
+local rotation = require "moonshard.admin.rotation"
 local sequences = require "moonshard.admin.reshard.sequences"
 local shell_sql = require "moonshard.exec.catalog.shell_sql"
 local stage = require "moonshard.admin.reshard.stage"
@@ -164,7 +165,8 @@ end
 function switch.run(job, id)
   resharding.await_engines(job.pools, job.rules)
   local records, held_since = resharding.switch_units(job.pools, job.rules, job.moves), 0
-  local dispatcher = dispatchers.new(job.pools)
+  local dispatcher, keys = dispatchers.new(job.pools), rotation.key_units(job.pools, job.rules, job.moves)
+  table.move(keys, 1, #keys, #records.record + 1, records.record)
   -- Someone's DDL may queue for a table that we have locked, and our other connections would wait behind it for ever.
   limit_waits(job, 250)
   local ok, failure = pcall(link.insist, job.pools.host, "the tables", function()

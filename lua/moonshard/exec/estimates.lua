@@ -67,13 +67,27 @@ local function remember(call, operator, identity, rows)
   memos[operator], memo.entries[identity] = memo, { rows = rows, expires = now(call) + REMEMBERED_SECONDS }
 end
 
+---The text format would not do: a name may hold a line break, or something that reads like a figure.
+---@param unit moonshard.SourceSql
+---@return moonshard.SourceSql question its answer is for `estimates.figure`
+function estimates.question(unit)
+  return setmetatable({ sql = "EXPLAIN (FORMAT JSON) " .. unit.sql, has_rows = true }, { __index = unit })
+end
+
+---@param answer moonshard.Cursor
+---@param name "Plan Rows"|"Total Cost"
+---@return number figure of the plan's top node, which is printed first
+function estimates.figure(answer, name)
+  return assert(tonumber(result.first_column(answer)[1]:match('\n *"' .. name .. '": ([%d.]+)')))
+end
+
 local function explain(call, units, weights)
   local asked, rows = {}, 0
-  for i, unit in ipairs(units) do asked[i] = setmetatable({ sql = "EXPLAIN " .. unit.sql }, { __index = unit }) end
+  for i, unit in ipairs(units) do asked[i] = estimates.question(unit) end
   -- Planning can fail as the fetch would, on 1 / 0 for one. exec/retries.lua then tells by this count what failed.
   call.fetching = call.fetching + 1
   for i, answer in ipairs(call.session.dispatcher:run(asked)) do
-    rows = rows + weights[i] * tonumber(result.first_column(answer)[1]:match(".* rows=(%d+) width="))
+    rows = rows + weights[i] * estimates.figure(answer, "Plan Rows")
   end
   call.fetching = call.fetching - 1
   return rows

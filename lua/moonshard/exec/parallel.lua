@@ -1,5 +1,6 @@
 -- Spreads a heavy read's units over several connections to each source. The extra ones import the first one's snapshot,
 -- and end with the read's own transaction. None is ever waited for.
+local estimates = require "moonshard.exec.estimates"
 local fanout = require "moonshard.pg.fanout"
 local heavy_reads = require "moonshard.exec.heavy_reads"
 local quote = require "moonshard.sql.quote"
@@ -18,9 +19,8 @@ local verdicts = setmetatable({}, { __mode = "k" })
 local function is_costly(dispatcher, operator, unit)
   local now, verdict = dispatcher.pools.host.now(), verdicts[operator]
   if verdict and now < verdict.expires then return verdict.is_costly end
-  local asked = setmetatable({ sql = "EXPLAIN " .. unit.sql, has_rows = true }, { __index = unit })
-  local cost = result.first_column(dispatcher:run({ asked })[1])[1]:match ".*%.%.(%d+)%.%d+ rows="
-  verdicts[operator] = { is_costly = tonumber(cost) >= MIN_COST, expires = now + REMEMBERED_SECONDS }
+  local cost = estimates.figure(dispatcher:run({ estimates.question(unit) })[1], "Total Cost")
+  verdicts[operator] = { is_costly = cost >= MIN_COST, expires = now + REMEMBERED_SECONDS }
   return verdicts[operator].is_costly
 end
 

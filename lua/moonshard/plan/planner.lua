@@ -47,6 +47,11 @@ local BASE_BYTES, BYTES_PER_TOKEN = 2000, 150
 -- A distributed plan may have an operator and a template for each table.
 local BYTES_PER_TABLE, DISTRIBUTED_BYTES = 2000, 5000
 
+local function weight_of(view, request)
+  local per_table = request.distributed and DISTRIBUTED_BYTES or BYTES_PER_TABLE
+  return BASE_BYTES + BYTES_PER_TOKEN * view.tokens.n + (view.tables and #view.tables * per_table or 0)
+end
+
 local function require_tables(view)
   for _, item in ipairs(view.tables) do
     if item.missing then
@@ -172,6 +177,8 @@ local function plan_query(context, request)
   routines.apply(plan, code)
   advisory_locks.apply(context, plan, code.advisory_locks)
   lookup_indexes.apply(context, plan)
+  -- Each alternative of a Choose is a whole plan.
+  plan.bytes = (context.facts.alternatives or 0) * weight_of(view, request)
   plan.by_position = inserts and not view.root.cols or nil
   -- The short path for points reads no hint.
   if physical then plan.physical, plan.point = physical, nil end
@@ -216,9 +223,7 @@ local function compile(text, setting, request)
   local view = parse_view(text, setting, request)
   if not view then return { kind = "empty", bytes = BASE_BYTES }, {} end
   local plan = plan_view(view, setting, request)
-  local table_bytes = view.tables and #view.tables * (request.distributed and DISTRIBUTED_BYTES or BYTES_PER_TABLE)
-    or 0
-  plan.bytes = BASE_BYTES + BYTES_PER_TOKEN * view.tokens.n + table_bytes
+  plan.bytes = (plan.bytes or 0) + weight_of(view, request)
   return plan, view.pins
 end
 

@@ -4,11 +4,12 @@ local profile = {}
 
 ---@class moonshard.Measure
 ---@field seconds number
----@field cursors { inner: moonshard.Cursor, rows: integer }[] those that it gave, with the rows read from each
+---@field cursors { inner: moonshard.Cursor, rows: integer, unit: string? }[] those that it gave, and the rows read
 ---@field spooled? integer the rows of a Spool, which gives no cursor
 
 ---@class moonshard.Profile
 ---@field now fun(): number
+---@field units_sent table<table, string[]> by Scatter, the names of the units of its latest run
 ---@field measures table<table, moonshard.Measure> by operator; one that never ran has none
 local Profile = {}
 Profile.__index = Profile
@@ -16,12 +17,12 @@ Profile.__index = Profile
 ---@param now fun(): number
 ---@return moonshard.Profile
 function profile.new(now)
-  return setmetatable({ now = now, measures = {} }, Profile)
+  return setmetatable({ now = now, measures = {}, units_sent = {} }, Profile)
 end
 
 -- Most of an operator's work may happen only when its rows are read, so the cursor is timed too.
-local function metered(self, measure, inner)
-  local seen, proxy = { inner = inner, rows = 0 }, {}
+local function metered(self, measure, inner, unit)
+  local seen, proxy = { inner = inner, rows = 0, unit = unit }, {}
   table.insert(measure.cursors, seen)
   function proxy.next()
     local start = self.now()
@@ -33,6 +34,12 @@ local function metered(self, measure, inner)
   return setmetatable(proxy, { __index = inner, __newindex = inner })
 end
 
+---@param operator moonshard.ScatterOperator that is running
+---@param names string[] of its units, in the order of its cursors
+function Profile:note_units(operator, names)
+  self.units_sent[operator] = names
+end
+
 ---Calls `run(operator, call, ...)`, and measures it.
 ---@param run fun(...): moonshard.Cursor[]
 ---@param operator moonshard.Operator
@@ -42,7 +49,9 @@ end
 function Profile:run(run, operator, call, ...)
   local measure, start = self.measures[operator] or { seconds = 0, cursors = {} }, self.now()
   local cursors = {}
-  for i, inner in ipairs(run(operator, call, ...)) do cursors[i] = metered(self, measure, inner) end
+  for i, inner in ipairs(run(operator, call, ...)) do
+    cursors[i] = metered(self, measure, inner, self.units_sent[operator] and self.units_sent[operator][i])
+  end
   self.measures[operator], measure.seconds = measure, measure.seconds + self.now() - start
   if operator.kind == "spool" then measure.spooled = call.state[operator].count end
   return cursors
@@ -51,16 +60,17 @@ end
 ---The rows that an operator gave or, for a write, changed. Call it once the statement has ended.
 ---@param measure moonshard.Measure
 ---@return integer total
----@return integer[] by_cursor
+---@return table<string, integer> by_unit of a Scatter, by the names of the units that ran
 function profile.rows(measure)
-  local total, by_cursor = measure.spooled or 0, {}
-  for i, seen in ipairs(measure.cursors) do
+  local total, by_unit = measure.spooled or 0, {}
+  for _, seen in ipairs(measure.cursors) do
     -- A write without RETURNING has no rows, so nothing may have read it, and its count is known only once drained.
     if not (seen.inner.columns[1] or seen.inner.count) then seen.inner:next() end
-    by_cursor[i] = math.max(seen.rows, seen.inner.count or 0)
-    total = total + by_cursor[i]
+    local rows = math.max(seen.rows, seen.inner.count or 0)
+    if seen.unit then by_unit[seen.unit] = (by_unit[seen.unit] or 0) + rows end
+    total = total + rows
   end
-  return total, by_cursor
+  return total, by_unit
 end
 
 return profile

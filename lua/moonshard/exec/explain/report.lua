@@ -21,7 +21,7 @@ local report = {}
 ---@field never_ran? boolean
 ---@field rows? integer
 ---@field milliseconds? number
----@field units { source: string, sql: string, plan: string[]?, rows: integer? }[]
+---@field units { source: string, sql: string, plan: string[]?, rows: integer?, never_ran: boolean? }[]
 ---@field inputs moonshard.ExplainNode[]
 
 local NONE = {}
@@ -30,15 +30,16 @@ local function describe(step, findings, seen)
   local node = { label = step.label, detail = step.detail, is_repeat = seen[step], units = {}, inputs = {} }
   if node.is_repeat then return node end
   seen[step] = true
-  local measure, by_cursor = findings.measures and findings.measures[step.operator], NONE
+  local measure, by_unit = findings.measures and findings.measures[step.operator], NONE
   if measure then
-    node.rows, by_cursor = profile.rows(measure)
+    node.rows, by_unit = profile.rows(measure)
     node.milliseconds = findings.timing and measure.seconds * 1000 or nil
   end
   node.never_ran = findings.measures and not measure or nil
   for i, unit in ipairs(step.units or { step.finish }) do
-    node.units[i] = { source = unit.source, sql = unit.sql, plan = findings.plans[unit],
-      rows = step.operator.kind == "scatter" and by_cursor[i] or nil }
+    local name = measure and step.unit_names and step.unit_names[i]
+    node.units[i] = { source = unit.source, sql = unit.sql, plan = findings.plans[unit], rows = by_unit[name],
+      never_ran = name and not by_unit[name] or nil }
   end
   local taken = findings.measures and step.choices
     and filter(step.choices, function(choice) return findings.measures[choice.operator] end)
@@ -97,7 +98,8 @@ end
 
 local function unit_json(unit)
   return object { { "Data Source", scalar(unit.source) }, { "SQL", scalar(unit.sql) },
-    { "Actual Rows", scalar(unit.rows) }, { "Server Plan", unit.plan and unit.plan[1] } }
+    { "Never Executed", scalar(unit.never_ran) }, { "Actual Rows", scalar(unit.rows) },
+    { "Server Plan", unit.plan and unit.plan[1] } }
 end
 
 local function node_json(node)

@@ -10,20 +10,29 @@ local targets = require "moonshard.route.targets"
 
 local scatter = {}
 
+-- EXPLAIN lists units before any keys have ruled some out. This tells which of them are those that ran.
+local function name_of(position, each, place)
+  local node = each.driver and place[each.driver.index]
+  return table.concat({ position, place.source, node and node.table }, "\0")
+end
+
 local function units_of(operator, call)
-  local units, places = {}, {}
-  for _, each in ipairs(operator.scatters) do
+  local units, places, names = {}, {}, {}
+  for i, each in ipairs(operator.scatters) do
     for _, place in ipairs(key_sets.places(call, each)) do
       units[#units + 1], places[#places + 1] = render.unit(each.template, call, place), place
+      if call.is_explained or (call.whole or call).profile then names[#units] = name_of(i, each, place) end
     end
   end
-  return units, places
+  return units, places, names
 end
 
 ---@param operator moonshard.ScatterOperator
 function scatter.run(operator, call, walker, demand)
   walker.supply(call, operator)
-  local dispatcher, units, places = call.session.dispatcher, units_of(operator, call)
+  local dispatcher, units, places, names = call.session.dispatcher, units_of(operator, call)
+  local profile = (call.whole or call).profile
+  if profile then profile:note_units(operator, names) end
   call.state[operator] = units[1]
   if not operator.reads_latest then statement_snapshot.apply(statement_snapshot.of(call), units) end
   if demand.lossless and dispatcher.settings.inexact then
@@ -46,8 +55,13 @@ function scatter.columns(operator, call)
   return call.state[operator]
 end
 
+---@class moonshard.ScatterStep: moonshard.ExplainStep
+---@field unit_names? string[] one for each of `units`
+
+---@param step moonshard.ScatterStep
 function scatter.explain(operator, call, step)
-  step.label, step.units = "Scatter", (units_of(operator, call))
+  local units, _, names = units_of(operator, call)
+  step.label, step.units, step.unit_names = "Scatter", units, names
 end
 
 ---A data source for SQL that could run on any: if it can, one that the operator is about to use anyway.

@@ -62,6 +62,7 @@ function choice.write(context, node, emit)
       scatter = scatter.new(context, nil, alternative.branch.tables, alternative.branch.distribution),
     }
   end)
+  context.facts.alternatives = (context.facts.alternatives or 0) + #alternatives
   return { kind = "choose", inputs = { gather }, alternatives = alternatives, tier = "gather", reason = gather.reason }
 end
 

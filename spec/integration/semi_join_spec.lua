@@ -69,6 +69,9 @@ describe("a semi-join across nodes", function()
       .. "WHERE s.sale_id = 1001 AND v.score > 1 OR s.sale_id = 1002 AND v.score > 2",
     ["a join condition in each arm of an OR"] = "SELECT v.at FROM visit v, sale s WHERE s.units = v.customer_id "
       .. "AND s.sale_id = 1001 OR v.customer_id = s.units AND s.sale_id = 1002",
+    ["a join inside IN, by the keys of the query around it"] = "SELECT name FROM customer WHERE name = 'big' "
+      .. "AND id IN (SELECT s.units FROM sale s JOIN visit v ON v.customer_id = s.sale_id "
+      .. "WHERE v.score > (SELECT min(n) FROM line WHERE n = s.units))",
     ["IN beside a correlated subquery"] = "SELECT sale_id FROM sale s WHERE customer_id IN (SELECT id FROM customer "
       .. "WHERE name = 'big') AND units < (SELECT max(score) FROM visit WHERE customer_id = s.units)",
   } do
@@ -87,6 +90,10 @@ describe("a semi-join across nodes", function()
       "SELECT sale_id FROM sale s WHERE EXISTS (SELECT max(at) FROM visit WHERE customer_id = s.units AND score = 2)",
       "SELECT sale_id FROM sale s WHERE total > 9 OR customer_id IN (SELECT customer_id FROM visit WHERE score = 2)",
       "SELECT s.sale_id FROM sale s, customer c WHERE c.name = 'big' AND (s.units = c.id OR s.customer_id = c.id)",
+      "SELECT id FROM customer WHERE id < 3 OR id IN (SELECT units FROM sale JOIN visit USING (customer_id))",
+      "SELECT id FROM customer WHERE id < 9 AND id NOT IN (SELECT units FROM sale JOIN visit USING (customer_id))",
+      "SELECT id FROM customer WHERE id > 2 AND id IN (SELECT units FROM sale JOIN visit USING (customer_id) "
+        .. "ORDER BY 1 LIMIT 3)",
       "SELECT q.units FROM (SELECT units FROM sale ORDER BY sale_id LIMIT 30) q JOIN customer ON id = units "
         .. "WHERE id + 0 = 2",
     } do
@@ -110,6 +117,21 @@ describe("a semi-join across nodes", function()
     assert.same({ "ds_0" }, tables_asked("SELECT name FROM customer c JOIN (SELECT customer_id " .. visit
       .. ") v ON v.customer_id = c.id",
       "^SELECT.*customer_%d"))
+  end)
+
+  it("shows in EXPLAIN ANALYZE which units the keys ruled out", function()
+    for id, source in pairs { [2] = "ds_0", [3] = "ds_1" } do
+      local sql = "SELECT name FROM customer WHERE id IN (SELECT units FROM sale WHERE units = $1)"
+      local found = #w:same(sql, { id }).rows
+      local answer = assert(w.session:raw("EXPLAIN (ANALYZE, FORMAT JSON) " .. sql, { id }))
+      local node = json.decode(answer.rows[1][1])[1].Plan
+      while not node.Units do node = node.Plans[1] end
+      assert.equal(1, found)
+      for _, unit in ipairs(node.Units) do
+        local has_run = unit["Data Source"] == source
+        assert.same(has_run and { 1 } or { nil, true }, { unit["Actual Rows"], unit["Never Executed"] })
+      end
+    end
   end)
 
   it("starts from the other side when a value is unusually common", function()

@@ -86,4 +86,29 @@ describe("the small side of a join", function()
     assert.is_true(joins_on_shards(sql .. "0", { 4 }) > 0)
     w:same "DELETE FROM word WHERE uses = 100"
   end)
+
+  it("goes in temporary tables when several inputs meet a large table, if the read may make them", function()
+    w:same "INSERT INTO sale (sale_id, customer_id, units) SELECT n, n % 8, n % 40 FROM generate_series(1001, 23000) n"
+    w:same "ANALYZE sale"
+    local sql = "SELECT c.name, count(*), sum(v.score) FROM sale s JOIN customer c ON c.id = s.units "
+      .. "JOIN visit v ON v.customer_id = c.id GROUP BY 1"
+    local dispatcher, on_tables = w.session.dispatcher, 0
+    local stream = dispatcher.stream
+    function dispatcher.stream(self, units, ...)
+      for _, unit in ipairs(units) do
+        if unit.sql:find " sale_%d.*pg_temp%." then on_tables = on_tables + 1 end
+      end
+      return stream(self, units, ...)
+    end
+    w:same(sql)
+    assert.equal(4, on_tables)
+    for _, case in ipairs({ { "BEGIN", "COMMIT" }, { "SET default_transaction_read_only = on", "RESET ALL" } }) do
+      assert(w.session:raw(case[1]))
+      w:same(sql)
+      assert(w.session:raw(case[2]))
+    end
+    dispatcher.stream = nil
+    assert.equal(4, on_tables)
+    w:same "DELETE FROM sale WHERE sale_id BETWEEN 1001 AND 23000"
+  end)
 end)

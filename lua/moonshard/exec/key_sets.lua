@@ -42,7 +42,7 @@ local function distinct(all, types)
 end
 
 local function read(rows, source)
-  if rows.count > key_sets.MAX_ROWS or rows.count == source.spool.key_limit then return nil end
+  if rows.count > key_sets.MAX_ROWS or rows.count >= (source.spool.key_limit or math.huge) then return nil end
   local all, types = {}, {}
   for j, position in ipairs(source.positions) do
     types[j] = rows.columns[position] and TYPE_NAMES[rows.columns[position].type]

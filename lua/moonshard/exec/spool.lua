@@ -32,6 +32,7 @@ local TYPE_IS_MISSING = "SELECT pg_catalog.to_regtype($1) IS NULL"
 ---@field source string where the types were looked up
 ---@field from moonshard.SqlPiece[] a FROM item `moonshard_rows` whose columns c1, c2... are the shards' text
 ---@field table? moonshard.SpillTable has the rows, if they have spilled. Only its source can then read `from`.
+---@field everywhere? moonshard.SqlPiece[] reads a copy of the rows, which each source that they are sent to has
 ---@field types moonshard.Type[]
 ---@field type_sql string[]
 ---@field typed string[] each column with its type and collation; reading one that has no such form refuses

@@ -3,6 +3,7 @@
 local all = require("moonshard.util.collections").all
 local any = require("moonshard.util.collections").any
 local estimates = require "moonshard.exec.estimates"
+local sent_tables = require "moonshard.exec.spool.sent_tables"
 local targets = require "moonshard.route.targets"
 
 local choose = {}
@@ -95,6 +96,7 @@ end
 function choose.run(operator, call, walker, demand)
   local alternative, allowed = cheapest(operator, call, walker)
   local is_sent = alternative and fetch(call, walker, alternative, allowed)
+  if is_sent then sent_tables.load(call, alternative, estimated(call, walker, alternative.kept)) end
   call.state[operator] = is_sent and alternative.root or operator.inputs[1]
   return walker.run(call, call.state[operator], demand)
 end

@@ -1,4 +1,5 @@
 -- Scatter: sends SQL to each node that can have rows for it, and gives one cursor for each.
+local any = require("moonshard.util.collections").any
 local key_sets = require "moonshard.exec.key_sets"
 local lossless = require "moonshard.exec.lossless"
 local move_log = require "moonshard.exec.moves.log"
@@ -47,7 +48,12 @@ function scatter.run(operator, call, walker, demand)
     if not units[2] then return dispatcher:run(units, true) end
     return dispatcher:atomically(target_rows.run, call, operator.targets, places, units, logical, true)
   end
-  parallel.assign(call, operator, units)
+  -- No other connection would see a temporary table, and no later call has one of that name to prepare SQL for.
+  if any(operator.inputs, function(input) return call.state[input].everywhere ~= nil end) then
+    for _, unit in ipairs(units) do unit.has_rows = true end
+  else
+    parallel.assign(call, operator, units)
+  end
   return demand.streams and dispatcher:stream(units) or dispatcher:run(units)
 end
 

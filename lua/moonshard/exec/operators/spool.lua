@@ -48,7 +48,7 @@ function spool.run(operator, call, walker, demand)
     estimates.correct(call, operator, call.state[operator].count)
   end
   local rows = call.state[operator]
-  call.state[operator.hole] = rows:select(operator.names)
+  call.state[operator.hole] = rows.everywhere or rows:select(operator.names)
   for position, hole in pairs(operator.type_holes or {}) do call.state[hole] = { rows.type_sql[position] } end
   return {}
 end

@@ -74,13 +74,14 @@ end
 ---@param source string
 ---@param units moonshard.SourceSql[] gets the statements, which must share a transaction with the query
 ---@param is_indexed boolean
+---@param name? string for the table, if several sources must agree on it
 ---@return moonshard.SqlPiece[] query reads the table
 ---@return string? name of the table, unless it is the one that the rows spilled into
-function temp_tables.load(input, source, units, is_indexed)
+function temp_tables.load(input, source, units, is_indexed, name)
   local spool, stored = input.spool, {}
   for i = 1, #spool.columns do stored[i] = "c" .. i end
   local spilled = spool.table and spool.table.is_typed and spool.table.name
-  local name = spilled or temp_tables.new_name()
+  name = spilled or name or temp_tables.new_name()
   if not spilled then units[#units + 1] = temp_tables.create(spool, name, source, spool:targets(stored)) end
   for _, definition in ipairs(is_indexed and index_definitions(input) or {}) do
     units[#units + 1] = { source = source, sql = ("CREATE INDEX ON %s %s"):format(name, definition) }

@@ -9,6 +9,7 @@ local choice = {}
 ---Kind "choice": its input is a gather, which runs unless one of the alternatives fits the call's values.
 ---@class moonshard.LogicalChoice: moonshard.Logical
 ---@field queries moonshard.Query[] as in a gather
+---@field unfetched moonshard.LogicalFetch[] as in a gather
 ---@field alternatives moonshard.LogicalAlternative[]
 
 ---@class moonshard.LogicalAlternative
@@ -32,7 +33,7 @@ local function write_alternative(context, node, alternative, emit)
   local branch, in_place = alternative.branch, {}
   for _, item in ipairs(branch.tables) do in_place[item] = true end
   local overrides, spool_of = emit.replacements(context, {
-    inputs = alternative.sent, queries = node.queries, in_place = in_place, unfetched = {},
+    inputs = alternative.sent, queries = node.queries, in_place = in_place, unfetched = node.unfetched,
   })
   table.move(overrides, 1, #overrides, #branch.overrides + 1, branch.overrides)
   for _, input in ipairs(alternative.kept) do key_filters.route_by_inputs(context, input, spool_of) end

@@ -7,6 +7,7 @@ local inputs = require "moonshard.plan.distributed.inputs"
 local layout = require "moonshard.sql.layout"
 local map = require("moonshard.util.collections").map
 local operator = require "moonshard.plan.operator"
+local scatter = require "moonshard.plan.distributed.scatter"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 
@@ -26,7 +27,7 @@ local key_filters = {}
 ---@field sources moonshard.KeySource[]
 
 -- A table that the last step reads in place is also read ahead, for its keys alone, if it has fewer than this.
-local MAX_KEYS_IN_PLACE = 10000
+local MAX_KEYS_IN_PLACE, MAX_KEYS_OF_ALL_NODES = 10000, 100000
 local NOTHING = {}
 
 local function fill(hole)
@@ -91,16 +92,25 @@ local function columns_asked_of(input, askers)
   return asked
 end
 
+local function reader_of(context, node, input, steps)
+  local item = input.item
+  if input.distribution then return operator.append({ scatter.new(context, steps, { item }, input.distribution) }) end
+  local is_there = node.source and item.table.nodes_on[node.source]
+  return operator.finish(steps, is_there and node.source or item.table.sources[1])
+end
+
 local function read_keys(context, node, input, askers)
   local item, names, selected = input.item, {}, {}
-  local name_of, limit = fetch.column_names(context, item), math.min(MAX_KEYS_IN_PLACE, context.rules.limits.rows)
+  local name_of, units = fetch.column_names(context, item), input.distribution and #item.table.nodes or 1
+  local share = math.floor(math.min(MAX_KEYS_OF_ALL_NODES, context.rules.limits.rows) / units)
+  local limit = math.min(MAX_KEYS_IN_PLACE, share)
   for i, column in ipairs(columns_asked_of(input, askers)) do names[i], selected[i] = column.stored, name_of(column) end
   local pieces = { "SELECT DISTINCT " .. table.concat(selected, ", ") }
   fetch.add_where(fetch.add_table(pieces, context, item, fetch.alias_of(context, item)), input.where)
   pieces[#pieces + 1] = input.key_filter and input.key_filter.hole
   pieces[#pieces + 1] = (" LIMIT %d"):format(limit)
-  local source = node.source and item.table.nodes_on[node.source] and node.source or item.table.sources[1]
-  local spool = inputs.new(operator.finish(template.compose(context, pieces, input.overrides), source), { item }, names)
+  local steps = template.compose(context, pieces, input.overrides)
+  local spool = inputs.new(reader_of(context, node, input, steps), { item }, names)
   spool.key_limit = limit
   return spool
 end

@@ -50,7 +50,7 @@ local logical = {}
 ---@field inputs (moonshard.LogicalFetch|moonshard.LogicalSubplan)[]
 ---@field queries moonshard.Query[] those whose text that server runs
 ---@field in_place table<moonshard.Item, true> the tables that it reads itself
----@field unfetched moonshard.LogicalFetch[] the same tables, as they would be fetched
+---@field unfetched moonshard.LogicalFetch[] those and the tables around an IN subquery: they can give keys
 ---@field source? string where it must run
 ---@field reason? string
 

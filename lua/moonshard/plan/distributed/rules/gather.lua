@@ -169,6 +169,25 @@ function Gathering:query(query, probed)
   table.insert(self.queries, query)
 end
 
+-- In `FROM vendor WHERE country = 6 AND vendor_id IN (<this query>)`, the subquery runs first, but only its rows for
+-- those vendors matter. So the tables around it are offered to rules/semi_join.lua, to be read for their keys.
+function Gathering:offer_outer_tables(query)
+  local outer, leaves = query.parent, {}
+  if not (query.sublink and query.sublink.subLinkType == "ANY_SUBLINK") or inputs.locks_rows(self.view.query) then
+    return
+  end
+  for _, item in ipairs(outer.from) do flatten(item, filters.with({}, outer.node.whereClause), leaves) end
+  for _, leaf in ipairs(leaves) do
+    local item = leaf.item
+    if item.kind == "table" and not item.table.dynamic then
+      table.insert(self.unfetched, {
+        kind = "table", item = item, conditions = leaf.conditions, where = {}, overrides = {},
+        distribution = item.table.kind == "sharded" and colocation.of_table(item) or nil,
+      })
+    end
+  end
+end
+
 local function why(context, query)
   if sequences.source(context, query) then return "a sequence lives on one data source" end
   if query.arms then return "a set operation compares the rows of all nodes" end
@@ -200,6 +219,7 @@ function gather.apply(context, node, planner)
     listed = node.is_shared and query.source,
   }, Gathering)
   gathering:query(query, false)
+  gathering:offer_outer_tables(query)
   if not is_allowed and gathering.inputs[1] and (node.is_shared or query.kind ~= "insert") then
     errors.refuse("this write reads rows of other nodes, and the rules set allow-gather to false")
   end

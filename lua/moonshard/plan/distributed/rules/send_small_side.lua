@@ -157,7 +157,10 @@ function send_small_side.apply(context, node, planner)
     end
   end
   if not alternatives[1] then return nil end
-  return { kind = "choice", inputs = { node }, queries = parts.queries, alternatives = alternatives }
+  return {
+    kind = "choice", inputs = { node }, queries = parts.queries, unfetched = parts.unfetched,
+    alternatives = alternatives,
+  }
 end
 
 return send_small_side

@@ -34,7 +34,7 @@ CORE_OBJECTS = $(CORE_SOURCES:core/%.c=build/obj/%.o)
 C_FILES = $(shell find core bindings spec -name '*.[ch]' | sort)
 SANITIZE = -O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
 CORE_SPECS = $(patsubst %,spec/unit/%_spec.lua,array key lex parse shape snowflake splice uuid wire yaml) \
-	$(patsubst %,spec/integration/%_spec.lua,array connection finish key merge_sort range_list_hash result)
+	$(patsubst %,spec/integration/%_spec.lua,array connection copy_from finish key merge_sort range_list_hash result)
 FUZZ_TARGETS = $(basename $(notdir $(wildcard spec/fuzz/*.c)))
 LANGUAGE_SERVER = build/tools/bin/lua-language-server
 

@@ -40,6 +40,15 @@ function seeds.wire()
   }
 end
 
+function seeds.split()
+  return {
+    "\0\2" .. "1\ta\\tb\\101\\x42\t\\N\n2\t-7\t\\\n\n\\.\n",
+    "\1\0" .. 'id,note\r\n"a\n""b""",12\r\n,""\r\n',
+    "\2\4" .. "'a\\'b';-\r3;4\r",
+    "\3\1" .. "PGCOPY\n\255\r\n\0" .. ("\0"):rep(8) .. "\0\2\255\255\255\255\0\0\0\2\0\7\255\255",
+  }
+end
+
 function seeds.yaml()
   local file = assert(io.open "rules/orders/rules.yaml")
   local rules = file:read "*a"

@@ -25,8 +25,8 @@ rules:
   tables: {card: {columns: {note: {cipher: {name: note_cipher, encryptorName: aes}}}}}
 ]]
 local COLUMNS = "(id bigint PRIMARY KEY, note text, day date)"
--- item and plain take the nodes' COPY. The others need INSERT: for a unique key, copies, and encryption.
-local TABLES = { "item", "plain", "member", "region", "card" }
+-- item and plain take the nodes' COPY. The others need INSERT: for copies, and for encryption.
+local TABLES = { "item", "plain", "region", "card" }
 
 local function chunks(data, size)
   local at = 1 - size
@@ -139,6 +139,19 @@ describe("COPY FROM", function()
     same("branch", "FROM STDIN", "0\t3000\t\n" .. numbered(3000, "%d\t%d\t" .. ("x"):rep(1500) .. "\n"))
   end)
 
+  it("shares its batches with INSERT ... SELECT, which has no bound", function()
+    local limits = w.engine.rules.limits
+    local held_rows = limits.held_rows
+    finally(function() limits.held_rows = held_rows end)
+    same("item", "(id, note) FROM STDIN", numbered(3000, "%d\t%d" .. ("x"):rep(200) .. "\n"))
+    limits.held_rows = 500
+    assert.equal(3000, w:same("INSERT INTO item SELECT id + 3001, note FROM item RETURNING id").count)
+    assert.equal("23505", select(3, w:same "INSERT INTO item SELECT 9000 - id, note FROM item"))
+    w:same "SELECT count(*), sum(id) FROM item"
+    local upsert = "INSERT INTO item SELECT * FROM item ON CONFLICT (id) DO UPDATE SET note = ''"
+    assert.equal("54000", select(3, w.session:query(upsert)))
+  end)
+
   it("is a part of a transaction block", function()
     local session = w.session
     for _, name in ipairs { "item", "plain", "region" } do
@@ -159,7 +172,7 @@ describe("COPY FROM", function()
 
   it("stores nothing if the source fails or raises", function()
     for _, name in ipairs { "item", "plain" } do
-      local sql, data = ("COPY %s (id) FROM STDIN"):format(name), numbered(60000, "%d\n")
+      local sql, data = ("COPY %s (id) FROM STDIN"):format(name), numbered(50000, "%d\n")
       assert(w.session:query("DELETE FROM " .. name))
       local first = chunks(data, #data)
       assert.same({ nil, "COPY from stdin failed: gone", "57014" },

@@ -1,4 +1,6 @@
--- Insert Select: reads the rows of INSERT ... SELECT, and then runs its Substatement, the INSERT that lists them.
+-- Insert Select: reads the rows of INSERT ... SELECT, and runs its Substatement, the INSERT that lists them, for each
+-- batch of them.
+local batches = require "moonshard.exec.batches"
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
 local insert_selects = require "moonshard.plan.dml.insert_select"
@@ -10,6 +12,9 @@ local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local targets = require "moonshard.route.targets"
 
 local insert_select = { atomic = true }
+
+local BATCH_ROWS, BATCH_BYTES = 10000, 4 * 2 ^ 20
+local TOO_LARGE = "the rows to insert into %s exceed %s, and cannot go in batches because of %s"
 
 local function describe(call, template, place)
   local unit = render.unit(template, call, place)
@@ -28,21 +33,41 @@ local function append_rows(list, batch, columns)
   return bytes
 end
 
-local function read_rows(call, operator, place)
-  local limits, list, bytes = call.session.generation.rules.limits, {}, 0
+local function open_rows(call, operator, place)
   local dispatcher, units = call.session.dispatcher, { render.unit(operator.rows, call, place) }
   statement_snapshot.apply_in_place(statement_snapshot.of(call), units[1])
-  local rows = (dispatcher.settings.inexact and lossless.run(dispatcher, units, limits.held_rows)
-    or dispatcher:stream(units))[1]
+  if not dispatcher.settings.inexact then return dispatcher:stream(units)[1] end
+  return lossless.run(dispatcher, units, call.session.generation.rules.limits.held_rows)[1]
+end
+
+---@return string? obstacle why all the rows must be in one INSERT
+local function obstacle_to_batches(call, operator)
+  local dispatcher = call.session.dispatcher
+  return operator.obstacle or dispatcher.settings.inexact and "a setting such as DateStyle"
+    or batches.obstacle(dispatcher, operator.target.table, operator.schema)
+end
+
+---@return moonshard.Cursor[] answers one for each batch
+local function insert_rows(call, operator, walker, rows)
+  local limits, answers, list, bytes = call.session.generation.rules.limits, {}, {}, 0
+  local most_rows, most_bytes = math.min(limits.held_rows, BATCH_ROWS), math.min(limits.held_bytes, BATCH_BYTES)
+  local obstacle, has_asked = nil, false
+  local function flush()
+    call.state[operator.values] = { "VALUES " .. table.concat(list, ",") }
+    table.insert(answers, walker.run(call, operator.inputs[#operator.inputs])[1])
+    list, bytes = {}, 0
+  end
   for batch in rows.next, rows do
     bytes = bytes + append_rows(list, batch, rows.columns)
-    local setting = #list > limits.held_rows and "max-gather-rows" or bytes > limits.held_bytes and "max-gather-bytes"
-    if setting then
-      rows:close()
-      errors.raise("limit_exceeded", "the rows to insert into %s exceed %s", operator.target.table.name, setting)
+    if #list > most_rows or bytes > most_bytes then
+      if not has_asked then obstacle, has_asked = obstacle_to_batches(call, operator), true end
+      if not obstacle then flush() end
     end
+    local setting = #list > limits.held_rows and "max-gather-rows" or bytes > limits.held_bytes and "max-gather-bytes"
+    if setting then errors.raise("limit_exceeded", TOO_LARGE, operator.target.table.name, setting, obstacle) end
   end
-  return list
+  if list[1] then flush() end
+  return answers
 end
 
 -- With no rows the INSERT still needs its privileges and a transaction that may write, and fires statement triggers.
@@ -62,10 +87,16 @@ function insert_select.run(operator, call, walker)
     local lists = insert_selects.column_lists(operator.types, #describe(call, operator.width, place))
     for name, sql in pairs(lists) do call.state[operator.lists[name]] = { sql } end
   end
-  local list = read_rows(call, operator, place)
-  if not list[1] then return insert_nothing(call, operator, place) end
-  call.state[operator.values] = { "VALUES " .. table.concat(list, ",") }
-  return walker.run(call, operator.inputs[#operator.inputs])
+  local rows = open_rows(call, operator, place)
+  local ok, answers = pcall(insert_rows, call, operator, walker, rows)
+  if not ok then
+    pcall(rows.close, rows)
+    error(answers, 0)
+  end
+  if not answers[1] then return insert_nothing(call, operator, place) end
+  local answer = cursor.concat(answers)
+  answer.source = answers[1].source
+  return { answer }
 end
 
 ---@param operator moonshard.InsertSelect

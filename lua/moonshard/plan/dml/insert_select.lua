@@ -1,4 +1,4 @@
--- Plans INSERT ... SELECT into many nodes: the rows are read first, and then inserted as a VALUES list.
+-- Plans INSERT ... SELECT into many nodes: the rows are read first, and then inserted as VALUES lists.
 --   INSERT INTO word SELECT name FROM customer
 --   ->  SELECT CAST(q.c1 AS text) FROM (SELECT name FROM ...) AS q (c1), then INSERT INTO word VALUES ('a'),('b')
 local Context = require "moonshard.rewrite.context"
@@ -15,6 +15,8 @@ local insert_select = {}
 ---@class moonshard.InsertSelect: moonshard.Operator
 ---@field target moonshard.Conditions
 ---@field tables moonshard.Conditions[]
+---@field schema? string the target's, as the statement has it
+---@field obstacle? string what in the statement keeps its rows from going in batches
 ---@field types string[] of the target's columns
 ---@field lists table<string, moonshard.Piece> from `column_lists`; holes if it has `width`
 ---@field check moonshard.Template the statement for one node, which is only described, to get its errors
@@ -38,6 +40,13 @@ local function reads_with_later(query)
     end
   end
   return reads
+end
+
+-- An upsert must notice two rows that meet in one, and a subquery must not see the rows of an earlier batch.
+local function obstacle_to_batches(query)
+  local conflict = query.node.onConflictClause
+  return conflict and conflict.action == "ONCONFLICT_UPDATE" and "ON CONFLICT DO UPDATE"
+    or query.sublinks[1] and "a subquery in RETURNING" or nil
 end
 
 local function target_types(query)
@@ -99,6 +108,7 @@ function insert_select.plan(context)
   local lists = known and insert_select.column_lists(types, known)
     or { casts = new_hole(), names = new_hole(), nulls = new_hole() }
   plan.types, plan.lists = types, lists
+  plan.schema, plan.obstacle = query.target.node.schemaname, obstacle_to_batches(query)
   plan.check = template.whole(context, overrides)
   local keyword, rest = "", source
   if context.facts.insert.expands then

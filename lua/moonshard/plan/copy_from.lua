@@ -1,6 +1,7 @@
 -- Plans COPY ... FROM STDIN: its columns, its options, and the INSERT that would store the same rows.
 --   COPY account (id, name) FROM STDIN  ->  INSERT INTO account (id, name) OVERRIDING SYSTEM VALUE VALUES ...
 local collections = require "moonshard.util.collections"
+local copy_ciphertext = require "moonshard.plan.copy_ciphertext"
 local copy_options = require "moonshard.plan.copy_options"
 local defaults = require "moonshard.plan.dml.defaults"
 local errors = require "moonshard.util.errors"
@@ -21,6 +22,7 @@ local copy_from = {}
 ---@field options moonshard.CopyOptions
 ---@field insert_head string the INSERT, up to its rows
 ---@field is_encrypted boolean some column of the table is
+---@field restored? moonshard.RestoredColumn[] those of the INSERT, if the input has ciphertext
 ---@field filter? { sql: string, positions: integer[] } WHERE, and the columns that it reads
 
 local WRONG_KIND = { v = "view", m = "materialized view", S = "sequence" }
@@ -99,9 +101,13 @@ function copy_from.plan(context)
   local plan = { kind = "copy_from", once = true, name = name, schema = schema, position_of = {},
     table = context.rules:table(schema, name), options = copy_options.read(node.options) }
   plan.uses = { { table = plan.table, relation = context.catalog:get(schema, name), schema = schema } }
+  plan.restored = node.attlist
+    and copy_ciphertext.columns(context.rules:encrypted_columns(schema, name), tree.names(node.attlist))
+  if plan.restored then relation = assert(plan.uses[1].relation) end
   choose_columns(plan, relation, node.attlist)
   plan.column_types = collections.map(plan.columns, defaults.cast_type)
-  plan.column_list = table.concat(collections.map(plan.columns, function(each) return quote.name(each.name) end), ", ")
+  plan.column_list = table.concat(collections.map(plan.restored or plan.columns,
+    function(each) return quote.name(each.name) end), ", ")
   plan.insert_head = ("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE VALUES ")
     :format(quote.qualified(schema, name), plan.column_list)
   plan.reads_clock = collections.any(relation.columns, function(column)

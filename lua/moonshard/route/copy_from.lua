@@ -28,7 +28,7 @@ end
 local function only_places_rows(plan, insert)
   local logical = plan.table
   if insert.always_distributed or insert.physical or insert.changes_lookup_indexes or insert.advisory_locks
-    or insert.sequence_effects or insert.function_source or plan.reads_clock or plan.filter then
+    or insert.sequence_effects or insert.function_source or plan.reads_clock or plan.filter or plan.restored then
     return false
   end
   if logical.kind == "single" then return insert.kind == "write" end
@@ -49,7 +49,8 @@ end
 ---@return moonshard.Route
 function copy_from.route(call, plan, store, catalog_for)
   if not call.request.has_input then errors.refuse("COPY ... FROM STDIN needs its data: use session:copy_from") end
-  local probe = executions.derive(call, ("%s(%s)"):format(plan.insert_head, ("NULL"):rep(#plan.columns, ", ")), {})
+  local width = #(plan.restored or plan.columns)
+  local probe = executions.derive(call, ("%s(%s)"):format(plan.insert_head, ("NULL"):rep(width, ", ")), {})
   local insert = store:plan(probe, catalog_for)
   if insert.is_point_alone then insert = store:variant(probe, catalog_for, "full") end
   local hinted = call.hint and call.hint.source

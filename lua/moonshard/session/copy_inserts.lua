@@ -1,6 +1,7 @@
 -- Stores the rows of a COPY through ordinary INSERT statements, so that keys, checks and decorators all apply.
 local binary = require "moonshard.exec.copy.binary"
 local block = require "moonshard.session.block"
+local copy_ciphertext = require "moonshard.plan.copy_ciphertext"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
 local quote = require "moonshard.sql.quote"
@@ -109,7 +110,8 @@ local function insert(self, first, last)
   if plan.options.format == "binary" then rows = decoded(self, rows) end
   if plan.filter then rows = filtered(self, rows) end
   for n, row in ipairs(rows) do
-    for i, value in ipairs(row) do cells[i] = literal(value) end
+    local values = plan.restored and copy_ciphertext.restore(plan.restored, row) or row
+    for i, value in ipairs(values) do cells[i] = literal(value) end
     lists[n] = "(" .. table.concat(cells, ",") .. ")"
   end
   if not rows[1] then return end

@@ -1,4 +1,5 @@
 -- The shell's backslash commands. Each fails by raising one of the engine's errors.
+local copy = require "moonshard.cli.console.copy"
 local describe = require "moonshard.cli.console.describe"
 local errors = require "moonshard.util.errors"
 local formats = require "moonshard.cli.console.formats"
@@ -40,6 +41,8 @@ list = {
       if name == "" then return print(describe.tables(shell.engine.rules)) end
       print(describe.table(shell.session, name, not shell:has_database()))
     end },
+  { name = "copy", usage = "TABLE from|to FILE ...", help = "run COPY with a file on this machine, as psql does",
+    run = copy.run },
   { name = "timing", usage = "[on|off]", help = "show how long each statement takes",
     run = function(shell, argument) shell.timing = switched("Timing", shell.timing, argument) end },
   { name = "x", usage = "[on|off]", help = "show each column of a table on its own line",

@@ -110,18 +110,29 @@ function Shell:take_unfinished()
   return text
 end
 
+local function end_interruptible(self, ...)
+  if self.input.is_interactive then return ... end
+  interrupt.release()
+  if interrupt.pressed() then self.is_over, self.has_failed = true, true end
+  return ...
+end
+
+---With piped input, Ctrl-C is caught only while a statement runs. Otherwise it could not end a wait for input.
+---@param fn function
+---@param ... any
+---@return any ... what `fn` returns
+function Shell:interruptibly(fn, ...)
+  interrupt.catch()
+  return end_interruptible(self, fn(...))
+end
+
 local function run_statement(self, text, piece)
   local sql = text:sub(piece.start, piece.stop - 1)
   local has_database, started = self:has_database(), host.now()
   local failure
   self.last = sql
   if has_database then
-    -- With piped input, Ctrl-C is caught only while a statement runs. Otherwise it could not end a wait for input.
-    local is_piped = not self.input.is_interactive
-    interrupt.catch()
-    failure = execute(self.session, sql, self)
-    if is_piped then interrupt.release() end
-    if is_piped and interrupt.pressed() then self.is_over, self.has_failed = true, true end
+    failure = self:interruptibly(execute, self.session, sql, self)
   else
     failure = show_plan(self, sql)
     -- A script whose statements were meant to run must not seem to have succeeded.

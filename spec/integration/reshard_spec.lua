@@ -30,9 +30,13 @@ end
 describe("moonshard reshard", function()
   local server, folder, databases, engines, await_engines
 
+  local function url(i)
+    return ("postgresql://reshard_owner:secret@%s:%d/%s"):format(server.host, server.port, databases[i])
+  end
+
   local function open(name, count, rules, is_next)
     local lines = { is_next and "previous: " .. is_next or "", "dataSources:" }
-    for i = 1, count do lines[#lines + 1] = ("  ds_%d: {url: '%s'}"):format(i - 1, server:url(databases[i])) end
+    for i = 1, count do lines[#lines + 1] = ("  ds_%d: {url: '%s'}"):format(i - 1, url(i)) end
     local text = table.concat(lines, "\n") .. (rules and "\nrules:\n" .. rules or "\n")
     engines[#engines + 1] = assert(moonshard.load(process.write_file(folder .. "/" .. name, text)))
     return engines[#engines]
@@ -67,6 +71,7 @@ describe("moonshard reshard", function()
 
   lazy_setup(function()
     server, folder = postgres.shared(), process.make_folder()
+    server:query("postgres", "CREATE ROLE reshard_owner LOGIN PASSWORD 'secret'")
     -- No engine is in mid-statement here, so the seconds in which engines notice a resharding are not waited for.
     await_engines, resharding.await_engines = resharding.await_engines, function() end
   end)
@@ -76,6 +81,7 @@ describe("moonshard reshard", function()
   end)
   before_each(function()
     engines, databases = {}, { server:fresh_database(), server:fresh_database(), server:fresh_database() }
+    for i, name in ipairs(databases) do direct(i, ("ALTER DATABASE %s OWNER TO reshard_owner"):format(name)) end
   end)
   after_each(function()
     for _, engine in ipairs(engines) do engine:close() end
@@ -191,11 +197,15 @@ describe("moonshard reshard", function()
   it("lists all that cannot be kept, and changes nothing", function()
     assert(open("old.yaml", 1):query [[
       CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE b (a int REFERENCES a); CREATE TABLE a_0 ();
+      CREATE FUNCTION tally() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM count(*) FROM a; RETURN NEW; END';
+      CREATE TRIGGER tally AFTER INSERT ON b FOR EACH ROW EXECUTE FUNCTION tally();
       CREATE MATERIALIZED VIEW m AS SELECT * FROM a]])
     open("new.yaml", 2, by_mod(2, "a.id"), "old.yaml")
     local outcome = process.run { "build/moonshard", "reshard", folder .. "/new.yaml" }
     assert.equal(1, outcome.status)
-    for _, reason in ipairs { "materialized view public.m depends", "a_0 exists already", 'foreign key from "b"' } do
+    for _, reason in ipairs {
+      "materialized view public.m depends", "a_0 exists already", 'foreign key from "b"', 'trigger "tally"',
+    } do
       assert.matches(reason, outcome.stderr, 1, true)
     end
     assert.equal("0", leftovers(1))

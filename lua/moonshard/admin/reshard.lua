@@ -52,11 +52,6 @@ local function connect(job)
   end
 end
 
--- A run that was killed in its switch may have left that transaction prepared.
-local function settle(job)
-  job.pools.recovery:run()
-end
-
 local function with_job(engine, options, fn)
   local pair = engine.current.switchover
   local rules = pair and pair.new.rules or engine.rules
@@ -64,7 +59,8 @@ local function with_job(engine, options, fn)
   job.pools = pools.new(rules, engine.pools.host)
   local ok, answer = pcall(function()
     connect(job)
-    settle(job)
+    -- A run that was killed in its switch may have left that transaction prepared.
+    job.pools.recovery:run()
     return fn(job)
   end)
   for _, links in ipairs { job.readers, job.writers } do
@@ -131,11 +127,8 @@ local function stage_node(job, place, state)
   for _, on in pairs(job.writers) do on:rollback() end
   for _, move in ipairs(job.moves) do
     if collections.index_of(move.places, place) then
-      place.is_staged = true
-      stage.create(job, move)
-      -- The staged tables have their unique keys by now, which a copy of rows in flux could violate.
-      if state.is_copied[move] then stage.restart(job, move) end
-      state.is_copied[move] = nil
+      stage.restart(job, move)
+      place.is_staged, state.is_copied[move] = true, nil
     end
   end
 end

@@ -2,11 +2,13 @@
 local canonical = require "moonshard.key.canonical"
 local collections = require "moonshard.util.collections"
 local definition = require "moonshard.admin.reshard.definition"
+local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local foreign_keys = require "moonshard.admin.reshard.foreign_keys"
 local placement = require "moonshard.topology.placement"
 local plan = require "moonshard.admin.reshard.plan"
 local quote = require "moonshard.sql.quote"
+local refused_code = require "moonshard.admin.refused_code"
 local shared_objects = require "moonshard.admin.reshard.shared_objects"
 local stage = require "moonshard.admin.reshard.stage"
 
@@ -90,6 +92,25 @@ local function check_move(job, move, refuse)
   end
 end
 
+-- A trigger that reads a table which is to be sharded would have every write refused from the switch on.
+-- A function may never be called, so it gets only a warning.
+local function check_code(job, found)
+  local dispatcher, is_known = dispatchers.new(job.pools), {}
+  for _, source in ipairs(job.old.source_names) do
+    local later = refused_code(dispatcher, job.old, source, job.rules)
+    for _, refusal in ipairs(later[1] and refused_code(dispatcher, job.old, source) or {}) do
+      is_known[refusal.message] = true
+    end
+    for _, refusal in ipairs(later) do
+      if refusal.kind ~= "view" and not is_known[refusal.message] then
+        local text = "after the switch, this would be refused: " .. refusal.message
+        if refusal.kind == "table" then found[#found + 1] = text else job.options.say("warning: " .. text) end
+        is_known[refusal.message] = true
+      end
+    end
+  end
+end
+
 local function rehearse(job, on)
   on:run { "BEGIN" }
   shared_objects.create(job, on)
@@ -108,6 +129,7 @@ function obstacles.check(job)
     check_move(job, move, function(format, ...) found[#found + 1] = move.name .. ": " .. format:format(...) end)
   end
   for _, message in ipairs(foreign_keys.plan(job).refusals) do found[#found + 1] = message end
+  check_code(job, found)
   for _, source in ipairs(found[1] and {} or job.rules.source_names) do
     local on = job.writers[source]
     local ok, failure = errors.try(rehearse, job, on)

@@ -13,6 +13,7 @@ local HAS_PART = [[
 SELECT true FROM pg_catalog.pg_constraint WHERE conrelid = $1::pg_catalog.regclass AND conname = $2 UNION ALL
 SELECT true FROM pg_catalog.pg_index JOIN pg_catalog.pg_class c ON c.oid = indexrelid
 WHERE indrelid = $1::pg_catalog.regclass AND relname = $2]]
+local HAS_INDEX = "SELECT true FROM pg_catalog.pg_index WHERE indrelid = pg_catalog.to_regclass($1)"
 local COMMENT = "SELECT coalesce(pg_catalog.obj_description(oid, 'pg_class'), '') FROM pg_catalog.pg_class "
   .. "WHERE oid = pg_catalog.to_regclass($1)"
 
@@ -68,12 +69,14 @@ function stage.create(job, move)
   end
 end
 
----Throws away what has been copied of one table.
+---Throws away what has been copied of one table, if it has its indexes by now. Rows that are copied beside writes may
+---clash in a unique index until they have caught up.
 ---@param job moonshard.ReshardJob
 ---@param move moonshard.ReshardMove
 function stage.restart(job, move)
-  local on_source = {}
-  for _, place in ipairs(plan.targets(move)) do
+  local on_source, targets = {}, plan.targets(move)
+  local function has_index(place) return job.writers[place.source]:value(HAS_INDEX, place.staged_sql) end
+  for _, place in ipairs(collections.any(targets, has_index) and targets or {}) do
     local list = on_source[place.source]
       or { ("DELETE FROM %s WHERE table_id = %s"):format(stage.positions(place.source), quote.string(move.model.sql)) }
     on_source[place.source], list[#list + 1] = list, "DROP TABLE " .. place.staged_sql

@@ -8,10 +8,10 @@ local batches = {}
 -- In tgtype, 1 stands for FOR EACH ROW and 4 for INSERT.
 local OBSTACLE = [[
 SELECT pg_catalog.format('its statement trigger %I', tgname) FROM pg_catalog.pg_trigger
-WHERE tgrelid = $1::pg_catalog.regclass AND tgtype & 5 = 4 AND tgenabled <> 'D' AND tgname !~ '^moonshard_'
+WHERE tgrelid = pg_catalog.to_regclass($1) AND tgtype & 5 = 4 AND tgenabled <> 'D' AND tgname !~ '^moonshard_'
 UNION ALL
 SELECT pg_catalog.format('its foreign key %I to itself', conname) FROM pg_catalog.pg_constraint
-WHERE conrelid = $1::pg_catalog.regclass AND confrelid = conrelid AND NOT condeferred]]
+WHERE conrelid = pg_catalog.to_regclass($1) AND confrelid = conrelid AND NOT condeferred]]
 
 ---@param dispatcher moonshard.Dispatcher
 ---@param logical moonshard.Table

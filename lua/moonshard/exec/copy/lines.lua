@@ -17,10 +17,13 @@ end
 ---@param failure any
 ---@param name string the logical table
 function lines.present(failure, name)
-  if not (errors.is(failure) and failure.line) then return end
+  if not errors.is(failure) then return end
+  -- A position would be one in a batch's INSERT, which the user has never seen.
+  failure.position = nil
+  if not failure.line then return end
   local column = failure.column and ", column " .. failure.column or ""
   local place = ("COPY %s, line %d%s"):format(name, failure.line, column)
-  failure.message, failure.position = ("%s (%s)"):format(failure.message, place), nil
+  failure.message = ("%s (%s)"):format(failure.message, place)
   if failure.reported then failure.reported.W, failure.reported.P = place, nil end
 end
 

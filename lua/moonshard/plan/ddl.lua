@@ -1,6 +1,5 @@
 -- Plans every statement that is not a query, transaction control or a setting.
 local Draft = require "moonshard.plan.ddl.draft"
-local copy_from = require "moonshard.plan.copy_from"
 local errors = require "moonshard.util.errors"
 local add_column = require "moonshard.plan.ddl.add_column"
 local lock_modes = require "moonshard.plan.ddl.lock_modes"
@@ -64,7 +63,6 @@ end
 ---@param context moonshard.Context
 ---@return moonshard.DdlPlan
 function ddl.plan(context)
-  if context.statement.root.tag == "CopyStmt" then return copy_from.plan(context) end
   local draft, root = Draft.new(context), context.statement.root
   local planner = PLANNERS[root.tag] or refusals.statement
   planner(draft, root)

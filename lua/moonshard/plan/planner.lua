@@ -5,6 +5,7 @@ local View = require "moonshard.sql.statement"
 local advisory_locks = require "moonshard.plan.analysis.advisory_locks"
 local broadcast_locks = require "moonshard.plan.analysis.broadcast_locks"
 local conditions = require "moonshard.plan.analysis.conditions"
+local copy_from = require "moonshard.plan.copy_from"
 local currval = require "moonshard.plan.analysis.currval"
 local ddl = require "moonshard.plan.ddl"
 local do_block = require "moonshard.plan.do_block"
@@ -191,6 +192,7 @@ local function plan_view(view, setting, request)
   local context = Context.new(view, setting.rules, setting.catalog, request.reader)
   if request.explains then request.context = context end
   if resolve.is_query(view.root) and not view.root.intoClause then return plan_query(context, request) end
+  if view.root.tag == "CopyStmt" then return copy_from.plan(context) end
   physical_names.check_definition(context)
   protected_columns.check_definition(context)
   plan = passes.first_pass(context, request.decorator, "decorate_definition") or do_block.plan(context)

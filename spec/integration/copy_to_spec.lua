@@ -81,7 +81,9 @@ describe("COPY TO STDOUT", function()
 
   it("decrypts and masks", function()
     assert.same({ "1\t***@example.org\t4111\n", 1 }, (through(w.session, "COPY person TO STDOUT")))
-    assert.matches("%*%*%*@example.org....4111", through(w.session, "COPY person TO STDOUT (FORMAT binary)")[1])
+    assert.same(on_one_server "COPY (SELECT 1, '***@example.org', '4111') TO STDOUT (FORMAT binary)",
+      (through(w.session, "COPY person TO STDOUT (FORMAT binary)")))
+    assert.equal("0A000", (through(w.session, "COPY person TO STDOUT (ENCODING 'LATIN1')")))
   end)
 
   it("announces the format, and writes to a file", function()

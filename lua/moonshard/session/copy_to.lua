@@ -2,6 +2,7 @@
 -- any query, and the core writes the rows in COPY's format.
 --   COPY t (a, b) TO STDOUT  ->  SELECT a, b FROM ONLY t
 -- Only PostgreSQL knows each type's binary form, and each encoding. So for those, a server converts every batch.
+local bit = require "bit"
 local block = require "moonshard.session.block"
 local catalog = require "moonshard.catalog"
 local collections = require "moonshard.util.collections"
@@ -86,17 +87,45 @@ local function type_names(session, query, rows)
   return names
 end
 
+-- The positions of the columns that a decorator has changed, such as decrypted ones. No server may see those.
+local function transformed(rows)
+  local positions = {}
+  for _, step in ipairs(rows.steps or {}) do positions[step.position] = true end
+  return positions
+end
+
+-- A tuple is laid out like the body of a DataRow, and the binary form of a text is that text.
+local function with_texts(tuples, rows, positions)
+  local parts, at = {}, 1
+  for _, row in ipairs(rows) do
+    parts[#parts + 1], at = tuples:sub(at, at + 1), at + 2
+    for i, value in ipairs(row) do
+      local a, b, c, d = tuples:byte(at, at + 3)
+      local after = at + 4 + (a == 255 and 0 or ((a * 256 + b) * 256 + c) * 256 + d)
+      local n = positions[i] and type(value) == "string" and #value
+      parts[#parts + 1] = n and string.char(bit.rshift(n, 24), bit.band(bit.rshift(n, 16), 255),
+        bit.band(bit.rshift(n, 8), 255), bit.band(n, 255)) .. value or tuples:sub(at, after - 1)
+      at = after
+    end
+  end
+  return table.concat(parts)
+end
+
 ---@return fun(batch: moonshard.Batch): string format
 ---@return string head
 ---@return string tail
 local function binary_format(session, query, rows)
   local casts = {}
   for i, name in ipairs(type_names(session, query, rows)) do casts[i] = ("(r ->> %d)::%s"):format(i - 1, name) end
-  local sql = RECORDS:format(table.concat(casts, ", "))
+  local sql, hidden = RECORDS:format(table.concat(casts, ", ")), transformed(rows)
   return function(batch)
     if batch.count == 0 then return "" end
-    local hex = ask(session, nil, sql, { json.encode(result.raw_rows(batch, rows.columns)) })[1]
-    return copy_out.tuples(copy_out.unhex(hex --[[@as string]]))
+    local sent = result.raw_rows(batch, rows.columns)
+    for position in pairs(hidden) do
+      for _, row in ipairs(sent) do row[position] = json.null end
+    end
+    local tuples = copy_out.tuples(copy_out.unhex(ask(session, nil, sql, { json.encode(sent) })[1] --[[@as string]]))
+    return next(hidden) and with_texts(tuples, result.raw_rows(batch, rows.columns), hidden) or tuples
   end, BINARY_HEADER, BINARY_TRAILER
 end
 
@@ -147,6 +176,8 @@ local function run(work, session, sql, write, on_start)
   local format, head, tail
   if copy.is_binary then
     format, head, tail = binary_format(session, query, inner)
+  elseif copy.encoding and next(transformed(inner)) and next(session.generation.rules.encrypted) then
+    errors.refuse("a server would see the decrypted columns while it converts them: leave out ENCODING")
   else
     format, head, tail = line_format(session, copy, rows.columns)
   end

@@ -62,6 +62,8 @@ describe("the script reader", function()
 
   it("names the way out for what is not a script", function()
     assert.matches("pg_restore %-f %-", failure_of "PGDMP\1\14")
+    assert.matches("^s.sql:1: the lines end in CR alone", failure_of "\\restrict a\rSELECT 1;\r")
+    assert.matches("^s.sql:2: [^\n]*NUL", failure_of "SELECT\n'\0'; SELECT 2;")
     assert.matches("gunzip", failure_of "\31\139\8")
     assert.matches("UTF%-16", failure_of "\255\254S\0")
   end)

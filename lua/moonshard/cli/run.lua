@@ -75,7 +75,7 @@ local function run_script(session, script, options)
   local ok, failure, item = pcall(loader.run, loader, script.reader)
   if not failure then return nil end
   if not require("moonshard.util.errors").is(failure) then error(failure, 0) end
-  if not (ok and item) then return failure.message end
+  if not (ok and item) then return ("%s (SQLSTATE %s)"):format(failure.message, failure.sqlstate) end
   local place = require "moonshard.cli.console.place"
   return place.failure(failure, item.text, item.piece, script.reader.name, item.text_line)
 end

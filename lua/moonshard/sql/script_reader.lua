@@ -74,6 +74,9 @@ function Reader:take_line()
   while not stop and self:fill() do stop = self.text:find("\n", self.at, true) end
   stop = stop or #self.text + 1
   local rest = self.text:sub(self.at, stop - 1)
+  if rest:find "\r[^\r]" then
+    errors.raise("syntax", "%s:%d: the lines end in CR alone; save the script with LF or CRLF", self.name, self.line)
+  end
   self:advance(math.min(stop, #self.text) + 1)
   return rest
 end
@@ -145,7 +148,13 @@ function Reader:scan()
     local piece = next_piece(self.text, self.at, true)
     -- A backslash inside a statement is left for the parser to report.
     if piece.ending == "\\" and not piece.is_blank then piece = next_piece(self.text, self.at) end
-    if piece.ending == ";" or piece.ending == "\\" or not self:fill() then return piece end
+    if piece.ending == ";" or piece.ending == "\\" then return piece end
+    local nul = self.text:find("\0", self.at, true)
+    if nul then
+      local line = self.line + line_breaks(self.text, self.at, nul)
+      errors.raise("bad_encoding", "%s:%d: a statement cannot hold a NUL byte", self.name, line)
+    end
+    if not self:fill() then return piece end
   end
 end
 
@@ -175,7 +184,7 @@ function Reader:next()
 
   piece.start = piece.first_token
   local item = {
-    kind = "statement", line = self.line, in_dump = self.in_dump or self.is_own_dump == true,
+    kind = "statement", verb = "", line = self.line, in_dump = self.in_dump or self.is_own_dump == true,
     text = self.text, text_line = self.text_line, piece = piece, sql = self.text:sub(piece.first_token, piece.stop - 1),
   }
   if piece.ending == "\\" then

@@ -28,6 +28,7 @@ end
 
 ---@return number? rows the most that are worth sending; nil if the estimates are already above that
 ---@return number? expected
+---@return number? kept the rows that are expected of the side that stays
 local function allowance(call, walker, alternative)
   local sent = estimated(call, walker, alternative.estimated)
   if sent > MAX_ROWS then return nil end
@@ -37,16 +38,18 @@ local function allowance(call, walker, alternative)
   local kept, nodes = estimated(call, walker, alternative.kept), #targets.scattered(call, alternative.scatter)
   local worth = kept * SENDS_PER_FETCH / math.max(nodes, SENDS_PER_FETCH)
   if sent > worth then return nil end
-  return math.min(math.max(2 * worth, FEW_ROWS), MAX_ROWS), sent
+  return math.min(math.max(2 * worth, FEW_ROWS), MAX_ROWS), sent, kept
 end
 
 local function cheapest(operator, call, walker)
-  local best, best_allowed, fewest
+  local best, best_allowed, fewest, best_kept
   for _, alternative in ipairs(operator.alternatives) do
-    local allowed, sent = allowance(call, walker, alternative)
-    if allowed and (not best or sent < fewest) then best, best_allowed, fewest = alternative, allowed, sent end
+    local allowed, sent, kept = allowance(call, walker, alternative)
+    if allowed and (not best or sent < fewest) then
+      best, best_allowed, fewest, best_kept = alternative, allowed, sent, kept
+    end
   end
-  return best, best_allowed
+  return best, best_allowed, best_kept
 end
 
 -- The same values will not try this again soon: the largest input that did not arrive is taken to be the cause.
@@ -94,9 +97,9 @@ end
 
 ---@param operator moonshard.ChooseOperator
 function choose.run(operator, call, walker, demand)
-  local alternative, allowed = cheapest(operator, call, walker)
+  local alternative, allowed, kept = cheapest(operator, call, walker)
   local is_sent = alternative and fetch(call, walker, alternative, allowed)
-  if is_sent then sent_tables.load(call, alternative, estimated(call, walker, alternative.kept)) end
+  if is_sent then sent_tables.load(call, alternative, kept) end
   call.state[operator] = is_sent and alternative.root or operator.inputs[1]
   return walker.run(call, call.state[operator], demand)
 end
@@ -124,10 +127,8 @@ end
 ---@param step moonshard.ChooseStep
 function choose.explain(operator, call, step, default_source, walker)
   local sides = {}
-  for i, alternative in ipairs(operator.alternatives) do
-    sides[i] = ("%s to %s"):format(labels(alternative.sent), labels(alternative.kept))
-  end
-  step.label, step.detail = "Choose", ("send %s; else gather"):format(table.concat(sides, "; or "))
+  for i, alternative in ipairs(operator.alternatives) do sides[i] = labels(alternative.kept) end
+  step.label, step.detail = "Choose", ("send the rest to %s; else gather"):format(table.concat(sides, "; or to "))
   if not call.is_explained then return end
   local likely = all(operator.alternatives, can_estimate) and cheapest(operator, call, walker)
   step.choices = { step.inputs[1] }

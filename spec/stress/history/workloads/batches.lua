@@ -10,8 +10,12 @@ local function insert(client, op)
     first, first + step, first + 2 * step, op.id, op.id % GROUPS)
 end
 
+-- With index scans, every statement meets its rows in the order of their ids. One server then has no deadlock, so any
+-- 40P01 is the engine's fault. Other scans follow the rows' positions, which each UPDATE changes.
 local function finder(sql)
   return function(client, op)
+    -- A disabled scan makes plans look so costly that the server would compile them.
+    client:query "SET jit = off; SET enable_seqscan = off; SET enable_bitmapscan = off"
     client:transaction(client.random { false, "READ COMMITTED" }, function()
       local found = {}
       for _, row in ipairs(client:query(sql, client.random(GROUPS) - 1)) do
@@ -21,6 +25,7 @@ local function finder(sql)
         if count ~= SIZE then op.part = ("%d rows of batch %d"):format(count, batch) end
       end
     end)
+    client:query "RESET enable_seqscan; RESET enable_bitmapscan; RESET jit"
   end
 end
 
@@ -36,15 +41,17 @@ end
 
 return {
   sharded = { "parcel" },
-  setup = { "CREATE TABLE parcel (id bigint PRIMARY KEY, batch int, lot int, marks int NOT NULL DEFAULT 0)" },
-  -- One server, too, lets statements that meet the same rows in different orders deadlock.
+  setup = {
+    "CREATE TABLE parcel (id bigint PRIMARY KEY, batch int, lot int, marks int NOT NULL DEFAULT 0)",
+    "CREATE INDEX ON parcel (lot, id)",
+  },
   operations = {
     { name = "insert batch", weight = 16, run = insert },
-    { name = "mark", weight = 8, may_fail = { ["40P01"] = true },
+    { name = "mark", weight = 8,
       run = finder "UPDATE parcel SET marks = marks + 1 WHERE lot = $1 RETURNING batch" },
-    { name = "lock", weight = 3, may_fail = { ["40P01"] = true },
+    { name = "lock", weight = 3,
       run = finder "SELECT batch FROM parcel WHERE lot = $1 FOR UPDATE" },
-    { name = "delete", weight = 3, may_fail = { ["40P01"] = true },
+    { name = "delete", weight = 3,
       run = finder "DELETE FROM parcel WHERE lot = $1 RETURNING batch" },
   },
   check = check,

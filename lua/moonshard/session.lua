@@ -122,9 +122,9 @@ local function present_failure(rules, failure, sql)
   redaction.apply(rules, failure, sql)
 end
 
-local function run_call(session, convert, sql, params, streams)
+local function run_call(session, convert, sql, params, streams, types)
   local call = executions.new({ text = sql, params = params, vars = session.vars, hint = session.hints,
-    streams = streams }, session)
+    streams = streams, types = types }, session)
   if session.generation ~= session.owner.current then follow_reload(session) end
   local generation = session.generation
   local started = generation.pools.host.now()
@@ -242,14 +242,16 @@ end
 ---Internal: as `copy_from`, but it gives whether it succeeded, and then the result or the whole error object.
 Session.try_copy_from = run_copy_from
 
----Internal: for the command line, which wants rows as they come and the whole error object. It raises.
+---Internal: for the command line and the server, which want rows as they come and the whole error object. It raises.
 ---@param sql string
 ---@param streams boolean
+---@param params? any[] with `moonshard.null` for NULL
+---@param types? table<integer, integer> the type OIDs of those that have one
 ---@return { columns: moonshard.ResultColumn[], next: (fun(): moonshard.Batch?), close: fun() } cursor
 ---@return moonshard.Cursor inner has the command tag, once drained
-function Session:cursor(sql, streams)
+function Session:cursor(sql, streams, params, types)
   check_free(self, 2)
-  local ok, cursor = run_call(self, nil, sql, {}, streams or nil)
+  local ok, cursor = run_call(self, nil, sql, params or {}, streams or nil, types)
   if not ok then error(cursor, 0) end
   return guarded_cursor(self, sql, cursor), cursor
 end

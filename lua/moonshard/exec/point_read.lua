@@ -1,4 +1,4 @@
--- The short way for `engine:query`'s commonest statement: a cached read of one node, which needs no session.
+-- The short way for the commonest statement of `engine:query` and of the server: a cached read of one node.
 -- It declines whatever is out of the ordinary, before it has had any effect, and a session then runs that.
 local cursor = require "moonshard.pg.cursor"
 local deadlines = require "moonshard.pg.deadline"
@@ -18,6 +18,9 @@ local point_read = {}
 
 -- A declined text is scanned twice, which should cost little.
 local LONGEST_TEXT = 4096
+-- The server streams a result that is larger than this. A plan that has given one is declined from then on.
+local MOST_RELAYED_BYTES = 1024 * 1024
+local gives_large_results = setmetatable({}, { __mode = "k" })
 
 -- Shared by all calls, to save allocations. Nothing yields between filling and reading them.
 ---@type any, any
@@ -43,7 +46,7 @@ local function queue(generation, connection, node, sql, params)
   unit.params = nil
 end
 
-local function exchange(generation, connection, plan, epoch, node, sql, params)
+local function exchange(generation, connection, plan, epoch, node, sql, params, byte_limit)
   local records, now = generation.records, generation.pools.host.now
   local sent_at = now()
   -- Only a session can pass the fence of a resharding.
@@ -52,7 +55,11 @@ local function exchange(generation, connection, plan, epoch, node, sql, params)
   dispatcher.options.epoch, dispatcher.options.plan = epoch, plan
   local watching = queue(generation, connection, node, sql, params)
   connection:flush()
-  local reply, failure = connection:read()
+  local reply, failure = connection:read(nil, byte_limit)
+  if reply and reply.unfinished then
+    gives_large_results[plan] = true
+    return nil
+  end
   failure = connection:finish() or failure
   if watching and reply and reply.count == 0 then connection.prepared:drop(watching) end
   generation.meter:round_trip(node.source, now() - sent_at)
@@ -68,18 +75,39 @@ local function new_deadline(generation)
   return deadline
 end
 
----@return table|false|nil rows as for `try`
+---@return moonshard.Reply|false|nil reply false if it failed, nil if it was declined
 ---@return any failure
-local function run(generation, plan, node, sql, params)
+local function fetch(generation, plan, node, sql, params, deadline, byte_limit)
   local pool, epoch = generation.pools:of(node.source), generation.schema_cache.epoch
-  local acquired, connection = pcall(pool.acquire, pool, false, nil, new_deadline(generation))
+  local acquired, connection = pcall(pool.acquire, pool, false, nil, deadline)
   if not acquired then return false, connection end
-  local ok, reply, failure = pcall(exchange, generation, connection, plan, epoch, node, sql, params)
+  local ok, reply, failure = pcall(exchange, generation, connection, plan, epoch, node, sql, params, byte_limit)
   connection:discard()
   pool:release(connection)
   if not ok then return false, reply end
+  return reply, failure
+end
+
+---@return table|false|nil rows as for `try`
+---@return any failure
+local function run(generation, plan, node, sql, params)
+  local reply, failure = fetch(generation, plan, node, sql, params, new_deadline(generation))
   if not reply then return reply, failure end
   return (result.keyed(cursor.buffered(reply), generation.options, generation.pools.host))
+end
+
+local function conclude(generation, text, started, rows, failure)
+  if not rows and (rows == nil or retries.may_apply(IN_A_SESSION, failure)) then return nil end
+  local meter = generation.meter
+  meter:routed("relay", false)
+  if not rows then
+    meter:failed(failure)
+    logical_names.apply(generation.rules, failure, text)
+    redaction.apply(generation.rules, failure, text)
+  end
+  slow_log.note(generation, text, started, failure)
+  meter:settle()
+  return rows, failure
 end
 
 ---@param generation moonshard.Generation
@@ -88,7 +116,7 @@ end
 ---@return table|false|nil rows false if it failed, nil if it was declined
 ---@return any failure
 function point_read.try(generation, text, params)
-  local pools, schema_cache, meter = generation.pools, generation.schema_cache, generation.meter
+  local pools, schema_cache = generation.pools, generation.schema_cache
   if #text > LONGEST_TEXT or pools.replica_sets or pools.streams[1] or pools.abandoned[1] then return nil end
   local started = pools.host.now()
   schema_cache:expire(started)
@@ -101,16 +129,32 @@ function point_read.try(generation, text, params)
   elseif trust.holds(generation.records.reviewed_at[node.source], started) then
     rows, failure = run(generation, plan, node, sql, params)
   end
-  if not rows and (rows == nil or retries.may_apply(IN_A_SESSION, failure)) then return nil end
-  meter:routed("relay", false)
-  if not rows then
-    meter:failed(failure)
-    logical_names.apply(generation.rules, failure, text)
-    redaction.apply(generation.rules, failure, text)
+  return conclude(generation, text, started, rows, failure)
+end
+
+---Like `try`, for a session that has no transaction, settings or hints. The rows stay as the server sent them.
+---@param generation moonshard.Generation
+---@param request moonshard.Request
+---@param deadline moonshard.Deadline the session's, through which the read can be cancelled
+---@return moonshard.Reply|false|nil reply false if it failed, nil if it was declined
+---@return any failure
+function point_read.relay(generation, request, deadline)
+  local pools, schema_cache = generation.pools, generation.schema_cache
+  if #request.text > LONGEST_TEXT or pools.replica_sets or pools.abandoned[1] then return nil end
+  local started = pools.host.now()
+  schema_cache:expire(started)
+  local node, sql, plan = router.point(request, schema_cache.plans)
+  if not (node and plan and is_plain_read(plan)) or gives_large_results[plan] then return nil end
+  if not (schema_check.is_trusted(plan, started) and trust.holds(generation.records.reviewed_at[node.source], started))
+  then
+    return nil
   end
-  slow_log.note(generation, text, started, failure)
-  meter:settle()
-  return rows, failure
+  local milliseconds = generation.rules.limits.statement_timeout
+  deadline:begin_call()
+  deadline:set(milliseconds > 0 and milliseconds / 1000 or nil)
+  local reply, failure = fetch(generation, plan, node, sql, request.params, deadline, MOST_RELAYED_BYTES)
+  deadline:end_call()
+  return conclude(generation, request.text, started, reply, failure)
 end
 
 return point_read

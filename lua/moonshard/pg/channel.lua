@@ -274,7 +274,10 @@ function Channel:receive(columns, is_polling)
       self:fail("protocol_violation", "the server sent a malformed message")
     elseif type == "S" then
       note_setting(self, body)
-    elseif type ~= "N" and type ~= "A" then
+    elseif type == "N" then
+      local on_notice = self.user_deadline and self.user_deadline.on_notice
+      if on_notice then on_notice(body) end
+    elseif type ~= "A" then
       if #body > KEPT_BUFFER_SIZE then input:set(input:get()) end
       if type ~= "E" then self.unanswered = false end
       return type, body, rows

@@ -152,7 +152,7 @@ local function read_texts(index, node, location, form)
   local function read_if(condition)
     return READ:format(form.distinct, condition, location.table, quote.string(index.id), form.test, form.limit)
   end
-  return { sql = read_if(is_complete), on_change = read_if(on_change.sql(name, is_complete, true)) }
+  return { sql = read_if(is_complete), on_change = read_if(on_change.condition(name, is_complete)) }
 end
 
 local function read_unit(index, home, location, form, param)

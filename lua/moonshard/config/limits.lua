@@ -70,7 +70,7 @@ local NAMES = sorted_keys(SETTINGS)
 
 ---@return moonshard.Limits
 function limits.defaults()
-  local defaults = { held_rows = HELD_ROWS, held_bytes = HELD_BYTES }
+  local defaults = { held_rows = HELD_ROWS, held_bytes = HELD_BYTES } ---@type table
   for _, setting in pairs(SETTINGS) do defaults[setting.field] = setting.default end
   return defaults
 end

@@ -21,7 +21,7 @@ function batches.obstacle(dispatcher, logical, schema)
   local node = logical.nodes[1]
   local unit = { source = node.source, sql = OBSTACLE, params = { quote.qualified(schema, node.table) } }
   local row = result.raw(dispatcher:run({ unit })[1]).rows[1]
-  return row and row[1]
+  return row and row[1] --[[@as string]]
 end
 
 return batches

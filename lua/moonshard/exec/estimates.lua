@@ -78,7 +78,8 @@ end
 ---@param name "Plan Rows"|"Total Cost"
 ---@return number figure of the plan's top node, which is printed first
 function estimates.figure(answer, name)
-  return assert(tonumber(result.first_column(answer)[1]:match('\n *"' .. name .. '": ([%d.]+)')))
+  local plan = result.first_column(answer)[1] --[[@as string]]
+  return assert(tonumber(plan:match('\n *"' .. name .. '": ([%d.]+)')))
 end
 
 local function explain(call, units, weights)

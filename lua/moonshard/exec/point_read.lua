@@ -37,8 +37,8 @@ end
 ---@return moonshard.Prepared? watching is of no more use once it has given no row
 local function queue(generation, connection, node, sql, params)
   if type(sql) == "table" then
-    return reuse.queue_table_check({ pools = generation.pools, settings = settings.NONE, options = dispatcher.options },
-      connection, sql)
+    local stand_in = { pools = generation.pools, settings = settings.NONE, options = dispatcher.options } ---@type any
+    return reuse.queue_table_check(stand_in, connection, sql)
   end
   node.alone = node.alone or { node }
   unit.sql, unit.params, unit.nodes = sql, params, node.alone

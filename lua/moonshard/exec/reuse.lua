@@ -96,7 +96,10 @@ function reuse.queue_table_check(dispatcher, connection, check)
     and (not check.reads_catalog
       or isolation.level(dispatcher.pools, (dispatcher.transaction or dispatcher.settings).modes) == "read committed")
     and (cache:find(sql, epoch) or cache:admit(sql, epoch, ""))
-  if not (sql and entry) then return reuse.queue_check(dispatcher, connection, check.sql, check.params) end
+  if not (sql and entry) then
+    reuse.queue_check(dispatcher, connection, check.sql, check.params)
+    return nil
+  end
   entry.must_succeed = true
   connection:queue_prepared(entry, sql, check.params)
   return entry

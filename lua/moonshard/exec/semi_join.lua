@@ -126,7 +126,7 @@ function semi_join.prepare(call, wanted, walker, demand)
   local state = call.state[semi_join] or { chosen = {}, applied = {} }
   call.state[semi_join] = state
   while not state.chosen[wanted] do
-    local spool = choose(call, walker, state, candidates_for(call, walker, state, wanted))
+    local spool = assert(choose(call, walker, state, candidates_for(call, walker, state, wanted)))
     state.chosen[spool] = true
     if spool ~= wanted then run(call, walker, spool, demand) end
   end

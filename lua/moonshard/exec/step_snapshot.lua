@@ -24,7 +24,8 @@ local whole_table_checks = setmetatable({}, { __mode = "k" })
 -- A read of some nodes only has too many combinations to keep a check for each.
 local function whole_table_check(plan, source, tables, seen)
   local use = plan and plan.uses and not plan.uses[2] and plan.uses[1]
-  local nodes = use and use.relation.kind == "r" and use.table.nodes_on[source]
+  if not use then return nil end
+  local nodes = use.relation.kind == "r" and use.table.nodes_on[source]
   if not nodes or #nodes ~= #tables then return nil end
   for _, node in ipairs(nodes) do
     if not seen[node.table] then return nil end

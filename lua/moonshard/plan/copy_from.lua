@@ -97,6 +97,7 @@ function copy_from.plan(context)
   if not relation then
     errors.raise("undefined_table", 'relation "%s%s" does not exist', schema and schema .. "." or "", name)
   end
+  ---@cast relation moonshard.Relation
   if WRONG_KIND[relation.kind] then fail("42809", 'cannot copy to %s "%s"', WRONG_KIND[relation.kind], name) end
   local plan = { kind = "copy_from", once = true, name = name, schema = schema, position_of = {},
     table = context.rules:table(schema, name), options = copy_options.read(node.options) }

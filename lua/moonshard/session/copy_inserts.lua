@@ -91,7 +91,7 @@ local function filtered(self, rows)
   local filter = assert(plan.filter)
   for j, i in ipairs(filter.positions) do names[j + 1] = quote.name(plan.columns[i].name) end
   for n, row in ipairs(rows) do
-    local cells = { n }
+    local cells = { tostring(n) }
     for j, i in ipairs(filter.positions) do
       local column = plan.columns[i]
       cells[j + 1] = ("%s::%s%s"):format(literal(row[i]), column.type_sql,

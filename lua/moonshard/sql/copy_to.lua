@@ -98,7 +98,7 @@ end
 ---@return moonshard.CopyTo
 function copy_to.parse(sql)
   local statements, tokens = parse.statement(sql)
-  local node = #statements == 1 and statements[1].stmt.CopyStmt
+  local node = #statements == 1 and statements[1].stmt.CopyStmt ---@type any
   if not node or node.is_from then errors.refuse("copy_to takes one COPY ... TO STDOUT statement") end
   if node.filename then errors.refuse("COPY cannot write a file on a server, or run a program: use TO STDOUT") end
   local read = node.query and node.query.SelectStmt

@@ -46,7 +46,7 @@ local function check_and_sort(pools, branches)
   for i, branch in ipairs(branches) do
     local row = result.raw(cursor.buffered(replies[i])).rows[1]
     local has_written = row[1] == "t"
-    own_statements.note_backend(branch.connection, row[2])
+    own_statements.note_backend(branch.connection, row[2] --[[@as string]])
     -- A shell table that misses its commit is repaired when it is next needed.
     table.insert(has_written and (branch.wrote or not branch.changed_shells) and writers or readers, branch)
   end

@@ -16,7 +16,7 @@ return function(engine)
       has_code = has_code or item.sql:lower():find "^create[%a%s]*%sfunction%s" ~= nil
       local _, message, sqlstate = engine:plan(item.sql)
       -- Any other failure may come from planning against the finished schema, and not the one so far.
-      return sqlstate == errors.sqlstate.refused and errors.new(sqlstate, message) or nil
+      return sqlstate == errors.sqlstate.refused and errors.new(errors.sqlstate.refused, assert(message)) or nil
     end,
     left_out = function(item, reason) findings[#findings + 1] = Loader.omission(path, item, reason) end,
   }

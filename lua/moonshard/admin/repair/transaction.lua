@@ -14,7 +14,7 @@ local scan = require "moonshard.admin.verify.scan"
 ---@field private session moonshard.Session
 ---@field private relations table<moonshard.Table, moonshard.Relation> of the locked tables
 ---@field private is_quiet table<moonshard.DataNode, true> its triggers are disabled
----@field private enabling moonshard.SourceSql[]
+---@field package enabling moonshard.SourceSql[]
 local Transaction = {}
 Transaction.__index = Transaction
 

@@ -25,9 +25,11 @@ END]]
 ---@return string
 function ddl.rename(stored, logical, from, to)
   local name, form = stored, stored:sub(1, #logical + 1) == logical .. "_" and "made" or "given"
-  if from ~= logical then name, form = next(object_names.forms({ stored }, logical, from)) end
-  if to == logical then return assert(name) end
-  local renamed = object_names.on_node(assert(name), form --[[@as moonshard.NameForm]], logical, to)
+  for only, its_form in pairs(from ~= logical and object_names.forms({ stored }, logical, from) or {}) do
+    name, form = only, its_form
+  end
+  if to == logical then return name end
+  local renamed = object_names.on_node(name, form --[[@as moonshard.NameForm]], logical, to)
   return #renamed <= LONGEST_NAME and renamed or object_names.on_node(name, "given", logical, to)
 end
 

@@ -112,8 +112,12 @@ function rows.locator(move, origin)
   return function(texts)
     local source, name = source_of(texts), name_of(texts)
     local found = source ~= false and name ~= false and nodes.at(root.new, source, name) or {}
-    local node = not found[2] and found[1]
-    if move ~= root and found[1] then node = move.new.nodes_on[found[1].source][1] end
+    local node = found[1]
+    if node and move ~= root then
+      node = move.new.nodes_on[node.source][1]
+    elseif found[2] then
+      node = nil
+    end
     if node then return move.place_of[node] end
     error(errors.new(errors.sqlstate.wrong_state, ("%s has a row that the new rules give no node%s: (%s)=(%s); change "
       .. "the row or the rules"):format(plan.title(origin), move.parent and ", or whose parent is elsewhere" or "",

@@ -93,7 +93,7 @@ local function check_separator(self, row)
     trial:put(nil)
     if trial:scan() == 1 and #trial:values(0) == width then
       bad_format(self.rows:line(row), "the fields are separated by %s: add the option DELIMITER %s", other[2],
-        other[3] or "'" .. other[1] .. "'")
+        other[3] or ("'" .. other[1] .. "'"))
     end
   end
 end

@@ -93,7 +93,7 @@ local function announce_on(control, id, tables)
     { ("INSERT INTO %s VALUES ($1, 'announced', $2, clock_timestamp())"):format(location.table),
       { id, json.encode(tables) } },
   })
-  found = (ok or failure.sqlstate == DUPLICATE_TABLE or failure.sqlstate == DUPLICATE_KEY) and find()
+  if ok or failure.sqlstate == DUPLICATE_TABLE or failure.sqlstate == DUPLICATE_KEY then found = find() end
   return found or error(ok and errors.new(errors.sqlstate.wrong_state, "the resharding was abandoned") or failure, 0)
 end
 

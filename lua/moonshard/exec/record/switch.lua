@@ -76,7 +76,7 @@ local function add_records(units, controls, rules, sites, each)
     end
   end
   if not is_recorded then return end
-  local keys = key_types(controls, rules, logical, each.schema, old.relation)
+  local keys = key_types(controls, rules, logical, each.schema, old.relation) or {}
   for i, source in ipairs(logical.sources) do members[i] = sites[source].database.id end
   table.sort(members)
   for _, source in ipairs(logical.sources) do

@@ -142,7 +142,7 @@ end
 local function column_names(context, input)
   if input.kind ~= "subplan" then return fetch.column_names(context, input.item) end
   return function(column)
-    local reference = (column.item and column.from or column).expression
+    local reference = assert((column.item and column.from or column).expression)
     return table.concat(map(reference.fields, function(field) return context:quote_name(field.sval) end), ".")
   end
 end

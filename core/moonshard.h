@@ -22,6 +22,7 @@
 #include "arrays.h"
 #include "copy.h"
 #include "copy_out.h"
+#include "frontend.h"
 #include "merge.h"
 #include "rows.h"
 #include "scram.h"

@@ -1,4 +1,4 @@
-/* The client's side of password authentication: SCRAM-SHA-256 (RFC 5802, 7677) and PostgreSQL's MD5. */
+/* Password authentication: both sides of SCRAM-SHA-256 (RFC 5802, 7677), and the client's side of PostgreSQL's MD5. */
 #include "scram.h"
 
 #include <openssl/crypto.h>
@@ -61,17 +61,22 @@ static bool derive_key(const char *password, const char *salt_text, int iteratio
   return size > 0 && hash_password(password, salt, size, iterations, out);
 }
 
+typedef struct {
+  uint8_t salted[KEY_SIZE], client[KEY_SIZE], stored[KEY_SIZE], server[KEY_SIZE];
+  uint8_t proof[KEY_SIZE], signature[KEY_SIZE];
+} secrets;
+
+static bool derive_keys(const char *password, const char *salt, double iterations, secrets *secret) {
+  return iterations >= 1 && iterations <= MAX_ITERATIONS &&
+         derive_key(password, salt, (int)iterations, secret->salted) &&
+         sign(secret->salted, "Client Key", secret->client) && sign(secret->salted, "Server Key", secret->server) &&
+         EVP_Digest(secret->client, KEY_SIZE, secret->stored, NULL, EVP_sha256(), NULL) == 1;
+}
+
 bool ms_scram_prove(const char *password, const char *salt, double iterations, const char *transcript,
                     ms_scram_keys *keys) {
-  if (!(iterations >= 1 && iterations <= MAX_ITERATIONS)) return false;
-  struct {
-    uint8_t salted[KEY_SIZE], client[KEY_SIZE], stored[KEY_SIZE], server[KEY_SIZE];
-    uint8_t proof[KEY_SIZE], signature[KEY_SIZE];
-  } secret;
-  bool ok = derive_key(password, salt, (int)iterations, secret.salted) &&
-            sign(secret.salted, "Client Key", secret.client) &&
-            EVP_Digest(secret.client, KEY_SIZE, secret.stored, NULL, EVP_sha256(), NULL) == 1 &&
-            sign(secret.stored, transcript, secret.proof) && sign(secret.salted, "Server Key", secret.server) &&
+  secrets secret;
+  bool ok = derive_keys(password, salt, iterations, &secret) && sign(secret.stored, transcript, secret.proof) &&
             sign(secret.server, transcript, secret.signature);
   if (ok) {
     for (size_t i = 0; i < KEY_SIZE; i++) secret.proof[i] ^= secret.client[i];
@@ -84,6 +89,41 @@ bool ms_scram_prove(const char *password, const char *salt, double iterations, c
 
 bool ms_scram_verify(const ms_scram_keys *keys, const char *signature, size_t size) {
   return size == MS_SCRAM_DIGEST_SIZE - 1 && CRYPTO_memcmp(keys->server_signature, signature, size) == 0;
+}
+
+bool ms_scram_derive(const char *password, const char *salt, double iterations, ms_scram_verifier *verifier) {
+  secrets secret;
+  bool ok = derive_keys(password, salt, iterations, &secret);
+  if (ok) {
+    EVP_EncodeBlock((uint8_t *)verifier->stored_key, secret.stored, KEY_SIZE);
+    EVP_EncodeBlock((uint8_t *)verifier->server_key, secret.server, KEY_SIZE);
+  }
+  OPENSSL_cleanse(&secret, sizeof secret);
+  return ok;
+}
+
+static bool decode_key(const char *text, uint8_t *out) {
+  enum { LENGTH = MS_SCRAM_DIGEST_SIZE - 1 };
+  uint8_t padded[KEY_SIZE + 1];
+  if (strlen(text) != LENGTH || text[LENGTH - 1] != '=') return false;
+  bool ok = EVP_DecodeBlock(padded, (const uint8_t *)text, LENGTH) == (int)sizeof padded;
+  if (ok) memcpy(out, padded, KEY_SIZE);
+  OPENSSL_cleanse(padded, sizeof padded);
+  return ok;
+}
+
+bool ms_scram_check(const char *stored_key, const char *server_key, const char *transcript, const char *proof,
+                    char *signature) {
+  secrets secret;
+  uint8_t claimed[KEY_SIZE];
+  bool ok = decode_key(stored_key, secret.stored) && decode_key(server_key, secret.server) &&
+            decode_key(proof, secret.proof) && sign(secret.stored, transcript, secret.client);
+  for (size_t i = 0; ok && i < KEY_SIZE; i++) secret.client[i] ^= secret.proof[i];
+  ok = ok && EVP_Digest(secret.client, KEY_SIZE, claimed, NULL, EVP_sha256(), NULL) == 1 &&
+       CRYPTO_memcmp(claimed, secret.stored, KEY_SIZE) == 0 && sign(secret.server, transcript, secret.signature);
+  if (ok) EVP_EncodeBlock((uint8_t *)signature, secret.signature, KEY_SIZE);
+  OPENSSL_cleanse(&secret, sizeof secret);
+  return ok;
 }
 
 static bool md5_hex(const char *head, size_t head_size, const char *tail, size_t tail_size, char *out) {

@@ -1,4 +1,4 @@
-/* The client's side of password authentication: SCRAM-SHA-256 (RFC 5802, 7677) and PostgreSQL's MD5. */
+/* Password authentication: both sides of SCRAM-SHA-256 (RFC 5802, 7677), and the client's side of PostgreSQL's MD5. */
 #ifndef MS_SCRAM_H
 #define MS_SCRAM_H
 
@@ -22,6 +22,20 @@ MS_API MS_CHECKED bool ms_scram_prove(const char *password, const char *salt, do
 
 /* Compares in constant time. */
 MS_API MS_CHECKED bool ms_scram_verify(const ms_scram_keys *keys, const char *signature, size_t size);
+
+/* What a server keeps of a password, both in base64, as in PostgreSQL's pg_authid. */
+typedef struct {
+  char stored_key[MS_SCRAM_DIGEST_SIZE];
+  char server_key[MS_SCRAM_DIGEST_SIZE];
+} ms_scram_verifier;
+
+/* Its arguments are as for ms_scram_prove. */
+MS_API MS_CHECKED bool ms_scram_derive(const char *password, const char *salt, double iterations,
+                                       ms_scram_verifier *verifier);
+
+/* Checks a client's proof in constant time. If it holds, `signature` gets the server's, in base64. */
+MS_API MS_CHECKED bool ms_scram_check(const char *stored_key, const char *server_key, const char *transcript,
+                                      const char *proof, char *signature);
 
 /* `salt` is 4 bytes. */
 MS_API MS_CHECKED bool ms_scram_md5(const char *user, const char *password, const char *salt, char *out);

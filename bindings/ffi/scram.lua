@@ -31,6 +31,34 @@ function scram.verify(keys, signature)
   return keys ~= nil and core.ms_scram_verify(keys, signature, #signature)
 end
 
+---What a server keeps of a password. The salt and the keys are in base64.
+---@class moonshard.ScramVerifier
+---@field iterations integer
+---@field salt string
+---@field stored_key string
+---@field server_key string
+
+---@param password string
+---@param salt string in base64
+---@param iterations integer
+---@return moonshard.ScramVerifier
+function scram.derive(password, salt, iterations)
+  local keys = ffi.new("ms_scram_verifier") --[[@as any]]
+  if not core.ms_scram_derive(password, salt, iterations, keys) then errors.raise("system", "OpenSSL made no key") end
+  return { iterations = iterations, salt = salt, stored_key = ffi.string(keys.stored_key),
+    server_key = ffi.string(keys.server_key) }
+end
+
+---@param verifier moonshard.ScramVerifier
+---@param transcript string the RFC's AuthMessage
+---@param proof string the client's, in base64
+---@return string? signature the server's, in base64; nil if the proof is wrong
+function scram.check(verifier, transcript, proof)
+  local out = ffi.new("char[?]", core.MS_SCRAM_DIGEST_SIZE)
+  if not core.ms_scram_check(verifier.stored_key, verifier.server_key, transcript, proof, out) then return nil end
+  return ffi.string(out)
+end
+
 ---@param user string
 ---@param password string
 ---@param salt string 4 bytes

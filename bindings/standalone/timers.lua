@@ -75,4 +75,9 @@ function timers.poll(socket, timeout)
   end
 end
 
+---For a child process: the timers and their controller are its parent's.
+function timers.forget()
+  controller, waiting, next_due, running = nil, {}, math.huge, 0
+end
+
 return timers

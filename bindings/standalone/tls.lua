@@ -2,10 +2,13 @@
 local context = require "openssl.ssl.context"
 local cqueues = require "cqueues"
 local errno = require "cqueues.errno"
+local pkey = require "openssl.pkey"
 local ssl = require "openssl.ssl"
 local store = require "openssl.x509.store"
 local tasks = require "moonshard.standalone.tasks"
 local verify_param = require "openssl.x509.verify_param"
+local x509 = require "openssl.x509"
+local x509_chain = require "openssl.x509.chain"
 
 local tls = {}
 
@@ -57,6 +60,38 @@ function tls.start(owner, options, deadline)
   if code == errno.ETIMEDOUT then return nil, "timeout" end
   local verdict, why = session:getVerifyResult()
   return nil, options.verifies_chain and verdict ~= 0 and why or errno.strerror(code)
+end
+
+local function read_file(path)
+  local file = assert(io.open(path, "rb"))
+  local text = file:read "*a"
+  file:close()
+  return text or error(path .. " is not a file", 0)
+end
+
+local function new_server_context(certificate_file, key_file)
+  local settings, chain, own = context.new("TLS", true), x509_chain.new(), nil
+  settings:setOptions(context.OP_NO_SSLv3 + context.OP_NO_TLSv1 + context.OP_NO_TLSv1_1 + context.OP_NO_TICKET)
+  for pem in read_file(certificate_file):gmatch "%-+BEGIN CERTIFICATE%-+.-%-+END CERTIFICATE%-+" do
+    if own then chain:add(x509.new(pem)) else own = x509.new(pem) end
+  end
+  if not own then error("there is no PEM certificate in the first", 0) end
+  local key = pkey.new(read_file(key_file))
+  if key:toPEM "public" ~= own:getPublicKey():toPEM "public" then error("the key is not the certificate's", 0) end
+  settings:setCertificate(own)
+  settings:setCertificateChain(chain)
+  settings:setPrivateKey(key)
+  return settings
+end
+
+---@param certificate_file string PEM: the server's certificate, and then any intermediate ones
+---@param key_file string PEM
+---@return any? context for accepting clients
+---@return string? failure
+function tls.server_context(certificate_file, key_file)
+  local ok, made = pcall(new_server_context, certificate_file, key_file)
+  if ok then return made end
+  return nil, ("cannot use the certificate %s with the key %s: %s"):format(certificate_file, key_file, made)
 end
 
 local function failure_of(code)

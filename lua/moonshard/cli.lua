@@ -25,6 +25,7 @@ local commands = {
   (require "moonshard.cli.test"),
   (require "moonshard.cli.shell"),
   (require "moonshard.cli.run"),
+  (require "moonshard.cli.serve"),
   (require "moonshard.cli.dump"),
   (require "moonshard.cli.verify"),
   (require "moonshard.cli.reshard"),

@@ -1,6 +1,7 @@
 -- Loads a rules file, reporting all of its problems at once. Opens no connection.
 local Builder = require "moonshard.config.builder"
 local Report = require "moonshard.config.report"
+local authority = require "moonshard.config.authority"
 local errors = require "moonshard.util.errors"
 local form = require "moonshard.config.form"
 local limits = require "moonshard.config.limits"
@@ -35,10 +36,11 @@ local SECTIONS = {
   transaction,
   (require "moonshard.config.encrypt"),
   (require "moonshard.config.mask"),
+  authority,
   { tag = "!SHADOW", form = form.unsupported "a shadow database is" },
   { tag = "!DB_DISCOVERY", form = form.unsupported "database discovery is" },
 }
-for tag in ("AUTHORITY GLOBAL_CLOCK LOGGING SQL_FEDERATION SQL_PARSER SQL_TRANSLATOR TRAFFIC"):gmatch "%S+" do
+for tag in ("GLOBAL_CLOCK LOGGING SQL_FEDERATION SQL_PARSER SQL_TRANSLATOR TRAFFIC"):gmatch "%S+" do
   SECTIONS[#SECTIONS + 1] = { tag = "!" .. tag, form = form.ignored }
 end
 
@@ -52,12 +54,14 @@ local FIELDS = {
   schema = form.string,
   previous = form.string,
   transaction = transaction.form,
+  authority = authority.form,
+  databaseName = form.string,
   plugins = plugins.form,
   localFunctions = local_functions.form,
 }
 form.add(FIELDS, form.unsupported "a shadow database is", "shadowRule")
 form.add(FIELDS, form.ignored, [[
-  authentication authority databaseName globalClock governance labels logging mode orchestration schemaName
+  authentication globalClock governance labels logging mode orchestration schemaName
   sqlFederation sqlParser sqlTranslator
 ]])
 
@@ -94,6 +98,8 @@ local function apply_file(file, rules, report)
   apply_sections(file.rules or {}, rules, report)
   rules:sort_tables()
   if file.transaction then transaction.apply(file.transaction, rules, report) end
+  if file.authority then authority.apply(file.authority, rules, report) end
+  rules.database_name = file.databaseName
   local_functions.apply(file.localFunctions or {}, rules, report)
   limits.apply(file.props or {}, rules, report)
   if file.schema then

@@ -20,7 +20,7 @@ local LAYERS = {
   "session generation",
   "engine admin",
   "moonshard",
-  "sandbox",
+  "sandbox server",
   "cli",
 }
 

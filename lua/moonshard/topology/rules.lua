@@ -15,6 +15,8 @@ local names = require "moonshard.topology.names"
 ---@field spellings moonshard.Table[] the same, and also as written where a name has capitals
 ---@field lookup_indexes? moonshard.LookupIndex[] those of all tables; nil if there are none
 ---@field schema_file? string
+---@field users? moonshard.User[] who may log in to `moonshard serve`
+---@field database_name? string the only one that `moonshard serve` accepts
 ---@field props table<string, string>
 ---@field limits moonshard.Limits
 ---@field commit moonshard.CommitRules

@@ -1,0 +1,247 @@
+-- The extended protocol: Parse, Bind, Describe, Execute and Close.
+--
+-- Checking a Parse costs a round trip, and most are followed at once by Bind, Describe and Execute, where running the
+-- statement finds the same faults. So the replies to those three are deferred. Execute sends them once the statement
+-- has started; any other message first has them settled, by asking a server for a description.
+local errors = require "moonshard.util.errors"
+local portals = require "moonshard.server.portal"
+local quote = require "moonshard.sql.quote"
+local replies = require "moonshard.server.replies"
+local requests = require "moonshard.server.requests"
+local simple_query = require "moonshard.server.simple_query"
+local statements = require "moonshard.server.statement"
+local transaction = require "moonshard.server.transaction"
+
+local extended = {}
+
+local STATEMENT = ("S"):byte()
+local NO_SUCH_STATEMENT, NO_SUCH_PORTAL, DUPLICATE_STATEMENT, DUPLICATE_PORTAL = "26000", "34000", "42P05", "42P03"
+local ENDS_FAILURE = { commit = true, ["end"] = true, rollback = true, abort = true, [""] = true }
+
+local function fail(sqlstate, format, name)
+  error(errors.new(sqlstate, format:format(name)), 0)
+end
+
+local function check_usable(session, text)
+  local current = session.block and session.dispatcher.transaction
+  if current and current.failed and not ENDS_FAILURE[portals.keyword(text)] then current:check_usable() end
+end
+
+local function find_statement(self, name)
+  if name == "" then
+    return self.statement or fail(NO_SUCH_STATEMENT, "unnamed prepared statement does not exist", name)
+  end
+  return self.session.prepared[name] or fail(NO_SUCH_STATEMENT, 'prepared statement "%s" does not exist', name)
+end
+
+local function store_statement(self, name, statement)
+  if name == "" then self.statement = statement else self.session.prepared[name] = statement end
+end
+
+local function close_portal(self, name)
+  local portal
+  if name == "" then
+    portal, self.portal = self.portal, nil
+  else
+    portal, self.session.portals[name], self.named_portals[name] = self.session.portals[name], nil, nil
+  end
+  if portal then portal:close() end
+end
+
+-- A cursor that DECLARE made is a portal too. It is read as FETCH would read it.
+local function find_portal(self, name, limit)
+  local portal = self.portal
+  if name ~= "" then portal = self.session.portals[name] end
+  if portal and name ~= "" and portal ~= self.named_portals[name] then
+    local text = ("FETCH FORWARD %s FROM %s"):format(limit or "ALL", quote.name(name))
+    portal = portals.new(text, {})
+    portal.statement = { text = text }
+    return portal, true
+  end
+  if portal and (not portal.block or portal.block == self.session.block) then return portal, false end
+  return fail(NO_SUCH_PORTAL, 'portal "%s" does not exist', name)
+end
+
+local function binary_columns(portal, columns)
+  return portal.formats and columns and statements.formats(portal.formats, #columns, "result columns")
+end
+
+local function put_columns(output, columns, is_binary)
+  output:put(columns and replies.row_description(columns, is_binary) or replies.NO_DATA)
+end
+
+local function confirm_parse(self)
+  if self.parsed then self.output:put(replies.PARSE_COMPLETE) end
+  self.parsed = nil
+end
+
+local function confirm_bind(self)
+  if self.bound then self.output:put(replies.BIND_COMPLETE) end
+  self.bound = nil
+end
+
+---Sends the replies that were deferred.
+---@param self moonshard.Conversation
+function extended.settle(self)
+  if self.parsed then
+    self.text, self.is_checking = self.parsed.text, true
+    statements.describe(self.parsed, self.session)
+    self.is_checking = false
+    confirm_parse(self)
+  end
+  local described = self.describes and self.bound
+  self.describes = false
+  confirm_bind(self)
+  if not described then return end
+  local statement = assert(described.statement)
+  statements.describe(statement, self.session)
+  put_columns(self.output, statement.columns, binary_columns(described, statement.columns))
+end
+
+local FOUND_BY_PARSE = { ["42601"] = true, ["42P18"] = true, ["25P02"] = true }
+
+---Before an error is reported, sends the deferred replies that PostgreSQL would have sent before it found that error.
+---@param self moonshard.Conversation
+---@param failure moonshard.Error
+function extended.settle_failed(self, failure)
+  if self.parsed and (self.is_checking or failure.position or FOUND_BY_PARSE[failure.sqlstate]) then
+    store_statement(self, self.parsed_name, nil)
+  else
+    confirm_parse(self)
+    local context = failure.reported and failure.reported.W or ""
+    local is_of_bind = failure.sqlstate == errors.sqlstate.protocol_violation or context:find "portal.* parameter %$"
+      or failure.sqlstate == errors.sqlstate.refused
+    if not is_of_bind then confirm_bind(self) end
+  end
+  self.parsed, self.bound, self.describes, self.is_checking = nil, nil, false, false
+end
+
+---@param self moonshard.Conversation
+---@param body string
+function extended.parse(self, body)
+  if self.parsed or self.bound then extended.settle(self) end
+  local name, text, declared = requests.parse(body)
+  if name == "" then self.statement = nil end
+  if simple_query.has_several(text) then
+    errors.raise("syntax", "cannot insert multiple commands into a prepared statement")
+  end
+  check_usable(self.session, text)
+  if name ~= "" and self.session.prepared[name] then
+    fail(DUPLICATE_STATEMENT, 'prepared statement "%s" already exists', name)
+  end
+  self.parsed, self.parsed_name = { text = text, declared = declared, columns = nil }, name
+  store_statement(self, name, self.parsed)
+end
+
+---@param self moonshard.Conversation
+---@param body string
+function extended.bind(self, body)
+  local name, statement_name, values, value_formats, result_formats = requests.bind(body)
+  if self.bound or self.parsed and self.parsed_name ~= statement_name then extended.settle(self) end
+  local session, statement = self.session, find_statement(self, statement_name)
+  self.text = statement.text
+  check_usable(session, statement.text)
+  if name ~= "" and session.portals[name] then fail(DUPLICATE_PORTAL, 'cursor "%s" already exists', name) end
+  if name == "" and self.portal then close_portal(self, name) end
+  local portal = portals.new(statement.text, values)
+  portal.statement, portal.types = statement, statements.bind(statement, session, values, value_formats)
+  portal.formats, portal.block, self.bound = result_formats, session.block, portal
+  if name == "" then self.portal = portal else session.portals[name], self.named_portals[name] = portal, portal end
+end
+
+local function describe_statement(self, name)
+  extended.settle(self)
+  local statement = find_statement(self, name)
+  self.text = statement.text
+  statements.describe(statement, self.session)
+  if statement.columns then check_usable(self.session, statement.text) end
+  replies.parameter_description(self.output, statement.types)
+  put_columns(self.output, statement.columns)
+end
+
+local function is_bound_last(self, name)
+  return self.bound ~= nil and self.bound == (name == "" and self.portal or self.named_portals[name])
+end
+
+---@param self moonshard.Conversation
+---@param body string
+function extended.describe(self, body)
+  local name = body:sub(2, -2)
+  if body:byte() == STATEMENT then return describe_statement(self, name) end
+  if is_bound_last(self, name) and not self.describes then
+    self.describes = true
+    return
+  end
+  extended.settle(self)
+  local portal = find_portal(self, name)
+  local statement = assert(portal.statement)
+  if not portal.rows then statements.describe(statement, self.session) end
+  if statement.columns then check_usable(self.session, statement.text) end
+  put_columns(self.output, statement.columns, binary_columns(portal, statement.columns))
+end
+
+local function start(self, portal)
+  local session = self.session
+  -- The statements before a Sync are one transaction. A lone one needs no block, which saves a round trip.
+  if not session.block and self:peek() ~= "S"
+    and not transaction.stands_alone(portal.text, portals.keyword(portal.text)) then
+    transaction.begin_implicit(session)
+  end
+  portal:start(self)
+  local columns = portal.columns
+  if columns then statements.check_columns(portal.statement, columns) end
+  local is_binary = binary_columns(portal, columns)
+  if is_binary then portal.convert = session:to_binary(columns, is_binary) end
+  return is_binary
+end
+
+---Sends the deferred replies of a portal that has started.
+---@param self moonshard.Conversation
+---@param columns? moonshard.ResultColumn[]
+---@param is_binary? boolean[]
+function extended.confirm(self, columns, is_binary)
+  confirm_parse(self)
+  confirm_bind(self)
+  if self.describes then put_columns(self.output, columns, is_binary) end
+  self.describes = false
+end
+
+---@param self moonshard.Conversation
+---@param body string
+function extended.execute(self, body)
+  local name, limit = requests.execute(body)
+  if not is_bound_last(self, name) then extended.settle(self) end
+  local portal, is_cursor = find_portal(self, name, limit)
+  if portal.rows then
+    self.text = portal.text
+    check_usable(self.session, portal.text)
+  else
+    local is_binary = start(self, portal)
+    extended.confirm(self, portal.columns, is_binary)
+  end
+  local tag = portal:send(self, limit)
+  if not tag then return self.output:put(replies.SUSPENDED) end
+  replies.complete(self.output, is_cursor and tag:gsub("^FETCH", "SELECT") or tag)
+end
+
+---@param self moonshard.Conversation
+---@param body string
+function extended.close(self, body)
+  extended.settle(self)
+  local name = body:sub(2, -2)
+  if body:byte() == STATEMENT then store_statement(self, name, nil) else close_portal(self, name) end
+  self.output:put(replies.CLOSE_COMPLETE)
+end
+
+---Closes the portals that Bind has made. They end with their transaction.
+---@param self moonshard.Conversation
+function extended.close_portals(self)
+  if self.portal then close_portal(self, "") end
+  if next(self.named_portals) == nil then return end
+  for name, portal in pairs(self.named_portals) do
+    if self.session.portals[name] == portal then close_portal(self, name) end
+  end
+  self.named_portals = {}
+end
+
+return extended

@@ -1,0 +1,113 @@
+-- A statement that Parse has made: its description, and what Bind makes of its values and formats.
+local catalog = require "moonshard.catalog"
+local errors = require "moonshard.util.errors"
+local null = require "moonshard.util.null"
+local shape = require "moonshard.ffi.shape"
+
+local statements = {}
+
+---Those with names are in `session.prepared`, beside the ones of SQL's PREPARE.
+---@class moonshard.ClientStatement
+---@field text string
+---@field declared? integer[] the types that Parse gave, with 0 for one that is left open
+---@field types? integer[] those of all its parameters, once it is described
+---@field columns? moonshard.ResultColumn[] once it is described or has run, if it gives rows
+
+local function chosen_types(list, below)
+  local types
+  for i, oid in ipairs(list or {}) do
+    if oid ~= 0 and oid < below then
+      types = types or {}
+      types[i] = oid
+    end
+  end
+  return types
+end
+
+---Has a server check the statement, and fills in `types` and `columns`.
+---@param statement moonshard.ClientStatement
+---@param session moonshard.Session
+function statements.describe(statement, session)
+  if statement.types then return end
+  local columns, types = session:describe(statement.text, chosen_types(statement.declared, math.huge))
+  types = table.move(types, 1, #types, 1, {})
+  for i, oid in ipairs(statement.declared or {}) do types[i] = oid ~= 0 and oid or types[i] or 0 end
+  statement.columns, statement.types = columns, types
+end
+
+---@param codes integer[] the format codes of a Bind: one for all, or one for each
+---@param count integer
+---@param what string
+---@return boolean[]? is_binary nil if all are text
+function statements.formats(codes, count, what)
+  if #codes > 1 and #codes ~= count then
+    errors.raise("protocol_violation", "bind message has %d formats for %d %s", #codes, count, what)
+  end
+  local is_binary, has_binary = {}, false
+  for i = 1, count do
+    local code = codes[i] or codes[1]
+    if code > 1 then errors.raise("bad_parameter", "unsupported format code: %d", code) end
+    is_binary[i], has_binary = code == 1, has_binary or code == 1
+  end
+  return has_binary and is_binary or nil
+end
+
+local function check_count(statement, values)
+  if #values == #statement.types then return end
+  errors.raise("protocol_violation", "bind message supplies %d parameters, but the prepared statement requires %d",
+    #values, #statement.types)
+end
+
+local function decode_binary(statement, session, values, is_binary)
+  local binary = {}
+  for i, value in ipairs(values) do
+    binary[i] = is_binary[i] and value ~= null and value or nil
+    if binary[i] and (statement.declared and statement.declared[i] or 0) == 0 then
+      statements.describe(statement, session)
+      check_count(statement, values)
+    end
+  end
+  if not next(binary) then return end
+  local texts = session:from_binary(binary, statement.types or statement.declared)
+  for i in pairs(binary) do values[i] = texts[i] end
+end
+
+---Turns the values of a Bind into the parameters of the statement, in place.
+---@param statement moonshard.ClientStatement
+---@param session moonshard.Session
+---@param values any[]
+---@param codes? integer[]
+---@return table<integer, integer>? types for the servers
+function statements.bind(statement, session, values, codes)
+  local declared = statement.declared
+  if declared and #values < #declared then statements.describe(statement, session) end
+  if statement.types then check_count(statement, values) end
+  local is_binary = codes and statements.formats(codes, #values, "parameters")
+  if is_binary then decode_binary(statement, session, values, is_binary) end
+  if not declared then return nil end
+  -- Parse may declare more parameters than the text uses.
+  if #values == #declared and shape.try_scan(statement.text) then
+    for i = #values, shape.state.max_param + 1, -1 do values[i] = nil end
+  end
+  -- A type that a user created has another OID on each data source, so it is left for the server to infer.
+  return chosen_types(declared, catalog.FIRST_USER_OID)
+end
+
+---A client that has been told a statement's columns would misread others, as after ALTER TABLE.
+---@param statement moonshard.ClientStatement
+---@param columns moonshard.ResultColumn[] those of a run
+function statements.check_columns(statement, columns)
+  local known = statement.columns or columns
+  local is_same = #known == #columns
+  for i = 1, is_same and known ~= columns and #known or 0 do is_same = is_same and known[i].type == columns[i].type end
+  if is_same then
+    statement.columns = columns
+    return
+  end
+  local failure = errors.new(errors.sqlstate.refused, "cached plan must not change result type")
+  -- JDBC and asyncpg prepare the statement again when they see this routine.
+  failure.reported = { R = "RevalidateCachedQuery" }
+  error(failure, 0)
+end
+
+return statements

@@ -146,7 +146,7 @@ local function converse(self)
   send_ready(self)
   while true do
     local type, body = self:read()
-    if not type or type == "X" then return end
+    if not type then return end
     -- There is no handler for the CopyData that a client still sends after its COPY has failed.
     local handler = (type == "S" or not self.skips) and HANDLERS[type]
     if handler then
@@ -162,8 +162,7 @@ end
 function conversation.run(client)
   local ok, started = errors.try(parameters.start, client)
   if not ok then
-    replies.report(client.output, "FATAL", started)
-    client:flush()
+    client:fatal(started.sqlstate, started.message)
     return
   end
   local self = setmetatable({

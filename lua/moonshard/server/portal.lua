@@ -45,16 +45,10 @@ end
 
 local function read_point(self, session)
   local dispatcher = session.dispatcher
-  local current = dispatcher.settings
   if session.block or self.types or session.hints or dispatcher.pin or session.generation ~= session.owner.current then
     return nil
   end
-  -- Nearly every client sets application_name, which matters only to a query that asks for it.
-  if current[1] and (current[2] or current[1].name ~= "application_name"
-    or self.text:find("application_name", 1, true)) then
-    return nil
-  end
-  if dispatcher.pools.streams[1] and dispatcher:is_streaming() then return nil end
+  if dispatcher.settings[1] or dispatcher.pools.streams[1] and dispatcher:is_streaming() then return nil end
   local reply, failure = point_read.relay(session.generation,
     { text = self.text, params = self.params, vars = session.vars }, dispatcher.deadline)
   if failure then error(failure, 0) end
@@ -101,6 +95,7 @@ end
 function Portal:start(conversation)
   local session = conversation.session
   conversation.text = self.text
+  if self.text:find("application_name", 1, true) then parameters.name_application(conversation.parameters, session) end
   local found = read_point(self, session)
   if not found then return run_in_session(self, conversation) end
   self.rows, self.inner, self.columns = found, found, point_columns(session, found)

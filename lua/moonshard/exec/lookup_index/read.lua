@@ -57,10 +57,12 @@ function read.try(route, run)
   local call, indexed = route.call, assert(route.plan.indexed_read)
   local dispatcher = call.session.dispatcher
   local transaction, modes = dispatcher.transaction, dispatcher.settings.modes
-  if not route.distributed or route.explains or call.hint or call.streams or call.types then return nil end
+  if not route.distributed or route.explains or call.hint or call.types then return nil end
   local level = isolation.level(dispatcher.pools, transaction and transaction.modes or modes)
   local key = key_of(call, indexed)
   if level == "serializable" or modes and not transaction or not key then return nil end
+  -- The rows of one value are few, so they are fetched at once.
+  call.streams = nil
 
   consistent_read.before_statement(route)
   local index = triggers.stored_index(indexed.index, indexed.relation)

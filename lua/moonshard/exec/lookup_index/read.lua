@@ -14,14 +14,15 @@ local trust = require "moonshard.exec.trust"
 
 local read = {}
 
-local function on_one_node(route, node)
+local function on_one_node(route, node, streams)
   local unit = render.unit(route.plan.template, route.call, { node, source = node.source, alone = true })
-  return route.call.session.dispatcher:run({ unit })[1]
+  local dispatcher = route.call.session.dispatcher
+  return (streams and dispatcher.stream or dispatcher.run)(dispatcher, { unit })[1]
 end
 
 -- If no node has the value, the query still runs on one, for its columns or its `count(*)`.
 local function on_nodes(route, run, nodes, home_node)
-  if not nodes[2] then return on_one_node(route, nodes[1] or home_node) end
+  if not nodes[2] then return on_one_node(route, nodes[1] or home_node, route.call.streams) end
   route.call.lookup_nodes = nodes
   return run(route)
 end
@@ -61,8 +62,6 @@ function read.try(route, run)
   local level = isolation.level(dispatcher.pools, transaction and transaction.modes or modes)
   local key = key_of(call, indexed)
   if level == "serializable" or modes and not transaction or not key then return nil end
-  -- The rows of one value are few, so they are fetched at once.
-  call.streams = nil
 
   consistent_read.before_statement(route)
   local index = triggers.stored_index(indexed.index, indexed.relation)

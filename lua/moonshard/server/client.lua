@@ -18,6 +18,7 @@ local IDLE_BUFFER_BYTES = 8192
 ---@field deadline? number for reads and writes, while it logs in
 ---@field process_id? integer with `secret`, what a request to cancel must name
 ---@field secret? string
+---@field is_cancelled? boolean a request to cancel has come since the statement began
 ---@field is_gone boolean nothing more is read or sent
 ---@field must_leave boolean the server is shutting down
 ---@field private is_synced boolean the last message was one that ReadyForQuery answers

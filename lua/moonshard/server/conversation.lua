@@ -61,8 +61,11 @@ function Conversation:flush()
   errors.raise("connection_lost", "the client has left")
 end
 
+---Call between batches of rows. The session is idle then, so it would not notice a request to cancel.
 function Conversation:flush_if_full()
-  if #self.output >= FLUSH_BYTES then self:flush() end
+  if #self.output < FLUSH_BYTES then return end
+  self:flush()
+  if self.client.is_cancelled then errors.raise("timeout", "canceling statement due to user request") end
 end
 
 ---Before COPY starts, sends what the extended protocol has deferred.
@@ -150,6 +153,7 @@ local function converse(self)
     -- There is no handler for the CopyData that a client still sends after its COPY has failed.
     local handler = (type == "S" or not self.skips) and HANDLERS[type]
     if handler then
+      self.client.is_cancelled = false
       local ok, caught = pcall(handler, self, body)
       if self.is_gone then return end
       if not ok then answer_failure(self, type, as_error(caught)) end

@@ -1,5 +1,4 @@
 -- A statement that Parse has made: its description, and what Bind makes of its values and formats.
-local catalog = require "moonshard.catalog"
 local errors = require "moonshard.util.errors"
 local null = require "moonshard.util.null"
 local shape = require "moonshard.ffi.shape"
@@ -13,10 +12,10 @@ local statements = {}
 ---@field types? integer[] those of all its parameters, once it is described
 ---@field columns? moonshard.ResultColumn[] once it is described or has run, if it gives rows
 
-local function chosen_types(list, below)
+local function chosen_types(list)
   local types
   for i, oid in ipairs(list or {}) do
-    if oid ~= 0 and oid < below then
+    if oid ~= 0 then
       types = types or {}
       types[i] = oid
     end
@@ -29,7 +28,7 @@ end
 ---@param session moonshard.Session
 function statements.describe(statement, session)
   if statement.types then return end
-  local columns, types = session:describe(statement.text, chosen_types(statement.declared, math.huge))
+  local columns, types = session:describe(statement.text, chosen_types(statement.declared))
   types = table.move(types, 1, #types, 1, {})
   for i, oid in ipairs(statement.declared or {}) do types[i] = oid ~= 0 and oid or types[i] or 0 end
   statement.columns, statement.types = columns, types
@@ -89,8 +88,7 @@ function statements.bind(statement, session, values, codes)
   if #values == #declared and shape.try_scan(statement.text) then
     for i = #values, shape.state.max_param + 1, -1 do values[i] = nil end
   end
-  -- A type that a user created has another OID on each data source, so it is left for the server to infer.
-  return chosen_types(declared, catalog.FIRST_USER_OID)
+  return chosen_types(declared)
 end
 
 ---A client that has been told a statement's columns would misread others, as after ALTER TABLE.

@@ -56,6 +56,7 @@ function Worker:cancel(key)
     peers.cancel(self.service, id % ID_STEP, key)
   elseif client and client.secret == key:sub(5) then
     -- It begins before this connection closes, so it cannot hit a statement that the client sends after that.
+    client.is_cancelled = true
     process.detach(client.session.cancel, client.session)
     host.sleep(0)
   end

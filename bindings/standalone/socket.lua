@@ -5,6 +5,7 @@ local cqueues = require "cqueues"
 local cqueues_socket = require "cqueues.socket"
 local errno = require "cqueues.errno"
 local ffi = require "ffi"
+local poller = require "moonshard.standalone.poller"
 local tasks = require "moonshard.standalone.tasks"
 local timers = require "moonshard.standalone.timers"
 
@@ -33,6 +34,7 @@ local waits = 0
 ---@field pollfd integer read by cqueues.poll; -1 once closed
 ---@field events string read by cqueues.poll
 ---@field tls? table moves the bytes, once the socket is secured
+---@field watch? moonshard.standalone.Watch in a server, whose poller watches it for as long as it is open
 ---@field sent_at? integer the count of waits at its last send, until it next receives
 ---@field early string[] what arrived while `send` was blocked
 local Socket = {}
@@ -52,6 +54,12 @@ local function wait(self, events, deadline)
   local timeout = deadline and deadline - cqueues.monotime()
   if timeout and timeout <= 0 then return false end
   waits = waits + 1
+  local watch = self.watch
+  if watch then
+    -- No event will come for bytes that are already there. A timeout of 0 still lets the others have their turn.
+    cqueues.poll(watch.changed, watch.readable and 0 or timeout)
+    return true
+  end
   local limit, timers_have_work = timers.limit(timeout)
   if tasks.alone() and not timers_have_work then
     poll(self.pollfd, events, limit and math.min(math.ceil(limit * 1000), LONGEST_POLL_MS) or -1)
@@ -65,8 +73,14 @@ end
 ---@return string? bytes
 ---@return string? failure nil too when nothing has arrived
 local function read(self)
-  if self.tls then return self.tls.read(self.owner) end
+  local watch = self.watch
+  if self.tls then
+    local bytes, failure = self.tls.read(self.owner)
+    if watch then watch.readable = bytes ~= nil or watch.hung_up end
+    return bytes, failure
+  end
   local size = tonumber(C.moonshard_recv(self.pollfd, chunk, CHUNK_SIZE, 0))
+  if watch then watch.readable = size == CHUNK_SIZE or watch.hung_up end
   if size > 0 then return ffi.string(chunk, size) end
   if size == 0 then return nil, "closed" end
   local code = ffi.errno()
@@ -147,13 +161,14 @@ end
 
 -- A server says nothing to an idle client but goodbye.
 function Socket:resume()
-  return poll(self.pollfd, POLLIN, 0) == 0
+  return self.watch and not self.watch.readable or poll(self.pollfd, POLLIN, 0) == 0
 end
 
 function Socket:close()
   if self.pollfd < 0 then return end
   self.pollfd, self.tls = -1, nil
   self.owner:close()
+  if self.watch then self.watch.changed:signal() end
 end
 
 local function return_error(_, _, code)
@@ -180,7 +195,7 @@ function socket.connect(host, port, deadline)
   end
   local fd = owner:pollfd()
   C.moonshard_setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, ffi.new("int[1]", 1), ffi.sizeof("int"))
-  return setmetatable({ owner = owner, pollfd = fd, events = "r", early = {} }, Socket), nil
+  return setmetatable({ owner = owner, pollfd = fd, events = "r", early = {}, watch = poller.watch(fd) }, Socket), nil
 end
 
 return socket

@@ -2,8 +2,13 @@
 local key = require "moonshard.key"
 local plugin = require "moonshard.plugin"
 
+-- Through `moonshard serve`, the user tenant_7 is tenant 7. Any other user needs `vars: {tenant: 7}` in the rules.
+local function known_tenant(call)
+  return call.vars.tenant or call.vars.user and call.vars.user:match "^tenant_(%d+)$"
+end
+
 local function tenant_of(call)
-  return call.vars.tenant or plugin.refuse "the session has no tenant: set session.vars.tenant"
+  return known_tenant(call) or plugin.refuse "the session has no tenant: set session.vars.tenant"
 end
 
 local function check_written(ctx, query, column)
@@ -20,7 +25,7 @@ end
 
 -- TRUNCATE, ALTER and the like would reach the rows of all tenants.
 local function forbid_tenant(call)
-  if call.vars.tenant then plugin.refuse "a tenant's session can change only its own rows" end
+  if known_tenant(call) then plugin.refuse "a tenant's session can change only its own rows" end
 end
 
 local function new(props)

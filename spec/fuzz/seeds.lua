@@ -40,6 +40,18 @@ function seeds.wire()
   }
 end
 
+function seeds.frontend()
+  local values = "\0\1\0\1\0\2" .. int32(2) .. "ab\255\255\255\255"
+  return {
+    message("P", "s\0SELECT $1\0\0\1" .. int32(23)) .. message("B", "p\0s\0" .. values .. "\0\1\0\0")
+      .. message("D", "Pp\0") .. message("E", "p\0" .. int32(5)) .. message("C", "Ss\0") .. message("S", ""),
+    message("Q", "COPY t FROM STDIN\0") .. message("d", "1\n") .. message("c", "") .. message("f", "no\0"),
+    message("F", int32(1) .. values .. "\0\0") .. message("H", "") .. message("p", "x") .. message("X", ""),
+    message("", "\0\3\0\0user\0app\0options\0\0\0"),
+    message("", "\4\210\22\47"),
+  }
+end
+
 function seeds.split()
   return {
     "\0\2" .. "1\ta\\tb\\101\\x42\t\\N\n2\t-7\t\\\n\n\\.\n",

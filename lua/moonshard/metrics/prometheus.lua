@@ -15,6 +15,7 @@ local FAMILIES = {
   { "pool_connections_max", "gauge", "Connections that the pools may hold.", label = "source" },
   { "recovery_passes_total", "counter", "Searches for interrupted commits.", label = "outcome" },
   { "recovered_transactions_total", "counter", "Prepared transactions that recovery ended.", label = "outcome" },
+  { "clients", "gauge", "Clients that are logged in to moonshard serve.", is_optional = true },
 }
 
 local ESCAPES = { ["\\"] = "\\\\", ['"'] = '\\"', ["\n"] = "\\n" }
@@ -53,8 +54,10 @@ function prometheus.text(samples)
     local function write(suffix, value)
       lines[#lines + 1] = ("moonshard_%s%s %s\n"):format(name, suffix, number(value))
     end
-    lines[#lines + 1] = ("# HELP moonshard_%s %s\n# TYPE moonshard_%s %s\n"):format(name, help, name, kind)
-    if not family.label then write("", samples[name] or 0) end
+    if samples[name] or not family.is_optional then
+      lines[#lines + 1] = ("# HELP moonshard_%s %s\n# TYPE moonshard_%s %s\n"):format(name, help, name, kind)
+      if not family.label then write("", samples[name] or 0) end
+    end
     for _, value in ipairs(label_values(samples, name)) do
       local series, labels = name .. "\0" .. value, label(family.label, value)
       if kind == "histogram" then

@@ -1,6 +1,7 @@
 -- `authority:`, or the rule `!AUTHORITY`: who may log in to `moonshard serve`.
 -- An embedded engine has no log-in, and must load a proxy's file as it is. So what `serve` cannot honour does not stop
 -- the load: it shuts that user out, with a warning.
+local Report = require "moonshard.config.report"
 local form = require "moonshard.config.form"
 
 local authority = { tag = "!AUTHORITY" }
@@ -27,8 +28,20 @@ end
 
 local PRIVILEGE = form.record({ type = form.string }, ignore_others)
 
-authority.form = form.record({ users = form.list { read = read_user }, privilege = PRIVILEGE, provider = PRIVILEGE },
+local SECTION = form.record({ users = form.list { read = read_user }, privilege = PRIVILEGE, provider = PRIVILEGE },
   ignore_others)
+
+-- Problems become warnings: a host that only embeds the engine need not have the passwords in its environment.
+local function read_section(node, report, path, line)
+  local own = Report.new(report.file)
+  own.ignored = report.ignored
+  local section = SECTION.read(node, own, path, line)
+  for _, problem in ipairs(own.problems) do report:warn(problem.line, "for moonshard serve: %s", problem.message) end
+  return section
+end
+
+---@type moonshard.Form
+authority.form = { read = read_section }
 
 local function verifier_of(text)
   local iterations, salt, stored_key, server_key =
@@ -44,6 +57,7 @@ local function user_of(record)
   name = name or record.user or ""
   if name == "" then return nil, "it has no name" end
   if (record.password or "") == "" then return nil, "it has no password" end
+  if record.faulty then return nil, "a part of it cannot be read" end
   local user = { name = name, host = host ~= "" and host ~= "%" and host or nil, vars = {} }
   if record.password:find "^SCRAM%-SHA%-256%$" then
     user.verifier = verifier_of(record.password)
@@ -62,10 +76,10 @@ end
 ---@param rules moonshard.Builder
 ---@param report moonshard.Report
 function authority.apply(section, rules, report)
-  local privilege = section.privilege or section.provider
-  if privilege and privilege.type and not privilege.type:upper():find "^ALL_.*PERMITTED$" then
-    return report:warn(privilege.line, "moonshard serve lets none of these users in, since it cannot hold them to the "
-      .. "privileges of %s; use ALL_PERMITTED", privilege.type)
+  local privilege, line = section.privilege or section.provider, section.lines.privilege or section.lines.provider
+  if line and not (privilege and privilege.type or ""):upper():find "^ALL_.*PERMITTED$" then
+    return report:warn(line, "moonshard serve lets none of these users in, since the only type of privilege that it "
+      .. "supports is ALL_PERMITTED")
   end
   rules.users = rules.users or {}
   for _, item in ipairs(section.users or {}) do

@@ -75,7 +75,7 @@ static bool derive_keys(const char *password, const char *salt, double iteration
 
 bool ms_scram_prove(const char *password, const char *salt, double iterations, const char *transcript,
                     ms_scram_keys *keys) {
-  secrets secret;
+  secrets secret = {0};
   bool ok = derive_keys(password, salt, iterations, &secret) && sign(secret.stored, transcript, secret.proof) &&
             sign(secret.server, transcript, secret.signature);
   if (ok) {
@@ -92,7 +92,7 @@ bool ms_scram_verify(const ms_scram_keys *keys, const char *signature, size_t si
 }
 
 bool ms_scram_derive(const char *password, const char *salt, double iterations, ms_scram_verifier *verifier) {
-  secrets secret;
+  secrets secret = {0};
   bool ok = derive_keys(password, salt, iterations, &secret);
   if (ok) {
     EVP_EncodeBlock((uint8_t *)verifier->stored_key, secret.stored, KEY_SIZE);
@@ -114,7 +114,7 @@ static bool decode_key(const char *text, uint8_t *out) {
 
 bool ms_scram_check(const char *stored_key, const char *server_key, const char *transcript, const char *proof,
                     char *signature) {
-  secrets secret;
+  secrets secret = {0};
   uint8_t claimed[KEY_SIZE];
   bool ok = decode_key(stored_key, secret.stored) && decode_key(server_key, secret.server) &&
             decode_key(proof, secret.proof) && sign(secret.stored, transcript, secret.client);

@@ -4,6 +4,7 @@ local block = require "moonshard.session.block"
 local copy_from = require "moonshard.session.copy_from"
 local copy_to = require "moonshard.session.copy_to"
 local currval = require "moonshard.exec.sequences.currval"
+local describe = require "moonshard.session.describe"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
@@ -12,12 +13,14 @@ local logical_names = require "moonshard.exec.logical_names"
 local loops = require "moonshard.exec.stream.loop"
 local null = require "moonshard.util.null"
 local pack = require "moonshard.util.pack"
+local portals = require "moonshard.session.portals"
 local preview = require "moonshard.exec.preview"
 local redaction = require "moonshard.exec.redaction"
 local result = require "moonshard.pg.result"
 local settings = require "moonshard.pg.settings"
 local slow_log = require "moonshard.metrics.slow_log"
 local statement = require "moonshard.session.statement"
+local type_oids = require "moonshard.exec.type_oids"
 
 ---@class moonshard.Session
 ---@field vars table for plugins to read
@@ -27,6 +30,8 @@ local statement = require "moonshard.session.statement"
 ---@field hints? moonshard.Hint
 ---@field sequence_values? moonshard.SequenceValues
 ---@field block? moonshard.Block
+---@field portals table<string, moonshard.SessionPortal> its cursors, and the wire protocol's portals
+---@field prepared table<string, moonshard.SessionStatement> those of PREPARE, and of the wire protocol
 ---@field sentinel? userdata its finalizer ends the transaction of a session that was never closed
 ---@field failure? any what last aborted a block
 ---@field thread? thread the only one that can close it
@@ -42,7 +47,7 @@ Session.__index = Session
 function Session.new(engine)
   return setmetatable({
     owner = engine, generation = engine.current, dispatcher = dispatchers.new(engine.pools), vars = {}, busy = false,
-      planned = false,
+    planned = false, portals = {}, prepared = {},
   }, Session)
 end
 
@@ -256,6 +261,27 @@ function Session:cursor(sql, streams, params, types)
   return guarded_cursor(self, sql, cursor), cursor
 end
 
+---Internal: what a statement gives and takes, without running it. Types have the default source's OIDs. It raises.
+---@param sql string
+---@param types? table<integer, integer> those that the user declared
+---@return moonshard.ResultColumn[]? columns nil if it gives no rows
+---@return integer[] types of all its parameters
+function Session:describe(sql, types)
+  if self.generation ~= self.owner.current then follow_reload(self) end
+  local found = raising(self, sql, function() return describe.statement(self, sql, types) end)
+  return found.columns, found.types
+end
+
+---Internal: a result's columns with the default source's type OIDs. It raises.
+---@param cursor { columns: moonshard.ResultColumn[] }
+---@return moonshard.ResultColumn[]
+function Session:columns_of(cursor)
+  for _, column in ipairs(cursor.columns) do
+    if column.source then return raising(self, "", function() return type_oids.columns(self, cursor.columns) end) end
+  end
+  return cursor.columns
+end
+
 ---Runs `COPY ... TO STDOUT`.
 ---@param sql string
 ---@param sink file*|fun(chunk: string): any, any gets whole rows; it returns nil and a message to fail
@@ -311,8 +337,8 @@ function Session:plan(sql, ...)
   return errors.report(route)
 end
 
----Rolls back an open transaction, frees advisory locks, and forgets settings and hints.
----Another request's session is left to end with that.
+---Rolls back an open transaction, closes cursors, frees advisory locks, and forgets settings, prepared statements and
+---hints. Another request's session is left to end with that.
 function Session:close()
   if is_foreign(self) then return end
   if was_interrupted(self) then
@@ -322,6 +348,8 @@ function Session:close()
   end
   check_free(self, 2)
   if self.block then block.close(self, false) end
+  portals.close_all(self)
+  self.prepared = {}
   self.dispatcher.settings, self.hints, self.sequence_values = settings.NONE, nil, nil
   self.dispatcher:close()
 end

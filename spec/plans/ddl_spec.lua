@@ -181,8 +181,6 @@ local REFUSALS = {
   { "CREATE SCHEMA s CREATE TABLE t_order (a int)", "one by one" },
   { "COPY t_order FROM STDIN", "COPY" },
   { "LISTEN news", "LISTEN" },
-  { "DECLARE c CURSOR FOR SELECT 1", "cursors" },
-  { "PREPARE p AS SELECT 1", "PREPARE" },
   { "DO $$ BEGIN END $$", "DO and CALL" },
   { "CALL p()", "DO and CALL" },
   { "CREATE ROLE r", "whole server" },

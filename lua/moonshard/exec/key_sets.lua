@@ -16,11 +16,7 @@ local key_sets = {}
 -- With more rows than this, sending the keys costs about as much as it can save.
 key_sets.MAX_ROWS = 100000
 
-local TYPE_NAMES = {
-  [16] = "bool", [17] = "bytea", [20] = "int8", [21] = "int2", [23] = "int4", [25] = "text", [1042] = "bpchar",
-  [1043] = "varchar", [1082] = "date", [1114] = "timestamp", [1184] = "timestamptz", [1700] = "numeric",
-  [2950] = "uuid",
-}
+local TYPE_NAMES = canonical.TYPE_NAMES
 -- Stands for a data source or a physical table that the key does not tell.
 local ANY = ""
 local PLAIN, NONE = {}, {}

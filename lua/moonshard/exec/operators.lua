@@ -74,7 +74,7 @@ local NONE = {}
 ---@param plan moonshard.DistributedPlan
 function operators.begin(call, plan)
   call.distributed, call.spent, call.fetching = plan, {}, 0
-  if plan.probe then call.types = call.types or parameter_types.of(call, plan) end
+  if plan.probe then call.types = parameter_types.of(call, plan) end
 end
 
 local function run_atomically(operator, call, ...)

@@ -9,19 +9,28 @@ local parameter_types = {}
 
 local by_plan = setmetatable({}, { __mode = "k" })
 
+local function has_all(types, count)
+  for i = 1, count do
+    if not types[i] then return false end
+  end
+  return true
+end
+
 ---@param call moonshard.Execution
 ---@param plan moonshard.DistributedPlan with a `probe`
 ---@return table<integer, integer> oids of the built-in types, by parameter
 function parameter_types.of(call, plan)
-  if by_plan[plan] then return by_plan[plan] end
+  local declared = call.types
+  if declared and (call.whole or has_all(declared, #call.request.params)) then return declared end
+  if by_plan[plan] and not declared then return by_plan[plan] end
   call.keeps_order = true
   local unit = render.unit(plan.probe, call, plan.probe_place or { source = scatter.source_near(call, plan.operator) })
-  local _, oids = call.session.dispatcher:describe(unit.source, unit.sql)
+  local _, oids = call.session.dispatcher:describe(unit.source, unit.sql, unit.types)
   local types = {}
   for new, old in ipairs(unit.order or {}) do
     types[old] = oids[new] < catalog.FIRST_USER_OID and old <= #call.request.params and oids[new] or nil
   end
-  by_plan[plan] = types
+  if not declared then by_plan[plan] = types end
   return types
 end
 

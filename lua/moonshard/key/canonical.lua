@@ -29,6 +29,18 @@ local FAMILIES = {
   date = "date", timestamp = "timestamp", timestamptz = "timestamptz", bool = "bool",
 }
 
+---The built-in types that can be keys, by their OIDs, and by those of their arrays.
+canonical.TYPE_NAMES = {
+  [16] = "bool", [17] = "bytea", [20] = "int8", [21] = "int2", [23] = "int4", [25] = "text", [1042] = "bpchar",
+  [1043] = "varchar", [1082] = "date", [1114] = "timestamp", [1184] = "timestamptz", [1700] = "numeric",
+  [2950] = "uuid",
+}
+canonical.ELEMENT_NAMES = {
+  [1000] = "bool", [1001] = "bytea", [1016] = "int8", [1005] = "int2", [1007] = "int4", [1009] = "text",
+  [1014] = "bpchar", [1015] = "varchar", [1182] = "date", [1115] = "timestamp", [1185] = "timestamptz",
+  [1231] = "numeric", [2951] = "uuid",
+}
+
 local LARGEST = { int2 = 32767LL, int4 = 2147483647LL, int8 = 9223372036854775807LL }
 
 local BOOLEANS = {}

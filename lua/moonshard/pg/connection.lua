@@ -1,4 +1,5 @@
 -- One PostgreSQL session on the extended protocol: queue statements, flush them, read their replies.
+local FIRST_USER_OID = require("moonshard.catalog").FIRST_USER_OID
 local encoded = require "moonshard.pg.encoded"
 local errors = require "moonshard.util.errors"
 local prepared = require "moonshard.pg.prepared"
@@ -283,12 +284,17 @@ local function note_ready(self, type, body)
   self.status = status
 end
 
-local function read_columns(channel, body)
+-- The OID of a user's type means something else on each source, so such columns say where they are from.
+local function read_columns(self, body)
   local columns = columns_described_by[body]
-  if not columns then
-    columns = wire.columns(body) or channel:unexpected("T")
-    columns_described_by[body] = columns
+  if columns then return columns end
+  local source = self.source.name
+  local own_key = source .. "\0" .. body
+  columns = columns_described_by[own_key] or wire.columns(body) or self.channel:unexpected("T")
+  for _, column in ipairs(columns) do
+    if column.type >= FIRST_USER_OID then column.source, body = source, own_key end
   end
+  columns_described_by[body] = columns
   return columns
 end
 
@@ -382,7 +388,7 @@ function Connection:read(known_columns, byte_limit)
     elseif (type == "T" or type == "n") and not reply then
       local columns = NO_COLUMNS
       if type == "T" then
-        columns = read_columns(channel, body)
+        columns = read_columns(self, body)
         width = #columns
       end
       if param_types then return { columns = columns, param_types = param_types } end

@@ -178,7 +178,10 @@ function PlanCache:plan(call, catalog_for)
   shape.ensure(call.request.text)
   local key = with_decorator(shape.key(), call)
   local plan = look_up(self.by_shape, key) or self:compile(key, call, catalog_for)
-  if not plan.once or plan.kind == "session" then check_count(call.request.params, state.max_param) end
+  if not plan.once or plan.kind == "session" then
+    -- The parameters in the text of PREPARE get their values from EXECUTE.
+    check_count(call.request.params, plan --[[@as moonshard.SessionPlan]].action == "prepare" and 0 or state.max_param)
+  end
   return plan
 end
 

@@ -1,5 +1,6 @@
 -- Plans the statements that act on the session: transaction control, settings and EXPLAIN.
 local errors = require "moonshard.util.errors"
+local named_objects = require "moonshard.plan.named_objects"
 local quote = require "moonshard.sql.quote"
 local resolve = require "moonshard.sql.resolve"
 local tree = require "moonshard.sql.tree"
@@ -66,7 +67,8 @@ function PLANNERS.VariableShowStmt(view)
 end
 
 function PLANNERS.DiscardStmt(_, node)
-  return { action = "discard", all = node.target == "DISCARD_ALL", sequences = node.target == "DISCARD_SEQUENCES" }
+  local name = node.target:sub(#"DISCARD_" + 1)
+  return { action = "discard", name = name, all = name == "ALL", sequences = name == "SEQUENCES" }
 end
 
 function PLANNERS.ConstraintsSetStmt(_, node)
@@ -161,7 +163,7 @@ end
 ---@param view moonshard.Statement
 ---@return moonshard.Plan? plan nil for any other statement
 function session.plan(view)
-  local planner = PLANNERS[view.root.tag]
+  local planner = PLANNERS[view.root.tag] or named_objects[view.root.tag]
   local plan = planner and planner(view, view.root)
   if plan then plan.kind = plan.kind or "session" end
   return plan

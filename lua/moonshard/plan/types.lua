@@ -73,7 +73,15 @@
 
 ---@class moonshard.SessionPlan: moonshard.Plan
 ---@field action string such as "begin", "set" or "show"
----@field name? string of the setting or savepoint
+---@field name? string of the setting, savepoint, cursor or prepared statement
+---@field text? string the query of DECLARE, or the statement of PREPARE
+---@field holds? boolean WITH HOLD
+---@field scroll? "yes"|"no"
+---@field direction? "forward"|"absolute"|"relative" of FETCH; BACKWARD is a negative `count`
+---@field count? number
+---@field moves? boolean MOVE
+---@field type_names? string[] those that PREPARE lists
+---@field arguments? { sql: string, string: string?, is_null: boolean? }[] of EXECUTE
 ---@field value? string
 ---@field command? string the SQL for the data sources
 ---@field modes? moonshard.Modes

@@ -36,6 +36,7 @@ local executions = {}
 ---@field code_source? string the data source to read stored functions from, if not the usual one
 ---@field preview? fun(call: moonshard.Execution, plan: moonshard.Plan, default_source: string): table, table, table
 ---of a preview: lists what the operators would send
+---@field is_described? boolean its parameters have no values, so holes leave the text as typed where they can
 ---@field is_explained? boolean EXPLAIN is listing its units; those that only a run can tell are left out
 ---@field profile? moonshard.Profile measures the operators, under EXPLAIN ANALYZE
 ---@field whole? moonshard.Execution the write that this statement is a step of
@@ -82,10 +83,11 @@ local INHERITED = { "is_live", "clock", "clock_source", "find_later", "worker_id
 ---@param text string
 ---@param params any[]
 ---@param decorator? integer
+---@param types? table<integer, integer>
 ---@return moonshard.Execution
-function executions.derive(call, text, params, decorator)
+function executions.derive(call, text, params, decorator, types)
   local derived = executions.new({ text = text, params = params, decorator = decorator, vars = call.vars,
-    hint = call.hint, streams = call.streams }, call.session)
+    hint = call.hint, streams = call.streams, types = types }, call.session)
   for i = 1, #INHERITED do derived[INHERITED[i]] = call[INHERITED[i]] end
   return derived
 end

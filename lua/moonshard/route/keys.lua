@@ -80,6 +80,29 @@ function keys.given(given, value, column, cast)
   return convert(STRING, text, value, column, cast)
 end
 
+-- A parameter's declared type is a cast. '12:00+02' is one key as a timestamp, and another as a timestamptz that is
+-- compared with a timestamp column. Gives false if the key cannot be read.
+local function cast_of(call, number, cast, names)
+  local oid = call.request.types and call.request.types[number]
+  if not oid then return cast end
+  local declared = names[oid]
+  if not declared or cast and canonical.family(cast) ~= canonical.family(declared) then return false end
+  return cast or declared
+end
+
+---@param call moonshard.Execution
+---@param number integer
+---@param value moonshard.Value
+---@param column moonshard.KeyColumn
+---@param cast? string
+---@return any key
+---@return string? type
+function keys.parameter(call, number, value, column, cast)
+  local read_as = cast_of(call, number, cast, canonical.TYPE_NAMES)
+  if read_as == false then return nil end
+  return keys.given(call.request.params[number], value, column, read_as)
+end
+
 ---@param call moonshard.Execution
 ---@param index integer among the cells of the text scanned last, which must be the call's
 ---@param value moonshard.Value
@@ -89,7 +112,7 @@ end
 ---@return string? type
 function keys.cell(call, index, value, column, cast)
   local kind, content = shape.cell(index)
-  if kind == PARAM then return keys.given(call.request.params[content], value, column, cast) end
+  if kind == PARAM then return keys.parameter(call, content, value, column, cast) end
   if kind == NULL then return null, column.type end
   if kind == DEFAULT then return keys.default, column.type end
   return convert(kind, content, value, column, cast)
@@ -122,8 +145,13 @@ function keys.elements(call, list)
     if list.array.slot then
       kind, content = shape.cell(state.slots[list.array.slot].first_cell)
     end
-    if kind == PARAM then content = text_of(call.request.params[content]) or "{}" end
-    call.state[list] = content and array.parse(content) or false
+    local cast = list.cast ---@type string|false|nil
+    if kind == PARAM then
+      cast = cast_of(call, content, cast, canonical.ELEMENT_NAMES)
+      content = text_of(call.request.params[content]) or "{}"
+    end
+    call.state[list] = content and cast ~= false and array.parse(content) or false
+    call.state[list.array] = cast
   end
   return call.state[list]
 end
@@ -160,7 +188,7 @@ end
 ---@return string? type
 function keys.item(call, list, i, j, column)
   if list.slot then return keys.cell(call, keys.cell_index(call, list, i, j), PLAIN, column, list.cast) end
-  if list.array then return keys.given(call.state[list][i + 1], list.array, column, list.cast) end
+  if list.array then return keys.given(call.state[list][i + 1], list.array, column, call.state[list.array]) end
   local value = list.items[i + 1].values[j]
   -- In ARRAY[...] an item's cast changes how its neighbours are read.
   if not value or (list.constructor and value.cast ~= (list.items[1].values[1] or PLAIN).cast) then return nil end

@@ -73,13 +73,28 @@ local function fill_list(step, call, place)
   return (chosen or filled.has_cells or edit.extra[1]) and filled or nil
 end
 
+-- For a statement that has no values yet. A list keeps its items, and gets NULL for the cells that a plugin adds.
+local function fill_for_description(step, call, place)
+  local hole = step.hole
+  if hole.as ~= "list" then
+    if hole.as == "check" or hole.otherwise and hole.as ~= "sql" and hole.as ~= "name" then return nil end
+    return fill_value(hole, call, place)
+  end
+  if not hole.extra[1] then return nil end
+  local filled = { chosen = {} }
+  for i = 1, keys.count(call, hole.list) do filled.chosen[i], filled[i] = i - 1, AS_TYPED end
+  return filled
+end
+
 -- Plugins run before the splicer starts, since they may plan other statements or yield.
 local function fill_holes(template, call, place)
   local filled
   for _, step in ipairs(template.open) do
     local hole = step.hole
     local value
-    if hole.as == "list" then
+    if call.is_described then
+      value = fill_for_description(step, call, place)
+    elseif hole.as == "list" then
       value = fill_list(step, call, place)
     else
       value = fill_value(hole, call, place)
@@ -227,7 +242,7 @@ end
 function render.unit(template, call, place)
   local filled = template.open[1] and fill_holes(template, call, place)
   shape.ensure(call.request.text)
-  splice.begin(filled or (template.renumbers and #call.request.params > 0) or call.types)
+  splice.begin(filled or (template.renumbers and #call.request.params > 0) or call.types or call.is_described)
   write_steps(template, call, place, filled)
   local sql, order = splice.finish()
   local unit = { source = place.source, sql = sql, params = call.request.params, nodes = call.is_live and place }

@@ -109,7 +109,8 @@ function BY_KIND.script(call, plan, store, catalog_for)
 end
 
 function BY_KIND.explain(call, plan, store, catalog_for)
-  local route = router.route(executions.derive(call, plan.text, call.request.params), store, catalog_for)
+  local explained = executions.derive(call, plan.text, call.request.params, nil, call.types)
+  local route = router.route(explained, store, catalog_for)
   if route.tier == "session" then errors.refuse("EXPLAIN cannot show set_config") end
   route.explains = plan
   return route
@@ -119,7 +120,7 @@ function BY_KIND.rewrite(call, plan, store, catalog_for)
   -- The first pass lists the views at all depths.
   if plan.views and call.check_views and not call.request.decorator then call.check_views(call, plan.views) end
   local unit = render.unit(plan.template, call, NOWHERE)
-  local rewritten = executions.derive(call, unit.sql, unit.params, plan.next)
+  local rewritten = executions.derive(call, unit.sql, unit.params, plan.next, unit.types)
   rewritten.lists_columns, rewritten.transforms = call.lists_columns or plan.lists_columns, call.transforms
   if plan.transforms[1] then
     -- The result comes back through the decorators in reverse.
@@ -176,7 +177,7 @@ local function target_of(call, where, number)
   local column, value = where.column, where.value
   local key, type_name
   if number then
-    key, type_name = keys.given(call.request.params[number], value, column, value.cast)
+    key, type_name = keys.parameter(call, number, value, column, value.cast)
   else
     shape.ensure(call.request.text)
     key, type_name = keys.cell(call, shape.state.slots[where.slot].first_cell + where.offset, value, column, value.cast)
@@ -209,6 +210,8 @@ local function point_sql(call, plan, node)
   for _, found in ipairs(plan.tables) do
     if found.table.kind ~= "broadcast" then place[found.index] = found.table.nodes[node.index] end
   end
+  -- With types, the parameters would be renumbered.
+  if call.types then call = executions.derive(call, call.request.text, call.request.params) end
   return render.unit(plan.template, call, (assert(targets.fill(place, plan.tables)))).sql
 end
 
@@ -217,7 +220,7 @@ end
 local function any_point(call, store)
   local plan, known = store:find(call)
   local point = plan and plan.point
-  if not point or call.types or call.whole and point.skips_checks or call.hint and call.hint.source
+  if not point or call.whole and (call.types or point.skips_checks) or call.hint and call.hint.source
     or plan.commented and hints.may_be_in(call.request.text) then
     return nil, nil, plan
   end
@@ -281,7 +284,7 @@ function router.route(call, store, catalog_for)
   local node, sql, plan = router.point(call.request, store, call)
   if not node then return (general(call, store, catalog_for, plan)) end
   node.alone = node.alone or { node }
-  local unit = { source = node.source, sql = sql, params = call.request.params,
+  local unit = { source = node.source, sql = sql, params = call.request.params, types = call.types,
     nodes = call.is_live and node.alone }
   return { tier = "relay", reason = ONE_NODE, units = { unit }, plan = plan, call = call, is_point = true }
 end

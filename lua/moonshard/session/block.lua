@@ -1,6 +1,7 @@
 -- A transaction block that the user opened, with its savepoints. BEGIN, SAVEPOINT and RELEASE are only logged, and go
 -- to a source with its next statement. COMMIT and ROLLBACK are sent at once.
 local errors = require "moonshard.util.errors"
+local portals = require "moonshard.session.portals"
 local record_statements = require "moonshard.exec.record.statements"
 local replay_log = require "moonshard.txn.replay_log"
 local settings = require "moonshard.pg.settings"
@@ -61,7 +62,8 @@ function block.open(session, modes)
   return session.block
 end
 
-local function commit(dispatcher, open)
+local function commit(dispatcher, open, session)
+  if next(session.portals) then portals.before_commit(session) end
   local branches = dispatcher.transaction.branches
   if open.writable_at and branches[2] then
     local units = {}
@@ -81,8 +83,9 @@ function block.close(session, commits)
   local dispatcher, open = session.dispatcher, assert(session.block)
   commits = commits and not dispatcher.transaction.failed
   session.block = nil
-  local ok, failure = pcall(commits and commit or dispatcher.rollback, dispatcher, open)
+  local ok, failure = pcall(commits and commit or dispatcher.rollback, dispatcher, open, session)
   if not ok then dispatcher:rollback() end
+  if next(session.portals) then portals.after_block(session, ok and commits) end
   dispatcher.settings = ok and commits and open.lasting or open.initial
   if open.schema_cache and commits then session.generation.schema_cache:forget() end
   if not ok then error(failure, 0) end
@@ -183,6 +186,7 @@ end
 function block.rollback_to(session, depth, ran_no_ddl)
   local open, dispatcher = assert(session.block), session.dispatcher
   local savepoint = open.savepoints[depth]
+  if next(session.portals) then portals.roll_back(session, savepoint) end
   dispatcher.transaction:rollback_to(savepoint.position)
   keep(open.savepoints, depth)
   dispatcher.settings, open.lasting, open.verified, open.ran = savepoint.settings, savepoint.lasting, {}, {}

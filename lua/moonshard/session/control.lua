@@ -2,10 +2,13 @@
 local block = require "moonshard.session.block"
 local constraints = require "moonshard.session.constraints"
 local cursor = require "moonshard.pg.cursor"
+local cursors = require "moonshard.session.cursors"
 local deferred_keys = require "moonshard.exec.unique.deferred"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
 local parse = require "moonshard.ffi.parse"
+local portals = require "moonshard.session.portals"
+local prepared_statements = require "moonshard.session.prepared_statements"
 local result = require "moonshard.pg.result"
 local set = require "moonshard.session.set"
 local settings = require "moonshard.pg.settings"
@@ -23,7 +26,14 @@ local function require_block(session, what)
   end
 end
 
-local ACTIONS = {}
+local ACTIONS = {
+  declare = cursors.declare, fetch = cursors.fetch, close = cursors.close, prepare = prepared_statements.prepare,
+  execute = prepared_statements.execute, deallocate = prepared_statements.deallocate,
+}
+
+function ACTIONS.unlisten()
+  return "UNLISTEN"
+end
 
 function ACTIONS.set_transaction(session, plan)
   if session.block and next(plan.modes) then set.modes(session, plan.modes) end
@@ -108,9 +118,11 @@ end
 
 function ACTIONS.discard(session, plan)
   if plan.sequences or plan.all and not session.block then session.sequence_values = nil end
-  if not plan.all then return "DISCARD" end
+  if not plan.all then return "DISCARD " .. plan.name end
   if session.block then errors.raise("active_transaction", "DISCARD ALL cannot run inside a transaction block") end
   session.dispatcher.settings = settings.NONE
+  portals.close_all(session)
+  prepared_statements.deallocate(session, {})
   session.dispatcher:unpin()
   return "DISCARD ALL"
 end
@@ -146,7 +158,7 @@ end
 local function set_each(session, plan, call, run_statement)
   local columns, row = {}, {}
   for i, config in ipairs(plan.calls) do
-    columns[i] = { name = config.label, type = TEXT }
+    columns[i] = { name = config.label, type = TEXT, typmod = -1 }
     row[i] = set.change(session, config_change(arguments_of(config, call, run_statement)))
   end
   return cursor.of(columns, { row })

@@ -3,20 +3,18 @@
 local advisory_locks = require "moonshard.session.advisory_locks"
 local block = require "moonshard.session.block"
 local broadcast_read = require "moonshard.exec.broadcast_read"
-local clock = require "moonshard.session.clock"
 local clock_words = require "moonshard.session.clock_words"
 local consistent_read = require "moonshard.exec.consistent_read"
 local control = require "moonshard.session.control"
 local cursor = require "moonshard.pg.cursor"
 local ddl = require "moonshard.exec.ddl"
+local declared_types = require "moonshard.session.declared_types"
 local do_block = require "moonshard.session.do_block"
-local dynamic_nodes = require "moonshard.exec.catalog.dynamic_nodes"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
 local explain = require "moonshard.exec.explain"
 local fence = require "moonshard.exec.record.fence"
 local hidden_triggers = require "moonshard.exec.catalog.hidden_triggers"
-local introspect = require "moonshard.exec.catalog.introspect"
 local key_check = require "moonshard.exec.encryption.key_check"
 local materialize = require "moonshard.session.materialize"
 local lookup_read = require "moonshard.exec.lookup_index.read"
@@ -28,6 +26,7 @@ local operators = require "moonshard.exec.operators"
 local overlap = require "moonshard.exec.overlap"
 local own_writes = require "moonshard.exec.own_writes"
 local parse = require "moonshard.ffi.parse"
+local planning = require "moonshard.session.planning"
 local prepared_in_block = require "moonshard.session.prepared_in_block"
 local record_statements = require "moonshard.exec.record.statements"
 local replicas = require "moonshard.exec.replicas"
@@ -41,7 +40,6 @@ local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local stored_code = require "moonshard.exec.catalog.stored_code"
 local switchover = require "moonshard.session.switchover"
 local transform = require "moonshard.exec.transform"
-local view_check = require "moonshard.exec.catalog.view_check"
 local write = require "moonshard.exec.write"
 
 local statement = {}
@@ -52,28 +50,10 @@ local CODE_DIFFERS = 'the code of %s "%s" differs between the data sources: make
 local TABLE_DIFFERS = 'data source "%s": the columns or triggers of a table differ from those of its first node, '
   .. "or have changed during this transaction"
 
-local function schema_cache_of(session)
-  local all = session.block and session.block.schema_cache or session.generation.schema_cache
-  local scope = session.dispatcher.settings.scope
-  return scope and all:within(scope) or all
-end
-
-local function live_catalog(call)
-  local session = call.session
-  session.planned = true
-  local live = introspect.catalog(session.dispatcher, session.generation.rules, call.schema_cache.catalog,
-    call.looked_up)
-  ---@cast live moonshard.LiveCatalog
-  function live.on_load(...) record_statements.check_table(session, ...) end
-  live.code = stored_code.reader(session.dispatcher, call.schema_cache.catalog, call.code_source)
-  return live
-end
+local live_catalog = planning.live_catalog
 
 local function route_call(call)
-  call.is_live, call.clock, call.clock_source = true, clock.shared_time, clock.source
-  call.find_later, call.worker_ids = dynamic_nodes.find_all, call.session.generation.worker_leases
-  call.schema_cache, call.check_views = schema_cache_of(call.session), view_check.run
-  call.session.planned = false
+  planning.begin(call)
   return (router.route(call, call.schema_cache.plans, live_catalog))
 end
 
@@ -338,6 +318,7 @@ end
 function statement.run(call)
   local session = call.session --[[@as moonshard.Session]]
   if not call.request.keeps_clock then statement.start_clock(session) end
+  if call.request.types then call = declared_types.apply(call) end
   local depth = session.block and switchover.is_untouched(session) and #session.block.savepoints or nil
   local attempt = { call = call } ---@type moonshard.Attempt
   local ok, answer, routed = try(attempt)

@@ -3,18 +3,14 @@ local errors = require "moonshard.util.errors"
 
 local refusals = {}
 
-local CURSORS = "cursors are not supported: they would outlive the pooled connection that holds them"
-local PREPARED = "PREPARE, EXECUTE and DEALLOCATE are not supported: pass parameters with the statement"
-local CHANNELS = "LISTEN, UNLISTEN and NOTIFY are not supported: a session has no connection of its own"
+local CHANNELS = "LISTEN and NOTIFY are not supported: a session has no connection of its own"
 local SERVER_WIDE = "roles, databases, tablespaces and server settings belong to a whole server, "
   .. "which data sources may share: change them on each server"
 
 local REASONS = {
 }
 for reason, tags in pairs {
-  [CURSORS] = "DeclareCursorStmt FetchStmt ClosePortalStmt",
-  [PREPARED] = "PrepareStmt ExecuteStmt DeallocateStmt",
-  [CHANNELS] = "ListenStmt UnlistenStmt NotifyStmt",
+  [CHANNELS] = "ListenStmt NotifyStmt",
   [SERVER_WIDE] = [[CreateRoleStmt AlterRoleStmt AlterRoleSetStmt DropRoleStmt GrantRoleStmt CreatedbStmt DropdbStmt
     AlterDatabaseStmt AlterDatabaseSetStmt CreateTableSpaceStmt DropTableSpaceStmt AlterTableSpaceOptionsStmt
     AlterSystemStmt]],

@@ -161,6 +161,7 @@ end
 ---@field name string
 ---@field type integer oid
 ---@field typmod integer
+---@field source? string of a user's type: the data source whose OID `type` is
 
 ---@param body string of a RowDescription
 ---@return moonshard.ResultColumn[]? columns nil if malformed

@@ -250,8 +250,8 @@ end
 ---@param param_count integer
 ---@return moonshard.Plan
 function planner.script(text, param_count)
-  parse.statement(text)
-  if param_count > 0 or shape.state.max_param > 0 then
+  local prepares = collections.any(parse.statement(text), function(each) return each.stmt.PrepareStmt end)
+  if param_count > 0 or shape.state.max_param > 0 and not prepares then
     errors.raise("syntax", "cannot insert multiple commands into a prepared statement")
   end
   local texts = collections.map(shape.split(text), function(span) return text:sub(span.start + 1, span.stop) end)

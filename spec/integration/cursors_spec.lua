@@ -1,3 +1,4 @@
+local buffered = require("moonshard.pg.cursor").buffered
 local control_connection = require "moonshard.pg.control_connection"
 local errors = require "moonshard.util.errors"
 local host = require "moonshard.standalone.host"
@@ -23,7 +24,7 @@ describe("a session's", function()
         connection:flush()
         local reply, failure = connection:read()
         failure = connection:finish() or failure
-        local expected = failure and failure.sqlstate or drained(require("moonshard.pg.cursor").buffered(reply))
+        local expected = failure and failure.sqlstate or drained(buffered(reply))
         local ok, answer = errors.try(function() return drained(session:cursor(sql, true)) end)
         assert.same(expected, ok and answer or answer.sqlstate, sql .. (ok and "" or ": " .. answer.message))
       end
@@ -103,7 +104,8 @@ describe("a session's", function()
       for id = 1, 2 do
         local cursor = w.session:cursor("SELECT feeling, ARRAY[feeling], p FROM post p WHERE id = " .. id, false)
         local columns = w.session:columns_of(cursor)
-        assert.same({ oid_of "mood", oid_of "mood[]", oid_of "post" }, { columns[1].type, columns[2].type, columns[3].type })
+        assert.same({ oid_of "mood", oid_of "mood[]", oid_of "post" },
+          { columns[1].type, columns[2].type, columns[3].type })
         assert.same({ { "up" } }, with_types("SELECT $2 FROM post WHERE id = $1", { id, "up" }, { 20, oid_of "mood" }))
       end
     end)
@@ -134,7 +136,8 @@ describe("a session's", function()
       local query = " FOR SELECT id FROM post ORDER BY id"
       same_steps {
         "DECLARE a CURSOR" .. query, "BEGIN", "DECLARE a NO SCROLL CURSOR" .. query, "FETCH 2 a",
-        "DECLARE h NO SCROLL CURSOR WITH HOLD" .. query, "FETCH h", "SAVEPOINT s", "DECLARE b CURSOR WITH HOLD" .. query,
+        "DECLARE h NO SCROLL CURSOR WITH HOLD" .. query, "FETCH h", "SAVEPOINT s",
+        "DECLARE b CURSOR WITH HOLD" .. query,
         "DELETE FROM post WHERE id > 2000", "FETCH 300 a", "DECLARE a CURSOR" .. query, "FETCH a", "ROLLBACK TO s",
         "FETCH b", "ROLLBACK TO s", "FETCH ABSOLUTE 2500 a", "COMMIT", "FETCH a", "FETCH 2 h", "BEGIN",
         "DECLARE r CURSOR WITH HOLD" .. query, "FETCH h", "ROLLBACK", "FETCH r", "MOVE ALL h", "FETCH PRIOR h",
@@ -163,11 +166,13 @@ describe("a session's", function()
 
   it("prepared statements and resets work as on one PostgreSQL", function()
     same_steps {
-      "PREPARE p (bigint, unknown, int) AS SELECT id, $1 FROM post WHERE id = $1 AND feeling = $2", "PREPARE p AS SELECT",
+      "PREPARE p (bigint, unknown, int) AS SELECT id, $1 FROM post WHERE id = $1 AND feeling = $2",
+      "PREPARE p AS SELECT",
       "EXECUTE p (7, 'up', NULL)", "EXECUTE p (3 + 4.6, 'up'::mood, -1)", "EXECUTE p (7)", "EXECUTE p (true, 'up', 1)",
       "EXECUTE p ('x', 'up', 1)", "EXECUTE p ((SELECT 1), 'up', 1)", "EXECUTE p ('1'::text, 'up', 1)",
       "PREPARE bad AS SELECT nothing FROM post", "EXECUTE bad",
-      "BEGIN", "PREPARE i AS INSERT INTO post (id, body) VALUES ($1, $2) RETURNING *", "EXECUTE i (5001, 42)", "ROLLBACK",
+      "BEGIN", "PREPARE i AS INSERT INTO post (id, body) VALUES ($1, $2) RETURNING *", "EXECUTE i (5001, 42)",
+      "ROLLBACK",
       "EXECUTE i (1, '')", "DEALLOCATE i", "DEALLOCATE i", "DEALLOCATE ALL", "EXECUTE p",
       "PREPARE p AS SELECT count(*) FROM post", "EXECUTE p", "DECLARE h CURSOR WITH HOLD FOR SELECT 1", "DISCARD PLANS",
       "DISCARD ALL", "EXECUTE p", "FETCH h", "SELECT pg_advisory_unlock_all()", "CLOSE ALL", "UNLISTEN *", "RESET ALL",

@@ -61,9 +61,8 @@ end
 function type_oids.columns(session, columns)
   local list = {}
   for i, column in ipairs(columns) do
-    list[i] = column.source
-      and { name = column.name, type = type_oids.translate(session, column.source, column.type), typmod = column.typmod }
-      or column
+    local oid = column.source and type_oids.translate(session, column.source, column.type)
+    list[i] = oid and { name = column.name, type = oid, typmod = column.typmod } or column
   end
   return list
 end
@@ -77,7 +76,8 @@ function type_oids.name(session, oid)
   if not known[oid] then
     local found = first_row(session.dispatcher, session.generation.rules.default_source, NAME, { oid })
     if not found then errors.raise("undefined_object", "type with OID %d does not exist", oid) end
-    known[oid] = quote.qualified(found[1] --[[@as string]], found[2] --[[@as string]]) .. (found[3] == "t" and "[]" or "")
+    ---@cast found string[]
+    known[oid] = quote.qualified(found[1], found[2]) .. (found[3] == "t" and "[]" or "")
   end
   return known[oid]
 end

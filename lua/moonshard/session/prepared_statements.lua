@@ -1,5 +1,5 @@
--- PREPARE, EXECUTE and DEALLOCATE. The session keeps the text and its parameters' types, and EXECUTE runs that text like
--- any other statement with parameters.
+-- PREPARE, EXECUTE and DEALLOCATE. The session keeps the text and its parameters' types, and EXECUTE runs that text
+-- like any other statement with parameters.
 local describe = require "moonshard.session.describe"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
@@ -67,9 +67,8 @@ local function evaluate(call, arguments, wanted, run_statement)
       .. "print inexactly")
   end
   local given, casts = {}, {}
-  for i, column in ipairs(describe.statement(session, "SELECT " .. table.concat(arguments, ", "), call.types).columns) do
-    given[i] = column.type
-  end
+  local described = describe.statement(session, "SELECT " .. table.concat(arguments, ", "), call.types)
+  for i, column in ipairs(described.columns or {}) do given[i] = column.type end
   local unit = { source = session.generation.rules.default_source, sql = TYPES, params = { given, wanted } }
   for i, row in ipairs(result.raw(session.dispatcher:run({ unit })[1]).rows) do
     if row[3] == "t" then

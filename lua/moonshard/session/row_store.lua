@@ -31,8 +31,8 @@ function row_store.new(width)
 end
 
 local function checked(outcome, message)
-  if not outcome then errors.raise("system", "cannot keep a cursor's rows in a temporary file: %s", message or "cut") end
   return outcome
+    or errors.raise("system", "cannot keep a cursor's rows in a temporary file: %s", message or "it ends too early")
 end
 
 local function skip(bytes, offset, count, width)

@@ -1,5 +1,5 @@
--- Each database gives its own OID to a type that a user defines. A client reads the default source's catalog, so it must
--- be shown that source's OIDs. Types are matched by name.
+-- Each database gives its own OID to a type that a user defines. A client reads the default source's catalog, so it
+-- must be shown that source's OIDs. Types are matched by name.
 local FIRST_USER_OID = require("moonshard.catalog").FIRST_USER_OID
 local errors = require "moonshard.util.errors"
 local physical = require "moonshard.topology.physical"

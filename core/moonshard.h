@@ -20,6 +20,7 @@
 #include "snowflake.h"
 
 #include "arrays.h"
+#include "binary.h"
 #include "copy.h"
 #include "copy_out.h"
 #include "frontend.h"

@@ -1,5 +1,6 @@
 -- A session: the public calls that run statements.
 local advisory_locks = require "moonshard.session.advisory_locks"
+local binary_values = require "moonshard.session.binary_values"
 local block = require "moonshard.session.block"
 local copy_from = require "moonshard.session.copy_from"
 local copy_to = require "moonshard.session.copy_to"
@@ -280,6 +281,28 @@ function Session:columns_of(cursor)
     if column.source then return raising(self, "", function() return type_oids.columns(self, cursor.columns) end) end
   end
   return cursor.columns
+end
+
+---Internal: the texts of binary parameters. It raises.
+---@param values table<integer, string> by the parameters' numbers
+---@param types table<integer, integer>
+---@return table<integer, string> texts
+function Session:from_binary(values, types)
+  local texts, is_complete = binary_values.read_known(values, types)
+  if not is_complete then raising(self, "", function() binary_values.read_rest(self, values, types, texts) end) end
+  return texts
+end
+
+---Internal: gives a function that puts some columns of a batch in binary. Both raise.
+---@param columns moonshard.ResultColumn[] with the default source's OIDs
+---@param is_binary boolean[] by column
+---@return fun(batch: moonshard.Batch): moonshard.Batch
+function Session:to_binary(columns, is_binary)
+  local writer = raising(self, "", function() return binary_values.writer(self, columns, is_binary) end)
+  return function(batch)
+    batch = writer:convert_in_core(batch)
+    return writer.on_server[1] and raising(self, "", function() return writer:convert_on_server(batch) end) or batch
+  end
 end
 
 ---Runs `COPY ... TO STDOUT`.

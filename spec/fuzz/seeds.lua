@@ -40,6 +40,20 @@ function seeds.wire()
   }
 end
 
+function seeds.binary()
+  local binary, list = require "moonshard.ffi.binary", {}
+  for oid, text in pairs {
+    [1000] = "{t,NULL}", [1001] = [[{"\\x00ff"}]], [1009] = [[[0:1][1:1]={{"a\"b"},{c}}]], [1016] = "{-7}",
+    [1022] = "{1e-05}", [1182] = '{"0044-03-15 BC"}', [1184] = "2024-02-29 12:00:00.5+05:30:15", [3802] = "[1]",
+    [1186] = "1 year -2 days +03:04:05.6", [1266] = "24:00:00-01", [1700] = "-12345.00670", [2950] = ("0f"):rep(16),
+  } do
+    for _, form in ipairs { text, assert(binary.from_text(oid, text)), message("D", "\0\1" .. int32(#text) .. text) } do
+      list[#list + 1] = string.char(math.floor(oid / 256), oid % 256) .. form
+    end
+  end
+  return list
+end
+
 function seeds.frontend()
   local values = "\0\1\0\1\0\2" .. int32(2) .. "ab\255\255\255\255"
   return {

@@ -21,7 +21,8 @@ local WEIGHING = [[
     return heap(), engine.schema_cache.previews.by_shape.bytes
   end
   local heap_before, weight_before = plan(1, 10)
-  local heap_after, weight_after = plan(11, 200)
+  -- Few enough that the cache does not start a new generation, which counts from zero.
+  local heap_after, weight_after = plan(11, 100)
   print(heap_after - heap_before, weight_after - weight_before)
 ]]
 

@@ -8,6 +8,15 @@ describe("many clients in several processes", function()
     for _, name in ipairs { "transfers", "broadcast", "queue" } do assert.is_number(tally.acknowledged[name], name) end
   end)
 
+  it("lose, repeat and misplace nothing in a resharding whose command, worker and server are killed", function()
+    local tally = campaign.run {
+      workloads = { "copies", "moves" }, faults = { "reshard-crash" }, rounds = 1, workers = 2, clients = 1,
+      duty = 0.3, least = 20, stall = 60,
+    }
+    assert.same({}, tally.anomalies)
+    for _, name in ipairs { "copies", "moves" } do assert.is_number(tally.acknowledged[name], name) end
+  end)
+
   it("are caught in a torn read when consistent reads are off", function()
     local function is_torn(round)
       for _, anomaly in ipairs(round.anomalies) do

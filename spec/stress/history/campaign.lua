@@ -19,7 +19,7 @@ local function is_excused(op, fault)
   for _, pattern in ipairs(fault.excuses) do
     if op.outcome:find(pattern) then return true end
   end
-  return op.is_expected
+  return op.is_expected or op.is_in_transaction and (fault.excuses_in_transactions or {})[op.outcome]
 end
 
 local function seconds_outside_outages(op, outages)
@@ -46,6 +46,7 @@ end
 
 local function judge(round, fault, report)
   check_progress(round, fault, report)
+  if fault.finish then fault.finish(round, report) end
   for _, workload in ipairs(round.cluster.workloads) do
     local own = {}
     for _, op in ipairs(round.ops) do
@@ -60,6 +61,7 @@ local function play_round(cluster, random, options, tally)
   local name = options.faults[(tally.rounds - 1) % #options.faults + 1]
   local fault = assert(faults[name], "there is no fault named " .. name)
   cluster:reset()
+  if fault.prepare then fault.prepare(cluster, random) end
   local round = Round.run(cluster, fault, random, options)
   cluster:settle()
   local summary = {

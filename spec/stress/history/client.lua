@@ -16,8 +16,10 @@ end
 function Client:transaction(isolation, body)
   if not isolation then return body() end
   self:query("BEGIN ISOLATION LEVEL " .. isolation)
+  self.is_in_transaction = true
   body()
   self:query("COMMIT")
+  self.is_in_transaction = nil
 end
 
 return Client

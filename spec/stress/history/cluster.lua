@@ -10,20 +10,18 @@ local Cluster = {}
 Cluster.__index = Cluster
 
 local RULES = [[
-dataSources:
-  ds_0: {url: "URL_1", maxPoolSize: POOL}
-  ds_1: {url: "URL_2", maxPoolSize: POOL}
-  ds_2: {url: "URL_3", maxPoolSize: POOL}
+PREVIOUS
+dataSources: {SOURCES}
 transaction: {recoveryIntervalMilliseconds: 500}
 props: {PROPS}
 rules:
 - !SHARDING
   tables: {SHARDED}
-  defaultDatabaseStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: by_three}}
-  defaultTableStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: by_two}}
+  defaultDatabaseStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: by_source}}
+  defaultTableStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: by_table}}
   shardingAlgorithms:
-    by_three: {type: MOD, props: {sharding-count: 3}}
-    by_two: {type: MOD, props: {sharding-count: 2}}
+    by_source: {type: MOD, props: {sharding-count: SOURCE_COUNT}}
+    by_table: {type: MOD, props: {sharding-count: TABLE_COUNT}}
 - !BROADCAST
   tables: [BROADCAST_TABLES]
 ]]
@@ -31,23 +29,32 @@ local SETTLE_ATTEMPTS = 30
 
 -- options.pool is the size of each pool, and options.props a list of "name: value".
 function Cluster.open(workloads, options)
-  local self = setmetatable({ folder = process.make_folder(), workloads = workloads }, Cluster)
-  local urls
-  self.servers, urls = servers.start { max_connections = 200 }
-  local sharded, broadcast = {}, {}
-  for _, workload in ipairs(workloads) do
+  local self = setmetatable({ folder = process.make_folder(), workloads = workloads, options = options }, Cluster)
+  self.servers, self.urls = servers.start { max_connections = 200 }
+  self:write_rules { 3, 2 }
+  self:connect()
+  return self
+end
+
+-- `layout` is how many data sources there are, and how many tables on each. `previous` is the path of other rules.
+function Cluster:write_rules(layout, previous)
+  local sources, sharded, broadcast = {}, {}, {}
+  for i = 1, layout[1] do
+    sources[i] = ('ds_%d: {url: "%s", maxPoolSize: %d}'):format(i - 1, self.urls[i], self.options.pool)
+  end
+  for _, workload in ipairs(self.workloads) do
     for _, name in ipairs(workload.sharded or {}) do
-      sharded[#sharded + 1] = ('%s: {actualDataNodes: "ds_${0..2}.%s_${0..1}", lookupIndexes: [%s]}')
-        :format(name, name, workload.lookup_column or "")
+      sharded[#sharded + 1] = ('%s: {actualDataNodes: "ds_${0..%d}.%s_${0..%d}", lookupIndexes: [%s]}')
+        :format(name, layout[1] - 1, name, layout[2] - 1, workload.lookup_column or "")
     end
     for _, name in ipairs(workload.broadcast or {}) do broadcast[#broadcast + 1] = name end
   end
-  self.rules = process.write_file(self.folder .. "/rules.yaml", (RULES:gsub("%u[%u%d_]+", {
-    URL_1 = urls[1], URL_2 = urls[2], URL_3 = urls[3], POOL = options.pool, PROPS = table.concat(options.props, ", "),
+  self.layout = layout
+  self.rules = process.write_file(self.folder .. (previous and "/new.yaml" or "/rules.yaml"), (RULES:gsub("%u[%u_]+", {
+    PREVIOUS = previous and "previous: " .. previous or "", SOURCES = table.concat(sources, ", "),
+    PROPS = table.concat(self.options.props, ", "), SOURCE_COUNT = layout[1], TABLE_COUNT = layout[2],
     SHARDED = table.concat(sharded, ", "), BROADCAST_TABLES = table.concat(broadcast, ", "),
   })))
-  self:connect()
-  return self
 end
 
 -- A new engine has no connections to a server that has crashed since.

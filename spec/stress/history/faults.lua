@@ -1,11 +1,15 @@
 -- What the history checker does to its own workers and servers. `inflict(round, random)` returns when the fault is
 -- over. `excuses` holds patterns of the SQLSTATEs that an operation may then fail with.
+-- A fault may also have `prepare(cluster, random)` and `finish(round, report)`, which run while no worker does.
 local host = require "moonshard.standalone.host"
 local process = require "spec.support.process"
+local resharding = require "spec.stress.history.resharding"
 
 local faults = {}
 
 faults.NAMES = { "none", "kill-worker", "crash-server", "pause-worker", "pause-server" }
+-- These do not go with the `ddl` workload, since DDL is refused during a resharding.
+faults.RESHARDINGS = { "reshard", "reshard-kill", "reshard-crash" }
 
 -- A lost connection, a server that is shutting down or starting, and a snapshot that could not be kept.
 local OUTAGE = { "^08", "^57P0", "^40001$" }
@@ -53,5 +57,9 @@ faults["pause-server"] = {
     pause(pids, duration(random))
   end,
 }
+
+faults["reshard"] = resharding.fault({}, {})
+faults["reshard-kill"] = resharding.fault({ { "command" }, { "command", "worker" } }, {})
+faults["reshard-crash"] = resharding.fault({ { "command", "worker", "server" }, { "server" } }, OUTAGE)
 
 return faults

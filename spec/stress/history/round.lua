@@ -54,7 +54,7 @@ function Round:disturb(fault)
     local started = host.now()
     fault.inflict(self, self.random)
     table.insert(self.outages, { started = started, ended = host.now() })
-  until host.now() > deadline
+  until fault.is_once or host.now() > deadline
 end
 
 -- A worker is stuck if it neither finishes nor records anything for as long as a stall.

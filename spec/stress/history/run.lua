@@ -1,6 +1,8 @@
 -- The long history check: build/moonshard lua spec/stress/history/run.lua --help
 local argparse = require "argparse"
 local campaign = require "spec.stress.history.campaign"
+local faults = require "spec.stress.history.faults"
+local filter = require("moonshard.util.collections").filter
 
 local EXAMPLES_OF_EACH_KIND = 3
 local defaults = campaign.DEFAULTS
@@ -20,7 +22,12 @@ number("stall", "The seconds that an operation may take, not counting faults.")
 parser:option("--workloads", "Some of: " .. table.concat(defaults.workloads, " ")):args("+")
 parser:option("--faults", "Some of: " .. table.concat(defaults.faults, " ")):args("+")
 parser:option("--prop", "A prop for the rules, such as 'consistent-reads: false'."):count("*"):target("props")
+parser:option("--reshardings", "Play this many rounds, each with a resharding.", nil, tonumber)
 local options = parser:parse(arg)
+if options.reshardings then
+  options.rounds, options.faults = options.reshardings, options.faults or faults.RESHARDINGS
+  options.workloads = options.workloads or filter(defaults.workloads, function(name) return name ~= "ddl" end)
+end
 
 local function counts(by_name)
   local list = {}

@@ -40,6 +40,7 @@ local function perform(client, operation)
   op.ended, op.outcome = host.now(), ok and "ok" or failure.sqlstate
   if not ok then
     op.message, op.sql, op.is_expected = failure.message, failure.sql, (operation.may_fail or {})[op.outcome]
+    op.is_in_transaction, client.is_in_transaction = client.is_in_transaction, nil
   end
   record(op)
   if ok then return end

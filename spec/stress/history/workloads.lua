@@ -1,6 +1,6 @@
 -- The workloads of the history checker. Each is a file in workloads/, with these fields:
 --
---   sharded, broadcast   the names of its tables. A sharded table has six nodes, and row `id` is on node id % 6.
+--   sharded, broadcast   the names of its tables. Until a resharding, row `id` of a sharded table is on node id % 6.
 --   lookup_column        a column of its sharded tables that gets a lookup index
 --   setup                the statements that make and fill them, before each round
 --   operations           a list of { name, weight, run, may_fail }. `run(client, op)` raises if a statement fails.
@@ -10,7 +10,7 @@
 local workloads = {}
 
 workloads.NAMES = { "transfers", "ddl", "broadcast", "queue", "deadlocks", "moves", "unique", "lookup",
-  "batches" }
+  "batches", "copies" }
 
 function workloads.load(names)
   local list = {}

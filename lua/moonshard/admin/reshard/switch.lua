@@ -18,8 +18,8 @@ local stage = require "moonshard.admin.reshard.stage"
 
 local switch = {}
 
--- The log is replayed beside the writers until a round takes less than this, or has been tried this often.
-local QUICK_ROUND_SECONDS, MAX_ROUNDS = 0.1, 20
+-- The log is replayed beside the writers until a round takes less than this, or is no quicker than the last one.
+local QUICK_ROUND_SECONDS = 0.1
 
 local VIEWS = [[
 SELECT format('CREATE OR REPLACE VIEW %s %s AS %s', v.oid::regclass,
@@ -143,11 +143,12 @@ local function attempt(job, dispatcher, id, records)
   local units = exchange_units(job, id)
   for _, source in ipairs(job.rules.all_sources) do append(limits, source.name, { link.SHORT_WAIT }) end
   dispatcher:run(limits, true)
-  for _ = 1, MAX_ROUNDS do
-    local started = host.now()
+  local seconds = math.huge
+  repeat
+    local started, before = host.now(), seconds
     catch_up(job)
-    if host.now() - started < QUICK_ROUND_SECONDS then break end
-  end
+    seconds = host.now() - started
+  until seconds < QUICK_ROUND_SECONDS or seconds >= before
   local held_since = host.now()
   dispatcher:run(records.lock, true)
   -- This stops writers that go around the engines, and still lets our other connections read.

@@ -1,6 +1,7 @@
 -- Engines follow a resharding. The rows are moved by hand here, so that each step of the switch can be held open.
 local config = require "moonshard.config"
 local dispatchers = require "moonshard.exec.dispatcher"
+local fanout = require "moonshard.pg.fanout"
 local host = require "moonshard.standalone.host"
 local moonshard = require "moonshard"
 local pools = require "moonshard.exec.pools"
@@ -256,6 +257,50 @@ describe("a resharding", function()
     assert.same({ 1, "0A000", "0A000" }, answers)
     let_notice(caller)
     assert.same({ "0A000", "0A000" }, { value(caller, "SELECT total()"), value(open "old.yaml", POINT, 1) })
+  end)
+
+  it("stops dynamic SQL in an engine with no rules", function()
+    local old = prepare(1, 2)
+    assert(old:query("CREATE FUNCTION total(OUT n bigint) LANGUAGE plpgsql AS "
+      .. "$$BEGIN EXECUTE 'SELECT count(*) FROM acct' INTO n; END$$"))
+    local DELETE = "DO $$BEGIN EXECUTE 'DELETE FROM acct'; END$$"
+    assert.equal(12, value(old, "SELECT total()"))
+    switch()
+    let_notice(old)
+    for _, engine in ipairs { old, open "old.yaml" } do
+      assert.same({ "0A000", "0A000" }, { value(engine, "SELECT total()"), value(engine, DELETE) })
+      assert.equal(0, value(engine, "SELECT count(*) FROM other"))
+    end
+  end)
+
+  it("has the server stop a write whose process was paused after its last check", function()
+    prepare(2, 3)
+    local engine = open "new.yaml"
+    assert.equal(12, value(engine, COUNT))
+    local exchange = fanout.exchange
+    finally(function() fanout.exchange = exchange end)
+    function fanout.exchange(on_host, legs, ...)
+      if legs[1].connection.channel.output:tostring():find("INSERT", 1, true) then
+        fanout.exchange = exchange
+        resharding.announce(own_pools, rules, TABLES)
+        resharding.await_engines(own_pools, rules)
+        finish(close_fence())
+      end
+      return exchange(on_host, legs, ...)
+    end
+    assert.equal(1, value(engine, "INSERT INTO acct VALUES (14, 0)"))
+    assert.same({ { "14" } }, on(3, "SELECT id FROM acct WHERE id > 12"))
+  end)
+
+  it("stops a transaction that holds a connection, and cannot look for a switch", function()
+    local session = prepare(2, 3):session()
+    finally(function() session:close() end)
+    assert.equal(1, value(session, POINT, 2))
+    assert(session:query "BEGIN; SELECT FROM other")
+    switch()
+    local records = session.generation.records
+    records.reviewed_at.ds_0, records.looks.ds_0.at = host.now() + 60, -math.huge
+    assert.equal("40001", value(session, POINT, 2))
   end)
 
   it("lets its switch begin only when older statements have ended, and needs no old source after it", function()

@@ -50,7 +50,8 @@ local function exchange(generation, connection, plan, epoch, node, sql, params, 
   local records, now = generation.records, generation.pools.host.now
   local sent_at = now()
   -- Only a session can pass the fence of a resharding.
-  if records.watch.is_active or trust.is_late(records.reviewed_at[node.source], sent_at) then return nil end
+  local watch, look = records.watch, records.looks[node.source]
+  if watch.is_active or watch.successor or trust.is_late(look and look.at, sent_at) then return nil end
   records:check_refusals(plan.uses)
   dispatcher.options.epoch, dispatcher.options.plan = epoch, plan
   local watching = queue(generation, connection, node, sql, params)

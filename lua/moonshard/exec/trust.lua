@@ -10,6 +10,9 @@ local MARGIN_SECONDS = 0.1
 -- checks again.
 local LATE_SECONDS = 2
 
+-- How long after the last check a statement may reach its server.
+trust.ARRIVAL_SECONDS = LATE_SECONDS + MARGIN_SECONDS
+
 -- How long after a change every statement that is sent takes it into account, however early it began.
 trust.NOTICE_SECONDS = LATE_SECONDS + 2 * MARGIN_SECONDS
 

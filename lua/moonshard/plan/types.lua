@@ -47,6 +47,7 @@
 ---@field changes_lookup_indexes? boolean
 ---@field may_write? boolean
 ---@field runs_user_code? boolean a function or a trigger
+---@field uses_unknown_tables? boolean through dynamic SQL
 ---@field leaves_session_state? boolean
 
 ---The plan for many nodes. It is made, and cached apart, when a call first needs it.

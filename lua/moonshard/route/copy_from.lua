@@ -35,6 +35,13 @@ local function only_places_rows(plan, insert)
   return insert.kind == "insert" and not (insert.insert.generated or logical.hinted or logical.dynamic)
 end
 
+-- The input cannot be read twice, so a resharding's switch must be met before the first row, on every data source.
+local function opened_nodes(logical, is_direct, hint)
+  if is_direct then return logical.nodes end
+  if hint then return { logical.nodes[1] } end
+  return collections.filter(logical.nodes, function(node) return node == logical.nodes_on[node.source][1] end)
+end
+
 ---@param plan moonshard.CopyPlan
 ---@param node moonshard.DataNode
 ---@return string sql
@@ -58,7 +65,7 @@ function copy_from.route(call, plan, store, catalog_for)
   local is_direct = not (call.hint or collections.any(store.rules.decorators, is_users))
     and only_places_rows(plan, insert)
   local units = {}
-  for i, node in ipairs(is_direct and plan.table.nodes or { plan.table.nodes[1] }) do
+  for i, node in ipairs(opened_nodes(plan.table, is_direct, call.hint)) do
     units[i] = { source = plan.table.implicit and hinted or node.source, nodes = { node }, has_rows = true,
       sql = OPENING:format(copy_from.node_name(plan, node)) }
   end

@@ -76,6 +76,22 @@ local function has_table_on(plan, source)
   return runs_code(plan)
 end
 
+-- A statement may go without the fence only while a recent look has found no announcement. If the look has failed, or
+-- the process is paused before it sends the statement, only the server can still stop it.
+---@return integer queued
+local function queue_stop(guard, dispatcher, connection, source, now)
+  local look = guard.looks[source]
+  if trust.is_late(look and look.at, now) then
+    reuse.queue_check(dispatcher, connection, reshard_store.STOP_IF_EVER_ANNOUNCED)
+  elseif look.server_time then
+    local limit = ("%.3f"):format(look.server_time + trust.ARRIVAL_SECONDS)
+    reuse.queue_check(dispatcher, connection, reshard_store.STOP_AFTER, { limit })
+  else
+    return 0
+  end
+  return 1
+end
+
 ---Call with a connection in hand, just before a statement's units are queued on it.
 ---@param guard moonshard.RecordGuard
 ---@param dispatcher moonshard.Dispatcher
@@ -86,12 +102,15 @@ function fence.queue(guard, dispatcher, connection, source)
   local options, watch, now = dispatcher.options, guard.watch, guard.pools.host.now()
   local plan = assert(options.plan)
   -- The statement has waited long for this connection, or has had other steps first.
-  if trust.is_late(guard.reviewed_at[source], now) and has_table_on(plan, source) then
-    guard:review(dispatcher, source, now, true)
-  end
+  local look = guard.looks[source]
+  local is_exposed = (watch.successor or trust.is_late(guard.reviewed_at[source], now)
+    or trust.is_late(look and look.at, now)) and has_table_on(plan, source)
+  if is_exposed then guard:review(dispatcher, source, now, true) end
   fence.check(watch, plan, assert(options.started))
   local announced = watch.announced_on[source]
-  if not (announced and concerns(announced, plan)) then return 0 end
+  if not (announced and concerns(announced, plan)) then
+    return is_exposed and not options.members and queue_stop(guard, dispatcher, connection, source, now) or 0
+  end
   reuse.queue_check(dispatcher, connection, ("SELECT %s.%s()"):format(announced.schema, reshard_store.ENTER.name))
   return 1
 end

@@ -35,10 +35,12 @@ local WRITE_ATTEMPTS = 3
 ---@field schema_cache moonshard.SchemaCache
 ---@field is_dry_run? boolean it writes nothing, and leaves the pools alone
 ---@field reviewed_at table<string, number> when each source's versions were last read
+---@field looks table<string, { at: number, server_time: number? }> by source: the last review that succeeded
 ---@field notices table<string, moonshard.SeenNotice> by table: DDL that was waiting then
 ---@field private refusals table<string, any> why an approval was withdrawn, until there is a new one
 ---@field private versions table<string, table<string, integer>> by table and source: the last record of these rules
 ---@field private approvals table<string, moonshard.Approval>
+---@field private runs_dynamic_sql? boolean so it depends on records that it has no approval of
 ---@field watch moonshard.ReshardWatch
 ---@field primaries table<string, moonshard.Database> as last seen, by source
 local Guard = {}
@@ -53,7 +55,7 @@ local inspect_on_next_use
 function guard.new(rules, pools, schema_cache)
   local self = setmetatable({
     rules = rules, pools = pools, schema_cache = schema_cache, approvals = {}, primaries = {}, reviewed_at = {},
-    refusals = {}, versions = {}, notices = {},
+    refusals = {}, versions = {}, notices = {}, looks = {},
   }, Guard)
   self.watch = reshard_watch.new(rules, pools, function(source, reshardings)
     if self.primaries[source] then self.primaries[source].reshardings = reshardings end
@@ -340,6 +342,7 @@ end
 
 local function review(self, controls, source, database, connection)
   local now = self.pools.host.now()
+  local server_time = self.watch.successor and controls:on_source_briefly(source, reshard_store.clock)
   local summaries = controls:on_source_briefly(source, store.summaries, database)
   local reshardings = summaries.has_reshardings and controls:on_source_briefly(source, reshard_store.read)
   self.watch:note(source, reshardings or {}, now)
@@ -350,7 +353,7 @@ local function review(self, controls, source, database, connection)
     if not ok and connection and connection:is_closed() then error(failure, 0) end
     if not ok then self:withdraw(key, failure) end
   end
-  self.reviewed_at[source] = now
+  self.reviewed_at[source], self.looks[source] = now, { at = now, server_time = server_time }
 end
 
 local function review_primary(self, controls, source)
@@ -378,6 +381,18 @@ function Guard:review(dispatcher, source, now, holds_connection)
   self.reviewed_at[source] = now
 end
 
+---Call before dynamic SQL, which may use any table. Raises if a switch has left these rules wrong about one.
+---@param dispatcher moonshard.Dispatcher
+---@param now number
+function Guard:check_switched_tables(dispatcher, now)
+  local home, watch = self.rules.default_source, self.watch
+  if not self.runs_dynamic_sql then self.runs_dynamic_sql, self.reviewed_at[home] = true, nil end
+  self:review(dispatcher, home, now)
+  for _, each in ipairs(watch.outdated_by and not watch.superseded_by and watch.outdated_by.tables or {}) do
+    if each.name ~= "" then self:check(dispatcher, self.rules:table(each.schema, each.name), each.schema) end
+  end
+end
+
 local function inspect(self, controls, connection, source, group)
   local database = controls:on_source_briefly(source, store.identify)
   -- A replica may lag, so its records count only while its primary cannot be asked.
@@ -393,9 +408,10 @@ function Guard:inspect(connection)
   local pool, group = self.pools.named[name], not self.rules.source_named[name]
     and self.rules.source_named[self.rules.group_of[name]] or nil
   local source = group and group.name or name
-  if not (group or next(self.approvals) or self.watch.successor) then
+  if not (group or next(self.approvals) or self.watch.successor or self.runs_dynamic_sql) then
     -- Every approval to come is newer than this.
-    self.reviewed_at[source] = self.pools.host.now()
+    local now = self.pools.host.now()
+    self.reviewed_at[source], self.looks[source] = now, { at = now }
   else
     local controls = control_pool.new(self.pools, connection.channel.user_deadline, { [source] = connection })
     controls:run(inspect, self, controls, connection, source, group)

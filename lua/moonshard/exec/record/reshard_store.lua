@@ -42,6 +42,21 @@ reshard_store.ENTER = {
 -- Any role may run it, in the course of another query.
 reshard_store.EXISTS = "EXISTS (SELECT FROM pg_catalog.pg_class WHERE relname = 'reshard_v1')"
 
+-- A statement that fails as a closed fence does if a condition holds. It needs no object of ours.
+local STOP_IF = "SELECT (CASE WHEN %s THEN '" .. reshard_store.CLOSED .. "' END)::pg_catalog.int4"
+local CLOCK = "pg_catalog.date_part('epoch', pg_catalog.clock_timestamp())"
+
+reshard_store.STOP_AFTER = STOP_IF:format(CLOCK .. " > $1::pg_catalog.float8")
+-- Unlike a query of pg_class, to_regclass sees the present under any snapshot.
+reshard_store.STOP_IF_EVER_ANNOUNCED = STOP_IF:format("coalesce(pg_catalog.to_regclass('moonshard.reshard_v1'), "
+  .. "pg_catalog.to_regclass('moonshard_commit.reshard_v1')) IS NOT NULL")
+
+---@param control moonshard.ControlConnection
+---@return number seconds on the server's clock
+function reshard_store.clock(control)
+  return assert(tonumber(control:read("SELECT " .. CLOCK .. "::pg_catalog.numeric").rows[1][1]))
+end
+
 local READ = [[
 SELECT id, state, tables, extract(epoch FROM clock_timestamp() - announced_at),
   state = 'announced' AND EXISTS (SELECT FROM pg_locks WHERE relation = to_regclass($1) AND mode = 'AccessExclusiveLock'

@@ -19,6 +19,7 @@ local PATIENCE_SECONDS = 30
 ---@field announced_on table<string, moonshard.Resharding> by source
 ---@field is_active boolean a resharding is announced, or has superseded these rules
 ---@field superseded_by? moonshard.Resharding the switch to `successor`
+---@field outdated_by? moonshard.Resharding a switch away from these rules, whether or not they have a successor
 ---@field switch? moonshard.Resharding the last one that happened while it watched
 ---@field switch_seen_at number
 ---@field private on_switch fun(source: string, list: moonshard.Resharding[])
@@ -49,8 +50,8 @@ function Watch:note(source, list, at)
   self.announced_on[source] = reshard_store.announced(list)
   if last and last.id ~= (before and before.last_switch) then
     if before then self.switch, self.switch_seen_at = last, self.pools.host.now() end
-    self.superseded_by = self.superseded_by or self.successor
-      and reshard_store.switch_from(list, function(each) return fingerprint.in_rules(self.rules, each) end)
+    self.outdated_by = reshard_store.switch_from(list, function(each) return fingerprint.in_rules(self.rules, each) end)
+    self.superseded_by = self.superseded_by or self.successor and self.outdated_by
     self.on_switch(source, list)
   end
   self.is_active = self.superseded_by ~= nil or next(self.announced_on) ~= nil

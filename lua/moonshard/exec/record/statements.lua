@@ -72,6 +72,7 @@ function statements.before(route, now)
       for _, source in ipairs(use.table.sources) do guard:review(dispatcher, source, now) end
     end
   end
+  if route.plan.uses_unknown_tables then guard:check_switched_tables(dispatcher, now) end
   fence.check(guard.watch, route.plan, now)
   -- A point's key has a node under our rules, and an edit that gives it another one stops this host.
   if not route.is_point then guard:look_for_missed_rows(dispatcher, uses) end
@@ -93,6 +94,7 @@ function statements.check_resharding(route, now)
   local session, plan = route.call.session --[[@as moonshard.Session]], route.plan --[[@as moonshard.DdlPlan]]
   local guard = session.generation.records
   for _, place in ipairs(plan.places) do guard:review(session.dispatcher, place.source, now) end
+  if plan.runs_code then guard:check_switched_tables(session.dispatcher, now) end
   fence.check_ddl(guard.watch, plan, route.call.request.text)
 end
 

@@ -110,7 +110,7 @@ function routines.apply(plan, code)
     plan.functions = plan.functions or {}
     plan.functions[name] = true
   end
-  plan.runs_user_code = code.runs_user_code
+  plan.runs_user_code, plan.uses_unknown_tables = code.runs_user_code, code.uses_unknown_tables
   plan.stored_code = code.entries[1] and code.entries or nil
   for _, entry in ipairs(code.entries) do
     if needs_stamp(entry) then

@@ -43,6 +43,7 @@ local word_set = require("moonshard.util.collections").word_set
 ---@field leaves_session_state? true it may leave a setting or a lock on its connection
 ---@field advisory_locks? table<string, true> as in a Plan
 ---@field runs_user_code? true
+---@field uses_unknown_tables? true it has dynamic SQL, or a body that cannot be read
 ---@field may_skip_row? true a trigger's function may return NULL
 
 ---Where in the chain of calls the inspector is.
@@ -158,6 +159,7 @@ end
 function Inspector:unknown(frame, reason)
   self.effects.may_write, self.effects.leaves_session_state = true, true
   if frame.is_local then return end
+  self.effects.uses_unknown_tables = true
   self.sources, self.needs_source = self.sources or { self.rules.default_source }, true
   if not self.sources[2] and self:has_everything(self.sources[1]) then return end
   self:refuse(frame, "%s, so it may use a table that is sharded, protected or elsewhere", reason)

@@ -123,6 +123,21 @@ describe("moonshard dump", function()
     assert.equal("\n", psql(database, "SELECT to_regclass('post')").stdout, "a dump that was cut short loads nothing")
   end)
 
+  it("fails on what it cannot hold, unless it may be incomplete", function()
+    local source = assert(moonshard.load(rules)).rules.sources[2]
+    local function run(sql) assert.equal(0, psql(source.database, sql).status) end
+    run [[SELECT lo_create(4242); CREATE PUBLICATION feed; CREATE TABLE tuning AS SELECT 1 AS n;
+      UPDATE pg_extension SET extconfig = ARRAY['tuning'::regclass], extcondition = '{WHERE n > 0}']]
+    finally(function()
+      run [[SELECT lo_unlink(4242); DROP PUBLICATION feed; DROP TABLE tuning;
+        UPDATE pg_extension SET extconfig = NULL, extcondition = NULL]]
+    end)
+    local outcome = process.run { "build/moonshard", "dump", rules }
+    assert.equal(1, outcome.status)
+    assert.matches("large objects on .*publication feed on .*table public.tuning on .*%-%-incomplete", outcome.stderr)
+    assert.matches("left out: large objects", (select(2, dumped(rules, "--incomplete"))))
+  end)
+
   it("fails clearly without pg_dump, and spares the last backup", function()
     local file = process.write_file(folder .. "/last.sql", "earlier")
     local outcome = process.run { "build/moonshard", "dump", rules, "--pg-dump", folder .. "/none", "--file", file }

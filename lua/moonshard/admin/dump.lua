@@ -8,6 +8,7 @@ local corrections = require "moonshard.admin.dump.corrections"
 local definitions = require "moonshard.admin.dump.definitions"
 local errors = require "moonshard.util.errors"
 local inventory = require "moonshard.admin.dump.inventory"
+local omissions = require "moonshard.admin.dump.omissions"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
 local sequences = require "moonshard.exec.sequences.definitions"
@@ -18,6 +19,7 @@ local dump = {}
 
 ---@class moonshard.DumpOptions
 ---@field decrypt? boolean
+---@field incomplete? boolean warn of what the dump cannot hold, instead of failing
 ---@field no_owner? boolean
 ---@field no_privileges? boolean
 ---@field pg_dump? string
@@ -187,16 +189,20 @@ local function write_refreshes(self, entries)
 end
 
 local function check_sources(self, warn)
-  local home = self.rules.source_named[self.rules.default_source]
+  local home, left_out = self.rules.source_named[self.rules.default_source], {}
   for _, source in ipairs(self.rules.sources) do
     if source.options.currentSchema ~= home.options.currentSchema then
       errors.refuse('data sources "%s" and "%s" differ in currentSchema, so a table has no one name to dump it under: '
         .. "use pg_dump on each source", home.name, source.name)
     end
-    if ask(self, source.name, "SELECT FROM pg_largeobject_metadata LIMIT 1")[1] then
-      warn(('the large objects of data source "%s" are left out: save them with pg_dump'):format(source.name))
+    for _, what in ipairs(omissions.find(function(sql) return ask(self, source.name, sql) end)) do
+      left_out[#left_out + 1] = ('%s on data source "%s"'):format(what, source.name)
     end
   end
+  if not left_out[1] then return end
+  if self.options.incomplete then return warn("left out: " .. table.concat(left_out, "; ")) end
+  errors.refuse("a dump cannot hold %s: save that with pg_dump on its data source, and add --incomplete here",
+    table.concat(left_out, "; "))
 end
 
 local function run(self, warn)

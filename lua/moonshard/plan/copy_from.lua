@@ -2,7 +2,7 @@
 --   COPY account (id, name) FROM STDIN  ->  INSERT INTO account (id, name) OVERRIDING SYSTEM VALUE VALUES ...
 local collections = require "moonshard.util.collections"
 local copy_ciphertext = require "moonshard.plan.copy_ciphertext"
-local copy_options = require "moonshard.plan.copy_options"
+local copy_options = require "moonshard.sql.copy_options"
 local defaults = require "moonshard.plan.dml.defaults"
 local errors = require "moonshard.util.errors"
 local passes = require "moonshard.rewrite.passes"
@@ -100,7 +100,7 @@ function copy_from.plan(context)
   ---@cast relation moonshard.Relation
   if WRONG_KIND[relation.kind] then fail("42809", 'cannot copy to %s "%s"', WRONG_KIND[relation.kind], name) end
   local plan = { kind = "copy_from", once = true, name = name, schema = schema, position_of = {},
-    table = context.rules:table(schema, name), options = copy_options.read(node.options) }
+    table = context.rules:table(schema, name), options = copy_options.read(node.options, true) }
   plan.uses = { { table = plan.table, relation = context.catalog:get(schema, name), schema = schema } }
   plan.restored = node.attlist
     and copy_ciphertext.columns(context.rules:encrypted_columns(schema, name), tree.names(node.attlist))

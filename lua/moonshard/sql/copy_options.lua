@@ -1,4 +1,4 @@
--- Reads the options of COPY FROM, and checks them as PostgreSQL does. The parser has already turned the old syntax,
+-- Reads the options of COPY, and checks them as PostgreSQL does. The parser has already turned the old syntax,
 -- such as `CSV HEADER FORCE NOT NULL a`, into these.
 local errors = require "moonshard.util.errors"
 local tree = require "moonshard.sql.tree"
@@ -12,9 +12,12 @@ local copy_options = {}
 ---@field encoding? string nil for UTF-8
 ---@field force_not_null? string[]
 ---@field force_null? string[]
+---@field force_quote? string[]|"*"
 
 local FORMATS = word_set "text csv binary"
 local NEWER = word_set "default on_error log_verbosity reject_limit"
+local ONLY_FROM = word_set "force_not_null force_null"
+local CSV_ONLY = { "quote", "escape", "force_quote", "force_not_null", "force_null" }
 local BOOLEANS = { ["true"] = true, on = true, ["1"] = true, ["false"] = false, off = false, ["0"] = false }
 
 local function text_of(option)
@@ -43,7 +46,7 @@ local READERS = {
   header = function(option)
     return option.arg and text_of(option):lower() == "match" and "match" or boolean(option, ' or "match"')
   end,
-  force_quote = function() errors.refuse("COPY force quote only available using COPY TO") end,
+  force_quote = function(option) return option.arg and option.arg.tag == "A_Star" and "*" or names(option) end,
 }
 
 local function check_presence(given)
@@ -51,7 +54,7 @@ local function check_presence(given)
     if given[name] then errors.raise("syntax", "cannot specify %s in BINARY mode", name:upper()) end
   end
   if given.format == "binary" and given.header then errors.refuse("cannot specify HEADER in BINARY mode") end
-  for _, name in ipairs(given.format ~= "csv" and { "quote", "escape", "force_not_null", "force_null" } or {}) do
+  for _, name in ipairs(given.format ~= "csv" and CSV_ONLY or {}) do
     if given[name] then errors.refuse("COPY %s available only in CSV mode", (name:gsub("_", " "))) end
   end
 end
@@ -77,16 +80,21 @@ local function check_characters(given)
 end
 
 ---@param list? moonshard.Node[]
+---@param is_from boolean
 ---@return moonshard.CopyOptions options with the defaults filled in
-function copy_options.read(list)
+function copy_options.read(list, is_from)
   local given = {}
   for _, option in ipairs(list or {}) do
     local name = option.defname
     if NEWER[name] then errors.refuse("COPY option %s is not supported: leave it out", name:upper()) end
     if not READERS[name] then errors.raise("syntax", 'option "%s" not recognized', name) end
     if given[name] ~= nil then errors.raise("syntax", "conflicting or redundant options") end
+    if is_from and name == "force_quote" or not is_from and ONLY_FROM[name] then
+      errors.refuse("COPY %s only available using COPY %s", name:gsub("_", " "), is_from and "TO" or "FROM")
+    end
     given[name] = READERS[name](option)
   end
+  if given.header == "match" and not is_from then errors.refuse('cannot use "match" with HEADER in COPY TO') end
   given.format = given.format or "text"
   if not FORMATS[given.format] then errors.raise("bad_parameter", 'COPY format "%s" not recognized', given.format) end
   check_presence(given)

@@ -8,7 +8,8 @@ UNION ALL SELECT format('subscription %I', subname) FROM pg_subscription
   WHERE subdbid = (SELECT oid FROM pg_database WHERE datname = current_database())]]
 -- An extension names the tables, and the rows of them, that its users fill. CREATE EXTENSION makes the rest again.
 local EXTENSION_TABLES = [[
-SELECT c.oid::regclass, coalesce(condition, '') FROM pg_extension, unnest(extconfig, extcondition) config (id, condition)
+SELECT c.oid::regclass, coalesce(condition, '')
+FROM pg_extension, unnest(extconfig, extcondition) config (id, condition)
 JOIN pg_class c ON c.oid = id WHERE relkind = 'r']]
 
 ---@param ask fun(sql: string): string[][]

@@ -13,6 +13,8 @@ local C = ffi.C
 
 local MSG_NOSIGNAL, SOL_SOCKET, SO_KEEPALIVE, SHUT_RDWR, CHUNK_SIZE = 0x4000, 1, 9, 2, 65536
 local MAX_PATH = 107
+-- No more is written at once, since cqueues keeps a buffer of that size for as long as the client stays.
+local TLS_RECORD_SIZE = 16384
 -- So that a client whose machine has vanished is noticed in two minutes: TCP_KEEPIDLE, TCP_KEEPINTVL and TCP_KEEPCNT.
 local IPPROTO_TCP, KEEPALIVE = 6, { [4] = 60, [5] = 10, [6] = 6 }
 -- A client that never makes us wait gives way to the others after this many reads and writes.
@@ -84,7 +86,7 @@ end
 ---@return boolean? done nil if the peer is gone
 local function write(self, from)
   if self.is_secure then
-    local bytes = ffi.string(from:ref(), math.min(#from, CHUNK_SIZE))
+    local bytes = ffi.string(from:ref(), math.min(#from, TLS_RECORD_SIZE))
     local sent, done, failure = tls.write(self.owner, bytes, 0)
     if failure then return nil end
     from:skip(sent)
@@ -175,7 +177,8 @@ end
 function Listener:accept()
   local owner, code = self.owner:accept({ nodelay = not self.path }, 0)
   if owner then return stream_of(owner) end
-  return nil, code ~= errno.ETIMEDOUT and code ~= errno.EAGAIN and errno.strerror(code) or nil
+  local is_nobody_there = code == errno.ETIMEDOUT or code == errno.EAGAIN or code == errno.ECONNABORTED
+  return nil, not is_nobody_there and errno.strerror(code) or nil
 end
 
 function Listener:close()

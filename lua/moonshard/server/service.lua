@@ -114,10 +114,18 @@ end
 ---@param sandbox_users? moonshard.User[]
 ---@param on_ready fun(service: moonshard.Service) called once the sockets are open
 function services.run(engine, options, sandbox_users, on_ready)
+  -- Half of a worker's descriptors are for clients, and a quarter for log-ins. The pools need the rest.
+  local files = process.allow_many_files()
+  local most_clients = math.floor(files / 2) * options.workers
+  if most_clients < options.max_clients then
+    options.max_clients = most_clients
+    host.warn(("moonshard: the limit of %d open files allows only %d clients; raise it with ulimit -n")
+      :format(files, most_clients))
+  end
   local self = setmetatable({
     options = options, listeners = {}, files = {}, sandbox_users = sandbox_users,
     client_counts = process.shared_counters(options.workers),
-    max_logging_in = math.min(MAX_LOGGING_IN, math.floor(process.allow_many_files() / 4)),
+    max_logging_in = math.min(MAX_LOGGING_IN, math.floor(files / 4)),
   }, Service)
   local ok, failure = pcall(serve, self, engine, on_ready)
   self:remove_files()

@@ -161,6 +161,7 @@ describe("a session's", function()
       assert.equal(2990, #assert(session:query "FETCH ALL c"))
       assert.equal("0A000", select(3, session:query "FETCH PRIOR c"))
       session:close()
+      assert.equal("0A000", select(3, session:query "DELETE FROM post WHERE CURRENT OF c"))
     end)
   end)
 

@@ -206,14 +206,36 @@ describe("the logical catalog", function()
     assert(w.session:raw "ANALYZE")
   end)
 
-  it("refuses to give a shell's size as the table's", function()
-    assert.equal("0A000", select(3, w.session:raw "SELECT pg_table_size('t_acct')"))
-    for _, size in ipairs { "pg_total_relation_size(oid)", "reltuples" } do
-      local sql = ("SELECT %s FROM pg_class WHERE relname = 't_acct'"):format(size)
-      assert.equal("0A000", select(3, w.session:raw(sql)))
-      assert(w.session:raw("/* SHARDINGSPHERE_HINT: DATA_SOURCE_NAME=ds_0 */ " .. sql))
+  it("gives the size of a table or an index as that of all its nodes", function()
+    local function value(sql) return tonumber(assert(w.session:raw(sql)).rows[1][1]) end
+    local function on_nodes(measure, pattern)
+      local sql = ("SELECT coalesce(sum(%s(oid)), 0) FROM pg_class WHERE relname ~ '%s'"):format(measure, pattern)
+      return tonumber(w:on("ds_0", sql).rows[1][1]) + tonumber(w:on("ds_1", sql).rows[1][1])
     end
-    assert(w.session:raw "SELECT pg_table_size('t_plan')")
+    local tables = on_nodes("pg_total_relation_size", "^t_acct_[01]$")
+    assert.is_true(tables > 0)
+    assert.equal(tables, value "SELECT pg_total_relation_size('t_acct')")
+    assert.equal(tables, value [[SELECT sum(pg_catalog.pg_total_relation_size(c.oid)) FROM pg_class c
+      WHERE pg_table_size(oid) >= 0 AND relname = 't_acct']])
+    assert.equal(on_nodes("pg_table_size", "^t_acct_[01]_pkey$"), value "SELECT pg_table_size('t_acct_pkey')")
+    assert.equal(on_nodes("pg_table_size", "^t_plan$") / 2, value "SELECT pg_table_size('t_plan')")
+    assert.equal(0, value "/* SHARDINGSPHERE_HINT: DATA_SOURCE_NAME=ds_0 */ SELECT pg_relation_size('t_acct')")
+    for _, sql in ipairs { "SELECT reltuples FROM pg_class WHERE relname = 't_acct'",
+      "SELECT pg_table_size('t_acct') FROM t_acct", "SELECT * FROM pg_table_size('t_acct')" } do
+      assert.equal("0A000", select(3, w.session:raw(sql)), sql)
+    end
+  end)
+
+  it("lists neither the nodes' sequences and constraints nor what guards a shell", function()
+    assert(w:same "ALTER TABLE t_doc ADD COLUMN counted serial")
+    for _, sql in ipairs {
+      "SELECT relname FROM pg_class WHERE relkind = 'S' AND relnamespace = 'public'::regnamespace",
+      "SELECT sequencename FROM pg_sequences WHERE schemaname = 'public'",
+      "SELECT sequence_name FROM information_schema.sequences WHERE sequence_schema = 'public'",
+      "SELECT conname FROM pg_constraint WHERE connamespace = 'public'::regnamespace AND contype = 'p'",
+      "SELECT tgname FROM pg_trigger WHERE NOT tgisinternal", "SELECT stxname FROM pg_statistic_ext",
+    } do assert(w:same(sql)) end
+    assert(w:same "ALTER TABLE t_doc DROP COLUMN counted")
   end)
 
   it("refuses to give a shell's statistics as the table's", function()

@@ -3,6 +3,7 @@ local any = require("moonshard.util.collections").any
 local Rules = require "moonshard.topology.rules"
 local catalog_columns = require "moonshard.plan.catalog_columns"
 local catalog_listing = require "moonshard.plan.catalog_listing"
+local catalog_sizes = require "moonshard.plan.catalog_sizes"
 local physical = require "moonshard.topology.physical"
 local references = require "moonshard.sql.references"
 local sequences = require "moonshard.plan.analysis.sequences"
@@ -17,7 +18,7 @@ local TAKES_TABLE_NAME = word_set [[to_regclass regclass to_regtype pg_get_seria
 local MEASURES = word_set "pg_relation_size pg_table_size pg_indexes_size pg_total_relation_size"
 local ESTIMATES = word_set "reltuples relpages"
 local SIZE_REFUSAL = "the size of a logical table is that of its physical tables: measure each, with a hint for its "
-  .. "data source"
+  .. "data source, or call pg_table_size or its like with one argument, in a query of the catalogs alone"
 
 local STATISTICS_REFUSAL = "the statistics of a logical table are those of its physical tables: read them with a hint "
   .. "for each data source"
@@ -27,18 +28,37 @@ local TABLE_COLUMNS = word_set "oid relid relname"
 local function asks_catalog(node)
   if node.tag == "RangeVar" then return Rules.is_system(node.schemaname or node.relname) end
   local names = node.tag == "FuncCall" and node.funcname or node.tag == "TypeName" and node.names
-  return names and TAKES_TABLE_NAME[tree.builtin_name(names)]
+  local name = names and tree.builtin_name(names)
+  return TAKES_TABLE_NAME[name] or MEASURES[name]
 end
 
 local function has_shells(rules)
   return any(rules.spellings, function(logical) return shell.is_wanted(rules, logical) end)
 end
 
--- Whether the argument of a function such as pg_table_size may name a shell. An oid or a parameter may name any table.
-local function may_name_shell(context, argument)
-  local written = sequences.written_name(context.statement, argument)
-  if not written then return has_shells(context.rules) end
-  return shell.is_wanted(context.rules, context.rules:table(references.split_name(written)))
+local function is_spread(rules, logical)
+  return logical.kind == "sharded" or shell.is_wanted(rules, logical)
+end
+
+-- Rewrites a call such as pg_table_size(oid), or gives the refusal. Only a query of the catalogs alone is rewritten,
+-- since no other is sure to run whole on the default source.
+local function measure(context, node, name)
+  local rules, statement = context.rules, context.statement
+  local written = sequences.written_name(statement, node.args[1])
+  local named = written and rules:table(references.split_name(written))
+  -- A name that is in no rule may be that of an index.
+  local relation = named and named.implicit and context.catalog:get(references.split_name(written))
+  local only = named and (not named.implicit or relation and relation.kind == "r") and named or nil
+  if not any(only and { only } or rules.spellings, function(logical) return is_spread(rules, logical) end) then
+    return nil
+  end
+  local is_in_from = tree.find(statement.root, function(part)
+    return part.tag == "RangeFunction" and tree.find(part, function(inner) return inner == node end)
+  end)
+  if node.args[2] or is_in_from or any(statement.tables, function(item) return not asks_catalog(item.node) end) then
+    return SIZE_REFUSAL
+  end
+  catalog_sizes.rewrite(context, node, name, only)
 end
 
 -- Whether a condition such as `relname = 'setting'` or `oid = 'setting'::regclass` picks a table that is whole on the
@@ -91,7 +111,7 @@ end
 -- A shell has the table's definition, but neither its size nor the state of a single table's sequence.
 local function refusal_for(context, node)
   if node.tag == "FuncCall" and MEASURES[tree.builtin_name(node.funcname)] and node.args then
-    return may_name_shell(context, node.args[1]) and SIZE_REFUSAL
+    return measure(context, node, tree.builtin_name(node.funcname))
   elseif node.tag == "ColumnRef" and ESTIMATES[node.fields[#node.fields].sval] then
     return reads_shell_from(context, "pg_class") and SIZE_REFUSAL
   elseif node.tag == "RangeVar" and counts_use_of_tables(node.relname) then

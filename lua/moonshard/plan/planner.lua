@@ -148,9 +148,19 @@ local function untyped_keys(context)
   return names[1] and table.concat(names, ", ")
 end
 
+-- A cursor's rows are read ahead, so no server knows which of them is the current one.
+local function refuse_current_of(view)
+  for _, query in ipairs(view.queries) do
+    if query.node.whereClause and query.node.whereClause.tag == "CurrentOfExpr" then
+      errors.refuse("WHERE CURRENT OF is not supported: fetch the row's key, and name it in WHERE")
+    end
+  end
+end
+
 local function plan_query(context, request)
   local view = context.statement
   resolve.statement(view, view.root, context.rules, passes.catalog(context, request.decorator))
+  refuse_current_of(view)
   local physical = physical_names.check_query(view, context.rules)
   require_tables(view)
   local inlined = request.decorator == 1 and views.first_pass(context)

@@ -60,9 +60,6 @@ end
 
 local function open_where(context, item)
   local view, query, pieces = context.statement, item.query, {}
-  if query.node.whereClause and query.node.whereClause.tag == "CurrentOfExpr" then
-    errors.refuse("WHERE CURRENT OF cannot be used on %s", item.node.relname)
-  end
   local condition, before = find_where(view, query)
   if condition then
     context:prepend(condition, "(")

@@ -3,6 +3,7 @@ local clock = require "moonshard.session.clock"
 local dynamic_nodes = require "moonshard.exec.catalog.dynamic_nodes"
 local introspect = require "moonshard.exec.catalog.introspect"
 local record_statements = require "moonshard.exec.record.statements"
+local sizes = require "moonshard.exec.catalog.sizes"
 local stored_code = require "moonshard.exec.catalog.stored_code"
 local view_check = require "moonshard.exec.catalog.view_check"
 
@@ -33,7 +34,7 @@ function planning.begin(call)
   call.is_live, call.clock, call.clock_source = true, clock.shared_time, clock.source
   call.find_later, call.worker_ids = dynamic_nodes.find_all, call.session.generation.worker_leases
   call.schema_cache, call.check_views = schema_cache_of(call.session), view_check.run
-  call.session.planned = false
+  call.measure_tables, call.session.planned = sizes.of, false
 end
 
 return planning

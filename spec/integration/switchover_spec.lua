@@ -1,6 +1,7 @@
 -- Engines follow a resharding. The rows are moved by hand here, so that each step of the switch can be held open.
 local config = require "moonshard.config"
 local dispatchers = require "moonshard.exec.dispatcher"
+local dump = require "moonshard.admin.dump"
 local fanout = require "moonshard.pg.fanout"
 local host = require "moonshard.standalone.host"
 local moonshard = require "moonshard"
@@ -301,6 +302,19 @@ describe("a resharding", function()
     local records = session.generation.records
     records.reviewed_at.ds_0, records.looks.ds_0.at = host.now() + 60, -math.huge
     assert.equal("40001", value(session, POINT, 2))
+  end)
+
+  it("fails a dump that has chosen its rules just before the switch", function()
+    prepare(2, 3)
+    resharding.announce(own_pools, rules, TABLES)
+    local engine = open "new.yaml"
+    function engine.follow_record()
+      engine.follow_record = nil
+      engine:follow_record()
+      finish(close_fence())
+    end
+    local failure = postgres.failure_of(dump.run, engine, { pg_dump = server.bin .. "/pg_dump" }, error, function() end)
+    assert.equal("40001", failure.sqlstate, failure.message)
   end)
 
   it("lets its switch begin only when older statements have ended, and needs no old source after it", function()

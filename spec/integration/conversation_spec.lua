@@ -104,8 +104,13 @@ describe("a conversation", function()
   end)
 
   it("keeps the type that Parse declares", function()
-    assert.equal("1 2 T:20 D:7 C:SELECT 1 Z:I", (talk {
-      parse("", "SELECT $1 FROM t WHERE id = 1", 20), bind("", "", "007"), describe_one("P", ""), execute "", SYNC }))
+    -- Later rounds take the path of a cached point read.
+    for _ = 1, 3 do
+      for oid, wanted in pairs { [20] = "T:20 D:7", [25] = "T:25 D:007" } do
+        assert.equal("1 2 " .. wanted .. " C:SELECT 1 Z:I", (talk { parse("", "SELECT $1 FROM t WHERE id = 1", oid),
+          bind("", "", "007"), describe_one("P", ""), execute "", SYNC }))
+      end
+    end
   end)
 
   it("keeps no statement whose Parse has failed", function()

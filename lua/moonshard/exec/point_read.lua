@@ -35,18 +35,18 @@ end
 
 ---@param sql string|table a text, or the unit that reads a lookup index's entries
 ---@return moonshard.Prepared? watching is of no more use once it has given no row
-local function queue(generation, connection, node, sql, params)
+local function queue(generation, connection, node, sql, params, types)
   if type(sql) == "table" then
     local stand_in = { pools = generation.pools, settings = settings.NONE, options = dispatcher.options } ---@type any
     return reuse.queue_table_check(stand_in, connection, sql)
   end
   node.alone = node.alone or { node }
-  unit.sql, unit.params, unit.nodes = sql, params, node.alone
+  unit.sql, unit.params, unit.types, unit.nodes = sql, params, types, node.alone
   reuse.queue_unit(dispatcher, connection, unit)
   unit.params = nil
 end
 
-local function exchange(generation, connection, plan, epoch, node, sql, params, byte_limit)
+local function exchange(generation, connection, plan, epoch, node, sql, params, types, byte_limit)
   local records, now = generation.records, generation.pools.host.now
   local sent_at = now()
   -- Only a session can pass the fence of a resharding.
@@ -54,7 +54,7 @@ local function exchange(generation, connection, plan, epoch, node, sql, params, 
   if watch.is_active or watch.successor or trust.is_late(look and look.at, sent_at) then return nil end
   records:check_refusals(plan.uses)
   dispatcher.options.epoch, dispatcher.options.plan = epoch, plan
-  local watching = queue(generation, connection, node, sql, params)
+  local watching = queue(generation, connection, node, sql, params, types)
   connection:flush()
   local reply, failure = connection:read(nil, byte_limit)
   if reply and reply.unfinished then
@@ -78,11 +78,11 @@ end
 
 ---@return moonshard.Reply|false|nil reply false if it failed, nil if it was declined
 ---@return any failure
-local function fetch(generation, plan, node, sql, params, deadline, byte_limit)
+local function fetch(generation, plan, node, sql, params, deadline, types, byte_limit)
   local pool, epoch = generation.pools:of(node.source), generation.schema_cache.epoch
   local acquired, connection = pcall(pool.acquire, pool, false, nil, deadline)
   if not acquired then return false, connection end
-  local ok, reply, failure = pcall(exchange, generation, connection, plan, epoch, node, sql, params, byte_limit)
+  local ok, reply, failure = pcall(exchange, generation, connection, plan, epoch, node, sql, params, types, byte_limit)
   connection:discard()
   pool:release(connection)
   if not ok then return false, reply end
@@ -153,7 +153,7 @@ function point_read.relay(generation, request, deadline)
   local milliseconds = generation.rules.limits.statement_timeout
   deadline:begin_call()
   deadline:set(milliseconds > 0 and milliseconds / 1000 or nil)
-  local reply, failure = fetch(generation, plan, node, sql, request.params, deadline, MOST_RELAYED_BYTES)
+  local reply, failure = fetch(generation, plan, node, sql, request.params, deadline, request.types, MOST_RELAYED_BYTES)
   deadline:end_call()
   return conclude(generation, request.text, started, reply, failure)
 end

@@ -43,14 +43,22 @@ function portals.keyword(text)
   return (text:match "^%s*(%a+)" or text:match("^%a*", script.next(text, 1).first_token)):lower()
 end
 
+-- Each data source has its own OIDs for the types that users create, and the session translates them.
+local function has_user_type(types)
+  for _, oid in pairs(types) do
+    if oid >= FIRST_USER_OID then return true end
+  end
+  return false
+end
+
 local function read_point(self, session)
   local dispatcher = session.dispatcher
-  if session.block or self.types or session.hints or dispatcher.pin or session.generation ~= session.owner.current then
-    return nil
-  end
-  if dispatcher.settings[1] or dispatcher.pools.streams[1] and dispatcher:is_streaming() then return nil end
+  if session.block or session.hints or dispatcher.pin or dispatcher.settings[1] then return nil end
+  if session.generation ~= session.owner.current then return nil end
+  if dispatcher.pools.streams[1] and dispatcher:is_streaming() then return nil end
+  if self.types and has_user_type(self.types) then return nil end
   local reply, failure = point_read.relay(session.generation,
-    { text = self.text, params = self.params, vars = session.vars }, dispatcher.deadline)
+    { text = self.text, params = self.params, types = self.types, vars = session.vars }, dispatcher.deadline)
   if failure then error(failure, 0) end
   return reply and cursor.buffered(reply)
 end
@@ -77,7 +85,6 @@ local function run_in_session(self, conversation)
   end
 end
 
--- Each data source has its own OIDs for the types that users create.
 local has_only_builtin_types = setmetatable({}, { __mode = "k" })
 
 local function point_columns(session, found)

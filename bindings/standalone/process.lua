@@ -26,8 +26,6 @@ local process = {}
 
 local NAMES = { [signal.SIGHUP] = "HUP", [signal.SIGINT] = "INT", [signal.SIGTERM] = "TERM" }
 local WNOHANG, PR_SET_PDEATHSIG, RLIMIT_NOFILE, READ_WRITE, SHARED_ANONYMOUS = 1, 1, 7, 3, 0x21
--- How late a timer may be that was set while the process was otherwise idle.
-local TICK = 0.25
 
 ---From now on SIGHUP, SIGINT and SIGTERM wait to be taken, also in children.
 function process.hold_signals()
@@ -46,15 +44,6 @@ function process.take_signal(seconds)
   return NAMES[C.moonshard_sigtimedwait(set, nil, ffi.new("long[2]", 0, seconds * 1e9))]
 end
 
--- Timers run while something waits for a data source. An idle server needs them too, to renew its leases.
-local function run_timers()
-  local nothing = { pollfd = -1 }
-  while true do
-    local limit, have_work = timers.limit(TICK)
-    if have_work then timers.poll(nothing, limit) else cqueues.sleep(limit) end
-  end
-end
-
 ---Runs the event loop until `main` returns.
 ---@param main fun()
 ---@param on_signal fun(name: string) gets "HUP", "INT" or "TERM"
@@ -63,7 +52,7 @@ function process.run(main, on_signal, on_error)
   local controller, outcome = cqueues.new(), nil
   poller.start(controller)
   controller:wrap(function() outcome = { pcall(main) } end)
-  controller:wrap(run_timers)
+  controller:wrap(timers.run)
   controller:wrap(function()
     local signals = signal.listen(signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
     while true do controller:wrap(on_signal, NAMES[signals:wait()]) end

@@ -1,5 +1,6 @@
 -- Timers that keep nothing alive. They have a controller of their own, which runs only while something else
 -- waits for a socket, so they work without an event loop and end with the program's.
+local condition = require "cqueues.condition"
 local cqueues = require "cqueues"
 
 local timers = {}
@@ -8,6 +9,8 @@ local timers = {}
 local HEAD_START = 0.2
 
 local controller
+-- Wakes `timers.run`, if that has been called.
+local rescheduled
 local waiting, next_due, running = {}, math.huge, 0
 
 ---@param seconds number
@@ -16,6 +19,7 @@ local waiting, next_due, running = {}, math.huge, 0
 function timers.after(seconds, fn)
   local due = cqueues.monotime() + seconds
   waiting[#waiting + 1] = { due = due, fn = fn }
+  if rescheduled and due < next_due then rescheduled:signal() end
   next_due = math.min(next_due, due)
   return true
 end
@@ -72,6 +76,15 @@ function timers.poll(socket, timeout)
   elseif running > 0 then
     cqueues.poll(socket, controller, timeout)
     controller:step(0)
+  end
+end
+
+---Runs each timer when it is due, and never returns. It is for a server, whose sockets wait without this module.
+function timers.run()
+  rescheduled = condition.new()
+  while true do
+    local limit, have_work = timers.limit()
+    if have_work then timers.poll(rescheduled, limit) else cqueues.poll(rescheduled, limit) end
   end
 end
 

@@ -58,7 +58,7 @@ function Service:open()
   if options.workers == 1 then return end
   local directory, complaint = process.private_directory()
   if not directory then errors.raise("system", "%s", complaint) end
-  self.files[#self.files + 1], self.inboxes = directory, {}
+  self.files[#self.files + 1], self.inboxes = assert(directory), {}
   for number = 1, options.workers do self.inboxes[number] = self:listen { path = directory .. "/" .. number } end
 end
 

@@ -1,5 +1,6 @@
 -- One serving process: accepts clients, logs them in, and hands each to a conversation in a coroutine of its own.
 local clients = require "moonshard.server.client"
+local conversation = require "moonshard.server.conversation"
 local errors = require "moonshard.util.errors"
 local host = require "moonshard.standalone.host"
 local int32 = require "moonshard.server.int32"
@@ -116,7 +117,7 @@ local function converse(self, client)
   startup.open_session(client, self.engine, user)
   client.deadline, client.max_message, client.secret = nil, options.max_message_size * 2 ^ 20, rand.bytes(4)
   wire.frame(client.output, "K", int32.encode(assert(client.process_id)) .. client.secret)
-  require("moonshard.server.conversation").run(client)
+  conversation.run(client)
 end
 
 local function report(client, failure)

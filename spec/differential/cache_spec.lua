@@ -22,7 +22,7 @@ local WEIGHING = [[
   end
   local heap_before, weight_before = plan(1, 10)
   -- Few enough that the cache does not start a new generation, which counts from zero.
-  local heap_after, weight_after = plan(11, 100)
+  local heap_after, weight_after = plan(11, 50)
   print(heap_after - heap_before, weight_after - weight_before)
 ]]
 

@@ -2,6 +2,7 @@ local cqueues = require "cqueues"
 local eventually = require("spec.support.nginx").eventually
 local process = require "spec.support.process"
 local socket = require "cqueues.socket"
+local trust = require "moonshard.exec.trust"
 local world = require "spec.support.world"
 
 local RULES = [[
@@ -31,6 +32,7 @@ local TIME_TO_SEND = 1000
 
 describe("a statement", function()
   local w, session, stopped
+  local holds = trust.holds
 
   local function limit(milliseconds)
     w.engine.rules.limits.statement_timeout = milliseconds
@@ -50,6 +52,8 @@ describe("a statement", function()
 
   local function stall(id)
     stopped = backend(id)
+    -- A check that fell due now would meet the stopped connection before the statement does.
+    trust.holds = function(verified_at) return verified_at ~= nil end
     process.run { "kill", "-STOP", stopped }
   end
 
@@ -74,6 +78,7 @@ describe("a statement", function()
   end)
 
   after_each(function()
+    trust.holds = holds
     if stopped then process.run { "kill", "-CONT", stopped } end
     w:close()
   end)

@@ -125,6 +125,12 @@ describe("a conversation", function()
       SYNC, query "COMMIT", execute "p", SYNC }))
   end)
 
+  it("moves a portal forward with MOVE", function()
+    assert.equal("C:BEGIN Z:T 1 2 Z:T C:MOVE 1 Z:T D:2 s Z:T C:MOVE 1 Z:T C:COMMIT Z:I", (talk {
+      query "BEGIN", parse("", "SELECT id FROM t ORDER BY id"), bind("p", ""), SYNC, query "MOVE FORWARD 1 p",
+      execute("p", 1), SYNC, query "MOVE ALL p", query "COMMIT" }))
+  end)
+
   it("reports a failed transaction, and settings as they change", function()
     assert.equal("C:BEGIN C:SET S:TimeZone=Asia/Tokyo Z:T E:26000 Z:E E:25P02 Z:E C:ROLLBACK S:TimeZone=Asia/Kabul Z:I",
       (talk { query "SET TimeZone = 'Asia/Kabul'", query "BEGIN; SET TimeZone = 'Asia/Tokyo'", bind("", "none"), SYNC,

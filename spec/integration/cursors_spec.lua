@@ -77,6 +77,7 @@ describe("a session's", function()
         "UPDATE topic SET name = $2 WHERE id = $1", "SELECT * FROM posts WHERE id IN ($1, $2)",
         "SELECT * FROM person WHERE card = $2 AND id = $1", "INSERT INTO person VALUES ($1, $2, $3), ($4, $2, $5)",
         "UPDATE person SET card = $1 WHERE id = $2 AND card IN ($3, $4) RETURNING card",
+        "SELECT id FROM person WHERE card = ANY ($1)", "CREATE TABLE made AS SELECT id FROM post WHERE price > $1",
         "SELECT set_config($1, $2, $3)", "SHOW timezone", "EXPLAIN (FORMAT json) DELETE FROM post WHERE id = $1",
         "DECLARE c CURSOR FOR SELECT * FROM post WHERE id > $1", "BEGIN", "DROP TABLE post", "",
       } do same_description(sql) end

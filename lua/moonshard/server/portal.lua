@@ -1,13 +1,16 @@
 -- A statement with its values: runs it in the session, and relays its rows to the client, all or some at a time.
+local View = require "moonshard.sql.statement"
 local catalog = require "moonshard.catalog"
 local copy = require "moonshard.server.copy"
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
+local named_objects = require "moonshard.plan.named_objects"
 local notices = require "moonshard.server.notices"
 local parameters = require "moonshard.server.parameters"
 local point_read = require "moonshard.exec.point_read"
 local rows = require "moonshard.ffi.rows"
 local script = require "moonshard.ffi.script"
+local statements = require "moonshard.server.statement"
 
 local portals = {}
 
@@ -63,10 +66,29 @@ local function read_point(self, session)
   return reply and cursor.buffered(reply)
 end
 
+-- asyncpg skips rows with `MOVE FORWARD 10 name`, on a portal that it made with Bind. The session moves only cursors.
+local function move_portal(conversation, text)
+  local session, view = conversation.session, assert(View.parse(text))
+  local plan = named_objects.FetchStmt(view, view.root)
+  local portal = session.portals[plan.name] --[[@as moonshard.ClientPortal?]]
+  if not portal or getmetatable(portal) ~= Portal or plan.direction ~= "forward" or plan.count <= 0 then return nil end
+  if session.block then session.dispatcher.transaction:check_usable() end
+  if not portal.rows then
+    if portals.keyword(portal.text) == "move" then return nil end
+    portal:start(conversation)
+    local columns = portal.columns
+    local is_binary = columns and portal.formats and statements.formats(portal.formats, #columns, "result columns")
+    if columns and is_binary then portal.convert = session:to_binary(columns, is_binary) end
+  end
+  return ("MOVE %d"):format(portal:skip(plan.count))
+end
+
 local function run_in_session(self, conversation)
   local session, keyword = conversation.session, portals.keyword(self.text)
-  if keyword == "copy" then
-    self.inner = cursor.empty(copy.run(conversation, self.text))
+  local tag = keyword == "copy" and copy.run(conversation, self.text)
+    or keyword == "move" and move_portal(conversation, self.text)
+  if tag then
+    self.inner = cursor.empty(tag)
     self.rows = self.inner
     return
   end
@@ -112,6 +134,21 @@ local function split(batch, width, count)
   local bytes, stop = batch.bytes, 0
   for _ = 1, count do stop = rows.locate(bytes, stop, width) end
   return { bytes = bytes:sub(1, stop), count = count }, { bytes = bytes:sub(stop + 1), count = batch.count - count }
+end
+
+---@param limit number
+---@return integer skipped rows
+function Portal:skip(limit)
+  local skipped = 0
+  self.was_executed = true
+  while skipped < limit do
+    local batch = self.rest or assert(self.rows):next()
+    self.rest = nil
+    if not batch then break end
+    if skipped + batch.count > limit then batch, self.rest = split(batch, #self.inner.columns, limit - skipped) end
+    skipped = skipped + batch.count
+  end
+  return skipped
 end
 
 -- After a portal has been suspended, its tag counts the rows of the last Execute.

@@ -127,7 +127,7 @@ end
 function cursors.fetch(session, plan)
   local self = find(session, plan.name) --[[@as moonshard.SqlCursor]]
   if getmetatable(self) ~= SqlCursor then
-    errors.refuse('portal "%s" was made by a Bind message: read it with Execute messages', plan.name)
+    errors.refuse('portal "%s" was made by a Bind message: use Execute messages, or MOVE it forward', plan.name)
   end
   if self.failed then errors.raise("wrong_state", 'portal "%s" cannot be run', plan.name) end
   local fetched, passed = row_store.new(#self.columns), 0

@@ -18,6 +18,7 @@ local session_plans = require "moonshard.plan.session"
 local shape = require "moonshard.ffi.shape"
 local switchover = require "moonshard.session.switchover"
 local transform = require "moonshard.exec.transform"
+local tree = require "moonshard.sql.tree"
 local type_oids = require "moonshard.exec.type_oids"
 
 local describe = {}
@@ -27,7 +28,7 @@ local describe = {}
 ---@field types integer[] of all its parameters
 ---@field plan? moonshard.Plan of a query or a write
 
-local TEXT, JSON, XML, UNKNOWN = 25, 114, 142, 705
+local TEXT, TEXT_ARRAY, JSON, XML, UNKNOWN = 25, 1009, 114, 142, 705
 local NOWHERE = {}
 local ENDS_FAILURE = { commit = true, rollback = true, rollback_to = true }
 -- The default source lacks a schema, a table, a function or a type.
@@ -113,8 +114,13 @@ local function of_query(session, view, declared)
   if plan.physical and not (call.hint and call.hint.source) then errors.refuse("%s", plan.physical) end
   local reply, source, numbered = analyse(call, plan, numbers)
   local types = {}
-  -- A decorator may replace a parameter by a value of its own. It reads that parameter as text.
+  -- A decorator may replace a parameter by a value of its own. It reads that as text, or in `= ANY ($1)` as an array.
   for i = 1, #first.request.params do types[i] = TEXT end
+  tree.walk(view.root, function(node)
+    local list = (node.kind == "AEXPR_OP_ANY" or node.kind == "AEXPR_OP_ALL") and node.rexpr
+    while list and list.tag == "TypeCast" do list = list.arg end
+    if list and list.tag == "ParamRef" then types[list.number] = TEXT_ARRAY end
+  end)
   for i, oid in ipairs(reply.param_types) do
     if numbered[i] then types[numbered[i]] = type_oids.translate(session, source, oid) end
   end
@@ -166,7 +172,8 @@ local function by_kind(session, text, declared)
   local describer = plan and BY_ACTION[plan.action or plan.kind]
   if describer then return describer(session, plan, text, declared) end
   if view and resolve.is_query(view.root) and not view.root.intoClause then return of_query(session, view, declared) end
-  return { types = {} }
+  local fills_table = view and view.has_params and (view.root.tag == "CreateTableAsStmt" or view.root.intoClause)
+  return { types = fills_table and as_typed(session, text, declared).types or {} }
 end
 
 ---Types have the OIDs of the default source.

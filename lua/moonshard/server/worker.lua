@@ -235,6 +235,8 @@ end
 ---@param number integer
 ---@param engine moonshard.Engine
 function worker.run(service, number, engine)
+  -- A server soon nears LuaJIT's default of 1,000 traces, at which all compiled code is thrown away.
+  jit.opt.start("maxtrace=8000", "maxmcode=16384")
   local self = setmetatable({ service = service, number = number, engine = engine, connected = {}, logged_in = {},
     logging_in = {}, logging_in_count = 0, serial = 0, tls_context = service.tls_context }, Worker)
   load_credentials(self)

@@ -229,7 +229,8 @@ function listener.open(address)
     return nil, errno.strerror(code)
   end
   local port = not path and select(3, owner:localname()) or nil
-  return setmetatable({ owner = owner, pollfd = owner:pollfd(), events = "r", port = port, path = path }, Listener)
+  local self = { owner = owner, pollfd = owner:pollfd(), events = "r", port = port, path = path }
+  return (setmetatable(self, Listener))
 end
 
 return listener

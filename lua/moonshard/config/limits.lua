@@ -70,8 +70,9 @@ local NAMES = sorted_keys(SETTINGS)
 
 ---@return moonshard.Limits
 function limits.defaults()
-  local defaults = { held_rows = HELD_ROWS, held_bytes = HELD_BYTES } ---@type table
-  for _, setting in pairs(SETTINGS) do defaults[setting.field] = setting.default end
+  local defaults = {}
+  for _, setting in pairs(SETTINGS) do defaults[setting.field] = setting.default --[[@as any]] end
+  defaults.held_rows, defaults.held_bytes = HELD_ROWS, HELD_BYTES
   return defaults
 end
 

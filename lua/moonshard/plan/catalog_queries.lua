@@ -47,7 +47,7 @@ local function measure(context, node, name)
   local written = sequences.written_name(statement, node.args[1])
   local named = written and rules:table(references.split_name(written))
   -- A name that is in no rule may be that of an index.
-  local relation = named and named.implicit and context.catalog:get(references.split_name(written))
+  local relation = written and named and named.implicit and context.catalog:get(references.split_name(written))
   local only = named and (not named.implicit or relation and relation.kind == "r") and named or nil
   if not any(only and { only } or rules.spellings, function(logical) return is_spread(rules, logical) end) then
     return nil

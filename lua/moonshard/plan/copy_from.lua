@@ -93,11 +93,11 @@ function copy_from.plan(context)
   end
   if not node.is_from then errors.refuse("COPY ... TO STDOUT needs somewhere to write: use session:copy_to") end
   local schema, name = node.relation.schemaname, node.relation.relname
-  local relation = passes.catalog(context, 1):get(schema, name)
-  if not relation then
+  local found = passes.catalog(context, 1):get(schema, name)
+  if not found then
     errors.raise("undefined_table", 'relation "%s%s" does not exist', schema and schema .. "." or "", name)
   end
-  ---@cast relation moonshard.Relation
+  local relation = found --[[@as moonshard.Relation]]
   if WRONG_KIND[relation.kind] then fail("42809", 'cannot copy to %s "%s"', WRONG_KIND[relation.kind], name) end
   local plan = { kind = "copy_from", once = true, name = name, schema = schema, position_of = {},
     table = context.rules:table(schema, name), options = copy_options.read(node.options, true) }

@@ -100,7 +100,7 @@ end
 function keys.parameter(call, number, value, column, cast)
   local read_as = cast_of(call, number, cast, canonical.TYPE_NAMES)
   if read_as == false then return nil end
-  return keys.given(call.request.params[number], value, column, read_as)
+  return keys.given(call.request.params[number], value, column, read_as --[[@as string?]])
 end
 
 ---@param call moonshard.Execution

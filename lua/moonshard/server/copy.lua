@@ -112,7 +112,7 @@ end
 ---@return string tag
 function copy.run(conversation, text)
   local node = parse.statement(text)[1].stmt.CopyStmt
-  return ("COPY %d"):format((node.is_from and copy_in or copy_out)(conversation, text, node))
+  return ("COPY %d"):format(node.is_from and copy_in(conversation, text) or copy_out(conversation, text, node))
 end
 
 return copy

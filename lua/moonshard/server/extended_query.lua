@@ -18,6 +18,7 @@ local STATEMENT = ("S"):byte()
 local NO_SUCH_STATEMENT, NO_SUCH_PORTAL, DUPLICATE_STATEMENT, DUPLICATE_PORTAL = "26000", "34000", "42P05", "42P03"
 local ENDS_FAILURE = { commit = true, ["end"] = true, rollback = true, abort = true, [""] = true }
 
+---@return any never it raises
 local function fail(sqlstate, format, name)
   error(errors.new(sqlstate, format:format(name)), 0)
 end
@@ -27,6 +28,7 @@ local function check_usable(session, text)
   if current and current.failed and not ENDS_FAILURE[portals.keyword(text)] then current:check_usable() end
 end
 
+---@return moonshard.ClientStatement
 local function find_statement(self, name)
   if name == "" then
     return self.statement or fail(NO_SUCH_STATEMENT, "unnamed prepared statement does not exist", name)
@@ -49,6 +51,8 @@ local function close_portal(self, name)
 end
 
 -- A cursor that DECLARE made is a portal too. It is read as FETCH would read it.
+---@return moonshard.ClientPortal
+---@return boolean? is_cursor
 local function find_portal(self, name, limit)
   local portal = self.portal
   if name ~= "" then portal = self.session.portals[name] end

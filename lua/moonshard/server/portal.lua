@@ -16,7 +16,7 @@ local portals = {}
 
 local FIRST_USER_OID = catalog.FIRST_USER_OID
 
----@class moonshard.ClientPortal
+---@class moonshard.ClientPortal: moonshard.SessionPortal
 ---@field text string
 ---@field params any[]
 ---@field types? table<integer, integer> those of its parameters that the client has declared

@@ -46,11 +46,9 @@ local described = setmetatable({}, { __mode = "k" })
 ---@param is_binary? boolean[] by column
 ---@return string message
 function replies.row_description(columns, is_binary)
-  local message = not is_binary and described[columns]
-  if message then return message end
-  message = row_description(columns, is_binary)
-  if not is_binary then described[columns] = message end
-  return message
+  if is_binary then return row_description(columns, is_binary) end
+  described[columns] = described[columns] or row_description(columns)
+  return described[columns]
 end
 
 ---@param output string.buffer

@@ -47,7 +47,7 @@ function transaction.stands_alone(text, keyword)
   if not MAY_STAND_ALONE[keyword] then return false end
   if keyword ~= "create" and keyword ~= "drop" then return true end
   local _, node = next(parse.statement(text)[1].stmt)
-  return node.concurrent == true
+  return assert(node).concurrent == true
 end
 
 return transaction

@@ -203,7 +203,8 @@ function control.run(call, plan, run_statement)
   if session.block and not ENDS_FAILURE[plan.action] then session.dispatcher.transaction:check_usable() end
   check_has_effect(session, call, plan)
   local answer = ACTIONS[plan.action](session, plan, call, run_statement)
-  return type(answer) == "string" and cursor.empty(answer) or answer
+  if type(answer) == "string" then return cursor.empty(answer) end
+  return answer
 end
 
 return control

@@ -192,7 +192,7 @@ function cursors.close(session, plan)
     portals.close_all(session)
     return "CLOSE CURSOR ALL"
   end
-  local portal = find(session, plan.name)
+  local portal = find(session, plan.name) --[[@as moonshard.SessionPortal]]
   session.portals[plan.name] = nil
   portal:close()
   return "CLOSE CURSOR"

@@ -29,8 +29,11 @@ FROM ROWS FROM (pg_catalog.unnest($1::pg_catalog.oid[]), pg_catalog.unnest($2::p
 JOIN pg_catalog.pg_type g ON g.oid = given JOIN pg_catalog.pg_type w ON w.oid = wanted
 LEFT JOIN pg_catalog.pg_cast c ON castsource = given AND casttarget = wanted ORDER BY place]]
 
+---@return moonshard.SessionStatement
 local function find(session, name)
-  return session.prepared[name] or errors.raise("no_statement", 'prepared statement "%s" does not exist', name)
+  local found = session.prepared[name]
+  if not found then errors.raise("no_statement", 'prepared statement "%s" does not exist', name) end
+  return found
 end
 
 local function declared_types(session, names)

@@ -112,7 +112,7 @@ function rows.locator(move, origin)
   return function(texts)
     local source, name = source_of(texts), name_of(texts)
     local found = source ~= false and name ~= false and nodes.at(root.new, source, name) or {}
-    local node = found[1]
+    local node = found[1] ---@type moonshard.DataNode?
     if node and move ~= root then
       node = move.new.nodes_on[node.source][1]
     elseif found[2] then

@@ -36,6 +36,7 @@ local GRACE_SECONDS, GRACE_BYTES = 0.05, 1024 * 1024
 ---@field direct boolean read from the socket
 ---@field asked (moonshard.Portal|false)[] whose replies are due; false for BEGIN and COMMIT
 ---@field released boolean
+---@field is_stopping? boolean
 local Feed = {}
 Feed.__index = Feed
 
@@ -232,7 +233,10 @@ end
 ---Fetches no more, and gives up the connection, idle or closed. Never raises.
 ---A round in flight on a transaction's connection is left for whoever uses that next.
 function Feed:stop()
-  if self.released then return end
+  -- Two coroutines may both find a stream abandoned. The second would go on reading a connection that the first has
+  -- given back to the pool.
+  if self.released or self.is_stopping then return end
+  self.is_stopping = true
   local wanted_more = self.unfinished > 0
   for _, portal in ipairs(self.portals) do finish(self, portal) end
   if not self.transaction and not self.connection:is_closed() then pcall(wind_down, self, wanted_more) end

@@ -136,6 +136,14 @@ describe("moonshard reshard", function()
     assert.same({ "0", "0" }, { leftovers(1), leftovers(2) })
   end)
 
+  it("moves the rows of a node that goes, though no row leaves the nodes that stay", function()
+    local old = open("old.yaml", 3, by_mod(3, "t.id"))
+    assert(old:query "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (0), (1), (2), (5), (6)")
+    reshard.run(open("new.yaml", 2, by_mod(2, "t.id"), "old.yaml"), options())
+    assert.equal("(0);(1);(2);(5);(6)", contents(open("final.yaml", 2, by_mod(2, "t.id")), "t"))
+    verifies "final.yaml"
+  end)
+
   it("goes on after it is stopped in a copy, adds a shard and takes it away again", function()
     local rest = "  bindingTables: ['a, b']\n- !BROADCAST\n  tables: [kind]"
     local old = open("old.yaml", 2, by_mod(2, "a.id b.id", rest))

@@ -113,8 +113,10 @@ function backfill.run(job, move)
     if options.max_rate then host.sleep(math.max(started + done / options.max_rate - host.now(), 0)) end
   end
   for _, origin in ipairs(move.origins) do
-    local is_left_alone = move.new.kind == "sharded" and origin.is_new and not origin.is_staged
-    local read = is_left_alone and check_node or copy_node
+    -- With no staged node there is nowhere to copy to yet. The first row that must move has its new node staged.
+    local only_checks = move.new.kind == "sharded"
+      and (origin.is_new and not origin.is_staged or not plan.targets(move)[1])
+    local read = only_checks and check_node or copy_node
     read(job, move, origin, advance)
   end
 end

@@ -39,7 +39,7 @@ end
 ---@return integer count of the rows compared
 function checksums.compare(job, move)
   local targets, is_sharded = plan.targets(move), move.new.kind == "sharded"
-  if not targets[1] then return 0 end
+  if not (targets[1] or is_sharded) then return 0 end
   for _, on in pairs(job.readers) do on:run { "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY" } end
   local condition = changes.backlog(job, move).condition
   local origins = is_sharded and collections.filter(move.origins, plan.is_retired) or move.origins

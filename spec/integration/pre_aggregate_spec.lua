@@ -1,10 +1,14 @@
 local fill = require "spec.fixtures.wholesale.fill"
+local send_small_side = require "moonshard.plan.distributed.rules.send_small_side"
 local world = require "spec.support.world"
 
 describe("grouping on the shards below a join or a set operation", function()
   local w
+  local apply = send_small_side.apply
 
   setup(function()
+    -- These tables are so small that one side would be sent to the shards instead. small_side_spec has that.
+    send_small_side.apply = function() end
     w = world.new { rules = "spec/fixtures/wholesale/rules.yaml" }
     fill(w, 200)
     w:same "ALTER TABLE line ADD weight numeric, ADD extra json"
@@ -12,7 +16,10 @@ describe("grouping on the shards below a join or a set operation", function()
     w:same "UPDATE line SET quantity = NULL, carrier = NULL WHERE sale_id % 7 = 0"
     w:same "INSERT INTO line (sale_id, position, article_id, vendor_id, quantity) VALUES (1, 99, 1, -1, 0)"
   end)
-  teardown(function() w:close() end)
+  teardown(function()
+    send_small_side.apply = apply
+    w:close()
+  end)
 
   local function groups_lines(sql)
     local is_grouped

@@ -232,7 +232,7 @@ static bool array_send(const codec *element, const void *text, size_t size, ms_w
   ms_write_integer(out, element->type, 4);
   if (is_empty) return ms_read_all(&in);
   for (int i = 0; i < shape.dimensions; i++) ms_write_64(out, (uint32_t)shape.lower[i]);
-  shape.unescaped = malloc(size);
+  shape.unescaped = malloc(size + 1);
   bool is_read = shape.unescaped && dimension_send(&shape, 0, &in, out) && ms_read_all(&in);
   free(shape.unescaped);
   patch(out, start + 4, shape.has_null);

@@ -104,7 +104,7 @@ function copy_from.plan(context)
   plan.uses = { { table = plan.table, relation = context.catalog:get(schema, name), schema = schema } }
   plan.restored = node.attlist
     and copy_ciphertext.columns(context.rules:encrypted_columns(schema, name), tree.names(node.attlist))
-  if plan.restored then relation = assert(plan.uses[1].relation) end
+  if plan.restored then relation = plan.uses[1].relation --[[@as moonshard.Relation]] end
   choose_columns(plan, relation, node.attlist)
   plan.column_types = collections.map(plan.columns, defaults.cast_type)
   plan.column_list = table.concat(collections.map(plan.restored or plan.columns,

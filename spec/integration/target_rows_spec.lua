@@ -123,12 +123,6 @@ describe("the rows that a statement changes or locks", function()
       "SELECT customer_id FROM visit WHERE pause(customer_id) ORDER BY customer_id FOR UPDATE"))
   end)
 
-  it("needs no primary key to lock in order in a subquery", function()
-    assert(session:raw "INSERT INTO visit VALUES ('2024-01-01', 1, 0)")
-    assert.equal("1 2 3", beside("INSERT INTO visit VALUES ('2024-01-02', 2, 0), ('2024-03-02', 3, 0)",
-      "SELECT * FROM (SELECT customer_id FROM visit WHERE pause(customer_id) ORDER BY 1 LIMIT 9 FOR UPDATE) locked"))
-  end)
-
   it("does not delete a new sale because its line came after the subquery", function()
     assert(session:raw "INSERT INTO line (line_id, sale_id, customer_id) VALUES (4, 4, 2)")
     assert.equal("", beside("WITH s AS (" .. BATCH .. " RETURNING sale_id, customer_id) "

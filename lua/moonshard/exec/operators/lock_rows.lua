@@ -6,7 +6,6 @@ local attempt = require "moonshard.exec.locks.attempt"
 local cursor = require "moonshard.pg.cursor"
 local lossless = require "moonshard.exec.lossless"
 local move_log = require "moonshard.exec.moves.log"
-local overlap = require "moonshard.exec.overlap"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
 local statement_snapshot = require "moonshard.exec.statement_snapshot"
@@ -189,7 +188,8 @@ local function new_locker(operator, call, demand)
   return setmetatable(self, Locker), places
 end
 
-local function lock(operator, call, walker, demand)
+---@param operator moonshard.LockRowsOperator
+function lock_rows.run(operator, call, walker, demand)
   walker.supply(call, operator.template)
   local locker, places = new_locker(operator, call, demand)
   -- SKIP LOCKED may pass over a row that is moving, since its mover has locked it.
@@ -220,14 +220,6 @@ local function lock(operator, call, walker, demand)
   answer.exact_text = not locker.is_inexact
   call.state[operator] = locker:unit({}, any_place)
   return { answer }
-end
-
----@param operator moonshard.LockRowsOperator
-function lock_rows.run(operator, call, walker, demand)
-  if operator.skips or operator.is_alone or not operator.by_version then return lock(operator, call, walker, demand) end
-  -- Without a primary key the candidates must be the latest versions, so they cannot share the other steps' snapshot.
-  return overlap.guard(call.session.dispatcher, operator.scatter.driver.table.sources, lock, operator, call, walker,
-    demand)
 end
 
 function lock_rows.columns(operator, call)

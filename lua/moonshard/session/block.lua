@@ -93,14 +93,22 @@ function block.close(session, commits)
   return commits
 end
 
+local function keep(savepoints, depth)
+  for i = #savepoints, depth + 1, -1 do savepoints[i] = nil end
+end
+
 ---Aborts the block. With no savepoint to go back to, its locks and connections are freed at once.
 ---@param session moonshard.Session
 function block.fail(session)
-  local dispatcher = session.dispatcher
-  dispatcher.transaction.failed = true
-  for _, savepoint in ipairs(session.block.savepoints) do
-    if savepoint.name then return end
+  local dispatcher, savepoints = session.dispatcher, session.block.savepoints
+  local current, depth = assert(dispatcher.transaction), #savepoints
+  while depth > 0 and not savepoints[depth].name do depth = depth - 1 end
+  -- A server frees the locks taken since the newest savepoint. If that is one of ours, go back to the user's.
+  if depth > 0 and depth < #savepoints and pcall(current.rollback_to, current, savepoints[depth].position) then
+    keep(savepoints, depth)
   end
+  current.failed = true
+  if depth > 0 then return end
   local modes = dispatcher.transaction.modes
   dispatcher:rollback()
   dispatcher:begin(modes).failed = true
@@ -164,10 +172,6 @@ function block.find(session, name)
   while depth > 0 and savepoints[depth].name ~= name do depth = depth - 1 end
   if depth == 0 then errors.raise("no_savepoint", 'savepoint "%s" does not exist', name) end
   return depth
-end
-
-local function keep(savepoints, depth)
-  for i = #savepoints, depth + 1, -1 do savepoints[i] = nil end
 end
 
 ---@param session moonshard.Session

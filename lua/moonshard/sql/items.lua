@@ -215,4 +215,17 @@ function items.each(list, visit)
   end
 end
 
+---@param query moonshard.Query
+---@param item moonshard.Item one of its FROM
+---@return boolean is_locked FOR UPDATE or its kin names the item, or names none
+function items.is_locked(query, item)
+  for _, clause in ipairs(query.node.lockingClause or {}) do
+    if not clause.lockedRels then return true end
+    for _, named in ipairs(clause.lockedRels) do
+      if named.relname == item.name then return true end
+    end
+  end
+  return false
+end
+
 return items

@@ -6,20 +6,10 @@ local items = require "moonshard.sql.items"
 
 local broadcast_locks = {}
 
-local function is_named(query, item)
-  for _, clause in ipairs(query.node.lockingClause or {}) do
-    if not clause.lockedRels then return true end
-    for _, named in ipairs(clause.lockedRels) do
-      if named.relname == item.name then return true end
-    end
-  end
-  return false
-end
-
 -- A clause that covers a subquery in FROM covers all of that subquery's tables.
 local function check_from(query, is_covered)
   items.each(query.from, function(item)
-    if not (is_covered or is_named(query, item)) then return end
+    if not (is_covered or items.is_locked(query, item)) then return end
     if item.kind == "subquery" then return check_from(assert(item.body), true) end
     if item.kind == "table" and item.table.kind == "broadcast" then
       errors.refuse("the rows of the broadcast table %s cannot be locked in a statement that uses tables of other data "

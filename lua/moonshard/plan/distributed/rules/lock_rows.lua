@@ -20,16 +20,6 @@ local RANDOM = word_set "random gen_random_uuid"
 -- These name one version of a row, so an UPDATE changes them.
 local VERSION = { "ctid", "xmin", "tableoid" }
 
-local function is_locked(query, item)
-  for _, clause in ipairs(query.node.lockingClause) do
-    if not clause.lockedRels then return true end
-    for _, named in ipairs(clause.lockedRels) do
-      if named.relname == item.name then return true end
-    end
-  end
-  return false
-end
-
 local function all_clauses(query, test)
   for _, clause in ipairs(query.node.lockingClause) do
     if not test(clause) then return false end
@@ -58,8 +48,8 @@ local function find_keys(query)
   local locks, obstacle = { keys = {} }, nil
   items.each(query.from, function(item)
     if item.join and item.node.alias then obstacle = "a join with an alias" end
-    if item.kind == "subquery" and is_locked(query, item) then obstacle = "the rows of a subquery" end
-    if item.kind ~= "table" or not is_locked(query, item) then return end
+    if item.kind == "subquery" and items.is_locked(query, item) then obstacle = "the rows of a subquery" end
+    if item.kind ~= "table" or not items.is_locked(query, item) then return end
     if item.hidden then obstacle = "a table that shares its name with another" end
     local names = primary_key_of(item)
     locks.by_version = locks.by_version or not names

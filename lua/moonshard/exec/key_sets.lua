@@ -130,11 +130,11 @@ end
 ---@param scatter moonshard.Scatter
 ---@return moonshard.Place[]
 function key_sets.places(call, scatter)
-  local all, kept = targets.scattered(call, scatter), {}
-  if not all[2] then return all end
-  for _, place in ipairs(all) do kept[#kept + 1] = can_match(call, scatter, place) and place or nil end
-  kept[1] = kept[1] or all[1]
-  return kept
+  local places = targets.scattered(call, scatter)
+  for i = #places, 1, -1 do
+    if places[2] and not can_match(call, scatter, places[i]) then table.remove(places, i) end
+  end
+  return places
 end
 
 return key_sets

@@ -133,7 +133,7 @@ end
 local function explain(call, operator, default_source, steps)
   if steps[operator] then return steps[operator] end
   local kind = KINDS[operator.kind]
-  local step = { operator = operator, label = kind.label, inputs = {} }
+  local step = { operator = operator, label = kind.label, inputs = {}, source = nil, units = nil }
   if kind.prepare then kind.prepare(operator, call, operators) end
   for i, input in ipairs(operator.inputs) do
     step.inputs[i] = explain(call, input, default_source, steps)

@@ -4,12 +4,12 @@ local router = require "moonshard.route.router"
 
 local preview = {}
 
-local function add_step(found, step)
-  if found.seen[step.operator] then return end
-  found.seen[step.operator] = true
-  for _, input in ipairs(step.inputs) do add_step(found, input) end
-  for _, unit in ipairs(step.units or {}) do table.insert(found.units, unit) end
-  found.finish[#found.finish + 1] = step.finish
+local function add_step(step, units, finish, seen)
+  if seen[step.operator] then return end
+  seen[step.operator] = true
+  for _, input in ipairs(step.inputs) do add_step(input, units, finish, seen) end
+  if step.units then table.move(step.units, 1, #step.units, #units + 1, units) end
+  if step.finish then finish[#finish + 1] = step.finish end
 end
 
 ---@param call moonshard.Execution
@@ -19,11 +19,11 @@ end
 ---@return moonshard.Unit[] finish what one server runs over their rows
 ---@return moonshard.ExplainStep step the root
 function preview.units(call, distributed, default_source)
-  local found = { units = {}, finish = {}, seen = {} }
+  local units, finish = {}, {}
   call.distributed = distributed
   local step = operators.explain(call, distributed.operator, default_source)
-  add_step(found, step)
-  return found.units, found.finish, step
+  add_step(step, units, finish, {})
+  return units, finish, step
 end
 
 ---Routes a call that is only shown, for `engine:plan` and `moonshard explain`. It opens no connection.

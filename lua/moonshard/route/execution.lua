@@ -70,7 +70,10 @@ local NO_VARS = setmetatable({}, { __newindex = function() error("there is no se
 ---@param session? moonshard.Session
 ---@return moonshard.Execution
 function executions.new(request, session)
-  -- The nil fields are those that every call gets. Naming them here saves the table from growing.
+  if not session then
+    return { request = request, state = {}, vars = request.vars or NO_VARS, hint = request.hint, types = request.types }
+  end
+  -- The nil fields are those that every live call gets. Naming them here saves the table from growing.
   return { request = request, state = {}, session = session, vars = request.vars or NO_VARS, hint = request.hint,
     types = request.types, streams = request.streams, looked_up = nil, is_live = nil, clock = nil, clock_source = nil,
     find_later = nil, worker_ids = nil, schema_cache = nil, check_views = nil, measure_tables = nil }

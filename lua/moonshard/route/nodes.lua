@@ -10,13 +10,19 @@ local nodes = {}
 
 local NOTHING = {}
 local ANY = lists.ANY
+---@type table<string, any>
+local WHICHEVER = { [ANY] = true }
 
 ---@param logical moonshard.Table
 ---@param source? string nil for whichever
 ---@param name? string a physical table; nil for whichever
 ---@return moonshard.DataNode[] not to be changed
 function nodes.at(logical, source, name)
-  if source and name then return { logical.node_at[source][name] } end
+  if source and name then
+    local node = logical.node_at[source][name]
+    if node and not node.alone then node.alone = { node } end
+    return node and node.alone or NOTHING
+  end
   return source and logical.nodes_on[source] or name and logical.nodes_named[name] or logical.nodes
 end
 
@@ -46,7 +52,8 @@ local function targets_of(call, found, strategy, group)
       if type(key) == "userdata" then return NOTHING end
       if key ~= nil and type(key) ~= "table" then
         if test.op == "equal" then
-          chosen = narrow(chosen, { strategy.exact(key, type_name) })
+          local target = strategy.exact(key, type_name)
+          chosen = target and (not chosen or chosen[target]) and { [target] = true } or NOTHING
         elseif test.op == "above" then
           low, range_type = bound(test, key, type_name, low), type_name
         else
@@ -61,31 +68,6 @@ local function targets_of(call, found, strategy, group)
   return spanned and narrow(chosen, spanned) or chosen
 end
 
-local function add_all(into, list)
-  table.move(list, 1, #list, #into + 1, into)
-end
-
--- Starts from what the call names, so that the cost does not grow with the number of nodes.
-local function candidates(logical, sources, names, buckets)
-  local found = {}
-  if buckets then
-    for source, of_source in pairs(buckets) do
-      for name in pairs(of_source) do
-        add_all(found, nodes.at(logical, source ~= ANY and source or nil, name ~= ANY and name or nil))
-      end
-    end
-  elseif sources or names then
-    for source in pairs(sources or { [ANY] = true }) do
-      for name in pairs(names or { [ANY] = true }) do
-        add_all(found, nodes.at(logical, sources and source, names and name))
-      end
-    end
-  else
-    return nil
-  end
-  return found
-end
-
 local function passes(node, sources, names, sorted)
   for _, buckets in ipairs(sorted) do
     if not lists.bucket_of(buckets, node) then return false end
@@ -93,18 +75,27 @@ local function passes(node, sources, names, sorted)
   return (not sources or sources[node.source]) and (not names or names[node.table])
 end
 
--- Adds the group's nodes, or returns false if it allows all.
+-- Adds the group's nodes, or returns false if it allows all. It starts from the sources and tables that the call
+-- names, so that the cost does not grow with the number of nodes.
 local function add_group(call, found, group, chosen, listed)
   local logical, sorted = found.table, {}
   local sources, names = targets_of(call, found, logical.database, group), targets_of(call, found, logical.table, group)
   for _, test in ipairs(group) do
-    sorted[#sorted + 1] = test.list and lists.buckets(call, found, test) or nil
+    local buckets = test.list and lists.buckets(call, found, test)
+    if buckets then sorted[#sorted + 1] = buckets end
   end
-  local possible = candidates(logical, sources, names, sorted[1])
-  for _, node in ipairs(possible or NOTHING) do
-    if not listed[node] and passes(node, sources, names, sorted) then chosen[#chosen + 1], listed[node] = node, true end
+  if not (sorted[1] or sources or names) then return false end
+  for source, of_source in pairs(sorted[1] or sources or WHICHEVER) do
+    for name in pairs(sorted[1] and of_source or names or WHICHEVER) do
+      for _, node in ipairs(nodes.at(logical, source ~= ANY and source or nil, name ~= ANY and name or nil)) do
+        if not (listed and listed[node]) and passes(node, sources, names, sorted) then
+          chosen[#chosen + 1] = node
+          if listed then listed[node] = true end
+        end
+      end
+    end
   end
-  return possible ~= nil
+  return true
 end
 
 local function by_index(a, b)
@@ -112,11 +103,12 @@ local function by_index(a, b)
 end
 
 local function find(call, found)
-  local chosen, listed = {}, {}
+  -- One group names each node once. Only `a OR b` can name one twice.
+  local chosen, listed = {}, found.groups[2] and {}
   for _, group in ipairs(found.groups) do
     if not add_group(call, found, group, chosen, listed) then return found.table.nodes end
   end
-  table.sort(chosen, by_index)
+  if chosen[2] then table.sort(chosen, by_index) end
   return chosen
 end
 

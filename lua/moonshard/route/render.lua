@@ -100,7 +100,7 @@ local function fill_holes(template, call, place)
       value = fill_value(hole, call, place)
     end
     if type(value) ~= "nil" or not hole.otherwise then
-      filled = filled or { bound = { n = #call.request.params }, numbers = {} }
+      filled = filled or {}
       filled[hole] = value
     end
   end
@@ -113,10 +113,13 @@ local function write_literal(value)
   splice.text(is_digits and text or text and quote.string(text) or "NULL")
 end
 
-local function bind(filled, value)
-  local bound = filled.bound
-  bound.n = bound.n + 1
+-- Gives a value the next number after the statement's own parameters. Values of one identity share their number.
+local function bind(call, filled, value, identity)
+  local bound = filled.bound or { n = #call.request.params, numbers = {} }
+  if identity and bound.numbers[identity] then return bound.numbers[identity] end
+  filled.bound, bound.n = bound, bound.n + 1
   bound[bound.n] = type(value) == "nil" and null or value
+  if identity then bound.numbers[identity] = bound.n end
   return bound.n
 end
 
@@ -137,7 +140,7 @@ local function write_cells(step, call, place, filled, n)
     if j > 1 then splice.text(", ") end
     if type(cells[j]) ~= "nil" or j > math.max(list.arity, 1) then
       if binds then
-        splice.param(bind(filled, cells[j]))
+        splice.param(bind(call, filled, cells[j]))
       else
         write_literal(cells[j])
       end
@@ -180,9 +183,7 @@ local function write_hole(step, call, place, filled)
   if form == "list" then return write_list(step, call, place, filled) end
   if hole.before then splice.text(hole.before) end
   if form == "parameter" then
-    local identity = identity_of(hole, value)
-    filled.numbers[identity] = filled.numbers[identity] or bind(filled, value)
-    splice.param(filled.numbers[identity])
+    splice.param(bind(call, filled, value, identity_of(hole, value)))
   elseif form == "literal" then
     write_literal(value)
   elseif form == "name" then
@@ -193,8 +194,7 @@ local function write_hole(step, call, place, filled)
       if type(piece) == "string" then
         splice.text(piece)
       else
-        filled.numbers[piece] = filled.numbers[piece] or bind(filled, piece.value)
-        splice.param(filled.numbers[piece])
+        splice.param(bind(call, filled, piece.value, piece))
         filled.has_rows = true
       end
     end
@@ -232,7 +232,8 @@ local function regroup(unit, order, call, bound)
       unit.types[new] = call.types[old]
     end
   end
-  unit.params, unit.order = params, call.keeps_order and order or nil
+  unit.params = params
+  if call.keeps_order then unit.order = order end
 end
 
 ---@param template moonshard.Template

@@ -301,8 +301,8 @@ end
 ---@return moonshard.Route
 function router.preview(call, store, catalog_for)
   local route = router.route(call, store, catalog_for)
-  route.unknown_types = route.unknown_types or route.plan.untyped
-  if route.unknown_types then route.reason = with_doubt(route.reason, route.unknown_types) end
+  local untyped = route.unknown_types or route.plan.untyped
+  if untyped then route.unknown_types, route.reason = untyped, with_doubt(route.reason, untyped) end
   return route
 end
 

@@ -5,6 +5,8 @@ local placement = require "moonshard.topology.placement"
 
 local targets = {}
 
+local NONE = {}
+
 ---@class moonshard.Place
 ---@field source string
 ---@field [integer] moonshard.DataNode by the table's place in the statement
@@ -54,17 +56,18 @@ local function beside(plan, node)
 end
 
 local function routed_sets(call, plan)
-  local sets = {}
+  local sets
   for _, found in ipairs(plan.deciding) do
     local chosen = nodes.of(call, found)
     if found ~= plan.driver and chosen ~= found.table.nodes then
+      sets = sets or {}
       sets[found.index] = {}
       for _, node in ipairs(chosen) do
         sets[found.index][node] = true
       end
     end
   end
-  return sets
+  return sets or NONE
 end
 
 -- For a driver that may have no rows where its partners have some.

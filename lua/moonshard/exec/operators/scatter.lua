@@ -18,11 +18,13 @@ local function name_of(position, each, place)
 end
 
 local function units_of(operator, call)
-  local units, places, names = {}, {}, {}
+  local units, places = {}, operator.locks and {}
+  local names = (call.is_explained or (call.whole or call).profile) and {} or nil
   for i, each in ipairs(operator.scatters) do
     for _, place in ipairs(key_sets.places(call, each)) do
-      units[#units + 1], places[#places + 1] = render.unit(each.template, call, place), place
-      if call.is_explained or (call.whole or call).profile then names[#units] = name_of(i, each, place) end
+      units[#units + 1] = render.unit(each.template, call, place)
+      if places then places[#units] = place end
+      if names then names[#units] = name_of(i, each, place) end
     end
   end
   return units, places, names

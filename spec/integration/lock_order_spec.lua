@@ -106,6 +106,35 @@ describe("concurrent writers", function()
     end)
   end
 
+  describe("that run a trigger", function()
+    local function with_trigger(body)
+      run(a, "CREATE OR REPLACE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN " .. body .. " END$$",
+        "CREATE TRIGGER touch BEFORE UPDATE ON t FOR EACH ROW EXECUTE FUNCTION touch()")
+    end
+    after_each(function()
+      run(a, "ROLLBACK")
+      run(a, "DROP TRIGGER touch ON t")
+    end)
+
+    it("do not deadlock with a transaction that takes the rows in either order", function()
+      with_trigger "NEW.v := NEW.v + 10; RETURN NEW;"
+      for held = 0, 1 do
+        run(a, "BEGIN", BUMP .. held)
+        together(function() run(b, "UPDATE t SET v = v + 1 WHERE id IN (0, 1)") end, function()
+          until_waiting("ds_" .. held)
+          run(a, BUMP .. 1 - held, "COMMIT")
+        end)
+      end
+      assert.same("44 44", sessions.column(a, "SELECT v FROM t WHERE id IN (0, 1)"))
+    end)
+
+    it("give it no lock timeout to catch", function()
+      with_trigger("NEW.v := (current_setting('lock_timeout') <> '0')::int; RETURN NEW; "
+        .. "EXCEPTION WHEN OTHERS THEN RETURN NULL;")
+      assert.same("0 0", sessions.column(b, "UPDATE t SET v = 7 WHERE id IN (0, 1) RETURNING v"))
+    end)
+  end)
+
   it("take the nodes of one source in one order", function()
     run(a, "BEGIN", BUMP .. 0)
     local upsert = "INSERT INTO t VALUES (2, 1), (0, 1) ON CONFLICT (id) DO UPDATE SET v = t.v + 1 RETURNING id"

@@ -47,6 +47,7 @@
 ---@field changes_lookup_indexes? boolean
 ---@field may_write? boolean
 ---@field runs_user_code? boolean a function or a trigger
+---@field may_catch_errors? boolean that code may have an EXCEPTION clause
 ---@field uses_unknown_tables? boolean through dynamic SQL
 ---@field leaves_session_state? boolean
 

@@ -14,6 +14,7 @@ local plpgsql = {}
 ---@field stops table<integer, integer> for those that are commands: the offset just after the semicolon
 ---@field dynamic? boolean it has EXECUTE
 ---@field may_return_null? boolean some RETURN gives something else than NEW or OLD
+---@field catches_errors? boolean it has an EXCEPTION clause
 ---@field row_copies moonshard.RowCopy[]
 
 ---A value of NEW or OLD that goes into a command, a variable or another field. One that is only tested is not listed.
@@ -116,7 +117,11 @@ end
 define("if elsif elseif when", condition_until "then")
 define("while", condition_until "loop")
 define("case", condition_until "when")
-define("else loop exception", function(_, i) return i end)
+define("else loop", function(_, i) return i end)
+define("exception", function(reader, i)
+  reader.body.catches_errors = true
+  return i
+end)
 define("end null get close", function() end)
 define("<< #", function(_, i) return i + 2 end) -- <<label>>, and options such as #variable_conflict error
 define("perform assert", function(reader, i, stop)

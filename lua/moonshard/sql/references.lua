@@ -31,6 +31,7 @@ local references = {}
 ---@field sets? boolean it has SET, or another command whose effect outlasts the transaction
 ---@field defines? boolean it has DDL for something else than a table
 ---@field may_return_null? boolean as a BEFORE trigger, it may skip a row
+---@field catches_errors? boolean it has an EXCEPTION clause
 ---@field row_copies? moonshard.RowCopy[] as a trigger
 ---@field updatable? moonshard.TableReference of a view's query: the table that a write through the view would reach
 
@@ -170,7 +171,7 @@ function add_body(found, language, text)
   end
   local body = plpgsql.read(text)
   found.unknown, found.may_return_null = found.unknown or body.dynamic and "runs dynamic SQL", body.may_return_null
-  found.row_copies = body.row_copies
+  found.row_copies, found.catches_errors = body.row_copies, body.catches_errors
   for _, sql in ipairs(body.statements) do add_sql(found, sql) end
 end
 
@@ -194,7 +195,7 @@ end
 ---@return string text that is equal for two bodies that name the same things in the same way
 function references.summary(found)
   local parts = {}
-  for _, field in ipairs { "unknown", "sets", "defines", "may_return_null" } do
+  for _, field in ipairs { "unknown", "sets", "defines", "may_return_null", "catches_errors" } do
     parts[#parts + 1] = tostring(found[field] or false)
   end
   for _, use in ipairs(found.tables) do

@@ -66,8 +66,11 @@ end
 
 local function across_sources(dispatcher, units, groups, undoably)
   local plan, now = dispatcher.options.plan or groups, dispatcher.pools.host.now
-  -- A trigger with `EXCEPTION WHEN OTHERS` would swallow our lock timeout, and carry on without its work.
-  if plan.runs_user_code then return one_by_one(dispatcher, groups, groups[1]) end
+  -- A trigger with `EXCEPTION WHEN OTHERS` would swallow our lock timeout, and carry on without its work. And a
+  -- rollback would not undo what one does to its session, such as taking an advisory lock.
+  if plan.may_catch_errors or plan.runs_user_code and plan.leaves_session_state then
+    return one_by_one(dispatcher, groups, groups[1])
+  end
   if now() >= (contended_until[plan] or 0) then
     local answer_of = undoably(dispatcher, attempt.is_lock_timeout, send, dispatcher, units, NO_WAIT, {})
     if answer_of then return answer_of end

@@ -111,6 +111,7 @@ function routines.apply(plan, code)
     plan.functions[name] = true
   end
   plan.runs_user_code, plan.uses_unknown_tables = code.runs_user_code, code.uses_unknown_tables
+  plan.may_catch_errors = code.may_catch_errors
   plan.stored_code = code.entries[1] and code.entries or nil
   for _, entry in ipairs(code.entries) do
     if needs_stamp(entry) then

@@ -43,6 +43,7 @@ local word_set = require("moonshard.util.collections").word_set
 ---@field leaves_session_state? true it may leave a setting or a lock on its connection
 ---@field advisory_locks? table<string, true> as in a Plan
 ---@field runs_user_code? true
+---@field may_catch_errors? true it has an EXCEPTION clause, or may call code that has
 ---@field uses_unknown_tables? true it has dynamic SQL, or a body that cannot be read
 ---@field may_skip_row? true a trigger's function may return NULL
 
@@ -431,6 +432,7 @@ function Inspector:body(frame, found, skips_sequences)
     local is_enough = self:has_everything(self.rules.default_source)
     if not is_enough then self:refuse(frame, "has DDL, which would reach only one data source") end
   end
+  if found.catches_errors or found.unknown then self.effects.may_catch_errors = true end
   if found.sets then self:leaves_state(frame) end
 end
 

@@ -56,6 +56,7 @@ catalog.FIRST_USER_OID = 16384
 ---@field unique_indexes? moonshard.UniqueIndex[] from a server
 ---@field exclusions? { name: string, equal: string[] }[] from a server: each with the columns that it has `WITH =`
 ---@field has_unnamed_code? boolean its database has a user's function behind a cast or a standard operator
+---@field unnamed_code_on? string[] the sources that have such a function, if only some of the table's do
 ---@field unique_keys? moonshard.UniqueKey[] kept by `unique_keys.of`
 ---@field name_forms? table<string, moonshard.NameForm> from a server: how index and constraint names are stored
 ---@field text? string from a server: all that it said

@@ -64,6 +64,19 @@ describe("what was made outside the engine", function()
     assert(w:same "SELECT count(*) FROM account")
   end)
 
+  it("has the function behind a cast read, whichever source has it", function()
+    for _, source in ipairs { "ds_0", "ds_1" } do
+      w:on(source, "CREATE CAST (date AS bigint) WITH FUNCTION tally(date) AS IMPLICIT")
+      w.session.generation.records:expire()
+      w.session.generation.schema_cache:forget()
+      local _, message = w.session:query("SELECT int8mul(day, 2) FROM account WHERE id = " .. source:sub(-1))
+      w:on(source, "DROP CAST (date AS bigint)")
+      assert.matches("the cast from date to bigint", message, 1, true)
+    end
+    w.session.generation.schema_cache:forget()
+    assert(w:same "SELECT count(*) FROM account")
+  end)
+
   it("has the functions of an index read", function()
     for _, index in ipairs { "(tally(day))", "(id) WHERE tally(day) > 0" } do
       made_earlier("CREATE INDEX counted ON booking_# " .. index:gsub("day", "date '2024-01-01' + id"))

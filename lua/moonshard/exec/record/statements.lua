@@ -2,6 +2,7 @@
 local catalog = require "moonshard.catalog"
 local errors = require "moonshard.util.errors"
 local fence = require "moonshard.exec.record.fence"
+local filter = require("moonshard.util.collections").filter
 local introspect = require "moonshard.exec.catalog.introspect"
 local lock_source = require "moonshard.exec.record.lock_source"
 local namesakes = require "moonshard.exec.catalog.namesakes"
@@ -33,6 +34,14 @@ local function copies_refusal(session, schema, logical, relation)
     schema_of(session, schema, relation))
 end
 
+-- A table's definition is read from one source, and so would not show a cast that was made by hand on another.
+local function lone_code_sources(guard, logical)
+  local sources = filter(logical.sources, function(source)
+    return guard.primaries[source] and guard.primaries[source].has_unnamed_code
+  end)
+  return sources[1] and #sources < #logical.sources and sources or nil
+end
+
 ---Call when the planner first looks a table up.
 ---@param session moonshard.Session
 ---@param schema string|nil
@@ -46,6 +55,7 @@ function statements.check_table(session, schema, logical, relation)
   if ok then
     if relation then
       relation.record_key, relation.needs_hint = outcome, copies_refusal(session, schema, logical, relation)
+      relation.unnamed_code_on = lone_code_sources(guard, logical)
     end
     return outcome
   end

@@ -6,6 +6,7 @@ local notices = require "moonshard.exec.locks.notices"
 local null = require "moonshard.util.null"
 local random = require "moonshard.ffi.random"
 local reshard_store = require "moonshard.exec.record.reshard_store"
+local stored_code_sql = require "moonshard.exec.catalog.stored_code_sql"
 
 local store = {}
 
@@ -28,8 +29,7 @@ local FACTS = [[
 SELECT source.*, placement.*, (SELECT system_identifier FROM pg_catalog.pg_control_system()) || '.' || d.oid,
   pg_catalog.extract('epoch', pg_catalog.pg_postmaster_start_time()), pg_catalog.pg_is_in_recovery(),
   pg_catalog.current_setting('default_transaction_read_only'), pg_catalog.to_json(pg_catalog.current_schemas(false)),
-  keys.*, ]] .. reshard_store.EXISTS .. [[
-
+  keys.*, ]] .. reshard_store.EXISTS .. ", EXISTS (" .. stored_code_sql.unnamed_functions .. [[)
 FROM pg_catalog.pg_database d, (]] .. metadata.locate_sql(SOURCE) .. ") source, (" .. metadata.locate_sql(PLACEMENT)
   .. ") placement, (" .. metadata.locate_sql(key_records.TABLE) .. ") keys "
   .. "WHERE d.datname = pg_catalog.current_database()"
@@ -63,6 +63,7 @@ SET version = excluded.version, record = excluded.record, relations = excluded.r
 ---@field placement_table moonshard.MetadataLocation
 ---@field key_table moonshard.MetadataLocation the check values of encryption keys
 ---@field reshardings moonshard.Resharding[]
+---@field has_unnamed_code boolean it has a user's function behind a cast or a standard operator
 
 ---@class moonshard.StoredRecord
 ---@field schema string
@@ -89,7 +90,7 @@ function store.identify(control)
     lineage = row[9], instance = row[9] .. "@" .. row[10], is_standby = row[11] == "t",
     read_only = row[11] == "t" or row[12] == "on", search_path = json.decode(row[13]),
     key_table = metadata.location(key_records.TABLE, { unpack(row, 14) }),
-    reshardings = row[18] == "t" and reshard_store.read(control) or {},
+    reshardings = row[18] == "t" and reshard_store.read(control) or {}, has_unnamed_code = row[19] == "t",
   }
   read_id(control, database)
   return database

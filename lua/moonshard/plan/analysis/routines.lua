@@ -89,6 +89,10 @@ function routines.of_query(context)
   add_field_calls(statement, calls)
   for _, call in ipairs(calls) do inspector:call({}, call, true) end
   if may_run_unnamed(statement, effects) then inspect_unnamed(context, effects, inspector.sources) end
+  for _, item in ipairs(statement.tables) do
+    local sources = item.relation and item.relation.unnamed_code_on
+    if sources then inspect_unnamed(context, effects, sources) end
+  end
   for _, item in ipairs(effects.runs_user_code and statement.tables or {}) do item.runs_user_code = true end
   effects.source = inspector.needs_source and assert(inspector.sources)[1] or nil
   return effects

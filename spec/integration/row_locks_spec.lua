@@ -143,6 +143,18 @@ describe("row locks", function()
     assert(b:query "UPDATE step SET at = to_timestamp(86400) WHERE at = to_timestamp(0); COMMIT")
   end)
 
+  it("show no part of a transaction in the rows that they join", function()
+    local sql = "SELECT k.rank FROM job j, grade k WHERE j.id IN (1, 2) AND k.rank < 9 AND k.rank %% 2 = j.id %% 2 %s"
+      .. "ORDER BY j.id FOR UPDATE OF j"
+    for _, fetched in ipairs { "", "AND j.id IN (SELECT rank FROM keyless) " } do
+      assert(a:query "SELECT FROM job WHERE id = 1 FOR UPDATE")
+      local answer = blocked(w, b, sql:format(fetched))
+      assert(a:query "UPDATE grade SET rank = rank + 2; COMMIT; BEGIN")
+      assert.equal("3 4", answer())
+      assert(b:query "UPDATE grade SET rank = rank - 2; COMMIT; BEGIN")
+    end
+  end)
+
   it("refuse to lock a broadcast table's copy beside a sharded table's rows", function()
     for _, sql in ipairs {
       "SELECT id FROM job JOIN grade USING (rank) WHERE id = 1 FOR UPDATE",
@@ -186,10 +198,13 @@ describe("row locks", function()
   end
 
   for _, name in ipairs { "job", "keyless" } do
-    for _, policy in ipairs { "", " SKIP LOCKED" } do
-      it(("let six workers drain %s with FOR UPDATE%s, each row once"):format(name, policy), function()
+    for _, ending in ipairs {
+      "ORDER BY id LIMIT 2 FOR UPDATE", "ORDER BY id LIMIT 2 FOR UPDATE SKIP LOCKED",
+      "AND rank <= (SELECT max(id) FROM step) ORDER BY id LIMIT 2 FOR UPDATE",
+    } do
+      it(("let six workers drain %s, each row once: %s"):format(name, ending), function()
         local claim = ("UPDATE @ SET state = 'done', rank = rank + 100 WHERE id IN "
-          .. "(SELECT id FROM @ WHERE state = 'new' ORDER BY id LIMIT 2 FOR UPDATE" .. policy .. ")"):gsub("@", name)
+          .. "(SELECT id FROM @ WHERE state = 'new' " .. ending .. ")"):gsub("@", name)
         local workers = {}
         for i = 1, 6 do
           workers[i] = host.spawn(function()

@@ -7,23 +7,16 @@
 -- exec/statement_snapshot.lua serves the statements of READ COMMITTED transactions.
 local heavy_reads = require "moonshard.exec.heavy_reads"
 local isolation = require "moonshard.txn.isolation"
+local operator = require "moonshard.plan.operator"
 local read_set = require "moonshard.exec.read_set"
 
 local consistent_read = {}
 
 local REPEATABLE_READ = "repeatable read"
 
-local function count_scatters(operator, seen)
-  if seen[operator] then return 0 end
-  seen[operator] = true
-  local count = operator.scatters and 1 or 0
-  for _, input in ipairs(operator.inputs) do count = count + count_scatters(input, seen) end
-  return count
-end
-
 local function reads_in_one_step(route)
   local root = route.distributed.operator
-  if count_scatters(root, {}) ~= 1 then return false end
+  if operator.count_scatters(root) ~= 1 then return false end
   while root.kind ~= "finish" and root.inputs[1] and not root.inputs[2] do root = root.inputs[1] end
   return root.kind == "scatter" or not read_set.reads_in_place(route.plan)
 end

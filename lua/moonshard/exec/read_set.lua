@@ -6,8 +6,7 @@ local read_set = {}
 ---@class moonshard.ReadSet
 ---@field sources { source: string, nodes: table<moonshard.DataNode, true> }[]
 ---@field count integer how many statements read tables, at most
----@field finds_locks? boolean a step finds the rows to lock under the statement's snapshot
----@field locks? boolean a step locks rows one by one, and needs their latest versions to find them
+---@field only_skips? boolean it fetches rows, and all of them with SKIP LOCKED
 ---@field in_place boolean SQL over spooled rows may also read tables of the server that runs it
 
 -- Sharded tables are always fetched. The others, and whatever a stored function reads, stay on their server.
@@ -47,10 +46,8 @@ local function visit(set, call, distributed, operator, seen)
   if operator.kind == "modify" and (distributed.joins_in_place or operator.targets) then
     for _, place in ipairs(targets.scattered(call, operator.scatter)) do add_place(set, place) end
   end
-  if operator.kind == "lock_rows" then
-    set[(operator.skips or operator.by_version and not operator.is_alone) and "locks" or "finds_locks"] = true
-  end
-  set.finds_locks = set.finds_locks or operator.scatters and operator.targets and true
+  if operator.kind == "broadcast" and distributed.finds_rows then set.count = set.count + 1 end
+  if operator.scatters then set.only_skips = set.only_skips ~= false and operator.skips == true end
   if not set.in_place then return end
   if operator.kind == "insert_select" then
     add_place(set, { source = operator.target.table.sources[1] })

@@ -70,7 +70,7 @@ local function snapshot_for(call)
   if not (transaction and plan) or transaction:keeps_snapshot() then return false end
   if not dispatcher.pools.consistent_reads then return false end
   local reads = read_set.of(call, call.distributed, plan)
-  if reads.count < 2 or reads.locks or plan.locks and not reads.finds_locks then return false end
+  if reads.count < 2 or reads.only_skips then return false end
   return { dispatcher = dispatcher, transaction = transaction, in_place = reads.in_place,
     cursor_on = take(dispatcher, plan, reads) }
 end

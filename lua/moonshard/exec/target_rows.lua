@@ -35,8 +35,10 @@ local function count_of(answers)
   return count
 end
 
-local function try_again(targets)
-  local failure = errors.new(errors.sqlstate.serialization_failure, KEEP_CHANGING:format(targets.item.table.name))
+---Raises the 40001 that has the statement run again, with `restricted_tries` set.
+---@param logical moonshard.Table
+function target_rows.try_again(logical)
+  local failure = errors.new(errors.sqlstate.serialization_failure, KEEP_CHANGING:format(logical.name))
   failure.missed_rows = true
   error(failure, 0)
 end
@@ -76,19 +78,21 @@ local function has_missed(call, targets, places, answers, before)
 end
 
 local function run_restricted(call, targets, places)
-  local dispatcher, total = call.session.dispatcher, 0
+  local dispatcher, total, before = call.session.dispatcher, 0, {}
   local snapshot = statement_snapshot.of(call)
   local units = statement_snapshot.apply(snapshot, render.units(targets.identities, call, places))
   for i, answer in ipairs(dispatcher:run(units)) do
-    local identities = cell(answer)
+    local identities, moment = unpack(result.raw(answer).rows[1])
+    before[places[i].source] = moment
     call.state[targets.wanted] = identities ~= null and identities or "{}"
     total = total + #assert(array.parse(call.state[targets.wanted]))
     units[i] = render.unit(targets.restricted, call, places[i])
   end
-  local answers, before = row_locks.write(dispatcher, units, targets.item.table, true, true)
+  local answers = row_locks.write(dispatcher, units, targets.item.table, true, true)
   -- A row that was passed over is gone or no longer matches, unless it lives on under another identity.
-  local is_doubted = before and count_of(answers) < total
-  if is_doubted and has_missed(call, targets, places, answers, before) then try_again(targets) end
+  if count_of(answers) < total and has_missed(call, targets, places, answers, before) then
+    target_rows.try_again(targets.item.table)
+  end
   return answers
 end
 
@@ -157,13 +161,13 @@ function target_rows.run(call, targets, places, units, logical, only_locks)
   end
   -- If rows were fetched first, the statement's moment is that of their snapshot, and cannot be a later one.
   if snapshot and not statement_snapshot.is_current(snapshot) then
-    if targets and not tries then try_again(targets) end
+    if targets and not tries then target_rows.try_again(logical) end
     overlap.raise()
   end
   if not before or targets and (snapshot or has_every_key(call, targets, answers)) then return answers end
   if overlap.is_quiet(dispatcher, before) then return answers end
   if targets and may_search(dispatcher, targets, places) then
-    if has_missed(call, targets, places, answers, before) then try_again(targets) end
+    if has_missed(call, targets, places, answers, before) then target_rows.try_again(logical) end
     return answers
   end
   if not (only_locks and plan.is_repeatable) then overlap.raise() end

@@ -16,6 +16,7 @@ local operator = {}
 ---@field scatters moonshard.Scatter[] one, or one for each arm of a UNION ALL; all give the same columns
 ---@field targets? moonshard.TargetRows of a plain FOR UPDATE
 ---@field reads_latest? boolean it serves FOR UPDATE or its kin, which want a row's latest version, not a snapshot's
+---@field skips? boolean it serves SKIP LOCKED, whose rows need not be those of one moment
 ---@field locks? boolean its SQL may wait for row locks, so the nodes take their turns as they do for a write
 
 ---@class moonshard.SortKey
@@ -79,9 +80,12 @@ end
 ---@param scatters moonshard.Scatter[]
 ---@return moonshard.ScatterOperator
 function operator.scatter(scatters)
-  local inputs = {}
-  for _, scatter in ipairs(scatters) do operator.add_inputs(inputs, scatter.template) end
-  return { kind = "scatter", inputs = inputs, scatters = scatters }
+  local inputs, locks = {}, nil
+  for _, scatter in ipairs(scatters) do
+    operator.add_inputs(inputs, scatter.template)
+    locks = locks or scatter.waits
+  end
+  return { kind = "scatter", inputs = inputs, scatters = scatters, locks = locks }
 end
 
 ---@param scatters moonshard.Scatter[]
@@ -95,6 +99,18 @@ end
 ---@return moonshard.FinishOperator
 function operator.finish(template, source)
   return { kind = "finish", inputs = template.inputs or {}, template = template, source = source }
+end
+
+---@param root moonshard.Operator
+---@param seen? table<moonshard.Operator, true>
+---@return integer count of the Scatters in its tree
+function operator.count_scatters(root, seen)
+  seen = seen or {}
+  if seen[root] then return 0 end
+  seen[root] = true
+  local count = root.kind == "scatter" and 1 or 0
+  for _, input in ipairs(root.inputs) do count = count + operator.count_scatters(input, seen) end
+  return count
 end
 
 return operator

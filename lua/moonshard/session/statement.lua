@@ -87,7 +87,7 @@ local function read_or_write(route)
   -- Streamed, SELECT ... FOR UPDATE would block a write inside the caller's loop for ever. And leaving the loop early
   -- would roll back what the query's functions wrote.
   if plan.locks or plan.may_write then call.streams = nil end
-  if plan.may_write and route.distributed then return dispatcher:atomically(read, route) end
+  if (plan.locks or plan.may_write) and route.distributed then return dispatcher:atomically(read, route) end
   return (read(route))
 end
 

@@ -58,6 +58,16 @@ local function locks_for(dispatcher, uses)
   return locks
 end
 
+---Keeps other writers off the statement's broadcast tables until the transaction ends.
+---@param call moonshard.Execution
+---@return boolean any were locked, which takes a privilege on the whole table
+function copies.lock(call)
+  local dispatcher = call.session.dispatcher
+  local locks = locks_for(dispatcher, dispatcher.options.plan.uses)
+  table_locks.with(dispatcher, locks, call.session.block ~= nil, function() return true end)
+  return locks[1] ~= nil
+end
+
 ---Runs a write whose effect depends on the rows that it finds.
 ---@param call moonshard.Execution
 ---@param can_compare boolean what it returns tells its whole effect
@@ -86,11 +96,7 @@ function copies.write(call, can_compare, write)
       break
     end
   end
-  if not keeps_snapshot then
-    table_locks.with(dispatcher, locks_for(dispatcher, dispatcher.options.plan.uses), in_block, function()
-      return true
-    end)
-  end
+  if not keeps_snapshot then copies.lock(call) end
   return write(can_compare)
 end
 

@@ -11,6 +11,7 @@ local control_connection = require "moonshard.pg.control_connection"
 local errors = require "moonshard.util.errors"
 local metadata = require "moonshard.pg.metadata"
 local result = require "moonshard.pg.result"
+local statement_snapshot = require "moonshard.exec.statement_snapshot"
 
 local move_log = {}
 
@@ -189,9 +190,10 @@ local function values(map)
 end
 
 ---For work of several round trips, in place of `surround`. Call it before the first.
+---@param snapshot? moonshard.StatementSnapshot|false an earlier one, under which the work finds its rows
 ---@return fun() check call it after the last
-function Watch:begin()
-  local answer_of = send(self.dispatcher, values(self.before), {})
+function Watch:begin(snapshot)
+  local answer_of = send(self.dispatcher, statement_snapshot.apply(snapshot or false, values(self.before)), {})
   return function() self:check(send(self.dispatcher, values(self.after), answer_of)) end
 end
 

@@ -3,6 +3,8 @@ local copies = require "moonshard.exec.locks.copies"
 local errors = require "moonshard.util.errors"
 local overwrite_copies = require "moonshard.exec.overwrite_copies"
 local row_locks = require "moonshard.exec.locks.rows"
+local statement_snapshot = require "moonshard.exec.statement_snapshot"
+local target_rows = require "moonshard.exec.target_rows"
 local targets = require "moonshard.route.targets"
 local write = require "moonshard.exec.write"
 
@@ -43,7 +45,11 @@ end
 
 ---@param operator moonshard.BroadcastOperator
 function broadcast.run(operator, call, walker)
+  -- `DELETE FROM state WHERE code NOT IN (SELECT state FROM sale)` must not meet a state that is newer than the sales
+  -- that were fetched. After any commit in between, the next try locks the table before it fetches them.
+  local is_locked = call.distributed.finds_rows and (call.whole or call).restricted_tries and copies.lock(call)
   walker.supply(call, operator)
+  local snapshot = not is_locked and target_rows.snapshot(call)
   local places = walker.places(call, operator)
   local function write_all(compares) return send(operator, call, places, compares) end
   local answer, agree
@@ -54,6 +60,7 @@ function broadcast.run(operator, call, walker)
   else
     answer, agree = write_all(false)
   end
+  if snapshot and not statement_snapshot.is_current(snapshot) then target_rows.try_again(operator.table) end
   if agree then return { answer } end
   -- What Broadcast Check compares shows that the statement itself is the cause, so that trying again is no use.
   for _, extra in ipairs(answer and operator.extra_columns or {}) do

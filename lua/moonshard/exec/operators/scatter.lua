@@ -2,7 +2,7 @@
 local any = require("moonshard.util.collections").any
 local key_sets = require "moonshard.exec.key_sets"
 local lossless = require "moonshard.exec.lossless"
-local move_log = require "moonshard.exec.moves.log"
+local overlap = require "moonshard.exec.overlap"
 local parallel = require "moonshard.exec.parallel"
 local render = require "moonshard.route.render"
 local statement_snapshot = require "moonshard.exec.statement_snapshot"
@@ -39,15 +39,17 @@ function scatter.run(operator, call, walker, demand)
   call.state[operator] = units[1]
   if not operator.reads_latest then statement_snapshot.apply(statement_snapshot.of(call), units) end
   if demand.lossless and dispatcher.settings.inexact then
-    local watch = operator.locks and move_log.watch(dispatcher, operator.scatters[1].driver.table, units)
-    local check = watch and watch:begin()
-    local answers = lossless.run(dispatcher, units, call.session.generation.rules.limits.rows)
-    if check then check() end
+    local limit = call.session.generation.rules.limits.rows
+    if not operator.locks then return lossless.run(dispatcher, units, limit) end
+    -- Such a query cannot run under a snapshot, and this way of sending it cannot look for rows that it has missed.
+    local sources, snapshot = operator.scatters[1].driver.table.sources, target_rows.snapshot(call)
+    local answers = dispatcher:atomically(overlap.guard, dispatcher, sources, lossless.run, dispatcher, units, limit)
+    if snapshot and not statement_snapshot.is_current(snapshot) then overlap.raise() end
     return answers
   end
   if operator.locks then
     local logical = operator.scatters[1].driver.table
-    if not units[2] then return dispatcher:run(units, true) end
+    if not (units[2] or call.distributed.reads_first) then return dispatcher:run(units, true) end
     return dispatcher:atomically(target_rows.run, call, operator.targets, places, units, logical, true)
   end
   -- No other connection would see a temporary table, and no later call has one of that name to prepare SQL for.

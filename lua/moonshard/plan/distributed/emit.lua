@@ -63,9 +63,10 @@ function EMIT.merge(context, node)
     label = scatters[1].driver.table.name,
   }
   local sender = rows.inputs[1] --[[@as moonshard.ScatterOperator]]
-  sender.reads_latest = query.node.lockingClause and (not locker or locker.skips or locker.by_version) or nil
-  sender.locks = node.waits_on_shards
-  if sender.locks and not (top or node.order[1] or query.parent or scatters[2]) then
+  sender.reads_latest = query.node.lockingClause and not locker or nil
+  sender.skips = locker and locker.skips or sender.reads_latest and not node.waits_on_shards or nil
+  if query.node.lockingClause then sender.locks = node.waits_on_shards end
+  if node.waits_on_shards and not (top or node.order[1] or query.parent or scatters[2]) then
     sender.targets = target_rows.of_select(context, query)
   end
   if locker then

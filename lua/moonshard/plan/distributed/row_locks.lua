@@ -1,4 +1,6 @@
 -- Writes the Lock Rows operator: the columns that identify a candidate row, and the query that locks chosen ones.
+local any = require("moonshard.util.collections").any
+local colocation = require "moonshard.plan.analysis.colocation"
 local layout = require "moonshard.sql.layout"
 local template = require "moonshard.rewrite.template"
 
@@ -6,10 +8,15 @@ local row_locks = {}
 
 ---What rules/lock_rows.lua decides.
 ---@class moonshard.RowLocks
----@field keys { item: moonshard.Item, name: string }[] the columns that identify the rows of the locked tables
+---@field keys { item: moonshard.Item, name: string, stored: string }[] the columns that identify the locked rows
 ---@field by_version? boolean a table has no primary key, so an UPDATE gives its row another identity
 ---@field skips? boolean SKIP LOCKED
 ---@field waits? boolean neither that nor NOWAIT
+
+---@class moonshard.LockedTable
+---@field index integer of its item
+---@field schema string
+---@field columns string[] the stored names of its keys
 
 ---Its input gives the candidates: the query's columns, then the node's number, the identity, and each key.
 ---@class moonshard.LockRowsOperator: moonshard.Operator
@@ -18,7 +25,8 @@ local row_locks = {}
 ---@field arrays moonshard.Hole[] in the template: for their identities, and then for each key
 ---@field skip_locked? moonshard.Hole at its end
 ---@field row_count? moonshard.Hole in the candidates' LIMIT
----@field is_alone? boolean no other step of the statement reads rows
+---@field reads_unlocked? boolean the query also reads a table whose rows it does not lock
+---@field followed? moonshard.LockedTable if the query locks one plain table, whose rows' versions form a chain
 ---@field by_version? boolean as in RowLocks, like the two below
 ---@field skips? boolean
 ---@field waits? boolean
@@ -57,6 +65,18 @@ local function lock_query(context, query, keys, operator)
   return template.compose(context, add(pieces, " ", clauses.lock, operator.skip_locked))
 end
 
+---@return moonshard.LockedTable?
+local function only_table(keys)
+  local item, columns = keys[1].item, {}
+  for i, key in ipairs(keys) do
+    if key.item ~= item then return nil end
+    columns[i] = key.stored
+  end
+  local relation = item.relation
+  return relation and relation.kind == "r" and { index = item.index, schema = relation.schema, columns = columns }
+    or nil
+end
+
 ---@param context moonshard.Context
 ---@param node moonshard.LogicalMerge with `locks`
 ---@param overrides moonshard.Token[] gets the token that takes the locking clause out of the shards' query
@@ -65,7 +85,10 @@ end
 function row_locks.plan(context, node, overrides)
   local query, locks = node.query, assert(node.locks)
   local operator = { kind = "lock_rows", by_version = locks.by_version, skips = locks.skips, waits = locks.waits }
-  operator.arrays = {}
+  operator.arrays, operator.followed = {}, only_table(locks.keys)
+  operator.reads_unlocked = any(colocation.tables(query), function(item)
+    return not any(locks.keys, function(key) return key.item == item end)
+  end) or nil
   for i = 1, #locks.keys + 1 do operator.arrays[i] = { as = "parameter", placeholder = "{}" } end
   if locks.waits and not query.node.lockingClause[2] then operator.skip_locked = { as = "sql", placeholder = {} } end
   operator.template = lock_query(context, query, locks.keys, operator)

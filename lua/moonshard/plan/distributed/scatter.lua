@@ -1,4 +1,5 @@
 -- Describes one piece of SQL that runs once for each node of a driving table.
+local any = require("moonshard.util.collections").any
 local placement = require "moonshard.topology.placement"
 
 local scatter = {}
@@ -9,6 +10,7 @@ local scatter = {}
 ---@field driver moonshard.Conditions the table whose nodes are the units
 ---@field driver_decides? boolean
 ---@field deciding moonshard.Conditions[] tables without whose rows a unit yields nothing
+---@field waits? boolean it may wait for row locks, as in `SELECT count(*) FROM (SELECT * FROM t FOR UPDATE) q`
 
 local function driver_of(distribution)
   local fallback
@@ -21,6 +23,14 @@ local function driver_of(distribution)
   return fallback
 end
 
+local function waits(clause)
+  return clause.waitPolicy ~= "LockWaitSkip"
+end
+
+local function may_wait_for(item)
+  return any(item.query.node.lockingClause or {}, waits)
+end
+
 ---@param context moonshard.Context
 ---@param template? moonshard.Template nil for a Modify, which has its own
 ---@param tables moonshard.Item[]
@@ -28,7 +38,7 @@ end
 ---@return moonshard.Scatter
 function scatter.new(context, template, tables, distribution)
   local conditions = context.facts.conditions
-  local plan = { template = template, tables = {}, deciding = {} }
+  local plan = { template = template, tables = {}, deciding = {}, waits = any(tables, may_wait_for) or nil }
   for i, item in ipairs(tables) do
     plan.tables[i] = conditions[item.index]
   end

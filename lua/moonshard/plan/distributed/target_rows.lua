@@ -2,7 +2,7 @@
 -- For `UPDATE t SET done = true WHERE batch = 7`:
 --
 --   missed:      SELECT count(*) FROM t WHERE (batch = 7) AND <another transaction has written the row lately>
---   identities:  SELECT array_agg(ROW(id)::text) FROM t WHERE (batch = 7)
+--   identities:  SELECT array_agg(ROW(id)::text), txid_current_snapshot() FROM t WHERE (batch = 7)
 --   restricted:  UPDATE t SET done = true WHERE (batch = 7) AND ROW(id)::text = ANY ($1)
 local clauses = require "moonshard.sql.clauses"
 local layout = require "moonshard.sql.layout"
@@ -119,7 +119,7 @@ end
 ---@return moonshard.TargetRows? targets nil if the rows cannot be looked for twice
 function target_rows.plan(context, query, item, overrides, ending)
   local relation, only_locks = item.relation, query.kind == "select"
-  if not (relation and TABLE_KINDS[relation.kind] and item.table.kind == "sharded" and can_search_twice(query)) then
+  if not (relation and TABLE_KINDS[relation.kind] and item.table.kind ~= "broadcast" and can_search_twice(query)) then
     return nil
   end
   local parts = (only_locks and parts_of_select or parts_of_write)(context.statement, query)
@@ -139,7 +139,8 @@ function target_rows.plan(context, query, item, overrides, ending)
   return {
     item = { table = item.table, index = item.index, schema = relation.schema },
     missed = search({ "pg_catalog.count(*)" }, only_locks and { "true" } or written_by_another(qualifier, horizon)),
-    identities = search(joined({ "pg_catalog.array_agg(DISTINCT " }, identity, { ' COLLATE "C")' }), { "true" }),
+    identities = search(joined({ "pg_catalog.array_agg(DISTINCT " }, identity,
+      { ' COLLATE "C"), pg_catalog.txid_current_snapshot()' }), { "true" }),
     restricted = compose({ parts.head }, where, identity, add({}, " = ANY (", wanted, ") ", parts.tail), ending),
     horizon = horizon, wanted = wanted, only_locks = only_locks,
     key_lists = key and key_lists(item, key),

@@ -138,7 +138,7 @@ function modify.plan_distributed(context)
   end
   builder.write.targets = target_rows.plan(context, query, query.target, overrides, ending)
   plan.is_repeatable = target_rows.is_repeatable(view)
-  plan.finds_rows = logical.kind == "sharded" or nil
+  plan.finds_rows = logical.kind ~= "broadcast" or plan.reads_first or nil
   return plan
 end
 

@@ -5,6 +5,7 @@
 --   each node:  SELECT *, <the row's key> FROM job_0 WHERE due ORDER BY at LIMIT 17
 --   then, for the first rows in the merged order, until one is locked:
 --               SELECT * FROM job_1 WHERE (due) AND id = ANY ('{7}') ORDER BY at FOR UPDATE SKIP LOCKED
+local any = require("moonshard.util.collections").any
 local errors = require "moonshard.util.errors"
 local inputs = require "moonshard.plan.distributed.inputs"
 local items = require "moonshard.sql.items"
@@ -39,7 +40,7 @@ local function primary_key_of(item)
     if not name_of[stored] then return nil end
     names[i] = name_of[stored]
   end
-  return names[1] and names
+  return names[1] and names, relation and (relation.stored_key or relation.primary_key)
 end
 
 ---@return moonshard.RowLocks?
@@ -51,9 +52,11 @@ local function find_keys(query)
     if item.kind == "subquery" and items.is_locked(query, item) then obstacle = "the rows of a subquery" end
     if item.kind ~= "table" or not items.is_locked(query, item) then return end
     if item.hidden then obstacle = "a table that shares its name with another" end
-    local names = primary_key_of(item)
+    local names, stored = primary_key_of(item)
     locks.by_version = locks.by_version or not names
-    for _, name in ipairs(names or VERSION) do table.insert(locks.keys, { item = item, name = name }) end
+    for i, name in ipairs(names or VERSION) do
+      table.insert(locks.keys, { item = item, name = name, stored = names and stored and stored[i] or name })
+    end
   end)
   -- FOR KEY SHARE lets others update a row that we hold, and its new version would be taken for another row.
   if locks.by_version and not all_clauses(query, function(clause) return clause.strength ~= "LCS_FORKEYSHARE" end) then
@@ -80,6 +83,15 @@ local function obstacle_in(view, query)
   return not is_repeatable(query) and "a query that calls a volatile function" or nil
 end
 
+-- The rows must be those of the snapshot under which the statement's other steps read. For one table at the top of the
+-- statement, exec/target_rows.lua sees to that.
+local function shares_snapshot(view, query)
+  if query.parent then return true end
+  local first = query.from[1]
+  local is_one_table = first and first.kind == "table" and not query.from[2]
+  return not is_one_table and any(view.queries, function(each) return each.materialized end)
+end
+
 local function refuse(obstacle)
   errors.refuse("with LIMIT, FOR UPDATE and FOR SHARE over several nodes do not support %s: "
     .. "it would lock rows that are not returned", obstacle)
@@ -95,7 +107,9 @@ function lock_rows.apply(context, node)
   end
   if not query.node.lockingClause then return end
   node.waits_on_shards = all_clauses(query, function(clause) return clause.waitPolicy ~= "LockWaitSkip" end)
-  if not (has_limit or node.order[1]) then return end
+  if not (has_limit or node.order[1] or node.waits_on_shards and shares_snapshot(context.statement, query)) then
+    return
+  end
   -- PostgreSQL rejects these, and the shards will say so.
   if node.branches[2] or query.arms or query.node.distinctClause or properties.grouped or properties.windows[1] then
     return

@@ -6,8 +6,10 @@ local compare = require "moonshard.exec.record.compare"
 local control_pool = require "moonshard.pg.control_pool"
 local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
+local is_lock_timeout = require("moonshard.exec.locks.attempt").is_lock_timeout
 local missing_rule = require "moonshard.exec.encryption.missing_rule"
 local notices = require "moonshard.exec.locks.notices"
+local quote = require "moonshard.sql.quote"
 local replica = require "moonshard.exec.record.replica"
 local reshard_store = require "moonshard.exec.record.reshard_store"
 local reshard_watch = require "moonshard.exec.record.reshard_watch"
@@ -18,7 +20,10 @@ local update = require "moonshard.exec.record.update"
 
 local guard = {}
 
-local WRITE_ATTEMPTS = 3
+local WRITE_ATTEMPTS, LOCKED_ATTEMPTS = 3, 3
+-- It takes the weakest lock on the table, and gives that back.
+local AWAIT_TABLE = "SELECT pg_catalog.pg_relation_size(pg_catalog.to_regclass(name)) "
+  .. "FROM pg_catalog.unnest($1::pg_catalog.text[]) name"
 
 ---A comparison that found nothing wrong.
 ---@class moonshard.Approval
@@ -232,6 +237,14 @@ local function try(self, dispatcher, fn, ...)
   return try_with(self, dispatcher, false, fn, ...)
 end
 
+-- A comparison waits only briefly for a table that DDL has locked. The statement must wait as it would on one server,
+-- and does so on the session's own connection, where its timeouts and the deadlock detector apply.
+local function await_table(dispatcher, logical, schema, source)
+  local names = {}
+  for i, node in ipairs(logical.nodes_on[source]) do names[i] = quote.qualified(schema, node.table) end
+  dispatcher:run { { source = source, sql = AWAIT_TABLE, params = { names } } }
+end
+
 ---Raises 0A000 if statements must not use the table.
 ---@param dispatcher moonshard.Dispatcher
 ---@param logical moonshard.Table
@@ -242,6 +255,11 @@ function Guard:check(dispatcher, logical, schema)
   local approval = self.approvals[key]
   if approval and trust.holds(approval.at, self.pools.host.now()) then return key end
   local ok, failure = try(self, dispatcher, approve, logical, schema)
+  for _ = 2, LOCKED_ATTEMPTS do
+    if ok or not (is_lock_timeout(failure) and logical.nodes_on[failure.source]) then break end
+    await_table(dispatcher, logical, schema, failure.source)
+    ok, failure = try(self, dispatcher, approve, logical, schema)
+  end
   if ok then return key end
   if approval then self:withdraw(key, failure) end
   error(failure, 0)

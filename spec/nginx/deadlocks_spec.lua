@@ -6,8 +6,12 @@ local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"
 local shop = require "spec.support.shop"
 
+-- Every wait here ends by then, so a lock that is never freed fails the spec and does not hang it.
+local PATIENCE_SECONDS = 30
+
 describe("deadlocks", function()
   local server, rules, databases, engines
+  local open = {}
 
   -- Item n is on ds_(n % 2).
   local function touch(session, id)
@@ -16,6 +20,7 @@ describe("deadlocks", function()
 
   local function begun(engine, ...)
     local session = engine:session()
+    open[#open + 1] = session
     assert(session:query "BEGIN")
     for _, id in ipairs { ... } do assert.equal("ok", touch(session, id)) end
     return session
@@ -27,14 +32,14 @@ describe("deadlocks", function()
   end
 
   local function await_lock_waits(count)
-    while backends "wait_event_type = 'Lock'" < count do cqueues.sleep(0.01) end
+    nginx.eventually("the sessions wait", function() return backends "wait_event_type = 'Lock'" >= count end)
   end
 
   -- Runs the functions at once, and returns their answers in order.
   local function together(...)
     local loop, answers = cqueues.new(), {}
     for i, fn in ipairs { ... } do loop:wrap(function() answers[i] = fn() end) end
-    assert(loop:loop(60))
+    assert(loop:loop(2 * PATIENCE_SECONDS))
     assert(loop:empty(), "still waiting")
     return answers
   end
@@ -55,11 +60,16 @@ describe("deadlocks", function()
   setup(function()
     server = postgres.shared()
     rules, databases = shop.new({ server, server }, "maxPoolSize: 3")
+    rules = rules .. ("props: {statement-timeout-milliseconds: %d}\n"):format(1000 * PATIENCE_SECONDS)
     local path = process.write_file(os.tmpname(), rules)
     -- They share nothing but the databases, as two hosts do.
     engines = { assert(moonshard.load(path)), assert(moonshard.load(path)) }
     os.remove(path)
     for id = 0, 11 do assert(engines[1]:query("INSERT INTO item (id, owner) VALUES ($1, $2)", id, id)) end
+  end)
+  -- What a failed test has left open would hold up the next ones.
+  after_each(function()
+    while open[1] do table.remove(open):close() end
   end)
   teardown(function()
     for _, engine in ipairs(engines) do engine:close() end
@@ -103,10 +113,6 @@ describe("deadlocks", function()
 
   it("do not come of a failed statement whose own savepoint hides the user's", function()
     local a, b = begun(engines[1], 4), begun(engines[2])
-    finally(function()
-      a:close()
-      b:close()
-    end)
     assert(a:query "SAVEPOINT s; SELECT pg_advisory_xact_lock(7)")
     assert.equal("22012", select(3, a:query("SELECT 1 / (owner - 4) FROM item WHERE owner = $1", 4)))
     assert.is_true(b:query("SELECT pg_try_advisory_xact_lock(7) AS got")[1].got)
@@ -122,6 +128,7 @@ describe("deadlocks", function()
         -- The first statement waits, and the rest of the pipeline is not read meanwhile.
         rows[1] = { source = "ds_" .. id, sql = ("SELECT pg_advisory_xact_lock(%d)"):format(id) }
         rows[2] = { source = "ds_" .. id, sql = "SELECT length($1::text)", params = { note } }
+        session.dispatcher.deadline:set(PATIENCE_SECONDS)
         local ok, failure = pcall(session.dispatcher.run, session.dispatcher, rows)
         session:close()
         return ok and "ok" or failure.sqlstate

@@ -184,23 +184,28 @@ local function begin_sql(options)
   return sql
 end
 
+local function close(session)
+  session:close()
+  block.unwatch(session)
+end
+
 local function conclude(session, ok, ...)
   local first, message, sqlstate = ...
   local cause = session.block and session.dispatcher.transaction.failed and session.failure
   if not ok then
-    session:close()
+    close(session)
     -- `assert(session:query(...))` raises the bare message, perhaps behind a position.
     local last = session.failure
     if errors.is(last) and type(first) == "string" and first:sub(-#last.message) == last.message then first = last end
     return errors.report(first)
   end
   if not first and message ~= nil then
-    session:close()
+    close(session)
     return nil, message, sqlstate or errors.is(cause) and cause.sqlstate or nil
   end
   local committed = false
   if not cause then committed, message, sqlstate = session:query("COMMIT") end
-  session:close()
+  close(session)
   if cause then return errors.report(cause) end
   if not committed then return nil, message, sqlstate end
   if first == nil and select("#", ...) <= 1 then return true end

@@ -14,6 +14,7 @@ local logical_names = require "moonshard.exec.logical_names"
 local loops = require "moonshard.exec.stream.loop"
 local null = require "moonshard.util.null"
 local pack = require "moonshard.util.pack"
+local point_in_block = require "moonshard.session.point_in_block"
 local portals = require "moonshard.session.portals"
 local preview = require "moonshard.exec.preview"
 local redaction = require "moonshard.exec.redaction"
@@ -49,6 +50,8 @@ function Session.new(engine)
   return setmetatable({
     owner = engine, generation = engine.current, dispatcher = dispatchers.new(engine.pools), vars = {}, busy = false,
     planned = false, portals = {}, prepared = {},
+    -- Most sessions get these. Naming them here saves the table from growing.
+    is_shared = nil, thread = nil, block = nil, sentinel = nil, hints = nil, sequence_values = nil,
   }, Session)
 end
 
@@ -59,24 +62,27 @@ local function follow_reload(session)
   session.dispatcher.pools = session.generation.pools
 end
 
-local function keyed(cursor, routed)
-  local options = routed.session.generation.options
-  local rows = result.keyed(cursor, options, routed.session.generation.pools.host)
-  rows.generated_keys = routed.generated_keys and result.keys(routed.generated_keys, options)
+local function keyed(session, cursor, routed)
+  local options = session.generation.options
+  local rows = result.keyed(cursor, options, session.generation.pools.host)
+  if routed and routed.generated_keys then rows.generated_keys = result.keys(routed.generated_keys, options) end
   return rows
 end
 
-local function raw(cursor, routed)
-  return result.raw(cursor, routed and routed.session.generation.pools.host)
+local function raw(session, cursor)
+  return result.raw(cursor, session.generation.pools.host)
 end
 
-local function answer_as(convert, call)
-  local cursor, routed = statement.run(call)
+local function answer_as(session, convert, sql, params, streams, types, started)
+  local found = not types and point_in_block.try(session, sql, params, streams, started)
+  if found then return convert and convert(session, found) or found end
+  local cursor, routed = statement.run(executions.new({ text = sql, params = params, vars = session.vars,
+    hint = session.hints, streams = streams, types = types }, session))
   if not convert then return cursor end
-  local answer = convert(cursor, routed)
+  local answer = convert(session, cursor, routed)
   if routed.earlier then
     answer.earlier = {}
-    for i, each in ipairs(routed.earlier) do answer.earlier[i] = convert(each.cursor, each.call) end
+    for i, each in ipairs(routed.earlier) do answer.earlier[i] = convert(session, each.cursor, each.call) end
   end
   return answer
 end
@@ -103,11 +109,11 @@ local function check_free(session, level)
 end
 
 -- Whatever goes wrong in a transaction block aborts it.
-local function guarded(session, fn, first, second)
+local function guarded(session, fn, ...)
   local deadline = session.dispatcher.deadline
   session.busy = coroutine.running() or true
   deadline:begin_call()
-  local ok, answer = pcall(fn, first, second)
+  local ok, answer = pcall(fn, ...)
   if session.dispatcher.pin then advisory_locks.after(session.dispatcher) end
   deadline:end_call()
   session.busy = false
@@ -129,12 +135,10 @@ local function present_failure(rules, failure, sql)
 end
 
 local function run_call(session, convert, sql, params, streams, types)
-  local call = executions.new({ text = sql, params = params, vars = session.vars, hint = session.hints,
-    streams = streams, types = types }, session)
   if session.generation ~= session.owner.current then follow_reload(session) end
   local generation = session.generation
   local started = generation.pools.host.now()
-  local ok, answer = guarded(session, answer_as, convert, call)
+  local ok, answer = guarded(session, answer_as, session, convert, sql, params, streams, types, started)
   if not ok then present_failure(generation.rules, answer, sql) end
   slow_log.note(generation, sql, started, not ok and answer)
   generation.meter:settle()
@@ -371,8 +375,8 @@ function Session:close()
   end
   check_free(self, 2)
   if self.block then block.close(self, false) end
-  portals.close_all(self)
-  self.prepared = {}
+  if next(self.portals) then portals.close_all(self) end
+  if next(self.prepared) then self.prepared = {} end
   self.dispatcher.settings, self.hints, self.sequence_values = settings.NONE, nil, nil
   self.dispatcher:close()
 end

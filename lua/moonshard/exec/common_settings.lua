@@ -22,7 +22,8 @@ local PASSED_BY_PGBOUNCER = { TimeZone = true, DateStyle = true }
 local READ_SETTINGS = ([[
   SELECT pg_catalog.json_object_agg(name, pg_catalog.current_setting(name)),
     (SELECT pg_catalog.to_json(d) FROM pg_catalog.pg_database d WHERE datname = pg_catalog.current_database()),
-    pg_catalog.current_setting('server_encoding'), pg_catalog.current_setting('default_transaction_isolation')
+    pg_catalog.current_setting('server_encoding'), pg_catalog.current_setting('default_transaction_isolation'),
+    pg_catalog.pg_backend_pid()
   FROM pg_catalog.unnest('{%s}'::pg_catalog.text[]) name]]):format(table.concat(NAMES, ","))
 
 ---@type moonshard.MetadataTable
@@ -79,6 +80,7 @@ end
 function common_settings.read(control)
   local row = control:read(READ_SETTINGS).rows[1]
   local settings = json.decode(row[1])
+  control.connection:note_backend(row[5] --[[@as string]])
   settings.collation = collation_of(json.decode(row[2]), row[3])
   return settings, row[4]
 end

@@ -12,6 +12,7 @@ local stream = require "moonshard.exec.stream"
 local pools = {}
 
 local PGBOUNCER_LOCK_TIMEOUT = 10000
+local READ_SESSION = "SELECT pg_catalog.current_setting('default_transaction_isolation'), pg_catalog.pg_backend_pid()"
 
 ---@class moonshard.Pools
 ---@field host moonshard.Host
@@ -43,7 +44,9 @@ local function lock_timeout_of(rules)
 end
 
 local function read_default_isolation(control)
-  return control:read("SHOW default_transaction_isolation").rows[1][1]
+  local row = control:read(READ_SESSION).rows[1]
+  control.connection:note_backend(row[2])
+  return row[1]
 end
 
 ---Opens nothing. During a resharding, the pools serve the data sources of both rules files.

@@ -127,6 +127,19 @@ local function queue_new(connection, entry, unit, plan)
   connection:queue_prepared(entry, sql, params, unit.types, guard)
 end
 
+---Queues the lock that must precede a check, if it needs one. Binding a prepared statement takes its locks.
+---@param dispatcher moonshard.Dispatcher
+---@param connection moonshard.Connection
+---@param check moonshard.Check
+function reuse.queue_lock(dispatcher, connection, check)
+  local cache, epoch, sql = connection.prepared, dispatcher.options.epoch, check.lock
+  if not sql then return end
+  local entry = cache and epoch and not connection.needs_reset
+    and (cache:find(sql, epoch) or cache:admit(sql, epoch, ""))
+  if entry then return connection:queue_validation(entry, sql) end
+  connection:queue_analysis(sql)
+end
+
 -- A text that is not prepared, such as one with a literal key, shares a prepared assertion with the others on its node.
 local function queue_assertion(dispatcher, connection, assertion)
   local cache, epoch = connection.prepared, dispatcher.options.epoch

@@ -39,6 +39,13 @@ function Deadline:begin_call()
   self.round = rounds
 end
 
+---Notes that the call under way uses a connection, so that `ring` can cancel its work.
+---@param connection moonshard.Connection
+function Deadline:enlist(connection)
+  connection.round, connection.channel.patience = self.round, false
+  if self.round then self[#self + 1] = connection end
+end
+
 ---@param seconds? number from now
 function Deadline:set(seconds)
   if self.reason or not (seconds or self.seconds) then return end

@@ -35,6 +35,14 @@ encoded.statement = cached(function(out, sql)
   wire.execute(out, UNNAMED, 0)
 end)
 
+---Bind, for a prepared statement.
+---@param name string
+---@return string bytes
+function encoded.bind(name)
+  wire.bind(scratch:reset(), UNNAMED, name, NO_PARAMS, 0)
+  return scratch:get()
+end
+
 ---Bind and Execute, for a prepared statement.
 ---@param name string
 ---@return string bytes

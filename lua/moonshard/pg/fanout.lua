@@ -95,6 +95,29 @@ function fanout.exchange(host, legs, replies, meter)
   return first and first.failure
 end
 
+local function read_last(connection, unwanted)
+  local reply, failure
+  if unwanted > 0 and connection:skip(unwanted) then unwanted = 0 end
+  while unwanted > 0 and not failure do unwanted, failure = unwanted - 1, select(2, connection:read()) end
+  if not failure then reply, failure = connection:read() end
+  local late_failure = connection:finish()
+  return reply, failure or late_failure
+end
+
+---Like `exchange`, for one connection of whose replies only the last is wanted. It allocates nothing else.
+---@param connection moonshard.Connection
+---@param unwanted integer how many requests come before that one
+---@return moonshard.Reply? reply
+---@return any failure
+function fanout.exchange_one(connection, unwanted)
+  local is_sent, why = pcall(connection.flush, connection)
+  if not is_sent then return nil, why end
+  local is_read, reply, failure = pcall(read_last, connection, unwanted)
+  if is_read then return not failure and reply or nil, failure end
+  connection:close()
+  return nil, reply
+end
+
 ---Runs one statement on each branch, after whatever is queued there.
 ---@param host moonshard.Host
 ---@param branches { source: string, connection: moonshard.Connection }[]

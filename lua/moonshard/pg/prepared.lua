@@ -24,7 +24,7 @@ local sightings_on = setmetatable({}, { __mode = "k" })
 ---@field epoch integer what the engine knew of the schema then
 ---@field used_at integer
 ---@field guard? string the name of a statement that the server rejects once a table's columns change
----@field run? string the messages that run it, if it has no parameters
+---@field run? string the messages that run or validate it, if it has no parameters
 ---@field must_succeed? boolean it is dropped when it fails, since its next run would take this one to have passed
 ---@field columns? moonshard.ResultColumn[] once the server has accepted it
 

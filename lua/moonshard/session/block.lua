@@ -28,10 +28,19 @@ local block = {}
 ---@field ran table<string, table<string, moonshard.Settings>> by source, the texts whose tables are still locked
 ---@field first_runs integer how many texts have had a savepoint so that they could run as prepared statements
 
+-- A finalizer keeps all that it refers to for one more collection, so a session that is closed hands its own on.
+local spare_sentinels, MOST_SPARE_SENTINELS = {}, 256
+
+local function sever(sentinel)
+  local dispatcher = getmetatable(sentinel).dispatcher
+  if dispatcher then dispatcher:sever() end
+end
+
 -- Only the session refers to this, so it is collected with a session that was never closed.
 local function new_sentinel(dispatcher)
-  local sentinel = newproxy(true)
-  getmetatable(sentinel).__gc = function() dispatcher:sever() end
+  local sentinel = table.remove(spare_sentinels) or newproxy(true)
+  local fields = getmetatable(sentinel)
+  fields.__gc, fields.dispatcher = sever, dispatcher
   return sentinel
 end
 
@@ -41,7 +50,17 @@ function block.watch(session)
   session.sentinel = session.sentinel or new_sentinel(session.dispatcher)
 end
 
+---Call when the session has been closed, and never from a finalizer: its own may be waiting to run.
+---@param session moonshard.Session
+function block.unwatch(session)
+  local sentinel = session.sentinel
+  if not sentinel then return end
+  session.sentinel, getmetatable(sentinel).dispatcher = nil, nil
+  if #spare_sentinels < MOST_SPARE_SENTINELS then spare_sentinels[#spare_sentinels + 1] = sentinel end
+end
+
 local function merged(older, newer)
+  if not (older or newer) then return nil end
   local modes = {}
   for _, mode in ipairs(settings.MODES) do modes[mode] = newer and newer[mode] or older and older[mode] end
   return modes
@@ -195,6 +214,21 @@ function block.rollback_to(session, depth, ran_no_ddl)
   keep(open.savepoints, depth)
   dispatcher.settings, open.lasting, open.verified, open.ran = savepoint.settings, savepoint.lasting, {}, {}
   if open.schema_cache and not ran_no_ddl then open.schema_cache:forget() end
+end
+
+---Takes back a statement that has failed. That is possible if it ran under a savepoint, or was its source's first.
+---@param session moonshard.Session
+---@param depth? integer of that savepoint
+---@param new_source? string that source
+---@return boolean undone
+function block.undo_statement(session, depth, new_source)
+  if new_source then
+    session.dispatcher.transaction:undo_branch(new_source)
+    return true
+  end
+  if not (depth and pcall(block.rollback_to, session, depth, true)) then return false end
+  block.release(session, depth)
+  return true
 end
 
 return block

@@ -27,6 +27,9 @@ local function word_of(value)
   return type(text) == "string" and clock.word_in_value(text) or nil, text
 end
 
+---@param sql string
+---@param params any[]
+---@return boolean
 local function may_have_word(sql, params)
   for i = 1, #params do
     if word_of(params[i]) then return true end
@@ -37,6 +40,8 @@ local function may_have_word(sql, params)
   end
   return false
 end
+
+clock_words.may_have_word = may_have_word
 
 -- The literals and parameters that have a clock word, in text order.
 local function find_values(sql, params)

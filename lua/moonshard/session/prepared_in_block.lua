@@ -1,6 +1,8 @@
 -- Decides whether a statement in a transaction block may run as a prepared statement.
 -- The server refuses one whose table has changed, and that would fail the transaction. So its first run in a block is
 -- under a savepoint, after which it can be sent again. Its tables are then locked, and later runs need none.
+local new_table = require "table.new"
+
 local prepared_in_block = {}
 
 -- A savepoint under which rows are written takes a transaction id. A server process caches 64 of them, and beyond that
@@ -14,6 +16,30 @@ local function only_unit(route)
   return units and not units[2] and units[1] or nil
 end
 
+---@param open moonshard.Block
+---@param source string
+---@param sql string a unit's
+---@param params any[]?
+---@param settings moonshard.Settings the session's
+---@return "first"|"again"|nil run as for `choose`, for a unit that gets no savepoint for another reason
+function prepared_in_block.run_of(open, source, sql, params, settings)
+  local ran_on = open.ran[source]
+  if ran_on and ran_on[sql] == settings then return "again" end
+  -- A text with its values written in seldom comes again.
+  return params and params[1] ~= nil and open.first_runs < MOST_SAVEPOINTS and "first" or nil
+end
+
+---Call when a unit's "first" run has succeeded.
+---@param open moonshard.Block
+---@param source string
+---@param sql string
+---@param settings moonshard.Settings
+function prepared_in_block.note(open, source, sql, settings)
+  local ran_on = open.ran[source] or new_table(0, 4)
+  open.ran[source], ran_on[sql] = ran_on, settings
+  open.first_runs = open.first_runs + 1
+end
+
 ---@param route moonshard.Route
 ---@param open moonshard.Block
 ---@param has_savepoint any the statement gets one anyway
@@ -23,10 +49,7 @@ function prepared_in_block.choose(route, open, has_savepoint)
   local unit = not open.schema_cache and only_unit(route)
   if not unit then return nil end
   if has_savepoint then return "first" end
-  local ran_on = open.ran[unit.source]
-  if ran_on and ran_on[unit.sql] == route.call.session.dispatcher.settings then return "again" end
-  -- A text with its values written in seldom comes again.
-  return unit.params and unit.params[1] ~= nil and open.first_runs < MOST_SAVEPOINTS and "first" or nil
+  return prepared_in_block.run_of(open, unit.source, unit.sql, unit.params, route.call.session.dispatcher.settings)
 end
 
 ---The first statement on a source needs no savepoint, since that source's whole branch can be rolled back.
@@ -44,9 +67,7 @@ end
 ---@param open moonshard.Block
 function prepared_in_block.passed(route, open)
   local unit = assert(only_unit(route))
-  local ran_on = open.ran[unit.source] or {}
-  open.ran[unit.source], ran_on[unit.sql] = ran_on, route.call.session.dispatcher.settings
-  open.first_runs = open.first_runs + 1
+  prepared_in_block.note(open, unit.source, unit.sql, route.call.session.dispatcher.settings)
 end
 
 return prepared_in_block

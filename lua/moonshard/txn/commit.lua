@@ -9,7 +9,7 @@ local two_phase = require "moonshard.txn.two_phase"
 
 local commit = {}
 
-local HAS_WRITTEN = "SELECT pg_catalog.txid_current_if_assigned() IS NOT NULL, pg_catalog.pg_backend_pid()"
+local HAS_WRITTEN = "SELECT pg_catalog.txid_current_if_assigned() IS NOT NULL"
 
 local function mark_unknown(failure)
   failure.sqlstate = errors.sqlstate.outcome_unknown
@@ -27,7 +27,13 @@ end
 
 -- `others` end in the same round trip, and their failures do not count.
 local function commit_plainly(pools, branch, wrote, others)
-  local failure = select(2, fanout.run_on(pools.host, { branch, unpack(others or {}) }, "COMMIT", true))[1].failure
+  local failure
+  if others then
+    failure = select(2, fanout.run_on(pools.host, { branch, unpack(others) }, "COMMIT", true))[1].failure
+  else
+    branch.connection:queue("COMMIT")
+    failure = select(2, fanout.exchange_one(branch.connection, 0))
+  end
   if not failure then return end
   error(wrote and branch.connection:is_closed() and errors.is(failure) and mark_unknown(failure) or failure, 0)
 end
@@ -37,16 +43,14 @@ end
 local function check_and_sort(pools, branches)
   local legs, replies, writers, readers = {}, {}, {}, {}
   for i, branch in ipairs(branches) do
-    own_statements.queue(branch.connection, "SET CONSTRAINTS ALL IMMEDIATE")
+    own_statements.queue(branch.connection, two_phase.RUN_DEFERRED)
     own_statements.queue(branch.connection, HAS_WRITTEN)
     legs[i] = { source = branch.source, connection = branch.connection, places = { 0, i } }
   end
   local failure = fanout.exchange(pools.host, legs, replies)
   if failure then error(failure, 0) end
   for i, branch in ipairs(branches) do
-    local row = result.raw(cursor.buffered(replies[i])).rows[1]
-    local has_written = row[1] == "t"
-    own_statements.note_backend(branch.connection, row[2] --[[@as string]])
+    local has_written = result.first_column(cursor.buffered(replies[i]))[1] == "t"
     -- A shell table that misses its commit is repaired when it is next needed.
     table.insert(has_written and (branch.wrote or not branch.changed_shells) and writers or readers, branch)
   end
@@ -94,6 +98,9 @@ end
 function commit.run(pools, branches)
   if not branches[1] then return end
   if not branches[2] then return commit_plainly(pools, branches[1], branches[1].wrote) end
+  if not pools.best_effort and two_phase.is_known_pair(branches) then
+    return two_phase.commit(pools, branches, {}, true)
+  end
   -- A unique value stays locked on its row's own branch, so the other locks on it need not outlast that.
   local used, lock_holders = {}, {}
   for _, branch in ipairs(branches) do table.insert(branch.only_locks and lock_holders or used, branch) end

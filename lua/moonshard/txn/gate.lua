@@ -139,10 +139,10 @@ end
 ---@param entry moonshard.GateEntry
 ---@return integer queued
 function gate.queue_entry(entry)
-  local connection = entry.branch.connection
+  local connection, lock = entry.branch.connection, ("LOCK %s IN ROW EXCLUSIVE MODE"):format(entry.table)
   -- LOCK alone would not notice a schema that was made after the transaction began.
-  connection:queue_analysis("TABLE " .. entry.table)
-  own_statements.queue(connection, ("LOCK %s IN ROW EXCLUSIVE MODE"):format(entry.table))
+  if not own_statements.is_prepared(connection, lock) then connection:queue_analysis("TABLE " .. entry.table) end
+  own_statements.queue(connection, lock)
   own_statements.queue(connection, ("SELECT pg_catalog.nextval('%s_commits_seq')"):format(entry.table))
   return 2
 end

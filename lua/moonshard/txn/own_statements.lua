@@ -6,14 +6,17 @@ local own_statements = {}
 -- Their types depend on no table of the user's, so they outlast every version of the schema cache.
 local ANY_EPOCH = -1
 
----@type table<moonshard.Connection, boolean>
-local is_direct = setmetatable({}, { __mode = "k" })
+-- Code that ran on the connection may have deallocated them.
+local function cache_of(connection)
+  return connection.is_direct and not connection.needs_reset and connection.prepared
+end
 
----A pooler makes up the process id that it gives its clients.
 ---@param connection moonshard.Connection
----@param pid string what `pg_backend_pid()` gave on it
-function own_statements.note_backend(connection, pid)
-  is_direct[connection] = tonumber(pid) == connection:pid()
+---@param sql string
+---@return boolean is_prepared so it has been sent on this connection before
+function own_statements.is_prepared(connection, sql)
+  local cache = cache_of(connection)
+  return cache and cache:find(sql, ANY_EPOCH) ~= nil or false
 end
 
 ---Like `connection:queue`, for a text that recurs.
@@ -21,8 +24,7 @@ end
 ---@param sql string with no literal such as 'now', whose value parsing would fix
 ---@param params? table
 function own_statements.queue(connection, sql, params)
-  -- Code that ran on the connection may have deallocated it.
-  local cache = is_direct[connection] and not connection.needs_reset and connection.prepared
+  local cache = cache_of(connection)
   local entry = cache and (cache:find(sql, ANY_EPOCH) or cache:admit(sql, ANY_EPOCH, ""))
   if entry then return connection:queue_prepared(entry, sql, params) end
   connection:queue(sql, params)

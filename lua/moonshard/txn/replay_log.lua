@@ -10,11 +10,32 @@ local LIMIT_WAITS = "SELECT pg_catalog.set_config('lock_timeout', '%d', true) "
   .. "WHERE pg_catalog.current_setting('lock_timeout') = '0'"
 local LIMIT_WAITS_BLINDLY = "SET LOCAL lock_timeout = %d"
 
+-- The savepoints at the first positions of a log come in most transactions.
+local COMMON_POSITIONS = 16
+local SAVEPOINTS, RELEASES, IS_COMMON = {}, {}, { BEGIN = true }
+
+---@param position integer of the command in the log
+---@return string command
+function replay_log.savepoint(position)
+  return SAVEPOINTS[position] or "SAVEPOINT moonshard_" .. position
+end
+
+---@param position integer of the savepoint in the log
+---@return string command
+function replay_log.release(position)
+  return RELEASES[position] or "RELEASE moonshard_" .. position
+end
+
+for position = 1, COMMON_POSITIONS do
+  SAVEPOINTS[position], RELEASES[position] = replay_log.savepoint(position), replay_log.release(position)
+  IS_COMMON[SAVEPOINTS[position]], IS_COMMON[RELEASES[position]] = true, true
+end
+
 ---@param current moonshard.Settings
 ---@param modes moonshard.Modes?
 ---@return string[] commands
 function replay_log.new(current, modes)
-  local commands = { "BEGIN" .. settings.modes_sql(modes) }
+  local commands = { modes and "BEGIN" .. settings.modes_sql(modes) or "BEGIN", nil, nil, nil }
   for i, entry in ipairs(current) do commands[i + 1] = entry.command end
   return commands
 end
@@ -31,10 +52,18 @@ end
 
 ---@param branch moonshard.Branch
 ---@param commands string[]
+---@param prepares? boolean the commonest commands may be prepared
 ---@return integer queued
-function replay_log.catch_up(branch, commands)
-  local done = replay_log.progress(branch)
-  for i = done + 1, #commands do branch.connection:queue(commands[i]) end
+function replay_log.catch_up(branch, commands, prepares)
+  local done, connection = replay_log.progress(branch), branch.connection
+  for i = done + 1, #commands do
+    if prepares and IS_COMMON[commands[i]] then
+      own_statements.queue(connection, commands[i])
+    else
+      branch.is_plain = nil
+      connection:queue(commands[i])
+    end
+  end
   branch.queued = #commands - done
   return branch.queued
 end

@@ -16,6 +16,8 @@ local transaction = {}
 ---@field changed_shells? boolean without two-phase commit at hand; unless it also `wrote`, it commits like a reader
 ---@field commits_last? boolean it may hold an advisory lock
 ---@field only_locks? boolean it has only locked and looked for unique values, so it has nothing to commit
+---@field has_xid? boolean it is known to have changed a row, so the server need not be asked
+---@field is_plain? boolean it has run only the points of session/point_in_block.lua, which call no code of the user's
 ---@field joined_at integer the length of the replay log when it joined
 ---@field done integer how much of the replay log it is known to have run
 ---@field queued integer how much more was queued, when its connection had completed `mark` statements
@@ -48,9 +50,12 @@ Transaction.__index = Transaction
 ---@param modes moonshard.Modes?
 ---@return moonshard.Transaction
 function transaction.new(pools, settings, modes)
-  local self = { pools = pools, branches = {}, branch_on = {}, failed = false, modes = modes }
-  self.commands, self.thread = replay_log.new(settings, modes), coroutine.running()
-  return setmetatable(self, Transaction)
+  -- The nil fields are those that most transactions get. Naming them here saves the table from growing.
+  return setmetatable({
+    pools = pools, branches = { nil, nil }, branch_on = {}, failed = false, modes = modes,
+    commands = replay_log.new(settings, modes), thread = coroutine.running(), deadline = nil, is_users = nil,
+    data_source = nil,
+  }, Transaction)
 end
 
 function Transaction:check_usable()
@@ -75,9 +80,14 @@ function Transaction:open_branch(source, pool)
   if self.is_users then pool.lent = pool.lent + 1 end
   return {
     source = source, pool = pool, connection = connection, wrote = false, done = 0, queued = 0, mark = 0, joined_at = 0,
+    is_plain = nil,
   }
 end
 
+---@param self moonshard.Transaction
+---@param source string one that has no branch yet
+---@param pool moonshard.Pool
+---@return moonshard.Branch branch to which nothing has been sent
 local function join(self, source, pool)
   local branch = self.reserved and self.reserved[source]
   if branch then
@@ -93,6 +103,17 @@ local function join(self, source, pool)
   return branch
 end
 
+---@return integer queued
+local function catch_up(self, branch, has_company, own_timeout, prepares)
+  local connection = branch.connection
+  if connection.reader then connection.reader:settle() end
+  local queued, timeout = replay_log.catch_up(branch, self.commands, prepares), self.pools.lock_timeout
+  if timeout == 0 or branch.limited or own_timeout or not (has_company or self.branches[2]) then return queued end
+  replay_log.limit_waits(connection, timeout, self:keeps_snapshot())
+  branch.limited = true
+  return queued + 1
+end
+
 ---Gives a leg its source's connection, and queues there what must come first, such as BEGIN.
 ---@param leg moonshard.Leg
 ---@param writes boolean
@@ -100,14 +121,22 @@ end
 ---@return integer queued
 function Transaction:enlist(leg, writes, own_timeout)
   local branch = self.branch_on[leg.branch or leg.source] or join(self, leg.source, leg.pool)
-  local connection = branch.connection
-  branch.wrote, branch.only_locks, leg.connection = branch.wrote or writes, nil, connection
-  if connection.reader then connection.reader:settle() end
-  local queued, timeout = replay_log.catch_up(branch, self.commands), self.pools.lock_timeout
-  if branch.limited or own_timeout or timeout == 0 or not (leg.has_company or self.branches[2]) then return queued end
-  replay_log.limit_waits(connection, timeout, self:keeps_snapshot())
-  branch.limited = true
-  return queued + 1
+  branch.wrote, branch.is_plain, leg.connection = branch.wrote or writes, nil, branch.connection
+  if branch.only_locks then branch.only_locks = nil end
+  return catch_up(self, branch, leg.has_company, own_timeout)
+end
+
+Transaction.join = join
+
+---Like `enlist`, for a point on a branch that has joined.
+---@param branch moonshard.Branch
+---@param writes boolean
+---@param own_timeout? string
+---@return integer queued
+function Transaction:enlist_point(branch, writes, own_timeout)
+  branch.wrote = branch.wrote or writes
+  if branch.only_locks then branch.only_locks = nil end
+  return catch_up(self, branch, false, own_timeout, true)
 end
 
 ---Logs a command that every branch has just run, such as SET LOCAL, so that branches which join later replay it.
@@ -122,25 +151,26 @@ end
 ---@return integer position names the savepoint
 function Transaction:savepoint()
   local position = #self.commands + 1
-  self.commands[position] = "SAVEPOINT moonshard_" .. position
+  self.commands[position] = replay_log.savepoint(position)
   return position
 end
 
 ---@param position integer
 function Transaction:release(position)
-  table.insert(self.commands, "RELEASE moonshard_" .. position)
+  self.commands[#self.commands + 1] = replay_log.release(position)
 end
 
 local function give_back(self, branches)
-  local open = {}
+  local open
   for _, branch in ipairs(branches) do
     local connection = branch.connection
     connection:discard()
     if not connection:is_closed() and (connection.status == "open" or connection.status == "failed") then
+      open = open or {}
       open[#open + 1] = branch
     end
   end
-  fanout.run_on(self.pools.host, open, "ROLLBACK")
+  if open then fanout.run_on(self.pools.host, open, "ROLLBACK") end
   for _, branch in ipairs(branches) do
     local pool = branch.pool
     if self.is_users then pool.lent = pool.lent - 1 end
@@ -233,8 +263,11 @@ end
 ---Rolls back what is still open and returns the connections. Never raises: closing also rolls back.
 function Transaction:rollback()
   local branches = self.branches
-  for _, branch in pairs(self.reserved or {}) do branches[#branches + 1] = branch end
-  self.branches, self.branch_on, self.reserved, self.failed = {}, {}, nil, true
+  if self.reserved then
+    for _, branch in pairs(self.reserved) do branches[#branches + 1] = branch end
+    self.reserved = nil
+  end
+  self.branches, self.branch_on, self.failed = {}, {}, true
   give_back(self, branches)
 end
 

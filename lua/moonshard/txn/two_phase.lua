@@ -5,20 +5,27 @@ local decisions = require "moonshard.txn.decisions"
 local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
 local gate = require "moonshard.txn.gate"
+local new_table = require "table.new"
 local own_statements = require "moonshard.txn.own_statements"
 local random = require "moonshard.ffi.random"
 local result = require "moonshard.pg.result"
 
 local two_phase = {}
 
+two_phase.RUN_DEFERRED = "SET CONSTRAINTS ALL IMMEDIATE"
+
+local MAKE_DURABLE = "SELECT pg_catalog.set_config('synchronous_commit', 'on', true) "
+  .. "WHERE pg_catalog.current_setting('synchronous_commit') OPERATOR(pg_catalog.<>) 'remote_apply'"
 -- Undoes the user's SET ROLE and the like before PREPARE. Only the role that prepared a transaction can end it, and
 -- recovery connects as the role that logged in.
 local TAKE_OVER = {
   "SET LOCAL SESSION AUTHORIZATION DEFAULT",
   "SET LOCAL role TO DEFAULT",
   "SET LOCAL search_path = pg_catalog, pg_temp",
-  "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') <> 'remote_apply'",
+  MAKE_DURABLE,
 }
+-- A plain branch still has the role that logged in, and neither the decision nor PREPARE needs a search path.
+local TAKE_OVER_PLAIN = { MAKE_DURABLE }
 
 -- A connection stays with one database, and max_prepared_transactions changes only at a restart.
 ---@type table<moonshard.Connection, moonshard.CommitFacts>
@@ -52,12 +59,16 @@ local function leg_for(branch, place, sql, params)
 end
 
 ---@param entry? moonshard.GateEntry is entered first
-local function leg_taking_over(branch, place, sql, params, entry)
-  local queued = #TAKE_OVER + (entry and gate.queue_entry(entry) or 0)
-  for _, setting in ipairs(TAKE_OVER) do own_statements.queue(branch.connection, setting) end
+---@param runs_deferred? boolean the deferred checks come even before that
+local function leg_taking_over(branch, place, sql, params, entry, runs_deferred)
+  local commands = branch.is_plain and sql ~= decisions.FACTS and TAKE_OVER_PLAIN or TAKE_OVER
+  if runs_deferred then own_statements.queue(branch.connection, two_phase.RUN_DEFERRED) end
+  local queued = (runs_deferred and 1 or 0) + (entry and gate.queue_entry(entry) or 0) + #commands
+  for i = 1, #commands do own_statements.queue(branch.connection, commands[i]) end
   local leg = leg_for(branch, place, sql, params)
-  leg.shielded = false
-  for _ = 1, queued do table.insert(leg.places, 1, 0) end
+  leg.shielded, leg.places = false, new_table(queued + 1, 0)
+  for i = 1, queued do leg.places[i] = 0 end
+  leg.places[queued + 1] = place
   return leg
 end
 
@@ -106,14 +117,18 @@ end
 
 ---@param attempt moonshard.CommitAttempt
 ---@param entry? moonshard.GateEntry the decider's
-local function insert_decision(attempt, entry)
+---@param runs_deferred? boolean
+local function insert_decision(attempt, entry, runs_deferred)
   local pools, decider, participants, replies = attempt.pools, attempt.decider, {}, {}
   local facts = facts_of[decider.connection]
   for i, branch in ipairs(attempt.others) do
     participants[i] = decisions.participant(facts_of[branch.connection], branch.source)
   end
-  local leg = leg_taking_over(decider, 1, facts.sql.insert, { attempt.id, participants }, entry)
+  local leg = leg_taking_over(decider, 1, facts.sql.insert, { attempt.id, participants }, entry, runs_deferred)
+  local completed = decider.connection.completed
   local failure = fanout.exchange(pools.host, { leg }, replies)
+  -- A deferred check that fails says nothing about our tables.
+  if failure and runs_deferred and decider.connection.completed == completed then error(failure, 0) end
   if failure then
     facts_of[decider.connection] = nil
     gate.forget(decider.pool)
@@ -166,12 +181,13 @@ end
 
 ---@param attempt moonshard.CommitAttempt
 ---@param entry? moonshard.GateEntry the last, if it is still to be entered
-local function prepare_others(attempt, entry)
+---@param runs_deferred? boolean
+local function prepare_others(attempt, entry, runs_deferred)
   local legs, replies, gids = {}, {}, attempt.gids
   for i, branch in ipairs(attempt.others) do
     gids[i] = decisions.gid(attempt.id, i, attempt.identity, attempt.decider.source)
     legs[i] = leg_taking_over(branch, i, ("PREPARE TRANSACTION '%s'"):format(gids[i]), nil,
-      entry and entry.branch == branch and entry or nil)
+      entry and entry.branch == branch and entry or nil, runs_deferred)
     if branch.connection.source.pgbouncer then pin_server(legs[i]) end
   end
   local failure = fanout.exchange(attempt.pools.host, legs, replies)
@@ -206,6 +222,26 @@ local function enter_and_prepare(attempt, writers)
   prepare_others(attempt, last)
 end
 
+-- The same for two writers whose deferred checks have yet to run, in three round trips. Those checks may wait for a
+-- user's lock, so none runs while a gate is held on the other source. Both gates are entered before the commit point.
+local function check_and_prepare(attempt, writers)
+  local pools, decider, other = attempt.pools, attempt.decider, attempt.others[1]
+  local first, second = unpack(gate.entries(pools, writers))
+  if first and second and first.branch == other then
+    insert_decision(attempt, nil, true)
+    prepare_others(attempt, first, true)
+    local has_entered, failure = pcall(gate.enter, pools, second)
+    if has_entered then return end
+    finish(attempt, false)
+    error(failure, 0)
+  end
+  own_statements.queue(other.connection, two_phase.RUN_DEFERRED)
+  local _, failure = fanout.exchange_one(other.connection, 0)
+  if failure then error(failure, 0) end
+  insert_decision(attempt, first and first.branch == decider and first or nil, true)
+  prepare_others(attempt, second or first and first.branch == other and first or nil)
+end
+
 local function ask_decider(fresh, attempt)
   local facts = decisions.read_facts(fresh)
   if facts.identity ~= attempt.identity then
@@ -234,12 +270,25 @@ local function commit_decider(attempt)
     .. "every data source agree", tostring(failure))
 end
 
+---Whether the branches are two that are known to have written, on connections that have committed this way before.
+---Then `commit` can run their deferred checks in its own round trips.
+---@param branches moonshard.Branch[]
+---@return boolean
+function two_phase.is_known_pair(branches)
+  if #branches ~= 2 then return false end
+  for _, branch in ipairs(branches) do
+    if not (branch.has_xid and facts_of[branch.connection]) or branch.commits_last then return false end
+  end
+  return facts_of[branches[1].connection].identity ~= nil
+end
+
 ---Returns if the transaction is committed and visible everywhere. Any failure but 08007 means that it is not
 ---committed, and never will be.
 ---@param pools moonshard.Pools
----@param writers moonshard.Branch[] two or more, with no deferred trigger left to run
+---@param writers moonshard.Branch[] two or more, with no deferred trigger left to run unless `runs_deferred`
 ---@param readers moonshard.Branch[]
-function two_phase.commit(pools, writers, readers)
+---@param runs_deferred? boolean only if `is_known_pair`
+function two_phase.commit(pools, writers, readers, runs_deferred)
   learn_facts(pools, writers)
   ---@type moonshard.CommitAttempt
   local attempt = {
@@ -248,7 +297,7 @@ function two_phase.commit(pools, writers, readers)
   }
   pools.recovery.attempts[attempt.id] = attempt
   if not facts_of[writers[1].connection].identity then create_decisions(pools, writers[1]) end
-  enter_and_prepare(attempt, writers)
+  if runs_deferred then check_and_prepare(attempt, writers) else enter_and_prepare(attempt, writers) end
   commit_decider(attempt)
   local _, left = finish(attempt, true, readers)
   pools.recovery.attempts[attempt.id] = nil

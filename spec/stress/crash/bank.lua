@@ -9,7 +9,8 @@ local bank = {}
 local ACCOUNTS, OPENING_BALANCE = 6, 1000
 
 -- Account n is on ds_(n % 3), and ds_1 has the second server to itself, so that each server gets to decide.
-bank.ROUTES = { { 0, 1 }, { 1, 2 }, { 0, 1, 2 } }
+-- A transaction block of points commits in fewer steps, whose order depends on which source writes first.
+bank.ROUTES = { { 0, 1 }, { 1, 2 }, { 0, 1, 2 }, { 0, 1, as_points = true }, { 1, 0, as_points = true } }
 bank.BYSTANDERS = { 3, 4 }
 
 local RULES = [[
@@ -32,6 +33,12 @@ rules:
 function bank.transfer(id, accounts, amount)
   return ("UPDATE account SET seen = seen || (%d), balance = balance + CASE id WHEN %d THEN %d ELSE %d END "
     .. "WHERE id IN (%s)"):format(id, accounts[1], -amount * (#accounts - 1), amount, table.concat(accounts, ", "))
+end
+
+-- The arguments of coordinator.lua that say what it is to run.
+function bank.order(id, accounts, amount)
+  if accounts.as_points then return ("%d %d %d %d"):format(id, amount, accounts[1], accounts[2]) end
+  return "'" .. bank.transfer(id, accounts, amount) .. "'"
 end
 
 local Bank = {}

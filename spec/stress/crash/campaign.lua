@@ -68,8 +68,8 @@ end
 function Run:transfer(accounts, step, fault, story)
   local transfer = { id = #self.transfers + 1, accounts = accounts, story = story }
   self.transfers[transfer.id] = transfer
-  local child = assert(io.popen(("exec %s lua spec/stress/crash/coordinator.lua '%s' %d '%s' < '%s'"):format(
-    INTERPRETER, self.bank.rules, step, banks.transfer(transfer.id, accounts, self.random(100)), self.fifo)))
+  local child = assert(io.popen(("exec %s lua spec/stress/crash/coordinator.lua '%s' %d %s < '%s'"):format(
+    INTERPRETER, self.bank.rules, step, banks.order(transfer.id, accounts, self.random(100)), self.fifo)))
   local steps, stopped, down = {}, false, nil
   for line in child:lines() do
     local word, rest = line:match "^(%S+) (.*)$"

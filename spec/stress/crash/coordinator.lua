@@ -1,16 +1,19 @@
--- The process that the crash test breaks: runs one statement, and stops at one step of its commit for an order.
--- Usage: coordinator.lua RULES STEP SQL. A step is a moment before or after bytes cross a socket.
+-- The process that the crash test breaks: runs one transfer, and stops at one step of its commit for an order.
+-- Usage: coordinator.lua RULES STEP (SQL | TRANSFER AMOUNT FROM TO).
+-- A step is a moment before or after bytes cross a socket.
 local ffi = require "ffi"
 local host = require "moonshard.standalone.host"
 local moonshard = require "moonshard"
+local trust = require "moonshard.exec.trust"
 
 ffi.cdef "int getpid(void);"
 
 local rules, stop_at, sql = arg[1], tonumber(arg[2]), arg[3]
-local PHASES = { "SET CONSTRAINTS", "pg_control_system", "INSERT INTO moonshard", "PREPARE TRANSACTION",
-  "COMMIT PREPARED", "COMMIT" }
+local PHASES = { "pg_control_system", "INSERT INTO moonshard", "PREPARE TRANSACTION", "COMMIT PREPARED", "COMMIT",
+  "SET CONSTRAINTS", "ROW EXCLUSIVE" }
+local PAY = "UPDATE account SET seen = seen || $1::int[], balance = balance + $2 WHERE id = $3"
 
-local steps, committing = 0, false
+local steps, committing, is_rehearsal = 0, false, false
 io.stdout:setvbuf("line")
 
 -- True if the connection is to be cut here.
@@ -41,7 +44,7 @@ local function watch(socket)
   end
   function socket.send(_, bytes, deadline)
     awaited = phase_of(bytes)
-    committing = committing or awaited == PHASES[1]
+    committing = committing or not is_rehearsal and bytes:find("SET CONSTRAINTS", 1, true) ~= nil
     if cut_at("before", awaited) then return nil, "cut" end
     local sent, why = send(socket, bytes, deadline)
     cut_at("during", awaited)
@@ -64,5 +67,25 @@ function host.connect(...)
   return socket and watch(socket), why
 end
 
-local rows, _, sqlstate = assert(moonshard.load(rules)):query(sql)
+local engine = assert(moonshard.load(rules))
+
+local function pay(seen, amount)
+  return engine:transaction(function(session)
+    assert(session:query(PAY, seen, -amount, tonumber(arg[5])))
+    assert(session:query(PAY, seen, amount, tonumber(arg[6])))
+  end)
+end
+
+-- The short commit needs cached plans, checks that have not expired, and connections that have committed before.
+local function pay_as_points()
+  function trust.holds(verified_at) return verified_at ~= nil and verified_at > -math.huge end
+  function trust.is_late(verified_at) return not trust.holds(verified_at) end
+  is_rehearsal = true
+  for _ = 1, 2 do assert(pay({}, 0)) end
+  is_rehearsal = false
+  return pay({ tonumber(arg[3]) }, tonumber(arg[4]))
+end
+
+local rows, _, sqlstate
+if arg[4] then rows, _, sqlstate = pay_as_points() else rows, _, sqlstate = engine:query(sql) end
 print("outcome " .. (rows and "ok" or sqlstate))

@@ -33,7 +33,7 @@ local COLLATABLE = { text = true, varchar = true, bpchar = true }
 ---@field sql string
 ---@field on_change? string does as `sql`, and next to nothing while it stays prepared and the table stays as it is
 ---@field reads_catalog? boolean what it finds depends on the snapshot
----@field lock? string to be parsed ahead of `sql`, and never run
+---@field lock? string to be parsed or bound ahead of `sql`, and never run
 ---@field table? string the physical table's quoted name
 ---@field relation? moonshard.Relation
 ---@field stamp? string an SQL expression
@@ -149,7 +149,7 @@ local function table_check(use, node, parts)
   check.relation, check.table = relation, name
   -- CREATE TRIGGER does not wait for readers. Without a writer's lock, it could commit between check and write.
   if has(parts, TRIGGERS) and (relation.kind == "r" or relation.kind == "p") then
-    check.lock = "DELETE FROM ONLY " .. name
+    check.lock = "DELETE FROM ONLY " .. name .. " AS moonshard_locked WHERE false"
   end
   return check
 end

@@ -64,7 +64,7 @@ function Checks:queue(unit, connection, dispatcher)
     local node, key = i > 0 and node_of(self[i].table, unit.nodes), source .. "\0" .. i
     if (node or i == 0) and not self.sent[key] then
       local check = node and check_sql.of_table(self[i], node, self.parts[i]) or function_check(self, source)
-      if check.lock then connection:queue_analysis(check.lock) end
+      reuse.queue_lock(dispatcher, connection, check)
       reuse.queue_table_check(dispatcher, connection, check)
       self.sent[key], queued = { source = source, check = check }, queued + 1
       -- It follows the table's check, whose lock keeps the table as it is.
@@ -142,6 +142,12 @@ function schema_check.checks_for(route, now, verified, on_replicas)
     end
   end
   return checks
+end
+
+---@param plan moonshard.Plan of a point on one table
+---@return integer parts those that a call must check while the table's last full check is trusted
+function schema_check.parts_of_point(plan)
+  return parts_needed({ plan = plan, call = NONE }, plan.uses[1], false)
 end
 
 ---@param plan moonshard.Plan of a read that one node answers

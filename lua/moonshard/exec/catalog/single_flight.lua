@@ -4,6 +4,8 @@ local single_flight = {}
 
 -- The reader may wait for a lock, or nginx may have stopped it. After this long the others ask for themselves.
 local PATIENCE, PAUSE = 1, 0.002
+-- A session that has a connection may hold what the reader is waiting for, so it waits no longer than a read takes.
+local HOLDERS_PATIENCE = 0.05
 
 ---When each read that is under way began, by cache and key.
 ---@type table<table, table<string, number>>
@@ -21,9 +23,8 @@ function single_flight.run(dispatcher, cache, key, cached, load)
   if found ~= nil then return found end
   local host, deadline, reads = dispatcher.pools.host, dispatcher.deadline, under_way[cache] or {}
   under_way[cache] = reads
-  local gives_up_at = (reads[key] or -math.huge) + PATIENCE
-  -- A session that holds a connection may hold what the reader is waiting for.
-  local may_wait = deadline.connections == 0 and not (host.obstacle and host.obstacle())
+  local gives_up_at = (reads[key] or -math.huge) + (deadline.connections == 0 and PATIENCE or HOLDERS_PATIENCE)
+  local may_wait = not (host.obstacle and host.obstacle())
   while may_wait and reads[key] and host.now() < gives_up_at and not deadline:failure() do
     host.sleep(PAUSE)
     found = cached()

@@ -1,0 +1,203 @@
+-- The short way for the commonest statements of a transaction block: a cached read or write of one node, a plain BEGIN
+-- and a plain COMMIT. It sends what session/statement.lua would, with the same guards. Whatever is out of the ordinary
+-- it declines, with no effect left, and that path then runs it. So that path also renews each check that has expired.
+local abort = require "moonshard.txn.abort"
+local bit = require "bit"
+local block = require "moonshard.session.block"
+local check_sql = require "moonshard.exec.catalog.check_sql"
+local clock_words = require "moonshard.session.clock_words"
+local cursor = require "moonshard.pg.cursor"
+local errors = require "moonshard.util.errors"
+local fanout = require "moonshard.pg.fanout"
+local prepared_in_block = require "moonshard.session.prepared_in_block"
+local quick = require "moonshard.route.quick"
+local reuse = require "moonshard.exec.reuse"
+local schema_check = require "moonshard.exec.catalog.schema_check"
+local statement = require "moonshard.session.statement"
+local trust = require "moonshard.exec.trust"
+
+local point_in_block = {}
+
+local NONE = {}
+-- A declined text is scanned twice, which should cost little.
+local LONGEST_TEXT = 4096
+local IS_BEGIN = { BEGIN = true, begin = true, ["BEGIN;"] = true }
+local IS_COMMIT = { COMMIT = true, commit = true, ["COMMIT;"] = true, END = true, ["END;"] = true }
+
+---By plan: the parts of its table that it must check, or false if it cannot come this way.
+---@type table<moonshard.Plan, integer|false>
+local parts_of = setmetatable({}, { __mode = "k" })
+
+-- Shared by all calls, to save allocations. Nothing yields between filling and reading them.
+---@type any, any
+local unit, stand_in = {}, { options = {} }
+
+local function examine(plan)
+  local use = plan.uses and not plan.uses[2] and plan.uses[1]
+  local does_more = plan.functions or plan.runs_user_code or plan.may_write or plan.uses_unknown_tables
+    or plan.leaves_session_state or plan.sequence_effects or plan.advisory_locks or plan.reads_clock
+    or plan.indexed_read or plan.changes_lookup_indexes
+  local qualifies = use and use.table.kind == "sharded" and use.relation.kind == "r" and not does_more
+  parts_of[plan] = qualifies and schema_check.parts_of_point(plan) or false
+  return parts_of[plan]
+end
+
+jit.off(examine)
+
+local function is_ordinary(session, open)
+  local generation, dispatcher = session.generation, session.dispatcher
+  local pools, transaction = dispatcher.pools, dispatcher.transaction
+  return not (open.schema_cache or session.hints or dispatcher.pin or dispatcher.settings.scope or transaction.failed
+    or generation.switchover or pools.replica_sets or pools.streams[1] or pools.abandoned[1]
+    or next(generation.rules.encrypted) or transaction:keeps_snapshot())
+end
+
+-- Whether all that is verified once a second still holds.
+local function is_trusted(records, plan, source, now)
+  local use, code = plan.uses[1], plan.stored_code or NONE
+  if records.notices[use.table.name] or not trust.holds(records.reviewed_at[source], now) then return false end
+  for i = 1, #code do
+    if code[i].outdated or not trust.holds(code[i].checked_at[source], now) then return false end
+  end
+  return trust.holds(use.relation.checked_at, now)
+end
+
+-- Only the general path can pass the fence of a resharding. The wait for a connection may have been long.
+local function needs_fence(records, source, started, now)
+  local watch, look = records.watch, records.looks[source]
+  return watch.is_active or watch.successor or watch.switch_seen_at >= started
+    or trust.is_late(look and look.at, now) or trust.is_late(records.reviewed_at[source], now)
+end
+
+-- now() is that of the first source to join, so 'now' on another source needs a closer look.
+local function may_read_another_clock(transaction, source, text, params)
+  local first = transaction.branches[1]
+  return first and first.source ~= source and clock_words.may_have_word(text, params)
+end
+
+---@return moonshard.Check? check nil if the transaction has made it, and so has locked the table
+local function due_check(open, use, node, parts)
+  local parts_on = open.verified[use.relation]
+  if bit.band(parts, bit.bnot(parts_on and parts_on[node.source] or 0)) == 0 then return nil end
+  return check_sql.of_table(use, node, parts)
+end
+
+local function note_verified(open, relation, source, parts)
+  local parts_on = open.verified[relation] or {}
+  open.verified[relation], parts_on[source] = parts_on, bit.bor(parts, parts_on[source] or 0)
+end
+
+---@return integer unwanted how many requests precede the statement
+local function queue(dispatcher, branch, plan, epoch, run, check, node, sql, params)
+  local transaction, settings, options = dispatcher.transaction, dispatcher.settings, stand_in.options
+  local unwanted = transaction:enlist_point(branch, plan.kind ~= "read", settings.value_of.lock_timeout)
+  local connection = branch.connection
+  connection.inexact = settings.inexact
+  stand_in.pools, stand_in.transaction, stand_in.settings = dispatcher.pools, transaction, settings
+  options.plan, options.epoch, options.block_run = plan, epoch, run
+  if check then
+    reuse.queue_lock(stand_in, connection, check)
+    reuse.queue_table_check(stand_in, connection, check)
+  end
+  node.alone = node.alone or { node }
+  unit.sql, unit.params, unit.nodes = sql, params, node.alone
+  reuse.queue_unit(stand_in, connection, unit)
+  return check and unwanted + 1 or unwanted
+end
+
+local function exchange(dispatcher, branch, ...)
+  local is_queued, unwanted = pcall(queue, dispatcher, branch, ...)
+  -- These would keep an engine, or an abandoned transaction, from being collected.
+  stand_in.pools, stand_in.transaction, stand_in.options.plan, unit.params = nil, nil, nil, nil
+  if not is_queued then return nil, unwanted end
+  return fanout.exchange_one(branch.connection, unwanted)
+end
+
+---Returns if the statement has been undone, for the general path to try. That one knows what a failure means which
+---comes from a stale prepared statement or a changed definition.
+local function undo_or_raise(session, plan, failure, depth, new_source)
+  local transaction = session.dispatcher.transaction
+  transaction.failed = true
+  if errors.is(failure) and failure.sqlstate == errors.sqlstate.deadlock then abort.all_branches(transaction) end
+  if errors.is(failure) and failure.source and (failure.can_retry or schema_check.may_explain(failure)) then
+    if block.undo_statement(session, depth, new_source) then return end
+    schema_check.distrust(plan.uses)
+  end
+  session.generation.meter:routed("relay", false)
+  error(failure, 0)
+end
+
+jit.off(undo_or_raise)
+
+---@return moonshard.Cursor? answer
+local function run_point(session, open, plan, parts, node, sql, params, started)
+  local generation, dispatcher, source = session.generation, session.dispatcher, node.source
+  local transaction, records, now = dispatcher.transaction, generation.records, dispatcher.pools.host.now
+  local use, epoch, settings = plan.uses[1], generation.schema_cache.epoch, dispatcher.settings
+  local branch, sent_at, new_source = transaction.branch_on[source], started, nil
+  if not branch then
+    branch, new_source = transaction:join(source, dispatcher.pools:of(source)), source
+    branch.is_plain, sent_at = true, now()
+  end
+  if needs_fence(records, source, started, sent_at) then
+    if new_source then transaction:undo_branch(source) end
+    return nil
+  end
+  records:check_refusals(plan.uses)
+  open.used[use.table.name], transaction.data_source = true, transaction.data_source or source
+  local check = due_check(open, use, node, parts)
+  local run = check and "first" or prepared_in_block.run_of(open, source, sql, params, settings)
+  local depth = run == "first" and not new_source and block.savepoint(session) or nil
+  local reply, failure = exchange(dispatcher, branch, plan, epoch, run, check, node, sql, params)
+  generation.meter:round_trip(source, now() - sent_at)
+  if not reply then return undo_or_raise(session, plan, failure, depth, new_source) end
+  generation.meter:routed("relay", false)
+  if depth then block.release(session, depth) end
+  if run == "first" then prepared_in_block.note(open, source, sql, settings) end
+  if check then note_verified(open, use.relation, source, parts) end
+  local answer = cursor.buffered(reply)
+  if plan.kind == "read" then return answer end
+  if reply.count > 0 then branch.has_xid = true end
+  if reply.columns[1] then answer.source = source end
+  return answer
+end
+
+local function commit(session)
+  statement.start_clock(session)
+  session.generation.meter:routed("session", false)
+  block.close(session, true)
+  return cursor.empty("COMMIT")
+end
+
+---A failure is raised, and the caller must then abort the block.
+---@param session moonshard.Session
+---@param text string
+---@param params any[]
+---@param streams? boolean the rows of a read must not be buffered
+---@param now number
+---@return moonshard.Cursor? answer nil if it was declined
+function point_in_block.try(session, text, params, streams, now)
+  local open, generation = session.block, session.generation
+  if not open then
+    if not IS_BEGIN[text] or params[1] ~= nil or generation.switchover then return nil end
+    generation.meter:routed("session", false)
+    block.open(session)
+    return cursor.empty("BEGIN")
+  end
+  if #text > LONGEST_TEXT or not is_ordinary(session, open) then return nil end
+  local transaction = assert(session.dispatcher.transaction)
+  if IS_COMMIT[text] then return params[1] == nil and not transaction.before_commit and commit(session) or nil end
+  generation.schema_cache:expire(now)
+  local node, sql, plan = quick.find(generation.schema_cache.plans, text, params)
+  if not (node and plan) or streams and plan.kind == "read" then return nil end
+  local parts = parts_of[plan]
+  if parts == nil then parts = examine(plan) end
+  if not (parts and is_trusted(generation.records, plan, node.source, now))
+    or may_read_another_clock(transaction, node.source, text, params) then
+    return nil
+  end
+  statement.start_clock(session)
+  return (run_point(session, open, plan, parts, node, sql, params, now))
+end
+
+return point_in_block

@@ -13,6 +13,7 @@ local point_read = require "moonshard.exec.point_read"
 local previews = require "moonshard.exec.preview"
 local prometheus = require "moonshard.metrics.prometheus"
 local quick = require "moonshard.route.quick"
+local repeated_scatter = require "moonshard.session.repeated_scatter"
 local result = require "moonshard.pg.result"
 local router = require "moonshard.route.router"
 local switchover = require "moonshard.session.switchover"
@@ -122,9 +123,11 @@ end
 ---@return string? sqlstate
 function Engine:query(sql, ...)
   if type(sql) ~= "string" then error("the statement must be a string", 2) end
-  local found, failure = point_read.try(self.current, sql, pack(...))
-  if found then return found end
-  if failure then return errors.report(failure) end
+  if not repeated_scatter.find(self.current, sql) then
+    local found, failure = point_read.try(self.current, sql, pack(...))
+    if found then return found end
+    if failure then return errors.report(failure) end
+  end
   local session = Session.new(self)
   local rows, message, sqlstate = session:query(sql, ...)
   local left_open = session.block

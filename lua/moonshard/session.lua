@@ -18,6 +18,7 @@ local point_in_block = require "moonshard.session.point_in_block"
 local portals = require "moonshard.session.portals"
 local preview = require "moonshard.exec.preview"
 local redaction = require "moonshard.exec.redaction"
+local repeated_scatter = require "moonshard.session.repeated_scatter"
 local result = require "moonshard.pg.result"
 local settings = require "moonshard.pg.settings"
 local slow_log = require "moonshard.metrics.slow_log"
@@ -74,10 +75,13 @@ local function raw(session, cursor)
 end
 
 local function answer_as(session, convert, sql, params, streams, types, started)
-  local found = not types and point_in_block.try(session, sql, params, streams, started)
+  local found = not types and (point_in_block.try(session, sql, params, streams, started)
+    or not (streams or session.block) and repeated_scatter.try(session, sql, params, started))
   if found then return convert and convert(session, found) or found end
+  local epoch = session.generation.schema_cache.epoch
   local cursor, routed = statement.run(executions.new({ text = sql, params = params, vars = session.vars,
     hint = session.hints, streams = streams, types = types }, session))
+  if routed.distributed then repeated_scatter.note(session, sql, routed, epoch) end
   if not convert then return cursor end
   local answer = convert(session, cursor, routed)
   if routed.earlier then

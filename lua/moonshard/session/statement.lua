@@ -186,17 +186,8 @@ local function options_for(route, now, avoided)
   }
 end
 
--- A failure in a transaction block is final, unless the statement ran under a savepoint, or was its source's first.
 local function undoing(session, depth, new_source)
-  return function()
-    if new_source then
-      session.dispatcher.transaction:undo_branch(new_source)
-      return true
-    end
-    if not (depth and pcall(block.rollback_to, session, depth, true)) then return false end
-    block.release(session, depth)
-    return true
-  end
+  return function() return block.undo_statement(session, depth, new_source) end
 end
 
 local function may_be_replanned(plan, whole)

@@ -35,6 +35,7 @@ local STILL_COMMITTING = 'data source "%s": a transaction is still committing th
 ---@class moonshard.Gate
 ---@field table? string nil if there is none yet
 ---@field version? string as last read with the gate held
+---@field assertion? string SQL that fails unless the gate has the version $1
 ---@field read_at? number when that was
 ---@field changed_at? number when that version was first read
 ---@field pass? moonshard.GatePass the latest that readers could share

@@ -37,7 +37,8 @@ end
 
 local function queue_unchanged(connection, known, version)
   if not known.table then return queue_prepared(connection, HAS_NO_GATE) end
-  queue_prepared(connection, FAIL_IF:format("(" .. gate.version_sql(known) .. ") <> $1::pg_catalog.int8"), { version })
+  known.assertion = known.assertion or FAIL_IF:format("(" .. gate.version_sql(known) .. ") <> $1::pg_catalog.int8")
+  queue_prepared(connection, known.assertion, { version })
 end
 
 local function note_version(host, known, reply)
@@ -67,9 +68,10 @@ local function survey(pools, branches)
     if branch.pool == pools.named[branch.source] then self.gates[branch] = gate.locate(pools, branch) end
   end
   local now = pools.host.now()
-  for branch, known in pairs(self.gates) do
-    self.versions[branch] = known.version
-    self.is_quiet = self.is_quiet and is_quiet(known, branch.connection, now) or false
+  for _, branch in ipairs(branches) do
+    local known = self.gates[branch]
+    self.versions[branch] = known and known.version
+    if known and not is_quiet(known, branch.connection, now) then self.is_quiet = false end
   end
   return self
 end

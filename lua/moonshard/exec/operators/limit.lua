@@ -44,6 +44,8 @@ local function work_out(operator, call, walker)
   return { offset = offset, limit = count or nil, with_ties = operator.with_ties }
 end
 
+limit.work_out = work_out
+
 function limit.prepare(operator, call)
   work_out(operator, call)
 end

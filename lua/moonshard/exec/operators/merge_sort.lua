@@ -6,7 +6,10 @@ local sort = require "moonshard.exec.operators.sort"
 
 local merge_sort = {}
 
-local function merged(operator, cursors)
+---@param operator moonshard.SortOperator
+---@param cursors moonshard.Cursor[]
+---@return moonshard.Cursor? rows nil if a server must compare them
+function merge_sort.merged(operator, cursors)
   local visible, keys = #cursors[1].columns - operator.hidden, {}
   for i, key in ipairs(operator.order) do
     local column = sort.position(key, visible)
@@ -22,7 +25,7 @@ function merge_sort.run(operator, call, walker, demand)
   local is_lossless = demand.lossless or not demand.streams
   local needs_server = is_lossless and not demand.lossless and call.session.dispatcher.settings.inexact
   local cursors = walker.run(call, operator.inputs[1], { streams = demand.streams, lossless = is_lossless })
-  local rows = not needs_server and merged(operator, cursors)
+  local rows = not needs_server and merge_sort.merged(operator, cursors)
   return { rows or sort.on_server(operator, call, walker, demand, cursors, is_lossless) }
 end
 

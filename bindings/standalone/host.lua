@@ -1,5 +1,6 @@
 -- The host outside nginx. It yields inside a cqueues controller and blocks outside one.
 local cqueues = require "cqueues"
+local now = require "moonshard.standalone.now"
 local socket = require "moonshard.standalone.socket"
 local tasks = require "moonshard.standalone.tasks"
 local timers = require "moonshard.standalone.timers"
@@ -7,7 +8,7 @@ local timers = require "moonshard.standalone.timers"
 ---@type moonshard.Host
 return {
   connect = socket.connect,
-  now = cqueues.monotime,
+  now = now,
   sleep = function(seconds) tasks.await(cqueues.sleep, seconds) end,
   after = timers.after,
   spawn = tasks.spawn,

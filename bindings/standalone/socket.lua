@@ -5,6 +5,7 @@ local cqueues = require "cqueues"
 local cqueues_socket = require "cqueues.socket"
 local errno = require "cqueues.errno"
 local ffi = require "ffi"
+local now = require "moonshard.standalone.now"
 local poller = require "moonshard.standalone.poller"
 local tasks = require "moonshard.standalone.tasks"
 local timers = require "moonshard.standalone.timers"
@@ -51,7 +52,7 @@ end
 
 ---May return early; false once the deadline has passed.
 local function wait(self, events, deadline)
-  local timeout = deadline and deadline - cqueues.monotime()
+  local timeout = deadline and deadline - now()
   if timeout and timeout <= 0 then return false end
   waits = waits + 1
   local watch = self.watch
@@ -61,10 +62,12 @@ local function wait(self, events, deadline)
     return true
   end
   local limit, timers_have_work = timers.limit(timeout)
-  if tasks.alone() and not timers_have_work then
+  self.events = events == POLLIN and "r" or "rw"
+  if not timers_have_work and cqueues.running() then
+    cqueues.poll(self, limit)
+  elseif not timers_have_work and tasks.alone() then
     poll(self.pollfd, events, limit and math.min(math.ceil(limit * 1000), LONGEST_POLL_MS) or -1)
   else
-    self.events = events == POLLIN and "r" or "rw"
     tasks.await(timers_have_work and timers.poll or cqueues.poll, self, limit)
   end
   return true
@@ -108,7 +111,7 @@ function Socket:send(bytes, deadline, gives_up)
       self.sent_at = waits
       return true
     end
-    ask_at = ask_at or gives_up and cqueues.monotime() + 1
+    ask_at = ask_at or gives_up and now() + 1
     local limit = ask_at and math.min(ask_at, deadline or math.huge) or deadline
     if not wait(self, POLLIN + POLLOUT, limit) then
       why, ask_at = limit == deadline and "timeout" or gives_up and gives_up(), nil
@@ -131,11 +134,11 @@ function Socket:receive(deadline, seconds)
   -- What is already decrypted no longer shows on the descriptor.
   local has_had_time = self.sent_at and self.sent_at ~= waits
   self.sent_at = nil
-  if (has_had_time or self.tls) and not (deadline and deadline <= cqueues.monotime()) then
+  if (has_had_time or self.tls) and not (deadline and deadline <= now()) then
     local bytes, failure = read(self)
     if bytes or failure then return bytes, failure end
   end
-  local limit = seconds and math.min(cqueues.monotime() + seconds, deadline or math.huge) or deadline
+  local limit = seconds and math.min(now() + seconds, deadline or math.huge) or deadline
   while wait(self, POLLIN, limit) do
     local bytes, failure = read(self)
     if bytes or failure then return bytes, failure end
@@ -188,7 +191,7 @@ function socket.connect(host, port, deadline)
   if not owner then return nil, errno.strerror(code) end
   owner:onerror(return_error)
   local connected
-  connected, code = tasks.await(owner.connect, owner, math.max(0, deadline - cqueues.monotime()))
+  connected, code = tasks.await(owner.connect, owner, math.max(0, deadline - now()))
   if not connected then
     owner:close()
     return nil, code == errno.ETIMEDOUT and "timeout" or errno.strerror(code)

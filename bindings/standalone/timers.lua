@@ -2,6 +2,7 @@
 -- waits for a socket, so they work without an event loop and end with the program's.
 local condition = require "cqueues.condition"
 local cqueues = require "cqueues"
+local now = require "moonshard.standalone.now"
 
 local timers = {}
 
@@ -17,7 +18,7 @@ local waiting, next_due, running = {}, math.huge, 0
 ---@param fn fun()
 ---@return boolean
 function timers.after(seconds, fn)
-  local due = cqueues.monotime() + seconds
+  local due = now() + seconds
   waiting[#waiting + 1] = { due = due, fn = fn }
   if rescheduled and due < next_due then rescheduled:signal() end
   next_due = math.min(next_due, due)
@@ -31,11 +32,11 @@ end
 function timers.limit(timeout)
   if running > 0 then
     if cqueues.running() == controller then return timeout end
-    return next_due < math.huge and math.min(timeout or math.huge, math.max(0, next_due - cqueues.monotime()))
+    return next_due < math.huge and math.min(timeout or math.huge, math.max(0, next_due - now()))
       or timeout, true
   end
   if next_due == math.huge then return timeout end
-  local left = next_due - cqueues.monotime()
+  local left = next_due - now()
   if left <= 0 then return timeout, true end
   return math.min(timeout or left, left)
 end
@@ -47,12 +48,12 @@ local function run(fn)
 end
 
 local function start_due()
-  local now, all, before = cqueues.monotime(), waiting, running
-  if now < next_due then return false end
+  local moment, all, before = now(), waiting, running
+  if moment < next_due then return false end
   controller = controller or cqueues.new()
   waiting, next_due = {}, math.huge
   for _, timer in ipairs(all) do
-    if timer.due <= now then
+    if timer.due <= moment then
       running = running + 1
       controller:wrap(run, timer.fn)
     else
@@ -69,10 +70,10 @@ function timers.poll(socket, timeout)
   -- Work that was already running has had its head start, and may be waiting for a stuck server.
   local before = running
   if start_due() then
-    local stop = cqueues.monotime() + math.min(HEAD_START, (timeout or math.huge) / 4)
+    local stop = now() + math.min(HEAD_START, (timeout or math.huge) / 4)
     repeat
-      controller:step(math.max(0, stop - cqueues.monotime()))
-    until running <= before or cqueues.monotime() >= stop
+      controller:step(math.max(0, stop - now()))
+    until running <= before or now() >= stop
   elseif running > 0 then
     cqueues.poll(socket, controller, timeout)
     controller:step(0)

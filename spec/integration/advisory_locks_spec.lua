@@ -112,6 +112,17 @@ describe("advisory locks", function()
     assert.equal(1, pinned())
   end)
 
+  it("of a session outlast the DO block or the procedure that takes them", function()
+    assert(a:query "CREATE PROCEDURE hold() LANGUAGE plpgsql AS $$BEGIN COMMIT; PERFORM pg_advisory_lock(7); END$$")
+    local take = "DO $$BEGIN PERFORM pg_advisory_lock(7); END$$"
+    for _, sql in ipairs { take, "BEGIN; " .. take .. "; COMMIT", "CALL hold()" } do
+      assert(a:query(sql))
+      assert.is_false(is_free(7), sql)
+      assert(a:query "DO $$BEGIN PERFORM pg_advisory_unlock(7); END$$")
+      assert.same({ 0, true }, { pinned(), is_free(7) })
+    end
+  end)
+
   it("of a session end with it, or with DISCARD ALL", function()
     assert.equal("22012", column(a, "SELECT 1 / (pg_try_advisory_lock(7)::int - 1)"))
     assert(b:query "BEGIN; SELECT pg_advisory_lock(8)")

@@ -84,6 +84,7 @@ function ddl.plan(context)
     new_sequences = new_sequences,
     sequence_owner = context.facts.sequence_owner,
     runs_code = root.tag == "DoStmt" or root.tag == "CallStmt",
+    advisory_locks = context.facts.advisory_locks,
     new_keys = new_keys.plan(draft, root),
     nowait = root.nowait,
     analyze_command = root.tag == "VacuumStmt" and not (root.rels or root.is_vacuumcmd)

@@ -101,6 +101,10 @@ local function execute(route)
   return (run(route))
 end
 
+local function run_ddl(route)
+  return route.plan.advisory_locks and advisory_locks.run(route, ddl.run) or ddl.run(route)
+end
+
 local function fetch_all(route)
   if route.distributed and route.distributed.joins_in_place then
     route.distributed = route.call.schema_cache.plans:variant(route.call, live_catalog, "fetches_all")
@@ -277,7 +281,7 @@ local function try(attempt)
   local is_allowed, refusal = pcall(record_statements.check_resharding, route, now)
   if not is_allowed then return false, refusal end
   consistent_read.before_statement(route)
-  local answer = route.plan.from_query and materialize.run(route, statement.run) or sequences.run_ddl(route, ddl.run)
+  local answer = route.plan.from_query and materialize.run(route, statement.run) or sequences.run_ddl(route, run_ddl)
   if route.plan.defines then key_check.after_definition(route) end
   return true, answer, route.call
 end

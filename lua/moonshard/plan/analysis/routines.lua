@@ -134,6 +134,7 @@ end
 ---@param draft moonshard.Draft|moonshard.Context
 ---@param node moonshard.Node
 ---@return string source
+---@return table<string, true>? advisory_locks as in a Plan
 function routines.source_of_block(draft, node)
   local inspector = Inspector.new(draft.rules, draft.catalog, { entries = {} })
   if not draft.catalog.code then
@@ -142,7 +143,7 @@ function routines.source_of_block(draft, node)
   end
   inspector:body({ label = node.tag == "DoStmt" and "the DO block" or nil }, references.of_command(node))
   inspect_unnamed(draft, inspector.effects, inspector.sources)
-  return inspector.sources and inspector.sources[1] or draft.rules.default_source
+  return inspector.sources and inspector.sources[1] or draft.rules.default_source, inspector.effects.advisory_locks
 end
 
 local function attached(inspector, range_var, events)

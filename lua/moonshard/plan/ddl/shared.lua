@@ -50,7 +50,8 @@ function shared.AlterFunctionStmt(draft, node)
 end
 
 function shared.DoStmt(draft, node)
-  draft.places[1] = { source = routines.source_of_block(draft, node) }
+  local source, advisory_locks = routines.source_of_block(draft, node)
+  draft.places[1], draft.facts.advisory_locks = { source = source }, advisory_locks
 end
 
 shared.CallStmt = shared.DoStmt

@@ -29,6 +29,8 @@ WHERE c.oid = to_regclass($1) AND CASE classid
   ELSE classid NOT IN ('pg_constraint'::regclass, 'pg_attrdef'::regclass, 'pg_trigger'::regclass) END ORDER BY 1]]
 local IS_OWNER = "SELECT pg_catalog.pg_has_role(relowner, 'USAGE') FROM pg_catalog.pg_class "
   .. "WHERE oid = pg_catalog.to_regclass($1)"
+local NOT_PLAIN = "%s cannot be moved, since it is not an ordinary table, or has partitions or inheritance: leave "
+  .. "its rule as in the previous rules, or put its rows in an ordinary table first"
 
 local function check_sharding(move, refuse)
   local found, columns = move.definition, placement.of(move.new).columns
@@ -64,6 +66,7 @@ local function check_place(job, move, place, refuse)
     return found and place.is_new and refuse("%s exists already: drop or rename it", title)
   end
   if not found then return refuse("there is no %s", title) end
+  if not (found.is_plain or found.is_shell) then return refuse(NOT_PLAIN, title) end
   if on:value(IS_OWNER, place.sql) ~= "t" then refuse("only its owner, %s, can move %s", found.owner, title) end
   if not found.is_shell and columns_text(found) ~= columns_text(move.definition) then
     refuse("%s and %s have different columns: make them alike", title, plan.title(move.model))
@@ -80,7 +83,7 @@ local function check_move(job, move, refuse)
     return refuse "its list of nodes has no end: give its algorithm a datetime-upper in both files"
   end
   if not move.definition.is_plain then
-    return refuse "only an ordinary table can be moved, with no partitions or inheritance"
+    return refuse(NOT_PLAIN, plan.title(move.model))
   end
   if move.new.kind == "sharded" then check_sharding(move, refuse) end
   for _, place in ipairs(move.places) do check_place(job, move, place, refuse) end

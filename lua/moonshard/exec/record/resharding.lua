@@ -1,5 +1,6 @@
 -- What `moonshard reshard` writes for the engines to follow: the announcement, and its end.
 -- exec/record/fence.lua is the engines' side.
+local all = require("moonshard.util.collections").all
 local control_connection = require "moonshard.pg.control_connection"
 local errors = require "moonshard.util.errors"
 local fingerprint = require "moonshard.topology.fingerprint"
@@ -28,13 +29,20 @@ local function on_source(pools, source, fn, ...)
   return control_connection.run(source, pools.host, fn, ...)
 end
 
-local function is_ours(rules, announced)
-  for _, each in ipairs(announced.tables) do
+local function key_of(name)
+  return (name.schema or "") .. "\0" .. name.name
+end
+
+-- The rules may have been edited since. A table that the record does not list would be moved with no fence.
+local function is_ours(rules, recorded)
+  local is_listed = {}
+  for _, each in ipairs(recorded.tables) do
     if each.from ~= fingerprint.in_rules(rules.previous, each) or each.to ~= fingerprint.in_rules(rules, each) then
       return false
     end
+    is_listed[key_of(each)] = true
   end
-  return true
+  return all(fingerprint.changed(rules.previous, rules), function(each) return is_listed[key_of(each)] end)
 end
 
 local function check_ours(rules, announced, source)
@@ -52,6 +60,10 @@ function resharding.status(pools, rules)
   for i, source in ipairs(rules.all_sources) do
     lists[i] = on_source(pools, source, reshard_store.read)
     local done = reshard_store.switch_from(lists[i], function(each) return fingerprint.in_rules(previous, each) end)
+    if done and not is_ours(rules, done) then
+      errors.raise("wrong_state", "the previous rules have been resharded already, to other rules than these: name "
+        .. "the rules that are in force as `previous`")
+    end
     if done then return "switched", done.id end
   end
   local id
@@ -69,7 +81,7 @@ local function entries(rules, tables)
     for _, each in ipairs(names) do
       local entry = { schema = each.schema, name = each.name }
       entry.from, entry.to = fingerprint.in_rules(rules.previous, each), fingerprint.in_rules(rules, each)
-      local key = (each.schema or "") .. "\0" .. each.name
+      local key = key_of(each)
       if not seen[key] then list[#list + 1], seen[key] = entry, true end
     end
   end

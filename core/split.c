@@ -257,6 +257,19 @@ void ms_split_contains(const ms_split *split, const uint8_t *data, const ms_spli
   }
 }
 
+void ms_split_drop_fields(const ms_split *split, const uint8_t *data, ms_split_row *rows, uint32_t count,
+                          uint32_t columns) {
+  for (ms_split_row *row = rows; row < rows + count; row++) {
+    uint32_t at = 0;
+    for (uint32_t n = 0; n < columns && at < row->length; n++) {
+      at = field_end(split, data + row->start, at, row->length);
+      at += at < row->length;
+    }
+    row->start += at;
+    row->length -= at;
+  }
+}
+
 void ms_split_deal(const ms_split *split, const uint8_t *data, const ms_split_row *rows, uint32_t count,
                    const int32_t *targets, ms_split_bucket *buckets) {
   uint32_t ending = split->format != MS_SPLIT_BINARY;

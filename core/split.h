@@ -62,6 +62,10 @@ MS_API void ms_split_integers(const ms_split *split, const uint8_t *data, const 
 MS_API void ms_split_contains(const ms_split *split, const uint8_t *data, const ms_split_row *rows, uint32_t count,
                               ms_split_field *fields, uint32_t column, const char *letters, bool *found);
 
+/* Cuts the first `columns` fields off each row of text or CSV, or all of a row that has no more. */
+MS_API void ms_split_drop_fields(const ms_split *split, const uint8_t *data, ms_split_row *rows, uint32_t count,
+                                 uint32_t columns);
+
 typedef struct {
   uint8_t *data;  /* gets the rows; outside binary, each ends in a newline */
   int64_t *lines; /* gets, for each line that a server counts in them, the line of the input */

@@ -175,6 +175,12 @@ function Splitter:contains(column, letters)
   return found
 end
 
+---Cuts the first fields off all the rows, which must not be binary.
+---@param columns integer how many
+function Splitter:drop_fields(columns)
+  core.ms_split_drop_fields(self.state, self.data, self.rows, self.count, columns)
+end
+
 ---@return moonshard.Bucket
 function splitter.bucket()
   return { data = buffer.new(), lines = buffer.new() }

@@ -24,6 +24,9 @@ static void read_rows(const ms_split *split, const uint8_t *data, const ms_split
       REQUIRE(ms_split_value(split, data, &rows[i], &fields[n], out) <= fields[n].length);
       free(out);
     }
+    ms_split_row rest = rows[i];
+    if (split->format != MS_SPLIT_BINARY) ms_split_drop_fields(split, data, &rest, 1, 2);
+    REQUIRE(rest.length <= rows[i].length && rest.start + rest.length == rows[i].start + rows[i].length);
   }
 }
 

@@ -1,4 +1,5 @@
 -- `moonshard reshard`, step by step. Writes come between its steps, so nothing here depends on timing.
+local host = require "moonshard.standalone.host"
 local moonshard = require "moonshard"
 local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"
@@ -6,6 +7,8 @@ local reshard = require "moonshard.admin.reshard"
 local resharding = require "moonshard.exec.record.resharding"
 
 local CONTENTS = [[SELECT string_agg(t::text, ';' ORDER BY t::text COLLATE "C") FROM %s t]]
+local WAITING_RUNS = "SELECT count(*) FROM pg_stat_activity "
+  .. "WHERE datname = current_database() AND wait_event = 'advisory'"
 
 local function by_mod(count, tables, rest)
   local lines = { "- !SHARDING", "  shardingAlgorithms:",
@@ -200,6 +203,77 @@ describe("moonshard reshard", function()
     reshard.run(new, options())
     assert.equal(2, value(open("final.yaml", 2, rules), "INSERT INTO t VALUES (DEFAULT) RETURNING id"))
     assert.equal("2", direct(2, "SELECT count(*) FROM t"))
+  end)
+
+  it("stops at a row that gets a NULL key after the comparison, and loses none", function()
+    assert(open("old.yaml", 1):query "CREATE TABLE t (id int PRIMARY KEY, k int); INSERT INTO t VALUES (1, 1), (2, 2)")
+    local new, late = open("new.yaml", 2, by_mod(2, "t.k"), "old.yaml"), options()
+    function late.say() direct(1, "UPDATE t SET k = NULL WHERE id = 1") end
+    assert.matches("give no node: (k)=(NULL)", tostring(select(2, pcall(reshard.run, new, late))), 1, true)
+    direct(1, "UPDATE t SET k = 3 WHERE id = 1")
+    reshard.run(new, options())
+    assert.equal("(1,3);(2,2)", contents(open("final.yaml", 2, by_mod(2, "t.k")), "t"))
+  end)
+
+  it("copies values exactly, whatever the databases' settings, and places text keys that need escapes", function()
+    assert(open("old.yaml", 1):query [[CREATE TABLE t (k text, x float8, list text[]);
+      INSERT INTO t SELECT E'\\N\t\n' || g, 0.1::float8 + 0.2, '{NULL}' FROM generate_series(1, 8) g]])
+    for i, name in ipairs(databases) do
+      direct(i, ("ALTER DATABASE %s SET extra_float_digits = 0"):format(name))
+      direct(i, ("ALTER DATABASE %s SET array_nulls = off"):format(name))
+    end
+    local rules = by_mod(2, "t.k"):gsub("MOD", "HASH_MOD")
+    reshard.run(open("new.yaml", 2, rules, "old.yaml"), options())
+    local final = open("final.yaml", 2, rules)
+    for g = 1, 8 do
+      assert.equal(1, #final:query("SELECT FROM t WHERE k = $1 AND x > 0.3 AND list[1] IS NULL", "\\N\t\n" .. g))
+    end
+  end)
+
+  it("has a second run wait for the first, and refuses rules that were edited meanwhile", function()
+    assert(open("old.yaml", 1):query [[CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE u (id int PRIMARY KEY);
+      INSERT INTO t SELECT generate_series(1, 40)]])
+    local before, rules = direct(1, CONTENTS:format "t"), by_mod(2, "t.id")
+    local new, edited = open("new.yaml", 2, rules, "old.yaml"), open("more.yaml", 2, by_mod(2, "t.id u.id"), "old.yaml")
+    reshard.run(new, options { no_switch = true })
+    assert.matches("being resharded to other rules", tostring(select(2, pcall(reshard.run, edited, options()))))
+    reshard.abandon(new, options())
+
+    local said, second, tasks = {}, options(), nil
+    function second.say(line) said[#said + 1] = line end
+    reshard.run(new, options { progress = function()
+      tasks = tasks or { host.spawn(reshard.run, open("new.yaml", 2, rules, "old.yaml"), second),
+        host.spawn(reshard.abandon, open("new.yaml", 2, rules, "old.yaml"), options()) }
+      while direct(1, WAITING_RUNS) ~= "2" do host.sleep(0.01) end
+    end })
+    assert(host.wait(tasks[1]))
+    assert.same({ "waiting for another run to end", "already switched" }, { said[1], said[#said] })
+    assert.matches("the switch has happened", tostring(select(2, host.wait(tasks[2]))))
+    assert.matches("resharded already", tostring(select(2, pcall(reshard.run, edited, options()))))
+    assert.equal(before, contents(open("final.yaml", 2, rules), "t"))
+  end)
+
+  it("shards beside a partitioned table that stays single, and refuses to move one", function()
+    assert(open("old.yaml", 1):query "CREATE TABLE kind (id int PRIMARY KEY); CREATE TABLE t (id int PRIMARY KEY)")
+    for _, sql in ipairs {
+      "CREATE TABLE log (id serial PRIMARY KEY, kind int REFERENCES kind) PARTITION BY RANGE (id)",
+      "CREATE TABLE logpart PARTITION OF log DEFAULT", "ALTER TABLE log OWNER TO reshard_owner",
+      "ALTER TABLE logpart OWNER TO reshard_owner", "INSERT INTO kind VALUES (1)", "INSERT INTO t VALUES (1), (2)",
+      "INSERT INTO log (kind) VALUES (1)",
+    } do direct(1, sql) end
+    local broadcast = "- !BROADCAST\n  tables: [kind]"
+    for _, name in ipairs { "log", "logpart" } do
+      local moving = open("new.yaml", 2, by_mod(2, name .. ".id", broadcast), "old.yaml")
+      assert.matches(name .. " cannot be moved, .* partitions or inheritance: leave its rule",
+        tostring(select(2, pcall(reshard.run, moving, options()))))
+      assert.equal("0", leftovers(1))
+    end
+    reshard.run(open("new.yaml", 2, by_mod(2, "t.id", broadcast), "old.yaml"), options())
+    local final = open("final.yaml", 2, by_mod(2, "t.id", broadcast))
+    assert(final:query "INSERT INTO log (kind) VALUES (1)")
+    assert.equal("23503", select(3, final:query "INSERT INTO log (kind) VALUES (2)"))
+    assert.same({ "(1,1);(2,1)", "(1);(2)" }, { contents(final, "log"), contents(final, "t") })
+    verifies "final.yaml"
   end)
 
   it("lists all that cannot be kept, and changes nothing", function()

@@ -1,10 +1,9 @@
 -- Routes COPY FROM. Its rows go straight to the nodes' COPY only if the plan of the same INSERT does nothing but
 -- place them. The route's units store nothing: they lock the nodes, and carry the checks that any write has.
 local collections = require "moonshard.util.collections"
-local canonical = require "moonshard.key.canonical"
+local copy_targets = require "moonshard.route.copy_targets"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
-local nodes = require "moonshard.route.nodes"
 local quote = require "moonshard.sql.quote"
 
 local copy_from = {}
@@ -76,74 +75,13 @@ function copy_from.route(call, plan, store, catalog_for)
     plan = is_direct and insert or plan, call = probe }
 end
 
-local function binary_text(bytes, column)
-  if column.family == "uuid" then return (bytes:gsub(".", function(byte) return ("%02x"):format(byte:byte()) end)) end
-  return (column.family == "text" or column.family == "bpchar") and bytes or nil
-end
-
--- Gives a function from a row of the last scan to its key, or nil where only INSERT can tell.
-local function key_reader(plan, column, rows)
-  local position, reader = plan.position_of[column.name], column.reader
-  if not (position and column.family) or plan.options.force_null then return function() return nil end end
-  if column.family == "integer" then
-    local values, is_integer = rows:integers(position)
-    return function(row) return is_integer[row] and reader.integer(values[row]) or nil end
-  end
-  local is_binary = plan.options.format == "binary"
-  return function(row)
-    local text = rows:field(row, position)
-    if text and is_binary then text = binary_text(text, column) end
-    local key = text and reader.text(text)
-    return key and canonical.fits(key, column.type, column.typmod) and key or nil
-  end
-end
-
--- Gives a function from a row to the name that a strategy chooses. If that fails, INSERT will report why.
-local function chooser(copy, strategy, rows)
-  local readers, types = {}, {}
-  for i, name in ipairs(strategy.columns) do
-    local column = copy.target.keys[name]
-    readers[i], types[i] = key_reader(copy.plan, column, rows), column.type
-  end
-  local read, type_name = readers[1], types[1]
-  if not readers[2] then
-    local period = canonical.family(type_name) == "integer" and strategy.period
-    return function(row)
-      local key = read(row)
-      if period and type(key) == "number" and key >= 0 then return strategy.by_residue[key % period] end
-      return key and strategy.attempt(key, type_name)
-    end
-  end
-  local keys = {}
-  return function(row)
-    for i = 1, #readers do
-      keys[i] = readers[i](row)
-      if not keys[i] then return nil end
-    end
-    local ok, name = errors.try(strategy.exact, keys, types)
-    return ok and name
-  end
-end
-
-local function node_at(logical, source, name)
-  if source and name then return logical.node_at[source][name] end
-  local found = nodes.at(logical, source, name)
-  return not found[2] and found[1]
-end
-
 ---Sets the target of each row of the last scan to the index of its node, or to 0 if it needs an INSERT.
 ---@param copy moonshard.CopyRoute
 ---@param rows moonshard.Splitter
 function copy_from.place(copy, rows)
   local plan, targets = copy.plan, rows.targets
   local logical = plan.table
-  local source_of = copy.target and logical.database and chooser(copy, logical.database, rows)
-  local name_of = copy.target and logical.table and chooser(copy, logical.table, rows)
-  for row = 0, rows.count - 1 do
-    local source, name = source_of and source_of(row), name_of and name_of(row)
-    local node = (source or not source_of) and (name or not name_of) and node_at(logical, source, name)
-    targets[row] = node and node.index or 0
-  end
+  copy_targets.set(rows, logical, copy.target and copy.target.keys, plan)
   for position, column in ipairs(logical.sources[2] and plan.options.format ~= "binary" and plan.columns or {}) do
     if IS_TIME[column.type:gsub("^_", "")] then
       local may_be_word = rows:contains(position, CLOCK_LETTERS)

@@ -1,5 +1,6 @@
 -- Copies the rows that old nodes already have, in batches by primary key.
 -- Each source commits its share of a batch together with the batch's last key, so a run can go on where one stopped.
+local batches = require "moonshard.admin.reshard.batch"
 local collections = require "moonshard.util.collections"
 local json = require "cjson"
 local plan = require "moonshard.admin.reshard.plan"
@@ -9,7 +10,7 @@ local stage = require "moonshard.admin.reshard.stage"
 
 local backfill = {}
 
-local BATCH_ROWS, BUFFER_BYTES = 50000, 8 * 2 ^ 20
+local BATCH_ROWS = 50000
 
 local SAVE = "INSERT INTO %s VALUES ($1, $2, $3, $4) ON CONFLICT (origin) DO UPDATE "
   .. "SET batch = excluded.batch, last_key = excluded.last_key"
@@ -56,20 +57,16 @@ local function read_positions(job, move, origin)
 end
 
 local function copy_batch(job, move, origin, sources, from, to, advance)
-  local shares, buffered = rows.shares(move), 0
-  for place in pairs(shares) do shares[place] = sources[place.source] and shares[place] or nil end
+  local places = collections.filter(plan.targets(move), function(place) return sources[place.source] end)
   for source in pairs(sources) do
     job.writers[source]:run({ "BEGIN", SAVE:format(stage.positions(source)) },
       { origin_id(origin), move.model.sql, to.batch, to.last_key, n = 4 })
   end
   local condition = bound(move, ">", from.last_key) .. " AND " .. bound(move, "<=", to.last_key)
-  local count = rows.read(job, move, origin, condition, shares, function(bytes)
-    buffered = buffered + bytes
-    if buffered < BUFFER_BYTES then return end
-    buffered = 0
-    rows.write(job, move, shares)
+  local count = 0
+  batches.store(job, move, places, function(batch)
+    count = rows.read(job, move, origin, condition, batch, batch.send_some)
   end)
-  rows.write(job, move, shares)
   for source in pairs(sources) do job.writers[source]:run { "COMMIT" } end
   advance(count)
 end

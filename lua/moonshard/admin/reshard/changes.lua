@@ -2,11 +2,11 @@
 --
 -- A trigger logs only a row's identity. To replay an entry, that row is deleted from the staged tables and read again
 -- from the old nodes. So order does not matter, and an entry can be replayed twice.
+local batches = require "moonshard.admin.reshard.batch"
 local collections = require "moonshard.util.collections"
 local definition = require "moonshard.admin.reshard.definition"
 local errors = require "moonshard.util.errors"
 local link = require "moonshard.admin.reshard.link"
-local placement = require "moonshard.topology.placement"
 local plan = require "moonshard.admin.reshard.plan"
 local quote = require "moonshard.sql.quote"
 local rows = require "moonshard.admin.reshard.rows"
@@ -24,7 +24,7 @@ BEGIN
   RETURN NULL;
 END]]
 local CAPTURED = [[
-SELECT DISTINCT tgrelid::regclass::text AS table_sql, tgfoid::regprocedure::text AS function_sql
+SELECT DISTINCT tgrelid::regclass::text AS table_sql, tgfoid::regproc::text AS log_sql
 FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE pronamespace = to_regnamespace($1)]]
 local WORKING_TRIGGERS = "SELECT pg_catalog.count(*) FROM pg_catalog.pg_trigger "
   .. "WHERE tgrelid = $1::pg_catalog.regclass AND tgname ~ '^moonshard_reshard_' AND tgenabled = 'A'"
@@ -39,18 +39,14 @@ local function has_stable_key(move)
   return key[1] and not collections.any(key, function(name) return is_rotated(move, name) end)
 end
 
--- A primary key may be unique only within a node, so the new sharding columns are part of the identity.
--- With no stable key, the whole row is. Rows that share an identity are replayed together.
+-- A row's identity is its key or, with no stable key, a hash of all of it. No part may be NULL, which would match no
+-- row. Rows that share an identity, as those of a key that is unique only within a node do, are replayed together.
 ---@return { sql: string, type: string }[]
 local function identity(move, alias)
-  local names = collections.copy(move.definition.key)
   if not has_stable_key(move) then
     return { { sql = ("pg_catalog.md5(ROW(%s)::text)"):format(rows.comparable(move, alias .. ".")), type = "text" } }
   end
-  for _, name in ipairs(move.new.kind == "sharded" and placement.of(move.new).columns or {}) do
-    names[#names + 1] = not (collections.index_of(names, name) or is_rotated(move, name)) and name or nil
-  end
-  return collections.map(names, function(name)
+  return collections.map(move.definition.key, function(name)
     return { sql = alias .. "." .. quote.name(name), type = assert(definition.column(move.definition, name)).type }
   end)
 end
@@ -112,7 +108,8 @@ end
 ---@param on moonshard.ReshardLink
 function changes.stop(on)
   for _, each in ipairs(on:catalog(CAPTURED, plan.prefix("log", on.name))) do
-    on:alter(each.table_sql, { ("DROP FUNCTION %s CASCADE"):format(each.function_sql) })
+    -- The log goes with its triggers, since a later run takes it as the sign that they are there.
+    on:alter(each.table_sql, { ("DROP FUNCTION %s() CASCADE"):format(each.log_sql), "DROP TABLE " .. each.log_sql })
   end
   on:run { changes.removal(on.name) }
 end
@@ -138,8 +135,8 @@ function changes.backlog(job, move, limit)
     if count > 0 then backlog.entries[origin], lists[#lists + 1] = row[2], row[3] end
     backlog.count, backlog.is_whole = backlog.count + count, backlog.is_whole and count ~= limit
   end
-  backlog.condition = ("(%s) IN (SELECT * FROM pg_catalog.json_to_recordset(%s) AS logged (%s))"):format(
-    identity_sql(move, "t"), quote.string("[" .. table.concat(lists, ",") .. "]"), log_columns(move))
+  backlog.condition = lists[1] and ("(%s) IN (SELECT * FROM pg_catalog.json_to_recordset(%s) AS logged (%s))"):format(
+    identity_sql(move, "t"), quote.string("[" .. table.concat(lists, ",") .. "]"), log_columns(move)) or "false"
   return backlog
 end
 
@@ -158,12 +155,13 @@ local function log_children(job, move, condition)
 end
 
 local function replay(job, move, backlog)
-  local shares = rows.shares(move)
-  for _, origin in ipairs(move.origins) do rows.read(job, move, origin, backlog.condition, shares) end
-  for place in pairs(shares) do
-    job.writers[place.source]:run { ("DELETE FROM %s t WHERE %s"):format(place.staged_sql, backlog.condition) }
-  end
-  rows.write(job, move, shares)
+  local places = plan.targets(move)
+  batches.store(job, move, places, function(batch)
+    for _, origin in ipairs(move.origins) do rows.read(job, move, origin, backlog.condition, batch) end
+    for _, place in ipairs(places) do
+      job.writers[place.source]:run { ("DELETE FROM %s t WHERE %s"):format(place.staged_sql, backlog.condition) }
+    end
+  end)
   log_children(job, move, backlog.condition)
   for origin, entries in pairs(backlog.entries) do
     job.writers[origin.source]:value(("DELETE FROM %s WHERE entry = ANY ($1)"):format(log_of(origin)), entries)

@@ -2,6 +2,7 @@
 local changes = require "moonshard.admin.reshard.changes"
 local collections = require "moonshard.util.collections"
 local errors = require "moonshard.util.errors"
+local link = require "moonshard.admin.reshard.link"
 local plan = require "moonshard.admin.reshard.plan"
 local rows = require "moonshard.admin.reshard.rows"
 
@@ -13,23 +14,16 @@ local SUM = [[SELECT pg_catalog.count(*), coalesce(pg_catalog.sum(pg_catalog.has
   ROW(%s)::text COLLATE "C", 0)), 0) %% %.0f FROM %s t WHERE (%s) IS NOT TRUE]]
 
 local function sum(job, move, places, field, condition)
-  local host, tables_on, tasks, count, hash, failure = job.pools.host, {}, {}, 0, 0, nil
+  local tables_on, count, hash = {}, 0, 0
   for _, place in ipairs(places) do
     tables_on[place.source] = tables_on[place.source] or {}
     table.insert(tables_on[place.source], SUM:format(rows.comparable(move, "t."), MODULUS, place[field], condition))
   end
-  for source, queries in pairs(tables_on) do
-    local on = job.readers[source]
-    tasks[#tasks + 1] = host.spawn(on.run, on, { table.concat(queries, " UNION ALL ") })
-  end
-  for _, task in ipairs(tasks) do
-    local ok, answer = host.wait(task)
-    failure = failure or not ok and answer
-    for _, row in ipairs(ok and answer or {}) do
+  link.on_each(job.readers, function(on)
+    for _, row in ipairs(tables_on[on.name] and on:run { table.concat(tables_on[on.name], " UNION ALL ") } or {}) do
       count, hash = count + tonumber(row[1]), (hash + tonumber(row[2])) % MODULUS
     end
-  end
-  if failure then error(failure, 0) end
+  end)
   return count, hash
 end
 

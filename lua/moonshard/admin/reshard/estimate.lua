@@ -2,6 +2,7 @@
 local copy = require "moonshard.pg.copy"
 local plan = require "moonshard.admin.reshard.plan"
 local rows = require "moonshard.admin.reshard.rows"
+local splitter = require "moonshard.ffi.splitter"
 
 local estimate = {}
 
@@ -20,14 +21,18 @@ local function flows_from(job, move, origin)
     .. "FROM %s t %s) TO STDOUT"):format(keys[1] and list .. "," or "", origin.sql,
     keys[1] and "GROUP BY " .. list or "")
   local out = copy.to_stdout(job.readers[origin.source].connection, sql)
+  local lines = splitter.new { format = "text" }
   for chunk in out.next, out do
-    for line in chunk:gmatch "[^\n]+" do
-      local fields = {}
-      for field in (line .. "\t"):gmatch "([^\t]*)\t" do fields[#fields + 1] = field end
-      for _, place in ipairs(find and { find { unpack(fields, 1, count) } } or plan.targets(move)) do
-        local flow = flow_to[place]
-          or { table = move.name, from = plan.title(origin), to = plan.title(place), rows = 0, bytes = 0 }
-        flow_to[place], flow.rows, flow.bytes = flow, flow.rows + fields[count + 1], flow.bytes + fields[count + 2]
+    lines:put(chunk)
+    while lines:scan() > 0 do
+      for row = 0, lines.count - 1 do
+        local fields = lines:values(row)
+        for _, place in ipairs(find and { find(fields) } or plan.targets(move)) do
+          local flow = flow_to[place]
+            or { table = move.name, from = plan.title(origin), to = plan.title(place), rows = 0, bytes = 0 }
+          flow.rows, flow.bytes = flow.rows + tonumber(fields[count + 1]), flow.bytes + tonumber(fields[count + 2])
+          flow_to[place] = flow
+        end
       end
     end
   end

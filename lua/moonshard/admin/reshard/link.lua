@@ -11,11 +11,12 @@ local link = {}
 -- Rows travel and are compared as text, so every server must print them alike.
 link.FORMATS = {
   TimeZone = "UTC", DateStyle = "ISO", IntervalStyle = "postgres", bytea_output = "hex", lc_monetary = "C",
+  extra_float_digits = "3",
 }
 local SETTINGS = {
   statement_timeout = "0", lock_timeout = "0", idle_in_transaction_session_timeout = "0", idle_session_timeout = "0",
   default_transaction_isolation = "read committed", synchronous_commit = "on", check_function_bodies = "off",
-  xmloption = "content", jit = "off",
+  xmloption = "content", array_nulls = "on", jit = "off",
   row_security = "off", -- a policy must not hide rows silently
 }
 for name, value in pairs(link.FORMATS) do SETTINGS[name] = value end
@@ -78,6 +79,19 @@ end
 function Link:rollback()
   local status = self.connection.status
   if (status == "open" or status == "failed") and not self.connection:is_closed() then self:run { "ROLLBACK" } end
+end
+
+---Runs `fn` for each data source at once, and raises the first failure when all have ended.
+---@param links table<string, moonshard.ReshardLink>
+---@param fn fun(on: moonshard.ReshardLink)
+function link.on_each(links, fn)
+  local host, tasks, failure = select(2, next(links)).connection.host, {}, nil
+  for _, on in pairs(links) do tasks[#tasks + 1] = host.spawn(fn, on) end
+  for _, task in ipairs(tasks) do
+    local ok, answer = host.wait(task)
+    failure = failure or not ok and answer
+  end
+  if failure then error(failure, 0) end
 end
 
 ---Calls `fn` until it gets its locks.

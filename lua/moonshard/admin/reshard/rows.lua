@@ -2,17 +2,18 @@
 local canonical = require "moonshard.key.canonical"
 local collections = require "moonshard.util.collections"
 local copy = require "moonshard.pg.copy"
+local copy_targets = require "moonshard.route.copy_targets"
 local definition = require "moonshard.admin.reshard.definition"
 local errors = require "moonshard.util.errors"
 local nodes = require "moonshard.route.nodes"
 local placement = require "moonshard.topology.placement"
 local plan = require "moonshard.admin.reshard.plan"
 local quote = require "moonshard.sql.quote"
+local splitter = require "moonshard.ffi.splitter"
 
 local rows = {}
 
-local ESCAPES = { b = "\b", f = "\f", n = "\n", r = "\r", t = "\t", v = "\v", ["\\"] = "\\" }
-local NULL = "\\N"
+local TEXT = { format = "text" } ---@type moonshard.CopyFormat
 
 ---@param move moonshard.ReshardMove
 ---@param prefix? string such as "t."
@@ -55,6 +56,11 @@ local function root_of(move)
   return move.parent and root_of(move.parent) or move
 end
 
+-- `node` is one of the root's. A child has one node on each of its data sources.
+local function place_beside(move, node)
+  return move.place_of[move.parent and move.new.nodes_on[node.source][1] or node]
+end
+
 -- A child's row goes where its parent's does, so it is read with its parent's key.
 local function key_sql(move, source, alias, name)
   local parent, tie = move.parent, move.new.tie
@@ -94,8 +100,8 @@ local function chooser(root, strategy)
   return function(texts)
     for i = 1, count do
       local text = texts[positions[i]]
-      if text == NULL then return false end
-      keys[i] = readers[i](text:find("\\", 1, true) and text:gsub("\\(.)", ESCAPES) or text)
+      if not text then return false end
+      keys[i] = readers[i](text)
       if keys[i] == nil then return false end
     end
     if count > 1 then return strategy.exact(keys, types) or false end
@@ -105,108 +111,98 @@ end
 
 ---@param move moonshard.ReshardMove of a table that is to be sharded
 ---@param origin moonshard.ReshardPlace
----@return fun(texts: string[]): moonshard.ReshardPlace find takes `rows.keys` as COPY writes them
+---@return fun(texts: (string|false)[]): moonshard.ReshardPlace find takes a row that begins with `rows.keys`
 function rows.locator(move, origin)
   local root = root_of(move)
+  local names = placement.of(root.new).columns
   local source_of, name_of = chooser(root, root.new.database), chooser(root, root.new.table)
   return function(texts)
     local source, name = source_of(texts), name_of(texts)
     local found = source ~= false and name ~= false and nodes.at(root.new, source, name) or {}
-    local node = found[1] ---@type moonshard.DataNode?
-    if node and move ~= root then
-      node = move.new.nodes_on[node.source][1]
-    elseif found[2] then
-      node = nil
-    end
-    if node then return move.place_of[node] end
+    if found[1] and (move.parent or not found[2]) then return place_beside(move, found[1]) end
+    local shown = collections.map(names, function(_, i) return texts[i] or "NULL" end)
     error(errors.new(errors.sqlstate.wrong_state, ("%s has a row that the new rules give no node%s: (%s)=(%s); change "
       .. "the row or the rules"):format(plan.title(origin), move.parent and ", or whose parent is elsewhere" or "",
-      table.concat(placement.of(root.new).columns, ", "), (table.concat(texts, ", "):gsub(NULL, "NULL")))), 0)
+      table.concat(names, ", "), table.concat(shown, ", "))), 0)
   end
 end
 
----Lines of COPY text, by the staged table that they go to.
----@alias moonshard.ReshardShares table<moonshard.ReshardPlace, string[]>
-
--- Each line begins with `count` keys, which are cut off.
-local function split(chunk, count, find, origin, shares)
-  local at, texts, lines = 1, {}, 0
-  while at <= #chunk do
-    for i = 1, count do
-      local tab = chunk:find("\t", at, true)
-      texts[i], at = chunk:sub(at, tab - 1), tab + 1
-    end
-    local last, place = chunk:find("\n", at, true), find(texts)
-    if place ~= origin and not (place.is_staged and (origin.is_staged or not origin.is_new)) then
-      return lines, place.is_staged and origin or place
-    end
-    local share = shares[place]
-    if share then share[#share + 1] = chunk:sub(at, last) end
-    at, lines = last + 1, lines + 1
+-- How copy_targets reads the keys that lead each line. One that is encrypted anew is left to `rows.locator`.
+local function key_layout(root)
+  local columns, layout = {}, { position_of = {}, options = TEXT }
+  for i, name in ipairs(placement.of(root.new).columns) do
+    local key_type = assert(definition.column(root.definition, name)).key_type
+    columns[name] = { name = name, type = key_type, family = canonical.family(key_type),
+      reader = canonical.reader(key_type) }
+    layout.position_of[name] = not (root.rotation and root.rotation.columns[name]) and i or nil
   end
-  return lines
+  return columns, layout
 end
 
----@param move moonshard.ReshardMove
----@return moonshard.ReshardShares shares empty ones
-function rows.shares(move)
-  local shares = {}
-  for _, place in ipairs(plan.targets(move)) do shares[place] = {} end
-  return shares
+---@return moonshard.ReshardPlace? unstaged which of the two must be staged, before a row can go from one to the other
+local function to_stage(origin, place)
+  if place == origin or place.is_staged and (origin.is_staged or not origin.is_new) then return nil end
+  return place.is_staged and origin or place
 end
 
----Adds some of an old node's rows to `shares`. If one leaves or joins a node that was to be left alone, this raises an
+-- Gives a function that deals a chunk's rows into the batch, without their keys. It returns a node that must be staged.
+local function dealer(move, origin, batch, key_count)
+  local root, find, lines = root_of(move), rows.locator(move, origin), splitter.new(TEXT)
+  local columns, layout = key_layout(root)
+  local bucket_of = {}
+  for i, node in ipairs(root.new.nodes) do
+    local place = place_beside(move, node)
+    bucket_of[i] = not to_stage(origin, place) and (batch.index_of[place] or 0)
+  end
+  return function(chunk)
+    lines:put(chunk)
+    while lines:scan() > 0 do
+      copy_targets.set(lines, root.new, columns, layout)
+      local targets = lines.targets
+      for row = 0, lines.count - 1 do
+        local bucket = bucket_of[targets[row]]
+        if not bucket then
+          local place = find(lines:values(row))
+          if to_stage(origin, place) then return to_stage(origin, place) end
+          bucket = batch.index_of[place] or 0
+        end
+        targets[row] = bucket
+      end
+      lines:drop_fields(key_count)
+      lines:deal(batch.buckets)
+    end
+  end
+end
+
+---Adds some of an old node's rows to a batch. If one leaves or joins a node that was to be left alone, this raises an
 ---error whose `node_to_stage` is that node.
 ---@param job moonshard.ReshardJob
 ---@param move moonshard.ReshardMove
 ---@param origin moonshard.ReshardPlace
 ---@param condition string SQL about the row `t`
----@param shares moonshard.ReshardShares
----@param flush? fun(bytes: integer) is called after each chunk, and may empty the shares
+---@param batch moonshard.ReshardBatch
+---@param after_chunk? fun(batch: moonshard.ReshardBatch)
 ---@return integer count
-function rows.read(job, move, origin, condition, shares, flush)
+function rows.read(job, move, origin, condition, batch, after_chunk)
   local cells = rows.keys(move, origin)
-  local count, find = #cells, move.new.kind == "sharded" and rows.locator(move, origin)
-  cells[count + 1] = find and origin.is_new and not origin.is_staged and "0" or rows.columns(move, "t.")
+  local count = #cells
+  local deal = move.new.kind == "sharded" and dealer(move, origin, batch, count)
+  cells[count + 1] = deal and origin.is_new and not origin.is_staged and "0" or rows.columns(move, "t.")
   local out = copy.to_stdout(job.readers[origin.source].connection,
     ("COPY (SELECT %s FROM %s t WHERE %s) TO STDOUT"):format(table.concat(cells, ", "), origin.sql, condition))
   local rewrite, unstaged = move.rotation and rewriter(move, count), nil
   for stored in out.next, out do
     local chunk = rewrite and rewrite(stored) or stored
-    if not find then
-      for _, share in pairs(shares) do share[#share + 1] = chunk end
+    if not deal then
+      for _, bucket in ipairs(batch.buckets) do bucket.data:put(chunk) end
     elseif not unstaged then
-      unstaged = select(2, split(chunk, count, find, origin, shares))
+      unstaged = deal(chunk)
     end
-    if flush and not unstaged then flush(#chunk) end
+    if after_chunk and not unstaged then after_chunk(batch) end
   end
   if not unstaged then return out.count or 0 end
   local failure = errors.new(errors.sqlstate.wrong_state, plan.title(unstaged) .. " has to be built afresh")
   rawset(failure, "node_to_stage", unstaged)
-  error(failure, 0)
-end
-
----Writes the shares to the staged tables, and empties them.
----@param job moonshard.ReshardJob
----@param move moonshard.ReshardMove
----@param shares moonshard.ReshardShares
-function rows.write(job, move, shares)
-  -- A connection takes one COPY at a time, but the sources work side by side.
-  local open = {}
-  local ok, failure = pcall(function()
-    for place, share in pairs(shares) do
-      if share[1] then
-        if open[place.source] then open[place.source]:finish() end
-        open[place.source] = copy.from_stdin(job.writers[place.source].connection,
-          ("COPY %s (%s) FROM STDIN"):format(place.staged_sql, rows.columns(move)))
-        open[place.source]:send(table.concat(share))
-        shares[place] = {}
-      end
-    end
-    for _, each in pairs(open) do each:finish() end
-  end)
-  if ok then return end
-  for _, each in pairs(open) do each:abort "another copy has failed" end
   error(failure, 0)
 end
 

@@ -3,6 +3,7 @@ local collections = require "moonshard.util.collections"
 local ddl = require "moonshard.admin.reshard.ddl"
 local definition = require "moonshard.admin.reshard.definition"
 local errors = require "moonshard.util.errors"
+local link = require "moonshard.admin.reshard.link"
 local plan = require "moonshard.admin.reshard.plan"
 local quote = require "moonshard.sql.quote"
 
@@ -89,13 +90,16 @@ end
 ---@param job moonshard.ReshardJob
 ---@param move moonshard.ReshardMove
 function stage.add_indexes(job, move)
-  for _, place in ipairs(move.places) do
-    local on = job.writers[place.source]
-    for _, part in ipairs(place.is_staged and ddl.parts(move, place) or {}) do
-      if not on:value(HAS_PART, place.staged_sql, part.name) then on:run(part.statements) end
+  link.on_each(job.writers, function(on)
+    for _, place in ipairs(move.places) do
+      if place.is_staged and place.source == on.name then
+        for _, part in ipairs(ddl.parts(move, place)) do
+          if not on:value(HAS_PART, place.staged_sql, part.name) then on:run(part.statements) end
+        end
+        on:run { "ANALYZE " .. place.staged_sql }
+      end
     end
-    if place.is_staged then on:run { "ANALYZE " .. place.staged_sql } end
-  end
+  end)
 end
 
 ---@param on moonshard.ReshardLink

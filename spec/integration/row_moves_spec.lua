@@ -158,10 +158,9 @@ describe("a changed sharding key", function()
     same("DROP TRIGGER g ON sale", "SELECT id FROM sale WHERE buyer = 2", unpack(CONTENTS))
   end)
 
-  it("is refused where children or a foreign key could not be kept", function()
+  it("is refused where children could not be kept", function()
     same "INSERT INTO shipment VALUES (5, 3, 'a')"
     refused("UPDATE sale SET buyer = 2 WHERE id = 1", "parents on two data sources")
-    refused("UPDATE card SET account_no = 20 WHERE id = 1", "DEFERRABLE")
     assert(w.session:raw "BEGIN ISOLATION LEVEL REPEATABLE READ")
     refused("UPDATE sale SET buyer = 1 WHERE id = 2", "READ COMMITTED")
     assert(w.session:raw "ROLLBACK")

@@ -2,6 +2,12 @@ local array = require "moonshard.sql.array"
 local null = require "moonshard.util.null"
 
 describe("array text", function()
+  it("of a parameter reads back as its elements", function()
+    for _, elements in ipairs { {}, { "" }, { "a b", "NULL", "{,}" }, { "a", null }, { 'a"' }, { "a\\", "b" } } do
+      assert.same(elements, array.parse(array.parameter(elements)))
+    end
+  end)
+
   it("is read element by element", function()
     assert.same({}, array.parse " { } ")
     assert.same({ "1", "a b", null, "NULL", "", '"\\,' }, array.parse [[{1, a b ,nUll, "NULL" ,"","\"\\,"}]])

@@ -36,7 +36,7 @@ function write.units(call, operator, places)
   local separator = operator.has_returning and ", " or " RETURNING "
   for _, extra in ipairs(operator.extra_columns) do
     if call.state[extra] then
-      call.state[extra.separator], separator = { separator }, ", "
+      call.state[extra.separator], call.state[extra.list], separator = { separator }, nil, ", "
     else
       call.state[extra.separator], call.state[extra.list] = NOTHING, NOTHING
     end

@@ -56,6 +56,7 @@ local executions = {}
 ---@field drawn? table<string, string> the last value that the statement took from each sequence
 ---@field parent_sources? string[] the data source of each inserted row's parent
 ---@field conflict_nodes? table<integer, moonshard.DataNode|false> by row: where ON CONFLICT sends it; false to skip it
+---@field takes_rows? boolean its UPDATE removes each row that it writes: see exec/moves/taking.lua
 ---@field route_substatement? fun(part: moonshard.Execution): moonshard.Route to show a part of a write
 ---@field run_substatement? fun(part: moonshard.Execution): moonshard.Cursor, moonshard.Execution to run one
 ---@field distributed? moonshard.DistributedPlan the plan whose operators are running

@@ -57,10 +57,10 @@ local function refuse(plan, column, text_of, way_out)
 end
 
 ---@param plan moonshard.ShardKeyCheck
----@param place moonshard.Place
----@param row any[] the sharding columns of a written row
-function shard_key_check.check(plan, place, row)
-  local text_of, column = misfit(plan, place[plan.target.index], row)
+---@param node moonshard.DataNode
+---@param row any[] the sharding columns of a row that was written there
+function shard_key_check.check(plan, node, row)
+  local text_of, column = misfit(plan, node, row)
   if not column then return end
   refuse(plan, column, text_of, plan.has_trigger and "if a BEFORE trigger set it, give that value in the statement"
     or "delete the row and insert it again")

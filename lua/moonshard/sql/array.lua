@@ -85,4 +85,16 @@ function array.format(elements)
   return "{" .. table.concat(parts, ",") .. "}"
 end
 
+---Like `format`, for a text that only a server reads. It may quote every element, which spares looking into each.
+---@param elements (string|lightuserdata)[]
+---@return string
+function array.parameter(elements)
+  for i = 1, #elements do
+    if type(elements[i]) ~= "string" then return array.format(elements) end
+  end
+  local joined = table.concat(elements)
+  if not elements[1] or joined:find('"', 1, true) or joined:find("\\", 1, true) then return array.format(elements) end
+  return '{"' .. table.concat(elements, '","') .. '"}'
+end
+
 return array

@@ -28,6 +28,11 @@ function attempt.run(dispatcher, units, writes, milliseconds)
   return table.move(dispatcher:run(all, writes), sources + 1, sources + #units, 1, {})
 end
 
+-- The schema checks lose their locks with the work that is undone, so they must be sent again.
+local function forget_checks(dispatcher)
+  if dispatcher.options.checks then dispatcher.options.checks.sent = {} end
+end
+
 local function run_undoably(stays_open, dispatcher, is_expected, fn, ...)
   local transaction = assert(dispatcher.transaction)
   transaction:check_usable()
@@ -36,8 +41,7 @@ local function run_undoably(stays_open, dispatcher, is_expected, fn, ...)
   if not ok and not is_expected(answer) then error(answer, 0) end
   if not (ok and answer) then
     transaction:rollback_to(savepoint)
-    -- The schema checks have lost their locks too, so they must be sent again.
-    if dispatcher.options.checks then dispatcher.options.checks.sent = {} end
+    forget_checks(dispatcher)
   end
   if not (stays_open and ok and answer) then transaction:release(savepoint) end
   if ok then return answer end
@@ -67,6 +71,28 @@ end
 ---@return any failure
 function attempt.provisionally(dispatcher, is_expected, fn, ...)
   return run_undoably(true, dispatcher, is_expected, fn, ...)
+end
+
+local function expects_no_failure()
+  return false
+end
+
+---Like `undoably`, but every failure is raised. The first work of a statement's own transaction needs no savepoint.
+---@param dispatcher moonshard.Dispatcher with an open transaction
+---@param fn function
+---@param ... any
+---@return any answer what `fn` returned
+function attempt.tentatively(dispatcher, fn, ...)
+  local transaction = assert(dispatcher.transaction)
+  if transaction.branches[1] or transaction.is_users or transaction:keeps_snapshot() then
+    return (run_undoably(false, dispatcher, expects_no_failure, fn, ...))
+  end
+  local answer = fn(...)
+  if not answer then
+    transaction:restart()
+    forget_checks(dispatcher)
+  end
+  return answer
 end
 
 return attempt

@@ -31,7 +31,7 @@ end
 local function children(batch, tie)
   local child = tie.child
   return { table = child, schema = child.schema or not batch.table.schema and batch.schema or nil, parent = batch,
-    from = child.nodes_on[batch.from.source][1], to = child.nodes_on[batch.to.source][1],
+    from = child.nodes_on[batch.from.source][1], to = batch.to and child.nodes_on[batch.to.source][1],
     condition = refers(batch, { tie.join_key }, { tie.parent_key }), must_stay = has_other_parent(batch, tie) }
 end
 
@@ -56,23 +56,25 @@ end
 local function referrers(rules, batch, key)
   local source = batch.from.source
   local found = { schema = key.schema, parent = batch, condition = refers(batch, key.columns, key.referenced),
-    from = { source = source, table = key.table, index = 0 } }
+    refers = true, from = { source = source, table = key.table, index = 0 } }
   for _, logical in ipairs(rules.spellings) do
     local node = (logical.schema or key.schema) == key.schema and (logical.node_at[source] or {})[key.table]
     if node then
       found.table, found.from = logical, node
-      found.to = decides_place(logical, batch.table, key) and beside(logical, batch) or nil
+      found.to = batch.to and decides_place(logical, batch.table, key) and beside(logical, batch) or nil
     end
   end
   return found
 end
 
 ---@param session moonshard.Session
----@param batch moonshard.MoveBatch with its rows locked, so that they can get no new children
+---@param batch moonshard.MoveBatch with its rows locked, so that they can get no new children. If it has
+---no destination yet, its followers get none.
 ---@return moonshard.MoveBatch[] batches without their rows. Children come first.
 function followers.of(session, batch)
   local found = {}
-  for _, tie in ipairs(batch.from.source ~= batch.to.source and batch.table.dependants or {}) do
+  local may_leave_source = not batch.to or batch.from.source ~= batch.to.source
+  for _, tie in ipairs(may_leave_source and batch.table.dependants or {}) do
     if session.dispatcher.transaction:keeps_snapshot() then
       errors.refuse("moving a row of %s could leave behind rows of %s that are newer than this transaction's snapshot: "
         .. "use READ COMMITTED", batch.table.name, tie.child.name)

@@ -23,6 +23,10 @@ local mover = {}
 ---@field origin? moonshard.StoredTable
 ---@field destination? moonshard.StoredTable
 ---@field rows? any[][]
+---@field refers? boolean they follow by a foreign key, and not as a child table's
+---@field root? moonshard.DataNode of a step of taking.lua: the node of the rows that the UPDATE writes
+---@field taken? any[][] the rows, if the UPDATE itself has read and deleted them
+---@field followers? moonshard.MoveBatch[] those that it took with them
 
 ---@class moonshard.Move
 ---@field session moonshard.Session
@@ -40,8 +44,12 @@ local function refuse(logical, reason, ...)
   errors.refuse("a row of %s would be left on the wrong node, since " .. reason, logical.name, ...)
 end
 
-local function describe(move, batches)
-  local wanted, stored = {}, move.stored
+---Gives batches their `origin` and `destination`.
+---@param session moonshard.Session
+---@param batches moonshard.MoveBatch[]
+---@param known? table<string, moonshard.StoredTable|false> the tables that earlier calls have described
+function mover.describe(session, batches, known)
+  local wanted, stored = {}, known or {}
   local function key_of(batch, node) return table.concat({ node.source, batch.schema or "", node.table }, "\0") end
   for _, batch in ipairs(batches) do
     for _, node in ipairs { batch.from, batch.to } do
@@ -51,7 +59,7 @@ local function describe(move, batches)
       end
     end
   end
-  for i, found in ipairs(stored_tables.describe(move.session.dispatcher, wanted)) do stored[wanted[i].key] = found end
+  for i, found in ipairs(stored_tables.describe(session.dispatcher, wanted)) do stored[wanted[i].key] = found end
   for _, batch in ipairs(batches) do
     batch.origin, batch.destination = stored[key_of(batch, batch.from)], batch.to and stored[key_of(batch, batch.to)]
   end
@@ -64,12 +72,17 @@ local function require_plain(batch, stored)
 end
 
 local function require_no_trigger(batch, stored, event)
-  for _, trigger in ipairs(stored.triggers) do
-    if bit.band(trigger.events, stored_tables[event]) ~= 0 then
-      refuse(batch.table, 'moving it would fire the %s trigger "%s": delete the row and insert it again',
-        event, trigger.name)
-    end
-  end
+  local trigger = stored_tables.trigger_on(stored, event)
+  if not trigger then return end
+  refuse(batch.table, 'moving it would fire the %s trigger "%s": delete the row and insert it again', event,
+    trigger.name)
+end
+
+---Refuses unless deleting a batch's rows would go unnoticed.
+---@param batch moonshard.MoveBatch that has its `origin`
+function mover.require_removable(batch)
+  require_plain(batch, batch.origin)
+  require_no_trigger(batch, batch.origin, "DELETE")
 end
 
 local function require_movable(batch)
@@ -80,12 +93,12 @@ local function require_movable(batch)
       .. "sharding columns, with ON UPDATE CASCADE", name)
   end
   require_plain(batch, batch.destination)
-  require_no_trigger(batch, batch.origin, "DELETE")
+  mover.require_removable(batch)
   require_no_trigger(batch, batch.destination, "INSERT")
 end
 
--- Keeps the rows that no other batch has taken.
-local function take_rows(move, batch, rows)
+-- Keeps the rows that no other batch has.
+local function keep_rows(move, batch, rows)
   local width, expected = #batch.origin.columns, batch.ctids and #batch.ctids
   if expected and expected ~= #rows then
     refuse(batch.table, "a trigger or a foreign key has changed it again in the same statement")
@@ -111,23 +124,25 @@ end
 
 ---@return moonshard.MoveBatch[] next those that follow these
 local function collect(move, batches)
-  describe(move, batches)
+  mover.describe(move.session, batches, move.stored)
   local present, queries, following = {}, {}, {}
   for _, batch in ipairs(batches) do
     -- A child table that the rules name may not have been created yet.
     if batch.origin then
       require_plain(batch, batch.origin)
       present[#present + 1] = batch
-      queries[#present] = { table = batch.origin, columns = batch.origin.columns, extra = batch.must_stay,
-        condition = batch.condition or stored_tables.LISTED, ctids = (batch.parent or batch).ctids }
+      queries[#present] = not batch.taken and { table = batch.origin, columns = batch.origin.columns,
+        extra = batch.must_stay, condition = batch.condition or stored_tables.LISTED,
+        ctids = (batch.parent or batch).ctids } or nil
     end
   end
-  for i, rows in ipairs(queries[1] and stored_tables.lock_rows(move.session.dispatcher, queries) or {}) do
-    local batch = present[i]
-    take_rows(move, batch, rows)
+  local found = queries[1] and stored_tables.lock_rows(move.session.dispatcher, queries) or {}
+  for i, batch in ipairs(present) do
+    keep_rows(move, batch, batch.taken or found[i])
     if batch.rows[1] then
       table.insert(move.batches, batch)
-      for _, follower in ipairs(followers.of(move.session, batch)) do following[#following + 1] = follower end
+      local list = batch.followers or followers.of(move.session, batch)
+      table.move(list, 1, #list, #following + 1, following)
     end
   end
   return following
@@ -136,7 +151,7 @@ end
 -- A writer that waits for a row on one node would miss it if this transaction took it away and brought it back.
 -- The table lock makes sure that none is waiting, and has later ones start only after the commit.
 local function lock_for_return(dispatcher, batch)
-  local unit = { source = batch.to.source, sql = ("LOCK %s IN SHARE ROW EXCLUSIVE MODE"):format(batch.destination.sql) }
+  local unit = { source = batch.to.source, sql = ("LOCK %s IN EXCLUSIVE MODE"):format(batch.destination.sql) }
   local ok, failure = pcall(attempt.run, dispatcher, { unit }, true, LOCK_WAIT_MILLISECONDS)
   if ok then return end
   if not attempt.is_lock_timeout(failure) then error(failure, 0) end
@@ -169,12 +184,12 @@ local function write_units(move)
   for _, batch in ipairs(move.batches) do
     local origin, destination = batch.origin, batch.destination
     -- One statement for each table, since its rows may refer to one another.
-    if not ctids_of[origin] then
+    if not (ctids_of[origin] or batch.taken) then
       ctids_of[origin] = {}
       table.insert(units, 1, { source = origin.source, ctids = ctids_of[origin],
         sql = ("DELETE FROM %s AS t WHERE %s"):format(origin.sql, stored_tables.LISTED) })
     end
-    table.move(batch.ctids, 1, #batch.ctids, #ctids_of[origin] + 1, ctids_of[origin])
+    if not batch.taken then table.move(batch.ctids, 1, #batch.ctids, #ctids_of[origin] + 1, ctids_of[origin]) end
     if table.concat(origin.columns, "\0") ~= table.concat(destination.columns, "\0") then
       refuse(batch.table, "its nodes have different columns")
     end

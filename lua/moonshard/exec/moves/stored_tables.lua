@@ -80,6 +80,19 @@ function stored_tables.describe(dispatcher, wanted)
   return tables
 end
 
+local BEFORE = 2
+
+---@param stored moonshard.StoredTable
+---@param event "INSERT"|"UPDATE"|"DELETE"
+---@param only_after? boolean
+---@return moonshard.StoredTrigger? trigger the first that the event fires
+function stored_tables.trigger_on(stored, event, only_after)
+  local mask = stored_tables[event] + (only_after and BEFORE or 0)
+  for _, trigger in ipairs(stored.triggers) do
+    if bit.band(trigger.events, mask) == stored_tables[event] then return trigger end
+  end
+end
+
 ---@param alias string
 ---@param names string[]
 ---@return string sql such as `t.a, t.b`

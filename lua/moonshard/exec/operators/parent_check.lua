@@ -99,12 +99,18 @@ local function check_newer_children(dispatcher, units)
   end
 end
 
-local function check(dispatcher, operator, list, returned, before)
+local function check(call, operator, list, returned, before)
+  local dispatcher = call.session.dispatcher
   if operator.lookup then check_new_parents(dispatcher, operator, list, returned) end
   local units = {}
   for _, watched in ipairs(operator.keys) do
     local old = values_by_source(list, before[watched.before] or returned, watched.before and 1 or watched.old)
     add_child_queries(units, watched.children, values_by_source(list, returned, watched.new), old)
+  end
+  -- A row would have been taken with the children of its new key.
+  if units[1] and call.takes_rows then
+    errors.refuse("one UPDATE cannot move a row of %s past its foreign key and change the key that its children "
+      .. "refer to: use two", units[1].children.tie.parent.name)
   end
   for i, answer in ipairs(units[1] and dispatcher:run(units) or NONE) do
     local row, unit = result.raw(answer).rows[1], units[i]
@@ -125,7 +131,7 @@ function parent_check.run(operator, call, walker)
   local places, returned = walker.places(call, operator), ask(operator, call)
   local before = read_before(call, operator, places, walker)
   local answer = walker.run(call, operator.inputs[1])
-  check(call.session.dispatcher, operator, places, returned, before)
+  check(call, operator, places, returned, before)
   return answer
 end
 

@@ -1,8 +1,10 @@
 -- Unique Check: undoes a write that stored a unique key's value which another node has too.
 local candidate_nodes = require "moonshard.route.candidate_nodes"
 local check = require "moonshard.exec.unique.check"
+local checked_write = require "moonshard.exec.checked_write"
 local deferred = require "moonshard.exec.unique.deferred"
 local deleters = require "moonshard.exec.unique.deleters"
+local map = require("moonshard.util.collections").map
 local one_row = require "moonshard.exec.unique.one_row"
 local placement = require "moonshard.topology.placement"
 local row_nodes = require "moonshard.route.row_nodes"
@@ -10,22 +12,11 @@ local target_rows = require "moonshard.exec.target_rows"
 local unique_keys = require "moonshard.plan.dml.unique_keys"
 local write = require "moonshard.exec.write"
 
-local unique_check = { atomic = true }
-
 local function ask(operator, call)
   local returned = {}
   for i, each in ipairs(operator.keys) do returned[i] = write.ask_for(call, each.stored) end
-  return returned, operator.placed and write.ask_for(call, operator.placed)
-end
-
-local function written_rows(operator, places, rows_at)
-  local rows = {}
-  for i, place in ipairs(places) do
-    for _, row in ipairs(rows_at[i] or {}) do
-      row.node, rows[#rows + 1] = place[operator.target.index], row
-    end
-  end
-  return rows
+  if operator.placed then write.ask_for(call, operator.placed) end
+  return returned
 end
 
 local function by_name(names, row)
@@ -63,22 +54,17 @@ end
 
 local function write_and_check(operator, call, walker)
   local dispatcher, rules = call.session.dispatcher, call.session.generation.rules
-  local returned, placed = ask(operator, call)
-  local short = operator.plain_insert and one_row.plan(call, operator, walker.places(call, operator), function(batch)
-    return nodes_to_ask(operator.target,
-      { key = batch.key, rows = batch.rows, nodes = candidate_nodes.all(call, operator.target.table) })
-  end)
-  local answer, due = walker.run(call, operator.inputs[1], short and { followers = short.here }), {}
-  if short and one_row.finish(short, dispatcher, returned) then return answer end
+  local answer, due, placed = walker.run(call, operator.inputs[1]), {}, operator.placed
   local transaction, nodes = assert(dispatcher.transaction), candidate_nodes.all(call, operator.target.table)
-  local places = walker.places(call, operator)
-  local moves = placed and any_row_moves(call, operator.target, written_rows(operator, places, placed))
-  for i, each in ipairs(operator.keys) do
-    local rows = written_rows(operator, places, returned[i])
-    local batch = rows[1] and (moves or not each.only_if_moved) and { key = each.key, rows = rows, nodes = nodes }
+  local moves = placed and any_row_moves(call, operator.target, checked_write.rows(operator, call, walker, placed))
+  for _, each in ipairs(operator.keys) do
+    local rows = checked_write.rows(operator, call, walker, each.stored)
+    local is_due = rows[1] and (moves or call.takes_rows or not each.only_if_moved)
+    local batch = is_due and { key = each.key, rows = rows, nodes = nodes }
     if batch and deferred.applies(transaction, each.key) then
       deferred.add(transaction, rules, batch)
     elseif batch then
+      if call.takes_rows then check.among_themselves(dispatcher, rules, batch) end
       batch.nodes = nodes_to_ask(operator.target, batch)
       due[#due + 1] = batch
     end
@@ -87,20 +73,26 @@ local function write_and_check(operator, call, walker)
   return answer
 end
 
+local function try_one_row(operator, call, walker, returned)
+  local short = one_row.plan(call, operator, walker.places(call, operator), function(batch)
+    return nodes_to_ask(operator.target,
+      { key = batch.key, rows = batch.rows, nodes = candidate_nodes.all(call, operator.target.table) })
+  end)
+  local function run_insert(demand) return walker.run(call, operator.inputs[1], demand) end
+  return short and one_row.run(short, call.session.dispatcher, run_insert, returned)
+end
+
 ---@param operator moonshard.UniqueCheck
-function unique_check.run(operator, call, walker)
+local function run(operator, call, walker, returned)
+  local answer = operator.plain_insert and try_one_row(operator, call, walker, returned)
+  if answer then return answer end
   -- The write may be undone and run again, which would close a snapshot that it had taken itself.
   target_rows.snapshot(call)
   return deleters.outlast(call.session.dispatcher, function() return write_and_check(operator, call, walker) end)
 end
 
-unique_check.prepare = ask
-
----@param operator moonshard.UniqueCheck
-function unique_check.explain(operator, _, step)
-  local names = {}
-  for i, each in ipairs(operator.keys) do names[i] = each.key.name end
-  step.label, step.detail = "Unique Check", table.concat(names, ", ")
+local function key_names(operator)
+  return map(operator.keys, function(each) return each.key.name end)
 end
 
-return unique_check
+return checked_write.kind { label = "Unique Check", names = key_names, ask = ask, run = run }

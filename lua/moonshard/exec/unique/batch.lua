@@ -35,7 +35,7 @@ function batches.params(key, rows)
   for j = 1, #key.columns do
     local texts = {}
     for i, row in ipairs(rows) do texts[i] = row[j] end
-    params[j] = array.format(texts)
+    params[j] = array.parameter(texts)
   end
   return params, key.values
 end

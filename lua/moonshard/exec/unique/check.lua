@@ -31,41 +31,49 @@ local function violation(rules, key, row, is_concurrent, marked)
 end
 
 -- One round trip. On each source the locks come first, so the probes see all that their last holders wrote there.
-local function lock_and_probe(dispatcher, list, sources, probes, one_by_one)
-  local units, locks, sent = {}, {}, {}
+---@return table<moonshard.Probe, any[][]> found
+---@return moonshard.ValueLocking locking the way that succeeded
+local function lock_and_probe(dispatcher, list, sources, probes, locking)
+  local units, locks, found = {}, {}, {}
   for _, each in ipairs(sources) do
     for _, batch in ipairs(list) do
       if batch.key.table.nodes_on[each.source] then
-        value_locks.append(units, each.source, batch, one_by_one)
+        value_locks.append(units, each.source, batch, locking)
         locks[#locks + 1] = { at = #units, key = batch.key }
       end
     end
-    for _, probe in ipairs(probes) do
-      if probe.source == each.source then units[#units + 1], sent[probe] = probe, #units + 1 end
-    end
   end
-  local answers = dispatcher:run(units)
+  local before_probes = #units
+  local answers = dispatcher:run(table.move(probes, 1, #probes, before_probes + 1, units))
   for _, lock in ipairs(locks) do
     if result.first_column(answers[lock.at])[1] ~= "t" then
-      value_locks.await_table(dispatcher, units[lock.at].source, lock.key)
-      return lock_and_probe(dispatcher, list, sources, probes, one_by_one)
+      if locking == "each" then value_locks.await_table(dispatcher, units[lock.at].source, lock.key) end
+      return lock_and_probe(dispatcher, list, sources, probes, locking == "each" and "each" or "table and holders")
     end
   end
-  for probe, at in pairs(sent) do sent[probe] = result.raw(answers[at]).rows end
-  return sent
-end
-
-local function to_lock(key, rows)
-  local params, values = batches.params(key, rows)
-  return { key = key, params = params, values = values }
+  for i, probe in ipairs(probes) do found[probe] = result.raw(answers[before_probes + i]).rows end
+  return found, locking
 end
 
 -- Keeps only the nodes that a lookup index names, if the key has one.
 local function narrowed(dispatcher, batch)
   local nodes = lookup_index.nodes(dispatcher, batch, function(source, rows)
-    lock_and_probe(dispatcher, { to_lock(batch.key, rows) }, { { source = source } }, {}, true)
+    lock_and_probe(dispatcher, { { key = batch.key, rows = rows } }, { { source = source } }, {}, "each")
   end)
   return nodes and { key = batch.key, rows = batch.rows, nodes = nodes }
+end
+
+---Compares a batch's rows with one another, for a write that has left them on no node where a probe could find them.
+---@param dispatcher moonshard.Dispatcher
+---@param rules moonshard.Rules
+---@param batch moonshard.KeyBatch
+function check.among_themselves(dispatcher, rules, batch)
+  local key, rows = batch.key, batch.rows
+  if not rows[2] then return end
+  local unit = { source = rows[1].node.source, sql = unique_keys.repeats(key), params = (batches.params(key, rows)) }
+  for _, found in ipairs(result.raw(dispatcher:run({ unit })[1]).rows) do
+    if found[1] ~= found[2] then violation(rules, key, rows[tonumber(found[1])]) end
+  end
 end
 
 ---Call it inside `deleters.outlast`.
@@ -73,13 +81,12 @@ end
 ---@param rules moonshard.Rules
 ---@param list moonshard.KeyBatch[] all of one table, and none of them empty
 function check.run(dispatcher, rules, list)
-  local transaction, probes, sources, count, locked = assert(dispatcher.transaction), {}, {}, 0, {}
+  local transaction, probes, sources, count = assert(dispatcher.transaction), {}, {}, 0
   for _, batch in ipairs(list) do count = count + #batch.rows end
   local holder_of, marked, one_by_one = {}, {}, value_locks.spend(transaction, count)
-  for i, batch in ipairs(list) do
+  for _, batch in ipairs(list) do
     batches.check_session(dispatcher, batch.key, batch.nodes[1])
     local fewer = one_by_one and narrowed(dispatcher, batch)
-    locked[i] = to_lock(batch.key, batch.rows)
     for _, probe in ipairs(batches.probes(fewer or batch)) do probes[#probes + 1] = probe end
     for _, source in ipairs(fewer and layout.distinct(fewer.nodes, "source") or batch.key.table.sources) do
       if not sources[source] then sources[#sources + 1], sources[source] = { source = source }, true end
@@ -94,25 +101,26 @@ function check.run(dispatcher, rules, list)
     local holder = holder_of[row] or row.node
     return holder and holder ~= probe.node and not (probe.batch.key.of_parent and holder.source == probe.source)
   end
-  -- Rivals meet on the first source, so the others can then be asked in parallel with no deadlock.
+  -- Rivals meet on the first source, so the others can then be locked, and all asked, at once with no deadlock.
   local unused = {}
   for _, each in ipairs(order.sort(dispatcher.pools, sources)) do
     local branch = transaction.branch_on[each.source]
     if not branch or branch.only_locks then unused[#unused + 1] = each.source end
   end
-  local first = table.remove(sources, 1)
-  for _, group in ipairs { { first }, sources[1] and sources or nil } do
-    local found = lock_and_probe(dispatcher, locked, group, probes, one_by_one)
-    for _, probe in ipairs(probes) do
-      for _, stored in ipairs(found[probe] or {}) do
-        local key, row = probe.batch.key, probe.rows[tonumber(stored[1])]
-        if batches.is_marked(stored) then
-          marked[row] = marked[row] or {}
-          table.insert(marked[row], { key = key, node = probe.node, row = row })
-        end
-        if is_elsewhere(probe, row) then violation(rules, key, row, nil, marked[row]) end
-        holder_of[row] = probe.node
+  local locking = one_by_one and "each" or "table" ---@type moonshard.ValueLocking
+  if sources[2] then
+    locking = select(2, lock_and_probe(dispatcher, list, { table.remove(sources, 1) }, {}, locking))
+  end
+  local found = lock_and_probe(dispatcher, list, sources, probes, locking)
+  for _, probe in ipairs(probes) do
+    for _, stored in ipairs(found[probe]) do
+      local key, row = probe.batch.key, probe.rows[tonumber(stored[1])]
+      if batches.is_marked(stored) then
+        marked[row] = marked[row] or {}
+        table.insert(marked[row], { key = key, node = probe.node, row = row })
       end
+      if is_elsewhere(probe, row) then violation(rules, key, row, nil, marked[row]) end
+      holder_of[row] = probe.node
     end
   end
   if check_moves then check_moves() end

@@ -5,7 +5,8 @@
 --
 -- Every writer of a value holds its lock on its own row's source until the row is visible, and takes that lock before
 -- it looks elsewhere. So of two rivals, at least one meets the other's lock or row. Nothing here waits for a value's
--- lock. Whoever meets anything gives its locks back, and exec/unique/check.lua decides.
+-- lock. Whoever meets anything undoes its INSERT, and runs it again for exec/unique/check.lua to decide.
+local attempt = require "moonshard.exec.locks.attempt"
 local batches = require "moonshard.exec.unique.batch"
 local canonical = require "moonshard.key.canonical"
 local integer = require "moonshard.key.integer"
@@ -16,7 +17,6 @@ local value_locks = require "moonshard.exec.unique.value_locks"
 local one_row = {}
 
 local READABLE = { text = true, uuid = true, integer = true }
-local SAVEPOINT, GIVE_BACK = "SAVEPOINT moonshard_values", "ROLLBACK TO moonshard_values"
 
 ---Units that go to a server right behind an Insert's only one.
 ---@class moonshard.Followers
@@ -24,7 +24,6 @@ local SAVEPOINT, GIVE_BACK = "SAVEPOINT moonshard_values", "ROLLBACK TO moonshar
 ---@field answers? moonshard.Cursor[] theirs, once they have run
 
 ---@class moonshard.OneRowCheck
----@field source string the row's
 ---@field batches moonshard.KeyBatch[] one for each key
 ---@field here moonshard.Followers
 ---@field elsewhere moonshard.SourceSql[]
@@ -80,8 +79,7 @@ function one_row.plan(call, operator, places, nodes_for)
   if logical.tie or logical.lookup_indexes and logical.lookup_indexes[1] then return nil end
   local node, probes = places[1][operator.target.index], {}
   if not is_whole_transaction(call, node.source) then return nil end
-  local self = { source = node.source, batches = {}, here = { { source = node.source, sql = SAVEPOINT } },
-    elsewhere = {}, is_lock = {} }
+  local self = { batches = {}, here = {}, elsewhere = {}, is_lock = {} }
   for i, each in ipairs(operator.keys) do
     local batch = { key = each.key, rows = { expected_row(call, insert, each.key, node) } }
     if not batch.rows[1] then return nil end
@@ -115,18 +113,20 @@ local function met_nothing(self, units, answers)
   return true
 end
 
----Call once the INSERT has run, with `self.here` behind it.
+local function write_and_check(self, dispatcher, write, returned)
+  local answer = write { followers = self.here }
+  if not (is_as_expected(self, returned) and met_nothing(self, self.here, self.here.answers)) then return nil end
+  local outside = setmetatable({ transaction = false }, { __index = dispatcher }) --[[@as moonshard.Dispatcher]]
+  return (not self.elsewhere[1] or met_nothing(self, self.elsewhere, outside:run(self.elsewhere))) and answer or nil
+end
+
 ---@param self moonshard.OneRowCheck
 ---@param dispatcher moonshard.Dispatcher
----@param returned any[][][][] for each key and place, the values that were stored
----@return boolean passed if not, no value is locked, and the full check is due
-function one_row.finish(self, dispatcher, returned)
-  if is_as_expected(self, returned) and met_nothing(self, self.here, self.here.answers) then
-    local outside = setmetatable({ transaction = false }, { __index = dispatcher }) --[[@as moonshard.Dispatcher]]
-    if not self.elsewhere[1] or met_nothing(self, self.elsewhere, outside:run(self.elsewhere)) then return true end
-  end
-  dispatcher:run { { source = self.source, sql = GIVE_BACK } }
-  return false
+---@param write fun(demand: moonshard.Demand): moonshard.Cursor[] runs the INSERT
+---@param returned any[][][][] filled by that: for each key and place, the values that were stored
+---@return moonshard.Cursor[]? answer nil if the INSERT was undone, and the full check is due
+function one_row.run(self, dispatcher, write, returned)
+  return attempt.tentatively(dispatcher, write_and_check, self, dispatcher, write, returned)
 end
 
 return one_row

@@ -5,6 +5,7 @@
 --
 -- A server's lock table is small. So past a budget, a transaction locks the whole table's values with one lock, and
 -- waits for those who hold any of its own. Others do not keep that lock: they only see that it is free.
+local batches = require "moonshard.exec.unique.batch"
 local quote = require "moonshard.sql.quote"
 
 local value_locks = {}
@@ -19,10 +20,16 @@ local EACH = "SELECT CASE WHEN NOT %s THEN false WHEN (SELECT pg_catalog.count(p
   .. "FROM (SELECT %s AS hash FROM %s ORDER BY 1) AS hashes) >= 0 THEN %s END"
 local TRY = "SELECT CASE WHEN NOT %s THEN false WHEN (SELECT pg_catalog.pg_try_advisory_xact_lock(%s) FROM %s) "
   .. "IS FALSE THEN false ELSE %s END"
+local HELD = "FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND objsubid = 1 AND mode = 'ExclusiveLock' "
+  .. "AND granted"
+local NO_HOLDERS = ("SELECT NOT EXISTS (SELECT %s AND pid IS DISTINCT FROM pg_catalog.pg_backend_pid())"):format(HELD)
 local AWAIT_HOLDERS = "SELECT pg_catalog.count(pg_catalog.pg_advisory_xact_lock_shared(held)) >= 0 FROM (SELECT held "
-  .. "FROM (SELECT classid::pg_catalog.int8 << 32 | objid::pg_catalog.int8 AS held FROM pg_catalog.pg_locks "
-  .. "WHERE locktype = 'advisory' AND objsubid = 1 AND mode = 'ExclusiveLock' AND granted) AS locks "
+  .. "FROM (SELECT classid::pg_catalog.int8 << 32 | objid::pg_catalog.int8 AS held " .. HELD .. ") AS locks "
   .. "WHERE (held IN (SELECT %s FROM %s)) IS TRUE OFFSET 0) AS wanted"
+
+---How a batch is locked: "each" value by itself, or the whole table. "table" gives up if anyone holds any value, which
+---spares sending the batch. "table and holders" waits for those who hold one of the batch.
+---@alias moonshard.ValueLocking "each"|"table"|"table and holders"
 
 ---@param key moonshard.UniqueKey
 local function table_lock(key)
@@ -65,20 +72,25 @@ function value_locks.spend(transaction, count)
   return transaction.value_locks <= MOST_PER_TRANSACTION
 end
 
----Adds the units that lock a batch of values on one source. The last gives false if someone has the table's lock.
+---Adds the units that lock a batch of values on one source. The last gives false if they are not locked: under "each",
+---someone has the table's lock.
 ---@param units moonshard.SourceSql[]
 ---@param source string
----@param batch { key: moonshard.UniqueKey, params: table, values: string }
----@param one_by_one boolean
-function value_locks.append(units, source, batch, one_by_one)
-  local key, params, values = batch.key, batch.params, batch.values
-  if one_by_one then
-    units[#units + 1] = { source = source, sql = lock_each(key, values), params = params, is_stable = true }
-  else
-    local lock = table_lock(key)
-    units[#units + 1] = { source = source, sql = ("SELECT pg_catalog.pg_advisory_xact_lock(%s)"):format(lock) }
-    units[#units + 1] = { source = source, sql = AWAIT_HOLDERS:format(key.hash, values), params = params }
+---@param batch moonshard.KeyBatch
+---@param locking moonshard.ValueLocking
+function value_locks.append(units, source, batch, locking)
+  local key = batch.key
+  if locking ~= "each" then
+    local sql = ("SELECT pg_catalog.pg_advisory_xact_lock(%s)"):format(table_lock(key))
+    units[#units + 1] = { source = source, sql = sql, is_stable = true }
   end
+  if locking == "table" then
+    units[#units + 1] = { source = source, sql = NO_HOLDERS, is_stable = true }
+    return
+  end
+  local params, values = batches.params(key, batch.rows)
+  local sql = locking == "each" and lock_each(key, values) or AWAIT_HOLDERS:format(key.hash, values)
+  units[#units + 1] = { source = source, sql = sql, params = params, is_stable = locking == "each" }
 end
 
 ---Waits until the table's lock is free on a source, and does not keep it.

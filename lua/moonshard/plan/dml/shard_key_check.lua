@@ -21,8 +21,9 @@ local shard_key_check = {}
 ---@field always? boolean the rows come back for a Parent Check anyway, so no call skips this one
 ---@field reroutes? moonshard.InsertOperator an INSERT that can be undone, and sent where its trigger's keys belong
 
----@class moonshard.MoveRows: moonshard.ShardKeyCheck its last extra column is the row's ctid
+---@class moonshard.MoveRows: moonshard.ShardKeyCheck the last column of `stored` is the row's ctid
 ---@field schema? string
+---@field taker? { name: moonshard.Hole, taken: moonshard.ExtraColumns } of an UPDATE: see exec/moves/taking.lua
 ---@field lookup? moonshard.ParentLookup of a child table whose rows are placed by looking for their parents
 
 ---@class moonshard.StoredKeys: moonshard.Operator
@@ -122,6 +123,12 @@ local function wrap_move(builder, move)
   parent_check.wrap(builder, {})
   stored[#stored + 1] = { builder.qualifier, ".ctid" }
   move.kind, move.stored = "move_rows", builder:extra_columns(stored)
+  local function sets_place(assignment) return collections.index_of(move.columns, assignment.name) end
+  if builder.query.kind == "update" and collections.any(builder.query.node.targetList, sets_place) then
+    local name, qualifier = { as = "sql", placeholder = {} }, builder.qualifier
+    local taken = builder:extra_columns { { name, "(", qualifier, ".tableoid, ", qualifier, ".ctid)" } }
+    move.taker = { name = name, taken = taken }
+  end
   move.schema = target.node.schemaname
   move.lookup = tie and tie.looked_up and parent_lookup.lookup(target, builder.context.catalog) or nil
   builder:wrap(move)

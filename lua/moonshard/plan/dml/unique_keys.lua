@@ -150,6 +150,9 @@ function unique_keys.of(logical, relation)
 end
 
 local PROBE = "SELECT k.n, t.xmin, t.xmax FROM %s JOIN (SELECT xmin, xmax, %s FROM %s%s) AS t ON %s"
+-- Left to itself, the planner would read a whole table of 100,000 rows rather than look up 500 values in its index.
+local PROBE_EACH = "SELECT k.n, t.xmin, t.xmax FROM %s, LATERAL (SELECT xmin, xmax FROM (SELECT xmin, xmax, %s "
+  .. "FROM %s%s) AS t WHERE %s OFFSET 0) AS t"
 
 ---The query that gives the position of each row in the batch whose value a node has, with that row's xmin and xmax.
 ---@param key moonshard.UniqueKey
@@ -162,7 +165,9 @@ function unique_keys.probe(key, node, values)
     local equal = ("t.v%d %s k.v%d"):format(i, part.equals, i)
     return index.nulls_equal and ("(%s OR t.v%d IS NULL AND k.v%d IS NULL)"):format(equal, i, i) or equal
   end, " AND ")
-  return PROBE:format(values, part_list(index), quote.qualified(key.relation.schema, node.table),
+  local uses_index = values == key.values and not (key.of_parent or index.nulls_equal)
+  local form = uses_index and PROBE_EACH or PROBE
+  return form:format(values, part_list(index), quote.qualified(key.relation.schema, node.table),
     index.predicate and " WHERE " .. index.predicate or "", matches)
 end
 

@@ -59,12 +59,15 @@ end
 ---@param logical string
 ---@param relation moonshard.Relation?
 ---@param is_new? boolean the statement gives this name to something
+---@param keeps_name? boolean every node has the table's own name. The catalog then shows a node in place of a shell.
 ---@return moonshard.NameForm
-function object_names.form(name, logical, relation, is_new)
-  if relation and relation.name_forms then return relation.name_forms[name] or "given" end
-  if is_new or (relation and relation.given_names and relation.given_names[name]) then return "given" end
+function object_names.form(name, logical, relation, is_new, keeps_name)
+  -- Stored bare, `index_on_post` would read back as `index_on`.
+  local chosen = keeps_name and name:sub(-#logical - 1) ~= "_" .. logical and "bare" or "given"
+  if relation and relation.name_forms then return relation.name_forms[name] or chosen end
+  if is_new or (relation and relation.given_names and relation.given_names[name]) then return chosen end
   local looks_made = name:sub(1, #logical + 1) == logical .. "_" and MADE_ENDINGS[name:match "_(%l+)%d*$"]
-  return looks_made and "made" or "given"
+  return looks_made and "made" or chosen
 end
 
 return object_names

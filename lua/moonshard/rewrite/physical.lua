@@ -80,7 +80,10 @@ end
 local function names_by_node(context, use)
   local item, form, found = use.item, "bare", {}
   if use.name and item.table.kind == "sharded" then
-    form = object_names.form(use.name, item.name, context.catalog:get(item.schema, item.name) or nil, use.is_new)
+    local keeps_name = not item.table.dynamic
+    for _, node in ipairs(item.table.nodes) do keeps_name = keeps_name and node.table == item.name end
+    local relation = context.catalog:get(item.schema, item.name) or nil
+    form = object_names.form(use.name, item.name, relation, use.is_new, keeps_name)
   end
   for _, node in ipairs(item.table.nodes) do
     found[node] = use.name and object_names.on_node(use.name, form, item.name, node.table) or node.table

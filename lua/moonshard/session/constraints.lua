@@ -36,8 +36,10 @@ local function question(rules, source, wanted)
   return { source = source, sql = FIND, params = { (array.format(names)), wanted.schema or "" } }
 end
 
-local function is_meant(rules, wanted, row)
+local function is_meant(rules, wanted, source, row)
+  -- The last finds a node that has its table's own name, as those of a child table do.
   local owner = physical.owner(rules, row[1], row[3]) or physical.owner(rules, nil, row[3])
+    or physical.owners_on(rules, source, row[3])[1]
   if not owner then return row[2] == wanted.name end
   return object_names.forms({ row[2] }, owner.name, row[3])[wanted.name] ~= nil
     or row[2] == object_names.on_node(wanted.name, "given", owner.name, row[3])
@@ -49,7 +51,7 @@ local function find(dispatcher, rules, wanted)
   for i, source in ipairs(rules.source_names) do units[i] = question(rules, source, wanted) end
   for i, answer in ipairs(dispatcher:run(units)) do
     for _, row in ipairs(result.raw(answer).rows) do
-      local rank = is_meant(rules, wanted, row) and tonumber(row[4])
+      local rank = is_meant(rules, wanted, units[i].source, row) and tonumber(row[4])
       if rank and rank < best then found, best = {}, rank end
       if rank == best then table.insert(found, { source = units[i].source, schema = row[1], name = row[2] }) end
     end

@@ -5,6 +5,7 @@ local lists = require "spec.differential.lists"
 local model = require "spec.differential.model"
 local quote = require "moonshard.sql.quote"
 local tables = require "spec.differential.writes.tables"
+local views = require "spec.differential.writes.views"
 
 local rules = {}
 
@@ -28,14 +29,15 @@ local function is_key(source, column)
 end
 
 -- Which of two writes to one table comes first is not determined.
-function rules.target(g, taken)
+function rules.target(g, taken, may_be_view)
   local source = g:pick(lists.filter(WEIGHTED, function(each) return each ~= taken end))
+  local relation = may_be_view and g:chance(25) and views.written[source.name] or source.name
   local alias = g:chance(40) and g:fresh_name("w")
-  local name = g:pick { "%s", "%s", "%s", '"%s"', 'public.%s' }:format(source.name)
+  local name = g:pick { "%s", "%s", "%s", '"%s"', 'public.%s' }:format(relation)
   g.unaliased[source] = true
   return {
-    source = source, sql = alias and name .. " AS " .. alias or name, alias = alias or source.name,
-    columns = columns_as(source, alias or source.name),
+    source = source, sql = alias and name .. " AS " .. alias or name, alias = alias or relation,
+    columns = columns_as(source, alias or relation),
   }
 end
 
@@ -196,9 +198,11 @@ function rules.delete(g, context, target)
 end
 
 function rules.plain_write(g, context, targets)
-  local target, kind = g:target(targets[1]), g:pick { "insert", "insert", "insert", "update", "update", "delete" }
-  -- MERGE takes no broadcast table.
-  if not context.inside_with and target.source.name ~= "state" and g:chance(10) then kind = "merge" end
+  local is_merge = not context.inside_with and g:chance(10)
+  local target = g:target(targets[1], not is_merge)
+  local kind = g:pick { "insert", "insert", "insert", "update", "update", "delete" }
+  -- MERGE takes no view and no broadcast table.
+  if is_merge and target.source.name ~= "state" then kind = "merge" end
   targets[#targets + 1] = target.source
   local sql, columns = g[kind](g, context, target)
   local in_order = kind == "insert" and lists.times(#columns, function(i) return i end)

@@ -91,6 +91,11 @@ local function count_features(features, sql, outcome)
     ["key update"] = set:find "^[%w_]*id = " or set:find "^at = " or set:find "^word = ",
   }
   for _, view in pairs(views.over) do has.view = has.view or sql:find(view, 1, true) end
+  local target = sql:match '.*INSERT INTO ([%w_."]+)' or sql:match '.*DELETE FROM ([%w_."]+)'
+    or sql:match '.*UPDATE ([%w_."]+) .*SET ' or ""
+  for _, view in pairs(views.written) do
+    has["write through a view"] = has["write through a view"] or target:find(view, 1, true)
+  end
   for feature, found in pairs(has) do
     if found and (outcome == "rows" or feature == "unique violation") then
       features[feature] = (features[feature] or 0) + 1

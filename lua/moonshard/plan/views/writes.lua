@@ -67,6 +67,11 @@ function writes.redirect(context, item, found)
     refuse "since it has options, triggers, rules or defaults, or a privilege is missing"
   end
   if sees_difference(item, base) then refuse "without naming its own columns one by one" end
+  local arbiter = query.node.onConflictClause and query.node.onConflictClause.infer
+  if arbiter and arbiter.conname then
+    errors.raise("undefined_object", 'constraint "%s" for table "%s" does not exist', arbiter.conname,
+      item.node.relname)
+  end
   local alias = quote.name(item.name)
   context:replace(item.span, found.statement:text_of(base.span) .. (item.node.alias and " " or " AS " .. alias .. " "))
   context.enclosed[item] = true

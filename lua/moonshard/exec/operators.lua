@@ -59,6 +59,7 @@ local KINDS = {
   modify = require "moonshard.exec.operators.modify",
   modifying_cte = require "moonshard.exec.operators.modifying_cte",
   move_rows = require "moonshard.exec.operators.move_rows",
+  number_rows = require "moonshard.exec.operators.number_rows",
   on_conflict = require "moonshard.exec.operators.on_conflict",
   parent_check = require "moonshard.exec.operators.parent_check",
   shard_key_check = require "moonshard.exec.operators.shard_key_check",

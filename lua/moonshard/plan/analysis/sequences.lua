@@ -9,9 +9,14 @@ local sequences = {}
 
 local USES_SEQUENCE = { nextval = true, setval = true }
 
-local function is_use(node)
+---@param node moonshard.Node
+---@return boolean? is_call of nextval or setval
+function sequences.is_call(node)
   return node.tag == "FuncCall" and node.args and USES_SEQUENCE[tree.builtin_name(node.funcname)]
-    or advisory_locks.kind_of(node)
+end
+
+local function is_use(node)
+  return sequences.is_call(node) or advisory_locks.kind_of(node)
 end
 
 ---The plan then depends on that string.

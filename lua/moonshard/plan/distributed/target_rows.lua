@@ -40,8 +40,11 @@ local function span(first, last)
   return first <= last and { first = first, last = last } or nil
 end
 
--- Cuts the text into `head`, `condition` and `tail`. `with` and `from` make a SELECT of the same rows.
-local function parts_of_write(view, query)
+---Cuts the text into `head`, `condition` and `tail`. `with` and `from` make a SELECT of the same rows.
+---@param view moonshard.Statement
+---@param query moonshard.Query an UPDATE or a DELETE
+---@return table parts
+function target_rows.parts_of_write(view, query)
   local whole, target = layout.span(view, query), query.target.span
   local start, at = whole.first, {}
   clauses.each_keyword(view, whole, function(word, i)
@@ -76,8 +79,10 @@ function target_rows.is_repeatable(view)
   return not tree.find(view.query.node, varies)
 end
 
--- `WHERE random() < 0.5` would choose other rows each time.
-local function can_search_twice(query)
+---`WHERE random() < 0.5` would choose other rows each time.
+---@param query moonshard.Query
+---@return boolean
+function target_rows.can_search_twice(query)
   for _, name in ipairs { "whereClause", "fromClause", "usingClause", "withClause" } do
     if tree.find(query.node[name] or {}, varies) then return false end
   end
@@ -119,10 +124,9 @@ end
 ---@return moonshard.TargetRows? targets nil if the rows cannot be looked for twice
 function target_rows.plan(context, query, item, overrides, ending)
   local relation, only_locks = item.relation, query.kind == "select"
-  if not (relation and TABLE_KINDS[relation.kind] and item.table.kind ~= "broadcast" and can_search_twice(query)) then
-    return nil
-  end
-  local parts = (only_locks and parts_of_select or parts_of_write)(context.statement, query)
+  if not (relation and TABLE_KINDS[relation.kind] and item.table.kind ~= "broadcast") then return nil end
+  if not target_rows.can_search_twice(query) then return nil end
+  local parts = (only_locks and parts_of_select or target_rows.parts_of_write)(context.statement, query)
   local qualifier = (item.node.alias or item.named) and context:quote_name(item.name) or context:physical_name(item)
   local key, identity = relation.stored_key or relation.primary_key, {}
   for i, name in ipairs(key or { "tableoid", "ctid", "xmin" }) do

@@ -89,8 +89,8 @@ end
 ---@param logical moonshard.Table
 ---@param name string
 function defaults.refuse_serial(logical, name)
-  errors.refuse("%s.%s is a serial or identity column, so only an INSERT can give it its DEFAULT: draw a value "
-    .. "with nextval first, and assign that", logical.name, name)
+  errors.refuse("%s.%s is a serial or identity column, so only an INSERT can give it its DEFAULT: assign "
+    .. "nextval of its sequence instead", logical.name, name)
 end
 
 local function find_call(fetched, node, test)
@@ -108,7 +108,7 @@ local function differs_by_source(name, routine)
 end
 
 local function draws_from_sequence(name)
-  return name == "nextval"
+  return name == "nextval" or name == "setval"
 end
 
 ---The first call that the nodes of a table cannot each make for themselves.

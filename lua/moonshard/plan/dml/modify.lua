@@ -7,10 +7,12 @@ local defaults = require "moonshard.plan.dml.defaults"
 local distributed = require "moonshard.plan.distributed"
 local errors = require "moonshard.util.errors"
 local merge = require "moonshard.plan.dml.merge"
+local numbering = require "moonshard.plan.dml.numbering"
 local parameter_types = require "moonshard.plan.dml.parameter_types"
 local placement = require "moonshard.topology.placement"
 local point = require "moonshard.plan.point"
 local scatter = require "moonshard.plan.distributed.scatter"
+local sequences = require "moonshard.plan.analysis.sequences"
 local shard_key_check = require "moonshard.plan.dml.shard_key_check"
 local target_rows = require "moonshard.plan.distributed.target_rows"
 local template = require "moonshard.rewrite.template"
@@ -52,7 +54,8 @@ local function needs_own_statement(view)
   for _, query in ipairs(view.queries) do
     local logical = query ~= view.query and query.target and query.target.table
     if logical and logical.nodes[2] then
-      if logical.kind == "broadcast" or query.kind == "insert" or shard_key_check.is_wanted(view, query) then
+      if logical.kind == "broadcast" or query.kind == "insert" or shard_key_check.is_wanted(view, query)
+        or numbering.is_wanted(query) then
         return true
       end
     end
@@ -75,7 +78,9 @@ function modify.plan(context)
   modify.check(view)
   if query.kind == "merge" and query.target.table.nodes[2] then return { kind = "write", always_distributed = true } end
   local is_checked = query.target and (query.target.table.kind == "broadcast" or shard_key_check.is_wanted(view, query))
-  if is_checked or needs_own_statement(view) then
+  -- The node that has the row may not have the sequence.
+  local uses_sequence = query.target and query.target.table.nodes[2] and tree.find(query.node, sequences.is_call)
+  if is_checked or uses_sequence or needs_own_statement(view) then
     return { kind = "write", always_distributed = true }
   end
   local tables, whole = context.facts.conditions, template.whole(context)
@@ -109,6 +114,7 @@ function modify.plan_distributed(context)
   local view = context.statement
   local query = view.query --[[@as moonshard.Query]]
   if query.kind == "merge" and query.target.table.nodes[2] then return merge.plan(context) end
+  if numbering.is_wanted(query) then return numbering.plan(context) end
   -- Every node has a row at (0,1), so a ctid would hit rows that were never meant.
   if query.target.table.nodes[2] and uses_ctid_as_value(query.node) then
     errors.refuse("a ctid names a row only within one node of %s", query.target.table.name)

@@ -180,7 +180,8 @@ describe("a query stored under a name", function()
         INSERT INTO live VALUES (5, 0, 'e'), (6, 1, 'f') RETURNING *; INSERT INTO brief (id, n) VALUES (7, 1);
         UPDATE live SET note = 'x' WHERE id = 3 OR id = 2 RETURNING live.*; TABLE acct;
         UPDATE public.brief SET id = public.brief.id + 11 RETURNING id; TABLE acct;
-        INSERT INTO live AS l VALUES (3, 5) ON CONFLICT (id) DO UPDATE SET n = l.n + excluded.n RETURNING n;
+        CREATE VIEW whole AS TABLE acct;
+        INSERT INTO whole AS l VALUES (3, 5) ON CONFLICT (id) DO UPDATE SET n = l.n + excluded.n RETURNING n;
         WITH gone AS (DELETE FROM brief b USING far WHERE b.n = far.n RETURNING b.id) TABLE gone;
         DELETE FROM live WHERE n IN (SELECT n FROM tally WHERE accounts > 1); TABLE acct;
         DELETE FROM live; TABLE acct; ROLLBACK]]
@@ -195,9 +196,12 @@ describe("a query stored under a name", function()
         "DELETE FROM part RETURNING *", "UPDATE swapped SET n = 9", "INSERT INTO checked VALUES (9, 0)",
         "DELETE FROM top", "INSERT INTO preset (id) VALUES (9)", "DELETE FROM part USING plan p NATURAL JOIN far "
           .. "WHERE part.note = 'a'", "MERGE INTO live USING far ON true WHEN MATCHED THEN DELETE",
+        "INSERT INTO live VALUES (3, 5) ON CONFLICT (id) DO UPDATE SET n = 1", "UPDATE live SET n = DEFAULT",
       } do
         refused(sql, "write to the table itself")
       end
+      local upsert = "INSERT INTO live VALUES (3, 5) ON CONFLICT ON CONSTRAINT acct_pkey DO NOTHING"
+      assert.same("42704", select(3, w.session:raw(upsert)))
     end)
 
     it("is written through in any form only if one data source has its table", function()

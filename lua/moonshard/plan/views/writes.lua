@@ -32,6 +32,10 @@ local function is_permitted(query, view)
   return view.writes:find(query.kind, 1, true) and (not (conflict and conflict.targetList) or view.writes:find "update")
 end
 
+local function says_default(assignment)
+  return (tree.assigned(assignment) or assignment).tag == "SetToDefault"
+end
+
 -- Whether the statement would come to use a column of the table that the view leaves out, or has in another position.
 local function sees_difference(item, base)
   local shown, hidden, differs = item.relation, {}, false
@@ -67,17 +71,21 @@ function writes.redirect(context, item, found)
     refuse "since it has options, triggers, rules or defaults, or a privilege is missing"
   end
   if sees_difference(item, base) then refuse "without naming its own columns one by one" end
-  local arbiter = query.node.onConflictClause and query.node.onConflictClause.infer
+  local alias, conflict = quote.name(item.name), query.node.onConflictClause
+  local condition, arbiter = query_text.condition(found.statement, alias), conflict and conflict.infer
+  if condition and conflict and conflict.targetList then
+    refuse "with DO UPDATE, since releases of PostgreSQL differ on a row that its WHERE hides"
+  end
+  if any((conflict or query.node).targetList or {}, says_default) then
+    refuse "with SET ... = DEFAULT, which there means the view's default and not the table's"
+  end
   if arbiter and arbiter.conname then
     errors.raise("undefined_object", 'constraint "%s" for table "%s" does not exist', arbiter.conname,
       item.node.relname)
   end
-  local alias = quote.name(item.name)
   context:replace(item.span, found.statement:text_of(base.span) .. (item.node.alias and " " or " AS " .. alias .. " "))
   context.enclosed[item] = true
-  -- As in PostgreSQL, an upsert may update a row that the view does not show.
-  local condition = query.kind ~= "insert" and query_text.condition(found.statement, alias)
-  if condition then restriction.add(context, item, { condition }) end
+  if condition and query.kind ~= "insert" then restriction.add(context, item, { condition }) end
 end
 
 return writes

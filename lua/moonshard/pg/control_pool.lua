@@ -11,6 +11,7 @@ local BRIEF_SECONDS = 3
 ---@field pools moonshard.Pools
 ---@field deadline? moonshard.Deadline the statement's
 ---@field private own? table<string, moonshard.ControlConnection> nil if it borrows from the pools
+---@field private borrows_spare? boolean it borrows even so from a pool that has room
 ---@field private given table<string, moonshard.Connection>
 local ControlPool = {}
 ControlPool.__index = ControlPool
@@ -22,6 +23,18 @@ ControlPool.__index = ControlPool
 ---@return moonshard.ControlPool
 function control_pool.new(pools, deadline, given)
   return setmetatable({ pools = pools, deadline = deadline, given = given or {}, own = given and {} }, ControlPool)
+end
+
+---For a caller that holds some of the pools' connections. It borrows where that needs no wait, and else opens one.
+---@param pools moonshard.Pools
+---@param deadline? moonshard.Deadline
+---@return moonshard.ControlPool
+function control_pool.for_holder(pools, deadline)
+  return setmetatable({ pools = pools, deadline = deadline, given = {}, own = {}, borrows_spare = true }, ControlPool)
+end
+
+local function has_room(pool)
+  return pool.in_use < pool.source.pool.size and pool.slots:waiting() == 0
 end
 
 local function released(pool, connection, ok, ...)
@@ -36,7 +49,7 @@ local function call(self, seconds, source, fn, ...)
   local pool, deadline = self.pools.named[source], deadlines.new(self.pools.host)
   deadline:set(seconds)
   if self.given[source] then return control_connection.borrow(self.given[source], self.deadline, fn, ...) end
-  if self.own then
+  if self.own and (self.own[source] or not (self.borrows_spare and has_room(pool))) then
     self.own[source] = self.own[source] or control_connection.open(pool.source, pool.host, seconds)
     return control_connection.borrow(self.own[source].connection, deadline, fn, ...)
   end

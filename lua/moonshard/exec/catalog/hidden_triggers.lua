@@ -22,11 +22,8 @@ local function agrees(control, sql, seen)
 end
 
 local function differs(dispatcher, source, name, has_run_ddl)
-  local pool = dispatcher.pools.named[source]
   local seen = result.raw(dispatcher:run({ { source = source, sql = SEEN:format(quote.string(name)) } })[1]).rows[1]
-  -- Waiting for a full pool while holding one of its connections could be a deadlock.
-  local is_full = pool.in_use >= pool.source.pool.size or pool.slots:waiting() > 0
-  local controls = control_pool.new(dispatcher.pools, dispatcher.deadline, is_full and {} or nil)
+  local controls = control_pool.for_holder(dispatcher.pools, dispatcher.deadline)
   local sql = has_run_ddl and IS_KNOWN or IS_SAME
   return not controls:run(controls.on_source_briefly, controls, source, agrees, sql, seen)
 end

@@ -229,7 +229,8 @@ end
 -- Calls `fn(self, controls, ...)` as pcall would.
 local function try_with(self, dispatcher, holds, fn, ...)
   holds = holds or dispatcher.transaction and dispatcher.transaction.branches[1] or self.pools.streams[1]
-  local controls = control_pool.new(self.pools, dispatcher.deadline, (holds or self.is_dry_run) and {} or nil)
+  local controls = holds and not self.is_dry_run and control_pool.for_holder(self.pools, dispatcher.deadline)
+    or control_pool.new(self.pools, dispatcher.deadline, self.is_dry_run and {} or nil)
   return pcall(controls.run, controls, fn, self, controls, ...)
 end
 

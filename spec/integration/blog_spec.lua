@@ -142,6 +142,16 @@ describe("a blog", function()
     end
   end)
 
+  it("finds a duplicate by the value that is stored, however one row spells it", function()
+    same("ALTER TABLE author ADD nick varchar(3) UNIQUE, ADD UNIQUE (rank)",
+      "UPDATE author SET nick = '150', rank = 2, email = '1.50' WHERE id = 1")
+    for _, cells in ipairs { "'x', 7, '150  '", "'x', 7, 0150", "'x', 7, 1.5e2", "'x', 1.5, 'x'", "'x', ' 2', 'x'",
+      "01.50, 7, 'x'", "E'1\\05650', 7, 'x'" } do
+      assert.same("23505", select(3, w:same(("INSERT INTO author VALUES (6, %s)"):format(cells))))
+    end
+    same "ALTER TABLE author DROP nick, DROP CONSTRAINT author_rank_key"
+  end)
+
   it("knows a constraint and an index by their own names, where each node has its table's name", function()
     same("ALTER TABLE remark ADD CONSTRAINT once UNIQUE (body) DEFERRABLE", "CREATE INDEX by_post ON remark (post_id)",
       "SELECT indexname FROM pg_indexes WHERE tablename = 'remark'")

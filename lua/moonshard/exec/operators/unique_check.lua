@@ -78,8 +78,14 @@ local function try_one_row(operator, call, walker, returned)
     return nodes_to_ask(operator.target,
       { key = batch.key, rows = batch.rows, nodes = candidate_nodes.all(call, operator.target.table) })
   end)
+  if not short then return nil end
+  if short.is_certain then
+    for _, each in ipairs(operator.keys) do call.state[each.stored] = nil end
+  end
   local function run_insert(demand) return walker.run(call, operator.inputs[1], demand) end
-  return short and one_row.run(short, call.session.dispatcher, run_insert, returned)
+  local answer = one_row.run(short, call.session.dispatcher, run_insert, returned)
+  if not answer then ask(operator, call) end
+  return answer
 end
 
 ---@param operator moonshard.UniqueCheck

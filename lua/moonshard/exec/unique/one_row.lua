@@ -17,6 +17,8 @@ local value_locks = require "moonshard.exec.unique.value_locks"
 local one_row = {}
 
 local READABLE = { text = true, uuid = true, integer = true }
+local EXACT = { text = true, varchar = true, uuid = true, int2 = true, int4 = true, int8 = true }
+local BLANK = (" "):byte()
 
 ---Units that go to a server right behind an Insert's only one.
 ---@class moonshard.Followers
@@ -25,6 +27,7 @@ local READABLE = { text = true, uuid = true, integer = true }
 
 ---@class moonshard.OneRowCheck
 ---@field batches moonshard.KeyBatch[] one for each key
+---@field is_certain boolean the INSERT stores exactly the values in `batches`, so it need not return them
 ---@field here moonshard.Followers
 ---@field elsewhere moonshard.SourceSql[]
 ---@field is_lock table<moonshard.SourceSql, true>
@@ -47,6 +50,15 @@ local function expected_row(call, insert, key, node)
     if not row[i] then return nil end
   end
   return row
+end
+
+-- Storing may cut trailing blanks, and casts a parameter that has a declared type.
+local function is_stored_as_written(call, key, row)
+  for i, name in ipairs(key.columns) do
+    local definition = key.relation.column_named[name]
+    if definition.identity or not EXACT[definition.type] or row[i]:byte(-1) == BLANK then return false end
+  end
+  return not call.types
 end
 
 -- A transaction that went on to write the value again would wait for a rival who has its lock elsewhere, and who waits
@@ -79,10 +91,11 @@ function one_row.plan(call, operator, places, nodes_for)
   if logical.tie or logical.lookup_indexes and logical.lookup_indexes[1] then return nil end
   local node, probes = places[1][operator.target.index], {}
   if not is_whole_transaction(call, node.source) then return nil end
-  local self = { batches = {}, here = {}, elsewhere = {}, is_lock = {} }
+  local self = { batches = {}, here = {}, elsewhere = {}, is_lock = {}, is_certain = true }
   for i, each in ipairs(operator.keys) do
     local batch = { key = each.key, rows = { expected_row(call, insert, each.key, node) } }
     if not batch.rows[1] then return nil end
+    self.is_certain = self.is_certain and is_stored_as_written(call, each.key, batch.rows[1])
     batch.nodes, self.batches[i] = nodes_for(batch), batch
     for _, probe in ipairs(batches.probes(batch)) do probes[#probes + 1] = probe end
   end
@@ -93,6 +106,7 @@ function one_row.plan(call, operator, places, nodes_for)
 end
 
 local function is_as_expected(self, returned)
+  if self.is_certain then return true end
   for i, batch in ipairs(self.batches) do
     local stored = returned[i][1][1]
     for j, text in ipairs(batch.rows[1]) do
@@ -105,7 +119,7 @@ end
 local function met_nothing(self, units, answers)
   for i, unit in ipairs(units) do
     if self.is_lock[unit] then
-      if result.first_column(answers[i])[1] ~= "t" then return false end
+      if result.first_column(answers[i])[1] == "f" then return false end
     elseif (answers[i].count or 0) > 0 then
       return false
     end

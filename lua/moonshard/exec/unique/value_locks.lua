@@ -18,8 +18,7 @@ local IS_FREE = "CASE WHEN pg_catalog.pg_try_advisory_lock_shared(%s) THEN pg_ca
   .. "ELSE false END"
 local EACH = "SELECT CASE WHEN NOT %s THEN false WHEN (SELECT pg_catalog.count(pg_catalog.pg_advisory_xact_lock(hash)) "
   .. "FROM (SELECT %s AS hash FROM %s ORDER BY 1) AS hashes) >= 0 THEN %s END"
-local TRY = "SELECT CASE WHEN NOT %s THEN false WHEN (SELECT pg_catalog.pg_try_advisory_xact_lock(%s) FROM %s) "
-  .. "IS FALSE THEN false ELSE %s END"
+local TRY = "SELECT CASE WHEN pg_catalog.pg_try_advisory_xact_lock(%s) THEN %s ELSE false END FROM %s"
 local HELD = "FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND objsubid = 1 AND mode = 'ExclusiveLock' "
   .. "AND granted"
 local NO_HOLDERS = ("SELECT NOT EXISTS (SELECT %s AND pid IS DISTINCT FROM pg_catalog.pg_backend_pid())"):format(HELD)
@@ -54,11 +53,12 @@ local try_sql = setmetatable({}, { __mode = "k" })
 ---@param source string
 ---@param key moonshard.UniqueKey
 ---@param params table of one value
----@return moonshard.SourceSql unit locks the value, or gives false if it would have to wait
+---@return moonshard.SourceSql unit locks the value, or gives false if it would have to wait. It gives no row for
+---a value that the index leaves out.
 function value_locks.try(source, key, params)
   if not try_sql[key] then
     local is_free = IS_FREE:format(table_lock(key), table_lock(key))
-    try_sql[key] = TRY:format(is_free, key.hash, key.value, is_free)
+    try_sql[key] = TRY:format(key.hash, is_free, key.value)
   end
   return { source = source, sql = try_sql[key], params = params, is_stable = true }
 end

@@ -139,6 +139,24 @@ describe("COPY FROM", function()
     same("branch", "FROM STDIN", "0\t3000\t\n" .. numbered(3000, "%d\t%d\t" .. ("x"):rep(1500) .. "\n"))
   end)
 
+  it("keeps its garbage from piling up", function()
+    local chunk, sent, most = ("\\N\t" .. ("x"):rep(2 ^ 16) .. "\n"):rep(4), 0, 0
+    local session = w.engine:session()
+    finally(function() session:close() end)
+    assert(session:query "BEGIN; CREATE TABLE wide (id int, note text)")
+    collectgarbage()
+    -- Nothing is collected from here on unless COPY sees to it.
+    local before, pause = collectgarbage "count", collectgarbage("setpause", 10000)
+    collectgarbage()
+    local loaded = session:copy_from("COPY wide FROM STDIN", function()
+      sent, most = sent + 1, math.max(most, collectgarbage "count")
+      return sent <= 128 and chunk or nil
+    end)
+    collectgarbage("setpause", pause)
+    assert.same({ affected_rows = 512 }, loaded)
+    assert.is_true(most - before < 64 * 1024, most - before)
+  end)
+
   it("shares its batches with INSERT ... SELECT, which has no bound", function()
     local limits = w.engine.rules.limits
     local held_rows = limits.held_rows

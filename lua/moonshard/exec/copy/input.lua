@@ -7,6 +7,7 @@ local splitter = require "moonshard.ffi.splitter"
 local input = {}
 
 local CHUNK_BYTES = 256 * 1024
+local COLLECT_BYTES, COLLECT_WORK_KB = 4 * 2 ^ 20, 16 * 1024
 local BYTE_ORDER_MARK = "\239\187\191"
 local SEPARATORS = { { ",", "commas" }, { ";", "semicolons" }, { "\t", "tabs", "E'\\t'" }, { "|", "vertical bars" } }
 local CONVERT = "SELECT pg_catalog.convert_from($1::pg_catalog.bytea, $2::pg_catalog.name)"
@@ -22,6 +23,7 @@ local CONVERT = "SELECT pg_catalog.convert_from($1::pg_catalog.bytea, $2::pg_cat
 ---@field private has_begun boolean
 ---@field private wants_header boolean
 ---@field private has_data boolean
+---@field private uncollected integer bytes read since the collector last ran
 local Input = {}
 Input.__index = Input
 
@@ -38,6 +40,7 @@ function input.new(dispatcher, copy, source)
     copy = copy, dispatcher = dispatcher, rows = splitter.new(plan.options), pending = buffer.new(), first = 0,
     source = type(source) == "function" and source or function() return source:read(CHUNK_BYTES) end,
     header_lines = 0, has_begun = false, wants_header = plan.options.header and true or false, has_data = false,
+    uncollected = 0,
   }, Input)
 end
 
@@ -64,6 +67,15 @@ local function without_mark(self, text)
   return self.copy.plan.options.format == "csv" and text:sub(1, 3) == BYTE_ORDER_MARK and text:sub(4) or text
 end
 
+-- LuaJIT's collector takes one step for each allocation, however large, and so falls far behind on chunks. The work is
+-- bounded, since a full collection of a large heap would hold up an nginx worker's other requests.
+local function collect_garbage(self, bytes)
+  self.uncollected = self.uncollected + bytes
+  if self.uncollected < COLLECT_BYTES then return end
+  self.uncollected = 0
+  collectgarbage("step", COLLECT_WORK_KB)
+end
+
 local function read_more(self)
   local pending, is_last = self.pending, false
   local wanted = #pending + CHUNK_BYTES
@@ -76,6 +88,7 @@ local function read_more(self)
     pending:put(chunk or "")
     is_last = not chunk
   end
+  collect_garbage(self, #pending)
   local text = self.copy.plan.options.encoding and converted(self, is_last) or pending:get()
   self.rows:put(self.has_begun and text or without_mark(self, text))
   self.has_begun = true

@@ -13,6 +13,8 @@ local nodes = {}
 -- In a CSV's first line, a server does not count quoted newlines. So each node gets an empty header before its rows.
 local OPENINGS = { text = "", csv = "\n", binary = "PGCOPY\n\255\r\n\0" .. ("\0"):rep(8) }
 local ADDED_LINES = { text = 0, csv = 1, binary = 0 }
+-- Strings of this size reuse the allocator's memory. Larger ones each get fresh pages from the system.
+local SEND_BYTES = 60000
 
 local function options_sql(options)
   local list = { "FORMAT " .. options.format }
@@ -96,7 +98,7 @@ end
 
 local function load_node(self, node, bucket)
   local going = start(self.dispatcher, self.plan, node)
-  going:send(bucket.data:get())
+  while #bucket.data > 0 do going:send(bucket.data:get(SEND_BYTES)) end
   local count = going:finish()
   self.count = self.count + count
 end

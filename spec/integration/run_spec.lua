@@ -118,6 +118,23 @@ LINE 3:   'oops;
     assert.matches("cannot write the result", outcome.stderr)
   end)
 
+  it("shows a progress bar on a terminal while COPY or a dump moves rows, and takes it off again", function()
+    local script = process.write_file(s.folder .. "/rows.sql", "COPY customer (id) FROM stdin;\n1\n2\n\\.\n")
+    local rows = process.write_file(s.folder .. "/rows.txt", "3\n")
+    for _, case in ipairs {
+      { "run $0 " .. script, "99% 38 B", "\27[KCOPY 2" },
+      { "run $0 -c 'COPY customer (id) FROM STDIN' <" .. rows, "99% 2 B", "stdin\27[KCOPY 1" },
+      { "run $0 -c 'COPY customer TO STDOUT' >" .. rows, " B", "\27[KCOPY 3" },
+      { "dump $0 >" .. rows, " B", "  dump\27[K" },
+    } do
+      local terminal = pty.start { "sh", "-c", "build/moonshard " .. case[1], s.rules }
+      terminal:expect(case[2])
+      terminal:expect(case[3])
+      assert.equal(0, terminal:status())
+      terminal:close()
+    end
+  end)
+
   it("cancels the statement on Ctrl-C, and runs no more", function()
     local terminal = pty.start { "build/moonshard", "run", s.rules, "-c", "SELECT pg_sleep(600)",
       "-c", "INSERT INTO customer (id) VALUES (1)" }

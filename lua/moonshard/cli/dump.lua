@@ -1,4 +1,5 @@
 -- `moonshard dump`: writes the logical database as SQL.
+local copy_progress = require "moonshard.cli.copy_progress"
 local errors = require "moonshard.util.errors"
 local sandbox = require "moonshard.cli.sandbox"
 local terminal = require "moonshard.cli.terminal"
@@ -30,8 +31,18 @@ local function check(ok, message)
 end
 
 local function write_to(file, engine, options)
-  require("moonshard.admin.dump").run(engine, options, function(text) check(file:write(text)) end,
-    function(message) terminal.say("moonshard: " .. message) end)
+  local bar = copy_progress.writing(file, options.file or "dump")
+  local function write(text)
+    check(file:write(text))
+    bar:advance(#text)
+  end
+  local function warn(message)
+    bar:clear()
+    terminal.say("moonshard: " .. message)
+  end
+  local ok, failure = pcall(require("moonshard.admin.dump").run, engine, options, write, warn)
+  bar:clear()
+  if not ok then error(failure, 0) end
   check(file:flush())
 end
 

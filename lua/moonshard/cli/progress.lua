@@ -10,6 +10,7 @@ local terminal = require "moonshard.cli.terminal"
 ---@field done? number what an earlier run did; it does not count towards the rate
 ---@field output? { write: function } standard error by default
 ---@field is_terminal? boolean
+---@field is_hidden? boolean it only counts
 ---@field now? fun(): number
 
 ---@class moonshard.Progress
@@ -55,7 +56,7 @@ function Progress.new(options)
   return setmetatable({
     label = options.label, unit = options.unit or "rows", total = options.total, done = options.done or 0,
     done_before = options.done or 0, output = options.output or io.stderr, is_terminal = is_terminal, now = now,
-    started = now(), next_draw = now() + (is_terminal and 0 or PLAIN_LINE_SECONDS),
+    started = now(), next_draw = options.is_hidden and math.huge or now() + (is_terminal and 0 or PLAIN_LINE_SECONDS),
   }, Progress)
 end
 

@@ -1,8 +1,11 @@
 -- `moonshard run`: runs a script in one session, and stops at its first error.
+local copy_progress = require "moonshard.cli.copy_progress"
 local sandbox = require "moonshard.cli.sandbox"
 local terminal = require "moonshard.cli.terminal"
 
 local command = { name = "run" }
+
+local CHUNK_BYTES = 2 ^ 18
 
 ---@param parser table
 function command.declare(parser)
@@ -32,23 +35,37 @@ function command.misuse(options)
   return "give a file or -c SQL, or use `moonshard shell` to type statements"
 end
 
-local function copy(session, item, reader, takes_stdin)
-  if item.kind == "copy_to" then
-    local function show(rows) io.stdout:write(terminal.safe_lines(rows)) end
-    return session:copy_to(item.sql, terminal.is_terminal(io.stdout) and show or io.stdout)
+local function clearing(bar, ...)
+  bar:clear()
+  return ...
+end
+
+local function copy_to_stdout(session, sql)
+  local bar, escapes = copy_progress.writing(io.stdout, "COPY"), terminal.is_terminal(io.stdout)
+  return clearing(bar, session:copy_to(sql, function(rows)
+    bar:advance(#rows)
+    return io.stdout:write(escapes and terminal.safe_lines(rows) or rows)
+  end))
+end
+
+---@param script moonshard.RunScript
+local function copy(session, item, script)
+  if item.kind == "copy_to" then return copy_to_stdout(session, item.sql) end
+  if script.file then
+    return clearing(script.file.bar, require("moonshard.admin.load").copy_rows(session, item, script.reader))
   end
-  if takes_stdin then return session:copy_from(item.sql, io.stdin) end
-  return require("moonshard.admin.load").copy_rows(session, item, reader)
+  local rows = copy_progress.reading(io.stdin, "stdin")
+  return clearing(rows.bar, session:copy_from(item.sql, function() return rows:read(CHUNK_BYTES) end))
 end
 
 ---@return moonshard.Error? failure
-local function run_item(session, item, reader, options, takes_stdin)
+local function run_item(session, item, script, options)
   local errors = require "moonshard.util.errors"
   local interrupt = require "moonshard.standalone.interrupt"
   if interrupt.pressed() then return errors.new(errors.sqlstate.timeout, "interrupted before this statement") end
   if item.kind == "statement" then return require "moonshard.cli.console.execute"(session, item.sql, options) end
 
-  local done, message, sqlstate = interrupt.cancelling(session, copy, session, item, reader, takes_stdin)
+  local done, message, sqlstate = interrupt.cancelling(session, copy, session, item, script)
   if not done then return errors.new(sqlstate, message) end
   local tag = ("COPY %d"):format(done.affected_rows)
   if item.kind == "copy_from" and options.format == "table" then print(tag) else terminal.say(tag) end
@@ -60,19 +77,25 @@ end
 ---@return string? message of the first failure
 local function run_script(session, script, options)
   local Loader = require "moonshard.admin.load"
+  local function clear_bar()
+    if script.file then script.file.bar:clear() end
+  end
   local loader = Loader.new {
     skips_refused = options.skip_refused,
-    execute = function(item, reader)
-      local function run() return run_item(session, item, reader, options, script.takes_stdin) end
+    execute = function(item)
+      clear_bar()
+      local function run() return run_item(session, item, script, options) end
       if options.skip_refused and Loader.is_definition(item) then return Loader.with_savepoint(session, run) end
       return run()
     end,
     left_out = function(item, reason)
+      clear_bar()
       terminal.say(("moonshard: %s:%d: left out: %s\n  %s")
         :format(script.reader.name, item.line, terminal.safe_lines(reason), terminal.safe(Loader.heading(item))))
     end,
   }
   local ok, failure, item = pcall(loader.run, loader, script.reader)
+  clear_bar()
   if not failure then return nil end
   if not require("moonshard.util.errors").is(failure) then error(failure, 0) end
   if not (ok and item) then return ("%s (SQLSTATE %s)"):format(failure.message, failure.sqlstate) end
@@ -82,22 +105,23 @@ end
 
 ---@class moonshard.RunScript
 ---@field reader moonshard.ScriptReader
----@field takes_stdin? boolean its COPY reads standard input, as with psql -c
+---@field file? moonshard.WatchedFile what the reader reads. Without one, COPY reads standard input, as with psql -c.
 
 ---@return moonshard.RunScript[]? scripts
 ---@return string? message
 local function open_scripts(options)
   local Reader = require "moonshard.sql.script_reader"
   local scripts, path = {}, options.file or not options.sql[1] and "-"
-  if path == "-" then
-    scripts[1] = { reader = Reader.new(io.stdin, "stdin") }
-  elseif path then
-    local file, problem = io.open(path, "rb")
+  if path then
+    local name, file, problem = "stdin", io.stdin --[[@as file*?]], nil
+    if path ~= "-" then name, file, problem = path, io.open(path, "rb") end
     if not file then return nil, "cannot read " .. problem end
-    scripts[1] = { reader = Reader.new(file, path) }
+    local watched = copy_progress.reading(file, name)
+    scripts[1] = { reader = Reader.new(watched --[[@as file*]], name), file = watched }
+    watched.bar:clear()
   end
   for i, text in ipairs(options.sql) do
-    scripts[#scripts + 1] = { reader = Reader.new(text, options.sql[2] and "-c #" .. i or "-c"), takes_stdin = true }
+    scripts[#scripts + 1] = { reader = Reader.new(text, options.sql[2] and "-c #" .. i or "-c") }
   end
   return scripts
 end

@@ -1,5 +1,5 @@
 -- The shell's `\copy`, as psql has it: COPY to or from a file on this machine, with a progress bar.
-local Progress = require "moonshard.cli.progress"
+local copy_progress = require "moonshard.cli.copy_progress"
 local errors = require "moonshard.util.errors"
 local interrupt = require "moonshard.standalone.interrupt"
 local script = require "moonshard.ffi.script"
@@ -53,17 +53,13 @@ local function checked(verb, answer, problem)
 end
 
 local function from_file(session, request, open)
-  local file = open "rb"
-  local size = file:seek "end"
-  file:seek "set"
-  local bar = Progress.new { label = request.path, unit = "bytes", total = size }
+  local file = copy_progress.reading(open "rb", request.path)
   local ok, outcome = session:try_copy_from(request.sql, function()
     if interrupt.pressed() then return nil, "canceled by the user" end
     local chunk, problem = file:read(CHUNK_BYTES)
-    bar:advance(chunk and #chunk or 0)
     return chunk, problem and ("cannot read %s: %s"):format(request.path, problem)
   end)
-  bar:clear()
+  file.bar:clear()
   return ok, outcome
 end
 
@@ -91,7 +87,8 @@ end
 
 local function to_file(session, request, open)
   -- The file is emptied only once the statement has begun, so that a mistyped one does not cost its contents.
-  local file, bar = open "ab", Progress.new { label = request.path, unit = "bytes" }
+  local file = open "ab"
+  local bar = copy_progress.writing(file, request.path)
   local ok, outcome = copy_to(session, request.sql, function(chunk)
     if interrupt.pressed() then errors.raise("timeout", "canceling statement due to user request") end
     checked("write " .. request.path, file:write(chunk))

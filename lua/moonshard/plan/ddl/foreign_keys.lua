@@ -94,9 +94,10 @@ function foreign_keys.check(subject, target, constraint, key)
       errors.refuse('a foreign key from "%s" cannot refer to "%s", which has several tables on one data source',
         subject.name, target.name)
     end
+    local way_out = subject.table.kind == "sharded" and "bind the tables and match their sharding columns"
+      or ('shard "%s" by the same key and bind the tables'):format(subject.name)
     errors.refuse('a foreign key from "%s" to "%s" may refer to rows on another node: '
-      .. "bind the tables and match their sharding columns, or broadcast the referenced table",
-      subject.name, target.name)
+      .. "%s, or broadcast the referenced table, or do without the key", subject.name, target.name, way_out)
   end
   check_actions(subject, target, constraint, key)
 end

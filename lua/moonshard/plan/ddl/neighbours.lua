@@ -16,7 +16,8 @@ function neighbours.pair(draft, subject, other, clause)
   for _, place in ipairs(draft.places) do
     local local_nodes = other.table.nodes_on[place.source]
     if not local_nodes then
-      errors.refuse('%s of "%s" needs "%s" on data source "%s"', clause, subject.name, other.name, place.source)
+      errors.refuse('%s of "%s" needs "%s" on data source "%s": list "%s" under !BROADCAST, or do without it', clause,
+        subject.name, other.name, place.source, other.name)
     end
     place[other.index] = is_bound and other.table.nodes[place[subject.index].index] or local_nodes[1]
   end

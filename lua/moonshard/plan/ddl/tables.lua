@@ -35,7 +35,8 @@ function tables.CreateStmt(draft, node)
   refusals.check_lasting(node.relation)
   local subject, defined, is_complete = draft:on_table(node.relation), {}, not node.ofTypename
   if node.partspec and subject.table.kind == "sharded" then
-    errors.refuse('the sharded table "%s" cannot be partitioned: leave out PARTITION BY, and use a table strategy',
+    errors.refuse('the sharded table "%s" cannot be partitioned: keep it whole by taking it out of the rules, or leave '
+      .. "out PARTITION BY and its partitions; pg_dump --load-via-partition-root then gives it their rows",
       subject.name)
   end
   for _, parent in ipairs(node.inhRelations or {}) do neighbours.relative(draft, subject, parent) end

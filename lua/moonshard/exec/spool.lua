@@ -57,7 +57,8 @@ local function hold(self, builders, batch, options)
   if spent.held > limit then
     errors.raise("limit_exceeded", "the statement must hold more than %d bytes from the shards in memory, reached "
       .. "while reading %s: narrow it, or raise max-gather-bytes. Only a read outside a transaction can use a "
-      .. "temporary table instead", limit, options.label)
+      .. "temporary table instead, and INSERT ... SELECT an unlogged one if its role may create tables",
+      limit, options.label)
   end
   arrays.append(builders, batch.bytes, self.longest)
 end
@@ -107,8 +108,7 @@ local function drain(self, cursor, builders, options)
     if spill then spill:add(batch) else hold(self, builders, batch, options) end
   end
   if not spill then return end
-  spill:flush()
-  self.table = spill.table
+  self.from, self.table = { spill:finish() .. " AS moonshard_rows" }, spill.table
 end
 
 ---Drains and closes a cursor. Raises 54000 as soon as the statement has fetched more than its limits.
@@ -126,7 +126,7 @@ function spool.collect(cursor, options)
     error(failure, 0)
   end
   if not self.types then find_types(self, cursor, options) end
-  self.from = self.table and { self.table.name .. " AS moonshard_rows" } or from_item(builders, self.count)
+  if not self.table then self.from = from_item(builders, self.count) end
   if self.table and self.table.is_typed then
     self.typed = {}
     for i = 1, #self.columns do self.typed[i] = "moonshard_rows.c" .. i end

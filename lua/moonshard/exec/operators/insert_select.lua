@@ -10,6 +10,7 @@ local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
 local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local targets = require "moonshard.route.targets"
+local work_tables = require "moonshard.exec.spool.work_tables"
 
 local insert_select = { atomic = true }
 
@@ -79,9 +80,10 @@ local function insert_nothing(call, operator, place)
   return { answer }
 end
 
-function insert_select.run(operator, call, walker)
-  local place = targets.any(operator.target, operator.tables)
-  walker.supply(call, operator.check)
+local function run_at(place, operator, call, walker)
+  -- Rows that spill are on one source, and `nothing` may need them on every copy.
+  local is_shared = operator.target.table.kind == "broadcast" and operator.nothing.inputs
+  walker.supply(call, operator.check, { spill = not is_shared and { source = place.source } or nil })
   describe(call, operator.check, place)
   if operator.width then
     local lists = insert_selects.column_lists(operator.types, #describe(call, operator.width, place))
@@ -97,6 +99,13 @@ function insert_select.run(operator, call, walker)
   local answer = cursor.concat(answers)
   answer.source = answers[1].source
   return { answer }
+end
+
+function insert_select.run(operator, call, walker)
+  local tables = work_tables.open(call)
+  local answers = run_at(targets.any(operator.target, operator.tables), operator, call, walker)
+  tables:drop()
+  return answers
 end
 
 ---@param operator moonshard.InsertSelect

@@ -1,6 +1,7 @@
 -- Modify: sends an UPDATE or DELETE to each node that may hold its rows.
 local target_rows = require "moonshard.exec.target_rows"
 local targets = require "moonshard.route.targets"
+local work_tables = require "moonshard.exec.spool.work_tables"
 local write = require "moonshard.exec.write"
 
 local modify = {}
@@ -11,8 +12,12 @@ function modify.places(operator, call)
 end
 
 local function send(operator, call, walker, places)
-  walker.supply(call, operator)
+  -- Only one source reads the rows of `INSERT INTO report SELECT ... FROM sale`, so they may spill there.
+  local may_spill = operator.inputs[1] and operator.table.kind == "single" and call.session.dispatcher.transaction
+  local tables = may_spill and work_tables.open(call)
+  walker.supply(call, operator, tables and { spill = { source = places[1].source } } or nil)
   local answers = target_rows.run(call, operator.targets, places, write.units(call, operator, places), operator.table)
+  if tables then tables:drop() end
   return { write.combine(places, write.take_extra_columns(call, operator, answers), places[1].source) }
 end
 

@@ -6,6 +6,7 @@ local heavy_reads = require "moonshard.exec.heavy_reads"
 local semi_join = require "moonshard.exec.semi_join"
 local spill = require "moonshard.exec.spool.spill"
 local spools = require "moonshard.exec.spool"
+local work_tables = require "moonshard.exec.spool.work_tables"
 
 local spool = {}
 
@@ -28,8 +29,12 @@ function spool.collect(operator, call, walker, rows, target)
     label = operator.label, origin = walker.columns(call, operator.inputs[1]), memo = memos[operator],
     collations = call.distributed.collations, domains = call.distributed.domains,
     spill = target and function(empty)
-      if not heavy_reads.transaction(call) then return nil end
-      return spill.begin(call.session.dispatcher, empty(), target, call.distributed.domains)
+      local dispatcher = call.session.dispatcher
+      local store = work_tables.of(call) or heavy_reads.transaction(call) and spill.temporary(dispatcher)
+      -- COPY would reject an outer join's NULL in a domain that forbids it. A work table has no index, so a correlated
+      -- subquery reads it through spool/buckets.lua, which takes text.
+      local as_text = call.distributed.domains or work_tables.of(call) ~= nil and operator.correlation ~= nil
+      return store and spill.begin(dispatcher, store, empty(), target, as_text)
     end,
   })
 end

@@ -1,6 +1,6 @@
 -- Streams a large spool's rows into a temporary table on the server that will read them. The table ends with the read's
--- own transaction, so it is safe behind PgBouncer. No other transaction spills: PREPARE refuses one that has used a
--- temporary table.
+-- own transaction, so it is safe behind PgBouncer. PREPARE refuses a transaction that has used a temporary table, so
+-- a write uses another kind (work_tables.lua).
 local buffer = require "string.buffer"
 local copy = require "moonshard.pg.copy"
 local copy_data = require "moonshard.ffi.copy"
@@ -22,7 +22,13 @@ local BYTES_PER_COPY = 1024 * 1024
 ---@field name string
 ---@field is_typed boolean its columns c1, c2... have the rows' types; otherwise they are text
 
+---Makes the tables that rows spill into.
+---@class moonshard.SpillStore
+---@field create fun(self, spool: moonshard.Spool, source: string, targets: string): string? gives a name, if it can
+---@field finish fun(self, filled: moonshard.SpillTable, count: integer): string gives a FROM item that reads it
+
 ---@class moonshard.Spill
+---@field store moonshard.SpillStore
 ---@field table moonshard.SpillTable
 ---@field transaction moonshard.Transaction
 ---@field spool moonshard.Spool
@@ -31,24 +37,36 @@ local Spill = {}
 Spill.__index = Spill
 
 ---@param dispatcher moonshard.Dispatcher in a read's own transaction
+---@return moonshard.SpillStore
+function spill.temporary(dispatcher)
+  local function create(_, spool, source, targets)
+    local allowed = dispatcher:run { { source = source, sql = "SELECT " .. temp_tables.ARE_ALLOWED } }
+    if result.first_column(allowed[1])[1] ~= "t" then return nil end
+    local name = temp_tables.new_name()
+    dispatcher:run { temp_tables.create(spool, name, source, targets) }
+    return name
+  end
+  return { create = create, finish = function(_, filled) return filled.name end }
+end
+
+---@param dispatcher moonshard.Dispatcher in a transaction
+---@param store moonshard.SpillStore
 ---@param spool moonshard.Spool whose `from` has no rows
 ---@param target moonshard.SpillTarget
----@param has_domains? boolean COPY would reject an outer join's NULL in a domain that forbids it
----@return moonshard.Spill? spill nil if the server can make no temporary table
-function spill.begin(dispatcher, spool, target, has_domains)
+---@param as_text? boolean whatever the target says
+---@return moonshard.Spill? spill nil if the server can make no table
+function spill.begin(dispatcher, store, spool, target, as_text)
   local source, names, texts = target.source or spool.source, {}, {}
   if #spool.columns > temp_tables.MAX_COLUMNS then return nil end
-  local allowed = dispatcher:run { { source = source, sql = "SELECT " .. temp_tables.ARE_ALLOWED } }
-  if result.first_column(allowed[1])[1] ~= "t" then return nil end
   for i = 1, #spool.columns do names[i], texts[i] = "c" .. i, "moonshard_rows.c" .. i end
-  local is_typed = not (target.as_text or has_domains) and temp_tables.can_store(spool)
+  local is_typed = not (target.as_text or as_text) and temp_tables.can_store(spool)
   if is_typed then spool:check_row_types(dispatcher, source) end
-  local name = temp_tables.new_name()
-  dispatcher:run { temp_tables.create(spool, name, source, spool:targets(names, not is_typed and texts or nil)) }
+  local name = store:create(spool, source, spool:targets(names, not is_typed and texts or nil))
+  if not name then return nil end
   target.source = source
   return setmetatable({
     table = { source = source, name = name, is_typed = is_typed }, transaction = dispatcher.transaction, spool = spool,
-    lines = buffer.new(),
+    store = store, lines = buffer.new(),
   }, Spill)
 end
 
@@ -66,6 +84,12 @@ end
 function Spill:add(batch)
   copy_data.append_text(self.lines, batch.bytes, #self.spool.columns, self.spool.longest)
   if #self.lines >= BYTES_PER_COPY then self:flush() end
+end
+
+---@return string from a FROM item that reads all the rows
+function Spill:finish()
+  self:flush()
+  return self.store:finish(self.table, self.spool.count)
 end
 
 return spill

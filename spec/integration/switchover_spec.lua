@@ -1,8 +1,8 @@
 -- Engines follow a resharding. The rows are moved by hand here, so that each step of the switch can be held open.
 local config = require "moonshard.config"
+local connections = require "moonshard.pg.connection"
 local dispatchers = require "moonshard.exec.dispatcher"
 local dump = require "moonshard.admin.dump"
-local fanout = require "moonshard.pg.fanout"
 local host = require "moonshard.standalone.host"
 local moonshard = require "moonshard"
 local pools = require "moonshard.exec.pools"
@@ -274,23 +274,67 @@ describe("a resharding", function()
     end
   end)
 
-  it("has the server stop a write whose process was paused after its last check", function()
+  -- Holds each call between its last check and the sending of `text`, until a whole resharding has passed.
+  local function paused_through_switch(text, calls)
+    local probe = connections.open(server:source("probe", databases[1]), host)
+    local class, held, is_over = getmetatable(probe), {}, false
+    local flush = class.flush
+    probe:close()
+    finally(function() class.flush = flush end)
+    function class.flush(connection, ...)
+      if not is_over and connection.channel.output:tostring():find(text, 1, true) then
+        held[#held + 1] = connection
+        await(function() return is_over end)
+      end
+      return flush(connection, ...)
+    end
+    local tasks = {}
+    for i, call in ipairs(calls) do
+      tasks[i] = host.spawn(call)
+      await(function() return held[i] end)
+    end
+    resharding.announce(own_pools, rules, TABLES)
+    resharding.await_engines(own_pools, rules)
+    finish(close_fence())
+    is_over = true
+    for i, task in ipairs(tasks) do tasks[i] = select(2, assert(host.wait(task))) end
+    return tasks
+  end
+
+  it("stops statements whose process was paused after its last check, also with only the old rules", function()
     prepare(2, 3)
+    -- Its key leads to ds_0 under the old rules, and to ds_2 under the new ones.
+    local ID, calls = 1000004, {}
+    for i, call in ipairs {
+      function(engine) return value(engine, "INSERT INTO acct VALUES ($1, 0)", ID) end,
+      function(engine) return value(engine, POINT, ID) end,
+      function(engine) return value(engine:session(), POINT, ID) end,
+      function(engine)
+        local session = engine:session()
+        assert(session:query "BEGIN; INSERT INTO other VALUES (1)")
+        local answer = value(session, "INSERT INTO acct VALUES ($1, 0)", ID)
+        session:query "COMMIT"
+        return answer
+      end,
+      function(engine)
+        local ok, failure = pcall(function()
+          for _ in assert(engine:session():rows("SELECT n FROM acct WHERE id = $1", ID)) do end
+        end)
+        return not ok and tostring(failure):match "rules" and "0A000"
+      end,
+    } do
+      local engine = open "old.yaml"
+      calls[i] = function()
+        for _ = 1, 3 do assert.equal(1, value(engine, POINT, 2)) end
+        return call(engine)
+      end
+    end
     local engine = open "new.yaml"
     assert.equal(12, value(engine, COUNT))
-    local exchange = fanout.exchange
-    finally(function() fanout.exchange = exchange end)
-    function fanout.exchange(on_host, legs, ...)
-      if legs[1].connection.channel.output:tostring():find("INSERT", 1, true) then
-        fanout.exchange = exchange
-        resharding.announce(own_pools, rules, TABLES)
-        resharding.await_engines(own_pools, rules)
-        finish(close_fence())
-      end
-      return exchange(on_host, legs, ...)
-    end
-    assert.equal(1, value(engine, "INSERT INTO acct VALUES (14, 0)"))
-    assert.same({ { "14" } }, on(3, "SELECT id FROM acct WHERE id > 12"))
+    calls[#calls + 1] = function() return value(engine, "INSERT INTO acct VALUES ($1, 7)", ID) end
+    assert.same({ "0A000", "0A000", "0A000", "40001", "0A000", 1 }, paused_through_switch(tostring(ID), calls))
+    assert.equal(13, value(engine, COUNT))
+    assert.same({ { "7" } }, on(3, "SELECT n FROM acct WHERE id > 12"))
   end)
 
   it("stops a transaction that holds a connection, and cannot look for a switch", function()

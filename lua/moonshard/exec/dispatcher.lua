@@ -167,7 +167,7 @@ local function connect(self, leg, units, writes, for_stream)
     end
   end
   local connection = leg.connection
-  if options.records then queued = queued + fence.queue(options.records, self, connection, leg.source) end
+  if options.records then queued = queued + fence.queue(options.records, self, leg, writes) end
   -- A new connection reads the placement records, so a mismatch may have come to light while we waited.
   local records = options.guarded and (options.records or self.pools.records)
   if records then records:check_refusals(options.guarded) end
@@ -225,6 +225,13 @@ local function ended_transaction(legs)
   end
 end
 
+---@return any failure
+local function confirm(self, legs)
+  if not self.options.records then return nil end
+  local ok, failure = pcall(fence.confirm, self.options.records, self, legs)
+  return not ok and failure or nil
+end
+
 ---One round trip to all the units' sources. Only outside a transaction can it be retried.
 ---@param attempt? moonshard.Attempt made on the first failure, unless given
 ---@return moonshard.Reply[]
@@ -235,7 +242,7 @@ local function exchange(self, units, writes, queue, attempt)
   local prepared, failure = pcall(prepare, self, legs, units, writes, queue)
   if prepared then failure = fanout.exchange(self.pools.host, legs, replies, self.pools.meter) end
   if current then
-    failure = failure or ended_transaction(legs)
+    failure = failure or ended_transaction(legs) or confirm(self, legs)
     if failure then current.failed = true end
     if errors.is(failure) and failure.sqlstate == errors.sqlstate.deadlock then abort.all_branches(current) end
   else
@@ -246,6 +253,7 @@ local function exchange(self, units, writes, queue, attempt)
       return exchange(self, units, writes, queue, attempt)
     end
     if was_cut_off then failure = transaction.in_doubt(failure) end
+    failure = failure or confirm(self, legs)
   end
   if failure then error(failure, 0) end
   return replies
@@ -266,7 +274,9 @@ end
 
 local function start_stream(self, opening, legs, units)
   take_snapshots(self, legs, units, true)
-  return opening:open(legs, units, connect)
+  local cursors = opening:open(legs, units, connect)
+  if self.options.records then opening:attempt(fence.confirm, self.options.records, self, legs) end
+  return cursors
 end
 
 local function open_stream(self, units)

@@ -63,8 +63,16 @@ local function exchange(generation, connection, plan, epoch, node, sql, params, 
   end
   failure = connection:finish() or failure
   if watching and reply and reply.count == 0 then connection.prepared:drop(watching) end
-  generation.meter:round_trip(node.source, now() - sent_at)
-  return not failure and reply, failure
+  local answered_at = now()
+  generation.meter:round_trip(node.source, answered_at - sent_at)
+  return not failure and reply, failure, trust.is_late(look.at, answered_at) and sent_at
+end
+
+-- The process may have been paused through a whole resharding: see exec/record/fence.lua.
+local function has_missed_switch(records, source, deadline, sent_at)
+  local stand_in = { deadline = deadline } ---@type any
+  records:look_again(stand_in, source)
+  return records.watch.switch_seen_at >= sent_at
 end
 
 local function new_deadline(generation)
@@ -82,10 +90,14 @@ local function fetch(generation, plan, node, sql, params, deadline, types, byte_
   local pool, epoch = generation.pools:of(node.source), generation.schema_cache.epoch
   local acquired, connection = pcall(pool.acquire, pool, false, nil, deadline)
   if not acquired then return false, connection end
-  local ok, reply, failure = pcall(exchange, generation, connection, plan, epoch, node, sql, params, types, byte_limit)
+  local ok, reply, failure, late_since =
+    pcall(exchange, generation, connection, plan, epoch, node, sql, params, types, byte_limit)
   connection:discard()
   pool:release(connection)
   if not ok then return false, reply end
+  if reply and late_since and has_missed_switch(generation.records, node.source, deadline, late_since) then
+    return nil
+  end
   return reply, failure
 end
 

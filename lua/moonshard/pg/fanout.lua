@@ -14,6 +14,7 @@ local UNBLOCKED_SIZE = 16 * 1024
 ---@field has_company? boolean its round trip has other legs
 ---@field opening? integer how many requests were queued to begin its own transaction and snapshot
 ---@field shielded? boolean it ends a transaction, so a timeout neither holds it back nor cancels it
+---@field trusted_at? number it goes without the fence of a resharding, on the word of a look at this time
 ---@field failure? any
 ---@field failed_at? integer the place of the request that failed
 

@@ -6,6 +6,10 @@
 -- in the same transaction. The switch drops that table. So it waits for those who have passed, and nobody passes
 -- afterwards, whatever their snapshot. With NOWAIT, a statement that has passed on one source never waits for the
 -- switch on another, which would be a deadlock.
+--
+-- A statement goes without the fence if a recent look at its source has found no announcement. The switch waits until
+-- such looks are out of date, but a paused process may send its statement later still. So a write that commits by
+-- itself carries a deadline, which the server checks. Any other answer that comes late is confirmed by another look.
 local any = require("moonshard.util.collections").any
 local errors = require "moonshard.util.errors"
 local fingerprint = require "moonshard.topology.fingerprint"
@@ -76,8 +80,7 @@ local function has_table_on(plan, source)
   return runs_code(plan)
 end
 
--- A statement may go without the fence only while a recent look has found no announcement. If the look has failed, or
--- the process is paused before it sends the statement, only the server can still stop it.
+-- Has the server stop a statement that arrives too long after the last look that succeeded.
 ---@return integer queued
 local function queue_stop(guard, dispatcher, connection, source, now)
   local look = guard.looks[source]
@@ -95,24 +98,45 @@ end
 ---Call with a connection in hand, just before a statement's units are queued on it.
 ---@param guard moonshard.RecordGuard
 ---@param dispatcher moonshard.Dispatcher
----@param connection moonshard.Connection
----@param source string
+---@param leg moonshard.Leg
+---@param writes? boolean
 ---@return integer queued
-function fence.queue(guard, dispatcher, connection, source)
+function fence.queue(guard, dispatcher, leg, writes)
   local options, watch, now = dispatcher.options, guard.watch, guard.pools.host.now()
+  local connection, source = leg.connection, leg.source
   local plan = assert(options.plan)
   -- The statement has waited long for this connection, or has had other steps first.
   local look = guard.looks[source]
-  local is_exposed = (watch.successor or trust.is_late(guard.reviewed_at[source], now)
-    or trust.is_late(look and look.at, now)) and has_table_on(plan, source)
+  local is_late = trust.is_late(guard.reviewed_at[source], now) or trust.is_late(look and look.at, now)
+  local is_exposed = (watch.successor or is_late) and has_table_on(plan, source)
   if is_exposed then guard:review(dispatcher, source, now, true) end
   fence.check(watch, plan, assert(options.started))
   local announced = watch.announced_on[source]
-  if not (announced and concerns(announced, plan)) then
-    return is_exposed and not options.members and queue_stop(guard, dispatcher, connection, source, now) or 0
+  if announced and concerns(announced, plan) then
+    reuse.queue_check(dispatcher, connection, ("SELECT %s.%s()"):format(announced.schema, reshard_store.ENTER.name))
+    return 1
   end
-  reuse.queue_check(dispatcher, connection, ("SELECT %s.%s()"):format(announced.schema, reshard_store.ENTER.name))
-  return 1
+  local is_final = writes and not dispatcher.transaction or plan.advisory_locks or plan.leaves_session_state
+  if not is_final then leg.trusted_at = guard.reviewed_at[source] end
+  local needs_stop = not options.members and (is_exposed or is_final and has_table_on(plan, source))
+  return needs_stop and queue_stop(guard, dispatcher, connection, source, now) or 0
+end
+
+---Call when the answers have come, before they are used or committed. Raises if a switch may have come before them.
+---@param guard moonshard.RecordGuard
+---@param dispatcher moonshard.Dispatcher
+---@param legs moonshard.Leg[]
+function fence.confirm(guard, dispatcher, legs)
+  local options, now, is_late = dispatcher.options, guard.pools.host.now(), false
+  local plan = assert(options.plan)
+  for i = 1, #legs do
+    local leg = legs[i]
+    if leg.trusted_at and trust.is_late(leg.trusted_at, now) and has_table_on(plan, leg.source) then
+      guard:look_again(dispatcher, leg.source)
+      is_late = true
+    end
+  end
+  if is_late then fence.check(guard.watch, plan, assert(options.started)) end
 end
 
 local function ddl_refusal(announced, rules, plan, text)

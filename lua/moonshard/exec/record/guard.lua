@@ -102,6 +102,9 @@ local function read_sources(self, controls, logical, schema)
       states[#states + 1] = ok and state or nil
       if ok and not state.database.is_standby then self.primaries[source] = state.database end
       if ok then self.watch:note(source, state.database.reshardings, now) end
+      if ok and not (self.looks[source] or {}).server_time then
+        self.looks[source] = { at = now, server_time = state.database.server_time }
+      end
     end
   end
   return states
@@ -361,7 +364,6 @@ end
 
 local function review(self, controls, source, database, connection)
   local now = self.pools.host.now()
-  local server_time = self.watch.successor and controls:on_source_briefly(source, reshard_store.clock)
   local summaries = controls:on_source_briefly(source, store.summaries, database)
   local reshardings = summaries.has_reshardings and controls:on_source_briefly(source, reshard_store.read)
   self.watch:note(source, reshardings or {}, now)
@@ -372,7 +374,7 @@ local function review(self, controls, source, database, connection)
     if not ok and connection and connection:is_closed() then error(failure, 0) end
     if not ok then self:withdraw(key, failure) end
   end
-  self.reviewed_at[source], self.looks[source] = now, { at = now, server_time = server_time }
+  self.reviewed_at[source], self.looks[source] = now, { at = now, server_time = summaries.server_time }
 end
 
 local function review_primary(self, controls, source)
@@ -398,6 +400,14 @@ function Guard:review(dispatcher, source, now, holds_connection)
   -- A replica or another copy may still answer. The source itself is compared before it is next used.
   inspect_on_next_use(self, source)
   self.reviewed_at[source] = now
+end
+
+---Like `review`, however recent the last one is.
+---@param dispatcher moonshard.Dispatcher
+---@param source string
+function Guard:look_again(dispatcher, source)
+  self.reviewed_at[source] = nil
+  self:review(dispatcher, source, self.pools.host.now())
 end
 
 ---Call before dynamic SQL, which may use any table. Raises if a switch has left these rules wrong about one.

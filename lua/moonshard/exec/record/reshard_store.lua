@@ -46,16 +46,15 @@ reshard_store.EXISTS = "EXISTS (SELECT FROM pg_catalog.pg_class WHERE relname = 
 local STOP_IF = "SELECT (CASE WHEN %s THEN '" .. reshard_store.CLOSED .. "' END)::pg_catalog.int4"
 local CLOCK = "pg_catalog.date_part('epoch', pg_catalog.clock_timestamp())"
 
-reshard_store.STOP_AFTER = STOP_IF:format(CLOCK .. " > $1::pg_catalog.float8")
 -- Unlike a query of pg_class, to_regclass sees the present under any snapshot.
-reshard_store.STOP_IF_EVER_ANNOUNCED = STOP_IF:format("coalesce(pg_catalog.to_regclass('moonshard.reshard_v1'), "
-  .. "pg_catalog.to_regclass('moonshard_commit.reshard_v1')) IS NOT NULL")
+local EVER_ANNOUNCED = "coalesce(pg_catalog.to_regclass('moonshard.reshard_v1'), "
+  .. "pg_catalog.to_regclass('moonshard_commit.reshard_v1')) IS NOT NULL"
 
----@param control moonshard.ControlConnection
----@return number seconds on the server's clock
-function reshard_store.clock(control)
-  return assert(tonumber(control:read("SELECT " .. CLOCK .. "::pg_catalog.numeric").rows[1][1]))
-end
+reshard_store.STOP_IF_EVER_ANNOUNCED = STOP_IF:format(EVER_ANNOUNCED)
+reshard_store.STOP_AFTER = STOP_IF:format(CLOCK .. " > $1::pg_catalog.float8 AND " .. EVER_ANNOUNCED)
+
+-- Seconds on the server's clock, no later than the snapshot of the query that it is in.
+reshard_store.SERVER_TIME = "pg_catalog.extract('epoch', pg_catalog.statement_timestamp())"
 
 local READ = [[
 SELECT id, state, tables, extract(epoch FROM clock_timestamp() - announced_at),

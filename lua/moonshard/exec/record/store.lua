@@ -29,7 +29,9 @@ local FACTS = [[
 SELECT source.*, placement.*, (SELECT system_identifier FROM pg_catalog.pg_control_system()) || '.' || d.oid,
   pg_catalog.extract('epoch', pg_catalog.pg_postmaster_start_time()), pg_catalog.pg_is_in_recovery(),
   pg_catalog.current_setting('default_transaction_read_only'), pg_catalog.to_json(pg_catalog.current_schemas(false)),
-  keys.*, ]] .. reshard_store.EXISTS .. ", EXISTS (" .. stored_code_sql.unnamed_functions .. [[)
+  keys.*, ]] .. reshard_store.EXISTS .. ", EXISTS (" .. stored_code_sql.unnamed_functions .. [[),
+  ]] .. reshard_store.SERVER_TIME .. [[
+
 FROM pg_catalog.pg_database d, (]] .. metadata.locate_sql(SOURCE) .. ") source, (" .. metadata.locate_sql(PLACEMENT)
   .. ") placement, (" .. metadata.locate_sql(key_records.TABLE) .. ") keys "
   .. "WHERE d.datname = pg_catalog.current_database()"
@@ -41,7 +43,7 @@ SELECT schema_name, table_name, version, record, to_json(ARRAY(
   WHERE c.oid = ANY (relations::oid[]) AND n.nspname = schema_name AND record->'nodes' ? c.relname::text))
 FROM %s WHERE $1::text IS NULL OR table_name = $1 ORDER BY 1, 2]]
 local SUMMARIES = "SELECT schema_name, table_name, version, record->>'source', " .. notices.SQL .. ", "
-  .. reshard_store.EXISTS .. " FROM (SELECT) one LEFT JOIN %s ON true"
+  .. reshard_store.EXISTS .. ", " .. reshard_store.SERVER_TIME .. " FROM (SELECT) one LEFT JOIN %s ON true"
 local RELATIONS = [[
 SELECT n.nspname, c.relname, c.oid, c.relkind FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE n.nspname = ANY ($1::name[]) AND c.relkind IN ('r', 'p', 'f', 'v', 'm')
@@ -64,6 +66,7 @@ SET version = excluded.version, record = excluded.record, relations = excluded.r
 ---@field key_table moonshard.MetadataLocation the check values of encryption keys
 ---@field reshardings moonshard.Resharding[]
 ---@field has_unnamed_code boolean it has a user's function behind a cast or a standard operator
+---@field server_time? number when it was asked
 
 ---@class moonshard.StoredRecord
 ---@field schema string
@@ -75,6 +78,7 @@ SET version = excluded.version, record = excluded.record, relations = excluded.r
 ---@class moonshard.RecordSummaries
 ---@field [integer] { schema: string, name: string, version: integer, source: string, notice: any } of each record
 ---@field has_reshardings? boolean the database has their table
+---@field server_time? number when it was asked
 
 local function read_id(control, database)
   local row = metadata.read(control, SOURCE, database.source_table, "SELECT id FROM %s")[1]
@@ -91,6 +95,7 @@ function store.identify(control)
     read_only = row[11] == "t" or row[12] == "on", search_path = json.decode(row[13]),
     key_table = metadata.location(key_records.TABLE, { unpack(row, 14) }),
     reshardings = row[18] == "t" and reshard_store.read(control) or {}, has_unnamed_code = row[19] == "t",
+    server_time = tonumber(row[20]),
   }
   read_id(control, database)
   return database
@@ -121,6 +126,7 @@ function store.summaries(control, database)
       and { schema = row[1], name = row[2], version = tonumber(row[3]), source = row[4], notice = row[5] } or nil
   end
   summaries.has_reshardings = database.reshardings[1] ~= nil or rows[1] ~= nil and rows[1][6] == "t"
+  summaries.server_time = rows[1] and tonumber(rows[1][7]) or database.server_time
   return summaries
 end
 

@@ -1,5 +1,8 @@
 -- Keeps a cursor's rows by their numbers: the first megabytes in memory, and the rest in a temporary file.
+-- The rows may hold decrypted columns, so the file is encrypted, under a key of its own that is only in memory.
+local cipher = require "moonshard.ffi.cipher"
 local errors = require "moonshard.util.errors"
+local random = require "moonshard.ffi.random"
 local rows = require "moonshard.ffi.rows"
 
 local row_store = {}
@@ -11,7 +14,7 @@ local MEMORY_BYTES, PAGE_ROWS = 4 * 2 ^ 20, 256
 ---@field count integer
 ---@field bytes? string unless it is in the file
 ---@field offset? integer in the file
----@field size integer
+---@field size integer as it is stored
 
 ---@class moonshard.RowStore
 ---@field count integer the number of the last row
@@ -21,6 +24,9 @@ local MEMORY_BYTES, PAGE_ROWS = 4 * 2 ^ 20, 256
 ---@field private newest integer
 ---@field private in_memory integer
 ---@field private file? file*
+---@field private key string once there is a file
+---@field private loaded? moonshard.StoredRows the page that was last read from the file
+---@field private loaded_bytes string
 local Store = {}
 Store.__index = Store
 
@@ -40,15 +46,21 @@ local function skip(bytes, offset, count, width)
   return offset
 end
 
+-- Two random UUIDs hold 244 random bits.
+local function new_key()
+  return checked(cipher.from_hex(random.uuid(4, false) .. random.uuid(4, false)))
+end
+
 ---@private
 function Store:add_page(bytes, count)
   local page = { first = self.count + 1, count = count, size = #bytes }
   if self.in_memory + #bytes <= MEMORY_BYTES then
     page.bytes, self.in_memory = bytes, self.in_memory + #bytes
   else
-    local file = self.file or checked(io.tmpfile())
-    self.file, page.offset = file, checked(file:seek("end"))
-    checked(file:write(bytes))
+    if not self.file then self.key, self.file = new_key(), checked(io.tmpfile()) end
+    local file, sealed = assert(self.file), checked(cipher.seal(self.key, bytes), "they cannot be encrypted")
+    page.offset, page.size = checked(file:seek("end")), #sealed
+    checked(file:write(sealed))
     checked(file:flush())
   end
   self.newest, self.count = self.newest + 1, self.count + count
@@ -78,17 +90,26 @@ function Store:page_of(number)
   return assert(self.pages[low])
 end
 
+---FETCH 1 reads the same page many times over, so the last one stays decrypted.
+---@private
+---@param page moonshard.StoredRows
+---@return string
+function Store:load(page)
+  if self.loaded ~= page then
+    local file = assert(self.file)
+    checked(file:seek("set", page.offset))
+    self.loaded_bytes = checked(cipher.open(self.key, checked(file:read(page.size))), "it has been changed")
+    self.loaded = page
+  end
+  return self.loaded_bytes
+end
+
 ---@param first integer
 ---@param last integer
 ---@return moonshard.Batch batch row `first`, and as many of those up to `last` as are stored with it
 function Store:read(first, last)
   local page = self:page_of(first)
-  local bytes = page.bytes
-  if not bytes then
-    local file = assert(self.file)
-    checked(file:seek("set", page.offset))
-    bytes = checked(file:read(page.size))
-  end
+  local bytes = page.bytes or self:load(page)
   local count = math.min(last + 1, page.first + page.count) - first
   local start = skip(bytes, 0, first - page.first, self.width)
   return { bytes = bytes:sub(start + 1, skip(bytes, start, count, self.width)), count = count }
@@ -106,7 +127,7 @@ end
 
 function Store:close()
   if self.file then self.file:close() end
-  self.pages, self.file = {}, nil
+  self.pages, self.file, self.loaded, self.loaded_bytes = {}, nil, nil, ""
 end
 
 return row_store

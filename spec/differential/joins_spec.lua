@@ -9,7 +9,9 @@ describe("random joins over tables of very unequal sizes", function()
     end }
     assert.same({}, faults)
     assert.is_true(totals.with_rows > totals.queries / 3)
-    for _, feature in ipairs { "rule pre_aggregate", "rule deduplicate", "sent keys", "sent a small side" } do
+    for _, feature in ipairs {
+      "rule pre_aggregate", "rule deduplicate", "rule push_colocated_subqueries", "sent keys", "sent a small side",
+    } do
       assert.is_true((totals.features[feature] or 0) >= 3, feature)
     end
   end)

@@ -101,6 +101,23 @@ describe("a semi-join across nodes", function()
     end
   end)
 
+  it("leaves a subquery on the shards if it lies beside the table that it tests", function()
+    local join = "SELECT s.sale_id, c.name FROM customer c FULL JOIN town t USING (town), sale s WHERE s.units = c.id "
+    local lines = "EXISTS (SELECT FROM line l WHERE l.customer_id = s.customer_id AND l.sale_id = s.sale_id AND %s)"
+    local function fetches_lines(test)
+      assert.is_truthy(w:same(join .. "AND random() < 2 AND " .. test).rows[1])
+      return tables_asked(join .. "AND random() < 2 AND " .. test, "^SELECT [^(]* FROM line_%d")[1] ~= nil
+    end
+    assert.is_false(fetches_lines(lines:format "n > 1"))
+    assert.is_false(fetches_lines("NOT " .. lines:format "n > 1"))
+    assert.is_false(fetches_lines "(s.customer_id, s.sale_id) IN (SELECT customer_id, sale_id FROM line)")
+    assert.is_true(fetches_lines(lines:format "n <> c.id"))
+    assert.is_true(fetches_lines("(c.id = 2 OR " .. lines:format "n > 1" .. ")"))
+    w:same("SELECT c.id, s.sale_id FROM customer c LEFT JOIN sale s ON s.units = c.id AND " .. lines:format "n > 1")
+    w:same("SELECT c.id, s.sale_id FROM customer c LEFT JOIN sale s ON s.units = c.id WHERE NOT "
+      .. lines:format "n > 1")
+  end)
+
   it("sends any text, no keys, and many keys", function()
     w:same "SELECT c.id, w.uses FROM customer c JOIN word w ON w.word = c.name WHERE c.id + 0 < 15"
     w:same "SELECT c.id, v.at FROM customer c JOIN visit v ON v.customer_id = c.id WHERE c.name = 'nobody'"

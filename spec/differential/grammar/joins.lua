@@ -31,10 +31,10 @@ local function flat(columns)
   return { columns = terms, identity = {}, ctes = {}, depth = math.huge }
 end
 
-function rules.stored_relation(g)
-  local source, alias = g:pick(g.data.weighted), g:fresh_name("t")
+function rules.stored_relation(g, wanted)
+  local source, alias = wanted or g:pick(g.data.weighted), g:fresh_name("t")
   local columns = qualified(alias, source)
-  return { sql = source.name .. " " .. alias, columns = columns, rows = g.data.sizes[source.name],
+  return { sql = source.name .. " " .. alias, columns = columns, rows = g.data.sizes[source.name], source = source,
     keys = lists.join(columns, qualified(alias, source.join_only or {})) }
 end
 
@@ -98,6 +98,26 @@ function rules.alternatives(g, members)
   end), " OR ") .. ")"
 end
 
+-- A test of one table against another on their keys, so that the two often lie on the same node.
+function rules.partner_test(g, member)
+  local partner = g:stored_relation(g:chance(50) and member.source or nil)
+  local own, theirs = {}, {}
+  for _, a in ipairs(member.keys) do
+    for _, b in ipairs(a.key and lists.having(partner.keys, "domain", a.domain) or {}) do
+      if b.key and a.type == b.type then own[#own + 1], theirs[#theirs + 1] = a, b end
+    end
+  end
+  if not own[1] then return nil end
+  local left, right, condition = lists.commas(own, "sql"), lists.commas(theirs, "sql"), g:selection(partner)
+  if g:chance(40) then
+    return ("(%s) %s (SELECT %s FROM %s WHERE %s)"):format(left, g:pick { "IN", "IN", "NOT IN" }, right, partner.sql,
+      condition)
+  end
+  local matches = lists.times(#own, function(i) return own[i].sql .. " = " .. theirs[i].sql end)
+  return ("%s (SELECT FROM %s WHERE %s AND %s)"):format(g:pick { "EXISTS", "NOT EXISTS" }, partner.sql,
+    table.concat(matches, " AND "), condition)
+end
+
 function rules.nested_test(g, from, depth)
   local outer = from.rows <= 1500 and from or nil
   local form = g:between(1, 10)
@@ -132,6 +152,8 @@ function rules.add_relation(g, from, depth)
     table.insert(from.conditions, match)
   else
     local extra = g:chance(25) and " AND " .. g:selection(g:chance(30) and from or right) or ""
+    local test = g:chance(5) and g:partner_test(g:chance(30) and from.members[1] or right)
+    if test then extra = extra .. " AND " .. test end
     from.sql = ("%s %s %s ON %s%s"):format(from.sql, kind, right.sql, match, extra)
   end
   from.rows = math.max(from.rows, right.rows, from.rows * right.rows / sparsity)
@@ -152,6 +174,7 @@ function rules.joined_rows(g, depth, outer)
     conditions[#conditions + 1] = g:selection(g:pick(from.members))
   end
   if g:chance(15) and from.members[2] then conditions[#conditions + 1] = g:alternatives(from.members) end
+  if g:chance(15) and from.members[2] then conditions[#conditions + 1] = g:partner_test(g:pick(from.members)) or nil end
   if g:chance(depth > 0 and 8 or from.members[2] and 20 or 75) and depth < MAX_DEPTH and not outer then
     local test = g:nested_test(from, depth)
     conditions[#conditions + 1] = g:chance(12) and ("(%s OR %s)"):format(test, g:selection(from)) or test

@@ -125,7 +125,7 @@ end
 ---@return moonshard.Token[] overrides put the rows of each input in the place of its text
 ---@return table<moonshard.Logical, moonshard.SpoolOperator> spool_of by input
 function emit.replacements(context, node)
-  local overrides, spool_of = {}, {}
+  local overrides, spool_of = clone(node.rewrites or {}), {}
   key_filters.prepare(context, node)
   for _, input in ipairs(node.inputs) do
     local spool = emit.operator(context, input) --[[@as moonshard.SpoolOperator]]

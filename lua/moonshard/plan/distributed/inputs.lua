@@ -136,6 +136,13 @@ function inputs.has_own_types(view)
   return tree.find(view.root, may_give_own_type) ~= nil
 end
 
+---A user's function or type may exist on only some of the data sources, and a volatile function would run on each.
+---@param node moonshard.Node
+---@return boolean
+function inputs.needs_one_server(node)
+  return node.routine and node.routine.volatile or may_give_own_type(node)
+end
+
 ---@param query moonshard.Query
 ---@return boolean locks it or a subquery has FOR UPDATE or FOR SHARE
 function inputs.locks_rows(query)

@@ -51,6 +51,7 @@ local logical = {}
 ---@field queries moonshard.Query[] those whose text that server runs
 ---@field in_place table<moonshard.Item, true> the tables that it reads itself
 ---@field unfetched moonshard.LogicalFetch[] those and the tables around an IN subquery: they can give keys
+---@field rewrites? moonshard.Token[] take out the tests that the shards apply; nil if other SQL will read the inputs
 ---@field source? string where it must run
 ---@field reason? string
 

@@ -24,6 +24,7 @@ local GATHER = {
   (require "moonshard.plan.distributed.rules.gather"),
   (require "moonshard.plan.distributed.rules.push_filters"),
   (require "moonshard.plan.distributed.rules.push_colocated_joins"),
+  (require "moonshard.plan.distributed.rules.push_colocated_subqueries"),
   (require "moonshard.plan.distributed.rules.semi_join"),
   (require "moonshard.plan.distributed.rules.pre_aggregate"),
 }

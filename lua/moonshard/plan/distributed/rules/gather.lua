@@ -226,7 +226,7 @@ function gather.apply(context, node, planner)
   return {
     kind = "gather", query = query, with = node.with, inputs = gathering.inputs, queries = gathering.queries,
     in_place = gathering.in_place, source = gathering.source, reason = not target and why(context, query) or nil,
-    unfetched = gathering.unfetched,
+    unfetched = gathering.unfetched, rewrites = not (target or node.for_shards) and {} or nil,
   }
 end
 

@@ -13,7 +13,6 @@ local any = require("moonshard.util.collections").any
 local colocation = require "moonshard.plan.analysis.colocation"
 local filters = require "moonshard.plan.distributed.filters"
 local inputs = require "moonshard.plan.distributed.inputs"
-local row_type = require "moonshard.sql.row_type"
 local sequences = require "moonshard.plan.analysis.sequences"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
@@ -22,12 +21,6 @@ local send_small_side = { matches = { gather = true } }
 
 -- The search takes time with the cube of the number of tables.
 local MAX_TABLES, MAX_QUERIES = 12, 16
-
--- A user's function or type may exist on only some of the data sources, and a volatile one would run on each.
-local function needs_one_server(node)
-  if node.routine then return node.routine.volatile or not node.routine.builtin end
-  return node.tag == "TypeName" and not row_type.is_built_in(node)
-end
 
 local function is_unfetched_subquery(node)
   return node.query ~= nil and not node.query.materialized
@@ -46,7 +39,8 @@ local function may_apply(context, node)
   for _, field in ipairs({ "limitCount", "limitOffset" }) do
     if query.node[field] and tree.find(query.node[field], is_unfetched_subquery) then return false end
   end
-  return not (inputs.locks_rows(query) or sequences.source(context, query) or tree.find(query.node, needs_one_server))
+  if inputs.locks_rows(query) or sequences.source(context, query) then return false end
+  return not tree.find(query.node, inputs.needs_one_server)
 end
 
 local function part_of(input)

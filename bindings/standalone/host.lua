@@ -10,6 +10,7 @@ return {
   connect = socket.connect,
   now = now,
   sleep = function(seconds) tasks.await(cqueues.sleep, seconds) end,
+  pause = function() if cqueues.running() then cqueues.sleep(0) end end,
   after = timers.after,
   spawn = tasks.spawn,
   wait = tasks.wait,

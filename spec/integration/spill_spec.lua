@@ -78,6 +78,19 @@ describe("a heavy read", function()
     assert.is_true(pauses > 0)
   end)
 
+  it("lets other coroutines run during a pause of the standalone host", function()
+    local loop, order = require("cqueues").new(), {}
+    for _, name in ipairs { "a", "b" } do
+      loop:wrap(function()
+        table.insert(order, "before")
+        w.session.dispatcher.pools.host.pause()
+        table.insert(order, name)
+      end)
+    end
+    assert(loop:loop())
+    assert.same({ "before", "before" }, { order[1], order[2] })
+  end)
+
   it("keeps to max-gather-rows", function()
     local rows = limits.rows
     finally(function() limits.rows = rows end)

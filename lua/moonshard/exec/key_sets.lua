@@ -20,6 +20,7 @@ local TYPE_NAMES = canonical.TYPE_NAMES
 -- Stands for a data source or a physical table that the key does not tell.
 local ANY = ""
 local PLAIN, NONE = {}, {}
+local QUOTE = ('"'):byte()
 
 local function distinct(all, types)
   local set, seen, width = { count = 0, types = types, columns = {} }, {}, #all
@@ -37,13 +38,29 @@ local function distinct(all, types)
   return set
 end
 
+-- A spool writes `{"7",NULL,"8"}`. With no escapes, plain searches can split that, and LuaJIT compiles those.
+local function elements_of(literal)
+  if literal:find("\\", 1, true) then return array.parse(literal) end
+  local elements, count, at = {}, 0, 2
+  while at < #literal do
+    count = count + 1
+    if literal:byte(at) == QUOTE then
+      local stop = assert(literal:find('"', at + 1, true))
+      elements[count], at = literal:sub(at + 1, stop - 1), stop + 2
+    else
+      elements[count], at = null, at + #"NULL,"
+    end
+  end
+  return elements
+end
+
 local function read(rows, source)
   if rows.count > key_sets.MAX_ROWS or rows.count >= (source.spool.key_limit or math.huge) then return nil end
   local all, types = {}, {}
   for j, position in ipairs(source.positions) do
     types[j] = rows.columns[position] and TYPE_NAMES[rows.columns[position].type]
     local literal = types[j] and rows:column(position)
-    all[j] = literal and array.parse(literal)
+    all[j] = literal and elements_of(literal)
     if not all[j] then return nil end
   end
   return distinct(all, types)

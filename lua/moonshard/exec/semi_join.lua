@@ -26,11 +26,19 @@ local function is_selective(state, spool)
   return spool.is_filtered or state.applied[spool] ~= nil
 end
 
+-- Keys that choose no node go whole to every unit and into every estimate, so their text is written once.
+local literals = setmetatable({}, { __mode = "k" })
+
+local function literal_of(texts)
+  literals[texts] = literals[texts] or array.format(texts)
+  return literals[texts]
+end
+
 local function add_test(pieces, source, set, place)
   local columns = key_sets.at(set, source, place)
   local function add(before, j)
     pieces[#pieces + 1] = before
-    pieces[#pieces + 1] = { value = array.format(columns[j]) }
+    pieces[#pieces + 1] = { value = literal_of(columns[j]) }
     pieces[#pieces + 1] = "::pg_catalog." .. set.types[j] .. "[])"
   end
   local is_short = #columns[1] <= FEW_KEYS

@@ -5,6 +5,7 @@
 -- Even with statistics it expects too few rows of inputs that have filtered each other, and so it loops over them.
 -- The tables have indexes, to keep such a loop cheap.
 local all = require("moonshard.util.collections").all
+local any = require("moonshard.util.collections").any
 local heavy_reads = require "moonshard.exec.heavy_reads"
 local key_sets = require "moonshard.exec.key_sets"
 local map = require("moonshard.util.collections").map
@@ -16,13 +17,21 @@ local sent_tables = {}
 -- Tables cost a few milliseconds and writes to the catalog, which a quick query must not pay. Below MIN_KEPT_ROWS any
 -- plan is quick. Below MANY_ROWS the query is taken to be quick, unless it aggregates or has been slow.
 local MIN_KEPT_ROWS, MIN_ROWS, MANY_ROWS = 20000, 20, 1000
+-- A correlated subquery repeats a poor plan for each outer row, so it gets slow over far fewer.
+local MIN_KEPT_ROWS_IF_PROBED = 2000
+
+local function is_probed(input)
+  return input.probed
+end
 
 local function is_worth_it(call, alternative, kept_rows)
   local sent, rows = alternative.sent, 0
+  local repeats = any(sent, is_probed)
+  if kept_rows < (repeats and MIN_KEPT_ROWS_IF_PROBED or MIN_KEPT_ROWS) then return false end
   -- The statistics of the tables that stay are enough for a join with one input alone.
-  if kept_rows < MIN_KEPT_ROWS or not (sent[2] or sent[1].meets_tables) then return false end
+  if not (sent[2] or sent[1].meets_tables) then return false end
   for _, input in ipairs(sent) do rows = rows + call.state[input].count end
-  local may_be_heavy = alternative.root.kind == "finish" or heavy_reads.was_slow(call.distributed)
+  local may_be_heavy = repeats or alternative.root.kind == "finish" or heavy_reads.was_slow(call.distributed)
   return rows >= (may_be_heavy and MIN_ROWS or MANY_ROWS)
 end
 

@@ -137,9 +137,17 @@ describe("a repeated point in a transaction block", function()
     end)
     everywhere "CREATE FUNCTION bump() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.id = NEW.id + 1; RETURN NEW; END'"
     everywhere "CREATE TRIGGER bump BEFORE INSERT ON entry FOR EACH ROW EXECUTE FUNCTION bump()"
-    run("BEGIN", { PAY, 3, 0 }, { LOG, 10, 77 }, "COMMIT")
+    run("BEGIN", { PAY, 1, 0 }, { READ, 0 }, { PAY, 2, 0 }, { READ, 0 }, { LOG, 10, 77 }, "COMMIT")
     assert.same({ {}, { { "11" } } }, { w:on("ds_0", "SELECT id FROM entry WHERE amount = 77").rows,
       w:on("ds_1", "SELECT id FROM entry WHERE amount = 77").rows })
+    assert.same({ 3, 0 }, balances())
+  end)
+
+  it("undoes no more than a read when it takes over that read's savepoint", function()
+    finally(function() everywhere "ALTER TABLE entry ALTER id TYPE int" end)
+    everywhere "ALTER TABLE entry ALTER id TYPE bigint"
+    run("BEGIN", { PAY, 3, 0 }, { READ, 0 }, { LOG, 0, 78 }, "COMMIT")
+    assert.same({ { "0" } }, w:on("ds_0", "SELECT id FROM entry WHERE amount = 78").rows)
     assert.same({ 3, 0 }, balances())
   end)
 

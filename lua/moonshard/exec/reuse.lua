@@ -3,6 +3,7 @@
 -- session/prepared_in_block.lua says so.
 local isolation = require "moonshard.txn.isolation"
 local key_types = require "moonshard.exec.catalog.key_types"
+local own_statements = require "moonshard.txn.own_statements"
 local quote = require "moonshard.sql.quote"
 
 local reuse = {}
@@ -154,6 +155,7 @@ end
 ---@param connection moonshard.Connection
 ---@param unit moonshard.SourceSql
 function reuse.queue_unit(dispatcher, connection, unit)
+  if unit.is_own then return own_statements.queue(connection, unit.sql, unit.params) end
   if unit.is_stable then return reuse.queue_check(dispatcher, connection, unit.sql, unit.params) end
   local cache, epoch, sql, params = connection.prepared, dispatcher.options.epoch, unit.sql, unit.params
   if cache and epoch and unit.nodes and not unit.has_rows and not is_final(dispatcher, connection) then

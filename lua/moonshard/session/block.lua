@@ -26,6 +26,7 @@ local block = {}
 ---@field used table<string, true> the names of the tables that its queries and writes have used
 ---@field verified table<moonshard.Relation, table<string, integer>> the parts of each table checked, by source
 ---@field ran table<string, table<string, moonshard.Settings>> by source, the texts whose tables are still locked
+---@field spare? integer|false the position of the engine's latest savepoint, if only a plain read ran under it
 ---@field first_runs integer how many texts have had a savepoint so that they could run as prepared statements
 
 -- A finalizer keeps all that it refers to for one more collection, so a session that is closed hands its own on.
@@ -76,7 +77,7 @@ function block.open(session, modes)
   transaction.is_users, transaction.thread = true, session.thread
   session.block = {
     initial = dispatcher.settings, lasting = dispatcher.settings, savepoints = {}, verified = {}, used = {},
-    ran = {}, first_runs = 0,
+    ran = {}, first_runs = 0, spare = false,
   }
   return session.block
 end
@@ -176,7 +177,10 @@ end
 ---@return integer depth
 function block.savepoint(session, name)
   local open, dispatcher = assert(session.block), session.dispatcher
-  local position = dispatcher.transaction:savepoint()
+  -- Undoing a plain read changes nothing, so its savepoint can serve the next statement too.
+  local position = not name and open.spare and dispatcher.transaction:reopen(open.spare) and open.spare
+    or dispatcher.transaction:savepoint()
+  open.spare = false
   table.insert(open.savepoints, { name = name, position = position, settings = dispatcher.settings,
     lasting = open.lasting })
   return #open.savepoints
@@ -195,11 +199,13 @@ end
 
 ---@param session moonshard.Session
 ---@param depth integer
-function block.release(session, depth)
+---@param has_only_read? boolean nothing but a read that locks no row has run under the savepoint
+function block.release(session, depth, has_only_read)
   local savepoints = session.block.savepoints
   local position = savepoints[depth].position
   session.dispatcher.transaction:release(position)
   if session.block.writable_at == position then session.block.writable_at = nil end
+  session.block.spare = has_only_read and position or false
   keep(savepoints, depth - 1)
 end
 
@@ -212,6 +218,7 @@ function block.rollback_to(session, depth, ran_no_ddl)
   if next(session.portals) then portals.roll_back(session, savepoint) end
   dispatcher.transaction:rollback_to(savepoint.position)
   keep(open.savepoints, depth)
+  open.spare = false
   dispatcher.settings, open.lasting, open.verified, open.ran = savepoint.settings, savepoint.lasting, {}, {}
   if open.schema_cache and not ran_no_ddl then open.schema_cache:forget() end
 end

@@ -152,7 +152,7 @@ local function run_point(session, open, plan, parts, node, sql, params, started)
   generation.meter:round_trip(source, now() - sent_at)
   if not reply then return undo_or_raise(session, plan, failure, depth, new_source) end
   generation.meter:routed("relay", false)
-  if depth then block.release(session, depth) end
+  if depth then block.release(session, depth, plan.kind == "read" and not plan.locks) end
   if run == "first" then prepared_in_block.note(open, source, sql, settings) end
   if check then note_verified(open, use.relation, source, parts) end
   local answer = cursor.buffered(reply)

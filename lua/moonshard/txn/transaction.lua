@@ -160,6 +160,19 @@ function Transaction:release(position)
   self.commands[#self.commands + 1] = replay_log.release(position)
 end
 
+---Takes back the release of a savepoint, if that is the last command and has gone to no source yet.
+---@param position integer
+---@return boolean is_open
+function Transaction:reopen(position)
+  local last = #self.commands
+  if self.commands[last] ~= replay_log.release(position) then return false end
+  for _, branch in ipairs(self.branches) do
+    if branch.done + branch.queued >= last then return false end
+  end
+  self.commands[last] = nil
+  return true
+end
+
 local function give_back(self, branches)
   local open
   for _, branch in ipairs(branches) do

@@ -2,6 +2,7 @@
 -- Each answer is trusted for a second on the source that gave it. After that, a plan that rests on it asks again.
 -- This covers what the checks in a statement's own round trip (schema_check.lua) do not, such as a new CHECK
 -- constraint, and code that differs between the sources.
+local errors = require "moonshard.util.errors"
 local filter = require("moonshard.util.collections").filter
 local health = require "moonshard.pg.health"
 local introspect = require "moonshard.exec.catalog.introspect"
@@ -89,11 +90,29 @@ function stored_code.relation_on(entry, source)
   return quote.qualified(entry.schema, nodes and nodes[1].table or entry.name)
 end
 
+-- The query stays prepared. A server may have lost it, which must not fail a transaction that has work there. A plain
+-- branch would have noticed that already.
+local function ask_of_table(dispatcher, source, name)
+  local transaction = dispatcher.transaction
+  local branch = transaction and transaction.branch_on[source]
+  local can_undo = not (branch or transaction and transaction:keeps_snapshot())
+  local units = {
+    { source = source, sql = queries.choose_table, params = { name } },
+    { source = source, sql = queries.table, is_own = can_undo or branch and branch.is_plain },
+  }
+  local ok, outcome = errors.try(dispatcher.run, dispatcher, units)
+  if ok then return outcome[2] end
+  if not (can_undo and outcome.can_retry) then error(outcome, 0) end
+  if transaction then transaction:undo_branch(source) end
+  units[2].is_own = nil
+  return dispatcher:run(units)[2]
+end
+
 local function ask(dispatcher, entry, source)
   local asked_at = dispatcher.pools.host.now()
-  local param = entry.kind == "table" and stored_code.relation_on(entry, source) or entry.name
-  local row = result.keyed(dispatcher:run({ { source = source, sql = queries[entry.kind],
-    params = { param } } })[1])[1]
+  local rows = entry.kind == "table" and ask_of_table(dispatcher, source, stored_code.relation_on(entry, source))
+    or dispatcher:run({ { source = source, sql = queries[entry.kind], params = { entry.name } } })[1]
+  local row = result.keyed(rows)[1]
   local answer = { json = row.rows, rows = entry.rows, text = entry.text, at = asked_at - row.age }
   if answer.json ~= entry.json then
     answer.rows = json.decode(answer.json)

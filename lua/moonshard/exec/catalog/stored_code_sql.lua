@@ -43,10 +43,15 @@ LATERAL (SELECT parts || ARRAY(SELECT refobjsubid::pg_catalog.int2 FROM pg_catal
 WHERE conkey && used AND CASE action WHEN 'd' THEN true WHEN 'c' THEN event = 'update' AND NOT conkey <@ parts
   WHEN 'n' THEN NOT conkey && parts OR pg_catalog.to_jsonb(i) ->> 'indnullsnotdistinct' = 'true' END]]
 
--- $1 is a relation's quoted name. A write also fires the triggers of its partitions and children, and those of the
--- tables whose foreign keys cascade from it.
+-- Names the relation for `queries.table`, which must follow in the same round trip. Planning that query takes several
+-- times as long as running it, and with a parameter of its own a server would plan its first five runs afresh.
+queries.choose_table = "SELECT pg_catalog.set_config('moonshard.code_of', $1, true)"
+local CHOSEN = "pg_catalog.to_regclass(pg_catalog.current_setting('moonshard.code_of'))"
+
+-- A write also fires the triggers of the table's partitions and children, and those of the tables whose foreign keys
+-- cascade from it.
 queries.table = as_json([[
-WITH RECURSIVE target AS (SELECT pg_catalog.to_regclass($1)::pg_catalog.oid AS oid),
+WITH RECURSIVE target AS (SELECT ]] .. CHOSEN .. [[::pg_catalog.oid AS oid),
 reached (oid, cascaded) AS (
   SELECT oid, false FROM target
   UNION
@@ -105,7 +110,7 @@ UNION ALL
 SELECT 'domain', attname, 'SELECT NULL::' || atttypid::pg_catalog.regtype, 'insert update', NULL, NULL, NULL
 FROM target JOIN pg_catalog.pg_attribute ON attrelid = target.oid AND attnum > 0
 JOIN pg_catalog.pg_type t ON t.oid = atttypid AND typtype = 'd'
-) code UNION ALL ]] .. ACTIONS) .. ", " .. stamps.attached_code:format("pg_catalog.to_regclass($1)") .. " AS stamp"
+) code UNION ALL ]] .. ACTIONS) .. ", " .. stamps.attached_code:format(CHOSEN) .. " AS stamp"
 
 -- $1 is a bare name, here and below. An aggregate's body is a call of each function that it is made of.
 queries["function"] = as_json([[

@@ -8,6 +8,9 @@ local quote = require "moonshard.sql.quote"
 
 local reuse = {}
 
+---@class moonshard.OwnSql: moonshard.SourceSql
+---@field is_own? boolean it stays prepared when the schema cache is forgotten: see txn/own_statements.lua
+
 -- Settings such as search_path and DateStyle change how a statement is parsed, so they are part of its cache key.
 -- These are known not to.
 local PARSE_ALIKE = { application_name = true, lock_timeout = true, statement_timeout = true }
@@ -153,7 +156,7 @@ end
 
 ---@param dispatcher moonshard.Dispatcher
 ---@param connection moonshard.Connection
----@param unit moonshard.SourceSql
+---@param unit moonshard.SourceSql|moonshard.OwnSql
 function reuse.queue_unit(dispatcher, connection, unit)
   if unit.is_own then return own_statements.queue(connection, unit.sql, unit.params) end
   if unit.is_stable then return reuse.queue_check(dispatcher, connection, unit.sql, unit.params) end

@@ -138,13 +138,15 @@ end
 
 ---Queues an entry, so that it can share a round trip. If that fails, call `forget`.
 ---@param entry moonshard.GateEntry
+---@param expression? string is evaluated too, which saves a statement of its own
 ---@return integer queued
-function gate.queue_entry(entry)
+function gate.queue_entry(entry, expression)
   local connection, lock = entry.branch.connection, ("LOCK %s IN ROW EXCLUSIVE MODE"):format(entry.table)
   -- LOCK alone would not notice a schema that was made after the transaction began.
   if not own_statements.is_prepared(connection, lock) then connection:queue_analysis("TABLE " .. entry.table) end
   own_statements.queue(connection, lock)
-  own_statements.queue(connection, ("SELECT pg_catalog.nextval('%s_commits_seq')"):format(entry.table))
+  own_statements.queue(connection, ("SELECT pg_catalog.nextval('%s_commits_seq'), %s")
+    :format(entry.table, expression or "NULL"))
   return 2
 end
 

@@ -14,18 +14,18 @@ local two_phase = {}
 
 two_phase.RUN_DEFERRED = "SET CONSTRAINTS ALL IMMEDIATE"
 
-local MAKE_DURABLE = "SELECT pg_catalog.set_config('synchronous_commit', 'on', true) "
-  .. "WHERE pg_catalog.current_setting('synchronous_commit') OPERATOR(pg_catalog.<>) 'remote_apply'"
+local MAKE_DURABLE = "CASE WHEN pg_catalog.current_setting('synchronous_commit') OPERATOR(pg_catalog.<>) "
+  .. "'remote_apply' THEN pg_catalog.set_config('synchronous_commit', 'on', true) END"
 -- Undoes the user's SET ROLE and the like before PREPARE. Only the role that prepared a transaction can end it, and
 -- recovery connects as the role that logged in.
 local TAKE_OVER = {
   "SET LOCAL SESSION AUTHORIZATION DEFAULT",
   "SET LOCAL role TO DEFAULT",
   "SET LOCAL search_path = pg_catalog, pg_temp",
-  MAKE_DURABLE,
+  "SELECT " .. MAKE_DURABLE,
 }
 -- A plain branch still has the role that logged in, and neither the decision nor PREPARE needs a search path.
-local TAKE_OVER_PLAIN = { MAKE_DURABLE }
+local TAKE_OVER_PLAIN, NOTHING = { "SELECT " .. MAKE_DURABLE }, {}
 
 -- A connection stays with one database, and max_prepared_transactions changes only at a restart.
 ---@type table<moonshard.Connection, moonshard.CommitFacts>
@@ -61,9 +61,11 @@ end
 ---@param entry? moonshard.GateEntry is entered first
 ---@param runs_deferred? boolean the deferred checks come even before that
 local function leg_taking_over(branch, place, sql, params, entry, runs_deferred)
-  local commands = branch.is_plain and sql ~= decisions.FACTS and TAKE_OVER_PLAIN or TAKE_OVER
+  local is_plain = branch.is_plain and sql ~= decisions.FACTS
+  local commands = not is_plain and TAKE_OVER or entry and NOTHING or TAKE_OVER_PLAIN
   if runs_deferred then own_statements.queue(branch.connection, two_phase.RUN_DEFERRED) end
-  local queued = (runs_deferred and 1 or 0) + (entry and gate.queue_entry(entry) or 0) + #commands
+  local queued = (runs_deferred and 1 or 0) + #commands
+  if entry then queued = queued + gate.queue_entry(entry, is_plain and MAKE_DURABLE or nil) end
   for i = 1, #commands do own_statements.queue(branch.connection, commands[i]) end
   local leg = leg_for(branch, place, sql, params)
   leg.shielded, leg.places = false, new_table(queued + 1, 0)

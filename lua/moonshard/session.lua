@@ -275,10 +275,11 @@ end
 ---@param types? table<integer, integer> those that the user declared
 ---@return moonshard.ResultColumn[]? columns nil if it gives no rows
 ---@return integer[] types of all its parameters
+---@return moonshard.Plan? plan of a query or a write
 function Session:describe(sql, types)
   if self.generation ~= self.owner.current then follow_reload(self) end
   local found = raising(self, sql, function() return describe.statement(self, sql, types) end)
-  return found.columns, found.types
+  return found.columns, found.types, found.plan
 end
 
 ---Internal: a result's columns with the default source's type OIDs. It raises.

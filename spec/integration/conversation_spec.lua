@@ -113,6 +113,20 @@ describe("a conversation", function()
     end
   end)
 
+  it("undoes a write whose columns have changed, since drivers then run it again", function()
+    local replies = talk { parse("s", "INSERT INTO t VALUES (9, 'z') RETURNING *"), describe_one("S", "s"), SYNC,
+      query "ALTER TABLE t ADD extra int", bind("", "s"), execute "", SYNC,
+      query "ALTER TABLE t DROP extra", query "SELECT count(*) FROM t WHERE id = 9" }
+    assert.matches("E:0A000 Z:I .* D:0 C:SELECT 1 Z:I$", replies)
+  end)
+
+  it("applies a session's settings to its cached reads of one node, and to no other session's", function()
+    local read = query "SELECT (id * interval '1 day')::text FROM t WHERE id = 2"
+    local replies = talk { query "SET IntervalStyle = iso_8601", read, read, read }
+    assert.equal(3, select(2, replies:gsub("D:P2D", "")))
+    assert.equal(2, select(2, talk { read, read }:gsub("D:2 days", "")))
+  end)
+
   it("keeps no statement whose Parse has failed", function()
     assert.equal("E:42703 Z:I E:42703 Z:I E:26000 Z:I", (talk {
       parse("s", "SELECT wrong FROM t"), SYNC, parse("s", "SELECT wrong FROM t"), bind("", "s"), execute "", SYNC,
@@ -132,7 +146,7 @@ describe("a conversation", function()
   end)
 
   it("reports a failed transaction, and settings as they change", function()
-    assert.equal("C:BEGIN C:SET S:TimeZone=Asia/Tokyo Z:T E:26000 Z:E E:25P02 Z:E C:ROLLBACK S:TimeZone=Asia/Kabul Z:I",
+    assert.equal("C:BEGIN C:SET S:TimeZone=Asia/Tokyo Z:T E:26000 S:TimeZone=Asia/Kabul Z:E E:25P02 Z:E C:ROLLBACK Z:I",
       (talk { query "SET TimeZone = 'Asia/Kabul'", query "BEGIN; SET TimeZone = 'Asia/Tokyo'", bind("", "none"), SYNC,
         query "SELECT 1", query "COMMIT" }):match "C:BEGIN.*")
     assert.equal("T:25 D:app C:SHOW Z:I", (talk { query "SHOW application_name" }))

@@ -35,10 +35,15 @@ end
 
 ---@param sql string|table a text, or the unit that reads a lookup index's entries
 ---@return moonshard.Prepared? watching is of no more use once it has given no row
-local function queue(generation, connection, node, sql, params, types)
+local function queue(generation, connection, node, sql, params, types, current)
   if type(sql) == "table" then
     local stand_in = { pools = generation.pools, settings = settings.NONE, options = dispatcher.options } ---@type any
     return reuse.queue_table_check(stand_in, connection, sql)
+  end
+  dispatcher.settings = current
+  if current.request then
+    connection.inexact = current.inexact
+    reuse.queue_own(dispatcher, connection, current.request.sql, current.request.params)
   end
   node.alone = node.alone or { node }
   unit.sql, unit.params, unit.types, unit.nodes = sql, params, types, node.alone
@@ -46,7 +51,16 @@ local function queue(generation, connection, node, sql, params, types)
   unit.params = nil
 end
 
-local function exchange(generation, connection, plan, epoch, node, sql, params, types, byte_limit)
+-- The reply to the settings comes first, and is dropped.
+local function read(connection, current, byte_limit)
+  if current.request then
+    local applied, failure = connection:read()
+    if not applied then return nil, failure end
+  end
+  return connection:read(nil, byte_limit)
+end
+
+local function exchange(generation, connection, plan, epoch, node, sql, params, types, byte_limit, current)
   local records, now = generation.records, generation.pools.host.now
   local sent_at = now()
   -- Only a session can pass the fence of a resharding.
@@ -54,9 +68,9 @@ local function exchange(generation, connection, plan, epoch, node, sql, params, 
   if watch.is_active or watch.successor or trust.is_late(look and look.at, sent_at) then return nil end
   records:check_refusals(plan.uses)
   dispatcher.options.epoch, dispatcher.options.plan = epoch, plan
-  local watching = queue(generation, connection, node, sql, params, types)
+  local watching = queue(generation, connection, node, sql, params, types, current)
   connection:flush()
-  local reply, failure = connection:read(nil, byte_limit)
+  local reply, failure = read(connection, current, byte_limit)
   if reply and reply.unfinished then
     gives_large_results[plan] = true
     return nil
@@ -86,12 +100,12 @@ end
 
 ---@return moonshard.Reply|false|nil reply false if it failed, nil if it was declined
 ---@return any failure
-local function fetch(generation, plan, node, sql, params, deadline, types, byte_limit)
+local function fetch(generation, plan, node, sql, params, deadline, types, byte_limit, current)
   local pool, epoch = generation.pools:of(node.source), generation.schema_cache.epoch
   local acquired, connection = pcall(pool.acquire, pool, false, nil, deadline)
   if not acquired then return false, connection end
   local ok, reply, failure, late_since =
-    pcall(exchange, generation, connection, plan, epoch, node, sql, params, types, byte_limit)
+    pcall(exchange, generation, connection, plan, epoch, node, sql, params, types, byte_limit, current or settings.NONE)
   connection:discard()
   pool:release(connection)
   if not ok then return false, reply end
@@ -145,15 +159,18 @@ function point_read.try(generation, text, params)
   return conclude(generation, text, started, rows, failure)
 end
 
----Like `try`, for a session that has no transaction, settings or hints. The rows stay as the server sent them.
+---Like `try`, for a session that has no transaction or hints. The rows stay as the server sent them.
 ---@param generation moonshard.Generation
 ---@param request moonshard.Request
 ---@param deadline moonshard.Deadline the session's, through which the read can be cancelled
+---@param current moonshard.Settings the session's, which travel with the read
 ---@return moonshard.Reply|false|nil reply false if it failed, nil if it was declined
 ---@return any failure
-function point_read.relay(generation, request, deadline)
+function point_read.relay(generation, request, deadline, current)
   local pools, schema_cache = generation.pools, generation.schema_cache
   if #request.text > LONGEST_TEXT or pools.replica_sets or pools.abandoned[1] then return nil end
+  -- These need other plans, or a transaction.
+  if current.scope or current.modes then return nil end
   local started = pools.host.now()
   schema_cache:expire(started)
   local node, sql, plan = router.point(request, schema_cache.plans)
@@ -162,10 +179,11 @@ function point_read.relay(generation, request, deadline)
   then
     return nil
   end
-  local milliseconds = generation.rules.limits.statement_timeout
+  local seconds = current.timeout or generation.rules.limits.statement_timeout / 1000
   deadline:begin_call()
-  deadline:set(milliseconds > 0 and milliseconds / 1000 or nil)
-  local reply, failure = fetch(generation, plan, node, sql, request.params, deadline, request.types, MOST_RELAYED_BYTES)
+  deadline:set(seconds > 0 and seconds or nil)
+  local reply, failure =
+    fetch(generation, plan, node, sql, request.params, deadline, request.types, MOST_RELAYED_BYTES, current)
   deadline:end_call()
   return conclude(generation, request.text, started, reply, failure)
 end

@@ -10,7 +10,7 @@ local transaction = require "moonshard.server.transaction"
 local conversation = {}
 
 local FLUSH_BYTES = 64 * 1024
-local INTERNAL_ERROR = "XX000"
+local INTERNAL_ERROR, NO_SUCH_PARAMETER = "XX000", "42P02"
 
 ---@class moonshard.Conversation
 ---@field client moonshard.Client
@@ -22,11 +22,13 @@ local INTERNAL_ERROR = "XX000"
 ---@field text_before string what precedes it in its Query message
 ---@field statement? moonshard.ClientStatement the unnamed one
 ---@field portal? moonshard.ClientPortal the unnamed one
+---@field running? moonshard.ClientPortal the one that an Execute is at work on
 ---@field named_portals table<string, moonshard.ClientPortal> those in `session.portals` that Bind has made
 ---@field parsed? moonshard.ClientStatement its ParseComplete is deferred
 ---@field parsed_name string
----@field is_checking boolean a server is describing `parsed`
+---@field is_checking boolean a server is checking `parsed` or `bound`
 ---@field bound? moonshard.ClientPortal its BindComplete is deferred
+---@field bound_name string
 ---@field describes boolean so is the answer to its Describe
 ---@field skips boolean after an error in the extended protocol, messages are ignored until Sync
 ---@field is_gone boolean the client has left
@@ -75,7 +77,7 @@ local function send_ready(self)
   local session = self.session
   if self.notices[1] then notices.send(self) end
   if not session.block then extended.close_portals(self) end
-  local current = session.dispatcher.settings
+  local current = transaction.settings(session)
   if current ~= self.parameters.settings then parameters.report(self.parameters, current, self.output) end
   self.output:put(transaction.status(session))
   self.text = ""
@@ -136,8 +138,12 @@ local function position_of(self, failure)
 end
 
 local function answer_failure(self, type, failure)
+  -- The session complains of the number of values, but a Query has no way to give any.
+  if type == "Q" and failure.message:find "^wrong number of parameters: %d+ needed" then
+    failure = errors.new(NO_SUCH_PARAMETER, "there is no parameter $" .. failure.message:match "%d+")
+  end
   extended.settle_failed(self, failure)
-  if self.portal then self.portal:close() end
+  extended.stop_portals(self)
   transaction.abort(self.session)
   if self.notices[1] then notices.send(self) end
   replies.report(self.output, "ERROR", failure, position_of(self, failure))
@@ -157,6 +163,8 @@ local function converse(self)
       local ok, caught = pcall(handler, self, body)
       if self.is_gone then return end
       if not ok then answer_failure(self, type, as_error(caught)) end
+      -- A pipeline may be of any length, and its replies must not pile up.
+      if #self.output >= FLUSH_BYTES then self:flush() end
     end
   end
 end
@@ -172,7 +180,7 @@ function conversation.run(client)
   local self = setmetatable({
     client = client, session = client.session, output = client.output, parameters = started, text = "",
     text_before = "", notices = notices.listen(client.session), named_portals = {}, parsed_name = "",
-    is_checking = false, describes = false, skips = false, is_gone = false, next_body = "",
+    bound_name = "", is_checking = false, describes = false, skips = false, is_gone = false, next_body = "",
   }, Conversation)
   local ended, failure = pcall(converse, self)
   if not (ended or self.is_gone) then error(failure, 0) end

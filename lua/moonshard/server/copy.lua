@@ -6,7 +6,16 @@ local wire = require "moonshard.ffi.wire"
 
 local copy = {}
 
+-- A shard would say so too, but only once the client had sent rows.
+local function check_writable(session)
+  local open = session.block and session.dispatcher.transaction
+  if open and not open.failed and open.modes and open.modes.transaction_read_only == "on" then
+    error(errors.new("25006", "cannot execute COPY FROM in a read-only transaction"), 0)
+  end
+end
+
 local function copy_in(conversation, text)
+  check_writable(conversation.session)
   local has_ended, stopped = false, nil
   local function next_chunk()
     while not has_ended do

@@ -84,39 +84,71 @@ local function confirm_bind(self)
   self.bound = nil
 end
 
+local function start(self, portal)
+  portal:start(self)
+  local columns = portal.columns
+  if columns then statements.check_columns(portal.statement, columns) end
+  local is_binary = binary_columns(portal, columns)
+  if is_binary then portal.convert = self.session:to_binary(columns, is_binary) end
+  return is_binary
+end
+
+-- Does what Bind does in PostgreSQL: finds bad values and formats, and fixes the moment whose data a query sees.
+local function settle_bind(self, portal)
+  local statement = portal.statement
+  statements.describe(statement, self.session)
+  statements.check_values(statement, self.session, portal.params)
+  local is_binary = binary_columns(portal, statement.columns)
+  if statement.only_reads then
+    transaction.begin_implicit(self.session)
+    portal.block = self.session.block
+    start(self, portal)
+  end
+  extended.confirm(self, statement.columns, is_binary)
+end
+
 ---Sends the replies that were deferred.
 ---@param self moonshard.Conversation
 function extended.settle(self)
   if self.parsed then
     self.text, self.is_checking = self.parsed.text, true
     statements.describe(self.parsed, self.session)
-    self.is_checking = false
     confirm_parse(self)
   end
-  local described = self.describes and self.bound
-  self.describes = false
-  confirm_bind(self)
-  if not described then return end
-  local statement = assert(described.statement)
-  statements.describe(statement, self.session)
-  put_columns(self.output, statement.columns, binary_columns(described, statement.columns))
+  self.is_checking = true
+  if self.bound then settle_bind(self, self.bound) end
+  self.is_checking = false
 end
 
 local FOUND_BY_PARSE = { ["42601"] = true, ["42P18"] = true, ["25P02"] = true }
+-- Parse looks up the names in these statements. In the others it checks only the syntax.
+local IS_ANALYSED = { select = true, insert = true, update = true, delete = true, merge = true, with = true,
+  values = true, table = true, declare = true, explain = true, call = true, [""] = true }
+local NO_PRIVILEGE = "42501"
+
+local function is_of_parse(text, failure, context)
+  local sqlstate = failure.sqlstate
+  if FOUND_BY_PARSE[sqlstate] then return true end
+  if not IS_ANALYSED[portals.keyword(text)] then return false end
+  return failure.position or context == "" and sqlstate:find "^42" and sqlstate ~= NO_PRIVILEGE
+    and sqlstate ~= DUPLICATE_PORTAL and sqlstate ~= DUPLICATE_STATEMENT
+end
 
 ---Before an error is reported, sends the deferred replies that PostgreSQL would have sent before it found that error.
 ---@param self moonshard.Conversation
 ---@param failure moonshard.Error
 function extended.settle_failed(self, failure)
-  if self.parsed and (self.is_checking or failure.position or FOUND_BY_PARSE[failure.sqlstate]) then
+  local context = failure.reported and failure.reported.W or ""
+  if self.parsed and (self.is_checking or is_of_parse(self.parsed.text, failure, context)) then
     store_statement(self, self.parsed_name, nil)
   else
     confirm_parse(self)
-    local context = failure.reported and failure.reported.W or ""
-    local is_of_bind = failure.sqlstate == errors.sqlstate.protocol_violation or context:find "portal.* parameter %$"
-      or failure.sqlstate == errors.sqlstate.refused
+    local is_of_bind = self.is_checking or failure.sqlstate == errors.sqlstate.protocol_violation
+      or context:find "portal.* parameter %$" or failure.sqlstate == errors.sqlstate.refused
     if not is_of_bind then confirm_bind(self) end
   end
+  -- A Bind that has failed leaves no portal.
+  if self.bound then close_portal(self, self.bound_name) end
   self.parsed, self.bound, self.describes, self.is_checking = nil, nil, false, false
 end
 
@@ -144,13 +176,21 @@ function extended.bind(self, body)
   if self.bound or self.parsed and self.parsed_name ~= statement_name then extended.settle(self) end
   local session, statement = self.session, find_statement(self, statement_name)
   self.text = statement.text
-  check_usable(session, statement.text)
+  if session.block and session.dispatcher.transaction.failed then
+    statements.check_count(statement, values)
+    check_usable(session, statement.text)
+  end
   if name ~= "" and session.portals[name] then fail(DUPLICATE_PORTAL, 'cursor "%s" already exists', name) end
   if name == "" and self.portal then close_portal(self, name) end
   local portal = portals.new(statement.text, values)
   portal.statement, portal.types = statement, statements.bind(statement, session, values, value_formats)
-  portal.formats, portal.block, self.bound = result_formats, session.block, portal
-  if name == "" then self.portal = portal else session.portals[name], self.named_portals[name] = portal, portal end
+  portal.formats, portal.block, self.bound, self.bound_name = result_formats, session.block, portal, name
+  if name == "" then
+    self.portal = portal
+  else
+    session.portals[name], self.named_portals[name], portal.savepoints = portal, portal, {}
+    for _, each in ipairs(session.block and session.block.savepoints or {}) do portal.savepoints[each] = true end
+  end
 end
 
 local function describe_statement(self, name)
@@ -184,19 +224,12 @@ function extended.describe(self, body)
   put_columns(self.output, statement.columns, binary_columns(portal, statement.columns))
 end
 
-local function start(self, portal)
-  local session = self.session
-  -- The statements before a Sync are one transaction. A lone one needs no block, which saves a round trip.
-  if not session.block and self:peek() ~= "S"
-    and not transaction.stands_alone(portal.text, portals.keyword(portal.text)) then
-    transaction.begin_implicit(session)
-  end
-  portal:start(self)
-  local columns = portal.columns
-  if columns then statements.check_columns(portal.statement, columns) end
-  local is_binary = binary_columns(portal, columns)
-  if is_binary then portal.convert = session:to_binary(columns, is_binary) end
-  return is_binary
+-- The statements before a Sync are one transaction. A lone one needs no block, which saves a round trip, unless it
+-- could commit and then fail on its columns. JDBC runs a statement again if they have changed.
+local function needs_block(self, portal)
+  if self:peek() ~= "S" then return not transaction.stands_alone(portal.text, portals.keyword(portal.text)) end
+  local statement = portal.statement
+  return (statement.columns or portal.formats) and statements.writes_and_returns(statement)
 end
 
 ---Sends the deferred replies of a portal that has started.
@@ -216,14 +249,18 @@ function extended.execute(self, body)
   local name, limit = requests.execute(body)
   if not is_bound_last(self, name) then extended.settle(self) end
   local portal, is_cursor = find_portal(self, name, limit)
-  if portal.rows then
+  if portal ~= self.bound then check_usable(self.session, portal.text) end
+  self.running = portal
+  if portal.rows or portal.failed then
     self.text = portal.text
-    check_usable(self.session, portal.text)
+    portal:check_runnable()
   else
+    if not self.session.block and needs_block(self, portal) then transaction.begin_implicit(self.session) end
     local is_binary = start(self, portal)
     extended.confirm(self, portal.columns, is_binary)
   end
   local tag = portal:send(self, limit)
+  self.running = nil
   if not tag then return self.output:put(replies.SUSPENDED) end
   replies.complete(self.output, is_cursor and tag:gsub("^FETCH", "SELECT") or tag)
 end
@@ -235,6 +272,16 @@ function extended.close(self, body)
   local name = body:sub(2, -2)
   if body:byte() == STATEMENT then store_statement(self, name, nil) else close_portal(self, name) end
   self.output:put(replies.CLOSE_COMPLETE)
+end
+
+---After an error: stops the portal that was running, and the unnamed one, which the session does not know of.
+---@param self moonshard.Conversation
+function extended.stop_portals(self)
+  for _, portal in pairs { self.running, self.portal } do
+    portal.failed = true
+    portal:close()
+  end
+  self.running = nil
 end
 
 ---Closes the portals that Bind has made. They end with their transaction.

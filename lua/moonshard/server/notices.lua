@@ -71,4 +71,16 @@ function notices.warn_of_transaction(output, tag, was_in_block)
   end
 end
 
+local NEEDS_BLOCK = { LOCAL = true, TRANSACTION = true, CONSTRAINTS = true }
+
+---Warns of a SET that has no effect, since no transaction block is open.
+---@param output string.buffer
+---@param text string
+function notices.warn_of_set(output, text)
+  local word = text:upper():match "^%s*SET%s+(%a+)%s"
+  if not NEEDS_BLOCK[word] then return end
+  local message = ("SET %s can only be used in transaction blocks"):format(word)
+  replies.report(output, "WARNING", errors.new(NO_TRANSACTION, message))
+end
+
 return notices

@@ -57,7 +57,7 @@ end
 ---@param self moonshard.ClientParameters
 ---@param session moonshard.Session
 function parameters.name_application(self, session)
-  if self.defaults.application_name ~= "" then set(session, "application_name", self.defaults.application_name) end
+  set(session, "application_name", self.defaults.application_name)
 end
 
 ---Reports what has changed since the last call.

@@ -29,6 +29,8 @@ local FIRST_USER_OID = catalog.FIRST_USER_OID
 ---@field convert? fun(batch: moonshard.Batch): moonshard.Batch makes columns binary
 ---@field rest? moonshard.Batch fetched and not yet sent
 ---@field was_executed? boolean
+---@field was_in_block? boolean before it started
+---@field failed? boolean its rows were cut short by an error, so it cannot go on
 local Portal = {}
 Portal.__index = Portal
 
@@ -56,12 +58,13 @@ end
 
 local function read_point(self, session)
   local dispatcher = session.dispatcher
-  if session.block or session.hints or dispatcher.pin or dispatcher.settings[1] then return nil end
+  if session.block or session.hints or dispatcher.pin then return nil end
   if session.generation ~= session.owner.current then return nil end
   if dispatcher.pools.streams[1] and dispatcher:is_streaming() then return nil end
   if self.types and has_user_type(self.types) then return nil end
   local reply, failure = point_read.relay(session.generation,
-    { text = self.text, params = self.params, types = self.types, vars = session.vars }, dispatcher.deadline)
+    { text = self.text, params = self.params, types = self.types, vars = session.vars }, dispatcher.deadline,
+    dispatcher.settings)
   if failure then error(failure, 0) end
   return reply and cursor.buffered(reply)
 end
@@ -73,6 +76,7 @@ local function move_portal(conversation, text)
   local portal = session.portals[plan.name] --[[@as moonshard.ClientPortal?]]
   if not portal or getmetatable(portal) ~= Portal or plan.direction ~= "forward" or plan.count <= 0 then return nil end
   if session.block then session.dispatcher.transaction:check_usable() end
+  portal:check_runnable()
   if not portal.rows then
     if portals.keyword(portal.text) == "move" then return nil end
     portal:start(conversation)
@@ -92,11 +96,11 @@ local function run_in_session(self, conversation)
     self.rows = self.inner
     return
   end
-  local was_in_block, old_settings = session.block ~= nil and not session.block.implicit, session.dispatcher.settings
+  local old_settings = session.dispatcher.settings
+  self.was_in_block = session.block ~= nil and not session.block.implicit
   self.rows, self.inner = session:cursor(self.text, true, self.params, self.types)
   local inner = self.inner
   if keyword == "start" then inner.tag = "START TRANSACTION" end
-  notices.warn_of_transaction(conversation.output, inner.tag, was_in_block)
   if session.dispatcher.settings ~= old_settings then parameters.restore(conversation.parameters, session) end
   if inner.columns[1] then
     self.columns = session:columns_of(inner)
@@ -166,6 +170,12 @@ end
 function Portal:send(conversation, limit)
   local source, output, sent, is_resumed = assert(self.rows), conversation.output, 0, self.was_executed
   self.was_executed = true
+  if not (self.columns or is_resumed) then
+    notices.warn_of_transaction(output, self.inner.tag, self.was_in_block)
+    if not conversation.session.block and (self.inner.tag or ""):find "^SET" then
+      notices.warn_of_set(output, self.text)
+    end
+  end
   local batch = self.rest or source:next()
   self.rest = nil
   while batch do
@@ -180,6 +190,11 @@ function Portal:send(conversation, limit)
   if conversation.notices[1] then notices.send(conversation) end
   self.rows = self.inner
   return tag_of(self, sent, is_resumed)
+end
+
+---After ROLLBACK TO, a portal that had failed must not pass for one that has no more rows.
+function Portal:check_runnable()
+  if self.failed then errors.raise("wrong_state", "the portal cannot be run: it was stopped by an error") end
 end
 
 ---Gives up the rows that have not been sent.

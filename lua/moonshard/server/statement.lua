@@ -5,12 +5,16 @@ local shape = require "moonshard.ffi.shape"
 
 local statements = {}
 
+-- text, text[] and varchar
+local IS_TEXT = { [25] = true, [1009] = true, [1043] = true }
+
 ---Those with names are in `session.prepared`, beside the ones of SQL's PREPARE.
 ---@class moonshard.ClientStatement
 ---@field text string
 ---@field declared? integer[] the types that Parse gave, with 0 for one that is left open
 ---@field types? integer[] those of all its parameters, once it is described
 ---@field columns? moonshard.ResultColumn[] once it is described or has run, if it gives rows
+---@field only_reads? boolean once it is described, if it is a query or a write: running it has no effect
 
 local function chosen_types(list)
   local types
@@ -28,10 +32,18 @@ end
 ---@param session moonshard.Session
 function statements.describe(statement, session)
   if statement.types then return end
-  local columns, types = session:describe(statement.text, chosen_types(statement.declared))
+  local columns, types, plan = session:describe(statement.text, chosen_types(statement.declared))
   types = table.move(types, 1, #types, 1, {})
   for i, oid in ipairs(statement.declared or {}) do types[i] = oid ~= 0 and oid or types[i] or 0 end
   statement.columns, statement.types = columns, types
+  statement.only_reads = plan and plan.kind == "read" and not (plan.may_write or plan.locks)
+end
+
+---@param statement moonshard.ClientStatement
+---@return boolean may_be one that has an effect and also gives rows, such as INSERT ... RETURNING
+function statements.writes_and_returns(statement)
+  if statement.only_reads ~= nil then return not statement.only_reads and statement.columns ~= nil end
+  return statement.text:find "[Rr][Ee][Tt][Uu][Rr][Nn][Ii][Nn][Gg]" ~= nil
 end
 
 ---@param codes integer[] the format codes of a Bind: one for all, or one for each
@@ -51,11 +63,19 @@ function statements.formats(codes, count, what)
   return has_binary and is_binary or nil
 end
 
-local function check_count(statement, values)
-  if #values == #statement.types then return end
-  errors.raise("protocol_violation", "bind message supplies %d parameters, but the prepared statement requires %d",
-    #values, #statement.types)
+local function count_of(statement)
+  if statement.types then return #statement.types end
+  return math.max(#(statement.declared or {}), shape.try_scan(statement.text) and shape.state.max_param or 0)
 end
+
+---@param statement moonshard.ClientStatement
+---@param values any[] those of a Bind
+local function check_count(statement, values)
+  if #values == count_of(statement) then return end
+  errors.raise("protocol_violation", "bind message supplies %d parameters, but the prepared statement requires %d",
+    #values, count_of(statement))
+end
+statements.check_count = check_count
 
 local function decode_binary(statement, session, values, is_binary)
   local binary = {}
@@ -89,6 +109,24 @@ function statements.bind(statement, session, values, codes)
     for i = #values, shape.state.max_param + 1, -1 do values[i] = nil end
   end
   return chosen_types(declared)
+end
+
+---Has a server read the values of a Bind, without running the statement. A bad one is raised.
+---@param statement moonshard.ClientStatement
+---@param session moonshard.Session
+---@param values any[] as `bind` left them
+function statements.check_values(statement, session, values)
+  local types = assert(statement.types)
+  if not statement.declared or #values > #types or #statement.declared < #types then check_count(statement, values) end
+  local tests, checked, checked_types = {}, {}, {}
+  for i, value in ipairs(values) do
+    -- Any text is valid. It may also be meant for an encrypted column, and then no server must see it.
+    if value ~= null and not IS_TEXT[types[i]] then
+      local number = #tests + 1
+      tests[number], checked[number], checked_types[number] = ("$%d IS NULL"):format(number), value, types[i]
+    end
+  end
+  if tests[1] then session:cursor("SELECT " .. table.concat(tests, " OR "), false, checked, checked_types) end
 end
 
 ---A client that has been told a statement's columns would misread others, as after ALTER TABLE.

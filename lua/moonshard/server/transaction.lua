@@ -12,6 +12,16 @@ function transaction.status(session)
   return session.dispatcher.transaction.failed and replies.FAILED or replies.IN_TRANSACTION
 end
 
+---PostgreSQL takes back the settings of a block as soon as it fails, as far as the last savepoint.
+---@param session moonshard.Session
+---@return moonshard.Settings
+function transaction.settings(session)
+  local open = session.block
+  if not (open and session.dispatcher.transaction.failed) then return session.dispatcher.settings end
+  local savepoint = open.savepoints[#open.savepoints]
+  return savepoint and savepoint.name and savepoint.settings or open.initial
+end
+
 ---Has the statements that follow commit or fail together, unless a block is already open.
 ---@param session moonshard.Session
 function transaction.begin_implicit(session)

@@ -73,6 +73,25 @@ describe("INSERT ... SELECT past the memory bound", function()
     assert_same_rows "report"
   end)
 
+  it("writes a single table though another client commits after its rows are fetched", function()
+    local dispatcher = w.session.dispatcher
+    finally(function() dispatcher.stream = nil end)
+    for _, sql in ipairs {
+      "INSERT INTO report SELECT id, 'a' FROM doc",
+      "INSERT INTO report SELECT d.id, 'b' FROM doc d JOIN report r ON r.other = d.other JOIN kind k ON k.id < r.other",
+      "MERGE INTO report r USING doc d ON d.id = r.other WHEN MATCHED THEN UPDATE SET body = d.other",
+    } do
+      function dispatcher.stream(...)
+        dispatcher.stream = nil
+        w:on("ds_0", "SELECT txid_current()")
+        return dispatcher.stream(...)
+      end
+      assert.is_truthy(w:same(sql))
+      assert.is_nil(rawget(dispatcher, "stream"))
+    end
+    assert_same_rows "report"
+  end)
+
   it("reads its transaction's writes, and leaves nothing when it fails", function()
     assert.equal("23514", select(3, w:same("INSERT INTO digest " .. JOIN:gsub("b.id,", "b.id - 9,"))))
     for _, isolation in ipairs { "READ COMMITTED", "REPEATABLE READ" } do

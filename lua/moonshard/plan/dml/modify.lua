@@ -142,9 +142,12 @@ function modify.plan_distributed(context)
   for i, extra in ipairs(builder.write.extra_columns) do
     ending[2 * i - 1], ending[2 * i] = extra.separator, extra.list
   end
-  builder.write.targets = target_rows.plan(context, query, query.target, overrides, ending)
+  if query.kind == "update" or query.kind == "delete" then
+    builder.write.targets = target_rows.plan(context, query, query.target, overrides, ending)
+  end
   plan.is_repeatable = target_rows.is_repeatable(view)
-  plan.finds_rows = logical.kind ~= "broadcast" or plan.reads_first or nil
+  -- An INSERT into a single table looks for none of its rows, so it does not matter what has committed meanwhile.
+  plan.finds_rows = query.kind ~= "insert" and (logical.kind ~= "broadcast" or plan.reads_first) or nil
   return plan
 end
 

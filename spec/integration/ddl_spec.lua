@@ -43,6 +43,20 @@ describe("DDL on PostgreSQL", function()
     return server:query(databases[source], sql).rows[1][1]
   end
 
+  it("says why a foreign key without the sharding column misses a row that exists", function()
+    run(engine, [[
+      CREATE TABLE t_order (order_id bigint PRIMARY KEY, user_id bigint, UNIQUE (user_id, order_id));
+      CREATE TABLE t_item (order_id bigint REFERENCES t_order, user_id bigint);
+      INSERT INTO t_order VALUES (1, 1)]])
+    local session = engine:session()
+    finally(function() session:close() end)
+    local function hint(sql) return select(2, pcall(session.cursor, session, sql)).hint end
+    assert.matches('leaves out the sharding column "user_id"', hint "INSERT INTO t_item VALUES (1, 2)")
+    run(engine, "ALTER TABLE t_item DROP CONSTRAINT t_item_order_id_fkey, "
+      .. "ADD FOREIGN KEY (user_id, order_id) REFERENCES t_order (user_id, order_id)")
+    assert.is_nil(hint "INSERT INTO t_item VALUES (1, 2)")
+  end)
+
   it("succeeds and fails as one PostgreSQL does", function()
     local long = ("é"):rep(30)
     local script = ([[

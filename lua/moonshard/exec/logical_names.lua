@@ -2,12 +2,15 @@
 --   violates unique constraint "t_order_0_pkey"  ->  violates unique constraint "t_order_pkey"
 local dynamic_nodes = require "moonshard.topology.dynamic_nodes"
 local errors = require "moonshard.util.errors"
+local placement = require "moonshard.topology.placement"
 
 local logical_names = {}
 
 -- The classes whose texts name objects and hold no values: features, dependencies, syntax and access, and object state.
 local NAMES_ONLY = { ["0A"] = true, ["2B"] = true, ["42"] = true, ["55"] = true }
 local NAME = "[%w_$\128-\255]+"
+local OTHER_NODE = 'The key leaves out the sharding column "%s", so it finds only the rows of "%s" that are on the '
+  .. "same node."
 
 local function table_of(rules, name)
   for _, logical in ipairs(rules.spellings) do
@@ -29,6 +32,19 @@ local function logical_name(rules, name)
     if owner and owner ~= name:sub(1, at - 1) then return owner .. name:sub(at) end
   end
   return name
+end
+
+-- `FOREIGN KEY (rental_id) REFERENCES rental`, in a table that is sharded by customer_id, looks only on the row's node.
+local function other_node_hint(rules, fields)
+  local key, target = (fields.D or ""):match '^Key %((.-)%)=.* is not present in table "([^"]*)"%.$'
+  if not (key and fields.t) then return nil end
+  local subject = rules:table(fields.s, fields.t)
+  local is_bound = subject.kind == "sharded" and subject.binding == rules:table(fields.s, target).binding
+  for _, column in ipairs(is_bound and placement.of(subject).columns or {}) do
+    if not (", " .. key:gsub('"', "") .. ", "):find(", " .. column .. ", ", 1, true) then
+      return OTHER_NODE:format(column, target)
+    end
+  end
 end
 
 ---Changes the failure in place. A name that the statement itself has stays as it is, and so does every value.
@@ -59,6 +75,10 @@ function logical_names.apply(rules, failure, text)
   end
   failure.hint = all(failure.hint)
   fields.D, fields.H = failure.detail, failure.hint
+  if failure.sqlstate == errors.sqlstate.missing_parent and not failure.hint then
+    failure.hint = other_node_hint(rules, fields)
+    fields.H = failure.hint
+  end
 end
 
 return logical_names

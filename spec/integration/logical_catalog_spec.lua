@@ -21,6 +21,10 @@ rules:
       tableStrategy: { standard: { shardingColumn: tenant, shardingAlgorithmName: by_table } }
     t_card:
       actualDataNodes: ds_${0..1}.t_card
+    t_root:
+      actualDataNodes: ds_0.t_root_0, ds_1.t_root_1
+    t_note:
+      actualDataNodes: ds_${0..1}.t_note
     t_same:
       actualDataNodes: ds_${0..1}.t_same
   bindingTables: ["t_acct,t_doc"]
@@ -220,7 +224,7 @@ describe("the logical catalog", function()
     assert.equal(on_nodes("pg_table_size", "^t_acct_[01]_pkey$"), value "SELECT pg_table_size('t_acct_pkey')")
     assert.equal(on_nodes("pg_table_size", "^t_plan$") / 2, value "SELECT pg_table_size('t_plan')")
     assert.equal(0, value "/* SHARDINGSPHERE_HINT: DATA_SOURCE_NAME=ds_0 */ SELECT pg_relation_size('t_acct')")
-    for _, sql in ipairs { "SELECT reltuples FROM pg_class WHERE relname = 't_acct'",
+    for _, sql in ipairs { "SELECT reltuples FROM (TABLE pg_class) c", "SELECT relpages FROM pg_class, t_acct",
       "SELECT pg_table_size('t_acct') FROM t_acct", "SELECT * FROM pg_table_size('t_acct')" } do
       assert.equal("0A000", select(3, w.session:raw(sql)), sql)
     end
@@ -251,16 +255,50 @@ describe("the logical catalog", function()
 
   it("gives the statistics of a table that is whole on the default source", function()
     local function sqlstate(sql) return (select(3, w.session:raw(sql))) end
-    for _, sql in ipairs {
-      "SELECT n_live_tup FROM pg_stat_user_tables WHERE schemaname = 'public' AND relname = '%s'",
-      "SELECT c.reltuples FROM pg_class c WHERE c.oid = 'public.%s'::regclass",
-    } do
-      assert.equal(1, #assert(w.session:raw(sql:format "t_plan")).rows)
-      for _, name in ipairs { "t_acct", "t_acct_0", "t_acct_pkey", "t_far", "t_same" } do
-        assert.equal("0A000", sqlstate(sql:format(name)), name)
-      end
-      assert.equal("0A000", sqlstate(sql:format "t_plan" .. " OR true"))
+    local sql = "SELECT n_live_tup FROM pg_stat_user_tables WHERE schemaname = 'public' AND relname = '%s'"
+    assert.equal(1, #assert(w.session:raw(sql:format "t_plan")).rows)
+    for _, name in ipairs { "t_acct", "t_acct_0", "t_acct_pkey", "t_far", "t_same" } do
+      assert.equal("0A000", sqlstate(sql:format(name)), name)
     end
+    assert.equal("0A000", sqlstate(sql:format "t_plan" .. " OR true"))
+  end)
+
+  it("estimates the rows of a table or an index as those of all its nodes", function()
+    local estimates = "SELECT relname, reltuples FROM pg_class WHERE relname ~ '^t_(acct|same|plan|far)' "
+      .. "ORDER BY reltuples, 1"
+    for _, sql in ipairs {
+      "SELECT reltuples, c.relpages FROM pg_class c WHERE oid = 't_doc'::regclass",
+      "INSERT INTO t_plan VALUES (1), (2)", "INSERT INTO t_acct (tenant) SELECT generate_series(1, 9)",
+      "INSERT INTO t_same VALUES (1), (2), (3)", "INSERT INTO t_far VALUES (1)",
+      "ANALYZE t_plan, t_acct, t_same, t_far", estimates, "SELECT sum(reltuples) FROM (" .. estimates .. ") e",
+    } do assert(w:same(sql)) end
+    assert.same({ { "t" } }, w.session:raw("SELECT relpages > 1 FROM pg_class WHERE relname = 't_acct'").rows)
+  end)
+
+  it("lists the engine's own schema only under a source hint, or once it holds a user's table", function()
+    for _, sql in ipairs {
+      "SELECT nspname FROM pg_namespace WHERE nspname !~ '^pg_'", "SELECT proname FROM pg_proc WHERE oid >= 16384",
+      "SELECT schema_name FROM information_schema.schemata WHERE schema_name !~ '^pg_'",
+      "SELECT typname FROM pg_type WHERE oid >= 16384", "SELECT tablename FROM pg_tables WHERE schemaname !~ '^pg_'",
+    } do assert(w:same(sql)) end
+    local sql = "SELECT relname FROM pg_class c, pg_namespace n WHERE n.oid = relnamespace AND nspname = 'moonshard'"
+    assert.is_true(#w.session:raw("/* SHARDINGSPHERE_HINT: DATA_SOURCE_NAME=ds_0 */ " .. sql).rows > 0)
+    w:on("ds_0", "CREATE TABLE moonshard.mine ()")
+    finally(function() w:on("ds_0", "DROP TABLE moonshard.mine") end)
+    assert.same({ { "mine" } }, w.session:raw(sql).rows)
+  end)
+
+  it("shows a foreign key of a table with no shell as referring to the logical table", function()
+    assert(w:same "CREATE TABLE t_root (tenant int PRIMARY KEY)")
+    assert(w:same "CREATE TABLE t_note (tenant int REFERENCES t_root ON DELETE CASCADE)")
+    finally(function() w:same "DROP TABLE t_note, t_root" end)
+    for _, sql in ipairs {
+      [[SELECT confrelid::regclass, conindid::regclass, pg_get_constraintdef(oid, true) FROM pg_constraint
+        WHERE confrelid = 't_root'::regclass]],
+      "SELECT confrelid::regclass, count(*) FROM pg_constraint WHERE contype = 'f' GROUP BY confrelid",
+      "SELECT constraint_name, unique_constraint_name FROM information_schema.referential_constraints",
+      "SELECT constraint_name, table_name FROM information_schema.constraint_column_usage WHERE table_name ~ '^t_'",
+    } do assert(w:same(sql)) end
   end)
 
   it("shows encrypted columns as they were declared, unless a source is hinted", function()

@@ -3,6 +3,7 @@ local any = require("moonshard.util.collections").any
 local Rules = require "moonshard.topology.rules"
 local catalog_columns = require "moonshard.plan.catalog_columns"
 local catalog_listing = require "moonshard.plan.catalog_listing"
+local catalog_references = require "moonshard.plan.catalog_references"
 local catalog_sizes = require "moonshard.plan.catalog_sizes"
 local physical = require "moonshard.topology.physical"
 local references = require "moonshard.sql.references"
@@ -40,6 +41,10 @@ local function is_spread(rules, logical)
   return logical.kind == "sharded" or shell.is_wanted(rules, logical)
 end
 
+local function reads_users_table(statement)
+  return any(statement.tables, function(item) return not asks_catalog(item.node) end)
+end
+
 -- Rewrites a call such as pg_table_size(oid), or gives the refusal. Only a query of the catalogs alone is rewritten,
 -- since no other is sure to run whole on the default source.
 local function measure(context, node, name)
@@ -52,10 +57,7 @@ local function measure(context, node, name)
   if not any(only and { only } or rules.spellings, function(logical) return is_spread(rules, logical) end) then
     return nil
   end
-  local is_in_from = tree.find(statement.root, function(part)
-    return part.tag == "RangeFunction" and tree.find(part, function(inner) return inner == node end)
-  end)
-  if node.args[2] or is_in_from or any(statement.tables, function(item) return not asks_catalog(item.node) end) then
+  if node.args[2] or catalog_listing.is_in_from(statement, node) or reads_users_table(statement) then
     return SIZE_REFUSAL
   end
   catalog_sizes.rewrite(context, node, name, only)
@@ -93,6 +95,24 @@ local function reads_shell_from(context, catalog_name)
   end)
 end
 
+local function is_star(node)
+  return node.tag == "ColumnRef" and not node.fields[#node.fields].sval
+end
+
+-- Rewrites a reference to pg_class.reltuples or relpages, or gives the refusal.
+local function estimate(context, node)
+  local item = node.column and node.column.item
+  local is_stored = item and item.kind == "table"
+  -- In ORDER BY or an outer query, it may name an output. That has been rewritten, unless a star made it.
+  local is_lost = not is_stored and tree.find(context.statement.root, is_star)
+  if is_lost or reads_users_table(context.statement) then
+    return reads_shell_from(context, "pg_class") and SIZE_REFUSAL
+  end
+  if is_stored and catalog_listing.name_of(item) == "pg_catalog.pg_class" and may_describe_shell(context, item) then
+    catalog_sizes.rewrite_estimate(context, node, item)
+  end
+end
+
 -- pg_stat_user_tables, pg_statio_all_indexes and their like.
 local function counts_use_of_tables(name)
   local scope, objects = name:match "^pg_stat%l*_([%l_]+)_(%l+)$"
@@ -113,7 +133,7 @@ local function refusal_for(context, node)
   if node.tag == "FuncCall" and MEASURES[tree.builtin_name(node.funcname)] and node.args then
     return measure(context, node, tree.builtin_name(node.funcname))
   elseif node.tag == "ColumnRef" and ESTIMATES[node.fields[#node.fields].sval] then
-    return reads_shell_from(context, "pg_class") and SIZE_REFUSAL
+    return estimate(context, node)
   elseif node.tag == "RangeVar" and counts_use_of_tables(node.relname) then
     return may_read_counters(context.statement) and reads_shell_from(context, node.relname) and STATISTICS_REFUSAL
   elseif node.tag == "RangeVar" then
@@ -135,6 +155,7 @@ function catalog_queries.prepare(context)
     live:make_shells()
     catalog_listing.restrict(context)
     catalog_columns.rewrite(context)
+    catalog_references.rewrite(context)
   end
   return refusal or nil
 end

@@ -13,7 +13,7 @@ WHERE relkind IN ('r', 'p') AND c.oid >= 16384]]
 
 -- An index has another name on each node, so it is known by its definition, and by its place among equal ones.
 local MEASURE = [[
-SELECT owner, relation, pg_catalog.%s(relation),
+SELECT owner, relation, %s,
   definition || pg_catalog.row_number() OVER (PARTITION BY owner, definition ORDER BY relation)
 FROM (
   SELECT owner, owner, '' FROM pg_catalog.unnest($1::pg_catalog.oid[]) AS owner
@@ -21,6 +21,17 @@ FROM (
   SELECT indrelid, indexrelid, indisunique || pg_catalog.substring(pg_catalog.pg_get_indexdef(indexrelid), ' USING .*')
   FROM pg_catalog.pg_index WHERE indrelid = ANY ($1::pg_catalog.oid[])
 ) AS relations(owner, relation, definition)]]
+local ESTIMATES = {
+  reltuples = "(SELECT reltuples::pg_catalog.int8 FROM pg_catalog.pg_class WHERE oid = relation)",
+  relpages = "(SELECT relpages FROM pg_catalog.pg_class WHERE oid = relation)",
+}
+-- The `reltuples` of a table that has never been analysed.
+local UNKNOWN = -1
+
+local function add(total, size)
+  if not total or total == UNKNOWN then return size end
+  return total + math.max(size, 0)
+end
 
 local function ask(call, source, sql, params)
   return result.raw(call.session.dispatcher:run({ { source = source, sql = sql, params = params } })[1]).rows
@@ -46,18 +57,19 @@ local function find_tables(call, source, only)
 end
 
 ---@param call moonshard.Execution
----@param measure string the name of a function such as pg_table_size
+---@param measure string the name of a function such as pg_table_size, or of a column of pg_class
 ---@param only? moonshard.Table
----@return table<string, any> sizes in bytes, as text, by OID on the default source; null if no node has that relation
+---@return table<string, any> sizes as text, by OID on the default source; null if no node has that relation
 function sizes.of(call, measure, only)
   local totals, shown = {}, {}
+  local sql = MEASURE:format(ESTIMATES[measure] or ("pg_catalog.%s(relation)"):format(measure))
   for _, source in ipairs(call.session.generation.rules.source_names) do
     local found, oids = find_tables(call, source, only)
-    for _, row in ipairs(oids[1] and ask(call, source, MEASURE:format(measure), { oids }) or {}) do
+    for _, row in ipairs(oids[1] and ask(call, source, sql, { oids }) or {}) do
       -- What has been dropped meanwhile has no size.
       local owner, bytes = found[row[1]], tonumber(row[3])
       local key = bytes and owner.key .. tostring(row[4])
-      if key and owner.is_node then totals[key] = (totals[key] or 0) + bytes end
+      if key and owner.is_node then totals[key] = add(totals[key], bytes) end
       if key and owner.is_shown then shown[row[2]] = key end
     end
   end

@@ -126,11 +126,9 @@ describe("a sequence", function()
       "ALTER TABLE far RENAME id TO n", "SELECT setval('far_id_seq', 40)", "INSERT INTO far DEFAULT VALUES RETURNING n")
     refused "ALTER SEQUENCE far_id_seq RENAME TO ids"
     refused "DROP SEQUENCE far_id_seq CASCADE"
-    refused "DROP SEQUENCE account_id_seq CASCADE"
     refused "CREATE TABLE copy (LIKE account INCLUDING DEFAULTS)"
     same("CREATE TABLE copy (LIKE account INCLUDING ALL EXCLUDING DEFAULTS)", "DROP TABLE copy",
-      "ALTER TABLE account ALTER id DROP DEFAULT", "DROP SEQUENCE account_id_seq CASCADE",
-      "INSERT INTO account (tenant) VALUES (1)")
+      "DROP SEQUENCE account_id_seq CASCADE", "INSERT INTO account (tenant) VALUES (1)")
   end)
 
   it("of a single table on another source is found there by stored code, and kept from other tables", function()
@@ -139,10 +137,11 @@ describe("a sequence", function()
     refused "CREATE TABLE account (id int DEFAULT nextval('far_id_seq'::regclass), tenant int)"
   end)
 
-  it("fails an INSERT cleanly once it has been dropped", function()
+  it("takes the defaults that name it along when it is dropped with CASCADE", function()
     same("CREATE SEQUENCE ids", "CREATE TABLE account (id int DEFAULT nextval('ids'), tenant int)",
-      "DROP SEQUENCE ids CASCADE")
-    assert.same("42P01", select(3, w.session:raw "INSERT INTO account (tenant) VALUES (1)"))
+      "CREATE TABLE plan (id int DEFAULT nextval('ids'), n int)", "DROP SEQUENCE ids, missing CASCADE",
+      "INSERT INTO account (tenant) VALUES (1) RETURNING id", "DROP SEQUENCE IF EXISTS ids, missing CASCADE",
+      "INSERT INTO account (tenant) VALUES (1), (2) RETURNING id", "INSERT INTO plan (n) VALUES (1) RETURNING id")
   end)
 
   it("is shared by the defaults that name it, and goes with its owner", function()

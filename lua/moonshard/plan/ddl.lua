@@ -31,6 +31,7 @@ local ddl = {}
 ---@field table_locks moonshard.TableLocks
 ---@field new_sequences? moonshard.DdlItem a table with no shell that gets a serial or identity column
 ---@field sequence_owner? moonshard.SequenceOwner a table that must have its one sequence before this runs
+---@field dropped_sequences? { names: string[], owners: moonshard.SequenceOwner[] } of DROP SEQUENCE ... CASCADE
 ---@field runs_code boolean it is DO or CALL
 ---@field new_keys? moonshard.NewKeys
 ---@field nowait? boolean
@@ -83,6 +84,7 @@ function ddl.plan(context)
     table_locks = lock_modes.plan(draft, root),
     new_sequences = new_sequences,
     sequence_owner = context.facts.sequence_owner,
+    dropped_sequences = context.facts.dropped_sequences,
     runs_code = root.tag == "DoStmt" or root.tag == "CallStmt",
     advisory_locks = context.facts.advisory_locks,
     new_keys = new_keys.plan(draft, root),

@@ -10,6 +10,7 @@ local cursor = require "moonshard.pg.cursor"
 local ddl = require "moonshard.exec.ddl"
 local declared_types = require "moonshard.session.declared_types"
 local do_block = require "moonshard.session.do_block"
+local drop_sequence = require "moonshard.session.drop_sequence"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
 local explain = require "moonshard.exec.explain"
@@ -281,7 +282,9 @@ local function try(attempt)
   local is_allowed, refusal = pcall(record_statements.check_resharding, route, now)
   if not is_allowed then return false, refusal end
   consistent_read.before_statement(route)
-  local answer = route.plan.from_query and materialize.run(route, statement.run) or sequences.run_ddl(route, run_ddl)
+  local answer = route.plan.from_query and materialize.run(route, statement.run)
+    or route.plan.dropped_sequences and drop_sequence.run(route, statement.run, run_ddl)
+    or sequences.run_ddl(route, run_ddl)
   if route.plan.defines then key_check.after_definition(route) end
   return true, answer, route.call
 end

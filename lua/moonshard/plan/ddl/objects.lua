@@ -44,7 +44,7 @@ function objects.DropStmt(draft, node)
   end
   if class == "shared" then return functions.where_found(draft, node.removeType, node.objects) end
   for _, object in ipairs(node.removeType == "OBJECT_SEQUENCE" and node.objects or {}) do
-    if node.behavior == "DROP_CASCADE" then sequences.check_drop(draft, tree.names(object.items)) end
+    if node.behavior == "DROP_CASCADE" then sequences.cascade(draft, tree.names(object.items)) end
   end
   draft.transactional = not node.concurrent
   if node.concurrent and node.objects[2] then

@@ -5,6 +5,7 @@ local bit = require "bit"
 local defaults = require "moonshard.plan.dml.defaults"
 local errors = require "moonshard.util.errors"
 local owner_of = require("moonshard.plan.analysis.sequences").owner
+local quote = require "moonshard.sql.quote"
 local references = require "moonshard.sql.references"
 local shell = require "moonshard.topology.shell"
 local tree = require "moonshard.sql.tree"
@@ -87,13 +88,19 @@ function sequences.plan(context, subject)
   return is_new and not has_shell and subject or nil
 end
 
----Refuses DROP SEQUENCE ... CASCADE of a column's sequence, which would leave the nodes their defaults.
+---Notes a sequence of DROP SEQUENCE ... CASCADE, for session/drop_sequence.lua. That of a single table on another
+---source is refused: it is found there by the default that would go with it.
 ---@param draft moonshard.Draft
 ---@param path string[] the sequence's name
-function sequences.check_drop(draft, path)
-  local owner = owner_of(draft, path[#path - 1], path[#path])
-  if not owner then return end
-  errors.refuse('sequence "%s" numbers a column of "%s": drop that column\'s default first', path[#path], owner.name)
+function sequences.cascade(draft, path)
+  local schema, name = path[#path - 1], path[#path]
+  local owner = owner_of(draft, schema, name)
+  if owner and owner.table.kind == "single" then
+    errors.refuse('sequence "%s" numbers a column of "%s": drop that column\'s default first', name, owner.name)
+  end
+  local dropped = draft.facts.dropped_sequences or { names = {}, owners = {} }
+  dropped.names[#dropped.names + 1], dropped.owners[#dropped.owners + 1] = quote.qualified(schema, name), owner
+  draft.facts.dropped_sequences = dropped
 end
 
 ---Refuses to rename the sequence of a single table on another source, which is found there by its name.

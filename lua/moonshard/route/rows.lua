@@ -78,10 +78,11 @@ local UNCERTAIN = {}
 local function required_key(call, insert, column, i)
   local logical, key, type_name = insert.target.table, key_of(call, insert, column, i)
   if type(key) == "table" then
-    errors.raise("not_null", "the INSERT gives no value for %s.%s, which decides the row's node",
-      logical.name, column.name)
+    errors.raise_about({ t = logical.name, c = column.name }, "not_null",
+      "the INSERT gives no value for %s.%s, which decides the row's node", logical.name, column.name)
   elseif type(key) == "userdata" then
-    errors.raise("not_null", "%s.%s decides the row's node and cannot be NULL", logical.name, column.name)
+    errors.raise_about({ t = logical.name, c = column.name }, "not_null",
+      "%s.%s decides the row's node and cannot be NULL", logical.name, column.name)
   end
   return key, type_name
 end

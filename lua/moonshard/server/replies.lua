@@ -86,7 +86,7 @@ end
 ---@param failure moonshard.Error
 ---@param position? integer in the client's text
 function replies.report(output, severity, failure, position)
-  local parts, reported = {}, failure.reported or NO_FIELDS
+  local parts, reported = {}, failure.reported or failure.about or NO_FIELDS
   local function add(code, text)
     -- A NUL would end the field, and what follows it would be read as other fields.
     if text then parts[#parts + 1] = code .. tostring(text):gsub("%z", "\\0") .. "\0" end

@@ -11,6 +11,7 @@ local errors = {}
 ---@field detail? string
 ---@field hint? string
 ---@field reported? table<string, string> the fields of a server's ErrorResponse, by their letters
+---@field about? table<string, string> the same for a violation that the engine found: see `errors.raise_about`
 ---@field unanswered? boolean a connection from the pool proved dead before it said anything
 ---@field abandoned? boolean the connection ended before the server said how its work did
 ---@field can_retry? boolean the request did nothing, and may succeed if it is sent afresh
@@ -94,6 +95,17 @@ end
 ---@param ... any
 function errors.raise(name, format, ...)
   error(errors.new(assert(errors.sqlstate[name], name), format:format(...)), 0)
+end
+
+---Raises a constraint violation with the fields by which drivers tell one from another.
+---@param about table<string, string> the names of its schema `s`, table `t`, column `c` and constraint `n`
+---@param name string a key of `errors.sqlstate`
+---@param format string
+---@param ... any
+function errors.raise_about(about, name, format, ...)
+  local failure = errors.new(assert(errors.sqlstate[name], name), format:format(...))
+  failure.about = about
+  error(failure, 0)
 end
 
 ---Declines a statement that cannot be answered exactly or atomically.

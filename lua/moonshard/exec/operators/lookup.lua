@@ -56,8 +56,9 @@ function lookup.parents(dispatcher, plan, texts)
         tie.child.name, tie.join_key, lookup.shown(tie, text), tie.parent.name, tie.parent_key, source_of[text],
         other_source_of[text])
     end
-    sources[i] = source_of[text] or errors.raise("missing_parent", "%s.%s = %s has no parent in %s.%s",
-      tie.child.name, tie.join_key, lookup.shown(tie, text), tie.parent.name, tie.parent_key)
+    sources[i] = source_of[text] or errors.raise_about({ t = tie.child.name }, "missing_parent",
+      "%s.%s = %s has no parent in %s.%s", tie.child.name, tie.join_key, lookup.shown(tie, text), tie.parent.name,
+      tie.parent_key)
   end
   return sources
 end

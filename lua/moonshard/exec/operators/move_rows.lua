@@ -22,7 +22,8 @@ local function beside_parents(operator, call, rows)
   local tie, texts, nodes = operator.lookup.tie, {}, {}
   for i, row in ipairs(rows) do
     if type(row[1]) ~= "string" then
-      errors.raise("not_null", "%s.%s decides the row's node and cannot be NULL", tie.child.name, tie.join_key)
+      errors.raise_about({ t = tie.child.name, c = tie.join_key }, "not_null",
+        "%s.%s decides the row's node and cannot be NULL", tie.child.name, tie.join_key)
     end
     texts[i] = row[1]
   end

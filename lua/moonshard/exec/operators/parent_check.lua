@@ -33,7 +33,8 @@ local function check_new_parents(dispatcher, operator, list, returned)
   for i, place in ipairs(list) do
     for _, row in ipairs(returned[i]) do
       if type(row[operator.join_key]) ~= "string" then
-        errors.raise("not_null", "%s.%s decides the row's node and cannot be NULL", tie.child.name, tie.join_key)
+        errors.raise_about({ t = tie.child.name, c = tie.join_key }, "not_null",
+          "%s.%s decides the row's node and cannot be NULL", tie.child.name, tie.join_key)
       end
       texts[#texts + 1], homes[#homes + 1] = row[operator.join_key], place.source
     end

@@ -26,7 +26,7 @@ local function violation(rules, key, row, is_concurrent, marked)
   local failure = errors.new(errors.sqlstate.unique_violation, message) --[[@as moonshard.UniqueViolation]]
   failure.detail, failure.unique_key, failure.is_concurrent = ("Key %s already exists."):format(shown), key,
     is_concurrent
-  failure.marked = marked
+  failure.marked, failure.about = marked, { s = key.relation.schema, t = key.table.name, n = key.name }
   error(failure, 0)
 end
 

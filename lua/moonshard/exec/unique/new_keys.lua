@@ -43,6 +43,7 @@ local function check_key(session, key, nodes)
           local message = ('could not create unique index "%s"'):format(key.name)
           local failure = errors.new(errors.sqlstate.unique_violation, message)
           failure.detail = ("Key %s is duplicated."):format(unique_keys.shown(session.generation.rules, key, row))
+          failure.about = { s = key.relation.schema, t = key.table.name, n = key.name }
           error(failure, 0)
         end
       end

@@ -23,9 +23,25 @@ local function check_written(ctx, query, column)
   end)
 end
 
+-- The catalogs that psql and drivers read for definitions. Others, such as pg_stats and pg_stat_activity, show the
+-- values and statements of all tenants.
+local DEFINITIONS, NAMES = {}, [[am attrdef attribute auth_members class collation constraint database depend
+  description enum extension index indexes inherits language namespace opclass partitioned_table policy proc
+  publication publication_namespace publication_rel range rewrite roles sequence settings statistic_ext tables
+  tablespace trigger type views]]
+for name in NAMES:gmatch "%S+" do DEFINITIONS["pg_" .. name] = true end
+
+local function schema_of(item)
+  return item.relation and item.relation.schema or item.node.schemaname
+end
+
 -- TRUNCATE, ALTER and the like would reach the rows of all tenants.
 local function forbid_tenant(call)
   if known_tenant(call) then plugin.refuse "a tenant's session can change only its own rows" end
+end
+
+local function forbid_catalog(call)
+  if known_tenant(call) then plugin.refuse "a tenant's session can only read definitions from the catalog" end
 end
 
 local function new(props)
@@ -34,7 +50,11 @@ local function new(props)
 
   local function decorate(ctx)
     for _, item in ipairs(ctx.statement.tables) do
-      if not is_shared[item.table.name] then
+      local schema, name = schema_of(item), item.table.name
+      if schema == "pg_catalog" or schema == "information_schema" then
+        local is_definition = schema == "information_schema" or DEFINITIONS[name]
+        if not is_definition or item == item.query.target then ctx:check(forbid_catalog) end
+      elseif not is_shared[name] then
         ctx:restrict(item, ctx:column(item, props.column), " = ", ctx:hole(tenant_of))
         if item == item.query.target then check_written(ctx, item.query, props.column) end
       elseif item == item.query.target then

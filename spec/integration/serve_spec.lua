@@ -104,6 +104,16 @@ describe("moonshard serve", function()
     assert.matches("only its own rows", psql("user=tenant_7", "TRUNCATE project"))
   end)
 
+  it("lets a tenant read definitions from the catalog, and nothing about the rows of others", function()
+    assert.matches("^public|project|table|", psql("user=tenant_7", "\\dt"))
+    assert.matches("^tenant_id|integer|", psql("user=tenant_7", "\\d project"))
+    assert.equal("3", psql("user=tenant_7",
+      "SELECT count(*) FROM information_schema.columns WHERE table_name = 'project'"))
+    for _, sql in ipairs { "TABLE pg_stats", "TABLE pg_catalog.pg_stat_activity", "DELETE FROM pg_description" } do
+      assert.matches("only read definitions", psql("user=tenant_7", sql))
+    end
+  end)
+
   it("applies start-up settings, and refuses bad ones", function()
     assert.equal("Asia/Tokyo\na, b\n5MB", psql([[options='-c TimeZone=Asia/Tokyo -csearch_path=a,\\ b --work-mem=5MB']],
       "SHOW TimeZone", "SHOW search_path", "SHOW work_mem"))

@@ -1,5 +1,6 @@
 # make          builds build/moonshard and the C core
 # make test     runs the specs; SPEC=path for one file or folder
+# make test-clients   runs JDBC, asyncpg, node-postgres, Django and others against `moonshard serve`
 # make test-sanitize  runs the C core's specs under ASan and UBSan
 # make fuzz     runs each fuzz target for FUZZ_SECONDS=60; `make fuzz-wire` runs one
 # make soak     loads nginx through reloads and faults; SECONDS=240
@@ -17,7 +18,9 @@ BUILD_PACKAGES = gcc libc6-dev pkg-config $(LUAJIT_PACKAGES) libpg-query-dev lib
 	libidn-dev libedit-dev lua-argparse lua-cjson lua-cqueues lua-filesystem lua-luaossl tzdata
 DEMO_PACKAGES = postgresql
 SERVE_PACKAGES = postgresql nginx libnginx-mod-http-lua
-TEST_PACKAGES = postgresql lua-busted nginx libnginx-mod-http-lua pgbouncer wrk
+TEST_PACKAGES = postgresql lua-busted nginx libnginx-mod-http-lua pgbouncer wrk python3-psycopg
+CLIENT_PACKAGES = python3-asyncpg python3-psycopg2 python3-django python3-sqlalchemy python3-alembic \
+	libpostgresql-jdbc-java default-jdk-headless nodejs
 FUZZ_PACKAGES = clang libclang-rt-dev llvm
 LINT_PACKAGES = clang-format clang-tidy lua-check
 
@@ -56,7 +59,7 @@ PORT ?= 8080
 
 MAKEFLAGS += --no-print-directory
 .DELETE_ON_ERROR:
-.PHONY: test-sanitize fuzz $(FUZZ_TARGETS:%=fuzz-%)
+.PHONY: test-clients test-sanitize fuzz $(FUZZ_TARGETS:%=fuzz-%)
 .PHONY: all packages install uninstall dist test soak demo serve bench lint lint-c lint-lua lint-types format clean
 
 all: build/moonshard build/lib/moonshard/libcore.so build/lua/moonshard/cdef.lua
@@ -65,6 +68,7 @@ all: build/moonshard build/lib/moonshard/libcore.so build/lua/moonshard/cdef.lua
 packages:
 	@.ci/install-packages $(BUILD_PACKAGES) \
 		$(if $(filter test% soak,$(MAKECMDGOALS)),$(TEST_PACKAGES)) \
+		$(if $(filter test-clients,$(MAKECMDGOALS)),$(CLIENT_PACKAGES)) \
 		$(if $(filter fuzz%,$(MAKECMDGOALS)),$(FUZZ_PACKAGES)) \
 		$(if $(filter demo,$(MAKECMDGOALS)),$(DEMO_PACKAGES)) \
 		$(if $(filter serve,$(MAKECMDGOALS)),$(SERVE_PACKAGES)) \
@@ -109,6 +113,15 @@ dist:
 
 test: all
 	@build/moonshard lua spec/support/parallel.lua $(SPEC)
+
+test-clients: all build/node-pg/unpacked
+	@build/moonshard lua spec/support/run.lua spec/clients/drivers.lua
+
+# Unpacked and not installed, since apt would insist on Debian's own Node.js.
+build/node-pg/unpacked: | packages
+	rm -rf $(@D) && mkdir -p $(@D)
+	cd $(@D) && apt-get download node-pg node-split2 node-xtend && for deb in *.deb; do dpkg-deb -x $$deb . || exit; done
+	touch $@
 
 # A second interpreter, which finds the instrumented core beside it.
 build/sanitize/moonshard: $(wildcard bindings/standalone/*.[ch]) $(CORE_SOURCES) $(CORE_HEADERS) | packages

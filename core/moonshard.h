@@ -27,6 +27,7 @@
 #include "merge.h"
 #include "rows.h"
 #include "scram.h"
+#include "values.h"
 #include "wire.h"
 
 #endif

@@ -3,6 +3,7 @@
 
 #include "lex.h"
 #include "shape.h"
+#include "utf8.h"
 
 typedef struct {
   const char *in;
@@ -24,13 +25,6 @@ static bool read_code_unit(decoder *d, uint32_t *unit) {
   return read_digits(d, 16, digits, unit) == digits;
 }
 
-static void write_utf8(decoder *d, uint32_t code) {
-  static const uint8_t lead[] = {0x00, 0xc0, 0xe0, 0xf0};
-  int trailing = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-  *d->out++ = (char)(lead[trailing] | code >> (6 * trailing));
-  while (trailing--) *d->out++ = (char)(0x80 | ((code >> (6 * trailing)) & 0x3f));
-}
-
 /* A NUL or a lone low surrogate is written, and fails the check of the whole string. */
 static bool decode_unicode(decoder *d) {
   uint32_t code;
@@ -40,7 +34,7 @@ static bool decode_unicode(decoder *d) {
     if (!read_code_unit(d, &low) || low < 0xdc00 || low > 0xdfff) return false;
     code = 0x10000 + ((code & 0x3ff) << 10) + (low & 0x3ff);
   }
-  write_utf8(d, code);
+  d->out += ms_utf8_write(code, d->out);
   return true;
 }
 

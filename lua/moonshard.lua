@@ -4,6 +4,8 @@ local config = require "moonshard.config"
 local environment = require "moonshard.config.environment"
 local errors = require "moonshard.util.errors"
 local registry = require "moonshard.registry"
+local value_options = require "moonshard.values.options"
+local wrappers = require "moonshard.values.wrappers"
 
 local host = require(package.loaded.ngx and "moonshard.nginx.host" or "moonshard.standalone.host")
 environment.read_with(host.getenv or os.getenv)
@@ -12,6 +14,12 @@ local moonshard = {
   null = require "moonshard.util.null",
   version = require "moonshard.version",
   register = registry.register,
+  json = wrappers.json,
+  from_json = wrappers.from_json,
+  bytes = wrappers.bytes,
+  array = wrappers.array,
+  object = wrappers.object,
+  number = wrappers.number,
 }
 
 local function load(path, options)
@@ -26,7 +34,7 @@ end
 ---@return string? sqlstate
 function moonshard.load(path, options)
   if type(path) ~= "string" then error("the path of the rules file must be a string", 2) end
-  local ok, engine = pcall(load, path, options or {})
+  local ok, engine = pcall(load, path, value_options.of_engine(options or {}))
   if ok then return engine end
   return errors.report(engine)
 end

@@ -17,10 +17,10 @@ local repeated_scatter = require "moonshard.session.repeated_scatter"
 local result = require "moonshard.pg.result"
 local router = require "moonshard.route.router"
 local switchover = require "moonshard.session.switchover"
+local value_options = require "moonshard.values.options"
 local worker_ids = require "moonshard.util.worker_ids"
 
----@class moonshard.Options
----@field bigint_as_string? boolean
+---@class moonshard.Options: moonshard.ValueOptions
 ---@field metrics_dict? string the `lua_shared_dict` through which nginx workers add up their metrics
 ---@field log? fun(line: string) takes the slow-statement log
 
@@ -108,11 +108,20 @@ function Engine:plan(sql, ...)
   return nil, message, sqlstate
 end
 
+---@param options? moonshard.ValueOptions in place of the engine's
 ---@return moonshard.Session
-function Engine:session()
+function Engine:session(options)
   local session = Session.new(self)
   session.is_shared = true
+  if options ~= nil then session.options = value_options.of_session(self.options, options) end
   return session
+end
+
+---Sets how the values of a type are read, in columns and in decoded arrays.
+---@param type_name string such as "numeric" or "public.mood"
+---@param decoder? fun(text: string): any nil for the usual way
+function Engine:set_decoder(type_name, decoder)
+  value_options.add_decoders(self.options, { [type_name or false] = decoder or false }, 2)
 end
 
 ---Runs a statement in a session of its own.

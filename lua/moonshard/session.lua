@@ -10,6 +10,7 @@ local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
 local hints = require "moonshard.route.hints"
+local kinds = require "moonshard.values.kinds"
 local logical_names = require "moonshard.exec.logical_names"
 local loops = require "moonshard.exec.stream.loop"
 local null = require "moonshard.util.null"
@@ -24,12 +25,15 @@ local settings = require "moonshard.pg.settings"
 local slow_log = require "moonshard.metrics.slow_log"
 local statement = require "moonshard.session.statement"
 local type_oids = require "moonshard.exec.type_oids"
+local value_options = require "moonshard.values.options"
+local value_types = require "moonshard.exec.value_types"
 
 ---@class moonshard.Session
 ---@field vars table for plugins to read
 ---@field owner moonshard.Engine internal
 ---@field generation moonshard.Generation internal: the rules and pools that the running work began with
 ---@field dispatcher moonshard.Dispatcher internal, like the fields below
+---@field options? moonshard.ValueOptions in place of the engine's
 ---@field hints? moonshard.Hint
 ---@field sequence_values? moonshard.SequenceValues
 ---@field block? moonshard.Block
@@ -63,9 +67,20 @@ local function follow_reload(session)
   session.dispatcher.pools = session.generation.pools
 end
 
+---@return moonshard.Decoding?
+local function decoding_of(session, cursor, options)
+  local ok, decoding = pcall(value_types.decoding, cursor.columns, options, session.generation, session)
+  if ok then return decoding or nil end
+  cursor:close()
+  error(decoding, 0)
+end
+
 local function keyed(session, cursor, routed)
-  local options = session.generation.options
-  local rows = result.keyed(cursor, options, session.generation.pools.host)
+  local options = session.options or session.generation.options
+  local decoding = (options.decode or options.decoders) and decoding_of(session, cursor, options) or nil
+  local rows = result.keyed(cursor, options, session.generation.pools.host, decoding)
+  -- The `earlier` field must not make an object of the rows in JSON.
+  if routed and routed.earlier and cursor.columns[1] then setmetatable(rows, kinds.ARRAY) end
   if routed and routed.generated_keys then rows.generated_keys = result.keys(routed.generated_keys, options) end
   return rows
 end
@@ -209,7 +224,11 @@ function Session:rows(sql, ...)
   check_free(self, 2)
   local ok, cursor = run_call(self, nil, sql, pack(...), true)
   if not ok then error(cursor, 0) end
-  local next_row, loop = result.iterator(guarded_cursor(self, sql, cursor), self.generation.options), loops.new()
+  local options, decoding = self.options or self.generation.options, nil
+  if options.decode or options.decoders then
+    decoding = raising(self, sql, function() return decoding_of(self, cursor, options) end)
+  end
+  local next_row, loop = result.iterator(guarded_cursor(self, sql, cursor), options, decoding), loops.new()
   if not self.dispatcher:tie_streams(loop) then return next_row end
   local entered = false
   local function iterator()
@@ -340,6 +359,14 @@ Session.sequence_value = currval.value
 ---@return boolean found false if nothing was running
 function Session:cancel()
   return self.dispatcher.deadline:cancel()
+end
+
+---As `engine:set_decoder`, for this session alone.
+---@param type_name string
+---@param decoder? fun(text: string): any
+function Session:set_decoder(type_name, decoder)
+  self.options = self.options or value_options.of_session(self.generation.options, {})
+  value_options.add_decoders(self.options, { [type_name or false] = decoder or false }, 2)
 end
 
 ---Sets the hints of the statements that follow, in place of any earlier ones.

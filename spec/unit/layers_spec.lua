@@ -4,8 +4,10 @@ local lfs = require "lfs"
 -- A part may use the parts of earlier lines only. A module belongs to the longest name that it starts with, so
 -- `key.` is the folder and `key` the public module.
 local LAYERS = {
-  "cdef version util.errors util.null util.suggest",
+  "cdef version util.errors util.null util.suggest values.kinds",
   "ffi util",
+  "values",
+  "util.value",
   "key. registry standalone nginx catalog",
   "compat topology",
   "key sql",

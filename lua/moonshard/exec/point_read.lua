@@ -13,6 +13,7 @@ local schema_check = require "moonshard.exec.catalog.schema_check"
 local settings = require "moonshard.pg.settings"
 local slow_log = require "moonshard.metrics.slow_log"
 local trust = require "moonshard.exec.trust"
+local value_types = require "moonshard.exec.value_types"
 
 local point_read = {}
 
@@ -115,12 +116,25 @@ local function fetch(generation, plan, node, sql, params, deadline, types, byte_
   return reply, failure
 end
 
+-- Only a session can ask what a type is that no result has had yet.
+local function decoded(generation, reply)
+  local options = generation.options
+  local decoding = value_types.decoding(reply.columns, options, generation)
+  if decoding == false then return nil end
+  local ok, rows = pcall(result.keyed, cursor.buffered(reply), options, generation.pools.host, decoding)
+  if ok then return rows end
+  return false, rows
+end
+
 ---@return table|false|nil rows as for `try`
 ---@return any failure
 local function run(generation, plan, node, sql, params)
   local reply, failure = fetch(generation, plan, node, sql, params, new_deadline(generation))
   if not reply then return reply, failure end
-  return (result.keyed(cursor.buffered(reply), generation.options, generation.pools.host))
+  local options = generation.options
+  -- A lookup index's entries, which are read by a unit instead of a text, are not for the user's decoders.
+  if (options.decode or options.decoders) and type(sql) == "string" then return decoded(generation, reply) end
+  return (result.keyed(cursor.buffered(reply), options, generation.pools.host))
 end
 
 local function conclude(generation, text, started, rows, failure)

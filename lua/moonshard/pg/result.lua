@@ -1,4 +1,5 @@
 -- Drains a cursor into the tables that users get.
+local kinds = require "moonshard.values.kinds"
 local new_table = require "table.new"
 local null = require "moonshard.util.null"
 local rows = require "moonshard.ffi.rows"
@@ -55,7 +56,13 @@ local function compile_keyed_row(columns)
   return make_row
 end
 
+-- `SELECT FROM t` gives these, which JSON must not show as lists.
+local function empty_row()
+  return setmetatable({}, kinds.JSON_OBJECT)
+end
+
 local function faster(make_row, columns, rows_seen)
+  if make_row == keyed_row and not columns[1] then return empty_row end
   if make_row ~= keyed_row or rows_seen < ROWS_WORTH_COMPILING or #columns > WIDEST_COMPILED then return make_row end
   return compile_keyed_row(columns)
 end
@@ -73,8 +80,19 @@ local function take_turns(host, turn_ends)
   return host.now() + SECONDS_PER_TURN
 end
 
-local function drain(cursor, make_row, option, host)
-  local list, size, columns, turn_ends = {}, 0, cursor.columns, nil
+local function decode_rows(apply, list, first, last)
+  for i = first, last do apply(list[i]) end
+end
+
+local function closing_on_failure(cursor, fn, ...)
+  local ok, failure = pcall(fn, ...)
+  if ok then return end
+  cursor:close()
+  error(failure, 0)
+end
+
+local function drain(cursor, make_row, option, host, decoding)
+  local list, size, columns, turn_ends = {}, 0, (decoding or cursor).columns, nil
   for batch in cursor.next, cursor do
     if size >= ROWS_BEFORE_TURNS and host and host.pause then turn_ends = take_turns(host, turn_ends) end
     local bytes, offset = batch.bytes, 0
@@ -84,6 +102,7 @@ local function drain(cursor, make_row, option, host)
       size = size + 1
       list[size] = make_row(bytes, columns, option)
     end
+    if decoding then closing_on_failure(cursor, decode_rows, decoding.apply, list, size - batch.count + 1, size) end
   end
   cursor:close()
   return list
@@ -133,19 +152,23 @@ end
 ---@param cursor moonshard.Cursor
 ---@param options? { bigint_as_string?: boolean }
 ---@param host? moonshard.Host as for `result.raw`
+---@param decoding? moonshard.Decoding
 ---@return table
-function result.keyed(cursor, options, host)
-  local list = drain(cursor, keyed_row, options and options.bigint_as_string, host)
+function result.keyed(cursor, options, host, decoding)
+  local list = drain(cursor, keyed_row, options and options.bigint_as_string, host, decoding)
   local is_select = not cursor.defines and cursor.tag and cursor.tag:sub(1, 6) == "SELECT"
-  if not is_select then list.affected_rows = cursor.count end
-  return list
+  if is_select then return list end
+  list.affected_rows = cursor.count
+  -- With RETURNING, its JSON is the list of rows, even if there are none.
+  return cursor.columns[1] and setmetatable(list, kinds.ARRAY) or list
 end
 
 ---@param cursor moonshard.Cursor
 ---@param options { bigint_as_string?: boolean }
+---@param decoding? moonshard.Decoding
 ---@return fun(): table? next_row keyed as by `result.keyed`
-function result.iterator(cursor, options)
-  local columns, bytes, offset = cursor.columns, "", 0
+function result.iterator(cursor, options, decoding)
+  local columns, bytes, offset = (decoding or cursor).columns, "", 0
   local make_row, rows_seen = keyed_row, 0
   return function()
     if offset == #bytes then
@@ -155,7 +178,9 @@ function result.iterator(cursor, options)
       make_row = faster(make_row, columns, rows_seen)
     end
     offset = rows.locate(bytes, offset, #columns)
-    return make_row(bytes, columns, options.bigint_as_string)
+    local row = make_row(bytes, columns, options.bigint_as_string)
+    if decoding then closing_on_failure(cursor, decoding.apply, row) end
+    return row
   end
 end
 

@@ -1,10 +1,15 @@
 -- The exact text that PostgreSQL receives for a Lua value.
+local bytea = require "moonshard.values.bytea"
 local ffi = require "ffi"
+local float_text = require "moonshard.util.float_text"
+local json = require "moonshard.values.json"
+local kinds = require "moonshard.values.kinds"
 local null = require "moonshard.util.null"
 
 local value = {}
 
 local MAX_DIMENSIONS = 6
+local IS_JSON = { [kinds.JSON_OBJECT] = true, [kinds.JSON_ARRAY] = true, [kinds.NUMBER] = true }
 local int64, uint64 = ffi.typeof("int64_t"), ffi.typeof("uint64_t")
 
 value.INEXACT = "a Lua number of 2^53 or more may have lost digits: pass the integer as a string or an int64"
@@ -27,13 +32,7 @@ local function number_text(number)
     local first, rest = digits:match("^(%-?%d)(%d+)$")
     return ("%s.%se+%d"):format(first, rest, #rest)
   end
-  if number ~= number then return "NaN" end
-  if math.abs(number) == math.huge then return number > 0 and "Infinity" or "-Infinity" end
-  -- The fewest digits that read back, so that 0.1 equals the numeric 0.1.
-  local text = ("%.15g"):format(number)
-  if tonumber(text) ~= number then text = ("%.16g"):format(number) end
-  if tonumber(text) ~= number then text = ("%.17g"):format(number) end
-  return text
+  return float_text(number)
 end
 
 local function array_text(list, depth)
@@ -44,6 +43,11 @@ local function array_text(list, depth)
   for i = 1, count do
     local item = list[i]
     if type(item) == "nil" then error("a table parameter must be a list without holes; NULL is moonshard.null", 0) end
+    if type(item) == "table" and IS_JSON[getmetatable(item)] then
+      item = json.encode(item)
+    elseif type(item) == "string" and getmetatable(list) == kinds.BYTEA_ARRAY then
+      item = bytea.encode(item)
+    end
     if type(item) == "table" then
       items[i] = array_text(item, depth + 1)
     elseif type(item) == "string" and not item:find "^%-?%d+$" then
@@ -63,7 +67,9 @@ function value.text(parameter)
   if kind == "string" then return parameter end
   if kind == "number" then return number_text(parameter) end
   if kind == "boolean" then return parameter and "true" or "false" end
-  if kind == "table" then return array_text(parameter, 1) end
+  if kind == "table" then
+    return IS_JSON[getmetatable(parameter)] and json.encode(parameter) or array_text(parameter, 1)
+  end
   if kind == "cdata" then
     if ffi.istype(int64, parameter) then return ("%d"):format(parameter) end
     if ffi.istype(uint64, parameter) then return ("%u"):format(parameter) end

@@ -23,6 +23,8 @@ rules:
       actualDataNodes: ds_${0..1}.t_card
     t_root:
       actualDataNodes: ds_0.t_root_0, ds_1.t_root_1
+    t_long_named:
+      actualDataNodes: ds_0.t_long_named_0, ds_1.t_long_named_1
     t_note:
       actualDataNodes: ds_${0..1}.t_note
     t_same:
@@ -177,6 +179,14 @@ describe("the logical catalog", function()
       { failure.detail, failure.reported.t, failure.reported.n })
   end)
 
+  it("gives errors the logical name of a constraint that was shortened on the nodes", function()
+    local name = ("n"):rep(54)
+    assert(w:same(("CREATE TABLE t_long_named (tenant int CONSTRAINT %s CHECK (tenant > 0))"):format(name)))
+    finally(function() w:same "DROP TABLE t_long_named" end)
+    local _, message = w.session:raw "INSERT INTO t_long_named VALUES (0)"
+    assert.matches('constraint "' .. name .. '"', message)
+  end)
+
   it("lists physical tables only under a source hint", function()
     for _, sql in ipairs {
       "SELECT table_name FROM information_schema.tables WHERE table_schema = 'public' OR table_name = 't_doc_0'",
@@ -225,6 +235,7 @@ describe("the logical catalog", function()
     assert.equal(on_nodes("pg_table_size", "^t_plan$") / 2, value "SELECT pg_table_size('t_plan')")
     assert.equal(0, value "/* SHARDINGSPHERE_HINT: DATA_SOURCE_NAME=ds_0 */ SELECT pg_relation_size('t_acct')")
     for _, sql in ipairs { "SELECT reltuples FROM (TABLE pg_class) c", "SELECT relpages FROM pg_class, t_acct",
+      "SELECT j.reltuples FROM (pg_class JOIN pg_namespace n ON n.oid = relnamespace) j",
       "SELECT pg_table_size('t_acct') FROM t_acct", "SELECT * FROM pg_table_size('t_acct')" } do
       assert.equal("0A000", select(3, w.session:raw(sql)), sql)
     end

@@ -2,6 +2,7 @@
 --   violates unique constraint "t_order_0_pkey"  ->  violates unique constraint "t_order_pkey"
 local dynamic_nodes = require "moonshard.topology.dynamic_nodes"
 local errors = require "moonshard.util.errors"
+local object_names = require "moonshard.catalog.object_names"
 local placement = require "moonshard.topology.placement"
 
 local logical_names = {}
@@ -47,6 +48,13 @@ local function other_node_hint(rules, fields)
   end
 end
 
+-- A name that was too long with its node's suffix ends in a hash instead, which shows where the user's name ended.
+local function unshortened(name, node)
+  for length = 1, node and name:find "_%x%x%x%x%x%x%x%x$" or 0 do
+    if object_names.on_node(name:sub(1, length), "given", "", node) == name then return name:sub(1, length) end
+  end
+end
+
 ---Changes the failure in place. A name that the statement itself has stays as it is, and so does every value.
 ---@param rules moonshard.Rules
 ---@param failure any
@@ -55,8 +63,9 @@ function logical_names.apply(rules, failure, text)
   local class = errors.is(failure) and failure.sqlstate:sub(1, 2)
   if not (class and failure.reported or class == "23") then return end
   local fields = failure.reported or { M = failure.message }
+  local node = fields.t and table_of(rules, fields.t) and fields.t
   local function word(name)
-    local logical = #name < 64 and logical_name(rules, name) or name
+    local logical = #name < 64 and (unshortened(name, node) or logical_name(rules, name)) or name
     return logical ~= name and not text:find(name, 1, true) and logical or name
   end
   -- A name in quotes may hold any character.

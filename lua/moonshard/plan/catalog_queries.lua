@@ -99,13 +99,18 @@ local function is_star(node)
   return node.tag == "ColumnRef" and not node.fields[#node.fields].sval
 end
 
+-- Its alias hides the names of its tables.
+local function is_aliased_join(node)
+  return node.tag == "JoinExpr" and node.alias
+end
+
 -- Rewrites a reference to pg_class.reltuples or relpages, or gives the refusal.
 local function estimate(context, node)
   local item = node.column and node.column.item
   local is_stored = item and item.kind == "table"
   -- In ORDER BY or an outer query, it may name an output. That has been rewritten, unless a star made it.
   local is_lost = not is_stored and tree.find(context.statement.root, is_star)
-  if is_lost or reads_users_table(context.statement) then
+  if is_lost or tree.find(context.statement.root, is_aliased_join) or reads_users_table(context.statement) then
     return reads_shell_from(context, "pg_class") and SIZE_REFUSAL
   end
   if is_stored and catalog_listing.name_of(item) == "pg_catalog.pg_class" and may_describe_shell(context, item) then

@@ -1,15 +1,14 @@
 -- The handlers of an orders API. The X-Customer header, which a gateway would set after a login, picks the shard.
-local cjson = require "cjson.safe"
 local moonshard = require "moonshard"
 
 moonshard.register(require "current_customer")
-local engine = assert(moonshard.load(ngx.config.prefix() .. "rules.yaml", { bigint_as_string = true }))
+local engine = assert(moonshard.load(ngx.config.prefix() .. "rules.yaml", { decode = true, bigint_as_string = true }))
 
 local api = {}
 
 local function respond(status, body)
   ngx.status, ngx.header.content_type = status, "application/json"
-  ngx.say(next(body) and cjson.encode(body) or "[]")
+  ngx.say(moonshard.json(body))
 end
 
 -- Classes 22 and 23 are bad values and broken constraints. Other messages are for the log, not for the client.
@@ -33,7 +32,7 @@ end
 
 local function read_items()
   ngx.req.read_body()
-  local items = cjson.decode(ngx.req.get_body_data() or "")
+  local items = moonshard.from_json(ngx.req.get_body_data() or "")
   if type(items) ~= "table" or not items[1] then return nil end
   for _, item in ipairs(items) do
     if type(item) ~= "table" or type(item.product) ~= "number" or type(item.quantity) ~= "number" then return nil end

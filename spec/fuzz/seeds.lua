@@ -75,6 +75,13 @@ function seeds.split()
   }
 end
 
+function seeds.values()
+  return {
+    [[ {"a": [1, -0.5e+3, 0.30000000000000004, 12345678901234567890, true, false, null], "\u00e9\ud83d\ude00\n": {} }]],
+    [[[0:1][1:2]={{1,NULL},{"a\"b",-7}}]], "{}",
+  }
+end
+
 function seeds.yaml()
   local file = assert(io.open "rules/orders/rules.yaml")
   local rules = file:read "*a"

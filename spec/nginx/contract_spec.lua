@@ -50,6 +50,25 @@ for _, name in ipairs { "standalone", "nginx" } do
       assert.same({ { owner = 2, note = cjson.null }, { owner = 1, note = "é" } }, all)
     end)
 
+    it("decodes values, and writes results as JSON", function()
+      local texts = run(function()
+        local lib, session = require "moonshard", engine:session { decode = true, decoders = { numeric = tonumber } }
+        local texts = {
+          lib.json(session:query "SELECT id FROM item"),
+          lib.json(session:query "INSERT INTO item (id, owner) VALUES (9007199254740993, 1) RETURNING id"),
+          lib.json(session:query("SELECT ARRAY[$1::bytea, NULL] AS v", lib.bytes "\255")),
+        }
+        for row in session:rows "SELECT '[{}, [], 9007199254740993]'::jsonb AS doc, ARRAY[1.5] AS list FROM item" do
+          texts[4] = lib.json { row.doc, row.list }
+        end
+        session:close()
+        return texts
+      end)
+      assert.same({
+        "[]", '[{"id":"9007199254740993"}]', '[{"v":["\\\\xff",null]}]', "[[{},[],9007199254740993],[1.5]]",
+      }, texts)
+    end)
+
     it("returns a failure with its SQLSTATE", function()
       local outcome = { run(function() return engine:query("SELECT 1/0") end) }
       assert.same({ cjson.null, "division by zero", "22012" }, outcome)

@@ -1,6 +1,7 @@
 -- Writes Lua values as JSON. Unlike cjson, it keeps every digit, and tells empty arrays from empty objects.
 local buffer = require "string.buffer"
 local bytea = require "moonshard.values.bytea"
+local empty_array = require("cjson").empty_array -- only OpenResty's cjson has it
 local ffi = require "ffi"
 local float_text = require "moonshard.util.float_text"
 local kinds = require "moonshard.values.kinds"
@@ -90,6 +91,8 @@ function put(value, depth, is_bytea)
     output:putf(ffi.istype(int64, value) and "%d" or "%u", value)
   elseif class == "nil" or class == "userdata" and value == null then
     output:put("null")
+  elseif class == "userdata" and value == empty_array then
+    output:put("[]")
   else
     error(("a %s cannot be written as JSON"):format(class), 0)
   end

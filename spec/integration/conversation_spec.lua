@@ -127,6 +127,16 @@ describe("a conversation", function()
     assert.equal(2, select(2, talk { read, read }:gsub("D:2 days", "")))
   end)
 
+  it("skips a Query that follows a faulty Bind", function()
+    assert.equal("1 E:22P02 Z:I",
+      (talk { parse("", "SELECT * FROM t WHERE id = $1"), bind("", "", "x"), query "DELETE FROM t", SYNC }))
+  end)
+
+  it("gives a portal the rows of its Bind", function()
+    assert.matches("D:a C:SELECT 1 Z:T", (talk { query "BEGIN", parse("", "SELECT note FROM t WHERE id = 1"),
+      bind("p", ""), query "UPDATE t SET note = 'later'", execute "p", SYNC, query "ROLLBACK" }))
+  end)
+
   it("keeps no statement whose Parse has failed", function()
     assert.equal("E:42703 Z:I E:42703 Z:I E:26000 Z:I", (talk {
       parse("s", "SELECT wrong FROM t"), SYNC, parse("s", "SELECT wrong FROM t"), bind("", "s"), execute "", SYNC,

@@ -112,7 +112,8 @@ function HANDLERS.H(self)
   self:flush()
 end
 
-function HANDLERS.F()
+function HANDLERS.F(self)
+  extended.settle(self)
   errors.refuse("the function call message, which large objects use, is not supported: call the function with SELECT")
 end
 
@@ -137,7 +138,18 @@ local function position_of(self, failure)
   return position and position + characters(self.text_before)
 end
 
+-- A query may run inside a function of the engine's, which is no part of the context that the client knows.
+local function drop_own_context(fields)
+  local at = fields.W and fields.W:find("PL/pgSQL function moonshard.", 1, true)
+  if not at then return end
+  fields.W = at > 1 and fields.W:sub(1, at - 2) or nil
+  if not fields.W then fields.p, fields.q = nil, nil end
+end
+
 local function answer_failure(self, type, failure)
+  if failure.reported then drop_own_context(failure.reported) end
+  -- The fault is that of an earlier Parse or Bind, so this message is among those to skip.
+  if self.is_checking and type ~= "S" then type = "P" end
   -- The session complains of the number of values, but a Query has no way to give any.
   if type == "Q" and failure.message:find "^wrong number of parameters: %d+ needed" then
     failure = errors.new(NO_SUCH_PARAMETER, "there is no parameter $" .. failure.message:match "%d+")

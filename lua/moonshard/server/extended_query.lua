@@ -4,6 +4,7 @@
 -- statement finds the same faults. So the replies to those three are deferred. Execute sends them once the statement
 -- has started; any other message first has them settled, by asking a server for a description.
 local errors = require "moonshard.util.errors"
+local parse = require "moonshard.ffi.parse"
 local portals = require "moonshard.server.portal"
 local quote = require "moonshard.sql.quote"
 local replies = require "moonshard.server.replies"
@@ -16,16 +17,22 @@ local extended = {}
 
 local STATEMENT = ("S"):byte()
 local NO_SUCH_STATEMENT, NO_SUCH_PORTAL, DUPLICATE_STATEMENT, DUPLICATE_PORTAL = "26000", "34000", "42P05", "42P03"
-local ENDS_FAILURE = { commit = true, ["end"] = true, rollback = true, abort = true, [""] = true }
+local ENDS_FAILURE = { commit = true, ["end"] = true, rollback = true, abort = true }
+local ENDS_TRANSACTION = { COMMIT = true, ROLLBACK = true, ["DISCARD ALL"] = true }
 
 ---@return any never it raises
 local function fail(sqlstate, format, name)
   error(errors.new(sqlstate, format:format(name)), 0)
 end
 
+local function has_failed(session)
+  return session.block and session.dispatcher.transaction.failed
+end
+
 local function check_usable(session, text)
-  local current = session.block and session.dispatcher.transaction
-  if current and current.failed and not ENDS_FAILURE[portals.keyword(text)] then current:check_usable() end
+  if has_failed(session) and not ENDS_FAILURE[portals.keyword(text)] then
+    session.dispatcher.transaction:check_usable()
+  end
 end
 
 ---@return moonshard.ClientStatement
@@ -131,7 +138,6 @@ local function is_of_parse(text, failure, context)
   if FOUND_BY_PARSE[sqlstate] then return true end
   if not IS_ANALYSED[portals.keyword(text)] then return false end
   return failure.position or context == "" and sqlstate:find "^42" and sqlstate ~= NO_PRIVILEGE
-    and sqlstate ~= DUPLICATE_PORTAL and sqlstate ~= DUPLICATE_STATEMENT
 end
 
 ---Before an error is reported, sends the deferred replies that PostgreSQL would have sent before it found that error.
@@ -161,8 +167,10 @@ function extended.parse(self, body)
   if simple_query.has_several(text) then
     errors.raise("syntax", "cannot insert multiple commands into a prepared statement")
   end
-  check_usable(self.session, text)
+  -- A syntax error comes before the complaint that the block has failed.
+  if has_failed(self.session) and parse.statement(text)[1] then check_usable(self.session, text) end
   if name ~= "" and self.session.prepared[name] then
+    statements.describe({ text = text, declared = declared }, self.session)
     fail(DUPLICATE_STATEMENT, 'prepared statement "%s" already exists', name)
   end
   self.parsed, self.parsed_name = { text = text, declared = declared, columns = nil }, name
@@ -176,14 +184,28 @@ function extended.bind(self, body)
   if self.bound or self.parsed and self.parsed_name ~= statement_name then extended.settle(self) end
   local session, statement = self.session, find_statement(self, statement_name)
   self.text = statement.text
-  if session.block and session.dispatcher.transaction.failed then
+  if has_failed(session) then
+    confirm_parse(self)
     statements.check_count(statement, values)
     check_usable(session, statement.text)
   end
-  if name ~= "" and session.portals[name] then fail(DUPLICATE_PORTAL, 'cursor "%s" already exists', name) end
+  if name ~= "" and session.portals[name] then
+    extended.settle(self)
+    statements.check_count(statement, values)
+    fail(DUPLICATE_PORTAL, 'cursor "%s" already exists', name)
+  end
   if name == "" and self.portal then close_portal(self, name) end
   local portal = portals.new(statement.text, values)
   portal.statement, portal.types = statement, statements.bind(statement, session, values, value_formats)
+  -- A list of formats that does not fit the columns must be found before the statement has any effect.
+  if result_formats and result_formats[2] then
+    if not statement.columns then statements.describe(statement, session) end
+    if statement.columns and #statement.columns ~= #result_formats then
+      statements.describe(statement, session)
+      statements.check_values(statement, session, values)
+      statements.formats(result_formats, #statement.columns, "result columns")
+    end
+  end
   portal.formats, portal.block, self.bound, self.bound_name = result_formats, session.block, portal, name
   if name == "" then
     self.portal = portal
@@ -249,11 +271,13 @@ function extended.execute(self, body)
   local name, limit = requests.execute(body)
   if not is_bound_last(self, name) then extended.settle(self) end
   local portal, is_cursor = find_portal(self, name, limit)
-  if portal ~= self.bound then check_usable(self.session, portal.text) end
+  if portal ~= self.bound and has_failed(self.session) and parse.statement(portal.text)[1] then
+    check_usable(self.session, portal.text)
+  end
   self.running = portal
   if portal.rows or portal.failed then
     self.text = portal.text
-    portal:check_runnable()
+    portal:check_runnable(self.session)
   else
     if not self.session.block and needs_block(self, portal) then transaction.begin_implicit(self.session) end
     local is_binary = start(self, portal)
@@ -263,6 +287,7 @@ function extended.execute(self, body)
   self.running = nil
   if not tag then return self.output:put(replies.SUSPENDED) end
   replies.complete(self.output, is_cursor and tag:gsub("^FETCH", "SELECT") or tag)
+  if ENDS_TRANSACTION[tag] and not self.session.block then extended.close_portals(self) end
 end
 
 ---@param self moonshard.Conversation

@@ -45,7 +45,7 @@ end
 ---@param text string
 ---@return string keyword its first word in lower case, or ""
 function portals.keyword(text)
-  return (text:match "^%s*(%a+)" or text:match("^%a*", script.next(text, 1).first_token)):lower()
+  return (text:match "^[%s;]*(%a+)" or text:match("^%a*", script.next(text, 1).first_token)):lower()
 end
 
 -- Each data source has its own OIDs for the types that users create, and the session translates them.
@@ -76,7 +76,7 @@ local function move_portal(conversation, text)
   local portal = session.portals[plan.name] --[[@as moonshard.ClientPortal?]]
   if not portal or getmetatable(portal) ~= Portal or plan.direction ~= "forward" or plan.count <= 0 then return nil end
   if session.block then session.dispatcher.transaction:check_usable() end
-  portal:check_runnable()
+  portal:check_runnable(session)
   if not portal.rows then
     if portals.keyword(portal.text) == "move" then return nil end
     portal:start(conversation)
@@ -193,8 +193,11 @@ function Portal:send(conversation, limit)
 end
 
 ---After ROLLBACK TO, a portal that had failed must not pass for one that has no more rows.
-function Portal:check_runnable()
-  if self.failed then errors.raise("wrong_state", "the portal cannot be run: it was stopped by an error") end
+---@param session moonshard.Session
+function Portal:check_runnable(session)
+  if not self.failed then return end
+  if session.block then session.dispatcher.transaction:check_usable() end
+  errors.raise("wrong_state", "the portal cannot be run: it was stopped by an error")
 end
 
 ---Gives up the rows that have not been sent.

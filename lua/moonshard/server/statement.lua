@@ -63,9 +63,19 @@ function statements.formats(codes, count, what)
   return has_binary and is_binary or nil
 end
 
+-- Clients send the same unnamed statement again and again, so the last scan is remembered.
+local scanned_text, scanned_count = "", 0
+
+local function highest_parameter(text)
+  if text ~= scanned_text then
+    scanned_text, scanned_count = text, shape.try_scan(text) and shape.state.max_param or 0
+  end
+  return scanned_count
+end
+
 local function count_of(statement)
   if statement.types then return #statement.types end
-  return math.max(#(statement.declared or {}), shape.try_scan(statement.text) and shape.state.max_param or 0)
+  return math.max(statement.declared and #statement.declared or 0, highest_parameter(statement.text))
 end
 
 ---@param statement moonshard.ClientStatement
@@ -83,7 +93,6 @@ local function decode_binary(statement, session, values, is_binary)
     binary[i] = is_binary[i] and value ~= null and value or nil
     if binary[i] and (statement.declared and statement.declared[i] or 0) == 0 then
       statements.describe(statement, session)
-      check_count(statement, values)
     end
   end
   if not next(binary) then return end
@@ -99,14 +108,15 @@ end
 ---@return table<integer, integer>? types for the servers
 function statements.bind(statement, session, values, codes)
   local declared = statement.declared
-  if declared and #values < #declared then statements.describe(statement, session) end
+  -- Only a server can tell whether `$1` is a parameter: in CREATE FUNCTION it is not.
+  if #values ~= count_of(statement) then statements.describe(statement, session) end
   if statement.types then check_count(statement, values) end
   local is_binary = codes and statements.formats(codes, #values, "parameters")
   if is_binary then decode_binary(statement, session, values, is_binary) end
   if not declared then return nil end
   -- Parse may declare more parameters than the text uses.
-  if #values == #declared and shape.try_scan(statement.text) then
-    for i = #values, shape.state.max_param + 1, -1 do values[i] = nil end
+  if #values == #declared then
+    for i = #values, highest_parameter(statement.text) + 1, -1 do values[i] = nil end
   end
   return chosen_types(declared)
 end
@@ -117,7 +127,6 @@ end
 ---@param values any[] as `bind` left them
 function statements.check_values(statement, session, values)
   local types = assert(statement.types)
-  if not statement.declared or #values > #types or #statement.declared < #types then check_count(statement, values) end
   local tests, checked, checked_types = {}, {}, {}
   for i, value in ipairs(values) do
     -- Any text is valid. It may also be meant for an encrypted column, and then no server must see it.

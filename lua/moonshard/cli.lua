@@ -31,6 +31,7 @@ local commands = {
   (require "moonshard.cli.reshard"),
   (require "moonshard.cli.adopt"),
   (require "moonshard.cli.index"),
+  (require "moonshard.cli.tenant"),
   (require "moonshard.cli.lua"),
   (require "moonshard.cli.recover"),
   (require "moonshard.cli.id"),

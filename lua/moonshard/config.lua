@@ -2,6 +2,7 @@
 local Builder = require "moonshard.config.builder"
 local Report = require "moonshard.config.report"
 local authority = require "moonshard.config.authority"
+local directories = require "moonshard.config.directories"
 local errors = require "moonshard.util.errors"
 local form = require "moonshard.config.form"
 local limits = require "moonshard.config.limits"
@@ -97,6 +98,7 @@ local function apply_file(file, rules, report)
   sources.apply(file.dataSources or {}, rules, report)
   apply_sections(file.rules or {}, rules, report)
   rules:sort_tables()
+  directories.check(rules, report)
   if file.transaction then transaction.apply(file.transaction, rules, report) end
   if file.authority then authority.apply(file.authority, rules, report) end
   rules.database_name = file.databaseName

@@ -17,6 +17,7 @@ local repeated_scatter = require "moonshard.session.repeated_scatter"
 local result = require "moonshard.pg.result"
 local router = require "moonshard.route.router"
 local switchover = require "moonshard.session.switchover"
+local tenants = require "moonshard.admin.tenants"
 local value_options = require "moonshard.values.options"
 local worker_ids = require "moonshard.util.worker_ids"
 
@@ -267,6 +268,40 @@ function Engine:recover()
   local ok, report = pcall(self.pools.recovery.run, self.pools.recovery)
   if ok then return report end
   return errors.report(report)
+end
+
+local function change_tenant(engine, directory, key, value, options)
+  if type(directory) ~= "string" then error("the directory's name must be a string", 3) end
+  if type(key) ~= "string" then error("the tenant's key must be a string", 3) end
+  return pcall(tenants.change, engine, directory, key, value, options and options.wait)
+end
+
+---Moves a tenant's rows and changes its entry in a directory, in one transaction.
+---@param directory string the name of its table
+---@param key string
+---@param target string the entry's new value
+---@param options? { wait?: number } how many seconds to wait for open transactions
+---@return integer? rows that were moved
+---@return string? message
+---@return string? sqlstate
+function Engine:move_tenant(directory, key, target, options)
+  if type(target) ~= "string" then error("the target must be a string", 2) end
+  local ok, count = change_tenant(self, directory, key, target, options)
+  if ok then return count end
+  return errors.report(count)
+end
+
+---Deletes the entry of a tenant that has no rows.
+---@param directory string the name of its table
+---@param key string
+---@param options? { wait?: number }
+---@return true? removed
+---@return string? message
+---@return string? sqlstate
+function Engine:remove_tenant(directory, key, options)
+  local ok, failure = change_tenant(self, directory, key, nil, options)
+  if ok then return true end
+  return errors.report(failure)
 end
 
 local function next_generation(engine, path)

@@ -1,9 +1,6 @@
-# Tenants placed by a directory: each has an entry in tenants.txt, and a large one gets a database to itself.
-# Try it: build/moonshard explain rules/directory/rules.yaml "SELECT * FROM invoice WHERE tenant = 'acme'"
+# Tenants placed by a directory: the table `tenant` names each one's database, and a large one gets one to itself.
+# Try it: build/moonshard shell --sandbox rules/directory/rules.yaml
 schema: schema.sql
-
-plugins:
-- directory.lua
 
 dataSources:
   shared:
@@ -20,6 +17,7 @@ rules:
         standard: {shardingColumn: tenant, shardingAlgorithmName: by_tenant}
   shardingAlgorithms:
     by_tenant:
-      type: directory
-      props:
-        file: tenants.txt
+      type: DIRECTORY
+      props: {table: tenant, key-column: name, target-column: source}
+- !BROADCAST
+  tables: [tenant]

@@ -92,7 +92,7 @@ local function take_snapshots(self)
   end
 end
 
----@return moonshard.DumpRelation[] relations that the dump defines, a child table after its parent
+---@return moonshard.DumpRelation[] relations that the dump defines, each after those that place its rows
 local function defined(self, kind)
   local list, is_listed = {}, {}
   local function add(relation)
@@ -101,6 +101,11 @@ local function defined(self, kind)
     local tie = relation.logical.tie
     if tie then add(self.relations[relation.source][quote.qualified(relation.schema, tie.parent.name)]) end
     list[#list + 1] = relation
+  end
+  for _, directory in ipairs(self.rules.directories or {}) do
+    for _, source in ipairs(self.rules.source_names) do
+      for _, relation in ipairs(self.relations[source]) do add(relation.name == directory.name and relation) end
+    end
   end
   for _, source in ipairs(self.rules.source_names) do
     for _, relation in ipairs(self.relations[source]) do add(relation) end

@@ -1,5 +1,6 @@
 -- Finds the node of a row of one table from the text of its keys, as an INSERT would.
 local conditions = require "moonshard.plan.analysis.conditions"
+local directory = require "moonshard.topology.directory"
 local errors = require "moonshard.util.errors"
 local keys = require "moonshard.route.keys"
 local nodes = require "moonshard.route.nodes"
@@ -27,6 +28,7 @@ function locator.obstacle(logical)
   if logical.kind ~= "sharded" then return "it is a " .. logical.kind .. " table" end
   if logical.tie then return "its rows lie with their parents in " .. wording.table(logical.tie.parent) end
   if logical.hinted then return "hints place its rows" end
+  if directory.routes(logical) then return "a directory places its rows" end
   if not (logical.database or logical.table) then return "it has no strategy" end
 end
 

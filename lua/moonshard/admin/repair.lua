@@ -90,7 +90,7 @@ end
 function Plan:attempt(run, remedies)
   local done, failure = Transaction.run(run.engine, function(transaction)
     if remedies[1].versions then return { mend.rows(transaction, remedies, self.trusted) } end
-    return { move(transaction, remedies), {} }
+    return { move(transaction, { remedies }), {} }
   end)
   if done then
     run.rows = run.rows + done[1]

@@ -4,6 +4,7 @@ local audit = require "moonshard.config.audit"
 local binding = require "moonshard.config.binding"
 local broadcast = require "moonshard.config.broadcast"
 local children = require "moonshard.config.children"
+local directories = require "moonshard.config.directories"
 local dynamic_nodes = require "moonshard.topology.dynamic_nodes"
 local form = require "moonshard.config.form"
 local layout = require "moonshard.topology.layout"
@@ -126,6 +127,7 @@ function Loader:strategy_rule(choice, table_name, places, field)
   rule.algorithm = self.algorithms:instantiate(choice.definition,
     ('"%s" for table "%s"'):format(choice.definition.name, table_name), "exact",
     layout.distinct(places, field), strategy.columns(rule, names.keep), choice.kind)
+  if rule.algorithm then directories.attach(rule, self.rules, self.report) end
   return rule.algorithm and rule
 end
 

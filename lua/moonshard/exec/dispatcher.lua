@@ -39,6 +39,7 @@ local dispatchers = {}
 ---@field leaves_session_state? boolean the connections must be reset before their next use
 ---@field epoch? integer of the schema cache that the plan came from; nil if the units must not be prepared
 ---@field block_run? "first"|"again" in a transaction block, the unit may be prepared: see session/prepared_in_block.lua
+---@field lookups? moonshard.Lookups the directory entries that each data source must confirm
 ---@field lookup_upkeep? moonshard.LookupUpkeep is told of each data source that is written to
 ---@field data_source? string outside a transaction, the first source on which the statement has used tables
 ---@field snapshots? "step"|"transaction" how a read outside a transaction gets them: see exec/consistent_read.lua
@@ -168,6 +169,7 @@ local function connect(self, leg, units, writes, for_stream)
   end
   local connection = leg.connection
   if options.records then queued = queued + fence.queue(options.records, self, leg, writes) end
+  if options.lookups then queued = queued + options.lookups:queue(self, leg, writes) end
   -- A new connection reads the placement records, so a mismatch may have come to light while we waited.
   local records = options.guarded and (options.records or self.pools.records)
   if records then records:check_refusals(options.guarded) end

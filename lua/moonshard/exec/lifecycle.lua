@@ -65,6 +65,11 @@ local function leave_outermost(self, current, ok, ...)
     self:rollback()
     error((...), 0)
   end
+  local lookups = self.options.lookups
+  if lookups and lookups.is_incomplete then
+    self:rollback()
+    lookups:check_complete()
+  end
   -- It has failed if the session was closed meanwhile.
   if self.transaction then self:commit() else current:check_usable() end
   return ...

@@ -1,4 +1,5 @@
 -- Shows what a plan of several steps would send, without running any of them.
+local directory = require "moonshard.topology.directory"
 local operators = require "moonshard.exec.operators"
 local router = require "moonshard.route.router"
 
@@ -33,7 +34,8 @@ end
 ---@return moonshard.Route
 function preview.route(call, store, catalog_for)
   call.preview = preview.units
-  return router.preview(call, store, catalog_for)
+  if not store.rules.directories then return router.preview(call, store, catalog_for) end
+  return directory.within(directory.given_by(call.vars), router.preview, call, store, catalog_for)
 end
 
 return preview

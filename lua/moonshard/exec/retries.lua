@@ -27,6 +27,7 @@ local retries = {}
 ---@field is_isolated? boolean outside a transaction block, the statement is to run at REPEATABLE READ
 ---@field code_source? string the data source to read functions from
 ---@field nodes_differ? boolean a node has defaults or functions of its own
+---@field lookups? moonshard.Lookups
 ---@field has_replanned? boolean
 ---@field is_unprepared? boolean no unit is to run as a prepared statement
 
@@ -73,6 +74,18 @@ end
 local RETRIES = {
   -- A resharding has switched over, or has tried to. session/switchover.lua has waited for that to end.
   { scope = "statement", times = math.huge, when = function(failure) return failure.met_switch end },
+
+  -- An entry of a directory was missing in the middle of the statement, or a data source has found it out of date.
+  { scope = "statement", times = MOVE_RETRIES,
+    when = function(failure, attempt) return failure.directory_changed and attempt.lookups end,
+    prepare = function(attempt, failure)
+      local is_refuted = failure.source ~= nil
+      -- If the entries stand, the copies differ, as they do while a commit is on its way from one to the next.
+      if not attempt.lookups:fetch(is_refuted, failure.source) and is_refuted then
+        attempt.call.session.dispatcher.pools.host.sleep(math.random() * MOVE_PAUSE_SECONDS)
+      end
+      return true
+    end },
 
   -- A prepared statement has gone stale. The server refused it before it ran.
   { scope = "exchange", times = 1, prepare = send_unprepared,
@@ -214,6 +227,15 @@ local RETRIES = {
       attempt.nodes_differ, attempt.code_source = cause == "differs", nil
       attempt.has_replanned = attempt.has_replanned or cause == "changed"
       return cause == "differs" or forget_schema(attempt.call.session)
+    end },
+
+  -- Cached entries of a directory have led to a failure before a data source could confirm them. For example, the
+  -- tenant's old source is down, or the hinted source is its new one.
+  { scope = "statement", times = 1,
+    when = function(failure, attempt) return attempt.lookups and attempt.lookups:may_explain(failure) end,
+    prepare = function(attempt)
+      local asked, differs = pcall(attempt.lookups.fetch, attempt.lookups, true)
+      return asked and differs
     end },
 }
 

@@ -1,6 +1,7 @@
 -- The one snapshot that all the reads of a statement share, inside a READ COMMITTED transaction: the user's, or the one
 -- around a write such as INSERT ... SELECT. It shows the transaction's own writes up to that statement.
 -- A statement that reads only once needs none. One that locks rows uses it only to find them.
+local directory_sql = require "moonshard.exec.directory.sql"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
 local read_set = require "moonshard.exec.read_set"
@@ -44,6 +45,8 @@ local function take(dispatcher, plan, reads)
   for _, entry in ipairs(reads.sources) do
     local cursor = snapshot_cursor.new(dispatcher.pools:of(entry.source))
     cursor_on[entry.source] = cursor
+    -- A key that a later step routes by is confirmed as of then, so no tenant may move after this snapshot.
+    add(entry.source, dispatcher.options.lookups and directory_sql.SHARE_ALL_KEYS)
     add(entry.source, lock_sql(plan, entry.nodes))
     for _, command in ipairs(cursor:declaration()) do add(entry.source, command) end
     -- One server shows each transaction whole, so it needs no gate.

@@ -8,6 +8,7 @@ local conditions = require "moonshard.plan.analysis.conditions"
 local copy_from = require "moonshard.plan.copy_from"
 local currval = require "moonshard.plan.analysis.currval"
 local ddl = require "moonshard.plan.ddl"
+local directories = require "moonshard.plan.analysis.directories"
 local do_block = require "moonshard.plan.do_block"
 local effects = require "moonshard.plan.analysis.effects"
 local errors = require "moonshard.util.errors"
@@ -173,6 +174,7 @@ local function plan_query(context, request)
   analyse(context)
   passes.last_pass(context, "decorate")
   broadcast_locks.check(context)
+  directories.check_query(context)
   local may_write, leaves_session_state = effects.of(view, context.catalog)
   local sequence_effects = currval.plan(context, code)
   local inserts = context.facts.insert and view.query.target.table.kind ~= "single"
@@ -205,6 +207,7 @@ local function plan_view(view, setting, request)
   if view.root.tag == "CopyStmt" then return copy_from.plan(context) end
   physical_names.check_definition(context)
   protected_columns.check_definition(context)
+  directories.check_definition(context)
   plan = passes.first_pass(context, request.decorator, "decorate_definition") or do_block.plan(context)
     or ddl.plan(context)
   plan.once, plan.from_query = true, context.facts.from_query

@@ -27,6 +27,7 @@ return {
   serving(ONE_KEY, require "moonshard.plugins.algorithms.list"),
   serving(ONE_KEY, hashes.partition),
   serving(ONE_KEY, hashes.jump),
+  serving("standard", require "moonshard.plugins.algorithms.directory"),
   serving("complex", require "moonshard.plugins.algorithms.complex_inline"),
   serving("hint", require "moonshard.plugins.algorithms.hint_inline"),
 }

@@ -2,6 +2,7 @@
 -- place them. The route's units store nothing: they lock the nodes, and carry the checks that any write has.
 local collections = require "moonshard.util.collections"
 local copy_targets = require "moonshard.route.copy_targets"
+local directory = require "moonshard.topology.directory"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
 local quote = require "moonshard.sql.quote"
@@ -31,7 +32,8 @@ local function only_places_rows(plan, insert)
     return false
   end
   if logical.kind == "single" then return insert.kind == "write" end
-  return insert.kind == "insert" and not (insert.insert.generated or logical.hinted or logical.dynamic)
+  return insert.kind == "insert"
+    and not (insert.insert.generated or logical.hinted or logical.dynamic or directory.routes(logical))
 end
 
 -- The input cannot be read twice, so a resharding's switch must be met before the first row, on every data source.

@@ -1,5 +1,6 @@
 -- The path of one statement: route it, verify what its plan relies on, and run it. The answer is a cursor.
 -- After a failure, exec/retries.lua decides whether to start again.
+local Lookups = require "moonshard.exec.directory.lookups"
 local advisory_locks = require "moonshard.session.advisory_locks"
 local block = require "moonshard.session.block"
 local broadcast_read = require "moonshard.exec.broadcast_read"
@@ -9,6 +10,7 @@ local control = require "moonshard.session.control"
 local cursor = require "moonshard.pg.cursor"
 local ddl = require "moonshard.exec.ddl"
 local declared_types = require "moonshard.session.declared_types"
+local directory = require "moonshard.topology.directory"
 local do_block = require "moonshard.session.do_block"
 local drop_sequence = require "moonshard.session.drop_sequence"
 local errors = require "moonshard.util.errors"
@@ -55,7 +57,9 @@ local live_catalog = planning.live_catalog
 
 local function route_call(call)
   planning.begin(call)
-  return (router.route(call, call.schema_cache.plans, live_catalog))
+  local plans = call.schema_cache.plans
+  if plans.rules.directories then return Lookups.settle(router.route, call, plans, live_catalog) end
+  return (router.route(call, plans, live_catalog))
 end
 
 local run_nested
@@ -176,16 +180,17 @@ local function suspects_of(route, checks)
 end
 
 ---@return moonshard.RunOptions
-local function options_for(route, now, avoided)
-  local plan, session = route.plan, route.call.session
+local function options_for(route, now, attempt)
+  local plan, session, avoided = route.plan, route.call.session, attempt.avoided
+  local lookups = attempt.lookups and attempt.lookups:concerns(plan) and attempt.lookups or nil
   local guarded, key_checks = record_statements.before(route, now), key_check.before(route)
   local on_replicas = session.dispatcher.pools.replica_sets and avoided ~= "all" and replicas.may_serve(route)
-    and not fence.applies(session.generation.records.watch, plan)
+    and not (lookups or fence.applies(session.generation.records.watch, plan))
   local checks = schema_check.checks_for(route, now, session.block and session.block.verified, on_replicas)
   if checks then checks.of_keys = key_checks end
   return {
     plan = plan, guarded = guarded, checks = checks, leaves_session_state = plan.leaves_session_state,
-    records = guarded and session.generation.records, started = now,
+    records = guarded and session.generation.records, started = now, lookups = lookups,
     members = on_replicas and { pool_of = {}, avoided = avoided, session = session } or nil,
     epoch = not (plan.leaves_session_state or route.explains) and route.call.schema_cache.epoch or nil,
   }
@@ -205,7 +210,7 @@ local function run_checked(attempt, route, now)
   local plan, session = route.plan, route.call.session
   local dispatcher, open = session.dispatcher, session.block
   clock_words.check(route, live_catalog)
-  local is_ready, options = pcall(options_for, route, now, attempt.avoided)
+  local is_ready, options = pcall(options_for, route, now, attempt)
   if not is_ready then return false, options end
   local checks = options.checks
   if attempt.is_unprepared then options.epoch = nil end
@@ -217,9 +222,10 @@ local function run_checked(attempt, route, now)
   -- A savepoint costs the server two statements, so it is taken only where a retry is likely to help.
   local new_source = options.block_run == "first" and prepared_in_block.new_source(route) or nil
   local depth = open and not new_source
-    and (checks or options.block_run == "first" or may_be_replanned(route.distributed, plan))
+    and (checks or options.lookups or options.block_run == "first" or may_be_replanned(route.distributed, plan))
     and block.savepoint(session)
   local ok, answer = dispatcher:try_with(options, execute_in_session_modes, route)
+  if options.lookups then ok, answer = options.lookups:judge(ok, answer) end
   if not ok then
     attempt.options, attempt.undo = options, open and undoing(session, depth, new_source)
     -- A dynamic node may have been dropped since it was last seen.
@@ -310,6 +316,19 @@ function statement.start_clock(session)
   dispatcher.deadline:set(seconds > 0 and seconds or nil)
 end
 
+local function run_attempt(attempt, session, depth)
+  local request = attempt.call.request
+  local ok, answer, routed = try(attempt)
+  while not ok do
+    answer = switchover.after_failure(session, attempt, answer, depth)
+    if not retries.allow("statement", attempt, answer) then error(final_failure(attempt, answer), 0) end
+    attempt.call = executions.new(request, session)
+    attempt.options, attempt.suspects, attempt.is_outdated, attempt.changed_code = nil, nil, nil, nil
+    ok, answer, routed = try(attempt)
+  end
+  return answer, routed
+end
+
 ---@param call moonshard.Execution
 ---@return moonshard.Cursor cursor
 ---@return moonshard.Execution routed that of the statement as the last decorator left it
@@ -319,15 +338,11 @@ function statement.run(call)
   if call.request.types then call = declared_types.apply(call) end
   local depth = session.block and switchover.is_untouched(session) and #session.block.savepoints or nil
   local attempt = { call = call } ---@type moonshard.Attempt
-  local ok, answer, routed = try(attempt)
-  while not ok do
-    answer = switchover.after_failure(session, attempt, answer, depth)
-    if not retries.allow("statement", attempt, answer) then error(final_failure(attempt, answer), 0) end
-    attempt.call = executions.new(call.request, session)
-    attempt.options, attempt.suspects, attempt.is_outdated, attempt.changed_code = nil, nil, nil, nil
-    ok, answer, routed = try(attempt)
-  end
-  return answer, routed
+  -- During a resharding, the statement may be run under either of two rules.
+  local generation = session.generation
+  if not (generation.rules.directories or generation.switchover) then return run_attempt(attempt, session, depth) end
+  attempt.lookups = Lookups.new(session)
+  return directory.within(attempt.lookups, run_attempt, attempt, session, depth)
 end
 
 return statement

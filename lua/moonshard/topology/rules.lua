@@ -14,6 +14,7 @@ local names = require "moonshard.topology.names"
 ---@field tables moonshard.Table[] in file order, under their folded names
 ---@field spellings moonshard.Table[] the same, and also as written where a name has capitals
 ---@field lookup_indexes? moonshard.LookupIndex[] those of all tables; nil if there are none
+---@field directories? moonshard.Directory[] those that algorithms read; nil if there are none
 ---@field schema_file? string
 ---@field users? moonshard.User[] who may log in to `moonshard serve`
 ---@field database_name? string the only one that `moonshard serve` accepts

@@ -1,4 +1,5 @@
 -- Wraps an algorithm plugin, so that the router sees only target names and coded failures.
+local directory = require "moonshard.topology.directory"
 local errors = require "moonshard.util.errors"
 local map = require("moonshard.util.collections").map
 local names = require "moonshard.topology.names"
@@ -17,6 +18,8 @@ local strategy = {}
 ---@field algorithm_type string
 ---@field props table<string, any> the algorithm's
 ---@field algorithm table the plugin's instance
+---@field directory? moonshard.Directory the table that it looks keys up in
+---@field clear? moonshard.Strategy if its column is encrypted: the same for keys in the clear
 ---@field targets string[] source names, or distinct physical names
 ---@field signature string equal signatures put equal keys of one type on the same target
 ---@field pattern string equal patterns put them at the same position in `targets`
@@ -35,6 +38,7 @@ local strategy = {}
 ---@field targets string[]
 ---@field columns string[] in double quotes where the rule has them
 ---@field table_name string
+---@field directory? moonshard.Directory
 
 ---@param rule moonshard.StrategyRule
 ---@param spell fun(name: string): string
@@ -87,6 +91,8 @@ local function attempt_of(exact, targets, rule)
   end
 end
 
+local function decline() end
+
 local LONGEST_PERIOD = 65536
 
 local function by_residue(attempt, period)
@@ -118,11 +124,11 @@ end
 
 -- The plugin of a complex strategy gets its keys and their types by column, as the rule spells those.
 local function by_column(exact, columns)
-  return function(keys, types)
+  return function(keys, types, look_up)
     if not columns[2] then keys, types = { keys }, { types } end
     local key_of, type_of = {}, {}
     for i, column in ipairs(columns) do key_of[column], type_of[column] = keys[i], types[i] end
-    return (exact(key_of, type_of))
+    return (exact(key_of, type_of, look_up))
   end
 end
 
@@ -141,9 +147,11 @@ function strategy.wrap(rule, spell_column, spell_target)
     -- Only an expression shows which column plays which part.
     if definition.plugin.name ~= "COMPLEX_INLINE" then pattern = pattern .. "\0" .. table.concat(columns, "\0") end
   end
-  local attempt = attempt_of(exact, targets, rule)
-  local period = rule.kind == "standard" and (algorithm.key_period or math.huge) <= LONGEST_PERIOD
-    and algorithm.key_period
+  if rule.directory then exact = directory.bind(exact, rule.directory, rule.targets[1]) end
+  -- The short paths, which use `attempt`, do not have a directory's entries confirmed.
+  local attempt = rule.directory and decline or attempt_of(exact, targets, rule)
+  local period = rule.kind == "standard" and not rule.directory
+    and (algorithm.key_period or math.huge) <= LONGEST_PERIOD and algorithm.key_period
   return {
     kind = rule.kind,
     rule = rule,
@@ -152,6 +160,7 @@ function strategy.wrap(rule, spell_column, spell_target)
     algorithm_type = definition.plugin.name,
     props = definition.props,
     algorithm = algorithm,
+    directory = rule.directory,
     targets = targets,
     pattern = pattern,
     signature = pattern .. "\0\0" .. table.concat(targets, "\0"),

@@ -20,6 +20,7 @@ local errors = {}
 ---@field may_be_torn? boolean the nodes of a write may have read different states of another table
 ---@field overlapped? boolean a commit came between steps that could not share a snapshot
 ---@field missed_rows? boolean its nodes may have changed or locked only some rows of another transaction
+---@field directory_changed? boolean the statement lacked an entry of a directory, or had one that is out of date
 ---@field row_moved? boolean a row that the statement looked for may have been on its way to another node
 ---@field met_switch? boolean a resharding's switch has stopped the statement
 ---@field view_changed? boolean an inlined view is no longer as the plan assumes

@@ -16,11 +16,12 @@ local map = collections.map
 ---@field from moonshard.DataNode
 ---@field to moonshard.DataNode
 ---@field ctids string[]
----@field insertions { sql: string, params: table }[]
+---@field names string[] of the columns that can be written
+---@field values any[][] by column, then by row
 
 ---@class moonshard.RowMove
 ---@field transaction moonshard.RepairTransaction
----@field groups moonshard.MovedRows[] each after those that it refers to
+---@field groups moonshard.MovedRows[]
 ---@field taken table<moonshard.DataNode, string[]> the ctids of all those rows
 
 local FOREIGN_KEY_VIOLATION = "23503"
@@ -92,6 +93,14 @@ local function take_referrers(move, group)
   end
 end
 
+local function add_values(group, names, values)
+  group.names = names
+  for i, value in ipairs(values) do
+    group.values[i] = group.values[i] or {}
+    table.insert(group.values[i], value)
+  end
+end
+
 ---Adds to the move those rows of a node that meet a condition on `t`, and belong elsewhere.
 ---@param move moonshard.RowMove
 ---@param logical moonshard.Table
@@ -110,13 +119,12 @@ function take(move, logical, node, where, params, with_parent)
     local to = cells[1] and select(2, placer:fault(row, node)) or not cells[1] and with_parent
     if to then
       if not group_to[to] then
-        group_to[to] = { table = logical, from = node, to = to, ctids = {}, insertions = {} }
+        group_to[to] = { table = logical, from = node, to = to, ctids = {}, names = {}, values = {} }
         groups[#groups + 1], move.groups[#move.groups + 1] = group_to[to], group_to[to]
       end
       table.insert(taken, row[#cells + 1])
       table.insert(group_to[to].ctids, row[#cells + 1])
-      table.insert(group_to[to].insertions, Transaction.insertion(Transaction.name(logical, to),
-        Transaction.stored_values(relation, found.columns, row, #cells + 2)))
+      add_values(group_to[to], Transaction.stored_values(relation, found.columns, row, #cells + 2))
     end
   end
   for _, group in ipairs(groups) do
@@ -159,21 +167,36 @@ local function take_parted(move, remedies)
   take(move, first.table, first.from, where, { keys }, first.to)
 end
 
+---@return moonshard.RepairWrite
+local function deletion(group)
+  local sql = ("DELETE FROM %s t WHERE %s"):format(Transaction.name(group.table, group.from), among("t", group.ctids))
+  return { table = group.table, node = group.from, parts = { sql }, params = {} }
+end
+
+-- INSERT INTO t (id, note) SELECT unnest($1::text[])::bigint, unnest($2::text[])::text
+---@return moonshard.RepairWrite
+local function insertion(transaction, group)
+  local relation = transaction:lock(group.table)
+  local parts = { ("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE SELECT pg_catalog.unnest(")
+    :format(Transaction.name(group.table, group.to), table.concat(map(group.names, quote.name), ", ")) }
+  for i, name in ipairs(group.names) do
+    parts[i + 1] = "::pg_catalog.text[])::" .. relation.column_named[name].type_sql
+      .. (group.names[i + 1] and ", pg_catalog.unnest(" or "")
+  end
+  return { table = group.table, node = group.to, parts = parts, params = group.values }
+end
+
 ---A row whose key is taken on its own node fails with 23505, and so nothing is overwritten.
 ---@param transaction moonshard.RepairTransaction
----@param remedies moonshard.Remedy[] of one table, and between the same two nodes
+---@param batches moonshard.Remedy[][] each of one table, and from one node
 ---@return integer rows
-return function(transaction, remedies)
+return function(transaction, batches)
   local move, count = { transaction = transaction, groups = {}, taken = {} }, 0
-  if remedies[1].tie then take_parted(move, remedies) else take_misplaced(move, remedies) end
-  for i = #move.groups, 1, -1 do
-    local group = move.groups[i]
-    local sql = ("DELETE FROM %s t WHERE %s"):format(Transaction.name(group.table, group.from), among("t", group.ctids))
-    transaction:write(group.table, group.from, { { sql = sql, params = {} } }, #group.ctids)
+  for _, remedies in ipairs(batches) do
+    if remedies[1].tie then take_parted(move, remedies) else take_misplaced(move, remedies) end
   end
-  for _, group in ipairs(move.groups) do
-    transaction:write(group.table, group.to, group.insertions, #group.ctids)
-    count = count + #group.ctids
-  end
+  for _, group in ipairs(move.groups) do count = count + #group.ctids end
+  transaction:write_together(map(move.groups, deletion), count)
+  transaction:write_together(map(move.groups, function(group) return insertion(transaction, group) end), count)
   return count
 end

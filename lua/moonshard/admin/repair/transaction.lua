@@ -3,6 +3,8 @@
 -- rows exactly as they are.
 local Upkeep = require "moonshard.exec.lookup_index.upkeep"
 local catalog = require "moonshard.catalog"
+local directory = require "moonshard.topology.directory"
+local directory_reader = require "moonshard.exec.directory.reader"
 local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
 local quote = require "moonshard.sql.quote"
@@ -79,6 +81,23 @@ function Transaction:lock(logical)
   return relation
 end
 
+---Takes the locks of several tables, all or none. One by one, they would deadlock with transactions that write to
+---those tables in another order.
+---@param tables moonshard.Table[]
+---@param timeout string
+function Transaction:lock_all(tables, timeout)
+  local names = {}
+  for i, logical in ipairs(tables) do names[i] = quote.qualified(logical.schema, logical.name) end
+  must(self.session, "SET LOCAL lock_timeout = " .. quote.string(timeout))
+  if names[1] then must(self.session, ("LOCK TABLE %s IN EXCLUSIVE MODE"):format(table.concat(names, ", "))) end
+end
+
+---Call once a table is locked.
+---@return boolean
+function Transaction:is_resharding()
+  return self.session.generation.records.watch.is_active == true
+end
+
 ---@private
 function Transaction:disable_triggers(logical, node)
   local name, units = Transaction.name(logical, node), {}
@@ -105,6 +124,40 @@ function Transaction:write(logical, node, statements, expected)
   if changed ~= expected then
     errors.refuse("%s.%s changed %d rows in place of %d", node.source, node.table, changed, expected)
   end
+end
+
+---One write of `write_together`. Its SQL is the parts, with one of the params between each two.
+---@alias moonshard.RepairWrite { table: moonshard.Table, node: moonshard.DataNode, parts: string[], params: table }
+
+---Runs the writes of each data source as one statement. Foreign keys are checked at its end, so the rows may refer to
+---each other in any order.
+---@param writes moonshard.RepairWrite[]
+---@param expected integer the rows that they must change in all
+function Transaction:write_together(writes, expected)
+  local units, unit_on, changed = {}, {}, 0
+  for _, write in ipairs(writes) do
+    if not self.is_quiet[write.node] then self:disable_triggers(write.table, write.node) end
+    local source, sql = write.node.source, { write.parts[1] }
+    if not unit_on[source] then
+      unit_on[source] = { source = source, params = {}, queries = {}, counts = {} }
+      units[#units + 1] = unit_on[source]
+    end
+    local unit = unit_on[source]
+    for i, value in ipairs(write.params) do
+      table.insert(unit.params, value)
+      sql[i + 1] = "$" .. #unit.params .. write.parts[i + 1]
+    end
+    local name = "moonshard_write_" .. #unit.queries
+    table.insert(unit.queries, ("%s AS (%s RETURNING 1)"):format(name, table.concat(sql)))
+    table.insert(unit.counts, ("(SELECT pg_catalog.count(*) FROM %s)"):format(name))
+  end
+  for _, unit in ipairs(units) do
+    unit.sql = ("WITH %s SELECT %s"):format(table.concat(unit.queries, ", "), table.concat(unit.counts, " + "))
+  end
+  for _, cursor in ipairs(units[1] and self.session.dispatcher:run(units, true) or {}) do
+    changed = changed + tonumber(result.first_column(cursor)[1])
+  end
+  if changed ~= expected then errors.refuse("a move changed %d rows in place of %d", changed, expected) end
 end
 
 ---@param relation moonshard.Relation
@@ -137,17 +190,19 @@ end
 ---@generic T
 ---@param engine moonshard.Engine
 ---@param fn fun(transaction: moonshard.RepairTransaction): T
+---@param lock_timeout? string
 ---@return T? answer
 ---@return moonshard.Error? failure
-function Transaction.run(engine, fn)
+function Transaction.run(engine, fn, lock_timeout)
   local session = engine:session()
   local ok, answer = errors.try(function()
     must(session, "BEGIN ISOLATION LEVEL READ COMMITTED")
-    must(session, "SET LOCAL lock_timeout = '30s'")
+    must(session, "SET LOCAL lock_timeout = " .. quote.string(lock_timeout or "30s"))
     local rules = session.generation.rules
     local self = setmetatable({ session = session, rules = rules, relations = {}, is_quiet = {}, enabling = {} },
       Transaction)
-    local function work() return fn(self) end
+    local entries = directory_reader.scope(directory_reader.on(session.dispatcher, rules.default_source))
+    local function work() return directory.within(entries, fn, self) end
     local function with_upkeep() return Upkeep.run({ call = { session = session } } --[[@as any]], work) end
     local worked, outcome = session.dispatcher:try_with({}, rules.lookup_indexes and with_upkeep or work)
     if not worked then error(outcome, 0) end

@@ -15,7 +15,7 @@ local estimate = {}
 
 local function flows_from(job, move, origin)
   local keys, flow_to = rows.keys(move, origin), {}
-  local find = move.new.kind == "sharded" and rows.locator(move, origin)
+  local find = move.new.kind == "sharded" and rows.locator(job, move, origin)
   local count, list = #keys, table.concat(keys, ", ")
   local sql = ("COPY (SELECT %s pg_catalog.count(*), coalesce(pg_catalog.sum(pg_catalog.pg_column_size(t.*)), 0) "
     .. "FROM %s t %s) TO STDOUT"):format(keys[1] and list .. "," or "", origin.sql,

@@ -2,6 +2,7 @@
 local canonical = require "moonshard.key.canonical"
 local collections = require "moonshard.util.collections"
 local definition = require "moonshard.admin.reshard.definition"
+local directory = require "moonshard.topology.directory"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local foreign_keys = require "moonshard.admin.reshard.foreign_keys"
@@ -86,6 +87,16 @@ local function check_move(job, move, refuse)
     return refuse(NOT_PLAIN, plan.title(move.model))
   end
   if move.new.kind == "sharded" then check_sharding(move, refuse) end
+  for _, new in ipairs(job.rules.directories or {}) do
+    -- Otherwise SQL could change its entries while rows are copied.
+    local is_guarded = collections.any(job.old.directories or {}, function(old)
+      return old.name == new.name and old.key_column == new.key_column and old.value_column == new.value_column
+    end)
+    if directory.routes(move.new, new) and not is_guarded then
+      refuse('the previous rules lack the directory "%s": list each key where it is now, and run `moonshard adopt`',
+        new.name)
+    end
+  end
   for _, place in ipairs(move.places) do check_place(job, move, place, refuse) end
   for _, column in ipairs(move.old_holder.source ~= move.new_holder.source and move.holder_definition.columns or {}) do
     if not column.sequence and (column.default or ""):find "nextval%(" then

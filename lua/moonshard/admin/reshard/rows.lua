@@ -4,6 +4,9 @@ local collections = require "moonshard.util.collections"
 local copy = require "moonshard.pg.copy"
 local copy_targets = require "moonshard.route.copy_targets"
 local definition = require "moonshard.admin.reshard.definition"
+local directory = require "moonshard.topology.directory"
+local directory_reader = require "moonshard.exec.directory.reader"
+local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local nodes = require "moonshard.route.nodes"
 local placement = require "moonshard.topology.placement"
@@ -109,14 +112,15 @@ local function chooser(root, strategy)
   end
 end
 
+---@param job moonshard.ReshardJob
 ---@param move moonshard.ReshardMove of a table that is to be sharded
 ---@param origin moonshard.ReshardPlace
 ---@return fun(texts: (string|false)[]): moonshard.ReshardPlace find takes a row that begins with `rows.keys`
-function rows.locator(move, origin)
+function rows.locator(job, move, origin)
   local root = root_of(move)
   local names = placement.of(root.new).columns
   local source_of, name_of = chooser(root, root.new.database), chooser(root, root.new.table)
-  return function(texts)
+  local function find(texts)
     local source, name = source_of(texts), name_of(texts)
     local found = source ~= false and name ~= false and nodes.at(root.new, source, name) or {}
     if found[1] and (move.parent or not found[2]) then return place_beside(move, found[1]) end
@@ -125,6 +129,9 @@ function rows.locator(move, origin)
       .. "the row or the rules"):format(plan.title(origin), move.parent and ", or whose parent is elsewhere" or "",
       table.concat(names, ", "), table.concat(shown, ", "))), 0)
   end
+  if not directory.routes(root.new) then return find end
+  local entries = directory_reader.scope(directory_reader.on(dispatchers.new(job.pools), job.old.default_source))
+  return function(texts) return directory.within(entries, find, texts) end
 end
 
 -- How copy_targets reads the keys that lead each line. One that is encrypted anew is left to `rows.locator`.
@@ -146,8 +153,8 @@ local function to_stage(origin, place)
 end
 
 -- Gives a function that deals a chunk's rows into the batch, without their keys. It returns a node that must be staged.
-local function dealer(move, origin, batch, key_count)
-  local root, find, lines = root_of(move), rows.locator(move, origin), splitter.new(TEXT)
+local function dealer(job, move, origin, batch, key_count)
+  local root, find, lines = root_of(move), rows.locator(job, move, origin), splitter.new(TEXT)
   local columns, layout = key_layout(root)
   local bucket_of = {}
   for i, node in ipairs(root.new.nodes) do
@@ -186,7 +193,7 @@ end
 function rows.read(job, move, origin, condition, batch, after_chunk)
   local cells = rows.keys(move, origin)
   local count = #cells
-  local deal = move.new.kind == "sharded" and dealer(move, origin, batch, count)
+  local deal = move.new.kind == "sharded" and dealer(job, move, origin, batch, count)
   cells[count + 1] = deal and origin.is_new and not origin.is_staged and "0" or rows.columns(move, "t.")
   local out = copy.to_stdout(job.readers[origin.source].connection,
     ("COPY (SELECT %s FROM %s t WHERE %s) TO STDOUT"):format(table.concat(cells, ", "), origin.sql, condition))

@@ -1,6 +1,8 @@
 -- The passes that `verify` makes over one table.
 local Placer = require "moonshard.admin.verify.placer"
 local copies = require "moonshard.admin.verify.copies"
+local directory = require "moonshard.topology.directory"
+local directory_reader = require "moonshard.exec.directory.reader"
 local index_of = require("moonshard.util.collections").index_of
 local map = require("moonshard.util.collections").map
 local quote = require "moonshard.sql.quote"
@@ -69,7 +71,7 @@ function checks.placement(inspected, report)
   end
   local cells = map(names, function(name) return quote.name(name) .. "::text" end)
   cells[#cells + 1] = scan.key_text(relation, shown)
-  return function(dispatcher)
+  local function check_rows(dispatcher)
     for _, node in ipairs(inspected.nodes) do
       local sql = ("SELECT %s FROM %s"):format(table.concat(cells, ", "), quote.qualified(logical.schema, node.table))
       for row in scan.rows(dispatcher:stream({ { source = node.source, sql = sql } })[1]) do
@@ -84,6 +86,10 @@ function checks.placement(inspected, report)
         report:advance(1)
       end
     end
+  end
+  return function(dispatcher)
+    local scope = directory_reader.scope(directory_reader.on(dispatcher, logical.sources[1]))
+    directory.within(scope, check_rows, dispatcher)
   end
 end
 

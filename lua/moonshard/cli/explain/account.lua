@@ -1,4 +1,5 @@
 -- Plans a statement afresh, watching every pass, and gives all that was decided as plain data.
+local directory = require "moonshard.topology.directory"
 local executions = require "moonshard.route.execution"
 local map = require("moonshard.util.collections").map
 local null = require "moonshard.util.null"
@@ -78,7 +79,8 @@ return function(engine, request)
   }
   for i, seen in ipairs(observed) do
     account.passes[i] = describe_pass(engine.rules, seen)
-    reasons.add(account.tables, route, seen.call, seen.context.facts)
+    directory.within(directory.given_by(seen.call.vars), reasons.add, account.tables, route, seen.call,
+      seen.context.facts)
   end
   return account
 end

@@ -1,4 +1,5 @@
 -- Insert: sends each row of a VALUES list to its node. The operators around it have made the keys known.
+local Lookups = require "moonshard.exec.directory.lookups"
 local errors = require "moonshard.util.errors"
 local row_locks = require "moonshard.exec.locks.rows"
 local rows = require "moonshard.route.rows"
@@ -10,7 +11,7 @@ local insert = {}
 function insert.places(operator, call)
   -- Only a preview comes here with the parents not yet found, or a key not yet evaluated.
   if operator.follows_parents and not call.parent_sources then return {} end
-  return rows.places(call, operator) or call.is_explained and {}
+  return Lookups.settle(rows.places, call, operator) or call.is_explained and {}
     or errors.refuse(rows.UNKNOWN_KEY, operator.insert.target.table.name)
 end
 

@@ -1,6 +1,7 @@
 -- A table's rule as plain data that can be stored, and back from that data to the place of a key.
 local canonical = require "moonshard.key.canonical"
 local conditions = require "moonshard.plan.analysis.conditions"
+local directory = require "moonshard.topology.directory"
 local names = require "moonshard.topology.names"
 local registry = require "moonshard.registry"
 local strategy = require "moonshard.topology.strategy"
@@ -162,6 +163,8 @@ end
 ---@param record moonshard.PlacementRecord
 ---@return fun(texts: table<string, string>): string? outcome a table here, ANY_NODE or ELSEWHERE; nil for no place
 function description.outcomes(strategies, record)
+  -- Made-up keys are in no directory. Only stored rows can tell whether such a rule fits.
+  if directory.routes(strategies) then return function() return nil end end
   local is_here = {}
   for _, name in ipairs(record.nodes) do is_here[name] = true end
   return function(texts)

@@ -1,5 +1,7 @@
 -- Reads the keys of stored rows, to see whether they lie where the rules would look for them.
 local description = require "moonshard.exec.record.description"
+local directory = require "moonshard.topology.directory"
+local directory_reader = require "moonshard.exec.directory.reader"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
 
@@ -32,7 +34,7 @@ local function key_columns(types)
 end
 
 -- Each row is a physical table's name and then its keys. The keys stay out of the message: they may be masked.
-local function check(rows, columns, logical, state, types)
+local function first_misplaced(rows, columns, logical, state, types)
   local texts = {}
   for _, row in ipairs(rows) do
     for i, column in ipairs(columns) do texts[column] = type(row[i + 1]) == "string" and row[i + 1] or nil end
@@ -42,6 +44,25 @@ local function check(rows, columns, logical, state, types)
       return ("%s.%s holds rows that these rules would not look for there"):format(state.source, row[1])
     end
   end
+end
+
+-- A directory is read from this source's own copy. If that fails, the rows must not pass unchecked.
+local function misplaced_by_directory(control, rows, columns, logical, state, types)
+  local scope = directory_reader.scope(function(sql, params) return control:read(sql, params).rows end)
+  local mismatch = directory.within(scope, first_misplaced, rows, columns, logical, state, types)
+  if scope.failure then error(scope.failure, 0) end
+  return mismatch
+end
+
+---@return string? mismatch
+---@return any[][]? rows as for `read`
+local function check(control, sql, columns, logical, state, types)
+  local rows = read(control, sql)
+  if not directory.routes(logical) then return first_misplaced(rows or {}, columns, logical, state, types), rows end
+  if not misplaced_by_directory(control, rows or {}, columns, logical, state, types) then return nil, rows end
+  -- A tenant may have moved between the reads of its rows and of its entry.
+  rows = read(control, sql)
+  return misplaced_by_directory(control, rows or {}, columns, logical, state, types), rows
 end
 
 ---Reads each node's first rows, and some from all over it.
@@ -64,8 +85,7 @@ function stored_rows.sample(control, logical, state, record)
         :format(head, SAMPLED_BYTES, found.oid, SAMPLED_BYTES, 4 * limit)
     end
     if selects[1] and (i % NODES_PER_QUERY == 0 or i == #record.nodes) then
-      local mismatch = check(read(control, table.concat(selects, " UNION ")) or {}, columns, logical, state,
-        record.keys)
+      local mismatch = check(control, table.concat(selects, " UNION "), columns, logical, state, record.keys)
       if mismatch then return mismatch end
       selects = {}
     end
@@ -81,9 +101,10 @@ end
 ---@return string? mismatch
 function stored_rows.scan(control, logical, state, record, name)
   local columns, cells = key_columns(record.keys)
-  local rows = read(control, ("SELECT DISTINCT %s::text, %s FROM %s LIMIT %d"):format(quote.string(name), cells,
-    quote.qualified(state.schema, name), MOST_DISTINCT_KEYS + 1))
-  return check(rows or {}, columns, logical, state, record.keys) or (not rows or #rows > MOST_DISTINCT_KEYS)
+  local sql = ("SELECT DISTINCT %s::text, %s FROM %s LIMIT %d"):format(quote.string(name), cells,
+    quote.qualified(state.schema, name), MOST_DISTINCT_KEYS + 1)
+  local mismatch, rows = check(control, sql, columns, logical, state, record.keys)
+  return mismatch or (not rows or #rows > MOST_DISTINCT_KEYS)
     and ("these rules may give another place to rows of %s.%s, which cannot all be read now"):format(state.source, name)
     or nil
 end

@@ -15,6 +15,7 @@
 #include "key.h"
 #include "yaml_events.h"
 
+#include "certificate.h"
 #include "cipher.h"
 #include "random.h"
 #include "snowflake.h"

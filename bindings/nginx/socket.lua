@@ -91,11 +91,27 @@ function Socket:receive(deadline, seconds)
   return bytes
 end
 
+local function set_certificate(raw, pem)
+  if not raw.setclientcert then
+    return nil, "this nginx cannot send a client certificate: that needs a lua-nginx-module with setclientcert"
+  end
+  -- Loaded late, since an nginx that is built without TLS lacks its functions.
+  local ssl = require "ngx.ssl"
+  local chain, no_chain = ssl.parse_pem_cert(pem.chain)
+  local key, no_key = ssl.parse_pem_priv_key(pem.key)
+  if not (chain and key) then return nil, "cannot use the client certificate: " .. (no_chain or no_key) end
+  return raw:setclientcert(chain, key)
+end
+
 -- A cosocket trusts what lua_ssl_trusted_certificate names, and checks the name that it sends for SNI.
 function Socket:start_tls(options, deadline)
   if options.root_file then
     return nil, "nginx cannot read sslrootcert: name the file in lua_ssl_trusted_certificate, and say "
       .. "sslrootcert=system"
+  end
+  if options.certificate then
+    local is_set, why = set_certificate(self.raw, options.certificate)
+    if not is_set then return nil, why end
   end
   local is_address = options.host:find("^[%d.]+$") or options.host:find(":", 1, true)
   local names_host = options.verifies_name or not (options.verifies_chain or is_address)

@@ -27,11 +27,28 @@ local function authorities(root_file)
   return system
 end
 
+local function set_identity(settings, certificates, key_text)
+  local chain, own = x509_chain.new(), nil
+  for pem in certificates:gmatch "%-+BEGIN CERTIFICATE%-+.-%-+END CERTIFICATE%-+" do
+    if own then chain:add(x509.new(pem)) else own = x509.new(pem) end
+  end
+  if not own then error("there is no PEM certificate in the first", 0) end
+  local key = pkey.new(key_text)
+  if key:toPEM "public" ~= own:getPublicKey():toPEM "public" then error("the key is not the certificate's", 0) end
+  settings:setCertificate(own)
+  settings:setCertificateChain(chain)
+  settings:setPrivateKey(key)
+end
+
 local function new_session(options)
   local settings = context.new("TLS")
   settings:setOptions(context.OP_NO_SSLv3 + context.OP_NO_TLSv1 + context.OP_NO_TLSv1_1)
   settings:setVerify(options.verifies_chain and context.VERIFY_PEER or context.VERIFY_NONE)
   if options.verifies_chain then settings:setStore(authorities(options.root_file)) end
+  if options.certificate then
+    local is_set, why = pcall(set_identity, settings, options.certificate.chain, options.certificate.key)
+    if not is_set then return nil, "cannot use the client certificate: " .. tostring(why) end
+  end
   local host = options.host
   local is_address = host:find "^[%d.]+$" or host:find ":"
   if options.verifies_name then
@@ -53,8 +70,9 @@ function tls.start(owner, options, deadline)
   if options.verifies_chain and not (options.root_file or options.verifies_name) then
     return nil, "verify-ca needs a file in sslrootcert, since a public authority vouches for any server"
   end
-  local made, session = pcall(new_session, options)
+  local made, session, complaint = pcall(new_session, options)
   if not made then return nil, ("cannot use %s: %s"):format(options.root_file or "the system's store", session) end
+  if not session then return nil, complaint end
   local secured, code = tasks.await(owner.starttls, owner, session, math.max(0, deadline - cqueues.monotime()))
   if secured then return true end
   if code == errno.ETIMEDOUT then return nil, "timeout" end
@@ -70,17 +88,9 @@ local function read_file(path)
 end
 
 local function new_server_context(certificate_file, key_file)
-  local settings, chain, own = context.new("TLS", true), x509_chain.new(), nil
+  local settings = context.new("TLS", true)
   settings:setOptions(context.OP_NO_SSLv3 + context.OP_NO_TLSv1 + context.OP_NO_TLSv1_1 + context.OP_NO_TICKET)
-  for pem in read_file(certificate_file):gmatch "%-+BEGIN CERTIFICATE%-+.-%-+END CERTIFICATE%-+" do
-    if own then chain:add(x509.new(pem)) else own = x509.new(pem) end
-  end
-  if not own then error("there is no PEM certificate in the first", 0) end
-  local key = pkey.new(read_file(key_file))
-  if key:toPEM "public" ~= own:getPublicKey():toPEM "public" then error("the key is not the certificate's", 0) end
-  settings:setCertificate(own)
-  settings:setCertificateChain(chain)
-  settings:setPrivateKey(key)
+  set_identity(settings, read_file(certificate_file), read_file(key_file))
   return settings
 end
 

@@ -9,7 +9,18 @@ set -e; cd "$1"; key="-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2
 for ca in ca other; do openssl req -x509 $key -subj /CN=$ca -keyout $ca.key -out $ca.crt; done
 openssl req -x509 $key -subj /CN=server -CA ca.crt -CAkey ca.key -addext subjectAltName=DNS:localhost \
   -addext basicConstraints=CA:FALSE -keyout server.key -out server.crt
-chmod 755 .; chmod 644 *.crt; chown --reference="$2" server.key]]
+openssl req -x509 $key -subj /CN=middle -CA ca.crt -CAkey ca.key -keyout middle.key -out middle.crt
+for pair in client:middle direct:ca; do
+  openssl req -x509 $key -subj /CN=by_cert -CA ${pair#*:}.crt -CAkey ${pair#*:}.key -addext basicConstraints=CA:FALSE \
+    -keyout ${pair%:*}.key -out ${pair%:*}.crt
+done
+openssl pkcs12 -export -in client.crt -inkey client.key -certfile middle.crt -passout pass:word -out client.p12
+cat middle.crt >> client.crt; cat client.crt client.key > client.pem
+openssl pkcs8 -topk8 -in client.key -passout pass:word -out locked.key
+openssl pkcs8 -topk8 -in client.key -passout pass:word -outform DER -out locked.pk8
+openssl pkcs8 -topk8 -in direct.key -nocrypt -outform DER -out direct.pk8
+openssl x509 -in direct.crt -outform DER -out direct.der
+chmod 755 .; chmod 644 *.crt client.* locked.* direct.*; chown --reference="$2" server.key]]
 
 -- Runs on either host. Returns whether the connection has TLS, or the failure. `milliseconds` limits the statement.
 local function probe(path, sql, milliseconds)
@@ -47,11 +58,12 @@ describe("TLS", function()
     for _, sql in ipairs {
       "ALTER SYSTEM SET ssl = on", ("ALTER SYSTEM SET ssl_cert_file = '%s/server.crt'"):format(folder),
       ("ALTER SYSTEM SET ssl_key_file = '%s/server.key'"):format(folder),
+      ("ALTER SYSTEM SET ssl_ca_file = '%s/ca.crt'"):format(folder), "CREATE USER by_cert",
       ("CREATE USER only_tls PASSWORD '%s'"):format(server.password),
       ("CREATE USER only_plain PASSWORD '%s'"):format(server.password),
     } do postgres.run(admin, sql) end
     process.write_file(data .. "/pg_hba.conf", "hostnossl all only_tls all reject\nhostssl all only_plain all reject\n"
-      .. "host all all all scram-sha-256\nlocal all all scram-sha-256\n")
+      .. "hostssl all by_cert all cert\nhost all all all scram-sha-256\nlocal all all scram-sha-256\n")
     postgres.run(admin, "SELECT pg_reload_conf()")
     nginx.eventually("TLS is on", function() return probe(rules_for("127.0.0.1", "")) == true end)
     web = nginx.start { http = ("lua_ssl_trusted_certificate %s/ca.crt;"):format(folder) }
@@ -95,6 +107,23 @@ describe("TLS", function()
       end
     end)
 
+    it("logs in with a client certificate " .. host.name, function()
+      for _, query in ipairs {
+        "sslcert=client.crt&sslkey=client.key", "sslcert=client.pem", "sslcert=direct.der&sslkey=direct.pk8",
+        "sslcert=client.crt&sslkey=locked.key&sslpassword=word", "sslkey=client.p12&sslpassword=word",
+        "sslcert=client.crt&sslkey=locked.pk8&sslpassword=word",
+      } do
+        assert.equal(true, run(rules_for("127.0.0.1", query, "by_cert")), query)
+      end
+      for query, reason in pairs {
+        ["sslmode=require"] = "requires a valid client certificate", ["sslcert=missing.crt"] = "No such file",
+        ["sslcert=client.crt&sslkey=locked.key"] = "sslpassword", ["sslkey=client.p12&sslpassword=no"] = "sslpassword",
+        ["sslcert=client.crt&sslkey=direct.key"] = "not the certificate's", ["sslkey=client.key"] = "no certificate",
+      } do
+        assert.matches(reason, run(rules_for("127.0.0.1", query, "by_cert")))
+      end
+    end)
+
     it("carries a large reply, and a cancellation, " .. host.name, function()
       local path = rules_for("localhost", "sslmode=require")
       assert.equal(3000000, #run(path, "SELECT repeat('x', 3000000) AS ssl"))
@@ -114,6 +143,27 @@ describe("TLS", function()
       socket.raw.sslhandshake = function(raw) return raw:close() end
       return (select(2, socket:start_tls({ host = "127.0.0.1", verifies_chain = true }, deadline)))
     end, server.port))
+  end)
+
+  it("says so when nginx cannot send a client certificate", function()
+    assert.matches("needs a lua%-nginx%-module with setclientcert", web:run(function(port)
+      local deadline = require("moonshard.nginx.clock").now() + 5
+      local socket = assert(require("moonshard.nginx.socket").connect("127.0.0.1", port, deadline))
+      socket.raw.setclientcert = false
+      return (select(2, socket:start_tls({ host = "127.0.0.1", certificate = {} }, deadline)))
+    end, server.port))
+  end)
+
+  it("takes up a renewed certificate, and hands it to pg_dump", function()
+    local engine = assert(moonshard.load(rules_for("127.0.0.1", "sslcert=renewed.pem", "by_cert")))
+    assert.matches("renewed.pem: No such file", (select(2, engine:query "SELECT 1")))
+    process.write_file(folder .. "/renewed.pem", process.read_file(folder .. "/client.pem"))
+    assert(engine:query "SELECT 1")
+    os.remove(folder .. "/renewed.pem")
+    local _, preamble = require("moonshard.admin.dump.pg_dump").entries(engine.rules.sources[1],
+      { program = server.bin .. "/pg_dump" })
+    assert.matches("SET client_encoding", preamble)
+    engine:close()
   end)
 
   it("does not trust an unknown authority by default", function()

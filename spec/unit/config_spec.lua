@@ -121,7 +121,7 @@ describe("data sources", function()
   it("rejects what it cannot honour, without showing a password", function()
     for fields, part in pairs {
       ["username: u"] = "needs a url",
-      ["url: 'postgresql://u:secret@a,b/d'"] = "several hosts",
+      ["url: 'postgresql://u:secret@a,b/d?port=1,2,3'"] = "3 ports for 2 hosts",
       ["url: 'postgresql://u:secret@h:70000/d'"] = "at most 65535",
       ["url: 'postgresql://u:secret%@h/d'"] = "bad % escape",
       ["url: 'postgresql://u:1?secret@h/d'"] = "stray @",

@@ -18,6 +18,7 @@ describe("a data source's options", function()
       { "require", "", "dataSourceClassName: P, hikari: {data-source-properties: {ssl-mode: require}}" },
       { "verify-ca", "", "customPoolProps: {sslmode: verify-ca}" },
       { "require", "useSSL=true" },
+      { "require", "", "dataSourceClassName: P, sslCert: c.crt" },
       { "prefer", "useSSL=false" },
       { "require", "ssl=true&sslmode=require" },
       { "require", "", "", { PGSSLMODE = "require" } },
@@ -29,6 +30,22 @@ describe("a data source's options", function()
     } do
       assert.equal(case[1], options(case[2], case[3], case[4]).sslmode, case[2] .. (case[3] or ""))
     end
+  end)
+
+  it("list hosts and ports as libpq does, and want a standby for a replica", function()
+    local addresses = require "moonshard.config.addresses"
+    for written, expected in pairs {
+      ["a:1,[::1],b:3/d"] = "a:1,::1:5432,b:3", ["a,b/d?port=7"] = "a:7,b:7", ["/d?host=a,/b&port=,2"] = "a:5432,/b:2",
+    } do
+      local source = config.parse(("dataSources: {ds: {url: 'postgresql://%s'}}"):format(written)).sources[1]
+      assert.same({ expected, "primary" }, { addresses.text(source), source.target })
+    end
+    local group = config.parse([[
+dataSources: {p: {url: 'postgresql://a,b/d'}, r: {url: 'postgresql://a,b/d'}}
+rules:
+- !READWRITE_SPLITTING
+  dataSourceGroups: {g: {writeDataSourceName: p, readDataSourceNames: [r, p]}}]]).sources[1]
+    assert.same({ "primary", "prefer-standby" }, { group.target, group.group.replicas[1].target })
   end)
 
   it("warn when the rules override PGSSLMODE", function()
@@ -51,7 +68,11 @@ describe("a data source's options", function()
       { "two different values for sslmode", "sslmode=disable", "dataSourceClassName: P, sslMode: require" },
       { "two different values for sslmode", "sslmode=require&sslmode=disable" },
       { "two different values for currentSchema", "currentSchema=a", "schema: b" },
-      { "sslCert is not supported", "", "dataSourceClassName: P, sslCert: c.crt" },
+      { "sslCrl is not supported", "", "dataSourceClassName: P, sslCrl: c.crl" },
+      { "allows plain text", "sslcert=c.crt&sslmode=prefer" },
+      { "no sslkey", "sslpassword=x" },
+      { "must be one of any, prefer%-standby", "target_session_attrs=master" },
+      { "contradicts", "target_session_attrs=standby", "dataSourceClassName: P, targetServerType: primary" },
       { "init%-sql is not supported", "", "dataSourceClassName: P, hikari: {connection-init-sql: SET ROLE a}" },
       { "must be one of", "", "dataSourceClassName: P, sslMode: REQUIRED" },
       { "PGSSLMODE", "", "", { PGSSLMODE = "required" } },

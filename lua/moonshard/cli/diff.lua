@@ -1,4 +1,5 @@
 -- `moonshard diff`: shows which keys a change of rules would move.
+local addresses = require "moonshard.config.addresses"
 local key_options = require "moonshard.cli.key_options"
 local terminal = require "moonshard.cli.terminal"
 
@@ -66,7 +67,7 @@ local function tables_of(old, new, only)
 end
 
 local function address(source)
-  return ("%s:%s/%s"):format(source.host, source.port, source.database)
+  return ("%s/%s"):format(addresses.text(source), source.database)
 end
 
 ---@param options { old: string, new: string?, table: string?, count: integer?, keys: string? }
@@ -92,7 +93,7 @@ function command.run(options)
   end
   for _, source in ipairs(old.rules.sources) do
     local proposed = new.rules.source_named[source.name]
-    if proposed and address(proposed) ~= address(source) then
+    if proposed and not addresses.overlap(proposed, source) then
       terminal.say(("warning: %s was %s and is now %s; its rows are taken to be there"):format(source.name,
         address(source), address(proposed)))
     end

@@ -1,5 +1,5 @@
 -- The keys beside a data source's URL that belong to a Java pool or driver. Most are ignored, but never one that asks
--- for TLS or chooses a schema: that is either honoured like the URL's parameter, or stops the load.
+-- for TLS or chooses a host or schema: that is either honoured like the URL's parameter, or stops the load.
 local any = require("moonshard.util.collections").any
 local form = require "moonshard.config.form"
 local quote = require "moonshard.sql.quote"
@@ -10,6 +10,8 @@ local pool_properties = {}
 local PARAMETER_FOR = {
   ssl = "ssl", sslmode = "sslmode", sslrootcert = "sslrootcert", usessl = "useSSL", requiressl = "useSSL",
   currentschema = "currentSchema", schema = "currentSchema", defaultschema = "currentSchema", options = "options",
+  sslcert = "sslcert", sslkey = "sslkey", sslpassword = "sslpassword", targetservertype = "targetServerType",
+  targetsessionattrs = "target_session_attrs", loadbalancehosts = "loadBalanceHosts",
 }
 -- These give one schema's exact name, where currentSchema is a search_path.
 local IS_NAME = { schema = true, defaultschema = true }
@@ -44,7 +46,7 @@ local function collect(found, node, report, path, is_known)
       take(found, entry, report, below)
     elseif is_weighty(entry.key) and not (is_known and is_known[entry.key]) then
       report:problem(entry.line, "%s is not supported, and is not safe to ignore; the settings for TLS and schemas "
-        .. "are sslmode, sslrootcert and currentSchema", below)
+        .. "are sslmode, sslrootcert, sslcert, sslkey, sslpassword and currentSchema", below)
     else
       collect(found, entry.value, report, below, entry.key == "customPoolProps" and is_known)
     end

@@ -1,5 +1,6 @@
 -- `previous: old.yaml`: the rules that place the rows until `moonshard reshard` has switched over.
 -- A data source's name means one database in both files, so that one set of pools serves them both.
+local addresses = require "moonshard.config.addresses"
 local errors = require "moonshard.util.errors"
 local fingerprint = require "moonshard.topology.fingerprint"
 local paths = require "moonshard.config.paths"
@@ -9,17 +10,23 @@ local previous = {}
 
 local function address(source)
   local schema = source.options.currentSchema
-  return ("%s:%s/%s%s"):format(source.host, source.port, source.database, schema and " (schema " .. schema .. ")" or "")
+  return ("%s/%s%s"):format(addresses.text(source), source.database, schema and " (schema " .. schema .. ")" or "")
+end
+
+local function is_same_place(a, b)
+  return a.options.currentSchema == b.options.currentSchema and addresses.overlap(a, b)
+end
+
+local function former_name(old, new, source)
+  for _, each in ipairs(old.sources) do
+    if not new.source_named[each.name] and not each.driver and is_same_place(each, source) then return each.name end
+  end
 end
 
 local function check_names(old, new, line, report)
-  local old_name_of = {}
-  for _, source in ipairs(old.sources) do
-    if not new.source_named[source.name] and not source.driver then old_name_of[address(source)] = source.name end
-  end
   for _, source in ipairs(new.sources) do
-    local namesake, old_name = old.source_named[source.name], old_name_of[address(source)]
-    if namesake and address(namesake) ~= address(source) then
+    local namesake, old_name = old.source_named[source.name], former_name(old, new, source)
+    if namesake and not is_same_place(namesake, source) then
       report:problem(line, 'data source "%s" is %s here, but %s in the previous rules: give another database another '
         .. "name, or correct the address", source.name, address(source), address(namesake))
     elseif old_name and not namesake then

@@ -1,5 +1,6 @@
 -- The !READWRITE_SPLITTING rule: a primary and its replicas become one data source, under the group's name.
 local Definitions = require "moonshard.config.definitions"
+local addresses = require "moonshard.config.addresses"
 local form = require "moonshard.config.form"
 local groovy = require "moonshard.compat.groovy"
 local tree = require "moonshard.compat.dialects.tree"
@@ -87,6 +88,7 @@ function Loader:add(name, line, primary_item, replica_items, definition)
   for _, item in ipairs(replica_items) do
     local member = not seen[item.value] and self:claim(item.value, name, item.line)
     if member then members[#members + 1], names[#names + 1], seen[item.value] = member, member.name, true end
+    if member and member ~= primary then addresses.make_replica(member) end
   end
   if not primary then return end
   if self.taken[name] or (self.rules.source_named[name] and name ~= primary.name) then

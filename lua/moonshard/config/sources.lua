@@ -1,4 +1,6 @@
 -- The dataSources section, in the proxy's form and the JDBC form.
+local addresses = require "moonshard.config.addresses"
+local client_certificate = require "moonshard.config.client_certificate"
 local form = require "moonshard.config.form"
 local index_of = require("moonshard.util.collections").index_of
 local pool_properties = require "moonshard.config.pool_properties"
@@ -11,8 +13,14 @@ local sources = {}
 
 ---@class moonshard.Source
 ---@field name string
----@field host string
+---@field host string the URL's first
 ---@field port integer
+---@field addresses? moonshard.HostAddress[] all of the URL's, if it has several or a target. The next four go with it.
+---@field target? moonshard.HostTarget
+---@field has_own_target? boolean the URL chose it
+---@field balances_hosts? boolean
+---@field is_replica? boolean
+---@field certificate? moonshard.ClientCertificate
 ---@field database string
 ---@field user string
 ---@field password? string
@@ -25,19 +33,19 @@ local sources = {}
 ---@field pool { size: integer, queue: integer?, connect_timeout: number, idle_timeout: number, lifetime: number }
 ---in seconds; 0 is never
 
-local PORT = { type = "integer", min = 1, max = 65535 }
 local MILLISECONDS = form.scalar { type = "integer", min = 0 }
 
 local ADDRESS_PARAMETERS = { host = "host", port = "port", dbname = "database", user = "user", password = "password" }
 local CONNECTION_PARAMETERS = {
   "ApplicationName", "application_name", "currentSchema", "options", "ssl", "sslmode", "sslrootcert", "useSSL",
+  "sslcert", "sslkey", "sslpassword", unpack(addresses.PARAMETERS),
 }
 local JAVA_PARAMETERS = form.add({}, form.ignored, [[
   allowEncodingChanges allowMultiQueries assumeMinServerVersion autoReconnect binaryTransfer binaryTransferDisable
   binaryTransferEnable cancelSignalTimeout characterEncoding charSet databaseMetadataCacheFields defaultRowFetchSize
-  disableColumnSanitiser loggerFile loggerLevel loginTimeout logUnclosedConnections preferQueryMode receiveBufferSize
-  reWriteBatchedInserts rewriteBatchedStatements sendBufferSize serverTimezone socketTimeout stringtype tcpKeepAlive
-  tcpNoDelay unknownLength useUnicode zeroDateTimeBehavior
+  disableColumnSanitiser hostRecheckSeconds loggerFile loggerLevel loginTimeout logUnclosedConnections preferQueryMode
+  receiveBufferSize reWriteBatchedInserts rewriteBatchedStatements sendBufferSize serverTimezone socketTimeout
+  stringtype tcpKeepAlive tcpNoDelay unknownLength useUnicode zeroDateTimeBehavior
 ]])
 local TIMEOUT_PARAMETERS = { connectTimeout = true, connect_timeout = true }
 local PREPARED_PARAMETERS = {
@@ -177,15 +185,17 @@ local function apply_url(source, record, report)
       report:problem(property.line, 'data source "%s" %s; remove "%s"', source.name, conflict, property.key)
     end)
   end
-  tls_mode.settle(source.options, report, line, ('data source "%s"'):format(source.name))
+  local subject = ('data source "%s"'):format(source.name)
+  local certificate, request = client_certificate.settle(source.options, report, line, subject)
+  source.certificate = certificate
+  tls_mode.settle(source.options, report, line, subject, request)
   if source.pgbouncer and (source.options.options or source.options.currentSchema) then
     complain "has options or currentSchema, which PgBouncer does not pass on; set them on the role or the database"
   end
-  source.port, complaint = props.convert(PORT, parts.port or 5432)
-  if complaint then complain("has a port that " .. complaint) end
+  addresses.apply(source, parts, complain)
   -- As in the JDBC driver, the URL wins over the keys beside it.
   source.user, source.password = parts.user or record.username or "postgres", parts.password or record.password
-  source.host, source.database = parts.host or "localhost", parts.database or source.user
+  source.database = parts.database or source.user
 end
 
 local function build(name, record, report)
@@ -215,7 +225,7 @@ function sources.apply(entries, rules, report)
     rules:add_source(source)
     if source.port then
       local place = table.concat({
-        source.host, source.port, source.database, source.user, source.options.currentSchema or "",
+        addresses.text(source), source.target or "", source.database, source.user, source.options.currentSchema or "",
       }, "\0")
       if owner_of[place] then
         report:warn(entry.line, 'data sources "%s" and "%s" are the same database', owner_of[place], source.name)

@@ -39,12 +39,14 @@ end
 ---@param report moonshard.Report
 ---@param line integer
 ---@param subject string begins each message
-function tls_mode.settle(options, report, line, subject)
+---@param certificate? string the parameter that names a client certificate, which is of no use without TLS
+function tls_mode.settle(options, report, line, subject, certificate)
   local function complain(complaint) report:problem(line, "%s %s", subject, complaint) end
   local ssl, use_ssl = is_on(options, "ssl", complain), is_on(options, "useSSL", complain)
   local root, mode = root_of(options, report), checked(options.sslmode, "an sslmode", complain)
   local inherited = checked(environment.get "PGSSLMODE", "a PGSSLMODE in the environment", complain)
   local request = ssl and "ssl=true" or root == "system" and "sslrootcert=system" or use_ssl and "useSSL=true"
+    or certificate
   if mode and is_weak(mode) and request then
     complain(("has %s, which asks for TLS, and sslmode=%s, which allows plain text; remove one"):format(request, mode))
   elseif mode and inherited and is_weak(mode) and not is_weak(inherited) then
@@ -52,7 +54,7 @@ function tls_mode.settle(options, report, line, subject)
   end
   if not mode and request and (not inherited or is_weak(inherited)) then
     -- useSSL is the MySQL driver's word, and there it does not check the server.
-    mode = request == "useSSL=true" and "require" or "verify-full"
+    mode = (request == "useSSL=true" or request == certificate) and "require" or "verify-full"
   end
   options.sslmode, options.sslrootcert = mode or ssl and "verify-full" or inherited or "prefer", root
 end

@@ -2,8 +2,8 @@
 local url = {}
 
 ---@class moonshard.Url
----@field host? string
----@field port? string
+---@field host? string several are separated by commas
+---@field port? string likewise
 ---@field database? string
 ---@field user? string
 ---@field password? string
@@ -22,12 +22,14 @@ local function split_authority(authority, parts)
     local user, password = credentials:match "^([^:]*):?(.*)$"
     parts.user, parts.password = decode(user), decode(password)
   end
-  address = address or authority
-  if address:find(",", 1, true) then return "names several hosts, which is not supported" end
-  local host, rest = address:match "^%[([^%]]+)%](.*)$"
-  if not host then host, rest = address:match "^([^:%[%]%s]*)(.*)$" end
-  if rest ~= "" and not rest:find "^:" then return EXPECTED end
-  parts.host, parts.port = decode(host), decode(rest:sub(2))
+  local hosts, ports = {}, {}
+  for item in ((address or authority) .. ","):gmatch "([^,]*)," do
+    local host, rest = item:match "^%[([^%]]+)%](.*)$"
+    if not host then host, rest = item:match "^([^:%[%]%s]*)(.*)$" end
+    if rest ~= "" and not rest:find "^:" then return EXPECTED end
+    hosts[#hosts + 1], ports[#ports + 1] = host, rest:sub(2)
+  end
+  parts.host, parts.port = decode(table.concat(hosts, ",")), decode(table.concat(ports, ","))
 end
 
 ---@param text string
@@ -60,7 +62,7 @@ function url.parse(text)
     local name, value = pair:match "^([^=]*)=?(.*)$"
     name = decode(name) or ""
     table.insert(parts.parameters, { name = name, value = decode(value) or "", may_be_secret = may_be_secret })
-    may_be_secret = may_be_secret or name == "password"
+    may_be_secret = may_be_secret or name == "password" or name == "sslpassword"
   end
   return parts
 end

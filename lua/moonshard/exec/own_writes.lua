@@ -2,6 +2,7 @@
 --
 -- A write costs nothing extra. The next read asks the primary how far its WAL reaches, and then asks the replica
 -- whether it has got that far. Both answers are kept until the next write.
+local failover = require "moonshard.pg.failover"
 local result = require "moonshard.pg.result"
 
 local own_writes = {}
@@ -9,7 +10,7 @@ local own_writes = {}
 ---What is known since a writer's last write.
 ---@class moonshard.Replay
 ---@field position_of table<string, string> by replica group: a WAL position that lies after the write
----@field has_replayed table<string, true> by replica
+---@field has_replayed table<string, true|moonshard.FoundServer> by replica; one with several hosts names the server
 
 -- A standby rejects a default of SERIALIZABLE.
 local BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
@@ -54,13 +55,13 @@ end
 ---@param replica string
 ---@return boolean replayed the replica has all that the session has written
 function own_writes.are_on(session, group, replica)
-  local replays = replays_of[session.owner]
+  local replays, source = replays_of[session.owner], session.dispatcher.pools.named[replica].source
   for _, writer in ipairs(replays and writers(session) or {}) do
     local replay = replays[writer]
-    if replay and not replay.has_replayed[replica] then
+    if replay and replay.has_replayed[replica] ~= (failover.current(source) or true) then
       replay.position_of[group] = replay.position_of[group] or ask(session, group, POSITION)
       if ask(session, replica, HAS_REPLAYED:format(replay.position_of[group])) ~= "t" then return false end
-      replay.has_replayed[replica] = true
+      replay.has_replayed[replica] = failover.current(source) or true
     end
   end
   return true

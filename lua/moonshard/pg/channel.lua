@@ -46,6 +46,7 @@ local POLL_SECONDS = 0.001
 ---end the round trip with `fail`.
 ---@field holds_gate? fun(): boolean the idle timeout in force is that of a commit gate, and not the user's
 ---@field secured? boolean
+---@field server? moonshard.FoundServer if its source has several hosts, or a target
 ---@field must_stay_standby? boolean it serves as a replica
 ---@field received integer bytes since the last send, or since a part of a reply was handed on
 ---@field max_received? integer

@@ -1,6 +1,7 @@
 -- One PostgreSQL session on the extended protocol: queue statements (pg/requests.lua), flush them, and read their
 -- replies (pg/replies.lua).
 local errors = require "moonshard.util.errors"
+local failover = require "moonshard.pg.failover"
 local prepared = require "moonshard.pg.prepared"
 local replies = require "moonshard.pg.replies"
 local requests = require "moonshard.pg.requests"
@@ -94,6 +95,15 @@ local function heed_deadline(self, deadline, shielded)
   self.channel.patience = shielded and deadline:patience()
 end
 
+---Raises if its source has moved to another server. A commit on the old one would be lost.
+function Connection:check_server()
+  local server = self.channel.server
+  if server and server.is_replaced then
+    self.channel:fail("connection_lost", "the connection was lost: another server has taken over from %s:%d",
+      server.host, server.port)
+  end
+end
+
 ---Sends the pipeline, in one write if it fits. The server skips whatever follows a statement that fails.
 ---If its user's time is up, this raises and sends nothing.
 ---@param shielded? boolean the pipeline is sent even so, and is never cancelled
@@ -101,6 +111,7 @@ end
 function Connection:flush(shielded, ending)
   if self.channel.user_deadline then heed_deadline(self, self.channel.user_deadline, shielded) end
   self.status, self.channel.unanswered, self.channel.shielded = "busy", self.completed > 0, shielded
+  if self.channel.server then self:check_server() end
   if self.prepared and self.prepared.unwanted[1] then close_unwanted(self.channel.output, self.prepared) end
   self.channel.output:put(ending or wire.SYNC)
   self.channel:flush()
@@ -171,6 +182,10 @@ function Connection:park(seconds)
   if self.status ~= "idle" or channel.closed or #channel.output > 0 then return false end
   if self.cancelling_until or self.may_be_cancelled then return false end
   if self.needs_reset then pcall(reset, self) end
+  -- A primary that is being retired is often made read-only first.
+  if channel.server and channel.first_settings and channel.first_settings.default_transaction_read_only then
+    channel.server.doubted_at = self.host.now()
+  end
   self.inexact, channel.user_deadline, channel.patience = nil, nil, false
   return not self.needs_reset and #channel.input == 0 and channel:has_first_settings()
     and channel.socket:park(seconds)
@@ -178,19 +193,20 @@ end
 
 ---@return boolean alive
 function Connection:resume()
-  return self.channel.socket:resume()
+  local server = self.channel.server
+  return self.channel.socket:resume() and (not server or failover.may_reuse(server, self.opened_at, self.host.now()))
 end
 
 ---Hangs up, and asks the server to stop work, since it notices a hang-up only when it next writes.
 function Connection:cancel()
   self.channel:close()
-  if self.cancel_key then startup.cancel(self.source, self.host, self.cancel_key, self.channel.secured) end
+  if self.cancel_key then startup.cancel(self.source, self.host, self.cancel_key, self.channel) end
 end
 
 ---Asks the server to stop work, and keeps the connection. The caller has set `cancelling_until`.
 function Connection:interrupt()
   local key, channel = self.cancel_key, self.channel
-  if key and not startup.cancel(self.source, self.host, key, channel.secured, self.cancelling_until) then
+  if key and not startup.cancel(self.source, self.host, key, channel, self.cancelling_until) then
     self.may_be_cancelled = true
   end
   self.cancelling_until = nil

@@ -2,6 +2,7 @@
 local auth = require "moonshard.pg.auth"
 local channels = require "moonshard.pg.channel"
 local errors = require "moonshard.util.errors"
+local failover = require "moonshard.pg.failover"
 local health = require "moonshard.pg.health"
 local tls = require "moonshard.pg.tls"
 
@@ -129,6 +130,19 @@ local function try_transports(source, host, deadline, lease, message)
   return nil, failure
 end
 
+---@return moonshard.Channel? channel
+---@return any cancel_key or the failure
+---@return moonshard.Error? own_failure as for `failover.connect`
+local function try_hosts(source, host, deadline, lease, message)
+  if not source.addresses then return try_transports(source, host, deadline, lease, message) end
+  local channel, outcome, own_failure = failover.connect(source, host, deadline, function(at, turn_ends)
+    return try_transports(at, host, turn_ends, lease, message)
+  end)
+  -- The lease has the socket of the last host that was tried, and a closed one would count as abandoned.
+  if channel and lease then lease.socket = channel.socket end
+  return channel, outcome, own_failure
+end
+
 ---Logs in to see whether the server answers, whatever `health` says of it.
 ---@param source moonshard.Source
 ---@param host moonshard.Host
@@ -139,9 +153,17 @@ end
 function startup.ping(source, host, deadline)
   -- No query goes to PgBouncer, where it would queue behind the slow ones.
   local login_only = setmetatable({ pgbouncer = false }, { __index = source })
-  local channel, outcome = try_transports(login_only, host, deadline, nil, startup_message(source))
+  local message, current = startup_message(source), failover.current(source)
+  if source.pgbouncer and current then
+    local halfway = (host.now() + deadline) / 2
+    local channel, cancel_key = try_transports(failover.at(login_only, current), host, halfway, nil, message)
+    if channel then return true, channel, cancel_key end
+  end
+  local channel, outcome, own_failure = try_hosts(login_only, host, deadline, nil, message)
   if channel then return true, channel, outcome end
-  local why = outcome.message:lower()
+  local why = (own_failure or outcome).message:lower()
+  -- Another host's silence may have used up the time.
+  if own_failure then deadline = math.huge end
   return host.now() < deadline and not (why:find "no route to host$" or why:find "unreachable$" or why:find "timeout$")
 end
 
@@ -156,16 +178,21 @@ function startup.connect(source, host, lease, settings)
   local limit = source.pool.connect_timeout
   local deadline = math.min(started + limit, user_deadline and user_deadline.deadline or math.huge)
   local refusal = health.refusal(source, started, deadline)
-  if refusal then error(cannot_connect(source, refusal), 0) end
+  local before = failover.current(source)
+  if refusal then error(cannot_connect(failover.at(source, before), refusal), 0) end
   local first_deadline = math.min(deadline, started + (user_deadline and user_deadline.has_choice and CHOICE_SECONDS
     or math.huge))
-  local channel, outcome = try_transports(source, host, first_deadline, lease, message)
+  local channel, outcome = try_hosts(source, host, first_deadline, lease, message)
   local was_cut_short = not channel and first_deadline < deadline and host.now() >= first_deadline
   if was_cut_short and not health.is_suspect(source, host.now()) then
-    channel, outcome = try_transports(source, host, deadline, lease, message)
+    channel, outcome = try_hosts(source, host, deadline, lease, message)
   end
   if channel then
     health.note_answer(source)
+    -- The old server had the session's writes, and the new one may not. The read goes to another member of the group.
+    if source.is_replica and before and channel.server ~= before then
+      channel:fail("cannot_connect", "the replica has moved to another server")
+    end
     return channel, outcome
   end
   local failure, now = outcome, host.now()
@@ -183,12 +210,12 @@ end
 ---@param source moonshard.Source
 ---@param host moonshard.Host
 ---@param cancel_key string
----@param secured? boolean the key must not travel in plain text
+---@param own moonshard.Channel the session's. The key goes only to its server, and with TLS if it has that.
 ---@param confirm_by? number waits until then for the server to hang up, which it does once it has told the session
 ---@return boolean confirmed
-function startup.cancel(source, host, cancel_key, secured, confirm_by)
+function startup.cancel(source, host, cancel_key, own, confirm_by)
   local deadline = confirm_by or host.now() + CANCEL_SECONDS
-  local channel = open_channel(source, host, secured and "demand" or "plain", deadline)
+  local channel = open_channel(failover.at(source, own.server), host, own.secured and "demand" or "plain", deadline)
   if not channel then return false end
   local sent = pcall(channel.send, channel, "", CANCEL_REQUEST .. cancel_key)
   local confirmed = sent and confirm_by ~= nil and select(2, channel.socket:receive(deadline)) ~= "timeout"

@@ -4,6 +4,7 @@
 -- *suspect*: new statements wait for it before they take any connection, those already waiting give up their slots in
 -- other pools, and work that has a choice goes elsewhere. If no answer comes it is *stuck*, and its waiters fail.
 local errors = require "moonshard.util.errors"
+local failover = require "moonshard.pg.failover"
 local health = require "moonshard.pg.health"
 local probe = require "moonshard.pg.probe"
 
@@ -142,6 +143,7 @@ function Watchdog:review_soon()
 end
 
 local function refuse(source, why)
+  source = failover.at(source, failover.current(source))
   local failure = errors.new(errors.sqlstate.cannot_connect,
     ('data source "%s": cannot connect to %s:%d: %s'):format(source.name, source.host, source.port, why))
   failure.source = source.name
@@ -186,6 +188,7 @@ end
 function Watchdog:on_silence(pool, connection, seconds)
   local channel, now = connection.channel, self.host.now()
   local has_choice = channel.user_deadline and channel.user_deadline.has_choice
+  connection:check_server()
   if health.is_stuck(pool.source) or has_choice and health.is_suspect(pool.source, now) then
     channel:fail("connection_lost", "the server has stopped answering")
   end

@@ -42,6 +42,7 @@ function Shards:point(rules, set)
     for _, member in ipairs { source, unpack(source.group and source.group.replicas or {}) } do
       member.host, member.port, member.database = server.host, server.port, database
       member.user, member.password, member.driver, member.pgbouncer = server.user, server.password, nil, nil
+      member.addresses, member.certificate = nil, nil
       member.options = { currentSchema = member.options.currentSchema, options = member.options.options }
     end
   end

@@ -1,6 +1,8 @@
 -- Runs PostgreSQL's pg_dump for one data source's definitions, and cuts what it writes into its entries.
 local errors = require "moonshard.util.errors"
+local failover = require "moonshard.pg.failover"
 local script = require "moonshard.ffi.script"
+local tls = require "moonshard.pg.tls"
 
 local pg_dump = {}
 
@@ -37,13 +39,32 @@ local function take_file(path)
   return text
 end
 
--- The shell reads all this from a pipe, so no command line has the password.
+-- libpq reads no PKCS #12, and takes a key's password only on the command line. Only its owner can read this file.
+local function write_certificate(source)
+  if not source.certificate then return nil end
+  local pem, why = tls.read_certificate(source.certificate)
+  if not pem then return errors.raise("system", 'data source "%s": %s', source.name, why) end
+  local path = os.tmpname()
+  local file = assert(io.open(path, "wb"))
+  file:write(pem.chain, pem.key)
+  file:close()
+  return path
+end
+
+-- The shell reads all this from a pipe, so no command line has the password. It also removes the certificate, so that
+-- this happens even if we are killed.
 local function shell_script(source, words, output, log)
-  local lines = { "unset PGSERVICE PGHOSTADDR" }
+  local lines, certificate = { "unset PGSERVICE PGHOSTADDR PGTARGETSESSIONATTRS" }, write_certificate(source)
+  if certificate then
+    lines[2] = ("trap %s EXIT; trap exit HUP INT TERM"):format(shell_word("rm -f " .. shell_word(certificate)))
+  end
+  -- Of several hosts, only the one that we use has our snapshot.
+  source = failover.at(source, failover.current(source))
   for name, value in pairs {
     PGHOST = source.host, PGPORT = source.port, PGDATABASE = source.database, PGUSER = source.user,
     PGPASSWORD = source.password, PGSSLMODE = source.options.sslmode, PGSSLROOTCERT = source.options.sslrootcert,
     PGOPTIONS = source.options.options, PGCONNECT_TIMEOUT = math.ceil(source.pool.connect_timeout), LC_MESSAGES = "C",
+    PGSSLCERT = certificate, PGSSLKEY = certificate,
   } do
     lines[#lines + 1] = ("export %s=%s"):format(name, shell_word(value))
   end

@@ -123,6 +123,15 @@ function Socket:send(bytes, deadline, gives_up)
   end
 end
 
+function Socket:send_at_once(buffer)
+  if self.tls then return false end
+  local bytes, size = buffer:ref()
+  local sent = tonumber(C.moonshard_send(self.pollfd, bytes, size, MSG_NOSIGNAL))
+  if sent > 0 then buffer:skip(sent) end
+  self.sent_at = waits
+  return sent == size
+end
+
 function Socket:receive(deadline, seconds)
   if self.early[1] then
     local bytes = table.concat(self.early)

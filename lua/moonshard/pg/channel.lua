@@ -145,7 +145,9 @@ end
 ---@param is_one_way? boolean the server will not answer, as with the data of COPY
 function Channel:flush(is_one_way)
   self.received = 0
-  local output = self.output
+  local output, socket = self.output, self.socket
+  -- LuaJIT hashes only some bytes of a long string, so pipelines that differ in one value are slow to make strings of.
+  if socket.send_at_once and #output <= UNBLOCKED_SIZE and socket:send_at_once(output) then return end
   local bytes = output:get()
   if #bytes > KEPT_BUFFER_SIZE then output:free() end
   local gives_up = #bytes > UNBLOCKED_SIZE and self.on_slow and while_blocked(self) or nil

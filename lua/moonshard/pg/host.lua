@@ -30,6 +30,8 @@
 ---@field send fun(self, bytes: string, deadline?: number, gives_up?: (fun(): string?), one_way?: boolean): true?,
 ---string? `one_way` says that the server may not answer. `gives_up` is asked after each second for which it is blocked,
 ---and must not wait. The send fails with the reason that it returns.
+---@field send_at_once? (fun(self, buffer: string.buffer): boolean)|false takes what it can send without waiting out of
+---the buffer, and tells whether that was all. It leaves any failure for `send` to find.
 ---@field receive fun(self, deadline?: number, seconds?: number): string?, string? at least one byte. It fails with
 ---"timeout" at the deadline, and with "quiet" if `seconds` pass before that. Both leave the socket open.
 ---@field park fun(self, seconds: number): boolean makes it outlive its user, for that long; false if it cannot

@@ -35,6 +35,7 @@ end
 local function watch(socket)
   local send, receive, awaited = socket.send, socket.receive, nil
   local is_cut = false
+  socket.send_at_once = false
   local function cut_at(moment, phase)
     if phase and not is_cut and step(moment, phase) then
       is_cut = true

@@ -194,7 +194,6 @@ function extended.bind(self, body)
     statements.check_count(statement, values)
     fail(DUPLICATE_PORTAL, 'cursor "%s" already exists', name)
   end
-  if name == "" and self.portal then close_portal(self, name) end
   local portal = portals.new(statement.text, values)
   portal.statement, portal.types = statement, statements.bind(statement, session, values, value_formats)
   -- A list of formats that does not fit the columns must be found before the statement has any effect.
@@ -206,6 +205,7 @@ function extended.bind(self, body)
       statements.formats(result_formats, #statement.columns, "result columns")
     end
   end
+  if name == "" and self.portal then close_portal(self, name) end
   portal.formats, portal.block, self.bound, self.bound_name = result_formats, session.block, portal, name
   if name == "" then
     self.portal = portal
@@ -287,7 +287,13 @@ function extended.execute(self, body)
   self.running = nil
   if not tag then return self.output:put(replies.SUSPENDED) end
   replies.complete(self.output, is_cursor and tag:gsub("^FETCH", "SELECT") or tag)
-  if ENDS_TRANSACTION[tag] and not self.session.block then extended.close_portals(self) end
+  if not ENDS_TRANSACTION[tag] then return end
+  -- The session closes the named portals that ROLLBACK TO ends.
+  if not self.session.block then
+    extended.close_portals(self)
+  elseif portal == self.portal then
+    close_portal(self, "")
+  end
 end
 
 ---@param self moonshard.Conversation

@@ -32,7 +32,7 @@ end
 -- The engine binds, describes and runs a portal in one round trip. So an error may come earlier or later among those
 -- replies than in PostgreSQL, and after other rows.
 local function forget_portal_replies(replies)
-  while replies[1] and replies[#replies].line:find "^[2TnDHd] " do replies[#replies] = nil end
+  while replies[1] and replies[#replies].line:find "^[2TnDGHd] " do replies[#replies] = nil end
 end
 
 local function read_answer(client, type, replies, story)

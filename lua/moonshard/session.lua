@@ -34,6 +34,7 @@ local value_types = require "moonshard.exec.value_types"
 ---@field generation moonshard.Generation internal: the rules and pools that the running work began with
 ---@field dispatcher moonshard.Dispatcher internal, like the fields below
 ---@field options? moonshard.ValueOptions in place of the engine's
+---@field time_limit? number seconds: a bound on each statement that no SET or ROLLBACK lifts
 ---@field hints? moonshard.Hint
 ---@field sequence_values? moonshard.SequenceValues
 ---@field block? moonshard.Block

@@ -24,7 +24,8 @@ local LAYERS = {
   "engine",
   "moonshard",
   "sandbox server",
-  "cli",
+  "cli pgmoon",
+  "lapis",
 }
 
 local layer_of = {}

@@ -313,6 +313,8 @@ end
 function statement.start_clock(session)
   local dispatcher = session.dispatcher
   local seconds = dispatcher.settings.timeout or session.generation.rules.limits.statement_timeout / 1000
+  local limit = session.time_limit
+  if limit and (seconds == 0 or limit < seconds) then seconds = limit end
   dispatcher.deadline:set(seconds > 0 and seconds or nil)
 end
 

@@ -52,8 +52,9 @@ local MAY_STAND_ALONE = { vacuum = true, discard = true, reindex = true, cluster
 ---As the first of a pipeline, such a statement runs and commits by itself.
 ---@param text string
 ---@param keyword string its first
----@return boolean stands_alone it cannot run in a transaction block
+---@return boolean stands_alone it is empty, or cannot run in a transaction block
 function transaction.stands_alone(text, keyword)
+  if keyword == "" then return parse.statement(text)[1] == nil end
   if not MAY_STAND_ALONE[keyword] then return false end
   if keyword ~= "create" and keyword ~= "drop" then return true end
   local _, node = next(parse.statement(text)[1].stmt)

@@ -10,6 +10,7 @@ local rows = {}
 
 local MAX_COLUMNS = core.MS_WIRE_MAX_COLUMNS
 local fields = ffi.new("ms_rows_field[?]", MAX_COLUMNS) --[[@as any]]
+local characters = ffi.typeof("const char *")
 local output = buffer.new()
 local KEPT_BUFFER_SIZE = 256 * 1024
 
@@ -36,6 +37,17 @@ function rows.text(bytes, column)
   if field.length < 0 then return nil end
   -- Not a tail call: the JIT gives up on a trace with many of those.
   return (bytes:sub(field.start + 1, field.start + field.length))
+end
+
+---Hands a field to `read` without making a string of it.
+---@param bytes string
+---@param column integer from 1, in the row located last
+---@param read fun(text: ffi.cdata*, size: integer): any
+---@return any value NULL for NULL
+function rows.read_with(bytes, column, read)
+  local field = fields[column - 1]
+  if field.length < 0 then return null end
+  return (read(ffi.cast(characters, bytes) + field.start, field.length))
 end
 
 ---@param bytes string

@@ -63,21 +63,25 @@ local function fail(what)
 end
 
 ---Raises if the text is not JSON.
----@param text string
+---@param text string|ffi.cdata*
+---@param size? integer of a text that is a pointer
 ---@return any
-function values.json(text)
-  if not core.ms_values_read_json(parsed, text, #text) then fail("JSON") end
-  return (build(#text, JSON_ARRAY))
+function values.json(text, size)
+  size = size or #text
+  if not core.ms_values_read_json(parsed, text, size) then fail("JSON") end
+  return (build(size, JSON_ARRAY))
 end
 
----@param text string as PostgreSQL prints an array
+---@param text string|ffi.cdata* as PostgreSQL prints an array
 ---@param delimiter integer the byte between its elements
 ---@param has_integers boolean make numbers of elements that are integers of at most 14 digits
 ---@param kind table the metatable of the lists
+---@param size? integer of a text that is a pointer
 ---@return table list of texts and NULLs, or of more lists
-function values.array(text, delimiter, has_integers, kind)
-  if not core.ms_values_read_array(parsed, text, #text, delimiter, has_integers) then fail("array") end
-  return (build(#text, kind))
+function values.array(text, delimiter, has_integers, kind, size)
+  size = size or #text
+  if not core.ms_values_read_array(parsed, text, size, delimiter, has_integers) then fail("array") end
+  return (build(size, kind))
 end
 
 ---@param output string.buffer

@@ -121,6 +121,14 @@ describe("replicas", function()
     assert.same({ "b0", "a0" }, { engine:query(POINT)[1].who, engine:query(POINT)[1].who })
   end)
 
+  it("say what a user's type is, for decoding", function()
+    assert(session:query "CREATE TYPE mood AS ENUM ('sad')")
+    catch_up()
+    local decoding = engine:session { decode = true, decoders = { mood = string.upper } }
+    local sql = "SELECT '{sad}'::mood[] AS moods, " .. WHO .. " AS who FROM t WHERE id = 2"
+    assert.same({ { moods = { "SAD" }, who = "a0" } }, decoding:query(sql))
+  end)
+
   it("are chosen at random, by weight or by a plugin", function()
     math.randomseed(1)
     open "{type: RANDOM}"

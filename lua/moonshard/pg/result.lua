@@ -80,19 +80,31 @@ local function take_turns(host, turn_ends)
   return host.now() + SECONDS_PER_TURN
 end
 
-local function decode_rows(apply, list, first, last)
-  for i = first, last do apply(list[i]) end
+local function decoded_row(bytes, _, decoding)
+  local columns, bigint_as_string = decoding.columns, decoding.bigint_as_string
+  local row = new_table(0, #columns)
+  for i = 1, #columns do
+    local column = columns[i]
+    if column.read then
+      row[column.name] = rows.read_with(bytes, i, column.read)
+    else
+      row[column.name] = field(bytes, i, column.type, bigint_as_string)
+    end
+  end
+  decoding.apply(row)
+  return row
 end
 
+-- A decoder may fail midway, and the rest of the result must then let go of its connections.
 local function closing_on_failure(cursor, fn, ...)
-  local ok, failure = pcall(fn, ...)
-  if ok then return end
+  local ok, answer = pcall(fn, ...)
+  if ok then return answer end
   cursor:close()
-  error(failure, 0)
+  error(answer, 0)
 end
 
-local function drain(cursor, make_row, option, host, decoding)
-  local list, size, columns, turn_ends = {}, 0, (decoding or cursor).columns, nil
+local function drain(cursor, make_row, option, host)
+  local list, size, columns, turn_ends = {}, 0, cursor.columns, nil
   for batch in cursor.next, cursor do
     if size >= ROWS_BEFORE_TURNS and host and host.pause then turn_ends = take_turns(host, turn_ends) end
     local bytes, offset = batch.bytes, 0
@@ -102,7 +114,6 @@ local function drain(cursor, make_row, option, host, decoding)
       size = size + 1
       list[size] = make_row(bytes, columns, option)
     end
-    if decoding then closing_on_failure(cursor, decode_rows, decoding.apply, list, size - batch.count + 1, size) end
   end
   cursor:close()
   return list
@@ -155,7 +166,8 @@ end
 ---@param decoding? moonshard.Decoding
 ---@return table
 function result.keyed(cursor, options, host, decoding)
-  local list = drain(cursor, keyed_row, options and options.bigint_as_string, host, decoding)
+  local list = decoding and closing_on_failure(cursor, drain, cursor, decoded_row, decoding, host)
+    or drain(cursor, keyed_row, options and options.bigint_as_string, host)
   local is_select = not cursor.defines and cursor.tag and cursor.tag:sub(1, 6) == "SELECT"
   if is_select then return list end
   list.affected_rows = cursor.count
@@ -168,8 +180,8 @@ end
 ---@param decoding? moonshard.Decoding
 ---@return fun(): table? next_row keyed as by `result.keyed`
 function result.iterator(cursor, options, decoding)
-  local columns, bytes, offset = (decoding or cursor).columns, "", 0
-  local make_row, rows_seen = keyed_row, 0
+  local columns, bytes, offset = cursor.columns, "", 0
+  local make_row, rows_seen = decoding and decoded_row or keyed_row, 0
   return function()
     if offset == #bytes then
       local batch = cursor:next()
@@ -178,9 +190,8 @@ function result.iterator(cursor, options, decoding)
       make_row = faster(make_row, columns, rows_seen)
     end
     offset = rows.locate(bytes, offset, #columns)
-    local row = make_row(bytes, columns, options.bigint_as_string)
-    if decoding then closing_on_failure(cursor, decoding.apply, row) end
-    return row
+    if decoding then return closing_on_failure(cursor, make_row, bytes, columns, decoding) end
+    return make_row(bytes, columns, options.bigint_as_string)
   end
 end
 

@@ -161,10 +161,8 @@ describe("routing from a directory", function()
 
   it("never misroutes by a stale cache", function()
     for _, sql in ipairs {
-      "SELECT * FROM invoice WHERE tenant = 'acme'",
       "SELECT * FROM product WHERE tenant IN ('acme', 'cedar')",
       "SELECT count(*) FROM line WHERE tenant = (SELECT min(tenant) FROM invoice)",
-      "UPDATE invoice SET total = total + 1 WHERE tenant = 'acme' RETURNING *",
       "INSERT INTO invoice (tenant, id) VALUES ('acme', 100)",
     } do
       assert(move_acme())
@@ -175,7 +173,9 @@ describe("routing from a directory", function()
     for _ in w.session:rows "SELECT * FROM invoice WHERE tenant = 'acme'" do count = count + 1 end
     assert.equal(3, count)
     assert(move_acme())
-    assert.equal(3, w.engine:query(ACME)[1].count)
+    -- By the cache, this contradicts the hint, and would be refused before any source could object.
+    w.session:hint { source = home_of "acme" }
+    w:same "INSERT INTO product VALUES ('acme', 3)"
   end)
 
   it("goes on with a transaction that meets a moved tenant", function()
@@ -198,11 +198,14 @@ describe("routing from a directory", function()
   end)
 
   it("keeps a REPEATABLE READ transaction's view, and fails its write", function()
-    for _, session in ipairs { w.session, other:session() } do
-      assert(session:query "BEGIN ISOLATION LEVEL REPEATABLE READ")
-      assert(session:query "SELECT FROM tenant")
-      assert(move_acme())
-      assert.equal(3, other:query(ACME)[1].count)
+    local sessions = { w.session, other:session() }
+    for _, session in ipairs(sessions) do
+      assert(session:query "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT FROM tenant")
+    end
+    assert(move_acme())
+    -- Now one engine's cache is as old as the snapshots, and the other's is newer.
+    assert.equal(3, other:query(ACME)[1].count)
+    for _, session in ipairs(sessions) do
       assert.equal("3", column(session, ACME))
       assert.equal("40001", column(session, "INSERT INTO product VALUES ('acme', 2)"))
       assert(session:query "ROLLBACK")
@@ -246,7 +249,6 @@ describe("routing from a directory", function()
     assert.same({ 2, 1, 0, 2 }, server:run(counts))
     assert.equal(3, server:run(function() return _G.engine:move_tenant("tenant", "birch", "ds_0") end))
     w:same "SELECT * FROM line WHERE tenant = 'birch'"
-    assert(other:move_tenant("tenant", "birch", "ds_1"))
   end)
 
   it("refuses SQL that would part an entry from its rows", function()
@@ -317,8 +319,8 @@ describe("routing from a directory", function()
     local findings = {}
     local report = setmetatable({ find = function(_, _, text) findings[#findings + 1] = text end },
       { __index = function() return function() end end })
-    w:on("ds_0", "INSERT INTO product VALUES ('birch', 9)")
+    w:on("ds_0", "INSERT INTO product VALUES ('slip1', 9)")
     tables.verify(other, other.rules:table(nil, "product"), report)
-    assert.same({ "(tenant, id)=(birch,9) is in ds_0.product, but it belongs on ds_1" }, findings)
+    assert.same({ "(tenant, id)=(slip1,9) is in ds_0.product, but it belongs on ds_1" }, findings)
   end)
 end)

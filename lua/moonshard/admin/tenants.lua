@@ -115,12 +115,14 @@ local function check_target(change, tables)
 end
 
 -- A rule without a schema covers a table of that name in every schema, and only the one on the search path would move.
-local function check_one_schema(transaction, logical)
+local function is_created(transaction, logical)
   local node = logical.nodes[1]
   local found = transaction:read(node.source, directory_sql.SCHEMAS, { node.table }).rows
-  if not logical.schema and #found > (transaction:find(logical) and 1 or 0) then
+  if logical.schema then return collections.any(found, function(row) return row[1] == logical.schema end) end
+  if found[2] or found[1] and found[1][2] ~= "t" then
     errors.refuse('"%s" is in a schema that a move would not look in: write its schema in the rules', logical.name)
   end
+  return found[1] ~= nil
 end
 
 local function follows(logical, from)
@@ -128,22 +130,18 @@ local function follows(logical, from)
 end
 
 local function apply(transaction, change, try)
-  local all = {}
-  for _, logical in ipairs(transaction.rules.spellings) do
-    if follows(logical, change.from) then
-      check_one_schema(transaction, logical)
-      all[#all + 1] = transaction:find(logical) and logical or nil
-    end
-  end
-  local tables = collections.filter(all, function(logical) return directory.routes(logical, change.from) end)
-  if change.value then check_target(change, tables) end
-  local function query(sql, params) return transaction:read(transaction.rules.default_source, sql, params).rows end
-  reader.find(query, change.from)
+  local rules = transaction.rules
+  local function is_routed(logical) return directory.routes(logical, change.from) end
+  if change.value then check_target(change, collections.filter(rules.tables, is_routed)) end
+  reader.find(function(sql, params) return transaction:read(rules.default_source, sql, params).rows end, change.from)
   lock_entry(transaction, change)
+  local all = collections.filter(rules.spellings, function(logical)
+    return follows(logical, change.from) and is_created(transaction, logical)
+  end)
   transaction:lock_all(all, try % LONG_EVERY == 0 and LONG_LOCK_TIMEOUT or LOCK_TIMEOUT)
   if transaction:is_resharding() then errors.refuse "a tenant cannot move until `moonshard reshard` has finished" end
   write_entry(transaction, change)
-  return move(transaction, misplaced(transaction, change, tables))
+  return move(transaction, misplaced(transaction, change, collections.filter(all, is_routed)))
 end
 
 ---Raises on a failure, which changes nothing.

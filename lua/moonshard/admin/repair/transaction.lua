@@ -15,6 +15,7 @@ local scan = require "moonshard.admin.verify.scan"
 ---@field rules moonshard.Rules
 ---@field private session moonshard.Session
 ---@field private relations table<moonshard.Table, moonshard.Relation> of the locked tables
+---@field private is_locked table<moonshard.Table, true>
 ---@field private is_quiet table<moonshard.DataNode, true> its triggers are disabled
 ---@field package enabling moonshard.SourceSql[]
 local Transaction = {}
@@ -60,19 +61,31 @@ function Transaction:exists(logical, node)
 end
 
 ---Goes through the engine, which refuses rules that are not those that the databases have recorded.
+---@private
+---@param tables moonshard.Table[]
+function Transaction:take_locks(tables)
+  local names, units, is_set = {}, {}, {}
+  for i, logical in ipairs(tables) do
+    names[i], self.is_locked[logical] = quote.qualified(logical.schema, logical.name), true
+    for _, source in ipairs(logical.sources) do
+      if not is_set[source] then
+        units[#units + 1] = { source = source, sql = scan.SAME_FORMATS }
+        -- PostgreSQL cannot enable a table's triggers again while a check on it is deferred.
+        units[#units + 1] = { source = source, sql = "SET CONSTRAINTS ALL IMMEDIATE" }
+      end
+      is_set[source] = true
+    end
+  end
+  must(self.session, ("LOCK TABLE %s IN EXCLUSIVE MODE"):format(table.concat(names, ", ")))
+  self.session.dispatcher:run(units)
+end
+
 ---@param logical moonshard.Table
 ---@return moonshard.Relation
 function Transaction:lock(logical)
   if self.relations[logical] then return self.relations[logical] end
-  must(self.session, ("LOCK TABLE %s IN EXCLUSIVE MODE"):format(quote.qualified(logical.schema, logical.name)))
-  local units, dispatcher = {}, self.session.dispatcher
-  self.session.generation.records:check(dispatcher, logical, logical.schema)
-  for _, source in ipairs(logical.sources) do
-    units[#units + 1] = { source = source, sql = scan.SAME_FORMATS }
-    -- PostgreSQL cannot enable a table's triggers again while a check on it is deferred.
-    units[#units + 1] = { source = source, sql = "SET CONSTRAINTS ALL IMMEDIATE" }
-  end
-  dispatcher:run(units)
+  if not self.is_locked[logical] then self:take_locks { logical } end
+  self.session.generation.records:check(self.session.dispatcher, logical, logical.schema)
   local relation = assert(self:find(logical))
   if relation.relatives then
     errors.refuse('table "%s" has partitions or inheritance, so its rows must be repaired by hand', logical.name)
@@ -86,10 +99,8 @@ end
 ---@param tables moonshard.Table[]
 ---@param timeout string
 function Transaction:lock_all(tables, timeout)
-  local names = {}
-  for i, logical in ipairs(tables) do names[i] = quote.qualified(logical.schema, logical.name) end
   must(self.session, "SET LOCAL lock_timeout = " .. quote.string(timeout))
-  if names[1] then must(self.session, ("LOCK TABLE %s IN EXCLUSIVE MODE"):format(table.concat(names, ", "))) end
+  if tables[1] then self:take_locks(tables) end
 end
 
 ---Call once a table is locked.
@@ -199,8 +210,8 @@ function Transaction.run(engine, fn, lock_timeout)
     must(session, "BEGIN ISOLATION LEVEL READ COMMITTED")
     must(session, "SET LOCAL lock_timeout = " .. quote.string(lock_timeout or "30s"))
     local rules = session.generation.rules
-    local self = setmetatable({ session = session, rules = rules, relations = {}, is_quiet = {}, enabling = {} },
-      Transaction)
+    local self = setmetatable({ session = session, rules = rules, relations = {}, is_locked = {}, is_quiet = {},
+      enabling = {} }, Transaction)
     local entries = directory_reader.scope(directory_reader.on(session.dispatcher, rules.default_source))
     local function work() return directory.within(entries, fn, self) end
     local function with_upkeep() return Upkeep.run({ call = { session = session } } --[[@as any]], work) end

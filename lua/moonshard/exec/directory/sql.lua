@@ -23,7 +23,8 @@ sql.SHARE_ALL_KEYS, sql.TAKE_ALL_KEYS = SHARE:format(ALL_KEYS), TAKE:format(ALL_
 
 -- The schemas that have a table of some name. Those of the engine, such as a resharding's, do not count.
 sql.SCHEMAS = [[
-SELECT nspname FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+SELECT nspname, pg_catalog.pg_table_is_visible(c.oid)
+FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
 WHERE relname = $1 AND relkind IN ('r', 'p') AND nspname !~ '^(pg_|moonshard_(new|old|log)_)' ORDER BY 1]]
 
 local TEMPLATES = {

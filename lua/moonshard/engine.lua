@@ -24,6 +24,7 @@ local worker_ids = require "moonshard.util.worker_ids"
 ---@class moonshard.Options: moonshard.ValueOptions
 ---@field metrics_dict? string the `lua_shared_dict` through which nginx workers add up their metrics
 ---@field log? fun(line: string) takes the slow-statement log
+---@field on_notice? fun(notice: moonshard.ServerNotice) takes the servers' notices
 
 ---@class moonshard.Engine
 ---@field current moonshard.Generation internal, like the fields below

@@ -21,6 +21,7 @@ local preview = require "moonshard.exec.preview"
 local redaction = require "moonshard.exec.redaction"
 local repeated_scatter = require "moonshard.session.repeated_scatter"
 local result = require "moonshard.pg.result"
+local server_notices = require "moonshard.exec.server_notices"
 local settings = require "moonshard.pg.settings"
 local slow_log = require "moonshard.metrics.slow_log"
 local statement = require "moonshard.session.statement"
@@ -53,8 +54,10 @@ Session.__index = Session
 ---@param engine moonshard.Engine
 ---@return moonshard.Session
 function Session.new(engine)
+  local dispatcher, on_notice = dispatchers.new(engine.pools), engine.options.on_notice
+  if on_notice then dispatcher.deadline.notices = server_notices.inbox(on_notice) end
   return setmetatable({
-    owner = engine, generation = engine.current, dispatcher = dispatchers.new(engine.pools), vars = {}, busy = false,
+    owner = engine, generation = engine.current, dispatcher = dispatcher, vars = {}, busy = false,
     planned = false, portals = {}, prepared = {},
     -- Most sessions get these. Naming them here saves the table from growing.
     is_shared = nil, thread = nil, block = nil, sentinel = nil, hints = nil, sequence_values = nil,
@@ -91,9 +94,13 @@ local function raw(session, cursor)
 end
 
 local function answer_as(session, convert, sql, params, streams, types, started)
+  local inbox = session.dispatcher.deadline.notices
+  local earlier_notices = inbox and #inbox or 0
   local found = not types and (point_in_block.try(session, sql, params, streams, started)
     or not (streams or session.block) and repeated_scatter.try(session, sql, params, started))
   if found then return convert and convert(session, found) or found end
+  -- A short path may have run the statement before it declined.
+  if inbox then inbox:drop_after(earlier_notices) end
   local epoch = session.generation.schema_cache.epoch
   local cursor, routed = statement.run(executions.new({ text = sql, params = params, vars = session.vars,
     hint = session.hints, streams = streams, types = types }, session))
@@ -149,6 +156,11 @@ local function guarded(session, fn, ...)
   return ok, answer
 end
 
+local function deliver_notices(session, sql)
+  local inbox = session.dispatcher.deadline.notices
+  if inbox then inbox:deliver(session.generation, sql) end
+end
+
 local function present_failure(rules, failure, sql)
   logical_names.apply(rules, failure, sql)
   redaction.apply(rules, failure, sql)
@@ -162,6 +174,7 @@ local function run_call(session, convert, sql, params, streams, types)
   if not ok then present_failure(generation.rules, answer, sql) end
   slow_log.note(generation, sql, started, not ok and answer)
   generation.meter:settle()
+  deliver_notices(session, sql)
   return ok, answer
 end
 
@@ -177,6 +190,7 @@ local function raising(session, sql, fn, argument)
   check_free(session, 3)
   statement.start_clock(session)
   local ok, answer = guarded(session, fn, argument)
+  deliver_notices(session, sql)
   if ok then return answer end
   present_failure(session.generation.rules, answer, sql)
   error(answer, 0)
@@ -257,6 +271,7 @@ local function run_copy_from(session, sql, source, on_start)
   if not ok then present_failure(generation.rules, answer, sql) end
   slow_log.note(generation, sql, started, not ok and answer)
   generation.meter:settle()
+  deliver_notices(session, sql)
   return ok, answer
 end
 
@@ -380,6 +395,14 @@ function Session:hint(given)
   local ok, hint = pcall(hints.of, given, self.owner.current.rules)
   if not ok then error(hint, 2) end
   self.hints = hint
+end
+
+---Has a function take this session's notices, in place of the engine's `on_notice`.
+---@param callback? fun(notice: moonshard.ServerNotice) nil goes back to the engine's
+function Session:on_notice(callback)
+  if callback ~= nil and type(callback) ~= "function" then error("the callback must be a function", 2) end
+  callback = callback or self.owner.options.on_notice
+  self.dispatcher.deadline.notices = callback and server_notices.inbox(callback)
 end
 
 ---As `engine:plan`, with this session's variables and hints. It opens no connection, and leaves a transaction as it is.

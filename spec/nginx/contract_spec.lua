@@ -123,6 +123,18 @@ for _, name in ipairs { "standalone", "nginx" } do
       end))
     end)
 
+    it("gives a server's notice to a callback, which may wait", function()
+      assert.same({ "NOTICE hello" }, run(function()
+        local session, heard = engine:session(), {}
+        session:on_notice(function(notice)
+          heard[#heard + 1] = engine:query("SELECT $1 || ' ' || $2 AS line", notice.severity, notice.message)[1].line
+        end)
+        assert(session:query "DO $$ BEGIN RAISE NOTICE 'hello'; END $$")
+        session:close()
+        return heard
+      end))
+    end)
+
     it("replaces a connection that died while idle", function()
       local function backend() return assert(engine:query("SELECT pg_backend_pid() AS pid"))[1].pid end
       local before = run(backend)

@@ -10,6 +10,7 @@ local retries = require "moonshard.exec.retries"
 local reuse = require "moonshard.exec.reuse"
 local router = require "moonshard.route.router"
 local schema_check = require "moonshard.exec.catalog.schema_check"
+local server_notices = require "moonshard.exec.server_notices"
 local settings = require "moonshard.pg.settings"
 local slow_log = require "moonshard.metrics.slow_log"
 local trust = require "moonshard.exec.trust"
@@ -91,12 +92,17 @@ local function has_missed_switch(records, source, deadline, sent_at)
 end
 
 local function new_deadline(generation)
-  local milliseconds = generation.rules.limits.statement_timeout
-  if milliseconds == 0 then return nil end
+  local milliseconds, on_notice = generation.rules.limits.statement_timeout, generation.options.on_notice
+  if milliseconds == 0 and not on_notice then return nil end
   local deadline = deadlines.new(generation.pools.host)
   deadline:begin_call()
-  deadline:set(milliseconds / 1000)
+  deadline:set(milliseconds > 0 and milliseconds / 1000 or nil)
+  deadline.notices = on_notice and server_notices.inbox(on_notice)
   return deadline
+end
+
+local function is_declined(rows, failure)
+  return not rows and (rows == nil or retries.may_apply(IN_A_SESSION, failure))
 end
 
 ---@return moonshard.Reply|false|nil reply false if it failed, nil if it was declined
@@ -129,7 +135,10 @@ end
 ---@return table|false|nil rows as for `try`
 ---@return any failure
 local function run(generation, plan, node, sql, params)
-  local reply, failure = fetch(generation, plan, node, sql, params, new_deadline(generation))
+  local deadline = new_deadline(generation)
+  local reply, failure = fetch(generation, plan, node, sql, params, deadline)
+  local inbox = deadline and deadline.notices
+  if inbox and not is_declined(reply, failure) then inbox:deliver(generation, "") end
   if not reply then return reply, failure end
   local options = generation.options
   -- A lookup index's entries, which are read by a unit instead of a text, are not for the user's decoders.
@@ -138,7 +147,7 @@ local function run(generation, plan, node, sql, params)
 end
 
 local function conclude(generation, text, started, rows, failure)
-  if not rows and (rows == nil or retries.may_apply(IN_A_SESSION, failure)) then return nil end
+  if is_declined(rows, failure) then return nil end
   local meter = generation.meter
   meter:routed("relay", false)
   if not rows then
@@ -196,9 +205,12 @@ function point_read.relay(generation, request, deadline, current)
   local seconds = current.timeout or generation.rules.limits.statement_timeout / 1000
   deadline:begin_call()
   deadline:set(seconds > 0 and seconds or nil)
+  local inbox = deadline.notices
+  local earlier_notices = inbox and #inbox or 0
   local reply, failure =
     fetch(generation, plan, node, sql, request.params, deadline, request.types, MOST_RELAYED_BYTES, current)
   deadline:end_call()
+  if inbox and is_declined(reply, failure) then inbox:drop_after(earlier_notices) end
   return conclude(generation, request.text, started, reply, failure)
 end
 

@@ -50,9 +50,10 @@ end
 ---@param rules moonshard.Rules
 ---@param failure any
 ---@param text string the statement
-function redaction.apply(rules, failure, text)
+---@param is_suspect? boolean it may concern such a table, whichever tables it and the statement name
+function redaction.apply(rules, failure, text, is_suspect)
   if not (errors.is(failure) and failure.reported and protection.applies(rules)) then return end
-  if not is_about_protected_table(rules, failure, text) then return end
+  if not (is_suspect or is_about_protected_table(rules, failure, text)) then return end
   local first, last = failure.message:find(failure.reported.M, 1, true)
   local safe = safe_message(rules, failure, text)
   if first then failure.message = failure.message:sub(1, first - 1) .. safe .. failure.message:sub(last + 1) end

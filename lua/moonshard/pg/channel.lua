@@ -278,8 +278,8 @@ function Channel:receive(columns, is_polling)
     elseif type == "S" then
       note_setting(self, body)
     elseif type == "N" then
-      local on_notice = self.user_deadline and self.user_deadline.on_notice
-      if on_notice then on_notice(body) end
+      local inbox = self.user_deadline and self.user_deadline.notices
+      if inbox then inbox:add(body, self.source) end
     elseif type ~= "A" then
       if #body > KEPT_BUFFER_SIZE then input:set(input:get()) end
       if type ~= "E" then self.unanswered = false end

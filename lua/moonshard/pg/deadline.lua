@@ -23,7 +23,7 @@ local rounds = 0
 ---@field connections integer how many the session has from the pools
 ---@field awaited? moonshard.Pool the one that it waits for while it has some
 ---@field may_overflow? boolean that wait is part of a deadlock, which a connection above the pool's limit ends
----@field on_notice? fun(body: string) is given each NoticeResponse that the session's connections receive
+---@field notices? moonshard.NoticeInbox takes each NoticeResponse that the session's connections receive
 ---@field [integer] moonshard.Connection those that the call has used
 local Deadline = {}
 Deadline.__index = Deadline

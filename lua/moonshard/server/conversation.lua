@@ -17,7 +17,7 @@ local INTERNAL_ERROR, NO_SUCH_PARAMETER = "XX000", "42P02"
 ---@field session moonshard.Session
 ---@field output string.buffer
 ---@field parameters moonshard.ClientParameters
----@field notices moonshard.Notices
+---@field notices moonshard.NoticeInbox
 ---@field text string the statement at hand
 ---@field text_before string what precedes it in its Query message
 ---@field statement? moonshard.ClientStatement the unnamed one

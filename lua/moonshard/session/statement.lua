@@ -320,11 +320,14 @@ end
 
 local function run_attempt(attempt, session, depth)
   local request = attempt.call.request
+  local inbox = session.dispatcher.deadline.notices
+  local earlier_notices = inbox and #inbox or 0
   local ok, answer, routed = try(attempt)
   while not ok do
     answer = switchover.after_failure(session, attempt, answer, depth)
     if not retries.allow("statement", attempt, answer) then error(final_failure(attempt, answer), 0) end
     attempt.call = executions.new(request, session)
+    if inbox then inbox:drop_after(earlier_notices) end
     attempt.options, attempt.suspects, attempt.is_outdated, attempt.changed_code = nil, nil, nil, nil
     ok, answer, routed = try(attempt)
   end

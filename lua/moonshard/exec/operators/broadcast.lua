@@ -20,10 +20,14 @@ end
 
 ---@return moonshard.Cursor? answer nil if the copies wrote different numbers of rows
 ---@return boolean agree all copies wrote the same
-local function send(operator, call, places, compares)
+local function send(operator, call, places, compares, earlier_notices)
+  local inbox = call.session.dispatcher.deadline.notices
+  if inbox then inbox:drop_after(earlier_notices) end
   if operator.effect then call.state[operator.effect] = nil end
   local returned = compares and write.ask_for(call, operator.effect)
   local answers = row_locks.write(call.session.dispatcher, write.units(call, operator, places), operator.table)
+  -- A trigger fires on every copy, but one server would raise its notice once.
+  if inbox then inbox:drop_after(earlier_notices, places[1].source) end
   for _, other in ipairs(answers) do
     if other.count ~= answers[1].count then return nil, false end
   end
@@ -32,11 +36,9 @@ local function send(operator, call, places, compares)
 end
 
 -- For a table with a BEFORE trigger. Copies that still differ under the table lock do so because of the trigger.
-local function send_and_overwrite(operator, call, places)
+local function send_and_overwrite(operator, call, places, write_all)
   local written = write.ask_for(call, operator.overwrite.written)
-  local answer, agree = copies.write(call, not has_differed[operator], function()
-    return send(operator, call, places, true)
-  end)
+  local answer, agree = copies.write(call, not has_differed[operator], function() return write_all(true) end)
   if agree or not answer then return answer, agree end
   overwrite_copies.run(call.session.dispatcher, operator.table, operator.overwrite, places, written)
   has_differed[operator] = true
@@ -51,10 +53,11 @@ function broadcast.run(operator, call, walker)
   walker.supply(call, operator)
   local snapshot = not is_locked and target_rows.snapshot(call)
   local places = walker.places(call, operator)
-  local function write_all(compares) return send(operator, call, places, compares) end
+  local earlier_notices = #(call.session.dispatcher.deadline.notices or {})
+  local function write_all(compares) return send(operator, call, places, compares, earlier_notices) end
   local answer, agree
   if operator.overwrite then
-    answer, agree = send_and_overwrite(operator, call, places)
+    answer, agree = send_and_overwrite(operator, call, places, write_all)
   elseif operator.depends_on_rows then
     answer, agree = copies.write(call, operator.effect ~= nil, write_all)
   else

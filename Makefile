@@ -36,8 +36,8 @@ CORE_SOURCES = $(wildcard core/*.c)
 CORE_OBJECTS = $(CORE_SOURCES:core/%.c=build/obj/%.o)
 C_FILES = $(shell find core bindings spec -name '*.[ch]' | sort)
 SANITIZE = -O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
-CORE_SPECS = $(patsubst %,spec/unit/%_spec.lua,array key lex parse shape snowflake splice uuid wire yaml) \
-	$(patsubst %,spec/integration/%_spec.lua,array connection copy_from finish key merge_sort range_list_hash result)
+CORE_SPECS = $(patsubst %,spec/unit/%_spec.lua,array json key lex parse shape snowflake splice uuid wire yaml) \
+	$(patsubst %,spec/integration/%_spec.lua,array connection copy_from finish key merge_sort range_list_hash result values)
 FUZZ_TARGETS = $(basename $(notdir $(wildcard spec/fuzz/*.c)))
 LANGUAGE_SERVER = build/tools/bin/lua-language-server
 
@@ -72,7 +72,7 @@ packages:
 		$(if $(filter fuzz%,$(MAKECMDGOALS)),$(FUZZ_PACKAGES)) \
 		$(if $(filter demo,$(MAKECMDGOALS)),$(DEMO_PACKAGES)) \
 		$(if $(filter serve,$(MAKECMDGOALS)),$(SERVE_PACKAGES)) \
-		$(if $(filter bench,$(MAKECMDGOALS)),$(TEST_PACKAGES) wrk) \
+		$(if $(filter bench,$(MAKECMDGOALS)),$(TEST_PACKAGES) wrk lua-lpeg) \
 		$(if $(filter lint% format,$(MAKECMDGOALS)),$(LINT_PACKAGES))
 
 build/obj/%.o: core/%.c $(CORE_HEADERS) | packages

@@ -11,7 +11,7 @@ local wire = require "moonshard.ffi.wire"
 local failover = {}
 
 -- In seconds, how long one host may keep the search from the next: at first, and once a good one has been found.
-local FIRST_TURN, EXTRA_TURN = 2, 1
+local FIRST_TURN, EXTRA_TURN = 2, 5
 -- How long a connection to a second choice is reused, before a new one looks for the first choice again.
 local RECHECK_SECONDS = 10
 

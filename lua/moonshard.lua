@@ -34,6 +34,8 @@ end
 ---@return string? sqlstate
 function moonshard.load(path, options)
   if type(path) ~= "string" then error("the path of the rules file must be a string", 2) end
+  local on_notice = (options or {}).on_notice
+  if on_notice ~= nil and type(on_notice) ~= "function" then error("the option on_notice must be a function", 2) end
   local ok, engine = pcall(load, path, value_options.of_engine(options or {}))
   if ok then return engine end
   return errors.report(engine)

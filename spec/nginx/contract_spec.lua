@@ -135,6 +135,39 @@ for _, name in ipairs { "standalone", "nginx" } do
       end))
     end)
 
+    it("runs the pgmoon client, and rolls back what it leaves open", function()
+      assert.same({ { id = "9007199254740993", list = { 1, 2 } } }, run(function()
+        local pg = require("moonshard.pgmoon").new { engine = engine }
+        assert(pg:connect())
+        assert(pg:query("INSERT INTO item VALUES ($1, $2)", "9007199254740993", 1))
+        assert(pg:query "BEGIN; INSERT INTO item VALUES (2, 2), (3, 3)")
+        assert(pg:keepalive())
+        assert(pg:connect())
+        assert(pg:query "COMMIT")
+        local rows = assert(pg:query "SELECT id, note, ARRAY[1, 2] AS list FROM item")
+        assert(pg:disconnect())
+        return rows
+      end))
+    end)
+
+    if name == "nginx" then
+      it("carries no transaction to the next request in a pgmoon client that both use", function()
+        run(function()
+          local pg = require("moonshard.pgmoon").new { engine = engine }
+          package.loaded.shared_client = pg
+          assert(pg:connect())
+          assert(pg:query "BEGIN; SET TIME ZONE 'CET'; INSERT INTO item VALUES (2, 2)")
+        end)
+        assert.same({ "not connected", { { n = 1, zone = "UTC" } } }, { run(function()
+          local pg = package.loaded.shared_client
+          local _, message = pg:query "COMMIT"
+          assert(pg:connect())
+          assert(pg:query "INSERT INTO item VALUES (2, 2)")
+          return message, (pg:query "SELECT count(*) AS n, current_setting('TimeZone') AS zone FROM item")
+        end) })
+      end)
+    end
+
     it("replaces a connection that died while idle", function()
       local function backend() return assert(engine:query("SELECT pg_backend_pid() AS pid"))[1].pid end
       local before = run(backend)

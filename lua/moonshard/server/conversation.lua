@@ -1,4 +1,5 @@
 -- Everything after log-in: reads a client's messages one by one, and has each answered.
+local error_position = require "moonshard.server.error_position"
 local errors = require "moonshard.util.errors"
 local extended = require "moonshard.server.extended_query"
 local notices = require "moonshard.server.notices"
@@ -123,21 +124,6 @@ local function as_error(caught)
   return errors.new(INTERNAL_ERROR, tostring(caught))
 end
 
-local function characters(text)
-  return select(2, text:gsub("[^\128-\191]", ""))
-end
-
--- A server's position is in the SQL that it was sent, so the name that its message quotes is looked for instead.
-local function position_of(self, failure)
-  local position = failure.position
-  if position and failure.source then
-    local name = failure.message:match '"([^"]+)"' or failure.message:match "^%a+ ([%w_.]+)"
-    local at = name and self.text:find(name, 1, true)
-    position = at and not self.text:find(name, at + 1, true) and characters(self.text:sub(1, at - 1)) + 1 or nil
-  end
-  return position and position + characters(self.text_before)
-end
-
 -- A query may run inside a function of the engine's, which is no part of the context that the client knows.
 local function drop_own_context(fields)
   local at = fields.W and fields.W:find("PL/pgSQL function moonshard.", 1, true)
@@ -158,7 +144,7 @@ local function answer_failure(self, type, failure)
   extended.stop_portals(self)
   transaction.abort(self.session)
   if self.notices[1] then notices.send(self) end
-  replies.report(self.output, "ERROR", failure, position_of(self, failure))
+  replies.report(self.output, "ERROR", failure, error_position(failure, self.text, self.text_before))
   self.text_before, self.skips = "", type ~= "Q" and type ~= "S" and type ~= "F"
   if self.skips then self:flush() else send_ready(self) end
 end

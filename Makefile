@@ -1,6 +1,7 @@
 # make          builds build/moonshard and the C core
 # make test     runs the specs; SPEC=path for one file or folder
 # make test-clients   runs JDBC, asyncpg, node-postgres, Django and others against `moonshard serve`
+# make test-lapis     runs the Lapis example; Lapis must be on LUA_PATH
 # make test-sanitize  runs the C core's specs under ASan and UBSan
 # make fuzz     runs each fuzz target for FUZZ_SECONDS=60; `make fuzz-wire` runs one
 # make soak     loads nginx through reloads and faults; SECONDS=240
@@ -59,7 +60,7 @@ PORT ?= 8080
 
 MAKEFLAGS += --no-print-directory
 .DELETE_ON_ERROR:
-.PHONY: test-clients test-sanitize fuzz $(FUZZ_TARGETS:%=fuzz-%)
+.PHONY: test-clients test-lapis test-sanitize fuzz $(FUZZ_TARGETS:%=fuzz-%)
 .PHONY: all packages install uninstall dist test soak demo serve bench lint lint-c lint-lua lint-types format clean
 
 all: build/moonshard build/lib/moonshard/libcore.so build/lua/moonshard/cdef.lua
@@ -116,6 +117,9 @@ test: all
 
 test-clients: all build/node-pg/unpacked
 	@build/moonshard lua spec/support/run.lua spec/clients/drivers.lua
+
+test-lapis: all
+	@build/moonshard lua spec/support/run.lua spec/lapis/example.lua
 
 # Unpacked and not installed, since apt would insist on Debian's own Node.js.
 build/node-pg/unpacked: | packages

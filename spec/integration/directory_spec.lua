@@ -1,9 +1,11 @@
 local Engine = require "moonshard.engine"
+local Transaction = require "moonshard.admin.repair.transaction"
 local column = require("spec.support.sessions").column
 local config = require "moonshard.config"
 local contention = require "spec.support.contention"
 local copies = require "moonshard.exec.directory.copies"
 local host = require "moonshard.standalone.host"
+local move = require "moonshard.admin.repair.move"
 local nginx = require "spec.support.nginx"
 local tables = require "moonshard.admin.verify.tables"
 local world = require "spec.support.world"
@@ -213,7 +215,6 @@ describe("routing from a directory", function()
   end)
 
   it("holds up the tenant's statements during a move, and then routes them anew", function()
-    local Transaction = require "moonshard.admin.repair.transaction"
     local write_together, read, write = Transaction.write_together, nil, nil
     finally(function() Transaction.write_together = write_together end)
     assert.equal("3", column(w.session, ACME))
@@ -273,6 +274,9 @@ describe("routing from a directory", function()
     w:on("ds_0", "UPDATE tenant SET source = 'ds_0' WHERE name = 'slip1'")
     w:same "SELECT * FROM product WHERE tenant = 'slip1'"
     assert.equal("40001", select(3, other:query "SELECT * FROM product WHERE tenant = 'slip1'"))
+    local product = other.rules:table(nil, "product")
+    local remedy = { table = product, from = product.nodes[2], columns = { "tenant" }, values = { "slip1" } }
+    assert.equal(0, Transaction.run(other, function(transaction) return move(transaction, { { remedy } }) end))
   end)
 
   it("finds the directory whatever the search path is", function()

@@ -7,6 +7,7 @@ local directory = require "moonshard.topology.directory"
 local directory_reader = require "moonshard.exec.directory.reader"
 local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
+local map = require("moonshard.util.collections").map
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
 local scan = require "moonshard.admin.verify.scan"
@@ -212,7 +213,9 @@ function Transaction.run(engine, fn, lock_timeout)
     local rules = session.generation.rules
     local self = setmetatable({ session = session, rules = rules, relations = {}, is_locked = {}, is_quiet = {},
       enabling = {} }, Transaction)
-    local entries = directory_reader.scope(directory_reader.on(session.dispatcher, rules.default_source))
+    -- No row may follow an entry whose copies differ, since the repair of that entry may be yet to come.
+    local copies = map(rules.source_names, function(source) return directory_reader.on(session.dispatcher, source) end)
+    local entries = directory_reader.scope(table.remove(copies), copies)
     local function work() return directory.within(entries, fn, self) end
     local function with_upkeep() return Upkeep.run({ call = { session = session } } --[[@as any]], work) end
     local worked, outcome = session.dispatcher:try_with({}, rules.lookup_indexes and with_upkeep or work)

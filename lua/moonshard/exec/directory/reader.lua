@@ -62,8 +62,9 @@ function reader.on(dispatcher, source)
 end
 
 ---@param query moonshard.DirectoryQuery
+---@param others? moonshard.DirectoryQuery[] read further copies, which must agree
 ---@return moonshard.DirectoryScope
-function reader.scope(query)
+function reader.scope(query, others)
   local caches, wanted_from, wanted_key, latest = {}, nil, nil, nil
   return {
     get = function(_, from, key)
@@ -74,6 +75,11 @@ function reader.scope(query)
     end,
     fetch_now = function()
       local value = reader.fetch(query, wanted_from, { wanted_key })[1]
+      for _, other in ipairs(others or {}) do
+        if reader.fetch(other, wanted_from, { wanted_key })[1] ~= value then
+          errors.refuse('the copies of the directory "%s" differ: run `moonshard verify --repair`', wanted_from.name)
+        end
+      end
       latest = { value = value, bytes = reader.ENTRY_BYTES + #value }
       caches[wanted_from]:put(wanted_key, latest)
     end,

@@ -39,6 +39,11 @@ describe("masked columns", function()
     w:close()
   end)
 
+  it("stay out of the error of a statement that was prepared earlier", function()
+    assert(w.session:query "PREPARE as_date AS SELECT id FROM person WHERE pin::text::date IS NULL")
+    assert.matches("^invalid input syntax for type date: %[hidden", (select(2, w.session:query "EXECUTE as_date")))
+  end)
+
   for sql, expected in pairs({
     ["SELECT * FROM person WHERE id = 1"] = { id = 1, mail = "***@x.org", pin = "1**4", note = null },
     ["SELECT pin FROM person WHERE id = 1"] = { pin = "1**4" },

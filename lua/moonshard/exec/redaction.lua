@@ -41,8 +41,16 @@ local function safe_message(rules, failure, text)
   return kept == message and message or kept .. HIDDEN
 end
 
+-- EXECUTE, FETCH and MOVE run SQL that was given earlier, so their own text does not show which tables are read.
+local function runs_earlier_sql(text)
+  local lower = text:lower()
+  return protection.has_word(lower, "execute") or protection.has_word(lower, "fetch")
+    or protection.has_word(lower, "move")
+end
+
 local function is_about_protected_table(rules, failure, text)
-  return ENDS_WORK[text:match "^%s*(%a*)":lower()] and failure.reported.W ~= nil
+  return runs_earlier_sql(text)
+    or ENDS_WORK[text:match "^%s*(%a*)":lower()] and failure.reported.W ~= nil
     or protection.is_mentioned(rules, ("%s %s %s"):format(text, failure.reported.t or "", failure.reported.W or ""))
 end
 

@@ -18,6 +18,7 @@ local SUCCESS, FAILURE, USAGE = 0, 1, 2
 ---In the order of `--help`. Each loads the engine only when it runs, so that the others start quickly.
 ---@type moonshard.Command[]
 local commands = {
+  (require "moonshard.cli.init"),
   (require "moonshard.cli.check"),
   (require "moonshard.cli.explain"),
   (require "moonshard.cli.spread"),

@@ -17,6 +17,7 @@ local PLAIN = {}
 
 ---@class moonshard.Locator
 ---@field table moonshard.Table
+---@field relation? moonshard.Relation|false
 ---@field columns moonshard.KeyColumn[]
 ---@field private named table<string, moonshard.KeyColumn>
 local Locator = {}
@@ -34,12 +35,13 @@ end
 
 ---@param engine moonshard.Engine
 ---@param logical moonshard.Table
+---@param schema? string where to look for its definition, if its rule names no schema
 ---@return moonshard.Locator
-function locator.new(engine, logical)
-  local item = { table = logical, relation = engine.current.offline():get(logical.schema, logical.name) }
+function locator.new(engine, logical, schema)
+  local item = { table = logical, relation = engine.current.offline():get(schema or logical.schema, logical.name) }
   local named, columns = conditions.keys(item --[[@as moonshard.Item]]), {}
   for i, name in ipairs(placement.of(logical).columns) do columns[i] = named[name] end
-  return setmetatable({ table = logical, named = named, columns = columns }, Locator)
+  return setmetatable({ table = logical, relation = item.relation, named = named, columns = columns }, Locator)
 end
 
 ---@param strategy moonshard.Strategy

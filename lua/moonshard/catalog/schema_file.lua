@@ -15,7 +15,7 @@ local function fail(path, item, failure)
   errors.raise("bad_rules", "%s:%d: %s", path, item.line + newlines, failure.message)
 end
 
-local function catalog_of(reader)
+local function schema_of(reader)
   local schema = Schema.new()
   for item in reader.next, reader do
     if item.kind == "copy_from" then
@@ -26,14 +26,14 @@ local function catalog_of(reader)
       if statement then schema:apply(statement) end
     end
   end
-  return schema:catalog()
+  return schema
 end
 
 ---@param text string
 ---@param path string for messages
 ---@return moonshard.Catalog
 function schema_file.parse(text, path)
-  return catalog_of(Reader.new(text, path))
+  return schema_of(Reader.new(text, path)):catalog()
 end
 
 local function close(file, ok, ...)
@@ -58,7 +58,14 @@ end
 ---@param path string
 ---@return moonshard.Catalog
 function schema_file.load(path)
-  return schema_file.reading(path, catalog_of)
+  return schema_file.reading(path, schema_of):catalog()
+end
+
+---Raises as `load` does.
+---@param path string
+---@return moonshard.TableDefinition[] tables those that the file leaves, in its order
+function schema_file.tables(path)
+  return schema_file.reading(path, schema_of):remaining_tables()
 end
 
 return schema_file

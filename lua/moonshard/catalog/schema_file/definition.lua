@@ -1,9 +1,17 @@
 -- One table of a schema file, as its statements so far have left it.
 local copy = require("moonshard.util.collections").copy
+local index_of = require("moonshard.util.collections").index_of
 local object_names = require "moonshard.catalog.object_names"
 local quote = require "moonshard.sql.quote"
 local tree = require "moonshard.sql.tree"
 local types = require "moonshard.catalog.schema_file.types"
+
+---@class moonshard.DeclaredForeignKey
+---@field name string
+---@field columns string[]
+---@field target moonshard.TableDefinition
+---@field referenced? string[] nil for the target's primary key
+---@field constraint moonshard.Node
 
 ---@class moonshard.TableDefinition
 ---@field schema string
@@ -11,6 +19,8 @@ local types = require "moonshard.catalog.schema_file.types"
 ---@field kind string
 ---@field columns moonshard.StoredColumn[]
 ---@field indexes { name: string, columns?: string[], unique: boolean, primary?: boolean }[]
+---@field foreign_keys moonshard.DeclaredForeignKey[]
+---@field parents moonshard.TableDefinition[] those that it inherits from, or is a partition of
 ---@field given table<string, true> the index and constraint names that the file chose
 ---@field owner moonshard.Schema
 local Definition = {}
@@ -27,6 +37,7 @@ local LIKE_DEFAULTS, LIKE_GENERATED, LIKE_IDENTITY, LIKE_INDEXES = 8, 16, 32, 64
 function Definition.new(owner, schema, name, kind)
   return setmetatable({
     owner = owner, schema = schema, name = name, kind = kind, columns = {}, indexes = {}, given = {},
+    foreign_keys = {}, parents = {},
   }, Definition)
 end
 
@@ -54,15 +65,28 @@ end
 function Definition:drop_index(name)
   local _, position = named(self.indexes, name)
   if position then table.remove(self.indexes, position) end
+  _, position = named(self.foreign_keys, name)
+  if position then table.remove(self.foreign_keys, position) end
   self.given[name] = nil
 end
 
 ---@param old string an index or a constraint
 ---@param new string
 function Definition:rename_index(old, new)
-  local index = named(self.indexes, old)
+  local index = named(self.indexes, old) or named(self.foreign_keys, old)
   if index then index.name = new end
   if index or self.given[old] then self.given[old], self.given[new] = nil, true end
+end
+
+local function add_foreign_key(self, constraint, columns)
+  local written = constraint.pktable
+  -- A table that is still being created is not in its schema yet, but may refer to itself.
+  local target = self.owner:table(written) or written.relname == self.name and self
+  if not target then return end
+  table.insert(self.foreign_keys, {
+    name = constraint.conname or ("%s_%s_fkey"):format(self.name, table.concat(columns, "_")), columns = columns,
+    target = target, referenced = constraint.pk_attrs and tree.names(constraint.pk_attrs), constraint = constraint,
+  })
 end
 
 ---@param constraint moonshard.Node
@@ -70,6 +94,9 @@ end
 function Definition:add_constraint(constraint, column_name)
   local name, ending = constraint.conname, KEYS[constraint.contype]
   if name then self.given[name] = true end
+  if constraint.contype == "CONSTR_FOREIGN" then
+    add_foreign_key(self, constraint, column_name and { column_name } or tree.names(constraint.fk_attrs))
+  end
   if not ending then return end
   local columns = column_name and { column_name } or tree.names(constraint.keys)
   if constraint.indexname then
@@ -138,12 +165,25 @@ function Definition:copy_from(other, options)
   end
 end
 
+local function rename_in_foreign_keys(self, old, new)
+  for _, other in ipairs(self.owner.tables) do
+    for i = #other.foreign_keys, 1, -1 do
+      local key = other.foreign_keys[i]
+      for _, list in ipairs { other == self and key.columns or {}, key.target == self and key.referenced or {} } do
+        local position = index_of(list, old)
+        if position and new then list[position] = new elseif position then other:drop_index(key.name) end
+      end
+    end
+  end
+end
+
 ---@param old string
----@param new string|nil nil drops the column, with its indexes
+---@param new string|nil nil drops the column, with its indexes and foreign keys
 function Definition:rename_column(old, new)
   local column, position = named(self.columns, old)
   if not column then return end
   if new then column.name = new else table.remove(self.columns, position) end
+  rename_in_foreign_keys(self, old, new)
   for i = #self.indexes, 1, -1 do
     local index = self.indexes[i]
     for j, name in ipairs(index.columns or {}) do
@@ -176,6 +216,9 @@ function Definition:alter(statement, command)
   end
   if kind == "AT_AddConstraint" then self:add_constraint(command.def) end
   if kind == "AT_DropConstraint" then self:drop_index(command.name) end
+  local partition = kind == "AT_AttachPartition" and self.owner:table(command.def.name)
+  if partition then table.insert(partition.parents, self) end
+  if kind == "AT_AddInherit" then table.insert(self.parents, (self.owner:table(command.def))) end
   if column and COLUMN_CHANGES[kind] then COLUMN_CHANGES[kind](self, statement, column, command) end
 end
 

@@ -30,6 +30,12 @@ local function find(self, range_var)
   return self.table_named[key_of(range_var.schemaname, range_var.relname)]
 end
 
+---@param range_var moonshard.Node
+---@return moonshard.TableDefinition?
+function Schema:table(range_var)
+  return find(self, range_var)
+end
+
 local function tables_in(self, schema)
   return filter(self.tables, function(definition) return definition.schema == (schema or DEFAULT_SCHEMA) end)
 end
@@ -50,6 +56,7 @@ function STATEMENTS.CreateStmt(self, statement, node)
   for _, parent in ipairs(node.inhRelations or {}) do
     if not find(self, parent) then return end
     definition:copy_from(find(self, parent))
+    table.insert(definition.parents, find(self, parent))
   end
   for _, element in ipairs(node.tableElts or {}) do
     if element.tag == "ColumnDef" then definition:add_column(statement, element) end
@@ -152,14 +159,19 @@ local function publish(known, schema, definition, relation)
   for _, index in ipairs(definition.indexes) do known:put_index(schema, index.name, definition.name) end
 end
 
+---@return moonshard.TableDefinition[] tables without those that were dropped
+function Schema:remaining_tables()
+  return filter(self.tables, function(definition)
+    return self.table_named[key_of(definition.schema, definition.name)] == definition
+  end)
+end
+
 ---@return moonshard.Catalog catalog tables in `public` are also there under their bare names
 function Schema:catalog()
-  for _, definition in ipairs(self.tables) do
-    if self.table_named[key_of(definition.schema, definition.name)] == definition then
-      local relation = definition:relation()
-      publish(self.known, definition.schema, definition, relation)
-      if definition.schema == DEFAULT_SCHEMA then publish(self.known, nil, definition, relation) end
-    end
+  for _, definition in ipairs(self:remaining_tables()) do
+    local relation = definition:relation()
+    publish(self.known, definition.schema, definition, relation)
+    if definition.schema == DEFAULT_SCHEMA then publish(self.known, nil, definition, relation) end
   end
   return self.known
 end

@@ -39,9 +39,12 @@ describe("masked columns", function()
     w:close()
   end)
 
-  it("stay out of the error of a statement that was prepared earlier", function()
+  it("stay out of the error of a statement that was prepared earlier, and of a view", function()
     assert(w.session:query "PREPARE as_date AS SELECT id FROM person WHERE pin::text::date IS NULL")
     assert.matches("^invalid input syntax for type date: %[hidden", (select(2, w.session:query "EXECUTE as_date")))
+    assert(w.session:query "CREATE VIEW dated AS SELECT id FROM person WHERE pin::text::date IS NULL")
+    finally(function() w.session:query "DROP VIEW dated" end)
+    assert.matches("^invalid input syntax for type date: %[hidden", (select(2, w.session:query "TABLE dated")))
   end)
 
   for sql, expected in pairs({

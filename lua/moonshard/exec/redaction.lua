@@ -49,7 +49,7 @@ local function runs_earlier_sql(text)
 end
 
 local function is_about_protected_table(rules, failure, text)
-  return runs_earlier_sql(text)
+  return runs_earlier_sql(text) or protection.mentions_view(rules, text)
     or ENDS_WORK[text:match "^%s*(%a*)":lower()] and failure.reported.W ~= nil
     or protection.is_mentioned(rules, ("%s %s %s"):format(text, failure.reported.t or "", failure.reported.W or ""))
 end

@@ -4,6 +4,7 @@
 local Finder = require "moonshard.plan.views.finder"
 local derived_table = require "moonshard.rewrite.derived_table"
 local errors = require "moonshard.util.errors"
+local protection = require "moonshard.topology.protection"
 local query_text = require "moonshard.plan.views.query_text"
 local quote = require "moonshard.sql.quote"
 local template = require "moonshard.rewrite.template"
@@ -60,6 +61,7 @@ function views.first_pass(context)
     if found then
       context.author = "views"
       check_use(context, item, found)
+      protection.note_view(context.rules, item.node.relname)
       if item == item.query.target then writes.redirect(context, item, found) else inline(context, item, found) end
     end
   end

@@ -6,6 +6,8 @@ protection.HIDDEN = "[hidden: it may show a masked or encrypted value]"
 
 -- Both are weak: the rules of this process that have such columns, and those columns' stored names by sharded table.
 local loaded, hidden_columns = setmetatable({}, { __mode = "k" }), setmetatable({}, { __mode = "k" })
+-- By such rules, the names of the views that statements have read through.
+local inlined_views = setmetatable({}, { __mode = "k" })
 
 local function has_word(text, word)
   local first, last = text:find(word, 1, true)
@@ -51,6 +53,26 @@ end
 function protection.is_mentioned_in_any(text)
   for rules in pairs(loaded) do
     if protection.is_mentioned(rules, text) then return true end
+  end
+  return false
+end
+
+---Call it when a view is inlined. It may read such a table, perhaps through other views.
+---@param rules moonshard.Rules
+---@param name string
+function protection.note_view(rules, name)
+  if not protection.applies(rules) then return end
+  inlined_views[rules] = inlined_views[rules] or {}
+  inlined_views[rules][name:lower()] = true
+end
+
+---@param rules moonshard.Rules
+---@param text string
+---@return boolean mentions it has a name that was given to `note_view`
+function protection.mentions_view(rules, text)
+  text = text:lower():gsub('""', '"')
+  for name in pairs(inlined_views[rules] or {}) do
+    if has_word(text, name) then return true end
   end
   return false
 end

@@ -16,9 +16,12 @@ ffi.cdef [[
 local thread_cache = {}
 
 -- `free_lua_threads` and `cached_lua_threads` are neighbours near the end of the module's main configuration. Their
--- place depends on the version: they start at word 50 in 0.10.23, and at word 49 in 0.10.28.
-local FIRST_WORD, LAST_WORD = 46, 51
--- The words around them are counts, flags, or pointers that are valid for the worker's life.
+-- place depends on the version: they start at word 50 in 0.10.23 and at word 49 in 0.10.28, or four words sooner
+-- without PCRE.
+local FIRST_WORD, LAST_WORD = 45, 50
+-- In these versions the words around them are counts, flags, or pointers that are valid for the worker's life. In any
+-- other, even to follow such a word could crash. Read `ngx_http_lua_main_conf_s` before you add a version.
+local FIRST_VERSION, LAST_VERSION = 10023, 10031
 local LOWEST_ADDRESS, HIGHEST_ADDRESS = 2 ^ 20, 2 ^ 48
 
 local is_disabled = false
@@ -36,6 +39,7 @@ end
 function thread_cache.disable()
   if is_disabled or ngx.config.subsystem ~= "http" then return end
   is_disabled = true
+  if ngx.config.ngx_lua_version < FIRST_VERSION or ngx.config.ngx_lua_version > LAST_VERSION then return end
   local request = ffi.cast("moonshard_ngx_request *", context.address()) --[[@as any]]
   local words = ffi.cast("void **", request.main_confs[ffi.C.moonshard_lua_module_index]) --[[@as any]]
   for word = FIRST_WORD, LAST_WORD do

@@ -1,9 +1,8 @@
 local hostile = require "spec.support.hostile_texts"
+local nginx = require "spec.support.nginx"
 local process = require "spec.support.process"
 
-local CONFIGURATION = [==[
-load_module /usr/lib/nginx/modules/ndk_http_module.so;
-load_module /usr/lib/nginx/modules/ngx_http_lua_module.so;
+local CONFIGURATION = nginx.LOAD_MODULES .. [==[
 daemon off; user root; pid nginx.pid; error_log stderr;
 events {}
 http {
@@ -28,7 +27,7 @@ describe("the parser's guards", function()
     local folder = process.make_folder()
     finally(function() process.remove_folder(folder) end)
     local file = process.write_file(folder .. "/nginx.conf", CONFIGURATION:format(package.path, package.cpath))
-    local run = process.run { "timeout", "120", "/usr/sbin/nginx", "-e", "stderr", "-p", folder, "-c", file }
+    local run = process.run { "timeout", "120", nginx.PROGRAM, "-e", "stderr", "-p", folder, "-c", file }
     local expected = {}
     for i, case in ipairs(hostile.cases) do expected[i] = case[1] .. ": " .. case[2] .. "\n" end
     assert.equal(table.concat(expected), run.stdout, run.stderr)

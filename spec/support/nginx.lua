@@ -1,4 +1,5 @@
--- Debian's nginx on loopback, from a temporary prefix, with this checkout's engine in reach.
+-- An nginx on loopback, from a temporary prefix, with this checkout's engine in reach. It is Debian's, unless
+-- MOONSHARD_NGINX names a program that has the Lua module built in, as OpenResty's does.
 local cjson = require "cjson"
 local cqueues = require "cqueues"
 local lfs = require "lfs"
@@ -10,9 +11,15 @@ local nginx = {}
 local Server = {}
 Server.__index = Server
 
-local CONFIGURATION = [==[
+local OTHER_PROGRAM = os.getenv("MOONSHARD_NGINX")
+
+nginx.PROGRAM = OTHER_PROGRAM or "/usr/sbin/nginx"
+nginx.LOAD_MODULES = OTHER_PROGRAM and "" or [[
 load_module /usr/lib/nginx/modules/ndk_http_module.so;
 load_module /usr/lib/nginx/modules/ngx_http_lua_module.so;
+]]
+
+local CONFIGURATION = nginx.LOAD_MODULES .. [==[
 daemon off; pid nginx.pid; error_log error.log warn; error_log notice.log notice; worker_processes ${workers};
 ${main}
 events { worker_connections 1024; }
@@ -43,12 +50,16 @@ http {
 
 local LOAD_RULES = 'engine = assert(require("moonshard").load(ngx.config.prefix() .. "rules.yaml"))'
 
-local COMMAND = '/usr/sbin/nginx -e error.log -p "$PWD/" -c nginx.conf </dev/null >>error.log 2>&1'
+local COMMAND = ([['%s' -e error.log -p "$PWD/" -c nginx.conf </dev/null >>error.log 2>&1]]):format(nginx.PROGRAM)
 
+-- Another nginx gets only this checkout's folders, so that it loads its own resty.core and cjson.
 local function absolute(search_path)
-  return (search_path:gsub("[^;]+", function(entry)
-    return entry:sub(1, 1) == "/" and entry or lfs.currentdir() .. "/" .. entry
-  end))
+  local entries, root = {}, lfs.currentdir() .. "/"
+  for entry in search_path:gmatch "[^;]+" do
+    local path = entry:sub(1, 1) == "/" and entry or root .. entry
+    if not OTHER_PROGRAM or path:sub(1, #root) == root then entries[#entries + 1] = path end
+  end
+  return table.concat(entries, ";") .. (OTHER_PROGRAM and ";;" or "")
 end
 
 function nginx.free_port()

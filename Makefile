@@ -9,7 +9,9 @@
 # make serve    runs the example service in nginx on throwaway shards; PORT=8080
 # make bench    runs the benchmarks; BENCH=name for spec/bench/name_bench.lua
 # make install  installs under PREFIX (and DESTDIR); `make uninstall` undoes it
+#               OPENRESTY=/usr/local/openresty also puts the library where that nginx looks for it
 # make dist     packs the source into build/moonshard-VERSION.tar.gz
+# make rockspec writes a rockspec into build/ for that archive, or for GIT_URL=url
 # make lint     checks all code; `make format` lays out the C
 # Each target first installs the Debian packages that it needs and the system lacks.
 
@@ -46,11 +48,13 @@ PREFIX ?= /usr/local
 BINDIR = $(PREFIX)/bin
 LUADIR = $(PREFIX)/share/lua/5.1
 LIBDIR = $(PREFIX)/lib/lua/5.1
+OPENRESTY_DIRS = LUADIR="$(OPENRESTY)/site/lualib" LIBDIR="$(OPENRESTY)/site/lualib"
 
 VERSION = $(shell sed -n 's/^return "\(.*\)"$$/\1/p' lua/moonshard/version.lua)
 DIST_FILES = .busted .ci .clang-format .clang-tidy .luacheckrc .luarc.json Makefile LICENSE \
 	$(wildcard *.md *.rockspec) bindings core demo docs lua rules spec
 ARCHIVE = build/moonshard-$(VERSION).tar.gz
+ROCKSPEC = moonshard-$(VERSION)-1.rockspec
 
 SPEC ?= spec
 SECONDS ?= 240
@@ -61,7 +65,8 @@ PORT ?= 8080
 MAKEFLAGS += --no-print-directory
 .DELETE_ON_ERROR:
 .PHONY: test-clients test-lapis test-sanitize fuzz $(FUZZ_TARGETS:%=fuzz-%)
-.PHONY: all packages install uninstall dist test soak demo serve bench lint lint-c lint-lua lint-types format clean
+.PHONY: all packages install install-library uninstall uninstall-library dist rockspec
+.PHONY: test soak demo serve bench lint lint-c lint-lua lint-types format clean
 
 all: build/moonshard build/lib/moonshard/libcore.so build/lua/moonshard/cdef.lua
 
@@ -94,23 +99,43 @@ build/moonshard: $(wildcard bindings/standalone/*.[ch]) | packages
 	@mkdir -p $(@D)
 	$(CC) $(STRICT) $(LUAJIT_CFLAGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) $(filter %.c,$^) $(LUAJIT_LIBS) -ledit -o $@
 
-# `install` replaces a file instead of writing into it, so a running nginx keeps the core that it has mapped.
-install: all
+install: install-library
 	install -D -m 755 build/moonshard "$(DESTDIR)$(BINDIR)/moonshard"
-	install -D -m 755 build/lib/moonshard/libcore.so "$(DESTDIR)$(LIBDIR)/moonshard/libcore.so"
+	$(if $(OPENRESTY),$(MAKE) install-library $(OPENRESTY_DIRS))
+
+# `install` replaces a file instead of writing into it, so a running nginx keeps the core that it has mapped.
+install-library: all
 	rm -rf "$(DESTDIR)$(LUADIR)/moonshard"
+	install -D -m 755 build/lib/moonshard/libcore.so "$(DESTDIR)$(LIBDIR)/moonshard/libcore.so"
 	@for file in $$(find -L lua build/lua -name '*.lua'); do \
 		install -D -m 644 $$file "$(DESTDIR)$(LUADIR)/$${file#*lua/}" || exit; \
 	done
 
-uninstall:
-	rm -f "$(DESTDIR)$(BINDIR)/moonshard" "$(DESTDIR)$(LUADIR)/moonshard.lua"
+uninstall: uninstall-library
+	rm -f "$(DESTDIR)$(BINDIR)/moonshard"
+	$(if $(OPENRESTY),$(MAKE) uninstall-library $(OPENRESTY_DIRS))
+
+uninstall-library:
+	rm -f "$(DESTDIR)$(LUADIR)/moonshard.lua"
 	rm -rf "$(DESTDIR)$(LUADIR)/moonshard" "$(DESTDIR)$(LIBDIR)/moonshard"
 
 dist:
 	@mkdir -p build
 	tar --create --gzip --file "$(ARCHIVE)" --sort=name --owner=0 --group=0 --numeric-owner \
 		--transform 's,^,moonshard-$(VERSION)/,S' $(DIST_FILES)
+
+# LuaRocks takes the source from the URL in the rockspec, and marks a git URL with "git+".
+rockspec: $(if $(GIT_URL),,dist)
+	@mkdir -p build
+	@url="$(GIT_URL)"; case "$$url" in \
+		"") url="file://$$(realpath "$(ARCHIVE)")" ;; \
+		git://* | git+*) ;; \
+		*://*) url="git+$$url" ;; \
+		*:*) url="git+ssh://$$url" ;; \
+		*) url="git+file://$$(realpath "$$url")" ;; \
+	esac; \
+	{ grep -v -e '^source = ' -e '^--' $(ROCKSPEC); printf '\nsource = { url = [[%s]] }\n' "$$url"; } > build/$(ROCKSPEC)
+	@echo "luarocks --lua-version 5.1 build build/$(ROCKSPEC)"
 
 test: all
 	@build/moonshard lua spec/support/parallel.lua $(SPEC)

@@ -1,5 +1,6 @@
--- For `luarocks make` in a clone or in the unpacked archive. The C libraries come from the system: libpg_query,
--- libyaml, OpenSSL, libidn and libedit. The Makefile names their Debian packages.
+-- For `luarocks make` in a clone or in the unpacked archive. `make rockspec` writes a copy whose source is an archive
+-- or a git URL, for `luarocks build` from anywhere. The C libraries come from the system: libpg_query, libyaml,
+-- OpenSSL, libidn and libedit. The Makefile names their Debian packages.
 rockspec_format = "3.0"
 package = "moonshard"
 version = "0.2.0-1"

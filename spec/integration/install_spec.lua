@@ -52,17 +52,28 @@ describe("installing", function()
 
   it("stages plain files under DESTDIR, and uninstalls those and no others", function()
     local stage = folder .. "/stage"
-    run(".", "make", "install", "DESTDIR=" .. stage, "PREFIX=/opt/m")
+    run(".", "make", "install", "DESTDIR=" .. stage, "PREFIX=/opt/m", "OPENRESTY=/opt/o")
+    local site = stage .. "/opt/o/site/lualib"
+    assert.matches("^42\t", run(folder, "LUA_PATH=" .. site .. "/?.lua;;", "LUA_CPATH=" .. site .. "/?.so;;",
+      "luajit", "script.lua"))
     assert.equal("", run(stage, "find", ".", "-type", "l"))
     assert.matches("^42\t", run(folder, stage .. "/opt/m/bin/moonshard", "lua", "script.lua"))
     process.write_file(stage .. "/opt/m/share/lua/5.1/other.lua", "")
-    run(".", "make", "uninstall", "DESTDIR=" .. stage, "PREFIX=/opt/m")
+    run(".", "make", "uninstall", "DESTDIR=" .. stage, "PREFIX=/opt/m", "OPENRESTY=/opt/o")
     assert.equal("./opt/m/share/lua/5.1/other.lua\n", run(stage, "find", ".", "-type", "f"))
   end)
 
-  it("has a rockspec for this version", function()
-    local rock = {}
-    setfenv(assert(loadfile(("moonshard-%s-1.rockspec"):format(version))), rock)()
-    assert.equal(version .. "-1", rock.version)
+  it("writes a rockspec for this version whose source is the archive or a git URL", function()
+    local function source_url(...)
+      local rock = {}
+      run(".", "make", "rockspec", ...)
+      setfenv(assert(loadfile(("build/moonshard-%s-1.rockspec"):format(version))), rock)()
+      assert.same({ version .. "-1", "make" }, { rock.version, rock.build.type })
+      return rock.source.url
+    end
+    finally(function() os.remove(("build/moonshard-%s-1.rockspec"):format(version)) end)
+    assert.equal("file://" .. folder .. "/rock.tar.gz", source_url("ARCHIVE=" .. folder .. "/rock.tar.gz"))
+    assert.equal("git+file://" .. prefix, source_url("GIT_URL=" .. prefix))
+    assert.equal("git+https://example.org/m.git", source_url("GIT_URL=https://example.org/m.git"))
   end)
 end)

@@ -21,7 +21,7 @@ BUILD_PACKAGES = gcc libc6-dev pkg-config $(LUAJIT_PACKAGES) libpg-query-dev lib
 	libidn-dev libedit-dev lua-argparse lua-cjson lua-cqueues lua-filesystem lua-luaossl tzdata
 DEMO_PACKAGES = postgresql
 SERVE_PACKAGES = postgresql nginx libnginx-mod-http-lua
-TEST_PACKAGES = postgresql lua-busted nginx libnginx-mod-http-lua pgbouncer wrk python3-psycopg
+TEST_PACKAGES = postgresql lua-busted nginx libnginx-mod-http-lua pgbouncer wrk python3-psycopg curl
 CLIENT_PACKAGES = python3-asyncpg python3-psycopg2 python3-django python3-sqlalchemy python3-alembic \
 	libpostgresql-jdbc-java default-jdk-headless nodejs
 FUZZ_PACKAGES = clang libclang-rt-dev llvm

@@ -36,9 +36,10 @@ local INIT = [[
 local THREAD_GUARD = [[
   local running, status, request_of = coroutine.running, coroutine.status, {}
   function coroutine.running()
-    local thread = running()
-    if thread then request_of[thread] = ngx.var.connection end
-    return thread
+    -- OpenResty's LuaJIT also gives the main thread, as Lua 5.2 does.
+    local thread, is_main = running()
+    if thread and not is_main then request_of[thread] = ngx.var.connection end
+    return thread, is_main
   end
   function coroutine.status(thread)
     if request_of[thread] == ngx.var.connection then return status(thread) end

@@ -24,7 +24,9 @@ static bool sign(const uint8_t *key, const char *text, uint8_t *out) {
   return HMAC(EVP_sha256(), key, KEY_SIZE, (const uint8_t *)text, strlen(text), out, NULL) != NULL;
 }
 
-/* SASLprep in PostgreSQL's order: it looks for prohibited characters before it normalises, and the RFC after. */
+/* SASLprep in PostgreSQL's order: it looks for prohibited characters before it normalises, and the RFC after.
+ * libidn has Unicode 3.2's tables, so it normalises five ideographs that were corrected later (U+2F868, U+2F874,
+ * U+2F91F, U+2F95F, U+2F9BF) differently from the server. A password with one of them must be given in NFKC form. */
 static bool saslprep(char *text, size_t capacity) {
   enum { MAX_STEPS = 32 };
   Stringprep_profile steps[MAX_STEPS + 2] = {0};

@@ -166,16 +166,21 @@ local function present_failure(rules, failure, sql)
   redaction.apply(rules, failure, sql)
 end
 
-local function run_call(session, convert, sql, params, streams, types)
-  if session.generation ~= session.owner.current then follow_reload(session) end
-  local generation = session.generation
-  local started = generation.pools.host.now()
-  local ok, answer = guarded(session, answer_as, session, convert, sql, params, streams, types, started)
+-- What follows every statement: its failure gets the logical names, and it is logged and counted.
+local function conclude(session, generation, sql, started, ok, answer)
   if not ok then present_failure(generation.rules, answer, sql) end
   slow_log.note(generation, sql, started, not ok and answer)
   generation.meter:settle()
   deliver_notices(session, sql)
   return ok, answer
+end
+
+local function run_call(session, convert, sql, params, streams, types)
+  if session.generation ~= session.owner.current then follow_reload(session) end
+  local generation = session.generation
+  local started = generation.pools.host.now()
+  local ok, answer = guarded(session, answer_as, session, convert, sql, params, streams, types, started)
+  return conclude(session, generation, sql, started, ok, answer)
 end
 
 local function attempt(session, convert, sql, params)
@@ -267,12 +272,8 @@ local function run_copy_from(session, sql, source, on_start)
     session)
   local generation = session.generation
   local started = generation.pools.host.now()
-  local ok, answer = guarded(session, function() return copy_from.run(call, source, on_start) end)
-  if not ok then present_failure(generation.rules, answer, sql) end
-  slow_log.note(generation, sql, started, not ok and answer)
-  generation.meter:settle()
-  deliver_notices(session, sql)
-  return ok, answer
+  local ok, answer = guarded(session, copy_from.run, call, source, on_start)
+  return conclude(session, generation, sql, started, ok, answer)
 end
 
 ---Loads rows, all or none.

@@ -316,6 +316,17 @@ describe("a resharding", function()
         session:query "COMMIT"
         return answer
       end,
+      -- A statement that has run before takes the short path of a transaction block.
+      function(engine)
+        local session, insert = engine:session(), "INSERT INTO acct VALUES ($1, 0)"
+        assert(session:query "BEGIN")
+        for id = 100, 104, 2 do assert.equal(1, value(session, insert, id)) end
+        assert(session:query "ROLLBACK")
+        assert(session:query "BEGIN; INSERT INTO other VALUES (2)")
+        local answer = value(session, insert, ID)
+        session:query "COMMIT"
+        return answer
+      end,
       function(engine)
         local ok, failure = pcall(function()
           for _ in assert(engine:session():rows("SELECT n FROM acct WHERE id = $1", ID)) do end
@@ -332,7 +343,8 @@ describe("a resharding", function()
     local engine = open "new.yaml"
     assert.equal(12, value(engine, COUNT))
     calls[#calls + 1] = function() return value(engine, "INSERT INTO acct VALUES ($1, 7)", ID) end
-    assert.same({ "0A000", "0A000", "0A000", "40001", "0A000", 1 }, paused_through_switch(tostring(ID), calls))
+    assert.same({ "0A000", "0A000", "0A000", "40001", "40001", "0A000", 1 },
+      paused_through_switch(tostring(ID), calls))
     assert.equal(13, value(engine, COUNT))
     assert.same({ { "7" } }, on(3, "SELECT n FROM acct WHERE id > 12"))
   end)

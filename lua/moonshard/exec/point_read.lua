@@ -2,6 +2,8 @@
 -- It declines whatever is out of the ordinary, before it has had any effect, and a session then runs that.
 local cursor = require "moonshard.pg.cursor"
 local deadlines = require "moonshard.pg.deadline"
+local fence = require "moonshard.exec.record.fence"
+local layout = require "moonshard.topology.layout"
 local logical_names = require "moonshard.exec.logical_names"
 local lookup_read = require "moonshard.exec.lookup_index.read"
 local redaction = require "moonshard.exec.redaction"
@@ -36,7 +38,7 @@ local function is_plain_read(plan)
 end
 
 ---@param sql string|table a text, or the unit that reads a lookup index's entries
----@return moonshard.Prepared? watching is of no more use once it has given no row
+---@return moonshard.Prepared? watching the prepared check that the unit ran as; drop it if it gives no row
 local function queue(generation, connection, node, sql, params, types, current)
   if type(sql) == "table" then
     local stand_in = { pools = generation.pools, settings = settings.NONE, options = dispatcher.options } ---@type any
@@ -47,8 +49,7 @@ local function queue(generation, connection, node, sql, params, types, current)
     connection.inexact = current.inexact
     reuse.queue_own(dispatcher, connection, current.request.sql, current.request.params)
   end
-  node.alone = node.alone or { node }
-  unit.sql, unit.params, unit.types, unit.nodes = sql, params, types, node.alone
+  unit.sql, unit.params, unit.types, unit.nodes = sql, params, types, layout.alone(node)
   reuse.queue_unit(dispatcher, connection, unit)
   unit.params = nil
 end
@@ -66,8 +67,8 @@ local function exchange(generation, connection, plan, epoch, node, sql, params, 
   local records, now = generation.records, generation.pools.host.now
   local sent_at = now()
   -- Only a session can pass the fence of a resharding.
-  local watch, look = records.watch, records.looks[node.source]
-  if watch.is_active or watch.successor or trust.is_late(look and look.at, sent_at) then return nil end
+  if fence.may_be_needed(records, node.source, sent_at) then return nil end
+  local look = records.looks[node.source]
   records:check_refusals(plan.uses)
   dispatcher.options.epoch, dispatcher.options.plan = epoch, plan
   local watching = queue(generation, connection, node, sql, params, types, current)
@@ -137,13 +138,17 @@ end
 local function run(generation, plan, node, sql, params)
   local deadline = new_deadline(generation)
   local reply, failure = fetch(generation, plan, node, sql, params, deadline)
-  local inbox = deadline and deadline.notices
-  if inbox and not is_declined(reply, failure) then inbox:deliver(generation, "") end
-  if not reply then return reply, failure end
-  local options = generation.options
+  local options, inbox = generation.options, deadline and deadline.notices
+  local rows = reply ---@type table|false|nil
   -- A lookup index's entries, which are read by a unit instead of a text, are not for the user's decoders.
-  if (options.decode or options.decoders) and type(sql) == "string" then return decoded(generation, reply) end
-  return (result.keyed(cursor.buffered(reply), options, generation.pools.host))
+  if reply and (options.decode or options.decoders) and type(sql) == "string" then
+    rows, failure = decoded(generation, reply)
+  elseif reply then
+    rows = result.keyed(cursor.buffered(reply), options, generation.pools.host)
+  end
+  -- A session runs a declined read again, and delivers its notices then.
+  if inbox and not is_declined(rows, failure) then inbox:deliver(generation, "") end
+  return rows, failure
 end
 
 local function conclude(generation, text, started, rows, failure)

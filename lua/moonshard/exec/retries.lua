@@ -1,6 +1,7 @@
 -- The one table of what is tried again after a failure. To retry something new, add a row to RETRIES.
 local dynamic_nodes = require "moonshard.exec.catalog.dynamic_nodes"
 local errors = require "moonshard.util.errors"
+local health = require "moonshard.pg.health"
 local key_check = require "moonshard.exec.encryption.key_check"
 local replicas = require "moonshard.exec.replicas"
 local schema_check = require "moonshard.exec.catalog.schema_check"
@@ -53,6 +54,17 @@ local function send_unprepared(attempt)
   return true
 end
 
+local function run_unprepared(attempt)
+  attempt.is_unprepared = true
+  return true
+end
+
+-- Random, so that two statements which keep meeting each other fall out of step.
+local function pause(attempt)
+  attempt.call.session.dispatcher.pools.host.sleep(math.random() * MOVE_PAUSE_SECONDS)
+  return true
+end
+
 local function forget_schema(session)
   session.generation.schema_cache:forget()
   if session.block and session.block.schema_cache then session.block.schema_cache:forget() end
@@ -81,9 +93,7 @@ local RETRIES = {
     prepare = function(attempt, failure)
       local is_refuted = failure.source ~= nil
       -- If the entries stand, the copies differ, as they do while a commit is on its way from one to the next.
-      if not attempt.lookups:fetch(is_refuted, failure.source) and is_refuted then
-        attempt.call.session.dispatcher.pools.host.sleep(math.random() * MOVE_PAUSE_SECONDS)
-      end
+      if not attempt.lookups:fetch(is_refuted, failure.source) and is_refuted then pause(attempt) end
       return true
     end },
 
@@ -97,9 +107,7 @@ local RETRIES = {
 
   -- The data source of a broadcast read is down.
   { scope = "broadcast", times = math.huge,
-    when = function(failure, attempt)
-      return attempt.can_move and (failure.sqlstate:find "^08" or failure.sqlstate:find "^57P")
-    end },
+    when = function(failure, attempt) return attempt.can_move and health.is_down(failure) end },
 
   -- A commit got in between a read's snapshots, a table was rewritten after them, or the process paused at a gate.
   { scope = "statement", times = ONCE_PER_STEP,
@@ -114,17 +122,14 @@ local RETRIES = {
   -- A read has turned out to need a transaction of its own, which exec/heavy_reads.lua has noted for its plan.
   { scope = "statement", times = 2, when = function(failure) return failure.is_heavy end },
 
-  -- The failures of the first two rows, in a read that has snapshots to take again.
+  -- A stale prepared statement or a dead idle connection, in a read that must then take its snapshots again.
   { scope = "statement", times = 2,
     when = function(failure, attempt)
       local snapshots = attempt.options and attempt.options.snapshots
       return snapshots and failure.can_retry
         or snapshots == "transaction" and failure.unanswered and not attempt.is_unprepared
     end,
-    prepare = function(attempt)
-      attempt.is_unprepared = true
-      return true
-    end },
+    prepare = run_unprepared },
 
   -- A prepared statement has gone stale in a transaction block, at a point where it can be undone.
   { scope = "statement", times = 1,
@@ -132,10 +137,7 @@ local RETRIES = {
       return failure.can_retry and attempt.options and attempt.options.block_run == "first"
         and not schema_check.check_failed(failure)
     end,
-    prepare = function(attempt)
-      attempt.is_unprepared = true
-      return true
-    end },
+    prepare = run_unprepared },
 
   -- A part that was pushed down has failed on a row that PostgreSQL might never have given it. For example, the
   -- subquery in `CASE WHEN false THEN (SELECT 1 / n FROM t) END`. Fetch stored columns only, and let PostgreSQL decide.
@@ -175,20 +177,13 @@ local RETRIES = {
     end,
     prepare = function(attempt)
       local session = attempt.call.session
-      if attempt.is_isolated or session.block then
-        session.dispatcher.pools.host.sleep(math.random() * MOVE_PAUSE_SECONDS)
-      end
+      if attempt.is_isolated or session.block then pause(attempt) end
       attempt.is_isolated = not session.block
       return true
     end },
 
   -- A row was moving between nodes, and may have been missed. The pause lets its mover commit on every source.
-  { scope = "statement", times = MOVE_RETRIES,
-    when = function(failure) return failure.row_moved end,
-    prepare = function(attempt)
-      attempt.call.session.dispatcher.pools.host.sleep(math.random() * MOVE_PAUSE_SECONDS)
-      return true
-    end },
+  { scope = "statement", times = MOVE_RETRIES, when = function(failure) return failure.row_moved end, prepare = pause },
 
   -- A replica has failed. Another replica, or the primary, takes the read.
   { scope = "statement", times = math.huge,

@@ -25,6 +25,16 @@ local function is_final(dispatcher, connection)
   return not dispatcher.options.block_run or connection.needs_reset
 end
 
+-- For the engine's checks. `admit` rejects SQL with literals such as 'now', which parsing would freeze. Theirs are
+-- plain text, so it gets "".
+---@return moonshard.Prepared? entry nil if the check is to be sent unprepared
+local function check_entry(dispatcher, connection, sql)
+  local cache, epoch = connection.prepared, dispatcher.options.epoch
+  -- Code that ran on the connection may have deallocated it.
+  if not (cache and epoch) or connection.needs_reset then return nil end
+  return cache:find(sql, epoch) or cache:admit(sql, epoch, "")
+end
+
 local function prefix_of(settings)
   if not prefix_for[settings] then
     local parts = {}
@@ -80,11 +90,7 @@ end
 ---@param sql string
 ---@param params? table
 function reuse.queue_check(dispatcher, connection, sql, params)
-  local cache, epoch = connection.prepared, dispatcher.options.epoch
-  -- Code that ran on the connection may have deallocated it.
-  if not (cache and epoch) or connection.needs_reset then return connection:queue(sql, params) end
-  -- `admit` rejects SQL with literals such as 'now', which parsing would freeze. Ours are plain text, so it gets "".
-  local entry = cache:find(sql, epoch) or cache:admit(sql, epoch, "")
+  local entry = check_entry(dispatcher, connection, sql)
   if entry then return connection:queue_prepared(entry, sql, params) end
   connection:queue(sql, params)
 end
@@ -95,11 +101,11 @@ end
 ---@param check { sql: string, on_change: string?, reads_catalog: boolean?, params: table? }
 ---@return moonshard.Prepared? entry that of `on_change`, if it was used
 function reuse.queue_table_check(dispatcher, connection, check)
-  local cache, epoch, sql = connection.prepared, dispatcher.options.epoch, check.on_change
-  local entry = sql and cache and epoch and not connection.needs_reset
+  local sql = check.on_change
+  local entry = sql
     and (not check.reads_catalog
       or isolation.level(dispatcher.pools, (dispatcher.transaction or dispatcher.settings).modes) == "read committed")
-    and (cache:find(sql, epoch) or cache:admit(sql, epoch, ""))
+    and check_entry(dispatcher, connection, sql)
   if not (sql and entry) then
     reuse.queue_check(dispatcher, connection, check.sql, check.params)
     return nil
@@ -136,10 +142,9 @@ end
 ---@param connection moonshard.Connection
 ---@param check moonshard.Check
 function reuse.queue_lock(dispatcher, connection, check)
-  local cache, epoch, sql = connection.prepared, dispatcher.options.epoch, check.lock
+  local sql = check.lock
   if not sql then return end
-  local entry = cache and epoch and not connection.needs_reset
-    and (cache:find(sql, epoch) or cache:admit(sql, epoch, ""))
+  local entry = check_entry(dispatcher, connection, sql)
   if entry then return connection:queue_validation(entry, sql) end
   connection:queue_analysis(sql)
 end

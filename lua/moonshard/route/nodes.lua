@@ -4,6 +4,7 @@ local canonical = require "moonshard.key.canonical"
 local combinations = require "moonshard.route.combinations"
 local errors = require "moonshard.util.errors"
 local keys = require "moonshard.route.keys"
+local layout = require "moonshard.topology.layout"
 local lists = require "moonshard.route.lists"
 
 local nodes = {}
@@ -20,8 +21,7 @@ local WHICHEVER = { [ANY] = true }
 function nodes.at(logical, source, name)
   if source and name then
     local node = logical.node_at[source][name]
-    if node and not node.alone then node.alone = { node } end
-    return node and node.alone or NOTHING
+    return node and layout.alone(node) or NOTHING
   end
   return source and logical.nodes_on[source] or name and logical.nodes_named[name] or logical.nodes
 end

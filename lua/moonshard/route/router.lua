@@ -7,6 +7,7 @@ local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
 local hints = require "moonshard.route.hints"
 local keys = require "moonshard.route.keys"
+local layout = require "moonshard.topology.layout"
 local lists = require "moonshard.route.lists"
 local literal_text = require "moonshard.route.literal_text"
 local quick = require "moonshard.route.quick"
@@ -283,9 +284,8 @@ end
 function router.route(call, store, catalog_for)
   local node, sql, plan = router.point(call.request, store, call)
   if not node then return (general(call, store, catalog_for, plan)) end
-  node.alone = node.alone or { node }
   local unit = { source = node.source, sql = sql, params = call.request.params, types = call.types,
-    nodes = call.is_live and node.alone }
+    nodes = call.is_live and layout.alone(node) }
   return { tier = "relay", reason = ONE_NODE, units = { unit }, plan = plan, call = call, is_point = true }
 end
 

@@ -9,10 +9,13 @@ local clock_words = require "moonshard.session.clock_words"
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
 local fanout = require "moonshard.pg.fanout"
+local fence = require "moonshard.exec.record.fence"
+local layout = require "moonshard.topology.layout"
 local prepared_in_block = require "moonshard.session.prepared_in_block"
 local quick = require "moonshard.route.quick"
 local reuse = require "moonshard.exec.reuse"
 local schema_check = require "moonshard.exec.catalog.schema_check"
+local short_path = require "moonshard.session.short_path"
 local statement = require "moonshard.session.statement"
 local trust = require "moonshard.exec.trust"
 
@@ -34,9 +37,7 @@ local unit, stand_in = {}, { options = {} }
 
 local function examine(plan)
   local use = plan.uses and not plan.uses[2] and plan.uses[1]
-  local does_more = plan.functions or plan.runs_user_code or plan.may_write or plan.uses_unknown_tables
-    or plan.leaves_session_state or plan.sequence_effects or plan.advisory_locks or plan.reads_clock
-    or plan.indexed_read or plan.changes_lookup_indexes
+  local does_more = short_path.does_more(plan) or plan.reads_clock or plan.changes_lookup_indexes
   local qualifies = use and use.table.kind == "sharded" and use.relation.kind == "r" and not does_more
   parts_of[plan] = qualifies and schema_check.parts_of_point(plan) or false
   return parts_of[plan]
@@ -45,29 +46,35 @@ end
 jit.off(examine)
 
 local function is_ordinary(session, open)
-  local generation, dispatcher = session.generation, session.dispatcher
+  local dispatcher = session.dispatcher
   local pools, transaction = dispatcher.pools, dispatcher.transaction
-  return not (open.schema_cache or session.hints or dispatcher.pin or dispatcher.settings.scope or transaction.failed
-    or generation.switchover or pools.replica_sets or pools.streams[1] or pools.abandoned[1]
-    or next(generation.rules.encrypted) or transaction:keeps_snapshot())
+  return short_path.is_open_to(session) and not (open.schema_cache or dispatcher.settings.scope or transaction.failed
+    or pools.streams[1] or pools.abandoned[1] or transaction:keeps_snapshot())
 end
 
 -- Whether all that is verified once a second still holds.
 local function is_trusted(records, plan, source, now)
-  local use, code = plan.uses[1], plan.stored_code or NONE
-  if records.notices[use.table.name] or not trust.holds(records.reviewed_at[source], now) then return false end
+  local code = plan.stored_code or NONE
   for i = 1, #code do
-    if code[i].outdated or not trust.holds(code[i].checked_at[source], now) then return false end
+    if not short_path.trusts_code(code[i], source, now) then return false end
   end
-  return trust.holds(use.relation.checked_at, now)
+  return short_path.trusts_table(records, plan.uses[1], now) and trust.holds(records.reviewed_at[source], now)
 end
 
 -- Only the general path can pass the fence of a resharding. The wait for a connection may have been long.
 local function needs_fence(records, source, started, now)
-  local watch, look = records.watch, records.looks[source]
-  return watch.is_active or watch.successor or watch.switch_seen_at >= started
-    or trust.is_late(look and look.at, now) or trust.is_late(records.reviewed_at[source], now)
+  return fence.may_be_needed(records, source, now) or records.watch.switch_seen_at >= started
+    or trust.is_late(records.reviewed_at[source], now)
 end
+
+-- The process may have been paused through a whole resharding just before it sent the statement, which then ran on a
+-- node that no longer has its key. As `fence.confirm` does, this raises 40001 before the answer is used or committed.
+local function confirm_late_answer(records, dispatcher, plan, source, started)
+  records:look_again(dispatcher, source)
+  fence.check(records.watch, plan, started)
+end
+
+jit.off(confirm_late_answer)
 
 -- now() is that of the first source to join, so 'now' on another source needs a closer look.
 local function may_read_another_clock(transaction, source, text, params)
@@ -82,11 +89,6 @@ local function due_check(open, use, node, parts)
   return check_sql.of_table(use, node, parts)
 end
 
-local function note_verified(open, relation, source, parts)
-  local parts_on = open.verified[relation] or {}
-  open.verified[relation], parts_on[source] = parts_on, bit.bor(parts, parts_on[source] or 0)
-end
-
 ---@return integer unwanted how many requests precede the statement
 local function queue(dispatcher, branch, plan, epoch, run, check, node, sql, params)
   local transaction, settings, options = dispatcher.transaction, dispatcher.settings, stand_in.options
@@ -99,8 +101,7 @@ local function queue(dispatcher, branch, plan, epoch, run, check, node, sql, par
     reuse.queue_lock(stand_in, connection, check)
     reuse.queue_table_check(stand_in, connection, check)
   end
-  node.alone = node.alone or { node }
-  unit.sql, unit.params, unit.nodes = sql, params, node.alone
+  unit.sql, unit.params, unit.nodes = sql, params, layout.alone(node)
   reuse.queue_unit(stand_in, connection, unit)
   return check and unwanted + 1 or unwanted
 end
@@ -113,8 +114,8 @@ local function exchange(dispatcher, branch, ...)
   return fanout.exchange_one(branch.connection, unwanted)
 end
 
----Returns if the statement has been undone, for the general path to try. That one knows what a failure means which
----comes from a stale prepared statement or a changed definition.
+---If the failure may come from a stale prepared statement or a changed table, undoes the statement and returns, so
+---that the general path can run it again. Raises any other failure.
 local function undo_or_raise(session, plan, failure, depth, new_source)
   local transaction = session.dispatcher.transaction
   transaction.failed = true
@@ -148,13 +149,16 @@ local function run_point(session, open, plan, parts, node, sql, params, started)
   local check = due_check(open, use, node, parts)
   local run = check and "first" or prepared_in_block.run_of(open, source, sql, params, settings)
   local depth = run == "first" and not new_source and block.savepoint(session) or nil
+  local reviewed_at = records.reviewed_at[source]
   local reply, failure = exchange(dispatcher, branch, plan, epoch, run, check, node, sql, params)
-  generation.meter:round_trip(source, now() - sent_at)
+  local answered_at = now()
+  generation.meter:round_trip(source, answered_at - sent_at)
   if not reply then return undo_or_raise(session, plan, failure, depth, new_source) end
   generation.meter:routed("relay", false)
+  if trust.is_late(reviewed_at, answered_at) then confirm_late_answer(records, dispatcher, plan, source, started) end
   if depth then block.release(session, depth, plan.kind == "read" and not plan.locks) end
   if run == "first" then prepared_in_block.note(open, source, sql, settings) end
-  if check then note_verified(open, use.relation, source, parts) end
+  if check then schema_check.note_verified(open.verified, use.relation, source, parts) end
   local answer = cursor.buffered(reply)
   if plan.kind == "read" then return answer end
   if reply.count > 0 then branch.has_xid = true end

@@ -13,6 +13,7 @@ local merge_sort = require "moonshard.exec.operators.merge_sort"
 local render = require "moonshard.route.render"
 local retries = require "moonshard.exec.retries"
 local schema_check = require "moonshard.exec.catalog.schema_check"
+local short_path = require "moonshard.session.short_path"
 local snapshot = require "moonshard.txn.snapshot"
 local statement = require "moonshard.session.statement"
 local targets = require "moonshard.route.targets"
@@ -29,7 +30,7 @@ local MOST_BYTES, UNIT_BYTES = 2 ^ 20, 400
 ---@field plan moonshard.Plan
 ---@field distributed moonshard.DistributedPlan
 ---@field limit? moonshard.LimitOperator
----@field cut? moonshard.Cut that for which the units were written
+---@field cut? moonshard.Cut the LIMIT and OFFSET that the units were written for
 ---@field sort? moonshard.SortOperator
 ---@field units moonshard.Unit[] with no value that a user gave
 ---@field param_count integer
@@ -43,15 +44,13 @@ local last_text = setmetatable({}, { __mode = "k" })
 local function is_ordinary(session)
   local generation, dispatcher = session.generation, session.dispatcher
   local pools, watch = dispatcher.pools, generation.records.watch
-  return pools.consistent_reads and not (dispatcher.transaction or dispatcher.settings[1] or dispatcher.pin
-    or session.hints or generation.switchover or watch.is_active or watch.successor or pools.replica_sets
-    or next(generation.rules.encrypted) or isolation.level(pools, nil) ~= "read committed")
+  return pools.consistent_reads and not (dispatcher.transaction or dispatcher.settings[1] or watch.is_active
+    or watch.successor) and short_path.is_open_to(session) and isolation.level(pools, nil) == "read committed"
 end
 
 local function does_more(plan, distributed)
-  return plan.kind ~= "read" or plan.functions or plan.runs_user_code or plan.may_write or plan.locks or plan.commented
-    or plan.uses_unknown_tables or plan.leaves_session_state or plan.sequence_effects or plan.advisory_locks
-    or plan.indexed_read or plan.grows or distributed.hazards or distributed.probe or distributed.watched_sources
+  return plan.kind ~= "read" or short_path.does_more(plan) or plan.locks or plan.commented or plan.grows
+    or distributed.hazards or distributed.probe or distributed.watched_sources
 end
 
 -- Whether the nodes and their SQL are the same for all values of the parameters, the row count aside.
@@ -134,7 +133,7 @@ jit.off(repeated_scatter.note)
 
 local function is_trusted_somewhere(entry, now)
   for _, source in ipairs(entry.sources) do
-    if trust.holds(entry.checked_at[source], now) then return not entry.outdated end
+    if short_path.trusts_code(entry, source, now) then return true end
   end
   return false
 end
@@ -142,7 +141,7 @@ end
 -- Whether all that is verified once a second still holds.
 local function is_trusted(records, plan, now)
   for _, use in ipairs(plan.uses) do
-    if records.notices[use.table.name] or not trust.holds(use.relation.checked_at, now) then return false end
+    if not short_path.trusts_table(records, use, now) then return false end
     for _, source in ipairs(use.table.sources) do
       if not trust.holds(records.reviewed_at[source], now) then return false end
     end
@@ -179,7 +178,7 @@ local function options_for(session, found, now)
   }
 end
 
----Returns if the general path is to try again. That one knows what to do about each such failure.
+---Returns if the general path would retry after this failure, so that it runs the statement. Otherwise raises it.
 local function decline_or_raise(session, found, options, failure)
   if snapshot.is_stale(failure) then snapshot.distrust(session.dispatcher.pools) end
   local attempt = { options = options, is_repeatable = true, suspects = {} }

@@ -1,8 +1,8 @@
 -- Lets an algorithm look keys up in a table of the database: see docs/directory.md.
 --
 -- An algorithm runs where nothing may yield, and the router does no I/O. So a look-up is answered by the *scope* that
--- the caller has opened for its coroutine. A statement's scope (exec/directory.lua) notes the keys that it lacks, and
--- routing goes on with a placeholder, so that one query can then fetch them all.
+-- the caller has opened for its coroutine. A statement's scope (exec/directory/lookups.lua) notes the keys that it
+-- lacks, and routing goes on with a placeholder, so that one query can then fetch them all.
 local Cache = require "moonshard.util.cache"
 local errors = require "moonshard.util.errors"
 local ffi = require "ffi"

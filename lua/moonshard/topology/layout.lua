@@ -2,7 +2,7 @@
 local layout = {}
 
 ---@class moonshard.DataNode
----@field alone? moonshard.DataNode[] a list of just this node
+---@field alone? moonshard.DataNode[] the cached result of `layout.alone`
 ---@field source string
 ---@field table string the physical name
 ---@field index integer in its table's `nodes`
@@ -52,6 +52,14 @@ function layout.add_node(logical, source, physical)
   table.insert(logical.nodes_named[physical], node)
   logical.nodes[node.index], logical.node_at[source][physical] = node, node
   return node
+end
+
+---A list of just this node. It is made on first use, and shared from then on, so that a point allocates none.
+---@param node moonshard.DataNode
+---@return moonshard.DataNode[] nodes not to be changed
+function layout.alone(node)
+  if not node.alone then node.alone = { node } end
+  return node.alone
 end
 
 ---@param kind "sharded"|"broadcast"|"single"

@@ -225,7 +225,13 @@ local function enter_and_prepare(attempt, writers)
 end
 
 -- The same for two writers whose deferred checks have yet to run, in three round trips. Those checks may wait for a
--- user's lock, so none runs while a gate is held on the other source. Both gates are entered before the commit point.
+-- user's lock, so none runs while a gate is held on the other source. Which gate comes first decides the steps:
+--
+--   the other's:     decider: checks, decision row  |  other: checks, gate, PREPARE          |  decider: gate
+--   the decider's:   other: checks                  |  decider: checks, gate, decision row   |  other: gate, PREPARE
+--
+-- Either way the decision row precedes the PREPARE, as recovery needs, and both gates are held before the decider's
+-- COMMIT. A crash before that rolls the decider back, and recovery then rolls back the prepared branch.
 local function check_and_prepare(attempt, writers)
   local pools, decider, other = attempt.pools, attempt.decider, attempt.others[1]
   local first, second = unpack(gate.entries(pools, writers))

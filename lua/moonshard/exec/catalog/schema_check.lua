@@ -165,6 +165,16 @@ function schema_check.is_trusted(plan, now)
   return true
 end
 
+---Notes that a transaction has checked parts of a table on a source. Its lock keeps them as they are.
+---@param verified table<moonshard.Relation, table<string, integer>>
+---@param relation moonshard.Relation
+---@param source string
+---@param parts integer
+function schema_check.note_verified(verified, relation, source, parts)
+  local parts_on = verified[relation] or {}
+  verified[relation], parts_on[source] = parts_on, bit.bor(parts, parts_on[source] or 0)
+end
+
 ---@param checks moonshard.Checks of a statement that succeeded
 ---@param now number
 ---@param verified? table<moonshard.Relation, table<string, integer>>
@@ -176,8 +186,7 @@ function schema_check.passed(checks, now, verified)
     end
     for _, source in ipairs(verified and use.table.sources or NONE) do
       if verified and checks.sent[source .. "\0" .. i] then
-        local parts_on = verified[use.relation] or {}
-        verified[use.relation], parts_on[source] = parts_on, bit.bor(parts, parts_on[source] or 0)
+        schema_check.note_verified(verified, use.relation, source, parts)
       end
     end
   end

@@ -2,6 +2,7 @@
 -- point a tenant to ds_0, which would then confirm its own word.
 local directory_sql = require "moonshard.exec.directory.sql"
 local errors = require "moonshard.util.errors"
+local health = require "moonshard.pg.health"
 local reader = require "moonshard.exec.directory.reader"
 
 local copies = {}
@@ -11,12 +12,6 @@ copies.DIFFER = "could not serialize access: the directory keeps changing, or it
 
 -- The copies also differ while a commit is on its way from one to the next. The pause doubles each time.
 local TRIES, FIRST_PAUSE_SECONDS = 7, 0.004
-
----@param failure any
----@return boolean
-function copies.is_down(failure)
-  return errors.is(failure) and (failure.sqlstate:find "^08" or failure.sqlstate:find "^57P") ~= nil
-end
 
 -- Those that the transaction already uses come first. Under REPEATABLE READ, only those with a snapshot can serve.
 local function candidates(session, first)
@@ -44,7 +39,7 @@ local function read_on(dispatcher, source, from, keys, waits)
   local transaction = dispatcher.transaction
   local is_visit = transaction and not (transaction.branch_on[source] or transaction.reserved)
   local ok, values = pcall(read, reader.on(dispatcher, source), from, keys, waits)
-  if not ok and not (copies.is_down(values) and (is_visit or not transaction)) then error(values, 0) end
+  if not ok and not (health.is_down(values) and (is_visit or not transaction)) then error(values, 0) end
   -- The transaction may never need this source, so it gives the connection back.
   if transaction and is_visit then transaction:undo_branch(source) end
   if ok then return values end

@@ -12,6 +12,7 @@ local copy = require("moonshard.util.collections").copy
 local directory = require "moonshard.topology.directory"
 local directory_sql = require "moonshard.exec.directory.sql"
 local errors = require "moonshard.util.errors"
+local health = require "moonshard.pg.health"
 local isolation = require "moonshard.txn.isolation"
 local reader = require "moonshard.exec.directory.reader"
 local reuse = require "moonshard.exec.reuse"
@@ -132,7 +133,7 @@ end
 ---@param failure moonshard.Error
 ---@return boolean may_explain a cached entry may have caused it, and no data source has seen that entry
 function Lookups:may_explain(failure)
-  return self.has_guessed and (not failure.source or copies.is_down(failure)) and failure.sqlstate ~= IN_DOUBT
+  return self.has_guessed and (not failure.source or health.is_down(failure)) and failure.sqlstate ~= IN_DOUBT
 end
 
 ---Calls `route(call, ...)`, which sends nothing, until it has had all its entries. That is cheaper than starting the

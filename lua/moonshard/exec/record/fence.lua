@@ -73,6 +73,16 @@ function fence.applies(watch, plan)
   return false
 end
 
+---For the short paths, which leave the fence to the general one.
+---@param guard moonshard.RecordGuard
+---@param source string
+---@param now number
+---@return boolean may_be_needed a resharding is known of, or the last look at the source is too old to rule one out
+function fence.may_be_needed(guard, source, now)
+  local watch, look = guard.watch, guard.looks[source]
+  return watch.is_active or watch.successor ~= nil or trust.is_late(look and look.at, now)
+end
+
 local function has_table_on(plan, source)
   for _, use in ipairs(plan.uses or NONE) do
     if use.table.nodes_on[source] then return true end

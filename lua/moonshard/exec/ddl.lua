@@ -124,7 +124,7 @@ end
 ---@return moonshard.Cursor
 function ddl.run(route)
   local session, plan = route.call.session, route.plan --[[@as moonshard.DdlPlan]]
-  local engine, open = session.generation, session.block
+  local generation, open = session.generation, session.block
   if open and not plan.transactional then
     errors.raise("active_transaction", "this statement cannot run inside a transaction block")
   end
@@ -133,9 +133,9 @@ function ddl.run(route)
   local options = { guarded = guarded, leaves_session_state = plan.leaves_session_state or plan.changes_catalog }
   local ok, answer = session.dispatcher:try_with(options, run_with_upkeep, route)
   if plan.changes_catalog and open then
-    open.schema_cache = SchemaCache.new(engine.rules)
+    open.schema_cache = SchemaCache.new(generation.rules)
   elseif plan.changes_catalog then
-    engine.schema_cache:forget()
+    generation.schema_cache:forget()
   end
   if not ok then error(namesakes.explain(route.call, answer), 0) end
   if plan.changes_catalog and not open then record_statements.after_ddl(session, { plan.creates }) end

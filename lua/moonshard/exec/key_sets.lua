@@ -14,7 +14,7 @@ local key_sets = {}
 ---@field by_target? table<string, table<string, integer[]>> the keys' numbers, by data source and physical table
 
 -- With more rows than this, sending the keys costs about as much as it can save.
-key_sets.MAX_ROWS = 100000
+local MAX_ROWS = 100000
 
 local TYPE_NAMES = canonical.TYPE_NAMES
 -- Stands for a data source or a physical table that the key does not tell.
@@ -55,7 +55,7 @@ local function elements_of(literal)
 end
 
 local function read(rows, source)
-  if rows.count > key_sets.MAX_ROWS or rows.count >= (source.spool.key_limit or math.huge) then return nil end
+  if rows.count > MAX_ROWS or rows.count >= (source.spool.key_limit or math.huge) then return nil end
   local all, types = {}, {}
   for j, position in ipairs(source.positions) do
     types[j] = rows.columns[position] and TYPE_NAMES[rows.columns[position].type]

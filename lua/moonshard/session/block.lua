@@ -15,7 +15,7 @@ local block = {}
 ---@field lasting moonshard.Settings
 
 ---@class moonshard.Block
----@field implicit? boolean opened for a string of several statements, not by BEGIN
+---@field implicit? boolean opened by the engine, as for a string of several statements, and not by BEGIN
 ---@field initial moonshard.Settings the settings after ROLLBACK
 ---@field lasting moonshard.Settings the settings after COMMIT: those of SET, without SET LOCAL
 ---@field savepoints moonshard.Savepoint[]
@@ -111,6 +111,20 @@ function block.close(session, commits)
   if not ok then error(failure, 0) end
   if open.schema_cache and commits then record_statements.after_ddl(session, open.created) end
   return commits
+end
+
+---Calls `fn` in the open block, or else in an implicit one, which commits when `fn` returns.
+---@param session moonshard.Session
+---@param fn function
+---@param ... any
+---@return any answer the first value that `fn` returns
+function block.atomically(session, fn, ...)
+  if session.block then return (fn(...)) end
+  block.open(session).implicit = true
+  local ok, answer = pcall(fn, ...)
+  block.close(session, ok)
+  if not ok then error(answer, 0) end
+  return answer
 end
 
 local function keep(savepoints, depth)

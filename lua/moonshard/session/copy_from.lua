@@ -86,12 +86,7 @@ function copy_from.run(call, source, on_start)
   local session, parsed = call.session, parse.statement(call.request.text)
   local node = parsed[1] and not parsed[2] and parsed[1].stmt.CopyStmt
   if not (node and node.is_from) then errors.refuse("copy_from takes one COPY ... FROM STDIN statement") end
-  if session.block then return run(call, source, on_start) end
-  block.open(session).implicit = true
-  local ok, answer = pcall(run, call, source, on_start)
-  block.close(session, ok)
-  if not ok then error(answer, 0) end
-  return answer
+  return block.atomically(session, run, call, source, on_start)
 end
 
 return copy_from

@@ -45,10 +45,7 @@ end
 ---@return moonshard.Cursor
 function do_block.run(call, plan, run_statement)
   local session = call.session --[[@as moonshard.Session]]
-  local own = not session.block and block.open(session)
-  local ok, failure = pcall(define, call, plan, run_statement)
-  if own then block.close(session, ok) end
-  if not ok then error(failure, 0) end
+  block.atomically(session, define, call, plan, run_statement)
   return cursor.empty "DO"
 end
 

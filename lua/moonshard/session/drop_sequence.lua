@@ -39,11 +39,7 @@ end
 ---@return moonshard.Cursor
 function drop_sequence.run(route, run_statement, run_ddl)
   local session = route.call.session --[[@as moonshard.Session]]
-  local own = not session.block and block.open(session)
-  local ok, answer = pcall(drop, route, run_statement, run_ddl)
-  if own then block.close(session, ok) end
-  if not ok then error(answer, 0) end
-  return answer
+  return block.atomically(session, drop, route, run_statement, run_ddl)
 end
 
 return drop_sequence

@@ -138,12 +138,8 @@ function materialize.run(route, run_statement)
   local session, job = route.call.session, assert(route.plan.from_query)
   ---@type moonshard.Materializing
   local work = { route = route, job = job, name = quote.qualified(job.schema, job.name), run_statement = run_statement }
-  if session.block or job.action == "view" then return run(work) end
-  block.open(session).implicit = true
-  local ok, answer = pcall(run, work)
-  block.close(session, ok)
-  if not ok then error(answer, 0) end
-  return answer
+  if job.action == "view" then return run(work) end
+  return block.atomically(session, run, work)
 end
 
 return materialize

@@ -20,10 +20,6 @@ local function list(control)
   return control:read(LEFT_BEHIND, { decisions.GID_PREFIX }).rows
 end
 
-local function never()
-  return false
-end
-
 -- Only the sources that hold the decisions are asked, so that a stuck one elsewhere delays no connection.
 local function sources_to_ask(recovery, own, rows)
   local labels, named, asked = {}, {}, {}
@@ -53,7 +49,7 @@ function in_doubt.resolve(recovery, connection)
   local rows = control_connection.borrow(connection, connection.channel.user_deadline, list)
   local asked = rows[1] and sources_to_ask(recovery, source, rows)
   if not (asked and asked[2]) then return end
-  local pass = passes.new(asked, recovery.host, LOCK_SECONDS, never)
+  local pass = passes.new(asked, recovery.host, LOCK_SECONDS)
   pass.keeps_decisions = true
   recovery:run(pass)
 end

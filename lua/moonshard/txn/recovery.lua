@@ -49,14 +49,10 @@ local function run_counted(self, pass)
   return report
 end
 
-local function never()
-  return false
-end
-
 ---@param pass? moonshard.RecoveryPass in place of one over all sources
 ---@return moonshard.RecoveryReport
 function Recovery:run(pass)
-  return run_counted(self, pass or passes.new(self.sources, self.host, CALLER_PATIENCE, never))
+  return run_counted(self, pass or passes.new(self.sources, self.host, CALLER_PATIENCE))
 end
 
 local schedule

@@ -41,7 +41,7 @@ local PREPARED = [[
 ---@field sites moonshard.RecoverySite[]
 ---@field report moonshard.RecoveryReport
 ---@field lock_seconds number
----@field is_live fun(id: string): boolean
+---@field is_live? fun(id: string): boolean
 ---@field stopped boolean
 ---@field keeps_decisions? boolean it deletes no decision rows
 local Pass = {}
@@ -50,7 +50,7 @@ Pass.__index = Pass
 ---@param sources moonshard.Source[]
 ---@param host moonshard.Host
 ---@param lock_seconds number how long to wait for each commit that is still running
----@param is_live fun(id: string): boolean true for a transaction that need not be asked about yet
+---@param is_live? fun(id: string): boolean true for a transaction that need not be asked about yet
 ---@return moonshard.RecoveryPass
 function pass.new(sources, host, lock_seconds, is_live)
   local sites = {}
@@ -104,7 +104,7 @@ end
 
 ---@return "committed"|"rolled_back"|"pending"|"foreign"
 local function verdict_on(self, id, identity, label)
-  if self.is_live(id) then return "pending" end
+  if self.is_live and self.is_live(id) then return "pending" end
   local verdict, unsure, all_reached = nil, is_unreached(self, label), true
   for _, site in ipairs(self.sites) do
     all_reached = all_reached and site.facts ~= nil

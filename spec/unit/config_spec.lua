@@ -238,6 +238,13 @@ describe("sharded tables", function()
     assert.matches("takes no inserts", rules.warnings[1].message)
   end)
 
+  it("take only GLOBAL or PER_NODE for uniqueKeys, in any case", function()
+    local function rules_with(value) return sharding(("  tables: {a: {uniqueKeys: %s}}"):format(value)) end
+    assert_problem(rules_with "PERNODE", "uniqueKeys must be one of GLOBAL, PER_NODE")
+    assert.is_true(config.parse(rules_with "per_node", "r.yaml"):table(nil, "a").unique_per_node)
+    assert.is_nil(config.parse(rules_with "GLOBAL", "r.yaml"):table(nil, "a").unique_per_node)
+  end)
+
   it("need sound nodes", function()
     for nodes, part in pairs {
       ["ds_0.a, ds_0.A"] = "listed twice",

@@ -24,7 +24,7 @@ local STRATEGY = form.record {
   none = form.node,
 }
 local KEY_STRATEGY = form.record { column = form.required(form.string), keyGeneratorName = form.string }
-local UNIQUE_KEYS = form.scalar { type = "string", enum = { "GLOBAL", "PER_NODE" } }
+local UNIQUE_KEYS = form.scalar { type = "string", one_of = { "GLOBAL", "PER_NODE" } }
 
 sharding.form = form.record {
   tables = form.map(form.record {

@@ -1,6 +1,7 @@
 -- The !READWRITE_SPLITTING rule: a primary and its replicas become one data source, under the group's name.
 local Definitions = require "moonshard.config.definitions"
 local addresses = require "moonshard.config.addresses"
+local copy = require("moonshard.util.collections").copy
 local form = require "moonshard.config.form"
 local groovy = require "moonshard.compat.groovy"
 local tree = require "moonshard.compat.dialects.tree"
@@ -94,8 +95,7 @@ function Loader:add(name, line, primary_item, replica_items, definition)
   if self.taken[name] or (self.rules.source_named[name] and name ~= primary.name) then
     return self.report:problem(line, 'group "%s" has the name of another data source', name)
   end
-  local source = {}
-  for field, value in pairs(primary) do source[field] = value end
+  local source = copy(primary)
   source.name, self.taken[name] = name, true
   self.source_for[primary.name] = source
   if not (definition and self.balancers:instantiate(definition, ('group "%s"'):format(name), "choose", names)) then

@@ -2,8 +2,10 @@
 --   FROM pg_attribute a  ->  FROM (SELECT attrelid, CASE WHEN (it is card_cipher) THEN 'card' ELSE attname END, ...
 --                                  FROM pg_attribute WHERE NOT (it is card_lookup)) a
 -- A query with a source hint sees the stored columns.
+local catalog_listing = require "moonshard.plan.catalog_listing"
 local collections = require "moonshard.util.collections"
 local derived_table = require "moonshard.rewrite.derived_table"
+local items = require "moonshard.sql.items"
 local quote = require "moonshard.sql.quote"
 local tree = require "moonshard.sql.tree"
 
@@ -74,23 +76,21 @@ local function subquery(context, item, name)
 end
 
 local function replace(context, item, name)
-  local before = { first = item.span.first - 1, last = item.span.first - 1 }
-  if context.statement:word(before.first) == "table" and not context.restrictions[item.query] then
-    context:replace(before, "SELECT * FROM")
-  end
+  local keyword = items.table_keyword(item)
+  if keyword and not context.restrictions[item.query] then context:replace(keyword, "SELECT * FROM") end
   local function if_hinted(call) return call.hint and call.hint.source and { name } or nil end
   context:add("replace", item.span, {
     { as = "sql", otherwise = { subquery(context, item, name) }, fill = if_hinted },
     item.node.alias and " " or " AS " .. quote.name(item.name) .. " ",
   })
-  context.enclosed[item] = true
+  context.derived[item] = true
 end
 
 ---@param context moonshard.Context of a read
 function catalog_columns.rewrite(context)
   if not next(context.rules.encrypted) then return end
   for _, item in ipairs(context.statement.tables) do
-    local name = (item.node.schemaname or "pg_catalog") .. "." .. item.node.relname
+    local name = catalog_listing.name_of(item)
     -- A subquery has no system columns, and cannot be sampled.
     if CATALOGS[name] and item.relation and not (item.system_column or item.sample) then
       replace(context, item, name)

@@ -74,9 +74,7 @@ local function picks_whole_table(context, item, condition)
   local schema, name = nil, written
   if column ~= "relname" then schema, name = references.split_name(written) end
   local logical, rules = context.rules:table(schema, name), context.rules
-  if logical.kind == "sharded" or shell.is_wanted(rules, logical) or physical.owner(rules, schema, name) then
-    return false
-  end
+  if is_spread(rules, logical) or physical.owner(rules, schema, name) then return false end
   -- It might be the name of a shell's index.
   local relation = context.catalog:get(schema, name)
   return relation and relation.kind == "r" or false

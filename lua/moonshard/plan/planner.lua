@@ -1,7 +1,7 @@
 -- Plans one statement: parses it, runs the decorators over it, and hands it to the planner for its kind.
 local collections = require "moonshard.util.collections"
 local Context = require "moonshard.rewrite.context"
-local View = require "moonshard.sql.statement"
+local Statement = require "moonshard.sql.statement"
 local advisory_locks = require "moonshard.plan.analysis.advisory_locks"
 local broadcast_locks = require "moonshard.plan.analysis.broadcast_locks"
 local conditions = require "moonshard.plan.analysis.conditions"
@@ -12,6 +12,7 @@ local directories = require "moonshard.plan.analysis.directories"
 local do_block = require "moonshard.plan.do_block"
 local effects = require "moonshard.plan.analysis.effects"
 local errors = require "moonshard.util.errors"
+local explain = require "moonshard.plan.explain"
 local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
 local insert = require "moonshard.plan.dml.insert"
 local lookup_indexes = require "moonshard.plan.analysis.lookup_indexes"
@@ -126,7 +127,7 @@ local function uses_of(view)
   return only.relation.sole_use[1].schema == uses[1].schema and only.relation.sole_use or uses
 end
 
--- Nil for a statement with one table, which is then the written one.
+-- The tables that a write changes. Nil if it names only one table, since that must be the target.
 local function written_relations(view)
   if not view.tables[2] then return nil end
   local written = {}
@@ -198,7 +199,8 @@ local function plan_query(context, request)
   return plan
 end
 
-local function plan_view(view, setting, request)
+local function plan_statement(view, setting, request)
+  if view.root.tag == "ExplainStmt" then return explain.plan(view, view.root) end
   local plan = session.plan(view)
   if plan then return plan end
   local context = Context.new(view, setting.rules, setting.catalog, request.reader)
@@ -226,18 +228,18 @@ function planner.blame_rewrite(rules, next_decorator, fault)
   errors.raise("plugin_failed", 'the SQL that "%s" wrote is invalid: %s', author, fault)
 end
 
-local function parse_view(text, setting, request)
-  if request.decorator == 1 then return View.parse(text) end
-  local ok, outcome = errors.try(View.parse, text)
+local function parse_statement(text, setting, request)
+  if request.decorator == 1 then return Statement.parse(text) end
+  local ok, outcome = errors.try(Statement.parse, text)
   if ok then return outcome end
   if outcome.sqlstate ~= errors.sqlstate.syntax then error(outcome, 0) end
   planner.blame_rewrite(setting.rules, request.decorator, outcome.message)
 end
 
 local function compile(text, setting, request)
-  local view = parse_view(text, setting, request)
+  local view = parse_statement(text, setting, request)
   if not view then return { kind = "empty", bytes = BASE_BYTES }, {} end
-  local plan = plan_view(view, setting, request)
+  local plan = plan_statement(view, setting, request)
   plan.bytes = (plan.bytes or 0) + weight_of(view, request)
   return plan, view.pins
 end

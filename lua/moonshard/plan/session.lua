@@ -1,8 +1,6 @@
--- Plans the statements that act on the session: transaction control, settings and EXPLAIN.
+-- Plans the statements that act on the session: transaction control and settings.
 local errors = require "moonshard.util.errors"
 local named_objects = require "moonshard.plan.named_objects"
-local quote = require "moonshard.sql.quote"
-local resolve = require "moonshard.sql.resolve"
 local tree = require "moonshard.sql.tree"
 
 local session = {}
@@ -131,41 +129,12 @@ function PLANNERS.SelectStmt(view, node)
   return { action = "set_config", calls = calls, once = true }
 end
 
-local IS_OFF = { ["false"] = true, off = true, ["0"] = true }
-local NEEDS_ANALYZE = { analyze = true, serialize = true, timing = true, wal = true }
-
--- PostgreSQL checks the options, when it gets them as they were typed.
-local function read_explain_options(plan, options)
-  local value_of, kept = {}, { "ANALYZE false" }
-  for _, option in ipairs(options or {}) do
-    local name, value = option.defname, option.arg and tostring(option.arg.sval or option.arg.ival or 0) or "on"
-    value_of[name] = value:lower()
-    local sql = option.arg and (option.arg.sval and quote.string(value) or value) or ""
-    kept[#kept + 1] = not NEEDS_ANALYZE[name] and quote.name(name) .. " " .. sql or nil
-  end
-  plan.analyze, plan.format = value_of.analyze and not IS_OFF[value_of.analyze], value_of.format or "text"
-  plan.timing, plan.summary = not IS_OFF[value_of.timing], not IS_OFF[value_of.summary]
-  plan.estimate_prefix = "EXPLAIN (" .. table.concat(kept, ", ") .. ") "
-end
-
-function PLANNERS.ExplainStmt(view, node)
-  if not resolve.is_query(node.query) or node.query.intoClause then
-    errors.refuse("EXPLAIN takes only SELECT, INSERT, UPDATE, DELETE and MERGE")
-  end
-  local plan, first = { kind = "explain", once = true }, view:whole().first
-  local inner = node.options and (view.partner[first + 1] or first + #node.options) + 1 or first + 1
-  read_explain_options(plan, node.options)
-  plan.prefix = view.text:sub(view:start_of(first) + 1, view:stop_of(inner - 1)) .. " "
-  plan.text = text_from(view, inner)
-  return plan
-end
-
 ---@param view moonshard.Statement
 ---@return moonshard.Plan? plan nil for any other statement
 function session.plan(view)
   local planner = PLANNERS[view.root.tag] or named_objects[view.root.tag]
   local plan = planner and planner(view, view.root)
-  if plan then plan.kind = plan.kind or "session" end
+  if plan then plan.kind = "session" end
   return plan
 end
 

@@ -4,6 +4,7 @@
 local Finder = require "moonshard.plan.views.finder"
 local derived_table = require "moonshard.rewrite.derived_table"
 local errors = require "moonshard.util.errors"
+local items = require "moonshard.sql.items"
 local protection = require "moonshard.topology.protection"
 local query_text = require "moonshard.plan.views.query_text"
 local quote = require "moonshard.sql.quote"
@@ -43,13 +44,13 @@ local function cte_names(statement)
 end
 
 local function inline(context, item, found)
-  local statement, sql = context.statement, query_text.of(found.statement, context.rules, cte_names(context.statement))
+  local sql = query_text.of(found.statement, context.rules, cte_names(context.statement))
   -- No condition is moved below an OFFSET, by the engine or by PostgreSQL.
   if item.relation.view.barrier then sql = ("SELECT * FROM (%s) AS barrier OFFSET 0"):format(sql) end
-  local before = { first = item.span.first - 1, last = item.span.first - 1 }
-  if statement:word(before.first) == "table" then context:replace(before, "SELECT * FROM") end
+  local keyword = items.table_keyword(item)
+  if keyword then context:replace(keyword, "SELECT * FROM") end
   context:replace(item.span, "(" .. sql .. ")" .. (item.node.alias and "" or " AS " .. quote.name(item.name) .. " "))
-  context.enclosed[item] = true
+  context.derived[item] = true
 end
 
 ---@param context moonshard.Context of a resolved query or write that no decorator has seen

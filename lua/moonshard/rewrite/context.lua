@@ -9,6 +9,7 @@ local plugin_errors = require "moonshard.util.plugin_errors"
 local quote = require "moonshard.sql.quote"
 local registry = require "moonshard.registry"
 local restriction = require "moonshard.rewrite.restriction"
+local token_order = require "moonshard.rewrite.token_order"
 local tree = require "moonshard.sql.tree"
 
 ---What a token writes: SQL text, a span of the original (with its own tokens), an expression, or a hole.
@@ -41,7 +42,7 @@ local tree = require "moonshard.sql.tree"
 ---@field checks moonshard.Hole[]
 ---@field restrictions table<table, { pieces: moonshard.Piece[], tail: integer }> by query or item
 ---@field matches_by_text? boolean the statement has a GROUP BY or a DISTINCT
----@field enclosed table<moonshard.Item, true> tables that a subquery stands for
+---@field derived table<moonshard.Item, true> tables that a subquery stands for
 ---@field reader table the router's functions that read a call's literals and parameters
 ---@field is_early? boolean the decorators before sharding are running
 ---@field reshaped_by? integer the first decorator that shows a table with other columns than it has
@@ -61,7 +62,7 @@ Context.__index = Context
 function Context.new(statement, rules, catalog, reader)
   local context = { statement = statement, rules = rules, catalog = catalog, facts = {}, tokens = {}, edits = {} }
   context.reader, context.transforms, context.checks, context.restrictions = reader, {}, {}, {}
-  context.enclosed = {}
+  context.derived = {}
   return setmetatable(context, Context)
 end
 
@@ -198,7 +199,7 @@ end
 function Context:mark_derived(item)
   require_early(self, "mark_derived")
   if type(item) ~= "table" or item.kind ~= "table" then error("expected a table", 2) end
-  self.enclosed[item] = true
+  self.derived[item] = true
 end
 
 ---@param item moonshard.Item one of `ctx.statement.tables`
@@ -275,6 +276,13 @@ function Context.physical_name(_, item)
   return { as = "table", index = item.index }
 end
 
+---What qualifies a table's columns in the SQL that a node gets: its alias if it has one there, or its physical name.
+---@param item moonshard.Item
+---@return moonshard.Piece
+function Context:qualifier(item)
+  return (item.node.alias or item.named) and quote.name(item.name) or self:physical_name(item)
+end
+
 ---Gives the one record of changes that all generators share for a list.
 ---@param list moonshard.List
 ---@return moonshard.ListEdit
@@ -348,49 +356,9 @@ function Context:row_type(logical, written)
   return { as = "name", fill = fill, otherwise = { written }, author = self.author }
 end
 
-local function keeps(pieces, inner)
-  for _, piece in ipairs(pieces or {}) do
-    if type(piece) == "table" then
-      if piece.first and piece.first <= inner.first and inner.last <= piece.last then return true end
-      if keeps(piece.otherwise, inner) then return true end
-    end
-  end
-  return false
-end
-
-local function outer_first(a, b)
-  if a.first ~= b.first then return a.first < b.first end
-  if a.last ~= b.last then return a.last > b.last end
-  if a.overrides ~= b.overrides then return a.overrides == true end
-  if (a.action == "replace") ~= (b.action == "replace") then return b.action == "replace" end
-  return a.order < b.order
-end
-
----Sorts tokens so that one that holds another comes before it.
----@param tokens moonshard.Token[]
-function Context.sort(tokens)
-  for i, token in ipairs(tokens) do
-    token.order = i
-  end
-  table.sort(tokens, outer_first)
-end
-
 ---Fails if one token would swallow another's work.
 function Context:check_overlaps()
-  Context.sort(self.tokens)
-  local open = {}
-  for _, token in ipairs(self.tokens) do
-    while open[1] and open[#open].last < token.first do
-      open[#open] = nil
-    end
-    local outer = open[#open]
-    if outer and not keeps(outer.pieces, token) then
-      local view = self.statement
-      local near = view.text:sub(view:start_of(token.first) + 1, view.tokens.stop[token.first])
-      errors.raise("plugin_failed", "the tokens of %s and %s overlap at %q", outer.generator, token.generator, near)
-    end
-    if token.action == "replace" then open[#open + 1] = token end
-  end
+  token_order.check(self.tokens, self.statement)
 end
 
 return Context

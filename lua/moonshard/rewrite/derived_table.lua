@@ -20,7 +20,7 @@ end
 local function drop_schemas(context)
   local view = context.statement
   for _, reference in ipairs(view.references) do
-    if reference.fields[3] and context.enclosed[reference.item] then
+    if reference.fields[3] and context.derived[reference.item] then
       local written = view:span(reference)
       context:replace({ first = written.first, last = written.last - 3 }, "")
     end
@@ -30,7 +30,7 @@ end
 local function cover_groups(context, query)
   local tokens = {}
   query_properties.find(context.statement, context.catalog)
-  functional_deps.cover(context, query, tokens, function(item) return context.enclosed[item] == true end)
+  functional_deps.cover(context, query, tokens, function(item) return context.derived[item] == true end)
   for _, token in ipairs(tokens) do
     context:add(token.action, token, token.pieces)
   end
@@ -40,7 +40,7 @@ end
 function derived_table.mend(context)
   local is_covered = {}
   for _, item in ipairs(context.statement.tables) do
-    if context.enclosed[item] then
+    if context.derived[item] then
       check_uses(item)
       if item.query.node.groupClause and not is_covered[item.query] then cover_groups(context, item.query) end
       is_covered[item.query] = true

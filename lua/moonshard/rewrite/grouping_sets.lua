@@ -102,7 +102,8 @@ local function outline_of(sublink)
   return table.concat(parts, " ")
 end
 
----Refuses a subquery that may be a key in another spelling, since each is replaced by itself.
+---To PostgreSQL, `(SELECT max(a) FROM u)` in the select list is the GROUP BY key `(SELECT max(u.a) FROM u)`. We replace
+---each by its own rows, and they would no longer match. So subqueries that use the same names are refused.
 ---@param view moonshard.Statement
 ---@param query moonshard.Query
 ---@param distinct moonshard.Query[] its subqueries outside WHERE, without repeats

@@ -106,7 +106,7 @@ function passes.first_pass(context, first, method, analyse)
   for i = first, sharding - 1 do
     if enters_list(context, i, method) then return opening_pass(context, i) end
     context:decorate(decorators[i], method)
-    if next(context.enclosed) then context:run(decorators[i], function() derived_table.mend(context) end) end
+    if next(context.derived) then context:run(decorators[i], function() derived_table.mend(context) end) end
     if context.tokens[1] or context.transforms[1] or context.checks[1] or context.reshaped_by == i then
       context:check_overlaps()
       local steps = template.whole(context)

@@ -1,5 +1,6 @@
 -- Finds the names in a statement that differ from node to node, besides those of the tables that a query reads:
 -- row types, and the tables, indexes and constraints of DDL. The token generators write them.
+local ddl_spans = require "moonshard.sql.ddl_spans"
 local labels = require "moonshard.sql.labels"
 local map = require("moonshard.util.collections").map
 local object_names = require "moonshard.catalog.object_names"
@@ -7,11 +8,6 @@ local row_type = require "moonshard.sql.row_type"
 local tree = require "moonshard.sql.tree"
 
 local physical = {}
-
--- A name may take three tokens, as in `U&"d!0061t" UESCAPE '!'`.
-local function name_at(view, token)
-  return { first = token, last = view:word(token + 1) == "uescape" and token + 2 or token }
-end
 
 -- The column of `SELECT NULL::t_order` is named t_order.
 local function outputs_named_by(view, type_name)
@@ -38,7 +34,7 @@ function physical.row_types(context)
   tree.walk(view.root, function(node)
     local logical = node.tag == "TypeName" and node.location and row_type.table_of(context.rules, node)
     if not logical then return end
-    local span = name_at(view, view.token_at[node.location] + 2 * (#node.names - 1))
+    local span = ddl_spans.part(view, view.token_at[node.location] + 2 * (#node.names - 1))
     found[#found + 1] = { node = node, table = logical, span = span, physical = context:row_type(logical, span),
       outputs = view.queries and outputs_named_by(view, node) or {} }
   end)
@@ -67,7 +63,7 @@ local function conflict_targets(view)
       local target, written = query.target, query.target.node
       uses[#uses + 1] = {
         name = infer.conname,
-        span = name_at(view, view.token_at[infer.location] + 2),
+        span = ddl_spans.part(view, view.token_at[infer.location] + 2),
         item = { index = target.index, table = target.table, schema = written.schemaname, name = written.relname },
       }
     end

@@ -37,10 +37,6 @@ local function require_own_name(item)
   end)
 end
 
-local function is_table_command(view, item)
-  return view:word(item.span.first - 1) == "table"
-end
-
 -- Gives the condition of the query's WHERE, or else the span that a WHERE would follow.
 local function find_where(view, query)
   if not query.target then
@@ -65,8 +61,8 @@ local function open_where(context, item)
     context:prepend(condition, "(")
     pieces[1] = ") AND "
   else
-    local keyword = { first = before.first, last = before.first }
-    if is_table_command(view, item) then context:replace(keyword, "SELECT * FROM") end
+    local keyword = items.table_keyword(item)
+    if keyword then context:replace(keyword, "SELECT * FROM") end
     pieces[1] = " WHERE "
   end
   context:add("append", condition or before, pieces)
@@ -84,7 +80,7 @@ local function open_subquery(context, item)
   end
   pieces[#pieces + 1] = " WHERE "
   context:add("replace", span, table.move(tail, 1, #tail, #pieces + 1, pieces))
-  context.enclosed[item] = true
+  context.derived[item] = true
   return { pieces = pieces, tail = #tail }
 end
 

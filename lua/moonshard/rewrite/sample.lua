@@ -1,7 +1,7 @@
 -- Makes the sample on which a user's plugin is tried. Each list keeps one item for each kind of value that it has,
 -- and the parser shows all of those:
 --   id IN (1, 2, 'a', 3, NULL)  ->  id IN (1, 'a', NULL)
-local View = require "moonshard.sql.statement"
+local Statement = require "moonshard.sql.statement"
 local shape = require "moonshard.ffi.shape"
 
 local sample = {}
@@ -48,7 +48,7 @@ function sample.of(view)
     end
   end
   if not lists[1] then return nil end
-  local opened, list_at = assert(View.parse(table.concat(parts) .. text:sub(copied + 1))), {}
+  local opened, list_at = assert(Statement.parse(table.concat(parts) .. text:sub(copied + 1))), {}
   for n, list in ipairs(lists) do
     local i = opened.token_at[list.start]
     while i <= opened.tokens.n and opened.tokens.start[i] < list.stop do

@@ -1,7 +1,7 @@
 -- Compiles pieces and tokens into a template: ranges of the statement's text, fixed text, and holes.
-local Context = require "moonshard.rewrite.context"
 local clone = require "table.clone"
 local shape = require "moonshard.ffi.shape"
+local token_order = require "moonshard.rewrite.token_order"
 
 local NONE = {}
 
@@ -128,7 +128,7 @@ local function index_tokens(starting, tokens, from, are_overrides)
     token.overrides = are_overrides
   end
   for first, list in pairs(added) do
-    Context.sort(list)
+    token_order.sort(list)
     starting[first] = list
   end
   return starting

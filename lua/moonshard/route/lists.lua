@@ -146,7 +146,7 @@ local function with_repeated(list, bucket)
   return share
 end
 
----The items that can match a row of the node. One item that cannot stands in for none.
+---The items that can match a row of the node. If none can, it gives one that cannot, since `IN ()` is a syntax error.
 ---@param call moonshard.Execution
 ---@param found moonshard.Conditions
 ---@param test moonshard.Test

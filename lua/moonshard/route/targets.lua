@@ -13,7 +13,8 @@ local NONE = {}
 ---@field alone? boolean the whole statement runs here
 ---@field rows? integer[] of an INSERT: the rows that go there, from 0
 
--- A table that holds no row of interest is as good on one node as on another.
+-- Gives each table that has no node yet its first one on the place's source. It is a broadcast table, or no row of it
+-- can match, so any node will do. Gives nil if the source has no node of some table.
 local function fill(place, tables)
   for _, found in ipairs(tables) do
     if not place[found.index] then

@@ -228,4 +228,12 @@ function items.is_locked(query, item)
   return false
 end
 
+---`TABLE t` takes no subquery, alias or WHERE. An edit that needs one writes `SELECT * FROM` over this keyword.
+---@param item moonshard.Item a table
+---@return moonshard.Span? keyword nil unless the item is the table of that command
+function items.table_keyword(item)
+  local at = item.span.first - 1
+  return item.query.view:word(at) == "table" and { first = at, last = at } or nil
+end
+
 return items

@@ -215,9 +215,9 @@ end
 ---@param node moonshard.Node?
 ---@return string|boolean|nil value of a string or boolean constant, under any casts
 function references.constant(node)
-  while node and node.tag == "TypeCast" do node = node.arg end
-  if not node or node.tag ~= "A_Const" then return nil end
-  return node.sval and node.sval.sval or node.boolval and node.boolval.boolval
+  local value = node and tree.without_casts(node)
+  if not value or value.tag ~= "A_Const" then return nil end
+  return value.sval and value.sval.sval or value.boolval and value.boolval.boolval
 end
 
 local function identifier(text)

@@ -318,4 +318,16 @@ function resolve.statement(statement, node, rules, catalog)
   statement.query = setmetatable({ statement = statement, rules = rules, catalog = catalog }, Resolver):query(node)
 end
 
+---Resolves a query inside DDL. The results go into a copy of the statement, since that is no query itself.
+---@param statement moonshard.Statement
+---@param node moonshard.Node
+---@param rules moonshard.Rules
+---@param catalog moonshard.Catalog
+---@return moonshard.Statement copy
+function resolve.embedded(statement, node, rules, catalog)
+  local copy = setmetatable({}, { __index = statement })
+  resolve.statement(copy, node, rules, catalog)
+  return copy
+end
+
 return resolve

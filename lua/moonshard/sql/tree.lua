@@ -163,4 +163,17 @@ function tree.is_star(node)
   return parts and parts[#parts].tag == "A_Star" or false
 end
 
+---@param node moonshard.Node
+---@return boolean
+function tree.is_collate(node)
+  return node.tag == "CollateClause"
+end
+
+---@param node moonshard.Node
+---@return moonshard.Node operand under all its casts: the `'a'` of `'a'::text::regclass`
+function tree.without_casts(node)
+  while node.tag == "TypeCast" do node = node.arg end
+  return node
+end
+
 return tree

@@ -59,6 +59,24 @@ function collections.map(list, change)
   return changed
 end
 
+---Adds values to the end of a list, leaving out nil and false.
+---@param list any[]
+---@param ... any
+---@return any[] list
+function collections.add(list, ...)
+  local values = { ... }
+  for i = 1, select("#", ...) do list[#list + 1] = values[i] or nil end
+  return list
+end
+
+---Adds the items of `more` to the end of a list.
+---@param list any[]
+---@param more any[]
+---@return any[] list
+function collections.add_all(list, more)
+  return table.move(more, 1, #more, #list + 1, list)
+end
+
 ---@param original table a list or a map
 ---@return table copy shallow, and without a metatable
 function collections.copy(original)

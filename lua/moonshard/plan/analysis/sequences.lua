@@ -15,6 +15,12 @@ function sequences.is_call(node)
   return node.tag == "FuncCall" and node.args and USES_SEQUENCE[tree.builtin_name(node.funcname)]
 end
 
+---@param node moonshard.Node
+---@return boolean? is_draw it is a call of nextval
+function sequences.is_draw(node)
+  return node.tag == "FuncCall" and node.args and tree.builtin_name(node.funcname) == "nextval"
+end
+
 local function is_use(node)
   return sequences.is_call(node) or advisory_locks.kind_of(node)
 end
@@ -24,9 +30,7 @@ end
 ---@param argument moonshard.Node
 ---@return string? written the text of a string constant, under any casts
 function sequences.written_name(statement, argument)
-  while argument.tag == "TypeCast" do
-    argument = argument.arg
-  end
+  argument = tree.without_casts(argument)
   local written = argument.tag == "A_Const" and argument.sval and argument.sval.sval
   if written then statement:pin(statement.tokens.slot[statement.token_at[argument.location]] --[[@as integer]]) end
   return written or nil
@@ -36,8 +40,7 @@ end
 ---@param node moonshard.Node
 ---@return string? name of the sequence, if the expression is just nextval('name')
 function sequences.drawn_by(statement, node)
-  local is_draw = node.tag == "FuncCall" and node.args and not node.args[2]
-    and tree.builtin_name(node.funcname) == "nextval"
+  local is_draw = sequences.is_draw(node) and not node.args[2]
   return is_draw and sequences.written_name(statement, node.args[1]) or nil
 end
 
@@ -83,7 +86,7 @@ end
 ---@return moonshard.SequenceOwner? owner
 ---@return boolean? is_computed the name is not a literal
 function sequences.source_of(context, argument)
-  while argument.tag == "TypeCast" do argument = argument.arg end
+  argument = tree.without_casts(argument)
   local is_of_column = argument.tag == "FuncCall" and argument.args
     and tree.builtin_name(argument.funcname) == "pg_get_serial_sequence"
   local written = sequences.written_name(context.statement, is_of_column and argument.args[1] or argument)

@@ -4,6 +4,7 @@
 local Finder = require "moonshard.plan.views.finder"
 local ddl_spans = require "moonshard.sql.ddl_spans"
 local errors = require "moonshard.util.errors"
+local items = require "moonshard.sql.items"
 local passes = require "moonshard.rewrite.passes"
 local query_text = require "moonshard.plan.views.query_text"
 local quote = require "moonshard.sql.quote"
@@ -25,13 +26,6 @@ local from_query = {}
 ---@field hides_own_table? boolean the query names a table that the new one would hide in the search path
 
 local HAS_SHELL = { r = true, p = true }
-
--- Resolution writes to a copy, since the statement itself is no query.
-local function resolved(context, node)
-  local statement = setmetatable({}, { __index = context.statement })
-  resolve.statement(statement, node, context.rules, context.catalog)
-  return statement
-end
 
 local function new_job(draft, action, range_var)
   local job = { action = action, schema = range_var.schemaname, name = range_var.relname, tables = {} }
@@ -61,8 +55,8 @@ local function show_encrypted_columns(context, item)
     local rule = encrypted.named[column.name]
     list[i] = (rule and quote.name(rule.stored[1].column) .. " AS " or "") .. quote.name(column.name)
   end
-  local before = { first = item.span.first - 1, last = item.span.first - 1 }
-  if context.statement:word(before.first) == "table" then context:replace(before, "SELECT * FROM") end
+  local keyword = items.table_keyword(item)
+  if keyword then context:replace(keyword, "SELECT * FROM") end
   context:prepend(item.span, ("(SELECT %s FROM "):format(table.concat(list, ", ")))
   context:append(item.span, item.node.alias and ")" or ") AS " .. quote.name(name) .. " ")
 end
@@ -71,7 +65,7 @@ end
 ---@param node moonshard.Node a CREATE VIEW
 ---@return boolean planned false if its data source has no shells
 function from_query.view(draft, node)
-  local statement = resolved(draft.context, node.query)
+  local statement = resolve.embedded(draft.statement, node.query, draft.rules, draft.catalog)
   for _, item in ipairs(statement.tables) do show_encrypted_columns(draft.context, item) end
   if draft.places[1].source ~= draft.rules.default_source then return false end
   add_shells(new_job(draft, "view", node.view), statement)
@@ -120,7 +114,8 @@ end
 function from_query.copy(draft, node)
   local context, source = draft.context, draft.places[1].source
   if source ~= draft.rules.default_source then return false end
-  local statement, finder, obstacle = resolved(context, node.query or node), Finder.new(context), nil
+  local statement = resolve.embedded(draft.statement, node.query or node, draft.rules, draft.catalog)
+  local finder, obstacle = Finder.new(context), nil
   for _, item in ipairs(statement.tables) do obstacle = obstacle or finder:obstacle(item, source) end
   if not obstacle then return false end
   local action = node.objtype == "OBJECT_MATVIEW" and "materialized_view" or "table"

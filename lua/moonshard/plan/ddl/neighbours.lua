@@ -47,9 +47,8 @@ end
 function neighbours.check_queries(draft, root, user)
   tree.walk(root, function(node)
     if not resolve.is_query(node) then return true end
-    -- Resolution tells tables from WITH queries. It writes to a copy, since the statement itself is no query.
-    local statement = setmetatable({}, { __index = draft.statement })
-    resolve.statement(statement, node, draft.rules, draft.catalog)
+    -- Resolution tells tables from WITH queries.
+    local statement = resolve.embedded(draft.statement, node, draft.rules, draft.catalog)
     for _, item in ipairs(statement.tables) do
       neighbours.check_whole(draft, item.node, user)
       if item.query.target == item and item.table.nodes[2] then

@@ -7,8 +7,7 @@ local CHANNELS = "LISTEN and NOTIFY are not supported: a session has no connecti
 local SERVER_WIDE = "roles, databases, tablespaces and server settings belong to a whole server, "
   .. "which data sources may share: change them on each server"
 
-local REASONS = {
-}
+local REASONS = {}
 for reason, tags in pairs {
   [CHANNELS] = "ListenStmt NotifyStmt",
   [SERVER_WIDE] = [[CreateRoleStmt AlterRoleStmt AlterRoleSetStmt DropRoleStmt GrantRoleStmt CreatedbStmt DropdbStmt

@@ -4,6 +4,7 @@
 local bit = require "bit"
 local defaults = require "moonshard.plan.dml.defaults"
 local errors = require "moonshard.util.errors"
+local is_draw = require("moonshard.plan.analysis.sequences").is_draw
 local owner_of = require("moonshard.plan.analysis.sequences").owner
 local quote = require "moonshard.sql.quote"
 local references = require "moonshard.sql.references"
@@ -21,8 +22,7 @@ function sequences.is_serial(definition)
 end
 
 local function bind_late(context, call, has_shell)
-  local literal = call.args[1]
-  while literal.tag == "TypeCast" do literal = literal.arg end
+  local literal = tree.without_casts(call.args[1])
   if literal.tag ~= "A_Const" or not literal.sval then return end
   -- Without a shell, the node on the default source is the one that depends on the sequence.
   local function fill(_, place)
@@ -57,10 +57,6 @@ local function check_findable(context, subject, option)
   if name:sub(1, #subject.name + 1) == subject.name .. "_" and name:find("_seq$", #subject.name + 2) then return end
   errors.refuse('sequence "%s" could not be found on data source "%s": call it %s_<column>_seq', name,
     logical.sources[1], subject.name)
-end
-
-local function is_draw(node)
-  return node.tag == "FuncCall" and node.args and tree.builtin_name(node.funcname) == "nextval"
 end
 
 ---@param context moonshard.Context

@@ -103,10 +103,8 @@ end
 function derived_table.replace(context, item, rows, overrides)
   local view, span = context.statement, assert(item.span)
   local alias = item.node.alias and "" or " AS " .. context:quote_name(item.node.relname)
-  if view:word(span.first - 1) == "table" then
-    local keyword = { first = span.first - 1, last = span.first - 1 }
-    table.insert(overrides, template.token("replace", keyword, "SELECT * FROM"))
-  end
+  local keyword = items.table_keyword(item)
+  if keyword then table.insert(overrides, template.token("replace", keyword, "SELECT * FROM")) end
   local pieces = from_item(context, item, rows, overrides)
   pieces[#pieces + 1] = alias
   table.insert(overrides, template.token("replace", span, unpack(pieces)))

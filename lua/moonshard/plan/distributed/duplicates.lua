@@ -51,7 +51,7 @@ function duplicates.can_group_by(column)
     or ONE_SPELLING_WITH_MODIFIER[definition.type] and definition.typmod >= 0) == true
 end
 
----Whether some columns of a table include a unique key, so that grouping by them would save nothing.
+---Whether some columns of a table include a unique key. No two rows then agree on them, so grouping saves nothing.
 ---@param item moonshard.Item
 ---@param keys table<moonshard.Column, true>
 ---@return boolean

@@ -1,4 +1,5 @@
 -- Turns a finished logical plan into operators, and compiles their templates. It decides nothing.
+local add = require("moonshard.util.collections").add
 local choice = require "moonshard.plan.distributed.choice"
 local clone = require "table.clone"
 local derived_table = require "moonshard.plan.distributed.derived_table"
@@ -19,11 +20,6 @@ local emit = {}
 ---By the kind of logical node.
 ---@type table<string, fun(context: moonshard.Context, node: any): moonshard.Operator>
 local EMIT = { table = fetch.table, subquery = fetch.subquery }
-
-local function add(list, ...)
-  for _, value in ipairs({ ... }) do list[#list + 1] = value end
-  return list
-end
 
 local function with_tier(root, tier, reason)
   root.tier, root.reason = tier, reason

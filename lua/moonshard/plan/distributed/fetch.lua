@@ -1,4 +1,5 @@
 -- Writes the shards' query for one gathered FROM item: the columns that are used, of the rows that can matter.
+local add_all = require("moonshard.util.collections").add_all
 local correlation = require "moonshard.plan.distributed.correlation"
 local inputs = require "moonshard.plan.distributed.inputs"
 local layout = require "moonshard.sql.layout"
@@ -7,10 +8,6 @@ local scatter = require "moonshard.plan.distributed.scatter"
 local template = require "moonshard.rewrite.template"
 
 local fetch = {}
-
-local function add(pieces, more)
-  return table.move(more, 1, #more, #pieces + 1, pieces)
-end
 
 local function alias_of(context, item)
   return context:quote_name(item.name == "partner" and "own" or assert(item.name))
@@ -44,7 +41,7 @@ function fetch.add_table(pieces, context, item, alias)
   local node = item.node
   local head = (node.inh and "" or "ONLY ") .. (node.schemaname and context:quote_name(node.schemaname) .. "." or "")
   local name = item.table.kind == "sharded" and context:physical_name(item) or context:quote_name(node.relname)
-  return add(pieces, { " FROM " .. head, name, " AS " .. alias })
+  return add_all(pieces, { " FROM " .. head, name, " AS " .. alias })
 end
 
 ---@param pieces moonshard.Piece[]
@@ -52,8 +49,8 @@ end
 ---@return moonshard.Piece[] pieces with a WHERE clause added, if there are conditions
 function fetch.add_where(pieces, conditions)
   for i, condition in ipairs(conditions) do
-    add(pieces, { i == 1 and " WHERE " or " AND " })
-    add(pieces, condition)
+    add_all(pieces, { i == 1 and " WHERE " or " AND " })
+    add_all(pieces, condition)
   end
   return pieces
 end
@@ -100,7 +97,7 @@ end
 local function add_partials(pieces, names, grouping)
   local type_holes = {}
   for i, partial in ipairs(grouping.partials) do
-    add(add(pieces, { ", " }), partial.pieces)
+    add_all(add_all(pieces, { ", " }), partial.pieces)
     names[#names + 1] = partial.name
     type_holes[#names] = grouping.type_holes[i]
   end
@@ -108,8 +105,8 @@ local function add_partials(pieces, names, grouping)
 end
 
 local function new_spool(context, node, pieces, names, ending)
-  add(fetch.add_where(pieces, node.where), { node.key_filter and node.key_filter.hole })
-  local steps = template.compose(context, add(pieces, { ending }), node.overrides)
+  add_all(fetch.add_where(pieces, node.where), { node.key_filter and node.key_filter.hole })
+  local steps = template.compose(context, add_all(pieces, { ending }), node.overrides)
   -- A broadcast table has no distribution, and one copy gives all its rows.
   local rows = node.distribution and operator.append({ scatter.new(context, steps, node.tables, node.distribution) })
     or operator.finish(steps, node.tables[1].table.sources[1])
@@ -125,7 +122,7 @@ function fetch.table(context, node)
   local pieces = { "SELECT " .. list }
   local type_holes = grouping and add_partials(pieces, names, grouping)
   fetch.add_table(pieces, context, item, alias_of(context, item))
-  if item.sample then add(pieces, { " ", item.sample }) end
+  if item.sample then add_all(pieces, { " ", item.sample }) end
   local spool = new_spool(context, node, pieces, names, grouping and group_clause(grouping, list))
   spool.type_holes = type_holes
   spool.reduction = grouping and (grouping.partials[1] and "pre-aggregated" or "de-duplicated")

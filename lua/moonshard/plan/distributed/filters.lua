@@ -2,6 +2,7 @@
 -- They all stay in the final query too, so a filter only has to keep every row that matters.
 local columns = require "moonshard.sql.columns"
 local implied_predicates = require "moonshard.plan.analysis.implied_predicates"
+local is_reference = require("moonshard.sql.tree").is_reference
 local pushdown_safety = require "moonshard.plan.distributed.pushdown_safety"
 local query_properties = require "moonshard.sql.query_properties"
 local template = require "moonshard.rewrite.template"
@@ -9,7 +10,7 @@ local tree = require "moonshard.sql.tree"
 
 local filters = {}
 
--- What trying a condition on a table costs, for `View:spend`.
+-- What trying a condition on a table costs, for `Statement:spend`.
 local CONDITION_STEPS = 8
 
 ---A condition in force at a FROM item.
@@ -20,10 +21,6 @@ local CONDITION_STEPS = 8
 local COMPARISONS = { ["="] = true, ["<>"] = true, ["<"] = true, ["<="] = true, [">"] = true, [">="] = true }
 local STRICT_KINDS = { AEXPR_IN = true, AEXPR_LIKE = true, AEXPR_ILIKE = true, AEXPR_BETWEEN = true }
 
-local function reads_column(node)
-  return node.tag == "ColumnRef"
-end
-
 -- A test such as `a > 5` or `a IN (1, 2)`. It is never true of NULL, so it may pass below an outer join. It gives one
 -- answer for equal values, so with `a = b` it may be applied to b too.
 local function is_plain_test(node)
@@ -33,14 +30,14 @@ local function is_plain_test(node)
     end
     return true
   end
-  if node.tag == "NullTest" then return node.nulltesttype == "IS_NOT_NULL" and reads_column(node.arg) end
+  if node.tag == "NullTest" then return node.nulltesttype == "IS_NOT_NULL" and is_reference(node.arg) end
   if node.tag ~= "A_Expr" or not node.lexpr then return false end
   local compares = COMPARISONS[tree.builtin_name(node.name)]
-  if node.kind == "AEXPR_OP" and compares and reads_column(node.rexpr) then
-    return reads_column(node.lexpr) or not tree.find(node.lexpr, reads_column)
+  if node.kind == "AEXPR_OP" and compares and is_reference(node.rexpr) then
+    return is_reference(node.lexpr) or not tree.find(node.lexpr, is_reference)
   end
   local known = STRICT_KINDS[node.kind] or (compares and (node.kind == "AEXPR_OP" or node.kind == "AEXPR_OP_ANY"))
-  return known and reads_column(node.lexpr) and not tree.find(node.rexpr, reads_column)
+  return known and is_reference(node.lexpr) and not tree.find(node.rexpr, is_reference)
 end
 
 ---@param list moonshard.Condition[]
@@ -101,7 +98,7 @@ end
 function filters.write(view, node, name_of, overrides)
   local tokens, usable = {}, true
   query_properties.each_own(node, function(part)
-    if view.lazy and pushdown_safety.is_hazard(part) then
+    if view.lazy and pushdown_safety.can_fail(part) then
       usable = false
     elseif part.tag == "ColumnRef" then
       local name = part.column and name_of(as_stored(part.column))
@@ -153,7 +150,7 @@ function filters.of(view, item, list, name_of, overrides)
   for _, condition in ipairs(list) do
     local is_plain = is_plain_test(condition.node)
     local joins = condition.node.lexpr and condition.node.rexpr.column and condition.node.lexpr.column
-    if (is_plain or not condition.needs_strict) and tree.find(condition.node, reads_column) then
+    if (is_plain or not condition.needs_strict) and tree.find(condition.node, is_reference) then
       found[#found + 1] = implied(view, condition.node, is_plain and not joins and equal_name or own_name, overrides)
     end
   end

@@ -108,7 +108,10 @@ local function is_own_type(definition)
   return definition.domain or (definition.type_oid or 0) >= catalog.FIRST_USER_OID
 end
 
-local function may_give_own_type(node)
+---Whether a node calls a user's function, or names a type that is not built in.
+---@param node moonshard.Node
+---@return boolean
+function inputs.may_give_own_type(node)
   if node.routine then return not node.routine.builtin end
   return node.tag == "TypeName" and not row_type.is_built_in(node)
 end
@@ -133,14 +136,14 @@ function inputs.has_own_types(view)
       if definition and is_own_type(definition) then return true end
     end
   end
-  return tree.find(view.root, may_give_own_type) ~= nil
+  return tree.find(view.root, inputs.may_give_own_type) ~= nil
 end
 
 ---A user's function or type may exist on only some of the data sources, and a volatile function would run on each.
 ---@param node moonshard.Node
 ---@return boolean
 function inputs.needs_one_server(node)
-  return node.routine and node.routine.volatile or may_give_own_type(node)
+  return node.routine and node.routine.volatile or inputs.may_give_own_type(node)
 end
 
 ---@param query moonshard.Query

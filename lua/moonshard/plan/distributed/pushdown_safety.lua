@@ -11,20 +11,20 @@ end
 
 ---@param node moonshard.Node
 ---@return boolean may_fail by itself, whatever its operands do
-function pushdown_safety.is_hazard(node)
+function pushdown_safety.can_fail(node)
   local name = node.tag == "A_Expr" and node.name or node.tag == "FuncCall" and node.funcname
   if name then return not SAFE[tree.builtin_name(name)] end
   return node.tag == "TypeCast" and node.arg.tag ~= "A_Const" and node.arg.tag ~= "ParamRef"
 end
 
 local function may_fail_within(node)
-  return pushdown_safety.is_hazard(node) or node.subLinkType == "EXPR_SUBLINK" or node.tag == "RowExpr"
+  return pushdown_safety.can_fail(node) or node.subLinkType == "EXPR_SUBLINK" or node.tag == "RowExpr"
 end
 
 ---Whether a part that runs ahead could fail, or give anonymous records, where the whole statement would not.
 ---@param view moonshard.Statement
 ---@return boolean
-function pushdown_safety.lie_ahead(view)
+function pushdown_safety.may_fail_early(view)
   local top = view.query --[[@as moonshard.Query]]
   -- PostgreSQL applies what it can of HAVING before it aggregates.
   if (top.node.havingClause or top.node.distinctClause) and tree.find(top.node, may_fail_within) then return true end

@@ -1,4 +1,5 @@
 -- Writes the Lock Rows operator: the columns that identify a candidate row, and the query that locks chosen ones.
+local add = require("moonshard.util.collections").add
 local any = require("moonshard.util.collections").any
 local colocation = require "moonshard.plan.analysis.colocation"
 local layout = require "moonshard.sql.layout"
@@ -31,15 +32,8 @@ local row_locks = {}
 ---@field skips? boolean
 ---@field waits? boolean
 
-local function add(list, ...)
-  for _, piece in ipairs({ ... }) do list[#list + 1] = piece end
-  return list
-end
-
 local function column(context, key)
-  local item = key.item
-  local qualifier = (item.node.alias or item.named) and context:quote_name(item.name) or context:physical_name(item)
-  return qualifier, "." .. context:quote_name(key.name)
+  return context:qualifier(key.item), "." .. context:quote_name(key.name)
 end
 
 local function identity(context, keys)

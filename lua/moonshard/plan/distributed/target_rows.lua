@@ -4,8 +4,9 @@
 --   missed:      SELECT count(*) FROM t WHERE (batch = 7) AND <another transaction has written the row lately>
 --   identities:  SELECT array_agg(ROW(id)::text), txid_current_snapshot() FROM t WHERE (batch = 7)
 --   restricted:  UPDATE t SET done = true WHERE (batch = 7) AND ROW(id)::text = ANY ($1)
-local clauses = require "moonshard.sql.clauses"
+local add = require("moonshard.util.collections").add
 local layout = require "moonshard.sql.layout"
+local query_parts = require "moonshard.sql.query_parts"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 
@@ -25,48 +26,10 @@ local target_rows = {}
 local HARMLESS = { clock_timestamp = true, timeofday = true, unnest = true }
 local TABLE_KINDS = { r = true, p = true }
 
-local function add(list, ...)
-  for i = 1, select("#", ...) do list[#list + 1] = select(i, ...) or nil end
-  return list
-end
-
 local function joined(...)
   local all = {}
   for _, list in ipairs({ ... }) do add(all, unpack(list)) end
   return all
-end
-
-local function span(first, last)
-  return first <= last and { first = first, last = last } or nil
-end
-
----Cuts the text into `head`, `condition` and `tail`. `with` and `from` make a SELECT of the same rows.
----@param view moonshard.Statement
----@param query moonshard.Query an UPDATE or a DELETE
----@return table parts
-function target_rows.parts_of_write(view, query)
-  local whole, target = layout.span(view, query), query.target.span
-  local start, at = whole.first, {}
-  clauses.each_keyword(view, whole, function(word, i)
-    if i < target.first and word == query.kind then start = i end
-    if i > target.last then at[word] = at[word] or i end
-  end)
-  local body_last = (at.returning or whole.last + 1) - 1
-  local head_last = (at.where or body_last + 1) - 1
-  local is_update = query.kind == "update"
-  local others = is_update and at.from or not is_update and at.using
-  local from = { " FROM ", is_update and span(start + 1, at.set - 1) or span(start + 2, (others or head_last + 1) - 1) }
-  if others then add(from, ", ", span(others + 1, head_last)) end
-  return { with = span(whole.first, start - 1), from = from, head = span(whole.first, head_last),
-    condition = at.where and span(at.where + 1, body_last), tail = span(body_last + 1, whole.last) }
-end
-
-local function parts_of_select(view, query)
-  local whole, found = layout.span(view, query), layout.clauses(view, query)
-  local where = found.where
-  return { with = span(whole.first, found.select.first - 1), from = { " ", found.from },
-    head = span(whole.first, found.from.last), condition = where and span(where.first + 1, where.last),
-    tail = span((where or found.from).last + 1, whole.last) }
 end
 
 local function varies(node)
@@ -126,8 +89,8 @@ function target_rows.plan(context, query, item, overrides, ending)
   local relation, only_locks = item.relation, query.kind == "select"
   if not (relation and TABLE_KINDS[relation.kind] and item.table.kind ~= "broadcast") then return nil end
   if not target_rows.can_search_twice(query) then return nil end
-  local parts = (only_locks and parts_of_select or target_rows.parts_of_write)(context.statement, query)
-  local qualifier = (item.node.alias or item.named) and context:quote_name(item.name) or context:physical_name(item)
+  local parts = (only_locks and query_parts.of_select or query_parts.of_write)(context.statement, query)
+  local qualifier = context:qualifier(item)
   local key, identity = relation.stored_key or relation.primary_key, {}
   for i, name in ipairs(key or { "tableoid", "ctid", "xmin" }) do
     add(identity, i == 1 and "ROW(" or ", ", qualifier, "." .. context:quote_name(name))

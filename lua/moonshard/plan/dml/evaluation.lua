@@ -36,6 +36,19 @@ local function chosen_rows(_, place)
   return place.rows
 end
 
+---A VALUES list that evaluates one cell of each of `place.rows`, between `before` and `after`.
+---@param context moonshard.Context
+---@param rows moonshard.List the INSERT's
+---@param cell integer
+---@param before string
+---@param after string
+---@return moonshard.Template
+function evaluation.of_cell(context, rows, cell, before, after)
+  local edit = { as = "list", list = rows, cells = {}, extra = {}, keep = chosen_rows }
+  edit.only = { cell = cell, before = "(" .. before, after = after .. ")" }
+  return template.compose(context, { "VALUES ", edit })
+end
+
 local function rows_with_calls(statement, logical, query, cell)
   local rows = {}
   for i, row in ipairs(query.source.node.valuesLists) do
@@ -59,9 +72,7 @@ local function describe(context, insert, definition, is_drawn)
     if query.source.reads_outer_cte then
       errors.refuse("a VALUES list that reads a WITH query cannot also say DEFAULT: leave that column out")
     end
-    local only = { as = "list", list = insert.rows, cells = {}, extra = {}, keep = chosen_rows }
-    only.only = { cell = found.cell, before = "(" .. before, after = after .. ")" }
-    found.template = template.compose(context, { "VALUES ", only })
+    found.template = evaluation.of_cell(context, insert.rows, found.cell, before, after)
   end
   return (found.template or found.default or is_drawn) and found or nil
 end

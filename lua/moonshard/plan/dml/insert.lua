@@ -33,7 +33,7 @@ local insert = {}
 ---@field expands? boolean its one row of VALUES calls a set-returning function, and is read as a select list
 ---@field drawn table<string, true> the columns whose default is drawn from a sequence first
 ---@field keeps_runs? boolean a unit takes only rows that follow one another
----@field updates? boolean it is an upsert, which fails if two of its rows meet in one
+---@field updates? boolean ON CONFLICT DO UPDATE, which raises 21000 if two of its rows hit the same row
 ---@field generated? { column: string, generator: table, cell: integer?, definition: moonshard.StoredColumn? }
 
 ---@class moonshard.InsertOperator: moonshard.Write
@@ -75,7 +75,7 @@ local function has_star(source)
   return collections.any(source.node.valuesLists, function(row) return collections.any(row.items, tree.is_star) end)
 end
 
--- Only a lone row of VALUES may do so.
+-- PostgreSQL allows `VALUES (generate_series(1, 3))` only if the list has one row.
 local function returns_sets(source, known)
   local found = query_properties.any_own(source.node, function(node)
     local routine = node.tag == "FuncCall" and known:routine(node.funcname[#node.funcname].sval)
@@ -189,7 +189,8 @@ local function prepare(context)
       logical.name)
   end
   local node = query.node
-  -- Rows that are skipped leave no trace of their place, so the order of RETURNING needs a statement for each run.
+  -- If rows may be skipped, we cannot tell which row of VALUES a returned row is. To keep RETURNING in order, each
+  -- run of neighbouring rows for one node is then a statement of its own.
   local conflict = node.onConflictClause or {}
   local may_skip = conflict.action == "ONCONFLICT_NOTHING" or conflict.whereClause ~= nil or query.target.may_skip_row
   found.keeps_runs = node.returningList and may_skip
@@ -204,7 +205,7 @@ local function evaluates_defaults(query, found)
   return false
 end
 
--- Evaluated defaults need a row to be written into.
+-- DEFAULT VALUES  ->  VALUES (DEFAULT), so that there is a row to which the evaluated defaults can be added.
 local function as_row_of_defaults(context, query)
   local view = context.statement
   local first = query.target.span.last + (query.node.relation.alias and 3 or 1)

@@ -42,7 +42,8 @@ local function reads_with_later(query)
   return reads
 end
 
--- An upsert must notice two rows that meet in one, and a subquery must not see the rows of an earlier batch.
+-- ON CONFLICT DO UPDATE raises 21000 when two rows hit the same row, and a server notices that only within one
+-- statement. A subquery in RETURNING must not see the rows of an earlier batch.
 local function obstacle_to_batches(query)
   local conflict = query.node.onConflictClause
   return conflict and conflict.action == "ONCONFLICT_UPDATE" and "ON CONFLICT DO UPDATE"

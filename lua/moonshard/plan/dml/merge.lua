@@ -10,6 +10,7 @@
 -- A row's identity is the text of its key and of every column that the statement reads. If a row still has it once it
 -- is locked, the decision about it still holds.
 local Context = require "moonshard.rewrite.context"
+local add = require("moonshard.util.collections").add
 local catalog = require "moonshard.catalog"
 local colocation = require "moonshard.plan.analysis.colocation"
 local defaults = require "moonshard.plan.dml.defaults"
@@ -65,11 +66,6 @@ local merge = {}
 local NONE = {}
 local AS_TEXT = "::pg_catalog.text"
 local ALWAYS_EXACT = word_set "bool bpchar bytea date int2 int4 int8 json jsonb numeric text timestamp uuid varchar"
-
-local function add(list, ...)
-  for _, piece in ipairs({ ... }) do list[#list + 1] = piece end
-  return list
-end
 
 local function add_once(list, name)
   if not index_of(list, name) then list[#list + 1] = name end
@@ -196,7 +192,7 @@ local function delete_step(draft)
   return matched_step(draft, step, add(pieces, " WHERE " .. identity_sql(draft) .. " = ANY (", step.arrays[2], ")"))
 end
 
--- One UPDATE serves all clauses, so that a row that one has changed is not met by another.
+-- One UPDATE serves all clauses. With one for each, a row that the first had changed could match the second.
 local function update_step(draft, updates, defaulted)
   local step, first_value, list = { arrays = {} }, 2 + #draft.keys, {}
   for i, name in ipairs(draft.assigned) do

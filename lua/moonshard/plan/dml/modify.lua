@@ -87,7 +87,8 @@ function modify.plan(context)
   return { kind = "write", tables = tables, template = whole, point = point.of(tables, whole) }
 end
 
--- Each row of the target must be met by exactly one unit, with all else that it needs beside it.
+-- How the write can run on the nodes as it is: each row of the target must be in exactly one unit, together with the
+-- rows that it is joined with. Nil if other tables must be fetched first.
 local function distribution_around_target(view, query)
   local distribution, logical = colocation.distribution(view, query), query.target.table
   if not distribution or (query.source and not colocation.is_whole(query.source, distribution.members)) then
@@ -138,12 +139,8 @@ function modify.plan_distributed(context)
   broadcast_check.wrap(builder)
   plan.joins_in_place = logical.kind ~= "broadcast" and nodes.tables[2] and true or nil
   plan.operator, plan.writes_copies = builder:finish(), logical.kind == "broadcast"
-  local ending = {}
-  for i, extra in ipairs(builder.write.extra_columns) do
-    ending[2 * i - 1], ending[2 * i] = extra.separator, extra.list
-  end
   if query.kind == "update" or query.kind == "delete" then
-    builder.write.targets = target_rows.plan(context, query, query.target, overrides, ending)
+    builder.write.targets = target_rows.plan(context, query, query.target, overrides, builder:ending())
   end
   plan.is_repeatable = target_rows.is_repeatable(view)
   -- An INSERT into a single table looks for none of its rows, so it does not matter what has committed meanwhile.

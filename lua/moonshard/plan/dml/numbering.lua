@@ -11,7 +11,9 @@ local Context = require "moonshard.rewrite.context"
 local any = require("moonshard.util.collections").any
 local derived_table = require "moonshard.plan.distributed.derived_table"
 local errors = require "moonshard.util.errors"
+local is_draw = require("moonshard.plan.analysis.sequences").is_draw
 local map = require("moonshard.util.collections").map
+local query_parts = require "moonshard.sql.query_parts"
 local query_properties = require "moonshard.sql.query_properties"
 local quote = require "moonshard.sql.quote"
 local target_rows = require "moonshard.plan.distributed.target_rows"
@@ -28,10 +30,6 @@ local numbering = {}
 local NONE = {}
 -- These evaluate all their arguments, unlike CASE or COALESCE.
 local EAGER = { ResTarget = true, TypeCast = true, FuncCall = true }
-
-local function is_draw(node)
-  return node.tag == "FuncCall" and node.args and tree.builtin_name(node.funcname) == "nextval"
-end
 
 -- A subquery's calls are left to the plan of the last step.
 local function has_draw(node)
@@ -113,7 +111,7 @@ function numbering.plan(context)
   table.move({ " FROM pg_catalog.generate_series(1, ", count, "::pg_catalog.int4)" }, 1, 3, #draw + 1, draw)
 
   -- With no tokens, so that its SQL names logical tables.
-  local logical, parts = Context.new(view, context.rules, context.catalog), target_rows.parts_of_write(view, query)
+  local logical, parts = Context.new(view, context.rules, context.catalog), query_parts.of_write(view, query)
   local where, from = parts.condition, parts.from
   local lock = substatement(logical, { parts.with, " SELECT " .. identity, from[1], from[2], from[3], from[4],
     where and " WHERE ", where, " FOR UPDATE OF " .. alias })

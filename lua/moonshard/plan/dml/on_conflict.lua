@@ -4,9 +4,9 @@ local all = require("moonshard.util.collections").all
 local any = require("moonshard.util.collections").any
 local bit = require "bit"
 local defaults = require "moonshard.plan.dml.defaults"
+local evaluation = require "moonshard.plan.dml.evaluation"
 local filter = require("moonshard.util.collections").filter
 local index_of = require("moonshard.util.collections").index_of
-local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 local unique_keys = require "moonshard.plan.dml.unique_keys"
 
@@ -77,10 +77,6 @@ local function can_evaluate_twice(query, cell)
   return not any(query.source.node.valuesLists, function(row) return tree.find(row.items[cell], tree.is_volatile) end)
 end
 
-local function chosen_rows(_, place)
-  return place.rows
-end
-
 local function proposed_column(context, query, insert, definition)
   local found = { name = definition.name, cell = insert.cell_of[definition.name] }
   local before, after = unique_keys.as_text(definition)
@@ -90,9 +86,7 @@ local function proposed_column(context, query, insert, definition)
     found.default = before .. (definition.default or "NULL") .. after
   end
   if found.cell and can_evaluate_twice(query, found.cell) then
-    local only = { as = "list", list = insert.rows, cells = {}, extra = {}, keep = chosen_rows }
-    only.only = { cell = found.cell, before = "(" .. before, after = after .. ")" }
-    found.template = template.compose(context, { "VALUES ", only })
+    found.template = evaluation.of_cell(context, insert.rows, found.cell, before, after)
   end
   return found
 end

@@ -1,10 +1,10 @@
 -- Plans the checks that keep a write from parting child rows from their parents.
-local clauses = require "moonshard.sql.clauses"
+local add_all = require("moonshard.util.collections").add_all
 local collections = require "moonshard.util.collections"
 local columns = require "moonshard.sql.columns"
 local errors = require "moonshard.util.errors"
-local layout = require "moonshard.sql.layout"
 local parent_lookup = require "moonshard.plan.dml.parent_lookup"
+local query_parts = require "moonshard.sql.query_parts"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
 
@@ -68,35 +68,20 @@ function parent_check.sets_parent_key(query, insert)
   return collections.any(query.target.table.dependants or NONE, function(tie) return is_watched(query, tie, insert) end)
 end
 
-local function append(pieces, more)
-  return table.move(more, 1, #more, #pieces + 1, pieces)
-end
-
-local function update_keywords(view, query)
-  local whole, at = layout.span(view, query), {}
-  clauses.each_keyword(view, { first = query.target.span.last + 1, last = whole.last }, function(word, i)
-    if at.set or word == "set" then at[word] = at[word] or i end
-  end)
-  return at, whole, (at.returning or whole.last + 1) - 1
-end
-
 -- UPDATE shipment SET code = 'b' WHERE id = 1  ->  SELECT code FROM shipment WHERE id = 1 FOR UPDATE OF shipment
 local function rows_before(builder, name)
   local context, query = builder.context, builder.query
   local node, target = query.node, query.target
-  for _, part in ipairs(append({ node.whereClause }, node.fromClause or NONE)) do
+  for _, part in ipairs(add_all({ node.whereClause }, node.fromClause or NONE)) do
     if tree.find(part, tree.is_volatile) then
       errors.refuse("an UPDATE of %s.%s, which child rows refer to, cannot choose its rows by a volatile function",
         target.table.name, name)
     end
   end
-  local at, whole, last = update_keywords(context.statement, query)
-  local pieces = { node.withClause and { first = whole.first, last = target.span.first - 2 } or "", " SELECT " }
-  append(pieces, builder:text_of(name))
-  append(pieces, { " FROM ", { first = target.span.first, last = at.set - 1 } })
-  if node.fromClause then append(pieces, { ", ", { first = at.from + 1, last = (at.where or last + 1) - 1 } }) end
-  if node.whereClause then append(pieces, { " ", { first = at.where, last = last } }) end
-  return template.compose(context, append(pieces, { " FOR UPDATE OF ", builder.qualifier }), builder.overrides)
+  local parts = query_parts.of_write(context.statement, query)
+  local pieces = add_all(add_all({ parts.with or "", " SELECT " }, builder:text_of(name)), parts.from)
+  if parts.condition then add_all(pieces, { " WHERE ", parts.condition }) end
+  return template.compose(context, add_all(pieces, { " FOR UPDATE OF ", builder.qualifier }), builder.overrides)
 end
 
 -- A subquery in RETURNING sees the table as it was before the statement.
@@ -104,19 +89,20 @@ local function value_before_upsert(builder, name)
   local context, query, qualifier = builder.context, builder.query, builder.qualifier
   local target, identity = query.target, conflict_columns(query)
   local schema = target.node.schemaname and context:quote_name(target.node.schemaname) .. "." or ""
-  local pieces = append({ "(SELECT " }, builder:text_of(name, "moonshard_old"))
-  append(pieces, { " FROM " .. schema, context:physical_name(target), " AS moonshard_old" })
+  local pieces = add_all({ "(SELECT " }, builder:text_of(name, "moonshard_old"))
+  add_all(pieces, { " FROM " .. schema, context:physical_name(target), " AS moonshard_old" })
   local is_known = identity[1] ~= nil
   for i, column in ipairs(identity) do
     local quoted = context:quote_name(column)
     is_known = is_known and not changes(query, column)
-    append(pieces, { (i > 1 and " AND" or " WHERE") .. " moonshard_old." .. quoted .. " = ", qualifier, "." .. quoted })
+    local keyword = i > 1 and " AND" or " WHERE"
+    add_all(pieces, { keyword .. " moonshard_old." .. quoted .. " = ", qualifier, "." .. quoted })
   end
   if not is_known then
     errors.refuse("an upsert that sets %s.%s, which child rows refer to, must list its conflict columns and keep them",
       target.table.name, name)
   end
-  return append(pieces, { ")" })
+  return add_all(pieces, { ")" })
 end
 
 ---Wraps a write in a Parent Check, if it sets a join key or a parent key.

@@ -44,8 +44,7 @@ function Builder.new(context, overrides, write, tables)
     write = { kind = "broadcast", tier = "copies", reason = "every copy gets the same write", tables = tables }
   end
   write.table, write.has_returning, write.extra_columns = target.table, query.node.returningList ~= nil, {}
-  local qualifier = (target.node.alias or target.named) and context:quote_name(target.name)
-    or context:physical_name(target)
+  local qualifier = context:qualifier(target)
   return setmetatable({
     context = context, query = query, overrides = overrides, qualifier = qualifier, write = write, root = write,
   }, Builder)
@@ -73,6 +72,13 @@ function Builder:extra_columns(columns)
   return extra
 end
 
+---@return moonshard.Piece[] pieces the holes for all the extra columns, which follow the statement's text
+function Builder:ending()
+  local pieces = {}
+  for i, extra in ipairs(self.write.extra_columns) do pieces[2 * i - 1], pieces[2 * i] = extra.separator, extra.list end
+  return pieces
+end
+
 ---Puts an operator around all that is built so far.
 ---@param operator table its kind and own fields
 function Builder:wrap(operator)
@@ -85,10 +91,7 @@ end
 ---@return moonshard.Operator root
 function Builder:finish()
   local write, overrides = self.write, table.move(self.overrides, 1, #self.overrides, 1, {})
-  local token = template.token("append", layout.span(self.context.statement, self.query))
-  for i, extra in ipairs(write.extra_columns) do
-    token.pieces[2 * i - 1], token.pieces[2 * i] = extra.separator, extra.list
-  end
+  local token = template.token("append", layout.span(self.context.statement, self.query), unpack(self:ending()))
   overrides[#overrides + 1] = token.pieces[1] and token or nil
   write.template = template.whole(self.context, overrides[1] and overrides)
   write.inputs = write.template.inputs or {}

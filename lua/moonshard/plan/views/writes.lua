@@ -84,7 +84,7 @@ function writes.redirect(context, item, found)
       item.node.relname)
   end
   context:replace(item.span, found.statement:text_of(base.span) .. (item.node.alias and " " or " AS " .. alias .. " "))
-  context.enclosed[item] = true
+  context.derived[item] = true
   if condition and query.kind ~= "insert" then restriction.add(context, item, { condition }) end
 end
 

@@ -5,6 +5,7 @@
 --
 -- It groups by the stored columns, whose types are known. DISTINCT would compare results that may have no equality.
 local duplicates = require "moonshard.plan.distributed.duplicates"
+local equality = require "moonshard.sql.equality"
 local layout = require "moonshard.sql.layout"
 local query_properties = require "moonshard.sql.query_properties"
 local template = require "moonshard.rewrite.template"
@@ -18,8 +19,7 @@ local function group_by(view, query)
     tree.walk(target, function(node)
       if node.tag == "SubLink" then can_group = false end
       if node.tag ~= "ColumnRef" then return true end
-      local column = node.column
-      while column and column.from and column.item.kind == "join" and not column.sides do column = column.from end
+      local column = node.column and equality.unjoined(node.column)
       if not (column and duplicates.can_group_by(column)) then
         can_group = false
       else

@@ -27,14 +27,10 @@ local function has_untyped_output(query)
   return false
 end
 
-local function is_collate(node)
-  return node.tag == "CollateClause"
-end
-
 -- A set operation prefers an explicit collation, and that of fetched rows is implicit.
 local function has_explicit_collation(query)
   for _, output in ipairs(query.parent.arms and query.outputs or {}) do
-    if output.expression and tree.find(output.expression, is_collate) then return true end
+    if output.expression and tree.find(output.expression, tree.is_collate) then return true end
   end
   return false
 end
@@ -213,7 +209,7 @@ function gather.apply(context, node, planner)
     inputs = {}, queries = {}, in_place = {}, unfetched = {}, fetched = {},
     fetches_copies = node.fetches_copies or target and view.fetches_all,
     source = not target and sequences.source(context, query) or nil,
-    -- A lazy plan fetches no such part ahead. It stays in the text, and the write is then refused.
+    -- A lazy plan does not fetch a subquery such as `(SELECT random())` ahead, so a write that has one is refused.
     is_shared = node.is_shared and not view.lazy,
     -- Each row of an INSERT's VALUES goes to one node, so the nodes need not agree on that list.
     listed = node.is_shared and query.source,

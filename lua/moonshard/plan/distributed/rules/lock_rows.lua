@@ -5,6 +5,7 @@
 --   each node:  SELECT *, <the row's key> FROM job_0 WHERE due ORDER BY at LIMIT 17
 --   then, for the first rows in the merged order, until one is locked:
 --               SELECT * FROM job_1 WHERE (due) AND id = ANY ('{7}') ORDER BY at FOR UPDATE SKIP LOCKED
+local all = require("moonshard.util.collections").all
 local any = require("moonshard.util.collections").any
 local errors = require "moonshard.util.errors"
 local inputs = require "moonshard.plan.distributed.inputs"
@@ -20,13 +21,6 @@ local CLOCKS = word_set "clock_timestamp timeofday"
 local RANDOM = word_set "random gen_random_uuid"
 -- These name one version of a row, so an UPDATE changes them.
 local VERSION = { "ctid", "xmin", "tableoid" }
-
-local function all_clauses(query, test)
-  for _, clause in ipairs(query.node.lockingClause) do
-    if not test(clause) then return false end
-  end
-  return true
-end
 
 -- The names that the query has for the primary key's columns, if their values can be sent back in an array.
 local function primary_key_of(item)
@@ -45,6 +39,10 @@ end
 
 ---@return moonshard.RowLocks?
 ---@return string? obstacle
+local function is_key_share(clause)
+  return clause.strength == "LCS_FORKEYSHARE"
+end
+
 local function find_keys(query)
   local locks, obstacle = { keys = {} }, nil
   items.each(query.from, function(item)
@@ -59,7 +57,7 @@ local function find_keys(query)
     end
   end)
   -- FOR KEY SHARE lets others update a row that we hold, and its new version would be taken for another row.
-  if locks.by_version and not all_clauses(query, function(clause) return clause.strength ~= "LCS_FORKEYSHARE" end) then
+  if locks.by_version and any(query.node.lockingClause, is_key_share) then
     obstacle = "FOR KEY SHARE on a table without a primary key"
   end
   return not obstacle and locks or nil, obstacle
@@ -100,13 +98,13 @@ end
 ---@param context moonshard.Context
 ---@param node moonshard.LogicalMerge
 function lock_rows.apply(context, node)
-  local query = node.query
+  local query, clauses = node.query, node.query.node.lockingClause
   local has_limit, properties = query.node.limitCount and not query.node.limitCount.isnull, query.properties
   for _, child in ipairs(has_limit and query.children or {}) do
     if not child.sublink and inputs.locks_rows(child) then refuse("a locking clause in FROM or WITH") end
   end
-  if not query.node.lockingClause then return end
-  node.waits_on_shards = all_clauses(query, function(clause) return clause.waitPolicy ~= "LockWaitSkip" end)
+  if not clauses then return end
+  node.waits_on_shards = all(clauses, function(clause) return clause.waitPolicy ~= "LockWaitSkip" end)
   if not (has_limit or node.order[1] or node.waits_on_shards and shares_snapshot(context.statement, query)) then
     return
   end
@@ -118,8 +116,8 @@ function lock_rows.apply(context, node)
   obstacle = obstacle or obstacle_in(context.statement, query)
   if obstacle and has_limit then refuse(obstacle) end
   if obstacle or not (locks and locks.keys[1]) then return end
-  locks.skips = all_clauses(query, function(clause) return clause.waitPolicy == "LockWaitSkip" end)
-  locks.waits = not all_clauses(query, function(clause) return clause.waitPolicy ~= "LockWaitBlock" end)
+  locks.skips = all(clauses, function(clause) return clause.waitPolicy == "LockWaitSkip" end)
+  locks.waits = any(clauses, function(clause) return clause.waitPolicy == "LockWaitBlock" end)
   node.locks, node.waits_on_shards = locks, nil
 end
 

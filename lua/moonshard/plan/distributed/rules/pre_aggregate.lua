@@ -14,6 +14,7 @@ local duplicates = require "moonshard.plan.distributed.duplicates"
 local equality = require "moonshard.sql.equality"
 local fetch = require "moonshard.plan.distributed.fetch"
 local filters = require "moonshard.plan.distributed.filters"
+local is_reference = require("moonshard.sql.tree").is_reference
 local layout = require "moonshard.sql.layout"
 local partial_aggregates = require "moonshard.plan.distributed.partial_aggregates"
 local template = require "moonshard.rewrite.template"
@@ -29,10 +30,6 @@ local pre_aggregate = { matches = { gather = true } }
 ---@field rewrites moonshard.Token[] make the final query read these rows
 
 local ARITHMETIC = { ["+"] = true, ["-"] = true, ["*"] = true, ["/"] = true }
-
-local function reads_column(node)
-  return node.tag == "ColumnRef"
-end
 
 -- The column of `JOIN ... USING (id)` may have another type than the table's.
 local function reads_merged_column(node)
@@ -63,19 +60,15 @@ end
 -- Whether an expression is NULL when all its columns are.
 local function is_strict(node)
   if not node then return false end
-  if node.kind ~= "AEXPR_OP" then return reads_column(node) end
+  if node.kind ~= "AEXPR_OP" then return is_reference(node) end
   return ARITHMETIC[tree.builtin_name(node.name)] and (is_strict(node.lexpr) or is_strict(node.rexpr))
-end
-
-local function is_collate(node)
-  return node.tag == "CollateClause"
 end
 
 -- The row of NULLs that an outer join adds has no partial aggregates. That is right for `sum(o.amount)`, which skips
 -- the row anyway, and is mended for `count(*)`. It would be wrong for `sum(coalesce(o.amount, 1))`.
 local function can_push(context, item, call, overrides)
-  if call.agg_distinct or not partial_aggregates.name_of(call) or tree.find(call, is_collate) then return false end
-  if duplicates.ignored_by_aggregate(call) and not tree.find(call, reads_column) then return false end
+  if call.agg_distinct or not partial_aggregates.name_of(call) or tree.find(call, tree.is_collate) then return false end
+  if duplicates.ignored_by_aggregate(call) and not tree.find(call, is_reference) then return false end
   local argument, filter, tokens = call.args and call.args[1], call.agg_filter, {}
   if is_nullable(item.query.from, item) and not is_strict(argument) and (argument or filter) then return false end
   if argument and not write(context, item, argument, tokens) then return false end
@@ -106,7 +99,7 @@ local function applied_conditions(context, input)
   for _, condition in ipairs(input.conditions) do
     local node = condition.node
     local equates = node.lexpr and node.lexpr.column and node.rexpr.column and tree.builtin_name(node.name) == "="
-    if not (condition.needs_strict or equates) and tree.find(node, reads_column) then
+    if not (condition.needs_strict or equates) and tree.find(node, is_reference) then
       found[#found + 1] = write(context, input.item, node, {}) and node or nil
     end
   end

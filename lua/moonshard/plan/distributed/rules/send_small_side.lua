@@ -13,6 +13,7 @@ local any = require("moonshard.util.collections").any
 local colocation = require "moonshard.plan.analysis.colocation"
 local filters = require "moonshard.plan.distributed.filters"
 local inputs = require "moonshard.plan.distributed.inputs"
+local is_reference = require("moonshard.sql.tree").is_reference
 local sequences = require "moonshard.plan.analysis.sequences"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
@@ -93,16 +94,12 @@ local function can_send(input, sources)
   end)
 end
 
-local function reads_column(node)
-  return node.tag == "ColumnRef"
-end
-
 -- Sent rows have no statistics, so the shard's planner would expect almost none to pass a test such as `e.kind = 'a'`,
 -- and would scan its own table once for each. A test that the fetch has applied is dropped. Any other, as in an arm of
 -- an OR, is wrapped in coalesce, which the planner takes to pass half of the rows.
 local function hide_tests(view, item, node, is_applied, overrides)
   local function own_name(column) return column.item == item and column.name or nil end
-  if tree.find(node, reads_column) and filters.write(view, node, own_name, {}) then
+  if tree.find(node, is_reference) and filters.write(view, node, own_name, {}) then
     local span = view:span(node)
     local pieces = is_applied and { "(true)" } or { " coalesce(", span, ", false)" }
     table.insert(overrides, template.token("replace", span, unpack(pieces)))

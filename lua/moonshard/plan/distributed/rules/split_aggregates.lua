@@ -102,10 +102,6 @@ function Split:add_dependent(reference)
   return name
 end
 
-local function is_collate(node)
-  return node.tag == "CollateClause"
-end
-
 -- XMLFOREST and XMLATTRIBUTES take a column's name for a tag.
 function Split:keep_tags(node)
   for _, entry in ipairs(node.named_args or {}) do
@@ -132,7 +128,7 @@ end
 function Split:rewrite(node, is_operand)
   local column = node.tag and self:key_for(node)
   -- In `max(a COLLATE "C") < b` the explicit collation wins. As a column of the partial rows it would be implicit.
-  if is_operand and (column or self.is_aggregate[node]) and tree.find(node, is_collate) then return false end
+  if is_operand and (column or self.is_aggregate[node]) and tree.find(node, tree.is_collate) then return false end
   self:keep_tags(node)
   if not column and node.tag == "ColumnRef" then
     if node.output then return not self:is_shared_name(node.fields[1].sval) end

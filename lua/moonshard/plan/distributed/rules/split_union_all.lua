@@ -13,7 +13,6 @@ local derived_table = require "moonshard.plan.distributed.derived_table"
 local inputs = require "moonshard.plan.distributed.inputs"
 local layout = require "moonshard.sql.layout"
 local query_properties = require "moonshard.sql.query_properties"
-local row_type = require "moonshard.sql.row_type"
 local sequences = require "moonshard.plan.analysis.sequences"
 local template = require "moonshard.rewrite.template"
 local tree = require "moonshard.sql.tree"
@@ -47,10 +46,6 @@ local function union_of(query)
   return body and is_bare_union_all(body) and body or nil
 end
 
-local function names_own_object(node)
-  return node.routine and not node.routine.builtin or node.tag == "TypeName" and not row_type.is_built_in(node)
-end
-
 -- An emptied arm is parsed on the data sources of the other arms, which must know its types and functions.
 local function can_empty(context, arm)
   local is_everywhere = true
@@ -61,7 +56,7 @@ local function can_empty(context, arm)
       is_everywhere = false
     end
   end
-  return is_everywhere or not tree.find(arm.node, names_own_object)
+  return is_everywhere or not tree.find(arm.node, inputs.may_give_own_type)
 end
 
 -- The tables that stay in an arm's SQL: its own, and the broadcast tables of the whole query.

@@ -6,6 +6,7 @@ local read_file = require("spec.support.process").read_file
 
 local PAGES = { "plugins", "plugin-api", "plugin-columns", "plugin-helpers", "algorithms", "keys" }
 local PUBLIC_MODULES = { ["moonshard.plugin"] = true, ["moonshard.key"] = true }
+local APPLICATION_MODULES = { moonshard = true, ["moonshard.lapis"] = true }
 
 local function set_of(words)
   local set = {}
@@ -116,8 +117,8 @@ describe("the plugin API", function()
     local examples = files_under("rules", {})
     assert.truthy(next(examples))
     for path, text in pairs(examples) do
-      if text:find 'require "moonshard"' then -- an application, which is no plugin
-        for module in modules_of(text) do assert(module == "moonshard" or PUBLIC_MODULES[module], module) end
+      if text:find 'require "moonshard"' or path:find "^rules/lapis/" then -- an application, which is no plugin
+        for module in modules_of(text) do assert(APPLICATION_MODULES[module] or PUBLIC_MODULES[module], module) end
       else
         assert.same({}, faults_in({ [path] = text }, "^$"))
       end

@@ -112,8 +112,9 @@ local function find(call, found)
   return chosen
 end
 
--- Never empty: the node that would otherwise stand in for none could hold matching rows that are out of reach.
-local function find_in_reach(call, found)
+-- The nodes that the keys choose, among those that hints allow and that exist. If there is none, it gives an allowed
+-- node. With an empty list the caller would pick any node, and that one could hold rows that a hint has excluded.
+local function find_among_candidates(call, found)
   local logical = found.table
   if logical.requires_key and logical.hinted and not found.groups
     and not candidate_nodes.has_hint_value(call, logical) then
@@ -135,7 +136,7 @@ function nodes.of(call, found)
   if call.lookup_nodes then return call.lookup_nodes end
   local is_limited = call.hint or found.table.hinted or found.table.dynamic
   if not (is_limited or found.groups) then return found.table.nodes end
-  call.state[found] = call.state[found] or (is_limited and find_in_reach or find)(call, found)
+  call.state[found] = call.state[found] or (is_limited and find_among_candidates or find)(call, found)
   return call.state[found]
 end
 

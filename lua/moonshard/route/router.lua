@@ -236,7 +236,7 @@ local function any_point(call, store)
 end
 
 -- Rows whose tables are known to exist need no question to the data sources.
-local function route_growing(call, plan, store, catalog_for)
+local function route_dynamic(call, plan, store, catalog_for)
   if plan.kind == "insert" and not plan.always_distributed then
     local ok, route = pcall(BY_KIND.insert, call, plan, store, catalog_for)
     if ok and route.places then return route end
@@ -253,11 +253,11 @@ local function general(call, store, catalog_for, plan)
     errors.refuse('the hint names "%s", which is not a data source', call.hint.source)
   end
   if plan.physical and not (call.hint and call.hint.source) then errors.refuse("%s", plan.physical) end
-  if plan.grows and call.find_later then return (route_growing(call, plan, store, catalog_for)) end
+  if plan.grows and call.find_later then return (route_dynamic(call, plan, store, catalog_for)) end
   return (BY_KIND[plan.kind](call, plan, store, catalog_for))
 end
 
--- A trace that followed a cache miss into these would leave its caller's hits in the interpreter.
+-- These run on a cache miss. If LuaJIT followed one into them, it would give up compiling the caller, for hits too.
 jit.off(any_point)
 jit.off(general)
 

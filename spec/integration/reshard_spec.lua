@@ -5,10 +5,13 @@ local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"
 local reshard = require "moonshard.admin.reshard"
 local resharding = require "moonshard.exec.record.resharding"
+local sequences = require "moonshard.admin.reshard.sequences"
 
 local CONTENTS = [[SELECT string_agg(t::text, ';' ORDER BY t::text COLLATE "C") FROM %s t]]
 local WAITING_RUNS = "SELECT count(*) FROM pg_stat_activity "
   .. "WHERE datname = current_database() AND wait_event = 'advisory'"
+local WAITING_FOR_SWITCH = "SELECT pid FROM pg_stat_activity "
+  .. "WHERE datname = current_database() AND wait_event_type = 'Lock' AND query !~ 'moonshard reshard'"
 
 local function by_mod(count, tables, rest)
   local lines = { "- !SHARDING", "  shardingAlgorithms:",
@@ -251,6 +254,29 @@ describe("moonshard reshard", function()
     assert.matches("the switch has happened", tostring(select(2, host.wait(tasks[2]))))
     assert.matches("resharded already", tostring(select(2, pcall(reshard.run, edited, options()))))
     assert.equal(before, contents(open("final.yaml", 2, rules), "t"))
+  end)
+
+  it("has a rerun wait for the switch of a run that has lost its lock, and leaves no trigger behind", function()
+    assert(open("old.yaml", 1):query "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)")
+    local rules, carry, said, second, rerun = by_mod(2, "t.id"), sequences.carry, {}, options(), nil
+    function second.say(line) said[#said + 1] = line end
+    finally(function() sequences.carry = carry end)
+    -- Just before the commit, the connections that hold the run's lock end, as they do when it is killed.
+    function sequences.carry(...)
+      sequences.carry = carry
+      for i = 1, 2 do
+        direct(i, "SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid) "
+          .. "WHERE locktype = 'advisory' AND state = 'idle' AND datname = current_database()")
+      end
+      rerun = host.spawn(reshard.run, open("new.yaml", 2, rules, "old.yaml"), second)
+      repeat host.sleep(0.01) until direct(1, WAITING_FOR_SWITCH) or direct(2, WAITING_FOR_SWITCH)
+      return carry(...)
+    end
+    pcall(reshard.run, open("new.yaml", 2, rules, "old.yaml"), options())
+    assert(host.wait(rerun))
+    assert.equal("already switched", said[#said])
+    assert.is_nil(direct(1, "SELECT tgname FROM pg_trigger WHERE tgname ~ '^moonshard_reshard_'"))
+    assert.equal("(1);(2)", contents(open("final.yaml", 2, rules), "t"))
   end)
 
   it("shards beside a partitioned table that stays single, and refuses to move one", function()

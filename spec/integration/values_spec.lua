@@ -124,6 +124,17 @@ describe("decoded values", function()
     assert.equal(1, value_of "1")
   end)
 
+  it("refuse a decoder for a misspelt built-in type, but not for another type's name", function()
+    local session = w.engine:session()
+    for name, meant in pairs { numerc = "numeric", JSONB = "jsonb", ["varchar(10)"] = "varchar" } do
+      assert.error_matches(function() session:set_decoder(name, tonumber) end, 'write "' .. meant .. '"')
+    end
+    for _, name in ipairs { "citext", "vector", "public.rate", "pg_catalog.int8" } do
+      session:set_decoder(name, tonumber)
+    end
+    session:close()
+  end)
+
   it("know a type that the transaction made, even while a large result streams", function()
     local session = w.engine:session { decoders = { size = string.upper } }
     assert(session:query "BEGIN; CREATE TYPE size AS ENUM ('big')")

@@ -53,9 +53,7 @@ local function ask(self, source, sql, params)
 end
 
 local function name_list(names)
-  local quoted = {}
-  for i, name in ipairs(names) do quoted[i] = quote.name(name) end
-  return names[1] and " (" .. table.concat(quoted, ", ") .. ")" or ""
+  return names[1] and " (" .. table.concat(collections.map(names, quote.name), ", ") .. ")" or ""
 end
 
 -- A backup needs every row as it is stored, so masks and the user's decorators are turned off.

@@ -57,10 +57,11 @@ local function with_job(engine, options, fn)
   local rules = pair and pair.new.rules or engine.rules
   local job = { rules = rules, old = rules.previous, options = options, readers = {}, writers = {}, moves = {} }
   job.pools = pools.new(rules, engine.pools.host)
+  -- Even under `defaultType: LOCAL`: a switch that committed on only some sources could not be finished.
+  job.pools.best_effort = false
   local ok, answer = pcall(function()
     connect(job)
-    -- A run that was killed in its switch may have left that transaction prepared.
-    job.pools.recovery:run()
+    switch.await_earlier(job)
     return fn(job)
   end)
   for _, links in ipairs { job.readers, job.writers } do
@@ -151,16 +152,13 @@ local function move_tables(job, engine)
   until ok
 end
 
+-- This runs also if no table moves, and again in each later run.
 local function build_lookup_indexes(engine, options)
   engine:follow_record()
   if not engine.rules.lookup_indexes then return end
   local ok, message, sqlstate = lookup_indexes.update(engine, { say = options.say })
   if not ok then error(errors.new(sqlstate --[[@as string]], message --[[@as string]]), 0) end
 end
-
----Steps that use the new placement. They run also if no table moves, and again in each later run.
----@type fun(engine: moonshard.Engine, options: moonshard.ReshardOptions)[]
-local AFTER_SWITCH = { build_lookup_indexes }
 
 ---@param engine moonshard.Engine of the new rules
 ---@param options moonshard.ReshardOptions
@@ -169,7 +167,7 @@ function reshard.run(engine, options)
     if status(job) == "switched" then options.say "already switched" else move_tables(job, engine) end
     if options.no_switch then return end
     for _, on in pairs(job.writers) do switch.validate(on) end
-    for _, step in ipairs(AFTER_SWITCH) do step(engine, options) end
+    build_lookup_indexes(engine, options)
   end)
 end
 

@@ -59,7 +59,8 @@ local function tell(counts, path, findings, usual_severity)
 end
 
 local function check_in_sandbox(options, counts)
-  local shards = require("moonshard.sandbox.shards").start(options.rules, nil, options.schema)
+  local started, shards = errors.try(require("moonshard.sandbox.shards").start, options.rules, nil, options.schema)
+  if not started then return tell(counts, options.rules, rawget(shards, "findings") or error(shards, 0), "warning") end
   tell(counts, options.rules, shards.omissions, "warning")
   local ok, findings = pcall(require "moonshard.admin.check.routines", shards.engine)
   shards:stop()

@@ -39,6 +39,13 @@ local function call_of(sql, options)
   return call
 end
 
+local function print_json(account)
+  local ok, text = pcall(require("moonshard.values.json").encode, account, true)
+  if not ok then return nil, "--json needs a statement and parameters in UTF-8" end
+  print(text)
+  return true
+end
+
 ---@param options { rules: string, sql: string, param: string[], var: string[], json: boolean? }
 ---@return boolean? ok
 ---@return string? message
@@ -51,7 +58,8 @@ function command.run(options)
   if not sql then return nil, problem end
   local ok, account = errors.try(require "moonshard.cli.explain.account", engine, call_of(sql, options))
   if not ok then return nil, terminal.failure(account, sql) end
-  print(require(options.json and "moonshard.cli.json_text" or "moonshard.cli.explain.text")(account, sql))
+  if options.json then return print_json(account) end
+  print(require "moonshard.cli.explain.text"(account, sql))
   return true
 end
 

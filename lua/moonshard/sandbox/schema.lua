@@ -38,6 +38,7 @@ local function run(engine, session, item, reader)
   return failure
 end
 
+---If a statement fails, this raises an error whose `findings` are the omissions so far and then that failure.
 ---@param engine moonshard.Engine
 ---@param left_out table<string, string> why a statement does not run, by its text. Those that are refused are added.
 ---@return string[] warnings about those
@@ -62,7 +63,11 @@ function schema.load(engine, left_out)
   session:close()
   if not ok then error(failure, 0) end
   if failure then
-    errors.raise("bad_rules", "%s:%d: %s (SQLSTATE %s)", path, item.line, failure.message, failure.sqlstate)
+    local message = ("%s (SQLSTATE %s)"):format(failure.message, failure.sqlstate)
+    local stopped = errors.new(errors.sqlstate.bad_rules, ("%s:%d: %s"):format(path, item.line, message))
+    omissions[#omissions + 1] = { file = path, line = item.line, message = message, severity = "error" }
+    rawset(stopped, "findings", omissions)
+    error(stopped, 0)
   end
   for sql, reason in pairs(refused) do left_out[sql] = reason end
   return warnings, omissions

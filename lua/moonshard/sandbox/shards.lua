@@ -53,7 +53,7 @@ end
 ---@param left_out? table<string, string> as for `schema.load`
 ---@return string[] warnings
 ---@return moonshard.Omission[] omissions
-function shards.furnish(engine, left_out)
+function shards.create_schema(engine, left_out)
   local dispatcher = engine:session().dispatcher
   for _, source in ipairs(engine.rules.sources) do
     local name = (source.options.currentSchema or ""):match "[^, ]+"
@@ -77,7 +77,7 @@ end
 local function open(self, path, options)
   local engine, message = moonshard.load(path, options)
   self.engine = engine or errors.raise("bad_rules", "%s", message)
-  self.warnings, self.omissions = shards.furnish(self.engine)
+  self.warnings, self.omissions = shards.create_schema(self.engine)
 end
 
 ---Starts shards that hold the rules' schema. Until `stop`, whatever rules this process loads or reloads reach

@@ -1,10 +1,11 @@
--- The protocol's integers of four bytes, for the few messages of a log-in.
+-- The protocol's unsigned integers of four bytes, high byte first.
 local int32 = {}
 
 ---@param number integer
 ---@return string
 function int32.encode(number)
-  return (bit.tohex(number):gsub("..", function(digits) return string.char(tonumber(digits, 16)) end))
+  local band, rshift = bit.band, bit.rshift
+  return string.char(rshift(number, 24), band(rshift(number, 16), 255), band(rshift(number, 8), 255), band(number, 255))
 end
 
 ---@param bytes string at least four

@@ -1,5 +1,6 @@
 -- Encodes the messages that a PostgreSQL server sends after log-in.
 local bit = require "bit"
+local int32 = require("moonshard.server.int32").encode
 local wire = require "moonshard.ffi.wire"
 
 local replies = {}
@@ -22,10 +23,6 @@ local NO_FIELDS = {}
 
 local function int16(number)
   return string.char(bit.band(bit.rshift(number, 8), 255), bit.band(number, 255))
-end
-
-local function int32(number)
-  return int16(bit.rshift(number, 16)) .. int16(number)
 end
 
 local function row_description(columns, is_binary)

@@ -26,11 +26,12 @@ end
 
 ---@param name string
 ---@param valid string[]
+---@param most_edits? integer by default, a third of the name's length
 ---@return string|nil
-function suggest.among(name, valid)
+function suggest.among(name, valid, most_edits)
   if #name > LONGEST_COMPARED then return nil end
   local wanted = plain(name)
-  local best, least = nil, math.max(1, math.floor(#wanted / 3)) + 1
+  local best, least = nil, (most_edits or math.max(1, math.floor(#wanted / 3))) + 1
   for _, candidate in ipairs(valid) do
     local edits = distance(wanted, plain(candidate))
     if edits < least or (edits == least and best and candidate < best) then best, least = candidate, edits end

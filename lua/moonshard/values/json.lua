@@ -7,6 +7,7 @@ local float_text = require "moonshard.util.float_text"
 local kinds = require "moonshard.values.kinds"
 local null = require "moonshard.util.null"
 local put_string = require("moonshard.ffi.values").put_json_string
+local sorted_keys = require("moonshard.util.collections").sorted_keys
 
 local json = {}
 
@@ -46,6 +47,7 @@ local function list_length(value, kind)
 end
 
 local put
+local sorts_keys = false
 
 local function put_object(object, depth, is_bytea)
   local separator = ""
@@ -63,11 +65,23 @@ local function put_object(object, depth, is_bytea)
   output:put("}")
 end
 
+local function put_sorted_object(object, depth)
+  output:put("{")
+  for i, key in ipairs(sorted_keys(object)) do
+    if i > 1 then output:put(",") end
+    put_text(key)
+    output:put(":")
+    put(object[key], depth)
+  end
+  output:put("}")
+end
+
 local function put_table(value, depth)
   if depth > MAX_DEPTH then error("a table that holds itself, or nests over 1,000 deep, cannot be JSON", 0) end
   local kind = getmetatable(value)
   if kind == kinds.NUMBER then return output:put(value.text) end
   local length = list_length(value, kind)
+  if not length and sorts_keys then return put_sorted_object(value, depth + 1) end
   if not length then return put_object(value, depth + 1, type(kind) == "table" and rawget(kind, "is_bytea")) end
   output:put("[")
   for i = 1, length do
@@ -100,8 +114,10 @@ end
 
 ---Raises a plain error for a value that JSON cannot hold.
 ---@param value any
+---@param is_sorted? boolean write the keys of objects in order; they must all be strings
 ---@return string
-function json.encode(value)
+function json.encode(value, is_sorted)
+  sorts_keys = is_sorted == true
   output:reset()
   put(value, 1)
   local text = output:tostring()

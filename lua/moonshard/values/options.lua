@@ -1,4 +1,5 @@
 -- Checks the options that say how values are read, for an engine and for a session.
+local copy = require("moonshard.util.collections").copy
 local types = require "moonshard.values.types"
 
 local options = {}
@@ -10,22 +11,21 @@ local options = {}
 
 local IS_FLAG = { decode = true, bigint_as_string = true }
 
-local function copy(given)
-  local made = {}
-  for key, value in pairs(given or made) do made[key] = value end
-  return made
-end
-
 ---Replaces `target.decoders` instead of changing it, since a session may share its engine's.
 ---@param target moonshard.ValueOptions
 ---@param decoders table<string, function|false> false removes one
 ---@param level integer of the caller to blame
 function options.add_decoders(target, decoders, level)
   if type(decoders) ~= "table" then error("decoders must be a table of functions by type name", level + 1) end
-  local merged = copy(target.decoders)
+  local merged = copy(target.decoders or {})
   for name, decoder in pairs(decoders) do
     if type(name) ~= "string" then error('a decoder needs the name of a type, such as "numeric"', level + 1) end
     if name:find "%[%]$" then error("an array has no decoder of its own: name the type of its elements", level + 1) end
+    local meant = types.misspelling_of(name)
+    if meant then
+      error(('no built-in type is named "%s": write "%s", or give a type of your own with its schema, as in '
+        .. '"public.%s"'):format(name, meant, name), level + 1)
+    end
     if decoder and type(decoder) ~= "function" then
       error(("the decoder of %s must be a function"):format(name), level + 1)
     end

@@ -1,4 +1,6 @@
 -- What decoding must know about a type, and that knowledge for the built-in ones, whose OIDs are the same everywhere.
+local collections = require "moonshard.util.collections"
+local suggest = require "moonshard.util.suggest"
 
 ---@class moonshard.ValueType
 ---@field name? string as in pg_type; an array has none
@@ -40,5 +42,18 @@ types.ALIASES = {
   ["bit varying"] = "varbit", ["time without time zone"] = "time", ["time with time zone"] = "timetz",
   ["timestamp without time zone"] = "timestamp", ["timestamp with time zone"] = "timestamptz",
 }
+
+---Finds the built-in type that a name is a slip for, such as `numerc`, `JSONB` or `varchar(10)`.
+---Any other unknown name may be that of a user's type, and so may any name with a schema of the user's.
+---@param name string
+---@return string? meant
+function types.misspelling_of(name)
+  local bare = name:gsub("^pg_catalog%.", "")
+  if bare:find(".", 1, true) then return nil end
+  local names = collections.sorted_keys(types.ALIASES)
+  for _, each in pairs(types.built_in) do names[#names + 1] = each.name end
+  if collections.index_of(names, bare) then return nil end
+  return suggest.among((bare:gsub("%b()", "")), names, 1)
+end
 
 return types

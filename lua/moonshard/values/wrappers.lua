@@ -1,5 +1,6 @@
 -- The public calls that make JSON and parameters. `moonshard` exports them under these names.
 local bytea = require "moonshard.values.bytea"
+local collections = require "moonshard.util.collections"
 local errors = require "moonshard.util.errors"
 local json = require "moonshard.values.json"
 local kinds = require "moonshard.values.kinds"
@@ -37,9 +38,7 @@ end
 
 local function copy_as(kind, given)
   if given ~= nil and type(given) ~= "table" then error("expected a table or nothing, not a " .. type(given), 3) end
-  local copy = {}
-  for key, item in pairs(given or copy) do copy[key] = item end
-  return setmetatable(copy, kind)
+  return setmetatable(collections.copy(given or {}), kind)
 end
 
 ---@param list? any[]

@@ -62,6 +62,13 @@ describe("the output of pg_dump", function()
     assert.matches("add %-%-sandbox", outcome.stderr)
   end)
 
+  it("is checked in a sandbox, which keeps its findings if a later statement fails", function()
+    local path = process.write_file(folder .. "/bad.sql", "CREATE TEMP TABLE a ();\nCREATE TABLE b (x int, x int);\n")
+    local outcome = moonshard(nil, "check", "--schema", path, "--sandbox")
+    assert.equal(1, outcome.status)
+    assert.matches('bad.sql:1: warning: cannot be kept.*bad.sql:2: error: column "x".*1 error', outcome.stderr)
+  end)
+
   it("stops at what cannot be kept, and says how to go on", function()
     local outcome = moonshard(dump, "run")
     assert.equal(1, outcome.status)

@@ -4,12 +4,14 @@
 --   one node of a table    its triggers and policies, which a shell lacks
 --   any other source       its single tables, views and sequences
 local collections = require "moonshard.util.collections"
+local common_sql = require "moonshard.admin.common_sql"
 local corrections = require "moonshard.admin.dump.corrections"
-local inventory = require "moonshard.admin.dump.inventory"
 local pg_dump = require "moonshard.admin.dump.pg_dump"
 local quote = require "moonshard.sql.quote"
 
 local definitions = {}
+
+local key_of = pg_dump.key
 
 local ONLY_ON_NODES = { TRIGGER = true, POLICY = true, RULE = true, ["ROW SECURITY"] = true }
 local OWN_TRIGGERS = { " moonshard_shell$", " moonshard_lookup_v1_[%w_]+$", " moonshard_reshard_[%w_]+$" }
@@ -20,15 +22,11 @@ local function is_engines(entry)
   return entry.type == "TRIGGER" and collections.any(OWN_TRIGGERS, function(name) return entry.name:find(name) end)
 end
 
-local function key_of(entry)
-  return table.concat({ entry.type, entry.schema, entry.name }, "\0")
-end
-
 ---@return moonshard.DumpEntry[] entries
 ---@return string preamble
 local function read(dump, source, flag, relations)
   if flag == "table" and not relations[1] then return {}, "" end
-  local flags = { ("--exclude-schema=(%s)"):format((inventory.OWN_SCHEMAS:gsub("%.", ""))), unpack(dump.flags) }
+  local flags = { "--exclude-schema=" .. common_sql.OWN_SCHEMAS, unpack(dump.flags) }
   for _, relation in ipairs(relations) do flags[#flags + 1] = pg_dump.naming(flag, relation) end
   local entries, preamble = pg_dump.entries(dump.rules.source_named[source],
     { program = dump.options.pg_dump, snapshot = dump.snapshots[source], flags = flags })

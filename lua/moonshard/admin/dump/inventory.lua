@@ -1,4 +1,5 @@
 -- Lists the relations of every data source, and says what each one is to the logical database.
+local common_sql = require "moonshard.admin.common_sql"
 local errors = require "moonshard.util.errors"
 local json = require "cjson"
 local physical = require "moonshard.topology.physical"
@@ -27,8 +28,6 @@ local inventory = {}
 
 ---@alias moonshard.Inventory table<string, moonshard.DumpRelation[]> by data source
 
-inventory.OWN_SCHEMAS = "moonshard|moonshard_commit|moonshard_(new|old|log)_.*"
-
 local RELATIONS = [[
 SELECT json_strip_nulls(json_build_object('schema', nspname, 'name', relname, 'oid', c.oid::text, 'kind', relkind,
   'is_shell', ]] .. shell_sql.is_shell:format "c.oid" .. [[, 'is_populated', relispopulated,
@@ -42,7 +41,7 @@ SELECT json_strip_nulls(json_build_object('schema', nspname, 'name', relname, 'o
     AND refclassid = c.tableoid AND deptype IN ('a', 'i'))))
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE relkind IN ('r', 'p', 'v', 'm', 'f', 'S')
-  AND nspname !~ '^(pg_.*|information_schema|]] .. inventory.OWN_SCHEMAS .. [[)$'
+  AND ]] .. common_sql.IS_USER_SCHEMA .. "\n" .. [[
   AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')
 ORDER BY relkind = 'S', nspname, relname]]
 

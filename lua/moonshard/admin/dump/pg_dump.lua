@@ -137,4 +137,10 @@ function pg_dump.naming(flag, relation)
   return ('--%s="%s"."%s"'):format(flag, relation.schema:gsub('"', '""'), (relation.name:gsub('"', '""')))
 end
 
+---@param entry moonshard.DumpEntry
+---@return string key the same for that object on any data source
+function pg_dump.key(entry)
+  return table.concat({ entry.type, entry.schema, entry.name }, "\0")
+end
+
 return pg_dump

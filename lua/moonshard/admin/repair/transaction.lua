@@ -3,6 +3,7 @@
 -- rows exactly as they are.
 local Upkeep = require "moonshard.exec.lookup_index.upkeep"
 local catalog = require "moonshard.catalog"
+local common_sql = require "moonshard.admin.common_sql"
 local directory = require "moonshard.topology.directory"
 local directory_reader = require "moonshard.exec.directory.reader"
 local errors = require "moonshard.util.errors"
@@ -10,7 +11,6 @@ local introspect = require "moonshard.exec.catalog.introspect"
 local map = require("moonshard.util.collections").map
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
-local scan = require "moonshard.admin.verify.scan"
 
 ---@class moonshard.RepairTransaction
 ---@field rules moonshard.Rules
@@ -70,7 +70,7 @@ function Transaction:take_locks(tables)
     names[i], self.is_locked[logical] = quote.qualified(logical.schema, logical.name), true
     for _, source in ipairs(logical.sources) do
       if not is_set[source] then
-        units[#units + 1] = { source = source, sql = scan.SAME_FORMATS }
+        units[#units + 1] = { source = source, sql = common_sql.SET_FORMATS }
         -- PostgreSQL cannot enable a table's triggers again while a check on it is deferred.
         units[#units + 1] = { source = source, sql = "SET CONSTRAINTS ALL IMMEDIATE" }
       end

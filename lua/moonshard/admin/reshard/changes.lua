@@ -4,9 +4,9 @@
 -- from the old nodes. So order does not matter, and an entry can be replayed twice.
 local batches = require "moonshard.admin.reshard.batch"
 local collections = require "moonshard.util.collections"
+local common_sql = require "moonshard.admin.common_sql"
 local definition = require "moonshard.admin.reshard.definition"
 local errors = require "moonshard.util.errors"
-local link = require "moonshard.admin.reshard.link"
 local plan = require "moonshard.admin.reshard.plan"
 local quote = require "moonshard.sql.quote"
 local rows = require "moonshard.admin.reshard.rows"
@@ -76,7 +76,7 @@ end
 ---@param move moonshard.ReshardMove
 function changes.capture(job, move)
   local formats = { "SET search_path = pg_catalog, pg_temp" }
-  for name, value in pairs(has_stable_key(move) and {} or link.FORMATS) do
+  for name, value in pairs(has_stable_key(move) and {} or common_sql.FORMATS) do
     formats[#formats + 1] = ("SET %s = '%s'"):format(name, value)
   end
   for _, origin in ipairs(move.origins) do

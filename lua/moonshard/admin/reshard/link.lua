@@ -1,4 +1,5 @@
 -- A resharding's own connection to one data source: outside the pools, with no time limits.
+local common_sql = require "moonshard.admin.common_sql"
 local connections = require "moonshard.pg.connection"
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
@@ -8,18 +9,13 @@ local result = require "moonshard.pg.result"
 
 local link = {}
 
--- Rows travel and are compared as text, so every server must print them alike.
-link.FORMATS = {
-  TimeZone = "UTC", DateStyle = "ISO", IntervalStyle = "postgres", bytea_output = "hex", lc_monetary = "C",
-  extra_float_digits = "3",
-}
 local SETTINGS = {
   statement_timeout = "0", lock_timeout = "0", idle_in_transaction_session_timeout = "0", idle_session_timeout = "0",
   default_transaction_isolation = "read committed", synchronous_commit = "on", check_function_bodies = "off",
   xmloption = "content", array_nulls = "on", jit = "off",
   row_security = "off", -- a policy must not hide rows silently
 }
-for name, value in pairs(link.FORMATS) do SETTINGS[name] = value end
+for name, value in pairs(common_sql.FORMATS) do SETTINGS[name] = value end
 
 -- Writers queue behind a request for a table lock, so it is given up soon, and made again after a pause.
 link.SHORT_WAIT = "SET LOCAL lock_timeout = 250"
@@ -98,7 +94,7 @@ end
 ---@param host moonshard.Host
 ---@param what string that which is locked, for the message
 ---@param fn function
-function link.insist(host, what, fn)
+function link.retry_locks(host, what, fn)
   for try = 1, LOCK_TRIES do
     local ok, failure = errors.try(fn)
     if ok then return end
@@ -116,7 +112,7 @@ function Link:alter(table_sql, statements)
   local all = { "BEGIN", ("LOCK %s IN SHARE UPDATE EXCLUSIVE MODE"):format(table_sql), link.SHORT_WAIT }
   table.move(statements, 1, #statements, #all + 1, all)
   all[#all + 1] = "COMMIT"
-  link.insist(self.connection.host, self.name .. "." .. table_sql, function() self:run(all) end)
+  link.retry_locks(self.connection.host, self.name .. "." .. table_sql, function() self:run(all) end)
 end
 
 return link

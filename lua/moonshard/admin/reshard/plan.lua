@@ -1,6 +1,7 @@
 -- Works out which tables a resharding moves, and the physical tables that each has before and after.
 local cipher = require "moonshard.ffi.cipher"
 local collections = require "moonshard.util.collections"
+local common_sql = require "moonshard.admin.common_sql"
 local definition = require "moonshard.admin.reshard.definition"
 local errors = require "moonshard.util.errors"
 local fingerprint = require "moonshard.topology.fingerprint"
@@ -53,9 +54,7 @@ local SCHEMAS = [[
 SELECT nspname, pg_catalog.pg_table_is_visible(c.oid) FROM pg_catalog.pg_class c
 JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
 WHERE relname = $1 AND relkind IN ('r', 'p', 'v', 'm', 'S', 'f')
-  AND nspname !~ '^(pg_|information_schema$|moonshard($|_commit$|_(new|old|log)_))' ORDER BY 1]]
-local ESTIMATE = [[SELECT CASE WHEN reltuples > 0 THEN reltuples ELSE pg_catalog.pg_relation_size(oid) / 60 END
-FROM pg_catalog.pg_class WHERE oid = pg_catalog.to_regclass($1)]]
+  AND ]] .. common_sql.IS_USER_SCHEMA .. " ORDER BY 1"
 
 ---@param ... string
 ---@return string suffix 12 hex digits, for the name of a schema or table of ours
@@ -143,9 +142,10 @@ local function choose_staged(job, move)
     or move.new.kind ~= "sharded" and move.old.kind == "sharded"
   for _, place in ipairs(move.places) do
     local on = job.readers[place.source]
-    place.estimate = tonumber(on:value(ESTIMATE, place.sql)) or 0
+    place.estimate = tonumber(on:value(common_sql.ESTIMATE_ROWS, place.sql)) or 0
     place.is_staged = place.is_staged or place.is_new
-      and (not place.is_old or place.node ~= nil and is_rebuilt or on:value(ESTIMATE, place.staged_sql) ~= nil)
+      and (not place.is_old or place.node ~= nil and is_rebuilt
+        or on:value(common_sql.ESTIMATE_ROWS, place.staged_sql) ~= nil)
   end
 end
 

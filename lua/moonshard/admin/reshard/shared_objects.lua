@@ -1,17 +1,17 @@
 -- Gives a new data source what DDL has made on every source: schemas, extensions, types, functions and the like.
 local collections = require "moonshard.util.collections"
+local common_sql = require "moonshard.admin.common_sql"
 local pg_dump = require "moonshard.admin.dump.pg_dump"
 local quote = require "moonshard.sql.quote"
 
 local shared_objects = {}
 
-local OURS = "moonshard(|_commit|_new_*|_old_*|_log_*)"
 local IS_SHARED = collections.word_set [[SCHEMA EXTENSION SHELL TYPE DOMAIN FUNCTION PROCEDURE AGGREGATE OPERATOR CAST
   COLLATION TEXT DEFAULT]]
 
 -- Without any such object, pg_dump need not be installed.
 local HAS_ANY = [[
-SELECT FROM pg_namespace n WHERE nspname !~ '^(pg_|information_schema$|moonshard($|_commit$|_(new|old|log)_))'
+SELECT FROM pg_namespace n WHERE ]] .. common_sql.IS_USER_SCHEMA .. "\n" .. [[
   AND (nspname <> 'public' OR EXISTS (SELECT FROM pg_depend WHERE refclassid = n.tableoid AND refobjid = n.oid
     AND (classid NOT IN ('pg_class'::regclass, 'pg_statistic_ext'::regclass))))
 UNION ALL SELECT FROM pg_default_acl UNION ALL SELECT FROM pg_extension WHERE extname <> 'plpgsql']]
@@ -29,7 +29,8 @@ local function entries_of(job, source)
   job.shared = job.shared or {}
   if not job.shared[source] then
     local all = job.readers[source]:catalog(HAS_ANY)[1] and pg_dump.entries(job.rules.source_named[source],
-      { program = job.options.pg_dump, flags = { "--exclude-table=*.*", "--exclude-schema=" .. OURS } })
+      { program = job.options.pg_dump,
+        flags = { "--exclude-table=*.*", "--exclude-schema=" .. common_sql.OWN_SCHEMAS } })
     job.shared[source] = collections.filter(all or {}, function(entry)
       return IS_SHARED[(is_note(entry) and entry.name or entry.type):match "^%u*"]
     end)
@@ -37,15 +38,11 @@ local function entries_of(job, source)
   return job.shared[source]
 end
 
-local function key_of(entry)
-  return table.concat({ entry.type, entry.schema, entry.name }, "\0")
-end
-
 local function copy_missing(job, on)
   local wanted, is_there = entries_of(job, job.rules.default_source), {}
-  for _, entry in ipairs(wanted[1] and entries_of(job, on.name) or {}) do is_there[key_of(entry)] = true end
+  for _, entry in ipairs(wanted[1] and entries_of(job, on.name) or {}) do is_there[pg_dump.key(entry)] = true end
   for _, entry in ipairs(wanted) do
-    if not is_there[key_of(entry)] then
+    if not is_there[pg_dump.key(entry)] then
       local is_optional = entry.type == "COMMENT" or entry.type == "DEFAULT ACL" or entry.name:find "public$"
       on:run { "DO " .. quote.string(
         SKIPPABLE:format(quote.string(entry.sql), is_optional and " OR insufficient_privilege" or "")) }

@@ -1,5 +1,6 @@
 -- The switch: one transaction over all data sources, in which the staged tables take the old nodes' places.
 local changes = require "moonshard.admin.reshard.changes"
+local collections = require "moonshard.util.collections"
 local ddl = require "moonshard.admin.reshard.ddl"
 local definition = require "moonshard.admin.reshard.definition"
 local dispatchers = require "moonshard.exec.dispatcher"
@@ -28,6 +29,9 @@ FROM pg_class v WHERE relkind = 'v' AND v.oid IN (SELECT ev_class FROM pg_rewrit
   ON classid = r.tableoid AND objid = r.oid AND refclassid = v.tableoid AND refobjid = to_regclass($1))]]
 local LOOKUP_TRIGGERS = "SELECT format('DROP TRIGGER %I ON %s', tgname, tgrelid::regclass) AS sql FROM pg_trigger "
   .. "WHERE tgrelid = to_regclass($1) AND tgname ~ '^moonshard_lookup_'"
+
+-- The switch holds this lock on each data source until its transaction has ended there, also while that is prepared.
+local SWITCH_LOCK = "SELECT pg_catalog.pg_advisory_xact_lock(pg_catalog.hashtextextended('moonshard switch ' || $1, 0))"
 
 local function retired_schema(id, place)
   return ("%s_%s"):format(plan.prefix("old", place.source), plan.digest(id, place.schema))
@@ -137,6 +141,9 @@ end
 ---@return number since when writers have been held
 local function attempt(job, dispatcher, id, records)
   local host, limits = job.pools.host, {}
+  dispatcher:run(collections.map(job.rules.all_sources, function(source)
+    return { source = source.name, sql = SWITCH_LOCK, params = { source.name } }
+  end), true)
   -- These locks stop no writer. They keep out DDL, and make autovacuum give way.
   dispatcher:run(lock_units(job, "SHARE UPDATE EXCLUSIVE", true), true)
   for _, move in ipairs(job.moves) do check_unaltered(job, move) end
@@ -170,13 +177,26 @@ function switch.run(job, id)
   table.move(keys, 1, #keys, #records.record + 1, records.record)
   -- Someone's DDL may queue for a table that we have locked, and our other connections would wait behind it for ever.
   limit_waits(job, 250)
-  local ok, failure = pcall(link.insist, job.pools.host, "the tables", function()
+  local ok, failure = pcall(link.retry_locks, job.pools.host, "the tables", function()
     held_since = dispatcher:in_transaction(nil, attempt, job, dispatcher, id, records)
   end)
   local seconds = job.pools.host.now() - held_since
   pcall(limit_waits, job, 0)
   if not ok then error(failure, 0) end
   return seconds
+end
+
+---A run that was killed in its switch may have left that transaction prepared, or its COMMIT may still be under way.
+---Until it has ended everywhere, the databases do not show whether the switch has happened.
+---@param job moonshard.ReshardJob
+function switch.await_earlier(job)
+  link.retry_locks(job.pools.host, "the tables", function()
+    job.pools.recovery:run()
+    for name, on in pairs(job.writers) do
+      on:run({ "BEGIN", link.SHORT_WAIT, SWITCH_LOCK }, { name })
+      on:rollback()
+    end
+  end)
 end
 
 ---Checks the existing rows against the foreign keys that the switch has added. That stops no writer.

@@ -4,11 +4,6 @@ local rows = require "moonshard.ffi.rows"
 
 local scan = {}
 
--- Values are compared as text, so every server must print them alike. A policy must not hide rows silently.
-scan.SAME_FORMATS = [[SELECT pg_catalog.set_config(name, value, true) FROM (VALUES ('TimeZone', 'UTC'),
-  ('DateStyle', 'ISO'), ('IntervalStyle', 'postgres'), ('extra_float_digits', '3'), ('bytea_output', 'hex'),
-  ('lc_monetary', 'C'), ('row_security', 'off')) AS wanted (name, value)]]
-
 local GROUPED = [[SELECT key, tag, pg_catalog.count(*) FROM (%s) AS found (key, tag)
 GROUP BY key, tag ORDER BY pg_catalog.convert_to(key, 'UTF8'), tag]]
 

@@ -1,19 +1,15 @@
 -- Takes `verify` through the tables, each in a read-only transaction of its own.
 local catalog = require "moonshard.catalog"
 local checks = require "moonshard.admin.verify.checks"
+local common_sql = require "moonshard.admin.common_sql"
 local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
 local lookup_indexes = require "moonshard.admin.verify.lookup_indexes"
 local names = require "moonshard.topology.names"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
-local scan = require "moonshard.admin.verify.scan"
 
 local tables = {}
-
--- A table that was never analysed has no count of rows, and one is guessed from its size.
-local ESTIMATE = [[SELECT CASE WHEN reltuples > 0 THEN reltuples ELSE pg_catalog.pg_relation_size(oid) / 60 END AS rows
-FROM pg_catalog.pg_class WHERE oid = pg_catalog.to_regclass($1)]]
 
 ---@return moonshard.Inspected?
 ---@return moonshard.DataNode[] missing
@@ -24,7 +20,7 @@ local function inspect_spelling(dispatcher, live, logical)
     if not node.dynamic or later[node] then
       wanted[#wanted + 1] = node
       local name = quote.qualified(logical.schema, node.table)
-      units[#wanted] = { source = node.source, sql = ESTIMATE, params = { name } }
+      units[#wanted] = { source = node.source, sql = common_sql.ESTIMATE_ROWS, params = { name } }
     end
   end
   local inspected, missing = { table = logical, nodes = {}, estimate = 0 }, {}
@@ -74,7 +70,7 @@ end
 local function verify(dispatcher, rules, logical, report)
   local units, wanted = {}, {}
   for i, source in ipairs(logical.sources) do
-    units[i] = { source = source, sql = scan.SAME_FORMATS }
+    units[i] = { source = source, sql = common_sql.SET_FORMATS }
     wanted[i] = { source = source, pool = dispatcher:pool_for(source), is_needed = true }
   end
   -- With snapshots of one moment, a write that is under way on several sources does not show as a finding.

@@ -43,8 +43,8 @@ end
 function Answers.open(server, path, number)
   local plain, sharded = open(server, path, "plain " .. number, make_plain), open(server, path, "shards " .. number)
   local left_out = {}
-  local self = { warnings = shards.furnish(sharded, left_out), last_key = KEYS_START_AFTER }
-  shards.furnish(plain, left_out)
+  local self = { warnings = shards.create_schema(sharded, left_out), last_key = KEYS_START_AFTER }
+  shards.create_schema(plain, left_out)
   self.sharded, self.plain = sharded:session(), plain:session()
   return setmetatable(self, Answers)
 end

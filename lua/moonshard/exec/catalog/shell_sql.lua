@@ -175,7 +175,7 @@ SELECT nspname, relname, ]] .. shell_sql.is_shell:format "c.oid" .. [[, concat_w
   (SELECT count(*) FROM pg_index WHERE indrelid = c.oid),
   (SELECT count(*) FROM pg_constraint WHERE conrelid = c.oid AND contype NOT IN ('t', 'n') AND conparentid = 0))
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-WHERE relkind IN ('r', 'p') AND nspname !~ '^(pg_|information_schema$|moonshard(_commit)?$)'
+WHERE relkind IN ('r', 'p') AND nspname !~ '^(pg_|information_schema$|moonshard($|_commit$|_(new|old|log)_))'
   AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')]]
 
 return shell_sql

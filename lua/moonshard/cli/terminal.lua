@@ -89,7 +89,7 @@ end
 
 ---Aligns cells, which must already be safe, two spaces apart.
 ---@param rows string[][]
----@param to_right? table<integer, true> by column
+---@param to_right? table<integer, boolean> by column
 ---@return string[] lines
 function terminal.columns(rows, to_right)
   local widths, lines = {}, {}

@@ -57,7 +57,7 @@ local function compile_keyed_row(columns)
 end
 
 -- `SELECT FROM t` gives these, which JSON must not show as lists.
-local function empty_row()
+local function empty_row(_, _, _)
   return setmetatable({}, kinds.JSON_OBJECT)
 end
 

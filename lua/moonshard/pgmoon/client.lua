@@ -66,7 +66,8 @@ end
 ---@return true? connected
 ---@return string? message
 function Client:connect()
-  local config, message = self.config, NO_RULES
+  local config = self.config
+  local message = NO_RULES ---@type string?
   self.engine = config.engine
   if config.rules and not self.engine then self.engine, message = engines.of(config.rules) end
   if not self.engine then return nil, message end

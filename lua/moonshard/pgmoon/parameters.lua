@@ -38,7 +38,7 @@ function parameters.serialize(client, sql, ...)
       local serializer, oid, text = client.type_serializers[type(item)], nil, nil
       if serializer then oid, text = serializer(client, item) end
       if not (oid and type(text) == "string") then
-        return nil, ("pgmoon: param %d: %s"):format(i, text or "a " .. type(item) .. " cannot be a parameter")
+        return nil, ("pgmoon: param %d: %s"):format(i, text or ("a %s cannot be a parameter"):format(type(item)))
       end
       texts[i], types[i] = text, oid ~= INFERRED and oid or nil
     end

@@ -62,7 +62,7 @@ function query.run(client, session, sql, params, types)
   local answer, position = progress[1], nil
   if not ok then
     transaction.abort(session)
-    position = errors.is(failure) and error_position(failure, progress.text, progress.text_before) or nil
+    position = errors.is(failure) and error_position(failure --[[@as any]], progress.text, progress.text_before) or nil
   end
   if progress[2] then
     answer = {}

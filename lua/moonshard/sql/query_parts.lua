@@ -22,7 +22,7 @@ end
 ---@param query moonshard.Query an UPDATE or a DELETE
 ---@return moonshard.QueryParts
 function query_parts.of_write(statement, query)
-  local whole, target = layout.span(statement, query), query.target.span
+  local whole, target = layout.span(statement, query), assert(query.target.span)
   local start, at = whole.first, {}
   clauses.each_keyword(statement, whole, function(word, i)
     if i < target.first and word == query.kind then start = i end

@@ -74,14 +74,15 @@ function reader.scope(query, others)
       wanted_from, wanted_key, latest = from, key, nil
     end,
     fetch_now = function()
-      local value = reader.fetch(query, wanted_from, { wanted_key })[1]
+      local from = assert(wanted_from)
+      local value = reader.fetch(query, from, { wanted_key })[1]
       for _, other in ipairs(others or {}) do
-        if reader.fetch(other, wanted_from, { wanted_key })[1] ~= value then
-          errors.refuse('the copies of the directory "%s" differ: run `moonshard verify --repair`', wanted_from.name)
+        if reader.fetch(other, from, { wanted_key })[1] ~= value then
+          errors.refuse('the copies of the directory "%s" differ: run `moonshard verify --repair`', from.name)
         end
       end
       latest = { value = value, bytes = reader.ENTRY_BYTES + #value }
-      caches[wanted_from]:put(wanted_key, latest)
+      caches[from]:put(wanted_key, latest)
     end,
   }
 end

@@ -61,7 +61,8 @@ function mover.describe(session, batches, known)
   end
   for i, found in ipairs(stored_tables.describe(session.dispatcher, wanted)) do stored[wanted[i].key] = found end
   for _, batch in ipairs(batches) do
-    batch.origin, batch.destination = stored[key_of(batch, batch.from)], batch.to and stored[key_of(batch, batch.to)]
+    batch.origin = stored[key_of(batch, batch.from)]
+    batch.destination = batch.to and stored[key_of(batch, batch.to)] or nil
   end
 end
 

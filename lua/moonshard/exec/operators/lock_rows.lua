@@ -41,7 +41,7 @@ local SKIP_LOCKED = { " SKIP LOCKED" }
 ---@field first? moonshard.Cursor the first answer of a node, for its columns
 ---@field is_inexact? boolean
 ---@field may_read_again boolean no other read of the statement depends on the snapshot of the candidates
----@field snapshot moonshard.StatementSnapshot|false that of the candidates
+---@field snapshot? moonshard.StatementSnapshot that of the candidates
 local Locker = {}
 Locker.__index = Locker
 
@@ -246,7 +246,7 @@ local function new_locker(operator, call, demand)
   local self = { operator = operator, call = call, lossless = demand.lossless, place_of = {}, target_of = {},
     rows = {} }
   local places = targets.scattered(call, operator.scatter)
-  self.snapshot = call.state[statement_snapshot] or false
+  self.snapshot = call.state[statement_snapshot] or nil
   self.may_read_again = not self.snapshot
   for _, place in ipairs(places) do
     self.place_of[tostring(place[operator.scatter.driver.index].index)], self.target_of[place] = place, {}
@@ -271,7 +271,7 @@ function lock_rows.run(operator, call, walker, demand)
     local input = walker.rows(call, operator.inputs[1], { cut = { offset = 0, limit = limit, with_ties = false },
       lossless = operator.reads_unlocked and demand.lossless })
     local rows = result.raw(cursor.slice(input, 0, limit)).rows
-    locker.snapshot = call.state[statement_snapshot] or false
+    locker.snapshot = call.state[statement_snapshot] or nil
     if locker:take(rows, wanted) then
       locker:start_again()
     elseif #rows < count then

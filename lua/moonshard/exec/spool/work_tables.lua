@@ -43,7 +43,7 @@ end
 function Tables:create(spool, source, targets)
   local dispatcher = self.call.session.dispatcher
   local schema = result.first_column(dispatcher:run({ { source = source, sql = SCHEMA } })[1])[1]
-  if not schema then return nil end
+  if type(schema) ~= "string" then return nil end
   -- A session that chose another's name would wait for that one's transaction.
   local name = quote.qualified(schema, "moonshard_rows_" .. random.uuid(4, false))
   local create = ("CREATE UNLOGGED TABLE %s AS SELECT %s FROM "):format(name, targets)

@@ -192,6 +192,22 @@ describe("a resharding", function()
     assert.equal(0, process.run { "build/moonshard", "verify", folder .. "/new.yaml" }.status)
   end)
 
+  it("gives new snapshots to a REPEATABLE READ transaction whose first statement meets the switch", function()
+    prepare(2, 3)
+    local engine = open "new.yaml"
+    assert.equal(12, value(engine, COUNT))
+    resharding.announce(own_pools, rules, TABLES)
+    let_notice(engine)
+    local units, session = close_fence(), engine:session()
+    assert(session:query "BEGIN ISOLATION LEVEL REPEATABLE READ")
+    local read = waiting(engine, value, session, "SELECT n FROM acct WHERE id = 4")
+    -- The last change that the resharding carries over. The row moves from ds_0 to ds_1.
+    on(2, "UPDATE staged SET n = 7 WHERE id = 4")
+    finish(units)
+    assert.same({ 7, 12 }, { read(), value(session, COUNT) })
+    session:close()
+  end)
+
   it("waits for a transaction that has passed the fence, refuses DDL, and can be abandoned", function()
     local old = prepare(2, 3)
     local engine = open "new.yaml"

@@ -54,7 +54,8 @@ end
 ---@return boolean untouched no data source has a part in its transaction, if it has one
 function switchover.is_untouched(session)
   local transaction = session.dispatcher.transaction
-  return not transaction or session.block ~= nil and not (transaction.branches[1] or transaction.failed)
+  return not transaction
+    or session.block ~= nil and not (transaction.branches[1] or transaction.reserved or transaction.failed)
 end
 
 ---Call before a statement is routed. A transaction that has begun its work stays with its rules.
@@ -86,6 +87,8 @@ end
 local function restart(session, depth)
   local open, transaction = session.block, session.dispatcher.transaction
   transaction:restart()
+  -- A snapshot from before the switch would miss the last rows that reached the new nodes.
+  transaction:drop_reserved()
   transaction.failed = false
   open.verified, open.ran = {}, {}
   -- The savepoints that the engine took for the failed try.

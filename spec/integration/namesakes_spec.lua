@@ -10,6 +10,12 @@ rules:
     t:
       actualDataNodes: ds_${0..1}.t
       databaseStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: spread}}
+    sales.v:
+      actualDataNodes: ds_${0..1}.v
+      databaseStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: spread}}
+    public.x:
+      actualDataNodes: ds_${0..1}.x
+      databaseStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: spread}}
     u:
       actualDataNodes: ds_0.u_0, ds_1.u_1
       tableStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: spread}}
@@ -49,6 +55,24 @@ describe("a table with a rule's name in another schema", function()
   it("is a single table once it is listed as one", function()
     w:same "SELECT * FROM listed.t WHERE id = 1"
     w:same "SELECT count(*) FROM listed.t"
+  end)
+
+  it("is refused by its bare name, if the search path leads to one whose rule names that schema", function()
+    w:same "CREATE SCHEMA sales"
+    w:same "CREATE TABLE sales.v (id int)"
+    for _, sql in ipairs { "INSERT INTO v VALUES (1)", "TABLE v", "TRUNCATE v", "DROP TABLE v" } do
+      local session = w.engine:session()
+      assert(session:query "SET search_path = sales")
+      local _, message, sqlstate = session:query(sql)
+      session:close()
+      assert.equal("0A000", sqlstate, sql)
+      assert.matches("write sales.v", message, 1, true)
+    end
+    w:same "TABLE sales.v"
+    w:same "CREATE TABLE public.x (id int)"
+    for _, sql in ipairs { "INSERT INTO x VALUES (1)", "TRUNCATE x" } do
+      assert.matches("write public.x", select(2, w.engine:query(sql)), 1, true)
+    end
   end)
 
   it("is sharded by the rule if its nodes are there", function()

@@ -41,6 +41,28 @@ function namesakes.check(session, schema, written)
     name, found, name, home, home, found, name)
 end
 
+---@param rules moonshard.Rules
+---@param name string
+---@return boolean is_ruled a rule shards or copies a table of this name in one schema
+function namesakes.is_ruled_in_a_schema(rules, name)
+  for _, named in pairs(rules.named) do
+    if named[name] and named[name].schema and named[name].kind ~= "single" then return true end
+  end
+  return false
+end
+
+---The opposite slip: a rule for `sales.t` does not cover a bare `t`, which would be used on one source alone.
+---@param rules moonshard.Rules
+---@param schema string|nil as the statement has it
+---@param logical moonshard.Table
+---@param relation moonshard.Relation|false|nil what the search path has led to
+function namesakes.check_bare_name(rules, schema, logical, relation)
+  local ruled = not schema and relation and rules:table(relation.schema, logical.name)
+  if not ruled or ruled == logical or ruled.kind == "single" or not ruled.schema then return end
+  errors.refuse('the search path leads to a table whose rule covers only its name with the schema: write %s.%s, or '
+    .. 'name the rule "%s"', ruled.schema, ruled.name, ruled.name)
+end
+
 local function check_all(call)
   tree.walk(assert(View.parse(call.request.text)).root, function(node)
     if node.tag == "RangeVar" then namesakes.check(call.session, node.schemaname, node.relname) end

@@ -50,6 +50,7 @@ end
 ---@return string? key of its approval
 function statements.check_table(session, schema, logical, relation)
   if is_exempt(session, logical, schema) then return end
+  namesakes.check_bare_name(session.generation.rules, schema, logical, relation)
   local guard = session.generation.records
   local ok, outcome = pcall(guard.check, guard, session.dispatcher, logical, schema_of(session, schema, relation))
   if ok then
@@ -93,8 +94,11 @@ end
 
 -- Under a search_path that the session has set, only its own connection can tell which schema a bare name is in.
 local function resolve(session, item)
-  if item.schema or not session.dispatcher.settings.scope then return nil end
-  return introspect.catalog(session.dispatcher, session.generation.rules, catalog.new()):get(nil, item.name)
+  local rules = session.generation.rules
+  if item.schema or not (session.dispatcher.settings.scope or namesakes.is_ruled_in_a_schema(rules, item.name)) then
+    return nil
+  end
+  return introspect.catalog(session.dispatcher, rules, catalog.new()):get(nil, item.name)
 end
 
 ---Raises if a resharding stands in the way of DDL.
@@ -116,6 +120,7 @@ function statements.before_ddl(session, plan)
   local open, guarded = session.block, {}
   for _, item in ipairs(plan.items) do
     local relation = resolve(session, item)
+    namesakes.check_bare_name(session.generation.rules, item.schema, item.table, relation)
     if relation ~= false and not plan.drops_tables then
       local key = statements.check_table(session, item.schema, item.table, relation)
       local refusal = key and copies_refusal(session, item.schema, item.table, relation)

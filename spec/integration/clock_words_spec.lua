@@ -62,8 +62,9 @@ describe("a time written as 'now' or 'today'", function()
     assert(w.session:query "BEGIN")
     finally(function() w.session:query "ROLLBACK" end)
     local sql = "UPDATE customer SET made = $1 WHERE id = $2 RETURNING made = now()"
-    assert.equal("t", sessions.column(w.session, sql, { "now", 9001 }))
-    assert.equal("0A000", sessions.column(w.session, sql, { "now", 9002 }))
+    -- ds_0 goes first, since reading an expired definition would have it join first anyway.
+    assert.equal("t", sessions.column(w.session, sql, { "now", 9002 }))
+    assert.equal("0A000", sessions.column(w.session, sql, { "now", 9001 }))
   end)
 
   it("works on one node, and as text", function()

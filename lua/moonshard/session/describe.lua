@@ -7,6 +7,7 @@ local block = require "moonshard.session.block"
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
+local explain = require "moonshard.plan.explain"
 local hints = require "moonshard.route.hints"
 local null = require "moonshard.util.null"
 local physical_text = require "moonshard.plan.physical_text"
@@ -165,7 +166,8 @@ local function by_kind(session, text, declared)
   shape.ensure(text)
   if shape.state.statements > 1 then planner.script(text, 1) end
   local view = View.parse(text)
-  local plan = view and session_plans.plan(view) --[[@as moonshard.SessionPlan?]]
+  local plan = view and (view.root.tag == "ExplainStmt" and explain.plan(view, view.root)
+    or session_plans.plan(view)) --[[@as moonshard.SessionPlan?]]
   if view and session.block and not (plan and ENDS_FAILURE[plan.action]) then
     session.dispatcher.transaction:check_usable()
   end

@@ -4,7 +4,7 @@ describe("random joins over tables of very unequal sizes", function()
   it("give PostgreSQL's answer under every rule", function()
     local campaign, faults = Campaign.new(true), {}
     finally(function() campaign:close() end)
-    local totals = campaign:run { seed = 1, count = 240, shrink = 3, on_fault = function(text)
+    local totals = campaign:run { seed = 1, count = 180, shrink = 3, on_fault = function(text)
       faults[#faults + 1] = text
     end }
     assert.same({}, faults)

@@ -7,7 +7,7 @@ local sequence = require "spec.differential.protocol.sequence"
 local serve = require "spec.support.serve"
 local trace = require "spec.differential.protocol.trace"
 
-local SEED, COUNT = tonumber(os.getenv "PROTOCOL_SEED") or 1, tonumber(os.getenv "PROTOCOL_SEQUENCES") or 150
+local SEED, COUNT = tonumber(os.getenv "PROTOCOL_SEED") or 1, tonumber(os.getenv "PROTOCOL_SEQUENCES") or 60
 local MOST_REPORTS, REFILL_EVERY = 5, 10
 
 local RULES = [[

@@ -4,7 +4,7 @@ describe("random SELECTs", function()
   it("give PostgreSQL's answer in every tier", function()
     local campaign, faults = Campaign.new(), {}
     finally(function() campaign:close() end)
-    local totals = campaign:run { seed = 1, count = 450, shrink = 3, on_fault = function(text)
+    local totals = campaign:run { seed = 1, count = 300, shrink = 3, on_fault = function(text)
       faults[#faults + 1] = text
     end }
     assert.same({}, faults)

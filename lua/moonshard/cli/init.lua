@@ -69,7 +69,8 @@ end
 
 local function write_new(path, yaml)
   -- With "x", the C library refuses a file that exists.
-  local file, complaint = io.open(path, "wx" --[[@as "w"]])
+  local mode = "wx" ---@type any
+  local file, complaint = io.open(path, mode)
   if not file then return nil, ("cannot write %s; give --output a new file's name"):format(complaint) end
   local written, failure = file:write(yaml)
   local closed, late_failure = file:close()

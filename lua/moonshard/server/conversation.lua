@@ -125,10 +125,12 @@ local function as_error(caught)
 end
 
 -- A query may run inside a function of the engine's, which is no part of the context that the client knows.
+---@param fields table<string, string?>
 local function drop_own_context(fields)
-  local at = fields.W and fields.W:find("PL/pgSQL function moonshard.", 1, true)
+  local context = fields.W or ""
+  local at = context:find("PL/pgSQL function moonshard.", 1, true)
   if not at then return end
-  fields.W = at > 1 and fields.W:sub(1, at - 2) or nil
+  fields.W = at > 1 and context:sub(1, at - 2) or nil
   if not fields.W then fields.p, fields.q = nil, nil end
 end
 

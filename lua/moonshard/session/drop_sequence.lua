@@ -27,7 +27,8 @@ local function drop(route, run_statement, run_ddl)
   local unit = { source = rules.default_source, sql = DEFAULTS, params = { cascade.names } }
   for _, row in ipairs(result.raw(session.dispatcher:run({ unit })[1]).rows) do
     if rules:table(row[1], row[2]).kind ~= "single" then
-      run_statement(executions.new({ text = row[3], params = {}, vars = call.vars, hint = call.hint }, session))
+      local text = row[3] --[[@as string]]
+      run_statement(executions.new({ text = text, params = {}, vars = call.vars, hint = call.hint }, session))
     end
   end
   return sequences.run_ddl(route, run_ddl)

@@ -170,8 +170,9 @@ end
 
 local function options_for(session, found, now)
   local plan, distributed, generation = found.plan, found.distributed, session.generation
+  ---@type any
   local route = { plan = plan, distributed = distributed, tier = distributed.operator.tier,
-    call = { schema_cache = generation.schema_cache } } --[[@as moonshard.Route]]
+    call = { schema_cache = generation.schema_cache } }
   return {
     plan = plan, guarded = plan.uses, checks = schema_check.checks_for(route, now), records = generation.records,
     started = now, epoch = generation.schema_cache.epoch, snapshots = "step", data_source = nil,

@@ -289,7 +289,7 @@ local function try(attempt)
   if not is_allowed then return false, refusal end
   consistent_read.before_statement(route)
   local answer = route.plan.from_query and materialize.run(route, statement.run)
-    or route.plan.dropped_sequences and drop_sequence.run(route, statement.run, run_ddl)
+    or (route.plan --[[@as moonshard.DdlPlan]]).dropped_sequences and drop_sequence.run(route, statement.run, run_ddl)
     or sequences.run_ddl(route, run_ddl)
   if route.plan.defines then key_check.after_definition(route) end
   return true, answer, route.call

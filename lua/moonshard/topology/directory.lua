@@ -109,7 +109,8 @@ end
 ---@return fun(key: any, type: any): any
 function directory.bind(exact, from, placeholder)
   local function look_up(key)
-    local scope = directory.current_scope() or errors.refuse('the directory "%s" cannot be read here', from.name)
+    local scope = directory.current_scope()
+    if not scope then return errors.refuse('the directory "%s" cannot be read here', from.name) end
     local value = scope:get(from, text_of(key))
     if not value then error(MISS) end
     return value ~= directory.NO_ENTRY and value or nil

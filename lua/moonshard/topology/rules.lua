@@ -66,6 +66,15 @@ function Rules:table(schema, name)
   return implicit
 end
 
+---@param name string
+---@return boolean is_ruled a rule shards or copies a table of this name in one schema
+function Rules:is_ruled_in_a_schema(name)
+  for _, named in pairs(self.named) do
+    if named[name] and named[name].schema and named[name].kind ~= "single" then return true end
+  end
+  return false
+end
+
 -- A rule with a schema also covers the bare name, since leaving a column unprotected is the worse mistake.
 local function column_rules(all, schema, name)
   local found = all[(schema or "") .. "\0" .. name] or all["\0" .. name]

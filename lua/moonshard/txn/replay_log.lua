@@ -17,13 +17,13 @@ local SAVEPOINTS, RELEASES, IS_COMMON = {}, {}, { BEGIN = true }
 ---@param position integer of the command in the log
 ---@return string command
 function replay_log.savepoint(position)
-  return SAVEPOINTS[position] or "SAVEPOINT moonshard_" .. position
+  return SAVEPOINTS[position] or ("SAVEPOINT moonshard_" .. position)
 end
 
 ---@param position integer of the savepoint in the log
 ---@return string command
 function replay_log.release(position)
-  return RELEASES[position] or "RELEASE moonshard_" .. position
+  return RELEASES[position] or ("RELEASE moonshard_" .. position)
 end
 
 for position = 1, COMMON_POSITIONS do

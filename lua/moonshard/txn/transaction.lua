@@ -100,7 +100,7 @@ local function join(self, source, pool)
   end
   self.branch_on[source], branch.joined_at = branch, #self.commands
   table.insert(self.branches, branch)
-  return branch
+  return branch --[[@as moonshard.Branch]]
 end
 
 ---@return integer queued

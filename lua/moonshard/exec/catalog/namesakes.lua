@@ -41,16 +41,6 @@ function namesakes.check(session, schema, written)
     name, found, name, home, home, found, name)
 end
 
----@param rules moonshard.Rules
----@param name string
----@return boolean is_ruled a rule shards or copies a table of this name in one schema
-function namesakes.is_ruled_in_a_schema(rules, name)
-  for _, named in pairs(rules.named) do
-    if named[name] and named[name].schema and named[name].kind ~= "single" then return true end
-  end
-  return false
-end
-
 ---The opposite slip: a rule for `sales.t` does not cover a bare `t`, which would be used on one source alone.
 ---@param rules moonshard.Rules
 ---@param schema string|nil as the statement has it

@@ -95,9 +95,7 @@ end
 -- Under a search_path that the session has set, only its own connection can tell which schema a bare name is in.
 local function resolve(session, item)
   local rules = session.generation.rules
-  if item.schema or not (session.dispatcher.settings.scope or namesakes.is_ruled_in_a_schema(rules, item.name)) then
-    return nil
-  end
+  if item.schema or not (session.dispatcher.settings.scope or rules:is_ruled_in_a_schema(item.name)) then return nil end
   return introspect.catalog(session.dispatcher, rules, catalog.new()):get(nil, item.name)
 end
 

@@ -37,12 +37,12 @@ local function primary_key_of(item)
   return names[1] and names, relation and (relation.stored_key or relation.primary_key)
 end
 
----@return moonshard.RowLocks?
----@return string? obstacle
 local function is_key_share(clause)
   return clause.strength == "LCS_FORKEYSHARE"
 end
 
+---@return moonshard.RowLocks?
+---@return string? obstacle
 local function find_keys(query)
   local locks, obstacle = { keys = {} }, nil
   items.each(query.from, function(item)

@@ -1,5 +1,4 @@
 -- A session: the public calls that run statements.
-local advisory_locks = require "moonshard.session.advisory_locks"
 local binary_values = require "moonshard.session.binary_values"
 local block = require "moonshard.session.block"
 local copy_from = require "moonshard.session.copy_from"
@@ -9,25 +8,25 @@ local describe = require "moonshard.session.describe"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local executions = require "moonshard.route.execution"
+local frame = require "moonshard.session.frame"
 local hints = require "moonshard.route.hints"
 local kinds = require "moonshard.values.kinds"
-local logical_names = require "moonshard.exec.logical_names"
 local loops = require "moonshard.exec.stream.loop"
 local null = require "moonshard.util.null"
 local pack = require "moonshard.util.pack"
 local point_in_block = require "moonshard.session.point_in_block"
 local portals = require "moonshard.session.portals"
 local preview = require "moonshard.exec.preview"
-local redaction = require "moonshard.exec.redaction"
 local repeated_scatter = require "moonshard.session.repeated_scatter"
 local result = require "moonshard.pg.result"
 local server_notices = require "moonshard.exec.server_notices"
 local settings = require "moonshard.pg.settings"
-local slow_log = require "moonshard.metrics.slow_log"
 local statement = require "moonshard.session.statement"
 local type_oids = require "moonshard.exec.type_oids"
 local value_options = require "moonshard.values.options"
 local value_types = require "moonshard.exec.value_types"
+
+local check_free, raising = frame.check_free, frame.raising
 
 ---@class moonshard.Session
 ---@field vars table for plugins to read
@@ -62,13 +61,6 @@ function Session.new(engine)
     -- Most sessions get these. Naming them here saves the table from growing.
     is_shared = nil, thread = nil, block = nil, sentinel = nil, hints = nil, sequence_values = nil,
   }, Session)
-end
-
--- A transaction, a stream or a session-level advisory lock ends on the rules that it began with.
-local function follow_reload(session)
-  if session.dispatcher.transaction or session.dispatcher.pin or session.dispatcher:is_streaming() then return end
-  session.generation = session.owner.current
-  session.dispatcher.pools = session.generation.pools
 end
 
 ---@return moonshard.Decoding?
@@ -114,73 +106,10 @@ local function answer_as(session, convert, sql, params, streams, types, started)
   return answer
 end
 
--- In nginx a session belongs to the request that first uses it.
-local function is_foreign(session)
-  local identify = session.is_shared and session.dispatcher.pools.host.request
-  if not identify then return false end
-  local request = identify()
-  session.dispatcher.request = session.dispatcher.request or request
-  return session.dispatcher.request ~= request
-end
-
--- Only nginx can end a thread in the middle of a call.
-local function was_interrupted(session)
-  local has_ended = type(session.busy) == "thread" and session.dispatcher.pools.host.has_ended
-  return has_ended and has_ended(session.busy --[[@as thread]])
-end
-
-local function check_free(session, level)
-  if is_foreign(session) then error("the session belongs to another request: make one for each", level + 1) end
-  if was_interrupted(session) then error("the session's thread was killed in a statement: close it", level + 1) end
-  if session.busy then error("the session is already running a statement: each coroutine needs its own", level + 1) end
-end
-
--- Whatever goes wrong in a transaction block aborts it.
-local function guarded(session, fn, ...)
-  local deadline = session.dispatcher.deadline
-  session.busy = coroutine.running() or true
-  deadline:begin_call()
-  local ok, answer = pcall(fn, ...)
-  if session.dispatcher.pin then advisory_locks.after(session.dispatcher) end
-  deadline:end_call()
-  session.busy = false
-  if not ok then
-    errors.shorten(answer)
-    session.generation.meter:failed(answer)
-  end
-  if not ok and session.block then
-    block.fail(session)
-    local is_consequence = errors.is(answer) and answer.sqlstate == errors.sqlstate.aborted_transaction
-    if not is_consequence then session.failure = answer end
-  end
-  return ok, answer
-end
-
-local function deliver_notices(session, sql)
-  local inbox = session.dispatcher.deadline.notices
-  if inbox then inbox:deliver(session.generation, sql) end
-end
-
-local function present_failure(rules, failure, sql)
-  logical_names.apply(rules, failure, sql)
-  redaction.apply(rules, failure, sql)
-end
-
--- What follows every statement: its failure gets the logical names, and it is logged and counted.
-local function conclude(session, generation, sql, started, ok, answer)
-  if not ok then present_failure(generation.rules, answer, sql) end
-  slow_log.note(generation, sql, started, not ok and answer)
-  generation.meter:settle()
-  deliver_notices(session, sql)
-  return ok, answer
-end
-
 local function run_call(session, convert, sql, params, streams, types)
-  if session.generation ~= session.owner.current then follow_reload(session) end
-  local generation = session.generation
-  local started = generation.pools.host.now()
-  local ok, answer = guarded(session, answer_as, session, convert, sql, params, streams, types, started)
-  return conclude(session, generation, sql, started, ok, answer)
+  frame.follow_reload(session)
+  local started = session.generation.pools.host.now()
+  return frame.statement(session, sql, started, answer_as, session, convert, sql, params, streams, types, started)
 end
 
 local function attempt(session, convert, sql, params)
@@ -189,16 +118,6 @@ local function attempt(session, convert, sql, params)
   local ok, answer = run_call(session, convert, sql, params)
   if ok then return answer end
   return errors.report(answer)
-end
-
-local function raising(session, sql, fn, argument)
-  check_free(session, 3)
-  statement.start_clock(session)
-  local ok, answer = guarded(session, fn, argument)
-  deliver_notices(session, sql)
-  if ok then return answer end
-  present_failure(session.generation.rules, answer, sql)
-  error(answer, 0)
 end
 
 -- A fetch uses the session's connections, so it needs the same guards as a statement.
@@ -267,13 +186,10 @@ local function run_copy_from(session, sql, source, on_start)
     error("the source must be an open file or a function", 3)
   end
   check_free(session, 3)
-  if session.generation ~= session.owner.current then follow_reload(session) end
+  frame.follow_reload(session)
   local call = executions.new({ text = sql, params = {}, vars = session.vars, hint = session.hints, has_input = true },
     session)
-  local generation = session.generation
-  local started = generation.pools.host.now()
-  local ok, answer = guarded(session, copy_from.run, call, source, on_start)
-  return conclude(session, generation, sql, started, ok, answer)
+  return frame.statement(session, sql, session.generation.pools.host.now(), copy_from.run, call, source, on_start)
 end
 
 ---Loads rows, all or none.
@@ -313,7 +229,7 @@ end
 ---@return integer[] types of all its parameters
 ---@return moonshard.Plan? plan of a query or a write
 function Session:describe(sql, types)
-  if self.generation ~= self.owner.current then follow_reload(self) end
+  frame.follow_reload(self)
   local found = raising(self, sql, function() return describe.statement(self, sql, types) end)
   return found.columns, found.types, found.plan
 end
@@ -367,7 +283,7 @@ function Session:copy_to(sql, sink, on_start)
 end
 
 ---Internal: takes up reloaded rules without waiting for the next statement.
-Session.follow_reload = follow_reload
+Session.follow_reload = frame.follow_reload
 
 ---Internal: what a call of currval or lastval gives.
 Session.sequence_value = currval.value
@@ -424,8 +340,8 @@ end
 ---Rolls back an open transaction, closes cursors, frees advisory locks, and forgets settings, prepared statements and
 ---hints. Another request's session is left to end with that.
 function Session:close()
-  if is_foreign(self) then return end
-  if was_interrupted(self) then
+  if frame.is_foreign(self) then return end
+  if frame.was_interrupted(self) then
     self.busy = false
     self.dispatcher.deadline:end_call()
     self.dispatcher:revoke()

@@ -10,6 +10,7 @@ local lifecycle = require "moonshard.exec.lifecycle"
 local retries = require "moonshard.exec.retries"
 local reuse = require "moonshard.exec.reuse"
 local settings = require "moonshard.pg.settings"
+local side_commands = require "moonshard.exec.side_commands"
 local step_snapshot = require "moonshard.exec.step_snapshot"
 local stream = require "moonshard.exec.stream"
 local transaction = require "moonshard.txn.transaction"
@@ -353,52 +354,13 @@ function Dispatcher:describe_all(units)
   return exchange(self, units, false, queue_description)
 end
 
-local function run_each(self, connection, source, commands)
-  local leg, replies = { source = source, connection = connection, places = {} }, {}
-  for i, sql in ipairs(commands) do
-    connection:queue(sql)
-    leg.places[i] = i
-  end
-  local failure = fanout.exchange(self.pools.host, { leg }, replies)
-  if failure then error(failure, 0) end
-  return replies
-end
-
-local function borrow(self, source, fn, ...)
-  local pool = self.pools:of(source)
-  if pool.streaming >= pool.source.pool.size then stream.buffer(self) end
-  local connection = pool:acquire(false, nil, self.deadline)
-  local ok, answer = pcall(fn, self, connection, source, ...)
-  connection:discard()
-  if connection.status == "failed" and not connection:is_closed() then
-    pcall(run_each, self, connection, source, { "ROLLBACK" })
-  end
-  pool:release(connection)
-  if not ok then error(answer, 0) end
-  return answer
-end
-
----Runs commands apart from the session's transaction, and rolls them back.
----@param source string
----@param commands string[] the first is BEGIN
----@return moonshard.Cursor cursor of the last
-function Dispatcher:try_out(source, commands)
-  local all = table.move(commands, 1, #commands, 1, {})
-  all[#all + 1] = "ROLLBACK"
-  return cursor.buffered(borrow(self, source, run_each, all)[#commands])
-end
-
-local function run_unwrapped(self, connection, source, unit)
-  connection.needs_reset = true
-  run_each(self, connection, source, settings.lasting_commands(self.settings))
-  return cursor.buffered(run_each(self, connection, source, { unit.sql })[1])
-end
+Dispatcher.try_out = side_commands.try_out
 
 ---Runs a statement that must be a transaction by itself, such as VACUUM.
 ---@param unit moonshard.SourceSql
 ---@return moonshard.Cursor
 function Dispatcher:run_alone(unit)
-  if self.settings[1] then return borrow(self, unit.source, run_unwrapped, unit) end
+  if self.settings[1] then return side_commands.run_unwrapped(self, unit) end
   local attempt = { options = self.options, is_repeatable = false }
   return cursor.buffered(exchange(self, { unit }, false, reuse.queue_unit, attempt)[1])
 end

@@ -52,7 +52,8 @@ describe("moonshard init", function()
     assert.equal(0, outcome.status, outcome.stderr)
     local rules = config.parse(outcome.stdout)
     for _, logical in ipairs(rules.tables) do
-      local by = logical.tie and logical.tie.parent.name or logical.database and logical.database.columns[1]
+      local by = logical.parent_link and logical.parent_link.parent.name
+        or logical.database and logical.database.columns[1]
       kinds[wording.table(logical)] = wording.kind(logical) .. (by and " by " .. by or "")
     end
     return kinds, (outcome.stdout:gsub("\n *# +", " ")), rules

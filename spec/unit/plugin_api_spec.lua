@@ -128,10 +128,12 @@ describe("the plugin API", function()
   it("is enforced: an internal module, method or field is found", function()
     local text = [[
       local tree = require "moonshard.sql.tree" -- ctx.catalog in a comment does no harm
-      return function(ctx, call, item) return ctx.facts, call.session, item.tie, ctx.statement:pin(1), ".slots" end
+      return function(ctx, call, item)
+        return ctx.facts, call.session, item.parent_link, ctx.statement:pin(1), ".slots"
+      end
     ]]
     local found = table.concat(faults_in({ p = text }, "^$"), " "):gsub("p: ", "")
-    assert.equal(".facts .session .tie :pin call.session ctx.facts moonshard.sql.tree", found)
+    assert.equal(".facts .parent_link .session :pin call.session ctx.facts moonshard.sql.tree", found)
   end)
 
   it("gives plugins a context with exactly the documented members", function()

@@ -138,7 +138,7 @@ function adopt.tables(engine, wanted, output)
   local faults = 0
   for _, each in ipairs(chosen_tables(records.tables(rules, answers), wanted)) do
     local comparison, abandoned = gather(rules, each, on_source, output)
-    comparison.parent_keys = each.logical.tie and key_types_of(adoptions, each.logical.tie.parent)
+    comparison.parent_keys = each.logical.parent_link and key_types_of(adoptions, each.logical.parent_link.parent)
     compare.describe(comparison)
     if comparison.relation then faults = faults + count_faults(engine, each, report) end
     if comparison.relation or abandoned[1] then

@@ -96,8 +96,8 @@ local function defined(self, kind)
   local function add(relation)
     if not relation or is_listed[relation] or not relation.is_defining or relation.kind ~= kind then return end
     is_listed[relation] = true
-    local tie = relation.logical.tie
-    if tie then add(self.relations[relation.source][quote.qualified(relation.schema, tie.parent.name)]) end
+    local link = relation.logical.parent_link
+    if link then add(self.relations[relation.source][quote.qualified(relation.schema, link.parent.name)]) end
     list[#list + 1] = relation
   end
   for _, directory in ipairs(self.rules.directories or {}) do

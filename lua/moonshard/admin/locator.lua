@@ -27,7 +27,8 @@ Locator.__index = Locator
 ---@return string? reason why keys alone do not place its rows
 function locator.obstacle(logical)
   if logical.kind ~= "sharded" then return "it is a " .. logical.kind .. " table" end
-  if logical.tie then return "its rows lie with their parents in " .. wording.table(logical.tie.parent) end
+  local link = logical.parent_link
+  if link then return "its rows lie with their parents in " .. wording.table(link.parent) end
   if logical.hinted then return "hints place its rows" end
   if directory.routes(logical) then return "a directory places its rows" end
   if not (logical.database or logical.table) then return "it has no strategy" end

@@ -83,8 +83,8 @@ local function by_keys(old, new, options)
   return { moves = not is_same, text = text:format(is_same and "reads the same" or "differs") }
 end
 
-local function tie_text(tie)
-  return ("%s.%s through %s"):format(wording.table(tie.parent), tie.parent_key, tie.join_key)
+local function link_text(link)
+  return ("%s.%s through %s"):format(wording.table(link.parent), link.parent_key, link.join_key)
 end
 
 local function changes_source(verdict)
@@ -95,11 +95,11 @@ local function changes_source(verdict)
 end
 
 local function child(old, new, options)
-  local before, after = tie_text(old.table.tie), tie_text(new.table.tie)
+  local before, after = link_text(old.table.parent_link), link_text(new.table.parent_link)
   if before ~= after then return { moves = true, text = ("followed %s, now follows %s"):format(before, after) } end
-  local parent = moves.of({ engine = old.engine, table = old.table.tie.parent },
-    { engine = new.engine, table = new.table.tie.parent }, { count = options.count })
-  local moved, name = changes_source(parent), wording.table(old.table.tie.parent)
+  local parent = moves.of({ engine = old.engine, table = old.table.parent_link.parent },
+    { engine = new.engine, table = new.table.parent_link.parent }, { count = options.count })
+  local moved, name = changes_source(parent), wording.table(old.table.parent_link.parent)
   local text = moved and "moves with the rows of %s that change data source" or "stays, with its parents in %s"
   return { moves = moved, text = text:format(name) }
 end
@@ -117,7 +117,7 @@ function moves.of(old, new, options)
     local text = ("was %s, now %s: %s"):format(wording.kind(before), wording.kind(after), places)
     return { moves = not stays, text = text }
   end
-  if before.tie then return child(old, new, options) end
+  if before.parent_link then return child(old, new, options) end
   local obstacle = locator.obstacle(before) or locator.obstacle(after)
   if not obstacle then return by_keys(old, new, options) end
   if stays or signature(before) == signature(after) then return { text = "unchanged" } end

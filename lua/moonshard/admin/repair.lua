@@ -14,7 +14,7 @@ local wording = require "moonshard.admin.wording"
 ---@field columns? string[] find a misplaced row, by `values`
 ---@field values? string[]
 ---@field key? string finds parted children or a broadcast row: see `scan.key_text`
----@field tie? moonshard.Tie of parted children
+---@field parent_link? moonshard.ParentLink of parted children
 ---@field versions? moonshard.RowVersion[] of a broadcast row
 
 ---Remedies that do the same to rows of one table.

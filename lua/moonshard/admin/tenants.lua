@@ -126,7 +126,7 @@ local function is_created(transaction, logical)
 end
 
 local function follows(logical, from)
-  return directory.routes(logical, from) or logical.tie and follows(logical.tie.parent, from)
+  return directory.routes(logical, from) or logical.parent_link and follows(logical.parent_link.parent, from)
 end
 
 local function apply(transaction, change, try)

@@ -17,7 +17,7 @@ end
 ---@param logical moonshard.Table
 ---@return "sharded"|"child"|"broadcast"|"single"
 function wording.kind(logical)
-  return logical.tie and "child" or logical.kind
+  return logical.parent_link and "child" or logical.kind
 end
 
 ---@param node moonshard.DataNode

@@ -27,8 +27,8 @@ Examples:
 end
 
 local function placed_by(logical)
-  local wording, tie, parts = require "moonshard.admin.wording", logical.tie, {}
-  if tie then return ("%s = %s.%s"):format(tie.join_key, wording.table(tie.parent), tie.parent_key) end
+  local wording, link, parts = require "moonshard.admin.wording", logical.parent_link, {}
+  if link then return ("%s = %s.%s"):format(link.join_key, wording.table(link.parent), link.parent_key) end
   for _, level in ipairs { "database", "table" } do
     parts[#parts + 1] = logical[level] and level .. ": " .. wording.strategy(logical[level])
   end

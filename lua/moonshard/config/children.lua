@@ -9,14 +9,14 @@ local suggest = require "moonshard.util.suggest"
 local children = {}
 
 ---Links a child table to its parent. If `parent_key` decides the parent's source, the child gets the same strategy.
----@class moonshard.Tie
+---@class moonshard.ParentLink
 ---@field parent moonshard.Table
 ---@field child moonshard.Table
 ---@field parent_key string
 ---@field join_key string
 ---@field looked_up boolean only the parent's row tells where a key lies
----@field rule table shared by the ties between the spellings of two names
----@field respelt? moonshard.Tie to the parent's other spelling, for when this one does not exist
+---@field rule table shared by the links between the spellings of two names
+---@field other_spelling? moonshard.ParentLink to the parent's other spelling, for when this one does not exist
 
 ---@param unique_keys moonshard.Form
 ---@param key_strategy moonshard.Form
@@ -65,15 +65,15 @@ local function derived_strategy(parent, parent_key, join_key)
   return derived
 end
 
-local function tie(child, parent, record)
+local function link(child, parent, record)
   local found = { child = child.table, parent = parent.table, rule = record }
   found.join_key = names.column(record.joinKey, child.spell)
   found.parent_key = names.column(record.parentKey, parent.spell)
   local derived = derived_strategy(parent.table, found.parent_key, found.join_key)
   found.looked_up = not derived and parent.table.sources[2] ~= nil
   if found.looked_up then
-    parent.table.dependants = parent.table.dependants or {}
-    table.insert(parent.table.dependants, found)
+    parent.table.child_links = parent.table.child_links or {}
+    table.insert(parent.table.child_links, found)
   end
   return found, derived
 end
@@ -114,8 +114,8 @@ function Hierarchy:add(member)
     self.report)
   -- A name with capitals has two spellings. Each prefers the same spelling of the other table.
   for i, child in ipairs(member.spellings) do
-    child.table.tie, child.table.database = tie(child, parents[i] or parents[1], record)
-    if parents[2] then child.table.tie.respelt = tie(child, parents[3 - i], record) end
+    child.table.parent_link, child.table.database = link(child, parents[i] or parents[1], record)
+    if parents[2] then child.table.parent_link.other_spelling = link(child, parents[3 - i], record) end
   end
   self.finish(record, member.spellings)
 end

@@ -120,9 +120,9 @@ local function route_on_ciphertext(logical, encrypted, report)
   if generated then report:problem(generated.line, '"%s" cannot be both generated and encrypted', generated.name) end
 end
 
-local function check_tie(rules, tie, encrypted, report)
-  local parent = rules:encrypted_columns(tie.parent.schema, tie.parent.name)
-  local linked = encrypted and encrypted.named[tie.join_key] or parent and parent.named[tie.parent_key]
+local function check_link(rules, link, encrypted, report)
+  local parent = rules:encrypted_columns(link.parent.schema, link.parent.name)
+  local linked = encrypted and encrypted.named[link.join_key] or parent and parent.named[link.parent_key]
   if linked then report:problem(linked.line, '"%s" links a child table, and cannot be encrypted', linked.name) end
 end
 
@@ -133,7 +133,7 @@ function encrypt.apply(section, rules, report)
   column_rules.add(rules.encrypted, section.tables, builder(section, report))
   for _, logical in ipairs(rules.spellings) do
     local encrypted = rules:encrypted_columns(logical.schema, logical.name)
-    if logical.tie then check_tie(rules, logical.tie, encrypted, report) end
+    if logical.parent_link then check_link(rules, logical.parent_link, encrypted, report) end
     if encrypted then route_on_ciphertext(logical, encrypted, report) end
   end
   protection.note(rules)

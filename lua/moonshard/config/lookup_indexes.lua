@@ -57,8 +57,9 @@ function lookup_indexes.settle(rules, report)
     local logical = index.table ---@type moonshard.Table?
     while logical do
       groups[logical.binding] = true
-      if logical.tie and logical.tie.respelt then groups[logical.tie.respelt.parent.binding] = true end
-      logical = logical.tie and logical.tie.parent
+      local link = logical.parent_link
+      if link and link.other_spelling then groups[link.other_spelling.parent.binding] = true end
+      logical = link and link.parent
     end
   end
   for _, logical in ipairs(rules.spellings) do logical.reaches_lookup_index = groups[logical.binding] end

@@ -144,7 +144,7 @@ local RETRIES = {
   { scope = "statement", times = 1,
     when = function(failure, attempt)
       local route = attempt.options and attempt.route
-      if not (route and route.distributed and route.distributed.hazards) then return false end
+      if not (route and route.distributed and route.distributed.may_fail_early) then return false end
       return failure.uncarried
         or failure.source and (route.call.fetching or 0) > 0 and CAUSED_BY_ROWS[failure.sqlstate:sub(1, 2)]
     end,

@@ -32,8 +32,8 @@ function distributed.prepare(context, keeps_subqueries)
   plan.collations = plan.domains or inputs.has_collations(view)
   -- A repeated parameter takes its type from its first use, which may end up in another piece of SQL.
   plan.probe = view.params_repeat and not view.query.target and derived_table.probe(context) or nil
-  if view.lazy then return plan end
-  plan.hazards = pushdown_safety.may_fail_early(view) or nil
+  if view.unpushed then return plan end
+  plan.may_fail_early = pushdown_safety.may_fail_early(view) or nil
   if keeps_subqueries then return plan end
   subqueries.share_repeats(context)
   plan.reads_first = subqueries.run_first(context, distributed.operator)

@@ -87,9 +87,9 @@ function PlanCache:compile(key, call, catalog_for, variant)
     return planner.script(call.request.text, #call.request.params)
   end
   local setting = { rules = self.rules, catalog = catalog_for(call) }
-  local request = { decorator = call.request.decorator or 1, lazy = variant == "lazy", reader = self.reader }
+  local request = { decorator = call.request.decorator or 1, unpushed = variant == "unpushed", reader = self.reader }
   request.fetches_all = variant == "fetches_all"
-  request.distributed = variant == "distributed" or request.lazy or request.fetches_all
+  request.distributed = variant == "distributed" or request.unpushed or request.fetches_all
   request.explains = self.observe and true
   local plan, pins = planner.compile(call.request.text, setting, request)
   shape.ensure(call.request.text)
@@ -194,11 +194,11 @@ function PlanCache:keep_sql(known, node, sql)
 end
 
 ---A plan that most statements never need: "distributed" for several steps or nodes, "full" for a point that is none,
----"lazy" for a distributed one that failed in a part that ran ahead, "fetches_all" for a write whose nodes may have
+---"unpushed" for a distributed one that failed in a part that ran ahead, "fetches_all" for a write whose nodes may have
 ---read different states of other tables.
 ---@param call moonshard.Execution
 ---@param catalog_for fun(call: moonshard.Execution): moonshard.Catalog
----@param variant "distributed"|"full"|"lazy"|"fetches_all"
+---@param variant "distributed"|"full"|"unpushed"|"fetches_all"
 ---@return moonshard.Plan
 function PlanCache:variant(call, catalog_for, variant)
   shape.ensure(call.request.text)

@@ -40,7 +40,7 @@ local planner = {}
 ---@class moonshard.PlanRequest
 ---@field decorator integer the first one to run
 ---@field distributed boolean plan it for many nodes
----@field lazy? boolean and leave every expression that may fail to the last step
+---@field unpushed? boolean and leave every expression that may fail to the last step
 ---@field fetches_all? boolean and fetch ahead all that a write reads
 ---@field reader table the router's functions that read a call, which holes use
 ---@field explains? boolean leave the rewrite context in `context`
@@ -170,7 +170,7 @@ local function plan_query(context, request)
   if request.decorator == 1 then protected_columns.check_query(context) end
   local rewritten = passes.first_pass(context, request.decorator, "decorate", analyse)
   if rewritten then return rewritten end
-  view.lazy, view.fetches_all = request.lazy, request.fetches_all
+  view.unpushed, view.fetches_all = request.unpushed, request.fetches_all
   local code = routines.of_query(context)
   analyse(context)
   passes.last_pass(context, "decorate")
@@ -185,7 +185,7 @@ local function plan_query(context, request)
     or kind == modify and insert.plan_inside_with(context) or kind.plan(context)
   plan.decorator, plan.once = context.facts.decorator, plan.once or context.facts.provisional
   plan.uses, plan.may_write, plan.leaves_session_state = uses_of(view), may_write, leaves_session_state
-  for _, use in ipairs(plan.uses) do plan.grows = plan.grows or use.table.dynamic and true end
+  for _, use in ipairs(plan.uses) do plan.has_dynamic_nodes = plan.has_dynamic_nodes or use.table.dynamic and true end
   plan.untyped, plan.sequence_effects = untyped_keys(context), sequence_effects
   plan.written = kind ~= read and written_relations(view) or nil
   routines.apply(plan, code)

@@ -29,7 +29,7 @@ end
 function read.plan_distributed(context)
   local plan = distributed.prepare(context)
   plan.operator = distributed.operator(context, context.statement.query)
-  plan.hazards = plan.hazards or context.statement.aggregates_early or nil
+  plan.may_fail_early = plan.may_fail_early or context.statement.aggregates_early or nil
   local sender = plan.operator.inputs[1] --[[@as moonshard.ScatterOperator?]]
   plan.is_repeatable = target_rows.is_repeatable(context.statement)
   if inputs.locks_rows(context.statement.query) then

@@ -26,7 +26,7 @@
 ---@field shares_params? boolean a parameter is used twice, so its rows cannot simply be split
 ---@field reads_clock? boolean a default that it takes reads the transaction's time
 ---@field indexed_read? moonshard.IndexedRead a lookup index can tell its nodes
----@field grows? boolean one of its tables may have more nodes than the rules list
+---@field has_dynamic_nodes? boolean one of its tables may have more nodes than the rules list
 ---@field physical? string the refusal for a call without a source hint: it names a physical table
 ---@field sequence_effects? moonshard.SequenceEffects how it changes what currval and lastval give
 ---@field sequence_source? string the data source of the sequences and advisory locks that it uses
@@ -60,7 +60,7 @@
 ---@field watched_sources? string[] its steps read these at different moments: see exec/overlap.lua
 ---@field finds_rows? boolean it changes or locks the rows that it finds on several nodes: see exec/target_rows.lua
 ---@field joins_in_place? boolean it is a write whose nodes read other tables themselves
----@field hazards? boolean a part that runs ahead may fail where one PostgreSQL would not
+---@field may_fail_early? boolean a part that runs ahead may fail where one PostgreSQL would not
 ---@field collations? boolean spooled columns may have collations of their own
 ---@field domains? boolean or types of their own
 ---@field probe? moonshard.Template is described, to learn the types of repeated parameters

@@ -80,10 +80,10 @@ local function enters_list(context, i, method, analyse)
   local runs = decorator[method] or method == "decorate" and decorator.generators
   local short = runs and not decorator.built_in and sample.of(context.statement)
   if not short then return false end
-  local trial = Context.new(short.view, context.rules, context.catalog, context.reader)
+  local trial = Context.new(short.statement, context.rules, context.catalog, context.reader)
   trial.sample, trial.is_early = short, i < sharding
   if method == "decorate" then
-    resolve.statement(short.view, short.view.root, context.rules, passes.catalog(trial, i))
+    resolve.statement(short.statement, short.statement.root, context.rules, passes.catalog(trial, i))
     if i > sharding then analyse(trial) end
   end
   trial:decorate(decorator, method)

@@ -30,7 +30,7 @@ local function distinct_kinds(text, slot)
 end
 
 ---@class moonshard.Sample
----@field view moonshard.Statement
+---@field statement moonshard.Statement
 ---@field list_at table<integer, integer> for each token inside a list, that list's number
 
 ---@param view moonshard.Statement
@@ -55,7 +55,7 @@ function sample.of(view)
       list_at[i], i = n, i + 1
     end
   end
-  return { view = opened, list_at = list_at }
+  return { statement = opened, list_at = list_at }
 end
 
 return sample

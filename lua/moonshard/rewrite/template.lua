@@ -32,8 +32,8 @@ Compiler.__index = Compiler
 function Compiler:copy(steps, from, to)
   if from >= to then return end
   local step = { as = "copy" }
-  step.from_slot, step.from = self.view:anchor(from)
-  step.to_slot, step.to = self.view:anchor(to)
+  step.from_slot, step.from = self.statement:anchor(from)
+  step.to_slot, step.to = self.statement:anchor(to)
   steps[#steps + 1] = step
 end
 
@@ -75,7 +75,7 @@ function Compiler:pieces(steps, pieces)
     elseif piece.nested then
       self:nested(steps, piece)
     elseif piece.first then
-      self:span(steps, piece, self.view:start_of(piece.first), self.view:stop_of(piece.last))
+      self:span(steps, piece, self.statement:start_of(piece.first), self.statement:stop_of(piece.last))
     else
       self:hole(steps, piece)
     end
@@ -85,7 +85,7 @@ end
 
 -- A token is active while its span is written, so that its pieces can hold that span without looping.
 function Compiler:span(steps, span, from, to)
-  local view, closing, i = self.view, {}, span.first
+  local view, closing, i = self.statement, {}, span.first
   while i <= span.last do
     local stop = i
     view:spend(1)
@@ -160,7 +160,8 @@ end
 
 local function new_compiler(context, overrides)
   local starting = index_tokens(setmetatable({}, { __index = own_tokens(context) }), overrides or NONE, 1, true)
-  return setmetatable({ view = context.statement, starting = starting, active = {}, open = {}, seen = {} }, Compiler)
+  return setmetatable({ statement = context.statement, starting = starting, active = {}, open = {}, seen = {} },
+    Compiler)
 end
 
 ---A template for new SQL that may quote spans of the statement.

@@ -28,7 +28,7 @@ local executions = {}
 ---@field is_live? boolean the units will run
 ---@field clock? fun(call: moonshard.Execution, place: moonshard.Place, of_statement?: boolean): string?
 ---@field clock_source? fun(call: moonshard.Execution): string? the data source whose `now()` the transaction uses
----@field find_later? fun(call: moonshard.Execution, uses: moonshard.TableUse[]) fills `existing`
+---@field find_dynamic_nodes? fun(call: moonshard.Execution, uses: moonshard.TableUse[]) fills `existing`
 ---@field check_views? fun(call: moonshard.Execution, views: moonshard.TableUse[]) raises if one has changed
 ---@field measure_tables? fun(call: moonshard.Execution, measure: string, only: moonshard.Table?): table
 ---@field worker_ids? moonshard.WorkerLeaseProvider
@@ -77,10 +77,10 @@ function executions.new(request, session)
   -- The nil fields are those that every live call gets. Naming them here saves the table from growing.
   return { request = request, state = {}, session = session, vars = request.vars or NO_VARS, hint = request.hint,
     types = request.types, streams = request.streams, looked_up = nil, is_live = nil, clock = nil, clock_source = nil,
-    find_later = nil, worker_ids = nil, schema_cache = nil, check_views = nil, measure_tables = nil }
+    find_dynamic_nodes = nil, worker_ids = nil, schema_cache = nil, check_views = nil, measure_tables = nil }
 end
 
-local INHERITED = { "is_live", "clock", "clock_source", "find_later", "worker_ids", "schema_cache", "looked_up",
+local INHERITED = { "is_live", "clock", "clock_source", "find_dynamic_nodes", "worker_ids", "schema_cache", "looked_up",
   "check_views", "measure_tables", "code_source", "whole", "preview", "is_explained" }
 
 ---Goes on with another text: what a decorator has made of the statement, or the statement inside an EXPLAIN.

@@ -241,7 +241,7 @@ local function route_dynamic(call, plan, store, catalog_for)
     local ok, route = pcall(BY_KIND.insert, call, plan, store, catalog_for)
     if ok and route.places then return route end
   end
-  call.find_later(call, plan.uses)
+  call.find_dynamic_nodes(call, plan.uses)
   return (BY_KIND[plan.kind](call, plan, store, catalog_for))
 end
 
@@ -253,7 +253,7 @@ local function general(call, store, catalog_for, plan)
     errors.refuse('the hint names "%s", which is not a data source', call.hint.source)
   end
   if plan.physical and not (call.hint and call.hint.source) then errors.refuse("%s", plan.physical) end
-  if plan.grows and call.find_later then return (route_dynamic(call, plan, store, catalog_for)) end
+  if plan.has_dynamic_nodes and call.find_dynamic_nodes then return (route_dynamic(call, plan, store, catalog_for)) end
   return (BY_KIND[plan.kind](call, plan, store, catalog_for))
 end
 

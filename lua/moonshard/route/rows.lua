@@ -97,7 +97,7 @@ end
 ---@param insert moonshard.Insert
 ---@return string[]? texts nil when a server must evaluate one first
 function rows.join_keys(call, insert)
-  local column, texts = insert.target.keys[insert.target.table.tie.join_key], {}
+  local column, texts = insert.target.keys[insert.target.table.parent_link.join_key], {}
   local evaluated = call.evaluated and call.evaluated[column.name] or PLAIN
   rows.generate_keys(call, insert)
   for i = 0, rows.count(call, insert) - 1 do

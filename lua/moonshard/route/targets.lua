@@ -51,7 +51,7 @@ end
 local function beside(plan, node)
   local place = { source = node.source }
   for _, found in ipairs(plan.tables) do
-    if placement.of(found.table).fine then place[found.index] = found.table.nodes[node.index] end
+    if placement.of(found.table).by_node then place[found.index] = found.table.nodes[node.index] end
   end
   return fill(place, plan.tables)
 end

@@ -32,7 +32,7 @@ end
 ---@param call moonshard.Execution
 function planning.begin(call)
   call.is_live, call.clock, call.clock_source = true, clock.shared_time, clock.source
-  call.find_later, call.worker_ids = dynamic_nodes.find_all, call.session.generation.worker_leases
+  call.find_dynamic_nodes, call.worker_ids = dynamic_nodes.find_all, call.session.generation.worker_leases
   call.schema_cache, call.check_views = schema_cache_of(call.session), view_check.run
   call.measure_tables, call.session.planned = sizes.of, false
 end

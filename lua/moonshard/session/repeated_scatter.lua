@@ -49,8 +49,8 @@ local function is_ordinary(session)
 end
 
 local function does_more(plan, distributed)
-  return plan.kind ~= "read" or short_path.does_more(plan) or plan.locks or plan.commented or plan.grows
-    or distributed.hazards or distributed.probe or distributed.watched_sources
+  return plan.kind ~= "read" or short_path.does_more(plan) or plan.locks or plan.commented or plan.has_dynamic_nodes
+    or distributed.may_fail_early or distributed.probe or distributed.watched_sources
 end
 
 -- Whether the nodes and their SQL are the same for all values of the parameters, the row count aside.

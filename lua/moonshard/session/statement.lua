@@ -151,7 +151,7 @@ local function route_attempt(attempt)
   call.looked_up, call.code_source = {}, attempt.code_source
   local route = route_call(call)
   if attempt.unpushed_after and route.distributed then
-    route.distributed = call.schema_cache.plans:variant(route.call, live_catalog, "lazy")
+    route.distributed = call.schema_cache.plans:variant(route.call, live_catalog, "unpushed")
   end
   if attempt.fetches_after then fetch_all(route) end
   route.call.restricted_tries, route.call.is_isolated = attempt.restricted_tries, attempt.is_isolated
@@ -202,7 +202,7 @@ end
 
 local function may_be_replanned(plan, whole)
   return plan and (move_log.may_interfere(whole) or plan.finds_rows
-    or plan.hazards or plan.joins_in_place or HAS_SUBSTATEMENTS[plan.operator.kind])
+    or plan.may_fail_early or plan.joins_in_place or HAS_SUBSTATEMENTS[plan.operator.kind])
 end
 
 ---Runs a read or a write, with the checks that its tables are still as the plan assumes.
@@ -229,7 +229,7 @@ local function run_checked(attempt, route, now)
   if not ok then
     attempt.options, attempt.undo = options, open and undoing(session, depth, new_source)
     -- A dynamic node may have been dropped since it was last seen.
-    if checks or not open and (plan.grows or errors.is(answer) and answer.source) then
+    if checks or not open and (plan.has_dynamic_nodes or errors.is(answer) and answer.source) then
       attempt.suspects = suspects_of(route, checks)
     elseif open and schema_check.may_explain(answer) then
       schema_check.distrust(plan.uses)

@@ -18,7 +18,7 @@ local function new_item(kind, node, level, name)
 end
 
 local function pass_on(item, columns, except)
-  item.query.view:spend(COLUMN_STEPS * #columns)
+  item.query.statement:spend(COLUMN_STEPS * #columns)
   for _, column in ipairs(columns) do
     if not (except and except[column]) then
       item.columns[#item.columns + 1] = { name = column.name, item = item, from = column }
@@ -233,7 +233,7 @@ end
 ---@return moonshard.Span? keyword nil unless the item is the table of that command
 function items.table_keyword(item)
   local at = item.span.first - 1
-  return item.query.view:word(at) == "table" and { first = at, last = at } or nil
+  return item.query.statement:word(at) == "table" and { first = at, last = at } or nil
 end
 
 return items

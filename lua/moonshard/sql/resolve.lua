@@ -13,7 +13,7 @@ local BOUNDED_LISTS = { "targetList", "returningList", "sortClause", "groupClaus
 ---@class moonshard.Query
 ---@field kind "select"|"values"|"set"|"insert"|"update"|"delete"|"merge"
 ---@field node moonshard.Node
----@field view moonshard.Statement
+---@field statement moonshard.Statement
 ---@field parent? moonshard.Query
 ---@field children moonshard.Query[]
 ---@field from moonshard.Item[] for a write, its target comes first
@@ -275,7 +275,7 @@ function Resolver:query(node, outer)
   local query = {
     kind = WRITES[node.tag] or "select",
     node = node,
-    view = statement,
+    statement = statement,
     parent = parent,
     children = {},
     from = {},

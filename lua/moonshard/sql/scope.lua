@@ -28,7 +28,7 @@ local tree = require "moonshard.sql.tree"
 ---@field has_before_trigger? boolean of a target: the stored row may differ from what the statement gives
 ---@field may_skip_row? boolean of a target: such a trigger may return NULL
 ---@field runs_user_code? boolean the statement runs a user's function or trigger
----@field tie? moonshard.Tie of a child table
+---@field parent_link? moonshard.ParentLink of a child table
 ---@field placed_as? moonshard.StoredColumn the parent's column, when a child's key must be hashed in its type
 ---@field name_span? moonshard.Span the table's name, with its schema
 ---@field span? moonshard.Span the same with ONLY or `*`
@@ -127,7 +127,7 @@ end
 ---@return boolean uncertain it is ambiguous, or an item with unknown columns may have it
 function scope.column_at(level, name)
   local found, uncertain = nil, false
-  level.query.view:spend(#level.items)
+  level.query.statement:spend(#level.items)
   for _, item in ipairs(level.items) do
     local column, ambiguous = scope.column_of(item, name)
     if column and found then

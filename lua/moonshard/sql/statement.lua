@@ -36,7 +36,7 @@ local tree = require "moonshard.sql.tree"
 ---@field fetched table<moonshard.Node, true> the parts of a write that run once ahead of it, and not on each node
 ---@field fetches_all? boolean a write is being planned so that it reads no table but its target on the nodes
 ---@field aggregates_early? boolean the shards aggregate rows that a join may then drop
----@field lazy? boolean it is being planned so that only stored columns are fetched ahead of the last step
+---@field unpushed? boolean it is being planned so that only stored columns are fetched ahead of the last step
 ---@field query? moonshard.Query set by name resolution, like the lists below
 ---@field queries moonshard.Query[]
 ---@field tables moonshard.Item[]

@@ -59,12 +59,14 @@ end
 ---@param logical moonshard.Table
 ---@return string
 function fingerprint.of(logical)
-  local parts, tie = { logical.kind }, logical.tie
+  local parts, link = { logical.kind }, logical.parent_link
   for _, node in ipairs(logical.nodes) do
     parts[#parts + 1] = not node.dynamic and node.source .. "." .. node.table or nil
   end
-  if tie then parts[#parts + 1] = table.concat({ fingerprint.of(tie.parent), tie.parent_key, tie.join_key }, "\0") end
-  for _, level in ipairs(tie and {} or { "database", "table" }) do
+  if link then
+    parts[#parts + 1] = table.concat({ fingerprint.of(link.parent), link.parent_key, link.join_key }, "\0")
+  end
+  for _, level in ipairs(link and {} or { "database", "table" }) do
     if logical[level] then add_strategy(parts, level, logical[level].rule) end
   end
   return hash(parts)

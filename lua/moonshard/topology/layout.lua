@@ -24,8 +24,8 @@ local layout = {}
 ---@field table? moonshard.Strategy
 ---@field hinted? boolean one of those is a hint strategy
 ---@field dynamic? moonshard.DynamicNodes it may have more nodes than the rules list
----@field tie? moonshard.Tie of a child table, which is otherwise a sharded table with one node on each source
----@field dependants? moonshard.Tie[] the children that look this table's rows up
+---@field parent_link? moonshard.ParentLink of a child table: a sharded one with one node on each source
+---@field child_links? moonshard.ParentLink[] the children that look this table's rows up
 ---@field placement? moonshard.Placement kept by `placement.of`
 ---@field lookup_indexes? moonshard.LookupIndex[]
 ---@field reaches_lookup_index? boolean a write to it may change a table that has one

@@ -11,7 +11,7 @@ local placement = {}
 
 ---@class moonshard.Placement
 ---@field columns string[] every column that routing reads
----@field fine boolean some data source has several of its nodes
+---@field by_node boolean some data source has several of its nodes
 ---@field sources string the data sources, as one comparable value
 ---@field node_key? moonshard.PlaceKey nil when no columns decide the node
 ---@field source_key? moonshard.PlaceKey nil when no columns decide the data source
@@ -46,20 +46,20 @@ local function describe(logical)
   strategies[#strategies + 1] = logical.table
   local sources = table.move(logical.sources, 1, #logical.sources, 1, {})
   table.sort(sources)
-  local found = { columns = columns_of(strategies), fine = #logical.nodes > #sources or logical.dynamic ~= nil }
+  local found = { columns = columns_of(strategies), by_node = #logical.nodes > #sources or logical.dynamic ~= nil }
   found.sources = table.concat(sources, "\0")
-  local tie = logical.tie
-  if tie and tie.looked_up then
+  local link = logical.parent_link
+  if link and link.looked_up then
     -- Writes keep all children of one key on their parent's source, so equal join keys mean the same source.
-    local signature = table.concat({ "\0parent", tie.parent.schema or "", tie.parent.name, tie.parent_key }, "\0")
-    found.columns = { tie.join_key }
+    local signature = table.concat({ "\0parent", link.parent.schema or "", link.parent.name, link.parent_key }, "\0")
+    found.columns = { link.join_key }
     found.source_key = { signature = signature, columns = found.columns, by_value = true }
   elseif logical.database then
     found.source_key = key_of(logical.database.signature, { logical.database })
   elseif logical.table and names_decide_source(logical) then
     found.source_key = key_of(logical.binding, { logical.table })
   end
-  if found.fine and logical.table and (logical.database or found.source_key) then
+  if found.by_node and logical.table and (logical.database or found.source_key) then
     found.node_key = key_of(logical.binding, strategies)
   end
   return found

@@ -47,12 +47,12 @@ local function refers_to(group, join)
 end
 
 -- The test that a child row has a parent on the source which is staying there.
-local function has_parent(move, tie, source)
-  local tests = map(tie.parent.nodes_on[source] or {}, function(node)
-    if not move.transaction:exists(tie.parent, node) then return "false" end
-    local name = Transaction.name(tie.parent, node)
+local function has_parent(move, link, source)
+  local tests = map(link.parent.nodes_on[source] or {}, function(node)
+    if not move.transaction:exists(link.parent, node) then return "false" end
+    local name = Transaction.name(link.parent, node)
     return ("EXISTS (SELECT FROM %s p WHERE p.%s = t.%s AND NOT %s)")
-      :format(name, quote.name(tie.parent_key), quote.name(tie.join_key), among("p", move.taken[node] or {}))
+      :format(name, quote.name(link.parent_key), quote.name(link.join_key), among("p", move.taken[node] or {}))
   end)
   return "(" .. (tests[1] and table.concat(tests, " OR ") or "false") .. ")"
 end
@@ -61,11 +61,11 @@ local take
 
 local function take_children(move, group)
   for _, child in ipairs(group.from.source ~= group.to.source and move.transaction.rules.spellings or {}) do
-    local tie = child.tie
-    if tie and tie.parent ~= group.table then tie = tie.respelt end
-    if tie and tie.parent == group.table and move.transaction:find(child) then
-      local join = ("p.%s = t.%s"):format(quote.name(tie.parent_key), quote.name(tie.join_key))
-      local where = refers_to(group, join) .. " AND NOT " .. has_parent(move, tie, group.from.source)
+    local link = child.parent_link
+    if link and link.parent ~= group.table then link = link.other_spelling end
+    if link and link.parent == group.table and move.transaction:find(child) then
+      local join = ("p.%s = t.%s"):format(quote.name(link.parent_key), quote.name(link.join_key))
+      local where = refers_to(group, join) .. " AND NOT " .. has_parent(move, link, group.from.source)
       take(move, child, child.nodes_on[group.from.source][1], where, nil, child.nodes_on[group.to.source][1])
     end
   end
@@ -149,21 +149,21 @@ end
 -- The parents are looked for again, since an earlier repair may have brought them to their children.
 local function take_parted(move, remedies)
   local first, transaction = remedies[1], move.transaction
-  local tie, keys = first.tie, {}
-  local parent_key = scan.key_text(transaction:lock(tie.parent), { tie.parent_key })
-  local join_key = scan.key_text(transaction:lock(first.table), { tie.join_key })
+  local link, keys = first.parent_link, {}
+  local parent_key = scan.key_text(transaction:lock(link.parent), { link.parent_key })
+  local join_key = scan.key_text(transaction:lock(first.table), { link.join_key })
   local wanted = map(remedies, function(remedy) return remedy.key end)
-  for _, node in ipairs(tie.parent.nodes_on[first.to.source]) do
+  for _, node in ipairs(link.parent.nodes_on[first.to.source]) do
     local sql = ("SELECT DISTINCT %s FROM %s WHERE %s = ANY ($1::pg_catalog.text[])")
-      :format(parent_key, Transaction.name(tie.parent, node), parent_key)
-    local exists = transaction:exists(tie.parent, node)
+      :format(parent_key, Transaction.name(link.parent, node), parent_key)
+    local exists = transaction:exists(link.parent, node)
     for _, row in ipairs(exists and transaction:read(node.source, sql, { wanted }).rows or {}) do
       keys[#keys + 1] = row[1]
     end
   end
   if not keys[1] then return end
   local where = ("%s = ANY ($1::pg_catalog.text[]) AND NOT %s")
-    :format(join_key, has_parent(move, tie, first.from.source))
+    :format(join_key, has_parent(move, link, first.from.source))
   take(move, first.table, first.from, where, { keys }, first.to)
 end
 
@@ -193,7 +193,7 @@ end
 return function(transaction, batches)
   local move, count = { transaction = transaction, groups = {}, taken = {} }, 0
   for _, remedies in ipairs(batches) do
-    if remedies[1].tie then take_parted(move, remedies) else take_misplaced(move, remedies) end
+    if remedies[1].parent_link then take_parted(move, remedies) else take_misplaced(move, remedies) end
   end
   for _, group in ipairs(move.groups) do count = count + #group.ctids end
   transaction:write_together(map(move.groups, deletion), count)

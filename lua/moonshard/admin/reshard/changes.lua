@@ -143,12 +143,12 @@ end
 -- A parent's new key may send its children elsewhere, though no trigger has fired for them.
 local function log_children(job, move, condition)
   for _, child in ipairs(move.children) do
-    local tie = assert(child.new.tie)
+    local link = assert(child.new.parent_link)
     for _, origin in ipairs(child.origins) do
       for _, node in ipairs(move.old.nodes_on[origin.source] or {}) do
         job.writers[origin.source]:run { ("INSERT INTO %s SELECT %s FROM %s c WHERE c.%s IN (SELECT t.%s FROM %s t "
-          .. "WHERE %s)"):format(log_of(origin), identity_sql(child, "c"), origin.sql, quote.name(tie.join_key),
-          quote.name(tie.parent_key), move.place_of[node].sql, condition) }
+          .. "WHERE %s)"):format(log_of(origin), identity_sql(child, "c"), origin.sql, quote.name(link.join_key),
+          quote.name(link.parent_key), move.place_of[node].sql, condition) }
       end
     end
   end

@@ -195,10 +195,10 @@ function plan.moves(job)
     local key = found.stored .. "\0" .. name
     if move_named[key] then return move_named[key] end
     local move = new_move(job, name, found)
-    local tie = move.new.tie
-    if tie and tie.looked_up then
-      local schema = tie.parent.schema
-      move.parent = add(tie.parent.name, schema and { stored = schema, schema = schema } or found)
+    local link = move.new.parent_link
+    if link and link.looked_up then
+      local schema = link.parent.schema
+      move.parent = add(link.parent.name, schema and { stored = schema, schema = schema } or found)
       table.insert(move.parent.children, move)
     end
     moves[#moves + 1], move_named[key] = move, move

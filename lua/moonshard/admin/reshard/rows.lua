@@ -66,12 +66,12 @@ end
 
 -- A child's row goes where its parent's does, so it is read with its parent's key.
 local function key_sql(move, source, alias, name)
-  local parent, tie = move.parent, move.new.tie
-  if not (parent and tie) then return ("%s.%s::text"):format(alias, quote.name(name)) end
+  local parent, link = move.parent, move.new.parent_link
+  if not (parent and link) then return ("%s.%s::text"):format(alias, quote.name(name)) end
   local inner, arms = alias .. "p", {}
   for i, node in ipairs(parent.old.nodes_on[source] or {}) do
     arms[i] = ("SELECT %s FROM %s %s WHERE %s.%s = %s.%s"):format(key_sql(parent, source, inner, name),
-      parent.place_of[node].sql, inner, inner, quote.name(tie.parent_key), alias, quote.name(tie.join_key))
+      parent.place_of[node].sql, inner, inner, quote.name(link.parent_key), alias, quote.name(link.join_key))
   end
   return arms[1] and ("(%s LIMIT 1)"):format(table.concat(arms, " UNION ALL ")) or "NULL"
 end

@@ -124,17 +124,17 @@ end
 
 ---@param child moonshard.Inspected
 ---@param parent moonshard.Inspected
----@param tie moonshard.Tie
+---@param link moonshard.ParentLink
 ---@param report moonshard.VerifyReport
 ---@return moonshard.Pass?
-function checks.parentage(child, parent, tie, report)
-  local join_key, parent_key = { tie.join_key }, { tie.parent_key }
+function checks.parentage(child, parent, link, report)
+  local join_key, parent_key = { link.join_key }, { link.parent_key }
   if not (has_columns(child, join_key, report) and has_columns(parent, parent_key, report)) then return nil end
   local parts = add_parts({}, child, function()
     return { key = scan.key_text(child.relation, join_key), tag = "'child'" }
   end)
   add_parts(parts, parent, function()
-    local where = quote.name(tie.parent_key) .. " IS NOT NULL"
+    local where = quote.name(link.parent_key) .. " IS NOT NULL"
     return { key = scan.key_text(parent.relation, parent_key), tag = "'parent'", where = where }
   end)
   return function(dispatcher)
@@ -152,8 +152,8 @@ function checks.parentage(child, parent, tie, report)
             local nodes_on = child.table.nodes_on
             report:find("parted", ("%s, but its parent is on %s"):format(rows, table.concat(homes, ", ")),
               not (homes[2] or child.table.database) and {
-                table = child.table, tie = tie, subject = keyed(join_key, text), from = nodes_on[found.source][1],
-                to = nodes_on[homes[1]][1], key = text, rows = found.count,
+                table = child.table, parent_link = link, subject = keyed(join_key, text),
+                from = nodes_on[found.source][1], to = nodes_on[homes[1]][1], key = text, rows = found.count,
               } or nil)
           else
             report:find("orphaned", ("%s, and no parent in %s"):format(rows, parent.table.name))

@@ -57,12 +57,13 @@ local function passes_for(dispatcher, rules, inspected, report)
   for _, rule in ipairs(logical.lookup_indexes or {}) do
     passes[#passes + 1] = lookup_indexes.pass(inspected, rule, report)
   end
-  local tie = logical.tie
-  local parent = tie and inspect(dispatcher, rules, tie.parent)
-  if tie and parent then
-    passes[#passes + 1] = checks.parentage(inspected, parent, parent.table == tie.parent and tie or tie.respelt, report)
-  elseif tie then
-    report:note(("its parent, %s, is missing, so orphans cannot be found"):format(tie.parent.name))
+  local link = logical.parent_link
+  local parent = link and inspect(dispatcher, rules, link.parent)
+  if link and parent then
+    local existing = parent.table == link.parent and link or link.other_spelling
+    passes[#passes + 1] = checks.parentage(inspected, parent, existing, report)
+  elseif link then
+    report:note(("its parent, %s, is missing, so orphans cannot be found"):format(link.parent.name))
   end
   return passes
 end

@@ -18,7 +18,8 @@ function describe.name(logical)
 end
 
 local function placement(logical)
-  if logical.tie then return ("with its %s, by %s"):format(logical.tie.parent.name, logical.tie.join_key) end
+  local link = logical.parent_link
+  if link then return ("with its %s, by %s"):format(link.parent.name, link.join_key) end
   local parts = {}
   for _, level in ipairs { "database", "table" } do
     local strategy = logical[level]

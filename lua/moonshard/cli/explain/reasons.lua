@@ -104,8 +104,8 @@ local function note_for(logical, insert)
   if logical.implicit then return "no rule names it" end
   if logical.kind == "broadcast" then return "every node has a copy" end
   if insert and insert.from_query then return "each row is placed when the query has given it" end
-  if logical.tie and logical.tie.looked_up then
-    return ("each row lies with its parent in %s"):format(wording.table(logical.tie.parent))
+  if logical.parent_link and logical.parent_link.looked_up then
+    return ("each row lies with its parent in %s"):format(wording.table(logical.parent_link.parent))
   end
 end
 

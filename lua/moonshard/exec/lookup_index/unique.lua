@@ -17,7 +17,7 @@ local unique = {}
 local function index_of(batch)
   local key, keys = batch.key, {}
   -- A child row moves with its parent and takes no lock on its values, so it could leave the node that was named.
-  if key.table.tie then return nil end
+  if key.table.parent_link then return nil end
   local name = not key.columns[2] and unique_keys.has_part(key.index, key.columns[1]) and key.columns[1]
   for _, rule in ipairs(key.table.lookup_indexes or {}) do
     if rule.column == name and analysis.can_index(key.relation.column_named[name]) then

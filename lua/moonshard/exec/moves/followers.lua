@@ -17,27 +17,27 @@ local function refers(batch, columns, referenced)
 end
 
 -- A parent key need not be unique, and a child cannot lie beside two parents on different sources.
-local function has_other_parent(batch, tie)
+local function has_other_parent(batch, link)
   local tests = {}
   for i, node in ipairs(batch.table.nodes_on[batch.from.source]) do
-    tests[i] = OTHER_PARENT:format(quote.qualified(batch.schema, node.table), quote.name(tie.parent_key),
-      quote.name(tie.join_key), node == batch.from and " AND p.ctid <> ALL ($1::pg_catalog.tid[])" or "")
+    tests[i] = OTHER_PARENT:format(quote.qualified(batch.schema, node.table), quote.name(link.parent_key),
+      quote.name(link.join_key), node == batch.from and " AND p.ctid <> ALL ($1::pg_catalog.tid[])" or "")
   end
   return table.concat(tests, " OR ")
 end
 
 ---@param batch moonshard.MoveBatch
 ---@return moonshard.MoveBatch
-local function children(batch, tie)
-  local child = tie.child
+local function children(batch, link)
+  local child = link.child
   return { table = child, schema = child.schema or not batch.table.schema and batch.schema or nil, parent = batch,
     from = child.nodes_on[batch.from.source][1], to = batch.to and child.nodes_on[batch.to.source][1],
-    condition = refers(batch, { tie.join_key }, { tie.parent_key }), must_stay = has_other_parent(batch, tie) }
+    condition = refers(batch, { link.join_key }, { link.parent_key }), must_stay = has_other_parent(batch, link) }
 end
 
 -- Whether the foreign key gives a row all the values that place it, so that it belongs beside the row it refers to.
 local function decides_place(logical, parent, key)
-  if logical.tie and logical.tie.looked_up then return false end
+  if logical.parent_link and logical.parent_link.looked_up then return false end
   local own, theirs = placement.of(logical).columns, placement.of(parent).columns
   local function is_inherited(name) return index_of(theirs, key.referenced[index_of(key.columns, name)]) end
   return own[1] ~= nil and all(own, is_inherited)
@@ -74,12 +74,12 @@ end
 function followers.of(session, batch)
   local found = {}
   local may_leave_source = not batch.to or batch.from.source ~= batch.to.source
-  for _, tie in ipairs(may_leave_source and batch.table.dependants or {}) do
+  for _, link in ipairs(may_leave_source and batch.table.child_links or {}) do
     if session.dispatcher.transaction:keeps_snapshot() then
       errors.refuse("moving a row of %s could leave behind rows of %s that are newer than this transaction's snapshot: "
-        .. "use READ COMMITTED", batch.table.name, tie.child.name)
+        .. "use READ COMMITTED", batch.table.name, link.child.name)
     end
-    found[#found + 1] = children(batch, tie)
+    found[#found + 1] = children(batch, link)
   end
   for _, key in ipairs(batch.origin.incoming) do found[#found + 1] = referrers(session.generation.rules, batch, key) end
   return found

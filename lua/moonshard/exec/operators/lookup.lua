@@ -31,11 +31,11 @@ function lookup.find(dispatcher, plan, texts, is_careful)
   return source_of, other_source_of
 end
 
----@param tie moonshard.Tie
+---@param link moonshard.ParentLink
 ---@param text string a join key
 ---@return string text for a message, hidden if either column is encrypted or masked
-function lookup.shown(tie, text)
-  return protection.shown(tie.child, tie.join_key, protection.shown(tie.parent, tie.parent_key, text))
+function lookup.shown(link, text)
+  return protection.shown(link.child, link.join_key, protection.shown(link.parent, link.parent_key, text))
 end
 
 ---@param dispatcher moonshard.Dispatcher
@@ -43,7 +43,8 @@ end
 ---@param texts string[] join keys
 ---@return string[] sources of the one parent of each
 function lookup.parents(dispatcher, plan, texts)
-  local tie, sources, source_of, other_source_of = plan.tie, new_table(#texts, 0), lookup.find(dispatcher, plan, texts)
+  local link, sources = plan.parent_link, new_table(#texts, 0)
+  local source_of, other_source_of = lookup.find(dispatcher, plan, texts)
   for _, text in ipairs(texts) do
     if not source_of[text] then
       source_of, other_source_of = lookup.find(dispatcher, plan, texts, true)
@@ -53,12 +54,12 @@ function lookup.parents(dispatcher, plan, texts)
   for i, text in ipairs(texts) do
     if other_source_of[text] then
       errors.raise("ambiguous_parent", '%s.%s = %s has parents in %s.%s on two data sources, "%s" and "%s"',
-        tie.child.name, tie.join_key, lookup.shown(tie, text), tie.parent.name, tie.parent_key, source_of[text],
+        link.child.name, link.join_key, lookup.shown(link, text), link.parent.name, link.parent_key, source_of[text],
         other_source_of[text])
     end
-    sources[i] = source_of[text] or errors.raise_about({ t = tie.child.name }, "missing_parent",
-      "%s.%s = %s has no parent in %s.%s", tie.child.name, tie.join_key, lookup.shown(tie, text), tie.parent.name,
-      tie.parent_key)
+    sources[i] = source_of[text] or errors.raise_about({ t = link.child.name }, "missing_parent",
+      "%s.%s = %s has no parent in %s.%s", link.child.name, link.join_key, lookup.shown(link, text), link.parent.name,
+      link.parent_key)
   end
   return sources
 end

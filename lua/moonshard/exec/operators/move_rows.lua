@@ -19,16 +19,16 @@ end
 
 -- For a child table: the node beside each row's parent.
 local function beside_parents(operator, call, rows)
-  local tie, texts, nodes = operator.lookup.tie, {}, {}
+  local link, texts, nodes = operator.lookup.parent_link, {}, {}
   for i, row in ipairs(rows) do
     if type(row[1]) ~= "string" then
-      errors.raise_about({ t = tie.child.name, c = tie.join_key }, "not_null",
-        "%s.%s decides the row's node and cannot be NULL", tie.child.name, tie.join_key)
+      errors.raise_about({ t = link.child.name, c = link.join_key }, "not_null",
+        "%s.%s decides the row's node and cannot be NULL", link.child.name, link.join_key)
     end
     texts[i] = row[1]
   end
   for i, source in ipairs(texts[1] and lookup.parents(call.session.dispatcher, operator.lookup, texts) or {}) do
-    nodes[i] = tie.child.nodes_on[source][1]
+    nodes[i] = link.child.nodes_on[source][1]
   end
   return nodes
 end

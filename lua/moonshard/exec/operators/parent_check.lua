@@ -29,12 +29,12 @@ local function read_before(call, operator, list, walker)
 end
 
 local function check_new_parents(dispatcher, operator, list, returned)
-  local tie, texts, homes = operator.lookup.tie, {}, {}
+  local link, texts, homes = operator.lookup.parent_link, {}, {}
   for i, place in ipairs(list) do
     for _, row in ipairs(returned[i]) do
       if type(row[operator.join_key]) ~= "string" then
-        errors.raise_about({ t = tie.child.name, c = tie.join_key }, "not_null",
-          "%s.%s decides the row's node and cannot be NULL", tie.child.name, tie.join_key)
+        errors.raise_about({ t = link.child.name, c = link.join_key }, "not_null",
+          "%s.%s decides the row's node and cannot be NULL", link.child.name, link.join_key)
       end
       texts[#texts + 1], homes[#homes + 1] = row[operator.join_key], place.source
     end
@@ -42,7 +42,7 @@ local function check_new_parents(dispatcher, operator, list, returned)
   for i, source in ipairs(texts[1] and lookup.parents(dispatcher, operator.lookup, texts) or NONE) do
     if source ~= homes[i] then
       errors.refuse("setting %s.%s to %s would leave a row on the wrong node: delete the row and insert it again",
-        tie.child.name, tie.join_key, lookup.shown(tie, texts[i]))
+        link.child.name, link.join_key, lookup.shown(link, texts[i]))
     end
   end
 end
@@ -72,7 +72,7 @@ local ELSEWHERE = 'a row of %s with %s = %s would lie apart from its children in
 local LEFT_BEHIND = 'changing %s.%s from %s would leave its children in %s behind on "%s": delete or change them first'
 
 local function add_child_queries(units, children, new, old)
-  local sources = children.tie.parent.sources
+  local sources = children.parent_link.parent.sources
   local function add(source, sql, texts, complaint)
     if not texts[1] then return end
     local params = lookup_units.params(texts)
@@ -111,14 +111,14 @@ local function check(call, operator, list, returned, before)
   -- A row would have been taken with the children of its new key.
   if units[1] and call.takes_rows then
     errors.refuse("one UPDATE cannot move a row of %s past its foreign key and change the key that its children "
-      .. "refer to: use two", units[1].children.tie.parent.name)
+      .. "refer to: use two", units[1].children.parent_link.parent.name)
   end
   for i, answer in ipairs(units[1] and dispatcher:run(units) or NONE) do
     local row, unit = result.raw(answer).rows[1], units[i]
-    local tie = unit.children.tie
+    local link = unit.children.parent_link
     if row then
-      local key = lookup.shown(tie, row[1] --[[@as string]])
-      errors.refuse(unit.complaint, tie.parent.name, tie.parent_key, key, tie.child.name, unit.source)
+      local key = lookup.shown(link, row[1] --[[@as string]])
+      errors.refuse(unit.complaint, link.parent.name, link.parent_key, key, link.child.name, unit.source)
     end
   end
   check_newer_children(dispatcher, units)

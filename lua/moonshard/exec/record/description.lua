@@ -68,12 +68,12 @@ end
 ---@param parent_keys? table<string, string> a child is placed by the type of its parent's key
 ---@return table<string, string>? types nil if a sharding column is missing, or cannot be a key
 function description.key_types(logical, relation, parent_keys)
-  local types, tie = {}, logical.tie
-  if tie and tie.looked_up then return types end
+  local types, link = {}, logical.parent_link
+  if link and link.looked_up then return types end
   local item = { table = logical, relation = relation }
   for name, key in pairs(conditions.keys(item --[[@as moonshard.Item]])) do
     if not key.family then return nil end
-    types[name] = tie and parent_keys and parent_keys[tie.parent_key] or key.type
+    types[name] = link and parent_keys and parent_keys[link.parent_key] or key.type
   end
   if logical.hinted then types[description.HINT] = "int4" end
   return types
@@ -88,9 +88,9 @@ function description.of(logical, source, keys)
   for _, node in ipairs(logical.nodes_on[source]) do
     record.nodes[#record.nodes + 1] = not node.dynamic and node.table or nil
   end
-  local tie = logical.tie
-  record.parent = tie and { name = tie.parent.name, key = tie.parent_key, join_key = tie.join_key }
-  for _, level in ipairs(tie and {} or description.LEVELS) do
+  local link = logical.parent_link
+  record.parent = link and { name = link.parent.name, key = link.parent_key, join_key = link.join_key }
+  for _, level in ipairs(link and {} or description.LEVELS) do
     record[level] = logical[level] and describe_strategy(logical[level].rule)
   end
   return record

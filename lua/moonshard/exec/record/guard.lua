@@ -187,8 +187,8 @@ local function check_encrypt_rule(comparison, schema)
 end
 
 local function compare_and_record(self, controls, logical, schema, previous)
-  local tie, parent_keys = logical.tie, nil
-  for _, each in ipairs { tie, tie and tie.respelt } do
+  local link, parent_keys = logical.parent_link, nil
+  for _, each in ipairs { link, link and link.other_spelling } do
     parent_keys = approve(self, controls, each.parent, each.parent.schema or schema).keys or parent_keys
   end
   local key = key_of(logical, schema)

@@ -54,7 +54,7 @@ local function describe_old(controls, rules, schema, name)
 end
 
 local function key_types(controls, rules, logical, schema, relation)
-  local parent, parent_keys = logical.tie and logical.tie.parent, nil
+  local parent, parent_keys = logical.parent_link and logical.parent_link.parent, nil
   if parent then
     local parent_schema = parent.schema or schema
     local found = describe_old(controls, rules, parent_schema, parent.name).relation

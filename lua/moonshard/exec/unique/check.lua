@@ -95,7 +95,7 @@ function check.run(dispatcher, rules, list)
   if not sources[1] then return end
   -- A child row moves with its parent, and takes no lock on its values.
   local logical = list[1].key.table
-  local watch = logical.tie and move_log.watch(dispatcher, logical, sources)
+  local watch = logical.parent_link and move_log.watch(dispatcher, logical, sources)
   local check_moves = watch and watch:begin()
   local function is_elsewhere(probe, row)
     local holder = holder_of[row] or row.node

@@ -88,7 +88,7 @@ function one_row.plan(call, operator, places, nodes_for)
   local insert, logical = operator.plain_insert, operator.target.table
   if not (insert and places[1] and keys.count(call, insert.rows) == 1) then return nil end
   -- Their rivals lock the value on some sources only, or not at all.
-  if logical.tie or logical.lookup_indexes and logical.lookup_indexes[1] then return nil end
+  if logical.parent_link or logical.lookup_indexes and logical.lookup_indexes[1] then return nil end
   local node, probes = places[1][operator.target.index], {}
   if not is_whole_transaction(call, node.source) then return nil end
   local self = { batches = {}, here = {}, elsewhere = {}, is_lock = {}, is_certain = true }

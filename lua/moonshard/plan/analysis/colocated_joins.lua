@@ -27,15 +27,15 @@ local function keys_equal(known, a, b, which)
 end
 
 local function is_child_of(known, child, parent)
-  local tie = child.tie
-  return tie ~= nil and tie.parent == parent.table and child.node.schemaname == parent.node.schemaname
-    and implied_predicates.equate(known, columns.stored(child, tie.join_key), columns.stored(parent, tie.parent_key))
+  local link = child.parent_link
+  return link ~= nil and link.parent == parent.table and child.node.schemaname == parent.node.schemaname
+    and implied_predicates.equate(known, columns.stored(child, link.join_key), columns.stored(parent, link.parent_key))
 end
 
 -- One rule may cover a.t_item and b.t_item. Each follows the parent in its own schema, so equal keys may lie apart.
 local function have_different_parents(a, b)
-  local tie = a.table.tie
-  return tie ~= nil and tie.looked_up and a.node.schemaname ~= b.node.schemaname
+  local link = a.table.parent_link
+  return link ~= nil and link.looked_up and a.node.schemaname ~= b.node.schemaname
 end
 
 ---@param known moonshard.Predicates
@@ -62,7 +62,7 @@ end
 ---@param anchor moonshard.Item
 ---@return boolean
 function colocated_joins.follows(known, item, anchor)
-  if placement.of(item.table).fine then return colocated_joins.same_node(known, item, anchor) end
+  if placement.of(item.table).by_node then return colocated_joins.same_node(known, item, anchor) end
   return colocated_joins.same_source(known, item, anchor)
 end
 

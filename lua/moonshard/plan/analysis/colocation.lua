@@ -16,9 +16,9 @@ local colocation = {}
 ---@class moonshard.Distribution
 ---@field members moonshard.Item[] the tables that divide them
 ---@field non_nullable table<moonshard.Item, true> the members that no outer join can leave null
----@field fine boolean a unit is a node, not a whole data source
+---@field by_node boolean a unit is a node, not a whole data source
 
-local EVERYWHERE = { members = {}, non_nullable = {}, fine = false }
+local EVERYWHERE = { members = {}, non_nullable = {}, by_node = false }
 
 -- What looking at a query, or at a pair of tables, costs for `Statement:spend`.
 local VISIT_STEPS = 4
@@ -26,7 +26,7 @@ local VISIT_STEPS = 4
 local function collect_tables(query, into, seen)
   if seen[query] or query.materialized then return into end
   seen[query] = true
-  query.view:spend(VISIT_STEPS)
+  query.statement:spend(VISIT_STEPS)
   items.each(query.from, function(item)
     if item.kind == "table" and not item.materialized then into[#into + 1] = item end
     if item.kind == "cte" then collect_tables(item.cte.body, into, seen) end
@@ -46,7 +46,7 @@ end
 local function picks_rows(query, seen)
   if seen[query] or query.materialized then return false end
   seen[query] = true
-  query.view:spend(VISIT_STEPS)
+  query.statement:spend(VISIT_STEPS)
   local is_test = query.sublink and query.sublink.subLinkType == "EXISTS_SUBLINK"
   if query_properties.is_limited(query) and not is_test then return true end
   return any(query.children, function(child) return picks_rows(child, seen) end)
@@ -61,7 +61,7 @@ end
 local function reads_differing(query, seen, searched)
   if seen[query] or query.materialized then return false end
   seen[query] = true
-  query.view:spend(VISIT_STEPS)
+  query.statement:spend(VISIT_STEPS)
   local found = false
   items.each(query.from, function(item)
     local body = item.kind == "cte" and item.cte.body
@@ -83,7 +83,7 @@ local function is_whole(query, anchors)
     if item.table.kind ~= "broadcast" then waiting[#waiting + 1] = item end
   end
   for _, anchor in ipairs(settled) do
-    query.view:spend(VISIT_STEPS * #waiting)
+    query.statement:spend(VISIT_STEPS * #waiting)
     for i = #waiting, 1, -1 do
       local follows = colocated_joins.follows(waiting[i].implied, waiting[i], anchor)
       if follows then settled[#settled + 1] = table.remove(waiting, i) end
@@ -100,16 +100,16 @@ end
 
 local function are_colocated(known, a, b)
   if not a.members[1] or not b.members[1] then return true end
-  local is_together = a.fine and b.fine and colocated_joins.same_node or colocated_joins.same_source
+  local is_together = a.by_node and b.by_node and colocated_joins.same_node or colocated_joins.same_source
   for _, first in ipairs(a.members) do
-    first.query.view:spend(VISIT_STEPS * #b.members)
+    first.query.statement:spend(VISIT_STEPS * #b.members)
     if any(b.members, function(second) return is_together(known, first, second) end) then return true end
   end
   return false
 end
 
 local function combine(a, b, keeps_a, keeps_b)
-  local both = { members = {}, non_nullable = {}, fine = a.fine or b.fine }
+  local both = { members = {}, non_nullable = {}, by_node = a.by_node or b.by_node }
   for i, side in ipairs({ a, b }) do
     for _, member in ipairs(side.members) do
       table.insert(both.members, member)
@@ -122,7 +122,7 @@ end
 -- In `broadcast LEFT JOIN sharded`, every unit has each left row, and those without its match would add it with NULLs.
 -- So a row of the preserved side must be in one unit only.
 local function can_preserve(side, other)
-  return not other.members[1] or (side.members[1] ~= nil and (side.fine or not other.fine))
+  return not other.members[1] or (side.members[1] ~= nil and (side.by_node or not other.by_node))
 end
 
 local distribution_of_item
@@ -192,7 +192,7 @@ end
 ---@param item moonshard.Item a table that is not broadcast
 ---@return moonshard.Distribution
 function colocation.of_table(item)
-  return { members = { item }, non_nullable = { [item] = true }, fine = placement.of(item.table).fine }
+  return { members = { item }, non_nullable = { [item] = true }, by_node = placement.of(item.table).by_node }
 end
 
 ---@param statement moonshard.Statement
@@ -256,7 +256,7 @@ end
 
 -- Whether rows that agree on the chosen columns lie in one unit.
 local function decide_unit(query, distribution, chosen)
-  local which = distribution.fine and "node_key" or "source_key"
+  local which = distribution.by_node and "node_key" or "source_key"
   for _, member in ipairs(distribution.members) do
     local key = distribution.non_nullable[member] and placement.of(member.table)[which]
     local covered = key

@@ -55,7 +55,7 @@ function conditions.keys(item)
       if definition.enum then key.type = "text" end -- placed by its label
       key.family = definition.deterministic ~= false and canonical.family(key.type) or nil
       -- A parent is looked up by the value itself, which cannot be had back from a citext key.
-      if key.family == "citext" and logical.tie and logical.tie.looked_up then key.family = nil end
+      if key.family == "citext" and logical.parent_link and logical.parent_link.looked_up then key.family = nil end
       key.reader = key.family and canonical.reader(key.type)
     end
     keys[name] = key
@@ -139,7 +139,7 @@ function conditions.of(item)
       narrowing.columns[found.keys[name]] = column
     end
   end
-  item.query.view:spend(#item.implied)
+  item.query.statement:spend(#item.implied)
   if narrowing.usable[1] then found.groups = narrowing:all_of(item.implied) end
   return found
 end

@@ -18,9 +18,9 @@ function columns.check_change(subject, name, verb)
       and ", and with that type a key might belong on another node: copy the rows to a new table"
     errors.refuse('cannot %s "%s": it is a sharding column of "%s"%s', verb, name, subject.name, why or "")
   end
-  for _, tie in ipairs(subject.table.dependants or {}) do
-    if name == tie.parent_key then
-      errors.refuse('cannot %s "%s": it is the parent key of "%s"', verb, name, tie.child.name)
+  for _, link in ipairs(subject.table.child_links or {}) do
+    if name == link.parent_key then
+      errors.refuse('cannot %s "%s": it is the parent key of "%s"', verb, name, link.child.name)
     end
   end
   local key = subject.table.key
@@ -61,9 +61,9 @@ function columns.check_present(subject, defined)
   for _, name in ipairs(placement.of(subject.table).columns) do
     if not defined[name] then errors.refuse('table "%s" lacks its sharding column "%s"', subject.name, name) end
   end
-  for _, tie in ipairs(subject.table.dependants or {}) do
-    if not defined[tie.parent_key] then
-      errors.refuse('table "%s" lacks "%s", the parent key of "%s"', subject.name, tie.parent_key, tie.child.name)
+  for _, link in ipairs(subject.table.child_links or {}) do
+    if not defined[link.parent_key] then
+      errors.refuse('table "%s" lacks "%s", the parent key of "%s"', subject.name, link.parent_key, link.child.name)
     end
   end
 end

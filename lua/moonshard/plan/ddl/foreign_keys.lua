@@ -44,9 +44,9 @@ local function agrees_with_binding(key, own, theirs)
   return true
 end
 
-local function follows_tie(subject, target, key)
-  local tie = subject.tie
-  return tie ~= nil and tie.parent == target and equates(key, { tie.join_key }, { tie.parent_key })
+local function follows_link(subject, target, key)
+  local link = subject.parent_link
+  return link ~= nil and link.parent == target and equates(key, { link.join_key }, { link.parent_key })
 end
 
 local function finds_its_rows(subject, target, key)
@@ -55,27 +55,27 @@ local function finds_its_rows(subject, target, key)
   local own, theirs = placement.of(subject), placement.of(target)
   if subject == target then return equates(key, own.columns, own.columns) end
   if subject.binding == target.binding then return agrees_with_binding(key, own.columns, theirs.columns) end
-  if follows_tie(subject, target, key) then return not theirs.fine end
+  if follows_link(subject, target, key) then return not theirs.by_node end
   local from, to = own.source_key, theirs.source_key
-  if theirs.fine or not from or not to or from.signature ~= to.signature then return false end
+  if theirs.by_node or not from or not to or from.signature ~= to.signature then return false end
   return from.by_value and to.by_value and equates(key, from.columns, to.columns)
 end
 
 local function check_actions(subject, target, constraint, key)
   local cleared = constraint.fk_del_set_cols and tree.names(constraint.fk_del_set_cols) or key.columns
-  for _, tie in ipairs(subject.table.dependants or {}) do
+  for _, link in ipairs(subject.table.child_links or {}) do
     local changes = constraint.fk_upd_action == CASCADE or OVERWRITES[constraint.fk_upd_action]
-    if (changes and index_of(key.columns, tie.parent_key))
-      or (OVERWRITES[constraint.fk_del_action] and index_of(cleared, tie.parent_key)) then
+    if (changes and index_of(key.columns, link.parent_key))
+      or (OVERWRITES[constraint.fk_del_action] and index_of(cleared, link.parent_key)) then
       errors.refuse('the foreign key\'s action would change "%s", the parent key of "%s"',
-        tie.parent_key, tie.child.name)
+        link.parent_key, link.child.name)
     end
   end
   for _, name in ipairs(placement.of(subject.table).columns) do
     local position = index_of(key.columns, name)
     -- If the referenced row moves to another node, this row follows it, so cascading its new key cannot misplace it.
     local stays = target.table.nodes[2] and index_of(placement.of(target.table).columns, key.referenced[position])
-      or follows_tie(subject.table, target.table, key)
+      or follows_link(subject.table, target.table, key)
     local on_update = OVERWRITES[constraint.fk_upd_action] or (constraint.fk_upd_action == CASCADE and not stays)
     if position and (on_update or (OVERWRITES[constraint.fk_del_action] and index_of(cleared, name))) then
       errors.refuse('the foreign key\'s action would change the sharding column "%s" of "%s"', name, subject.name)
@@ -90,7 +90,7 @@ end
 ---@param key { columns: string[], referenced: string[] }
 function foreign_keys.check(subject, target, constraint, key)
   if not finds_its_rows(subject.table, target.table, key) then
-    if follows_tie(subject.table, target.table, key) then
+    if follows_link(subject.table, target.table, key) then
       errors.refuse('a foreign key from "%s" cannot refer to "%s", which has several tables on one data source',
         subject.name, target.name)
     end

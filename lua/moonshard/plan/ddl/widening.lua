@@ -62,9 +62,9 @@ local function check_when_run(draft, logical, schema, column)
   draft.facts.widened_keys = draft.facts.widened_keys or {}
   table.insert(draft.facts.widened_keys, { table = logical, schema = schema, column = column })
   for _, child in ipairs(draft.rules.spellings) do
-    local tie = child.tie
-    if tie and tie.parent == logical and tie.parent_key == column and not tie.looked_up
-      and not check_when_run(draft, child, child.schema or schema, tie.join_key) then
+    local link = child.parent_link
+    if link and link.parent == logical and link.parent_key == column and not link.looked_up
+      and not check_when_run(draft, child, child.schema or schema, link.join_key) then
       return false
     end
   end

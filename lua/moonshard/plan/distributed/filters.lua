@@ -98,7 +98,7 @@ end
 function filters.write(view, node, name_of, overrides)
   local tokens, usable = {}, true
   query_properties.each_own(node, function(part)
-    if view.lazy and pushdown_safety.can_fail(part) then
+    if view.unpushed and pushdown_safety.can_fail(part) then
       usable = false
     elseif part.tag == "ColumnRef" then
       local name = part.column and name_of(as_stored(part.column))

@@ -15,7 +15,7 @@ local scatter = {}
 local function driver_of(distribution)
   local fallback
   for _, member in ipairs(distribution.members) do
-    if placement.of(member.table).fine == distribution.fine then
+    if placement.of(member.table).by_node == distribution.by_node then
       if distribution.non_nullable[member] then return member end
       fallback = fallback or member
     end

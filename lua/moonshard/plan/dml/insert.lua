@@ -87,7 +87,7 @@ end
 
 -- A cell cannot be evaluated by itself if it reads a WITH query, or has a subquery that must not run first.
 local function needs_query(source)
-  local is_tied = source.reads_outer_cte or (source.view.lazy and source.children[1])
+  local is_tied = source.reads_outer_cte or (source.statement.unpushed and source.children[1])
   return is_tied and not tree.find(source.node, tree.is_default)
 end
 
@@ -159,8 +159,8 @@ local function calls_nextval(node)
 end
 
 local function looks_up_parents(query)
-  local tie = query.target.table.tie
-  return tie ~= nil and tie.looked_up
+  local link = query.target.table.parent_link
+  return link ~= nil and link.looked_up
 end
 
 local function takes_default(view, query, found, test)

@@ -53,7 +53,7 @@ local merge = {}
 
 ---@class moonshard.MergeDraft
 ---@field context moonshard.Context with no tokens, so that its SQL names logical tables
----@field view moonshard.Statement
+---@field statement moonshard.Statement
 ---@field query moonshard.Query
 ---@field target moonshard.Item
 ---@field relation moonshard.Relation
@@ -128,7 +128,7 @@ local function find_identity(draft)
       note_passed(draft, definition)
     end
     -- `= ANY` finds no NULL, and takes only simple types.
-    if is_key and (definition.not_null or not logical.tie) and not definition.type:find "^_"
+    if is_key and (definition.not_null or not logical.parent_link) and not definition.type:find "^_"
       and (definition.type_oid or 0) < catalog.FIRST_USER_OID then
       add(draft.keys, name)
     end
@@ -147,7 +147,7 @@ end
 local function value_pieces(draft, node, name)
   local definition = definition_of(draft, name)
   note_passed(draft, definition)
-  return ", CAST(", draft.view:span(node), (" AS %s)"):format(defaults.cast_type(definition)) .. AS_TEXT
+  return ", CAST(", draft.statement:span(node), (" AS %s)"):format(defaults.cast_type(definition)) .. AS_TEXT
 end
 
 local function substatement(draft, step, pieces)
@@ -284,13 +284,13 @@ local function qualify_source_columns(draft, clause, overrides)
     if not (item.name and is_certain) then
       refuse(draft.target, "needs a table's name before %s in WHEN NOT MATCHED", node.fields[1].sval)
     end
-    add(overrides, template.token("prepend", draft.view:span(node), quote.name(item.name) .. "."))
+    add(overrides, template.token("prepend", draft.statement:span(node), quote.name(item.name) .. "."))
   end)
 end
 
 -- The source, and the condition after ON.
 local function join_spans(draft)
-  local view, using = draft.view, draft.target.span.last + 1
+  local view, using = draft.statement, draft.target.span.last + 1
   while view:word(using) ~= "using" do using = using + 1 end
   local condition = view:span(draft.query.node.joinCondition)
   local on = condition.first - 1
@@ -302,7 +302,7 @@ end
 local function is_repeatable_source(draft)
   local query = draft.query
   if query.properties.volatile or query.ctes[1] then return false end
-  for _, other in ipairs(draft.view.queries) do
+  for _, other in ipairs(draft.statement.queries) do
     if other.node.limitCount or other.node.limitOffset or other.node.distinctClause then return false end
   end
   return not colocation.tables(query)[2]
@@ -331,7 +331,7 @@ local function joined(draft, is_outer)
 end
 
 local function plan_clauses(draft, operator)
-  local view, clauses, overrides, inserts = draft.view, draft.query.node.mergeWhenClauses, {}, {}
+  local view, clauses, overrides, inserts = draft.statement, draft.query.node.mergeWhenClauses, {}, {}
   local is_outer = false
   for _, clause in ipairs(clauses) do
     is_outer = is_outer or not clause.matched
@@ -396,7 +396,7 @@ function merge.plan(context)
   if inputs.locks_rows(query) then refuse(target, "cannot have FOR UPDATE or FOR SHARE") end
   ---@type moonshard.MergeDraft
   local draft = {
-    context = Context.new(view, context.rules, context.catalog), view = view, query = query, target = target,
+    context = Context.new(view, context.rules, context.catalog), statement = view, query = query, target = target,
     relation = assert(target.relation), alias = quote.name(target.name), keys = {}, read = {}, assigned = {},
   }
   find_identity(draft)

@@ -95,7 +95,7 @@ local function distribution_around_target(view, query)
     return nil
   end
   if logical.kind == "broadcast" then return not distribution.members[1] and distribution or nil end
-  return distribution.fine == placement.of(logical).fine and distribution or nil
+  return distribution.by_node == placement.of(logical).by_node and distribution or nil
 end
 
 local function is_ctid(node)

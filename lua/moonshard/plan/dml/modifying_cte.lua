@@ -82,12 +82,12 @@ local function collations_of(view, write)
 end
 
 local function filled_later(view, write)
-  local list, tie = {}, write.target.table.tie
-  local needs_parents = tie and tie.looked_up and (write.kind == "insert"
+  local list, link = {}, write.target.table.parent_link
+  local needs_parents = link and link.looked_up and (write.kind == "insert"
     or shard_key_check.assigned(view, write) ~= nil)
   for _, query in ipairs(view.queries) do
     local logical = query ~= write and query.kind == "insert" and query.target.table
-    if logical and needs_parents and tie.parent.name == logical.name then
+    if logical and needs_parents and link.parent.name == logical.name then
       refuse(write, "it would run before the INSERT of its parents in %s", logical.name)
     end
     list[#list + 1] = logical or nil

@@ -53,11 +53,11 @@ local function may_change(query, name)
   return changes(query, name) or (is_computed and (node.onConflictClause or node).targetList)
 end
 
-local function is_watched(query, tie, insert)
-  if may_change(query, tie.parent_key) then return true end
+local function is_watched(query, link, insert)
+  if may_change(query, link.parent_key) then return true end
   -- No child can have a key that is only now being made.
   local generated = insert and not query.target.has_before_trigger and insert.generated
-  return query.kind == "insert" and not (generated and generated.column == tie.parent_key and not generated.cell)
+  return query.kind == "insert" and not (generated and generated.column == link.parent_key and not generated.cell)
 end
 
 ---Whether a write may give a parent row a key under which children are looked up.
@@ -65,7 +65,8 @@ end
 ---@param insert? moonshard.Insert
 ---@return boolean
 function parent_check.sets_parent_key(query, insert)
-  return collections.any(query.target.table.dependants or NONE, function(tie) return is_watched(query, tie, insert) end)
+  return collections.any(query.target.table.child_links or NONE,
+    function(link) return is_watched(query, link, insert) end)
 end
 
 -- UPDATE shipment SET code = 'b' WHERE id = 1  ->  SELECT code FROM shipment WHERE id = 1 FOR UPDATE OF shipment
@@ -112,14 +113,14 @@ end
 function parent_check.wrap(builder, assigned)
   local context, query, plan, returned = builder.context, builder.query, { kind = "parent_check", keys = {} }, {}
   local target = assert(query.target)
-  local tie = target.table.tie
+  local link = target.table.parent_link
   local function add(pieces)
     returned[#returned + 1] = pieces
     return #returned
   end
-  if tie and tie.looked_up and assigned[tie.join_key] ~= nil then
+  if link and link.looked_up and assigned[link.join_key] ~= nil then
     plan.lookup = parent_lookup.lookup(target, context.catalog)
-    plan.join_key = add(builder:text_of(tie.join_key))
+    plan.join_key = add(builder:text_of(link.join_key))
   end
   local function watch(name)
     local key = { new = add(builder:text_of(name)) }
@@ -131,15 +132,15 @@ function parent_check.wrap(builder, assigned)
     return key
   end
   local watched, exists = {}, {}
-  for _, dependant in ipairs(target.table.dependants or NONE) do
-    local name, is_set = dependant.parent_key, is_watched(query, dependant, context.facts.insert)
-    local children = is_set and parent_lookup.children(target, dependant, context.catalog)
+  for _, child_link in ipairs(target.table.child_links or NONE) do
+    local name, is_set = child_link.parent_key, is_watched(query, child_link, context.facts.insert)
+    local children = is_set and parent_lookup.children(target, child_link, context.catalog)
     if children then
       local key = watched[name] or watch(name)
       watched[name] = key
       plan.keys[#plan.keys + 1] = { children = children, new = key.new, old = key.old, before = key.before }
     end
-    if is_set then exists[dependant.rule] = exists[dependant.rule] or children ~= nil end
+    if is_set then exists[child_link.rule] = exists[child_link.rule] or children ~= nil end
   end
   -- The plan must not outlive a child table's absence.
   for _, found in pairs(exists) do

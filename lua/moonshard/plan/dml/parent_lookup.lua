@@ -15,11 +15,11 @@ local parent_lookup = {}
 ---@field narrowing? moonshard.KeyColumn the key's column, when it decides the physical table
 
 ---@class moonshard.ParentLookup: moonshard.Lookup
----@field tie moonshard.Tie
+---@field parent_link moonshard.ParentLink
 
 ---Looks for children of the keys in `$1`, and gives the keys that have some.
 ---@class moonshard.ChildQuery
----@field tie moonshard.Tie
+---@field parent_link moonshard.ParentLink
 ---@field table string the child table, as SQL
 ---@field any string
 ---@field orphaned table<string, string> by source: only a child that has no parent there
@@ -42,29 +42,29 @@ local function key_array(definition)
   return definition and ("CAST($1 AS %s[])"):format(defaults.cast_type(definition)) or "$1"
 end
 
-local function existing_tie(item, logical, catalog)
-  local tie = logical.tie
-  local other = tie.respelt and tie.respelt.looked_up == tie.looked_up and tie.respelt
-  return other and catalog:get(schema_of(item, tie.parent), tie.parent.name) == false and other or tie
+local function existing_link(item, logical, catalog)
+  local link = logical.parent_link
+  local other = link.other_spelling and link.other_spelling.looked_up == link.looked_up and link.other_spelling
+  return other and catalog:get(schema_of(item, link.parent), link.parent.name) == false and other or link
 end
 
----Notes a child's tie, and the column whose type an algorithm must see in place of the join key's, since equal
+---Notes a child's link, and the column whose type an algorithm must see in place of the join key's, since equal
 ---values of two types can hash apart.
 ---@param item moonshard.Item a table
 ---@param catalog moonshard.Catalog
 function parent_lookup.resolve(item, catalog)
   local logical = assert(item.table)
-  if not logical.tie then return end
-  local tie = existing_tie(item, logical, catalog)
-  item.tie = tie
+  if not logical.parent_link then return end
+  local link = existing_link(item, logical, catalog)
+  item.parent_link = link
   if not logical.database then return end
-  local own = definition_in(item.relation, tie.join_key)
-  while tie.parent.tie do tie = existing_tie(item, tie.parent, catalog) end
-  local root = definition_in(own and catalog:get(schema_of(item, tie.parent), tie.parent.name), tie.parent_key)
+  local own = definition_in(item.relation, link.join_key)
+  while link.parent.parent_link do link = existing_link(item, link.parent, catalog) end
+  local root = definition_in(own and catalog:get(schema_of(item, link.parent), link.parent.name), link.parent_key)
   if not own or not root or own.type == root.type then return end
   if canonical.family(own.type) ~= canonical.family(root.type) then
     errors.refuse("%s.%s (%s) cannot be placed as %s.%s (%s) is: give them one type",
-      logical.name, own.name, own.type_sql, tie.parent.name, root.name, root.type_sql)
+      logical.name, own.name, own.type_sql, link.parent.name, root.name, root.type_sql)
   end
   if canonical.family(own.type) == "integer" and not logical.database.by_value then item.placed_as = root end
 end
@@ -83,14 +83,14 @@ end
 ---@param catalog moonshard.Catalog
 ---@return moonshard.ParentLookup
 function parent_lookup.lookup(item, catalog)
-  local tie = assert(item.tie)
-  local parent, column = tie.parent, quote.name(tie.parent_key)
-  local lookup, schema = { table = parent, tie = tie, sql = {} }, schema_of(item, parent)
+  local link = assert(item.parent_link)
+  local parent, column = link.parent, quote.name(link.parent_key)
+  local lookup, schema = { table = parent, parent_link = link, sql = {} }, schema_of(item, parent)
   local relation = catalog:get(schema, parent.name)
   if relation == false then
-    errors.raise("undefined_table", 'relation "%s", the parent of "%s", does not exist', parent.name, tie.child.name)
+    errors.raise("undefined_table", 'relation "%s", the parent of "%s", does not exist', parent.name, link.child.name)
   end
-  local own, theirs = definition_in(item.relation, tie.join_key), definition_in(relation, tie.parent_key)
+  local own, theirs = definition_in(item.relation, link.join_key), definition_in(relation, link.parent_key)
   lookup.by_position = own ~= nil and theirs ~= nil and not (has_one_spelling(own) and has_one_spelling(theirs))
   for _, node in ipairs(parent.nodes) do
     local name = quote.qualified(schema, node.table)
@@ -98,9 +98,9 @@ function parent_lookup.lookup(item, catalog)
       or BY_KEY:format(column, name, column, key_array(own))
   end
   local is_alike = not own or not theirs or canonical.family(own.type) == canonical.family(theirs.type)
-  if is_alike and parent.table and parent.table.columns[1] == tie.parent_key and not parent.table.columns[2] then
+  if is_alike and parent.table and parent.table.columns[1] == link.parent_key and not parent.table.columns[2] then
     local stand_in = { table = parent, relation = relation } --[[@as any]]
-    lookup.narrowing = conditions.keys(stand_in)[tie.parent_key]
+    lookup.narrowing = conditions.keys(stand_in)[link.parent_key]
   end
   return lookup
 end
@@ -110,20 +110,20 @@ local CHILDREN = "SELECT DISTINCT c.%s FROM %s AS c WHERE c.%s = ANY (%s)"
 local NO_PARENT = " AND NOT EXISTS (SELECT FROM %s AS p WHERE p.%s = c.%s)"
 
 ---@param item moonshard.Item a parent table
----@param tie moonshard.Tie
+---@param link moonshard.ParentLink
 ---@param catalog moonshard.Catalog
 ---@return moonshard.ChildQuery? children nil while the child table does not exist
-function parent_lookup.children(item, tie, catalog)
-  local schema, join_key = schema_of(item, tie.child), quote.name(tie.join_key)
-  if catalog:get(schema, tie.child.name) == false then return nil end
-  local wanted = key_array(definition_in(item.relation, tie.parent_key))
-  local head = CHILDREN:format(join_key, quote.qualified(schema, tie.child.name), join_key, wanted)
-  local children = { tie = tie, table = quote.qualified(schema, tie.child.name), any = head, orphaned = {} }
-  for _, source in ipairs(tie.parent.sources) do
+function parent_lookup.children(item, link, catalog)
+  local schema, join_key = schema_of(item, link.child), quote.name(link.join_key)
+  if catalog:get(schema, link.child.name) == false then return nil end
+  local wanted = key_array(definition_in(item.relation, link.parent_key))
+  local head = CHILDREN:format(join_key, quote.qualified(schema, link.child.name), join_key, wanted)
+  local children = { parent_link = link, table = quote.qualified(schema, link.child.name), any = head, orphaned = {} }
+  for _, source in ipairs(link.parent.sources) do
     local parts = { head }
-    for i, node in ipairs(tie.parent.nodes_on[source]) do
+    for i, node in ipairs(link.parent.nodes_on[source]) do
       local parent = quote.qualified(item.node.schemaname, node.table)
-      parts[i + 1] = NO_PARENT:format(parent, quote.name(tie.parent_key), join_key)
+      parts[i + 1] = NO_PARENT:format(parent, quote.name(link.parent_key), join_key)
     end
     children.orphaned[source] = table.concat(parts)
   end

@@ -109,7 +109,7 @@ local function can_reroute(builder)
   local keys = unique_keys.of(target.table, target.relation)
   if collections.any(keys, function(key) return key.index.deferrable end) then return false end
   return builder.write.kind == "insert" and not builder.query.node.onConflictClause
-    and not (target.table.tie and target.table.tie.looked_up)
+    and not (target.table.parent_link and target.table.parent_link.looked_up)
 end
 
 local function placing_columns(builder, operator)
@@ -119,7 +119,7 @@ end
 -- Parent Check goes inside, since it judges the rows where they were written.
 local function wrap_move(builder, move)
   local target, stored = builder.query.target, placing_columns(builder, move)
-  local tie = target.table.tie
+  local link = target.table.parent_link
   parent_check.wrap(builder, {})
   stored[#stored + 1] = { builder.qualifier, ".ctid" }
   move.kind, move.stored = "move_rows", builder:extra_columns(stored)
@@ -130,7 +130,7 @@ local function wrap_move(builder, move)
     move.taker = { name = name, taken = taken }
   end
   move.schema = target.node.schemaname
-  move.lookup = tie and tie.looked_up and parent_lookup.lookup(target, builder.context.catalog) or nil
+  move.lookup = link and link.looked_up and parent_lookup.lookup(target, builder.context.catalog) or nil
   builder:wrap(move)
 end
 

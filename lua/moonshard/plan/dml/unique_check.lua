@@ -74,7 +74,7 @@ function unique_check.wrap(builder)
   if not checked[1] then return end
   local keys, logical, placed = {}, assert(target.table), nil
   -- The node of a child row, or under a hint, does not follow from the row's own values.
-  local shows_moves = query.kind == "update" and not (logical.tie or logical.hinted)
+  local shows_moves = query.kind == "update" and not (logical.parent_link or logical.hinted)
   for i, key in ipairs(checked) do
     if not key.columns[1] then errors.refuse('the unique index "%s" names no column of %s', key.name, logical.name) end
     local only_if_moved = shows_moves and not may_set(query, key.columns)

@@ -122,9 +122,9 @@ local function describe(logical, relation)
     local name = next(object_names.forms({ index.name }, logical.name, index.table))
     keys[#keys + 1] = new_key(logical, relation, index, name)
   end
-  for _, tie in ipairs(logical.dependants or NONE) do
-    local definition = relation.column_named[tie.parent_key]
-    if definition and not is_unique(keys, tie.parent_key) then
+  for _, link in ipairs(logical.child_links or NONE) do
+    local definition = relation.column_named[link.parent_key]
+    if definition and not is_unique(keys, link.parent_key) then
       keys[#keys + 1] = parent_key(logical, relation, definition)
     end
   end

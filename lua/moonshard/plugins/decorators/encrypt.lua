@@ -37,7 +37,7 @@ end
 
 -- If we cannot tell which table a name belongs to, a value might be sent in clear or be returned as ciphertext.
 local function check_traceable(statement)
-  local view, traced = statement.view, statement.traced
+  local view, traced = statement.parsed, statement.traced
   for _, reference in ipairs(view.references) do
     local rule = traced:doubtful(view, reference)
     if rule then columns.refuse(rule, "a name that may mean another column too") end

@@ -108,8 +108,8 @@ end
 function Gathering:filtered(item, conditions, probed)
   local body = item.body
   local fits = item.columns[1] and not item.open and inputs.reads_shards(body) and can_fetch(body)
-  local distribution = fits and not self.view.lazy and not body.properties.volatile
-    and colocation.of_body(self.view, body)
+  local distribution = fits and not self.statement.unpushed and not body.properties.volatile
+    and colocation.of_body(self.statement, body)
   if not distribution then return false end
   self:add_fetch("subquery", item, colocation.tables(body), distribution, conditions, {}, probed)
   self.fetched[body] = true
@@ -169,7 +169,7 @@ end
 -- those vendors matter. So the tables around it are offered to rules/semi_join.lua, to be read for their keys.
 function Gathering:offer_outer_tables(query)
   local outer, leaves = query.parent, {}
-  if not (query.sublink and query.sublink.subLinkType == "ANY_SUBLINK") or inputs.locks_rows(self.view.query) then
+  if not (query.sublink and query.sublink.subLinkType == "ANY_SUBLINK") or inputs.locks_rows(self.statement.query) then
     return
   end
   for _, item in ipairs(outer.from) do flatten(item, filters.with({}, outer.node.whereClause), leaves) end
@@ -205,12 +205,12 @@ function gather.apply(context, node, planner)
     errors.refuse("%s, and the rules set allow-gather to false", why(context, query))
   end
   local gathering = setmetatable({
-    context = context, view = view, planner = planner, target = target, for_shards = node.for_shards,
+    context = context, statement = view, planner = planner, target = target, for_shards = node.for_shards,
     inputs = {}, queries = {}, in_place = {}, unfetched = {}, fetched = {},
     fetches_copies = node.fetches_copies or target and view.fetches_all,
     source = not target and sequences.source(context, query) or nil,
-    -- A lazy plan does not fetch a subquery such as `(SELECT random())` ahead, so a write that has one is refused.
-    is_shared = node.is_shared and not view.lazy,
+    -- An unpushed plan does not fetch a subquery such as `(SELECT random())` ahead, so a write that has one is refused.
+    is_shared = node.is_shared and not view.unpushed,
     -- Each row of an INSERT's VALUES goes to one node, so the nodes need not agree on that list.
     listed = node.is_shared and query.source,
   }, Gathering)

@@ -173,7 +173,7 @@ end
 ---@param context moonshard.Context
 ---@param node moonshard.LogicalGather
 function pre_aggregate.apply(context, node)
-  if context.statement.lazy or node.query.target or node.query.properties.volatile then return end
+  if context.statement.unpushed or node.query.target or node.query.properties.volatile then return end
   local state = { is_split = {}, is_named = {} }
   local tables = collections.filter(node.inputs, function(input)
     return input.kind == "table" and not input.keeps_rows

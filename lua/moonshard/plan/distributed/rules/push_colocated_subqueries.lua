@@ -76,7 +76,7 @@ end
 ---@param context moonshard.Context
 ---@param node moonshard.LogicalGather
 function push_colocated_subqueries.apply(context, node)
-  if context.statement.lazy or not node.rewrites then return end
+  if context.statement.unpushed or not node.rewrites then return end
   for _, input in ipairs(node.inputs) do
     local item = input.kind == "table" and input.item
     if item and item.table.kind == "sharded" and collections.index_of(node.inputs, input)

@@ -34,7 +34,7 @@ end
 
 local function may_apply(context, node)
   local view, query = context.statement, node.query
-  if view.lazy or node.with or query.kind ~= "select" or #view.queries > MAX_QUERIES then return false end
+  if view.unpushed or node.with or query.kind ~= "select" or #view.queries > MAX_QUERIES then return false end
   local tables = colocation.tables(query)
   if not tables[2] or #tables > MAX_TABLES or any(tables, cannot_fetch) then return false end
   for _, field in ipairs({ "limitCount", "limitOffset" }) do

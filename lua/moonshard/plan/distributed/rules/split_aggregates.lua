@@ -29,7 +29,7 @@ function Split:select(is_key, ...)
 end
 
 function Split:replace(node, ...)
-  table.insert(self.overrides, template.token("replace", self.view:span(node), ...))
+  table.insert(self.overrides, template.token("replace", self.statement:span(node), ...))
 end
 
 local function differs_when_repeated(node)
@@ -42,12 +42,12 @@ end
 
 function Split:add_key(node)
   if node.likely_output then return false end
-  local output = query_properties.output_of(self.view, self.query, node)
+  local output = query_properties.output_of(self.statement, self.query, node)
   if (node.tag == "A_Const" and not output) or not inputs.can_carry(output and output.expression or node) then
     return false
   end
   local expression = output and output.expression or node
-  local column = self:key_for(expression) or self:select(true, self.view:span(expression))
+  local column = self:key_for(expression) or self:select(true, self.statement:span(expression))
   -- A constant key is not looked for in the other clauses, where the same constant may have another type.
   table.insert(self.keys, { node = expression, column = column, varies = tree.find(expression, varies) })
   self.has_unrepeatable_key = self.has_unrepeatable_key or tree.find(expression, differs_when_repeated)
@@ -57,30 +57,31 @@ end
 
 function Split:key_for(node)
   for _, key in ipairs(self.keys) do
-    if key.node == node or (key.varies and equality.same(self.view, key.node, node)) then return key.column end
+    if key.node == node or (key.varies and equality.same(self.statement, key.node, node)) then return key.column end
   end
 end
 
 -- For count(DISTINCT x), the shards group by x too. A row that fails FILTER gives NULL, which these aggregates skip.
 function Split:distinct_aggregate(call, name)
-  local argument = self.view:span(call.args[1])
+  local argument = self.statement:span(call.args[1])
   local column = not call.agg_filter and self:key_for(call.args[1])
   if call.agg_filter then
-    column = self:select(true, "CASE WHEN ", self.view:span(call.agg_filter), " THEN ", argument, " END")
+    column = self:select(true, "CASE WHEN ", self.statement:span(call.agg_filter), " THEN ", argument, " END")
   end
   return { name .. "(DISTINCT " .. (column or self:select(true, argument)) .. ")" }
 end
 
 function Split:combination(call, name)
   if call.agg_distinct then return self:distinct_aggregate(call, name) end
-  return partial_aggregates.split(self.view, call, function(...) return self:select(false, ...) end, self.type_holes)
+  return partial_aggregates.split(self.statement, call, function(...) return self:select(false, ...) end,
+    self.type_holes)
 end
 
 function Split:add_aggregate(call)
   local name = partial_aggregates.name_of(call)
   if not name then return false end
   for _, earlier in ipairs(self.aggregates) do
-    if equality.same(self.view, earlier.call, call) then
+    if equality.same(self.statement, earlier.call, call) then
       self:replace(call, unpack(earlier.pieces))
       return true
     end
@@ -94,9 +95,9 @@ end
 -- A column outside GROUP BY is allowed when its table's primary key is in it.
 function Split:add_dependent(reference)
   local column = reference.column and equality.unjoined(reference.column)
-  if not column or not columns.depends_on_groups(self.view, self.query, column) then return nil end
+  if not column or not columns.depends_on_groups(self.statement, self.query, column) then return nil end
   if columns.lacks_equality(column) then return nil end
-  local name = self:select(true, self.view:span(reference))
+  local name = self:select(true, self.statement:span(reference))
   table.insert(self.keys, { node = reference, column = name, varies = true })
   table.insert(self.dependents, name)
   return name
@@ -107,7 +108,7 @@ function Split:keep_tags(node)
   for _, entry in ipairs(node.named_args or {}) do
     if not entry.name and entry.val.tag == "ColumnRef" then
       local label = " AS " .. quote.name((labels.of(entry)))
-      table.insert(self.overrides, template.token("append", self.view:span(entry.val), label))
+      table.insert(self.overrides, template.token("append", self.statement:span(entry.val), label))
     end
   end
 end
@@ -118,7 +119,7 @@ function Split:is_shared_name(name)
   local first
   for _, output in ipairs(self.query.outputs) do
     if output.name == name then
-      if first and not equality.same(self.view, first.expression, output.expression) then return true end
+      if first and not equality.same(self.statement, first.expression, output.expression) then return true end
       first = output
     end
   end
@@ -186,7 +187,7 @@ function split_aggregates.apply(context, node)
     return nil
   end
   local split = setmetatable({
-    view = view, query = query, selected = {}, grouped = {}, keys = {}, aggregates = {}, dependents = {},
+    statement = view, query = query, selected = {}, grouped = {}, keys = {}, aggregates = {}, dependents = {},
     overrides = {}, is_aggregate = {}, is_operand = {}, type_holes = {},
   }, Split)
   for _, call in ipairs(query.properties.aggregates) do

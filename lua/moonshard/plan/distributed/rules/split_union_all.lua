@@ -80,7 +80,7 @@ end
 ---@return moonshard.LogicalSharded?
 function split_union_all.apply(context, node)
   local view, query = context.statement, node.query
-  local union = not view.lazy and union_of(query)
+  local union = not view.unpushed and union_of(query)
   if not union or query.node.lockingClause or sequences.source(context, query) then return nil end
   for _, sublink in ipairs(query.sublinks) do
     if not colocation.is_whole(sublink.query, {}) then return nil end

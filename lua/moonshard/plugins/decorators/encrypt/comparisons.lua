@@ -73,7 +73,7 @@ local function against_items(statement, column, list, j)
   end
   local rule = statement.traced:expression(column[1])
   -- Replacing a list's cells would give each use of $1 a new parameter. If $1 is repeated, use its shared hole.
-  local read = rule and not (statement.view.params_repeat and list.items) and statement.ctx:cells(list, j)
+  local read = rule and not (statement.parsed.params_repeat and list.items) and statement.ctx:cells(list, j)
   local encryptor = unify(statement, read and { column[1] } or column)
   if not (rule and read and encryptor) then return end
   statement.ctx:replace_cells(list, j, function(call, i)

@@ -137,14 +137,14 @@ end
 ---@param form moonshard.CipherForm
 ---@param pieces moonshard.Piece[]
 function forms.copy(statement, form, pieces)
-  local whole = statement.view:span(form.nodes[1])
+  local whole = statement.parsed:span(form.nodes[1])
   local from = whole.first
   local function add(piece)
     pieces[#pieces + 1] = " "
     pieces[#pieces + 1] = piece
   end
   for _, leaf in ipairs(form) do
-    local span = statement.view:span(leaf.node)
+    local span = statement.parsed:span(leaf.node)
     if from < span.first then add({ first = from, last = span.first - 1 }) end
     add(piece_of(statement, leaf))
     from = span.last + 1

@@ -7,7 +7,7 @@ local forms = require "moonshard.plugins.decorators.encrypt.forms"
 local groups = {}
 
 local function output_rule(statement, query, key)
-  local ordinal = statement.view:ordinal(key)
+  local ordinal = statement.parsed:ordinal(key)
   for position, output in ipairs(query.outputs) do
     if key.output == output or ordinal == position then return statement.traced:output(query, position), output end
   end
@@ -27,7 +27,7 @@ end
 
 local function group_on_both(statement, key, column, rule, other, in_set)
   local both = statement:column_sql(column, rule.cipher) .. ", " .. statement:column_sql(column, other)
-  local is_listed = not in_set and statement:bracketed(key, 1).first == statement.view:span(key).first
+  local is_listed = not in_set and statement:bracketed(key, 1).first == statement.parsed:span(key).first
   statement.settled[key] = true
   statement.ctx:replace(key, is_listed and both or "(" .. both .. ")")
 end

@@ -71,7 +71,7 @@ local function choose_wrapped(statement, item, under_star)
     choose_wrapped(statement, item.right, under_star)
   elseif item.kind == "table" then
     local renames = item.node.alias and item.node.alias.colnames
-    if renames or statement.view:word(item.span.first - 1) == "table" then wrap_tables(statement, item) end
+    if renames or statement.parsed:word(item.span.first - 1) == "table" then wrap_tables(statement, item) end
   end
 end
 
@@ -95,7 +95,7 @@ end
 ---  t JOIN u USING (card)  ->  (SELECT id, card_cipher AS card FROM t) AS t JOIN ...
 ---@param statement moonshard.EncryptedStatement
 function outputs.wrap(statement)
-  local ctx, view = statement.ctx, statement.view
+  local ctx, view = statement.ctx, statement.parsed
   for _, query in ipairs(view.queries) do
     local under_star = false
     for _, target in ipairs(targets_of(query)) do
@@ -157,7 +157,7 @@ local function expand_star(statement, query, target)
   for _, part in ipairs(parts) do
     if not part then columns.refuse(statement:first_rule(), "`*` beside a join with USING") end
   end
-  local span = statement:bracketed(reference, statement.view.token_at[target.location])
+  local span = statement:bracketed(reference, statement.parsed.token_at[target.location])
   statement.ctx:replace(span, " " .. table.concat(parts, ", ") .. " ")
 end
 
@@ -182,7 +182,7 @@ local function pass_on(statement, output)
   end
   if rule then as_cipher(statement, value, rule) end
   if output.target.name or (value.column and not direct) then return end
-  local span = statement:bracketed(value, statement.view.token_at[output.target.location])
+  local span = statement:bracketed(value, statement.parsed.token_at[output.target.location])
   ctx:append({ first = span.first - 1, last = span.last }, " AS " .. ctx:quote_name(output.name) .. " ")
 end
 

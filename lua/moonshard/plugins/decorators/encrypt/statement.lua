@@ -7,7 +7,7 @@ local null = require("moonshard.plugin").null
 
 ---@class moonshard.EncryptedStatement
 ---@field ctx moonshard.PluginContext
----@field view moonshard.Statement
+---@field parsed moonshard.Statement
 ---@field rules_of table<moonshard.Item, moonshard.EncryptedColumns>
 ---@field traced moonshard.Lineage
 ---@field wrapped table<moonshard.Item, true> tables read through a subquery that gives them their logical names
@@ -56,7 +56,7 @@ function Statement.new(ctx)
     rules_of[item] = ctx:encrypted_columns(item.node.schemaname, item.node.relname)
   end
   if not next(rules_of) then return nil end
-  local statement = { ctx = ctx, view = ctx.statement, rules_of = rules_of, wrapped = {}, settled = {} }
+  local statement = { ctx = ctx, parsed = ctx.statement, rules_of = rules_of, wrapped = {}, settled = {} }
   statement.looked_up, statement.regrouped, statement.concealed = {}, {}, {}
   setmetatable(statement, Statement)
   statement.traced = lineage.new(function(column)
@@ -79,7 +79,7 @@ end
 
 ---@return any rule one to name in a refusal that concerns no column in particular
 function Statement:first_rule()
-  for _, item in ipairs(self.view.tables) do
+  for _, item in ipairs(self.parsed.tables) do
     if self.rules_of[item] then return self.rules_of[item][1] end
   end
 end
@@ -146,7 +146,7 @@ end
 ---@param stored moonshard.BackingColumn
 ---@return string sql what to write in the reference's place
 function Statement:reference(reference, stored)
-  return self:column_sql(reference.column, stored, not needs_qualifier(self.view, reference, stored.column))
+  return self:column_sql(reference.column, stored, not needs_qualifier(self.parsed, reference, stored.column))
 end
 
 ---Notes that a constant is sent only encrypted, so that no NULL test of the same parameter sends it in clear.
@@ -154,7 +154,7 @@ end
 ---@return table? holes by encryptor, for a parameter that the statement may repeat
 function Statement:conceal(node)
   local parameter = node.tag == "TypeCast" and node.arg or node
-  if parameter.tag ~= "ParamRef" or not self.view.params_repeat then return nil end
+  if parameter.tag ~= "ParamRef" or not self.parsed.params_repeat then return nil end
   self.concealed[parameter.number] = self.concealed[parameter.number] or {}
   return self.concealed[parameter.number]
 end
@@ -181,9 +181,9 @@ end
 ---@param from integer the first token that may be one of its parentheses
 ---@return moonshard.Span span with the parentheses around it
 function Statement:bracketed(node, from)
-  local span = self.view:span(node)
+  local span = self.parsed:span(node)
   local first, last = span.first, span.last
-  while first > from and self.view.partner[first - 1] == last + 1 do
+  while first > from and self.parsed.partner[first - 1] == last + 1 do
     first, last = first - 1, last + 1
   end
   return { first = first, last = last }

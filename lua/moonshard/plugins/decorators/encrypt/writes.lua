@@ -27,7 +27,7 @@ local function inserted_names(query, rules)
 end
 
 local function write_column_list(statement, query, names)
-  local ctx, view, listed, added = statement.ctx, statement.view, query.node.cols or {}, {}
+  local ctx, view, listed, added = statement.ctx, statement.parsed, query.node.cols or {}, {}
   local open = query.target.span.last + (query.node.relation.alias and 3 or 1)
   for j, name in ipairs(names) do
     if not listed[j] then
@@ -49,7 +49,7 @@ end
 
 local function encrypt_cells(statement, query, rows, j, rule)
   local node, limit = query.source.node, statement:limit(query, rule)
-  for _, row in ipairs(statement.view.params_repeat and node.valuesLists or {}) do
+  for _, row in ipairs(statement.parsed.params_repeat and node.valuesLists or {}) do
     check_parameters(statement, { row.items[j] }, rule)
     statement:conceal(row.items[j])
   end
@@ -117,8 +117,8 @@ local function copy_output(statement, source, j, rule, extra)
 end
 
 local function end_of_target(statement, target)
-  local last = statement:bracketed(target.val, statement.view.token_at[target.location]).last
-  return not target.name and last or last + (statement.view:word(last + 1) == "as" and 2 or 1)
+  local last = statement:bracketed(target.val, statement.parsed.token_at[target.location]).last
+  return not target.name and last or last + (statement.parsed:word(last + 1) == "as" and 2 or 1)
 end
 
 local function insert_select(statement, query, rule_at, width)
@@ -166,7 +166,7 @@ end
 
 local function assign(statement, query, assignment, rule)
   local ctx, whole, extra = statement.ctx, assignment.val, {}
-  local value, name = whole, single_token(statement.view, assignment.location)
+  local value, name = whole, single_token(statement.parsed, assignment.location)
   if whole.tag == "MultiAssignRef" then
     whole = whole.source
     value = whole.tag == "RowExpr" and #(whole.args or {}) == value.ncolumns and whole.args[value.colno]
@@ -180,7 +180,7 @@ local function assign(statement, query, assignment, rule)
 end
 
 local function infer(statement, clause, rules)
-  local view, elements = statement.view, clause.infer and clause.infer.indexElems
+  local view, elements = statement.parsed, clause.infer and clause.infer.indexElems
   local open = elements and view.token_at[clause.infer.location]
   for i, span in ipairs(open and view:split({ first = open + 1, last = view.partner[open] - 1 }) or {}) do
     local rule = rules.named[elements[i].name]

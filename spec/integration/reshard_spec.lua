@@ -8,6 +8,14 @@ local resharding = require "moonshard.exec.record.resharding"
 local sequences = require "moonshard.admin.reshard.sequences"
 
 local CONTENTS = [[SELECT string_agg(t::text, ';' ORDER BY t::text COLLATE "C") FROM %s t]]
+local LISTING = [[
+SELECT nspname::text AS name FROM pg_namespace WHERE nspname !~ '^pg_'
+UNION ALL SELECT schema_name FROM information_schema.schemata WHERE schema_name !~ '^pg_'
+UNION ALL SELECT table_schema || '.' || table_name FROM information_schema.tables WHERE table_schema ~ '^(moon|pub)'
+UNION ALL SELECT oid::regclass::text FROM pg_class WHERE oid > 16383 AND relname !~ '^pg_toast'
+UNION ALL SELECT indexrelid::regclass::text FROM pg_index WHERE indisprimary AND indrelid::regclass::text ~ '_(new|old)'
+UNION ALL SELECT proname FROM pg_proc WHERE oid > 16383
+UNION ALL SELECT tgname FROM pg_trigger WHERE tgname ~ '^moonshard' ORDER BY 1]]
 local WAITING_RUNS = "SELECT count(*) FROM pg_stat_activity "
   .. "WHERE datname = current_database() AND wait_event = 'advisory'"
 local WAITING_FOR_SWITCH = "SELECT pid FROM pg_stat_activity "
@@ -71,6 +79,10 @@ describe("moonshard reshard", function()
     assert.equal(0, outcome.status, outcome.stdout .. outcome.stderr)
   end
 
+  local function listing(engine)
+    return assert(engine:query(LISTING))
+  end
+
   local function leftovers(i)
     return direct(i, "SELECT count(*) FROM pg_namespace WHERE nspname ~ '^moonshard_(new|old|log)_'")
   end
@@ -114,8 +126,9 @@ describe("moonshard reshard", function()
       INSERT INTO note SELECT g % 30 + 1, 'same' FROM generate_series(1, 60) g]])
     local rules = by_mod(4, "author.id post.author_id", "  bindingTables: ['author, post']\n"
       .. "  childTables: {note: {parent: post, joinKey: post_id, parentKey: id}}\n- !BROADCAST\n  tables: [topic]")
-    local new = open("new.yaml", 2, rules, "old.yaml")
+    local new, listed = open("new.yaml", 2, rules, "old.yaml"), listing(old)
     reshard.run(new, options { no_switch = true })
+    assert.same(listed, listing(new))
     for _, sql in ipairs {
       "UPDATE post SET author_id = author_id + 1 WHERE id < 5", "DELETE FROM note WHERE post_id = 9",
       "INSERT INTO topic (name) VALUES ('c')", "UPDATE author SET email = 'x' WHERE id = 1",
@@ -129,6 +142,7 @@ describe("moonshard reshard", function()
 
     local final = open("final.yaml", 2, rules)
     verifies "final.yaml"
+    assert.same(listed, listing(final))
     for name, text in pairs(before) do assert.equal(text, contents(final, name)) end
     assert.same({ id = 21, edits = 1 }, final:query "INSERT INTO author (email) VALUES ('new') RETURNING id, edits"[1])
     assert.equal(61, value(final, "INSERT INTO post (author_id, topic_id) VALUES (21, 3) RETURNING id"))

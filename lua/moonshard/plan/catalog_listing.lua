@@ -50,6 +50,7 @@ local OBJECT_OF = {
   ["information_schema.sequences"] = { "sequence_schema", "sequence_name" },
   ["information_schema.routines"] = { "routine_schema", "routine_name" },
   ["information_schema.check_constraints"] = { "constraint_schema", "constraint_name" },
+  ["information_schema.referential_constraints"] = { "constraint_schema", "constraint_name" },
 }
 for name in ([[tables columns table_constraints key_column_usage constraint_column_usage table_privileges
   column_privileges role_table_grants]]):gmatch "%S+" do
@@ -62,25 +63,34 @@ end
 
 local OWN_SCHEMAS, OWN_NAME = "('moonshard', 'moonshard_commit')", "'_v[0-9]+(_|$)'"
 local OWN_SCHEMA_OIDS = "(SELECT oid FROM pg_catalog.pg_namespace WHERE nspname IN " .. OWN_SCHEMAS .. ")"
+-- The schemas in which a resharding stages new nodes, logs changes and sets old nodes aside (admin/reshard/plan.lua).
+local WORK_SCHEMA = "'^moonshard_(new|old|log)_[0-9a-f]{12}'"
+local WORK_SCHEMA_OIDS = "(SELECT oid FROM pg_catalog.pg_namespace WHERE nspname ~ " .. WORK_SCHEMA .. ")"
 -- A role named moonshard may keep its own tables in the schema of that name.
-local IS_USERS_SCHEMA = "@.%s NOT IN " .. OWN_SCHEMAS .. " OR @.%s = ANY (pg_catalog.current_schemas(false)) "
-  .. "OR EXISTS (SELECT FROM pg_catalog.pg_class moonshard_table WHERE relnamespace = pg_catalog.to_regnamespace("
-  .. "pg_catalog.quote_ident(@.%s)) AND relname !~ " .. OWN_NAME .. ")"
+local IS_USERS_SCHEMA = "@.%s !~ " .. WORK_SCHEMA .. " AND @.%s NOT IN " .. OWN_SCHEMAS
+  .. " OR @.%s = ANY (pg_catalog.current_schemas(false)) "
+  .. "OR @.%s IN " .. OWN_SCHEMAS .. " AND EXISTS (SELECT FROM pg_catalog.pg_class moonshard_table WHERE "
+  .. "relnamespace = pg_catalog.to_regnamespace(pg_catalog.quote_ident(@.%s)) AND relname !~ " .. OWN_NAME .. ")"
+local IS_USERS_TRIGGER = "@.%s !~ '^moonshard_(shell$|reshard_|lookup_)'"
 
 local IS_SHOWN = "NOT EXISTS (SELECT FROM pg_catalog.pg_class moonshard_shell "
   .. "WHERE moonshard_shell.relname = (%s::pg_catalog.jsonb ->> %s::pg_catalog.text)::pg_catalog.name)"
 
 -- Tests that leave out what the engine has made for itself, such as the objects that guard a shell.
 local IS_USERS = {
-  ["pg_catalog.pg_trigger"] = "@.tgname <> 'moonshard_shell'",
-  ["information_schema.triggers"] = "@.trigger_name <> 'moonshard_shell'",
+  ["pg_catalog.pg_trigger"] = IS_USERS_TRIGGER:format "tgname",
+  ["information_schema.triggers"] = IS_USERS_TRIGGER:format "trigger_name",
+  ["pg_catalog.pg_index"] = "NOT EXISTS (SELECT FROM pg_catalog.pg_class moonshard_table "
+    .. "WHERE moonshard_table.oid = @.indrelid AND relnamespace IN " .. WORK_SCHEMA_OIDS .. ")",
   ["pg_catalog.pg_statistic_ext"] = "@.stxname !~ '^moonshard_shell_'",
   ["pg_catalog.pg_namespace"] = (IS_USERS_SCHEMA:gsub("%%s", "nspname")),
   ["information_schema.schemata"] = (IS_USERS_SCHEMA:gsub("%%s", "schema_name")),
 }
 for catalog, columns in pairs(OBJECT_OF) do
-  local schemas = columns[1]:find "namespace$" and OWN_SCHEMA_OIDS or OWN_SCHEMAS
-  IS_USERS[catalog] = ("@.%s NOT IN %s OR @.%s !~ %s"):format(columns[1], schemas, columns[2], OWN_NAME)
+  local schema, is_oid = columns[1], columns[1]:find "namespace$"
+  IS_USERS[catalog] = ("(@.%s NOT IN %s OR @.%s !~ %s) AND @.%s %s"):format(schema,
+    is_oid and OWN_SCHEMA_OIDS or OWN_SCHEMAS, columns[2], OWN_NAME,
+    schema, is_oid and "NOT IN " .. WORK_SCHEMA_OIDS or "!~ " .. WORK_SCHEMA)
 end
 
 local function unless_hinted(call)

@@ -15,8 +15,12 @@ rules:
   autoTables:
     acct: {shardingStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: halves}}}
     sale: {shardingStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: halves}}}
+    member: {shardingStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: halves}}}
+    team: {shardingStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: halves}}}
+    seat: {shardingStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: halves}}}
     badge: {shardingStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: halves}}}
     person: {shardingStrategy: {standard: {shardingColumn: id, shardingAlgorithmName: halves}}}
+  bindingTables: ['team, member, seat']
   shardingAlgorithms:
     halves: {type: MOD, props: {sharding-count: 2}}
 - !ENCRYPT
@@ -37,6 +41,7 @@ rules:
 - !MASK
   tables:
     person: {columns: {@mail@: {maskAlgorithm: local}, pin: {maskAlgorithm: local}}}
+    member: {columns: {mail: {maskAlgorithm: local}}}
     badge: {columns: {id: {maskAlgorithm: local}}}
   maskAlgorithms:
     local: {type: MASK_BEFORE_SPECIAL_CHARS, props: {special-chars: "@", replace-char: "*"}}
@@ -101,7 +106,10 @@ describe("masked and encrypted columns", function()
       "CREATE TABLE vault (id int, short varchar(4), long varchar(8))", "CREATE TABLE login (secret text)",
       "CREATE TABLE person (id int, mail text, pin int, age int NOT NULL, tag text, UNIQUE (id, mail))",
       "INSERT INTO person VALUES (1, 'SECRET@x.org', 98765, 30), (3, 'SECRET@x.org', 98765, 30)",
-      "INSERT INTO sale VALUES (0), (1)", "CREATE TABLE badge (id int)")
+      "INSERT INTO sale VALUES (0), (1)", "CREATE TABLE badge (id int)",
+      "CREATE TABLE team (id int PRIMARY KEY CHECK (id < 9))",
+      "CREATE TABLE member (id int REFERENCES team ON DELETE CASCADE, mail text, note text, UNIQUE (id, mail))",
+      "CREATE TABLE seat (id int, mail text, FOREIGN KEY (id, mail) REFERENCES member (id, mail))")
   end)
 
   lazy_teardown(function()
@@ -251,6 +259,27 @@ describe("masked and encrypted columns", function()
     fails(right, "UPDATE person SET age = NULL", "23502", '^null value in column "age"')
     fails(right, "ALTER TABLE person DROP nope", "42703", '^column "nope" of relation "person" does not exist$')
     fails(right, "SELECT ('x' || id)::int FROM sale WHERE id = 1", "22P02", '"x1"')
+  end)
+
+  it("are not shown or copied when a cascade reaches their table", function()
+    local function define(body)
+      run(right, ("CREATE OR REPLACE FUNCTION leave() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN %s; END $$")
+        :format(body))
+    end
+    define "RAISE 'no %', OLD.mail"
+    run(right, "INSERT INTO team VALUES (0), (1)", "INSERT INTO member VALUES (0, 'SECRET@x.org'), (1, 'SECRET@x.org')",
+      "INSERT INTO seat VALUES (0, 'SECRET@x.org')",
+      "CREATE TRIGGER leave AFTER DELETE ON member FOR EACH ROW EXECUTE FUNCTION leave()")
+    local _, failure = pcall(right.cursor, right, "DELETE FROM team WHERE id = 0")
+    assert.same("23503", failure.sqlstate)
+    assert.matches("^%[hidden", failure.detail)
+    fails(right, "DELETE FROM team WHERE id = 1", "P0001", "^%[hidden")
+    _, failure = pcall(right.cursor, right, "INSERT INTO team VALUES (10)")
+    assert.same("Failing row contains (10).", failure.detail)
+    define "PERFORM OLD.mail::int"
+    fails(right.owner, "DELETE FROM team WHERE id = 1", "22P02", "integer: %[hidden[^@]*$")
+    define "NEW.note := OLD.mail"
+    fails(right, "DELETE FROM team", "0A000", 'trigger "leave" on "member".* may copy the masked column "mail"')
   end)
 
   it("are not shown by the engine's own refusals", function()

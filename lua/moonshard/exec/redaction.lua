@@ -49,9 +49,11 @@ local function runs_earlier_sql(text)
 end
 
 local function is_about_protected_table(rules, failure, text)
-  return runs_earlier_sql(text) or protection.mentions_view(rules, text)
-    or ENDS_WORK[text:match "^%s*(%a*)":lower()] and failure.reported.W ~= nil
-    or protection.is_mentioned(rules, ("%s %s %s"):format(text, failure.reported.t or "", failure.reported.W or ""))
+  local fields = failure.reported
+  -- Only the message names the table in `update or delete on table "person" violates foreign key constraint`.
+  local names = table.concat({ text, fields.t or "", fields.W or "", fields.n and fields.M or "" }, " ")
+  return runs_earlier_sql(text) or ENDS_WORK[text:match "^%s*(%a*)":lower()] and fields.W ~= nil
+    or protection.mentions_indirect(rules, names) or protection.is_mentioned(rules, names)
 end
 
 ---Changes the failure in place. Its SQLSTATE stays.

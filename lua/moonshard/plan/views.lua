@@ -62,7 +62,7 @@ function views.first_pass(context)
     if found then
       context.author = "views"
       check_use(context, item, found)
-      protection.note_view(context.rules, item.node.relname)
+      protection.note_indirect(context.rules, item.node.relname)
       if item == item.query.target then writes.redirect(context, item, found) else inline(context, item, found) end
     end
   end

@@ -1,13 +1,15 @@
 -- Tells what must stay out of error messages and history files: whatever concerns masked or encrypted columns.
 -- A text is judged without a parse, so this also serves for statements that failed and for Lua code.
+local physical = require "moonshard.topology.physical"
+
 local protection = {}
 
 protection.HIDDEN = "[hidden: it may show a masked or encrypted value]"
 
 -- Both are weak: the rules of this process that have such columns, and those columns' stored names by sharded table.
 local loaded, hidden_columns = setmetatable({}, { __mode = "k" }), setmetatable({}, { __mode = "k" })
--- By such rules, the names of the views that statements have read through.
-local inlined_views = setmetatable({}, { __mode = "k" })
+-- By such rules, the names of the views and trigger functions through which statements have reached such a table.
+local indirect_names = setmetatable({}, { __mode = "k" })
 
 local function has_word(text, word)
   local first, last = text:find(word, 1, true)
@@ -26,6 +28,16 @@ protection.has_word = has_word
 ---@return boolean
 function protection.applies(rules)
   return next(rules.masked) ~= nil or next(rules.encrypted) ~= nil
+end
+
+---@param rules moonshard.Rules
+---@param schema string|nil
+---@param name string of a table or a node
+---@return string? name nil unless that table has masked or encrypted columns
+function protection.logical_name(rules, schema, name)
+  local owner = physical.owner(rules, schema, name)
+  name = owner and owner.name or name
+  return (rules:encrypted_columns(schema, name) or rules:masked_columns(schema, name)) and name or nil
 end
 
 ---@param rules moonshard.Rules
@@ -57,21 +69,22 @@ function protection.is_mentioned_in_any(text)
   return false
 end
 
----Call it when a view is inlined. It may read such a table, perhaps through other views.
+---Call it for a view that is inlined, which may read such a table, and for a function that gets such a table's rows
+---from a cascade.
 ---@param rules moonshard.Rules
 ---@param name string
-function protection.note_view(rules, name)
+function protection.note_indirect(rules, name)
   if not protection.applies(rules) then return end
-  inlined_views[rules] = inlined_views[rules] or {}
-  inlined_views[rules][name:lower()] = true
+  indirect_names[rules] = indirect_names[rules] or {}
+  indirect_names[rules][name:lower()] = true
 end
 
 ---@param rules moonshard.Rules
 ---@param text string
----@return boolean mentions it has a name that was given to `note_view`
-function protection.mentions_view(rules, text)
+---@return boolean mentions it has a name that was given to `note_indirect`
+function protection.mentions_indirect(rules, text)
   text = text:lower():gsub('""', '"')
-  for name in pairs(inlined_views[rules] or {}) do
+  for name in pairs(indirect_names[rules] or {}) do
     if has_word(text, name) then return true end
   end
   return false

@@ -7,11 +7,13 @@ local filter = require("moonshard.util.collections").filter
 local health = require "moonshard.pg.health"
 local introspect = require "moonshard.exec.catalog.introspect"
 local json = require "cjson"
+local protection = require "moonshard.topology.protection"
 local queries = require "moonshard.exec.catalog.stored_code_sql"
 local quote = require "moonshard.sql.quote"
 local references = require "moonshard.sql.references"
 local result = require "moonshard.pg.result"
 local single_flight = require "moonshard.exec.catalog.single_flight"
+local sorted_keys = require("moonshard.util.collections").sorted_keys
 local trust = require "moonshard.exec.trust"
 
 local stored_code = {}
@@ -21,6 +23,7 @@ local NONE = {}
 ---A cache entry: one question about stored code, such as "which functions are named f?", and its answer.
 ---@class moonshard.CodeEntry
 ---@field kind "table"|"function"|"operator"|"type"|"unnamed"
+---@field rules moonshard.Rules
 ---@field sources string[] those that can answer
 ---@field schema? string
 ---@field name string
@@ -66,9 +69,10 @@ end
 
 -- What the planner uses of the code, as one text. Bodies that differ only in a constant, as `shard_id()` does
 -- on each source, or in their own table's physical name, give the same text.
-local function summary_of(rows)
+local function summary_of(rules, rows)
   local lines = {}
   for _, code in ipairs(rows) do
+    code.protected_table = code.other_table and protection.logical_name(rules, unpack(code.other_table))
     code.references = references.of_body(code.language or "sql", code.body)
     local parts = { references.summary(code.references), table.concat(code.transition_tables or NONE, ",") }
     for field, value in pairs(code) do
@@ -76,10 +80,9 @@ local function summary_of(rows)
     end
     table.sort(parts)
     -- There is an action for each node that refers to the table, and the sources need not have as many.
-    if not code.action then lines[#lines + 1] = table.concat(parts, " ") end
+    if not code.action then lines[table.concat(parts, " ")] = true end
   end
-  table.sort(lines)
-  return table.concat(lines, "\n")
+  return table.concat(sorted_keys(lines), "\n")
 end
 
 ---@param entry moonshard.CodeEntry of a table
@@ -116,7 +119,7 @@ local function ask(dispatcher, entry, source)
   local answer = { json = row.rows, rows = entry.rows, text = entry.text, at = asked_at - row.age }
   if answer.json ~= entry.json then
     answer.rows = json.decode(answer.json)
-    answer.text = summary_of(answer.rows)
+    answer.text = summary_of(entry.rules, answer.rows)
   end
   answer.is_behind, answer.stamp = row.age > 0, row.stamp
   return answer

@@ -25,7 +25,7 @@ end
 -- The actions of foreign keys that can make two rows equal in a unique index, as moonshard.ReferentialAction.
 -- CASCADE cannot if the index has the whole foreign key, nor SET NULL if a NULL keeps the row from conflicting.
 local ACTIONS = [[
-SELECT 'action', NULL, 'SELECT', event, NULL, NULL, NULL, pg_catalog.jsonb_build_object(
+SELECT 'action', NULL, 'SELECT', event, NULL, NULL, NULL, NULL, pg_catalog.jsonb_build_object(
   'schema', nspname, 'table', relname,
   'key', ARRAY(SELECT attname FROM pg_catalog.pg_attribute WHERE attrelid = conrelid AND attnum = ANY (parts)),
   'set_off_by', CASE event WHEN 'update' THEN ARRAY(SELECT attname FROM pg_catalog.pg_attribute
@@ -63,7 +63,6 @@ reached (oid, cascaded) AS (
       AND (k.confupdtype IN ('c', 'n', 'd') OR k.confdeltype IN ('c', 'n', 'd'))
   ) e (child, cascaded)
 )
-SELECT *, NULL::pg_catalog.jsonb AS action FROM (
 SELECT 'trigger' AS kind, tgname::pg_catalog.text AS name,
   pg_catalog.concat_ws(', ', 'SELECT ' || ]] .. call_of "tgfoid" .. [[,
     pg_catalog.substring(pg_catalog.pg_get_triggerdef(g.oid), ' WHEN (\(.*\)) EXECUTE FUNCTION ')) AS body,
@@ -73,14 +72,18 @@ SELECT 'trigger' AS kind, tgname::pg_catalog.text AS name,
     ELSE pg_catalog.concat_ws(' ', CASE WHEN tgtype & 24 > 0 THEN 'delete' END,
       CASE WHEN tgtype & 16 > 0 THEN 'update' END, CASE WHEN tgtype & 32 > 0 THEN 'truncate' END) END AS events,
   tgtype & 3 = 3 AND NOT cascaded AS before_row, tgtype & 64 > 0 AS instead,
-  pg_catalog.array_remove(ARRAY[tgoldtable, tgnewtable], NULL) AS transition_tables
-FROM reached JOIN pg_catalog.pg_trigger g ON tgrelid = reached.oid
+  pg_catalog.array_remove(ARRAY[tgoldtable, tgnewtable], NULL) AS transition_tables,
+  (SELECT ARRAY[nspname, relname] FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+    WHERE c.oid = coalesce(pg_catalog.pg_partition_root(tgrelid), tgrelid) AND tgrelid <> target.oid) AS other_table,
+  NULL::pg_catalog.jsonb AS action
+FROM target, reached JOIN pg_catalog.pg_trigger g ON tgrelid = reached.oid
 WHERE ]] .. stamps.is_users_trigger .. [[ AND tgenabled <> 'D'
 UNION ALL
+SELECT *, NULL, NULL FROM (
 SELECT CASE ev_type WHEN '1' THEN 'view' ELSE 'rule' END, rulename,
   CASE ev_type WHEN '1' THEN pg_catalog.pg_get_viewdef(ev_class) ELSE pg_catalog.pg_get_ruledef(w.oid) END,
-  (ARRAY['select', 'update', 'insert', 'delete'])[ev_type::pg_catalog.text::pg_catalog.int4], NULL,
-  is_instead AND ev_type <> '1', NULL
+  (ARRAY['select', 'update', 'insert', 'delete'])[ev_type::pg_catalog.text::pg_catalog.int4], NULL::boolean,
+  is_instead AND ev_type <> '1', NULL::pg_catalog.name[]
 FROM target JOIN pg_catalog.pg_rewrite w ON ev_class = target.oid WHERE ev_enabled <> 'D'
   AND NOT ]] .. view_sql.keeps_query:format("ev_class") .. [[
 

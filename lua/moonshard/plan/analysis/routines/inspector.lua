@@ -22,6 +22,8 @@ local word_set = require("moonshard.util.collections").word_set
 ---@field action? moonshard.ReferentialAction
 ---@field instead? boolean of a trigger or a rule
 ---@field transition_tables? string[] of a trigger
+---@field other_table? string[] of a trigger that a cascade or inheritance fires: the schema and name of its table
+---@field protected_table? string that table's logical name, if it has masked or encrypted columns
 ---@field schema? string of a function, like all below
 ---@field language? string
 ---@field visible? boolean
@@ -56,6 +58,7 @@ local word_set = require("moonshard.util.collections").word_set
 ---@field search_path? string
 ---@field transition_tables? string[] set for a trigger and for its function
 ---@field masked? table of a trigger: the masked columns of its table
+---@field is_indirect? boolean of a trigger: it is on a protected table that the write does not name
 ---@field is_body? boolean it is a function
 
 ---@class moonshard.Inspector
@@ -127,6 +130,7 @@ function Inspector:look_up(kind, name, schema, logical, version)
   local sources = logical and logical.sources or self.sources or self.rules.source_names
   local found = self.reader:look_up {
     kind = kind, name = name, schema = schema, table = logical, sources = sources, version = version,
+    rules = self.rules,
   }
   local entries = self.effects.entries
   if not index_of(entries, found) then entries[#entries + 1] = found end
@@ -181,10 +185,7 @@ end
 -- localFunctions says that one node's rows are enough. It does not lift a mask or encryption.
 ---@private
 function Inspector:forbid_protected(frame, use)
-  local rules = self.rules
-  local owner = physical.owner(rules, use.schema, use.name)
-  local name = owner and owner.name or use.name
-  if rules:encrypted_columns(use.schema, name) or rules:masked_columns(use.schema, name) then
+  if protection.logical_name(self.rules, use.schema, use.name) then
     self:refuse(without_exemption(frame), 'uses "%s", whose columns it would see without their encryption or masks',
       use.name)
   end
@@ -277,10 +278,12 @@ function Inspector:attached(frame, use, logical)
   for _, code in ipairs(self:look_up("table", use.name, use.schema, logical, use.relation)) do
     if is_fired(code, use.events) then
       local label = LABELS[code.kind] and LABELS[code.kind]:format(use.name, code.name)
-      local inner = called_from(frame, label or ('%s "%s" on "%s"'):format(code.kind, code.name, use.name))
+      local schema, name = use.schema, use.name
+      if code.protected_table then schema, name = code.other_table[1], code.protected_table end
+      local inner = called_from(frame, label or ('%s "%s" on "%s"'):format(code.kind, code.name, name))
       -- The server printed these names for the session's search path.
       inner.search_path, inner.transition_tables = nil, code.transition_tables
-      inner.masked = self.rules:masked_columns(use.schema, use.name)
+      inner.masked, inner.is_indirect = self.rules:masked_columns(schema, name), code.protected_table ~= nil
       if self:is_first_visit(inner, code) then self:body(inner, code.references, code.kind == "default") end
       fired[#fired + 1], is_replaced = code, is_replaced or code.instead == true
       if code.kind == "view" then view, view_frame = code, inner end
@@ -378,6 +381,8 @@ function Inspector:routine(frame, call, code)
   inner.routine, inner.search_path = code.name, code.search_path or frame.search_path
   inner.is_local = frame.is_local or declared[code.name] or declared[code.schema .. "." .. code.name]
   inner.transition_tables, inner.is_body = is_trigger and frame.transition_tables or nil, true
+  -- After `DELETE FROM team` has cascaded to person, a trigger's error names only this function.
+  if frame.is_indirect then protection.note_indirect(self.rules, code.name) end
   effects.runs_user_code = true
   effects.functions = effects.functions or {}
   effects.functions[code.name] = true

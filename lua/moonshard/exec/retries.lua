@@ -23,6 +23,8 @@ local retries = {}
 ---@field used? table<moonshard.Retry, integer> how often each row has been applied
 ---@field avoided? table<string, true>|"all" the replicas to leave out
 ---@field unpushed_after? moonshard.Error the failure for which the plan is to push nothing down
+---@field analyse? fun(call: moonshard.Execution) raises if a server rejects the statement as it was typed
+---@field mismatch? moonshard.Error the refusal of a valid statement whose plan has made two equal expressions differ
 ---@field fetches_after? moonshard.Error the failure for which a write is to fetch ahead all that it reads
 ---@field restricted_tries? integer how often the statement has had to find its rows under one snapshot first
 ---@field is_isolated? boolean outside a transaction block, the statement is to run at REPEATABLE READ
@@ -46,6 +48,18 @@ local ONCE_PER_STEP = 8
 local MOVE_RETRIES, MOVE_PAUSE_SECONDS = 20, 0.01
 -- The SQLSTATE classes of errors that rows cause: too many for a subquery, bad data, a domain's check, a function's.
 local CAUSED_BY_ROWS = { ["21"] = true, ["22"] = true, ["23"] = true, ["2F"] = true, ["38"] = true, P0 = true }
+-- An expression is not in GROUP BY; is not in DISTINCT; shares its name with another one.
+local MISMATCHES = { ["42803"] = true, ["42P10"] = true, ["42702"] = true }
+local MISMATCH = "an expression that GROUP BY, DISTINCT or ORDER BY must match is written in two ways, and the query "
+  .. "spans nodes: write it in one way, or compute it in a subquery"
+
+---Whether a server may have rejected SQL for taking two of its expressions to differ. ON CONFLICT and functions raise
+---the same SQLSTATEs, but point to no place in the SQL.
+---@param failure any
+---@return boolean
+function retries.is_mismatch(failure)
+  return errors.is(failure) and MISMATCHES[failure.sqlstate] and failure.source and failure.position and true or false
+end
 
 local function send_unprepared(attempt)
   local options = attempt.options
@@ -222,6 +236,18 @@ local RETRIES = {
       attempt.nodes_differ, attempt.code_source = cause == "differs", nil
       attempt.has_replanned = attempt.has_replanned or cause == "changed"
       return cause == "differs" or forget_schema(attempt.call.session)
+    end },
+
+  -- PostgreSQL compares expressions after resolving them, and we compare their text. So the two sums in
+  -- `SELECT DISTINCT sum(a) ... ORDER BY sum((a))` become two columns of partial sums. Fetch stored columns only.
+  { scope = "statement", times = 1,
+    when = function(failure, attempt) return attempt.analyse and retries.is_mismatch(failure) end,
+    prepare = function(attempt)
+      local is_valid, complaint = errors.try(attempt.analyse, attempt.call)
+      if not is_valid and retries.is_mismatch(complaint) then error(complaint, 0) end
+      attempt.mismatch = errors.new(errors.sqlstate.refused, MISMATCH)
+      attempt.unpushed_after = attempt.mismatch
+      return true
     end },
 
   -- Cached entries of a directory have led to a failure before a data source could confirm them. For example, the

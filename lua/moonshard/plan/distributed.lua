@@ -1,4 +1,5 @@
 -- Plans a query over several nodes: the rules decide on a logical plan, and then its operators are written.
+local any = require("moonshard.util.collections").any
 local colocation = require "moonshard.plan.analysis.colocation"
 local derived_table = require "moonshard.plan.distributed.derived_table"
 local emit = require "moonshard.plan.distributed.emit"
@@ -21,6 +22,21 @@ function distributed.operator(context, query, with)
   return emit.operator(context, decided)
 end
 
+local function sorts_distinct(call)
+  return call.agg_distinct and call.agg_order
+end
+
+-- Whether the query is valid only if some of its expressions equal others.
+local function matches_expressions(query)
+  local node, is_name = query.node, {}
+  if node.groupClause or node.distinctClause and node.sortClause then return true end
+  for _, output in ipairs((node.sortClause or node.distinctClause) and query.outputs or {}) do
+    if is_name[output.name] then return true end
+    is_name[output.name] = true
+  end
+  return any(query.properties.aggregates, sorts_distinct)
+end
+
 ---Starts the plan of a statement that spans nodes.
 ---@param context moonshard.Context
 ---@param keeps_subqueries? boolean none is replaced by rows that are read first
@@ -32,11 +48,11 @@ function distributed.prepare(context, keeps_subqueries)
   plan.collations = plan.domains or inputs.has_collations(view)
   -- A repeated parameter takes its type from its first use, which may end up in another piece of SQL.
   plan.probe = view.params_repeat and not view.query.target and derived_table.probe(context) or nil
-  if view.unpushed then return plan end
-  plan.may_fail_early = pushdown_safety.may_fail_early(view) or nil
+  plan.matches_expressions = any(view.queries, matches_expressions) or nil
+  plan.may_fail_early = not view.unpushed and pushdown_safety.may_fail_early(view) or nil
   if keeps_subqueries then return plan end
   subqueries.share_repeats(context)
-  plan.reads_first = subqueries.run_first(context, distributed.operator)
+  if not view.unpushed then plan.reads_first = subqueries.run_first(context, distributed.operator) end
   return plan
 end
 

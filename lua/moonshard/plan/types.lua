@@ -61,6 +61,7 @@
 ---@field finds_rows? boolean it changes or locks the rows that it finds on several nodes: see exec/target_rows.lua
 ---@field joins_in_place? boolean it is a write whose nodes read other tables themselves
 ---@field may_fail_early? boolean a part that runs ahead may fail where one PostgreSQL would not
+---@field matches_expressions? boolean it needs two expressions to be equal, as those of DISTINCT and ORDER BY
 ---@field collations? boolean spooled columns may have collations of their own
 ---@field domains? boolean or types of their own
 ---@field probe? moonshard.Template is described, to learn the types of repeated parameters

@@ -42,6 +42,7 @@ local executions = {}
 ---@field profile? moonshard.Profile measures the operators, under EXPLAIN ANALYZE
 ---@field whole? moonshard.Execution the write that this statement is a step of
 ---@field fetches_all? boolean its writes are planned to fetch ahead all that they read
+---@field keeps_expressions? boolean its steps are planned to fetch only stored columns, if they match expressions
 ---@field restricted_tries? integer as in the Attempt
 ---@field is_isolated? boolean as in the Attempt
 ---@field time? string what all units take for `now()`

@@ -101,7 +101,9 @@ local function analyse(call, plan, numbers)
   if ok then return answer, source, numbers end
   local unit = (IS_MISSING[answer.sqlstate] or answer.sqlstate:find "^08") and on_nodes(call)
   if not unit then error(answer, 0) end
-  return session.dispatcher:describe_all({ unit })[1], unit.source, follow(numbers, unit)
+  ok, answer = try_on(session, unit.source, unit.sql, unit.types)
+  if not ok then error(answer, 0) end
+  return answer, unit.source, follow(numbers, unit)
 end
 
 local function has_rows(view)

@@ -10,6 +10,7 @@ local control = require "moonshard.session.control"
 local cursor = require "moonshard.pg.cursor"
 local ddl = require "moonshard.exec.ddl"
 local declared_types = require "moonshard.session.declared_types"
+local describe = require "moonshard.session.describe"
 local directory = require "moonshard.topology.directory"
 local do_block = require "moonshard.session.do_block"
 local drop_sequence = require "moonshard.session.drop_sequence"
@@ -117,9 +118,16 @@ local function fetch_all(route)
   route.call.fetches_all = true
 end
 
+local function push_nothing(route)
+  route.distributed = route.call.schema_cache.plans:variant(route.call, live_catalog, "unpushed")
+end
+
 -- A logical statement that is one step of a write.
 function run_nested(call)
   local route = route_call(call)
+  if call.whole.keeps_expressions and route.distributed and route.distributed.matches_expressions then
+    push_nothing(route)
+  end
   if call.whole.fetches_all then fetch_all(route) end
   return execute(route), route.call
 end
@@ -150,9 +158,8 @@ local function route_attempt(attempt)
   local call = attempt.call
   call.looked_up, call.code_source = {}, attempt.code_source
   local route = route_call(call)
-  if attempt.unpushed_after and route.distributed then
-    route.distributed = call.schema_cache.plans:variant(route.call, live_catalog, "unpushed")
-  end
+  if attempt.unpushed_after and route.distributed then push_nothing(route) end
+  if attempt.mismatch then route.call.keeps_expressions = true end
   if attempt.fetches_after then fetch_all(route) end
   route.call.restricted_tries, route.call.is_isolated = attempt.restricted_tries, attempt.is_isolated
   return route
@@ -200,8 +207,12 @@ local function undoing(session, depth, new_source)
   return function() return block.undo_statement(session, depth, new_source) end
 end
 
+local function analyse(call)
+  describe.statement(call.session, call.request.text, call.request.types)
+end
+
 local function may_be_replanned(plan, whole)
-  return plan and (move_log.may_interfere(whole) or plan.finds_rows
+  return plan and (move_log.may_interfere(whole) or plan.finds_rows or plan.matches_expressions
     or plan.may_fail_early or plan.joins_in_place or HAS_SUBSTATEMENTS[plan.operator.kind])
 end
 
@@ -228,6 +239,7 @@ local function run_checked(attempt, route, now)
   if options.lookups then ok, answer = options.lookups:judge(ok, answer) end
   if not ok then
     attempt.options, attempt.undo = options, open and undoing(session, depth, new_source)
+    attempt.analyse = route.distributed and analyse
     -- A dynamic node may have been dropped since it was last seen.
     if checks or not open and (plan.has_dynamic_nodes or errors.is(answer) and answer.source) then
       attempt.suspects = suspects_of(route, checks)
@@ -302,6 +314,7 @@ local function final_failure(attempt, failure)
   if sqlstate == errors.sqlstate.refused or sqlstate == errors.sqlstate.limit_exceeded then
     failure = attempt.unpushed_after or attempt.fetches_after or failure
   end
+  if attempt.mismatch and retries.is_mismatch(failure) then return attempt.mismatch end
   failure = namesakes.explain(attempt.call, failure)
   if snapshot.is_stale(failure) then return snapshot.explain(failure) end
   if not schema_check.check_failed(failure) then return failure end
@@ -329,6 +342,7 @@ local function run_attempt(attempt, session, depth)
     attempt.call = executions.new(request, session)
     if inbox then inbox:drop_after(earlier_notices) end
     attempt.options, attempt.suspects, attempt.is_outdated, attempt.changed_code = nil, nil, nil, nil
+    attempt.analyse = nil
     ok, answer, routed = try(attempt)
   end
   return answer, routed

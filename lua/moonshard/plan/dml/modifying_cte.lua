@@ -14,6 +14,7 @@ local layout = require "moonshard.sql.layout"
 local parameter_types = require "moonshard.plan.dml.parameter_types"
 local query_properties = require "moonshard.sql.query_properties"
 local shard_key_check = require "moonshard.plan.dml.shard_key_check"
+local subqueries = require "moonshard.plan.distributed.subqueries"
 local template = require "moonshard.rewrite.template"
 local with_list = require "moonshard.plan.dml.with_list"
 
@@ -144,6 +145,7 @@ end
 -- ->  the last SELECT by itself, and then the statement with those rows in its place
 local function plan_rereading(context, logical, write, items)
   local distributed = distributed_plans.prepare(context, true)
+  subqueries.share_repeats(logical)
   local rest = template.whole(logical, distributed_plans.fetch_tables(context, write.target, items))
   if not rest.inputs then refuse(write, "what the statement reads of that table cannot be fetched ahead") end
   distributed.probe, distributed.operator = nil, { kind = "substatement", template = rest, inputs = rest.inputs,

@@ -135,6 +135,22 @@ describe("decoded values", function()
     session:close()
   end)
 
+  it("fail for a decoder whose name just misses a type of the result, unless another type has that name", function()
+    for _, name in ipairs { "mod", "Mood", "pubic.mood" } do
+      w.engine:set_decoder(name, string.upper)
+      for _, column in ipairs { "mood", "mood", "moods" } do
+        local _, message, sqlstate = w.engine:query(("SELECT %s FROM thing WHERE id = $1"):format(column), 1)
+        assert.same("42704", sqlstate)
+        assert.matches(('"%s", which does not exist; did you mean "public.mood"?'):format(name), message, 1, true)
+      end
+      w.engine:set_decoder(name, nil)
+    end
+    local session = w.engine:session { decoders = { moon = string.upper, later = string.upper } }
+    assert(session:query "BEGIN; CREATE TYPE moon AS ENUM ('full')")
+    assert.same({ { mood = "sad" } }, session:query "SELECT mood FROM thing WHERE id = 1")
+    session:close()
+  end)
+
   it("know a type that the transaction made, even while a large result streams", function()
     local session = w.engine:session { decoders = { size = string.upper } }
     assert(session:query "BEGIN; CREATE TYPE size AS ENUM ('big')")

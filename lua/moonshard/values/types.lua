@@ -56,4 +56,17 @@ function types.misspelling_of(name)
   return suggest.among((bare:gsub("%b()", "")), names, 1)
 end
 
+---Finds the names that may be slips for a user's type: `mod`, `Mood` and `pubic.mood` for public.mood.
+---@param value_type moonshard.ValueType
+---@param decoders table<string, function>
+---@return string[] names none if the type has a decoder
+function types.near_misses(value_type, decoders)
+  local found, name = {}, value_type.name
+  if not name or decoders[name] or decoders[value_type.schema .. "." .. name] then return found end
+  for _, given in ipairs(collections.sorted_keys(decoders)) do
+    if suggest.among(given:match "[^.]*$", { name }, 1) then found[#found + 1] = given end
+  end
+  return found
+end
+
 return types

@@ -162,6 +162,9 @@ end
 ---@field type integer oid
 ---@field typmod integer
 ---@field source? string of a user's type: the data source whose OID `type` is
+---@field origin? string from `describe.statement`: as in `wire.origins`, for the catalog that clients read
+
+local body_of = setmetatable({}, { __mode = "k" })
 
 ---@param body string of a RowDescription
 ---@return moonshard.ResultColumn[]? columns nil if malformed
@@ -174,7 +177,19 @@ function wire.columns(body)
     local name = body:sub(column.name_start + 1, column.name_start + column.name_length)
     columns[i] = { name = name, type = column.type, typmod = column.typmod }
   end
+  body_of[columns] = body
   return columns
+end
+
+---@param columns moonshard.ResultColumn[] from `wire.columns`
+---@return string[] origins six bytes for each column: its table's OID and its number there, or zeros
+function wire.origins(columns)
+  local body, origins, at = body_of[columns], {}, 3
+  for i, column in ipairs(columns) do
+    at = at + #column.name + 1
+    origins[i], at = body:sub(at, at + 5), at + 18
+  end
+  return origins
 end
 
 ---@param body string of a ParameterDescription

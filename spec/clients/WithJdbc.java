@@ -118,7 +118,10 @@ public class WithJdbc {
     for (ResultSet rows = meta.getTypeInfo(); rows.next();) types.add(rows.getString("TYPE_NAME"));
     show("types", types.subSet("account", "f"));
     var columns = db.prepareStatement("SELECT id, amount AS sum FROM entry").getMetaData();
-    for (int i = 1; i <= 2; i++) show("result", columns.getColumnLabel(i), columns.getColumnType(i));
+    for (int i = 1; i <= 2; i++) {
+      show("result", columns.getColumnLabel(i), columns.getColumnType(i), columns.getTableName(i),
+          columns.isNullable(i), columns.isAutoIncrement(i));
+    }
   }
 
   static void cancel(Connection db) throws Exception {

@@ -103,6 +103,17 @@ describe("a conversation", function()
       execute "", SYNC }))
   end)
 
+  it("describes a statement's columns with their table and number in the catalog", function()
+    local show_type = SHOWN.T
+    finally(function() SHOWN.T = show_type end)
+    function SHOWN.T(body) return table.concat(wire.origins(assert(wire.columns(body)))) end
+    local oid, none = int32(tonumber(w.session:raw("SELECT 't'::regclass::oid").rows[1][1])), ("\0"):rep(6)
+    local described = "T:" .. oid .. int16(2) .. none .. oid .. int16(1)
+    assert.equal(("1 t: %s 2 C:SELECT 0 t: %s Z:I"):format(described, described), (talk {
+      parse("s", "SELECT note, id + 1, id AS key FROM t WHERE id = 0"), describe_one("S", "s"), bind("", "s"),
+      execute "", describe_one("S", "s"), SYNC }))
+  end)
+
   it("keeps the type that Parse declares", function()
     -- Later rounds take the path of a cached point read.
     for _ = 1, 3 do

@@ -222,7 +222,7 @@ local function describe_statement(self, name)
   statements.describe(statement, self.session)
   if statement.columns then check_usable(self.session, statement.text) end
   replies.parameter_description(self.output, statement.types)
-  put_columns(self.output, statement.columns)
+  put_columns(self.output, statement.described or statement.columns)
 end
 
 local function is_bound_last(self, name)

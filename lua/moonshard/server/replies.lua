@@ -20,6 +20,8 @@ local TYPE_SIZES = {
 -- Schema, table, column, type, constraint, and the place in PostgreSQL's source, which drivers look at.
 local RELAYED_FIELDS = { "p", "q", "W", "s", "t", "c", "d", "n", "F", "L", "R" }
 local NO_FIELDS = {}
+-- A shard's table OID and column number would name something else in the catalog that the client reads.
+local NO_ORIGIN = ("\0"):rep(6)
 
 local function int16(number)
   return string.char(bit.band(bit.rshift(number, 8), 255), bit.band(number, 255))
@@ -28,9 +30,9 @@ end
 local function row_description(columns, is_binary)
   local parts = { int16(#columns) }
   for i, column in ipairs(columns) do
-    -- The table's OID and the column's number are 0, since a shard's would name something else in the catalog.
-    parts[i + 1] = column.name .. "\0\0\0\0\0\0\0" .. int32(column.type) .. int16(TYPE_SIZES[column.type] or -1)
-      .. int32(column.typmod or -1) .. int16(is_binary and is_binary[i] and 1 or 0)
+    parts[i + 1] = column.name .. "\0" .. (column.origin or NO_ORIGIN) .. int32(column.type)
+      .. int16(TYPE_SIZES[column.type] or -1) .. int32(column.typmod or -1)
+      .. int16(is_binary and is_binary[i] and 1 or 0)
   end
   local body = table.concat(parts)
   return "T" .. int32(#body + 4) .. body

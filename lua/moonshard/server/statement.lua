@@ -14,6 +14,7 @@ local IS_TEXT = { [25] = true, [1009] = true, [1043] = true }
 ---@field declared? integer[] the types that Parse gave, with 0 for one that is left open
 ---@field types? integer[] those of all its parameters, once it is described
 ---@field columns? moonshard.ResultColumn[] once it is described or has run, if it gives rows
+---@field described? moonshard.ResultColumn[] those of its description, which also name their tables
 ---@field only_reads? boolean once it is described, if it is a query or a write: running it has no effect
 
 local function chosen_types(list)
@@ -35,7 +36,7 @@ function statements.describe(statement, session)
   local columns, types, plan = session:describe(statement.text, chosen_types(statement.declared))
   types = table.move(types, 1, #types, 1, {})
   for i, oid in ipairs(statement.declared or {}) do types[i] = oid ~= 0 and oid or types[i] or 0 end
-  statement.columns, statement.types = columns, types
+  statement.columns, statement.described, statement.types = columns, columns, types
   statement.only_reads = plan and plan.kind == "read" and not (plan.may_write or plan.locks)
 end
 

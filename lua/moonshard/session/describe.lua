@@ -21,6 +21,7 @@ local switchover = require "moonshard.session.switchover"
 local transform = require "moonshard.exec.transform"
 local tree = require "moonshard.sql.tree"
 local type_oids = require "moonshard.exec.type_oids"
+local wire = require "moonshard.ffi.wire"
 
 local describe = {}
 
@@ -54,7 +55,7 @@ local function follow(numbers, unit)
 end
 
 local function decorate(call)
-  local numbers, transforms = {}, {}
+  local numbers, transforms, has_views = {}, {}, false
   for i = 1, #call.request.params do numbers[i] = i end
   local plan = call.schema_cache.plans:plan(call, planning.live_catalog)
   if plan.commented then hints.read_comments(call, call.session.generation.rules) end
@@ -62,12 +63,12 @@ local function decorate(call)
     ---@cast plan moonshard.RewritePlan
     local unit = render.unit(assert(plan.template), call, NOWHERE)
     for i, step in ipairs(plan.transforms) do table.insert(transforms, i, step) end
-    numbers = follow(numbers, unit)
+    numbers, has_views = follow(numbers, unit), has_views or plan.views ~= nil
     call = executions.derive(call, unit.sql, unit.params, plan.next)
     call.types, call.is_described, call.keeps_order = unit.types, true, true
     plan = call.schema_cache.plans:plan(call, planning.live_catalog)
   end
-  return call, plan, numbers, transforms
+  return call, plan, numbers, transforms, has_views
 end
 
 -- A failure leaves a transaction block usable.
@@ -98,7 +99,7 @@ local function analyse(call, plan, numbers)
   local source = plan.physical and call.hint and call.hint.source or session.generation.rules.default_source
   if plan.uses and plan.uses[1] then planning.live_catalog(call):make_shells() end
   local ok, answer = try_on(session, source, call.request.text, call.types)
-  if ok then return answer, source, numbers end
+  if ok then return answer, source, numbers, source == session.generation.rules.default_source end
   local unit = (IS_MISSING[answer.sqlstate] or answer.sqlstate:find "^08") and on_nodes(call)
   if not unit then error(answer, 0) end
   ok, answer = try_on(session, unit.source, unit.sql, unit.types)
@@ -113,9 +114,9 @@ end
 ---@return moonshard.Description
 local function of_query(session, view, declared)
   local first = new_call(session, view.text, declared)
-  local call, plan, numbers, transforms = decorate(first)
+  local call, plan, numbers, transforms, has_views = decorate(first)
   if plan.physical and not (call.hint and call.hint.source) then errors.refuse("%s", plan.physical) end
-  local reply, source, numbered = analyse(call, plan, numbers)
+  local reply, source, numbered, is_of_shells = analyse(call, plan, numbers)
   local types = {}
   -- A decorator may replace a parameter by a value of its own. It reads that as text, or in `= ANY ($1)` as an array.
   for i = 1, #first.request.params do types[i] = TEXT end
@@ -128,7 +129,16 @@ local function of_query(session, view, declared)
     if numbered[i] then types[numbered[i]] = type_oids.translate(session, source, oid) end
   end
   local columns = transform.cursor(cursor.of(reply.columns, {}), transforms).columns
-  return { columns = has_rows(view) and type_oids.columns(session, columns) or nil, types = types, plan = plan }
+  local shown = has_rows(view) and type_oids.columns(session, columns) or nil
+  -- PostgreSQL names a view as the origin of its columns, but an inlined one is gone from the text.
+  for i, origin in ipairs(shown and is_of_shells and not has_views and wire.origins(reply.columns) or NOWHERE) do
+    local column = assert(shown)[i]
+    -- A decrypted or masked column is not the stored one.
+    if columns[i] == reply.columns[i] then
+      shown[i] = { name = column.name, type = column.type, typmod = column.typmod, origin = origin }
+    end
+  end
+  return { columns = shown, types = types, plan = plan }
 end
 
 local function as_typed(session, text, declared)

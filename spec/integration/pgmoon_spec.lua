@@ -155,10 +155,10 @@ describe("the pgmoon client", function()
   end)
 
   it("hands its session to on_connect", function()
-    local function on_connect(session) session:query "SET TIME ZONE 'CET'" end
+    local function on_connect(session) session:query "SET TIME ZONE 'Europe/Paris'" end
     local other = pgmoon.new { engine = w.engine, on_connect = on_connect }
     assert(other:connect())
-    assert.same({ { TimeZone = "CET" } }, (other:query "SHOW TIME ZONE"))
+    assert.same({ { TimeZone = "Europe/Paris" } }, (other:query "SHOW TIME ZONE"))
     other:disconnect()
   end)
 

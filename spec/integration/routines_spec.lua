@@ -173,7 +173,8 @@ describe("code in the database", function()
       run(plpgsql("fire", "trigger", "NEW.touched := clock_timestamp(); RETURN NEW;"))
       run "UPDATE tariff SET name = 'c'"
       assert.same({ { "1" } }, run("SELECT count(DISTINCT tariff.touched) FROM account, tariff").rows)
-      run "CREATE FUNCTION moment() RETURNS timestamptz LANGUAGE sql STABLE AS 'SELECT clock_timestamp()'"
+      -- Two servers can read their clocks in the same microsecond, but their process ids differ.
+      run "CREATE FUNCTION moment() RETURNS timestamptz LANGUAGE sql STABLE AS 'SELECT to_timestamp(pg_backend_pid())'"
       run "DROP TRIGGER g ON tariff"
       refused("UPDATE tariff SET touched = moment()", "would get different values")
     end)

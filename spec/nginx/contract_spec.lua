@@ -156,7 +156,7 @@ for _, name in ipairs { "standalone", "nginx" } do
           local pg = require("moonshard.pgmoon").new { engine = engine }
           package.loaded.shared_client = pg
           assert(pg:connect())
-          assert(pg:query "BEGIN; SET TIME ZONE 'CET'; INSERT INTO item VALUES (2, 2)")
+          assert(pg:query "BEGIN; SET TIME ZONE 'Europe/Paris'; INSERT INTO item VALUES (2, 2)")
         end)
         assert.same({ "not connected", { { n = 1, zone = "UTC" } } }, { run(function()
           local pg = package.loaded.shared_client

@@ -7,11 +7,11 @@
 
 enum { KEPT_BYTES = 1 << 18, MAX_LENGTH = 1 << 30, MAX_NUMBER = 1 << 24 };
 
-/* Whether the text before `stop` ends in digits that are not the end of a name or parameter. */
+/* Whether the text before `stop` ends in digits, as in 1 or 1_000, that are not the end of a name or parameter. */
 static bool ends_in_number(const char *start, const char *stop) {
   const char *p = stop;
-  while (p > start && ms_char_is(p[-1], MS_CHAR_DIGIT)) p--;
-  return p < stop && (p == start || !ms_char_is(p[-1], MS_CHAR_NAME));
+  while (p > start && (ms_char_is(p[-1], MS_CHAR_DIGIT) || p[-1] == '_')) p--;
+  return p < stop && *p != '_' && (p == start || !ms_char_is(p[-1], MS_CHAR_NAME));
 }
 
 /* Whether the text before `stop` ends in a word of one letter, out of `letters`. */

@@ -64,6 +64,12 @@ describe("splicing", function()
     end
   end)
 
+  it("keeps a number with underscores apart from a dot", function()
+    assert.equal("1_000 .a", join { "1_000", ".", "a" })
+    assert.equal("1_000. e1", join { "1_000.", "e1" })
+    assert.equal("_1.a", join { "_1", ".", "a" })
+  end)
+
   it("adds no space where none is needed", function()
     assert.equal("t_0.id=date'x'::t", join { "t_0", ".", "id", "=", "date", "'x'", "::", "t" })
     shape.scan "SELECT a=-1"

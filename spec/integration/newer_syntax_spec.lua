@@ -1,6 +1,6 @@
 -- Syntax that PostgreSQL 16 to 18 added. Each test holds on any server and with any grammar; MOONSHARD_PG_BIN picks
 -- another server.
-local View = require "moonshard.sql.statement"
+local Statement = require "moonshard.sql.statement"
 local parse = require "moonshard.ffi.parse"
 local postgres = require "spec.support.postgres"
 local tree = require "moonshard.sql.tree"
@@ -8,14 +8,15 @@ local world = require "spec.support.world"
 
 describe("the parse tree", function()
   it("has one form, whatever the grammar", function()
-    local call = View.parse("SELECT json_arrayagg(a ORDER BY b) FILTER (WHERE c) OVER ()").root.targetList[1].val
+    local call = Statement.parse("SELECT json_arrayagg(a ORDER BY b) FILTER (WHERE c) OVER ()").root.targetList[1].val
     assert.same({ "FuncCall", "json_arrayagg" }, { call.tag, tree.builtin_name(call.funcname) })
     assert.same({ "a", "b", "c" },
       { call.args[1].fields[1].sval, call.agg_order[1].node.fields[1].sval, call.agg_filter.fields[1].sval })
     assert.truthy(call.over)
-    assert.equal(2, #View.parse("SELECT json_value(a, '$')").root.targetList[1].val.args)
-    assert.is_true(View.parse("MERGE INTO a USING b ON c WHEN MATCHED THEN DELETE").root.mergeWhenClauses[1].matched)
-    assert.equal("list", View.parse("CREATE TABLE a (b int) PARTITION BY LIST (b)").root.partspec.strategy)
+    assert.equal(2, #Statement.parse("SELECT json_value(a, '$')").root.targetList[1].val.args)
+    local merge = Statement.parse("MERGE INTO a USING b ON c WHEN MATCHED THEN DELETE").root
+    assert.is_true(merge.mergeWhenClauses[1].matched)
+    assert.equal("list", Statement.parse("CREATE TABLE a (b int) PARTITION BY LIST (b)").root.partspec.strategy)
   end)
 
   it("refuses a node that the planner does not know", function()

@@ -65,8 +65,8 @@ end
 
 -- A server evaluates WHERE ahead of the INSERT, so it sees only values of the input, and sees them in the clear.
 local function filter_of(context, plan, relation)
-  local view, positions, seen = context.statement, {}, {}
-  tree.find(view.root.whereClause, function(node)
+  local statement, positions, seen = context.statement, {}, {}
+  tree.find(statement.root.whereClause, function(node)
     if node.tag == "SubLink" then errors.refuse("cannot use subquery in COPY FROM WHERE condition") end
     if node.tag ~= "ColumnRef" then return false end
     local name = node.fields[#node.fields].sval or "*"
@@ -78,10 +78,10 @@ local function filter_of(context, plan, relation)
     if not seen[name] then positions[#positions + 1], seen[name] = plan.position_of[name], true end
     return false
   end)
-  local whole = view:whole()
+  local whole = statement:whole()
   local at = whole.first
-  while view:token_text(at):lower() ~= "where" do at = at + 1 end
-  return { sql = view:text_of { first = at + 1, last = whole.last }, positions = positions }
+  while statement:token_text(at):lower() ~= "where" do at = at + 1 end
+  return { sql = statement:text_of { first = at + 1, last = whole.last }, positions = positions }
 end
 
 ---@param context moonshard.Context of any COPY

@@ -15,20 +15,20 @@ local function place_on(source, tables)
   return place
 end
 
----@param view moonshard.Statement with its names resolved
+---@param statement moonshard.Statement with its names resolved
 ---@param rules moonshard.Rules
 ---@param catalog moonshard.Catalog
 ---@return moonshard.Template? template nil unless some data source has a node of every table
 ---@return moonshard.Place? place to fill it in for
-function physical_text.of(view, rules, catalog)
+function physical_text.of(statement, rules, catalog)
   local place
-  for _, source in ipairs(view.tables[1] and view.tables[1].table.sources or { rules.default_source }) do
-    place = place or place_on(source, view.tables)
+  for _, source in ipairs(statement.tables[1] and statement.tables[1].table.sources or { rules.default_source }) do
+    place = place or place_on(source, statement.tables)
   end
   if not place then return nil end
-  local renamed = Context.new(view, rules, catalog)
+  local renamed = Context.new(statement, rules, catalog)
   for _, generator in ipairs { "table_names", "row_types", "constraint_names" } do renamed:use(generator) end
-  return template.compose(renamed, { view:whole() }), place
+  return template.compose(renamed, { statement:whole() }), place
 end
 
 return physical_text

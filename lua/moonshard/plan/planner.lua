@@ -50,13 +50,13 @@ local BASE_BYTES, BYTES_PER_TOKEN = 2000, 150
 -- A distributed plan may have an operator and a template for each table.
 local BYTES_PER_TABLE, DISTRIBUTED_BYTES = 2000, 5000
 
-local function weight_of(view, request)
+local function weight_of(statement, request)
   local per_table = request.distributed and DISTRIBUTED_BYTES or BYTES_PER_TABLE
-  return BASE_BYTES + BYTES_PER_TOKEN * view.tokens.n + (view.tables and #view.tables * per_table or 0)
+  return BASE_BYTES + BYTES_PER_TOKEN * statement.tokens.n + (statement.tables and #statement.tables * per_table or 0)
 end
 
-local function require_tables(view)
-  for _, item in ipairs(view.tables) do
+local function require_tables(statement)
+  for _, item in ipairs(statement.tables) do
     if item.missing then
       local schema = item.node.schemaname and item.node.schemaname .. "." or ""
       errors.raise("undefined_table", 'relation "%s%s" does not exist', schema, item.node.relname)
@@ -84,9 +84,9 @@ local function keyed_list(reader, found, test)
 end
 
 local function analyse(context)
-  local view, found, lists = context.statement, {}, {}
-  implied_predicates.find(view)
-  for i, item in ipairs(view.tables) do
+  local statement, found, lists = context.statement, {}, {}
+  implied_predicates.find(statement)
+  for i, item in ipairs(statement.tables) do
     parent_lookup.resolve(item, context.catalog)
     found[i] = conditions.of(item)
     local is_inserted = item.query.kind == "insert" and item == item.query.target
@@ -98,13 +98,13 @@ local function analyse(context)
     end
   end
   context.facts.conditions, context.facts.lists = found, lists
-  if view.query.kind == "insert" then
-    context.facts.insert = insert.describe(context, view.query, found[view.query.target.index])
+  if statement.query.kind == "insert" then
+    context.facts.insert = insert.describe(context, statement.query, found[statement.query.target.index])
   end
 end
 
-local function writes_anything(view)
-  return collections.any(view.queries, function(query) return query.target end)
+local function writes_anything(statement)
+  return collections.any(statement.queries, function(query) return query.target end)
 end
 
 ---A table as a plan assumes it.
@@ -113,9 +113,9 @@ end
 ---@field relation moonshard.Relation
 ---@field schema? string as the statement has it
 
-local function uses_of(view)
-  local uses, seen, only = {}, {}, not view.tables[2] and view.tables[1]
-  for _, item in ipairs(view.tables) do
+local function uses_of(statement)
+  local uses, seen, only = {}, {}, not statement.tables[2] and statement.tables[1]
+  for _, item in ipairs(statement.tables) do
     if item.relation and not seen[item.relation] then
       seen[item.relation] = true
       uses[#uses + 1] = { table = item.table, relation = item.relation, schema = item.node.schemaname }
@@ -128,10 +128,10 @@ local function uses_of(view)
 end
 
 -- The tables that a write changes. Nil if it names only one table, since that must be the target.
-local function written_relations(view)
-  if not view.tables[2] then return nil end
+local function written_relations(statement)
+  if not statement.tables[2] then return nil end
   local written = {}
-  for _, query in ipairs(view.queries) do
+  for _, query in ipairs(statement.queries) do
     if query.target and query.target.relation then written[query.target.relation] = true end
   end
   return written
@@ -151,8 +151,8 @@ local function untyped_keys(context)
 end
 
 -- A cursor's rows are read ahead, so no server knows which of them is the current one.
-local function refuse_current_of(view)
-  for _, query in ipairs(view.queries) do
+local function refuse_current_of(statement)
+  for _, query in ipairs(statement.queries) do
     if query.node.whereClause and query.node.whereClause.tag == "CurrentOfExpr" then
       errors.refuse("WHERE CURRENT OF is not supported: fetch the row's key, and name it in WHERE")
     end
@@ -160,53 +160,53 @@ local function refuse_current_of(view)
 end
 
 local function plan_query(context, request)
-  local view = context.statement
-  resolve.statement(view, view.root, context.rules, passes.catalog(context, request.decorator))
-  refuse_current_of(view)
-  local physical = physical_names.check_query(view, context.rules)
-  require_tables(view)
+  local statement = context.statement
+  resolve.statement(statement, statement.root, context.rules, passes.catalog(context, request.decorator))
+  refuse_current_of(statement)
+  local physical = physical_names.check_query(statement, context.rules)
+  require_tables(statement)
   local inlined = request.decorator == 1 and views.first_pass(context)
   if inlined then return inlined end
   if request.decorator == 1 then protected_columns.check_query(context) end
   local rewritten = passes.first_pass(context, request.decorator, "decorate", analyse)
   if rewritten then return rewritten end
-  view.unpushed, view.fetches_all = request.unpushed, request.fetches_all
+  statement.unpushed, statement.fetches_all = request.unpushed, request.fetches_all
   local code = routines.of_query(context)
   analyse(context)
   passes.last_pass(context, "decorate")
   broadcast_locks.check(context)
   directories.check_query(context)
-  local may_write, leaves_session_state = effects.of(view, context.catalog)
+  local may_write, leaves_session_state = effects.of(statement, context.catalog)
   local sequence_effects = currval.plan(context, code)
-  local inserts = context.facts.insert and view.query.target.table.kind ~= "single"
-  local kind = inserts and insert or writes_anything(view) and modify or read
-  local inner = request.distributed and modifying_cte.first_write(view)
+  local inserts = context.facts.insert and statement.query.target.table.kind ~= "single"
+  local kind = inserts and insert or writes_anything(statement) and modify or read
+  local inner = request.distributed and modifying_cte.first_write(statement)
   local plan = inner and modifying_cte.plan(context, inner) or request.distributed and kind.plan_distributed(context)
     or kind == modify and insert.plan_inside_with(context) or kind.plan(context)
   plan.decorator, plan.once = context.facts.decorator, plan.once or context.facts.provisional
-  plan.uses, plan.may_write, plan.leaves_session_state = uses_of(view), may_write, leaves_session_state
+  plan.uses, plan.may_write, plan.leaves_session_state = uses_of(statement), may_write, leaves_session_state
   for _, use in ipairs(plan.uses) do plan.has_dynamic_nodes = plan.has_dynamic_nodes or use.table.dynamic and true end
   plan.untyped, plan.sequence_effects = untyped_keys(context), sequence_effects
-  plan.written = kind ~= read and written_relations(view) or nil
+  plan.written = kind ~= read and written_relations(statement) or nil
   routines.apply(plan, code)
   advisory_locks.apply(context, plan, code.advisory_locks)
   lookup_indexes.apply(context, plan)
   -- Each alternative of a Choose is a whole plan.
-  plan.bytes = (context.facts.alternatives or 0) * weight_of(view, request)
-  plan.by_position = inserts and not view.root.cols or nil
+  plan.bytes = (context.facts.alternatives or 0) * weight_of(statement, request)
+  plan.by_position = inserts and not statement.root.cols or nil
   -- The short path for points reads no hint.
   if physical then plan.physical, plan.point = physical, nil end
   return plan
 end
 
-local function plan_statement(view, setting, request)
-  if view.root.tag == "ExplainStmt" then return explain.plan(view, view.root) end
-  local plan = session.plan(view)
+local function plan_statement(statement, setting, request)
+  if statement.root.tag == "ExplainStmt" then return explain.plan(statement, statement.root) end
+  local plan = session.plan(statement)
   if plan then return plan end
-  local context = Context.new(view, setting.rules, setting.catalog, request.reader)
+  local context = Context.new(statement, setting.rules, setting.catalog, request.reader)
   if request.explains then request.context = context end
-  if resolve.is_query(view.root) and not view.root.intoClause then return plan_query(context, request) end
-  if view.root.tag == "CopyStmt" then return copy_from.plan(context) end
+  if resolve.is_query(statement.root) and not statement.root.intoClause then return plan_query(context, request) end
+  if statement.root.tag == "CopyStmt" then return copy_from.plan(context) end
   physical_names.check_definition(context)
   protected_columns.check_definition(context)
   directories.check_definition(context)
@@ -214,7 +214,8 @@ local function plan_statement(view, setting, request)
     or ddl.plan(context)
   plan.once, plan.from_query = true, context.facts.from_query
   lookup_indexes.apply_to_definition(context, plan)
-  local defined = (view.root.tag == "CreateStmt" or view.root.tag == "AlterTableStmt") and view.root.relation
+  local defined = (statement.root.tag == "CreateStmt" or statement.root.tag == "AlterTableStmt")
+    and statement.root.relation
   plan.defines = defined and { schemaname = defined.schemaname, relname = defined.relname } or nil
   return plan
 end
@@ -237,11 +238,11 @@ local function parse_statement(text, setting, request)
 end
 
 local function compile(text, setting, request)
-  local view = parse_statement(text, setting, request)
-  if not view then return { kind = "empty", bytes = BASE_BYTES }, {} end
-  local plan = plan_statement(view, setting, request)
-  plan.bytes = (plan.bytes or 0) + weight_of(view, request)
-  return plan, view.pins
+  local statement = parse_statement(text, setting, request)
+  if not statement then return { kind = "empty", bytes = BASE_BYTES }, {} end
+  local plan = plan_statement(statement, setting, request)
+  plan.bytes = (plan.bytes or 0) + weight_of(statement, request)
+  return plan, statement.pins
 end
 
 ---@param text string one statement

@@ -205,10 +205,10 @@ end
 
 ---Whether the only parameters are integer keys. Such a key is compared right, or fails, whatever its column becomes.
 ---@param found moonshard.Point
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@return boolean
-function point.binds_only_integers(found, view)
-  for k, slot in ipairs(view.slots) do
+function point.binds_only_integers(found, statement)
+  for k, slot in ipairs(statement.slots) do
     local is_key = is_integer_key(found.database, k) or is_integer_key(found.within, k)
     if (slot.param or slot.kind == shape.LIST) and not is_key then return false end
   end

@@ -29,8 +29,8 @@ local function modes_of(options)
   return modes
 end
 
-local function text_from(view, first)
-  return view.text:sub(view:start_of(first) + 1, view:stop_of(view:whole().last))
+local function text_from(statement, first)
+  return statement.text:sub(statement:start_of(first) + 1, statement:stop_of(statement:whole().last))
 end
 
 local PLANNERS = {}
@@ -41,8 +41,8 @@ function PLANNERS.TransactionStmt(_, node)
   return { action = action, modes = modes_of(node.options), name = node.savepoint_name, chain = node.chain }
 end
 
-function PLANNERS.VariableSetStmt(view, node)
-  local name, first = node.name and node.name:lower(), view:whole().first
+function PLANNERS.VariableSetStmt(statement, node)
+  local name, first = node.name and node.name:lower(), statement:whole().first
   if node.kind == "VAR_RESET_ALL" then return { action = "reset_all" } end
   if node.kind == "VAR_SET_CURRENT" then errors.refuse("SET ... FROM CURRENT is not supported") end
   if node.kind == "VAR_SET_MULTI" then
@@ -52,16 +52,16 @@ function PLANNERS.VariableSetStmt(view, node)
   end
   local plan = { action = "set", name = name, is_local = node.is_local, once = true }
   if node.kind == "VAR_SET_VALUE" then
-    local word, after = view:word(first + 1), view:token_text(first + 2):lower()
+    local word, after = statement:word(first + 1), statement:token_text(first + 2):lower()
     local has_scope = node.is_local or word == "session" and after ~= "." and after ~= "=" and after ~= "to"
-    plan.command = "SET LOCAL " .. text_from(view, first + (has_scope and 2 or 1))
+    plan.command = "SET LOCAL " .. text_from(statement, first + (has_scope and 2 or 1))
     plan.value = constant(node.args[1])
   end
   return plan
 end
 
-function PLANNERS.VariableShowStmt(view)
-  return { action = "show", command = text_from(view, view:whole().first), once = true }
+function PLANNERS.VariableShowStmt(statement)
+  return { action = "show", command = text_from(statement, statement:whole().first), once = true }
 end
 
 function PLANNERS.DiscardStmt(_, node)
@@ -88,7 +88,7 @@ end
 -- Each has the type of one argument of set_config, so that PostgreSQL converts the value, or fails, as it would there.
 local AS_ARGUMENT = { "pg_catalog.textcat(%s, '')", "pg_catalog.textcat(%s, '')", "pg_catalog.booleq(%s, true)" }
 
-local function config_call(view, target)
+local function config_call(statement, target)
   local call = target.val
   if call.tag ~= "FuncCall" or tree.builtin_name(call.funcname) ~= "set_config" or #call ~= #call.funcname + 3 then
     return nil
@@ -97,7 +97,7 @@ local function config_call(view, target)
   for i = 1, 3 do
     local node = call.args and call.args[i]
     if not node or node.tag == "NamedArgExpr" then return nil end
-    found[i], values[i] = plain_argument(node) or nil, AS_ARGUMENT[i]:format(view:text_of(view:span(node)))
+    found[i], values[i] = plain_argument(node) or nil, AS_ARGUMENT[i]:format(statement:text_of(statement:span(node)))
   end
   found.values = values
   return found
@@ -116,11 +116,11 @@ local function arguments_query(calls, own)
 end
 
 -- A select list of nothing but set_config calls is a run of SET statements.
-function PLANNERS.SelectStmt(view, node)
+function PLANNERS.SelectStmt(statement, node)
   if not node.targetList or #node ~= #node.targetList then return nil end
   local calls = {}
   for i, target in ipairs(node.targetList) do
-    calls[i] = config_call(view, target)
+    calls[i] = config_call(statement, target)
     if not calls[i] then return nil end
   end
   for _, call in ipairs(calls) do
@@ -129,11 +129,11 @@ function PLANNERS.SelectStmt(view, node)
   return { action = "set_config", calls = calls, once = true }
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@return moonshard.Plan? plan nil for any other statement
-function session.plan(view)
-  local planner = PLANNERS[view.root.tag] or named_objects[view.root.tag]
-  local plan = planner and planner(view, view.root)
+function session.plan(statement)
+  local planner = PLANNERS[statement.root.tag] or named_objects[statement.root.tag]
+  local plan = planner and planner(statement, statement.root)
   if plan then plan.kind = "session" end
   return plan
 end

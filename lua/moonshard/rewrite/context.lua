@@ -113,10 +113,10 @@ end
 
 -- A fault is raised at the line that called the context's method.
 local function span_of(context, where, level)
-  local view = context.statement
-  local span = type(where) == "table" and (where.first and where or where.at and view:span(where))
+  local statement = context.statement
+  local span = type(where) == "table" and (where.first and where or where.at and statement:span(where))
   local first, last = span and span.first, span and span.last
-  if type(first) ~= "number" or type(last) ~= "number" or not (view.depth[first] and view.depth[last]) then
+  if type(first) ~= "number" or type(last) ~= "number" or not (statement.depth[first] and statement.depth[last]) then
     error("expected a span or an expression of this statement", level)
   end
   note_use(context, span)

@@ -18,10 +18,10 @@ local function check_uses(item)
 end
 
 local function drop_schemas(context)
-  local view = context.statement
-  for _, reference in ipairs(view.references) do
+  local statement = context.statement
+  for _, reference in ipairs(statement.references) do
     if reference.fields[3] and context.derived[reference.item] then
-      local written = view:span(reference)
+      local written = statement:span(reference)
       context:replace({ first = written.first, last = written.last - 3 }, "")
     end
   end

@@ -17,10 +17,10 @@ local functional_deps = {}
 local under_joins = equality.under_joins
 
 -- A key is NULL in the grouping sets that lack it, and must not be added to them.
-local function key_columns(view, query)
+local function key_columns(statement, query)
   local found = {}
   for _, key in ipairs(query_properties.group_keys(query)) do
-    local output = query_properties.output_of(view, query, key) or key.likely_output
+    local output = query_properties.output_of(statement, query, key) or key.likely_output
     local column = output and output.from or key.column
     local whole_row = not column and (output and output.expression or key).item
     if column or whole_row then found[whole_row or under_joins(column)] = true end
@@ -28,8 +28,8 @@ local function key_columns(view, query)
   return found
 end
 
-local function is_group_key(view, keys, node)
-  return collections.any(keys, function(key) return equality.same(view, key, node) end)
+local function is_group_key(statement, keys, node)
+  return collections.any(keys, function(key) return equality.same(statement, key, node) end)
 end
 
 local function grouped_expressions(query)
@@ -57,11 +57,11 @@ local function loose_references(query)
 end
 
 -- The references inside a repeated key of GROUP BY need no cover. PostgreSQL looks for no keys inside a subquery.
-local function within_keys(view, query)
-  local found, keys = {}, query_properties.group_expressions(view, query)
+local function within_keys(statement, query)
+  local found, keys = {}, query_properties.group_expressions(statement, query)
   for _, root in ipairs(grouped_expressions(query)) do
     query_properties.each_own(root, function(node)
-      if not (node.tag and is_group_key(view, keys, node)) then return true end
+      if not (node.tag and is_group_key(statement, keys, node)) then return true end
       tree.walk(node, function(inner) found[inner] = true end)
       return false
     end)
@@ -69,8 +69,8 @@ local function within_keys(view, query)
   return found
 end
 
-local function outside_keys(view, query, references)
-  local covered = within_keys(view, query)
+local function outside_keys(statement, query, references)
+  local covered = within_keys(statement, query)
   return collections.filter(references, function(node) return not covered[node] end)
 end
 
@@ -88,13 +88,13 @@ local function expanding_stars(query)
 end
 
 -- Maps each column outside aggregates to SQL that names it, or to true. A join's alias may hide its table's name.
-local function shown_columns(view, query, references)
+local function shown_columns(statement, query, references)
   local shown = {}
   for position, output in ipairs(query.outputs) do
     if output.from then shown[under_joins(output.from)] = query.open or tostring(position) end
   end
   for _, node in ipairs(references) do
-    if node.column then shown[under_joins(node.column)] = view:span(node) end
+    if node.column then shown[under_joins(node.column)] = statement:span(node) end
     if not node.column and node.item then
       shown[node.item] = node.item.whole_row
       for _, column in ipairs(node.item.columns) do
@@ -151,10 +151,10 @@ local function pick_value(context, query, node, picked, star_holder)
 end
 
 local function pick_values(context, query, references, picked, overrides)
-  local view, stars = context.statement, expanding_stars(query)
+  local statement, stars = context.statement, expanding_stars(query)
   for _, node in ipairs(references) do
     local pieces = { pick_value(context, query, node, picked, stars[node]) }
-    if pieces[1] then table.insert(overrides, template.token("replace", view:span(node), unpack(pieces))) end
+    if pieces[1] then table.insert(overrides, template.token("replace", statement:span(node), unpack(pieces))) end
   end
 end
 
@@ -164,14 +164,14 @@ end
 ---@param is_replaced fun(item: moonshard.Item): boolean
 function functional_deps.cover(context, query, overrides, is_replaced)
   if not query.node.groupClause then return end
-  local view, added, picked = context.statement, {}, {}
+  local statement, added, picked = context.statement, {}, {}
   local references, has_sets = loose_references(query), query_properties.has_grouping_sets(query)
-  local outside = has_sets and outside_keys(view, query, references)
-  local may_be_key = has_sets and grouping_sets.columns(view, query) or {}
-  local shown, is_key = shown_columns(view, query, outside or references), key_columns(view, query)
+  local outside = has_sets and outside_keys(statement, query, references)
+  local may_be_key = has_sets and grouping_sets.columns(statement, query) or {}
+  local shown, is_key = shown_columns(statement, query, outside or references), key_columns(statement, query)
   items.each(query.from, function(item)
     local first = item.kind == "table" and is_replaced(item) and item.columns[1]
-    if not (first and columns.depends_on_groups(view, query, first)) then return end
+    if not (first and columns.depends_on_groups(statement, query, first)) then return end
     for _, column in ipairs(item.columns) do
       if columns.lacks_equality(column) then
         picked[column], picked[item] = true, true
@@ -186,10 +186,10 @@ function functional_deps.cover(context, query, overrides, is_replaced)
     end
   end)
   if next(picked) then
-    pick_values(context, query, outside or outside_keys(view, query, references), picked, overrides)
+    pick_values(context, query, outside or outside_keys(statement, query, references), picked, overrides)
   end
   if added[1] then
-    table.insert(overrides, template.token("append", layout.clauses(view, query).group, unpack(added)))
+    table.insert(overrides, template.token("append", layout.clauses(statement, query).group, unpack(added)))
   end
 end
 

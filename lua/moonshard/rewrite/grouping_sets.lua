@@ -69,12 +69,12 @@ local function changes_type(query, key, column)
 end
 
 ---Refuses keys that mean something else over gathered rows.
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param query moonshard.Query
 ---@return table<moonshard.Column, true> columns those that some key may be, though it does not name them plainly
-function grouping_sets.columns(view, query)
+function grouping_sets.columns(statement, query)
   local found, first_key = {}, {}
-  for _, key in ipairs(query_properties.group_expressions(view, query)) do
+  for _, key in ipairs(query_properties.group_expressions(statement, query)) do
     -- `now()` is replaced by a subquery, and PostgreSQL does not match every copy of that to the key.
     if tree.find(key, clock.call_of) and not tree.find(key, tree.is_reference) then
       grouping_sets.refuse("the current time")
@@ -83,7 +83,7 @@ function grouping_sets.columns(view, query)
     if column and not changes_type(query, key, column) then
       local first = first_key[column] or key
       local is_at_risk = turns_on_modifier(key, column) or turns_on_modifier(first, column)
-      if is_at_risk and not equality.same(view, key, first) then
+      if is_at_risk and not equality.same(statement, key, first) then
         grouping_sets.refuse(('a cast of "%s"'):format(column.name))
       end
       first_key[column] = first
@@ -104,12 +104,12 @@ end
 
 ---To PostgreSQL, `(SELECT max(a) FROM u)` in the select list is the GROUP BY key `(SELECT max(u.a) FROM u)`. We replace
 ---each by its own rows, and they would no longer match. So subqueries that use the same names are refused.
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param query moonshard.Query
 ---@param distinct moonshard.Query[] its subqueries outside WHERE, without repeats
-function grouping_sets.check_subqueries(view, query, distinct)
+function grouping_sets.check_subqueries(statement, query, distinct)
   local in_key = {}
-  for _, key in ipairs(query_properties.group_expressions(view, query)) do
+  for _, key in ipairs(query_properties.group_expressions(statement, query)) do
     query_properties.each_own(key, function(node)
       if node.query then in_key[outline_of(node)] = node.query.repeats or node.query end
     end)

@@ -10,9 +10,9 @@ local tree = require "moonshard.sql.tree"
 local physical = {}
 
 -- The column of `SELECT NULL::t_order` is named t_order.
-local function outputs_named_by(view, type_name)
+local function outputs_named_by(statement, type_name)
   local found = {}
-  for _, query in ipairs(view.queries) do
+  for _, query in ipairs(statement.queries) do
     for _, output in ipairs(query.outputs) do
       if output.expression and labels.cast_named_by(output.expression) == type_name then found[#found + 1] = output end
     end
@@ -30,13 +30,13 @@ end
 ---@param context moonshard.Context
 ---@return moonshard.RowType[] types each place where a table's name serves as a type, as in `NULL::t_order`
 function physical.row_types(context)
-  local view, found = context.statement, {}
-  tree.walk(view.root, function(node)
+  local statement, found = context.statement, {}
+  tree.walk(statement.root, function(node)
     local logical = node.tag == "TypeName" and node.location and row_type.table_of(context.rules, node)
     if not logical then return end
-    local span = ddl_spans.part(view, view.token_at[node.location] + 2 * (#node.names - 1))
+    local span = ddl_spans.part(statement, statement.token_at[node.location] + 2 * (#node.names - 1))
     found[#found + 1] = { node = node, table = logical, span = span, physical = context:row_type(logical, span),
-      outputs = view.queries and outputs_named_by(view, node) or {} }
+      outputs = statement.queries and outputs_named_by(statement, node) or {} }
   end)
   return found
 end
@@ -45,25 +45,25 @@ end
 ---@param context moonshard.Context
 ---@param output moonshard.Column
 function physical.keep_name(context, output)
-  local view, target = context.statement, output.target
+  local statement, target = context.statement, output.target
   if not (target and output.expression) or target.name then return end
   -- The expression's span lacks the parentheses around it, and there are as many after it as before.
-  local first, span = view.token_at[target.location], view:span(target.val)
+  local first, span = statement.token_at[target.location], statement:span(target.val)
   context:append({ first = first, last = span.last + span.first - first }, " AS " .. context:quote_name(output.name))
   -- The planner must not add a second AS.
   target.name = output.name
 end
 
 -- The constraints in `ON CONFLICT ON CONSTRAINT name`.
-local function conflict_targets(view)
+local function conflict_targets(statement)
   local uses = {}
-  for _, query in ipairs(view.queries or {}) do
+  for _, query in ipairs(statement.queries or {}) do
     local infer = query.node.onConflictClause and query.node.onConflictClause.infer
     if infer and infer.conname then
       local target, written = query.target, query.target.node
       uses[#uses + 1] = {
         name = infer.conname,
-        span = ddl_spans.part(view, view.token_at[infer.location] + 2),
+        span = ddl_spans.part(statement, statement.token_at[infer.location] + 2),
         item = { index = target.index, table = target.table, schema = written.schemaname, name = written.relname },
       }
     end
@@ -112,7 +112,7 @@ end
 ---@param context moonshard.Context
 ---@return moonshard.ListedObject[] objects those of DDL that lists several, such as `DROP TABLE a, b`
 function physical.listed_objects(context)
-  local view, found = context.statement, {}
+  local statement, found = context.statement, {}
   for i, entry in ipairs(context.facts.object_list or {}) do
     local use, names = entry.use, {}
     local name_on = names_by_node(context, use)
@@ -122,8 +122,8 @@ function physical.listed_objects(context)
     end
     found[i] = {
       span = entry.whole, names = names,
-      before = view.text:sub(view:start_of(entry.whole.first) + 1, view:start_of(use.span.first)),
-      after = view.text:sub(view:stop_of(use.span.last) + 1, view:stop_of(entry.whole.last)),
+      before = statement.text:sub(statement:start_of(entry.whole.first) + 1, statement:start_of(use.span.first)),
+      after = statement.text:sub(statement:stop_of(use.span.last) + 1, statement:stop_of(entry.whole.last)),
     }
   end
   return found

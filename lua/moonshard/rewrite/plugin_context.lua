@@ -68,9 +68,9 @@ end
 ---@param i integer
 ---@return string text that of the token. If it is a literal, the plan is reused only for that literal.
 function PluginContext:literal(i)
-  local view = inner(self).statement
-  local slot = view.tokens.slot[i]
-  return slot and view:pin(slot) or view:token_text(i)
+  local statement = inner(self).statement
+  local slot = statement.tokens.slot[i]
+  return slot and statement:pin(slot) or statement:token_text(i)
 end
 
 -- Before sharding there are no units, and the statement's keys have not been found.

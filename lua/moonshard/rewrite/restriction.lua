@@ -38,14 +38,15 @@ local function require_own_name(item)
 end
 
 -- Gives the condition of the query's WHERE, or else the span that a WHERE would follow.
-local function find_where(view, query)
+local function find_where(statement, query)
   if not query.target then
-    local found = layout.clauses(view, query)
+    local found = layout.clauses(statement, query)
     return found.where and { first = found.where.first + 1, last = found.where.last }, found.from or found.table
   end
-  local whole, conflict = layout.span(view, query), query.node.onConflictClause
-  local span, where = { first = conflict and view.token_at[conflict.location] or whole.first, last = whole.last }, nil
-  clauses.each_keyword(view, span, function(word, i)
+  local whole, conflict = layout.span(statement, query), query.node.onConflictClause
+  local span = { first = conflict and statement.token_at[conflict.location] or whole.first, last = whole.last }
+  local where
+  clauses.each_keyword(statement, span, function(word, i)
     -- What comes before DO is the predicate of an index.
     if word == "where" or word == "do" then where = word == "where" and i or nil end
     if word == "returning" then span.last = i - 1 end
@@ -55,8 +56,8 @@ local function find_where(view, query)
 end
 
 local function open_where(context, item)
-  local view, query, pieces = context.statement, item.query, {}
-  local condition, before = find_where(view, query)
+  local statement, query, pieces = context.statement, item.query, {}
+  local condition, before = find_where(statement, query)
   if condition then
     context:prepend(condition, "(")
     pieces[1] = ") AND "

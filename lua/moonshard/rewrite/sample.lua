@@ -33,13 +33,13 @@ end
 ---@field statement moonshard.Statement
 ---@field list_at table<integer, integer> for each token inside a list, that list's number
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@return moonshard.Sample? sample nil if the statement has no collapsed list
-function sample.of(view)
-  local text, parts, lists = view.text, { shape.OPEN_LISTS }, {}
+function sample.of(statement)
+  local text, parts, lists = statement.text, { shape.OPEN_LISTS }, {}
   local copied, length = 0, #shape.OPEN_LISTS
   shape.ensure(text)
-  for k, slot in ipairs(view.slots) do
+  for k, slot in ipairs(statement.slots) do
     if slot.kind == shape.LIST then
       local items, start = distinct_kinds(text, state.slots[k]), length + slot.start - copied
       parts[#parts + 1] = text:sub(copied + 1, slot.start) .. items

@@ -85,30 +85,30 @@ end
 
 -- A token is active while its span is written, so that its pieces can hold that span without looping.
 function Compiler:span(steps, span, from, to)
-  local view, closing, i = self.statement, {}, span.first
+  local statement, closing, i = self.statement, {}, span.first
   while i <= span.last do
     local stop = i
-    view:spend(1)
+    statement:spend(1)
     for _, token in ipairs(self.starting[i] or NONE) do
       if token.last <= span.last and not self.active[token] then
         self.active[token] = true
         closing[token.last] = closing[token.last] or {}
         table.insert(closing[token.last], 1, token)
         if token.action ~= "append" then
-          self:copy(steps, from, view:start_of(i))
-          from = view:start_of(i)
+          self:copy(steps, from, statement:start_of(i))
+          from = statement:start_of(i)
           self:pieces(steps, token.pieces)
         end
         if token.action == "replace" then
-          stop, from = token.last, view:stop_of(token.last)
+          stop, from = token.last, statement:stop_of(token.last)
           break
         end
       end
     end
     for _, token in ipairs(closing[stop] or NONE) do
       if token.action == "append" then
-        self:copy(steps, from, view:stop_of(stop))
-        from = view:stop_of(stop)
+        self:copy(steps, from, statement:stop_of(stop))
+        from = statement:stop_of(stop)
         self:pieces(steps, token.pieces)
       end
       self.active[token] = nil
@@ -185,11 +185,11 @@ function template.enclose(steps, before, after)
 end
 
 -- A hole that falls back on the original text asks for renumbering itself, on the calls that fill it.
-local function may_drop_slots(view, token)
+local function may_drop_slots(statement, token)
   local only = #token.pieces == 1 and token.pieces[1]
   if token.action ~= "replace" or (type(only) == "table" and only.otherwise) then return false end
   for i = token.first, token.last do
-    if view.tokens.slot[i] then return true end
+    if statement.tokens.slot[i] then return true end
   end
   return false
 end
@@ -199,13 +199,13 @@ end
 ---@param overrides? moonshard.Token[]
 ---@return moonshard.Template
 function template.whole(context, overrides)
-  local compiler, view = new_compiler(context, overrides), context.statement
+  local compiler, statement = new_compiler(context, overrides), context.statement
   local steps = { open = compiler.open, renumbers = overrides ~= nil }
-  local from = view.text:sub(1, 1) == shape.OPEN_LISTS and 1 or 0
-  compiler:span(steps, { first = 1, last = view.tokens.n }, from, #view.text)
+  local from = statement.text:sub(1, 1) == shape.OPEN_LISTS and 1 or 0
+  compiler:span(steps, { first = 1, last = statement.tokens.n }, from, #statement.text)
   if compiler.inputs then steps.inputs = compiler.inputs end
   for _, token in ipairs(context.tokens) do
-    steps.renumbers = steps.renumbers or may_drop_slots(view, token)
+    steps.renumbers = steps.renumbers or may_drop_slots(statement, token)
   end
   return steps
 end

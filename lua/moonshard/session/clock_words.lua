@@ -2,7 +2,7 @@
 -- Only PostgreSQL knows whether such a value is a time or a text, so it is asked to analyse a misspelt copy:
 --   UPDATE t SET label = 'today', made = $1  ->  UPDATE t_0 SET label = 'moonshardclock', made = 'moonshardclock'
 -- If it rejects that word as a date or a time, the statement is refused.
-local View = require "moonshard.sql.statement"
+local Statement = require "moonshard.sql.statement"
 local block = require "moonshard.session.block"
 local clock = require "moonshard.sql.clock"
 local errors = require "moonshard.util.errors"
@@ -92,9 +92,9 @@ local function find_time(session, unit, values, first, last)
 end
 
 local function whole_statement(call, catalog)
-  local view, rules = assert(View.parse(call.request.text)), call.session.generation.rules
-  resolve.statement(view, view.root, rules, catalog)
-  local template, place = physical_text.of(view, rules, catalog)
+  local statement, rules = assert(Statement.parse(call.request.text)), call.session.generation.rules
+  resolve.statement(statement, statement.root, rules, catalog)
+  local template, place = physical_text.of(statement, rules, catalog)
   return template and place and render.unit(template, call, place)
 end
 

@@ -2,7 +2,7 @@
 -- The decorators rewrite it first. The default source then analyses it against the shell tables, which fail only when
 -- they are read. If that source cannot, one that has a node of every table is asked.
 local FIRST_USER_OID = require("moonshard.catalog").FIRST_USER_OID
-local View = require "moonshard.sql.statement"
+local Statement = require "moonshard.sql.statement"
 local block = require "moonshard.session.block"
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
@@ -82,10 +82,10 @@ local function try_on(session, source, sql, types)
 end
 
 local function on_nodes(call)
-  local view, rules = assert(View.parse(call.request.text)), call.session.generation.rules
+  local statement, rules = assert(Statement.parse(call.request.text)), call.session.generation.rules
   local catalog = planning.live_catalog(call)
-  resolve.statement(view, view.root, rules, catalog)
-  local template, place = physical_text.of(view, rules, catalog)
+  resolve.statement(statement, statement.root, rules, catalog)
+  local template, place = physical_text.of(statement, rules, catalog)
   if not (template and place) then return nil end
   local unit = render.unit(template, call, place)
   for number, oid in pairs(unit.types or NOWHERE) do
@@ -107,20 +107,20 @@ local function analyse(call, plan, numbers)
   return answer, unit.source, follow(numbers, unit)
 end
 
-local function has_rows(view)
-  return view.root.tag == "SelectStmt" or view.root.returningList ~= nil
+local function has_rows(statement)
+  return statement.root.tag == "SelectStmt" or statement.root.returningList ~= nil
 end
 
 ---@return moonshard.Description
-local function of_query(session, view, declared)
-  local first = new_call(session, view.text, declared)
+local function of_query(session, statement, declared)
+  local first = new_call(session, statement.text, declared)
   local call, plan, numbers, transforms, has_views = decorate(first)
   if plan.physical and not (call.hint and call.hint.source) then errors.refuse("%s", plan.physical) end
   local reply, source, numbered, is_of_shells = analyse(call, plan, numbers)
   local types = {}
   -- A decorator may replace a parameter by a value of its own. It reads that as text, or in `= ANY ($1)` as an array.
   for i = 1, #first.request.params do types[i] = TEXT end
-  tree.walk(view.root, function(node)
+  tree.walk(statement.root, function(node)
     local list = (node.kind == "AEXPR_OP_ANY" or node.kind == "AEXPR_OP_ALL") and node.rexpr
     while list and list.tag == "TypeCast" do list = list.arg end
     if list and list.tag == "ParamRef" then types[list.number] = TEXT_ARRAY end
@@ -129,7 +129,7 @@ local function of_query(session, view, declared)
     if numbered[i] then types[numbered[i]] = type_oids.translate(session, source, oid) end
   end
   local columns = transform.cursor(cursor.of(reply.columns, {}), transforms).columns
-  local shown = has_rows(view) and type_oids.columns(session, columns) or nil
+  local shown = has_rows(statement) and type_oids.columns(session, columns) or nil
   -- PostgreSQL names a view as the origin of its columns, but an inlined one is gone from the text.
   for i, origin in ipairs(shown and is_of_shells and not has_views and wire.origins(reply.columns) or NOWHERE) do
     local column = assert(shown)[i]
@@ -177,16 +177,19 @@ end
 local function by_kind(session, text, declared)
   shape.ensure(text)
   if shape.state.statements > 1 then planner.script(text, 1) end
-  local view = View.parse(text)
-  local plan = view and (view.root.tag == "ExplainStmt" and explain.plan(view, view.root)
-    or session_plans.plan(view)) --[[@as moonshard.SessionPlan?]]
-  if view and session.block and not (plan and ENDS_FAILURE[plan.action]) then
+  local statement = Statement.parse(text)
+  local plan = statement and (statement.root.tag == "ExplainStmt" and explain.plan(statement, statement.root)
+    or session_plans.plan(statement)) --[[@as moonshard.SessionPlan?]]
+  if statement and session.block and not (plan and ENDS_FAILURE[plan.action]) then
     session.dispatcher.transaction:check_usable()
   end
   local describer = plan and BY_ACTION[plan.action or plan.kind]
   if describer then return describer(session, plan, text, declared) end
-  if view and resolve.is_query(view.root) and not view.root.intoClause then return of_query(session, view, declared) end
-  local fills_table = view and view.has_params and (view.root.tag == "CreateTableAsStmt" or view.root.intoClause)
+  if statement and resolve.is_query(statement.root) and not statement.root.intoClause then
+    return of_query(session, statement, declared)
+  end
+  local fills_table = statement and statement.has_params
+    and (statement.root.tag == "CreateTableAsStmt" or statement.root.intoClause)
   return { types = fills_table and as_typed(session, text, declared).types or {} }
 end
 

@@ -12,22 +12,22 @@ local text_of = require("moonshard.util.value").text
 local HOLES = { table = "physical table", list = "the unit's list", sql = "SQL for the unit" }
 local STORE_BYTES = 2 ^ 20
 
-local function pieces_text(view, pieces)
+local function pieces_text(statement, pieces)
   local parts = {}
   for i, piece in ipairs(pieces) do
-    parts[i] = type(piece) == "string" and piece or piece.nested and pieces_text(view, piece.nested)
-      or piece.first and view:text_of(piece)
+    parts[i] = type(piece) == "string" and piece or piece.nested and pieces_text(statement, piece.nested)
+      or piece.first and statement:text_of(piece)
       or ("%s<%s>%s"):format(piece.before or "", HOLES[piece.as] or piece.as, piece.after or "")
   end
   return table.concat(parts)
 end
 
 local function describe_pass(rules, seen)
-  local view, tokens = seen.context.statement, {}
+  local statement, tokens = seen.context.statement, {}
   for i, token in ipairs(seen.context.tokens) do
     tokens[i] = {
-      generator = token.generator or "planner", action = token.action, at = view:text_of(token),
-      text = pieces_text(view, token.pieces),
+      generator = token.generator or "planner", action = token.action, at = statement:text_of(token),
+      text = pieces_text(statement, token.pieces),
     }
   end
   local checks, transforms = {}, {}
@@ -36,7 +36,7 @@ local function describe_pass(rules, seen)
     transforms[i] = { generator = transform.author, column = transform.position }
   end
   local decorator = seen.plan.kind == "rewrite" and rules.decorators[seen.plan.next - 1].name or "sharding"
-  local sql = view.text:gsub("^" .. shape.OPEN_LISTS, "")
+  local sql = statement.text:gsub("^" .. shape.OPEN_LISTS, "")
   return { decorator = decorator, sql = sql, tokens = tokens, checks = checks, transforms = transforms }
 end
 

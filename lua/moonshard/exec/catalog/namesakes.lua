@@ -1,6 +1,6 @@
 -- A rule for `t` covers `t` in every schema, so that each tenant may have a schema with the same shards.
 -- If `archive.t` is one plain table instead, its nodes are missing. This tells the user so, and what to do.
-local View = require "moonshard.sql.statement"
+local Statement = require "moonshard.sql.statement"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
@@ -54,7 +54,7 @@ function namesakes.check_bare_name(rules, schema, logical, relation)
 end
 
 local function check_all(call)
-  tree.walk(assert(View.parse(call.request.text)).root, function(node)
+  tree.walk(assert(Statement.parse(call.request.text)).root, function(node)
     if node.tag == "RangeVar" then namesakes.check(call.session, node.schemaname, node.relname) end
     for _, object in ipairs(node.removeType == "OBJECT_TABLE" and node.objects or {}) do
       local names = tree.names(object.items)
@@ -76,7 +76,7 @@ end
 ---@param call moonshard.Execution of DDL
 function namesakes.check_drop(call)
   if not call.request.text:lower():find "drop" then return end
-  local root = assert(View.parse(call.request.text)).root
+  local root = assert(Statement.parse(call.request.text)).root
   for _, object in ipairs(root.removeType == "OBJECT_TABLE" and root.missing_ok and root.objects or {}) do
     local names = tree.names(object.items)
     local schema, name = names[#names - 1], names[#names]

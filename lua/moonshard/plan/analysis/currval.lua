@@ -78,17 +78,17 @@ local IDENTITY_SEQUENCE = "(SELECT objid FROM pg_catalog.pg_depend JOIN pg_catal
 
 -- The names, as SQL, of the sequences that each column of an INSERT's VALUES is sure to draw from.
 local function inserted_names(context, insert, effects, seen)
-  local view, names = context.statement, {}
-  local query = view.query
+  local statement, names = context.statement, {}
+  local query = statement.query
   local relation, is_single = query.target.relation, query.target.table.kind == "single"
   for _, definition in ipairs(relation and relation.columns or {}) do
     local cell = insert.cell_of[definition.name]
     for _, row in ipairs(cell and insert.rows and query.source.node.valuesLists or {}) do
-      local name = sequences.drawn_by(view, row.items[cell])
+      local name = sequences.drawn_by(statement, row.items[cell])
       seen[row.items[cell]], names[#names + 1] = name and true, name and quote.string(name)
     end
     if is_single and defaults.is_serial(definition)
-      and (not cell or insert.rows and defaults.says_default(view, insert.rows, cell)) then
+      and (not cell or insert.rows and defaults.says_default(statement, insert.rows, cell)) then
       local name = definition.identity and IDENTITY_SEQUENCE:format(
         quote.string(quote.qualified(relation.schema, relation.name)), quote.string(definition.name))
         or definition.default:match "^nextval%(('[^']*')::regclass%)$"
@@ -119,11 +119,11 @@ local function has_serial(relation)
 end
 
 -- An INSERT inside WITH, MERGE or `SET id = DEFAULT` on a single table.
-local function may_draw_by_default(view)
-  for _, query in ipairs(view.queries) do
+local function may_draw_by_default(statement)
+  for _, query in ipairs(statement.queries) do
     local target = query.target
     if target and target.table.kind == "single" and has_serial(target.relation) then
-      if query.kind == "merge" or query.kind == "insert" and query ~= view.query then return true end
+      if query.kind == "merge" or query.kind == "insert" and query ~= statement.query then return true end
       local assigning = query.kind == "update" and query.node or query.node.onConflictClause
       if query.node.override == "OVERRIDING_USER_VALUE" or assigning and tree.find(assigning, tree.is_default) then
         return true

@@ -89,15 +89,15 @@ end
 ---@param plan moonshard.Plan
 function lookup_indexes.apply(context, plan)
   if not context.rules.lookup_indexes then return end
-  local view = context.statement
-  for _, query in ipairs(view.queries) do
+  local statement = context.statement
+  for _, query in ipairs(statement.queries) do
     plan.changes_lookup_indexes = plan.changes_lookup_indexes or may_change_entries(query, plan) or nil
   end
   -- The query may be sent twice, so it must have no effect.
   local has_effects = plan.locks or plan.may_write or plan.advisory_locks or plan.sequence_source
     or plan.function_source
-  local item = plan.kind == "read" and not has_effects and not plan.always_distributed and not view.queries[2]
-    and not view.tables[2] and view.tables[1]
+  local item = plan.kind == "read" and not has_effects and not plan.always_distributed and not statement.queries[2]
+    and not statement.tables[2] and statement.tables[1]
   if item and item.relation and item.table.lookup_indexes and not item.table.hinted
     and not context.facts.conditions[1].groups then
     plan.indexed_read = indexed_read(context, item)

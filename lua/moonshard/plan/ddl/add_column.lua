@@ -26,11 +26,11 @@ local add_column = {}
 ---@field has_default boolean
 ---@field is_serial? boolean it is a serial or identity column
 
-local function command_of(view, definition)
-  for _, command in ipairs(view.root.cmds) do
+local function command_of(statement, definition)
+  for _, command in ipairs(statement.root.cmds) do
     if command.def == definition then
-      local rest = { first = view.token_at[definition.location], last = view:whole().last }
-      return command, view:split(rest)[1]
+      local rest = { first = statement.token_at[definition.location], last = statement:whole().last }
+      return command, statement:split(rest)[1]
     end
   end
 end

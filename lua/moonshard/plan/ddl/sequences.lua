@@ -33,8 +33,8 @@ end
 
 -- pg_dump writes GENERATED ... AS IDENTITY (SEQUENCE NAME s). Two nodes on one source cannot both have that name.
 local function rename_for_nodes(context, subject, option)
-  local view = context.statement
-  local last = view.token_at[option.location] + 2 * #option.arg.items
+  local statement = context.statement
+  local last = statement.token_at[option.location] + 2 * #option.arg.items
   local function fill(_, place) return place[subject.index].table .. "_" .. option.arg.items[#option.arg.items].sval end
   context:replace({ first = last, last = last }, context:hole(fill, { as = "name" }))
 end

@@ -33,9 +33,9 @@ local function can_run_text(draft, root)
 end
 
 local function subjects_of(draft, root)
-  local view, list, subjects = draft.statement, draft.facts.object_list, {}
+  local statement, list, subjects = draft.statement, draft.facts.object_list, {}
   for i, entry in ipairs(list or {}) do
-    subjects[i] = { item = entry.use.item, index = entry.use.name, sql = view:text_of(entry.whole) }
+    subjects[i] = { item = entry.use.item, index = entry.use.name, sql = statement:text_of(entry.whole) }
   end
   if list then return subjects end
   local names_index = (root.removeType or root.renameType or root.objtype) == "OBJECT_INDEX"
@@ -48,7 +48,7 @@ end
 ---@return moonshard.ShellPlan?
 function shell.plan(draft, root)
   if not (is_mirrored(root) and draft.places[1]) then return nil end
-  local view, list, all = draft.statement, draft.facts.object_list, subjects_of(draft, root)
+  local statement, list, all = draft.statement, draft.facts.object_list, subjects_of(draft, root)
   local plan = { subjects = {} } ---@type moonshard.ShellPlan
   for _, subject in ipairs(all) do
     if is_wanted(draft.rules, subject.item.table) then table.insert(plan.subjects, subject) end
@@ -59,10 +59,10 @@ function shell.plan(draft, root)
     return nil
   end
   if list then
-    plan.head = view.text:sub(1, view:start_of(list[1].whole.first))
-    plan.tail = view.text:sub(view:stop_of(list[#list].whole.last) + 1)
+    plan.head = statement.text:sub(1, statement:start_of(list[1].whole.first))
+    plan.tail = statement.text:sub(statement:stop_of(list[#list].whole.last) + 1)
   elseif can_run_text(draft, root) then
-    plan.head = view.text
+    plan.head = statement.text
   end
   return plan
 end

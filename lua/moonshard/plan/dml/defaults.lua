@@ -17,12 +17,12 @@ function defaults.is_serial(definition)
 end
 
 -- The answer holds for the whole shape, whose key lists the kinds of cell in each column.
-local function has_cell(view, rows, j, is_default)
+local function has_cell(statement, rows, j, is_default)
   for _, item in ipairs(rows.items or {}) do
     if (item.values[j] and item.values[j].word == "default" or false) == is_default then return true end
   end
   if not rows.slot then return false end
-  shape.ensure(view.text)
+  shape.ensure(statement.text)
   local slot = shape.state.slots[rows.slot]
   for i = 0, slot.count - 1 do
     local kind = shape.state.cells[slot.first_cell + i * rows.arity + j - 1].kind
@@ -31,20 +31,20 @@ local function has_cell(view, rows, j, is_default)
   return false
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param rows moonshard.List
 ---@param cell integer
 ---@return boolean some row has DEFAULT there
-function defaults.says_default(view, rows, cell)
-  return has_cell(view, rows, cell, true)
+function defaults.says_default(statement, rows, cell)
+  return has_cell(statement, rows, cell, true)
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param rows moonshard.List
 ---@param cell integer
 ---@return boolean some row has a value there
-function defaults.is_given(view, rows, cell)
-  return has_cell(view, rows, cell, false)
+function defaults.is_given(statement, rows, cell)
+  return has_cell(statement, rows, cell, false)
 end
 
 ---@param definition table

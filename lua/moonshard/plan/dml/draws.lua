@@ -53,13 +53,13 @@ end
 -- The nodes take our values for an identity column only under OVERRIDING SYSTEM VALUE. That clause covers the whole
 -- statement, so the values that the user may not give are refused here.
 local function override_identity(context, query, insert)
-  local view, keyword = context.statement, insert.rows.span.first - 1
+  local statement, keyword = context.statement, insert.rows.span.first - 1
   if query.node.override == "OVERRIDING_USER_VALUE" then
     context:replace({ first = keyword - 2, last = keyword - 2 }, "SYSTEM")
   elseif query.node.override == "OVERRIDING_NOT_SET" then
     for _, definition in ipairs(query.target.relation.columns) do
       local cell = definition.always and insert.cell_of[definition.name]
-      if cell and defaults.is_given(view, insert.rows, cell) then
+      if cell and defaults.is_given(statement, insert.rows, cell) then
         errors.raise("generated_always", 'cannot insert a non-DEFAULT value into column "%s"', definition.name)
       end
     end
@@ -73,8 +73,8 @@ end
 ---@param insert moonshard.Insert
 ---@return moonshard.Draws? draws nil if no cell needs a sequence
 function draws.plan(context, insert)
-  local view = context.statement
-  local query = assert(view.query)
+  local statement = context.statement
+  local query = assert(statement.query)
   local relation = query.target.relation
   if not relation then return nil end
   local list, has_identity = { relation = relation, schema = query.target.node.schemaname }, false
@@ -82,7 +82,7 @@ function draws.plan(context, insert)
     ---@type integer?
     local cell = insert.cell_of[definition.name]
     if cell and query.node.cols and query.node.cols[cell].indirection then cell = nil end
-    local draw = { name = definition.name, cell = cell, named = named_in(view, query, cell),
+    local draw = { name = definition.name, cell = cell, named = named_in(statement, query, cell),
       by_default = insert.drawn[definition.name] or false,
       ignores_cell = definition.identity and query.node.override == "OVERRIDING_USER_VALUE" }
     -- The list's cells come first, and then the defaults that stand outside it.

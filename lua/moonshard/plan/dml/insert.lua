@@ -96,7 +96,7 @@ end
 ---@param target moonshard.Conditions
 ---@return moonshard.Insert
 function insert.describe(context, query, target)
-  local view = context.statement
+  local statement = context.statement
   local found = { target = target, names = column_names(query), cell_of = {} }
   for j, name in ipairs(found.names or {}) do
     found.cell_of[name] = j
@@ -108,7 +108,7 @@ function insert.describe(context, query, target)
     or source and (not is_plain_values(source) or has_star(source) or needs_query(source))
   if query.source and not found.from_query then
     note_parameter_types(query, found.names)
-    found.rows = values.rows(view, query.source.node)
+    found.rows = values.rows(statement, query.source.node)
     if not found.rows then errors.raise("syntax", "VALUES lists must all be the same length") end
     if found.names and #found.names ~= found.rows.arity then
       local excess = #found.names < found.rows.arity and "expressions than target columns"
@@ -118,14 +118,14 @@ function insert.describe(context, query, target)
   end
   local key = target.table.key
   local cell = key and found.cell_of[key.column]
-  if key and found.names and (not cell or not found.rows or defaults.says_default(view, found.rows, cell)) then
+  if key and found.names and (not cell or not found.rows or defaults.says_default(statement, found.rows, cell)) then
     local definition = query.target.relation and query.target.relation.column_named[key.column]
     found.generated = { column = key.column, generator = key.generator, cell = cell, definition = definition }
     if expands and found.rows then
       errors.refuse("the rows of a set would share one generated %s: leave out each DEFAULT", key.column)
     end
   end
-  found.drawn = draws.by_default(view, query, found)
+  found.drawn = draws.by_default(statement, query, found)
   if expands and found.rows and next(found.drawn) then
     errors.refuse("the rows of a set would share one value of %s: leave out each DEFAULT", (next(found.drawn)))
   end
@@ -163,25 +163,25 @@ local function looks_up_parents(query)
   return link ~= nil and link.looked_up
 end
 
-local function takes_default(view, query, found, test)
+local function takes_default(statement, query, found, test)
   local relation = found.rows and query.target.relation
   for _, definition in ipairs(relation and relation.columns or {}) do
     local cell = found.cell_of[definition.name]
-    if test(definition) and (not cell or defaults.says_default(view, found.rows, cell)) then return true end
+    if test(definition) and (not cell or defaults.says_default(statement, found.rows, cell)) then return true end
   end
   return false
 end
 
-local function takes_key_from_default(view, query, found)
-  return takes_default(view, query, found, function(definition)
+local function takes_key_from_default(statement, query, found)
+  return takes_default(statement, query, found, function(definition)
     return defaults.places_row(found, definition)
   end)
 end
 
 local function prepare(context)
-  local view, found = context.statement, context.facts.insert
-  local query, logical = assert(view.query), found.target.table
-  modify.check(view)
+  local statement, found = context.statement, context.facts.insert
+  local query, logical = assert(statement.query), found.target.table
+  modify.check(statement)
   check_columns(query)
   check_keys(query)
   if not found.names and not found.from_query and logical.kind ~= "broadcast" then
@@ -195,7 +195,7 @@ local function prepare(context)
   local may_skip = conflict.action == "ONCONFLICT_NOTHING" or conflict.whereClause ~= nil or query.target.may_skip_row
   found.keeps_runs = node.returningList and may_skip
   found.updates = conflict.action == "ONCONFLICT_UPDATE"
-  return view, query, found
+  return statement, query, found
 end
 
 local function evaluates_defaults(query, found)
@@ -207,35 +207,35 @@ end
 
 -- DEFAULT VALUES  ->  VALUES (DEFAULT), so that there is a row to which the evaluated defaults can be added.
 local function as_row_of_defaults(context, query)
-  local view = context.statement
+  local statement = context.statement
   local first = query.target.span.last + (query.node.relation.alias and 3 or 1)
   local row = template.token("replace", { first = first, last = first + 1 }, "VALUES (DEFAULT)")
-  local steps = template.whole(Context.new(view, context.rules, context.catalog), { row })
+  local steps = template.whole(Context.new(statement, context.rules, context.catalog), { row })
   return { kind = "rewrite", template = steps, next = context.facts.decorator, transforms = {} }
 end
 
 ---@param context moonshard.Context
 ---@return moonshard.Plan
 function insert.plan(context)
-  local view, query, found = prepare(context)
+  local statement, query, found = prepare(context)
   if not query.source and evaluates_defaults(query, found) then return as_row_of_defaults(context, query) end
   local is_plain = found.target.table.kind ~= "broadcast" and not found.from_query
-  is_plain = is_plain and not view.queries[found.rows and 3 or 2]
-  is_plain = is_plain and not looks_up_parents(query) and not shard_key_check.is_wanted(view, query, found)
-  is_plain = is_plain and not takes_key_from_default(view, query, found)
+  is_plain = is_plain and not statement.queries[found.rows and 3 or 2]
+  is_plain = is_plain and not looks_up_parents(query) and not shard_key_check.is_wanted(statement, query, found)
+  is_plain = is_plain and not takes_key_from_default(statement, query, found)
   if not is_plain or next(found.drawn) or tree.find(query.node, calls_nextval) then
     return { kind = "insert", always_distributed = true }
   end
   local plan = { kind = "insert", insert = found, tables = context.facts.conditions }
   -- A repeated parameter gets its type from its first use, which only one unit may keep.
-  plan.template, plan.shares_params = template.whole(context), view.params_repeat or nil
-  plan.reads_clock = takes_default(view, query, found, defaults.reads_clock)
+  plan.template, plan.shares_params = template.whole(context), statement.params_repeat or nil
+  plan.reads_clock = takes_default(statement, query, found, defaults.reads_clock)
   plan.point = point.of_insert(found, plan.template)
   return plan
 end
 
-local function only_write(view)
-  local writes = collections.filter(view.queries, function(query) return query.target end)
+local function only_write(statement)
+  local writes = collections.filter(statement.queries, function(query) return query.target end)
   return not writes[2] and writes[1] or nil
 end
 
@@ -243,21 +243,21 @@ end
 ---@param context moonshard.Context
 ---@return moonshard.Plan? plan nil for any other statement
 function insert.plan_inside_with(context)
-  local view, tables = context.statement, context.facts.conditions
-  local query = only_write(view)
+  local statement, tables = context.statement, context.facts.conditions
+  local query = only_write(statement)
   local logical = query and query.cte and query.kind == "insert" and query.target.table
   if not (query and logical and logical.nodes[2]) or logical.kind == "broadcast" then return nil end
   local found = insert.describe(context, query, tables[query.target.index])
   if not (found.rows and found.names) or found.generated or query.node.override == "OVERRIDING_USER_VALUE"
-    or looks_up_parents(query) or shard_key_check.is_wanted(view, query, found)
-    or takes_key_from_default(view, query, found) or next(found.drawn) or tree.find(query.node, calls_nextval) then
+    or looks_up_parents(query) or shard_key_check.is_wanted(statement, query, found)
+    or takes_key_from_default(statement, query, found) or next(found.drawn) or tree.find(query.node, calls_nextval) then
     return nil
   end
-  modify.check(view)
+  modify.check(statement)
   check_columns(query)
   local plan = { kind = "write", tables = tables, template = template.whole(context) }
   plan.inner = { insert = found, tables = { found.target } }
-  plan.reads_clock = takes_default(view, query, found, defaults.reads_clock)
+  plan.reads_clock = takes_default(statement, query, found, defaults.reads_clock)
   return plan
 end
 

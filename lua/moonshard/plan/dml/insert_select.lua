@@ -25,9 +25,9 @@ local insert_select = {}
 ---@field nothing moonshard.Template the statement for one node, with a query that gives no rows
 ---@field values moonshard.Hole for the VALUES list in the Substatement
 
-local function with_clause(view, query)
+local function with_clause(statement, query)
   if not query.node.withClause then return nil end
-  return { first = view:whole().first, last = query.target.span.first - 3 }
+  return { first = statement:whole().first, last = query.target.span.first - 3 }
 end
 
 -- ON CONFLICT and RETURNING are in the second statement, where a WITH query that they read runs again.
@@ -81,12 +81,12 @@ local function new_hole()
 end
 
 -- A bare string or parameter is read as its column's type, but in a subquery it would become text first.
-local function with_typed_outputs(view, source, types, overrides)
+local function with_typed_outputs(statement, source, types, overrides)
   local typed = table.move(overrides, 1, #overrides, 1, {})
   for i, output in ipairs(source.kind == "select" and not source.open and source.outputs or {}) do
     local node = output.target and output.expression
     if node and types[i] and (node.tag == "ParamRef" or (node.tag == "A_Const" and node.sval)) then
-      local span = view:span(node)
+      local span = statement:span(node)
       -- A bare cast would name the output after its type, where ORDER BY could find it.
       local after = (' AS %s) AS "?column?")'):format(types[i])
       typed[#typed + 1] = template.token("replace", span, "(SELECT CAST(", span, after)
@@ -98,11 +98,11 @@ end
 ---@param context moonshard.Context after `distributed.prepare`
 ---@return moonshard.InsertSelect
 function insert_select.plan(context)
-  local view = context.statement
+  local statement = context.statement
   local plan = { kind = "insert_select", target = context.facts.insert.target, tables = {}, values = new_hole(),
     tier = "gather", reason = "the rows are read first, and then each goes to its node" }
-  local query = view.query --[[@as moonshard.Query]]
-  local with, source = with_clause(view, query), layout.span(view, query.source)
+  local query = statement.query --[[@as moonshard.Query]]
+  local with, source = with_clause(statement, query), layout.span(statement, query.source)
   local overrides = distributed.fetch_remote(context, query, false)
   for i, item in ipairs(colocation.tables(query)) do plan.tables[i] = context.facts.conditions[item.index] end
   local head, types, known = with or "", target_types(query)
@@ -116,7 +116,7 @@ function insert_select.plan(context)
     keyword, rest = "SELECT ", { first = source.first + 2, last = source.last - 1 }
   end
   local rows = { head, " SELECT ", lists.casts, " FROM (", keyword, rest, ") AS q (", lists.names, ")" }
-  plan.rows = template.compose(context, rows, with_typed_outputs(view, query.source, types, overrides))
+  plan.rows = template.compose(context, rows, with_typed_outputs(statement, query.source, types, overrides))
   if not known then
     plan.width = template.compose(context, { head, " SELECT * FROM (", keyword, rest, ") AS q" }, overrides)
   end
@@ -126,9 +126,9 @@ function insert_select.plan(context)
 
   local logical = { template.token("replace", source, plan.values) }
   logical[2] = with and not reads_with_later(query) and template.token("replace", with, "") or nil
-  local statement = template.whole(Context.new(view, context.rules, context.catalog), logical)
+  local whole = template.whole(Context.new(statement, context.rules, context.catalog), logical)
   plan.inputs = { unpack(plan.check.inputs or {}) }
-  table.insert(plan.inputs, { kind = "substatement", template = statement, inputs = {} })
+  table.insert(plan.inputs, { kind = "substatement", template = whole, inputs = {} })
   return plan
 end
 

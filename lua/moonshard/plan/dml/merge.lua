@@ -76,19 +76,19 @@ local function refuse(target, reason, ...)
 end
 
 ---Refuses a MERGE into several nodes that cannot be split into ordinary statements.
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param query moonshard.Query
-function merge.check(view, query)
+function merge.check(statement, query)
   local target = assert(query.target)
-  if query ~= view.query then refuse(target, "cannot stand inside WITH") end
+  if query ~= statement.query then refuse(target, "cannot stand inside WITH") end
   if target.table.kind == "broadcast" then refuse(target, "needs a sharded table: use INSERT ... ON CONFLICT") end
   if not target.relation then refuse(target, "cannot be planned without the table's definition") end
   -- MERGE fails on a row that a policy lets it see but not change, where UPDATE would skip that row.
   if target.relation.row_security then refuse(target, "cannot keep row-level security: use INSERT ... ON CONFLICT") end
-  for _, item in ipairs(view.tables) do
+  for _, item in ipairs(statement.tables) do
     if item.system_column then refuse(target, "cannot read the system column %s", item.system_column) end
   end
-  for _, reference in ipairs(view.references) do
+  for _, reference in ipairs(statement.references) do
     if reference.item == target and reference.fields[3] then refuse(target, "cannot name a column with its schema") end
   end
 end
@@ -290,11 +290,11 @@ end
 
 -- The source, and the condition after ON.
 local function join_spans(draft)
-  local view, using = draft.statement, draft.target.span.last + 1
-  while view:word(using) ~= "using" do using = using + 1 end
-  local condition = view:span(draft.query.node.joinCondition)
+  local statement, using = draft.statement, draft.target.span.last + 1
+  while statement:word(using) ~= "using" do using = using + 1 end
+  local condition = statement:span(draft.query.node.joinCondition)
   local on = condition.first - 1
-  while view.tokens.kind[on] == "(" do on = on - 1 end
+  while statement.tokens.kind[on] == "(" do on = on - 1 end
   return { first = using + 1, last = on - 1 }, condition
 end
 
@@ -331,7 +331,7 @@ local function joined(draft, is_outer)
 end
 
 local function plan_clauses(draft, operator)
-  local view, clauses, overrides, inserts = draft.statement, draft.query.node.mergeWhenClauses, {}, {}
+  local statement, clauses, overrides, inserts = draft.statement, draft.query.node.mergeWhenClauses, {}, {}
   local is_outer = false
   for _, clause in ipairs(clauses) do
     is_outer = is_outer or not clause.matched
@@ -341,12 +341,12 @@ local function plan_clauses(draft, operator)
   end
   local from, marker = joined(draft, is_outer)
   local update, delete = plan_updates(draft, clauses), nil
-  local with = draft.query.ctes[1] and { first = view:whole().first, last = draft.target.span.first - 3 }
+  local with = draft.query.ctes[1] and { first = statement:whole().first, last = draft.target.span.first - 3 }
   local decision = { with or "", " SELECT CASE" }
   for number, clause in ipairs(clauses) do
     local command, step = clause.commandType, nil
     add(decision, (" WHEN %s IS %sDISTINCT FROM NULL"):format(marker, clause.matched and "" or "NOT "))
-    if clause.condition then add(decision, " AND (", view:span(clause.condition), ")") end
+    if clause.condition then add(decision, " AND (", statement:span(clause.condition), ")") end
     add(decision, (" THEN ARRAY['%d'"):format(number))
     if command == "CMD_INSERT" then
       step = insert_step(draft, clause, decision)
@@ -389,15 +389,16 @@ end
 ---@param context moonshard.Context
 ---@return moonshard.DistributedPlan
 function merge.plan(context)
-  local view = context.statement
-  local query = view.query --[[@as moonshard.Query]]
+  local statement = context.statement
+  local query = statement.query --[[@as moonshard.Query]]
   local target = assert(query.target)
-  query_properties.find(view, context.catalog)
+  query_properties.find(statement, context.catalog)
   if inputs.locks_rows(query) then refuse(target, "cannot have FOR UPDATE or FOR SHARE") end
   ---@type moonshard.MergeDraft
   local draft = {
-    context = Context.new(view, context.rules, context.catalog), statement = view, query = query, target = target,
-    relation = assert(target.relation), alias = quote.name(target.name), keys = {}, read = {}, assigned = {},
+    context = Context.new(statement, context.rules, context.catalog), statement = statement, query = query,
+    target = target, relation = assert(target.relation), alias = quote.name(target.name), keys = {}, read = {},
+    assigned = {},
   }
   find_identity(draft)
   local node = target.table.nodes[1]
@@ -409,7 +410,7 @@ function merge.plan(context)
   }
   plan_clauses(draft, operator)
   operator.needs_exact_text, operator.may_write = draft.needs_exact_text, may_write_sql(draft, node)
-  return { kind = "distributed", operator = operator, probe = view.has_params and operator.check or nil,
+  return { kind = "distributed", operator = operator, probe = statement.has_params and operator.check or nil,
     probe_place = operator.check_place }
 end
 

@@ -38,23 +38,23 @@ local function check_defaults(query)
 end
 
 ---Refuses the writes of a statement that no route could make safe.
----@param view moonshard.Statement
-function modify.check(view)
-  for _, query in ipairs(view.queries) do
+---@param statement moonshard.Statement
+function modify.check(statement)
+  for _, query in ipairs(statement.queries) do
     local logical = query.target and query.target.table
     if logical and logical.nodes[2] then
-      if query.kind == "merge" then merge.check(view, query) end
+      if query.kind == "merge" then merge.check(statement, query) end
       check_defaults(query)
     end
   end
 end
 
 -- Only a plain UPDATE or DELETE can be sent inside the text around it.
-local function needs_own_statement(view)
-  for _, query in ipairs(view.queries) do
-    local logical = query ~= view.query and query.target and query.target.table
+local function needs_own_statement(statement)
+  for _, query in ipairs(statement.queries) do
+    local logical = query ~= statement.query and query.target and query.target.table
     if logical and logical.nodes[2] then
-      if logical.kind == "broadcast" or query.kind == "insert" or shard_key_check.is_wanted(view, query)
+      if logical.kind == "broadcast" or query.kind == "insert" or shard_key_check.is_wanted(statement, query)
         or numbering.is_wanted(query) then
         return true
       end
@@ -73,14 +73,15 @@ end
 ---@param context moonshard.Context
 ---@return moonshard.Plan
 function modify.plan(context)
-  local view = context.statement
-  local query = view.query --[[@as moonshard.Query]]
-  modify.check(view)
+  local statement = context.statement
+  local query = statement.query --[[@as moonshard.Query]]
+  modify.check(statement)
   if query.kind == "merge" and query.target.table.nodes[2] then return { kind = "write", always_distributed = true } end
-  local is_checked = query.target and (query.target.table.kind == "broadcast" or shard_key_check.is_wanted(view, query))
+  local is_checked = query.target
+    and (query.target.table.kind == "broadcast" or shard_key_check.is_wanted(statement, query))
   -- The node that has the row may not have the sequence.
   local uses_sequence = query.target and query.target.table.nodes[2] and tree.find(query.node, sequences.is_call)
-  if is_checked or uses_sequence or needs_own_statement(view) then
+  if is_checked or uses_sequence or needs_own_statement(statement) then
     return { kind = "write", always_distributed = true }
   end
   local tables, whole = context.facts.conditions, template.whole(context)
@@ -89,8 +90,8 @@ end
 
 -- How the write can run on the nodes as it is: each row of the target must be in exactly one unit, together with the
 -- rows that it is joined with. Nil if other tables must be fetched first.
-local function distribution_around_target(view, query)
-  local distribution, logical = colocation.distribution(view, query), query.target.table
+local function distribution_around_target(statement, query)
+  local distribution, logical = colocation.distribution(statement, query), query.target.table
   if not distribution or (query.source and not colocation.is_whole(query.source, distribution.members)) then
     return nil
   end
@@ -112,8 +113,8 @@ end
 ---@param context moonshard.Context
 ---@return moonshard.Plan
 function modify.plan_distributed(context)
-  local view = context.statement
-  local query = view.query --[[@as moonshard.Query]]
+  local statement = context.statement
+  local query = statement.query --[[@as moonshard.Query]]
   if query.kind == "merge" and query.target.table.nodes[2] then return merge.plan(context) end
   if numbering.is_wanted(query) then return numbering.plan(context) end
   -- Every node has a row at (0,1), so a ctid would hit rows that were never meant.
@@ -121,11 +122,11 @@ function modify.plan_distributed(context)
     errors.refuse("a ctid names a row only within one node of %s", query.target.table.name)
   end
   local plan, logical, overrides = distributed.prepare(context), assert(query.target.table), {}
-  local distribution = not view.fetches_all and distribution_around_target(view, query) or nil
+  local distribution = not statement.fetches_all and distribution_around_target(statement, query) or nil
   if not distribution then
     overrides = distributed.fetch_remote(context, query, logical.nodes[2] ~= nil)
     plan.reads_first, distribution = true, colocation.of_table(query.target)
-    if logical.nodes[2] then distribution = distribution_around_target(view, query) end
+    if logical.nodes[2] then distribution = distribution_around_target(statement, query) end
   end
   if not distribution then
     errors.refuse("the nodes of %s cannot each be given the rows that this write reads", logical.name)
@@ -142,7 +143,7 @@ function modify.plan_distributed(context)
   if query.kind == "update" or query.kind == "delete" then
     builder.write.targets = target_rows.plan(context, query, query.target, overrides, builder:ending())
   end
-  plan.is_repeatable = target_rows.is_repeatable(view)
+  plan.is_repeatable = target_rows.is_repeatable(statement)
   -- An INSERT into a single table looks for none of its rows, so it does not matter what has committed meanwhile.
   plan.finds_rows = query.kind ~= "insert" and (logical.kind ~= "broadcast" or plan.reads_first) or nil
   return plan

@@ -34,11 +34,11 @@ local modifying_cte = {}
 ---@field neighbours moonshard.Table[] those that the rest uses, which a trigger of the write could change
 ---@field returned moonshard.Hole in the rest, for a query that gives the write's rows
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@return moonshard.Query? write the first one inside WITH
-function modifying_cte.first_write(view)
-  for _, query in ipairs(view.queries) do
-    if query.target and query ~= view.query then return query end
+function modifying_cte.first_write(statement)
+  for _, query in ipairs(statement.queries) do
+    if query.target and query ~= statement.query then return query end
   end
 end
 
@@ -47,10 +47,10 @@ local function refuse(write, reason, ...)
 end
 
 -- In PostgreSQL the rest does not see the write, but here it would.
-local function check_rest(view, write, position, read_later)
+local function check_rest(statement, write, position, read_later)
   local neighbours = {}
-  for _, item in ipairs(view.tables) do
-    local at = with_list.position_of(view, item.query)
+  for _, item in ipairs(statement.tables) do
+    local at = with_list.position_of(statement, item.query)
     if at > position or read_later[at] then
       neighbours[#neighbours + 1] = item.table
       if item.table.name == write.target.table.name or (item.relation or {}).kind == "v" then
@@ -61,9 +61,9 @@ local function check_rest(view, write, position, read_later)
   return neighbours
 end
 
-local function check_form(view, write)
+local function check_form(statement, write)
   local cte = write.cte
-  if write.parent ~= view.query then refuse(write, "it must be at the top level") end
+  if write.parent ~= statement.query then refuse(write, "it must be at the top level") end
   if cte.readers[1] and not write.node.returningList then refuse(write, "it is read, and has no RETURNING") end
   if cte.recursive or (write.reads_outer_cte and write.node.withClause) then
     refuse(write, "that WITH is recursive, or the write has another of its own")
@@ -71,9 +71,9 @@ local function check_form(view, write)
 end
 
 -- A result does not describe collations, and the catalog tells only those of stored columns.
-local function collations_of(view, write)
+local function collations_of(statement, write)
   local collations = {}
-  if not (write.cte.readers[1] and inputs.has_collations(view)) then return collations end
+  if not (write.cte.readers[1] and inputs.has_collations(statement)) then return collations end
   for i, output in ipairs(write.outputs) do
     local definition = not write.open and output.from and output.from.definition
     if not definition then refuse(write, "what it computes in RETURNING would lose its collation") end
@@ -82,11 +82,11 @@ local function collations_of(view, write)
   return collations
 end
 
-local function filled_later(view, write)
+local function filled_later(statement, write)
   local list, link = {}, write.target.table.parent_link
   local needs_parents = link and link.looked_up and (write.kind == "insert"
-    or shard_key_check.assigned(view, write) ~= nil)
-  for _, query in ipairs(view.queries) do
+    or shard_key_check.assigned(statement, write) ~= nil)
+  for _, query in ipairs(statement.queries) do
     local logical = query ~= write and query.kind == "insert" and query.target.table
     if logical and needs_parents and link.parent.name == logical.name then
       refuse(write, "it would run before the INSERT of its parents in %s", logical.name)
@@ -107,32 +107,32 @@ local function may_change(body)
 end
 
 -- The first WITH query that could give the rest other rows than it gave the write, or than it had before the write.
-local function first_to_keep(view, write, position, read_later)
-  local ctes, kept = view.query.ctes, {}
-  local shared = with_list.read_by(view, position, function(at) return at == position end)
+local function first_to_keep(statement, write, position, read_later)
+  local ctes, kept = statement.query.ctes, {}
+  local shared = with_list.read_by(statement, position, function(at) return at == position end)
   for i in pairs(read_later) do kept[i] = shared[i] or reads_table(ctes[i].body, write.target.table) end
-  local needed = with_list.read_by(view, position, function(at) return kept[at] end)
+  local needed = with_list.read_by(statement, position, function(at) return kept[at] end)
   for i = 1, position - 1 do
     if (kept[i] or needed[i]) and may_change(ctes[i].body) then return i end
   end
 end
 
 local function plan_keeping(context, logical, position)
-  local view = context.statement
-  local body = view.query.ctes[position].body
+  local statement = context.statement
+  local body = statement.query.ctes[position].body
   local tables, distributed = colocation.tables(body), distributed_plans.prepare(context)
-  local _, rows = inputs.new(distributed_plans.operator(context, body, with_list.ahead_of(view, position)), tables)
-  local span = clauses.cte_body(view, body.cte.node)
+  local _, rows = inputs.new(distributed_plans.operator(context, body, with_list.ahead_of(statement, position)), tables)
+  local span = clauses.cte_body(statement, body.cte.node)
   local rest = template.whole(logical, { template.token("replace", span, rows) })
   distributed.probe, distributed.operator = nil, { kind = "substatement", template = rest, inputs = rest.inputs or {},
     tier = "gather", reason = "a WITH query is read first, and then the write and the rest use its rows" }
   return distributed
 end
 
-local function rereads(view, write, position, read_later)
+local function rereads(statement, write, position, read_later)
   local found = {}
-  for _, item in ipairs(view.tables) do
-    local at = with_list.position_of(view, item.query)
+  for _, item in ipairs(statement.tables) do
+    local at = with_list.position_of(statement, item.query)
     if (at > position or read_later[at]) and item.table.name == write.target.table.name then
       if item == item.query.target then return nil end
       found[item] = true
@@ -154,11 +154,11 @@ local function plan_rereading(context, logical, write, items)
 end
 
 -- The write and the rest each have a snapshot of their own. That can show only if both read tables.
-local function sources_read_apart(view, position, read_later)
+local function sources_read_apart(statement, position, read_later)
   local sources, is_listed, first, has_several, rest_reads = {}, {}, nil, false, false
-  for _, item in ipairs(view.tables) do
+  for _, item in ipairs(statement.tables) do
     if item ~= item.query.target or item.query.kind ~= "insert" then
-      local at = with_list.position_of(view, item.query)
+      local at = with_list.position_of(statement, item.query)
       first = first or at
       has_several, rest_reads = has_several or at ~= first, rest_reads or at > position or read_later[at]
       for _, source in ipairs(item.table.sources) do
@@ -169,19 +169,19 @@ local function sources_read_apart(view, position, read_later)
   return has_several and rest_reads and sources or nil
 end
 
-local function plan_write(view, logical, write, position, read_later)
+local function plan_write(statement, logical, write, position, read_later)
   local plan = { kind = "modifying_cte", target = write.target, command = write.kind, assigned = {}, tier = "gather",
     reason = "the write inside WITH runs first, and the rest over the rows that it returns" }
   for i, assignment in ipairs(shard_key_check.assignments(write)) do plan.assigned[i] = assignment.name end
-  plan.filled_later, plan.collations = filled_later(view, write), collations_of(view, write)
-  plan.neighbours = check_rest(view, write, position, read_later)
-  local pieces = with_list.ahead_of(view, position)
-  pieces[#pieces + 1] = layout.span(view, write)
+  plan.filled_later, plan.collations = filled_later(statement, write), collations_of(statement, write)
+  plan.neighbours = check_rest(statement, write, position, read_later)
+  local pieces = with_list.ahead_of(statement, position)
+  pieces[#pieces + 1] = layout.span(statement, write)
   local first = { kind = "substatement", template = template.compose(logical, pieces), is_first = true, inputs = {} }
   plan.returned = { as = "sql" }
-  local overrides = { template.token("replace", clauses.cte_body(view, write.cte.node), plan.returned) }
+  local overrides = { template.token("replace", clauses.cte_body(statement, write.cte.node), plan.returned) }
   for i = 1, position - 1 do
-    local span = with_list.span(view, i)
+    local span = with_list.span(statement, i)
     span.last = span.last + 1
     overrides[#overrides + 1] = not read_later[i] and template.token("replace", span, "") or nil
   end
@@ -193,23 +193,23 @@ end
 ---@param write moonshard.Query
 ---@return moonshard.Plan
 function modifying_cte.plan(context, write)
-  local view = context.statement
-  query_properties.find(view, context.catalog)
-  check_form(view, write)
-  local position = with_list.position_of(view, write)
-  local read_later = with_list.read_by(view, position, function(at) return at > position end)
-  local logical = Context.new(view, context.rules, context.catalog)
-  local kept = first_to_keep(view, write, position, read_later)
-  local reread = rereads(view, write, position, read_later)
+  local statement = context.statement
+  query_properties.find(statement, context.catalog)
+  check_form(statement, write)
+  local position = with_list.position_of(statement, write)
+  local read_later = with_list.read_by(statement, position, function(at) return at > position end)
+  local logical = Context.new(statement, context.rules, context.catalog)
+  local kept = first_to_keep(statement, write, position, read_later)
+  local reread = rereads(statement, write, position, read_later)
   local distributed = kept and plan_keeping(context, logical, kept)
     or reread and plan_rereading(context, logical, write, reread)
-    or plan_write(view, logical, write, position, read_later)
-  distributed.watched_sources = sources_read_apart(view, position, read_later)
+    or plan_write(statement, logical, write, position, read_later)
+  distributed.watched_sources = sources_read_apart(statement, position, read_later)
   -- A WITH query that nothing reads is in neither part, so the whole statement is described to find its mistakes.
   local has_unread = false
-  for i = 1, position - 1 do has_unread = has_unread or not view.query.ctes[i].readers[1] end
+  for i = 1, position - 1 do has_unread = has_unread or not statement.query.ctes[i].readers[1] end
   parameter_types.add(context, distributed, has_unread)
-  if view.params_repeat and not distributed.probe then
+  if statement.params_repeat and not distributed.probe then
     refuse(write, "a parameter is used twice, and no data source has all the tables to tell its type")
   end
   return distributed

@@ -92,10 +92,10 @@ end
 ---@param context moonshard.Context
 ---@return moonshard.DistributedPlan
 function numbering.plan(context)
-  local view = context.statement
-  local query = view.query --[[@as moonshard.Query]]
+  local statement = context.statement
+  local query = statement.query --[[@as moonshard.Query]]
   local target = assert(query.target)
-  query_properties.find(view, context.catalog)
+  query_properties.find(statement, context.catalog)
   check(query, target.relation)
   local relation, alias = assert(target.relation), quote.name(target.name)
   local key = map(assert(relation.primary_key), function(name) return alias .. "." .. quote.name(name) end)
@@ -104,14 +104,14 @@ function numbering.plan(context)
 
   local draw, overrides = {}, {}
   for i, node in ipairs(draws_in_order(query, relation)) do
-    draw[2 * i - 1], draw[2 * i] = i == 1 and "SELECT " or ", ", view:span(node)
-    overrides[i] = template.token("replace", view:span(node), "CAST(", values,
+    draw[2 * i - 1], draw[2 * i] = i == 1 and "SELECT " or ", ", statement:span(node)
+    overrides[i] = template.token("replace", statement:span(node), "CAST(", values,
       ("::pg_catalog.jsonb -> %s ->> %d AS pg_catalog.int8)"):format(identity, i - 1))
   end
   table.move({ " FROM pg_catalog.generate_series(1, ", count, "::pg_catalog.int4)" }, 1, 3, #draw + 1, draw)
 
   -- With no tokens, so that its SQL names logical tables.
-  local logical, parts = Context.new(view, context.rules, context.catalog), query_parts.of_write(view, query)
+  local logical, parts = Context.new(statement, context.rules, context.catalog), query_parts.of_write(statement, query)
   local where, from = parts.condition, parts.from
   local lock = substatement(logical, { parts.with, " SELECT " .. identity, from[1], from[2], from[3], from[4],
     where and " WHERE ", where, " FOR UPDATE OF " .. alias })
@@ -120,7 +120,7 @@ function numbering.plan(context)
   lock.is_first = true
   local node = target.table.nodes[1]
   return {
-    kind = "distributed", probe = view.has_params and derived_table.probe(context) or nil,
+    kind = "distributed", probe = statement.has_params and derived_table.probe(context) or nil,
     probe_place = { source = node.source, [target.index] = node },
     operator = { kind = "number_rows", table = target.table, inputs = { lock, substatement(logical, draw), update },
       count = count, values = values, tier = "gather", reason = "the rows are locked, and then given their values" },

@@ -53,10 +53,10 @@ local function keeps_place(query, name, value)
     and not unique_check.redirects(query)
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param query moonshard.Query a write
 ---@return table<string, moonshard.Value|false>? assigned nil if no row can need another node
-function shard_key_check.assigned(view, query)
+function shard_key_check.assigned(statement, query)
   local target, assigned = assert(query.target), nil
   -- A BEFORE trigger may change any key, as in `NEW.email := lower(NEW.email)`, so the stored ones are checked.
   if target.has_before_trigger and target.table.nodes[2] then
@@ -72,7 +72,7 @@ function shard_key_check.assigned(view, query)
       local follows_others = (target.relation and target.relation.column_named[name] or {}).generated
       if follows_others or (assignment.name == name and not keeps_place(query, name, value)) then
         assigned = assigned or {}
-        assigned[name] = not follows_others and values.of(view, value) or false
+        assigned[name] = not follows_others and values.of(statement, value) or false
       end
     end
   end
@@ -87,12 +87,12 @@ local function may_drop_generated_key(query, insert)
 end
 
 ---Whether a write may need its rows checked.
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param query moonshard.Query a write
 ---@param insert? moonshard.Insert
 ---@return boolean
-function shard_key_check.is_wanted(view, query, insert)
-  return shard_key_check.assigned(view, query) ~= nil or parent_check.sets_parent_key(query, insert)
+function shard_key_check.is_wanted(statement, query, insert)
+  return shard_key_check.assigned(statement, query) ~= nil or parent_check.sets_parent_key(query, insert)
     or may_drop_generated_key(query, insert) or unique_check.is_wanted(query, insert)
 end
 

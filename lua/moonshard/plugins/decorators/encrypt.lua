@@ -37,16 +37,16 @@ end
 
 -- If we cannot tell which table a name belongs to, a value might be sent in clear or be returned as ciphertext.
 local function check_traceable(statement)
-  local view, traced = statement.parsed, statement.traced
-  for _, reference in ipairs(view.references) do
-    local rule = traced:doubtful(view, reference)
+  local parsed, traced = statement.parsed, statement.traced
+  for _, reference in ipairs(parsed.references) do
+    local rule = traced:doubtful(parsed, reference)
     if rule then columns.refuse(rule, "a name that may mean another column too") end
-    for _, item in ipairs(not reference.column and view.tables or {}) do
+    for _, item in ipairs(not reference.column and parsed.tables or {}) do
       local rules = (reference.item or item) == item and statement.rules_of[item]
       if rules then columns.check_logical(rules, reference.fields[#reference.fields].sval) end
     end
   end
-  for _, query in ipairs(view.queries) do
+  for _, query in ipairs(parsed.queries) do
     local lost = traced:untraceable(query)
     if lost then columns.refuse(lost, "a query whose columns are not all known") end
   end
@@ -56,22 +56,22 @@ end
 local function decorate(ctx)
   local statement = Statement.new(ctx)
   if not statement then return end
-  local view = ctx.statement
+  local parsed = ctx.statement
   check_traceable(statement)
   outputs.wrap(statement)
-  each_node(statement, view.root, comparisons.rewrite)
-  for _, query in ipairs(view.queries) do
+  each_node(statement, parsed.root, comparisons.rewrite)
+  for _, query in ipairs(parsed.queries) do
     if query.target then writes.rewrite(statement, query) end
   end
-  for _, query in ipairs(view.queries) do
+  for _, query in ipairs(parsed.queries) do
     groups.rewrite(statement, query)
     outputs.rewrite(statement, query)
   end
-  each_node(statement, view.root, groups.rewrite_grouping_call)
-  each_node(statement, view.root, comparisons.conceal_null_test)
-  each_node(statement, view.root, settle)
-  for position = 1, #view.query.outputs do
-    local rule = statement.traced:output(view.query, position)
+  each_node(statement, parsed.root, groups.rewrite_grouping_call)
+  each_node(statement, parsed.root, comparisons.conceal_null_test)
+  each_node(statement, parsed.root, settle)
+  for position = 1, #parsed.query.outputs do
+    local rule = statement.traced:output(parsed.query, position)
     local decrypt = rule and rule.cipher.encryptor.decrypt
     if rule and not decrypt then columns.refuse(rule, "its encryptor is one-way, so a result") end
     if decrypt then ctx:transform(position, decrypt, lengths.declared) end

@@ -96,10 +96,10 @@ end
 
 ---Finds a protected column that an unresolved name may mean. In SELECT (SELECT card FROM f()) FROM t, `card` is
 ---t.card unless f() has such a column, and we do not know f's columns.
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param reference moonshard.Node
 ---@return table?
-function Lineage:doubtful(view, reference)
+function Lineage:doubtful(statement, reference)
   local name = not (reference.column or reference.item or reference.output) and reference.fields[#reference.fields].sval
   local function named(item)
     for _, column in ipairs(item.columns) do
@@ -107,7 +107,7 @@ function Lineage:doubtful(view, reference)
       if rule then return rule end
     end
   end
-  for _, query in ipairs(name and view.queries or {}) do
+  for _, query in ipairs(name and statement.queries or {}) do
     local rule = find_item(query.from, named)
     if rule then return rule end
   end

@@ -77,23 +77,23 @@ end
 
 ---@param ctx moonshard.PluginContext
 local function decorate(ctx)
-  local view, rules_of = ctx.statement, {}
-  for _, item in ipairs(view.tables) do
+  local statement, rules_of = ctx.statement, {}
+  for _, item in ipairs(statement.tables) do
     rules_of[item] = ctx:masked_columns(item.node.schemaname, item.node.relname)
   end
   if not next(rules_of) then return end
   local traced = lineage.new(function(column)
     return rules_of[column.item] and rules_of[column.item].named[column.stored]
   end, either)
-  for _, reference in ipairs(view.references) do
-    local rule = traced:doubtful(view, reference)
+  for _, reference in ipairs(statement.references) do
+    local rule = traced:doubtful(statement, reference)
     if rule then refuse(rule, "a name that may mean another column too") end
   end
-  for _, query in ipairs(view.queries) do
+  for _, query in ipairs(statement.queries) do
     if not (query.sublink and query.sublink.subLinkType == "EXISTS_SUBLINK") then check(traced, query) end
   end
-  for position = 1, #view.query.outputs do
-    local rule = traced:output(view.query, position)
+  for position = 1, #statement.query.outputs do
+    local rule = traced:output(statement.query, position)
     if rule then ctx:transform(position, rule.mask.mask) end
   end
 end

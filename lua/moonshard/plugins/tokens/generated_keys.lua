@@ -3,8 +3,8 @@
 --   INSERT INTO t (id, a) VALUES (DEFAULT, 1)   ->  INSERT INTO t (id, a) VALUES (1001, 1)
 --   INSERT INTO t (a) VALUES (1)                ->  INSERT INTO t (a, id) VALUES (1, 1001)
 
-local function word_from(view, first, word)
-  while view:word(first) ~= word do
+local function word_from(statement, first, word)
+  while statement:word(first) ~= word do
     first = first + 1
   end
   return first

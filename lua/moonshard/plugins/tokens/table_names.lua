@@ -7,10 +7,10 @@ local function is_renamed(item)
   return item.table and item.table.kind == "sharded"
 end
 
-local function names_in(view)
+local function names_in(statement)
   local names = {}
-  for i = 1, view.tokens.n do
-    local name = view:word(i) or view.tokens.kind[i] == "quoted" and view:token_text(i):sub(2, -2)
+  for i = 1, statement.tokens.n do
+    local name = statement:word(i) or statement.tokens.kind[i] == "quoted" and statement:token_text(i):sub(2, -2)
     names[#names + 1] = name or nil
   end
   return names
@@ -31,8 +31,8 @@ local function schema_prefix(ctx, item)
 end
 
 local function rename(ctx, item, names)
-  local view, name = ctx.statement, item.name_span
-  local own = { first = view:word(name.last - 1) == "uescape" and name.last - 2 or name.last, last = name.last }
+  local statement, name = ctx.statement, item.name_span
+  local own = { first = statement:word(name.last - 1) == "uescape" and name.last - 2 or name.last, last = name.last }
   if item.captured then
     ctx:replace(own, schema_prefix(ctx, item), ctx:physical_name(item))
   else

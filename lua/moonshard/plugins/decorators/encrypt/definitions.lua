@@ -13,14 +13,15 @@ local function token(index)
   return { first = index, last = index }
 end
 
-local function name_at(view, i)
-  return view:word(i) or (view.tokens.kind[i] == "quoted" and view:token_text(i):sub(2, -2):gsub('""', '"')) or nil
+local function name_at(statement, i)
+  return statement:word(i)
+    or (statement.tokens.kind[i] == "quoted" and statement:token_text(i):sub(2, -2):gsub('""', '"')) or nil
 end
 
-local function end_of_entry(view, first)
-  local i, last = first, view:whole().last
-  while i < last and view.tokens.kind[i + 1] ~= "," and view.enclosing[i + 1] >= view.enclosing[first] do
-    i = math.max(i + 1, view.partner[i + 1] or 0)
+local function end_of_entry(statement, first)
+  local i, last = first, statement:whole().last
+  while i < last and statement.tokens.kind[i + 1] ~= "," and statement.enclosing[i + 1] >= statement.enclosing[first] do
+    i = math.max(i + 1, statement.partner[i + 1] or 0)
   end
   return i
 end
@@ -46,10 +47,10 @@ local function limit_of(rule, type_name)
 end
 
 local function define(ctx, rule, definition, separator)
-  local view, type_name = ctx.statement, definition.typeName
+  local statement, type_name = ctx.statement, definition.typeName
   local stored_type = not type_name.arrayBounds and STORED_TYPE[type_name.names[#type_name.names].sval]
   if not stored_type or definition.collClause then columns.refuse(rule, "a type other than text or varchar") end
-  local first, searched, entries = view.token_at[definition.location], columns.searched(rule), {}
+  local first, searched, entries = statement.token_at[definition.location], columns.searched(rule), {}
   local unique, not_null = constraints_of(rule, definition)
   -- Random ciphertext is always unique, so the constraints as written go to the assisted column, which comes next.
   local holder = unique and searched == rule.assisted and not rule.cipher.encryptor.deterministic and 2 or 1
@@ -60,29 +61,29 @@ local function define(ctx, rule, definition, separator)
     if i < holder and not_null then entries[i] = entries[i] .. " NOT NULL" end
     if i > holder and unique and stored == searched then entries[i] = entries[i] .. " UNIQUE" end
   end
-  ctx:replace({ first = first, last = view:span(type_name).last }, table.concat(entries, "", 1, holder))
+  ctx:replace({ first = first, last = statement:span(type_name).last }, table.concat(entries, "", 1, holder))
   if entries[holder + 1] then
-    ctx:append({ first = first - 1, last = end_of_entry(view, first) }, table.concat(entries, "", holder + 1))
+    ctx:append({ first = first - 1, last = end_of_entry(statement, first) }, table.concat(entries, "", holder + 1))
   end
 end
 
 local function rename_keys(ctx, rules, from, choose)
-  local view, open = ctx.statement, from
-  while view.tokens.kind[open] ~= "(" do
+  local statement, open = ctx.statement, from
+  while statement.tokens.kind[open] ~= "(" do
     open = open + 1
   end
-  for _, entry in ipairs(view:split({ first = open + 1, last = view.partner[open] - 1 })) do
-    local rule = view.tokens.kind[entry.first + 1] ~= "(" and rules.named[name_at(view, entry.first)]
+  for _, entry in ipairs(statement:split({ first = open + 1, last = statement.partner[open] - 1 })) do
+    local rule = statement.tokens.kind[entry.first + 1] ~= "(" and rules.named[name_at(statement, entry.first)]
     local stored = rule and ((choose or columns.searched)(rule) or columns.refuse(rule, "an index"))
     if stored then ctx:replace(token(entry.first), ctx:quote_name(stored.column)) end
   end
-  local after = view.partner[open] + 1
-  if view:word(after) == "include" then rename_keys(ctx, rules, after, columns.read) end
+  local after = statement.partner[open] + 1
+  if statement:word(after) == "include" then rename_keys(ctx, rules, after, columns.read) end
 end
 
 local function alter(ctx, rule, command, span)
-  local view, name, repeated = ctx.statement, span.last, {}
-  while name_at(view, name) ~= rule.name do
+  local statement, name, repeated = ctx.statement, span.last, {}
+  while name_at(statement, name) ~= rule.name do
     name = name - 1
   end
   if command.subtype == "AT_DropColumn" then
@@ -116,8 +117,8 @@ local function visit(ctx, rules, node, separator)
 end
 
 local function alter_columns(ctx, rules, root, after_name)
-  local view = ctx.statement
-  for i, span in ipairs(view:split({ first = after_name, last = view:whole().last })) do
+  local statement = ctx.statement
+  for i, span in ipairs(statement:split({ first = after_name, last = statement:whole().last })) do
     local command = root.cmds[i]
     local names_column = command and not command.subtype:find("Constraint") and rules.named[command.name or false]
     if names_column then alter(ctx, names_column, command, span) end
@@ -125,10 +126,10 @@ local function alter_columns(ctx, rules, root, after_name)
 end
 
 local function comment_on_column(ctx, names)
-  local view, schema = ctx.statement, names[#names - 2]
+  local statement, schema = ctx.statement, names[#names - 2]
   local rules = names[2] and ctx:encrypted_columns(schema and schema.sval, names[#names - 1].sval)
   local rule = rules and rules.named[names[#names].sval]
-  if rule then ctx:replace(token(view:whole().first + 1 + 2 * #names), ctx:quote_name(rule.cipher.column)) end
+  if rule then ctx:replace(token(statement:whole().first + 1 + 2 * #names), ctx:quote_name(rule.cipher.column)) end
 end
 
 local function analyze_columns(ctx, entry)
@@ -155,7 +156,7 @@ end
 
 ---@param ctx moonshard.PluginContext
 function definitions.rewrite(ctx)
-  local view, root = ctx.statement, ctx.statement.root
+  local statement, root = ctx.statement, ctx.statement.root
   if root.tag == "CommentStmt" and root.objtype == "OBJECT_COLUMN" then comment_on_column(ctx, root.object.items) end
   for _, entry in ipairs(root.tag == "VacuumStmt" and root.rels or {}) do
     analyze_columns(ctx, entry)
@@ -169,7 +170,7 @@ function definitions.rewrite(ctx)
     if rules and root.tag == "RuleStmt" then columns.refuse(rules[1], "a rule") end
     if rules and root.policy_name then visit(ctx, rules, root) end
     if rules and relation == root.relation then
-      local after_name = view.token_at[relation.location] + (relation.schemaname and 3 or 1)
+      local after_name = statement.token_at[relation.location] + (relation.schemaname and 3 or 1)
       local renamed = root.renameType == "OBJECT_COLUMN" and (rules.named[root.subname] or rules.named[root.newname])
         or root.renameType == "OBJECT_TABLE" and rules[1]
       if renamed then columns.refuse(renamed, "RENAME") end

@@ -95,8 +95,8 @@ end
 ---  t JOIN u USING (card)  ->  (SELECT id, card_cipher AS card FROM t) AS t JOIN ...
 ---@param statement moonshard.EncryptedStatement
 function outputs.wrap(statement)
-  local ctx, view = statement.ctx, statement.parsed
-  for _, query in ipairs(view.queries) do
+  local ctx, parsed = statement.ctx, statement.parsed
+  for _, query in ipairs(parsed.queries) do
     local under_star = false
     for _, target in ipairs(targets_of(query)) do
       under_star = under_star or (is_star(target) and #target.val.fields == 1)
@@ -105,12 +105,12 @@ function outputs.wrap(statement)
       choose_wrapped(statement, item, under_star)
     end
   end
-  for _, item in ipairs(view.tables) do
+  for _, item in ipairs(parsed.tables) do
     if statement.wrapped[item] then
       ctx:mark_derived(item)
       if item.sampled then columns.refuse(statement.rules_of[item][1], "TABLESAMPLE under USING or an alias list") end
       local keyword = { first = item.span.first - 1, last = item.span.first - 1 }
-      if view:word(keyword.first) == "table" then ctx:replace(keyword, "SELECT * FROM") end
+      if parsed:word(keyword.first) == "table" then ctx:replace(keyword, "SELECT * FROM") end
       local alias = item.node.alias and "" or " AS " .. ctx:quote_name(item.name)
       ctx:replace(item.span, "(SELECT " .. column_list(statement, item, "") .. " FROM ", item.span, ")" .. alias)
     end

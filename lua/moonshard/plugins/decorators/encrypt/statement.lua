@@ -121,11 +121,11 @@ function Statement:stored_as(column, encryptor)
   end
 end
 
-local function needs_qualifier(view, reference, name)
-  for _, output in ipairs(view.query.outputs) do
+local function needs_qualifier(parsed, reference, name)
+  for _, output in ipairs(parsed.query.outputs) do
     if output.target and output.target.name == name then return true end
   end
-  return view.tables[2] or view.queries[2] or view.query.from[2] or #reference.fields > 1
+  return parsed.tables[2] or parsed.queries[2] or parsed.query.from[2] or #reference.fields > 1
 end
 
 ---@param column moonshard.Column one that is `direct`

@@ -7,8 +7,8 @@ local null = require("moonshard.plugin").null
 
 local writes = {}
 
-local function single_token(view, location)
-  return { first = view.token_at[location], last = view.token_at[location] }
+local function single_token(parsed, location)
+  return { first = parsed.token_at[location], last = parsed.token_at[location] }
 end
 
 local function inserted_names(query, rules)
@@ -27,18 +27,18 @@ local function inserted_names(query, rules)
 end
 
 local function write_column_list(statement, query, names)
-  local ctx, view, listed, added = statement.ctx, statement.parsed, query.node.cols or {}, {}
+  local ctx, parsed, listed, added = statement.ctx, statement.parsed, query.node.cols or {}, {}
   local open = query.target.span.last + (query.node.relation.alias and 3 or 1)
   for j, name in ipairs(names) do
     if not listed[j] then
       added[#added + 1] = ctx:quote_name(name)
     elseif listed[j].name ~= name then
-      ctx:replace(single_token(view, listed[j].location), ctx:quote_name(name))
+      ctx:replace(single_token(parsed, listed[j].location), ctx:quote_name(name))
     end
   end
   local list = table.concat(added, ", ")
   if not listed[1] then return ctx:prepend({ first = open, last = open }, "(" .. list .. ") ") end
-  if added[1] then ctx:append({ first = open, last = view.partner[open] - 1 }, ", " .. list) end
+  if added[1] then ctx:append({ first = open, last = parsed.partner[open] - 1 }, ", " .. list) end
 end
 
 local function check_parameters(statement, nodes, rule)
@@ -180,9 +180,9 @@ local function assign(statement, query, assignment, rule)
 end
 
 local function infer(statement, clause, rules)
-  local view, elements = statement.parsed, clause.infer and clause.infer.indexElems
-  local open = elements and view.token_at[clause.infer.location]
-  for i, span in ipairs(open and view:split({ first = open + 1, last = view.partner[open] - 1 }) or {}) do
+  local parsed, elements = statement.parsed, clause.infer and clause.infer.indexElems
+  local open = elements and parsed.token_at[clause.infer.location]
+  for i, span in ipairs(open and parsed:split({ first = open + 1, last = parsed.partner[open] - 1 }) or {}) do
     local rule = rules.named[elements[i].name]
     local stored = rule and (columns.searched(rule) or columns.refuse(rule, "ON CONFLICT"))
     if stored then

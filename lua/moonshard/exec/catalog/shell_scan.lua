@@ -1,12 +1,12 @@
 -- Gives a shell to every table that lacks one, such as those that were made before there were shells.
 -- It works outside the session's transaction, which may be read-only. Whatever it cannot do now, it leaves for the
 -- next scan, so that a query of the catalog never fails because of it.
-local control_pool = require "moonshard.pg.control_pool"
 local errors = require "moonshard.util.errors"
 local physical = require "moonshard.topology.physical"
 local shell = require "moonshard.topology.shell"
 local shell_sql = require "moonshard.exec.catalog.shell_sql"
 local shell_sync = require "moonshard.exec.catalog.shell_sync"
+local side_connections = require "moonshard.exec.side_connections"
 
 local shell_scan = {}
 
@@ -71,8 +71,7 @@ end
 function shell_scan.run(dispatcher, rules)
   local sources = sources_to_list(rules)
   if not next(sources) then return end
-  local holds = dispatcher.transaction or dispatcher.pin or dispatcher.pools.streams[1]
-  local controls = control_pool.new(dispatcher.pools, dispatcher.deadline, holds and {} or nil)
+  local controls = side_connections.new(dispatcher.pools, dispatcher)
   controls:run(if_possible, scan, through(controls, rules), sources)
 end
 

@@ -3,10 +3,10 @@
 -- notice: an advisory lock for each of its tables. Every host sees that within a second, when it reads the placement
 -- records, and holds back the transactions that have not yet used the table.
 local control_connection = require "moonshard.pg.control_connection"
-local control_pool = require "moonshard.pg.control_pool"
 local fanout = require "moonshard.pg.fanout"
 local quote = require "moonshard.sql.quote"
 local settings = require "moonshard.pg.settings"
+local side_connections = require "moonshard.exec.side_connections"
 
 local notices = {}
 
@@ -98,8 +98,7 @@ end
 local function poll(dispatcher, seen, name)
   local pools, source = dispatcher.pools, seen[name].source
   seen[name].polled_at = pools.host.now()
-  local holds = dispatcher.transaction and dispatcher.transaction.branches[1]
-  local controls = control_pool.new(pools, dispatcher.deadline, holds and {} or nil)
+  local controls = side_connections.new(pools, dispatcher)
   local ok, value = pcall(controls.run, controls, controls.on_source_briefly, controls, source, read, name)
   notices.note(seen, name, source, ok and value, pools.host.now())
 end

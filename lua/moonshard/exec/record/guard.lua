@@ -13,6 +13,7 @@ local quote = require "moonshard.sql.quote"
 local replica = require "moonshard.exec.record.replica"
 local reshard_store = require "moonshard.exec.record.reshard_store"
 local reshard_watch = require "moonshard.exec.record.reshard_watch"
+local side_connections = require "moonshard.exec.side_connections"
 local source_state = require "moonshard.exec.record.source_state"
 local store = require "moonshard.exec.record.store"
 local trust = require "moonshard.exec.trust"
@@ -231,9 +232,8 @@ end
 
 -- Calls `fn(self, controls, ...)` as pcall would.
 local function try_with(self, dispatcher, holds, fn, ...)
-  holds = holds or dispatcher.transaction and dispatcher.transaction.branches[1] or self.pools.streams[1]
-  local controls = holds and not self.is_dry_run and control_pool.for_holder(self.pools, dispatcher.deadline)
-    or control_pool.new(self.pools, dispatcher.deadline, self.is_dry_run and {} or nil)
+  local controls = self.is_dry_run and control_pool.new(self.pools, dispatcher.deadline, {})
+    or side_connections.new(self.pools, dispatcher, holds)
   return pcall(controls.run, controls, fn, self, controls, ...)
 end
 

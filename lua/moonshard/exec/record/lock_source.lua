@@ -1,10 +1,10 @@
 -- Makes sure that all hosts take certain locks on the same data source: advisory locks, and the row locks of a query
 -- that reads only broadcast tables. Each host takes them on its default source, which depends on its rules file.
 -- So the first host marks that database with an empty table, and a host that finds the mark elsewhere refuses.
-local control_pool = require "moonshard.pg.control_pool"
 local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
 local metadata = require "moonshard.pg.metadata"
+local side_connections = require "moonshard.exec.side_connections"
 
 local lock_source = {}
 
@@ -57,8 +57,7 @@ end
 function lock_source.check(session)
   local rules, dispatcher = session.generation.rules, session.dispatcher
   if is_checked[rules] or not rules.source_names[2] then return end
-  local holds_connections = dispatcher.transaction or dispatcher.pin or dispatcher.pools.streams[1]
-  local controls = control_pool.new(dispatcher.pools, dispatcher.deadline, holds_connections and {} or nil)
+  local controls = side_connections.new(dispatcher.pools, dispatcher)
   controls:run(check, controls, rules)
   is_checked[rules] = true
 end

@@ -1,10 +1,10 @@
 -- What one set of rules has seen of reshardings. The record guard feeds it with each look at a data source.
 local any = require("moonshard.util.collections").any
-local control_pool = require "moonshard.pg.control_pool"
 local errors = require "moonshard.util.errors"
 local fingerprint = require "moonshard.topology.fingerprint"
 local health = require "moonshard.pg.health"
 local reshard_store = require "moonshard.exec.record.reshard_store"
+local side_connections = require "moonshard.exec.side_connections"
 
 local reshard_watch = {}
 
@@ -89,8 +89,7 @@ end
 ---@return boolean is_read some source has answered
 ---@return moonshard.Error? failure the first
 function Watch:poll(dispatcher, sources)
-  local holds = dispatcher.transaction and dispatcher.transaction.branches[1] or dispatcher.pin or self.pools.streams[1]
-  local controls = control_pool.new(self.pools, dispatcher.deadline, holds and {} or nil)
+  local controls = side_connections.new(self.pools, dispatcher)
   local rules = self.superseded_by and self.successor or self.rules
   return controls:run(read_all, self, controls, sources or rules.source_names)
 end

@@ -1,11 +1,11 @@
 -- Notices a broadcast or child table that the rules leave out before it has a placement record. As a single table it
 -- would be read and written on one source. The only trace is a table of the same name and columns on another source.
 -- An empty one is no such trace: it is what loading one schema into every database leaves behind.
-local control_pool = require "moonshard.pg.control_pool"
 local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
 local null = require "moonshard.util.null"
 local shell_sql = require "moonshard.exec.catalog.shell_sql"
+local side_connections = require "moonshard.exec.side_connections"
 local word_set = require("moonshard.util.collections").word_set
 
 local unlisted_copies = {}
@@ -69,8 +69,7 @@ function unlisted_copies.refusal(dispatcher, rules, logical, schema)
   cleared[rules] = cleared[rules] or {}
   local key = (schema or "") .. "\0" .. logical.name
   if cleared[rules][key] or not rules.source_names[2] or MIGRATION_HISTORY[logical.name] then return nil end
-  local holds_connections = dispatcher.transaction or dispatcher.pin or dispatcher.pools.streams[1]
-  local controls = control_pool.new(dispatcher.pools, dispatcher.deadline, holds_connections and {} or nil)
+  local controls = side_connections.new(dispatcher.pools, dispatcher)
   local source, is_complete = controls:run(search, controls, rules, logical, schema)
   cleared[rules][key] = is_complete or nil
   return source and MESSAGE:format(logical.name, logical.sources[1], source)

@@ -10,6 +10,7 @@ local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"
 local resharding = require "moonshard.exec.record.resharding"
 local sandbox = require "moonshard.sandbox.postgres"
+local switch_records = require "moonshard.exec.record.switch"
 
 local SHARDED = [[
 - !SHARDING
@@ -85,7 +86,7 @@ describe("a resharding", function()
   end
 
   local function close_fence()
-    local units = resharding.switch_units(own_pools, rules, TABLES)
+    local units = switch_records.units(own_pools, rules, TABLES)
     command:begin()
     command:run(units.lock, true)
     return units

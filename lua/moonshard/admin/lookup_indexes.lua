@@ -3,6 +3,7 @@
 -- The order of a build is what makes it safe. Creating a node's triggers waits for the writers that are under way, and
 -- all later ones write their own entries. Then the existing rows get theirs. Only then is the index marked complete.
 local analysis = require "moonshard.plan.analysis.lookup_indexes"
+local ask = require "moonshard.exec.ask"
 local attempt = require "moonshard.exec.locks.attempt"
 local catalog = require "moonshard.catalog"
 local control_pool = require "moonshard.pg.control_pool"
@@ -28,11 +29,6 @@ local UNUSED_FUNCTIONS = [[
 SELECT proname FROM pg_catalog.pg_proc p WHERE pronamespace = $1::pg_catalog.regnamespace
   AND pg_catalog.starts_with(proname, $2) AND NOT EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgfoid = p.oid)]]
 
----@return any[][]
-local function rows_of(dispatcher, source, sql, params)
-  return result.raw(dispatcher:run({ { source = source, sql = sql, params = params } })[1]).rows
-end
-
 local function alter(dispatcher, node, statements)
   local units = {}
   for i, sql in ipairs(statements) do units[i] = { source = node.source, sql = sql } end
@@ -52,7 +48,7 @@ end
 ---@return table<string, string> states `pg_trigger.tgenabled` by name
 local function triggers_on(dispatcher, schema, node)
   local states, name = {}, quote.qualified(schema, node.table)
-  for _, row in ipairs(rows_of(dispatcher, node.source, TRIGGERS, { name, triggers.PREFIX })) do
+  for _, row in ipairs(ask.rows(dispatcher, node.source, TRIGGERS, { name, triggers.PREFIX })) do
     states[row[1]] = row[2]
   end
   return states
@@ -171,7 +167,7 @@ end
 local function drop_unused_entries(dispatcher, source)
   local location = entries.locate(dispatcher, source, true)
   local params = { location.schema, triggers.FUNCTION_PREFIX }
-  for _, row in ipairs(location.oid and rows_of(dispatcher, source, UNUSED_FUNCTIONS, params) or {}) do
+  for _, row in ipairs(location.oid and ask.rows(dispatcher, source, UNUSED_FUNCTIONS, params) or {}) do
     entries.write(dispatcher, {
       { source = source, sql = ("DELETE FROM %s WHERE index_id = $1"):format(location.table),
         params = { row[1]:sub(#triggers.FUNCTION_PREFIX + 1) } },

@@ -1,6 +1,7 @@
 -- Lists the tables whose records `check --connect` and `adopt` look at.
 local any = require("moonshard.util.collections").any
 local index_of = require("moonshard.util.collections").index_of
+local names = require "moonshard.topology.names"
 local store = require "moonshard.exec.record.store"
 
 local records = {}
@@ -36,7 +37,7 @@ end
 function records.tables(rules, answers)
   local list, seen, own = {}, {}, {}
   local function add(logical, schema, left_out)
-    local key = (schema or "") .. "\0" .. logical.name
+    local key = names.key(schema, logical.name)
     if not seen[key] then list[#list + 1] = { logical = logical, schema = schema, left_out = left_out } end
     seen[key] = true
   end

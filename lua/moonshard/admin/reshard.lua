@@ -13,11 +13,11 @@ local estimate = require "moonshard.admin.reshard.estimate"
 local fingerprint = require "moonshard.topology.fingerprint"
 local generation = require "moonshard.generation"
 local key_check = require "moonshard.exec.encryption.key_check"
-local link = require "moonshard.admin.reshard.link"
 local lookup_indexes = require "moonshard.admin.lookup_indexes"
 local obstacles = require "moonshard.admin.reshard.obstacles"
 local plan = require "moonshard.admin.reshard.plan"
 local pools = require "moonshard.exec.pools"
+local reshard_connection = require "moonshard.admin.reshard.connection"
 local resharding = require "moonshard.exec.record.resharding"
 local shared_objects = require "moonshard.admin.reshard.shared_objects"
 local shells = require "moonshard.exec.catalog.shells"
@@ -43,8 +43,8 @@ local function connect(job)
     if by_name[name].pgbouncer then
       errors.refuse('data source "%s" is behind PgBouncer: run this with rules that connect directly', name)
     end
-    job.readers[name] = link.open(by_name[name], job.pools.host)
-    job.writers[name] = link.open(by_name[name], job.pools.host)
+    job.readers[name] = reshard_connection.open(by_name[name], job.pools.host)
+    job.writers[name] = reshard_connection.open(by_name[name], job.pools.host)
     if job.writers[name]:value(LOCK:format "try_", name) ~= "t" then
       job.options.say "waiting for another run to end"
       job.writers[name]:value(LOCK:format "", name)
@@ -64,8 +64,8 @@ local function with_job(engine, options, fn)
     switch.await_earlier(job)
     return fn(job)
   end)
-  for _, links in ipairs { job.readers, job.writers } do
-    for _, on in pairs(links) do on.connection:close() end
+  for _, by_source in ipairs { job.readers, job.writers } do
+    for _, on in pairs(by_source) do on.connection:close() end
   end
   job.pools:close()
   if not ok then error(answer, 0) end

@@ -2,9 +2,9 @@
 -- So one server evaluates such a default, and every node gets the result as a constant.
 -- A new serial column has the opposite need: each node numbers its rows from 1, and no two rows may get one value.
 local any = require("moonshard.util.collections").any
+local ask = require "moonshard.exec.ask"
 local defaults = require "moonshard.plan.dml.defaults"
 local errors = require "moonshard.util.errors"
-local null = require "moonshard.util.null"
 local quote = require "moonshard.sql.quote"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
@@ -31,15 +31,10 @@ local SHIFT = "ALTER TABLE %s ALTER COLUMN %s TYPE %s USING %s + %d"
 -- Unlike setval, this leaves currval alone.
 local RESTART = "ALTER SEQUENCE %s RESTART %d"
 
-local function ask(dispatcher, source, sql, params)
-  local value = result.first_column(dispatcher:run({ { source = source, sql = sql, params = params } })[1])[1]
-  return value ~= null and value or nil
-end
-
 -- A column's default can be swapped for a constant and restored in one ALTER TABLE. A domain's default cannot.
 local function check_domain(dispatcher, filling)
   local logical = filling.table
-  local column = { default = ask(dispatcher, logical.nodes[1].source, DOMAIN_DEFAULT, { filling.type_name }) }
+  local column = { default = ask.value(dispatcher, logical.nodes[1].source, DOMAIN_DEFAULT, { filling.type_name }) }
   if (logical.kind == "broadcast" and defaults.varies or defaults.reads_clock)(column) then
     errors.refuse('the default of domain %s would fill column "%s" differently on each node of "%s": '
       .. "give the column a DEFAULT of its own", filling.type_name, filling.column, logical.name)
@@ -53,13 +48,14 @@ function add_column.units(route)
   local dispatcher = assert(call.session).dispatcher
   for _, filling in ipairs(plan.fillings) do
     local home = filling.table.nodes[1].source
-    local is_new = not (filling.unless_in and ask(dispatcher, home, HAS_COLUMN, { filling.unless_in, filling.column }))
+    local is_new = not (filling.unless_in
+      and ask.value(dispatcher, home, HAS_COLUMN, { filling.unless_in, filling.column }))
     if filling.numbered then
       call.state[filling] = is_new
     elseif is_new and filling.default then
       -- A transaction's time is that of the first source to join it.
       local first = dispatcher.transaction and dispatcher.transaction.branches[1]
-      call.state[filling] = ask(dispatcher, first and first.source or home, AS_CONSTANT:format(filling.default))
+      call.state[filling] = ask.value(dispatcher, first and first.source or home, AS_CONSTANT:format(filling.default))
     elseif is_new then
       check_domain(dispatcher, filling)
     end

@@ -1,10 +1,10 @@
 -- Each database gives its own OID to a type that a user defines. A client reads the default source's catalog, so it
 -- must be shown that source's OIDs. Types are matched by name.
 local FIRST_USER_OID = require("moonshard.catalog").FIRST_USER_OID
+local ask = require "moonshard.exec.ask"
 local errors = require "moonshard.util.errors"
 local physical = require "moonshard.topology.physical"
 local quote = require "moonshard.sql.quote"
-local result = require "moonshard.pg.result"
 
 local type_oids = {}
 
@@ -25,7 +25,7 @@ local on_default = setmetatable({}, { __mode = "k" })
 local names_in = setmetatable({}, { __mode = "k" })
 
 local function first_row(dispatcher, source, sql, params)
-  return result.raw(dispatcher:run({ { source = source, sql = sql, params = params } })[1]).rows[1]
+  return ask.rows(dispatcher, source, sql, params)[1]
 end
 
 local function entries(cache, key)

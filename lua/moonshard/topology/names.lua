@@ -42,6 +42,13 @@ function names.split(written)
   return schema, name or written
 end
 
+---@param schema string|nil
+---@param name string
+---@return string key of that table in a map
+function names.key(schema, name)
+  return (schema or "") .. "\0" .. name
+end
+
 ---@param text string
 ---@return string[]
 function names.comma_separated(text)

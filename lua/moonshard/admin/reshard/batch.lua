@@ -13,7 +13,7 @@ local BUCKET_BYTES, TOTAL_BYTES = 128 * 2 ^ 10, 8 * 2 ^ 20
 ---@field buckets moonshard.Bucket[]
 ---@field index_of table<moonshard.ReshardPlace, integer> rows for any other table are dropped
 ---@field places moonshard.ReshardPlace[]
----@field writers table<string, moonshard.ReshardLink>
+---@field writers table<string, moonshard.ReshardConnection>
 ---@field columns string as SQL
 ---@field open table<string, { place: moonshard.ReshardPlace, going: moonshard.CopyIn }> by source
 local Batch = {}

@@ -105,7 +105,7 @@ function changes.removal(source)
 end
 
 ---Like `removal`, beside live traffic: it locks one table at a time.
----@param on moonshard.ReshardLink
+---@param on moonshard.ReshardConnection
 function changes.stop(on)
   for _, each in ipairs(on:catalog(CAPTURED, plan.prefix("log", on.name))) do
     -- The log goes with its triggers, since a later run takes it as the sign that they are there.

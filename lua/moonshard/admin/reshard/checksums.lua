@@ -2,8 +2,8 @@
 local changes = require "moonshard.admin.reshard.changes"
 local collections = require "moonshard.util.collections"
 local errors = require "moonshard.util.errors"
-local link = require "moonshard.admin.reshard.link"
 local plan = require "moonshard.admin.reshard.plan"
+local reshard_connection = require "moonshard.admin.reshard.connection"
 local rows = require "moonshard.admin.reshard.rows"
 
 local checksums = {}
@@ -19,7 +19,7 @@ local function sum(job, move, places, field, condition)
     tables_on[place.source] = tables_on[place.source] or {}
     table.insert(tables_on[place.source], SUM:format(rows.comparable(move, "t."), MODULUS, place[field], condition))
   end
-  link.on_each(job.readers, function(on)
+  reshard_connection.on_each(job.readers, function(on)
     for _, row in ipairs(tables_on[on.name] and on:run { table.concat(tables_on[on.name], " UNION ALL ") } or {}) do
       count, hash = count + tonumber(row[1]), (hash + tonumber(row[2])) % MODULUS
     end

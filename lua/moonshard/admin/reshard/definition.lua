@@ -97,7 +97,7 @@ SELECT n.nspname AS schema, c.oid::regclass::text AS table_sql, c.relowner::regr
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE c.oid = to_regclass($1) AND c.relkind NOT IN ('i', 'I', 'c')]]):gsub("<role>", ROLE)
 
----@param on moonshard.ReshardLink
+---@param on moonshard.ReshardConnection
 ---@param table_sql string with its schema
 ---@return moonshard.ReshardDefinition?
 function definition.read(on, table_sql)

@@ -45,8 +45,8 @@ local plan = {}
 ---@field old moonshard.Rules
 ---@field pools moonshard.Pools
 ---@field options moonshard.ReshardOptions
----@field readers table<string, moonshard.ReshardLink> by data source
----@field writers table<string, moonshard.ReshardLink>
+---@field readers table<string, moonshard.ReshardConnection> by data source
+---@field writers table<string, moonshard.ReshardConnection>
 ---@field shared? table<string, moonshard.DumpEntry[]> the shared objects of each data source that has been read
 ---@field moves moonshard.ReshardMove[] parents before their children
 

@@ -51,7 +51,7 @@ local function copy_missing(job, on)
 end
 
 ---@param job moonshard.ReshardJob
----@param on moonshard.ReshardLink in a transaction
+---@param on moonshard.ReshardConnection in a transaction
 function shared_objects.create(job, on)
   if not job.old.source_named[on.name] then copy_missing(job, on) end
   for _, move in ipairs(job.moves) do

@@ -3,9 +3,9 @@ local collections = require "moonshard.util.collections"
 local ddl = require "moonshard.admin.reshard.ddl"
 local definition = require "moonshard.admin.reshard.definition"
 local errors = require "moonshard.util.errors"
-local link = require "moonshard.admin.reshard.link"
 local plan = require "moonshard.admin.reshard.plan"
 local quote = require "moonshard.sql.quote"
+local reshard_connection = require "moonshard.admin.reshard.connection"
 
 local stage = {}
 
@@ -24,7 +24,7 @@ function stage.positions(source)
   return plan.prefix("new", source) .. ".position_v1"
 end
 
----@param on moonshard.ReshardLink
+---@param on moonshard.ReshardConnection
 ---@param purpose "new"|"old"|"log"
 ---@return string[] names of the schemas that exist
 function stage.schemas(on, purpose)
@@ -45,7 +45,7 @@ local function creation(move, place)
 end
 
 ---Builds a staged table with all its parts, to see that it can be done. The caller rolls that back.
----@param on moonshard.ReshardLink
+---@param on moonshard.ReshardConnection
 ---@param move moonshard.ReshardMove
 ---@param place moonshard.ReshardPlace
 function stage.rehearse(on, move, place)
@@ -90,7 +90,7 @@ end
 ---@param job moonshard.ReshardJob
 ---@param move moonshard.ReshardMove
 function stage.add_indexes(job, move)
-  link.on_each(job.writers, function(on)
+  reshard_connection.on_each(job.writers, function(on)
     for _, place in ipairs(move.places) do
       if place.is_staged and place.source == on.name then
         for _, part in ipairs(ddl.parts(move, place)) do
@@ -102,7 +102,7 @@ function stage.add_indexes(job, move)
   end)
 end
 
----@param on moonshard.ReshardLink
+---@param on moonshard.ReshardConnection
 ---@return string[] statements drop its staging schemas
 function stage.removal(on)
   return collections.map(stage.schemas(on, "new"), function(name) return ("DROP SCHEMA %s CASCADE"):format(name) end)

@@ -6,16 +6,17 @@ local definition = require "moonshard.admin.reshard.definition"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local foreign_keys = require "moonshard.admin.reshard.foreign_keys"
-local link = require "moonshard.admin.reshard.link"
 local metadata = require "moonshard.pg.metadata"
 local control_connection = require "moonshard.pg.control_connection"
 local plan = require "moonshard.admin.reshard.plan"
 local quote = require "moonshard.sql.quote"
+local reshard_connection = require "moonshard.admin.reshard.connection"
 local resharding = require "moonshard.exec.record.resharding"
 local rotation = require "moonshard.admin.rotation"
 local sequences = require "moonshard.admin.reshard.sequences"
 local shell_sql = require "moonshard.exec.catalog.shell_sql"
 local stage = require "moonshard.admin.reshard.stage"
+local switch_records = require "moonshard.exec.record.switch"
 
 local switch = {}
 
@@ -133,8 +134,8 @@ local function catch_up(job)
 end
 
 local function limit_waits(job, milliseconds)
-  for _, links in ipairs { job.readers, job.writers } do
-    for _, on in pairs(links) do on:run { "SET lock_timeout = " .. milliseconds } end
+  for _, by_source in ipairs { job.readers, job.writers } do
+    for _, on in pairs(by_source) do on:run { "SET lock_timeout = " .. milliseconds } end
   end
 end
 
@@ -148,7 +149,7 @@ local function attempt(job, dispatcher, id, records)
   dispatcher:run(lock_units(job, "SHARE UPDATE EXCLUSIVE", true), true)
   for _, move in ipairs(job.moves) do check_unaltered(job, move) end
   local units = exchange_units(job, id)
-  for _, source in ipairs(job.rules.all_sources) do append(limits, source.name, { link.SHORT_WAIT }) end
+  for _, source in ipairs(job.rules.all_sources) do append(limits, source.name, { reshard_connection.SHORT_WAIT }) end
   dispatcher:run(limits, true)
   local seconds = math.huge
   repeat
@@ -172,12 +173,12 @@ end
 ---@return number seconds for which statements were held
 function switch.run(job, id)
   resharding.await_engines(job.pools, job.rules)
-  local records, held_since = resharding.switch_units(job.pools, job.rules, job.moves), 0
+  local records, held_since = switch_records.units(job.pools, job.rules, job.moves), 0
   local dispatcher, keys = dispatchers.new(job.pools), rotation.key_units(job.pools, job.rules, job.moves)
   table.move(keys, 1, #keys, #records.record + 1, records.record)
   -- Someone's DDL may queue for a table that we have locked, and our other connections would wait behind it for ever.
   limit_waits(job, 250)
-  local ok, failure = pcall(link.retry_locks, job.pools.host, "the tables", function()
+  local ok, failure = pcall(reshard_connection.retry_locks, job.pools.host, "the tables", function()
     held_since = dispatcher:in_transaction(nil, attempt, job, dispatcher, id, records)
   end)
   local seconds = job.pools.host.now() - held_since
@@ -190,17 +191,17 @@ end
 ---Until it has ended everywhere, the databases do not show whether the switch has happened.
 ---@param job moonshard.ReshardJob
 function switch.await_earlier(job)
-  link.retry_locks(job.pools.host, "the tables", function()
+  reshard_connection.retry_locks(job.pools.host, "the tables", function()
     job.pools.recovery:run()
     for name, on in pairs(job.writers) do
-      on:run({ "BEGIN", link.SHORT_WAIT, SWITCH_LOCK }, { name })
+      on:run({ "BEGIN", reshard_connection.SHORT_WAIT, SWITCH_LOCK }, { name })
       on:rollback()
     end
   end)
 end
 
 ---Checks the existing rows against the foreign keys that the switch has added. That stops no writer.
----@param on moonshard.ReshardLink
+---@param on moonshard.ReshardConnection
 function switch.validate(on)
   local pending = pending_table(on.name)
   if not on:value("SELECT pg_catalog.to_regclass($1)", pending) then return end

@@ -1,4 +1,5 @@
 -- The pass of `verify` that finds the rows which a lookup index would hide.
+local ask = require "moonshard.exec.ask"
 local entries = require "moonshard.exec.lookup_index.entries"
 local lookup_indexes = require "moonshard.admin.lookup_indexes"
 local protection = require "moonshard.topology.protection"
@@ -12,7 +13,7 @@ local function count_entries(dispatcher, index)
   for _, source in ipairs(index.rule.table.sources) do
     local sql = ("SELECT pg_catalog.count(*) FROM %s WHERE index_id = $1")
       :format(entries.locate(dispatcher, source, true).table)
-    total = total + result.first_column(dispatcher:run({ { source = source, sql = sql, params = { index.id } } })[1])[1]
+    total = total + ask.value(dispatcher, source, sql, { index.id })
   end
   return total
 end

@@ -1,9 +1,9 @@
 -- Under REPEATABLE READ, pg_trigger shows the snapshot's triggers, but the server fires the newest ones. So what the
 -- transaction sees is compared with what another connection sees.
+local ask = require "moonshard.exec.ask"
 local control_pool = require "moonshard.pg.control_pool"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
-local result = require "moonshard.pg.result"
 local stamps = require "moonshard.exec.catalog.stamps"
 
 local hidden_triggers = {}
@@ -22,7 +22,7 @@ local function agrees(control, sql, seen)
 end
 
 local function differs(dispatcher, source, name, has_run_ddl)
-  local seen = result.raw(dispatcher:run({ { source = source, sql = SEEN:format(quote.string(name)) } })[1]).rows[1]
+  local seen = ask.rows(dispatcher, source, SEEN:format(quote.string(name)))[1]
   local controls = control_pool.for_holder(dispatcher.pools, dispatcher.deadline)
   local sql = has_run_ddl and IS_KNOWN or IS_SAME
   return not controls:run(controls.on_source_briefly, controls, source, agrees, sql, seen)

@@ -1,9 +1,9 @@
 -- A rule for `t` covers `t` in every schema, so that each tenant may have a schema with the same shards.
 -- If `archive.t` is one plain table instead, its nodes are missing. This tells the user so, and what to do.
 local Statement = require "moonshard.sql.statement"
+local ask = require "moonshard.exec.ask"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
-local result = require "moonshard.pg.result"
 local shell_sql = require "moonshard.exec.catalog.shell_sql"
 local tree = require "moonshard.sql.tree"
 
@@ -14,8 +14,7 @@ SELECT nspname FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oi
 WHERE c.oid = pg_catalog.to_regclass($1) AND NOT ]] .. shell_sql.is_shell:format "c.oid"
 
 local function schema_of(dispatcher, source, schema, name)
-  local params = { quote.qualified(schema, name) }
-  return result.first_column(dispatcher:run({ { source = source, sql = SCHEMA_OF, params = params } })[1])[1]
+  return ask.value(dispatcher, source, SCHEMA_OF, { quote.qualified(schema, name) })
 end
 
 ---Raises 0A000 if the name means a plain table.

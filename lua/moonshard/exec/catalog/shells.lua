@@ -1,9 +1,9 @@
 -- Keeps the shell tables: empty tables under the logical names on the default source, from which PostgreSQL itself
 -- answers questions about the schema. A session's DDL runs on them too, in the same transaction.
 local any = require("moonshard.util.collections").any
+local ask = require "moonshard.exec.ask"
 local is_wanted = require("moonshard.topology.shell").is_wanted
 local quote = require "moonshard.sql.quote"
-local result = require "moonshard.pg.result"
 local shell_sql = require "moonshard.exec.catalog.shell_sql"
 local shell_sync = require "moonshard.exec.catalog.shell_sync"
 
@@ -22,9 +22,7 @@ end
 ---@return moonshard.ShellAccess
 local function through(dispatcher, rules)
   local access = { pools = dispatcher.pools, rules = rules }
-  function access.read(source, sql, params)
-    return result.raw(dispatcher:run({ { source = source, sql = sql, params = params } })[1]).rows
-  end
+  function access.read(source, sql, params) return ask.rows(dispatcher, source, sql, params) end
   function access.change(sql, can_prepare)
     dispatcher:atomically(function()
       dispatcher:run { { source = rules.default_source, sql = sql } }

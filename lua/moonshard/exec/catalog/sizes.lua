@@ -1,7 +1,7 @@
 -- Adds up the sizes of the nodes of logical tables, and of their indexes.
+local ask = require "moonshard.exec.ask"
 local json = require "cjson"
 local physical = require "moonshard.topology.physical"
-local result = require "moonshard.pg.result"
 
 local sizes = {}
 
@@ -33,14 +33,10 @@ local function add(total, size)
   return total + math.max(size, 0)
 end
 
-local function ask(call, source, sql, params)
-  return result.raw(call.session.dispatcher:run({ { source = source, sql = sql, params = params } })[1]).rows
-end
-
 -- The tables on one source that hold a logical table's rows, or that stand for it in the catalog.
 local function find_tables(call, source, only)
   local rules, found, oids = call.session.generation.rules, {}, {}
-  for _, row in ipairs(ask(call, source, TABLES)) do
+  for _, row in ipairs(ask.rows(call.session.dispatcher, source, TABLES)) do
     ---@cast row string[]
     local oid, schema, name = row[1], row[2], row[3]
     local owner = physical.owner(rules, schema, name)
@@ -65,7 +61,7 @@ function sizes.of(call, measure, only)
   local sql = MEASURE:format(ESTIMATES[measure] or ("pg_catalog.%s(relation)"):format(measure))
   for _, source in ipairs(call.session.generation.rules.source_names) do
     local found, oids = find_tables(call, source, only)
-    for _, row in ipairs(oids[1] and ask(call, source, sql, { oids }) or {}) do
+    for _, row in ipairs(oids[1] and ask.rows(call.session.dispatcher, source, sql, { oids }) or {}) do
       -- What has been dropped meanwhile has no size.
       local owner, bytes = found[row[1]], tonumber(row[3])
       local key = bytes and owner.key .. tostring(row[4])

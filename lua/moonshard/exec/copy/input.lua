@@ -1,7 +1,7 @@
 -- Reads the input of COPY FROM: converts its encoding, drops a byte order mark, and checks its header and first row.
+local ask = require "moonshard.exec.ask"
 local buffer = require "string.buffer"
 local errors = require "moonshard.util.errors"
-local result = require "moonshard.pg.result"
 local splitter = require "moonshard.ffi.splitter"
 
 local input = {}
@@ -54,9 +54,8 @@ end
 local function converted(self, is_last)
   local pending = self.pending
   local bytes = pending:get(is_last and #pending or #(pending:tostring():match "^.*[\r\n]" or ""))
-  local unit = { source = self.copy.source, sql = CONVERT,
-    params = { bytes, self.copy.plan.options.encoding, is_binary = true } }
-  return result.raw(self.dispatcher:run({ unit })[1]).rows[1][1]
+  local params = { bytes, self.copy.plan.options.encoding, is_binary = true }
+  return ask.rows(self.dispatcher, self.copy.source, CONVERT, params)[1][1]
 end
 
 local function without_mark(self, text)

@@ -32,7 +32,6 @@ local Lookups = {}
 Lookups.__index = Lookups
 
 local NONE = {}
-local IN_DOUBT = "08007"
 -- An algorithm may look a second key up by the value of the first.
 local MOST_ROUNDS = 8
 
@@ -133,7 +132,8 @@ end
 ---@param failure moonshard.Error
 ---@return boolean may_explain a cached entry may have caused it, and no data source has seen that entry
 function Lookups:may_explain(failure)
-  return self.has_guessed and (not failure.source or health.is_down(failure)) and failure.sqlstate ~= IN_DOUBT
+  return self.has_guessed and (not failure.source or health.is_down(failure))
+    and failure.sqlstate ~= errors.sqlstate.outcome_unknown
 end
 
 ---Calls `route(call, ...)`, which sends nothing, until it has had all its entries. That is cheaper than starting the

@@ -1,5 +1,6 @@
 -- Refuses the statements of a process whose encryption key is not the column's. Its writes would break every read, and
 -- its lookups would find nothing. A key is compared with the recorded check value, or else with some stored rows.
+local ask = require "moonshard.exec.ask"
 local check_sql = require "moonshard.exec.catalog.check_sql"
 local check_values = require "moonshard.exec.encryption.check_values"
 local control_connection = require "moonshard.pg.control_connection"
@@ -9,7 +10,6 @@ local health = require "moonshard.pg.health"
 local key_records = require "moonshard.exec.encryption.key_records"
 local null = require "moonshard.util.null"
 local quote = require "moonshard.sql.quote"
-local result = require "moonshard.pg.result"
 
 local key_check = {}
 
@@ -39,10 +39,6 @@ local function keyed_table(dispatcher, rules, schema, name)
       encrypted = encrypted }
 end
 
-local function ask(keyed, source, sql, params)
-  return result.raw(keyed.dispatcher:run({ { source = source, sql = sql, params = params } })[1]).rows
-end
-
 ---@return moonshard.KeyedColumn[]
 local function columns_on(keyed, source)
   local names, stored_as, columns = {}, {}, {}
@@ -52,7 +48,7 @@ local function columns_on(keyed, source)
     end
   end
   local first = keyed.logical.nodes_on[source][1].table
-  for i, row in ipairs(ask(keyed, source, COLUMNS, { keyed.schema or null, { first }, names })) do
+  for i, row in ipairs(ask.rows(keyed.dispatcher, source, COLUMNS, { keyed.schema or null, { first }, names })) do
     columns[i] = stored_as[row[2]]
     columns[i].source, columns[i].table, columns[i].oid, columns[i].number = source, first, row[3], row[4]
   end
@@ -63,7 +59,7 @@ end
 local function readable_nodes(keyed, source, columns)
   local names, readable, nodes, is_complete = {}, {}, {}, true
   for i, node in ipairs(keyed.logical.nodes_on[source]) do names[i] = node.table end
-  for _, row in ipairs(ask(keyed, source, COLUMNS, { keyed.schema or null, names, columns })) do
+  for _, row in ipairs(ask.rows(keyed.dispatcher, source, COLUMNS, { keyed.schema or null, names, columns })) do
     readable[row[1]] = (readable[row[1]] or 0) + (row[5] == "t" and 1 or 0)
     is_complete = is_complete and row[5] == "t"
     if readable[row[1]] == #columns then nodes[#nodes + 1] = row[1] end
@@ -81,7 +77,7 @@ local function sample(keyed, rule, stored)
     for _, name in ipairs(nodes) do
       local from = quote.qualified(keyed.schema, name)
       local sql = ("SELECT %s FROM %s WHERE (%s) IS NOT NULL LIMIT %d"):format(list, from, list, ROWS_PER_NODE)
-      local found = ask(keyed, source, sql)
+      local found = ask.rows(keyed.dispatcher, source, sql)
       table.move(found, 1, #found, #rows + 1, rows)
       if #rows >= SAMPLE_ROWS then return rows, true end
     end

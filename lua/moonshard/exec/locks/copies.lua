@@ -2,10 +2,10 @@
 -- Row locks are not enough: if an INSERT commits while `UPDATE product SET price = price + 1` has started on only one
 -- copy, the others alone update the new row. So the written rows are compared. If they differ, the write is undone and
 -- run again, and in the end under a table lock. That comes last because it holds up writers of other rows until commit.
+local ask = require "moonshard.exec.ask"
 local attempt = require "moonshard.exec.locks.attempt"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
-local result = require "moonshard.pg.result"
 local table_locks = require "moonshard.exec.locks.tables"
 
 local copies = {}
@@ -13,7 +13,7 @@ local copies = {}
 -- A transaction block would keep the table lock for long, so it tries harder to do without.
 local UNLOCKED_TRIES, UNLOCKED_TRIES_IN_BLOCK = 2, 6
 local MAY_LOCK = "SELECT pg_catalog.has_table_privilege($1, 'UPDATE, DELETE, TRUNCATE')"
-local NO_PRIVILEGE, DEADLOCK = "42501", "40P01"
+local NO_PRIVILEGE, DEADLOCK = errors.sqlstate.no_privilege, errors.sqlstate.deadlock
 
 local function sorted_text(rows)
   local texts = {}
@@ -48,8 +48,8 @@ local function locks_for(dispatcher, uses)
   local locks = { mode = "EXCLUSIVE" }
   for _, use in ipairs(uses) do
     local nodes, schema = use.table.nodes, use.relation.schema
-    local question = { source = nodes[1].source, sql = MAY_LOCK, params = { quote.qualified(schema, nodes[1].table) } }
-    if use.table.kind == "broadcast" and result.first_column(dispatcher:run({ question })[1])[1] == "t" then
+    local params = { quote.qualified(schema, nodes[1].table) }
+    if use.table.kind == "broadcast" and ask.value(dispatcher, nodes[1].source, MAY_LOCK, params) == "t" then
       for _, node in ipairs(nodes) do
         locks[#locks + 1] = { source = node.source, schema = schema, table = node.table, name = use.table.name }
       end

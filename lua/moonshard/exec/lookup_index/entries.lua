@@ -1,5 +1,6 @@
 -- The table of lookup entries. An entry says "this node has a row whose value has this hash", and lies on the data
 -- source that the hash chooses, its home. An entry too many costs a query; a missing one would hide a row.
+local ask = require "moonshard.exec.ask"
 local bit = require "bit"
 local canonical = require "moonshard.key.canonical"
 local errors = require "moonshard.util.errors"
@@ -73,7 +74,7 @@ function entries.locate(dispatcher, source, is_needed)
   local key = scope and source .. "\0" .. scope or source
   local found = known[key]
   if found and (found.is_readable or not is_needed and trust.holds(found.found_at, now)) then return found end
-  local row = result.raw(dispatcher:run({ { source = source, sql = LOCATE } })[1]).rows[1]
+  local row = ask.rows(dispatcher, source, LOCATE)[1]
   found = metadata.location(entries.TABLE, row) --[[@as moonshard.EntryTable]]
   found.is_readable, found.found_at = row[5] == "t", now
   known[key] = found

@@ -15,28 +15,27 @@ local IS_EDITED = { LIST = true, BOUNDARY_RANGE = true, VOLUME_RANGE = true, AUT
 ---@field moves_keys? boolean a key has one place under the old rule and another under the new
 ---@field gains? boolean keys of another data source come here
 
+local function run_trials(outcome, records, count)
+  local trials = {}
+  for _, keys in ipairs(trial_keys.make(records, count)) do
+    local place = outcome(keys)
+    trials[#trials + 1] = place and { keys = keys, outcome = place }
+  end
+  return trials
+end
+
 ---Adds to a record what a user's plugin does with some keys. Its code may change while its name does not.
 ---@param logical moonshard.Table
 ---@param record moonshard.PlacementRecord
 function change.add_trials(logical, record)
-  local outcome = description.outcomes(logical, record)
-  record.trials = {}
-  for _, keys in ipairs(trial_keys.make({ record }, RECORDED_TRIALS)) do
-    local place = outcome(keys)
-    record.trials[#record.trials + 1] = place and { keys = keys, outcome = place }
-  end
+  record.trials = run_trials(description.outcomes(logical, record), { record }, RECORDED_TRIALS)
 end
 
 local function old_trials(name, old, new)
   if description.has_plugin(old) then return old.trials end
   local targets = #(old.table or old.database).targets
   local count = math.min(math.max(targets * TRIALS_PER_TARGET, LEAST_TRIALS), MOST_TRIALS)
-  local outcome, trials = description.outcomes(description.strategies(old, name), old), {}
-  for _, keys in ipairs(trial_keys.make({ old, new }, count)) do
-    local place = outcome(keys)
-    trials[#trials + 1] = place and { keys = keys, outcome = place }
-  end
-  return trials
+  return run_trials(description.outcomes(description.strategies(old, name), old), { old, new }, count)
 end
 
 local function has_same_columns(old, new)

@@ -1,39 +1,28 @@
 -- Keeps statements off a table whose rule does not match what the databases remember.
 -- A table is compared when the planner looks it up, and again when a source has another record than was compared.
 -- The records' versions are read on each new connection, and before a statement once they are no longer trusted.
-local any = require("moonshard.util.collections").any
+local approvals = require "moonshard.exec.record.approvals"
 local compare = require "moonshard.exec.record.compare"
 local control_pool = require "moonshard.pg.control_pool"
 local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
 local is_lock_timeout = require("moonshard.exec.locks.attempt").is_lock_timeout
-local missing_rule = require "moonshard.exec.encryption.missing_rule"
+local names = require "moonshard.topology.names"
 local notices = require "moonshard.exec.locks.notices"
 local quote = require "moonshard.sql.quote"
 local replica = require "moonshard.exec.record.replica"
 local reshard_store = require "moonshard.exec.record.reshard_store"
 local reshard_watch = require "moonshard.exec.record.reshard_watch"
 local side_connections = require "moonshard.exec.side_connections"
-local source_state = require "moonshard.exec.record.source_state"
 local store = require "moonshard.exec.record.store"
 local trust = require "moonshard.exec.trust"
-local update = require "moonshard.exec.record.update"
 
 local guard = {}
 
-local WRITE_ATTEMPTS, LOCKED_ATTEMPTS = 3, 3
--- It takes the weakest lock on the table, and gives that back.
+local LOCKED_ATTEMPTS = 3
+-- pg_relation_size waits for an ACCESS SHARE lock, and releases it at once.
 local AWAIT_TABLE = "SELECT pg_catalog.pg_relation_size(pg_catalog.to_regclass(name)) "
   .. "FROM pg_catalog.unnest($1::pg_catalog.text[]) name"
-
----A comparison that found nothing wrong.
----@class moonshard.Approval
----@field logical moonshard.Table
----@field schema? string
----@field at number
----@field states table<string, moonshard.SourceState> by source; none for one that could not be reached
----@field is_behind? boolean another host has recorded newer rules, and may store rows where ours do not look
----@field keys? table<string, string> the types of its sharding columns
 
 ---@class moonshard.RecordGuard
 ---@field rules moonshard.Rules
@@ -43,16 +32,14 @@ local AWAIT_TABLE = "SELECT pg_catalog.pg_relation_size(pg_catalog.to_regclass(n
 ---@field reviewed_at table<string, number> when each source's versions were last read
 ---@field looks table<string, { at: number, server_time: number? }> by source: the last review that succeeded
 ---@field notices table<string, moonshard.SeenNotice> by table: DDL that was waiting then
----@field private refusals table<string, any> why an approval was withdrawn, until there is a new one
----@field private versions table<string, table<string, integer>> by table and source: the last record of these rules
----@field private approvals table<string, moonshard.Approval>
----@field private runs_dynamic_sql? boolean so it depends on records that it has no approval of
+---@field refusals table<string, any> why an approval was withdrawn, until there is a new one
+---@field versions table<string, table<string, integer>> by table and source: the last record of these rules
+---@field approvals table<string, moonshard.Approval>
+---@field private runs_dynamic_sql? boolean a function has run EXECUTE, which may use tables that were never compared
 ---@field watch moonshard.ReshardWatch
 ---@field primaries table<string, moonshard.Database> as last seen, by source
 local Guard = {}
 Guard.__index = Guard
-
-local inspect_on_next_use
 
 ---@param rules moonshard.Rules
 ---@param pools moonshard.Pools
@@ -65,7 +52,7 @@ function guard.new(rules, pools, schema_cache)
   }, Guard)
   self.watch = reshard_watch.new(rules, pools, function(source, reshardings)
     if self.primaries[source] then self.primaries[source].reshardings = reshardings end
-    if pools.replica_sets then inspect_on_next_use(self, source) end
+    if pools.replica_sets then self:inspect_on_next_use(source) end
     if self.watch.switch then
       self:expire()
       schema_cache:forget()
@@ -74,160 +61,15 @@ function guard.new(rules, pools, schema_cache)
   return self
 end
 
-local function key_of(logical, schema)
-  return (schema or "") .. "\0" .. logical.name
-end
-
--- Class 42, such as a missing privilege, is raised. After any other failure, the source is skipped for now.
-local function is_unreachable(failure)
-  return errors.is(failure) and failure.sqlstate:find "^42" == nil
-end
-
--- Has each connection to the source or its replicas inspected when it is next taken from its pool.
-function inspect_on_next_use(self, source)
+---Has each connection to the source or its replicas inspected when it is next taken from its pool.
+---@param source string
+function Guard:inspect_on_next_use(source)
   local pools = self.pools
   if self ~= pools.records then return end
   local function inspect(connection) return self:inspect(connection) end
   pools.named[source].inspect = pools.named[source].inspect or inspect
   local set = pools.replica_sets and pools.replica_sets[source]
   for _, pool in pairs(set and set.named or {}) do pool.inspect = pool.inspect or inspect end
-end
-
-local function read_sources(self, controls, logical, schema)
-  local states, now = {}, self.pools.host.now()
-  for _, source in ipairs(logical.sources) do
-    local is_given = controls:was_given(source)
-    if is_given or not health.is_avoided(self.pools.named[source].source, now) then
-      local ok, state = pcall(controls.on_source_briefly, controls, source, source_state.read, source, logical, schema)
-      if not ok and (is_given or not is_unreachable(state)) then error(state, 0) end
-      states[#states + 1] = ok and state or nil
-      if ok and not state.database.is_standby then self.primaries[source] = state.database end
-      if ok then self.watch:note(source, state.database.reshardings, now) end
-      if ok and not (self.looks[source] or {}).server_time then
-        self.looks[source] = { at = now, server_time = state.database.server_time }
-      end
-    end
-  end
-  return states
-end
-
--- Another process may record the table while the sources are read, one after another. A later source's record then
--- lists an id that an earlier source did not have yet. Ids are written before records, so one more reading settles it.
-local function may_have_raced(states)
-  return any(states, function(state) return state.record end)
-    and any(states, function(state) return not state.database.id end)
-end
-
----@return moonshard.Comparison
-local function new_comparison(self, controls, logical, schema)
-  local states = read_sources(self, controls, logical, schema)
-  if may_have_raced(states) then states = read_sources(self, controls, logical, schema) end
-  local function on_source(...) return controls:on_source(...) end
-  return { rules = self.rules, logical = logical, states = states, on_source = on_source }
-end
-
-local function is_same_database(a, b)
-  return a.id == b.id and a.lineage == b.lineage
-end
-
-local function is_unchanged(approval, states)
-  if approval.is_behind then return false end
-  for _, state in ipairs(states) do
-    local known = approval.states[state.source]
-    if not (known and is_same_database(known.database, state.database) and known.version == state.version
-      and known.schema == state.schema and #known.standing == #state.standing and known.has_nodes == state.has_nodes
-      and not state.unlisted[1]) then return false end
-    for name, relation in pairs(state.relations) do
-      if (known.relations[name] or {}).oid ~= relation.oid then return false end
-    end
-  end
-  return true
-end
-
-local approve
-
--- Nothing is recorded of a single table. But its database may hold other tables that show it to be the wrong one.
-local function check_other_tables(self, controls, state)
-  for _, summary in ipairs(controls:on_source(state.source, store.summaries, state.database)) do
-    local other = self.rules:table(summary.schema, summary.name)
-    if summary.source ~= state.source and self.rules.source_named[summary.source] and other.kind == "sharded" then
-      approve(self, controls, other, summary.schema)
-    end
-  end
-end
-
--- A running host must not write its rules back over newer ones: the two would take turns for ever.
----@return boolean is_superseded
----@return boolean is_behind
-local function check_superseded(comparison, versions)
-  local is_superseded, is_behind = false, false
-  for _, state in ipairs(comparison.states) do
-    local found, known = comparison.changed[state], versions[state.source]
-    if found and known and known ~= state.version then
-      if found.moves_keys then
-        errors.refuse('another host has recorded rules that give keys of table "%s" another place: reload this host '
-          .. "with those rules", comparison.logical.name)
-      end
-      is_superseded, is_behind = true, is_behind or found.suspects[1] ~= nil
-    end
-  end
-  return is_superseded, is_behind
-end
-
-local function check_encrypt_rule(comparison, schema)
-  local rules, logical = comparison.rules, comparison.logical
-  for _, state in ipairs(comparison.states) do
-    local source, database = state.source, state.database
-    if database.key_table.oid then
-      local only = { names = {}, path = schema and { schema } or database.search_path }
-      for i, node in ipairs(logical.nodes_on[source]) do only.names[i] = node.table end
-      local message = comparison.on_source(source, missing_rule.find, rules, source, database, only)[1]
-      if message then errors.refuse("%s", message) end
-    end
-  end
-end
-
-local function compare_and_record(self, controls, logical, schema, previous)
-  local link, parent_keys = logical.parent_link, nil
-  for _, each in ipairs { link, link and link.other_spelling } do
-    parent_keys = approve(self, controls, each.parent, each.parent.schema or schema).keys or parent_keys
-  end
-  local key = key_of(logical, schema)
-  local versions = self.versions[key] or {}
-  self.versions[key] = versions
-  for _ = 1, WRITE_ATTEMPTS do
-    local comparison = new_comparison(self, controls, logical, schema)
-    local first = comparison.states[1]
-    check_encrypt_rule(comparison, schema)
-    if previous and is_unchanged(previous, comparison.states) then return comparison.states, previous.keys end
-    comparison.parent_keys = parent_keys
-    compare.check(comparison)
-    if logical.kind == "single" and first then check_other_tables(self, controls, first) end
-    local keys = comparison.current and comparison.current[first].keys
-    local is_superseded, is_behind = check_superseded(comparison, versions)
-    if is_superseded then return comparison.states, keys, is_behind end
-    -- The switch of a resharding may be writing the records.
-    if self.is_dry_run or self.watch:is_moving(logical) or update.record_if_possible(comparison, self.pools.host) then
-      for _, state in ipairs(comparison.states) do versions[state.source] = state.record and state.version or nil end
-      return comparison.states, keys
-    end
-  end
-  errors.raise("serialization_failure", 'others keep changing the record of table "%s": do all hosts have the same '
-    .. "rules?", logical.name)
-end
-
----@return moonshard.Approval
-function approve(self, controls, logical, schema)
-  local key = key_of(logical, schema)
-  local states, keys, is_behind = compare_and_record(self, controls, logical, schema, self.approvals[key])
-  local approval = { logical = logical, schema = schema, at = self.pools.host.now(), states = {}, keys = keys }
-  approval.is_behind = is_behind
-  for _, state in ipairs(states) do approval.states[state.source] = state end
-  for _, source in ipairs(logical.sources) do
-    if not approval.states[source] then inspect_on_next_use(self, source) end
-  end
-  self.approvals[key], self.refusals[key] = approval, nil
-  return approval
 end
 
 -- Calls `fn(self, controls, ...)` as pcall would.
@@ -244,9 +86,9 @@ end
 -- A comparison waits only briefly for a table that DDL has locked. The statement must wait as it would on one server,
 -- and does so on the session's own connection, where its timeouts and the deadlock detector apply.
 local function await_table(dispatcher, logical, schema, source)
-  local names = {}
-  for i, node in ipairs(logical.nodes_on[source]) do names[i] = quote.qualified(schema, node.table) end
-  dispatcher:run { { source = source, sql = AWAIT_TABLE, params = { names } } }
+  local tables = {}
+  for i, node in ipairs(logical.nodes_on[source]) do tables[i] = quote.qualified(schema, node.table) end
+  dispatcher:run { { source = source, sql = AWAIT_TABLE, params = { tables } } }
 end
 
 ---Raises 0A000 if statements must not use the table.
@@ -255,14 +97,14 @@ end
 ---@param schema? string nil for each data source's own search path
 ---@return string key for `check_refusals`
 function Guard:check(dispatcher, logical, schema)
-  local key = key_of(logical, schema)
+  local key = names.key(schema, logical.name)
   local approval = self.approvals[key]
   if approval and trust.holds(approval.at, self.pools.host.now()) then return key end
-  local ok, failure = try(self, dispatcher, approve, logical, schema)
+  local ok, failure = try(self, dispatcher, approvals.approve, logical, schema)
   for _ = 2, LOCKED_ATTEMPTS do
     if ok or not (is_lock_timeout(failure) and logical.nodes_on[failure.source]) then break end
     await_table(dispatcher, logical, schema, failure.source)
-    ok, failure = try(self, dispatcher, approve, logical, schema)
+    ok, failure = try(self, dispatcher, approvals.approve, logical, schema)
   end
   if ok then return key end
   if approval then self:withdraw(key, failure) end
@@ -285,7 +127,7 @@ function Guard:look_for_missed_rows(dispatcher, uses)
     local key = use.relation.record_key
     local approval = key and self.approvals[key]
     if key and approval and may_miss_rows(approval) then
-      local ok, failure = try(self, dispatcher, approve, approval.logical, approval.schema)
+      local ok, failure = try(self, dispatcher, approvals.approve, approval.logical, approval.schema)
       if not ok then self:withdraw(key, failure) end
     end
   end
@@ -297,7 +139,7 @@ end
 ---@param schema? string
 function Guard:check_drop(dispatcher, logical, schema)
   local ok, failure = try(self, dispatcher, function(_, controls)
-    compare.check_coverage(new_comparison(self, controls, logical, schema))
+    compare.check_coverage(approvals.comparison(self, controls, logical, schema))
   end)
   if not ok then error(failure, 0) end
 end
@@ -344,11 +186,11 @@ end
 -- The approvals that may no longer hold, given the versions of the records that a source has now.
 local function outdated_approvals(self, source, database, summaries)
   local version_of, list = {}, {}
-  for _, summary in ipairs(summaries) do version_of[summary.schema .. "\0" .. summary.name] = summary.version end
+  for _, summary in ipairs(summaries) do version_of[names.key(summary.schema, summary.name)] = summary.version end
   for key, approval in pairs(self.approvals) do
     local state = approval.states[source]
-    local is_settled = state and is_same_database(state.database, database)
-      and state.version == (version_of[key_of(approval.logical, state.schema)] or 0)
+    local is_settled = state and store.is_same_database(state.database, database)
+      and state.version == (version_of[names.key(state.schema, approval.logical.name)] or 0)
       and not (approval.is_behind or state.unlisted[1])
     if approval.logical.nodes_on[source] and not is_settled then list[key] = approval end
   end
@@ -370,7 +212,7 @@ local function review(self, controls, source, database, connection)
   for _, summary in ipairs(summaries) do notices.note(self.notices, summary.name, source, summary.notice, now) end
   local outdated = self.watch.superseded_by and {} or outdated_approvals(self, source, database, summaries)
   for key, approval in pairs(outdated) do
-    local ok, failure = pcall(approve, self, controls, approval.logical, approval.schema)
+    local ok, failure = pcall(approvals.approve, self, controls, approval.logical, approval.schema)
     if not ok and connection and connection:is_closed() then error(failure, 0) end
     if not ok then self:withdraw(key, failure) end
   end
@@ -398,7 +240,7 @@ function Guard:review(dispatcher, source, now, holds_connection)
     if not errors.is(failure) then error(failure, 0) end
   end
   -- A replica or another copy may still answer. The source itself is compared before it is next used.
-  inspect_on_next_use(self, source)
+  self:inspect_on_next_use(source)
   self.reviewed_at[source] = now
 end
 
@@ -438,7 +280,7 @@ function Guard:inspect(connection)
     and self.rules.source_named[self.rules.group_of[name]] or nil
   local source = group and group.name or name
   if not (group or next(self.approvals) or self.watch.successor or self.runs_dynamic_sql) then
-    -- Every approval to come is newer than this.
+    -- No table has been compared yet, so there is nothing to check. Each comparison to come reads newer versions.
     local now = self.pools.host.now()
     self.reviewed_at[source], self.looks[source] = now, { at = now }
   else

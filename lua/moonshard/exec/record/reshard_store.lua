@@ -1,6 +1,7 @@
 -- The stored state of reshardings on one database. docs/metadata.md gives the format.
 local json = require "cjson"
 local metadata = require "moonshard.pg.metadata"
+local names = require "moonshard.topology.names"
 
 local reshard_store = {}
 
@@ -109,7 +110,7 @@ function reshard_store.switch_from(list, fingerprint_of)
   local seen = {}
   for _, resharding in ipairs(list) do
     for _, each in ipairs(resharding.state == "switched" and resharding.tables or {}) do
-      local key = (each.schema or "") .. "\0" .. each.name
+      local key = names.key(each.schema, each.name)
       if each.from ~= each.to then
         if not seen[key] and each.from == fingerprint_of(each) then return resharding end
         seen[key] = true

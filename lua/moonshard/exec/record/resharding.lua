@@ -6,9 +6,9 @@ local errors = require "moonshard.util.errors"
 local fingerprint = require "moonshard.topology.fingerprint"
 local json = require "cjson"
 local metadata = require "moonshard.pg.metadata"
+local names = require "moonshard.topology.names"
 local random = require "moonshard.ffi.random"
 local reshard_store = require "moonshard.exec.record.reshard_store"
-local switch = require "moonshard.exec.record.switch"
 local trust = require "moonshard.exec.trust"
 
 local resharding = {}
@@ -29,8 +29,8 @@ local function on_source(pools, source, fn, ...)
   return control_connection.run(source, pools.host, fn, ...)
 end
 
-local function key_of(name)
-  return (name.schema or "") .. "\0" .. name.name
+local function key_of(each)
+  return names.key(each.schema, each.name)
 end
 
 -- The rules may have been edited since. A table that the record does not list would be moved with no fence.
@@ -77,8 +77,8 @@ end
 
 local function entries(rules, tables)
   local list, seen = {}, {}
-  for _, names in ipairs { tables, fingerprint.changed(rules.previous, rules) } do
-    for _, each in ipairs(names) do
+  for _, group in ipairs { tables, fingerprint.changed(rules.previous, rules) } do
+    for _, each in ipairs(group) do
       local entry = { schema = each.schema, name = each.name }
       entry.from, entry.to = fingerprint.in_rules(rules.previous, each), fingerprint.in_rules(rules, each)
       local key = key_of(each)
@@ -151,8 +151,6 @@ end
 function resharding.await_engines(pools, rules)
   for _, source in ipairs(rules.all_sources) do on_source(pools, source, await_on) end
 end
-
-resharding.switch_units = switch.units
 
 local function abandon_on(control, rules)
   local announced = reshard_store.announced(reshard_store.read(control))

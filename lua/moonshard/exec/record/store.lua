@@ -101,6 +101,13 @@ function store.identify(control)
   return database
 end
 
+---@param a moonshard.Database
+---@param b moonshard.Database
+---@return boolean same one may be a standby of the other, but not a restored dump
+function store.is_same_database(a, b)
+  return a.id == b.id and a.lineage == b.lineage
+end
+
 ---@param control moonshard.ControlConnection
 ---@param database moonshard.Database
 ---@param name? string only the records of tables with this name

@@ -6,6 +6,7 @@ local control_pool = require "moonshard.pg.control_pool"
 local description = require "moonshard.exec.record.description"
 local errors = require "moonshard.util.errors"
 local json = require "cjson"
+local names = require "moonshard.topology.names"
 local reshard_store = require "moonshard.exec.record.reshard_store"
 local source_state = require "moonshard.exec.record.source_state"
 local store = require "moonshard.exec.record.store"
@@ -95,9 +96,9 @@ local function build(controls, rules, tables)
   local units, sites, is_locked = { lock = {}, record = {} }, {}, {}
   for _, source in ipairs(rules.all_sources) do sites[source.name] = controls:on_source(source.name, read_source) end
   local is_added = {}
-  for _, names in ipairs { tables, sites[rules.default_source].announced.tables } do
-    for _, each in ipairs(names) do
-      local key = (each.schema or "") .. "\0" .. each.name
+  for _, group in ipairs { tables, sites[rules.default_source].announced.tables } do
+    for _, each in ipairs(group) do
+      local key = names.key(each.schema, each.name)
       if each.name ~= "" and not is_added[key] then add_records(units.record, controls, rules, sites, each) end
       is_added[key] = true
     end

@@ -3,6 +3,7 @@
 -- An empty one is no such trace: it is what loading one schema into every database leaves behind.
 local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
+local names = require "moonshard.topology.names"
 local null = require "moonshard.util.null"
 local shell_sql = require "moonshard.exec.catalog.shell_sql"
 local side_connections = require "moonshard.exec.side_connections"
@@ -67,7 +68,7 @@ end
 ---@return string? refusal
 function unlisted_copies.refusal(dispatcher, rules, logical, schema)
   cleared[rules] = cleared[rules] or {}
-  local key = (schema or "") .. "\0" .. logical.name
+  local key = names.key(schema, logical.name)
   if cleared[rules][key] or not rules.source_names[2] or MIGRATION_HISTORY[logical.name] then return nil end
   local controls = side_connections.new(dispatcher.pools, dispatcher)
   local source, is_complete = controls:run(search, controls, rules, logical, schema)

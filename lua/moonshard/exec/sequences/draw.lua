@@ -1,11 +1,11 @@
 -- Draws all the sequence values of an INSERT in one round trip to the default source. A sequence with CACHE n gives n
 -- at a time, and the engine keeps the rest for later statements, as a backend of PostgreSQL does.
+local ask = require "moonshard.exec.ask"
 local currval = require "moonshard.exec.sequences.currval"
 local definitions = require "moonshard.exec.sequences.definitions"
 local keys = require "moonshard.route.keys"
 local outside = require "moonshard.exec.sequences.outside"
 local quote = require "moonshard.sql.quote"
-local result = require "moonshard.pg.result"
 local rows = require "moonshard.route.rows"
 
 local draw = {}
@@ -84,7 +84,7 @@ local function draw_cells(call, insert, draws, cells)
   if not list[1] then return end
   local sql, params = query_of(list)
   local drawn = outside.run(dispatcher, is_outside, function(used)
-    return result.raw(used:run({ { source = source, sql = sql, params = params } })[1]).rows
+    return ask.rows(used, source, sql, params)
   end)
   for _, cell in ipairs(cells) do cell.drawn = cell.drawn or drawn[cell.position] end
   for i = #list, needed + 1, -1 do

@@ -1,9 +1,9 @@
 -- A single table on another source draws there, but its shell has a sequence of the same name on the default source.
 -- This stops a call such as setval($1, 5), which planning sends to the default source, from reaching that unused one.
 local any = require("moonshard.util.collections").any
+local ask = require "moonshard.exec.ask"
 local currval = require "moonshard.exec.sequences.currval"
 local errors = require "moonshard.util.errors"
-local result = require "moonshard.pg.result"
 local shell_sql = require "moonshard.exec.catalog.shell_sql"
 
 local unused = {}
@@ -16,8 +16,7 @@ WHERE s.relkind = 'S' AND ]] .. shell_sql.is_shell:format "t.oid"
 
 local function names_by_oid(session)
   local rules, names = session.generation.rules, {}
-  local answer = session.dispatcher:run({ { source = rules.default_source, sql = OF_SHELLS } })[1]
-  for _, row in ipairs(result.raw(answer).rows) do
+  for _, row in ipairs(ask.rows(session.dispatcher, rules.default_source, OF_SHELLS)) do
     local oid, sequence, schema, name = unpack(row --[[@as string[] ]])
     if rules:table(schema, name).kind == "single" and rules:table(nil, name).kind == "single" then
       names[oid] = sequence

@@ -1,4 +1,5 @@
 -- Writes the SQL that gives a spooled column's text its type and collation again.
+local ask = require "moonshard.exec.ask"
 local collections = require "moonshard.util.collections"
 local errors = require "moonshard.util.errors"
 local result = require "moonshard.pg.result"
@@ -60,8 +61,8 @@ end
 
 local function probe_domains(dispatcher, origin, column_types)
   local oids, named = probe_columns(dispatcher, origin, column_types, type_of), {}
-  local request = { source = origin.source, sql = SOUND_DOMAINS, params = { "{" .. table.concat(oids, ",") .. "}" } }
-  for _, row in ipairs(result.raw(dispatcher:run({ request })[1]).rows) do named[row[1]] = row[2] end
+  local params = { "{" .. table.concat(oids, ",") .. "}" }
+  for _, row in ipairs(ask.rows(dispatcher, origin.source, SOUND_DOMAINS, params)) do named[row[1]] = row[2] end
   return collections.map(oids, function(oid) return named[oid] end)
 end
 

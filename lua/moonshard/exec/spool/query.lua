@@ -1,8 +1,8 @@
 -- Has one server run a query over spooled rows. They go as arrays, or into temporary tables if a join would be slow.
 local any = require("moonshard.util.collections").any
+local ask = require "moonshard.exec.ask"
 local buckets = require "moonshard.exec.spool.buckets"
 local lossless = require "moonshard.exec.lossless"
-local result = require "moonshard.pg.result"
 local temp_tables = require "moonshard.exec.spool.temp_tables"
 
 local query = {}
@@ -50,7 +50,7 @@ end
 -- Everything happens in one transaction, whose end would drop the tables and undo the settings even if this did not.
 local function run_prepared(dispatcher, inputs, render, options, is_alone)
   local source = options.source
-  local survey = result.raw(dispatcher:run({ { source = source, sql = SURVEY } })[1]).rows[1]
+  local survey = ask.rows(dispatcher, source, SURVEY)[1]
   local can_create, before = is_alone and survey[1] == "t", { unpack(survey, 2) }
   local is_large = any(inputs, has_spilled)
   -- Building an index on very many rows takes longer than a hash join of them. Only a correlated subquery needs one.

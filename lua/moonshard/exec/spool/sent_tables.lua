@@ -8,6 +8,7 @@ local all = require("moonshard.util.collections").all
 local any = require("moonshard.util.collections").any
 local heavy_reads = require "moonshard.exec.heavy_reads"
 local key_sets = require "moonshard.exec.key_sets"
+local layout = require "moonshard.topology.layout"
 local map = require("moonshard.util.collections").map
 local result = require "moonshard.pg.result"
 local temp_tables = require "moonshard.exec.spool.temp_tables"
@@ -35,14 +36,6 @@ local function is_worth_it(call, alternative, kept_rows)
   return rows >= (may_be_heavy and MIN_ROWS or MANY_ROWS)
 end
 
-local function sources_of(call, scatter)
-  local sources, listed = {}, {}
-  for _, place in ipairs(key_sets.places(call, scatter)) do
-    if not listed[place.source] then sources[#sources + 1], listed[place.source] = place.source, true end
-  end
-  return sources
-end
-
 local function are_allowed(dispatcher, sources)
   local sql = "SELECT " .. temp_tables.ARE_ALLOWED
   local asked = map(sources, function(source) return { source = source, sql = sql } end)
@@ -55,7 +48,8 @@ end
 ---@param kept_rows number an estimate of the side that stays
 function sent_tables.load(call, alternative, kept_rows)
   if not (is_worth_it(call, alternative, kept_rows) and heavy_reads.transaction(call)) then return end
-  local dispatcher, sources, units = call.session.dispatcher, sources_of(call, alternative.scatter), {}
+  local dispatcher, units = call.session.dispatcher, {}
+  local sources = layout.distinct(key_sets.places(call, alternative.scatter), "source")
   if not are_allowed(dispatcher, sources) then return end
   for _, input in ipairs(alternative.sent) do
     local rows, name = call.state[input], temp_tables.new_name()

@@ -1,10 +1,10 @@
 -- Streams a large spool's rows into a temporary table on the server that will read them. The table ends with the read's
 -- own transaction, so it is safe behind PgBouncer. PREPARE refuses a transaction that has used a temporary table, so
 -- a write uses another kind (work_tables.lua).
+local ask = require "moonshard.exec.ask"
 local buffer = require "string.buffer"
 local copy = require "moonshard.pg.copy"
 local copy_data = require "moonshard.ffi.copy"
-local result = require "moonshard.pg.result"
 local temp_tables = require "moonshard.exec.spool.temp_tables"
 
 local spill = {}
@@ -40,8 +40,7 @@ Spill.__index = Spill
 ---@return moonshard.SpillStore
 function spill.temporary(dispatcher)
   local function create(_, spool, source, targets)
-    local allowed = dispatcher:run { { source = source, sql = "SELECT " .. temp_tables.ARE_ALLOWED } }
-    if result.first_column(allowed[1])[1] ~= "t" then return nil end
+    if ask.value(dispatcher, source, "SELECT " .. temp_tables.ARE_ALLOWED) ~= "t" then return nil end
     local name = temp_tables.new_name()
     dispatcher:run { temp_tables.create(spool, name, source, targets) }
     return name

@@ -1,7 +1,7 @@
 -- Asks a data source what its types are called, and whether their text can be read back.
+local ask = require "moonshard.exec.ask"
 local catalog = require "moonshard.catalog"
 local null = require "moonshard.util.null"
-local result = require "moonshard.pg.result"
 
 local types = {}
 
@@ -68,8 +68,7 @@ function types.of(dispatcher, source, columns)
     if not built_in[column.type] then missing[#missing + 1] = column.type end
   end
   if missing[1] then
-    for _, row in ipairs(result.raw(dispatcher:run({ { source = source, sql = LOOK_UP,
-      params = { missing } } })[1]).rows) do
+    for _, row in ipairs(ask.rows(dispatcher, source, LOOK_UP, { missing })) do
       local oid = tonumber(row[1]) --[[@as integer]]
       local known = oid < FIRST_USER_OID and built_in or found
       known[oid] = {

@@ -1,9 +1,9 @@
 -- The tables that the spools of a write spill into. PREPARE refuses a transaction that has used a temporary table, so
 -- these are unlogged ones. The statement creates and drops them in its transaction: no other session sees them, and a
 -- failure or a crash leaves none behind.
+local ask = require "moonshard.exec.ask"
 local quote = require "moonshard.sql.quote"
 local random = require "moonshard.ffi.random"
-local result = require "moonshard.pg.result"
 local spools = require "moonshard.exec.spool"
 local statement_snapshot = require "moonshard.exec.statement_snapshot"
 
@@ -42,8 +42,8 @@ end
 ---@return string? name nil if the role may create tables in no schema there
 function Tables:create(spool, source, targets)
   local dispatcher = self.call.session.dispatcher
-  local schema = result.first_column(dispatcher:run({ { source = source, sql = SCHEMA } })[1])[1]
-  if type(schema) ~= "string" then return nil end
+  local schema = ask.value(dispatcher, source, SCHEMA)
+  if not schema then return nil end
   -- A session that chose another's name would wait for that one's transaction.
   local name = quote.qualified(schema, "moonshard_rows_" .. random.uuid(4, false))
   local create = ("CREATE UNLOGGED TABLE %s AS SELECT %s FROM "):format(name, targets)

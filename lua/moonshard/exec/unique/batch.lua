@@ -1,8 +1,8 @@
 -- Values of one unique key, and the units that look for them on the nodes.
 local array = require "moonshard.sql.array"
+local ask = require "moonshard.exec.ask"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
-local result = require "moonshard.pg.result"
 local unique_keys = require "moonshard.plan.dml.unique_keys"
 
 local batches = {}
@@ -63,12 +63,22 @@ function batches.probes(batch)
   return probes
 end
 
+---Has a server compare a batch's values with one another, as the key's index would.
+---@param dispatcher moonshard.Dispatcher
+---@param batch moonshard.KeyBatch
+---@param source string
+---@return string[][] pairs the position of a row, and that of the first row with the same value
+function batches.repeats(dispatcher, batch, source)
+  return ask.rows(dispatcher, source, unique_keys.repeats(batch.key), (batches.params(batch.key, batch.rows)))
+end
+
 ---@param found string[] a row of a probe's answer
 ---@return boolean marked a transaction has deleted, changed or locked the stored row, and may still be running
 function batches.is_marked(found)
   return found[3] ~= "0"
 end
 
+local HIDES_ROWS = "SELECT pg_catalog.row_security_active($1::pg_catalog.text)"
 local PER_NODE = "add the sharding columns to the key, or give the table `uniqueKeys: PER_NODE` in the rules"
 
 ---Refuses a session that could not see all the values, or not read them back exactly.
@@ -82,9 +92,8 @@ function batches.check_session(dispatcher, key, node)
     end
   end
   if not key.relation.row_security then return end
-  local unit = { source = node.source, sql = "SELECT pg_catalog.row_security_active($1::pg_catalog.text)",
-    params = { quote.qualified(key.relation.schema, node.table) } }
-  if result.first_column(dispatcher:run({ unit })[1])[1] == "t" then
+  local name = quote.qualified(key.relation.schema, node.table)
+  if ask.value(dispatcher, node.source, HIDES_ROWS, { name }) == "t" then
     errors.refuse('row security hides rows of %s from this role, so the unique key "%s" cannot be checked across '
       .. "nodes: %s", key.table.name, key.name, PER_NODE)
   end

@@ -70,8 +70,7 @@ end
 function check.among_themselves(dispatcher, rules, batch)
   local key, rows = batch.key, batch.rows
   if not rows[2] then return end
-  local unit = { source = rows[1].node.source, sql = unique_keys.repeats(key), params = (batches.params(key, rows)) }
-  for _, found in ipairs(result.raw(dispatcher:run({ unit })[1]).rows) do
+  for _, found in ipairs(batches.repeats(dispatcher, batch, rows[1].node.source)) do
     if found[1] ~= found[2] then violation(rules, key, rows[tonumber(found[1])]) end
   end
 end

@@ -8,7 +8,6 @@ local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
 local row_locks = require "moonshard.exec.locks.rows"
 local rows = require "moonshard.route.rows"
-local unique_keys = require "moonshard.plan.dml.unique_keys"
 
 local conflicts = {}
 
@@ -50,8 +49,7 @@ local function proposed_values(operator, call, walker, node)
 end
 
 local function note_repeats(dispatcher, batch, source)
-  local unit = { source = source, sql = unique_keys.repeats(batch.key), params = batches.params(batch.key, batch.rows) }
-  for _, pair in ipairs(result.raw(dispatcher:run({ unit })[1]).rows) do
+  for _, pair in ipairs(batches.repeats(dispatcher, batch, source)) do
     batch.first_of[batch.rows[tonumber(pair[1])].number] = batch.rows[tonumber(pair[2])].number
   end
 end

@@ -7,7 +7,6 @@ local errors = require "moonshard.util.errors"
 
 local deleters = {}
 
-local NO_PRIVILEGE = "42501"
 -- A row that the undone work itself wrote is gone after every try, and back in the next.
 local MOST_TRIES_PER_VALUE = 3
 
@@ -15,6 +14,11 @@ local MOST_TRIES_PER_VALUE = 3
 ---@field key moonshard.UniqueKey
 ---@field node moonshard.DataNode
 ---@field row moonshard.UniqueValue
+
+-- A role that may not lock rows cannot wait for them.
+local function may_not_lock(failure)
+  return errors.is(failure) and failure.sqlstate == errors.sqlstate.no_privilege
+end
 
 ---Waits for whoever is deleting or changing a row. Its lock is given back at once.
 ---@param dispatcher moonshard.Dispatcher in a transaction
@@ -24,8 +28,6 @@ function deleters.await(dispatcher, marked)
   local probe = batches.probes({ key = marked.key, rows = { { unpack(marked.row) } }, nodes = { marked.node } })[1]
   local is_gone = false
   probe.sql = probe.sql .. " FOR SHARE OF t"
-  -- A role that may not lock rows cannot wait for them.
-  local function may_not_lock(failure) return errors.is(failure) and failure.sqlstate == NO_PRIVILEGE end
   attempt.undoably(dispatcher, may_not_lock, function() is_gone = dispatcher:run({ probe })[1].count == 0 end)
   return is_gone
 end

@@ -13,42 +13,47 @@ SELECT pg_catalog.txid_snapshot_xmin(pg_catalog.txid_current_snapshot()) % 42949
     FROM pg_catalog.unnest(pg_catalog.current_schemas(true)) AS name), ','),
   EXISTS (SELECT FROM pg_catalog.pg_locks WHERE pid = pg_catalog.pg_backend_pid()
     AND relation = $1::pg_catalog.regclass AND mode = 'AccessExclusiveLock')]]
-local SETTINGS = "SELECT set_config('search_path', $1, true), set_config('row_security', 'off', true)"
--- A row that is older than the snapshot, and that someone is deleting: if the transaction does not see it, that is us.
-local NEWER = "SELECT n, xmax <> 0 FROM (%s) AS found "
-  .. "WHERE xmax = 0 OR pg_catalog.age(xmin) <= pg_catalog.age('%s'::pg_catalog.xid)"
+local SEARCH_PATH = "SELECT set_config('search_path', $1, true)"
+local ALL_ROWS = SEARCH_PATH .. ", set_config('row_security', 'off', true)"
+local IS_RECENT = "pg_catalog.age(xmin) <= pg_catalog.age('%s'::pg_catalog.xid)"
+-- It leaves out an old row that is being deleted. The transaction's own probe did not find that row, so the deleter
+-- is this transaction.
+local NEWER = "SELECT n, xmax <> 0 FROM (%s) AS found WHERE xmax = 0 OR " .. IS_RECENT
 
-local function ask(control, probe, oldest, search_path)
-  local statements = { { SETTINGS, { search_path } }, { NEWER:format(probe.sql, oldest), probe.params } }
-  return control:batch(statements, "READ ONLY").rows
+local function read(control, settings, search_path, sql, params)
+  return control:batch({ { settings, { search_path } }, { sql, params } }, "READ ONLY").rows
+end
+
+-- Calls `visit(i, ask, oldest)` for each table that others can write to, until that returns true. `ask` runs SQL on
+-- another connection to the table's source, and `oldest` is the xmin of the transaction's snapshot.
+local function visit_tables(dispatcher, tables, visit)
+  local units, pool = {}, control_pool.new(dispatcher.pools, dispatcher.deadline, {})
+  for i, each in ipairs(tables) do units[i] = { source = each.source, sql = VIEWPOINT, params = { each.table } } end
+  local answers = units[1] and dispatcher:run(units)
+  return pool:run(function()
+    for i, each in ipairs(tables) do
+      local oldest, search_path, is_locked = unpack(result.raw(answers[i]).rows[1])
+      local function ask(settings, ...) return pool:on_source(each.source, read, settings, search_path, ...) end
+      if is_locked == "f" and visit(i, ask, oldest) then return true end
+    end
+    return false
+  end)
 end
 
 ---@param dispatcher moonshard.Dispatcher
 ---@param probes moonshard.Probe[] that the transaction has run, with their values locked
 ---@param found fun(probe: moonshard.Probe, row: moonshard.UniqueValue, may_be_deleted: boolean)
 function newer_rows.find(dispatcher, probes, found)
-  local units, pool = {}, control_pool.new(dispatcher.pools, dispatcher.deadline, {})
+  local tables = {}
   for i, probe in ipairs(probes) do
-    local name = quote.qualified(probe.batch.key.relation.schema, probe.node.table)
-    units[i] = { source = probe.source, sql = VIEWPOINT, params = { name } }
+    tables[i] = { source = probe.source, table = quote.qualified(probe.batch.key.relation.schema, probe.node.table) }
   end
-  local answers = units[1] and dispatcher:run(units)
-  pool:run(function()
-    for i, probe in ipairs(probes) do
-      local oldest, search_path, is_locked = unpack(result.raw(answers[i]).rows[1])
-      for _, row in ipairs(is_locked == "f" and pool:on_source(probe.source, ask, probe, oldest, search_path) or {}) do
-        found(probe, probe.rows[tonumber(row[1])], row[2] == "t")
-      end
+  visit_tables(dispatcher, tables, function(i, ask, oldest)
+    local probe = probes[i]
+    for _, row in ipairs(ask(ALL_ROWS, NEWER:format(probe.sql, oldest), probe.params)) do
+      found(probe, probe.rows[tonumber(row[1])], row[2] == "t")
     end
   end)
-end
-
-local SEARCH_PATH = "SELECT set_config('search_path', $1, true)"
-local IS_RECENT = " AND pg_catalog.age(xmin) <= pg_catalog.age('%s'::pg_catalog.xid)"
-
-local function has_recent(control, query, oldest, search_path)
-  local statements = { { SEARCH_PATH, { search_path } }, { query.sql .. IS_RECENT:format(oldest), query.params } }
-  return control:batch(statements, "READ ONLY").rows[1] ~= nil
 end
 
 ---Whether some query finds a row that the transaction's snapshot may hide.
@@ -56,15 +61,8 @@ end
 ---@param queries { source: string, table: string, sql: string, params: table }[] each on one table, ending in its WHERE
 ---@return boolean
 function newer_rows.exist(dispatcher, queries)
-  local units, pool = {}, control_pool.new(dispatcher.pools, dispatcher.deadline, {})
-  for i, query in ipairs(queries) do units[i] = { source = query.source, sql = VIEWPOINT, params = { query.table } } end
-  local answers = dispatcher:run(units)
-  return pool:run(function()
-    for i, query in ipairs(queries) do
-      local oldest, search_path, is_locked = unpack(result.raw(answers[i]).rows[1])
-      if is_locked == "f" and pool:on_source(query.source, has_recent, query, oldest, search_path) then return true end
-    end
-    return false
+  return visit_tables(dispatcher, queries, function(i, ask, oldest)
+    return ask(SEARCH_PATH, queries[i].sql .. " AND " .. IS_RECENT:format(oldest), queries[i].params)[1]
   end)
 end
 

@@ -36,14 +36,17 @@ local function table_lock(key)
   return ("%d, pg_catalog.hashtext(%s)"):format(TABLE_LOCK, name)
 end
 
+local function is_table_free(key)
+  return IS_FREE:format(table_lock(key), table_lock(key))
+end
+
 -- By key and form of batch, since a cached plan is never written to.
 local each_sql = setmetatable({}, { __mode = "k" })
 
 local function lock_each(key, values)
   local made = each_sql[key] or {}
   if not made[values] then
-    local is_free = IS_FREE:format(table_lock(key), table_lock(key))
-    each_sql[key], made[values] = made, EACH:format(is_free, key.hash, values, is_free)
+    each_sql[key], made[values] = made, EACH:format(is_table_free(key), key.hash, values, is_table_free(key))
   end
   return made[values]
 end
@@ -56,10 +59,7 @@ local try_sql = setmetatable({}, { __mode = "k" })
 ---@return moonshard.SourceSql unit locks the value, or gives false if it would have to wait. It gives no row for
 ---a value that the index leaves out.
 function value_locks.try(source, key, params)
-  if not try_sql[key] then
-    local is_free = IS_FREE:format(table_lock(key), table_lock(key))
-    try_sql[key] = TRY:format(key.hash, is_free, key.value)
-  end
+  try_sql[key] = try_sql[key] or TRY:format(key.hash, is_table_free(key), key.value)
   return { source = source, sql = try_sql[key], params = params, is_stable = true }
 end
 

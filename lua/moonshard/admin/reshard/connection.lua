@@ -7,7 +7,7 @@ local fanout = require "moonshard.pg.fanout"
 local json = require "cjson"
 local result = require "moonshard.pg.result"
 
-local link = {}
+local reshard_connection = {}
 
 local SETTINGS = {
   statement_timeout = "0", lock_timeout = "0", idle_in_transaction_session_timeout = "0", idle_session_timeout = "0",
@@ -18,28 +18,28 @@ local SETTINGS = {
 for name, value in pairs(common_sql.FORMATS) do SETTINGS[name] = value end
 
 -- Writers queue behind a request for a table lock, so it is given up soon, and made again after a pause.
-link.SHORT_WAIT = "SET LOCAL lock_timeout = 250"
+reshard_connection.SHORT_WAIT = "SET LOCAL lock_timeout = 250"
 local LOCK_TRIES, PAUSE_SECONDS = 300, 0.5
 local IS_CONTENTION = { ["55P03"] = true, ["40P01"] = true }
 
----@class moonshard.ReshardLink
+---@class moonshard.ReshardConnection
 ---@field name string of the data source
 ---@field connection moonshard.Connection
-local Link = {}
-Link.__index = Link
+local Connection = {}
+Connection.__index = Connection
 
 ---@param source moonshard.Source
 ---@param host moonshard.Host
----@return moonshard.ReshardLink
-function link.open(source, host)
-  return setmetatable({ name = source.name, connection = connections.open(source, host, nil, SETTINGS) }, Link)
+---@return moonshard.ReshardConnection
+function reshard_connection.open(source, host)
+  return setmetatable({ name = source.name, connection = connections.open(source, host, nil, SETTINGS) }, Connection)
 end
 
 ---Runs statements in one round trip. Unless they begin a transaction, or one is open, they commit together.
 ---@param statements string[]
 ---@param params? table for the last one
 ---@return any[][] rows of the last one
-function Link:run(statements, params)
+function Connection:run(statements, params)
   local connection, places, replies = self.connection, {}, {}
   if not statements[1] then return {} end
   for i, sql in ipairs(statements) do
@@ -56,7 +56,7 @@ end
 ---@param sql string
 ---@param ... any parameters
 ---@return string? text of the first row's first column; nil for NULL
-function Link:value(sql, ...)
+function Connection:value(sql, ...)
   local row = self:run({ sql }, { ... })[1]
   return row and type(row[1]) == "string" and row[1] or nil
 end
@@ -65,24 +65,24 @@ end
 ---@param sql string a query
 ---@param ... any parameters
 ---@return table[] rows by column name, without their NULLs
-function Link:catalog(sql, ...)
+function Connection:catalog(sql, ...)
   local rows = self:run({ "SELECT pg_catalog.set_config('search_path', 'pg_catalog', true)",
     ("SELECT json_strip_nulls(coalesce(json_agg(found), '[]')) FROM (%s) found"):format(sql) }, { ... })
   return json.decode(rows[1][1])
 end
 
 ---Ends the transaction, if one is open.
-function Link:rollback()
+function Connection:rollback()
   local status = self.connection.status
   if (status == "open" or status == "failed") and not self.connection:is_closed() then self:run { "ROLLBACK" } end
 end
 
 ---Runs `fn` for each data source at once, and raises the first failure when all have ended.
----@param links table<string, moonshard.ReshardLink>
----@param fn fun(on: moonshard.ReshardLink)
-function link.on_each(links, fn)
-  local host, tasks, failure = select(2, next(links)).connection.host, {}, nil
-  for _, on in pairs(links) do tasks[#tasks + 1] = host.spawn(fn, on) end
+---@param by_source table<string, moonshard.ReshardConnection>
+---@param fn fun(on: moonshard.ReshardConnection)
+function reshard_connection.on_each(by_source, fn)
+  local host, tasks, failure = select(2, next(by_source)).connection.host, {}, nil
+  for _, on in pairs(by_source) do tasks[#tasks + 1] = host.spawn(fn, on) end
   for _, task in ipairs(tasks) do
     local ok, answer = host.wait(task)
     failure = failure or not ok and answer
@@ -94,7 +94,7 @@ end
 ---@param host moonshard.Host
 ---@param what string that which is locked, for the message
 ---@param fn function
-function link.retry_locks(host, what, fn)
+function reshard_connection.retry_locks(host, what, fn)
   for try = 1, LOCK_TRIES do
     local ok, failure = errors.try(fn)
     if ok then return end
@@ -107,12 +107,12 @@ end
 ---Runs DDL on a table that is in use, and never holds up its writers for long.
 ---@param table_sql string
 ---@param statements string[]
-function Link:alter(table_sql, statements)
+function Connection:alter(table_sql, statements)
   -- The first lock stops no writer, and waiting for it makes autovacuum give way.
-  local all = { "BEGIN", ("LOCK %s IN SHARE UPDATE EXCLUSIVE MODE"):format(table_sql), link.SHORT_WAIT }
+  local all = { "BEGIN", ("LOCK %s IN SHARE UPDATE EXCLUSIVE MODE"):format(table_sql), reshard_connection.SHORT_WAIT }
   table.move(statements, 1, #statements, #all + 1, all)
   all[#all + 1] = "COMMIT"
-  link.retry_locks(self.connection.host, self.name .. "." .. table_sql, function() self:run(all) end)
+  reshard_connection.retry_locks(self.connection.host, self.name .. "." .. table_sql, function() self:run(all) end)
 end
 
-return link
+return reshard_connection

@@ -58,6 +58,7 @@ size_t ms_copy_out_lines(const ms_copy_out_format *format, const char *bytes, si
         at += format->null_size;
         continue;
       }
+      if (format->longest && length > format->longest[i]) format->longest[i] = length;
       const uint8_t *text = reader.data + reader.at;
       at = format->is_csv ? write_csv(format, format->forced[i], text, (size_t)length, at)
                           : write_text(format, text, (size_t)length, at);

@@ -8,6 +8,7 @@ typedef struct {
   const char *null_text;
   size_t null_size;
   const uint8_t *forced; /* for each column, whether CSV always quotes it */
+  int32_t *longest;      /* if given, raised for each column to the length of its longest field */
   int32_t width;
   bool is_csv;
   uint8_t delimiter, quote, escape;

@@ -10,6 +10,13 @@ local copy_out = {}
 local format = ffi.new "ms_copy_out_format"
 local out = buffer.new()
 
+local MAX_COLUMNS, NULL_TEXT = core.MS_WIRE_MAX_COLUMNS, "\\N"
+---@type any
+local lengths = ffi.new("int32_t[?]", MAX_COLUMNS)
+---@type any
+local plain_text = ffi.new "ms_copy_out_format"
+plain_text.longest, plain_text.delimiter = lengths, ("\t"):byte()
+
 ---@class moonshard.LineFormat
 ---@field is_csv boolean
 ---@field delimiter string one byte, like the next two
@@ -17,9 +24,13 @@ local out = buffer.new()
 ---@field escape string
 ---@field null string
 
-local function written(size)
+local function checked(size)
   if size == 0 then errors.raise("protocol_violation", "a row does not have the columns of its result") end
-  return (out:commit(tonumber(size) --[[@as integer]]):get())
+  return tonumber(size) --[[@as integer]]
+end
+
+local function written(size)
+  return (out:commit(checked(size)):get())
 end
 
 ---@param options moonshard.LineFormat
@@ -33,6 +44,20 @@ function copy_out.lines(options, forced, batch)
   format.quote, format.escape = options.quote:byte(), options.escape:byte()
   local room = out:reserve(2 * #batch.bytes + batch.count * #forced * #options.null)
   return written(core.ms_copy_out_lines(format, batch.bytes, #batch.bytes, room))
+end
+
+---Writes rows in the text format with its default options.
+---@param lines string.buffer gets a line for each row
+---@param bytes string consecutive DataRow messages, at least one
+---@param width integer
+---@param longest integer[] raised to the length of each column's longest field
+function copy_out.append_text(lines, bytes, width, longest)
+  assert(width <= MAX_COLUMNS)
+  for i = 1, width do lengths[i - 1] = longest[i] or 0 end
+  plain_text.null_text, plain_text.null_size, plain_text.width = NULL_TEXT, #NULL_TEXT, width
+  -- A NULL takes four bytes in a row, so its text needs no room of its own.
+  lines:commit(checked(core.ms_copy_out_lines(plain_text, bytes, #bytes, (lines:reserve(2 * #bytes)))))
+  for i = 1, width do longest[i] = lengths[i - 1] end
 end
 
 ---@param hex string as `encode(..., 'hex')` gives it

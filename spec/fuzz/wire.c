@@ -32,8 +32,10 @@ static void write_arrays(const char *rows, size_t size, int32_t width) {
 
 static void write_copy_text(const char *rows, size_t size, int32_t width) {
   int32_t longest[MAX_WIDTH] = {0};
+  ms_copy_out_format format = {
+      .null_text = "\\N", .null_size = 2, .longest = longest, .width = width, .delimiter = '\t'};
   uint8_t *out = allocate(2 * size);
-  REQUIRE(ms_copy_text(rows, size, width, longest, out) > 0);
+  REQUIRE(ms_copy_out_lines(&format, rows, size, out) > 0);
   free(out);
 }
 

@@ -28,10 +28,10 @@ local COLLATABLE = { text = true, varchar = true, bpchar = true }
 
 ---A check of one physical table, or of functions on one data source.
 ---Columns and trigger events must be the same on all nodes. A default or a function's body need not be: think of
----a `shard_id()` that returns another constant on each source. Those are in `stamp`, which a node may have its own of.
+---a `shard_id()` that returns another constant on each source. Those are in `stamp`, whose value may differ by node.
 ---@class moonshard.Check
 ---@field sql string
----@field on_change? string does as `sql`, and next to nothing while it stays prepared and the table stays as it is
+---@field on_change? string the same check, but once prepared it does its work only after the table has changed
 ---@field reads_catalog? boolean what it finds depends on the snapshot
 ---@field lock? string to be parsed or bound ahead of `sql`, and never run
 ---@field table? string the physical table's quoted name
@@ -81,7 +81,7 @@ local function table_stamps(use, oid, parts)
   local function add(expression, value)
     found[#found + 1], expected[#found + 1] = expression, value
   end
-  -- A table's first trigger shows in its trigger events.
+  -- A table with no triggers needs no such stamp: CREATE TRIGGER would change its `trigger_events`.
   if has(parts, TRIGGERS) and relation.stamps.trigger_functions ~= "{}" then
     add(stamps.trigger_functions:format(oid), relation.stamps.trigger_functions)
   end
@@ -110,7 +110,7 @@ local function new_check(stamp, value, write, watched, reads_catalog)
   local check = { stamp = stamp, reads_catalog = reads_catalog }
   function check.expect(wanted)
     check.sql = write(stamp and equals(stamp, wanted) or "true")
-    -- An index becomes ready with no change to its table.
+    -- CREATE INDEX CONCURRENTLY ends with no change to the table, which `on_change` would not notice.
     local can_watch = watched and not check.sql:find(stamps.UNBUILT .. "[,}]")
     check.on_change = can_watch and on_change.sql(watched, check.sql, reads_catalog) or nil
   end

@@ -13,8 +13,8 @@ local TRIGGERS = "ARRAY(SELECT ROW(oid, tgfoid, tgtype, tgenabled)::pg_catalog.t
   .. "WHERE tgrelid = %s AND " .. stamps.is_users_trigger .. " %s ORDER BY oid)"
 local SEEN = "SELECT t, " .. TRIGGERS:format("t", "") .. " FROM CAST(pg_catalog.to_regclass(%s) AS pg_catalog.oid) t"
 local IS_SAME = "SELECT " .. TRIGGERS:format("$1", "") .. " = $2"
--- The other connection does not see the transaction's own DDL. It lacks the triggers that this has made, and still
--- has those that this has changed or dropped, with an xmax. Any other that it has must be known.
+-- After DDL in the transaction, the two differ anyway: the other connection lacks the triggers that the DDL has made,
+-- and still sees those that it has changed or dropped, with an xmax. The transaction must see all the rest.
 local IS_KNOWN = "SELECT " .. TRIGGERS:format("$1", "AND xmax = 0") .. " <@ $2"
 
 local function agrees(control, sql, seen)

@@ -78,7 +78,8 @@ function Checks:queue(unit, connection, dispatcher)
   return queued
 end
 
--- A write of several steps casts values to their columns' types. Points and appended reads only route.
+-- How much of its columns a plan relies on. A write of several steps casts values to types such as varchar(10), a
+-- merge needs every column's type, and a statement that is only routed needs those of the keys.
 local function columns_needed(route)
   local distributed = route.distributed
   if distributed and route.plan.kind ~= "read" then return PARTS.MODIFIERS end
@@ -87,7 +88,8 @@ local function columns_needed(route)
   return (route.plan.kind ~= "read" or route.call.streams) and PARTS.KEYS or 0
 end
 
--- A point gives all its keys, and a point UPDATE or DELETE leaves every default to its node.
+-- An INSERT into one known node gives its keys, so their defaults do not matter. A point UPDATE or DELETE relies on
+-- no default at all.
 local function defaults_needed(route)
   if route.places or route.distributed then return PARTS.DEFAULTS + PARTS.KEY_DEFAULTS end
   return route.plan.point and route.plan.kind == "write" and 0 or PARTS.DEFAULTS
@@ -126,7 +128,7 @@ end
 ---@param route moonshard.Route
 ---@param now number
 ---@param verified? table<moonshard.Relation, table<string, integer>> the parts that the transaction has locked
----@param on_replicas? boolean a replica may lag, so its word counts only for other reads there
+---@param on_replicas? boolean a replica may lag, so a check that passes there counts only for reads on replicas
 ---@return moonshard.Checks?
 function schema_check.checks_for(route, now, verified, on_replicas)
   -- No lock keeps a function as it is, so every statement of a transaction checks it.
@@ -269,8 +271,8 @@ function schema_check.read_stamps(dispatcher, checks)
   end
 end
 
----The engine evaluates the first node's defaults, and a node that has its own cannot vouch for those. That is the
----case halfway through a migration that is run on one node after another. So such a table is read again.
+---The engine evaluates the first node's defaults. Halfway through a migration that is run node by node, other nodes
+---have other defaults, and their checks say nothing about the first one's. So such a table is read again.
 ---@param session moonshard.Session
 ---@param route moonshard.Route
 ---@return boolean

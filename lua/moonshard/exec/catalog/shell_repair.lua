@@ -18,7 +18,8 @@ local function logical_name(state, part)
   return (next(object_names.forms({ part.name }, state.name, state.node_name)))
 end
 
--- A long name is stored with a digest, so only the logical name leads to the stored one, and not the other way.
+-- On a node, a long index name is cut and ends in a digest. That cannot be reversed, so the shell's name is also
+-- converted to the node's form and compared.
 local function is_same(state, own, stored)
   return own.kind == stored.kind and (own.name == logical_name(state, stored)
     or own.kind ~= "column" and object_names.on_node(own.name, "given", state.name, state.node_name) == stored.name)

@@ -93,8 +93,9 @@ function stored_code.relation_on(entry, source)
   return quote.qualified(entry.schema, nodes and nodes[1].table or entry.name)
 end
 
--- The query stays prepared. A server may have lost it, which must not fail a transaction that has work there. A plain
--- branch would have noticed that already.
+-- The query is slow to plan, so it is sent as a prepared statement where that is safe. A server may have lost the
+-- statement, and that error would abort a transaction. So the branch must be new, and can then be begun again, or else
+-- `is_plain`, in which case it would have noticed the loss already.
 local function ask_of_table(dispatcher, source, name)
   local transaction = dispatcher.transaction
   local branch = transaction and transaction.branch_on[source]

@@ -1,5 +1,5 @@
--- Reads a directory's entries for a session, from two of its copies. With one, an UPDATE made with psql on ds_0 could
--- point a tenant to ds_0, which would then confirm its own word.
+-- Reads a directory's entries for a session, from two of its copies. One is not enough: after
+-- `UPDATE tenant SET source = 'ds_0'` with psql on ds_0 alone, ds_0 would both give that entry and confirm it.
 local directory_sql = require "moonshard.exec.directory.sql"
 local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
@@ -37,11 +37,11 @@ end
 ---@return any failure
 local function read_on(dispatcher, source, from, keys, waits)
   local transaction = dispatcher.transaction
-  local is_visit = transaction and not (transaction.branch_on[source] or transaction.reserved)
+  local is_new_branch = transaction and not (transaction.branch_on[source] or transaction.reserved)
   local ok, values = pcall(read, reader.on(dispatcher, source), from, keys, waits)
-  if not ok and not (health.is_down(values) and (is_visit or not transaction)) then error(values, 0) end
+  if not ok and not (health.is_down(values) and (is_new_branch or not transaction)) then error(values, 0) end
   -- The transaction may never need this source, so it gives the connection back.
-  if transaction and is_visit then transaction:undo_branch(source) end
+  if transaction and is_new_branch then transaction:undo_branch(source) end
   if ok then return values end
   return nil, values
 end

@@ -11,7 +11,7 @@ local check_values = {}
 ---@field digest? string
 
 local RANDOM_DIGITS, CHECK_DIGITS = 24, 8
--- An open probe lets anyone test guesses of the key. So short a digest leaves one wrong guess in 65,536 standing.
+-- An open probe lets anyone test guesses of the key. With a digest this short, one wrong guess in 65,536 passes too.
 local OPEN_DIGEST_BYTES = 2
 
 local function sha256(text)

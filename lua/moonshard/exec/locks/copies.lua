@@ -76,7 +76,7 @@ end
 ---@return boolean agree
 function copies.write(call, can_compare, write)
   local dispatcher, in_block = call.session.dispatcher, call.session.block ~= nil
-  -- Its snapshot is the same at each try, and under any lock.
+  -- Under REPEATABLE READ, neither another try nor a table lock would change what the write sees.
   local keeps_snapshot = dispatcher.transaction:keeps_snapshot()
   local function may_retry(failure)
     local sqlstate = errors.is(failure) and failure.sqlstate

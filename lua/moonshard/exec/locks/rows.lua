@@ -46,8 +46,8 @@ local function one_by_one(dispatcher, groups, first, milliseconds)
   return answer_of
 end
 
--- The order does not bind a transaction that updates row 0 and then row 1 in two statements. So a write that has
--- waited long on a later source gives back what it holds, and waits there first.
+-- Another transaction may lock the sources in any order, by `UPDATE ... WHERE id = 1` and then `WHERE id = 0`. So a
+-- write that has waited long on a later source releases its locks, and waits on that source first.
 local function in_order(dispatcher, groups, undoably)
   local function try(first, milliseconds)
     local function is_held_up(failure) return attempt.is_lock_timeout(failure) and failure.source ~= first.source end

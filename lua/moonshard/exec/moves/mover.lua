@@ -98,7 +98,7 @@ local function require_movable(batch)
   require_no_trigger(batch, batch.destination, "INSERT")
 end
 
--- Keeps the rows that no other batch has.
+-- A row may be found twice, as a child and by a foreign key. It stays in the first batch that has it.
 local function keep_rows(move, batch, rows)
   local width, expected = #batch.origin.columns, batch.ctids and #batch.ctids
   if expected and expected ~= #rows then
@@ -160,7 +160,7 @@ local function lock_for_return(dispatcher, batch)
 end
 
 -- A row that has moved before in this transaction may also be waited for on the nodes that it left then.
-local function trace(dispatcher, batches)
+local function log_moves(dispatcher, batches)
   local origins, moves, arrived = origins_in[dispatcher.transaction] or {}, {}, {}
   origins_in[dispatcher.transaction] = origins
   for _, batch in ipairs(batches) do
@@ -210,7 +210,7 @@ function mover.move(session, batches)
   local move = { session = session, batches = {}, stored = {}, bound_for = {}, depth = {} } ---@type moonshard.Move
   while batches[1] do batches = collect(move, batches) end
   local units = write_units(move)
-  for _, unit in ipairs(trace(dispatcher, move.batches)) do units[#units + 1] = unit end
+  for _, unit in ipairs(log_moves(dispatcher, move.batches)) do units[#units + 1] = unit end
   for i, answer in ipairs(dispatcher:run(units, true)) do
     if (units[i].count or answer.count) ~= answer.count then
       refuse(logical, "moving it would set off a foreign key's ON DELETE action")

@@ -17,7 +17,8 @@ local taking = {}
 
 local STEPS_SETTING, LATER_SETTING = "moonshard.take_steps", "moonshard.take_changes"
 
--- The deletes end before the UPDATE does. What they list for lookup indexes is kept apart, to come after its changes.
+-- The triggers of a lookup index fire for these deletes before they do for the UPDATE. The changes that they list are
+-- set aside, and FINISH appends them after the UPDATE's.
 local BODY = ([[
 DECLARE
   steps pg_catalog.json := pg_catalog.current_setting('{steps}')::pg_catalog.json
@@ -67,7 +68,7 @@ local function_on = setmetatable({}, { __mode = "k" })
 ---They have no destination yet.
 ---@alias moonshard.TakeSteps table<moonshard.DataNode, moonshard.MoveBatch[]>
 
--- Rows that refer by a foreign key alone are only looked for, since they would not have the new key yet.
+-- Rows that follow only by a foreign key are read but not deleted: ON UPDATE CASCADE has yet to give them the new key.
 local function list_steps(session, level)
   local steps = {}
   while level[1] do
@@ -117,7 +118,7 @@ function taking.begin(session, operator, places)
   local steps = list_steps(session, roots)
   for _, root in ipairs(roots) do
     mover.require_removable(root)
-    -- It would find its row gone.
+    -- An AFTER UPDATE trigger would find its row deleted.
     if stored_tables.trigger_on(root.origin, "UPDATE", true) then return nil end
     on_source[root.from.source] = on_source[root.from.source] or {}
     on_source[root.from.source][root.from.table] = for_function(steps[root.from])

@@ -78,7 +78,7 @@ local function is_unchanged(approval, states)
   return true
 end
 
--- Nothing is recorded of a single table. But its database may hold other tables that show it to be the wrong one.
+-- A single table has no record. But if the URLs of ds_0 and ds_1 are swapped, the records of sharded tables show it.
 local function check_other_tables(guard, controls, state)
   for _, summary in ipairs(controls:on_source(state.source, store.summaries, state.database)) do
     local other = guard.rules:table(summary.schema, summary.name)
@@ -88,7 +88,7 @@ local function check_other_tables(guard, controls, state)
   end
 end
 
--- A running host must not write its rules back over newer ones: the two would take turns for ever.
+-- A running host must not record its rules over newer ones, or two hosts would overwrite each other for ever.
 ---@return boolean is_superseded
 ---@return boolean is_behind
 local function check_superseded(comparison, versions)

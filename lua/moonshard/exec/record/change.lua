@@ -13,7 +13,7 @@ local IS_EDITED = { LIST = true, BOUNDARY_RANGE = true, VOLUME_RANGE = true, AUT
 ---@field mismatch? string why the new rule cannot be right, whatever the rows are
 ---@field suspects string[] physical tables whose rows must all be checked, since some of their keys get another place
 ---@field moves_keys? boolean a key has one place under the old rule and another under the new
----@field gains? boolean keys of another data source come here
+---@field gains? boolean keys that were on another data source now belong on this one
 
 local function run_trials(outcome, records, count)
   local trials = {}
@@ -93,7 +93,7 @@ local function compare_trials(logical, old, new)
   local is_source_tried = is_tried[description.ANY_NODE]
   for _, name in ipairs(old.nodes) do is_source_tried = is_source_tried or is_tried[name] end
   for _, name in ipairs(old.nodes) do
-    -- No made-up key may reach t_de under "t_${country}". If that expression has changed, only its rows can tell.
+    -- Under "t_${country}", perhaps no trial key has reached t_de. If the expression has changed, check its rows.
     local is_unknown = not is_source_tried and is_rewritten(old.database, new.database)
       or not is_tried[name] and is_rewritten(old.table, new.table)
     if loses[name] or loses[description.ANY_NODE] or is_unknown and not logical.hinted then
@@ -127,7 +127,7 @@ function change.between(logical, old, new)
   local found, moves_keys = compare_trials(logical, old, new)
   if is_same and is_widening(old, new) then return found end
   found.moves_keys = moves_keys
-  -- Even on an empty table: a host with the old rules may be about to write to it.
+  -- This is a mismatch even if the table is empty, since a host with the old rules may be about to write to it.
   if moves_keys then found.mismatch = swapped or not is_edit(old, new) and other_rule or nil end
   return found
 end

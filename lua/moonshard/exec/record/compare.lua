@@ -156,7 +156,8 @@ local function count_common(keys, others)
   return common
 end
 
--- The copies are read one after another while others may write, so they need agree only on half of their keys.
+-- The copies of a broadcast table are read one after another while others may write. So it is enough that half of the
+-- sampled primary keys are in both.
 local function check_copies(self)
   local logical, model, model_keys, is_new = self.logical, nil, nil, false
   for _, state in ipairs(self.states) do

@@ -10,7 +10,7 @@ local description = {}
 
 description.LEVELS = { "database", "table" }
 
--- What `outcome` gives besides a physical table's name. No table has either name.
+-- Where a key lies, if not in a known physical table: on another data source, or in any node of this one.
 description.ELSEWHERE, description.ANY_NODE = "", "*"
 -- Stands for the column of a hint strategy, which has none.
 description.HINT = ""

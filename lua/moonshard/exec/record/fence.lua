@@ -7,9 +7,9 @@
 -- afterwards, whatever their snapshot. With NOWAIT, a statement that has passed on one source never waits for the
 -- switch on another, which would be a deadlock.
 --
--- A statement goes without the fence if a recent look at its source has found no announcement. The switch waits until
--- such looks are out of date, but a paused process may send its statement later still. So a write that commits by
--- itself carries a deadline, which the server checks. Any other answer that comes late is confirmed by another look.
+-- The fence is left out if a recent check of the source (a "look") has found no announcement. The switch waits until
+-- all such checks have expired, but a paused process may send its statement later still. So an autocommit write carries
+-- a deadline, which the server enforces. Any other statement whose answer comes late checks the source again first.
 local any = require("moonshard.util.collections").any
 local errors = require "moonshard.util.errors"
 local fingerprint = require "moonshard.topology.fingerprint"
@@ -73,7 +73,7 @@ function fence.applies(watch, plan)
   return false
 end
 
----For the short paths, which leave the fence to the general one.
+---A short path sends no fence. If one may be needed, it must leave the statement to session/statement.lua.
 ---@param guard moonshard.RecordGuard
 ---@param source string
 ---@param now number
@@ -126,6 +126,7 @@ function fence.queue(guard, dispatcher, leg, writes)
     reuse.queue_check(dispatcher, connection, ("SELECT %s.%s()"):format(announced.schema, reshard_store.ENTER.name))
     return 1
   end
+  -- What such a statement does cannot be undone once it has answered, so the server itself must stop it.
   local is_final = writes and not dispatcher.transaction or plan.advisory_locks or plan.leaves_session_state
   if not is_final then leg.trusted_at = guard.reviewed_at[source] end
   local needs_stop = not options.members and (is_exposed or is_final and has_table_on(plan, source))

@@ -31,7 +31,7 @@ local AWAIT_TABLE = "SELECT pg_catalog.pg_relation_size(pg_catalog.to_regclass(n
 ---@field is_dry_run? boolean it writes nothing, and leaves the pools alone
 ---@field reviewed_at table<string, number> when each source's versions were last read
 ---@field looks table<string, { at: number, server_time: number? }> by source: the last review that succeeded
----@field notices table<string, moonshard.SeenNotice> by table: DDL that was waiting then
+---@field notices table<string, moonshard.SeenNotice> by table: DDL that was waiting for its locks at the last review
 ---@field refusals table<string, any> why an approval was withdrawn, until there is a new one
 ---@field versions table<string, table<string, integer>> by table and source: the last record of these rules
 ---@field approvals table<string, moonshard.Approval>
@@ -72,7 +72,7 @@ function Guard:inspect_on_next_use(source)
   for _, pool in pairs(set and set.named or {}) do pool.inspect = pool.inspect or inspect end
 end
 
--- Calls `fn(self, controls, ...)` as pcall would.
+-- Calls `fn(self, controls, ...)` as pcall would. `holds` says that the statement has a pooled connection in hand.
 local function try_with(self, dispatcher, holds, fn, ...)
   local controls = self.is_dry_run and control_pool.new(self.pools, dispatcher.deadline, {})
     or side_connections.new(self.pools, dispatcher, holds)
@@ -118,7 +118,7 @@ local function may_miss_rows(approval)
   return approval.is_behind
 end
 
----Compares again each table of which another host may store rows where our rules do not look, as in a new month.
+---Compares a table again if another host's rules may put its rows in a node that ours lack, such as next month's.
 ---Call `check_refusals` afterwards.
 ---@param dispatcher moonshard.Dispatcher
 ---@param uses moonshard.TableUse[]

@@ -26,7 +26,7 @@ function lock_source.is_needed(route)
   return true
 end
 
----@param may_skip boolean the default source has the mark, so a source that is down need not be heard
+---@param may_skip boolean the default source has the mark, so a source that is down can be skipped
 local function check_others(controls, rules, may_skip)
   local pools = controls.pools
   for _, source in ipairs(rules.source_names) do

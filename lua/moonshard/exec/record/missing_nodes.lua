@@ -12,7 +12,8 @@ local missing_nodes = {}
 local IS_COUNTED = { MOD = true, HASH_MOD = true, PG_HASH = true, JUMP_HASH = true }
 local TRIALS, NAMES_PER_TARGET = 500, 4
 
--- An expression such as `t_${year}` gives endless names, and nobody lists them all. One with a modulus gives a few.
+-- Finds a name that the expression gives and the rule does not list, such as t_3 under `t_${id % 4}`. One such as
+-- `t_${year}` gives endless names, which nobody lists in full, so it is passed over.
 local function unlisted_name(by, record)
   local column, seen, count, unlisted, has_listed = by.columns[1], {}, 0, nil, false
   local key_type = record.keys[column]

@@ -90,7 +90,7 @@ function reshard_store.last_switch(list)
   return list[reshard_store.announced(list) and 2 or 1]
 end
 
----It goes by the name alone, since a rule with no schema covers that name in all.
+---Whether a resharding moves a table. The schema is ignored, since a rule for `t` covers `t` in every schema.
 ---@param resharding moonshard.Resharding
 ---@param logical moonshard.Table
 ---@return boolean

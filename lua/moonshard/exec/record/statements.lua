@@ -34,7 +34,8 @@ local function copies_refusal(session, schema, logical, relation)
     schema_of(session, schema, relation))
 end
 
--- A table's definition is read from one source, and so would not show a cast that was made by hand on another.
+-- The sources that have a user's cast or operator, if only some do. A table's definition is read from one source, and
+-- so would not show a CREATE CAST that was run by hand on another.
 local function lone_code_sources(guard, logical)
   local sources = filter(logical.sources, function(source)
     return guard.primaries[source] and guard.primaries[source].has_unnamed_code
@@ -85,7 +86,7 @@ function statements.before(route, now)
   end
   if route.plan.uses_unknown_tables then guard:check_switched_tables(dispatcher, now) end
   fence.check(guard.watch, route.plan, now)
-  -- A point's key has a node under our rules, and an edit that gives it another one stops this host.
+  -- `WHERE id = 7` cannot miss a row: its key has a node under our rules, and rules that move that key stop this host.
   if not route.is_point then guard:look_for_missed_rows(dispatcher, uses) end
   notices.give_way(route, guard.notices)
   guard:check_refusals(uses)

@@ -12,12 +12,12 @@ local SAMPLED_BYTES, NODES_PER_QUERY = 20 * 8192, 50
 local MOST_DISTINCT_KEYS, MOST_COPY_ROWS = 100000, 1000
 
 -- Keys must print as the key readers expect. With row_security off, a policy fails the read instead of hiding rows.
-local SETTLE = { [[SELECT set_config('TimeZone', 'UTC', true), set_config('DateStyle', 'ISO', true),
+local READ_SETTINGS = { [[SELECT set_config('TimeZone', 'UTC', true), set_config('DateStyle', 'ISO', true),
   set_config('row_security', 'off', true), set_config('statement_timeout', '3000', true)]] }
 
 ---@return any[][]? rows nil if the role may not see them all, or the read takes too long
 local function read(control, sql)
-  local ok, answer = errors.try(control.batch, control, { SETTLE, { sql } }, "READ ONLY")
+  local ok, answer = errors.try(control.batch, control, { READ_SETTINGS, { sql } }, "READ ONLY")
   if ok then return answer.rows end
   local sqlstate = answer.sqlstate
   if sqlstate ~= errors.sqlstate.no_privilege and sqlstate ~= errors.sqlstate.timeout then error(answer, 0) end

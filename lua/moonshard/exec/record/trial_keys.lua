@@ -13,7 +13,7 @@ local USUAL_YEAR, MOST_YEARS = 2025, 60
 local IS_TIME = { date = true, timestamp = true, timestamptz = true }
 
 -- Park and Miller's generator, since math.random's state belongs to the application.
-local function new_dice(state)
+local function new_random(state)
   return function()
     state = state * 48271 % 2147483647
     return state
@@ -56,7 +56,7 @@ local function read_props(records)
   return found
 end
 
--- A third are midnights and a third the second before, where a change of zone or of bucket shows.
+-- A third of the times are 00:00:00 and a third 23:59:59, since a new time zone or interval moves those first.
 local function time_text(found, family, roll)
   local first = found.years[1] or USUAL_YEAR
   local years = math.min((found.years[#found.years] or first) - first, MOST_YEARS) + 2
@@ -85,7 +85,7 @@ local function made_up(found, family, roll, i)
 end
 
 local function texts_for(found, type_name, count, seed)
-  local texts, reader, family, roll = {}, canonical.reader(type_name), canonical.family(type_name), new_dice(seed)
+  local texts, reader, family, roll = {}, canonical.reader(type_name), canonical.family(type_name), new_random(seed)
   for _, word in ipairs(found.words) do texts[#texts + 1] = reader.text(word) ~= nil and word or nil end
   for i = 1, count do texts[#texts + 1] = made_up(found, family, roll, i) end
   return texts
@@ -99,7 +99,7 @@ function trial_keys.make(records, count)
   for i, column in ipairs(columns) do
     lists[i] = texts_for(found, records[1].keys[column], count, 7919 * i)
   end
-  local roll = new_dice(1)
+  local roll = new_random(1)
   -- Each column in turn goes through its whole list, while the others are drawn at random.
   for leader = 1, #columns do
     for position = 1, #lists[leader] do

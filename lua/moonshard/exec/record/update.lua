@@ -137,7 +137,7 @@ local function has_new_place(comparison, state, old)
   return collections.any(new.nodes, is_new_node) or collections.any(comparison.states, is_new_member)
 end
 
--- Whether the rules may store a row where a host with the recorded rules does not look.
+-- Whether the new rules may store a row where a host with the recorded rules does not look.
 local function may_add_place(comparison)
   for _, state in ipairs(comparison.logical.kind == "sharded" and comparison.states or {}) do
     local old = state.record and (state.record.replaces or state.record)

@@ -1,4 +1,4 @@
--- Gives a table that was made with a sequence on each node its one sequence, which continues above all its rows.
+-- A table whose `id serial` has a sequence on each node gets one for all nodes here, starting above its rows.
 -- A shell table gets a new sequence. Where a node has the logical name, that node's is used, and a comment on it
 -- records that this was done.
 local collections = require "moonshard.util.collections"

@@ -54,7 +54,8 @@ local function query_of(list)
     { "{" .. table.concat(numbers, ",") .. "}" }
 end
 
--- Gives each cell its default, and a row of the query if the cache has one. Lists what is left to draw.
+-- Gives cells the values that were drawn ahead. Returns the defaults that must still be evaluated, padded to a multiple
+-- of each one's CACHE, and how many of them the cells need.
 local function take_cached(cells, defaults, cache)
   local list, named, counts = {}, {}, {}
   for _, cell in ipairs(cells) do

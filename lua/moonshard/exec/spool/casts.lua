@@ -92,6 +92,7 @@ local function cast(position, column_type, type_sql, probed, domain)
   return sql .. " COLLATE " .. collation
 end
 
+-- A list of casts in which reading a missing entry refuses the statement, and says why that column has none.
 local function refusing_gaps(columns, column_types)
   return setmetatable({}, { __index = function(_, position)
     local column, column_type = columns[position], column_types[position]

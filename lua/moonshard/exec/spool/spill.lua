@@ -4,7 +4,7 @@
 local ask = require "moonshard.exec.ask"
 local buffer = require "string.buffer"
 local copy = require "moonshard.pg.copy"
-local copy_data = require "moonshard.ffi.copy"
+local copy_out = require "moonshard.ffi.copy_out"
 local temp_tables = require "moonshard.exec.spool.temp_tables"
 
 local spill = {}
@@ -81,7 +81,7 @@ end
 
 ---@param batch moonshard.Batch
 function Spill:add(batch)
-  copy_data.append_text(self.lines, batch.bytes, #self.spool.columns, self.spool.longest)
+  copy_out.append_text(self.lines, batch.bytes, #self.spool.columns, self.spool.longest)
   if #self.lines >= BYTES_PER_COPY then self:flush() end
 end
 

@@ -100,7 +100,8 @@ function check.run(dispatcher, rules, list)
     local holder = holder_of[row] or row.node
     return holder and holder ~= probe.node and not (probe.batch.key.of_parent and holder.source == probe.source)
   end
-  -- Rivals meet on the first source, so the others can then be locked, and all asked, at once with no deadlock.
+  -- Two writers of one value both lock it on the first source first, and one waits there. So the other sources can then
+  -- be locked and probed in parallel with no deadlock.
   local unused = {}
   for _, each in ipairs(order.sort(dispatcher.pools, sources)) do
     local branch = transaction.branch_on[each.source]

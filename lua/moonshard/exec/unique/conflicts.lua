@@ -1,4 +1,4 @@
--- Finds, ahead of an INSERT ... ON CONFLICT, which stored rows and which of its own rows each proposed row meets.
+-- Before an INSERT ... ON CONFLICT runs, finds what each of its rows conflicts with: a stored row, or an earlier one.
 local batches = require "moonshard.exec.unique.batch"
 local candidate_nodes = require "moonshard.route.candidate_nodes"
 local deleters = require "moonshard.exec.unique.deleters"
@@ -79,7 +79,7 @@ end
 
 ---@param dispatcher moonshard.Dispatcher
 ---@param list moonshard.ProposedBatch[]
----@param locks boolean keep the rows that are found. Were one deleted, the proposed row would be stored in its node.
+---@param locks boolean lock the rows that are found: if one were deleted, the proposed row would land on the wrong node
 ---@return table<integer, moonshard.DataNode> node_of by row number, where a stored row has its value
 function conflicts.stored(dispatcher, list, locks)
   local probes, node_of = {}, {}

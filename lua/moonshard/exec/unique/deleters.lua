@@ -7,7 +7,7 @@ local errors = require "moonshard.util.errors"
 
 local deleters = {}
 
--- A row that the undone work itself wrote is gone after every try, and back in the next.
+-- The marked row may be one that the statement itself wrote. It is then gone after each rollback and back in each try.
 local MOST_TRIES_PER_VALUE = 3
 
 ---@class moonshard.MarkedRow

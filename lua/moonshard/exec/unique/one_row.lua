@@ -52,7 +52,7 @@ local function expected_row(call, insert, key, node)
   return row
 end
 
--- Storing may cut trailing blanks, and casts a parameter that has a declared type.
+-- varchar(3) stores 'abc ' as 'abc', and a parameter with a declared type is cast before it is stored.
 local function is_stored_as_written(call, key, row)
   for i, name in ipairs(key.columns) do
     local definition = key.relation.column_named[name]
@@ -61,8 +61,9 @@ local function is_stored_as_written(call, key, row)
   return not call.types
 end
 
--- A transaction that went on to write the value again would wait for a rival who has its lock elsewhere, and who waits
--- for this one. And a source that already has a branch would need a second connection.
+-- The INSERT must be all that the transaction does. If it later wrote the same value again, it would lock that on every
+-- source, and could deadlock with a writer who waits for it here. Also, another source that already has a branch would
+-- need a second connection for the probes.
 local function is_whole_transaction(call, source)
   local transaction = assert(call.session.dispatcher.transaction)
   if call.session.block or call.whole or transaction.value_locks or transaction:keeps_snapshot() then return false end
@@ -87,7 +88,7 @@ end
 function one_row.plan(call, operator, places, nodes_for)
   local insert, logical = operator.plain_insert, operator.target.table
   if not (insert and places[1] and keys.count(call, insert.rows) == 1) then return nil end
-  -- Their rivals lock the value on some sources only, or not at all.
+  -- Other writers of such a table lock the value on some sources only, or not at all, and so might not meet our lock.
   if logical.parent_link or logical.lookup_indexes and logical.lookup_indexes[1] then return nil end
   local node, probes = places[1][operator.target.index], {}
   if not is_whole_transaction(call, node.source) then return nil end

@@ -15,7 +15,7 @@ local function set_of(words)
 end
 
 -- The fields of libpg_query's nodes that plugins read, and that some object of the engine happens to have too.
-local PARSE_TREE = set_of "actions agg_filter alias all arg args constraints fields op over sval typeName val"
+local PARSE_TREE = set_of "actions agg_filter alias all arg args constraints fields op over sval typeName val view"
 
 local function files_under(folder, found)
   for entry in lfs.dir(folder) do

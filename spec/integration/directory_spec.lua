@@ -199,6 +199,18 @@ describe("routing from a directory", function()
     assert(w.session:query "COMMIT")
   end)
 
+  it("does not hold the tenant while it waits for a writer, which may ask for that tenant next", function()
+    local lock_all = Transaction.lock_all
+    finally(function() Transaction.lock_all = lock_all end)
+    function Transaction.lock_all(self, list, _, ...) return lock_all(self, list, "20s", ...) end
+    assert(w.session:query "BEGIN; UPDATE invoice SET total = total WHERE tenant = 'birch'")
+    local moving = host.spawn(move_acme, { wait = 0 })
+    host.sleep(0.3)
+    assert.equal("3", column(w.session, ACME))
+    assert(w.session:query "COMMIT")
+    assert(select(2, assert(host.wait(moving))))
+  end)
+
   it("keeps a REPEATABLE READ transaction's view, and fails its write", function()
     local sessions = { w.session, other:session() }
     for _, session in ipairs(sessions) do

@@ -35,19 +35,23 @@ local function directory_named(rules, name)
     ('no algorithm of the rules reads a directory "%s"%s'):format(name, suggest.advice(name, names))), 0)
 end
 
--- The default source is first, as for any write to a broadcast table.
-local function sources_of(rules)
-  return { rules.default_source,
-    unpack(collections.filter(rules.source_names, function(name) return name ~= rules.default_source end)) }
+---@return moonshard.SourceSql[]
+local function entry_locks(rules, change)
+  local texts, units = directory_sql.of(change.from), {}
+  for _, source in ipairs(rules.source_names) do
+    units[#units + 1] = { source = source, sql = texts.take, params = { change.key } }
+    units[#units + 1] = { source = source, sql = directory_sql.TAKE_ALL_KEYS }
+    -- A plain UPDATE would not conflict with the FOR KEY SHARE of a REPEATABLE READ writer.
+    units[#units + 1] = { source = source, sql = texts.lock_entry, params = { change.key } }
+  end
+  return units
 end
 
-local function lock_entry(transaction, change)
-  local texts = directory_sql.of(change.from)
-  for _, source in ipairs(sources_of(transaction.rules)) do
-    transaction:read(source, texts.take, { change.key })
-    transaction:read(source, directory_sql.TAKE_ALL_KEYS)
-    -- A plain UPDATE would not conflict with the FOR KEY SHARE of a REPEATABLE READ writer.
-    if not transaction:read(source, texts.lock_entry, { change.key }).rows[1] then
+-- Repeats the locks, which are held already unless the entry was added while they were taken.
+local function check_entry(transaction, change, locks)
+  for _, unit in ipairs(locks) do
+    local source = unit.source
+    if not transaction:read(source, unit.sql, unit.params).rows[1] then
       errors.raise("bad_parameter", 'the directory "%s" has no entry for that key on data source "%s"',
         change.from.name, source)
     end
@@ -134,11 +138,13 @@ local function apply(transaction, change, try)
   local function is_routed(logical) return directory.routes(logical, change.from) end
   if change.value then check_target(change, collections.filter(rules.tables, is_routed)) end
   reader.find(function(sql, params) return transaction:read(rules.default_source, sql, params).rows end, change.from)
-  lock_entry(transaction, change)
   local all = collections.filter(rules.spellings, function(logical)
     return follows(logical, change.from) and is_created(transaction, logical)
   end)
-  transaction:lock_all(all, try % LONG_EVERY == 0 and LONG_LOCK_TIMEOUT or LOCK_TIMEOUT)
+  -- A transaction that has written for one tenant may ask for this one next, so the entry's locks go with the tables'.
+  local locks = entry_locks(rules, change)
+  transaction:lock_all(all, try % LONG_EVERY == 0 and LONG_LOCK_TIMEOUT or LOCK_TIMEOUT, locks)
+  check_entry(transaction, change, locks)
   if transaction:is_resharding() then errors.refuse "a tenant cannot move until `moonshard reshard` has finished" end
   write_entry(transaction, change)
   return move(transaction, misplaced(transaction, change, collections.filter(all, is_routed)))

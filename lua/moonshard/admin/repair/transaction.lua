@@ -11,6 +11,7 @@ local introspect = require "moonshard.exec.catalog.introspect"
 local map = require("moonshard.util.collections").map
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
+local table_locks = require "moonshard.exec.locks.tables"
 
 ---@class moonshard.RepairTransaction
 ---@field rules moonshard.Rules
@@ -99,8 +100,17 @@ end
 ---those tables in another order.
 ---@param tables moonshard.Table[]
 ---@param timeout string
-function Transaction:lock_all(tables, timeout)
+---@param first moonshard.SourceSql[] take other locks, which must not be held while the tables are waited for
+function Transaction:lock_all(tables, timeout, first)
   must(self.session, "SET LOCAL lock_timeout = " .. quote.string(timeout))
+  local locks = { mode = "EXCLUSIVE", first = first }
+  for _, logical in ipairs(tables) do
+    for _, node in ipairs(logical.nodes) do
+      locks[#locks + 1] = self:exists(logical, node)
+        and { source = node.source, schema = logical.schema, table = node.table, name = logical.name } or nil
+    end
+  end
+  table_locks.with(self.session.dispatcher, locks, false, function() return true end)
   if tables[1] then self:take_locks(tables) end
 end
 

@@ -14,6 +14,7 @@ local tables = {}
 ---Table locks that a statement will need.
 ---@class moonshard.TableLocks
 ---@field mode string such as "ACCESS EXCLUSIVE"
+---@field first? moonshard.SourceSql[] take other locks, which each try gets before these and gives back with them
 ---@field [integer] { source: string, schema: string?, table: string, name: string } `name` is the logical table's
 
 -- In milliseconds. Most tries are short, since traffic stands still during one. Every fourth is longer, to outlast
@@ -75,8 +76,8 @@ local function wait_visibly(dispatcher, locks, holds_locks, ends_at)
 end
 
 local function keep_trying(dispatcher, locks, holds_locks, fn, notice)
-  local host, units, is_locking = dispatcher.pools.host, {}, false
-  for i, node in ipairs(locks) do units[i] = lock_unit(node, locks.mode) end
+  local host, units, is_locking = dispatcher.pools.host, { unpack(locks.first or {}) }, false
+  for _, node in ipairs(locks) do units[#units + 1] = lock_unit(node, locks.mode) end
   local function lock_and_run(milliseconds)
     is_locking = true
     if units[1] then attempt.run(dispatcher, units, false, milliseconds) end

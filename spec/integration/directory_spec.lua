@@ -270,7 +270,8 @@ describe("routing from a directory", function()
       "INSERT INTO tenant VALUES ('acme', 'ds_1') ON CONFLICT (name) DO UPDATE SET source = excluded.source",
       "WITH gone AS (DELETE FROM public.tenant RETURNING 1) SELECT * FROM gone", "TRUNCATE tenant, invoice, line",
       "MERGE INTO tenant USING (SELECT 'acme' n) s ON name = n WHEN MATCHED THEN DELETE",
-      "ALTER TABLE tenant ALTER source TYPE text USING 'ds_1'",
+      "ALTER TABLE tenant ALTER source TYPE text USING 'ds_1'", "ALTER TABLE tenant RENAME source TO old",
+      "ALTER TABLE tenant DROP source, ADD source text DEFAULT 'ds_1'", "DROP TABLE public.tenant, line",
     } do
       local _, message, sqlstate = w.session:raw(sql)
       assert.equal("0A000", sqlstate, sql)
@@ -305,6 +306,18 @@ describe("routing from a directory", function()
     assert(w.session:query "DELETE FROM product WHERE tenant = 'elm'")
     assert.is_true(other:remove_tenant("tenant", "elm"))
     assert.equal("23514", column(w.session, "INSERT INTO product VALUES ('elm', 1)"))
+  end)
+
+  it("moves every spelling of a key that the directory takes for one", function()
+    local loose = world.new { rules = RULES, setup = { "CREATE EXTENSION citext",
+      "CREATE TABLE tenant (name citext PRIMARY KEY, source text)", "CREATE TABLE invoice (tenant text)",
+      "INSERT INTO tenant VALUES ('Acme', 'ds_0'), ('birch', 'ds_0')",
+      "INSERT INTO invoice VALUES ('Acme'), ('ACME'), ('birch')" } }
+    finally(function() loose:close() end)
+    assert.equal(2, loose.engine:move_tenant("tenant", "acme", "ds_1"))
+    loose:same "SELECT * FROM invoice WHERE tenant = 'ACME'"
+    loose:same "DROP TABLE invoice"
+    loose:same "DROP TABLE tenant"
   end)
 
   it("serves a user's algorithm, whose entries are not its keys", function()

@@ -23,6 +23,7 @@ local LOCK_TIMEOUT = "400ms"
 -- Under heavy traffic the tables are never all free. A longer wait lets exec/locks/notices.lua hold new writers back.
 local LONG_LOCK_TIMEOUT, LONG_EVERY = "3s", 3
 local GAVE_WAY = { ["55P03"] = true, ["40P01"] = true, ["40001"] = true }
+local FAMILY = { varchar = "text", int2 = "int8", int4 = "int8" }
 local WAIT_SECONDS, PAUSE_SECONDS = 60, 0.4
 
 local function directory_named(rules, name)
@@ -65,19 +66,27 @@ local function write_entry(transaction, change)
   for _, node in ipairs(logical.nodes) do transaction:write(logical, node, { statement }, 1) end
 end
 
--- With DIRECTORY, a row's key is the entry's. Another algorithm may derive it, so all keys must be tried.
-local function own_column(logical, from)
+local function is_alike(column, other)
+  return column and other and (FAMILY[column.type] or column.type) == (FAMILY[other.type] or other.type)
+    and column.collation == other.collation
+end
+
+-- With DIRECTORY, a row's key is the entry's. Another algorithm may derive it, so all keys must be tried. So must those
+-- of another type than the directory's: the citext entry 'Acme' also places the text 'ACME'.
+local function own_column(transaction, logical, from)
+  local entries = transaction:find(transaction.rules:table(from.schema, from.name))
+  local key = entries and entries.column_named[from.key_column]
   for _, strategy in ipairs { logical.database or false, logical.table or false } do
     if strategy and strategy.directory == from and strategy.algorithm_type == "DIRECTORY" and not strategy.clear then
-      return strategy.columns[1]
+      local name = strategy.columns[1]
+      return is_alike(key, transaction:lock(logical).column_named[name]) and name or nil
     end
   end
 end
 
 -- The distinct sharding keys of a node that may belong to the tenant.
-local function keys_on(transaction, change, logical, placer, node)
+local function keys_on(transaction, change, logical, placer, node, column)
   local cells = collections.map(placer.columns, function(name) return quote.name(name) .. "::text" end)
-  local column = own_column(logical, change.from)
   return transaction:read(node.source, ("SELECT DISTINCT %s FROM %s%s"):format(table.concat(cells, ", "),
     Transaction.name(logical, node), column and " WHERE " .. quote.name(column) .. " = $1" or ""),
     column and { change.key } or nil).rows
@@ -88,9 +97,10 @@ local function misplaced(transaction, change, tables)
   local batches = {}
   for _, logical in ipairs(tables) do
     local placer = Placer.new(logical, transaction:lock(logical))
+    local column = own_column(transaction, logical, change.from)
     for _, node in ipairs(logical.nodes) do
       local remedies, exists = {}, transaction:exists(logical, node)
-      for _, row in ipairs(exists and keys_on(transaction, change, logical, placer, node) or {}) do
+      for _, row in ipairs(exists and keys_on(transaction, change, logical, placer, node, column) or {}) do
         local fault, home = placer:fault(row, node)
         if fault and not change.value then
           errors.refuse('"%s" still has rows of that tenant: delete them first', logical.name)

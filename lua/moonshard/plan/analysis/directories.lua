@@ -2,6 +2,7 @@
 local any = require("moonshard.util.collections").any
 local directory = require "moonshard.topology.directory"
 local errors = require "moonshard.util.errors"
+local tree = require "moonshard.sql.tree"
 
 local directories = {}
 
@@ -31,7 +32,7 @@ local function changes_entries(found, node)
 end
 
 local function refuse(found)
-  errors.refuse('the directory "%s" says where rows are, so SQL cannot delete an entry or set its %s or %s: %s',
+  errors.refuse('the directory "%s" says where rows are, so SQL cannot delete an entry or change its %s or %s: %s',
     found.name, found.key_column, found.value_column, WAY_OUT)
 end
 
@@ -46,37 +47,63 @@ function directories.check_query(context)
   end
 end
 
-local function check_truncate(rules, found, root)
-  local is_named, names_directory = {}, false
-  for _, named in ipairs(root.relations) do
+local function check_emptied(context, found, relations, verb)
+  local rules, is_named, has_directory = context.rules, {}, false
+  for _, named in ipairs(relations) do
     local logical = rules:table(named.schemaname, named.relname)
-    is_named[logical.name:lower()], names_directory = true, names_directory or is_table_of(found, logical)
+    is_named[logical.name:lower()], has_directory = true, has_directory or is_table_of(found, logical)
   end
-  for _, logical in ipairs(names_directory and rules.tables or NONE) do
-    if directory.routes(logical, found) and not is_named[logical.name:lower()] then
-      errors.refuse('the directory "%s" says where the rows of "%s" are: truncate both in one statement', found.name,
-        logical.name)
+  for _, logical in ipairs(has_directory and rules.tables or NONE) do
+    if directory.routes(logical, found) and not is_named[logical.name:lower()]
+      and context.catalog:get(logical.schema, logical.name) ~= false then
+      errors.refuse('the directory "%s" says where the rows of "%s" are: %s both in one statement', found.name,
+        logical.name, verb)
     end
   end
 end
 
--- ALTER TABLE tenant ALTER source TYPE text USING 'ds_1' is an UPDATE too.
-local function check_alter(rules, found, root)
-  local function rewrites(command)
-    return command.subtype == "AT_AlterColumnType" and command.def.raw_default and is_read(found, command.name)
-  end
-  if is_table_of(found, rules:table(root.relation.schemaname, root.relation.relname)) and any(root.cmds, rewrites) then
-    refuse(found)
-  end
+local function check_truncate(context, found, root)
+  check_emptied(context, found, root.relations, "truncate")
 end
 
-local CHECKS = { TruncateStmt = check_truncate, AlterTableStmt = check_alter }
+local function check_drop(context, found, root)
+  local relations = {}
+  for i, object in ipairs(root.removeType == "OBJECT_TABLE" and root.objects or NONE) do
+    local path = tree.names(object.items)
+    relations[i] = { schemaname = path[#path - 1], relname = path[#path] }
+  end
+  check_emptied(context, found, relations, "drop")
+end
+
+local function names_directory(context, found, relation)
+  return is_table_of(found, context.rules:table(relation.schemaname, relation.relname))
+end
+
+-- Another column could then take the name, and with it say where the rows are.
+local function check_rename(context, found, root)
+  local is_column = root.renameType == "OBJECT_COLUMN" and is_read(found, root.subname)
+  if is_column and names_directory(context, found, root.relation) then refuse(found) end
+end
+
+-- ALTER TABLE tenant ALTER source TYPE text USING 'ds_1' is an UPDATE too.
+local function check_alter(context, found, root)
+  local function loses_values(command)
+    local kind = command.subtype
+    return (kind == "AT_DropColumn" or kind == "AT_AlterColumnType" and command.def.raw_default)
+      and is_read(found, command.name)
+  end
+  if names_directory(context, found, root.relation) and any(root.cmds, loses_values) then refuse(found) end
+end
+
+local CHECKS = {
+  TruncateStmt = check_truncate, DropStmt = check_drop, RenameStmt = check_rename, AlterTableStmt = check_alter,
+}
 
 ---@param context moonshard.Context of a statement that is no query
 function directories.check_definition(context)
   local root = context.statement.root
   for _, found in ipairs(CHECKS[root.tag] and context.rules.directories or NONE) do
-    CHECKS[root.tag](context.rules, found, root)
+    CHECKS[root.tag](context, found, root)
   end
 end
 

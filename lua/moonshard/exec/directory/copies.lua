@@ -71,7 +71,7 @@ function copies.fetch(session, first, from, keys)
     if values then return values end
     if try < TRIES then session.dispatcher.pools.host.sleep(FIRST_PAUSE_SECONDS * 2 ^ (try - 1)) end
   end
-  errors.raise("serialization_failure", "%s", copies.DIFFER)
+  error(errors.new(errors.sqlstate.serialization_failure, copies.DIFFER), 0)
 end
 
 return copies

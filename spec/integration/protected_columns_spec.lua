@@ -244,6 +244,8 @@ describe("masked and encrypted columns", function()
       ["UPDATE person SET age = NULL"] = "23502",
       ["SELECT id FROM person WHERE mail::int = 1"] = "22P02",
       ["SELECT id FROM person WHERE make_date(1, pin, 1) IS NULL"] = "22008",
+      ["SELECT id FROM person WHERE ('a ' || mail)::regtype IS NULL"] = "42601",
+      ["SELECT id FROM person WHERE ('\"' || mail)::int = 1"] = "22P02",
       ["SELECT id FROM person WHERE current_setting(mail) = ''"] = "42704",
       ["ALTER TABLE person ALTER mail TYPE int USING mail::int"] = "22P02",
       ["DELETE FROM person"] = "P0001",
@@ -280,6 +282,21 @@ describe("masked and encrypted columns", function()
     fails(right.owner, "DELETE FROM team WHERE id = 1", "22P02", "integer: %[hidden[^@]*$")
     define "NEW.note := OLD.mail"
     fails(right, "DELETE FROM team", "0A000", 'trigger "leave" on "member".* may copy the masked column "mail"')
+  end)
+
+  it("are not given to a function that catches the errors of a cascade", function()
+    local function define(handler)
+      run(right, ("CREATE OR REPLACE FUNCTION wipe() RETURNS text LANGUAGE plpgsql AS $$ DECLARE said text; BEGIN "
+        .. "DELETE FROM club; RETURN ''; EXCEPTION WHEN others THEN %s; RETURN said; END $$"):format(handler))
+    end
+    run(right, "CREATE TABLE club (id int PRIMARY KEY)", "INSERT INTO club VALUES (1)", "BEGIN",
+      "ALTER TABLE vault ADD club int DEFAULT 1 NOT NULL REFERENCES club ON DELETE SET NULL",
+      "INSERT INTO vault (id, short) VALUES (9, 'a')")
+    finally(function() run(right, "ROLLBACK") end)
+    define "said := SQLSTATE"
+    assert.same({ { wipe = "23502" } }, right:query "SELECT wipe()")
+    define "GET STACKED DIAGNOSTICS said = PG_EXCEPTION_DETAIL"
+    fails(right, "SELECT wipe()", "0A000", 'reads the errors of a write to "club".* values of "vault"')
   end)
 
   it("are not shown by the engine's own refusals", function()

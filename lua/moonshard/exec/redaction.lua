@@ -20,7 +20,7 @@ local function safe_prefix(rules, message, text)
   local at = 1
   while true do
     at = message:match("^[%a _,:()-]*()", at)
-    local quoted, after = message:match('^"([^"]*)"()', at)
+    local quoted, after = message:match('^"([^"]+)"()', at)
     local is_known = quoted and (protection.has_word(text:lower(), quoted:lower())
       or quoted:find "^[%w_]+$" and protection.is_mentioned(rules, quoted))
     if not is_known then break end
@@ -32,11 +32,16 @@ local function safe_prefix(rules, message, text)
   return unquoted or kept
 end
 
+-- An error with a position arose while the statement was parsed, before any row was read. But with a context too, the
+-- position is in some other text, such as the value in `mail::regtype`.
+local function is_from_parser(failure)
+  return failure.position and not failure.reported.W
+end
+
 local function safe_message(rules, failure, text)
   local message = failure.reported.M
   if failure.reported.R == "exec_stmt_raise" or failure.sqlstate:find "^P0" then return HIDDEN end
-  -- An error with a position arose while the statement was parsed, before any row was read.
-  if failure.position or NAMES_ONLY[failure.sqlstate:sub(1, 2)] then return message end
+  if is_from_parser(failure) or NAMES_ONLY[failure.sqlstate:sub(1, 2)] then return message end
   local kept = safe_prefix(rules, message, text)
   return kept == message and message or kept .. HIDDEN
 end
@@ -67,7 +72,7 @@ function redaction.apply(rules, failure, text, is_suspect)
   local first, last = failure.message:find(failure.reported.M, 1, true)
   local safe = safe_message(rules, failure, text)
   if first then failure.message = failure.message:sub(1, first - 1) .. safe .. failure.message:sub(last + 1) end
-  if not failure.position then
+  if not is_from_parser(failure) then
     failure.detail = failure.detail and HIDDEN
     failure.hint = safe == failure.reported.M and failure.hint or nil
   end

@@ -32,6 +32,7 @@ local references = {}
 ---@field defines? boolean it has DDL for something else than a table
 ---@field may_return_null? boolean as a BEFORE trigger, it may skip a row
 ---@field catches_errors? boolean it has an EXCEPTION clause
+---@field reads_errors? boolean it may also read the message or the detail of what it has caught
 ---@field row_copies? moonshard.RowCopy[] as a trigger
 ---@field updatable? moonshard.TableReference of a view's query: the table that a write through the view would reach
 
@@ -172,6 +173,8 @@ function add_body(found, language, text)
   local body = plpgsql.read(text)
   found.unknown, found.may_return_null = found.unknown or body.dynamic and "runs dynamic SQL", body.may_return_null
   found.row_copies, found.catches_errors = body.row_copies, body.catches_errors
+  local lower = body.catches_errors and text:lower()
+  found.reads_errors = lower and (lower:find "sqlerrm" or lower:find "stacked") ~= nil
   for _, sql in ipairs(body.statements) do add_sql(found, sql) end
 end
 
@@ -195,7 +198,7 @@ end
 ---@return string text that is equal for two bodies that name the same things in the same way
 function references.summary(found)
   local parts = {}
-  for _, field in ipairs { "unknown", "sets", "defines", "may_return_null", "catches_errors" } do
+  for _, field in ipairs { "unknown", "sets", "defines", "may_return_null", "catches_errors", "reads_errors" } do
     parts[#parts + 1] = tostring(found[field] or false)
   end
   for _, use in ipairs(found.tables) do

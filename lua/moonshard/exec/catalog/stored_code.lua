@@ -79,8 +79,8 @@ local function summary_of(rules, rows)
       if field ~= "body" and type(value) ~= "table" then parts[#parts + 1] = field .. "=" .. tostring(value) end
     end
     table.sort(parts)
-    -- There is an action for each node that refers to the table, and the sources need not have as many.
-    if not code.action then lines[table.concat(parts, " ")] = true end
+    -- There is an action or a cascade for each node that refers to the table, and the sources need not have as many.
+    if not (code.action or code.kind == "cascade") then lines[table.concat(parts, " ")] = true end
   end
   return table.concat(sorted_keys(lines), "\n")
 end

@@ -47,6 +47,9 @@ WHERE conkey && used AND CASE action WHEN 'd' THEN true WHEN 'c' THEN event = 'u
 -- times as long as running it, and with a parameter of its own a server would plan its first five runs afresh.
 queries.choose_table = "SELECT pg_catalog.set_config('moonshard.code_of', $1, true)"
 local CHOSEN = "pg_catalog.to_regclass(pg_catalog.current_setting('moonshard.code_of'))"
+local TABLE_REACHED = [[(SELECT ARRAY[nspname, relname] FROM pg_catalog.pg_class c
+    JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+    WHERE c.oid = coalesce(pg_catalog.pg_partition_root(reached.oid), reached.oid) AND reached.oid <> target.oid)]]
 
 -- A write also fires the triggers of the table's partitions and children, and those of the tables whose foreign keys
 -- cascade from it.
@@ -73,11 +76,12 @@ SELECT 'trigger' AS kind, tgname::pg_catalog.text AS name,
       CASE WHEN tgtype & 16 > 0 THEN 'update' END, CASE WHEN tgtype & 32 > 0 THEN 'truncate' END) END AS events,
   tgtype & 3 = 3 AND NOT cascaded AS before_row, tgtype & 64 > 0 AS instead,
   pg_catalog.array_remove(ARRAY[tgoldtable, tgnewtable], NULL) AS transition_tables,
-  (SELECT ARRAY[nspname, relname] FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
-    WHERE c.oid = coalesce(pg_catalog.pg_partition_root(tgrelid), tgrelid) AND tgrelid <> target.oid) AS other_table,
-  NULL::pg_catalog.jsonb AS action
+  ]] .. TABLE_REACHED .. [[ AS other_table, NULL::pg_catalog.jsonb AS action
 FROM target, reached JOIN pg_catalog.pg_trigger g ON tgrelid = reached.oid
 WHERE ]] .. stamps.is_users_trigger .. [[ AND tgenabled <> 'D'
+UNION ALL
+SELECT 'cascade', NULL, 'SELECT', 'update delete', NULL, NULL, NULL, ]] .. TABLE_REACHED .. [[, NULL
+FROM target, reached WHERE cascaded
 UNION ALL
 SELECT *, NULL, NULL FROM (
 SELECT CASE ev_type WHEN '1' THEN 'view' ELSE 'rule' END, rulename,

@@ -13,7 +13,7 @@ local word_set = require("moonshard.util.collections").word_set
 ---A function, or something that a table runs by itself.
 ---@class moonshard.Code
 ---@field kind string "function", "operator", "type" or "unnamed"; or of a table "trigger", "view", "rule", "policy",
----"default", "constraint", "index", "domain" or "action"
+---"default", "constraint", "index", "domain", "action" or "cascade"
 ---@field name? string
 ---@field body string
 ---@field references moonshard.References of the body
@@ -22,7 +22,7 @@ local word_set = require("moonshard.util.collections").word_set
 ---@field action? moonshard.ReferentialAction
 ---@field instead? boolean of a trigger or a rule
 ---@field transition_tables? string[] of a trigger
----@field other_table? string[] of a trigger that a cascade or inheritance fires: the schema and name of its table
+---@field other_table? string[] of a cascade, or a trigger on a table that the write reaches: its schema and name
 ---@field protected_table? string that table's logical name, if it has masked or encrypted columns
 ---@field schema? string of a function, like all below
 ---@field language? string
@@ -59,6 +59,7 @@ local word_set = require("moonshard.util.collections").word_set
 ---@field transition_tables? string[] set for a trigger and for its function
 ---@field masked? table of a trigger: the masked columns of its table
 ---@field is_indirect? boolean of a trigger: it is on a protected table that the write does not name
+---@field reads_errors? boolean it or one of its callers reads the text of errors that it catches
 ---@field is_body? boolean it is a function
 
 ---@class moonshard.Inspector
@@ -98,7 +99,7 @@ end
 local function called_from(caller, label)
   return {
     caller = caller, label = label, routine = caller.routine, is_local = caller.is_local,
-    search_path = caller.search_path,
+    search_path = caller.search_path, reads_errors = caller.reads_errors,
   }
 end
 
@@ -140,7 +141,7 @@ end
 -- Code may call itself. A second visit finds nothing new, unless the names in it now mean something else.
 ---@private
 function Inspector:is_first_visit(frame, code, detail)
-  local key = ("%p %s %s %s"):format(code, frame.is_local, frame.search_path, detail)
+  local key = ("%p %s %s %s %s"):format(code, frame.is_local, frame.search_path, frame.reads_errors or false, detail)
   local is_first = not self.seen[key]
   self.seen[key] = true
   return is_first
@@ -263,6 +264,15 @@ local function is_fired(code, events)
   return false
 end
 
+-- A handler around `DELETE FROM team` would get "Failing row contains (NULL, ann@x.org)" from a cascade to person.
+---@private
+function Inspector:forbid_caught_values(frame, use, cascade)
+  if cascade.protected_table and frame.reads_errors and not frame.is_local and is_fired(cascade, use.events) then
+    self:refuse(frame, 'reads the errors of a write to "%s", which may show the masked or encrypted values of "%s"',
+      use.name, cascade.protected_table)
+  end
+end
+
 local LABELS = {
   view = 'view "%s"', default = 'the default of %s.%s', domain = 'the domain of %s.%s', constraint = 'a check on "%s"',
   index = 'an index on "%s"',
@@ -276,7 +286,9 @@ local LABELS = {
 function Inspector:attached(frame, use, logical)
   local fired, is_replaced, view, view_frame = {}, false, nil, nil
   for _, code in ipairs(self:look_up("table", use.name, use.schema, logical, use.relation)) do
-    if is_fired(code, use.events) then
+    if code.kind == "cascade" then
+      self:forbid_caught_values(frame, use, code)
+    elseif is_fired(code, use.events) then
       local label = LABELS[code.kind] and LABELS[code.kind]:format(use.name, code.name)
       local schema, name = use.schema, use.name
       if code.protected_table then schema, name = code.other_table[1], code.protected_table end
@@ -429,6 +441,7 @@ end
 ---@param found moonshard.References
 ---@param skips_sequences? boolean
 function Inspector:body(frame, found, skips_sequences)
+  frame.reads_errors = frame.reads_errors or found.reads_errors
   for _, use in ipairs(found.tables) do self:table(frame, use) end
   for _, call in ipairs(found.code) do self:call(frame, call, skips_sequences) end
   if found.unknown then self:unknown(frame, found.unknown) end

@@ -31,6 +31,7 @@ end
 -- Some rules only plan a possibility. These say what an operator that has run then did.
 local DECISIONS = {
   choose = function(operator, state) return state[operator] ~= operator.inputs[1] and "sent a small side" end,
+  first_match = function(operator, state) return state[operator] and "tried a few rows first" end,
   spool = function(operator, state) return operator.key_filter and state[operator.key_filter.hole] and "sent keys" end,
 }
 

@@ -1,5 +1,4 @@
 -- The distinct keys in a Spool's rows, and the nodes of another table that can hold rows with those keys.
-local array = require "moonshard.sql.array"
 local canonical = require "moonshard.key.canonical"
 local keys = require "moonshard.route.keys"
 local null = require "moonshard.util.null"
@@ -20,7 +19,6 @@ local TYPE_NAMES = canonical.TYPE_NAMES
 -- Stands for a data source or a physical table that the key does not tell.
 local ANY = ""
 local PLAIN, NONE = {}, {}
-local QUOTE = ('"'):byte()
 
 local function distinct(all, types)
   local set, seen, width = { count = 0, types = types, columns = {} }, {}, #all
@@ -38,29 +36,12 @@ local function distinct(all, types)
   return set
 end
 
--- A spool writes `{"7",NULL,"8"}`. With no escapes, plain searches can split that, and LuaJIT compiles those.
-local function elements_of(literal)
-  if literal:find("\\", 1, true) then return array.parse(literal) end
-  local elements, count, at = {}, 0, 2
-  while at < #literal do
-    count = count + 1
-    if literal:byte(at) == QUOTE then
-      local stop = assert(literal:find('"', at + 1, true))
-      elements[count], at = literal:sub(at + 1, stop - 1), stop + 2
-    else
-      elements[count], at = null, at + #"NULL,"
-    end
-  end
-  return elements
-end
-
 local function read(rows, source)
   if rows.count > MAX_ROWS or rows.count >= (source.spool.key_limit or math.huge) then return nil end
   local all, types = {}, {}
   for j, position in ipairs(source.positions) do
     types[j] = rows.columns[position] and TYPE_NAMES[rows.columns[position].type]
-    local literal = types[j] and rows:column(position)
-    all[j] = literal and elements_of(literal)
+    all[j] = types[j] and rows:values(position)
     if not all[j] then return nil end
   end
   return distinct(all, types)
@@ -71,8 +52,10 @@ end
 ---@return moonshard.KeySet? keys nil until its Spool has run, and if they are too many or of another type
 function key_sets.of(call, source)
   local rows = call.state[source.spool]
-  if rows and call.state[source] == nil then call.state[source] = read(rows, source) or false end
-  return call.state[source] or nil
+  if not rows then return nil end
+  rows.key_sets = rows.key_sets or {}
+  if rows.key_sets[source] == nil then rows.key_sets[source] = read(rows, source) or false end
+  return rows.key_sets[source] or nil
 end
 
 local function no_target()

@@ -42,6 +42,7 @@ local KINDS = {
   append = require "moonshard.exec.operators.append",
   choose = require "moonshard.exec.operators.choose",
   finish = require "moonshard.exec.operators.finish",
+  first_match = require "moonshard.exec.operators.first_match",
   limit = require "moonshard.exec.operators.limit",
   lock_rows = require "moonshard.exec.operators.lock_rows",
   merge_sort = require "moonshard.exec.operators.merge_sort",

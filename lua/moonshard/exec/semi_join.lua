@@ -1,6 +1,7 @@
 -- Chooses, on each call, the order in which the tables of a gather are fetched, and filters each by the keys of those
 -- before it. The table that is expected to give the fewest rows goes next, given the keys that are known by then.
 -- plan/distributed/rules/semi_join.lua has found which table may filter which.
+local any = require("moonshard.util.collections").any
 local array = require "moonshard.sql.array"
 local estimates = require "moonshard.exec.estimates"
 local index_of = require("moonshard.util.collections").index_of
@@ -17,6 +18,9 @@ local semi_join = {}
 local FEW_ROWS = 20
 -- So many keys are always worth sending. Up to here they go as `= ANY`, which a server estimates key by key.
 local FEW_KEYS = 1000
+-- With `a = ANY (...) AND b = ANY (...)` an index on (a, b) would be searched for every pairing, so a server uses only
+-- its first column. More keys of several columns than this go only as a list of rows, which it looks up one by one.
+local FEW_COMPOSITE_KEYS = 50
 -- A whole table's keys seldom rule out much, as foreign keys point to them. It waits, and its keys are sent only to a
 -- table that is far larger.
 local WHOLE_TABLE_PENALTY, WHOLE_TABLE_RATIO = 4, 100
@@ -41,7 +45,7 @@ local function add_test(pieces, source, set, place)
     pieces[#pieces + 1] = { value = literal_of(columns[j]) }
     pieces[#pieces + 1] = "::pg_catalog." .. set.types[j] .. "[])"
   end
-  local is_short = #columns[1] <= FEW_KEYS
+  local is_short = #columns[1] <= (columns[2] and FEW_COMPOSITE_KEYS or FEW_KEYS)
   for j, name in ipairs(is_short and source.names or NONE) do
     add((j > 1 and " AND " or "") .. name .. " = ANY (", j)
   end
@@ -65,7 +69,7 @@ end
 local function is_worth_sending(call, walker, state, spool, source)
   local set = key_sets.of(call, source)
   if not set or set.count <= FEW_KEYS then return set ~= nil end
-  local ratio = is_selective(state, source.spool) and 1 or WHOLE_TABLE_RATIO
+  local ratio = (is_selective(state, source.spool) or call.state[source.spool].is_subset) and 1 or WHOLE_TABLE_RATIO
   return set.count * ratio <= estimates.rows(call, spool, walker)
 end
 
@@ -137,6 +141,37 @@ function semi_join.prepare(call, wanted, walker, demand)
     local spool = assert(choose(call, walker, state, candidates_for(call, walker, state, wanted)))
     state.chosen[spool] = true
     if spool ~= wanted then run(call, walker, spool, demand) end
+  end
+end
+
+---The Spools of a Finish that have yet to run, and that one Spool's keys could filter, directly or along a chain.
+---@param call moonshard.Execution
+---@param finish moonshard.FinishOperator
+---@param origin moonshard.SpoolOperator which has run
+---@return table spools a list and a set
+function semi_join.dependents(call, finish, origin)
+  local pending, found = {}, {}
+  for _, input in ipairs(finish.inputs) do add_pending(call.state[semi_join], input, pending) end
+  local function gives_keys(source) return source.spool == origin or found[source.spool] end
+  repeat
+    local count = #found
+    for _, spool in ipairs(pending) do
+      if not found[spool] and spool.key_filter and any(spool.key_filter.sources, gives_keys) then
+        found[spool], found[#found + 1] = true, spool
+      end
+    end
+  until #found == count
+  return found
+end
+
+---Drops the rows of Spools, so that they are fetched again with the keys that are known then.
+---@param call moonshard.Execution
+---@param spools moonshard.SpoolOperator[] from `dependents`
+function semi_join.reset(call, spools)
+  local state = call.state[semi_join]
+  for _, spool in ipairs(spools) do
+    state.chosen[spool], state.applied[spool], call.state[spool], call.state[spool.key_filter.hole] = nil, nil, nil, nil
+    estimates.forget(call, spool)
   end
 end
 

@@ -1,7 +1,10 @@
 -- Rows pulled from the shards, kept in the form in which one server takes them back.
+local array = require "moonshard.sql.array"
 local arrays = require "moonshard.ffi.arrays"
 local casts = require "moonshard.exec.spool.casts"
+local clone = require "table.clone"
 local errors = require "moonshard.util.errors"
+local null = require "moonshard.util.null"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
 
@@ -9,6 +12,7 @@ local spool = {}
 
 -- A spool that has somewhere to spill holds no more than this.
 local SPILL_BYTES = 4 * 2 ^ 20
+local QUOTE = ('"'):byte()
 local TYPE_IS_MISSING = "SELECT pg_catalog.to_regtype($1) IS NULL"
 
 ---SQL text, or a value that is bound once however often this table is written.
@@ -33,6 +37,9 @@ local TYPE_IS_MISSING = "SELECT pg_catalog.to_regtype($1) IS NULL"
 ---@field from moonshard.SqlPiece[] a FROM item `moonshard_rows` whose columns c1, c2... are the shards' text
 ---@field table? moonshard.SpillTable has the rows, if they have spilled. Only its source can then read `from`.
 ---@field everywhere? moonshard.SqlPiece[] reads a copy of the rows, which each source that they are sent to has
+---@field is_subset? boolean it has only some of the rows that were fetched
+---@field parsed? (string|lightuserdata)[][] the columns that `values` has given
+---@field key_sets? table<moonshard.KeySource, moonshard.KeySet|false> those that were asked for
 ---@field types moonshard.Type[]
 ---@field type_sql string[]
 ---@field typed string[] each column with its type and collation; reading one that has no such form refuses
@@ -184,6 +191,44 @@ end
 function Spool:column(position)
   local piece = self.from and self.from[2 * position]
   return type(piece) == "table" and piece.value or nil
+end
+
+-- A spool writes `{"7",NULL,"8"}`. With no escapes, plain searches can split that, and LuaJIT compiles those.
+local function elements_of(literal)
+  if literal:find("\\", 1, true) then return array.parse(literal) end
+  local elements, count, at = {}, 0, 2
+  while at < #literal do
+    count = count + 1
+    if literal:byte(at) == QUOTE then
+      local stop = assert(literal:find('"', at + 1, true))
+      elements[count], at = literal:sub(at + 1, stop - 1), stop + 2
+    else
+      elements[count], at = null, at + #"NULL,"
+    end
+  end
+  return elements
+end
+
+---@param position integer
+---@return (string|lightuserdata)[]? values a column's text and NULLs, if the rows are in memory
+function Spool:values(position)
+  local literal = self:column(position)
+  self.parsed = self.parsed or {}
+  self.parsed[position] = self.parsed[position] or literal and elements_of(literal)
+  return self.parsed[position]
+end
+
+---@param numbers integer[] of some rows, which must be in memory
+---@return moonshard.Spool
+function Spool:subset(numbers)
+  local part = setmetatable(clone(self), Spool)
+  part.count, part.from, part.parsed, part.key_sets, part.is_subset = #numbers, clone(self.from), {}, nil, true
+  for position = 1, #self.columns do
+    local all, own = assert(self:values(position)), {}
+    for i, number in ipairs(numbers) do own[i] = all[number] end
+    part.parsed[position], part.from[2 * position] = own, { value = array.parameter(own) }
+  end
+  return part
 end
 
 ---@param names? string[] for the columns, in place of their own

@@ -70,6 +70,11 @@ local operator = {}
 ---@field template moonshard.Template
 ---@field source? string where it must run, if that matters
 
+---Runs its input, a Finish, on some rows of one Spool, and then on those others that can still add to the answer.
+---@class moonshard.FirstMatchOperator: moonshard.Operator
+---@field driver moonshard.SpoolOperator that Spool
+---@field positions integer[] its columns that the Finish selects
+
 ---Adds to a list of inputs the Spools that a template quotes.
 ---@param inputs moonshard.Operator[]
 ---@param template moonshard.Template?

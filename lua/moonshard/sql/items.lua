@@ -236,4 +236,18 @@ function items.table_keyword(item)
   return item.query.statement:word(at) == "table" and { first = at, last = at } or nil
 end
 
+---Whether an outer join may put NULLs in an item's place.
+---@param list moonshard.Item[] a FROM clause
+---@param item moonshard.Item
+---@return boolean? is_nullable nil if the item is not in the list
+function items.is_nullable(list, item)
+  for _, holder in ipairs(list) do
+    if holder == item then return false end
+    for _, side in ipairs(holder.join and { "left", "right" } or {}) do
+      local found = items.is_nullable({ holder[side] }, item)
+      if found ~= nil then return found or (holder.join ~= "inner" and holder.join ~= side) end
+    end
+  end
+end
+
 return items

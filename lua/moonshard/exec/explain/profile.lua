@@ -6,6 +6,7 @@ local profile = {}
 ---@field seconds number
 ---@field cursors { inner: moonshard.Cursor, rows: integer, unit: string? }[] those that it gave, and the rows read
 ---@field spooled? integer the rows of a Spool, which gives no cursor
+---@field spool? moonshard.Spool those that it fetched last
 
 ---@class moonshard.Profile
 ---@field now fun(): number
@@ -53,7 +54,10 @@ function Profile:run(run, operator, call, ...)
     cursors[i] = metered(self, measure, inner, self.units_sent[operator] and self.units_sent[operator][i])
   end
   self.measures[operator], measure.seconds = measure, measure.seconds + self.now() - start
-  if operator.kind == "spool" then measure.spooled = call.state[operator].count end
+  local rows = operator.kind == "spool" and call.state[operator]
+  if rows and rows ~= measure.spool and not rows.is_subset then
+    measure.spool, measure.spooled = rows, (measure.spooled or 0) + rows.count
+  end
   return cursors
 end
 

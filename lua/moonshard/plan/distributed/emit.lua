@@ -5,10 +5,12 @@ local clone = require "table.clone"
 local derived_table = require "moonshard.plan.distributed.derived_table"
 local fetch = require "moonshard.plan.distributed.fetch"
 local functional_deps = require "moonshard.rewrite.functional_deps"
+local index_of = require("moonshard.util.collections").index_of
 local inputs = require "moonshard.plan.distributed.inputs"
 local key_filters = require "moonshard.plan.distributed.key_filters"
 local layout = require "moonshard.sql.layout"
 local limit = require "moonshard.plan.distributed.limit"
+local map = require("moonshard.util.collections").map
 local operator = require "moonshard.plan.operator"
 local row_locks = require "moonshard.plan.distributed.row_locks"
 local scatter = require "moonshard.plan.distributed.scatter"
@@ -152,8 +154,14 @@ end
 function EMIT.gather(context, node)
   local span = layout.span(context.statement, node.query)
   local pieces = node.with and add(clone(node.with), "SELECT * FROM (", span, ") AS moonshard") or { span }
-  local finish = operator.finish(template.compose(context, pieces, (emit.replacements(context, node))), node.source)
-  return with_tier(finish, "gather", node.reason)
+  if node.first_match then pieces = { "SELECT DISTINCT * FROM (", span, ") AS moonshard" } end
+  local overrides, spool_of = emit.replacements(context, node)
+  local finish = operator.finish(template.compose(context, pieces, overrides), node.source)
+  if not node.first_match then return with_tier(finish, "gather", node.reason) end
+  local driver = spool_of[node.first_match.driver]
+  local positions = map(node.first_match.columns, function(column) return index_of(driver.names, column.stored) end)
+  local root = { kind = "first_match", inputs = { finish }, driver = driver, positions = positions }
+  return with_tier(root, "gather", node.reason)
 end
 
 ---@param context moonshard.Context

@@ -52,6 +52,8 @@ local logical = {}
 ---@field in_place table<moonshard.Item, true> the tables that it reads itself
 ---@field unfetched moonshard.LogicalFetch[] those and the tables around an IN subquery: they can give keys
 ---@field rewrites? moonshard.Token[] take out the tests that the shards apply; nil if other SQL will read the inputs
+---@field first_match? { driver: moonshard.LogicalFetch, columns: moonshard.Column[] } it selects only these columns
+---of that input, and may be run on the input's rows in parts
 ---@field source? string where it must run
 ---@field reason? string
 

@@ -27,6 +27,7 @@ local GATHER = {
   (require "moonshard.plan.distributed.rules.push_colocated_subqueries"),
   (require "moonshard.plan.distributed.rules.semi_join"),
   (require "moonshard.plan.distributed.rules.pre_aggregate"),
+  (require "moonshard.plan.distributed.rules.first_match"),
 }
 
 local send_small_side = require "moonshard.plan.distributed.rules.send_small_side"

@@ -15,6 +15,7 @@ local equality = require "moonshard.sql.equality"
 local fetch = require "moonshard.plan.distributed.fetch"
 local filters = require "moonshard.plan.distributed.filters"
 local is_reference = require("moonshard.sql.tree").is_reference
+local items = require "moonshard.sql.items"
 local layout = require "moonshard.sql.layout"
 local partial_aggregates = require "moonshard.plan.distributed.partial_aggregates"
 local template = require "moonshard.rewrite.template"
@@ -46,17 +47,6 @@ local function write(context, item, node, overrides)
   end, overrides)
 end
 
--- Whether an outer join may put NULLs in a table's place. Nil if the table is not in the list.
-local function is_nullable(list, item)
-  for _, holder in ipairs(list) do
-    if holder == item then return false end
-    for _, side in ipairs(holder.join and { "left", "right" } or {}) do
-      local found = is_nullable({ holder[side] }, item)
-      if found ~= nil then return found or (holder.join ~= "inner" and holder.join ~= side) end
-    end
-  end
-end
-
 -- Whether an expression is NULL when all its columns are.
 local function is_strict(node)
   if not node then return false end
@@ -70,7 +60,7 @@ local function can_push(context, item, call, overrides)
   if call.agg_distinct or not partial_aggregates.name_of(call) or tree.find(call, tree.is_collate) then return false end
   if duplicates.ignored_by_aggregate(call) and not tree.find(call, is_reference) then return false end
   local argument, filter, tokens = call.args and call.args[1], call.agg_filter, {}
-  if is_nullable(item.query.from, item) and not is_strict(argument) and (argument or filter) then return false end
+  if items.is_nullable(item.query.from, item) and not is_strict(argument) and (argument or filter) then return false end
   if argument and not write(context, item, argument, tokens) then return false end
   if filter and not write(context, item, filter, tokens) then return false end
   table.move(tokens, 1, #tokens, #overrides + 1, overrides)
@@ -119,7 +109,7 @@ local function split_calls(view, item, calls, grouping)
     for j = 1, i - 1 do
       combined[i] = combined[i] or equality.same(view, calls[j], call) and combined[j]
     end
-    if not combined[i] and call.agg_star and is_nullable(item.query.from, item) then
+    if not combined[i] and call.agg_star and items.is_nullable(item.query.from, item) then
       combined[i] = { ("CAST(coalesce(sum(coalesce(%s, 1)), 0) AS bigint)"):format((select("count(*)"))) }
     end
     combined[i] = combined[i] or partial_aggregates.split(view, call, select, grouping.type_holes)

@@ -1,9 +1,10 @@
--- Tells a server's coroutines when their sockets are ready, through one edge-triggered epoll.
+-- Tells many coroutines when their sockets are ready, through one edge-triggered epoll.
 -- cqueues adds and removes a descriptor for each wait, which is two system calls. Here a socket is added once, and
 -- is watched for a hang-up even while nobody reads from it.
 local condition = require "cqueues.condition"
 local cqueues = require "cqueues"
 local ffi = require "ffi"
+local now = require "moonshard.standalone.now"
 local system_error = require "moonshard.ffi.system_error"
 
 ffi.cdef [[
@@ -17,6 +18,8 @@ local poller = {}
 
 local IN, OUT, ERR, HUP, RDHUP, EDGE, ADD, CLOEXEC = 1, 4, 8, 16, 0x2000, 0x80000000, 1, 0x80000
 local BATCH = 256
+-- What the watches say is trusted for this long after a dispatch. The program may then have been busy elsewhere.
+local FRESH_SECONDS = 0.001
 
 -- The kernel packs this structure on x86-64 only.
 local events = ffi.new(ffi.arch == "x64" and "struct { uint32_t mask; int32_t fd, unused; }[?]"
@@ -32,9 +35,12 @@ local events = ffi.new(ffi.arch == "x64" and "struct { uint32_t mask; int32_t fd
 ---@type table<integer, moonshard.standalone.Watch>
 local watches = setmetatable({}, { __mode = "v" })
 local epoll
+local fresh_until = 0
 
 local function dispatch()
-  for i = 0, C.moonshard_epoll_wait(epoll.pollfd, events, BATCH, 0) - 1 do
+  local count = C.moonshard_epoll_wait(epoll.pollfd, events, BATCH, 0)
+  fresh_until = count < BATCH and now() + FRESH_SECONDS or 0
+  for i = 0, count - 1 do
     local mask, watch = events[i].mask, watches[events[i].fd]
     if watch then
       if bit.band(mask, IN + ERR + HUP + RDHUP) ~= 0 then watch.readable = true end
@@ -47,30 +53,93 @@ local function dispatch()
   end
 end
 
----Starts it in a controller, which from then on is never empty.
+local function has_epoll()
+  if epoll then return true end
+  local fd = C.moonshard_epoll_create(CLOEXEC)
+  epoll = fd >= 0 and { pollfd = fd, events = "r" } or nil
+  return epoll ~= nil
+end
+
+---The coroutines of one controller that wait for sockets.
+---@class moonshard.standalone.Waiters
+---@field count integer
+---@field is_served boolean a coroutine there dispatches the events
+---@field none_left any a condition
+
+---@type table<any, moonshard.standalone.Waiters>
+local waiters_in = setmetatable({}, { __mode = "k" })
+
+local function waiters_of(controller)
+  waiters_in[controller] = waiters_in[controller] or { count = 0, is_served = false, none_left = condition.new() }
+  return waiters_in[controller]
+end
+
+-- It ends with the last wait, so that the program's `loop` can return.
+local function dispatch_while_needed(waiters)
+  while waiters.count > 0 do
+    cqueues.poll(epoll, waiters.none_left)
+    dispatch()
+  end
+  waiters.is_served = false
+end
+
+local function serve(controller, waiters)
+  waiters.is_served = true
+  controller:wrap(dispatch_while_needed, waiters)
+end
+
+---For a server: dispatches events in its controller for good, so that anyone can wait on a watch's condition.
 ---@param controller any
 function poller.start(controller)
-  epoll = { pollfd = C.moonshard_epoll_create(CLOEXEC), events = "r" }
-  if epoll.pollfd < 0 then error("cannot make an epoll: " .. system_error(), 0) end
-  controller:wrap(function()
-    while true do
-      cqueues.poll(epoll)
-      dispatch()
-    end
-  end)
+  if not has_epoll() then error("cannot make an epoll: " .. system_error(), 0) end
+  local waiters = waiters_of(controller)
+  waiters.count = waiters.count + 1
+  serve(controller, waiters)
 end
 
 ---Watches a descriptor until it is closed.
 ---@param fd integer
----@return moonshard.standalone.Watch? watch nil if the poller has not been started, or the kernel has no room
+---@return moonshard.standalone.Watch? watch nil if the kernel has no room
 function poller.watch(fd)
-  if not epoll then return nil end
+  if not has_epoll() then return nil end
   local event = ffi.new(ffi.typeof(events), 1) --[[@as any]]
   event[0].mask, event[0].fd = IN + OUT + RDHUP + EDGE, fd
   if C.moonshard_epoll_ctl(epoll.pollfd, ADD, fd, event) ~= 0 then return nil end
   local watch = { readable = true, hung_up = false, changed = condition.new() }
   watches[fd] = watch
   return watch
+end
+
+---Waits as `cqueues.poll(socket, timeout)` does, but may return early. A lone waiter is left to cqueues, since
+---dispatching for it would cost more than it saves.
+---@param controller any the caller's
+---@param socket { pollfd: integer, watch: moonshard.standalone.Watch? }
+---@param timeout? number
+function poller.wait(controller, socket, timeout)
+  local waiters = waiters_of(controller)
+  if waiters.count > 0 and not socket.watch then socket.watch = poller.watch(socket.pollfd) end
+  local watch = waiters.count > 0 and socket.watch
+  waiters.count = waiters.count + 1
+  if watch then
+    if not waiters.is_served then serve(controller, waiters) end
+    -- No event will come for bytes that are already there. A timeout of 0 still lets the others have their turn.
+    cqueues.poll(watch.changed, watch.readable and 0 or timeout)
+  else
+    cqueues.poll(socket, timeout)
+  end
+  waiters.count = waiters.count - 1
+  if waiters.count == 0 and waiters.is_served then waiters.none_left:signal() end
+end
+
+---@param watch? moonshard.standalone.Watch
+---@return boolean is_silent the socket had nothing to read a moment ago
+function poller.is_silent(watch)
+  return watch ~= nil and not watch.readable and now() < fresh_until
+end
+
+---For a child process: the epoll is its parent's.
+function poller.forget()
+  epoll, watches = nil, setmetatable({}, getmetatable(watches))
 end
 
 return poller

@@ -82,6 +82,7 @@ function process.fork(fn)
   if pid > 0 then return pid end
   C.moonshard_prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
   timers.forget()
+  poller.forget()
   os.exit(C.moonshard_getppid() == parent and fn() or 1)
 end
 

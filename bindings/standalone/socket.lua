@@ -35,7 +35,7 @@ local waits = 0
 ---@field pollfd integer read by cqueues.poll; -1 once closed
 ---@field events string read by cqueues.poll
 ---@field tls? table moves the bytes, once the socket is secured
----@field watch? moonshard.standalone.Watch in a server, whose poller watches it for as long as it is open
+---@field watch? moonshard.standalone.Watch once it has waited beside others
 ---@field sent_at? integer the count of waits at its last send, until it next receives
 ---@field early string[] what arrived while `send` was blocked
 local Socket = {}
@@ -55,16 +55,11 @@ local function wait(self, events, deadline)
   local timeout = deadline and deadline - now()
   if timeout and timeout <= 0 then return false end
   waits = waits + 1
-  local watch = self.watch
-  if watch then
-    -- No event will come for bytes that are already there. A timeout of 0 still lets the others have their turn.
-    cqueues.poll(watch.changed, watch.readable and 0 or timeout)
-    return true
-  end
   local limit, timers_have_work = timers.limit(timeout)
   self.events = events == POLLIN and "r" or "rw"
-  if not timers_have_work and cqueues.running() then
-    cqueues.poll(self, limit)
+  local controller = not timers_have_work and tasks.event_loop()
+  if controller then
+    poller.wait(controller, self, limit)
   elseif not timers_have_work and tasks.alone() then
     poll(self.pollfd, events, limit and math.min(math.ceil(limit * 1000), LONGEST_POLL_MS) or -1)
   else
@@ -173,7 +168,7 @@ end
 
 -- A server says nothing to an idle client but goodbye.
 function Socket:resume()
-  return self.watch and not self.watch.readable or poll(self.pollfd, POLLIN, 0) == 0
+  return poller.is_silent(self.watch) or poll(self.pollfd, POLLIN, 0) == 0
 end
 
 function Socket:close()
@@ -207,7 +202,7 @@ function socket.connect(host, port, deadline)
   end
   local fd = owner:pollfd()
   C.moonshard_setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, ffi.new("int[1]", 1), ffi.sizeof("int"))
-  return setmetatable({ owner = owner, pollfd = fd, events = "r", early = {}, watch = poller.watch(fd) }, Socket), nil
+  return setmetatable({ owner = owner, pollfd = fd, events = "r", early = {} }, Socket), nil
 end
 
 return socket

@@ -51,6 +51,12 @@ function tasks.alone()
   return not cqueues.running() and (not background or background:empty())
 end
 
+---@return any controller the caller's, unless that is the one which stands in where the program has none
+function tasks.event_loop()
+  local controller = cqueues.running()
+  return controller ~= background and controller or nil
+end
+
 ---Calls a function that polls, letting the other tasks run meanwhile.
 ---@param fn function
 ---@param ... any

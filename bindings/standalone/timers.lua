@@ -25,11 +25,7 @@ function timers.after(seconds, fn)
   return true
 end
 
----Shortens a wait so that it ends when a timer is due.
----@param timeout? number
----@return number? timeout
----@return boolean? has_work the wait must go through `timers.poll`
-function timers.limit(timeout)
+local function limit_of(timeout)
   if running > 0 then
     if cqueues.running() == controller then return timeout end
     return next_due < math.huge and math.min(timeout or math.huge, math.max(0, next_due - now()))
@@ -39,6 +35,15 @@ function timers.limit(timeout)
   local left = next_due - now()
   if left <= 0 then return timeout, true end
   return math.min(timeout or left, left)
+end
+
+---Shortens a wait so that it ends when a timer is due. A server's waits need not, as it calls `timers.run`.
+---@param timeout? number
+---@return number? timeout
+---@return boolean? has_work the wait must go through `timers.poll`
+function timers.limit(timeout)
+  if rescheduled then return timeout end
+  return limit_of(timeout)
 end
 
 -- A timer's fault is not that of the statement that happens to be waiting.
@@ -80,11 +85,11 @@ function timers.poll(socket, timeout)
   end
 end
 
----Runs each timer when it is due, and never returns. It is for a server, whose sockets wait without this module.
+---Runs each timer when it is due, and never returns.
 function timers.run()
   rescheduled = condition.new()
   while true do
-    local limit, have_work = timers.limit()
+    local limit, have_work = limit_of()
     if have_work then timers.poll(rescheduled, limit) else cqueues.poll(rescheduled, limit) end
   end
 end

@@ -220,6 +220,17 @@ describe("a sequence", function()
     end
   end)
 
+  it("continues above all nodes' rows though it has a comment, which it keeps", function()
+    for n, source in ipairs { "ds_0", "ds_1" } do
+      w:on(source, "CREATE TABLE spread (id serial, tenant int)")
+      w:on(source, "COMMENT ON SEQUENCE spread_id_seq IS 'Ada''s ids.'")
+      w:on(source, ("INSERT INTO spread VALUES (%d, %d)"):format(20 * n, n - 1))
+    end
+    assert.same("41", value "INSERT INTO spread (tenant) VALUES (1) RETURNING id")
+    assert.same({ { "Ada's ids. moonshard:1 numbers the rows of all nodes" } },
+      w:on("ds_0", "SELECT obj_description('spread_id_seq'::regclass, 'pg_class')").rows)
+  end)
+
   it("is left alone by EXPLAIN", function()
     assert(w.session:raw "CREATE TABLE account (tenant serial, name text)")
     assert(w.session:raw "EXPLAIN INSERT INTO account (name) VALUES ('a')")

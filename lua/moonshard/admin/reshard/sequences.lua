@@ -74,7 +74,7 @@ function sequences.carry(dispatcher, move, retired_schema)
       continue(run, move, column, retired_schema)
     end
     if sequence and new.node and move.new.nodes[2] then
-      run(new, ("COMMENT ON SEQUENCE %s IS '%s'"):format(run(new, OWNED, new.sql, column.name), adopt.MARK))
+      adopt.mark(dispatcher, new.source, assert(run(new, OWNED, new.sql, column.name)))
     end
   end
 end

@@ -8,7 +8,19 @@ local shell = require "moonshard.topology.shell"
 
 local adopt = {}
 
-adopt.MARK = "moonshard:1 numbers the rows of all nodes"
+local MARK = "moonshard:1 numbers the rows of all nodes"
+
+local function has_mark(oid)
+  return ("coalesce(pg_catalog.strpos(pg_catalog.obj_description(%s, 'pg_class'), '%s') > 0, false)"):format(oid, MARK)
+end
+
+-- Writes the statement that adds the mark to the comment on the sequence $1. Only its owner may, so another role leaves
+-- it unmarked, and the next process compares it with the rows again.
+local MARKING = [[
+SELECT pg_catalog.format('COMMENT ON SEQUENCE %s IS %L', oid::pg_catalog.regclass,
+  pg_catalog.concat_ws(' ', pg_catalog.obj_description(oid, 'pg_class'), ']] .. MARK .. [['))
+FROM pg_catalog.pg_class WHERE oid = $1::pg_catalog.regclass AND pg_catalog.pg_has_role(relowner, 'USAGE')
+  AND NOT ]] .. has_mark "oid"
 
 -- The columns of the table $1 that draw from a sequence.
 -- A short sequence counts as CACHE 1, since drawing ahead could pass its end.
@@ -17,7 +29,7 @@ SELECT a.attname AS name, a.attidentity::pg_catalog.text AS identity, e.text AS 
   s.seqrelid::pg_catalog.regclass::pg_catalog.text AS sequence,
   a.attidentity <> ''
     OR e.text ~ $re$^nextval\(+'([^']|'')*'(::text\))?::regclass\)$$re$ AS is_plain,
-  s.seqrelid = e.owned AS is_owned, pg_catalog.obj_description(s.seqrelid, 'pg_class') IS NOT NULL AS is_marked,
+  s.seqrelid = e.owned AS is_owned, ]] .. has_mark "s.seqrelid" .. [[ AS is_marked,
   a.atttypid IN (20, 21, 23, 1700) AS is_number, s.seqincrement > 0 AS rises,
   CASE WHEN s.seqmax::pg_catalog.numeric - s.seqmin > 1e6 * pg_catalog.abs(s.seqincrement)
     THEN LEAST(s.seqcache, 1000000) ELSE 1 END::pg_catalog.int4 AS cache,
@@ -73,6 +85,15 @@ function adopt.columns(dispatcher, source, schema, name)
     columns[i], columns[row.name] = row, row
   end
   return columns
+end
+
+---Records that a node's own sequence serves the whole table.
+---@param dispatcher moonshard.Dispatcher
+---@param source string
+---@param sequence string its quoted name
+function adopt.mark(dispatcher, source, sequence)
+  local sql = result.first_column(run_on(dispatcher, source, MARKING, { sequence }, true))[1]
+  if sql then run_on(dispatcher, source, sql, nil, true) end
 end
 
 local function is_unmarked(column)
@@ -182,7 +203,7 @@ function adopt.run(dispatcher, rules, schema, name)
       advance(dispatcher, home, schema, nodes, column)
     elseif not has_shell and is_unmarked(column) then
       advance(dispatcher, home, schema, nodes, column)
-      run_on(dispatcher, home, ("COMMENT ON SEQUENCE %s IS '%s'"):format(column.sequence, adopt.MARK), nil, true)
+      adopt.mark(dispatcher, home, column.sequence)
     end
   end
 end

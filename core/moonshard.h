@@ -17,6 +17,7 @@
 
 #include "certificate.h"
 #include "cipher.h"
+#include "clock.h"
 #include "random.h"
 #include "snowflake.h"
 

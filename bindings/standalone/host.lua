@@ -1,6 +1,6 @@
 -- The host outside nginx. It yields inside a cqueues controller and blocks outside one.
 local cqueues = require "cqueues"
-local now = require "moonshard.standalone.now"
+local now = require "moonshard.ffi.now"
 local socket = require "moonshard.standalone.socket"
 local tasks = require "moonshard.standalone.tasks"
 local timers = require "moonshard.standalone.timers"

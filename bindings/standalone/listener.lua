@@ -60,7 +60,7 @@ local function read(self, into)
     into:put(bytes or "")
     return watch.readable
   end
-  local size = tonumber(C.moonshard_recv(self.fd, chunk, CHUNK_SIZE, 0))
+  local size = C.moonshard_recv(self.fd, chunk, CHUNK_SIZE, 0)
   if size == 0 or size < 0 and ffi.errno() ~= errno.EAGAIN then return nil end
   watch.readable = size == CHUNK_SIZE or watch.hung_up
   if size > 0 then into:putcdata(chunk, size) end
@@ -92,7 +92,7 @@ local function write(self, from)
     from:skip(sent)
     return done
   end
-  local size = tonumber(C.moonshard_send(self.fd, from, #from, MSG_NOSIGNAL))
+  local size = C.moonshard_send(self.fd, from, #from, MSG_NOSIGNAL)
   if size < 0 and ffi.errno() ~= errno.EAGAIN then return nil end
   if size > 0 then from:skip(size) end
   return #from == 0

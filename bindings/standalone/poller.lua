@@ -4,13 +4,14 @@
 local condition = require "cqueues.condition"
 local cqueues = require "cqueues"
 local ffi = require "ffi"
-local now = require "moonshard.standalone.now"
+local now = require "moonshard.ffi.now"
 local system_error = require "moonshard.ffi.system_error"
 
 ffi.cdef [[
   int moonshard_epoll_create(int) __asm__("epoll_create1");
   int moonshard_epoll_ctl(int, int, int, void *) __asm__("epoll_ctl");
   int moonshard_epoll_wait(int, void *, int, int) __asm__("epoll_wait");
+  int moonshard_getpid(void) __asm__("getpid");
 ]]
 local C = ffi.C
 
@@ -56,7 +57,7 @@ end
 local function has_epoll()
   if epoll then return true end
   local fd = C.moonshard_epoll_create(CLOEXEC)
-  epoll = fd >= 0 and { pollfd = fd, events = "r" } or nil
+  epoll = fd >= 0 and { pollfd = fd, events = "r", pid = C.moonshard_getpid() } or nil
   return epoll ~= nil
 end
 
@@ -69,8 +70,10 @@ end
 ---@type table<any, moonshard.standalone.Waiters>
 local waiters_in = setmetatable({}, { __mode = "k" })
 
-local function waiters_of(controller)
-  waiters_in[controller] = waiters_in[controller] or { count = 0, is_served = false, none_left = condition.new() }
+local function new_waiters(controller)
+  -- After a fork the epoll is shared, and parent and child would take each other's events.
+  if epoll and epoll.pid ~= C.moonshard_getpid() then epoll = nil end
+  waiters_in[controller] = { count = 0, is_served = false, none_left = condition.new() }
   return waiters_in[controller]
 end
 
@@ -91,8 +94,8 @@ end
 ---For a server: dispatches events in its controller for good, so that anyone can wait on a watch's condition.
 ---@param controller any
 function poller.start(controller)
+  local waiters = new_waiters(controller)
   if not has_epoll() then error("cannot make an epoll: " .. system_error(), 0) end
-  local waiters = waiters_of(controller)
   waiters.count = waiters.count + 1
   serve(controller, waiters)
 end
@@ -116,7 +119,7 @@ end
 ---@param socket { pollfd: integer, watch: moonshard.standalone.Watch? }
 ---@param timeout? number
 function poller.wait(controller, socket, timeout)
-  local waiters = waiters_of(controller)
+  local waiters = waiters_in[controller] or new_waiters(controller)
   if waiters.count > 0 and not socket.watch then socket.watch = poller.watch(socket.pollfd) end
   local watch = waiters.count > 0 and socket.watch
   waiters.count = waiters.count + 1
@@ -135,11 +138,6 @@ end
 ---@return boolean is_silent the socket had nothing to read a moment ago
 function poller.is_silent(watch)
   return watch ~= nil and not watch.readable and now() < fresh_until
-end
-
----For a child process: the epoll is its parent's.
-function poller.forget()
-  epoll, watches = nil, setmetatable({}, getmetatable(watches))
 end
 
 return poller

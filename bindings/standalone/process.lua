@@ -6,9 +6,9 @@ local signal = require "cqueues.signal"
 local system_error = require "moonshard.ffi.system_error"
 local timers = require "moonshard.standalone.timers"
 
+-- The poller declares getpid.
 ffi.cdef [[
   int moonshard_fork(void) __asm__("fork");
-  int moonshard_getpid(void) __asm__("getpid");
   int moonshard_getppid(void) __asm__("getppid");
   int moonshard_kill(int, int) __asm__("kill");
   int moonshard_waitpid(int, int *, int) __asm__("waitpid");
@@ -82,7 +82,6 @@ function process.fork(fn)
   if pid > 0 then return pid end
   C.moonshard_prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
   timers.forget()
-  poller.forget()
   os.exit(C.moonshard_getppid() == parent and fn() or 1)
 end
 

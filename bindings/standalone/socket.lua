@@ -5,16 +5,17 @@ local cqueues = require "cqueues"
 local cqueues_socket = require "cqueues.socket"
 local errno = require "cqueues.errno"
 local ffi = require "ffi"
-local now = require "moonshard.standalone.now"
+local now = require "moonshard.ffi.now"
 local poller = require "moonshard.standalone.poller"
 local tasks = require "moonshard.standalone.tasks"
 local timers = require "moonshard.standalone.timers"
 
--- Private names cannot clash with an application's own declarations.
+-- Private names cannot clash with an application's own declarations. Linux moves less than 2^31 bytes in one call, and
+-- an ssize_t would be allocated wherever the call is interpreted.
 ffi.cdef [[
   int moonshard_poll(void *, unsigned long, int) __asm__("poll");
-  ssize_t moonshard_recv(int, void *, size_t, int) __asm__("recv");
-  ssize_t moonshard_send(int, const void *, size_t, int) __asm__("send");
+  int moonshard_recv(int, void *, size_t, int) __asm__("recv");
+  int moonshard_send(int, const void *, size_t, int) __asm__("send");
   int moonshard_shutdown(int, int) __asm__("shutdown");
   int moonshard_setsockopt(int, int, int, const void *, unsigned) __asm__("setsockopt");
 ]]
@@ -77,7 +78,7 @@ local function read(self)
     if watch then watch.readable = bytes ~= nil or watch.hung_up end
     return bytes, failure
   end
-  local size = tonumber(C.moonshard_recv(self.pollfd, chunk, CHUNK_SIZE, 0))
+  local size = C.moonshard_recv(self.pollfd, chunk, CHUNK_SIZE, 0)
   if watch then watch.readable = size == CHUNK_SIZE or watch.hung_up end
   if size > 0 then return ffi.string(chunk, size) end
   if size == 0 then return nil, "closed" end
@@ -90,7 +91,7 @@ end
 ---@return string? failure
 local function write(self, bytes, sent)
   if self.tls then return self.tls.write(self.owner, bytes, sent) end
-  local size = tonumber(C.moonshard_send(self.pollfd, ffi.cast(bytes_type, bytes) + sent, #bytes - sent, MSG_NOSIGNAL))
+  local size = C.moonshard_send(self.pollfd, ffi.cast(bytes_type, bytes) + sent, #bytes - sent, MSG_NOSIGNAL)
   if size >= 0 then return sent + size, sent + size == #bytes end
   local code = ffi.errno()
   return sent, false, not is_transient(code) and errno.strerror(code) or nil
@@ -121,7 +122,7 @@ end
 function Socket:send_at_once(buffer)
   if self.tls then return false end
   local bytes, size = buffer:ref()
-  local sent = tonumber(C.moonshard_send(self.pollfd, bytes, size, MSG_NOSIGNAL))
+  local sent = C.moonshard_send(self.pollfd, bytes, size, MSG_NOSIGNAL)
   if sent > 0 then buffer:skip(sent) end
   self.sent_at = waits
   return sent == size

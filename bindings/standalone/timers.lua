@@ -2,7 +2,7 @@
 -- waits for a socket, so they work without an event loop and end with the program's.
 local condition = require "cqueues.condition"
 local cqueues = require "cqueues"
-local now = require "moonshard.standalone.now"
+local now = require "moonshard.ffi.now"
 
 local timers = {}
 

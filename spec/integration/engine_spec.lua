@@ -126,4 +126,19 @@ describe("the public API", function()
     assert(loop:loop())
     assert.same(95, answered)
   end)
+
+  it("replaces connections that died after the loop which used them had ended", function()
+    local loop, pids = cqueues.new(), {}
+    for i = 1, 4 do
+      loop:wrap(function()
+        for _ = 1, 3 do
+          local rows = assert(engine:query "SELECT pg_backend_pid(), pg_sleep(0.02) FROM customer WHERE id = 1")
+          pids[i] = rows[1].pg_backend_pid
+        end
+      end)
+    end
+    assert(loop:loop())
+    for _, pid in ipairs(pids) do w:reference("SELECT pg_terminate_backend($1, 10000)", { pid }) end
+    assert.same({ affected_rows = 1 }, assert(engine:query "UPDATE customer SET name = name WHERE id = 1"))
+  end)
 end)

@@ -14,6 +14,7 @@ UNION ALL SELECT schema_name FROM information_schema.schemata WHERE schema_name 
 UNION ALL SELECT table_schema || '.' || table_name FROM information_schema.tables WHERE table_schema ~ '^(moon|pub)'
 UNION ALL SELECT oid::regclass::text FROM pg_class WHERE oid > 16383 AND relname !~ '^pg_toast'
 UNION ALL SELECT indexrelid::regclass::text FROM pg_index WHERE indisprimary AND indrelid::regclass::text ~ '_(new|old)'
+UNION ALL SELECT trigger_schema FROM information_schema.triggers WHERE trigger_schema <> 'public'
 UNION ALL SELECT proname FROM pg_proc WHERE oid > 16383
 UNION ALL SELECT tgname FROM pg_trigger WHERE tgname ~ '^moonshard' ORDER BY 1]]
 local WAITING_RUNS = "SELECT count(*) FROM pg_stat_activity "

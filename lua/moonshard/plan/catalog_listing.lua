@@ -79,7 +79,8 @@ local IS_SHOWN = "NOT EXISTS (SELECT FROM pg_catalog.pg_class moonshard_shell "
 -- Tests that leave out what the engine has made for itself, such as the objects that guard a shell.
 local IS_USERS = {
   ["pg_catalog.pg_trigger"] = IS_USERS_TRIGGER:format "tgname",
-  ["information_schema.triggers"] = IS_USERS_TRIGGER:format "trigger_name",
+  ["information_schema.triggers"] = IS_USERS_TRIGGER:format "trigger_name" .. " AND @.trigger_schema !~ "
+    .. WORK_SCHEMA,
   ["pg_catalog.pg_index"] = "NOT EXISTS (SELECT FROM pg_catalog.pg_class moonshard_table "
     .. "WHERE moonshard_table.oid = @.indrelid AND relnamespace IN " .. WORK_SCHEMA_OIDS .. ")",
   ["pg_catalog.pg_statistic_ext"] = "@.stxname !~ '^moonshard_shell_'",

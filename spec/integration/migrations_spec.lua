@@ -61,6 +61,7 @@ describe("a migration", function()
       ALTER TABLE word ALTER id TYPE text
       SELECT * FROM word WHERE id IN ('b', 'longer')
     ]]
+    assert.equal("0A000", state_of "ALTER TABLE narrow ALTER id TYPE int")
   end)
 
   it("cannot change a key's type where rows could move", function()

@@ -34,6 +34,7 @@ local function is_row_by_row(node)
 end
 
 -- The query's outputs, if all are plain columns of one table in its FROM.
+---@return moonshard.Column[]?
 local function selected_columns(query)
   local found = {}
   for i, output in ipairs(query.open and {} or query.outputs) do
@@ -68,9 +69,10 @@ end
 ---@param node moonshard.LogicalGather
 function first_match.apply(_, node)
   local columns = node.rewrites and not node.with and is_row_by_row(node) and selected_columns(node.query)
-  for _, input in ipairs(columns and node.inputs or {}) do
+  if not columns then return end
+  for _, input in ipairs(node.inputs) do
     if input.kind == "table" and input.item == columns[1].item and costs_follow_keys(node, input) then
-      node.first_match = { driver = input, columns = columns }
+      node.first_match = { driver = input --[[@as moonshard.LogicalFetch]], columns = columns }
     end
   end
 end

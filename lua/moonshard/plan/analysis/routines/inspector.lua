@@ -290,8 +290,7 @@ function Inspector:attached(frame, use, logical)
       self:forbid_caught_values(frame, use, code)
     elseif is_fired(code, use.events) then
       local label = LABELS[code.kind] and LABELS[code.kind]:format(use.name, code.name)
-      local schema, name = use.schema, use.name
-      if code.protected_table then schema, name = code.other_table[1], code.protected_table end
+      local schema, name = code.protected_table and code.other_table[1] or use.schema, code.protected_table or use.name
       local inner = called_from(frame, label or ('%s "%s" on "%s"'):format(code.kind, code.name, name))
       -- The server printed these names for the session's search path.
       inner.search_path, inner.transition_tables = nil, code.transition_tables

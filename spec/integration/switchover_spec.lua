@@ -366,6 +366,15 @@ describe("a resharding", function()
     assert.same({ { "7" } }, on(3, "SELECT n FROM acct WHERE id > 12"))
   end)
 
+  it("undoes a TRUNCATE whose process was paused after its last check", function()
+    prepare(2, 3)
+    local engine = open "old.yaml"
+    assert.equal(12, value(engine, COUNT))
+    local function truncate() return value(engine, "TRUNCATE acct") end
+    assert.same({ "40001" }, paused_through_switch("LOCK TABLE ONLY acct", { truncate }))
+    assert.equal(12, value(open "new.yaml", COUNT))
+  end)
+
   it("stops a transaction that holds a connection, and cannot look for a switch", function()
     local session = prepare(2, 3):session()
     finally(function() session:close() end)

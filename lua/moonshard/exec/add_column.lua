@@ -1,7 +1,6 @@
 -- `ALTER TABLE t ADD c timestamptz DEFAULT now()` gives all existing rows one value, but each node has its own clock.
 -- So one server evaluates such a default, and every node gets the result as a constant.
 -- A new serial column has the opposite need: each node numbers its rows from 1, and no two rows may get one value.
-local any = require("moonshard.util.collections").any
 local ask = require "moonshard.exec.ask"
 local defaults = require "moonshard.plan.dml.defaults"
 local errors = require "moonshard.util.errors"
@@ -61,12 +60,6 @@ function add_column.units(route)
     end
   end
   return render.units(plan.template, call, plan.places)
-end
-
----@param plan moonshard.DdlPlan
----@return boolean numbers it adds a serial or identity column to a table with several nodes
-function add_column.numbers_rows(plan)
-  return any(plan.fillings or {}, function(filling) return filling.numbered end)
 end
 
 local function renumber(session, places, filling)

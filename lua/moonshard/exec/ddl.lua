@@ -6,6 +6,7 @@ local attempt = require "moonshard.exec.locks.attempt"
 local cursor = require "moonshard.pg.cursor"
 local deferred_keys = require "moonshard.exec.unique.deferred"
 local errors = require "moonshard.util.errors"
+local fence = require "moonshard.exec.record.fence"
 local lookup_upkeep = require "moonshard.exec.lookup_index.upkeep"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local new_keys = require "moonshard.exec.unique.new_keys"
@@ -94,14 +95,16 @@ local function run_on_nodes(route)
   return dispatcher:run(route.units, plan.writes)[1]
 end
 
--- Some changes of a column are complete only once the rows of all nodes have been looked at, before the commit.
-local function change_columns(route)
-  local plan, dispatcher = route.plan, route.call.session.dispatcher
-  if not (plan.widened_keys or add_column.numbers_rows(plan)) then return run_on_nodes(route) end
+-- A change of a table may have steps left before its commit, such as looking at the rows of all nodes.
+local function change_tables(route)
+  local plan, session = route.plan, route.call.session
+  local dispatcher = session.dispatcher
+  if not (plan.transactional and plan.writes and plan.items[1]) then return run_on_nodes(route) end
   return dispatcher:atomically(function()
     local answer = run_on_nodes(route)
     widened_keys.check(dispatcher, plan.widened_keys or {})
     add_column.renumber(route)
+    fence.confirm_ddl(session.generation.records, dispatcher, plan, route.call.checked_at)
     return answer
   end)
 end
@@ -111,7 +114,7 @@ local function run(route)
   for _, item in ipairs(route.plan.items) do
     deferred_keys.settle(session.dispatcher, session.generation.rules, item.table)
   end
-  local answer = route.plan.new_keys and new_keys.around(route, change_columns) or change_columns(route)
+  local answer = route.plan.new_keys and new_keys.around(route, change_tables) or change_tables(route)
   shells.after_ddl(route)
   return answer
 end

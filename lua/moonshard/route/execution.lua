@@ -45,6 +45,7 @@ local executions = {}
 ---@field keeps_expressions? boolean its steps are planned to fetch only stored columns, if they match expressions
 ---@field restricted_tries? integer as in the Attempt
 ---@field is_isolated? boolean as in the Attempt
+---@field checked_at? number when its DDL was found not to meet a resharding
 ---@field time? string what all units take for `now()`
 ---@field existing? table<moonshard.DataNode, true> the dynamic nodes that are known to exist
 ---@field lookup_nodes? moonshard.DataNode[] of a query on one table: those that its lookup index has named

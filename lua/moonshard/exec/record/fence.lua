@@ -182,4 +182,21 @@ function fence.check_ddl(watch, plan, text)
   end
 end
 
+---Call when DDL or TRUNCATE has run, before it commits. It holds its tables' locks, so no switch can come any more, but
+---one may have come while it waited for them.
+---@param guard moonshard.RecordGuard
+---@param dispatcher moonshard.Dispatcher
+---@param plan moonshard.DdlPlan
+---@param checked_at number when `check_ddl` let it pass
+function fence.confirm_ddl(guard, dispatcher, plan, checked_at)
+  local watch, now = guard.watch, guard.pools.host.now()
+  for _, place in ipairs(plan.places) do
+    if trust.is_late(guard.reviewed_at[place.source], now) then guard:look_again(dispatcher, place.source) end
+  end
+  local switch = watch.superseded_by or watch.switch_seen_at >= checked_at and watch.switch
+  for _, item in ipairs(switch and plan.items or NONE) do
+    if reshard_store.lists(switch, item.table) then error(fence.failure(), 0) end
+  end
+end
+
 return fence

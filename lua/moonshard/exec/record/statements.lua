@@ -110,6 +110,7 @@ function statements.check_resharding(route, now)
   if lock_source.is_needed(route) then lock_source.check(session) end
   if plan.runs_code then guard:check_switched_tables(session.dispatcher, now) end
   fence.check_ddl(guard.watch, plan, route.call.request.text)
+  route.call.checked_at = now
 end
 
 ---@param session moonshard.Session

@@ -25,11 +25,11 @@ end
 ---@param measure string the function's name
 ---@param only? moonshard.Table the table that the argument names, if that is known
 function catalog_sizes.rewrite(context, node, measure, only)
-  local view = context.statement
-  local first = view.token_at[node.location]
+  local statement = context.statement
+  local first = statement.token_at[node.location]
   local open = first + 2 * #node.funcname - 1
   context:replace({ first = first, last = open }, BEFORE:format(measure, measure))
-  context:add("replace", { first = view.partner[open], last = view.partner[open] },
+  context:add("replace", { first = statement.partner[open], last = statement.partner[open] },
     { ")::pg_catalog.regclass, ", sizes_hole(measure, only), AFTER })
 end
 

@@ -42,17 +42,17 @@ end
 ---@param keeps_subqueries? boolean none is replaced by rows that are read first
 ---@return moonshard.DistributedPlan plan to which the caller adds its `operator`
 function distributed.prepare(context, keeps_subqueries)
-  local view = context.statement
-  query_properties.find(view, context.catalog)
-  local plan = { kind = "distributed", domains = inputs.has_own_types(view) or nil }
-  plan.collations = plan.domains or inputs.has_collations(view)
+  local statement = context.statement
+  query_properties.find(statement, context.catalog)
+  local plan = { kind = "distributed", domains = inputs.has_own_types(statement) or nil }
+  plan.collations = plan.domains or inputs.has_collations(statement)
   -- A repeated parameter takes its type from its first use, which may end up in another piece of SQL.
-  plan.probe = view.params_repeat and not view.query.target and derived_table.probe(context) or nil
-  plan.matches_expressions = any(view.queries, matches_expressions) or nil
-  plan.may_fail_early = not view.unpushed and pushdown_safety.may_fail_early(view) or nil
+  plan.probe = statement.params_repeat and not statement.query.target and derived_table.probe(context) or nil
+  plan.matches_expressions = any(statement.queries, matches_expressions) or nil
+  plan.may_fail_early = not statement.unpushed and pushdown_safety.may_fail_early(statement) or nil
   if keeps_subqueries then return plan end
   subqueries.share_repeats(context)
-  if not view.unpushed then plan.reads_first = subqueries.run_first(context, distributed.operator) end
+  if not statement.unpushed then plan.reads_first = subqueries.run_first(context, distributed.operator) end
   return plan
 end
 

@@ -1,5 +1,5 @@
 -- A statement with its values: runs it in the session, and relays its rows to the client, all or some at a time.
-local View = require "moonshard.sql.statement"
+local Statement = require "moonshard.sql.statement"
 local catalog = require "moonshard.catalog"
 local copy = require "moonshard.server.copy"
 local cursor = require "moonshard.pg.cursor"
@@ -71,8 +71,8 @@ end
 
 -- asyncpg skips rows with `MOVE FORWARD 10 name`, on a portal that it made with Bind. The session moves only cursors.
 local function move_portal(conversation, text)
-  local session, view = conversation.session, assert(View.parse(text))
-  local plan = named_objects.FetchStmt(view, view.root)
+  local session, statement = conversation.session, assert(Statement.parse(text))
+  local plan = named_objects.FetchStmt(statement, statement.root)
   local portal = session.portals[plan.name] --[[@as moonshard.ClientPortal?]]
   if not portal or getmetatable(portal) ~= Portal or plan.direction ~= "forward" or plan.count <= 0 then return nil end
   if session.block then session.dispatcher.transaction:check_usable() end

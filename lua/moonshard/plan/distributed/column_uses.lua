@@ -11,12 +11,12 @@ local function ignores_outputs(query)
     and not (query.properties.grouped or node.distinctClause or node.sortClause)
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param item moonshard.Item a table
 ---@param replaced moonshard.Node[] the expressions that the final query no longer has
 ---@return table<moonshard.Column, true>? columns nil if a name may mean one of them, and only a server can tell
 ---@return boolean? shows_all a star or a whole row would show a column that is added to the table
-function column_uses.of(view, item, replaced)
+function column_uses.of(statement, item, replaced)
   local query, used, seen, skipped, shows_all, is_known = item.query, {}, {}, {}, false, true
   local function use(column)
     if seen[column] then return end
@@ -45,7 +45,7 @@ function column_uses.of(view, item, replaced)
     end
   end)
   tree.walk(query.node, function(node)
-    view:spend(1)
+    statement:spend(1)
     if skipped[node] then return false end
     if node.tag ~= "ColumnRef" or node.output then return true end
     if node.column then

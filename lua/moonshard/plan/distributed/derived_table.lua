@@ -40,14 +40,14 @@ local function has_domain(item)
 end
 
 -- Whether a row's parent node uses only its fields' names and values, and not its type.
-local function takes_any_row(view, parent)
+local function takes_any_row(statement, parent)
   if parent.tag == "FuncCall" then
     local name = parent.funcname[#parent.funcname].sval
     return (parent.routine or {}).builtin and name ~= "pg_typeof" and not name:find "populate" and (name:find "json"
       or name == "count" or name == "concat" or name == "format")
   end
   if parent.tag == "ResTarget" then
-    for _, target in ipairs(view.root.targetList or {}) do
+    for _, target in ipairs(statement.root.targetList or {}) do
       if target == parent then return true end
     end
   end
@@ -71,10 +71,10 @@ end
 -- A cast alone would turn the NULL of an outer join into a row of NULLs.
 -- It also checks domains again, which stored values may break after `ADD CHECK ... NOT VALID`. So a row with a domain
 -- is cast only where its type matters.
-local function cast_rows(view, item, schema, name, overrides)
-  for _, value in ipairs(row_values(view.root, item, {})) do
-    local span = view:span(value.reference)
-    if not (has_domain(item) and takes_any_row(view, value.parent)) then
+local function cast_rows(statement, item, schema, name, overrides)
+  for _, value in ipairs(row_values(statement.root, item, {})) do
+    local span = statement:span(value.reference)
+    if not (has_domain(item) and takes_any_row(statement, value.parent)) then
       table.insert(overrides, template.token("replace", span,
         "CASE WHEN ", span, " IS NOT DISTINCT FROM NULL THEN NULL ELSE CAST(", span, " AS " .. schema, name, ") END"))
     end
@@ -83,16 +83,16 @@ end
 
 -- Unlike a subquery, a function in FROM gives rows of a named type, but it has no indexes.
 local function from_item(context, item, rows, overrides)
-  local view, is_everywhere = context.statement, #item.table.sources == #context.rules.source_names
+  local statement, is_everywhere = context.statement, #item.table.sources == #context.rules.source_names
   if not (item.whole_row and is_everywhere and not item.open) then return { "(", rows, ")" } end
   local schema = item.node.schemaname and context:quote_name(item.node.schemaname) .. "." or ""
   local name = context:row_type(item.table, context:quote_name(item.node.relname))
   -- GROUP BY matches a row only as it is written, so it takes no cast. Its fields must not take column aliases.
   local is_grouped = item.query.node.groupClause
-  if (is_grouped and item.node.alias and item.node.alias.colnames) or tree.find(view.root, needs_row_type) then
+  if (is_grouped and item.node.alias and item.node.alias.colnames) or tree.find(statement.root, needs_row_type) then
     return { "unnest(ARRAY(SELECT CAST(ROW(moonshard.*) AS " .. schema, name, ") FROM (", rows, ") AS moonshard))" }
   end
-  if not is_grouped then cast_rows(view, item, schema, name, overrides) end
+  if not is_grouped then cast_rows(statement, item, schema, name, overrides) end
   return { "(", rows, ")" }
 end
 
@@ -101,7 +101,7 @@ end
 ---@param rows moonshard.Piece a SELECT with its columns
 ---@param overrides moonshard.Token[]
 function derived_table.replace(context, item, rows, overrides)
-  local view, span = context.statement, assert(item.span)
+  local statement, span = context.statement, assert(item.span)
   local alias = item.node.alias and "" or " AS " .. context:quote_name(item.node.relname)
   local keyword = items.table_keyword(item)
   if keyword then table.insert(overrides, template.token("replace", keyword, "SELECT * FROM")) end
@@ -109,9 +109,9 @@ function derived_table.replace(context, item, rows, overrides)
   pieces[#pieces + 1] = alias
   table.insert(overrides, template.token("replace", span, unpack(pieces)))
   if item.sample then table.insert(overrides, template.token("replace", item.sample, "")) end
-  for _, reference in ipairs(item.table.kind ~= "sharded" and view.references or {}) do
+  for _, reference in ipairs(item.table.kind ~= "sharded" and statement.references or {}) do
     if reference.item == item and #reference.fields > 2 then
-      local written = view:span(reference)
+      local written = statement:span(reference)
       table.insert(overrides, template.token("replace", { first = written.first, last = written.last - 3 }, ""))
     end
   end
@@ -154,15 +154,15 @@ end
 ---@param context moonshard.Context before any subquery is replaced by its rows
 ---@return moonshard.Template? template nil with no catalog
 function derived_table.probe(context)
-  local view, overrides = context.statement, {}
-  for _, item in ipairs(view.tables) do
+  local statement, overrides = context.statement, {}
+  for _, item in ipairs(statement.tables) do
     if not item.relation then return nil end
     if is_replaced(item) then derived_table.replace(context, item, typed_nulls(context, item), overrides) end
   end
-  for _, query in ipairs(view.queries) do
+  for _, query in ipairs(statement.queries) do
     functional_deps.cover(context, query, overrides, is_replaced)
   end
-  return template.compose(context, { view:whole() }, overrides)
+  return template.compose(context, { statement:whole() }, overrides)
 end
 
 return derived_table

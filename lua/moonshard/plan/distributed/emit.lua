@@ -39,21 +39,21 @@ local function scatters_of(context, branches, pieces, overrides)
   return scatters
 end
 
-local function add_hidden(view, query, hidden, overrides, pieces)
+local function add_hidden(statement, query, hidden, overrides, pieces)
   for i, node in ipairs(hidden) do
-    add(pieces, (pieces[1] or query.node.targetList) and ", " or " ", view:span(node), " AS moonshard_" .. i)
+    add(pieces, (pieces[1] or query.node.targetList) and ", " or " ", statement:span(node), " AS moonshard_" .. i)
   end
-  table.insert(overrides, template.token("append", layout.clauses(view, query).select, unpack(pieces)))
+  table.insert(overrides, template.token("append", layout.clauses(statement, query).select, unpack(pieces)))
 end
 
 ---@param node moonshard.LogicalMerge
 function EMIT.merge(context, node)
-  local view, query, overrides = context.statement, node.query, {}
+  local statement, query, overrides = context.statement, node.query, {}
   local locker, added = nil, {}
   if node.locks then locker, added = row_locks.plan(context, node, overrides) end
-  if node.hidden[1] or locker then add_hidden(view, query, node.hidden, overrides, added) end
+  if node.hidden[1] or locker then add_hidden(statement, query, node.hidden, overrides, added) end
   local top = limit.plan(context, query, overrides)
-  local pieces = (query.parent or node.tier ~= "concat") and { layout.span(view, query) }
+  local pieces = (query.parent or node.tier ~= "concat") and { layout.span(statement, query) }
   local scatters = scatters_of(context, node.branches, pieces, overrides)
   local rows = node.tier == "concat" and operator.append(scatters) or {
     kind = node.tier == "ordered" and "merge_sort" or "sort", inputs = { operator.scatter(scatters) },
@@ -75,8 +75,8 @@ function EMIT.merge(context, node)
   return with_tier(top or rows, node.tier, node.reason)
 end
 
-local function partial_query(view, node, clauses)
-  local pieces, first = {}, layout.span(view, node.query).first
+local function partial_query(statement, node, clauses)
+  local pieces, first = {}, layout.span(statement, node.query).first
   if first < clauses.select.first then add(pieces, { first = first, last = clauses.select.first - 1 }, " ") end
   for i, selected in ipairs(node.selected) do
     add(pieces, i == 1 and "SELECT " or ", ", unpack(selected))

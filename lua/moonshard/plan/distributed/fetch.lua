@@ -81,8 +81,8 @@ local function index_positions(item, position)
   return indexes
 end
 
-local function has_unsharded_table(view)
-  for _, item in ipairs(view.tables) do
+local function has_unsharded_table(statement)
+  for _, item in ipairs(statement.tables) do
     if item.table.kind ~= "sharded" then return true end
   end
   return false

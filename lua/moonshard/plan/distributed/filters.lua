@@ -90,20 +90,20 @@ local function equal_column(item, column)
 end
 
 ---Writes a condition in terms of the given items' columns.
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param node moonshard.Node
 ---@param name_of fun(column: moonshard.Column): string? SQL for a column that the shard has
 ---@param overrides moonshard.Token[]
 ---@return boolean written false if it needs anything else
-function filters.write(view, node, name_of, overrides)
+function filters.write(statement, node, name_of, overrides)
   local tokens, usable = {}, true
   query_properties.each_own(node, function(part)
-    if view.unpushed and pushdown_safety.can_fail(part) then
+    if statement.unpushed and pushdown_safety.can_fail(part) then
       usable = false
     elseif part.tag == "ColumnRef" then
       local name = part.column and name_of(as_stored(part.column))
       usable = usable and name ~= nil
-      tokens[#tokens + 1] = usable and template.token("replace", view:span(part), name) or nil
+      tokens[#tokens + 1] = usable and template.token("replace", statement:span(part), name) or nil
     elseif part.tag == "SubLink" then
       usable = usable and part.query.materialized
     elseif part.routine then
@@ -117,12 +117,12 @@ function filters.write(view, node, name_of, overrides)
 end
 
 -- The part of a condition that the shard can test. Of `(a.x = 1 AND b.y = 2) OR a.x = 3`, a gets `a.x = 1 OR a.x = 3`.
-local function implied(view, node, name_of, overrides)
-  if filters.write(view, node, name_of, overrides) then return { "(", view:span(node), ")" } end
+local function implied(statement, node, name_of, overrides)
+  if filters.write(statement, node, name_of, overrides) then return { "(", statement:span(node), ")" } end
   if node.boolop ~= "AND_EXPR" and node.boolop ~= "OR_EXPR" then return nil end
   local pieces, joiner = { "(" }, node.boolop == "OR_EXPR" and " OR " or " AND "
   for _, operand in ipairs(node.args) do
-    local part = implied(view, operand, name_of, overrides)
+    local part = implied(statement, operand, name_of, overrides)
     if not part and node.boolop == "OR_EXPR" then return nil end
     if part and pieces[2] then pieces[#pieces + 1] = joiner end
     table.move(part or {}, 1, #(part or {}), #pieces + 1, pieces)
@@ -131,13 +131,13 @@ local function implied(view, node, name_of, overrides)
   return pieces[3] and pieces or nil
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param item moonshard.Item
 ---@param list moonshard.Condition[] those in force at it
 ---@param name_of fun(column: moonshard.Column): string SQL for one of its columns
 ---@param overrides moonshard.Token[]
 ---@return moonshard.Piece[][] filters
-function filters.of(view, item, list, name_of, overrides)
+function filters.of(statement, item, list, name_of, overrides)
   local function own_name(column)
     return column.item == item and name_of(column) or nil
   end
@@ -146,12 +146,13 @@ function filters.of(view, item, list, name_of, overrides)
     return own and name_of(own)
   end
   local found = {}
-  view:spend(CONDITION_STEPS * #list)
+  statement:spend(CONDITION_STEPS * #list)
   for _, condition in ipairs(list) do
     local is_plain = is_plain_test(condition.node)
     local joins = condition.node.lexpr and condition.node.rexpr.column and condition.node.lexpr.column
     if (is_plain or not condition.needs_strict) and tree.find(condition.node, is_reference) then
-      found[#found + 1] = implied(view, condition.node, is_plain and not joins and equal_name or own_name, overrides)
+      found[#found + 1] = implied(statement, condition.node, is_plain and not joins and equal_name or own_name,
+        overrides)
     end
   end
   return found

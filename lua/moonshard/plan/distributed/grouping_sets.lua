@@ -10,14 +10,14 @@ local TAKES_FIELD = { date_trunc = true, date_part = true, extract = true }
 
 ---What every spelling of an expression has: its columns' names and its date fields. Nil if that is not known.
 ---@return table<string, true>?
-local function marks_of(view, expression)
+local function marks_of(statement, expression)
   local marks, is_known = {}, true
   tree.walk(expression, function(node)
     if tree.is_reference(node) then
       is_known = is_known and node.column ~= nil
       if node.column then marks["column " .. node.column.name] = true end
     elseif node.funcname and node.args and TAKES_FIELD[tree.builtin_name(node.funcname)] then
-      local field = view:string(node.args[1])
+      local field = statement:string(node.args[1])
       is_known = is_known and field ~= nil
       if field then marks["field " .. field] = true end
     end
@@ -42,17 +42,17 @@ local function is_stored(node)
 end
 
 ---Whether two keys may be one, or an expression that is computed from one key, or from none, may be another.
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param keys { node: moonshard.Node, column: string }[] those that are known to be the same share a `column`
 ---@param is_operand table<string, true> by `column`
 ---@return boolean
-function grouping_sets.is_in_doubt(view, keys, is_operand)
+function grouping_sets.is_in_doubt(statement, keys, is_operand)
   local marks = {}
   for i, key in ipairs(keys) do
     if not tree.find(key.node, tree.is_reference) or tree.find(key.node, is_sublink) then return true end
-    marks[i] = marks_of(view, key.node)
+    marks[i] = marks_of(statement, key.node)
   end
-  view:spend(#keys * #keys)
+  statement:spend(#keys * #keys)
   for i, inner in ipairs(keys) do
     for j, outer in ipairs(keys) do
       local is_settled = inner.column == outer.column or is_stored(inner.node) and is_stored(outer.node)

@@ -91,15 +91,15 @@ function inputs.can_carry_outputs(query)
 end
 
 ---Whether some value of the statement may have a collation other than its type's.
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@return boolean
-function inputs.has_collations(view)
-  for _, item in ipairs(view.tables) do
+function inputs.has_collations(statement)
+  for _, item in ipairs(statement.tables) do
     for _, column in ipairs(item.columns) do
       if column.used and column.definition and column.definition.collation then return true end
     end
   end
-  return tree.find(view.root, function(node)
+  return tree.find(statement.root, function(node)
     return node.tag == "CollateClause" or (node.typeName and node.typeName.names[1].sval == "name")
   end) ~= nil
 end
@@ -127,16 +127,16 @@ function inputs.has_own_columns(item)
 end
 
 ---Whether some value of the statement may be of a domain, or be a field with a collation. Results describe neither.
----@param view moonshard.Statement after `query_properties.find`
+---@param statement moonshard.Statement after `query_properties.find`
 ---@return boolean
-function inputs.has_own_types(view)
-  for _, item in ipairs(view.tables) do
+function inputs.has_own_types(statement)
+  for _, item in ipairs(statement.tables) do
     for _, column in ipairs(item.columns) do
       local definition = column.used and not (column.definition or {}).enum and column.definition
       if definition and is_own_type(definition) then return true end
     end
   end
-  return tree.find(view.root, inputs.may_give_own_type) ~= nil
+  return tree.find(statement.root, inputs.may_give_own_type) ~= nil
 end
 
 ---A user's function or type may exist on only some of the data sources, and a volatile function would run on each.

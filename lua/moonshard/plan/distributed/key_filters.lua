@@ -115,12 +115,12 @@ local function read_keys(context, node, input, askers)
   return spool
 end
 
-local function add_to_where(view, input, hole)
+local function add_to_where(statement, input, hole)
   local where, overrides = input.query.node.whereClause, input.inputs[1].branches[1].overrides
   if not where then
-    return table.insert(overrides, template.token("append", layout.clauses(view, input.query).from, hole))
+    return table.insert(overrides, template.token("append", layout.clauses(statement, input.query).from, hole))
   end
-  table.insert(overrides, template.token("replace", view:span(where), "(", view:span(where), ")", hole))
+  table.insert(overrides, template.token("replace", statement:span(where), "(", statement:span(where), ")", hole))
 end
 
 local function new_filter(context, input)
@@ -199,19 +199,19 @@ end
 ---@param query moonshard.Query the subquery, which runs first
 ---@param spool moonshard.SpoolOperator
 function key_filters.route_by_subquery(context, query, spool)
-  local sublink, outer, view = query.sublink, assert(query.parent), context.statement
+  local sublink, outer, statement = query.sublink, assert(query.parent), context.statement
   local is_equality = not sublink.operName or tree.builtin_name(sublink.operName) == "="
   if sublink.subLinkType ~= "ANY_SUBLINK" or not is_equality then return end
   if not index_of(tree.conjuncts(outer.node.whereClause), sublink) then return end
-  if view.query.kind ~= "select" or inputs.locks_rows(view.query --[[@as moonshard.Query]]) then return end
+  if statement.query.kind ~= "select" or inputs.locks_rows(statement.query --[[@as moonshard.Query]]) then return end
   local test, positions, compared = sublink.testexpr, {}, {}
   for i, cell in ipairs(test.tag == "RowExpr" and test.args or { test }) do
     if tree.is_star(cell) then return end
     positions[i], compared[i] = i, columns.of(cell)
   end
   -- Under another collation, 'a' may equal 'A', which lies on another node.
-  if inputs.has_collations(view) then return end
-  for _, item in ipairs(view.tables) do
+  if inputs.has_collations(statement) then return end
+  for _, item in ipairs(statement.tables) do
     if item.query == outer then add_routes(context, { spool = spool, positions = positions }, item, compared) end
   end
 end

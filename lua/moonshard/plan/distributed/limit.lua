@@ -14,9 +14,9 @@ local function bound_of(context, node)
   if not node then return nil end
   if not context.statement.token_at[node.at] then return { fixed = 1 } end
   if node.isnull then return { value = { word = "null" } } end
-  local view = context.statement
-  local evaluation = template.compose(context, { "SELECT (", view:span(node), ")::bigint" })
-  return { value = values.of(view, node), template = evaluation }
+  local statement = context.statement
+  local evaluation = template.compose(context, { "SELECT (", statement:span(node), ")::bigint" })
+  return { value = values.of(statement, node), template = evaluation }
 end
 
 ---@param context moonshard.Context

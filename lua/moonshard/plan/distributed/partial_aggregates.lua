@@ -19,26 +19,26 @@ function partial_aggregates.name_of(call)
   return name
 end
 
-local function filter_of(view, call)
+local function filter_of(statement, call)
   if not call.agg_filter then return "" end
-  return " FILTER (WHERE ", view:span(call.agg_filter), ")"
+  return " FILTER (WHERE ", statement:span(call.agg_filter), ")"
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@param call moonshard.Node one that has partials, and no DISTINCT
 ---@param select fun(...: moonshard.Piece): string, integer adds a column to the shards' query; gives its name and place
 ---@param type_holes table<integer, moonshard.Hole> by place: gets the holes that must be filled with a column's type
 ---@return moonshard.Piece[] combination
-function partial_aggregates.split(view, call, select, type_holes)
+function partial_aggregates.split(statement, call, select, type_holes)
   local name = tree.builtin_name(call.funcname)
   if name == "avg" then
-    local argument = view:span(call.args[1])
+    local argument = statement:span(call.args[1])
     -- avg adds up reals as double precision, and sum does not. `* 1` makes that cast, and changes no other type.
-    local sum = select("sum((", argument, ") * 1)", filter_of(view, call))
-    local count = select("count(", argument, ")", filter_of(view, call))
+    local sum = select("sum((", argument, ") * 1)", filter_of(statement, call))
+    local count = select("count(", argument, ")", filter_of(statement, call))
     return { "(sum(" .. sum .. ") / sum(" .. count .. "))" }
   end
-  local partial, position = select(view:span(call))
+  local partial, position = select(statement:span(call))
   if name == "count" then return { "CAST(coalesce(sum(" .. partial .. "), 0) AS bigint)" } end
   if name ~= "sum" then return { name .. "(" .. partial .. ")" } end
   -- A sum of bigint sums is a numeric, so the total is cast back to the type that the partial sums turn out to have.

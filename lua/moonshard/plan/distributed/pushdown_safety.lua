@@ -22,10 +22,10 @@ local function may_fail_within(node)
 end
 
 ---Whether a part that runs ahead could fail, or give anonymous records, where the whole statement would not.
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@return boolean
-function pushdown_safety.may_fail_early(view)
-  local top = view.query --[[@as moonshard.Query]]
+function pushdown_safety.may_fail_early(statement)
+  local top = statement.query --[[@as moonshard.Query]]
   -- PostgreSQL applies what it can of HAVING before it aggregates.
   if (top.node.havingClause or top.node.distinctClause) and tree.find(top.node, may_fail_within) then return true end
   for _, query in ipairs(top.children) do

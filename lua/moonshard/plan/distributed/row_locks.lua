@@ -43,9 +43,9 @@ local function identity(context, keys)
 end
 
 local function lock_query(context, query, keys, operator)
-  local view = context.statement
-  local clauses = layout.clauses(view, query)
-  local pieces = { { first = layout.span(view, query).first, last = clauses.select.last } }
+  local statement = context.statement
+  local clauses = layout.clauses(statement, query)
+  local pieces = { { first = layout.span(statement, query).first, last = clauses.select.last } }
   add(pieces, query.node.targetList and ", " or " ", identity(context, keys))
   add(pieces, " AS moonshard_row ", clauses.from, " WHERE ")
   if clauses.where then add(pieces, "(", { first = clauses.where.first + 1, last = clauses.where.last }, ") AND ") end

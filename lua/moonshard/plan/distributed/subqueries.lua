@@ -34,23 +34,23 @@ local BEFORE_TEST, AFTER_TEST = "SELECT true WHERE EXISTS (", ")"
 
 -- One row from each node is enough to tell whether there is any.
 local function plan_exists(context, query, plan)
-  local view = context.statement
-  local distribution = not sequences.source(context, query) and colocation.of_body(view, query)
+  local statement = context.statement
+  local distribution = not sequences.source(context, query) and colocation.of_body(statement, query)
   if not distribution then
     local operator = plan(context, query)
     if operator.kind == "finish" then template.enclose(operator.template, BEFORE_TEST, AFTER_TEST) end
     return operator
   end
-  local steps = template.compose(context, { BEFORE_TEST, layout.span(view, query), AFTER_TEST })
+  local steps = template.compose(context, { BEFORE_TEST, layout.span(statement, query), AFTER_TEST })
   return operators.append({ scatter.new(context, steps, colocation.tables(query), distribution) })
 end
 
-local function bracketed(view, query)
-  local last = view:span(query.sublink).last
-  return { first = view.partner[last], last = last }
+local function bracketed(statement, query)
+  local last = statement:span(query.sublink).last
+  return { first = statement.partner[last], last = last }
 end
 
-local function find_repeats(view, query)
+local function find_repeats(statement, query)
   local in_where, distinct = {}, {}
   if query.node.whereClause then
     query_properties.each_own(query.node.whereClause, function(node)
@@ -62,24 +62,26 @@ local function find_repeats(view, query)
     if not in_where[sublink] and not body.properties.volatile then
       for _, earlier in ipairs(distinct) do
         local alike = not body.repeats and earlier.sublink.subLinkType == sublink.subLinkType
-        if alike and equality.same_text(view, bracketed(view, earlier), bracketed(view, body)) then
+        if alike and equality.same_text(statement, bracketed(statement, earlier), bracketed(statement, body)) then
           body.repeats = earlier
         end
       end
       if not body.repeats then distinct[#distinct + 1] = body end
     end
   end
-  if query_properties.has_grouping_sets(query) then grouping_sets.check_subqueries(view, query, distinct) end
+  if query_properties.has_grouping_sets(query) then grouping_sets.check_subqueries(statement, query, distinct) end
 end
 
 ---Makes each repeat of a subquery get the same SQL as its first occurrence, with the same fetched rows.
 ---In `SELECT (SELECT ...) GROUP BY (SELECT ...)`, PostgreSQL matches the two only while they stay the same.
 ---@param context moonshard.Context
 function subqueries.share_repeats(context)
-  local view = context.statement
-  for _, query in ipairs(view.queries) do
-    if query.kind == "select" and query.sublinks[2] then find_repeats(view, query) end
-    if query.repeats then context:replace(bracketed(view, query), "(", layout.span(view, query.repeats), ")") end
+  local statement = context.statement
+  for _, query in ipairs(statement.queries) do
+    if query.kind == "select" and query.sublinks[2] then find_repeats(statement, query) end
+    if query.repeats then
+      context:replace(bracketed(statement, query), "(", layout.span(statement, query.repeats), ")")
+    end
   end
 end
 
@@ -88,18 +90,18 @@ end
 ---@param plan fun(context: moonshard.Context, query: moonshard.Query): moonshard.Operator
 ---@return boolean any
 function subqueries.run_first(context, plan)
-  local view, any = context.statement, false
-  for i = #view.queries, 1, -1 do
-    local query = view.queries[i]
+  local statement, any = context.statement, false
+  for i = #statement.queries, 1, -1 do
+    local query = statement.queries[i]
     if runs_first(query) then
       if not query.repeats then
         local is_test = query.sublink.subLinkType == "EXISTS_SUBLINK"
         local operator = is_test and plan_exists(context, query, plan) or plan(context, query)
         local spool, hole = inputs.new(operator, colocation.tables(query))
         key_filters.route_by_subquery(context, query, spool)
-        context:replace(layout.span(view, query), hole)
+        context:replace(layout.span(statement, query), hole)
       end
-      colocation.materialize(view, query)
+      colocation.materialize(statement, query)
       any = true
     end
   end

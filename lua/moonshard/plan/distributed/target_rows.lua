@@ -36,10 +36,10 @@ local function varies(node)
   return node.routine and node.routine.volatile and not HARMLESS[tree.builtin_name(node.funcname) or ""]
 end
 
----@param view moonshard.Statement
+---@param statement moonshard.Statement
 ---@return boolean is_repeatable a second run would have no other effect, and meet the same rows
-function target_rows.is_repeatable(view)
-  return not tree.find(view.query.node, varies)
+function target_rows.is_repeatable(statement)
+  return not tree.find(statement.query.node, varies)
 end
 
 ---`WHERE random() < 0.5` would choose other rows each time.

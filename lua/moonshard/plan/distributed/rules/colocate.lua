@@ -13,8 +13,8 @@ local colocate = { matches = { query = true } }
 ---@param node moonshard.LogicalQuery
 ---@return moonshard.LogicalSharded?
 function colocate.apply(context, node)
-  local view, query = context.statement, node.query
-  local distribution = query.kind == "select" and not view.unpushed and colocation.distribution(view, query)
+  local statement, query = context.statement, node.query
+  local distribution = query.kind == "select" and not statement.unpushed and colocation.distribution(statement, query)
   if not distribution or not distribution.members[1] or sequences.source(context, query) then return nil end
   local branch = { tables = colocation.tables(query), distribution = distribution, overrides = {} }
   return { kind = "sharded", query = query, branches = { branch } }

@@ -13,7 +13,7 @@ local tree = require "moonshard.sql.tree"
 
 local deduplicate = { matches = { merge = true } }
 
-local function group_by(view, query)
+local function group_by(statement, query)
   local pieces, keys, can_group = {}, {}, true
   for _, target in ipairs(query.node.targetList or {}) do
     tree.walk(target, function(node)
@@ -25,7 +25,7 @@ local function group_by(view, query)
       else
         keys[column] = true
         table.insert(pieces, pieces[1] and ", " or " GROUP BY ")
-        table.insert(pieces, view:span(node))
+        table.insert(pieces, statement:span(node))
       end
     end)
   end
@@ -42,10 +42,10 @@ end
 ---@param context moonshard.Context
 ---@param node moonshard.LogicalMerge
 function deduplicate.apply(context, node)
-  local view = context.statement
+  local statement = context.statement
   for _, query in ipairs(node.query.arms and node.arms or { node.query }) do
-    local pieces = is_plain(query) and duplicates.ignored_in_from(query) and group_by(view, query)
-    local clauses = pieces and layout.clauses(view, query)
+    local pieces = is_plain(query) and duplicates.ignored_in_from(query) and group_by(statement, query)
+    local clauses = pieces and layout.clauses(statement, query)
     if pieces and clauses and not clauses.scattered then
       local token = template.token("append", clauses.where or clauses.from, unpack(pieces))
       for _, branch in ipairs(node.branches) do table.insert(branch.overrides, token) end

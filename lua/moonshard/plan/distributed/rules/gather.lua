@@ -199,18 +199,18 @@ end
 ---@param planner moonshard.RulePlanner
 ---@return moonshard.LogicalGather
 function gather.apply(context, node, planner)
-  local view, query, target = context.statement, node.query, node.target
+  local statement, query, target = context.statement, node.query, node.target
   local is_allowed = context.rules.limits.allow_gather
   if not (target or is_allowed) then
     errors.refuse("%s, and the rules set allow-gather to false", why(context, query))
   end
   local gathering = setmetatable({
-    context = context, statement = view, planner = planner, target = target, for_shards = node.for_shards,
+    context = context, statement = statement, planner = planner, target = target, for_shards = node.for_shards,
     inputs = {}, queries = {}, in_place = {}, unfetched = {}, fetched = {},
-    fetches_copies = node.fetches_copies or target and view.fetches_all,
+    fetches_copies = node.fetches_copies or target and statement.fetches_all,
     source = not target and sequences.source(context, query) or nil,
     -- An unpushed plan does not fetch a subquery such as `(SELECT random())` ahead, so a write that has one is refused.
-    is_shared = node.is_shared and not view.unpushed,
+    is_shared = node.is_shared and not statement.unpushed,
     -- Each row of an INSERT's VALUES goes to one node, so the nodes need not agree on that list.
     listed = node.is_shared and query.source,
   }, Gathering)

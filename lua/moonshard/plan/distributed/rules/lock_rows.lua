@@ -74,8 +74,8 @@ local function is_repeatable(query)
   return not calls_volatile(query.node, RANDOM) and not calls_volatile(query.node.whereClause, {})
 end
 
-local function obstacle_in(view, query)
-  local clauses = layout.clauses(view, query)
+local function obstacle_in(statement, query)
+  local clauses = layout.clauses(statement, query)
   if clauses.scattered or not clauses.select then return "a query that is not a plain SELECT" end
   if query.node.limitOption == "LIMIT_OPTION_WITH_TIES" then return "WITH TIES" end
   return not is_repeatable(query) and "a query that calls a volatile function" or nil
@@ -83,11 +83,11 @@ end
 
 -- The rows must be those of the snapshot under which the statement's other steps read. For one table at the top of the
 -- statement, exec/target_rows.lua sees to that.
-local function shares_snapshot(view, query)
+local function shares_snapshot(statement, query)
   if query.parent then return true end
   local first = query.from[1]
   local is_one_table = first and first.kind == "table" and not query.from[2]
-  return not is_one_table and any(view.queries, function(each) return each.materialized end)
+  return not is_one_table and any(statement.queries, function(each) return each.materialized end)
 end
 
 local function refuse(obstacle)

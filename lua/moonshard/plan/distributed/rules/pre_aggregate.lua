@@ -96,7 +96,7 @@ local function applied_conditions(context, input)
   return found
 end
 
-local function split_calls(view, item, calls, grouping)
+local function split_calls(statement, item, calls, grouping)
   local function select(...)
     local position = #grouping.partials + 1
     local name = ("moonshard_%d_%d"):format(item.index, position)
@@ -107,13 +107,13 @@ local function split_calls(view, item, calls, grouping)
   for i, call in ipairs(calls) do
     -- SELECT DISTINCT and ORDER BY must still see that two aggregates are the same.
     for j = 1, i - 1 do
-      combined[i] = combined[i] or equality.same(view, calls[j], call) and combined[j]
+      combined[i] = combined[i] or equality.same(statement, calls[j], call) and combined[j]
     end
     if not combined[i] and call.agg_star and items.is_nullable(item.query.from, item) then
       combined[i] = { ("CAST(coalesce(sum(coalesce(%s, 1)), 0) AS bigint)"):format((select("count(*)"))) }
     end
-    combined[i] = combined[i] or partial_aggregates.split(view, call, select, grouping.type_holes)
-    table.insert(grouping.rewrites, template.token("replace", view:span(call), unpack(combined[i])))
+    combined[i] = combined[i] or partial_aggregates.split(statement, call, select, grouping.type_holes)
+    table.insert(grouping.rewrites, template.token("replace", statement:span(call), unpack(combined[i])))
   end
 end
 
@@ -132,23 +132,23 @@ local function keep_names(context, query, rewrites, state)
 end
 
 local function group(context, input, state)
-  local view, item, overrides = context.statement, input.item, {}
+  local statement, item, overrides = context.statement, input.item, {}
   if item.open or item.by_position or item.whole_row or item.query.kind ~= "select" then return end
   local calls = pushed_aggregates(context, item, overrides, state)
   if not calls then return end
   local applied = applied_conditions(context, input)
-  local keys, shows_all = column_uses.of(view, item, table.move(calls, 1, #calls, #applied + 1, clone(applied)))
+  local keys, shows_all = column_uses.of(statement, item, table.move(calls, 1, #calls, #applied + 1, clone(applied)))
   if not keys or (shows_all and calls[1]) or duplicates.are_impossible(item, keys) then return end
   for column in pairs(keys) do
     if not duplicates.can_group_by(column) then return end
   end
   local grouping = { keys = keys, partials = {}, type_holes = {}, rewrites = {} }
-  for i, node in ipairs(applied) do grouping.rewrites[i] = template.token("replace", view:span(node), "(true)") end
+  for i, node in ipairs(applied) do grouping.rewrites[i] = template.token("replace", statement:span(node), "(true)") end
   for _, call in ipairs(calls) do state.is_split[call] = true end
-  split_calls(view, item, calls, grouping)
+  split_calls(statement, item, calls, grouping)
   if calls[1] then keep_names(context, item.query, grouping.rewrites, state) end
   table.move(overrides, 1, #overrides, #input.overrides + 1, input.overrides)
-  input.grouping, view.aggregates_early = grouping, view.aggregates_early or calls[1] ~= nil
+  input.grouping, statement.aggregates_early = grouping, statement.aggregates_early or calls[1] ~= nil
 end
 
 local function used_columns(input)

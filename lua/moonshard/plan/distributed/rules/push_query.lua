@@ -21,12 +21,12 @@ for name in ("int2 int4 int8 oid numeric float4 float8 bool uuid date timestamp 
 end
 local BYTE_ORDER = { C = true, POSIX = true }
 
-local function position_of(view, query, node)
-  local output = query_properties.output_of(view, query, node)
+local function position_of(statement, query, node)
+  local output = query_properties.output_of(statement, query, node)
   for i, candidate in ipairs(query.open and {} or query.outputs) do
     local from = node.column and candidate.from
     local is_column = from and equality.unjoined(from) == equality.unjoined(node.column)
-    local is_same = not output and candidate.expression and equality.same(view, candidate.expression, node)
+    local is_same = not output and candidate.expression and equality.same(statement, candidate.expression, node)
     if candidate == output or (not output and is_column) or is_same then return i, candidate end
   end
   return nil, output
@@ -57,8 +57,8 @@ local function note_arms(key, arms)
 end
 
 -- Finds a key among the selected columns, or adds it to the hidden ones.
-local function locate(view, query, node, hidden)
-  local position, output = position_of(view, query, node)
+local function locate(statement, query, node, hidden)
+  local position, output = position_of(statement, query, node)
   local expression = output and output.expression or node
   if node.tag == "A_Const" and not position then return nil end
   if output and not inputs.can_carry_column(output) or not inputs.can_carry(expression) then return nil end
@@ -69,7 +69,7 @@ local function locate(view, query, node, hidden)
     key.hidden = #hidden
   end
   for i = 1, position and 0 or #hidden - 1 do
-    if equality.same(view, hidden[i], expression) then
+    if equality.same(statement, hidden[i], expression) then
       key.hidden, hidden[#hidden] = i, nil
       break
     end
@@ -78,16 +78,16 @@ local function locate(view, query, node, hidden)
   return key
 end
 
-local function note_direction(view, key, sort)
+local function note_direction(statement, key, sort)
   key.descending = sort.sortby_dir == "SORTBY_DESC"
   key.suffix = key.descending and " DESC" or ""
   key.nulls_first = key.descending
   if sort.useOp then
-    local first = view.token_at[sort.location]
-    local last = view:word(first) == "operator" and view.partner[first + 1] or first
+    local first = statement.token_at[sort.location]
+    local last = statement:word(first) == "operator" and statement.partner[first + 1] or first
     key.suffix, key.native = " USING ", false
     for i = first, last do
-      key.suffix = key.suffix .. view:token_text(i)
+      key.suffix = key.suffix .. statement:token_text(i)
     end
   end
   if sort.sortby_nulls ~= "SORTBY_NULLS_DEFAULT" then
@@ -113,15 +113,15 @@ local function sorts_by_distinct_first(merge)
   return true
 end
 
-local function find_keys(view, query, merge, hidden)
+local function find_keys(statement, query, merge, hidden)
   for i, sort in ipairs(query.node.sortClause or {}) do
-    merge.order[i] = locate(view, query, sort.node, hidden)
+    merge.order[i] = locate(statement, query, sort.node, hidden)
     if not merge.order[i] then return false end
-    note_direction(view, merge.order[i], sort)
+    note_direction(statement, merge.order[i], sort)
   end
   if query_properties.has_distinct_on(query) then
     for i, node in ipairs(merge.distinct and query.node.distinctClause or {}) do
-      merge.distinct[i] = locate(view, query, node, hidden)
+      merge.distinct[i] = locate(statement, query, node, hidden)
       if not merge.distinct[i] then return false end
     end
     return not merge.distinct or sorts_by_distinct_first(merge)
@@ -130,9 +130,9 @@ local function find_keys(view, query, merge, hidden)
   return not query.node.distinctClause or (not hidden[1] and inputs.can_carry_outputs(query))
 end
 
-local function has_bad_ordinal(view, query)
+local function has_bad_ordinal(statement, query)
   for _, key in ipairs(query.node.groupClause or {}) do
-    if key.tag == "A_Const" and not query_properties.output_of(view, query, key) then return true end
+    if key.tag == "A_Const" and not query_properties.output_of(statement, query, key) then return true end
   end
   return false
 end
@@ -143,14 +143,14 @@ end
 
 -- Unless they are sorted on, PostgreSQL expands sets after ORDER BY and DISTINCT ON. Sorting a shard's expanded rows
 -- again would shuffle each set, or keep only one row of it.
-local function expands_sets_last(view, query)
+local function expands_sets_last(statement, query)
   local node = query.node
   if not query.properties.returns_sets or (node.distinctClause and not query_properties.has_distinct_on(query)) then
     return false
   end
   if node.distinctClause then return true end
   for _, sort in ipairs(node.sortClause or {}) do
-    local output = query_properties.output_of(view, query, sort.node)
+    local output = query_properties.output_of(statement, query, sort.node)
     if tree.find(output and output.expression or sort.node, returns_set) then return false end
   end
   return true
@@ -169,29 +169,29 @@ local function choose_tier(merge)
 end
 
 -- Whether each group and window lies on one node, and whether each set of rows that DISTINCT compares does too.
-local function locality(view, query, branches)
+local function locality(statement, query, branches)
   if branches[2] then
     return not (query.properties.grouped or query.properties.windows[1]), not query.node.distinctClause
   end
   local distribution = branches[1].distribution
-  local is_local = colocation.groups_are_local(view, query, distribution)
+  local is_local = colocation.groups_are_local(statement, query, distribution)
     and colocation.windows_are_local(query, distribution)
-  return is_local, is_local and colocation.is_local(view, query, distribution)
+  return is_local, is_local and colocation.is_local(statement, query, distribution)
 end
 
 ---@param context moonshard.Context
 ---@param node moonshard.LogicalSharded
 ---@return moonshard.LogicalMerge?
 function push_query.apply(context, node)
-  local view, query, hidden = context.statement, node.query, {}
-  local is_local, is_distinct_local = locality(view, query, node.branches)
+  local statement, query, hidden = context.statement, node.query, {}
+  local is_local, is_distinct_local = locality(statement, query, node.branches)
   if not is_local then return nil end
   local merge = { kind = "merge", query = query, branches = node.branches, order = {}, hidden = hidden }
   merge.distinct = not is_distinct_local and {} or nil
-  if not find_keys(view, query, merge, hidden) then return nil end
+  if not find_keys(statement, query, merge, hidden) then return nil end
   if hidden[1] or query_properties.is_limited(query) then
-    local found = layout.clauses(view, query)
-    if found.scattered or (hidden[1] and (query.arms or not found.select or has_bad_ordinal(view, query))) then
+    local found = layout.clauses(statement, query)
+    if found.scattered or (hidden[1] and (query.arms or not found.select or has_bad_ordinal(statement, query))) then
       return nil
     end
   end
@@ -200,7 +200,7 @@ function push_query.apply(context, node)
     if not key.suffix:find("USING") then note_arms(key, node.arms) end
   end
   merge.tier, merge.reason = choose_tier(merge)
-  merge.has_runs = expands_sets_last(view, query) or nil
+  merge.has_runs = expands_sets_last(statement, query) or nil
   if merge.tier == "finish" and merge.has_runs then return nil end
   return merge
 end

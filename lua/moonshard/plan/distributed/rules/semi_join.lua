@@ -83,13 +83,13 @@ local function takes_keys(input)
   return plan.branches ~= nil and not plan.arms and plan.query == input.query and not inputs.locks_rows(input.query)
 end
 
-local function semi_joins_of(view, input, candidates, keys_of)
+local function semi_joins_of(statement, input, candidates, keys_of)
   local found, predicates = {}, predicates_of(input)
   local own_columns = input.kind == "subplan" and filter(keys_of[input], is_plain_output) or keys_of[input]
   for _, source in ipairs(candidates) do
     local best
     for _, known in ipairs(source ~= input and predicates or {}) do
-      view:spend(1 + math.floor(#keys_of[input] * #keys_of[source] / 16))
+      statement:spend(1 + math.floor(#keys_of[input] * #keys_of[source] / 16))
       local each = match(known, own_columns, source, keys_of[source])
       if each and (not best or #each.own > #best.own) then best = each end
     end
@@ -108,22 +108,22 @@ end
 ---@param context moonshard.Context
 ---@param node moonshard.LogicalGather
 function semi_join.apply(context, node)
-  local view, candidates, keys_of = context.statement, {}, {}
+  local statement, candidates, keys_of = context.statement, {}, {}
   local function add(input)
     keys_of[input] = key_columns(input)
     candidates[#candidates + 1] = keys_of[input][1] and input or nil
   end
   for _, input in ipairs(node.inputs) do add(input) end
-  for _, input in ipairs(view.query.kind == "select" and node.unfetched or {}) do
+  for _, input in ipairs(statement.query.kind == "select" and node.unfetched or {}) do
     if can_read_twice(input.item) then
-      input.where = filters.of(view, input.item, input.conditions, fetch.column_names(context, input.item),
+      input.where = filters.of(statement, input.item, input.conditions, fetch.column_names(context, input.item),
         input.overrides)
       add(input)
     end
   end
   if #candidates > MAX_INPUTS then return end
   for _, input in ipairs(candidates) do
-    if takes_keys(input) then input.semi_joins = semi_joins_of(view, input, candidates, keys_of) end
+    if takes_keys(input) then input.semi_joins = semi_joins_of(statement, input, candidates, keys_of) end
   end
 end
 

@@ -33,8 +33,8 @@ local function cannot_fetch(item)
 end
 
 local function may_apply(context, node)
-  local view, query = context.statement, node.query
-  if view.unpushed or node.with or query.kind ~= "select" or #view.queries > MAX_QUERIES then return false end
+  local statement, query = context.statement, node.query
+  if statement.unpushed or node.with or query.kind ~= "select" or #statement.queries > MAX_QUERIES then return false end
   local tables = colocation.tables(query)
   if not tables[2] or #tables > MAX_TABLES or any(tables, cannot_fetch) then return false end
   for _, field in ipairs({ "limitCount", "limitOffset" }) do
@@ -50,35 +50,35 @@ end
 
 -- Colocation takes a fetched part for a broadcast table. It knows that every node would add the unmatched rows of
 -- one, so the preserved side of an outer join is never sent.
-local function mark(view, input, is_sent)
-  colocation.materialize(view, part_of(input))
+local function mark(statement, input, is_sent)
+  colocation.materialize(statement, part_of(input))
   part_of(input).materialized = is_sent or nil
 end
 
-local function distribution_of(view, query)
-  local distribution = colocation.distribution(view, query)
+local function distribution_of(statement, query)
+  local distribution = colocation.distribution(statement, query)
   return distribution and distribution.members[1] and distribution or nil
 end
 
 -- Keeps `first` on the shards, and then every input that can be joined there with those already kept.
 ---@return table<moonshard.Logical, true>? kept
 ---@return moonshard.LogicalBranch? branch
-local function keep_with(view, query, all, first)
-  for _, input in ipairs(all) do mark(view, input, input ~= first) end
-  local kept, distribution = { [first] = true }, distribution_of(view, query)
+local function keep_with(statement, query, all, first)
+  for _, input in ipairs(all) do mark(statement, input, input ~= first) end
+  local kept, distribution = { [first] = true }, distribution_of(statement, query)
   local has_grown = distribution ~= nil
   while has_grown do
     has_grown = false
     for _, input in ipairs(all) do
       if not kept[input] then
-        mark(view, input, false)
-        local wider = distribution_of(view, query)
-        if wider then kept[input], distribution, has_grown = true, wider, true else mark(view, input, true) end
+        mark(statement, input, false)
+        local wider = distribution_of(statement, query)
+        if wider then kept[input], distribution, has_grown = true, wider, true else mark(statement, input, true) end
       end
     end
   end
   local tables = colocation.tables(query)
-  for _, input in ipairs(all) do mark(view, input, false) end
+  for _, input in ipairs(all) do mark(statement, input, false) end
   if not distribution then return nil end
   return kept, { tables = tables, distribution = distribution, overrides = {} }
 end
@@ -97,14 +97,14 @@ end
 -- Sent rows have no statistics, so the shard's planner would expect almost none to pass a test such as `e.kind = 'a'`,
 -- and would scan its own table once for each. A test that the fetch has applied is dropped. Any other, as in an arm of
 -- an OR, is wrapped in coalesce, which the planner takes to pass half of the rows.
-local function hide_tests(view, item, node, is_applied, overrides)
+local function hide_tests(statement, item, node, is_applied, overrides)
   local function own_name(column) return column.item == item and column.name or nil end
-  if tree.find(node, is_reference) and filters.write(view, node, own_name, {}) then
-    local span = view:span(node)
+  if tree.find(node, is_reference) and filters.write(statement, node, own_name, {}) then
+    local span = statement:span(node)
     local pieces = is_applied and { "(true)" } or { " coalesce(", span, ", false)" }
     table.insert(overrides, template.token("replace", span, unpack(pieces)))
   elseif node.boolop == "AND_EXPR" or node.boolop == "OR_EXPR" then
-    for _, operand in ipairs(node.args) do hide_tests(view, item, operand, false, overrides) end
+    for _, operand in ipairs(node.args) do hide_tests(statement, item, operand, false, overrides) end
   end
 end
 

@@ -181,20 +181,21 @@ end
 ---@param node moonshard.LogicalSharded
 ---@return moonshard.LogicalAggregate? node nil when the aggregates have no partials
 function split_aggregates.apply(context, node)
-  local view, query = context.statement, node.query
-  local found = query.properties.grouped and layout.clauses(view, query)
+  local statement, query = context.statement, node.query
+  local found = query.properties.grouped and layout.clauses(statement, query)
   if not found or found.scattered or found.lock or query.properties.hoisted or query.open or has_star(query) then
     return nil
   end
   local split = setmetatable({
-    statement = view, query = query, selected = {}, grouped = {}, keys = {}, aggregates = {}, dependents = {},
+    statement = statement, query = query, selected = {}, grouped = {}, keys = {}, aggregates = {}, dependents = {},
     overrides = {}, is_aggregate = {}, is_operand = {}, type_holes = {},
   }, Split)
   for _, call in ipairs(query.properties.aggregates) do
     split.is_aggregate[call] = true
   end
   if not split:rewrite_all() then return nil end
-  if query_properties.has_grouping_sets(query) and grouping_sets.is_in_doubt(view, split.keys, split.is_operand) then
+  if query_properties.has_grouping_sets(query) and grouping_sets.is_in_doubt(statement, split.keys,
+    split.is_operand) then
     return nil
   end
   return {

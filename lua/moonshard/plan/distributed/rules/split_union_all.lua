@@ -79,8 +79,8 @@ end
 ---@param node moonshard.LogicalQuery
 ---@return moonshard.LogicalSharded?
 function split_union_all.apply(context, node)
-  local view, query = context.statement, node.query
-  local union = not view.unpushed and union_of(query)
+  local statement, query = context.statement, node.query
+  local union = not statement.unpushed and union_of(query)
   if not union or query.node.lockingClause or sequences.source(context, query) then return nil end
   for _, sublink in ipairs(query.sublinks) do
     if not colocation.is_whole(sublink.query, {}) then return nil end
@@ -88,7 +88,8 @@ function split_union_all.apply(context, node)
   local arms, branches = add_arms(union, {}), {}
   if #arms > MAX_ARMS then return nil end
   for i, arm in ipairs(arms) do
-    local distribution = inputs.stands_alone(arm) and inputs.can_carry_outputs(arm) and colocation.of_body(view, arm)
+    local distribution = inputs.stands_alone(arm) and inputs.can_carry_outputs(arm)
+      and colocation.of_body(statement, arm)
     if not distribution or not can_empty(context, arm) then return nil end
     branches[i] = { distribution = distribution, overrides = {} }
   end

@@ -246,6 +246,8 @@ describe("masked and encrypted columns", function()
       ["SELECT id FROM person WHERE make_date(1, pin, 1) IS NULL"] = "22008",
       ["SELECT id FROM person WHERE ('a ' || mail)::regtype IS NULL"] = "42601",
       ["SELECT id FROM person WHERE ('\"' || mail)::int = 1"] = "22P02",
+      ["SELECT id FROM person WHERE ('person\" ' || mail)::int = 1"] = "22P02",
+      ["SELECT id FROM person WHERE current_setting('person\" ' || mail) = ''"] = "42704",
       ["SELECT id FROM person WHERE current_setting(mail) = ''"] = "42704",
       ["ALTER TABLE person ALTER mail TYPE int USING mail::int"] = "22P02",
       ["DELETE FROM person"] = "P0001",

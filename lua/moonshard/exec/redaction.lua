@@ -15,16 +15,30 @@ local NAMES_ONLY = {
 -- Deferred constraints and triggers fail in these.
 local ENDS_WORK = { commit = true, ["end"] = true, set = true }
 
+-- What follows a quoted name may be a value, as in the error of ('person" ' || mail)::int. So only the server's usual
+-- words are kept there.
+local SERVER_WORDS = [[a already an and are automatically be because by can cannot cast column constraint contains
+  default depend does exist exists for function generated has have identity in index is it key more must no not null
+  objects of on once only other policy primary relation schema sequence specified table than the to trigger type
+  updated values view violates]]
+
+local function skip_server_words(message, at)
+  while true do
+    local word, after = message:match("^[ ,]*(%a+)()", at)
+    if not (word and protection.has_word(SERVER_WORDS, word:lower())) then return message:match("^[ ,]*()", at) end
+    at = after
+  end
+end
+
 -- Keeps a message's opening words, and any quoted names that the statement has or that are its tables'.
 local function safe_prefix(rules, message, text)
-  local at = 1
+  local at = message:match "^[%a _,:()-]*()"
   while true do
-    at = message:match("^[%a _,:()-]*()", at)
     local quoted, after = message:match('^"([^"]+)"()', at)
     local is_known = quoted and (protection.has_word(text:lower(), quoted:lower())
       or quoted:find "^[%w_]+$" and protection.is_mentioned(rules, quoted))
     if not is_known then break end
-    at = after
+    at = skip_server_words(message, after)
   end
   local kept = message:sub(1, at - 1)
   -- A value may follow a colon without quotes.

@@ -29,6 +29,7 @@ local events = ffi.new(ffi.arch == "x64" and "struct { uint32_t mask; int32_t fd
 ---@class moonshard.standalone.Watch
 ---@field readable boolean bytes may have come; the reader clears it when it has taken them all
 ---@field hung_up boolean
+---@field epoll table the one that reports on it
 ---@field changed any a condition, signalled when the socket can be read or written
 ---@field on_hang_up? fun() must not wait
 
@@ -108,7 +109,7 @@ function poller.watch(fd)
   local event = ffi.new(ffi.typeof(events), 1) --[[@as any]]
   event[0].mask, event[0].fd = IN + OUT + RDHUP + EDGE, fd
   if C.moonshard_epoll_ctl(epoll.pollfd, ADD, fd, event) ~= 0 then return nil end
-  local watch = { readable = true, hung_up = false, changed = condition.new() }
+  local watch = { readable = true, hung_up = false, epoll = epoll, changed = condition.new() }
   watches[fd] = watch
   return watch
 end
@@ -120,24 +121,24 @@ end
 ---@param timeout? number
 function poller.wait(controller, socket, timeout)
   local waiters = waiters_in[controller] or new_waiters(controller)
+  -- A child process may have sockets that only its parent's epoll reports on.
+  if socket.watch and socket.watch.epoll ~= epoll then socket.watch = nil end
   if waiters.count > 0 and not socket.watch then socket.watch = poller.watch(socket.pollfd) end
   local watch = waiters.count > 0 and socket.watch
   waiters.count = waiters.count + 1
-  if watch then
-    if not waiters.is_served then serve(controller, waiters) end
-    -- No event will come for bytes that are already there. A timeout of 0 still lets the others have their turn.
-    cqueues.poll(watch.changed, watch.readable and 0 or timeout)
-  else
-    cqueues.poll(socket, timeout)
-  end
+  if watch and not waiters.is_served then serve(controller, waiters) end
+  -- No event will come for bytes that are already there. A timeout of 0 still lets the others have their turn.
+  -- The wait raises where the caller cannot yield, as under `require`, and must not be counted for ever.
+  local ok, failure = pcall(cqueues.poll, watch and watch.changed or socket, watch and watch.readable and 0 or timeout)
   waiters.count = waiters.count - 1
   if waiters.count == 0 and waiters.is_served then waiters.none_left:signal() end
+  if not ok then error(failure, 0) end
 end
 
 ---@param watch? moonshard.standalone.Watch
 ---@return boolean is_silent the socket had nothing to read a moment ago
 function poller.is_silent(watch)
-  return watch ~= nil and not watch.readable and now() < fresh_until
+  return watch ~= nil and watch.epoll == epoll and not watch.readable and now() < fresh_until
 end
 
 return poller

@@ -1,6 +1,7 @@
 -- The catalog shows the logical schema, through the shell tables on the default source.
 local Engine = require "moonshard.engine"
 local config = require "moonshard.config"
+local cqueues = require "cqueues"
 local host = require "moonshard.standalone.host"
 local process = require "spec.support.process"
 local sandbox = require "moonshard.sandbox.postgres"
@@ -135,6 +136,36 @@ describe("the logical catalog", function()
     w:same "ALTER TABLE t_far DROP plan"
     same_catalog()
     assert.matches("is an empty shell", direct_error "TABLE t_acct")
+  end)
+
+  it("keeps no lock on a repaired shell while its DDL waits for a transaction", function()
+    w:on("ds_0", "ALTER TABLE t_doc ADD stale int")
+    local holder, loop = w.engine:session(), cqueues.new()
+    finally(function() holder:close() end)
+    assert(holder:raw "BEGIN; SET LOCAL statement_timeout = '5s'; DELETE FROM t_doc")
+    loop:wrap(function() assert(w.session:raw "ALTER TABLE t_doc ADD second int") end)
+    loop:wrap(function()
+      local waiting = "SELECT FROM pg_locks WHERE NOT granted AND mode = 'AccessExclusiveLock'"
+      for _ = 1, 200 do
+        if w:on("ds_0", waiting).rows[1] then break end
+        cqueues.sleep(0.005)
+      end
+      assert(holder:raw "ALTER TABLE t_doc ADD first int; COMMIT")
+    end)
+    assert(loop:loop())
+    assert(w:reference "ALTER TABLE t_doc ADD first int, ADD second int")
+    same_catalog()
+  end)
+
+  it("rebuilds a partitioned table, which no transaction can", function()
+    finally(function() w:same "DROP TABLE logbook" end)
+    for _, sql in ipairs {
+      "CREATE TABLE logbook (n int PRIMARY KEY) PARTITION BY RANGE (n)",
+      "CREATE TABLE rest PARTITION OF logbook DEFAULT",
+      "REINDEX TABLE logbook", "REINDEX INDEX logbook_pkey", "CLUSTER logbook USING logbook_pkey",
+    } do
+      assert(w:same(sql))
+    end
   end)
 
   it("makes missing shells when the catalog is read, even in a read-only transaction", function()

@@ -74,17 +74,13 @@ local function on_all_nodes(dispatcher, plan, units, holds_locks, shell_unit)
   end)
 end
 
-local function run_on_nodes(route)
+local function run_on_nodes(route, holds_locks, shell_unit)
   local plan, dispatcher = route.plan, route.call.session.dispatcher
   if plan.body_checked_on and route.units[2] then
     return dispatcher:atomically(create_function, dispatcher, route.units, plan.body_checked_on)
   end
-  local holds_locks = dispatcher.transaction ~= nil and dispatcher.transaction.branches[1] ~= nil
-  namesakes.check_drop(route.call)
-  if plan.fillings then route.units = add_column.units(route) end
   if plan.analyze_command and dispatcher.transaction then return analyze.database(dispatcher, plan, route.units) end
   if plan.analyze_command or not plan.transactional then return node_by_node(dispatcher, route.units, plan.places) end
-  local shell_unit = shells.before_ddl(route)
   -- Outside a block, LOCK TABLE must reach a server as it is, to get its error.
   if (route.units[2] or shell_unit) and not plan.nowait and (plan.writes or dispatcher.transaction) then
     return dispatcher:atomically(on_all_nodes, dispatcher, plan, route.units, holds_locks, shell_unit)
@@ -96,25 +92,32 @@ local function run_on_nodes(route)
 end
 
 -- A change of a table may have steps left before its commit, such as looking at the rows of all nodes.
-local function change_tables(route)
+-- REINDEX and CLUSTER have none, and no transaction can run them on a partitioned table.
+local function change_tables(route, ...)
   local plan, session = route.plan, route.call.session
   local dispatcher = session.dispatcher
-  if not (plan.transactional and plan.writes and plan.items[1]) then return run_on_nodes(route) end
-  return dispatcher:atomically(function()
-    local answer = run_on_nodes(route)
+  local is_change = plan.transactional and plan.writes and plan.items[1] and not plan.only_rebuilds
+  if not is_change then return run_on_nodes(route, ...) end
+  return dispatcher:atomically(function(...)
+    local answer = run_on_nodes(route, ...)
     widened_keys.check(dispatcher, plan.widened_keys or {})
     add_column.renumber(route)
     fence.confirm_ddl(session.generation.records, dispatcher, plan, route.call.checked_at)
     return answer
-  end)
+  end, ...)
 end
 
 local function run(route)
-  local session = route.call.session
-  for _, item in ipairs(route.plan.items) do
-    deferred_keys.settle(session.dispatcher, session.generation.rules, item.table)
-  end
-  local answer = route.plan.new_keys and new_keys.around(route, change_tables) or change_tables(route)
+  local session, plan = route.call.session, route.plan
+  local dispatcher = session.dispatcher
+  for _, item in ipairs(plan.items) do deferred_keys.settle(dispatcher, session.generation.rules, item.table) end
+  local holds_locks = dispatcher.transaction ~= nil and dispatcher.transaction.branches[1] ~= nil
+  namesakes.check_drop(route.call)
+  if plan.fillings then route.units = add_column.units(route) end
+  -- Ahead of the statement's own transaction, which would keep a repaired shell locked while it waits for the nodes.
+  local shell_unit = plan.transactional and shells.before_ddl(route) or nil
+  local function change() return change_tables(route, holds_locks, shell_unit) end
+  local answer = plan.new_keys and new_keys.around(route, change) or change()
   shells.after_ddl(route)
   return answer
 end

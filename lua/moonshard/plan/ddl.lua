@@ -34,6 +34,7 @@ local ddl = {}
 ---@field dropped_sequences? { names: string[], owners: moonshard.SequenceOwner[] } of DROP SEQUENCE ... CASCADE
 ---@field runs_code boolean it is DO or CALL
 ---@field new_keys? moonshard.NewKeys
+---@field only_rebuilds boolean it is REINDEX or CLUSTER
 ---@field nowait? boolean
 ---@field drops_tables boolean
 ---@field fillings? moonshard.Filling[]
@@ -88,6 +89,7 @@ function ddl.plan(context)
     runs_code = root.tag == "DoStmt" or root.tag == "CallStmt",
     advisory_locks = context.facts.advisory_locks,
     new_keys = new_keys.plan(draft, root),
+    only_rebuilds = root.tag == "ReindexStmt" or root.tag == "ClusterStmt",
     nowait = root.nowait,
     analyze_command = root.tag == "VacuumStmt" and not (root.rels or root.is_vacuumcmd)
       and context.statement:text_of(context.statement:whole()) or nil,

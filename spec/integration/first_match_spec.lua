@@ -11,6 +11,7 @@ local SETUP = {
   [[INSERT INTO line SELECT n, n / 3, n / 7, CASE WHEN n % 20 > 1 OR n = 2000 THEN 'common' ELSE 'rare' END, n
     FROM generate_series(1, 2000) n]],
   "CREATE INDEX ON line (n)",
+  "CREATE VIEW dice AS SELECT random() AS r",
   "ANALYZE",
 }
 
@@ -58,6 +59,10 @@ describe("a subquery under IN", function()
     ["groups"] = "id IN (SELECT customer_id FROM sale s WHERE HAS_LINE GROUP BY 1 HAVING count(*) > 50)",
     ["an expression"] = "id IN (SELECT customer_id + sale_id / 1990 FROM sale s WHERE HAS_LINE)",
     ["a volatile function"] = "id IN (SELECT customer_id FROM sale s WHERE HAS_LINE AND random() < 2)",
+    ["a sample, which each round would draw anew"] = "id IN (SELECT customer_id FROM sale s "
+      .. "WHERE (SELECT max(sku) FROM line TABLESAMPLE BERNOULLI (100) WHERE n = s.sale_id) = 'common')",
+    ["a view, which may give each round other rows"] =
+      "id IN (SELECT customer_id FROM sale s WHERE HAS_LINE AND s.total > ALL (SELECT r FROM dice WHERE r < s.total))",
     ["no index for the keys"] =
       "id IN (SELECT customer_id FROM sale s WHERE (SELECT max(sku) FROM line WHERE customer_id = s.total) > 'd')",
     ["values from the nullable side of a join"] =

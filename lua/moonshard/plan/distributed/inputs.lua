@@ -156,4 +156,13 @@ function inputs.locks_rows(query)
   return found
 end
 
+---Whether two reads of a table under one snapshot give the same rows. A view, a sample or a policy may not.
+---@param item moonshard.Item
+---@return boolean
+function inputs.can_read_twice(item)
+  local relation = item.relation
+  if not relation or relation.row_security or item.sampled or item == item.query.target then return false end
+  return relation.kind == "r" or relation.kind == "p" or relation.kind == "m"
+end
+
 return inputs

@@ -9,6 +9,7 @@
 local collections = require "moonshard.util.collections"
 local duplicates = require "moonshard.plan.distributed.duplicates"
 local equality = require "moonshard.sql.equality"
+local inputs = require "moonshard.plan.distributed.inputs"
 local items = require "moonshard.sql.items"
 local query_properties = require "moonshard.sql.query_properties"
 local tree = require "moonshard.sql.tree"
@@ -66,12 +67,23 @@ local function costs_follow_keys(node, driver)
   return has_dependent
 end
 
+-- Each part reads the tables that stay on the finishing server, and fetches those that keys filter.
+local function has_steady_tables(node, driver)
+  for item in pairs(node.in_place) do
+    if not inputs.can_read_twice(item) then return false end
+  end
+  return all(node.inputs, function(input)
+    return input == driver or not input.semi_joins or inputs.can_read_twice(input.item)
+  end)
+end
+
 ---@param node moonshard.LogicalGather
 function first_match.apply(_, node)
   local columns = node.rewrites and not node.with and is_row_by_row(node) and selected_columns(node.query)
   if not columns then return end
   for _, input in ipairs(node.inputs) do
-    if input.kind == "table" and input.item == columns[1].item and costs_follow_keys(node, input) then
+    local is_driver = input.kind == "table" and input.item == columns[1].item
+    if is_driver and costs_follow_keys(node, input) and has_steady_tables(node, input) then
       node.first_match = { driver = input --[[@as moonshard.LogicalFetch]], columns = columns }
     end
   end

@@ -98,13 +98,6 @@ local function semi_joins_of(statement, input, candidates, keys_of)
   return found[1] and found or nil
 end
 
--- The last step reads such a table again, so both reads must give the same rows. A view or a sample may not.
-local function can_read_twice(item)
-  local kind = item.relation and item.relation.kind
-  return item ~= item.query.target and not item.sampled and (kind == "r" or kind == "p" or kind == "m")
-    and not item.relation.row_security
-end
-
 ---@param context moonshard.Context
 ---@param node moonshard.LogicalGather
 function semi_join.apply(context, node)
@@ -115,7 +108,8 @@ function semi_join.apply(context, node)
   end
   for _, input in ipairs(node.inputs) do add(input) end
   for _, input in ipairs(statement.query.kind == "select" and node.unfetched or {}) do
-    if can_read_twice(input.item) then
+    -- The last step reads such a table again.
+    if inputs.can_read_twice(input.item) then
       input.where = filters.of(statement, input.item, input.conditions, fetch.column_names(context, input.item),
         input.overrides)
       add(input)

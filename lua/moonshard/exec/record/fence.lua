@@ -194,7 +194,8 @@ function fence.confirm_ddl(guard, dispatcher, plan, checked_at)
     if trust.is_late(guard.reviewed_at[place.source], now) then guard:look_again(dispatcher, place.source) end
   end
   local switch = watch.superseded_by or watch.switch_seen_at >= checked_at and watch.switch
-  for _, item in ipairs(switch and plan.items or NONE) do
+  if not switch then return end
+  for _, item in ipairs(plan.items) do
     if reshard_store.lists(switch, item.table) then error(fence.failure(), 0) end
   end
 end

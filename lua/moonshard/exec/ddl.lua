@@ -117,13 +117,10 @@ local function run(route)
   -- Ahead of the statement's own transaction, which would keep a repaired shell locked while it waits for the nodes.
   local shell_unit = plan.transactional and shells.before_ddl(route) or nil
   local function change() return change_tables(route, holds_locks, shell_unit) end
-  local answer = plan.new_keys and new_keys.around(route, change) or change()
+  local function change_and_check() return plan.new_keys and new_keys.around(route, change) or change() end
+  local answer = plan.changes_lookup_indexes and lookup_upkeep.run(route, change_and_check) or change_and_check()
   shells.after_ddl(route)
   return answer
-end
-
-local function run_with_upkeep(route)
-  return route.plan.changes_lookup_indexes and lookup_upkeep.run(route, run) or run(route)
 end
 
 ---@param route moonshard.Route
@@ -137,7 +134,7 @@ function ddl.run(route)
   session.dispatcher:unlock_streams()
   local guarded = record_statements.before_ddl(session, plan)
   local options = { guarded = guarded, leaves_session_state = plan.leaves_session_state or plan.changes_catalog }
-  local ok, answer = session.dispatcher:try_with(options, run_with_upkeep, route)
+  local ok, answer = session.dispatcher:try_with(options, run, route)
   if plan.changes_catalog and open then
     open.schema_cache = SchemaCache.new(generation.rules)
   elseif plan.changes_catalog then

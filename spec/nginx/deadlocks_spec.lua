@@ -121,6 +121,31 @@ describe("deadlocks", function()
     assert.equal("ok", touch(a, 4))
   end)
 
+  it("do not come of a wait that gives up within a second, as DDL's attempts do", function()
+    local a, b = begun(engines[1], 0), begun(engines[2], 1)
+    assert(b:query "SET LOCAL lock_timeout = 700")
+    assert.same({ "ok", "55P03" }, together(then_commit(a, 1), function()
+      nginx.eventually("the search has begun", function()
+        return backends "wait_event_type = 'Lock' AND clock_timestamp() - query_start > '1 s'" > 0
+      end)
+      return then_commit(b, 0)()
+    end))
+  end)
+
+  it("are found when DDL keeps trying under a session's advisory lock", function()
+    local a, b = begun(engines[1]), begun(engines[2], 1)
+    assert(a:query "COMMIT; SELECT pg_advisory_lock(8)")
+    local function then_end(session, sql)
+      return function()
+        local state = select(3, session:query(sql)) or "ok"
+        session:close()
+        return state
+      end
+    end
+    assert.same({ "40P01", "ok" }, sorted(together(then_end(a, "ALTER TABLE item ALTER note DROP DEFAULT"),
+      then_end(b, "SELECT pg_advisory_xact_lock(8)"))))
+  end)
+
   it("are found while a large statement is still being sent", function()
     local function write(session, id)
       return function()

@@ -20,6 +20,8 @@ local AWAKE_SECONDS = 1.5
 local ANSWER_SECONDS, SKIP_SECONDS = 1, 3
 -- nginx drops a timer when too many are running.
 local PRESUMED_LOST_AFTER = 5
+-- Short waits of one transaction for another count as a long one once they have recurred for this long.
+local RECURRING_SECONDS = 2
 
 ---A session of this engine that waits while it holds a connection elsewhere.
 ---@class moonshard.WaitingSession
@@ -164,19 +166,35 @@ local function relieve_pools(graph, sessions)
   return next(relieved) ~= nil
 end
 
+-- Work that gives up and tries again is in a real deadlock if it keeps the lock that the other side wants, as
+-- ALTER TABLE does under a session's advisory lock.
+---@param history table<string, { first: number, last: number }> when each wait was seen
+---@param waits moonshard.LockWait[]
+local function mark_recurring(history, waits, now)
+  for id, times in pairs(history) do
+    if now - times.last > RECURRING_SECONDS then history[id] = nil end
+  end
+  for _, wait in ipairs(waits) do
+    local first = history[wait.id] and history[wait.id].first or now
+    history[wait.id], wait.is_long = { first = first, last = now }, wait.is_long or now - first > RECURRING_SECONDS
+  end
+end
+
 -- The sources are not read at one instant, so only waits that two passes in a row have seen can prove a deadlock.
 ---@param seen_before table<string, boolean>
 ---@return table<string, boolean> seen
 ---@return boolean is_urgent
-local function run_pass(self, controls, seen_before)
-  local sessions, seen, lasting = waiting_sessions(self), {}, {}
+local function run_pass(self, controls, seen_before, history)
+  local sessions, seen, long, lasting = waiting_sessions(self), {}, {}, {}
   local waits = read_waits(self, controls, sessions)
+  mark_recurring(history, waits, self.host.now())
   for _, wait in ipairs(waits) do
     seen[wait.id] = true
-    if seen_before[wait.id] then lasting[#lasting + 1] = wait end
+    if wait.is_long then long[#long + 1] = wait end
+    if wait.is_long and seen_before[wait.id] then lasting[#lasting + 1] = wait end
   end
   local graph = wait_graph.new(waits)
-  local suspected, confirmed, is_urgent = graph:victims(), wait_graph.new(lasting):victims(), false
+  local suspected, confirmed, is_urgent = wait_graph.new(long):victims(), wait_graph.new(lasting):victims(), false
   for user, session in pairs(sessions) do
     local cycle = suspected[session.tag] and confirmed[session.tag]
     if cycle and user.round == session.round then cancel(self, session, cycle) end
@@ -196,11 +214,11 @@ local function pause(self, seconds)
 end
 
 local function run_passes(self, controls)
-  local seen = {}
+  local seen, history = {}, {}
   while self.controls == controls and not self.stopped and self.host.now() < self.awake_until do
     local is_urgent
     self.running_until, self.has_new_stall = self.host.now() + PRESUMED_LOST_AFTER, false
-    seen, is_urgent = run_pass(self, controls, seen)
+    seen, is_urgent = run_pass(self, controls, seen, history)
     pause(self, is_urgent and SHORT_PAUSE_SECONDS or PAUSE_SECONDS)
   end
 end

@@ -13,6 +13,7 @@ local wait_graph = {}
 ---@field holder string a backend, or a prepared transaction
 ---@field waiter_session? integer
 ---@field holder_session? integer only if the holder waits for its session
+---@field is_long? boolean it has lasted for about a second
 
 ---@alias moonshard.WaitVertex string|integer
 

@@ -110,6 +110,8 @@ local function keep_trying(dispatcher, locks, holds_locks, fn, notice)
       end
       if host.now() >= ends_at then error(final_failure or failure, 0) end
       if host.now() >= started + NOTICE_AFTER then notice:post() end
+      -- The table's holder may want this session's advisory lock, and no try waits long enough to start the search.
+      if dispatcher.pin then dispatcher.pools.deadlocks:wake() end
       -- Lets the traffic that queued behind us through. The jitter keeps two DDL statements from colliding.
       host.sleep(SHORT_WAIT / 1000 * (0.25 + math.random()))
       local cancelled = dispatcher.deadline:failure()

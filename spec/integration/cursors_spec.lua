@@ -166,6 +166,18 @@ describe("a session's", function()
     end)
   end)
 
+  it("cursors and prepared statements are in the catalog", function()
+    local cursors = "SELECT name, is_holdable, is_binary FROM pg_cursors c WHERE c.name <> '' "
+      .. "ORDER BY creation_time"
+    local prepared = "SELECT name, parameter_types, from_sql, prepare_time > now() - interval '1 min' "
+      .. "FROM pg_catalog.pg_prepared_statements ORDER BY prepare_time"
+    same_steps {
+      cursors, prepared, "PREPARE z (bigint) AS SELECT $1, $2::mood, 'it''s \\ \"é\"'", "PREPARE a AS SELECT", prepared,
+      "BEGIN", "DECLARE z CURSOR FOR SELECT id FROM post", "DECLARE h CURSOR WITH HOLD FOR SELECT 1", cursors, "COMMIT",
+      cursors, "DEALLOCATE z", prepared, "DISCARD ALL", prepared, cursors,
+    }
+  end)
+
   it("prepared statements and resets work as on one PostgreSQL", function()
     same_steps {
       "PREPARE p (bigint, unknown, int) AS SELECT id, $1 FROM post WHERE id = $1 AND feeling = $2",

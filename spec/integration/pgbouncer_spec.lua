@@ -33,7 +33,8 @@ describe("a PgBouncer that the rules do not declare", function()
         end
       end
     end
-    return assert(clients.a:query "SELECT count(*) FROM pg_prepared_statements")[1].count
+    local on_server = "/* SHARDINGSPHERE_HINT: DATA_SOURCE_NAME=ds */ "
+    return assert(clients.a:query(on_server .. "SELECT count(*) FROM pg_prepared_statements"))[1].count
   end
 
   it("never has one client run another's prepared statement", function()

@@ -4,7 +4,6 @@
 -- A query with a source hint sees the stored columns.
 local catalog_listing = require "moonshard.plan.catalog_listing"
 local collections = require "moonshard.util.collections"
-local derived_table = require "moonshard.rewrite.derived_table"
 local items = require "moonshard.sql.items"
 local quote = require "moonshard.sql.quote"
 local tree = require "moonshard.sql.tree"
@@ -75,14 +74,13 @@ local function subquery(context, item, name)
     hidden[1] and table.concat(hidden, " OR ") or "false")
 end
 
-local function replace(context, item, name)
+---@param context moonshard.Context
+---@param item moonshard.Item a catalog
+---@param hole table gives the SQL that takes its place
+function catalog_columns.replace(context, item, hole)
   local keyword = items.table_keyword(item)
   if keyword and not context.restrictions[item.query] then context:replace(keyword, "SELECT * FROM") end
-  local function if_hinted(call) return call.hint and call.hint.source and { name } or nil end
-  context:add("replace", item.span, {
-    { as = "sql", otherwise = { subquery(context, item, name) }, fill = if_hinted },
-    item.node.alias and " " or " AS " .. quote.name(item.name) .. " ",
-  })
+  context:add("replace", item.span, { hole, item.node.alias and " " or " AS " .. quote.name(item.name) .. " " })
   context.derived[item] = true
 end
 
@@ -93,10 +91,11 @@ function catalog_columns.rewrite(context)
     local name = catalog_listing.name_of(item)
     -- A subquery has no system columns, and cannot be sampled.
     if CATALOGS[name] and item.relation and not (item.system_column or item.sample) then
-      replace(context, item, name)
+      local function if_hinted(call) return call.hint and call.hint.source and { name } or nil end
+      local hole = { as = "sql", otherwise = { subquery(context, item, name) }, fill = if_hinted }
+      catalog_columns.replace(context, item, hole)
     end
   end
-  derived_table.mend(context)
 end
 
 return catalog_columns

@@ -4,7 +4,9 @@ local Rules = require "moonshard.topology.rules"
 local catalog_columns = require "moonshard.plan.catalog_columns"
 local catalog_listing = require "moonshard.plan.catalog_listing"
 local catalog_references = require "moonshard.plan.catalog_references"
+local catalog_session = require "moonshard.plan.catalog_session"
 local catalog_sizes = require "moonshard.plan.catalog_sizes"
+local derived_table = require "moonshard.rewrite.derived_table"
 local physical = require "moonshard.topology.physical"
 local references = require "moonshard.sql.references"
 local sequences = require "moonshard.plan.analysis.sequences"
@@ -158,6 +160,7 @@ function catalog_queries.prepare(context)
     live:make_shells()
     catalog_listing.restrict(context)
     catalog_columns.rewrite(context)
+    if catalog_session.rewrite(context) or next(context.rules.encrypted) then derived_table.mend(context) end
     catalog_references.rewrite(context)
   end
   return refusal or nil

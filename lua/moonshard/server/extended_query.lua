@@ -4,6 +4,7 @@
 -- statement finds the same faults. So the replies to those three are deferred. Execute sends them once the statement
 -- has started; any other message first has them settled, by asking a server for a description.
 local errors = require "moonshard.util.errors"
+local host = require "moonshard.standalone.host"
 local parse = require "moonshard.ffi.parse"
 local portals = require "moonshard.server.portal"
 local quote = require "moonshard.sql.quote"
@@ -45,6 +46,7 @@ end
 
 local function store_statement(self, name, statement)
   if name == "" then self.statement = statement else self.session.prepared[name] = statement end
+  if name ~= "" and statement then statement.made_at = host.now() end
 end
 
 local function close_portal(self, name)
@@ -211,6 +213,7 @@ function extended.bind(self, body)
     self.portal = portal
   else
     session.portals[name], self.named_portals[name], portal.savepoints = portal, portal, {}
+    portal.made_at = host.now()
     for _, each in ipairs(session.block and session.block.savepoints or {}) do portal.savepoints[each] = true end
   end
 end

@@ -15,6 +15,7 @@ local IS_TEXT = { [25] = true, [1009] = true, [1043] = true }
 ---@field types? integer[] those of all its parameters, once it is described
 ---@field columns? moonshard.ResultColumn[] once it is described or has run, if it gives rows
 ---@field described? moonshard.ResultColumn[] those of its description, which also name their tables
+---@field made_at? number by the host's clock, if it has a name
 ---@field only_reads? boolean once it is described, if it is a query or a write: running it has no effect
 
 local function chosen_types(list)

@@ -171,7 +171,8 @@ function cursors.declare(session, plan, call, run_statement)
   -- Otherwise the session's next `for` loop would take these streams for its own, and end them.
   session.dispatcher:tie_streams(loops.new())
   local self = setmetatable({ columns = rest.columns, rest = rest, store = row_store.new(#rest.columns), position = 0,
-    scroll = plan.scroll, holds = plan.holds, block = open, savepoints = {} }, SqlCursor)
+    scroll = plan.scroll, holds = plan.holds, block = open, savepoints = {}, source_text = call.request.text,
+    made_at = session.generation.pools.host.now() }, SqlCursor)
   for _, savepoint in ipairs(open and open.savepoints or {}) do self.savepoints[savepoint] = true end
   if not open then
     local ok, failure = pcall(self.read_all, self)

@@ -4,6 +4,8 @@ local portals = {}
 ---@class moonshard.SessionPortal
 ---@field close fun(self)
 ---@field columns? moonshard.ResultColumn[]
+---@field source_text? string the DECLARE that made it
+---@field made_at? number by the host's clock, if it has a name
 ---@field holds? boolean it was declared WITH HOLD
 ---@field block? moonshard.Block of a cursor: the one that declared it, until that commits
 ---@field savepoints? table<moonshard.Savepoint, true> those that were open when it was declared

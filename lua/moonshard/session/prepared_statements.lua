@@ -15,6 +15,8 @@ local prepared_statements = {}
 ---@field declared? table<integer, integer> the types that the user gave
 ---@field types? integer[] of all its parameters
 ---@field columns? moonshard.ResultColumn[]
+---@field source_text? string the PREPARE that made it
+---@field made_at? number by the host's clock
 ---@field is_running? boolean
 
 local INTEGERS = { [20] = true, [21] = true, [23] = true, [1700] = true }
@@ -47,13 +49,15 @@ end
 
 ---@param session moonshard.Session
 ---@param plan moonshard.SessionPlan
+---@param call moonshard.Execution
 ---@return string tag
-function prepared_statements.prepare(session, plan)
+function prepared_statements.prepare(session, plan, call)
   local name, text = assert(plan.name), assert(plan.text)
   local declared = plan.type_names and declared_types(session, plan.type_names)
   local found = describe.statement(session, text, declared)
   if session.prepared[name] then errors.raise("duplicate_statement", 'prepared statement "%s" already exists', name) end
-  session.prepared[name] = { text = text, declared = declared, types = found.types, columns = found.columns }
+  session.prepared[name] = { text = text, declared = declared, types = found.types, columns = found.columns,
+    source_text = call.request.text, made_at = session.generation.pools.host.now() }
   return "PREPARE"
 end
 

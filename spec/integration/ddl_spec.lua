@@ -43,6 +43,18 @@ describe("DDL on PostgreSQL", function()
     return server:query(databases[source], sql).rows[1][1]
   end
 
+  it("runs ANALYZE, CLUSTER and REINDEX in a read-only session", function()
+    run(engine, "CREATE TABLE t_status (id int PRIMARY KEY); INSERT INTO t_status VALUES (1)")
+    local session = engine:session()
+    run(session, [[
+      SET default_transaction_read_only = on; ANALYZE t_status; CLUSTER t_status USING t_status_pkey;
+      REINDEX TABLE t_status]])
+    assert.equal("25006", select(3, session:query "TRUNCATE t_status"))
+    session:close()
+    local analyzed = "SELECT count(*) FROM pg_stats WHERE tablename = 't_status'"
+    assert.same({ { "1" } }, server:query(databases.ds_1, analyzed).rows)
+  end)
+
   it("says why a foreign key without the sharding column misses a row that exists", function()
     run(engine, [[
       CREATE TABLE t_order (order_id bigint PRIMARY KEY, user_id bigint, UNIQUE (user_id, order_id));

@@ -109,7 +109,11 @@ end
 
 local function run(route)
   local session, plan = route.call.session, route.plan
-  local dispatcher = session.dispatcher
+  local dispatcher, modes = session.dispatcher, session.dispatcher.settings.modes
+  -- A commit on several sources must write its decision, which a read-only transaction cannot.
+  if plan.is_maintenance and not dispatcher.transaction and modes and modes.transaction_read_only == "on" then
+    return node_by_node(dispatcher, route.units, plan.places)
+  end
   for _, item in ipairs(plan.items) do deferred_keys.settle(dispatcher, session.generation.rules, item.table) end
   local holds_locks = dispatcher.transaction ~= nil and dispatcher.transaction.branches[1] ~= nil
   namesakes.check_drop(route.call)

@@ -35,6 +35,7 @@ local ddl = {}
 ---@field runs_code boolean it is DO or CALL
 ---@field new_keys? moonshard.NewKeys
 ---@field only_rebuilds boolean it is REINDEX or CLUSTER
+---@field is_maintenance boolean it is one of those, VACUUM or ANALYZE, which a read-only session may run
 ---@field nowait? boolean
 ---@field drops_tables boolean
 ---@field fillings? moonshard.Filling[]
@@ -90,6 +91,7 @@ function ddl.plan(context)
     advisory_locks = context.facts.advisory_locks,
     new_keys = new_keys.plan(draft, root),
     only_rebuilds = root.tag == "ReindexStmt" or root.tag == "ClusterStmt",
+    is_maintenance = root.tag == "ReindexStmt" or root.tag == "ClusterStmt" or root.tag == "VacuumStmt",
     nowait = root.nowait,
     analyze_command = root.tag == "VacuumStmt" and not (root.rels or root.is_vacuumcmd)
       and context.statement:text_of(context.statement:whole()) or nil,

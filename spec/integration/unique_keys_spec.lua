@@ -27,6 +27,11 @@ describe("a unique key without the sharding column", function()
     return tonumber(w:on(source, "SELECT count(*) FROM " .. sql).rows[1][1])
   end
 
+  it("draws each id once, though its collation has another oid on each data source", function()
+    create "email text COLLATE caseless UNIQUE, n serial"
+    w.steps "INSERT INTO customer (id, email) SELECT g, 'a' || g FROM generate_series(1, 4) g RETURNING id, n"
+  end)
+
   it("stops an INSERT or an UPDATE, under its logical name", function()
     create "email text UNIQUE"
     w.steps [[

@@ -52,9 +52,11 @@ stamps.trigger_functions = of_triggers "pg_catalog.hashtext(pg_catalog.pg_get_fu
 
 -- The unique indexes and exclusion constraints. One on plain columns is told by their numbers, which is quicker than
 -- by its definition. One that CREATE INDEX CONCURRENTLY has yet to build shows as UNBUILT.
+-- Collations go by name, since one that the user has created has another oid in each database.
 stamps.UNBUILT = "moonshard_unbuilt"
 stamps.unique_indexes = "ARRAY(SELECT CASE WHEN NOT indisready THEN '" .. stamps.UNBUILT .. [['
-    WHEN indexprs IS NULL AND indpred IS NULL THEN pg_catalog.concat(indkey, indimmediate, indcollation)
+    WHEN indexprs IS NULL AND indpred IS NULL THEN pg_catalog.concat(indkey, indimmediate,
+      indcollation::pg_catalog.oid[]::pg_catalog.regcollation[])
     ELSE pg_catalog.split_part(pg_catalog.pg_get_indexdef(indexrelid), ' USING ', 2) END
   FROM pg_catalog.pg_index WHERE indrelid = %s AND (indisunique OR indisexclusion) ORDER BY 1)::pg_catalog.text]]
 

@@ -157,6 +157,67 @@ describe("moonshard reshard", function()
     assert.same({ "0", "0" }, { leftovers(1), leftovers(2) })
   end)
 
+  it("shards a table with capitals in another schema, its child and their comments, for all the commands", function()
+    assert(open("old.yaml", 1):query [[
+      CREATE SCHEMA "Shop";
+      CREATE TABLE "Shop"."Post" (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, "userId" int);
+      CREATE TABLE "Shop".note (post_id int CONSTRAINT fk REFERENCES "Shop"."Post");
+      CREATE TRIGGER quiet BEFORE UPDATE ON "Shop".note
+        FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger();
+      CREATE POLICY everyone ON "Shop".note USING (true);
+      ALTER TABLE "Shop"."Post" CLUSTER ON "Post_pkey", ALTER id SET (n_distinct = 5);
+      COMMENT ON CONSTRAINT fk ON "Shop".note IS 'a key'; COMMENT ON TRIGGER quiet ON "Shop".note IS 'a trigger';
+      COMMENT ON POLICY everyone ON "Shop".note IS 'a policy'; COMMENT ON SEQUENCE "Shop"."Post_id_seq" IS 'ids';
+      INSERT INTO "Shop"."Post" ("userId") SELECT generate_series(1, 4);
+      INSERT INTO "Shop".note SELECT generate_series(1, 4)]])
+    local rules = [[
+- !SHARDING
+  tables: {Post: {databaseStrategy: {standard: {shardingColumn: userId, shardingAlgorithmName: m}}}}
+  childTables: {note: {parent: Post, joinKey: post_id, parentKey: id}}
+  shardingAlgorithms: {m: {type: MOD, props: {sharding-count: 2}}}]]
+    reshard.run(open("new.yaml", 2, rules, "old.yaml"), options())
+    local final = open("final.yaml", 2, rules)
+    local function run(command, ...)
+      local outcome = process.run { "build/moonshard", command, folder .. "/final.yaml", ... }
+      assert.equal(0, outcome.status, outcome.stdout .. outcome.stderr)
+      return outcome.stdout
+    end
+
+    run("check", "--connect")
+    direct(1, [[UPDATE "Shop"."Post" SET "userId" = 7 WHERE id = 2]])
+    assert.matches("move 1 row of Shop.Post from", run("verify", "--repair", "--yes"), 1, true)
+    assert.equal("3", direct(2, 'SELECT count(*) FROM "Shop".note'))
+    assert.equal("(1);(2);(3);(4)", contents(final, '"Shop".note'))
+    local dump = run "dump"
+    for _, kept in ipairs { "'a key';", "'a trigger';", "'a policy';", "'ids';", "CLUSTER ON", "n_distinct" } do
+      assert.matches(kept, dump, 1, true)
+    end
+    assert.is_true(dump:find 'COPY "Shop"."Post"' < dump:find 'COPY "Shop".note')
+    assert(final:query 'ALTER TABLE "Shop".note ADD FOREIGN KEY (post_id) REFERENCES "Shop"."Post"')
+  end)
+
+  it("shards by an enum in another schema, and builds the lookup index there", function()
+    assert(open("old.yaml", 1):query [[
+      CREATE SCHEMA app; CREATE TYPE mood AS ENUM ('a', 'b');
+      CREATE TABLE app.t (id int PRIMARY KEY, mood mood); INSERT INTO app.t VALUES (1, 'a'), (2, 'b')]])
+    local rules = by_mod(2, "t.mood"):gsub("MOD", "HASH_MOD"):gsub("m}}}", "m}}, lookupIndexes: [id]}")
+    reshard.run(open("new.yaml", 2, rules, "old.yaml"), options())
+    assert.equal("(1,a);(2,b)", contents(open("final.yaml", 2, rules), "app.t"))
+    local outcome = process.run { "build/moonshard", "verify", folder .. "/final.yaml" }
+    assert.equal("app.t: ok\n1 table, 0 findings\n", outcome.stdout)
+  end)
+
+  it("places a child's int key as its parent's bigint", function()
+    assert(open("old.yaml", 1):query [[
+      CREATE TABLE t (id bigint PRIMARY KEY); INSERT INTO t VALUES (-1), (-2), (3);
+      CREATE TABLE child (t_id int); INSERT INTO child SELECT id FROM t]])
+    local rules = by_mod(2, "t.id", "  childTables: {child: {parent: t, joinKey: t_id, parentKey: id}}")
+      :gsub("MOD", "HASH_MOD")
+    reshard.run(open("new.yaml", 2, rules, "old.yaml"), options())
+    assert.equal(1, value(open("final.yaml", 2, rules), "SELECT count(*) FROM child WHERE t_id = -1"))
+    verifies "final.yaml"
+  end)
+
   it("moves the rows of a node that goes, though no row leaves the nodes that stay", function()
     local old = open("old.yaml", 3, by_mod(3, "t.id"))
     assert(old:query "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (0), (1), (2), (5), (6)")

@@ -97,7 +97,9 @@ local function defined(self, kind)
     if not relation or is_listed[relation] or not relation.is_defining or relation.kind ~= kind then return end
     is_listed[relation] = true
     local link = relation.logical.parent_link
-    if link then add(self.relations[relation.source][quote.qualified(relation.schema, link.parent.name)]) end
+    for _, each in ipairs { link, link and link.other_spelling } do
+      add(self.relations[relation.source][quote.qualified(relation.schema, each.parent.name)])
+    end
     list[#list + 1] = relation
   end
   for _, directory in ipairs(self.rules.directories or {}) do

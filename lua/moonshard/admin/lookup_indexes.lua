@@ -179,6 +179,7 @@ end
 ---@class moonshard.IndexOptions
 ---@field rebuild? boolean also those that are complete
 ---@field schema? string where to look for the tables, in place of the search path
+---@field more_schemas? string[] where to look for them afterwards
 ---@field say fun(line: string)
 
 local function update_table(session, logical, relation, options)
@@ -205,14 +206,10 @@ local function update_table(session, logical, relation, options)
   end
 end
 
-local function update_all(session, options)
-  local rules, dispatcher = session.generation.rules, session.dispatcher
+local function update_schema(session, options, exists)
+  local rules = session.generation.rules
   if options.schema then assert(session:query("SET search_path = " .. quote.name(options.schema))) end
-  local taken, message = session:query(TAKE_LOCK)
-  if not (taken and taken[1].is_taken) then
-    errors.raise("wrong_state", "%s", message or "another `moonshard index` is running on these databases")
-  end
-  local live, exists = introspect.catalog(dispatcher, rules, catalog.new()), {}
+  local live = introspect.catalog(session.dispatcher, rules, catalog.new())
   -- A name with capitals may have been created folded or as written.
   for _, logical in ipairs(rules.spellings) do
     local relation = logical.kind == "sharded" and live:get(logical.schema, logical.name)
@@ -220,6 +217,18 @@ local function update_all(session, options)
       exists[logical.name:lower()] = true
       update_table(session, logical, relation, options)
     end
+  end
+end
+
+local function update_all(session, options)
+  local rules, exists = session.generation.rules, {}
+  local taken, message = session:query(TAKE_LOCK)
+  if not (taken and taken[1].is_taken) then
+    errors.raise("wrong_state", "%s", message or "another `moonshard index` is running on these databases")
+  end
+  update_schema(session, options, exists)
+  for _, schema in ipairs(options.more_schemas or {}) do
+    update_schema(session, { schema = schema, rebuild = options.rebuild, say = options.say }, exists)
   end
   for _, rule in ipairs(rules.lookup_indexes or {}) do
     if not exists[rule.table.name:lower()] then

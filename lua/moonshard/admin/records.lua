@@ -1,5 +1,7 @@
--- Lists the tables whose records `check --connect` and `adopt` look at.
+-- Lists the tables whose records `check --connect`, `verify` and `adopt` look at.
 local any = require("moonshard.util.collections").any
+local control_connection = require "moonshard.pg.control_connection"
+local errors = require "moonshard.util.errors"
 local index_of = require("moonshard.util.collections").index_of
 local names = require "moonshard.topology.names"
 local store = require "moonshard.exec.record.store"
@@ -57,6 +59,26 @@ function records.tables(rules, answers)
   end
   for _, each in ipairs(list) do each.is_foreign = each.left_out and is_foreign(each.left_out, own) end
   return list
+end
+
+---A rule with no schema covers the tables of that name in every schema. A data source that fails is passed over.
+---@param engine moonshard.Engine
+---@return table<string, string[]> schemas off the search path that have such a table, by its folded name
+function records.other_schemas(engine)
+  local rules, answers, schemas = engine.rules, {}, {}
+  for _, source in ipairs(rules.sources) do
+    local ok, answer = errors.try(control_connection.run, source, engine.pools.host, records.read)
+    answers[#answers + 1] = ok and answer or nil
+  end
+  for _, each in ipairs(records.tables(rules, answers)) do
+    if each.schema and not (each.logical.schema or each.left_out) then
+      local name = names.fold(each.logical.name)
+      schemas[name] = schemas[name] or {}
+      table.insert(schemas[name], each.schema)
+    end
+  end
+  for _, list in pairs(schemas) do table.sort(list) end
+  return schemas
 end
 
 return records

@@ -7,6 +7,7 @@ local wording = require "moonshard.admin.wording"
 
 ---@class moonshard.Remedy
 ---@field table moonshard.Table
+---@field schema? string where the table is, if neither its rule nor the search path says so
 ---@field subject string the row's key, for messages
 ---@field rows integer
 ---@field from? moonshard.DataNode of a row to move, like `to`
@@ -19,7 +20,7 @@ local wording = require "moonshard.admin.wording"
 
 ---Remedies that do the same to rows of one table.
 ---@class moonshard.RepairStep
----@field table moonshard.Table
+---@field title string the table's name
 ---@field verb "move"|"copy"
 ---@field route string such as "from ds_0.t_0 to ds_1.t_1"
 ---@field rows integer
@@ -27,7 +28,7 @@ local wording = require "moonshard.admin.wording"
 
 ---@class moonshard.RepairOutput
 ---@field advance fun(rows: integer)
----@field note fun(logical: moonshard.Table, label: "overwritten"|"left", text: string)
+---@field note fun(title: string, label: "overwritten"|"left", text: string)
 
 ---@class moonshard.RepairPlan
 ---@field steps moonshard.RepairStep[]
@@ -66,15 +67,21 @@ function Plan:route(remedy)
   return ("from %s %s"):format(right.sources[1], table.concat(parts, " and "))
 end
 
+local function title_of(remedy)
+  return (remedy.schema and remedy.schema .. "." or "") .. wording.table(remedy.table)
+end
+
 ---@param remedy moonshard.Remedy
-function Plan:add(remedy)
+---@param schema? string
+function Plan:add(remedy, schema)
+  remedy.schema = schema
   self.is_full = self.findings >= MOST_FINDINGS
   if self.is_full then return end
-  local route = self:route(remedy)
-  local name = wording.table(remedy.table) .. "\0" .. route
+  local route, title = self:route(remedy), title_of(remedy)
+  local name = title .. "\0" .. route
   local step = self.step_named[name]
   if not step then
-    step = { table = remedy.table, verb = remedy.versions and "copy" or "move", route = route, rows = 0, remedies = {} }
+    step = { title = title, verb = remedy.versions and "copy" or "move", route = route, rows = 0, remedies = {} }
     self.step_named[name], self.steps[#self.steps + 1] = step, step
   end
   self.findings, step.rows, step.remedies[#step.remedies + 1] = self.findings + 1, step.rows + remedy.rows, remedy
@@ -91,10 +98,10 @@ function Plan:attempt(run, remedies)
   local done, failure = Transaction.run(run.engine, function(transaction)
     if remedies[1].versions then return { mend.rows(transaction, remedies, self.trusted) } end
     return { move(transaction, { remedies }), {} }
-  end)
+  end, nil, remedies[1].schema)
   if done then
     run.rows = run.rows + done[1]
-    for _, text in ipairs(done[2]) do run.output.note(remedies[1].table, "overwritten", text) end
+    for _, text in ipairs(done[2]) do run.output.note(title_of(remedies[1]), "overwritten", text) end
   elseif not may_be_one_rows_fault(assert(failure)) then
     error(failure, 0)
   elseif remedies[2] then
@@ -127,7 +134,7 @@ function Plan:apply(engine, output)
     for _, remedy in ipairs(again) do self:attempt(run, { remedy }) end
   end
   for _, each in ipairs(run.failed) do
-    output.note(each.remedy.table, "left", ("%s: %s"):format(each.remedy.subject, each.message))
+    output.note(title_of(each.remedy), "left", ("%s: %s"):format(each.remedy.subject, each.message))
   end
   return run.rows
 end

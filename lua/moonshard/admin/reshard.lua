@@ -17,6 +17,7 @@ local lookup_indexes = require "moonshard.admin.lookup_indexes"
 local obstacles = require "moonshard.admin.reshard.obstacles"
 local plan = require "moonshard.admin.reshard.plan"
 local pools = require "moonshard.exec.pools"
+local records = require "moonshard.admin.records"
 local reshard_connection = require "moonshard.admin.reshard.connection"
 local resharding = require "moonshard.exec.record.resharding"
 local shared_objects = require "moonshard.admin.reshard.shared_objects"
@@ -156,7 +157,13 @@ end
 local function build_lookup_indexes(engine, options)
   engine:follow_record()
   if not engine.rules.lookup_indexes then return end
-  local ok, message, sqlstate = lookup_indexes.update(engine, { say = options.say })
+  local schemas, schemas_of = {}, records.other_schemas(engine)
+  for _, rule in ipairs(engine.rules.lookup_indexes) do
+    for _, schema in ipairs(schemas_of[rule.table.name] or {}) do
+      if not collections.index_of(schemas, schema) then schemas[#schemas + 1] = schema end
+    end
+  end
+  local ok, message, sqlstate = lookup_indexes.update(engine, { say = options.say, more_schemas = schemas })
   if not ok then error(errors.new(sqlstate --[[@as string]], message --[[@as string]]), 0) end
 end
 

@@ -41,10 +41,25 @@ local function chosen_tables(rules, wanted)
   return chosen
 end
 
+---@return { logical: moonshard.Table, schema: string? }[]
+local function in_each_schema(engine, chosen)
+  local found, schemas_of = {}, require("moonshard.admin.records").other_schemas(engine)
+  for _, logical in ipairs(chosen) do
+    local schemas = not logical.schema and schemas_of[logical.name] or {}
+    if not (schemas[1] and require("moonshard.admin.verify.tables").is_absent(engine, logical)) then
+      found[#found + 1] = { logical = logical }
+    end
+    for _, schema in ipairs(schemas) do found[#found + 1] = { logical = logical, schema = schema } end
+  end
+  return found
+end
+
 ---@return integer findings
 local function verify(engine, chosen, limit, plan)
   local report = require("moonshard.cli.verify.report").new(limit, plan)
-  for _, logical in ipairs(chosen) do require("moonshard.admin.verify.tables").verify(engine, logical, report) end
+  for _, each in ipairs(chosen) do
+    require("moonshard.admin.verify.tables").verify(engine, each.logical, report, each.schema)
+  end
   print(("%s, %s"):format(terminal.count(#chosen, "table"), terminal.count(report.total, "finding")))
   return report.total
 end
@@ -63,10 +78,11 @@ function command.run(options)
       return nil, ('no data source is named "%s"%s'):format(options.trust, advice)
     end
     local plan = options.repair and require("moonshard.admin.repair").new(engine.rules, options.trust) or nil
-    local findings = verify(engine, chosen, options.limit, plan)
+    local located = in_each_schema(engine, chosen)
+    local findings = verify(engine, located, options.limit, plan)
     if findings == 0 or not plan then return findings == 0 end
     local repaired, message = require "moonshard.cli.verify.repair"(engine, plan, findings, options.yes)
-    return repaired and verify(engine, chosen, options.limit) == 0, message
+    return repaired and verify(engine, located, options.limit) == 0, message
   end)
 end
 

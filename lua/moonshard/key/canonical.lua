@@ -207,4 +207,12 @@ function canonical.guess(value, strategy)
   return integer.is_int32(value --[[@as integer]]) and "int4" or "int8"
 end
 
+---The int -1 and the bigint -1 hash apart, so an algorithm must see a child's integer key with its parent's type.
+---@param own string the type of a table's sharding column
+---@param parents? string that of the parent's, if it is a child
+---@return string
+function canonical.placing_type(own, parents)
+  return parents and canonical.family(own) == "integer" and canonical.family(parents) == "integer" and parents or own
+end
+
 return canonical

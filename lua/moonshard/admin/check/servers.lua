@@ -1,11 +1,14 @@
 -- Compares the data sources' tables and settings with the rules, and with one another. It changes nothing.
+local collections = require "moonshard.util.collections"
 local common_settings = require "moonshard.exec.common_settings"
 local control_connection = require "moonshard.pg.control_connection"
 local errors = require "moonshard.util.errors"
 local json = require "cjson"
+local names = require "moonshard.topology.names"
 local placement = require "moonshard.topology.placement"
 local queries = require "moonshard.exec.catalog.introspect_sql"
 local quote = require "moonshard.sql.quote"
+local records = require "moonshard.admin.records"
 local wording = require "moonshard.admin.wording"
 
 local SETTINGS = [[
@@ -17,18 +20,38 @@ local OWN_PATH = "SELECT reset_val FROM pg_settings WHERE name = 'search_path'"
 local RESOLVED = "SELECT to_regclass($2)::oid FROM (SELECT set_config('search_path', $1, true) OFFSET 0) AS path"
 local QUALIFIED = "SELECT $1::oid::regclass::text"
 
-local function relation_on(control, path, logical, node)
-  local name = quote.qualified(logical.schema, node.table)
+-- A rule's table may have been created folded or as written, and in any schema if the rule names none.
+local function list_candidates(engine)
+  local all, of_rule, schemas_of, own = {}, {}, records.other_schemas(engine), {}
+  for _, logical in ipairs(engine.rules.spellings) do
+    local name = names.fold(logical.name)
+    -- The spelling with capitals comes right after the folded one.
+    own = name == logical.name and {} or own
+    of_rule[logical] = own
+    for _, schema in ipairs { logical.schema or false, unpack(not logical.schema and schemas_of[name] or {}) } do
+      all[#all + 1] = { logical = logical, schema = schema or nil, relations = {} }
+      own[#own + 1] = all[#all]
+    end
+  end
+  return all, of_rule
+end
+
+local function exists(candidate)
+  return collections.any(candidate.logical.nodes, function(node) return candidate.relations[node] end)
+end
+
+local function relation_on(control, path, schema, node)
+  local name = quote.qualified(schema, node.table)
   local oid = control:query(RESOLVED, { path, name }).rows[1][1]
   if type(oid) ~= "string" then return false end
   return json.decode(control:query(queries.relation, { control:query(QUALIFIED, { oid }).rows[1][1] }).rows[1][1])
 end
 
-local function read_server(control, rules, name, relations)
+local function read_server(control, candidates, name)
   local path = control:query(OWN_PATH).rows[1][1]
-  for _, logical in ipairs(rules.tables) do
-    for _, node in ipairs(logical.nodes_on[name] or {}) do
-      relations[node] = relation_on(control, path, logical, node)
+  for _, each in ipairs(candidates) do
+    for _, node in ipairs(each.logical.nodes_on[name] or {}) do
+      each.relations[node] = relation_on(control, path, each.schema, node)
     end
   end
   return control:query(SETTINGS).rows[1]
@@ -106,7 +129,8 @@ end
 ---@param engine moonshard.Engine
 ---@return { severity: string, line: integer?, message: string }[]
 return function(engine)
-  local rules, findings, relations, reached = engine.rules, {}, {}, {}
+  local rules, findings, reached = engine.rules, {}, {}
+  local candidates, of_rule = list_candidates(engine)
   local function report(severity, format, ...)
     findings[#findings + 1] = { severity = severity, message = format:format(...) }
   end
@@ -118,7 +142,7 @@ return function(engine)
   end
   local members, settings_of = {}, {}
   for _, source in ipairs(rules.sources) do
-    local settings = attempt(source, read_server, rules, source.name, relations)
+    local settings = attempt(source, read_server, candidates, source.name)
     if settings then
       reached[#reached + 1], members[#members + 1], settings.name = settings, source, source.name
     end
@@ -129,10 +153,14 @@ return function(engine)
   check_settings(rules, reached, report)
   check_common_settings(rules, members, settings_of, report)
   for _, logical in ipairs(rules.tables) do
-    check_table(engine, logical, relations, function(format, ...)
-      report("error", 'table "%s": %s', wording.table(logical), format:format(...))
-      findings[#findings].line = rules:line(logical)
-    end)
+    local found = collections.filter(of_rule[logical], exists)
+    for _, each in ipairs(found[1] and found or { of_rule[logical][1] }) do
+      local prefix = each.schema ~= each.logical.schema and each.schema .. "." or ""
+      check_table(engine, each.logical, each.relations, function(format, ...)
+        report("error", 'table "%s%s": %s', prefix, wording.table(each.logical), format:format(...))
+        findings[#findings].line = rules:line(logical)
+      end)
+    end
   end
   return findings
 end

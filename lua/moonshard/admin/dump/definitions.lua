@@ -3,6 +3,7 @@
 --   the default source     shared objects, views, sequences, and tables: a shell defines a sharded one
 --   one node of a table    its triggers and policies, which a shell lacks
 --   any other source       its single tables, views and sequences
+local adopt = require "moonshard.exec.sequences.adopt"
 local collections = require "moonshard.util.collections"
 local common_sql = require "moonshard.admin.common_sql"
 local corrections = require "moonshard.admin.dump.corrections"
@@ -121,6 +122,7 @@ function definitions.read(dump)
   for _, entry in ipairs(entries) do
     entry.sql = corrections.rename(entry.sql, parts)
     if entry.type == "FK CONSTRAINT" then entry.sql = corrections.rename(entry.sql, tables) end
+    if entry.type == "COMMENT" then entry.sql = entry.sql:gsub(" " .. adopt.MARK .. "';\n$", "';\n") end
     if entry.type == "MATERIALIZED VIEW" then entry.sql = corrections.materialized_view(entry.sql) end
   end
   for _, source in ipairs(rules.source_names) do

@@ -213,11 +213,13 @@ end
 ---@param engine moonshard.Engine
 ---@param fn fun(transaction: moonshard.RepairTransaction): T
 ---@param lock_timeout? string
+---@param schema? string takes the place of the search path
 ---@return T? answer
 ---@return moonshard.Error? failure
-function Transaction.run(engine, fn, lock_timeout)
+function Transaction.run(engine, fn, lock_timeout, schema)
   local session = engine:session()
   local ok, answer = errors.try(function()
+    if schema then must(session, "SET search_path = " .. quote.name(schema)) end
     must(session, "BEGIN ISOLATION LEVEL READ COMMITTED")
     must(session, "SET LOCAL lock_timeout = " .. quote.string(lock_timeout or "30s"))
     local rules = session.generation.rules

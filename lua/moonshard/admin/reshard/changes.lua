@@ -143,7 +143,7 @@ end
 -- A parent's new key may send its children elsewhere, though no trigger has fired for them.
 local function log_children(job, move, condition)
   for _, child in ipairs(move.children) do
-    local link = assert(child.new.parent_link)
+    local link = assert(child.parent_link)
     for _, origin in ipairs(child.origins) do
       for _, node in ipairs(move.old.nodes_on[origin.source] or {}) do
         job.writers[origin.source]:run { ("INSERT INTO %s SELECT %s FROM %s c WHERE c.%s IN (SELECT t.%s FROM %s t "

@@ -79,6 +79,7 @@ function ddl.parts(move, place)
       or ("CONSTRAINT %s ON %s"):format(quoted, on)
     list[#list + 1] = part.comment and ("COMMENT ON %s IS %s"):format(subject, quote.string(part.comment))
     list[#list + 1] = part.identifies and ("ALTER TABLE %s REPLICA IDENTITY USING INDEX %s"):format(on, quoted) or nil
+    list[#list + 1] = part.clusters and ("ALTER TABLE %s CLUSTER ON %s"):format(on, quoted) or nil
     parts[i] = { name = name, statements = list }
   end
   return parts
@@ -99,6 +100,8 @@ function ddl.finishing(move, place, on)
     list[#list + 1] = ("%s ON %s%s"):format(trigger.sql:sub(1, first - 1), on, trigger.sql:sub(assert(last)))
     local state = TRIGGER_STATES[trigger.enabled]
     list[#list + 1] = state and ("ALTER TABLE %s %s TRIGGER %s"):format(on, state, quote.name(trigger.name))
+    list[#list + 1] = trigger.comment
+      and ("COMMENT ON TRIGGER %s ON %s IS %s"):format(quote.name(trigger.name), on, quote.string(trigger.comment))
   end
   return list
 end

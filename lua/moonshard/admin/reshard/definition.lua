@@ -10,7 +10,18 @@ local definition = {}
 ---@field default? string also the expression of a generated column
 ---@field generated? "STORED"|"VIRTUAL"
 ---@field identity? "ALWAYS"|"BY DEFAULT"
----@field sequence? { sql: string, name: string, type: string, options: string, grants: string[] } one that it owns
+---@field sequence? { sql: string, name: string, type: string, options: string, grants: string[], comment: string? }
+---one that it owns
+
+---An index, or a constraint other than a foreign key.
+---@class moonshard.ReshardPart
+---@field name string
+---@field kind string "index", or as in `pg_constraint.contype`
+---@field sql string
+---@field unique? boolean
+---@field comment? string
+---@field identifies? boolean it is the replica identity
+---@field clusters? boolean CLUSTER orders the table by it
 
 ---@class moonshard.ReshardDefinition
 ---@field schema string
@@ -21,9 +32,8 @@ local definition = {}
 ---@field owner string
 ---@field columns moonshard.ReshardColumn[]
 ---@field key string[] the primary key's columns, or those of a unique key that has no NULLs; may be empty
----@field parts { name: string, kind: string, sql: string, unique: boolean?, comment: string?, identifies: boolean? }[]
----constraints but for foreign keys, by `pg_constraint.contype`, and indexes, whose kind is "index"
----@field triggers { name: string, sql: string, enabled: string, per_row: boolean }[]
+---@field parts moonshard.ReshardPart[]
+---@field triggers { name: string, sql: string, enabled: string, per_row: boolean, comment: string? }[]
 ---@field settings string[][] grants, comments and the like: the SQL before and after the table's name
 ---@field policies string[][] in the same form
 ---@field table_sql string its name, as `triggers` have it
@@ -46,6 +56,7 @@ SELECT n.nspname AS schema, c.oid::regclass::text AS table_sql, c.relowner::regr
       'sequence', (SELECT json_build_object('sql', s.oid::regclass::text, 'name', s.relname, 'type', seqtypid::regtype,
           'options', format('INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s', seqincrement, seqmin, seqmax,
             seqstart, seqcache, CASE WHEN seqcycle THEN 'CYCLE' END),
+          'comment', obj_description(s.oid, 'pg_class'),
           'grants', ARRAY(SELECT privilege_type || ' TO ' || <role> FROM aclexplode(s.relacl)
             WHERE grantee <> s.relowner))
         FROM pg_sequence JOIN pg_class s ON s.oid = seqrelid
@@ -59,17 +70,18 @@ SELECT n.nspname AS schema, c.oid::regclass::text AS table_sql, c.relowner::regr
   ARRAY(SELECT part FROM (
     SELECT contype <> 'p', conname, json_build_object('name', conname, 'kind', contype,
       'sql', pg_get_constraintdef(k.oid), 'comment', obj_description(k.oid, 'pg_constraint'),
+      'clusters', (SELECT indisclustered FROM pg_index WHERE indexrelid = conindid),
       'identifies', (SELECT indisreplident FROM pg_index WHERE indexrelid = conindid))
     FROM pg_constraint k WHERE conrelid = c.oid AND contype IN ('p', 'u', 'c', 'x')
     UNION ALL
     SELECT true, x.relname, json_build_object('name', x.relname, 'kind', 'index', 'unique', indisunique,
       'sql', substring(pg_get_indexdef(x.oid), '^(?:[^"]|"[^"]*")*? (USING .*)$'),
-      'comment', obj_description(x.oid, 'pg_class'), 'identifies', indisreplident)
+      'comment', obj_description(x.oid, 'pg_class'), 'identifies', indisreplident, 'clusters', indisclustered)
     FROM pg_index JOIN pg_class x ON x.oid = indexrelid WHERE indrelid = c.oid AND indisvalid
       AND NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND conindid = x.oid AND contype <> 'f')
   ) parts (later, name, part) ORDER BY later, name) AS parts,
   ARRAY(SELECT json_build_object('name', tgname, 'sql', pg_get_triggerdef(g.oid), 'enabled', tgenabled,
-      'per_row', tgtype & 1 = 1)
+      'per_row', tgtype & 1 = 1, 'comment', obj_description(g.oid, 'pg_trigger'))
     FROM pg_trigger g WHERE tgrelid = c.oid AND NOT tgisinternal AND tgname !~ '^moonshard_(shell$|lookup_|reshard_)'
     ORDER BY tgname) AS triggers,
   ARRAY(SELECT json_build_array(before, after) FROM (
@@ -80,6 +92,9 @@ SELECT n.nspname AS schema, c.oid::regclass::text AS table_sql, c.relowner::regr
     UNION ALL SELECT before, after FROM pg_attribute JOIN pg_type t ON t.oid = atttypid, LATERAL (VALUES
         ('COMMENT ON COLUMN', format('.%I IS ', attname) || quote_literal(col_description(c.oid, attnum))),
         ('ALTER TABLE', format('ALTER %I SET STATISTICS ', attname) || nullif(attstattarget, -1)),
+        ('ALTER TABLE', format('ALTER %I SET (', attname) || array_to_string(attoptions, ', ') || ')'),
+        ('ALTER TABLE', format('ALTER %I SET COMPRESSION ', attname)
+          || CASE to_jsonb(pg_attribute) ->> 'attcompression' WHEN 'p' THEN 'pglz' WHEN 'l' THEN 'lz4' END),
         ('ALTER TABLE', format('ALTER %I SET STORAGE ', attname) || CASE nullif(attstorage, typstorage)
           WHEN 'p' THEN 'PLAIN' WHEN 'e' THEN 'EXTERNAL' WHEN 'm' THEN 'MAIN' WHEN 'x' THEN 'EXTENDED' END)
       ) v (before, after) WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
@@ -93,7 +108,9 @@ SELECT n.nspname AS schema, c.oid::regclass::text AS table_sql, c.relowner::regr
       FROM pg_policies WHERE schemaname = n.nspname AND tablename = c.relname
     UNION ALL SELECT 'ALTER TABLE', 'ENABLE ROW LEVEL SECURITY' WHERE c.relrowsecurity
     UNION ALL SELECT 'ALTER TABLE', 'FORCE ROW LEVEL SECURITY' WHERE c.relforcerowsecurity
-  ) s (before, after) ORDER BY before, after) AS policies
+    UNION ALL SELECT format('COMMENT ON POLICY %I ON', polname), 'IS ' || quote_literal(comment)
+      FROM pg_policy p, obj_description(p.oid, 'pg_policy') comment WHERE polrelid = c.oid AND comment IS NOT NULL
+  ) s (before, after) ORDER BY starts_with(before, 'COMMENT'), before, after) AS policies
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE c.oid = to_regclass($1) AND c.relkind NOT IN ('i', 'I', 'c')]]):gsub("<role>", ROLE)
 

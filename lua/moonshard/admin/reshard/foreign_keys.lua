@@ -13,7 +13,7 @@ local foreign_keys = {}
 
 local READ = [[
 SELECT conname AS name, pg_get_constraintdef(k.oid) AS sql, convalidated AS is_valid,
-  confrelid::regclass::text AS target,
+  confrelid::regclass::text AS target, obj_description(k.oid, 'pg_constraint') AS comment,
   fn.nspname AS from_schema, f.relname AS from_name, f.relkind = 'p' AS is_partitioned,
   tn.nspname AS to_schema, t.relname AS to_name, confupdtype AS fk_upd_action, confdeltype AS fk_del_action,
   ARRAY(SELECT attname FROM unnest(conkey) WITH ORDINALITY u (number, position)
@@ -83,21 +83,26 @@ local function add_key(job, key, found, is_there)
   local first, last = key.sql:find((") REFERENCES %s("):format(key.target), 1, true)
   local function addition(source, from_name, to_name)
     local name = quote.name(ddl.rename(key.name, key.from.name, key.from_name, from_name))
-    local alter = "ALTER TABLE " .. table_sql(key.from, source, from_name)
+    local on = table_sql(key.from, source, from_name)
+    local alter = "ALTER TABLE " .. on
     local id = table.concat({ source, alter, name }, "\0")
     if is_there[id] then return nil end
     is_there[id] = true
     return ("%s ADD CONSTRAINT %s %s) REFERENCES %s%s"):format(alter, name, key.sql:sub(1, first - 1),
-      table_sql(key.to, source, to_name), key.sql:sub(assert(last))), ("%s VALIDATE CONSTRAINT %s"):format(alter, name)
+      table_sql(key.to, source, to_name), key.sql:sub(assert(last))), ("%s VALIDATE CONSTRAINT %s"):format(alter, name),
+      key.comment and ("COMMENT ON CONSTRAINT %s ON %s IS %s"):format(name, on, quote.string(key.comment))
   end
   for _, node in ipairs(key.from.table.nodes) do
-    local sql, validation = addition(node.source, node.table, partner(key, node).table)
+    local sql, validation, comment = addition(node.source, node.table, partner(key, node).table)
     local is_deferred = key.is_valid and not key.is_partitioned
     if sql then table.insert(found.add, { source = node.source, sql = sql .. (is_deferred and " NOT VALID" or "") }) end
+    if comment then table.insert(found.add, { source = node.source, sql = comment }) end
     if sql and is_deferred then table.insert(found.validate, { source = node.source, sql = validation }) end
   end
   if shell.is_wanted(job.rules, key.from.table) then
-    found.on_shells[#found.on_shells + 1] = addition(job.rules.default_source, key.from.name, key.to.name)
+    local sql, _, comment = addition(job.rules.default_source, key.from.name, key.to.name)
+    found.on_shells[#found.on_shells + 1] = sql
+    found.on_shells[#found.on_shells + 1] = comment
   end
 end
 

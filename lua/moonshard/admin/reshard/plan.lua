@@ -38,6 +38,8 @@ local plan = {}
 ---@field holder_definition moonshard.ReshardDefinition of the old one
 ---@field rotation? moonshard.Rotation if its rows are encrypted anew
 ---@field parent? moonshard.ReshardMove that of the table whose rows say where this one's go
+---@field parent_link? moonshard.ParentLink to that table, in the spelling that exists
+---@field placed_as? string of a child whose source is computed: the type of the key at the top of its parents
 ---@field children moonshard.ReshardMove[] the reverse
 
 ---@class moonshard.ReshardJob
@@ -167,6 +169,24 @@ local function new_move(job, name, found)
   return move
 end
 
+-- A parent whose name has capitals may have been created folded or as written.
+local function existing_link(job, logical)
+  local link = logical.parent_link
+  return link and link.other_spelling and not schemas_of(job, link.parent)[1] and link.other_spelling or link
+end
+
+local function parent_schema(link, found)
+  local schema = link.parent.schema
+  return schema and { stored = schema, schema = schema } or found
+end
+
+-- The int -1 and the bigint -1 hash apart, so a child's key is placed as its parent's is.
+local function root_key_type(job, link, found)
+  if link.parent.parent_link then return root_key_type(job, existing_link(job, link.parent), found) end
+  local root = new_move(job, link.parent.name, parent_schema(link, found))
+  return (definition.column(root.definition, link.parent_key) or {}).key_type
+end
+
 local function changed_names(job)
   local names = fingerprint.changed(job.old, job.rules)
   for _, each in ipairs(names) do
@@ -195,11 +215,12 @@ function plan.moves(job)
     local key = found.stored .. "\0" .. name
     if move_named[key] then return move_named[key] end
     local move = new_move(job, name, found)
-    local link = move.new.parent_link
+    local link = existing_link(job, move.new)
     if link and link.looked_up then
-      local schema = link.parent.schema
-      move.parent = add(link.parent.name, schema and { stored = schema, schema = schema } or found)
+      move.parent_link, move.parent = link, add(link.parent.name, parent_schema(link, found))
       table.insert(move.parent.children, move)
+    elseif link and move.new.database and not move.new.database.by_value then
+      move.placed_as = root_key_type(job, link, found)
     end
     moves[#moves + 1], move_named[key] = move, move
     return move

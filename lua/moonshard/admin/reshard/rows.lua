@@ -66,7 +66,7 @@ end
 
 -- A child's row goes where its parent's does, so it is read with its parent's key.
 local function key_sql(move, source, alias, name)
-  local parent, link = move.parent, move.new.parent_link
+  local parent, link = move.parent, move.parent_link
   if not (parent and link) then return ("%s.%s::text"):format(alias, quote.name(name)) end
   local inner, arms = alias .. "p", {}
   for i, node in ipairs(parent.old.nodes_on[source] or {}) do
@@ -86,12 +86,16 @@ function rows.keys(move, origin)
   end)
 end
 
+local function placing_type(root, name)
+  return canonical.placing_type(assert(definition.column(root.definition, name)).key_type, root.placed_as)
+end
+
 local function chooser(root, strategy)
   if not strategy then return function() end end
   local positions, types, readers, keys = {}, {}, {}, {}
   for i, name in ipairs(strategy.columns) do
     positions[i] = collections.index_of(placement.of(root.new).columns, name)
-    types[i] = assert(definition.column(root.definition, name)).key_type
+    types[i] = placing_type(root, name)
     readers[i] = canonical.reader(types[i]).text
   end
   local count, rotated = #types, root.rotation and root.rotation.columns[strategy.columns[1]]
@@ -138,7 +142,7 @@ end
 local function key_layout(root)
   local columns, layout = {}, { position_of = {}, options = TEXT }
   for i, name in ipairs(placement.of(root.new).columns) do
-    local key_type = assert(definition.column(root.definition, name)).key_type
+    local key_type = placing_type(root, name)
     columns[name] = { name = name, type = key_type, family = canonical.family(key_type),
       reader = canonical.reader(key_type) }
     layout.position_of[name] = not (root.rotation and root.rotation.columns[name]) and i or nil

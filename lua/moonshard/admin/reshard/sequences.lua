@@ -49,6 +49,7 @@ local function continue(run, move, column, retired_schema)
   local old_name = plan.is_retired(old) and quote.qualified(retired_schema, sequence.name) or sequence.sql
   run(new, "SELECT pg_catalog.setval($1, $2, $3)", name, run(old, "SELECT last_value FROM " .. old_name),
     run(old, "SELECT is_called FROM " .. old_name))
+  if sequence.comment then run(new, ("COMMENT ON SEQUENCE %s IS %s"):format(name, quote.string(sequence.comment))) end
   for _, grant in ipairs(sequence.grants) do
     local privilege, role = grant:match "^(%u+) (.*)$"
     run(new, ("GRANT %s ON SEQUENCE %s %s"):format(privilege, name, role))

@@ -57,10 +57,11 @@ end
 
 ---@param inspected moonshard.Inspected
 ---@param report moonshard.VerifyReport
+---@param placed_as? string see `Placer.new`
 ---@return moonshard.Pass?
-function checks.placement(inspected, report)
+function checks.placement(inspected, report, placed_as)
   local logical, relation = inspected.table, inspected.relation
-  local placer = can_place(inspected, report) and Placer.new(logical, relation)
+  local placer = can_place(inspected, report) and Placer.new(logical, relation, placed_as)
   if not (placer and placer.columns[1]) then return nil end
   local names, shown, is_shown = { unpack(placer.columns) }, {}, {}
   for _, list in ipairs { relation.primary_key or {}, placer.columns } do

@@ -13,15 +13,19 @@ Placer.__index = Placer
 
 ---@param logical moonshard.Table
 ---@param relation moonshard.Relation it has the sharding columns
+---@param placed_as? string of a child: the type of the key at the top of its parents
 ---@return moonshard.Placer
-function Placer.new(logical, relation)
+function Placer.new(logical, relation, placed_as)
   local levels, columns = {}, {}
   for _, level in ipairs { "database", "table" } do
     local strategy = logical[level]
     if strategy and strategy.kind ~= "hint" then
       local found = { strategy = strategy, is_table = level == "table", types = {}, skip = #columns }
       for i, name in ipairs(strategy.columns) do
-        found.types[i], columns[#columns + 1] = relation.column_named[name].type, name
+        local definition = relation.column_named[name]
+        -- An enum is placed by its label.
+        found.types[i] = canonical.placing_type(definition.enum and "text" or definition.type, placed_as)
+        columns[#columns + 1] = name
       end
       levels[#levels + 1] = found
     end

@@ -1,6 +1,7 @@
 -- Takes `verify` through the tables, each in a read-only transaction of its own.
 local catalog = require "moonshard.catalog"
 local checks = require "moonshard.admin.verify.checks"
+local collections = require "moonshard.util.collections"
 local common_sql = require "moonshard.admin.common_sql"
 local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
@@ -47,17 +48,25 @@ local function inspect(dispatcher, rules, logical)
   return nil, first_missing or {}
 end
 
+local function root_key_type(dispatcher, rules, link)
+  local parent = inspect(dispatcher, rules, link.parent)
+  if not parent then return nil end
+  if parent.table.parent_link then return root_key_type(dispatcher, rules, parent.table.parent_link) end
+  local existing = parent.table == link.parent and link or link.other_spelling
+  return (parent.relation.column_named[existing.parent_key] or {}).type
+end
+
 local function passes_for(dispatcher, rules, inspected, report)
   local logical, passes = inspected.table, {}
   if logical.kind == "broadcast" then return { checks.copies(inspected, report) } end
-  passes[1] = checks.placement(inspected, report)
+  local link = logical.parent_link
+  passes[1] = checks.placement(inspected, report, link and logical.database and root_key_type(dispatcher, rules, link))
   for _, key in ipairs(inspected.nodes[2] and checks.unique_keys(inspected.relation) or {}) do
     passes[#passes + 1] = checks.uniqueness(inspected, key, report)
   end
   for _, rule in ipairs(logical.lookup_indexes or {}) do
     passes[#passes + 1] = lookup_indexes.pass(inspected, rule, report)
   end
-  local link = logical.parent_link
   local parent = link and inspect(dispatcher, rules, link.parent)
   if link and parent then
     local existing = parent.table == link.parent and link or link.other_spelling
@@ -85,6 +94,20 @@ local function verify(dispatcher, rules, logical, report)
   for _, pass in ipairs(passes) do pass(dispatcher) end
 end
 
+---@param engine moonshard.Engine
+---@param logical moonshard.Table
+---@return boolean absent the search path leads to none of its nodes
+function tables.is_absent(engine, logical)
+  local session = engine:session()
+  local ok, is_absent = errors.try(function()
+    local inspected, missing = inspect(session.dispatcher, engine.rules, logical)
+    local fixed = collections.filter(logical.nodes, function(node) return not node.dynamic end)
+    return not inspected and #missing >= #fixed
+  end)
+  session:close()
+  return ok and is_absent
+end
+
 ---A failure in one table is a finding, and the others are still read.
 ---@param engine moonshard.Engine
 ---@param logical moonshard.Table
@@ -93,7 +116,7 @@ end
 function tables.verify(engine, logical, report, schema)
   local session = engine:session()
   schema = logical.schema or schema
-  report:begin_table((schema and schema .. "." or "") .. logical.name)
+  report:begin_table((schema and schema .. "." or "") .. logical.name, not logical.schema and schema or nil)
   if schema and not logical.schema then assert(session:raw("SET search_path = " .. quote.name(schema))) end
   assert(session:raw "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
   local ok, failure = pcall(verify, session.dispatcher, engine.rules, logical, report)

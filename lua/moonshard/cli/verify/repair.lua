@@ -2,13 +2,12 @@
 local Progress = require "moonshard.cli.progress"
 local errors = require "moonshard.util.errors"
 local terminal = require "moonshard.cli.terminal"
-local wording = require "moonshard.admin.wording"
 
 local function show(plan, findings)
   print "\nThe repair would:"
   for _, step in ipairs(plan.steps) do
     print(terminal.safe(("  %s %s of %s %s")
-      :format(step.verb, terminal.count(step.rows, "row"), wording.table(step.table), step.route)))
+      :format(step.verb, terminal.count(step.rows, "row"), step.title, step.route)))
   end
   print "Rows that depend on a moved row go with it. A row whose key is taken on its own node stays where it is."
   if plan.is_full then
@@ -39,9 +38,9 @@ return function(engine, plan, findings, is_agreed)
   local bar = Progress.new { label = "repair", total = plan.findings }
   local ok, answer = errors.try(plan.apply, plan, engine, {
     advance = function(count) bar:advance(count) end,
-    note = function(logical, label, text)
+    note = function(title, label, text)
       bar:clear()
-      print(terminal.safe(("%s: %s: %s"):format(wording.table(logical), label, text)))
+      print(terminal.safe(("%s: %s: %s"):format(title, label, text)))
       io.stdout:flush()
     end,
   })

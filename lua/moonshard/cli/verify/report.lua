@@ -7,6 +7,7 @@ local terminal = require "moonshard.cli.terminal"
 ---@field private plan? moonshard.RepairPlan
 ---@field private limit number
 ---@field private name string
+---@field private schema? string
 ---@field private kinds string[]
 ---@field private count_of table<string, integer>
 ---@field private progress? moonshard.Progress
@@ -32,8 +33,9 @@ function Report:print(label, style, text)
 end
 
 ---@param name string
-function Report:begin_table(name)
-  self.name, self.kinds, self.count_of = terminal.safe(name), {}, {}
+---@param schema? string where it is, if neither its rule nor the search path says so
+function Report:begin_table(name, schema)
+  self.name, self.schema, self.kinds, self.count_of = terminal.safe(name), schema, {}, {}
 end
 
 ---@param rows number how many the passes are likely to read
@@ -51,7 +53,7 @@ end
 ---@param text string
 ---@param remedy? moonshard.Remedy
 function Report:find(kind, text, remedy)
-  if remedy and self.plan then self.plan:add(remedy) end
+  if remedy and self.plan then self.plan:add(remedy, self.schema) end
   if not self.count_of[kind] then self.kinds[#self.kinds + 1] = kind end
   self.total, self.count_of[kind] = self.total + 1, (self.count_of[kind] or 0) + 1
   if self.count_of[kind] <= self.limit then self:print(kind, "red", text) end

@@ -9,6 +9,7 @@ local shell = require "moonshard.topology.shell"
 local adopt = {}
 
 local MARK = "moonshard:1 numbers the rows of all nodes"
+adopt.MARK = MARK
 
 local function has_mark(oid)
   return ("coalesce(pg_catalog.strpos(pg_catalog.obj_description(%s, 'pg_class'), '%s') > 0, false)"):format(oid, MARK)

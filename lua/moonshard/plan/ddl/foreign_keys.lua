@@ -46,6 +46,7 @@ end
 
 local function follows_link(subject, target, key)
   local link = subject.parent_link
+  if link and link.parent ~= target then link = link.other_spelling end
   return link ~= nil and link.parent == target and equates(key, { link.join_key }, { link.parent_key })
 end
 

@@ -63,6 +63,7 @@ local function check_when_run(draft, logical, schema, column)
   table.insert(draft.facts.widened_keys, { table = logical, schema = schema, column = column })
   for _, child in ipairs(draft.rules.spellings) do
     local link = child.parent_link
+    if link and link.parent ~= logical then link = link.other_spelling end
     if link and link.parent == logical and link.parent_key == column and not link.looked_up
       and not check_when_run(draft, child, child.schema or schema, link.join_key) then
       return false

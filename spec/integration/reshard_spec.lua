@@ -218,6 +218,16 @@ describe("moonshard reshard", function()
     verifies "final.yaml"
   end)
 
+  it("refuses a key by which the engine could not place a new row", function()
+    assert(open("old.yaml", 1):query [[
+      CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+      CREATE TABLE a (k text COLLATE caseless); CREATE TABLE b (n int, k int GENERATED ALWAYS AS (n / 10) STORED)]])
+    local ok, failure = pcall(reshard.dry_run, open("new.yaml", 2, by_mod(2, "a.k b.k"), "old.yaml"), options())
+    assert.is_false(ok)
+    assert.matches("a: its sharding column k has a nondeterministic collation", failure.message, 1, true)
+    assert.matches("b: its sharding column k is generated", failure.message, 1, true)
+  end)
+
   it("moves the rows of a node that goes, though no row leaves the nodes that stay", function()
     local old = open("old.yaml", 3, by_mod(3, "t.id"))
     assert(old:query "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (0), (1), (2), (5), (6)")

@@ -6,6 +6,7 @@ local definition = {}
 ---@field type string as SQL
 ---@field key_type string the name of its base type, as a sharding key is read
 ---@field collation? string
+---@field inexact? true that collation is nondeterministic
 ---@field not_null boolean
 ---@field default? string also the expression of a generated column
 ---@field generated? "STORED"|"VIRTUAL"
@@ -51,6 +52,7 @@ SELECT n.nspname AS schema, c.oid::regclass::text AS table_sql, c.relowner::regr
           SELECT b.typname, b.typtype, b.typbasetype FROM pg_type b JOIN base ON b.oid = base.typbasetype)
         SELECT CASE typtype WHEN 'e' THEN 'text' ELSE typname END FROM base WHERE typtype <> 'd'),
       'collation', nullif(attcollation, t.typcollation)::regcollation::text, 'default', pg_get_expr(adbin, adrelid),
+      'inexact', (SELECT true FROM pg_collation l WHERE l.oid = attcollation AND NOT collisdeterministic),
       'generated', CASE attgenerated WHEN 's' THEN 'STORED' WHEN 'v' THEN 'VIRTUAL' END,
       'identity', CASE attidentity WHEN 'a' THEN 'ALWAYS' WHEN 'd' THEN 'BY DEFAULT' END,
       'sequence', (SELECT json_build_object('sql', s.oid::regclass::text, 'name', s.relname, 'type', seqtypid::regtype,

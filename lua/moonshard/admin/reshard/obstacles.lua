@@ -40,6 +40,10 @@ local function check_sharding(move, refuse)
     local column = definition.column(found, name)
     if not (column and canonical.family(column.key_type)) then
       refuse("its sharding column %s is missing, or has a type that cannot place rows", name)
+    elseif column.inexact then
+      refuse("its sharding column %s has a nondeterministic collation, which cannot place rows", name)
+    elseif column.generated and not collections.index_of(placement.of(move.old).columns, name) then
+      refuse("its sharding column %s is generated, so no row could be inserted: shard by an ordinary column", name)
     end
   end
   for _, trigger in ipairs(move.new.nodes[2] and found.triggers or {}) do

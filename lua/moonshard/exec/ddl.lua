@@ -5,6 +5,7 @@ local analyze = require "moonshard.exec.analyze"
 local attempt = require "moonshard.exec.locks.attempt"
 local cursor = require "moonshard.pg.cursor"
 local deferred_keys = require "moonshard.exec.unique.deferred"
+local enum_keys = require "moonshard.exec.enum_keys"
 local errors = require "moonshard.util.errors"
 local fence = require "moonshard.exec.record.fence"
 local lookup_upkeep = require "moonshard.exec.lookup_index.upkeep"
@@ -117,6 +118,7 @@ local function run(route)
   for _, item in ipairs(plan.items) do deferred_keys.settle(dispatcher, session.generation.rules, item.table) end
   local holds_locks = dispatcher.transaction ~= nil and dispatcher.transaction.branches[1] ~= nil
   namesakes.check_drop(route.call)
+  if plan.relabeled_enum then enum_keys.check(dispatcher, session.generation.rules, plan.relabeled_enum) end
   if plan.fillings then route.units = add_column.units(route) end
   -- Ahead of the statement's own transaction, which would keep a repaired shell locked while it waits for the nodes.
   local shell_unit = plan.transactional and shells.before_ddl(route) or nil

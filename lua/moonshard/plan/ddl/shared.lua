@@ -3,6 +3,7 @@ local columns = require "moonshard.plan.ddl.columns"
 local errors = require "moonshard.util.errors"
 local functions = require "moonshard.plan.ddl.functions"
 local neighbours = require "moonshard.plan.ddl.neighbours"
+local quote = require "moonshard.sql.quote"
 local routines = require "moonshard.plan.analysis.routines"
 
 local shared = {}
@@ -27,7 +28,10 @@ function shared.AlterEnumStmt(draft, node)
         type_name, logical.name, column.name)
     end
   end
-  if node.oldVal then columns.each_sharding_column(draft, check) end
+  if node.oldVal then
+    columns.each_sharding_column(draft, check)
+    draft.facts.relabeled_enum = quote.qualified((node.typeName[#node.typeName - 1] or {}).sval, type_name)
+  end
   everywhere(draft)
 end
 

@@ -202,7 +202,10 @@ describe("moonshard reshard", function()
       CREATE TABLE app.t (id int PRIMARY KEY, mood mood); INSERT INTO app.t VALUES (1, 'a'), (2, 'b')]])
     local rules = by_mod(2, "t.mood"):gsub("MOD", "HASH_MOD"):gsub("m}}}", "m}}, lookupIndexes: [id]}")
     reshard.run(open("new.yaml", 2, rules, "old.yaml"), options())
-    assert.equal("(1,a);(2,b)", contents(open("final.yaml", 2, rules), "app.t"))
+    local final = open("final.yaml", 2, rules)
+    assert.equal("0A000", select(3, final:query "ALTER TYPE mood RENAME VALUE 'a' TO 'z'"))
+    assert(final:query "CREATE TYPE app.size AS ENUM ('s'); ALTER TYPE app.size RENAME VALUE 's' TO 'm'")
+    assert.equal("(1,a);(2,b)", contents(final, "app.t"))
     local outcome = process.run { "build/moonshard", "verify", folder .. "/final.yaml" }
     assert.equal("app.t: ok\n1 table, 0 findings\n", outcome.stdout)
   end)
@@ -226,6 +229,20 @@ describe("moonshard reshard", function()
     assert.is_false(ok)
     assert.matches("a: its sharding column k has a nondeterministic collation", failure.message, 1, true)
     assert.matches("b: its sharding column k is generated", failure.message, 1, true)
+  end)
+
+  it("adds a shard to a table with a long name, whose owner may not delete", function()
+    local name = ("t"):rep(60)
+    local setup = ([[
+      CREATE TABLE @ (id int GENERATED ALWAYS AS IDENTITY); INSERT INTO @ VALUES (DEFAULT), (DEFAULT), (DEFAULT);
+      REVOKE DELETE ON @ FROM reshard_owner]]):gsub("@", name)
+    assert(open("old.yaml", 1, by_mod(2, name .. ".id")):query(setup))
+    local new = open("new.yaml", 1, by_mod(3, name .. ".id"), "old.yaml")
+    reshard.run(new, options())
+    assert.equal(4, value(new, ("INSERT INTO %s DEFAULT VALUES RETURNING id"):format(name)))
+    assert.equal("42501", select(3, new:query("DELETE FROM " .. name)))
+    assert.equal(1, value(new, "SELECT count(*) FROM information_schema.columns WHERE is_identity = 'YES' "
+      .. "AND table_schema = 'public'"))
   end)
 
   it("moves the rows of a node that goes, though no row leaves the nodes that stay", function()

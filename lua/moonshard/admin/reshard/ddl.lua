@@ -1,6 +1,7 @@
 -- Writes the DDL that makes a new node, or a shell, like an old node.
 local definition = require "moonshard.admin.reshard.definition"
 local object_names = require "moonshard.catalog.object_names"
+local plan = require "moonshard.admin.reshard.plan"
 local quote = require "moonshard.sql.quote"
 
 local ddl = {}
@@ -33,13 +34,20 @@ function ddl.rename(stored, logical, from, to)
   return #renamed <= LONGEST_NAME and renamed or object_names.on_node(name, "given", logical, to)
 end
 
+-- PostgreSQL would cut a long name short, and keep it apart only from those in the staging schema.
+local function node_sequence_name(place, column)
+  local is_long = #("%s_%s_seq"):format(place.name, column.name) > LONGEST_NAME
+  return is_long and ("node_%s_seq"):format(plan.digest(place.name, column.name)) or nil
+end
+
 local function default_sql(move, place, column)
   local held = definition.column(move.holder_definition, column.name) or column
   local is_holder = place == move.new_holder
   if column.generated then return ("GENERATED ALWAYS AS (%s) %s"):format(column.default, column.generated) end
   if column.identity then
     local sequence = assert(held.sequence or column.sequence)
-    local name = is_holder and "SEQUENCE NAME " .. quote.qualified(place.staging, sequence.name) or ""
+    local chosen = is_holder and sequence.name or node_sequence_name(place, column)
+    local name = chosen and "SEQUENCE NAME " .. quote.qualified(place.staging, chosen) or ""
     return ("GENERATED %s AS IDENTITY (%s %s)"):format(column.identity, name, sequence.options)
   end
   local default = held.default or column.default

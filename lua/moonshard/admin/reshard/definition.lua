@@ -90,6 +90,9 @@ SELECT n.nspname AS schema, c.oid::regclass::text AS table_sql, c.relowner::regr
     SELECT 'GRANT ' || privilege_type || ' ON', 'TO ' || <role> FROM aclexplode(c.relacl) WHERE grantee <> c.relowner
     UNION ALL SELECT format('GRANT %s (%I) ON', privilege_type, attname), 'TO ' || <role>
       FROM pg_attribute, aclexplode(attacl) WHERE attrelid = c.oid AND NOT attisdropped
+    UNION ALL SELECT 'REVOKE ' || privilege || ' ON', 'FROM ' || c.relowner::regrole
+      FROM unnest('{INSERT,UPDATE,DELETE,TRUNCATE}'::text[]) privilege WHERE c.relacl IS NOT NULL
+        AND NOT EXISTS (SELECT FROM aclexplode(c.relacl) WHERE grantee = c.relowner AND privilege_type = privilege)
     UNION ALL SELECT 'COMMENT ON TABLE', 'IS ' || quote_literal(obj_description(c.oid, 'pg_class'))
     UNION ALL SELECT before, after FROM pg_attribute JOIN pg_type t ON t.oid = atttypid, LATERAL (VALUES
         ('COMMENT ON COLUMN', format('.%I IS ', attname) || quote_literal(col_description(c.oid, attnum))),

@@ -1,6 +1,7 @@
 local Engine = require "moonshard.engine"
 local host = require "moonshard.standalone.host"
 local sessions = require "spec.support.sessions"
+local trust = require "moonshard.exec.trust"
 
 local column = sessions.column
 local GATHER = "SELECT * FROM customer a JOIN customer b ON a.town = b.town ORDER BY a.id, b.id"
@@ -15,12 +16,19 @@ describe("a table that another process changes", function()
     end
   end
 
+  -- The check of stored code, which is due once a second, would refuse a node's own trigger in other words.
+  local holds = trust.holds
+  local function keep_trusting()
+    trust.holds = function(verified_at) return verified_at ~= nil end
+  end
+
   before_each(function()
     w = sessions.world()
     other = Engine.new(w.engine.rules, host, {})
   end)
 
   after_each(function()
+    trust.holds = holds
     other:close()
     w.close()
   end)
@@ -40,6 +48,21 @@ describe("a table that another process changes", function()
     for row in w.session:rows(GATHER) do assert.truthy(row.later) end
   end)
 
+  it("is read while a change has reached only some nodes, if the others follow at once", function()
+    w:same(GATHER)
+    w:on("ds_1", "ALTER TABLE customer_1 DROP name")
+    assert.equal("40001", column(w.session, GATHER .. ", 1"))
+    local sleep = host.sleep
+    finally(function() host.sleep = sleep end)
+    function host.sleep()
+      host.sleep = sleep
+      w:on("ds_1", "ALTER TABLE customer_1 ADD name text")
+      change "ALTER TABLE customer DROP name"
+    end
+    assert.equal("1 1 2 3 3", column(w.session, GATHER))
+    w:same(GATHER)
+  end)
+
   it("gets each row on its node when its columns move", function()
     w.steps "INSERT INTO customer VALUES (4, '5')"
     change("DROP TABLE customer", "CREATE TABLE customer (name text, id bigint)")
@@ -55,6 +78,7 @@ describe("a table that another process changes", function()
   end)
 
   it("fails a prepared check every time, for as long as one node differs", function()
+    keep_trusting()
     local update = "UPDATE customer SET name = 'a' WHERE id = 1"
     for _ = 1, 8 do assert.equal("", column(w.session, update)) end
     w:on("ds_1", "CREATE TRIGGER own BEFORE UPDATE ON customer_1 FOR EACH ROW "
@@ -197,6 +221,7 @@ describe("a table that another process changes", function()
   end)
 
   it("is checked on each source that a transaction comes to use", function()
+    keep_trusting()
     local update = "UPDATE customer SET name = 'z' WHERE id = "
     change "CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END'"
     w.steps("BEGIN\n" .. update .. 2)

@@ -31,7 +31,7 @@ local retries = {}
 ---@field code_source? string the data source to read functions from
 ---@field nodes_differ? boolean a node has defaults or functions of its own
 ---@field lookups? moonshard.Lookups
----@field has_replanned? boolean
+---@field ddl_pauses? integer how often it has waited for DDL that had reached only some nodes
 ---@field is_unprepared? boolean no unit is to run as a prepared statement
 
 ---What starts again: one round trip of the dispatcher, one read of broadcast tables, or the statement from routing on.
@@ -46,6 +46,7 @@ local retries = {}
 -- Each step of a statement may meet another node whose defaults or functions are its own.
 local ONCE_PER_STEP = 8
 local MOVE_RETRIES, MOVE_PAUSE_SECONDS = 20, 0.01
+local DDL_PAUSES = { 0.01, 0.03, 0.09 }
 -- The SQLSTATE classes of errors that rows cause: too many for a subquery, bad data, a domain's check, a function's.
 local CAUSED_BY_ROWS = { ["21"] = true, ["22"] = true, ["23"] = true, ["2F"] = true, ["38"] = true, P0 = true }
 -- An expression is not in GROUP BY; is not in DISTINCT; shares its name with another one.
@@ -77,6 +78,18 @@ end
 local function pause(attempt)
   attempt.call.session.dispatcher.pools.host.sleep(math.random() * MOVE_PAUSE_SECONDS)
   return true
+end
+
+-- The plans whose nodes still differed after all the pauses. Their next statements fail at once.
+local has_waited = setmetatable({}, { __mode = "k" })
+
+local function await_other_nodes(attempt)
+  local plan = attempt.route and attempt.route.plan
+  if not plan or has_waited[plan] then return false end
+  attempt.ddl_pauses = (attempt.ddl_pauses or 0) + 1
+  local seconds = DDL_PAUSES[attempt.ddl_pauses]
+  if seconds then attempt.call.session.dispatcher.pools.host.sleep(seconds) else has_waited[plan] = true end
+  return seconds ~= nil
 end
 
 local function forget_schema(session)
@@ -232,11 +245,15 @@ local RETRIES = {
     end,
     prepare = function(attempt, failure)
       local asked, cause = pcall(diagnose, attempt.call, failure, attempt.suspects)
-      if not (asked and cause) or cause == "changed" and attempt.has_replanned then return false end
+      if not (asked and cause) then return false end
       attempt.nodes_differ, attempt.code_source = cause == "differs", nil
-      attempt.has_replanned = attempt.has_replanned or cause == "changed"
       return cause == "differs" or forget_schema(attempt.call.session)
     end },
+
+  -- A node differs from the first, which is as the plan assumes. Another host's DDL may be committing on the sources
+  -- one after another, or a second change may have undone the first.
+  { scope = "statement", times = math.huge, prepare = await_other_nodes,
+    when = function(failure, attempt) return attempt.suspects and schema_check.check_failed(failure) end },
 
   -- PostgreSQL compares expressions after resolving them, and we compare their text. So the two sums in
   -- `SELECT DISTINCT sum(a) ... ORDER BY sum((a))` become two columns of partial sums. Fetch stored columns only.

@@ -20,10 +20,13 @@ check_sql.parts = {
 }
 
 check_sql.MARK = "moonshard: changed definition"
+-- The name of the checked row. It shows in the server's error if a column has gone.
+local ROW = "moonshard_checked"
+check_sql.ROW = ROW
 
 local VERDICT = "WHERE (CASE WHEN %s THEN 'f' ELSE '" .. check_sql.MARK .. "' END)::pg_catalog.bool"
 -- The WITH query is never run, but parsing it locks the table until the transaction ends.
-local OF_TABLE = "WITH locked AS (SELECT FROM %s) SELECT FROM (SELECT (NULL::%s).*) t "
+local OF_TABLE = "WITH locked AS (SELECT FROM %s) SELECT FROM (SELECT (NULL::%s).*) " .. ROW .. " "
 local COLLATABLE = { text = true, varchar = true, bpchar = true }
 
 ---A check of one physical table, or of functions on one data source.
@@ -50,7 +53,7 @@ end
 local function types_are(relation, names)
   local found, expected = {}, {}
   for _, name in ipairs(names) do
-    local column, value = relation.column_named[name], "t." .. quote.name(name)
+    local column, value = relation.column_named[name], ROW .. "." .. quote.name(name)
     if column then
       table.insert(found, ("pg_catalog.pg_typeof(%s)"):format(value))
       table.insert(expected, relation.declared_types[name])
@@ -73,7 +76,7 @@ local function row_type_is(use, parts)
   if not has(parts, COLUMNS) then return types_are(relation, placement.of(use.table).columns) end
   for i, column in ipairs(relation.columns) do names[i] = column.name end
   return types_are(relation, names)
-    .. " AND pg_catalog.row_to_json(t.*)::pg_catalog.text = " .. quote.string(relation.null_row)
+    .. " AND pg_catalog.row_to_json(" .. ROW .. ".*)::pg_catalog.text = " .. quote.string(relation.null_row)
 end
 
 local function table_stamps(use, oid, parts)

@@ -13,7 +13,7 @@ local trust = require "moonshard.exec.trust"
 local schema_check = {}
 
 local PARTS, NONE = check_sql.parts, {}
-local NO_SUCH_STATEMENT = "26000"
+local NO_SUCH_STATEMENT, NO_SUCH_COLUMN = "26000", "42703"
 -- What a check or a statement says when a table, a column, a type or a function has gone.
 local MISSING = { ["42P01"] = true, ["42703"] = true, ["42704"] = true, ["3F000"] = true, ["42883"] = true }
 
@@ -205,6 +205,7 @@ end
 function schema_check.check_failed(failure)
   if not (errors.is(failure) and failure.source) then return false end
   return failure.message:find(check_sql.MARK, 1, true) ~= nil or key_types.has_failed(failure)
+    or failure.sqlstate == NO_SUCH_COLUMN and failure.message:find(check_sql.ROW .. ".", 1, true) ~= nil
 end
 
 ---@param failure any

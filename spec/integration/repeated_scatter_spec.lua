@@ -1,4 +1,5 @@
 local heavy_reads = require "moonshard.exec.heavy_reads"
+local host = require "moonshard.standalone.host"
 local statement = require "moonshard.session.statement"
 local trust = require "moonshard.exec.trust"
 local world = require "spec.support.world"
@@ -87,6 +88,9 @@ describe("a read of all nodes that comes again", function()
   end)
 
   it("notices a commit on both sources, and a column's new type", function()
+    rehearse(TOP)
+    -- Only after a lull does a read go without the gates, and so have to start again after a commit.
+    host.sleep(0.3)
     rehearse(TOP)
     w:same "UPDATE player SET score = score + 100 WHERE id IN (1, 2)"
     assert.equal(1, general_runs(TOP))

@@ -19,8 +19,8 @@ local ENDS_WORK = { commit = true, ["end"] = true, set = true }
 -- words are kept there.
 local SERVER_WORDS = [[a already an and are automatically be because by can cannot cast column constraint contains
   default depend does exist exists for function generated has have identity in index is it key more must no not null
-  objects of on once only other policy primary relation schema sequence specified table than the to trigger type
-  updated values view violates]]
+  objects of on once only other policy primary relation schema sequence skipping specified table than the to trigger
+  type updated values view violates]]
 
 local function skip_server_words(message, at)
   while true do

@@ -1,3 +1,4 @@
+local control_pool = require "moonshard.pg.control_pool"
 local cqueues = require "cqueues"
 local cursor = require "moonshard.pg.cursor"
 local dispatchers = require "moonshard.exec.dispatcher"
@@ -15,7 +16,7 @@ local function in_controller(fn)
   end
 end
 
-describe("a link", function()
+describe("a dispatcher", function()
   local server, databases, all, dispatcher
 
   local function open(limits)
@@ -68,6 +69,15 @@ describe("a link", function()
   end)
 
   teardown(function() all:close() end)
+
+  it("blames a silent source, and no statement timeout, when the engine's own look at it takes too long", function()
+    local controls = control_pool.new(all, dispatcher.deadline)
+    local _, failure = pcall(controls.on_source_briefly, controls, "a", function(control)
+      return control:read "SELECT pg_sleep(4)"
+    end)
+    assert.same({ "08006", 'data source "a": the server did not answer within 3 seconds' },
+      { failure.sqlstate, failure.message })
+  end)
 
   it("returns a cursor for each unit, in order", function()
     local cursors = dispatcher:run({

@@ -2,6 +2,7 @@
 -- They are borrowed from the pools where that cannot deadlock, and opened otherwise.
 local control_connection = require "moonshard.pg.control_connection"
 local deadlines = require "moonshard.pg.deadline"
+local errors = require "moonshard.util.errors"
 
 local control_pool = {}
 
@@ -66,6 +67,18 @@ function ControlPool:on_source(source, fn, ...)
   return call(self, nil, source, fn, ...)
 end
 
+-- The caller has set no statement timeout, so it must not be told of one.
+local function unless_silent(source, ok, ...)
+  if ok then return ... end
+  local failure = ...
+  if errors.is(failure) and failure.sqlstate == errors.sqlstate.timeout and not failure.source then
+    failure = errors.new(errors.sqlstate.connection_lost,
+      ('data source "%s": the server did not answer within %d seconds'):format(source, BRIEF_SECONDS))
+    failure.source = source
+  end
+  error(failure, 0)
+end
+
 ---Like `on_source`, for a source that may be silent and that the statement may not need. It takes at most half of the
 ---statement's remaining time.
 ---@param source string
@@ -74,8 +87,10 @@ end
 ---@return any
 function ControlPool:on_source_briefly(source, fn, ...)
   local now, limit = self.pools.host.now(), self.deadline and self.deadline.deadline
-  local seconds = limit and math.max((limit - now) / 2, 0) or BRIEF_SECONDS
-  return call(self, math.min(seconds, BRIEF_SECONDS), source, fn, ...)
+  if not (limit or self.given[source]) then
+    return unless_silent(source, pcall(call, self, BRIEF_SECONDS, source, fn, ...))
+  end
+  return call(self, limit and math.min(math.max((limit - now) / 2, 0), BRIEF_SECONDS), source, fn, ...)
 end
 
 ---@param source string

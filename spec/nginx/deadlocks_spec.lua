@@ -97,6 +97,9 @@ describe("deadlocks", function()
     local function lock(session, id)
       return select(3, session:query("SELECT FROM item WHERE owner = $1 FOR UPDATE", id)) or "ok"
     end
+    -- Looking the function up later would release the engine's savepoint on ds_1. Whoever waits for a row that was
+    -- locked under a released savepoint waits for the whole transaction.
+    assert(engines[2]:query "SELECT pg_advisory_xact_lock(7)")
     local a, b = begun(engines[1], 4), begun(engines[2], 5)
     assert(a:query "SAVEPOINT s; SELECT pg_advisory_xact_lock(7)")
     assert(b:query "SAVEPOINT s")

@@ -1,5 +1,4 @@
 -- A session's way to the data sources: runs units on pooled connections, or on its transaction's.
-local abort = require "moonshard.txn.abort"
 local cursor = require "moonshard.pg.cursor"
 local deadlines = require "moonshard.pg.deadline"
 local errors = require "moonshard.util.errors"
@@ -247,7 +246,6 @@ local function exchange(self, units, writes, queue, attempt)
   if current then
     failure = failure or ended_transaction(legs) or confirm(self, legs)
     if failure then current.failed = true end
-    if errors.is(failure) and failure.sqlstate == errors.sqlstate.deadlock then abort.all_branches(current) end
   else
     local was_cut_off = failure and prepared and writes and legs[1].connection:is_closed()
     release(self, legs)

@@ -133,12 +133,14 @@ end
 
 ---Aborts the block. With no savepoint to go back to, its locks and connections are freed at once.
 ---@param session moonshard.Session
-function block.fail(session)
+---@param is_deadlock? boolean the other sources must give up their locks too: the rest of the cycle waits for them
+function block.fail(session, is_deadlock)
   local dispatcher, savepoints = session.dispatcher, session.block.savepoints
   local current, depth = assert(dispatcher.transaction), #savepoints
   while depth > 0 and not savepoints[depth].name do depth = depth - 1 end
   -- A server frees the locks taken since the newest savepoint. If that is one of ours, go back to the user's.
-  if depth > 0 and depth < #savepoints and pcall(current.rollback_to, current, savepoints[depth].position) then
+  local goes_back = depth > 0 and (is_deadlock or depth < #savepoints)
+  if goes_back and pcall(current.rollback_to, current, savepoints[depth].position) then
     keep(savepoints, depth)
   end
   current.failed = true

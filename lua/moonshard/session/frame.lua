@@ -63,9 +63,9 @@ local function guarded(session, fn, ...)
     session.generation.meter:failed(answer)
   end
   if not ok and session.block then
-    block.fail(session)
-    local is_consequence = errors.is(answer) and answer.sqlstate == errors.sqlstate.aborted_transaction
-    if not is_consequence then session.failure = answer end
+    local sqlstate = errors.is(answer) and answer.sqlstate
+    block.fail(session, sqlstate == errors.sqlstate.deadlock)
+    if sqlstate ~= errors.sqlstate.aborted_transaction then session.failure = answer end
   end
   return ok, answer
 end

@@ -1,7 +1,6 @@
 -- The short way for the commonest statements of a transaction block: a cached read or write of one node, a plain BEGIN
 -- and a plain COMMIT. It sends what session/statement.lua would, with the same guards. Whatever is out of the ordinary
 -- it declines, with no effect left, and that path then runs it. So that path also renews each check that has expired.
-local abort = require "moonshard.txn.abort"
 local bit = require "bit"
 local block = require "moonshard.session.block"
 local check_sql = require "moonshard.exec.catalog.check_sql"
@@ -119,7 +118,6 @@ end
 local function undo_or_raise(session, plan, failure, depth, new_source)
   local transaction = session.dispatcher.transaction
   transaction.failed = true
-  if errors.is(failure) and failure.sqlstate == errors.sqlstate.deadlock then abort.all_branches(transaction) end
   if errors.is(failure) and failure.source and (failure.can_retry or schema_check.may_explain(failure)) then
     if block.undo_statement(session, depth, new_source) then return end
     schema_check.distrust(plan.uses)

@@ -1,12 +1,12 @@
--- A deadlock's victim on one server at once gives up the locks that it took since its last savepoint. Here only the
--- branch that was cancelled does so by itself, and the others in the cycle would wait until the user rolls back.
+-- A transaction that fails on one server at once gives up the locks that it took since its last savepoint. Here only
+-- the branch that failed does so by itself, and the others would keep theirs until the user rolls back.
 local fanout = require "moonshard.pg.fanout"
 local replay_log = require "moonshard.txn.replay_log"
 
 local abort = {}
 
 -- Fails with a message that says why in the server's log.
-local FAIL = "SELECT 'moonshard: a deadlock on another data source aborted this transaction'::pg_catalog.int4"
+local FAIL = "SELECT 'moonshard: a failure on another data source aborted this transaction'::pg_catalog.int4"
 
 ---Puts every branch into the failed state. A rollback, also to a savepoint, can follow. It never raises.
 ---@param transaction moonshard.Transaction

@@ -54,12 +54,20 @@ local function concerns(resharding, plan)
   end)
 end
 
+-- The switch that has ended the placement which was in use at `since`, if one is known.
+---@param watch moonshard.ReshardWatch
+---@param since number
+---@return moonshard.Resharding?
+local function switch_since(watch, since)
+  return watch.superseded_by or watch.switch_seen_at >= since and watch.switch or nil
+end
+
 ---Raises if the statement was routed by a placement that a switch is known to have ended.
 ---@param watch moonshard.ReshardWatch
 ---@param plan moonshard.Plan
 ---@param started number when routing began
 function fence.check(watch, plan, started)
-  local switch = watch.superseded_by or watch.switch_seen_at >= started and watch.switch
+  local switch = switch_since(watch, started)
   if switch and concerns(switch, plan) then error(fence.failure(), 0) end
 end
 
@@ -193,7 +201,7 @@ function fence.confirm_ddl(guard, dispatcher, plan, checked_at)
   for _, place in ipairs(plan.places) do
     if trust.is_late(guard.reviewed_at[place.source], now) then guard:look_again(dispatcher, place.source) end
   end
-  local switch = watch.superseded_by or watch.switch_seen_at >= checked_at and watch.switch
+  local switch = switch_since(watch, checked_at)
   if not switch then return end
   for _, item in ipairs(plan.items) do
     if reshard_store.lists(switch, item.table) then error(fence.failure(), 0) end

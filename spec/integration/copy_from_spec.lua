@@ -167,7 +167,7 @@ describe("COPY FROM", function()
     assert.equal("23505", select(3, w:same "INSERT INTO item SELECT 9000 - id, note FROM item"))
     w:same "SELECT count(*), sum(id) FROM item"
     local upsert = "INSERT INTO item SELECT * FROM item ON CONFLICT (id) DO UPDATE SET note = ''"
-    assert.equal("54000", select(3, w.session:query(upsert)))
+    assert.equal(6000, w:same(upsert).count)
   end)
 
   it("is a part of a transaction block", function()

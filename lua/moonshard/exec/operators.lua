@@ -12,6 +12,7 @@ local operators = {}
 ---@field cut? moonshard.Cut only these rows are wanted
 ---@field spill? moonshard.SpillTarget of a Spool: only SQL on that server reads the rows
 ---@field followers? moonshard.Followers of an Insert of one row
+---@field staging? moonshard.Staging of a Substatement that is one batch of an INSERT
 ---@field any_order? boolean the units' rows may be mixed
 
 ---An operator as it is shown.
@@ -89,7 +90,7 @@ end
 ---@return moonshard.Cursor[] cursors from a Scatter, one for each unit; from a Spool, none; otherwise one
 function operators.run(call, operator, demand)
   local kind, profile = KINDS[operator.kind], (call.whole or call).profile
-  local run = kind.atomic and run_atomically or kind.run
+  local run = operator.extra_columns and call.in_place_of_write or kind.atomic and run_atomically or kind.run
   if profile then return profile:run(run, operator, call, operators, demand or NONE) end
   return run(operator, call, operators, demand or NONE)
 end
@@ -132,11 +133,20 @@ function operators.places(call, operator)
   return call.state[operator]
 end
 
+---Has an operator supply its holes, as when a check asks for its extra columns, without running it.
+---@param call moonshard.Execution
+---@param operator moonshard.Operator
+---@return any asked
+function operators.prepare(call, operator)
+  local prepare = KINDS[operator.kind].prepare
+  return prepare and prepare(operator, call, operators)
+end
+
 local function explain(call, operator, default_source, steps)
   if steps[operator] then return steps[operator] end
   local kind = KINDS[operator.kind]
   local step = { operator = operator, label = kind.label, inputs = {}, source = nil, units = nil }
-  if kind.prepare then kind.prepare(operator, call, operators) end
+  operators.prepare(call, operator)
   for i, input in ipairs(operator.inputs) do
     step.inputs[i] = explain(call, input, default_source, steps)
     step.source = step.source or step.inputs[i].source

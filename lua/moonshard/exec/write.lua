@@ -44,6 +44,22 @@ function write.units(call, operator, places)
   return render.units(operator.template, call, places)
 end
 
+---Gives one place's extra columns to the operators that asked.
+---@param call moonshard.Execution
+---@param operator moonshard.Write
+---@param i integer the place
+---@param written any[][]
+---@param last integer how many other columns come first in those rows
+function write.hand_out(call, operator, i, written, last)
+  for _, extra in ipairs(operator.extra_columns) do
+    if call.state[extra] then
+      local cut = {}
+      for n, row in ipairs(written) do cut[n] = table.move(row, last + 1, last + extra.width, 1, {}) end
+      call.state[extra][i], last = cut, last + extra.width
+    end
+  end
+end
+
 ---Cuts the extra columns off each place's answer, and hands them to the operators that asked.
 ---@param call moonshard.Execution
 ---@param operator moonshard.Write
@@ -54,13 +70,7 @@ function write.take_extra_columns(call, operator, answers)
   for i, answer in ipairs(width > 0 and answers or NOTHING) do
     local found, last = result.raw(answer), #answer.columns - width
     local columns = table.move(answer.columns, 1, last, 1, {})
-    for _, extra in ipairs(operator.extra_columns) do
-      if call.state[extra] then
-        local cut = {}
-        for n, row in ipairs(found.rows) do cut[n] = table.move(row, last + 1, last + extra.width, 1, {}) end
-        call.state[extra][i], last = cut, last + extra.width
-      end
-    end
+    write.hand_out(call, operator, i, found.rows, last)
     answers[i] = cursor.of(columns, columns[1] and found.rows or {}, found.count, answer.tag)
   end
   return answers

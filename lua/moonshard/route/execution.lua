@@ -12,6 +12,7 @@ local executions = {}
 ---@field streams? boolean the caller wants rows as they arrive
 ---@field has_input? boolean the caller has data for COPY FROM
 ---@field keeps_clock? boolean it is a part of a statement whose timeout is already running
+---@field staging? moonshard.Staging of an INSERT that is one batch of a larger one
 ---@field decorator? integer the first decorator that has yet to see this text
 ---@field script? string[] all the statements of the string that this one is part of
 ---@field script_position? integer its place among them
@@ -58,6 +59,7 @@ local executions = {}
 ---@field drawn? table<string, string> the last value that the statement took from each sequence
 ---@field parent_sources? string[] the data source of each inserted row's parent
 ---@field conflict_nodes? table<integer, moonshard.DataNode|false> by row: where ON CONFLICT sends it; false to skip it
+---@field in_place_of_write? fun(operator: any, call: moonshard.Execution, walker: any): moonshard.Cursor[] if staged
 ---@field takes_rows? boolean its UPDATE removes each row that it writes: see exec/moves/taking.lua
 ---@field route_substatement? fun(part: moonshard.Execution): moonshard.Route to show a part of a write
 ---@field run_substatement? fun(part: moonshard.Execution): moonshard.Cursor, moonshard.Execution to run one
@@ -94,7 +96,7 @@ local INHERITED = { "is_live", "clock", "clock_source", "find_dynamic_nodes", "w
 ---@return moonshard.Execution
 function executions.derive(call, text, params, decorator, types)
   local derived = executions.new({ text = text, params = params, decorator = decorator, vars = call.vars,
-    hint = call.hint, streams = call.streams, types = types }, call.session)
+    hint = call.hint, streams = call.streams, types = types, staging = call.request.staging }, call.session)
   for i = 1, #INHERITED do derived[INHERITED[i]] = call[INHERITED[i]] end
   return derived
 end

@@ -135,7 +135,8 @@ end
 local function write_cells(step, call, place, filled, n)
   local edit, list = step.hole, step.hole.list
   local i, cells = filled[edit].chosen[n], filled[edit][n]
-  local binds = #call.request.params > 0 and #filled[edit].chosen <= MAX_BOUND_ITEMS
+  -- Staged rows are cut out of their statement, and so leave its parameters behind.
+  local binds = #call.request.params > 0 and #filled[edit].chosen <= MAX_BOUND_ITEMS and not call.request.staging
   for j = 1, math.max(list.arity, 1) + #edit.extra do
     if j > 1 then splice.text(", ") end
     if type(cells[j]) ~= "nil" or j > math.max(list.arity, 1) then

@@ -253,6 +253,10 @@ local function general(call, store, catalog_for, plan)
     errors.refuse('the hint names "%s", which is not a data source', call.hint.source)
   end
   if plan.physical and not (call.hint and call.hint.source) then errors.refuse("%s", plan.physical) end
+  if call.request.staging and plan.kind ~= "rewrite" then
+    if plan.has_dynamic_nodes then call.find_dynamic_nodes(call, plan.uses) end
+    return (by_operators(call, plan, store, catalog_for))
+  end
   if plan.has_dynamic_nodes and call.find_dynamic_nodes then return (route_dynamic(call, plan, store, catalog_for)) end
   return (BY_KIND[plan.kind](call, plan, store, catalog_for))
 end
@@ -283,7 +287,7 @@ end
 ---@return moonshard.Route
 function router.route(call, store, catalog_for)
   local node, sql, plan = router.point(call.request, store, call)
-  if not node then return (general(call, store, catalog_for, plan)) end
+  if not node or call.request.staging then return (general(call, store, catalog_for, plan)) end
   local unit = { source = node.source, sql = sql, params = call.request.params, types = call.types,
     nodes = call.is_live and layout.alone(node) }
   return { tier = "relay", reason = ONE_NODE, units = { unit }, plan = plan, call = call, is_point = true }

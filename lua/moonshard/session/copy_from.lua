@@ -9,6 +9,7 @@ local inputs = require "moonshard.exec.copy.input"
 local lines = require "moonshard.exec.copy.lines"
 local nodes = require "moonshard.exec.copy.nodes"
 local parse = require "moonshard.ffi.parse"
+local staging = require "moonshard.exec.staging"
 local statement = require "moonshard.session.statement"
 
 local copy_from = {}
@@ -17,21 +18,28 @@ local copy_from = {}
 ---@alias moonshard.CopySource file*|fun(): string?, string?
 
 local BATCH_BYTES = 4 * 2 ^ 20
-local TOO_LARGE = "the rows for %s must be stored in one statement because of %s, and exceed max-gather-bytes: "
-  .. "raise that, load them in parts, or drop it during the load"
+-- A constraint's error names no line once the rows are staged, so more of them are held before that.
+local UNSTAGED_BYTES = 16 * 2 ^ 20
+local TOO_LARGE = "the rows for %s must be held in memory because of %s and %s, and exceed max-gather-bytes: "
+  .. "raise that, or load them in parts"
 
 local function load_in_batches(call, copy, input)
   local session, plan, rows = call.session, copy.plan, input.rows
-  local direct, inserts = nodes.loader(session.dispatcher, plan), copy_inserts.new(call, copy)
   local obstacle = batches.obstacle(session.dispatcher, plan.table, plan.schema)
+  local direct, inserts = nodes.loader(session.dispatcher, plan), copy_inserts.new(call, copy, obstacle ~= nil)
+  local held_bytes, staged, hindrance = session.generation.rules.limits.held_bytes, nil, nil
+  local function stage()
+    if not (staged or hindrance) then staged, hindrance = staging.open(call, plan.table) end
+  end
+  local function flush()
+    direct:flush(staged)
+    inserts:flush(staged)
+  end
   local function flush_if_full()
     local bytes = direct.bytes + inserts.bytes
-    if obstacle and bytes > session.generation.rules.limits.held_bytes then
-      errors.refuse(TOO_LARGE, plan.name, obstacle)
-    elseif not obstacle and bytes >= BATCH_BYTES then
-      direct:flush()
-      inserts:flush()
-    end
+    if obstacle and bytes > math.min(UNSTAGED_BYTES, held_bytes) then stage() end
+    if hindrance and bytes > held_bytes then errors.refuse(TOO_LARGE, plan.name, obstacle, hindrance) end
+    if (staged or not obstacle) and bytes >= math.min(BATCH_BYTES, held_bytes) then flush() end
   end
   while input:next() do
     if copy.is_direct then
@@ -47,9 +55,10 @@ local function load_in_batches(call, copy, input)
     end
     flush_if_full()
   end
-  direct:flush()
-  inserts:flush(obstacle ~= nil)
-  return direct.count + inserts.count
+  -- A node's COPY and its INSERT would be two statements.
+  if obstacle and direct.bytes > 0 and inserts.bytes > 0 then stage() end
+  flush()
+  return staged and inserts:store(staged) or direct.count + inserts.count
 end
 
 local function store_rows(call, copy, source)

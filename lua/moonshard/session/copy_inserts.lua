@@ -21,6 +21,7 @@ local FILTER = "SELECT moonshard_row FROM (VALUES %s) AS %s (%s) WHERE %s\nORDER
 ---@field count integer the rows stored so far
 ---@field private call moonshard.Execution
 ---@field private copy moonshard.CopyRoute
+---@field private is_indivisible boolean a part of the rows could fail where the whole does not
 ---@field private rows (string|false)[][]
 ---@field private lines integer[]
 local Inserts = {}
@@ -31,9 +32,11 @@ local BYTES_PER_VALUE = 100
 
 ---@param call moonshard.Execution
 ---@param copy moonshard.CopyRoute
+---@param is_indivisible boolean
 ---@return moonshard.CopyInserts
-function copy_inserts.new(call, copy)
-  return setmetatable({ call = call, copy = copy, rows = {}, lines = {}, bytes = 0, count = 0 }, Inserts)
+function copy_inserts.new(call, copy, is_indivisible)
+  return setmetatable({ call = call, copy = copy, is_indivisible = is_indivisible, rows = {}, lines = {}, bytes = 0,
+    count = 0 }, Inserts)
 end
 
 local function apply_forcing(plan, values)
@@ -59,10 +62,14 @@ function Inserts:add(rows, row)
   self.rows[n], self.lines[n] = values, rows:line(row)
 end
 
-local function run(self, sql)
+local function run(self, sql, staged)
   local call = self.call
   return (statement.run(executions.new({ text = sql, params = {}, vars = call.vars, hint = call.hint,
-    keeps_clock = true }, call.session)))
+    keeps_clock = true, staging = staged }, call.session)))
+end
+
+local function inserter(self, staged)
+  return function(values) return run(self, self.copy.plan.insert_head .. values, staged) end
 end
 
 local function check_width(plan, row)
@@ -104,7 +111,7 @@ local function filtered(self, rows)
   return kept
 end
 
-local function insert(self, first, last)
+local function insert(self, first, last, staged)
   local plan, rows, lists, cells = self.copy.plan, table.move(self.rows, first, last, 1, {}), {}, {}
   for _, row in ipairs(rows) do check_width(plan, row) end
   if plan.options.format == "binary" then rows = decoded(self, rows) end
@@ -115,15 +122,17 @@ local function insert(self, first, last)
     lists[n] = "(" .. table.concat(cells, ",") .. ")"
   end
   if not rows[1] then return end
-  local stored = result.raw(run(self, plan.insert_head .. table.concat(lists, ",")))
+  if staged then return staged:add(lists, inserter(self, staged)) end
+  local stored = result.raw(inserter(self)(table.concat(lists, ",")))
   self.count = self.count + (stored.count or 0)
 end
 
 ---@return moonshard.Error? failure if a row has caused one; the rows are then undone
-local function try_insert(self, first, last)
+local function try_insert(self, first, last, staged)
   local session = self.call.session
-  local depth = block.savepoint(session)
-  local ok, failure = errors.try(insert, self, first, last)
+  local depth, table_count = block.savepoint(session), staged and #staged.tables
+  local ok, failure = errors.try(insert, self, first, last, staged)
+  if staged and not ok then staged.tables:keep_first(table_count) end
   if not ok and not (IS_ABOUT_A_ROW[failure.sqlstate:sub(1, 2)] and pcall(block.rollback_to, session, depth, true)) then
     error(failure, 0)
   end
@@ -133,11 +142,12 @@ end
 
 -- An INSERT does not say which of its rows has failed, so the batch is halved until one row is left. The halves that
 -- succeed stay, since the row may be a duplicate of one of them. The failure then rolls them back with all the rest.
-local function locate(self, failure)
+local function locate(self, failure, staged)
   local first, last = 1, #self.rows
   while first <= last do
     local middle = math.floor((first + last) / 2)
-    local found = try_insert(self, first, middle)
+    local found = try_insert(self, first, middle, staged)
+    if found and self.is_indivisible and found.sqlstate ~= failure.sqlstate then found = nil end
     if found and first == middle then
       found.line = self.lines[first]
       return found
@@ -147,13 +157,26 @@ local function locate(self, failure)
   return failure
 end
 
----Stores the rows that are waiting.
----@param is_indivisible? boolean a part of the batch could fail where the whole does not
-function Inserts:flush(is_indivisible)
+---Stores the rows that are waiting, or stages them.
+---@param staged? moonshard.Staging
+function Inserts:flush(staged)
   if not self.rows[1] then return end
-  local failure = try_insert(self, 1, #self.rows)
-  if failure then error(is_indivisible and failure or locate(self, failure), 0) end
+  local failure = try_insert(self, 1, #self.rows, staged)
+  if failure then
+    -- A foreign key or a statement trigger may object to any part of the rows.
+    local is_of_one_row = not self.is_indivisible or failure.sqlstate:find "^2[23]" and failure.sqlstate ~= "23503"
+    error(is_of_one_row and locate(self, failure, staged) or failure, 0)
+  end
   self.rows, self.lines, self.bytes = {}, {}, 0
+end
+
+---@param staged moonshard.Staging
+---@return integer count of all its rows that are stored
+function Inserts:store(staged)
+  local plan = self.copy.plan
+  if not staged.tables[1] then return 0 end
+  staged.any_row = staged.any_row or ("(%s)"):format(("NULL"):rep(#plan.columns, ","))
+  return staged:store(inserter(self, staged)).count --[[@as integer]]
 end
 
 return copy_inserts

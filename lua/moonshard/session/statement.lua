@@ -69,7 +69,9 @@ local function run_operators(route)
   local call = route.call
   call.run_substatement = run_nested
   operators.begin(call, route.distributed)
-  local rows = operators.rows(call, route.distributed.operator, { streams = call.streams })
+  local staging = call.request.staging
+  local rows = staging and staging:run(call, operators)
+    or operators.rows(call, route.distributed.operator, { streams = call.streams })
   statement_snapshot.release(call)
   return rows
 end

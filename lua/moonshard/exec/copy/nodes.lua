@@ -31,13 +31,14 @@ local function options_sql(options)
   return table.concat(list, ", ")
 end
 
-local function start(dispatcher, plan, node)
+---@param into? moonshard.StagedTable takes the rows in place of the node
+local function start(dispatcher, plan, node, into)
   local transaction = assert(dispatcher.transaction)
   transaction:check_usable()
   local connection = transaction.branch_on[node.source].connection
   if connection.reader then connection.reader:settle() end
   local going = pg_copy.from_stdin(connection, ("COPY %s (%s) FROM STDIN (%s)")
-    :format(copy_routes.node_name(plan, node), plan.column_list, options_sql(plan.options)))
+    :format(into and into.name or copy_routes.node_name(plan, node), plan.column_list, options_sql(plan.options)))
   if plan.options.format ~= "text" then going:send(OPENINGS[plan.options.format]) end
   return going
 end
@@ -96,20 +97,21 @@ function Loader:add(rows)
   self.bytes = self.bytes + rows:deal(self.buckets)
 end
 
-local function load_node(self, node, bucket)
-  local going = start(self.dispatcher, self.plan, node)
+local function load_node(self, node, bucket, into)
+  local going = start(self.dispatcher, self.plan, node, into)
   while #bucket.data > 0 do going:send(bucket.data:get(SEND_BYTES)) end
   local count = going:finish()
   self.count = self.count + count
 end
 
 ---@return any failure
-local function load_source(self, source)
+local function load_source(self, source, work_table_of)
   for _, node in ipairs(self.plan.table.nodes_on[source]) do
     local bucket = self.buckets[node.index]
     if #bucket.data > 0 then
-      local ok, failure = pcall(load_node, self, node, bucket)
-      local line = not ok and data_line(self.plan, node, failure)
+      local into = work_table_of[node]
+      local ok, failure = pcall(load_node, self, node, bucket, into)
+      local line = not ok and data_line(self.plan, into and { table = into.name:match "[%w_]+$" } or node, failure)
       if line then failure --[[@as moonshard.Error]].line = splitter.input_line(bucket, line) end
       if not ok then return failure end
       -- Input that is sorted by key fills one bucket after another, and each would keep its size.
@@ -124,14 +126,19 @@ local function line_of(failure)
 end
 
 ---Stores the rows that are waiting. Of several sources' failures, it raises the one that is first in the input.
-function Loader:flush()
+---@param staged? moonshard.Staging takes them in place of the nodes
+function Loader:flush(staged)
   if self.bytes == 0 then return end
-  local host, tasks, first = self.dispatcher.pools.host, {}, nil
+  local host, plan, tasks, first, work_table_of = self.dispatcher.pools.host, self.plan, {}, nil, {}
+  for _, node in ipairs(plan.table.nodes) do
+    work_table_of[node] = staged and #self.buckets[node.index].data > 0
+      and staged.tables:of(node.source, { schemaname = plan.schema, relname = node.table }, plan.column_list) or nil
+  end
   -- This replays what the transaction has logged since, such as the release of a savepoint.
   self.dispatcher:run(collections.map(self.plan.table.sources, function(source)
     return { source = source, sql = "SELECT" }
   end), true)
-  for i, source in ipairs(self.plan.table.sources) do tasks[i] = host.spawn(load_source, self, source) end
+  for i, source in ipairs(plan.table.sources) do tasks[i] = host.spawn(load_source, self, source, work_table_of) end
   for _, task in ipairs(tasks) do
     local _, failure = host.wait(task)
     if failure and (not first or line_of(failure) < line_of(first)) then first = failure end

@@ -1,5 +1,5 @@
 -- Insert Select: reads the rows of INSERT ... SELECT, and runs its Substatement, the INSERT that lists them, for each
--- batch of them.
+-- batch of them. If the nodes must get their rows in one statement, the batches are staged (exec/staging.lua).
 local batches = require "moonshard.exec.batches"
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
@@ -8,6 +8,7 @@ local lossless = require "moonshard.exec.lossless"
 local quote = require "moonshard.sql.quote"
 local render = require "moonshard.route.render"
 local result = require "moonshard.pg.result"
+local staging = require "moonshard.exec.staging"
 local statement_snapshot = require "moonshard.exec.statement_snapshot"
 local targets = require "moonshard.route.targets"
 local work_tables = require "moonshard.exec.spool.work_tables"
@@ -41,34 +42,42 @@ local function open_rows(call, operator, place)
   return lossless.run(dispatcher, units, call.session.generation.rules.limits.held_rows)[1]
 end
 
----@return string? obstacle why all the rows must be in one INSERT
-local function obstacle_to_batches(call, operator)
-  local dispatcher = call.session.dispatcher
-  return operator.obstacle or dispatcher.settings.inexact and "a setting such as DateStyle"
-    or batches.obstacle(dispatcher, operator.target.table, operator.schema)
+---@return moonshard.Staging? staging if the rows must reach each node in one INSERT
+---@return string? obstacle why they cannot even be staged
+local function way_to_send(call, operator)
+  local dispatcher, logical = call.session.dispatcher, operator.target.table
+  if dispatcher.settings.inexact then return nil, "a setting such as DateStyle" end
+  local cause = operator.obstacle or batches.obstacle(dispatcher, logical, operator.schema)
+  if not cause then return nil, nil end
+  local staged, hindrance = nil, operator.hinders_staging
+  if not hindrance then staged, hindrance = staging.open(call, logical) end
+  return staged, hindrance and ("%s and %s"):format(cause, hindrance)
 end
 
 ---@return moonshard.Cursor[] answers one for each batch
 local function insert_rows(call, operator, walker, rows)
   local limits, answers, list, bytes = call.session.generation.rules.limits, {}, {}, 0
   local most_rows, most_bytes = math.min(limits.held_rows, BATCH_ROWS), math.min(limits.held_bytes, BATCH_BYTES)
-  local obstacle, has_asked = nil, false
+  local staged, obstacle, has_asked = nil, nil, false
+  local function insert(values)
+    call.state[operator.values] = { "VALUES " .. values }
+    return walker.run(call, operator.inputs[#operator.inputs], { staging = staged })[1]
+  end
   local function flush()
-    call.state[operator.values] = { "VALUES " .. table.concat(list, ",") }
-    table.insert(answers, walker.run(call, operator.inputs[#operator.inputs])[1])
+    if staged then staged:add(list, insert) else table.insert(answers, insert(table.concat(list, ","))) end
     list, bytes = {}, 0
   end
   for batch in rows.next, rows do
     bytes = bytes + append_rows(list, batch, rows.columns)
     if #list > most_rows or bytes > most_bytes then
-      if not has_asked then obstacle, has_asked = obstacle_to_batches(call, operator), true end
+      if not has_asked then has_asked, staged, obstacle = true, way_to_send(call, operator) end
       if not obstacle then flush() end
     end
     local setting = #list > limits.held_rows and "max-gather-rows" or bytes > limits.held_bytes and "max-gather-bytes"
     if setting then errors.raise("limit_exceeded", TOO_LARGE, operator.target.table.name, setting, obstacle) end
   end
   if list[1] then flush() end
-  return answers
+  return staged and { staged:store(insert) } or answers
 end
 
 -- With no rows the INSERT still needs its privileges and a transaction that may write, and fires statement triggers.

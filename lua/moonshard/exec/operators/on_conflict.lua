@@ -2,6 +2,7 @@
 -- that has its key. For DO NOTHING, it is left out. If a rival stores the key meanwhile, the Unique Check below fails,
 -- and the write is undone and tried again.
 local attempt = require "moonshard.exec.locks.attempt"
+local candidate_nodes = require "moonshard.route.candidate_nodes"
 local conflicts = require "moonshard.exec.unique.conflicts"
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
@@ -91,6 +92,28 @@ local function try(operator, call, walker, list, places)
   return answer
 end
 
+local function refuse_unforeseen(key)
+  errors.refuse('ON CONFLICT met a row of %s on another node, by a value of "%s" that was not known in advance: '
+    .. "give its columns plain values, not ones from a trigger, a volatile call or a computed default",
+    key.table.name, key.name)
+end
+
+---Staged rows are placed a batch at a time, so two with one new key may have gone to different nodes. Call this once
+---their write has failed its Unique Check and is undone. If the key is stored even then, it is a rival's.
+---@param operator moonshard.OnConflict
+---@param call moonshard.Execution
+---@param failure moonshard.UniqueViolation
+function on_conflict.raise_for_staged(operator, call, failure)
+  local key = assert(failure.unique_key)
+  if not operator.certain[key] then refuse_unforeseen(key) end
+  local batch = { key = key, rows = { { number = 0, unpack(failure.value) } }, first_of = {},
+    nodes = candidate_nodes.all(call, key.table) }
+  if failure.is_concurrent or conflicts.stored(call.session.dispatcher, { batch }, true)[0] then
+    errors.raise("serialization_failure", "could not serialize access due to concurrent update")
+  end
+  errors.raise("cardinality_violation", "ON CONFLICT DO UPDATE command cannot affect row a second time")
+end
+
 ---@param operator moonshard.OnConflict
 function on_conflict.run(operator, call, walker)
   local dispatcher, places, made = call.session.dispatcher, walker.places(call, operator), call.generated_keys
@@ -103,9 +126,7 @@ function on_conflict.run(operator, call, walker)
     if answer then return answer end
     local key = failure.unique_key
     if #batch_of[key].rows < rows.count(call, operator.insert) then
-      errors.refuse('ON CONFLICT met a row of %s on another node, by a value of "%s" that was not known in advance: '
-        .. "give its columns plain values, not ones from a trigger, a volatile call or a computed default",
-        key.table.name, key.name)
+      refuse_unforeseen(key)
     elseif failure.is_concurrent then
       errors.raise("serialization_failure", "could not serialize access due to concurrent update")
     elseif tries == MOST_TRIES then

@@ -6,11 +6,11 @@ local substatement = { atomic = true }
 
 local NOWHERE = {}
 
-function substatement.run(operator, call, walker)
+function substatement.run(operator, call, walker, demand)
   walker.supply(call, operator)
   local unit = render.unit(operator.template, call, NOWHERE)
   local step = executions.new({ text = unit.sql, params = unit.params, types = unit.types, vars = call.vars,
-    hint = call.hint, decorator = call.distributed.decorator }, call.session)
+    hint = call.hint, decorator = call.distributed.decorator, staging = demand.staging }, call.session)
   step.whole = call.whole or call
   local answer, routed = call.run_substatement(step)
   local made = routed.generated_keys

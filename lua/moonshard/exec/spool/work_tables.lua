@@ -22,6 +22,20 @@ local READER = "CREATE FUNCTION %s() RETURNS SETOF %s LANGUAGE sql VOLATILE ROWS
 local Tables = {}
 Tables.__index = Tables
 
+---@param dispatcher moonshard.Dispatcher
+---@param source string
+---@return string? schema one in which the role may create tables
+function work_tables.schema(dispatcher, source)
+  return ask.value(dispatcher, source, SCHEMA)
+end
+
+---A session that chose another's name would wait for that one's transaction.
+---@param schema string
+---@return string sql
+function work_tables.new_name(schema)
+  return quote.qualified(schema, "moonshard_rows_" .. random.uuid(4, false))
+end
+
 ---Lets the statement's spools spill, until `drop` is called.
 ---@param call moonshard.Execution in a transaction
 ---@return moonshard.WorkTables
@@ -42,10 +56,9 @@ end
 ---@return string? name nil if the role may create tables in no schema there
 function Tables:create(spool, source, targets)
   local dispatcher = self.call.session.dispatcher
-  local schema = ask.value(dispatcher, source, SCHEMA)
+  local schema = work_tables.schema(dispatcher, source)
   if not schema then return nil end
-  -- A session that chose another's name would wait for that one's transaction.
-  local name = quote.qualified(schema, "moonshard_rows_" .. random.uuid(4, false))
+  local name = work_tables.new_name(schema)
   local create = ("CREATE UNLOGGED TABLE %s AS SELECT %s FROM "):format(name, targets)
   dispatcher:run { spools.unit(source, spool:between(create)) }
   table.insert(self.drops, 1, { source = source, sql = "DROP TABLE " .. name })

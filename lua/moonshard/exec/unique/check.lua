@@ -14,6 +14,7 @@ local check = {}
 
 ---@class moonshard.UniqueViolation: moonshard.Error
 ---@field unique_key? moonshard.UniqueKey
+---@field value moonshard.UniqueValue
 ---@field is_concurrent? boolean the other row is newer than the transaction's snapshot
 ---@field marked? moonshard.MarkedRow[] the rows with the value that someone may be deleting
 
@@ -27,6 +28,7 @@ local function violation(rules, key, row, is_concurrent, marked)
   failure.detail, failure.unique_key, failure.is_concurrent = ("Key %s already exists."):format(shown), key,
     is_concurrent
   failure.marked, failure.about = marked, { s = key.relation.schema, t = key.table.name, n = key.name }
+  failure.value = row
   error(failure, 0)
 end
 

@@ -8,6 +8,7 @@ local distributed = require "moonshard.plan.distributed"
 local errors = require "moonshard.util.errors"
 local layout = require "moonshard.sql.layout"
 local template = require "moonshard.rewrite.template"
+local unique_check = require "moonshard.plan.dml.unique_check"
 
 local insert_select = {}
 
@@ -17,6 +18,7 @@ local insert_select = {}
 ---@field tables moonshard.Conditions[]
 ---@field schema? string the target's, as the statement has it
 ---@field obstacle? string what in the statement keeps its rows from going in batches
+---@field hinders_staging? string what in it keeps them from being staged
 ---@field types string[] of the target's columns
 ---@field lists table<string, moonshard.Piece> from `column_lists`; holes if it has `width`
 ---@field check moonshard.Template the statement for one node, which is only described, to get its errors
@@ -43,11 +45,20 @@ local function reads_with_later(query)
 end
 
 -- ON CONFLICT DO UPDATE raises 21000 when two rows hit the same row, and a server notices that only within one
--- statement. A subquery in RETURNING must not see the rows of an earlier batch.
+-- statement. A subquery must not see the rows of an earlier batch.
 local function obstacle_to_batches(query)
   local conflict = query.node.onConflictClause
   return conflict and conflict.action == "ONCONFLICT_UPDATE" and "ON CONFLICT DO UPDATE"
-    or query.sublinks[1] and "a subquery in RETURNING" or nil
+    or query.sublinks[1] and "a subquery in ON CONFLICT or RETURNING" or nil
+end
+
+-- The nodes would return their rows in another order than the query's. And to skip a row for the sake of one on another
+-- node, the engine must find that one stored.
+local function hindrance_to_staging(query)
+  local conflict = query.node.onConflictClause
+  return query.node.returningList and "RETURNING"
+    or conflict and conflict.action == "ONCONFLICT_NOTHING" and unique_check.redirects(query)
+    and "DO NOTHING on a key across nodes" or nil
 end
 
 local function target_types(query)
@@ -110,6 +121,7 @@ function insert_select.plan(context)
     or { casts = new_hole(), names = new_hole(), nulls = new_hole() }
   plan.types, plan.lists = types, lists
   plan.schema, plan.obstacle = query.target.node.schemaname, obstacle_to_batches(query)
+  plan.hinders_staging = hindrance_to_staging(query)
   plan.check = template.whole(context, overrides)
   local keyword, rest = "", source
   if context.facts.insert.expands then

@@ -1,0 +1,114 @@
+-- The last step of a staged INSERT: each node takes all its rows in one statement. What the write returns for its
+-- checks, such as a Unique Check, stays in a work table, and the checks are then run on one batch of it after another.
+local Chain = require "moonshard.exec.staging.chain"
+local attempt = require "moonshard.exec.locks.attempt"
+local collections = require "moonshard.util.collections"
+local copies = require "moonshard.exec.locks.copies"
+local cursor = require "moonshard.pg.cursor"
+local errors = require "moonshard.util.errors"
+local generated_keys = require "moonshard.route.generated_keys"
+local on_conflict = require "moonshard.exec.operators.on_conflict"
+local overwrite_copies = require "moonshard.exec.overwrite_copies"
+local result = require "moonshard.pg.result"
+local row_locks = require "moonshard.exec.locks.rows"
+local targets = require "moonshard.route.targets"
+local write = require "moonshard.exec.write"
+
+local store = {}
+
+local BATCH_ROWS = 10000
+local BATCH = "SELECT %s FROM %s WHERE n > %d AND n <= %d ORDER BY n"
+
+local function staged_places(operator, tables)
+  local places = {}
+  for i, staged in ipairs(tables) do
+    local node = operator.table.node_at[staged.source][staged.node_name]
+    places[i] = assert(targets.fill({ source = node.source, [operator.insert.target.index] = node }, operator.tables))
+  end
+  return places
+end
+
+---@return integer[] counts by place
+---@return moonshard.ReturnedTable[] returned
+local function write_all(call, operator, places, tables)
+  local dispatcher, units, returned = call.session.dispatcher, write.units(call, operator, places), {}
+  for i, unit in ipairs(units) do returned[i] = tables:redirect(unit, write.extra_width(call, operator)) end
+  if operator.depends_on_rows and not dispatcher.transaction:keeps_snapshot() then copies.lock(call) end
+  local inbox = dispatcher.deadline.notices
+  local earlier_notices = #(inbox or {})
+  local counts = collections.map(row_locks.write(dispatcher, units, operator.table), function(answer)
+    return answer.count
+  end)
+  if operator.kind == "broadcast" then
+    if inbox then inbox:drop_after(earlier_notices, places[1].source) end
+    if math.min(unpack(counts)) ~= math.max(unpack(counts)) then
+      errors.raise("serialization_failure", "the write met other rows in one copy of %s than in another",
+        operator.table.name)
+    end
+  end
+  return counts, returned
+end
+
+-- Calls `check` for each batch, while the write operator gives that batch as the rows that it wrote.
+local function check_in_batches(call, operator, counts, returned, check)
+  local dispatcher, most, step = call.session.dispatcher, 0, math.ceil(BATCH_ROWS / #returned)
+  for _, count in ipairs(counts) do most = math.max(most, count) end
+  dispatcher:run(collections.map(returned, function(each)
+    return { source = each.source, sql = ("CREATE INDEX ON %s (n)"):format(each.name) }
+  end), true)
+  for after = 0, most - 1, step do
+    local batches = collections.map(dispatcher:run(collections.map(returned, function(each)
+      return { source = each.source, sql = BATCH:format(each.columns, each.name, after, after + step) }
+    end)), function(answer) return result.raw(answer).rows end)
+    call.in_place_of_write = function()
+      for i, batch in ipairs(batches) do write.hand_out(call, operator, i, batch, 0) end
+      return { cursor.empty() }
+    end
+    check()
+  end
+end
+
+local function write_and_check(call, chain, staging, walker)
+  local operator, checks, stored_keys = chain.write, chain:after_write(), chain:find "stored_keys"
+  call.row_keys = {}
+  staging.tables:forget_returned()
+  if operator.kind == "insert" then call.state[operator] = staged_places(operator, staging.tables) end
+  local places, overwrite, keys = walker.places(call, operator), operator.overwrite, {}
+  for _, check in ipairs(checks) do walker.prepare(call, check) end
+  local effect = overwrite and write.ask_for(call, operator.effect)
+  local written = overwrite and write.ask_for(call, overwrite.written)
+  call.generated_keys = staging.generated_keys
+  local stored = stored_keys and walker.prepare(call, stored_keys)
+  walker.supply(call, operator)
+  local counts, returned = write_all(call, operator, places, staging.tables)
+  if returned[1] then
+    check_in_batches(call, operator, counts, returned, function()
+      walker.run(call, checks[1] or operator)
+      if effect and not copies.agree(effect) then
+        overwrite_copies.run(call.session.dispatcher, operator.table, overwrite, places, written)
+      end
+      if stored then table.move(stored, 1, #stored, #keys + 1, keys) end
+    end)
+  end
+  if stored then generated_keys.keep_stored(call, operator.insert, keys) end
+  local count = 0
+  for i = 1, operator.kind == "broadcast" and 1 or #counts do count = count + counts[i] end
+  return cursor.of({}, {}, count, ("INSERT 0 %d"):format(count))
+end
+
+---@param call moonshard.Execution of the INSERT with any one row
+---@param staging moonshard.Staging
+---@param walker moonshard.Walker
+---@return moonshard.Cursor
+function store.run(call, staging, walker)
+  local dispatcher, chain = call.session.dispatcher, Chain.of(call.distributed.operator)
+  local upsert = chain:find "on_conflict"
+  local function is_conflict(failure)
+    return upsert ~= nil and errors.is(failure) and collections.index_of(upsert.arbiters, failure.unique_key) ~= nil
+  end
+  local answer, failure = attempt.undoably(dispatcher, is_conflict, write_and_check, call, chain, staging, walker)
+  if not answer then on_conflict.raise_for_staged(upsert, call, failure) end
+  return answer
+end
+
+return store

@@ -246,6 +246,29 @@ describe("a resharding", function()
     assert(old:query "TRUNCATE acct")
   end)
 
+  it("is not held up by a transaction that it has failed, which can go back to its savepoint", function()
+    prepare(3, 2)
+    local engine = open "new.yaml"
+    local session = engine:session()
+    assert(session:query "BEGIN; INSERT INTO other VALUES (1); SAVEPOINT s")
+    -- Once it has run a few times, the engine takes no savepoint of its own for it.
+    for _ = 1, 3 do assert.equal(1, value(session, POINT, 2)) end
+    resharding.announce(own_pools, rules, TABLES)
+    let_notice(engine)
+    assert.equal(1, value(session, "UPDATE acct SET n = 1 WHERE id = 1"))
+    local closing = host.spawn(close_fence)
+    local FENCE = "SELECT FROM pg_locks WHERE relation = 'moonshard.reshard_fence_v1'::regclass "
+      .. "AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND "
+    await(function() return on(3, FENCE .. "granted")[1] and on(2, FENCE .. "NOT granted")[1] end)
+    local answer = waiting(engine, value, session, POINT, 2)
+    await(function() return not on(2, FENCE .. "NOT granted")[1] end)
+    assert(host.wait(closing))
+    command:rollback()
+    assert.same({ "40001", "25P02" }, { answer(), value(session, COUNT) })
+    assert(session:query "ROLLBACK TO s; COMMIT")
+    assert.same({ 1, 0 }, { value(engine, "SELECT count(*) FROM other"), value(engine, "SELECT sum(n) FROM acct") })
+  end)
+
   it("stops an engine with no rules, even if its statement has waited through the whole of it", function()
     local old = prepare(1, 2)
     assert(old:query("CREATE FUNCTION total() RETURNS bigint LANGUAGE plpgsql AS "

@@ -133,13 +133,14 @@ end
 
 ---Aborts the block. With no savepoint to go back to, its locks and connections are freed at once.
 ---@param session moonshard.Session
----@param is_deadlock? boolean the other sources must give up their locks too: the rest of the cycle waits for them
-function block.fail(session, is_deadlock)
+---@param is_awaited? boolean the other sources must give up their locks too, since the rest of a deadlock or a
+---resharding's switch waits for them
+function block.fail(session, is_awaited)
   local dispatcher, savepoints = session.dispatcher, session.block.savepoints
   local current, depth = assert(dispatcher.transaction), #savepoints
   while depth > 0 and not savepoints[depth].name do depth = depth - 1 end
   -- A server frees the locks taken since the newest savepoint. If that is one of ours, go back to the user's.
-  local goes_back = depth > 0 and (is_deadlock or depth < #savepoints)
+  local goes_back = depth > 0 and (is_awaited or depth < #savepoints)
   if goes_back and pcall(current.rollback_to, current, savepoints[depth].position) then
     keep(savepoints, depth)
   end

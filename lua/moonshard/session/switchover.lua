@@ -1,6 +1,6 @@
 -- Moves sessions from the previous rules to the new ones when the databases say that a resharding has switched over.
 -- Each file has a Generation. The two share their pools, so a session keeps its advisory locks and open loops.
-local abort = require "moonshard.txn.abort"
+local block = require "moonshard.session.block"
 local errors = require "moonshard.util.errors"
 local fence = require "moonshard.exec.record.fence"
 
@@ -106,7 +106,7 @@ function switchover.after_failure(session, attempt, failure, depth)
   local dispatcher = session.dispatcher
   local can_repeat = not dispatcher.transaction or depth ~= nil
   if depth then restart(session, depth) end
-  if not can_repeat then abort.all_branches(assert(dispatcher.transaction)) end
+  if not can_repeat then block.fail(session, true) end
   -- A transaction waits too, or its client would try again and again while the fence is closed.
   local is_over = session.generation.records.watch:await(dispatcher)
   attempt.undo, attempt.options, attempt.suspects, attempt.changed_code = nil, nil, nil, nil

@@ -65,26 +65,36 @@ local function create_function(dispatcher, units, checked_on)
   return answer
 end
 
-local function on_all_nodes(dispatcher, plan, units, holds_locks, shell_unit)
-  return table_locks.with(dispatcher, plan.table_locks, holds_locks, function(milliseconds)
+local function on_all_nodes(route)
+  local plan, dispatcher, shell_unit = route.plan, route.call.session.dispatcher, route.shell_unit
+  return table_locks.with(dispatcher, plan.table_locks, route.holds_locks, function(milliseconds)
     if shell_unit then
       attempt.run(dispatcher, { shell_unit }, false, milliseconds)
       shells.note_change(dispatcher, shell_unit.source, shell_unit.can_prepare)
     end
-    return attempt.run(dispatcher, units, plan.writes, milliseconds)[1]
+    return attempt.run(dispatcher, route.units, plan.writes, milliseconds)[1]
   end)
 end
 
-local function run_on_nodes(route, holds_locks, shell_unit)
+local function goes_node_by_node(plan, dispatcher)
+  if not plan.transactional then return true end
+  if dispatcher.transaction then return false end
+  if plan.analyze_command then return true end
+  -- A read-only session may run ANALYZE t, but a commit on several sources would have to write its decision.
+  local modes = dispatcher.settings.modes
+  return plan.is_maintenance and modes ~= nil and modes.transaction_read_only == "on"
+end
+
+local function run_on_nodes(route)
   local plan, dispatcher = route.plan, route.call.session.dispatcher
+  if goes_node_by_node(plan, dispatcher) then return node_by_node(dispatcher, route.units, plan.places) end
+  if plan.analyze_command then return analyze.database(dispatcher, plan, route.units) end
   if plan.body_checked_on and route.units[2] then
     return dispatcher:atomically(create_function, dispatcher, route.units, plan.body_checked_on)
   end
-  if plan.analyze_command and dispatcher.transaction then return analyze.database(dispatcher, plan, route.units) end
-  if plan.analyze_command or not plan.transactional then return node_by_node(dispatcher, route.units, plan.places) end
   -- Outside a block, LOCK TABLE must reach a server as it is, to get its error.
-  if (route.units[2] or shell_unit) and not plan.nowait and (plan.writes or dispatcher.transaction) then
-    return dispatcher:atomically(on_all_nodes, dispatcher, plan, route.units, holds_locks, shell_unit)
+  if (route.units[2] or route.shell_unit) and not plan.nowait and (plan.writes or dispatcher.transaction) then
+    return dispatcher:atomically(on_all_nodes, route)
   end
   if dispatcher.settings.modes and plan.writes then
     return dispatcher:atomically(dispatcher.run, dispatcher, route.units, true)[1]
@@ -92,39 +102,41 @@ local function run_on_nodes(route, holds_locks, shell_unit)
   return dispatcher:run(route.units, plan.writes)[1]
 end
 
+local function change_tables(route)
+  local plan, session = route.plan, route.call.session
+  local answer = run_on_nodes(route)
+  widened_keys.check(session.dispatcher, plan.widened_keys or {})
+  add_column.renumber(route)
+  fence.confirm_ddl(session.generation.records, session.dispatcher, plan, route.call.checked_at)
+  return answer
+end
+
 -- A change of a table may have steps left before its commit, such as looking at the rows of all nodes.
 -- REINDEX and CLUSTER have none, and no transaction can run them on a partitioned table.
-local function change_tables(route, ...)
-  local plan, session = route.plan, route.call.session
-  local dispatcher = session.dispatcher
-  local is_change = plan.transactional and plan.writes and plan.items[1] and not plan.only_rebuilds
-  if not is_change then return run_on_nodes(route, ...) end
-  return dispatcher:atomically(function(...)
-    local answer = run_on_nodes(route, ...)
-    widened_keys.check(dispatcher, plan.widened_keys or {})
-    add_column.renumber(route)
-    fence.confirm_ddl(session.generation.records, dispatcher, plan, route.call.checked_at)
-    return answer
-  end, ...)
+local function apply(route)
+  local plan, dispatcher = route.plan, route.call.session.dispatcher
+  local is_change = plan.writes and plan.items[1] and not (plan.only_rebuilds or goes_node_by_node(plan, dispatcher))
+  if is_change then return dispatcher:atomically(change_tables, route) end
+  return run_on_nodes(route)
+end
+
+local function apply_and_check_keys(route)
+  if route.plan.new_keys then return new_keys.around(route, apply) end
+  return apply(route)
 end
 
 local function run(route)
   local session, plan = route.call.session, route.plan
-  local dispatcher, modes = session.dispatcher, session.dispatcher.settings.modes
-  -- A commit on several sources must write its decision, which a read-only transaction cannot.
-  if plan.is_maintenance and not dispatcher.transaction and modes and modes.transaction_read_only == "on" then
-    return node_by_node(dispatcher, route.units, plan.places)
-  end
-  for _, item in ipairs(plan.items) do deferred_keys.settle(dispatcher, session.generation.rules, item.table) end
-  local holds_locks = dispatcher.transaction ~= nil and dispatcher.transaction.branches[1] ~= nil
+  local dispatcher, rules = session.dispatcher, session.generation.rules
+  for _, item in ipairs(plan.items) do deferred_keys.settle(dispatcher, rules, item.table) end
+  route.holds_locks = dispatcher.transaction ~= nil and dispatcher.transaction.branches[1] ~= nil
   namesakes.check_drop(route.call)
-  if plan.relabeled_enum then enum_keys.check(dispatcher, session.generation.rules, plan.relabeled_enum) end
+  if plan.relabeled_enum then enum_keys.check(dispatcher, rules, plan.relabeled_enum) end
   if plan.fillings then route.units = add_column.units(route) end
   -- Ahead of the statement's own transaction, which would keep a repaired shell locked while it waits for the nodes.
-  local shell_unit = plan.transactional and shells.before_ddl(route) or nil
-  local function change() return change_tables(route, holds_locks, shell_unit) end
-  local function change_and_check() return plan.new_keys and new_keys.around(route, change) or change() end
-  local answer = plan.changes_lookup_indexes and lookup_upkeep.run(route, change_and_check) or change_and_check()
+  route.shell_unit = plan.transactional and shells.before_ddl(route) or nil
+  local answer = plan.changes_lookup_indexes and lookup_upkeep.run(route, apply_and_check_keys)
+    or apply_and_check_keys(route)
   shells.after_ddl(route)
   return answer
 end

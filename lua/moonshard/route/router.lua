@@ -28,6 +28,8 @@ local router = {}
 ---@field step? moonshard.ExplainStep of a preview: the tree of operators
 ---@field is_point? boolean its keys name one node
 ---@field places? moonshard.Place[] of an INSERT
+---@field holds_locks? boolean of DDL, set by the executor: earlier statements of its transaction may have taken locks
+---@field shell_unit? moonshard.ShellUnit of DDL, set by the executor
 ---@field distributed? moonshard.DistributedPlan
 ---@field explains? moonshard.ExplainPlan the EXPLAIN around the statement
 ---@field plan moonshard.Plan

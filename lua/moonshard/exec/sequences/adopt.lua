@@ -1,6 +1,7 @@
 -- A table whose `id serial` has a sequence on each node gets one for all nodes here, starting above its rows.
 -- A shell table gets a new sequence. Where a node has the logical name, that node's is used, and a comment on it
 -- records that this was done.
+local ask = require "moonshard.exec.ask"
 local collections = require "moonshard.util.collections"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
@@ -93,7 +94,7 @@ end
 ---@param source string
 ---@param sequence string its quoted name
 function adopt.mark(dispatcher, source, sequence)
-  local sql = result.first_column(run_on(dispatcher, source, MARKING, { sequence }, true))[1]
+  local sql = ask.value(dispatcher, source, MARKING, { sequence })
   if sql then run_on(dispatcher, source, sql, nil, true) end
 end
 

@@ -1,10 +1,8 @@
 -- Runs the text of one `pg:query`, which may hold several statements, and words its failure as pgmoon does.
 local error_position = require "moonshard.server.error_position"
 local errors = require "moonshard.util.errors"
-local parse = require "moonshard.ffi.parse"
+local multi_statement = require "moonshard.server.multi_statement"
 local results = require "moonshard.pgmoon.results"
-local shape = require "moonshard.ffi.shape"
-local simple_query = require "moonshard.server.simple_query"
 local transaction = require "moonshard.server.transaction"
 
 local query = {}
@@ -23,26 +21,20 @@ function query.describe(severity, report, position)
     report.detail and "\n" .. report.detail or "")
 end
 
--- As in PostgreSQL, statements outside a transaction block commit or fail together.
 local function run_several(progress, client, session)
-  local sql = progress.text
-  local spans = shape.split(sql)
-  -- A syntax error anywhere means that nothing runs.
-  parse.statement(sql)
-  for i, span in ipairs(spans) do
-    transaction.begin_implicit(session)
-    progress.text_before, progress.text = sql:sub(1, span.start), sql:sub(span.start + 1, span.stop)
-    local answer = results.of(client, session, progress.text)
+  for statement, text_before, is_last in multi_statement.each(session, progress.text) do
+    progress.text, progress.text_before = statement, text_before
+    local answer = results.of(client, session, statement)
     -- The commit may fail, so the last statement is complete only after it.
-    if i == #spans then transaction.commit_implicit(session) end
+    if is_last then transaction.commit_implicit(session) end
     progress[#progress + 1] = answer
   end
 end
 
 local function run(progress, client, session, params, types)
-  if not params and simple_query.has_several(progress.text) then return run_several(progress, client, session) end
-  if params and simple_query.has_several(progress.text) then
-    errors.raise("syntax", "cannot insert multiple commands into a prepared statement")
+  if multi_statement.has_several(progress.text) then
+    if params then errors.raise("syntax", "cannot insert multiple commands into a prepared statement") end
+    return run_several(progress, client, session)
   end
   progress[1] = results.of(client, session, progress.text, params, types)
 end

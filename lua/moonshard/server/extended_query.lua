@@ -5,12 +5,12 @@
 -- has started; any other message first has them settled, by asking a server for a description.
 local errors = require "moonshard.util.errors"
 local host = require "moonshard.standalone.host"
+local multi_statement = require "moonshard.server.multi_statement"
 local parse = require "moonshard.ffi.parse"
 local portals = require "moonshard.server.portal"
 local quote = require "moonshard.sql.quote"
 local replies = require "moonshard.server.replies"
 local requests = require "moonshard.server.requests"
-local simple_query = require "moonshard.server.simple_query"
 local statements = require "moonshard.server.statement"
 local transaction = require "moonshard.server.transaction"
 
@@ -166,7 +166,7 @@ function extended.parse(self, body)
   if self.parsed or self.bound then extended.settle(self) end
   local name, text, declared = requests.parse(body)
   if name == "" then self.statement = nil end
-  if simple_query.has_several(text) then
+  if multi_statement.has_several(text) then
     errors.raise("syntax", "cannot insert multiple commands into a prepared statement")
   end
   -- A syntax error comes before the complaint that the block has failed.

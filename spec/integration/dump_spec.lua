@@ -27,6 +27,11 @@ COMMENT ON TABLE post IS 'not post_0';
 COMMENT ON TRIGGER keep ON post IS 'keeps';
 COMMENT ON COLUMN far.note IS 'a note';
 GRANT SELECT ON post, far TO PUBLIC;
+ALTER SEQUENCE far_id_seq INCREMENT 2;
+COMMENT ON SEQUENCE far_id_seq IS 'numbers';
+GRANT USAGE ON SEQUENCE far_id_seq TO PUBLIC;
+CREATE TABLE bare ();
+INSERT INTO bare DEFAULT VALUES;
 CREATE VIEW noted AS SELECT post.id, note FROM post JOIN far USING (id);
 INSERT INTO topic (name) VALUES ('news');
 INSERT INTO person (email, card) VALUES ('ann@example.org', '4111'), ('bob@example.org', NULL);
@@ -90,6 +95,12 @@ describe("moonshard dump", function()
     local database = loaded(sql)
     assert.equal(contents(loaded(SCHEMA)), contents(database))
     assert.equal("1|40\n", psql(database, "TABLE totals").stdout)
+  end)
+
+  it("gives back what pg_dump has loaded", function()
+    local origin, other = loaded(SCHEMA), fresh_rules "loaded.yaml"
+    must({ "build/moonshard", "run", other }, (must { server.bin .. "/pg_dump", server:url(origin) }))
+    assert.equal(contents(origin), contents(loaded((dumped(other, "--decrypt")))))
   end)
 
   it("keeps columns encrypted, and loads back under the same rules", function()

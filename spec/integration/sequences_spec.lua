@@ -137,6 +137,20 @@ describe("a sequence", function()
     refused "CREATE TABLE account (id int DEFAULT nextval('far_id_seq'::regclass), tenant int)"
   end)
 
+  it("goes to a single table on another source that owns it and draws from it", function()
+    same("CREATE TABLE far (id int, n int)", "CREATE SEQUENCE far_id_seq AS int INCREMENT 5",
+      "GRANT SELECT ON far_id_seq TO PUBLIC", "ALTER SEQUENCE far_id_seq OWNED BY far.id",
+      "SELECT nextval('far_id_seq')", "CREATE TABLE account (id int DEFAULT nextval('far_id_seq'), tenant int)")
+    local set_default = "ALTER TABLE far ALTER id SET DEFAULT nextval('public.far_id_seq'::regclass)"
+    refused(set_default)
+    same("DROP TABLE account", set_default, set_default, "INSERT INTO far (n) VALUES (1) RETURNING id",
+      "SELECT nextval('far_id_seq')", "GRANT USAGE ON SEQUENCE far_id_seq TO PUBLIC")
+    assert.matches(",=rU/", w:on("ds_1", "SELECT relacl FROM pg_class WHERE relname = 'far_id_seq'").rows[1][1])
+    same("CREATE SEQUENCE ids OWNED BY far.n")
+    refused "ALTER TABLE far ALTER n SET DEFAULT nextval('ids')"
+    same("DROP TABLE far", "SELECT nextval('far_id_seq')", "SELECT nextval('ids')")
+  end)
+
   it("takes the defaults that name it along when it is dropped with CASCADE", function()
     same("CREATE SEQUENCE ids", "CREATE TABLE account (id int DEFAULT nextval('ids'), tenant int)",
       "CREATE TABLE plan (id int DEFAULT nextval('ids'), n int)", "DROP SEQUENCE ids, missing CASCADE",

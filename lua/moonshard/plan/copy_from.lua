@@ -20,7 +20,7 @@ local copy_from = {}
 ---@field position_of table<string, integer> in `columns`
 ---@field column_list string as SQL
 ---@field options moonshard.CopyOptions
----@field insert_head string the INSERT, up to its rows
+---@field insert_head string the INSERT, up to its rows; with no columns, all of it for one row
 ---@field is_encrypted boolean some column of the table is
 ---@field restored? moonshard.RestoredColumn[] those of the INSERT, if the input has ciphertext
 ---@field filter? { sql: string, positions: integer[] } WHERE, and the columns that it reads
@@ -43,7 +43,6 @@ end
 local function choose_columns(plan, relation, listed)
   plan.columns = listed and collections.map(tree.names(listed), function(name) return column_named(relation, name) end)
     or collections.filter(relation.columns, function(column) return not column.generated end)
-  if not plan.columns[1] then errors.refuse("COPY needs a column") end
   for i, column in ipairs(plan.columns) do
     if plan.position_of[column.name] then fail("42701", 'column "%s" specified more than once', column.name) end
     plan.position_of[column.name] = i
@@ -111,6 +110,9 @@ function copy_from.plan(context)
     function(each) return quote.name(each.name) end), ", ")
   plan.insert_head = ("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE VALUES ")
     :format(quote.qualified(schema, name), plan.column_list)
+  if not plan.columns[1] then
+    plan.insert_head = ("INSERT INTO %s DEFAULT VALUES"):format(quote.qualified(schema, name))
+  end
   plan.reads_clock = collections.any(relation.columns, function(column)
     return not plan.position_of[column.name] and defaults.reads_clock(column)
   end)

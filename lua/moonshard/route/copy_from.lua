@@ -58,12 +58,13 @@ end
 function copy_from.route(call, plan, store, catalog_for)
   if not call.request.has_input then errors.refuse("COPY ... FROM STDIN needs its data: use session:copy_from") end
   local width = #(plan.restored or plan.columns)
-  local probe = executions.derive(call, ("%s(%s)"):format(plan.insert_head, ("NULL"):rep(width, ", ")), {})
+  local row = width > 0 and ("(%s)"):format(("NULL"):rep(width, ", ")) or ""
+  local probe = executions.derive(call, plan.insert_head .. row, {})
   local insert = store:plan(probe, catalog_for)
   if insert.is_point_alone then insert = store:variant(probe, catalog_for, "full") end
   local hinted = call.hint and call.hint.source
   if insert.physical and not hinted then errors.refuse("%s", insert.physical) end
-  local is_direct = not (call.hint or collections.any(store.rules.decorators, is_users))
+  local is_direct = width > 0 and not (call.hint or collections.any(store.rules.decorators, is_users))
     and only_places_rows(plan, insert)
   local units = {}
   for i, node in ipairs(opened_nodes(plan.table, is_direct, call.hint)) do

@@ -73,7 +73,7 @@ local function inserter(self, staged)
 end
 
 local function check_width(plan, row)
-  if #row == #plan.columns then return end
+  if #row == #plan.columns or not plan.columns[1] and #row == 1 and (row[1] or "") == "" then return end
   local message = plan.options.format == "binary" and ("row field count is %d, expected %d"):format(#row, #plan.columns)
     or #row > #plan.columns and "extra data after last expected column"
     or ('missing data for column "%s"'):format(plan.columns[#row + 1].name)
@@ -111,9 +111,18 @@ local function filtered(self, rows)
   return kept
 end
 
+local function insert_empty_rows(self, count)
+  local plan = self.copy.plan
+  if self.is_indivisible or plan.filter then
+    errors.refuse("COPY into %s, which has no columns, can have neither WHERE nor a statement trigger", plan.name)
+  end
+  for _ = 1, count do self.count = self.count + run(self, plan.insert_head).count end
+end
+
 local function insert(self, first, last, staged)
   local plan, rows, lists, cells = self.copy.plan, table.move(self.rows, first, last, 1, {}), {}, {}
   for _, row in ipairs(rows) do check_width(plan, row) end
+  if not plan.columns[1] then return insert_empty_rows(self, #rows) end
   if plan.options.format == "binary" then rows = decoded(self, rows) end
   if plan.filter then rows = filtered(self, rows) end
   for n, row in ipairs(rows) do

@@ -1,9 +1,11 @@
 -- Runs a statement in which a server draws from a sequence, and notes the values for currval and lastval.
 local adopt = require "moonshard.exec.sequences.adopt"
+local block = require "moonshard.session.block"
 local currval = require "moonshard.exec.sequences.currval"
 local cursor = require "moonshard.pg.cursor"
 local definitions = require "moonshard.exec.sequences.definitions"
 local draw = require "moonshard.exec.sequences.draw"
+local relocate = require "moonshard.exec.sequences.relocate"
 local result = require "moonshard.pg.result"
 local unused = require "moonshard.exec.sequences.unused"
 
@@ -63,6 +65,14 @@ function sequences.run(route, execute)
   return answer
 end
 
+local function relocate_and_run(route, execute)
+  local session = route.call.session
+  for _, relocation in ipairs(route.plan.relocations) do
+    relocate.run(session.dispatcher, session.generation.rules.default_source, relocation)
+  end
+  return execute(route)
+end
+
 ---Runs DDL, which may restart a sequence, or draw from one in a DO block.
 ---@param route moonshard.Route
 ---@param execute fun(route: moonshard.Route): moonshard.Cursor
@@ -73,7 +83,7 @@ function sequences.run_ddl(route, execute)
   local owner = plan.sequence_owner
   if owner then definitions.prepare(session, owner.schema, owner.name) end
   if plan.runs_code then currval.forget(route.call) end
-  local answer = execute(route)
+  local answer = plan.relocations and block.atomically(session, relocate_and_run, route, execute) or execute(route)
   draw.discard(session.generation)
   if not item then return answer end
   -- Otherwise the first draw would take the table for an old one, and skip the values that were given by then.

@@ -47,6 +47,16 @@ function Rules.is_system(schema)
   return schema == "information_schema" or schema:find "^pg_" ~= nil
 end
 
+---A relation that no rule names.
+---@param source string
+---@param name string
+---@return moonshard.Table
+function Rules.unlisted(source, name)
+  local logical = layout.build("single", nil, name, { { source = source, table = name } }, names.keep)
+  logical.implicit = true
+  return logical
+end
+
 ---@param schema string|nil
 ---@param name string both as PostgreSQL folded them
 ---@return moonshard.Table
@@ -60,8 +70,8 @@ function Rules:table(schema, name)
   local key = scope .. "\0" .. name
   local implicit = self.implicit[key]
   if not implicit then
-    implicit = layout.build("single", nil, name, { { source = source, table = name } }, names.keep)
-    implicit.implicit, self.implicit[key] = true, implicit
+    implicit = Rules.unlisted(source, name)
+    self.implicit[key] = implicit
   end
   return implicit
 end

@@ -73,34 +73,6 @@ local function without_column(sql, name)
   return (sql:gsub(line .. ",\n", "\n", 1):gsub("," .. line, "", 1))
 end
 
-local SERIALS = { smallint = "smallserial", integer = "serial", bigint = "bigserial" }
-local PLAIN_SEQUENCE = " START WITH 1 INCREMENT BY 1 NO MINVALUE NO MAXVALUE CACHE 1;"
-
----Writes a column as `serial` again, where pg_dump has written a sequence, its owner and a default. Under the rules,
----CREATE SEQUENCE would run on the default source, which a single table of another source cannot draw from.
----@param entries moonshard.DumpEntry[]
----@param relation moonshard.DumpRelation
-function corrections.restore_serials(entries, relation)
-  local named = {}
-  for _, entry in ipairs(entries) do
-    if entry.schema == relation.schema then named[entry.type .. " " .. entry.name] = entry end
-  end
-  local definition = named["TABLE " .. relation.name]
-  for _, column in ipairs(definition and relation.columns or {}) do
-    local name = ("%s_%s_seq"):format(relation.name, column)
-    local sequence, owner = named["SEQUENCE " .. name], named["SEQUENCE OWNED BY " .. name]
-    local default, head = named[("DEFAULT %s %s"):format(relation.name, column)], "\n    " .. quote.name(column) .. " "
-    local draw = ("SET DEFAULT nextval(%s::regclass);"):format(quote.string(quote.qualified(relation.schema, name)))
-    local first, type, rest = definition.sql:match("()" .. head:gsub("%p", "%%%0") .. "(%l+)() NOT NULL")
-    if sequence and owner and default and SERIALS[type] and default.sql:find(draw, 1, true)
-      and (sequence.sql:match " AS (%l+)" or "bigint") == type
-      and sequence.sql:gsub("%s+", " "):find(PLAIN_SEQUENCE, 1, true) then
-      definition.sql = definition.sql:sub(1, first - 1) .. head .. SERIALS[type] .. definition.sql:sub(rest)
-      sequence.sql, owner.sql, default.sql = "", "", ""
-    end
-  end
-end
-
 local function declared_length(digits)
   local limit = lengths.limit(tonumber(digits) --[[@as integer]] + VARCHAR_HEADER)
   return limit and ("character varying(%d)"):format(limit)

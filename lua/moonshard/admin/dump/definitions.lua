@@ -125,12 +125,7 @@ function definitions.read(dump)
     if entry.type == "COMMENT" then entry.sql = entry.sql:gsub(" " .. adopt.MARK .. "';\n$", "';\n") end
     if entry.type == "MATERIALIZED VIEW" then entry.sql = corrections.materialized_view(entry.sql) end
   end
-  for _, source in ipairs(rules.source_names) do
-    add_node_entries(dump, source, entries, tables)
-    for _, relation in ipairs(source ~= rules.default_source and dump.relations[source] or {}) do
-      if relation.is_defining and relation.drawn > 0 then corrections.restore_serials(entries, relation) end
-    end
-  end
+  for _, source in ipairs(rules.source_names) do add_node_entries(dump, source, entries, tables) end
   return entries, preamble
 end
 

@@ -53,7 +53,8 @@ end
 -- A sequence keeps its name when its column is renamed, so a single table's columns are searched for it.
 local function draws_from(relation, name)
   return any(relation.columns, function(column)
-    return (column.sequence or (column.default or ""):match "^nextval%('(.*)'::regclass%)$") == name
+    local written = (column.default or ""):match "^nextval%('(.*)'::regclass%)$"
+    return (column.sequence or written and select(2, references.split_name(written))) == name
   end)
 end
 

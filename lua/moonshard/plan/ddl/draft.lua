@@ -1,6 +1,7 @@
 -- Collects a DDL plan: the tables and names in the statement, and the nodes where it runs.
 local any = require("moonshard.util.collections").any
 local ddl_spans = require "moonshard.sql.ddl_spans"
+local sequences = require "moonshard.plan.analysis.sequences"
 
 ---A table that a DDL statement names, or whose index it names.
 ---@class moonshard.DdlItem
@@ -51,6 +52,9 @@ end
 ---@return moonshard.DdlItem
 function Draft:item(schema, name)
   local logical, live = self.rules:table(schema, name), self.catalog --[[@as moonshard.LiveCatalog]]
+  -- GRANT USAGE ON SEQUENCE note_id_seq must reach the source of the single table `note`.
+  local owner = logical.implicit and sequences.owner(self, schema, name)
+  if owner and owner.table.kind == "single" then logical = self.rules.unlisted(owner.table.sources[1], name) end
   local later = logical.dynamic and live.dynamic_nodes and live:dynamic_nodes(schema, logical)
   local function exists(node)
     if later and node.dynamic then return later[node] == true end

@@ -59,6 +59,14 @@ local function check_findable(context, subject, option)
     logical.sources[1], subject.name)
 end
 
+local function note_relocation(context, subject, call)
+  local written, logical = references.constant(call.args[1]), subject.table
+  if logical.kind ~= "single" or logical.sources[1] == context.rules.default_source then return end
+  if type(written) ~= "string" then return end
+  context.facts.relocations = context.facts.relocations or {}
+  table.insert(context.facts.relocations, { sequence = written, item = subject })
+end
+
 ---@param context moonshard.Context
 ---@param subject moonshard.DdlItem? the first table that the statement names
 ---@return moonshard.DdlItem? subject if it gets a new sequence that one of its nodes owns
@@ -67,6 +75,7 @@ function sequences.plan(context, subject)
   if not subject or tag ~= "CreateStmt" and tag ~= "AlterTableStmt" then return nil end
   tree.walk(context.statement.root, function(node)
     if is_draw(node) then check_reachable(context, subject, node) end
+    if is_draw(node) and tag == "AlterTableStmt" then note_relocation(context, subject, node) end
     if node.defname == "sequence_name" then check_findable(context, subject, node) end
   end)
   local has_shell, is_new = shell.is_wanted(context.rules, subject.table), false

@@ -50,9 +50,7 @@ end
 function single.CreateSeqStmt(draft, node)
   on_its_source(draft, node.sequence, "a sequence statement")
   local present = sequences.owner(draft, node.sequence.schemaname, node.sequence.relname)
-  if present and present.table.kind == "single" then
-    draft.places[1].source = present.table.sources[1]
-  elseif node.tag == "AlterSeqStmt" then
+  if node.tag == "AlterSeqStmt" and present and present.table.kind ~= "single" then
     draft.facts.sequence_owner = present
   end
   for _, option in ipairs(node.options or {}) do
@@ -60,8 +58,8 @@ function single.CreateSeqStmt(draft, node)
     if path[2] then
       local owner = { relname = path[#path - 1].sval, schemaname = path[3] and path[#path - 2].sval }
       -- On the default source, a table that is not there whole has a shell, which can own the sequence.
-      local is_single = draft.rules:table(owner.schemaname, owner.relname).kind == "single"
-      if draft.places[1].source == draft.rules.default_source and not is_single then
+      local logical, home = draft.rules:table(owner.schemaname, owner.relname), draft.rules.default_source
+      if draft.places[1].source == home and not (logical.kind == "single" and logical.sources[1] == home) then
         draft.facts.sequence_owner = draft:item(owner.schemaname, owner.relname)
       else
         neighbours.check_whole(draft, owner, ('sequence "%s"'):format(node.sequence.relname))

@@ -55,6 +55,32 @@ describe("DDL on PostgreSQL", function()
     assert.same({ { "1" } }, server:query(databases.ds_1, analyzed).rows)
   end)
 
+  it("refuses a CASCADE that would take a sharding column from a table off the search path", function()
+    run(engine, [[
+      CREATE SCHEMA app; CREATE SCHEMA "Types"; CREATE EXTENSION citext; CREATE COLLATION "Types".plain FROM "C";
+      CREATE TYPE "Types".mood AS ENUM ('1'); CREATE DOMAIN "Types".id AS "Types".mood;
+      CREATE TYPE "Types".size AS ENUM ('s');
+      CREATE TABLE app.t_user (user_id "Types".id, size "Types".size);
+      CREATE TABLE app.t_order (user_id citext, order_id text COLLATE "Types".plain)]])
+    for _, sql in ipairs {
+      'DROP TYPE "Types".size, "Types".mood CASCADE', 'DROP DOMAIN IF EXISTS gone, "Types".id CASCADE',
+      'DROP COLLATION "Types".plain CASCADE', 'DROP SCHEMA "Types" CASCADE', "DROP EXTENSION citext CASCADE",
+      [[ALTER TYPE "Types".mood RENAME VALUE '1' TO '2']], 'DO $$BEGIN DROP DOMAIN "Types".id CASCADE; END$$',
+    } do
+      local _, message, sqlstate = engine:query(sql)
+      assert.equal("0A000", sqlstate, sql)
+      assert.matches(sql:find "^ALTER" and "t_user.user_id places rows" or "is a sharding column of", message, 1, true)
+    end
+    assert.equal("42704", select(3, engine:query "DROP TYPE gone CASCADE"))
+    run(engine, [[
+      ALTER TYPE "Types".size RENAME VALUE 's' TO 'm'; DROP TYPE "Types".size CASCADE;
+      DROP SCHEMA IF EXISTS gone CASCADE; SELECT user_id, order_id FROM app.t_order]])
+    assert.same({ "user_id" }, server:query(databases.ds_1, [[
+      SELECT string_agg(attname, ' ') FROM pg_attribute
+      WHERE attrelid = 'app.t_user_1'::regclass AND attnum > 0 AND NOT attisdropped]]).rows[1])
+    run(engine, 'DROP SCHEMA "Types", app CASCADE; DROP EXTENSION citext CASCADE')
+  end)
+
   it("says why a foreign key without the sharding column misses a row that exists", function()
     run(engine, [[
       CREATE TABLE t_order (order_id bigint PRIMARY KEY, user_id bigint, UNIQUE (user_id, order_id));

@@ -5,9 +5,9 @@ local analyze = require "moonshard.exec.analyze"
 local attempt = require "moonshard.exec.locks.attempt"
 local cursor = require "moonshard.pg.cursor"
 local deferred_keys = require "moonshard.exec.unique.deferred"
-local enum_keys = require "moonshard.exec.enum_keys"
 local errors = require "moonshard.util.errors"
 local fence = require "moonshard.exec.record.fence"
+local key_dependencies = require "moonshard.exec.key_dependencies"
 local lookup_upkeep = require "moonshard.exec.lookup_index.upkeep"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local new_keys = require "moonshard.exec.unique.new_keys"
@@ -131,7 +131,7 @@ local function run(route)
   for _, item in ipairs(plan.items) do deferred_keys.settle(dispatcher, rules, item.table) end
   route.holds_locks = dispatcher.transaction ~= nil and dispatcher.transaction.branches[1] ~= nil
   namesakes.check_drop(route.call)
-  if plan.relabeled_enum then enum_keys.check(dispatcher, rules, plan.relabeled_enum) end
+  if plan.changed_objects then key_dependencies.check(dispatcher, rules, plan.changed_objects) end
   if plan.fillings then route.units = add_column.units(route) end
   -- Ahead of the statement's own transaction, which would keep a repaired shell locked while it waits for the nodes.
   route.shell_unit = plan.transactional and shells.before_ddl(route) or nil

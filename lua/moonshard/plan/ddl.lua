@@ -23,7 +23,7 @@ local ddl = {}
 ---@field transactional boolean false if PostgreSQL cannot run it in a transaction
 ---@field analyze_command? string of ANALYZE without a table: its text, which a list of tables could follow
 ---@field widened_keys? moonshard.WidenedKey[]
----@field relabeled_enum? string the type of ALTER TYPE ... RENAME VALUE, as SQL
+---@field changed_objects? moonshard.ChangedObjects no sharding column may depend on them
 ---@field writes boolean
 ---@field body_checked_on? string of CREATE FUNCTION: the only source that has the tables of its body
 ---@field changes_catalog boolean
@@ -99,7 +99,7 @@ function ddl.plan(context)
     analyze_command = root.tag == "VacuumStmt" and not (root.rels or root.is_vacuumcmd)
       and context.statement:text_of(context.statement:whole()) or nil,
     widened_keys = context.facts.widened_keys,
-    relabeled_enum = context.facts.relabeled_enum,
+    changed_objects = context.facts.changed_objects,
     drops_tables = root.removeType == "OBJECT_TABLE",
     transactional = draft.transactional,
     writes = draft.writes,

@@ -29,30 +29,23 @@ function columns.check_change(subject, name, verb)
   end
 end
 
----Visits the sharding columns of every table that exists.
----@param draft moonshard.Draft
----@param visit fun(logical: moonshard.Table, column: moonshard.StoredColumn)
-function columns.each_sharding_column(draft, visit)
-  for _, logical in ipairs(draft.rules.spellings) do
-    local names = placement.of(logical).columns
-    local relation = names[1] and draft.catalog:get(logical.schema, logical.name)
-    for _, name in ipairs(names) do
-      if relation and relation.column_named[name] then visit(logical, relation.column_named[name]) end
-    end
-  end
-end
-
----Refuses to drop a domain or a collation together with a sharding column that uses it.
+---Refuses to drop a domain or a collation together with a sharding column that uses it. This needs no server, so a
+---preview refuses too. exec/key_dependencies.lua finds the uses that the catalog does not show.
 ---@param draft moonshard.Draft
 ---@param field "type_sql"|"collation"
 ---@param name string without its schema
 function columns.check_cascade(draft, field, name)
   local ending = "." .. quote.name(name)
-  columns.each_sharding_column(draft, function(logical, column)
-    if column[field] and ("." .. column[field]):sub(-#ending) == ending then
-      errors.refuse('CASCADE would drop "%s": it is a sharding column of "%s"', column.name, logical.name)
+  for _, logical in ipairs(draft.rules.spellings) do
+    local keys = placement.of(logical).columns
+    local relation = keys[1] and draft.catalog:get(logical.schema, logical.name)
+    for _, key in ipairs(keys) do
+      local column = relation and relation.column_named[key]
+      if column and column[field] and ("." .. column[field]):sub(-#ending) == ending then
+        errors.refuse('CASCADE would drop "%s": it is a sharding column of "%s"', key, logical.name)
+      end
     end
-  end)
+  end
 end
 
 ---@param subject moonshard.DdlItem

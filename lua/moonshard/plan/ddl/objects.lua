@@ -4,6 +4,7 @@ local ddl_spans = require "moonshard.sql.ddl_spans"
 local errors = require "moonshard.util.errors"
 local functions = require "moonshard.plan.ddl.functions"
 local index_uses = require "moonshard.plan.ddl.index_uses"
+local quote = require "moonshard.sql.quote"
 local refusals = require "moonshard.plan.ddl.refusals"
 local sequences = require "moonshard.plan.ddl.sequences"
 local tree = require "moonshard.sql.tree"
@@ -35,13 +36,28 @@ local function read_object(draft, class, object, found)
   return { whole = whole, use = { span = parts[at], item = draft:item(path[at - 1], path[at]) } }
 end
 
-local USED_AS = { OBJECT_DOMAIN = "type_sql", OBJECT_TYPE = "type_sql", OBJECT_COLLATION = "collation" }
+-- What a column can depend on, with the field of a stored column that names it.
+local USED_BY_COLUMNS = {
+  OBJECT_DOMAIN = { catalog = "pg_type", field = "type_sql" },
+  OBJECT_TYPE = { catalog = "pg_type", field = "type_sql" },
+  OBJECT_COLLATION = { catalog = "pg_collation", field = "collation" },
+  OBJECT_SCHEMA = { catalog = "pg_namespace" },
+  OBJECT_EXTENSION = { catalog = "pg_extension" },
+}
+
+local function plan_cascade(draft, node, kind)
+  local names = {}
+  for i, object in ipairs(node.objects) do
+    local path = object.sval and { object.sval } or tree.names(object.names or object.items)
+    if kind.field then columns.check_cascade(draft, kind.field, path[#path]) end
+    names[i] = quote.qualified(path[#path - 1], path[#path])
+  end
+  draft.facts.changed_objects = { catalog = kind.catalog, names = names }
+end
 
 function objects.DropStmt(draft, node)
-  local class, field = class_of(draft, node, node.removeType), USED_AS[node.removeType]
-  for _, object in ipairs(field and node.behavior == "DROP_CASCADE" and node.objects or {}) do
-    columns.check_cascade(draft, field, table.remove(tree.names(object.names or object.items)))
-  end
+  local class, kind = class_of(draft, node, node.removeType), USED_BY_COLUMNS[node.removeType]
+  if kind and node.behavior == "DROP_CASCADE" then plan_cascade(draft, node, kind) end
   if class == "shared" then return functions.where_found(draft, node.removeType, node.objects) end
   for _, object in ipairs(node.removeType == "OBJECT_SEQUENCE" and node.objects or {}) do
     if node.behavior == "DROP_CASCADE" then sequences.cascade(draft, tree.names(object.items)) end

@@ -1,5 +1,4 @@
 -- Plans what every data source needs for itself: schemas, types, functions, extensions and the like.
-local columns = require "moonshard.plan.ddl.columns"
 local errors = require "moonshard.util.errors"
 local functions = require "moonshard.plan.ddl.functions"
 local neighbours = require "moonshard.plan.ddl.neighbours"
@@ -19,18 +18,10 @@ end
 
 for tag in EVERYWHERE:gmatch "%S+" do shared[tag] = everywhere end
 
--- An enum key is placed by its label, so RENAME VALUE would strand rows. A same-named type elsewhere is refused too.
 function shared.AlterEnumStmt(draft, node)
-  local type_name = node.typeName[#node.typeName].sval
-  local function check(logical, column)
-    if column.enum and column.type:match "[^.]*$" == type_name then
-      errors.refuse("a label of %s cannot be renamed, because %s.%s places rows by it",
-        type_name, logical.name, column.name)
-    end
-  end
   if node.oldVal then
-    columns.each_sharding_column(draft, check)
-    draft.facts.relabeled_enum = quote.qualified((node.typeName[#node.typeName - 1] or {}).sval, type_name)
+    local name = quote.qualified((node.typeName[#node.typeName - 1] or {}).sval, node.typeName[#node.typeName].sval)
+    draft.facts.changed_objects = { catalog = "pg_type", names = { name }, relabels = true }
   end
   everywhere(draft)
 end

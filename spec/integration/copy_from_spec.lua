@@ -135,6 +135,22 @@ describe("COPY FROM", function()
     assert.not_equal("secret", w:on("ds_0", "SELECT note_cipher FROM card_0").rows[1][1])
   end)
 
+  it("fires no rule", function()
+    w:same "CREATE TABLE ruled (id int, made timestamptz DEFAULT now())"
+    w:same "CREATE RULE skip AS ON INSERT TO ruled DO INSTEAD NOTHING"
+    same("ruled", "FROM STDIN", "1\t\\N\n")
+    assert.equal("0A000", select(3, w.session:copy_from("COPY ruled (id) FROM STDIN", chunks("2\n", 9))))
+  end)
+
+  it("reads a binary array of bits for INSERT", function()
+    w:same "CREATE TABLE flags (bits bit(3)[])"
+    local parts = {}
+    assert(w.session:copy_to("COPY (SELECT '{101}'::bit(3)[]) TO STDOUT BINARY", function(chunk)
+      parts[#parts + 1] = chunk
+    end))
+    same("flags", "FROM STDIN BINARY WHERE true", table.concat(parts))
+  end)
+
   it("lets a row refer to one that comes after the size of a batch", function()
     same("branch", "FROM STDIN", "0\t3000\t\n" .. numbered(3000, "%d\t%d\t" .. ("x"):rep(1500) .. "\n"))
   end)

@@ -49,6 +49,7 @@ describe("COPY TO STDOUT", function()
       for _, what in ipairs {
         "(SELECT * FROM post ORDER BY id)", "(SELECT body FROM posts WHERE id IN (2, 3) ORDER BY id)",
         "(SELECT count(*), max(body) AS body FROM post)", "(SELECT body FROM post WHERE false)",
+        "(SELECT 1 AS body, 2 AS body)",
       } do
         local sql = ("COPY %s TO STDOUT %s"):format(what, options)
         local wanted = on_one_server(sql)
@@ -71,6 +72,8 @@ describe("COPY TO STDOUT", function()
       "COPY topic TO STDOUT (QUOTE '\"')", "COPY topic TO STDOUT (DELIMITER 'a')",
       "COPY topic TO STDOUT (HEADER, HEADER)",
       "COPY topic TO STDOUT (FORMAT csv, FORCE_QUOTE (nope))", "COPY topic TO STDOUT (ENCODING 'nope')",
+      "COPY topic (ctid) TO STDOUT", "COPY topic (to_json) TO STDOUT",
+      "COPY topic (name) TO STDOUT (FORMAT csv, FORCE_QUOTE (nope))",
       "COPY (DELETE FROM post) TO STDOUT", "COPY (SELECT 1 / (id - 1500) FROM post) TO STDOUT",
     } do
       assert.is_string(on_one_server(sql), sql)

@@ -56,6 +56,11 @@ local function choose_columns(plan, relation, listed)
   end
 end
 
+-- A binary array names the type of its elements, so bit(3)[] cannot be read as varbit[].
+local function binary_type(column)
+  return column.type == "_bit" and 'pg_catalog."bit"[]' or defaults.cast_type(column)
+end
+
 local function is_encrypted(rules, plan, name)
   return collections.any(rules:encrypted_columns(plan.schema, plan.name) or {}, function(column)
     return column.name == name
@@ -105,7 +110,7 @@ function copy_from.plan(context)
     and copy_ciphertext.columns(context.rules:encrypted_columns(schema, name), tree.names(node.attlist))
   if plan.restored then relation = plan.uses[1].relation --[[@as moonshard.Relation]] end
   choose_columns(plan, relation, node.attlist)
-  plan.column_types = collections.map(plan.columns, defaults.cast_type)
+  plan.column_types = collections.map(plan.columns, binary_type)
   plan.column_list = table.concat(collections.map(plan.restored or plan.columns,
     function(each) return quote.name(each.name) end), ", ")
   plan.insert_head = ("INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE VALUES ")

@@ -1,4 +1,5 @@
 -- Stores the rows of a COPY through ordinary INSERT statements, so that keys, checks and decorators all apply.
+local ask = require "moonshard.exec.ask"
 local binary = require "moonshard.exec.copy.binary"
 local block = require "moonshard.session.block"
 local copy_ciphertext = require "moonshard.plan.copy_ciphertext"
@@ -15,6 +16,9 @@ local copy_inserts = {}
 local IS_ABOUT_A_ROW = word_set "21 22 23 38 44 P0"
 local MAX_PARAMS = 60000
 local FILTER = "SELECT moonshard_row FROM (VALUES %s) AS %s (%s) WHERE %s\nORDER BY 1"
+local INSERT_RULE = [[
+SELECT rulename FROM pg_catalog.pg_rewrite
+WHERE ev_class = pg_catalog.to_regclass($1) AND ev_type = '3' AND ev_enabled <> 'D']]
 
 ---@class moonshard.CopyInserts
 ---@field bytes integer about how much memory the waiting rows take
@@ -22,6 +26,7 @@ local FILTER = "SELECT moonshard_row FROM (VALUES %s) AS %s (%s) WHERE %s\nORDER
 ---@field private call moonshard.Execution
 ---@field private copy moonshard.CopyRoute
 ---@field private is_indivisible boolean a part of the rows could fail where the whole does not
+---@field private has_no_rules? boolean
 ---@field private rows (string|false)[][]
 ---@field private lines integer[]
 local Inserts = {}
@@ -68,7 +73,20 @@ local function run(self, sql, staged)
     keeps_clock = true, staging = staged }, call.session)))
 end
 
+-- COPY ignores a table's rules. Under `ON INSERT DO INSTEAD NOTHING`, an INSERT would store no row.
+local function check_rules(self)
+  local plan = self.copy.plan
+  local params = { quote.qualified(plan.schema, plan.table.nodes[1].table) }
+  local rule = ask.value(self.call.session.dispatcher, self.copy.source, INSERT_RULE, params)
+  if rule then
+    errors.refuse('this COPY needs INSERT statements, which would fire the rule "%s" of %s: give all the columns, '
+      .. "and no WHERE or hint", rule, plan.name)
+  end
+  self.has_no_rules = true
+end
+
 local function inserter(self, staged)
+  if not self.has_no_rules then check_rules(self) end
   return function(values) return run(self, self.copy.plan.insert_head .. values, staged) end
 end
 
@@ -116,7 +134,7 @@ local function insert_empty_rows(self, count)
   if self.is_indivisible or plan.filter then
     errors.refuse("COPY into %s, which has no columns, can have neither WHERE nor a statement trigger", plan.name)
   end
-  for _ = 1, count do self.count = self.count + run(self, plan.insert_head).count end
+  for _ = 1, count do self.count = self.count + inserter(self)("").count end
 end
 
 local function insert(self, first, last, staged)

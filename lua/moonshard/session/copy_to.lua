@@ -43,6 +43,20 @@ local function ask(session, source, sql, params)
   return result.first_column(session.dispatcher:run({ unit })[1])
 end
 
+-- In a query, `t.ctid` and `t.to_json` would be valid too.
+local function check_columns(session, copy, relation)
+  local encrypted = session.generation.rules:encrypted_columns(copy.schema, copy.table) or {}
+  for _, names in ipairs { copy.columns or {}, copy.force_quote ~= "*" and copy.force_quote or {} } do
+    for _, name in ipairs(names) do
+      local column = relation.column_named[name]
+      if column and column.generated then fail("42P10", 'column "%s" is a generated column', name) end
+      if not (column or collections.any(encrypted, function(each) return each.name == name end)) then
+        fail("42703", 'column "%s" of relation "%s" does not exist', name, copy.table)
+      end
+    end
+  end
+end
+
 local function table_query(session, copy)
   local known = (session.block and session.block.schema_cache or session.generation.schema_cache)
   local scope = session.dispatcher.settings.scope
@@ -57,10 +71,10 @@ local function table_query(session, copy)
   for _, column in ipairs(relation and relation.columns or {}) do
     is_generated[column.name] = column.generated or nil
   end
+  if relation then check_columns(session, copy, relation) end
   if not (copy.columns or next(is_generated)) then return "SELECT *" .. from end
   local list = {}
   for _, name in ipairs(copy.columns or {}) do
-    if is_generated[name] then fail("42P10", 'column "%s" is a generated column', name) end
     if seen[name] then fail("42701", 'column "%s" specified more than once', name) end
     seen[name], list[#list + 1] = true, quote.name(copy.table) .. "." .. quote.name(name)
   end
@@ -130,14 +144,14 @@ local function binary_format(session, query, rows)
 end
 
 local function forced_columns(copy, names)
-  local is_forced, flags = {}, {}
-  for _, name in ipairs(copy.force_quote == "*" and names or copy.force_quote or {}) do
-    if not collections.any(names, function(each) return each == name end) then
-      fail(copy.columns and "42P10" or "42703", 'FORCE_QUOTE column "%s" not referenced by COPY', name)
-    end
-    is_forced[name] = true
+  if copy.force_quote == "*" then return ("\1"):rep(#names) end
+  local flags = collections.map(names, function() return "\0" end)
+  for _, name in ipairs(copy.force_quote or {}) do
+    -- Of several columns with that name, it means the first.
+    local position = collections.index_of(names, name)
+      or fail(copy.columns and "42P10" or "42703", 'FORCE_QUOTE column "%s" not referenced by COPY', name)
+    flags[position] = "\1"
   end
-  for i, name in ipairs(names) do flags[i] = is_forced[name] and "\1" or "\0" end
   return table.concat(flags)
 end
 

@@ -39,7 +39,7 @@ INSERT INTO post (topic, feeling, body) SELECT 1, 'up', E'a\t\n\\.\n' || g FROM 
 INSERT INTO far (note) VALUES ('x'), ('y'), ('z');
 INSERT INTO "Odd ""name" VALUES ('2024-01-01 10:00+02', 0.1);
 SELECT nextval('ticket');
-CREATE MATERIALIZED VIEW totals AS SELECT topic, count(*) AS n FROM post GROUP BY topic;
+CREATE MATERIALIZED VIEW totals AS SELECT topic, count(*) AS n FROM post r GROUP BY topic;
 ]]
 
 describe("moonshard dump", function()

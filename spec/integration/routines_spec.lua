@@ -351,5 +351,7 @@ describe("code in the database", function()
     end
     assert.is_true(listed['function "total"'] and listed['function "only_there"'])
     assert.is_nil(listed['function "peek"'])
+    assert.equal("1", w:on("ds_0", "SELECT count(*) FROM pg_proc WHERE proname = 'open_cursor_v1'").rows[1][1])
+    assert.is_nil(listed['function "open_cursor_v1"'])
   end)
 end)

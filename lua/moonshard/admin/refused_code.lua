@@ -2,6 +2,7 @@
 local Finder = require "moonshard.plan.views.finder"
 local Inspector = require "moonshard.plan.analysis.routines.inspector"
 local catalog = require "moonshard.catalog"
+local common_sql = require "moonshard.admin.common_sql"
 local errors = require "moonshard.util.errors"
 local introspect = require "moonshard.exec.catalog.introspect"
 local physical = require "moonshard.topology.physical"
@@ -19,7 +20,7 @@ SELECT DISTINCT kind, CASE WHEN NOT visible THEN nspname END AS schema, name FRO
     pg_catalog.pg_table_is_visible(oid)
   FROM pg_catalog.pg_class WHERE relkind IN ('r', 'p', 'v', 'm')
 ) o (kind, class, id, namespace, name, visible) JOIN pg_catalog.pg_namespace n ON n.oid = namespace
-WHERE id >= 16384 AND nspname !~ '^pg_' AND pg_catalog.has_schema_privilege(n.oid, 'USAGE')
+WHERE id >= 16384 AND ]] .. common_sql.IS_USER_SCHEMA .. [[ AND pg_catalog.has_schema_privilege(n.oid, 'USAGE')
   AND NOT EXISTS (SELECT FROM pg_catalog.pg_depend WHERE classid = class AND objid = id AND deptype = 'e')
 ORDER BY 1, 2, 3]]
 

@@ -55,9 +55,10 @@ for _, group in ipairs {
   for tag, planner in pairs(group) do PLANNERS[tag] = planner end
 end
 
+-- A function's result may have such a type, which is then the shell's. An argument would not take a node's row.
 local function refuse_row_types(context)
   tree.walk(context.statement.root, function(node)
-    local type_name = node.typeName or node.argType or node.returnType
+    local type_name = node.typeName or node.argType
     local logical = type_name and type_name.names and row_type.table_of(context.rules, type_name)
     if logical and logical.kind == "sharded" then
       errors.refuse("each node of %s has a row type of its own: use a type made with CREATE TYPE", logical.name)

@@ -3,7 +3,8 @@
 -- Nothing but its own query can fill a materialized view. So the stored one reads its rows from a setting, and keeps
 -- the user's query in a WITH query that never runs, where it still holds the dependencies:
 --   WITH moonshard_query_v1 AS (SELECT sum(n) FROM t)
---   SELECT (r ->> 0)::bigint AS sum FROM json_array_elements(current_setting('moonshard.rows_to_refresh')::json) r
+--   SELECT (moonshard_row ->> 0)::bigint AS sum
+--   FROM json_array_elements(current_setting('moonshard.rows_to_refresh')::json) moonshard_row
 local Statement = require "moonshard.sql.statement"
 local block = require "moonshard.session.block"
 local clauses = require "moonshard.sql.clauses"
@@ -29,13 +30,14 @@ FROM pg_catalog.pg_class c WHERE c.oid = pg_catalog.to_regclass($1) AND ]] .. vi
 
 local NEW_DEFINITION = [[
 SELECT pg_catalog.rtrim(pg_catalog.pg_get_viewdef($1::pg_catalog.regclass), ';') AS query,
-  coalesce(pg_catalog.string_agg(pg_catalog.format('(r ->> %s)::%s%s AS %I', attnum - 1,
+  coalesce(pg_catalog.string_agg(pg_catalog.format('(moonshard_row ->> %s)::%s%s AS %I', attnum - 1,
     pg_catalog.format_type(atttypid, atttypmod), ' COLLATE ' || NULLIF(attcollation, 0)::pg_catalog.regcollation,
     attname), ', ' ORDER BY attnum), '') AS outputs
 FROM pg_catalog.pg_attribute WHERE attrelid = $1::pg_catalog.regclass AND attnum > 0]]
 
+-- If the user's query had the same alias, PostgreSQL would print that one under another name, in a dump too.
 local STORED_QUERY = "%s WITH " .. view_sql.KEPT_QUERY .. " AS (%s) SELECT %s FROM pg_catalog.json_array_elements("
-  .. "pg_catalog.current_setting('moonshard.rows_to_refresh')::pg_catalog.json) r WITH NO DATA"
+  .. "pg_catalog.current_setting('moonshard.rows_to_refresh')::pg_catalog.json) moonshard_row WITH NO DATA"
 local SET_ROWS = "SELECT pg_catalog.set_config('moonshard.rows_to_refresh', $1, true) IS NULL"
 
 ---@class moonshard.Materializing

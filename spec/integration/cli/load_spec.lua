@@ -16,6 +16,7 @@ CREATE ROLE load_owner;
 CREATE TABLE buyer (id serial PRIMARY KEY, name text);
 CREATE TABLE sale (id int GENERATED ALWAYS AS IDENTITY, buyer int CONSTRAINT across REFERENCES buyer, note text);
 CREATE FUNCTION buyers() RETURNS SETOF buyer LANGUAGE sql AS 'SELECT * FROM buyer';
+CREATE FUNCTION label(buyer) RETURNS text LANGUAGE sql AS 'SELECT $1.name';
 CREATE FUNCTION count_sales() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM count(*) FROM sale; RETURN NEW; END';
 INSERT INTO buyer (name) VALUES ('größe'), (NULL), (E'a\n\\.\n');
 INSERT INTO sale (buyer, note) SELECT n % 3 + 1, repeat('x', n) FROM generate_series(1, 1000) n;
@@ -28,6 +29,7 @@ ALTER MATERIALIZED VIEW totals OWNER TO load_owner;]]
 local QUESTIONS = [[
 SELECT md5(string_agg(n::text, '' ORDER BY id)) FROM named n;
 SELECT * FROM totals ORDER BY 1;
+SELECT prorettype::regtype FROM pg_proc WHERE proname = 'buyers';
 SELECT tableowner FROM pg_tables WHERE tablename = 'sale';
 INSERT INTO buyer (name) VALUES ('new') RETURNING id;]]
 
@@ -58,7 +60,7 @@ describe("the output of pg_dump", function()
     local outcome = moonshard(nil, "check", "--schema", path, "--strict")
     assert.equal(1, outcome.status)
     assert.matches("shop.sql:" .. line .. ': warning: cannot be kept: a foreign key from "sale"', outcome.stderr)
-    assert.matches("row type of its own[^\n]*\n  CREATE FUNCTION public.buyers", outcome.stderr)
+    assert.matches("row type of its own[^\n]*\n  CREATE FUNCTION public.label", outcome.stderr)
     assert.matches("add %-%-sandbox", outcome.stderr)
   end)
 
@@ -80,8 +82,9 @@ describe("the output of pg_dump", function()
     assert.equal(0, outcome.status, outcome.stderr)
     local left_out = {}
     for heading in outcome.stderr:gmatch "left out: [^\n]*\n  (%u+ %u+)" do left_out[#left_out + 1] = heading end
-    assert.same({ "CREATE FUNCTION", "ALTER FUNCTION", "CREATE TRIGGER", "ALTER TABLE" }, left_out)
+    assert.same({ "DROP FUNCTION", "CREATE FUNCTION", "ALTER FUNCTION", "CREATE TRIGGER", "ALTER TABLE" }, left_out)
     assert.equal(psql(shop, QUESTIONS), moonshard(QUESTIONS, "run", "--format", "csv").stdout)
+    assert.matches('uses the sharded table "buyer"', moonshard("SELECT * FROM buyers()", "run").stderr)
   end)
 
   it("stores no row of a COPY that is cut short", function()

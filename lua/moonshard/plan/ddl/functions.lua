@@ -68,6 +68,9 @@ end
 ---@param node moonshard.Node
 function functions.place_new(draft, node)
   local home = draft.catalog.code and home_of(draft, required_tables(draft, node))
+  -- RETURNS SETOF t_order needs a table of that name, which only the default source has.
+  local returned = node.returnType and row_type.table_of(draft.rules, node.returnType)
+  if draft.catalog.code and returned and returned.kind == "sharded" then home = draft.rules.default_source end
   for _, source in ipairs(home and node.replace and draft.rules.source_names or NONE) do
     -- Replacing it on one source alone would leave the old one on the others.
     if source ~= home and has_function(draft, source, tree.names(node.funcname)) then home = nil end

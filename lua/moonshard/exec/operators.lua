@@ -90,7 +90,8 @@ end
 ---@return moonshard.Cursor[] cursors from a Scatter, one for each unit; from a Spool, none; otherwise one
 function operators.run(call, operator, demand)
   local kind, profile = KINDS[operator.kind], (call.whole or call).profile
-  local run = operator.extra_columns and call.in_place_of_write or kind.atomic and run_atomically or kind.run
+  local is_write = (operator --[[@as moonshard.Write]]).extra_columns ~= nil
+  local run = is_write and call.in_place_of_write or kind.atomic and run_atomically or kind.run
   if profile then return profile:run(run, operator, call, operators, demand or NONE) end
   return run(operator, call, operators, demand or NONE)
 end

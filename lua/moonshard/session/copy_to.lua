@@ -149,8 +149,11 @@ local function forced_columns(copy, names)
   for _, name in ipairs(copy.force_quote or {}) do
     -- Of several columns with that name, it means the first.
     local position = collections.index_of(names, name)
-      or fail(copy.columns and "42P10" or "42703", 'FORCE_QUOTE column "%s" not referenced by COPY', name)
-    flags[position] = "\1"
+    if position then
+      flags[position] = "\1"
+    else
+      fail(copy.columns and "42P10" or "42703", 'FORCE_QUOTE column "%s" not referenced by COPY', name)
+    end
   end
   return table.concat(flags)
 end

@@ -33,7 +33,7 @@ function staging.open(call, logical)
   if call.hint and call.hint.source then return nil, "the hinted data source" end
   local opened = tables.open(call.session.dispatcher, logical)
   if not opened then return nil, "a role that may create no table" end
-  return setmetatable({ tables = opened, reports_keys = not call.copy }, Staging)
+  return setmetatable({ tables = opened, reports_keys = not call.copy }, Staging), nil
 end
 
 ---Takes the place of the walker for a Request that has this Staging.

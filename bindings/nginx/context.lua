@@ -1,9 +1,10 @@
 -- Where the running code is: in which request, and whether it may wait there.
 local base = require "resty.core.base"
+local ffi = require "ffi"
 
 local context = {}
 
-local get_phase = ngx.get_phase
+local get_phase, uintptr = ngx.get_phase, ffi.typeof("uintptr_t")
 
 local HAS_SOCKETS = {
   server_rewrite = true, rewrite = true, access = true, precontent = true, content = true, preread = true,
@@ -11,8 +12,11 @@ local HAS_SOCKETS = {
 }
 
 ---The address of the running request or timer. Once that has ended, another may have the same one.
----@type fun(): ffi.cdata*?
-context.address = base.get_request
+---@return number? address
+function context.address()
+  local request = base.get_request()
+  return request and tonumber(ffi.cast(uintptr, request))
+end
 
 ---@return table? identity of the running request or timer, never that of another
 function context.request()

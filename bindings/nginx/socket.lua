@@ -1,6 +1,7 @@
 -- A stream socket for the nginx host: a cosocket while a request uses it, and a keepalive pool of one in between.
 local clock = require "moonshard.nginx.clock"
 local context = require "moonshard.nginx.context"
+local cosockets = require "moonshard.nginx.cosockets"
 local duplex = require "moonshard.nginx.duplex"
 local thread_cache = require "moonshard.nginx.thread_cache"
 
@@ -19,10 +20,9 @@ local ONE_WAY_READ_MS = 20
 
 ---@class moonshard.nginx.Socket: moonshard.Socket
 ---@field raw? any the cosocket; nil while parked and once closed
----@field request? ffi.cdata* the address of the request that has it
+---@field request? number the address of the request that has it
 ---@field keepalive { pool: string }
 ---@field parked boolean
----@field timeout? integer what `raw` was last given
 ---@field resolving_until? number a cosocket looks closed while nginx looks up its address
 ---@field resolving_for? table the identity of the request that waits for that
 ---@field early? string[] what arrived while `send` was blocked
@@ -32,16 +32,9 @@ Socket.__index = Socket
 
 local name_prefix, named = ("moonshard:%p:"):format(Socket), 0
 
----@return boolean? is_sooner `seconds` end before the deadline
-local function set_deadline(self, deadline, seconds)
+local function set_deadline(self, deadline)
   local timeout = clock.milliseconds_until(deadline)
-  local is_sooner = seconds and seconds * 1000 < timeout
-  if is_sooner then timeout = seconds * 1000 end
-  if timeout ~= self.timeout then
-    self.timeout = timeout
-    self.raw:settimeout(timeout)
-  end
-  return is_sooner
+  cosockets.set_timeouts(self.raw, timeout, timeout)
 end
 
 ---@return string? why the caller cannot use the socket
@@ -54,17 +47,14 @@ end
 function Socket:send(bytes, deadline, gives_up, one_way)
   local why = obstacle(self)
   if why then return nil, why end
-  set_deadline(self, deadline)
+  local raw, timeout, sent = self.raw, clock.milliseconds_until(deadline), nil
   self.turn_bytes = 0
-  local sent
-  if one_way then
-    self.raw:settimeouts(self.timeout, self.timeout, ONE_WAY_READ_MS)
-    self.timeout = nil
-    sent, why, self.early = duplex.send(self.raw, bytes, self.early, gives_up, true)
-  elseif #bytes <= UNBLOCKED_SIZE then
-    sent, why = self.raw:send(bytes)
+  if one_way or #bytes > UNBLOCKED_SIZE then
+    cosockets.set_timeouts(raw, timeout, one_way and ONE_WAY_READ_MS or timeout)
+    sent, why, self.early = duplex.send(raw, bytes, self.early, gives_up, one_way)
   else
-    sent, why, self.early = duplex.send(self.raw, bytes, self.early, gives_up)
+    cosockets.set_timeouts(raw, timeout, raw.read_ms or timeout)
+    sent, why = raw:send(bytes)
   end
   if sent then return true end
   return nil, why
@@ -83,7 +73,9 @@ function Socket:receive(deadline, seconds)
     return self:receive(deadline, seconds)
   end
   if deadline and clock.now() >= deadline then return nil, "timeout" end
-  local is_sooner = set_deadline(self, deadline, seconds)
+  local timeout = clock.milliseconds_until(deadline)
+  local is_sooner = seconds and seconds * 1000 < timeout
+  cosockets.set_timeouts(self.raw, timeout, is_sooner and seconds * 1000 or timeout)
   local bytes
   bytes, why = self.raw:receiveany(self.turn_bytes < SHORT_REPLY_SIZE and FULLY_HASHED_SIZE or CHUNK_SIZE)
   if not bytes then return nil, is_sooner and why == "timeout" and "quiet" or why end
@@ -127,16 +119,18 @@ function Socket:park(seconds)
   local raw = self.raw
   if not raw or self.early or self.request ~= context.address() then return false end
   if not raw:setkeepalive(seconds < LONGEST_KEEPALIVE and math.ceil(seconds * 1000) or 0, 1) then return false end
-  self.raw, self.timeout, self.parked = nil, nil, true
+  self.raw, self.parked = nil, true
+  cosockets.give_back(self.request, raw)
   return true
 end
 
 function Socket:resume()
   if not self.parked or context.obstacle() then return false end
   self.parked = false
-  local raw = ngx.socket.tcp()
+  local address = context.address()
+  local raw = cosockets.take(address)
   if not raw:connect(NO_ADDRESS, self.keepalive) then return false end
-  self.raw, self.request = raw, context.address()
+  self.raw, self.request = raw, address
   return true
 end
 

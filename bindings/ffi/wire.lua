@@ -96,7 +96,7 @@ end
 ---`bind` of one value to the unnamed portal. It has no loop, which would end the caller's trace.
 ---@param out string.buffer
 ---@param statement string
----@param text string
+---@param text string|string.buffer
 function wire.bind_one(out, statement, text)
   local space, capacity = reserve(out, #statement + #text + 4)
   values[0].text, values[0].length = text, #text

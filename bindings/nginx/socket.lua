@@ -47,8 +47,9 @@ end
 function Socket:send(bytes, deadline, gives_up, one_way)
   local why = obstacle(self)
   if why then return nil, why end
-  local raw, timeout, sent = self.raw, clock.milliseconds_until(deadline), nil
+  local raw, timeout = self.raw, clock.milliseconds_until(deadline)
   self.turn_bytes = 0
+  local sent
   if one_way or #bytes > UNBLOCKED_SIZE then
     cosockets.set_timeouts(raw, timeout, one_way and ONE_WAY_READ_MS or timeout)
     sent, why, self.early = duplex.send(raw, bytes, self.early, gives_up, one_way)

@@ -181,7 +181,7 @@ function point_read.try(generation, text, params)
   local rows, failure
   if not node then
     rows, failure = lookup_read.try_without_session(generation, plan, { text = text, params = params }, run)
-  elseif trust.holds(generation.records.reviewed_at[node.source], started) then
+  elseif trust.is_usable(generation.records.reviewed_at[node.source], started) then
     rows, failure = run(generation, plan, node, sql, params)
   end
   return conclude(generation, text, started, rows, failure)
@@ -203,10 +203,8 @@ function point_read.relay(generation, request, deadline, current)
   schema_cache:expire(started)
   local node, sql, plan = router.point(request, schema_cache.plans)
   if not (node and plan and is_plain_read(plan)) or gives_large_results[plan] then return nil end
-  if not (schema_check.is_trusted(plan, started) and trust.holds(generation.records.reviewed_at[node.source], started))
-  then
-    return nil
-  end
+  if not schema_check.is_trusted(plan, started) then return nil end
+  if not trust.is_usable(generation.records.reviewed_at[node.source], started) then return nil end
   local seconds = current.timeout or generation.rules.limits.statement_timeout / 1000
   deadline:begin_call()
   deadline:set(seconds > 0 and seconds or nil)

@@ -3,6 +3,9 @@
 local trust = {}
 
 local SECONDS = 1
+-- A check is made again this long before it expires.
+local RENEWAL_SECONDS = 0.1
+local RENEWAL_SPACING_SECONDS = 0.005
 -- For a statement that was on its way to the server when the second ended.
 local MARGIN_SECONDS = 0.1
 
@@ -25,9 +28,24 @@ end
 
 ---@param verified_at? number
 ---@param now number
----@return boolean
+---@return boolean holds false if the check is to be made again
 function trust.holds(verified_at, now)
-  return verified_at ~= nil and now - verified_at < SECONDS
+  return verified_at ~= nil and now - verified_at < SECONDS - RENEWAL_SECONDS
+end
+
+local renewed_at = -math.huge
+
+---`holds` for a short path, which cannot check. Shortly before a check expires, a few statements are told to take the
+---long path and renew it, and the rest go on. Otherwise all that run at that moment would each make the same check.
+---@param verified_at? number
+---@param now number
+---@return boolean
+function trust.is_usable(verified_at, now)
+  if trust.holds(verified_at, now) then return true end
+  if verified_at == nil or now - verified_at >= SECONDS then return false end
+  if math.abs(now - renewed_at) < RENEWAL_SPACING_SECONDS then return true end
+  renewed_at = now
+  return false
 end
 
 ---Returns once all that any process verified before the call has expired.

@@ -1,4 +1,5 @@
 -- A connection's methods that add requests to its pipeline. Nothing here does I/O.
+local buffer = require "string.buffer"
 local encoded = require "moonshard.pg.encoded"
 local errors = require "moonshard.util.errors"
 local value = require "moonshard.util.value"
@@ -12,6 +13,7 @@ local EXECUTE_ALL = "E\0\0\0\9\0\0\0\0\0"
 
 -- Keeps the parameters' texts alive while C copies them.
 local texts = {}
+local digits = buffer.new()
 
 local function check_param_count(count)
   if count <= wire.MAX_PARAMS then return count end
@@ -22,9 +24,17 @@ local function queue_parse(output, name, sql, types)
   wire.parse(output, name, sql, types, types and check_param_count(table.maxn(types)) or 0)
 end
 
+-- Most keys are integers. A string made of each would be garbage at once.
+local function text_of_only(parameter)
+  if type(parameter) ~= "number" or not (parameter % 1 == 0 and parameter > 0 and parameter < 2 ^ 53) then
+    return value.text(parameter)
+  end
+  return (digits:reset():putf("%d", parameter))
+end
+
 local function queue_bind(output, portal, name, params)
   local count = check_param_count(params.n or #params)
-  local only = count == 1 and portal == UNNAMED and value.text(params[1])
+  local only = count == 1 and portal == UNNAMED and text_of_only(params[1])
   if only then return wire.bind_one(output, name, only) end
   for i = 1, count do texts[i] = value.text(params[i]) end
   wire.bind(output, portal, name, texts, count)

@@ -57,7 +57,7 @@ local function is_trusted(records, plan, source, now)
   for i = 1, #code do
     if not short_path.trusts_code(code[i], source, now) then return false end
   end
-  return short_path.trusts_table(records, plan.uses[1], now) and trust.holds(records.reviewed_at[source], now)
+  return short_path.trusts_table(records, plan.uses[1], now) and trust.is_usable(records.reviewed_at[source], now)
 end
 
 -- Only the general path can pass the fence of a resharding. The wait for a connection may have been long.

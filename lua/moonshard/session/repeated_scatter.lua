@@ -143,7 +143,7 @@ local function is_trusted(records, plan, now)
   for _, use in ipairs(plan.uses) do
     if not short_path.trusts_table(records, use, now) then return false end
     for _, source in ipairs(use.table.sources) do
-      if not trust.holds(records.reviewed_at[source], now) then return false end
+      if not trust.is_usable(records.reviewed_at[source], now) then return false end
     end
   end
   for _, entry in ipairs(plan.stored_code or NONE) do

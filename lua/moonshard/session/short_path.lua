@@ -24,7 +24,7 @@ end
 ---@param now number
 ---@return boolean is_trusted its definition was checked within the last second, and no DDL is waiting for it
 function short_path.trusts_table(records, use, now)
-  return not records.notices[use.table.name] and trust.holds(use.relation.checked_at, now)
+  return not records.notices[use.table.name] and trust.is_usable(use.relation.checked_at, now)
 end
 
 ---@param entry moonshard.CodeEntry
@@ -32,7 +32,7 @@ end
 ---@param now number
 ---@return boolean is_trusted the source had this code within the last second
 function short_path.trusts_code(entry, source, now)
-  return not entry.outdated and trust.holds(entry.checked_at[source], now)
+  return not entry.outdated and trust.is_usable(entry.checked_at[source], now)
 end
 
 return short_path

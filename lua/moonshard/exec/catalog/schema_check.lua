@@ -159,9 +159,9 @@ function schema_check.is_trusted(plan, now)
   local uses = plan.uses
   if plan.functions or not (uses and uses[1]) then return false end
   -- Most plans have one table, and a loop would end the caller's trace.
-  if not uses[2] then return trust.holds(uses[1].relation.checked_at, now) and key_types.can_assert(uses[1]) end
+  if not uses[2] then return trust.is_usable(uses[1].relation.checked_at, now) and key_types.can_assert(uses[1]) end
   for _, use in ipairs(uses) do
-    local is_due = use.table.kind == "sharded" and not trust.holds(use.relation.checked_at, now)
+    local is_due = use.table.kind == "sharded" and not trust.is_usable(use.relation.checked_at, now)
     if is_due or not key_types.can_assert(use) then return false end
   end
   return true

@@ -95,7 +95,7 @@ function read.try_without_session(generation, plan, request, run)
   local call, now, reviewed_at = executions.new(request), pools.host.now(), generation.records.reviewed_at
   local key = key_of(call, indexed)
   local query = key and entries.query(pools, triggers.stored_index(indexed.index, indexed.relation), key)
-  if not (query and trust.holds(reviewed_at[query.source], now)) then return nil end
+  if not (query and trust.is_usable(reviewed_at[query.source], now)) then return nil end
   local node = query.nodes[1]
   local found, failure = run(generation, plan, node, query)
   if not found then return found, failure end
@@ -103,7 +103,7 @@ function read.try_without_session(generation, plan, request, run)
   local has_entry = entry ~= nil and type(entry.source_name) == "string"
   if not entry or not may_need_no_snapshot(indexed, has_entry and #found or 0) then return nil end
   if has_entry then node = (indexed.index.table.node_at[entry.source_name] or {})[entry.table_name] end
-  if not (node and trust.holds(reviewed_at[node.source], now)) then return nil end
+  if not (node and trust.is_usable(reviewed_at[node.source], now)) then return nil end
   local unit = render.unit(template, call, { node, source = node.source, alone = true })
   found, failure = run(generation, plan, node, unit.sql, unit.params)
   if found and (found[1] ~= nil) ~= has_entry then return nil end

@@ -52,6 +52,14 @@ describe("a repeated read of one node through engine:query", function()
     assert.equal(0, samples['pool_connections_in_use{source="ds_0"}'])
   end)
 
+  it("sends a lone number with all its digits", function()
+    start()
+    local texts = { [0.5] = "0.5", [-3] = "-3", [2 ^ 31] = "2147483648", [2 ^ 53 - 1] = "9007199254740991", [0] = "0" }
+    for number, text in pairs(texts) do
+      assert.same({ { v = text } }, engine:query("SELECT $1::text AS v FROM t WHERE id = 2", number))
+    end
+  end)
+
   it("sees a column's new type", function()
     start()
     on_ds_0 "ALTER TABLE t ALTER place TYPE int USING 7"

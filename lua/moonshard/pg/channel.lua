@@ -1,6 +1,7 @@
 -- Protocol messages over one socket. Whatever fails here closes it.
 local buffer = require "string.buffer"
 local errors = require "moonshard.util.errors"
+local fixed_layout = require "moonshard.util.fixed_layout"
 local value = require "moonshard.util.value"
 local wire = require "moonshard.ffi.wire"
 
@@ -54,14 +55,19 @@ local POLL_SECONDS = 0.001
 local Channel = {}
 Channel.__index = Channel
 
+local new_channel = fixed_layout([[
+  socket source output input settings first_settings exact_text transcoded deadline user_deadline shielded patience
+  unanswered waiting deadlock on_slow holds_gate secured server must_stay_standby received max_received closed
+]], Channel)
+
 ---@param socket moonshard.Socket
 ---@param source string
 ---@return moonshard.Channel
 function channel.new(socket, source)
-  return setmetatable({
+  return new_channel {
     socket = socket, source = source, output = buffer.new(), input = buffer.new(), settings = {}, closed = false,
     received = 0,
-  }, Channel)
+  }
 end
 
 function Channel:close()

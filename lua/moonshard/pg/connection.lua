@@ -2,6 +2,8 @@
 -- replies (pg/replies.lua).
 local errors = require "moonshard.util.errors"
 local failover = require "moonshard.pg.failover"
+local fixed_layout = require "moonshard.util.fixed_layout"
+local new_table = require "table.new"
 local prepared = require "moonshard.pg.prepared"
 local replies = require "moonshard.pg.replies"
 local requests = require "moonshard.pg.requests"
@@ -12,6 +14,8 @@ local connection = {}
 
 local TRANSACTION_STATUS = { I = "idle", T = "open", E = "failed" }
 local CANCEL_PAUSE = 0.001
+-- In requests.
+local USUAL_PIPELINE = 16
 
 ---@class moonshard.Connection: moonshard.Requests, moonshard.Replies
 ---@field channel moonshard.Channel
@@ -43,6 +47,16 @@ Connection.__index = Connection
 for name, method in pairs(requests) do Connection[name] = method end
 for name, method in pairs(replies) do Connection[name] = method end
 
+local new_connection = fixed_layout([[
+  channel status source host cancel_key cancelling_until may_be_cancelled round portals reader completed inexact
+  default_isolation is_direct needs_reset prepared due validated unread asked answered opened_at parked_at lease
+]], Connection)
+
+-- An empty table would keep its places in the array part or the hash part, as its first pipeline decided.
+local function by_place()
+  return new_table(USUAL_PIPELINE, 0)
+end
+
 ---@param source moonshard.Source
 ---@param host moonshard.Host
 ---@param lease? moonshard.Lease
@@ -54,15 +68,15 @@ function connection.open(source, host, lease, settings)
   end
   local channel, cancel_key = startup.connect(source, host, lease, settings)
   local now = host.now()
-  return setmetatable({
+  return new_connection {
     channel = channel, status = "idle", cancel_key = cancel_key, opened_at = now, parked_at = now, completed = 0,
-    prepared = prepared.new(source), due = {}, validated = {}, asked = 0, answered = 0, source = source,
-    host = host,
-  }, Connection)
+    prepared = prepared.new(source), due = by_place(), validated = by_place(), asked = 0, answered = 0,
+    source = source, host = host,
+  }
 end
 
 local function end_pipeline(self)
-  if self.answered < self.asked then self.due, self.validated, self.unread = {}, {}, nil end
+  if self.answered < self.asked then self.due, self.validated, self.unread = by_place(), by_place(), nil end
   self.asked, self.answered = 0, 0
   if self.prepared then self.prepared:settle() end
 end

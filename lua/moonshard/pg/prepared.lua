@@ -1,4 +1,5 @@
 -- Which statements one connection keeps prepared on its server. Nothing here does I/O.
+local fixed_layout = require "moonshard.util.fixed_layout"
 local random = require "moonshard.ffi.random"
 
 local prepared = {}
@@ -27,6 +28,8 @@ local sightings_on = setmetatable({}, { __mode = "k" })
 ---@field run? string the messages that run or validate it, if it has no parameters
 ---@field must_succeed? boolean it is dropped when it fails, since its next run would take this one to have passed
 ---@field columns? moonshard.ResultColumn[] once the server has accepted it
+
+local new_entry = fixed_layout "key name epoch used_at guard run must_succeed columns"
 
 ---@class moonshard.PreparedCache
 ---@field limits moonshard.PreparedLimits
@@ -115,7 +118,7 @@ function Cache:admit(key, epoch, sql)
     return nil
   end
   self.clock = self.clock + 1
-  local entry = { key = key, name = self.prefix .. self.clock, epoch = epoch, used_at = self.clock }
+  local entry = new_entry { key = key, name = self.prefix .. self.clock, epoch = epoch, used_at = self.clock }
   self.entries[key], self.count, self.bytes, self.has_new = entry, self.count + 1, self.bytes + #key, true
   return entry
 end

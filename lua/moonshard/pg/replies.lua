@@ -41,11 +41,12 @@ local function read_columns(self, body)
   return columns
 end
 
-local function new_reply(self, columns)
+-- It has room for all its fields and a cursor's, since growing a table costs several times as much as making it.
+local function new_reply(self, columns, tag, count, batch)
   local channel = self.channel
   return {
-    nil, columns = columns, tag = "", count = nil, exact_text = channel.exact_text == true and not self.inexact,
-    transcoded = channel.transcoded,
+    batch, columns = columns, tag = tag or "", count = count, position = 0,
+    exact_text = channel.exact_text == true and not self.inexact, transcoded = channel.transcoded,
   }
 end
 
@@ -70,10 +71,8 @@ end
 local function read_at_once(self, columns)
   local tag, bytes, count = self.channel:receive_reply(#columns)
   if not tag then return nil end
-  local reply = new_reply(self, columns)
-  reply[1] = count > 0 and { bytes = bytes, count = count } or nil
-  reply.tag, reply.count, self.completed = tag, wire.tag_count(tag), self.completed + 1
-  return reply
+  self.completed = self.completed + 1
+  return (new_reply(self, columns, tag, wire.tag_count(tag), count > 0 and { bytes = bytes, count = count } or nil))
 end
 
 ---@return moonshard.Error? failure

@@ -104,8 +104,9 @@ local function closing_on_failure(cursor, fn, ...)
 end
 
 local function drain(cursor, make_row, option, host)
-  local list, size, columns, turn_ends = {}, 0, cursor.columns, nil
-  for batch in cursor.next, cursor do
+  local columns, batch = cursor.columns, cursor:next()
+  local list, size, turn_ends = new_table(batch and batch.count or 0, 0), 0, nil
+  while batch do
     if size >= ROWS_BEFORE_TURNS and host and host.pause then turn_ends = take_turns(host, turn_ends) end
     local bytes, offset = batch.bytes, 0
     make_row = faster(make_row, columns, size + batch.count)
@@ -114,6 +115,7 @@ local function drain(cursor, make_row, option, host)
       size = size + 1
       list[size] = make_row(bytes, columns, option)
     end
+    batch = cursor:next()
   end
   cursor:close()
   return list

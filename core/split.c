@@ -141,14 +141,14 @@ static uint32_t binary_fields(const uint8_t *data, uint32_t size, ms_split_field
 }
 
 static uint32_t field_end(const ms_split *split, const uint8_t *data, uint32_t at, uint32_t size) {
-  for (; at < size && data[at] != split->delimiter; at++) {
-    if (split->format == MS_SPLIT_TEXT) {
-      at += data[at] == '\\';
-    } else if (data[at] == split->quote) {
-      at = closing_quote(split, data, at, size);
-    }
+  bool is_text = split->format == MS_SPLIT_TEXT;
+  uint8_t delimiter = split->delimiter, special = is_text ? '\\' : split->quote;
+  for (;; at++) {
+    while (at < size && data[at] != delimiter && data[at] != special) at++;
+    if (at >= size) return size;
+    if (data[at] == delimiter) return at;
+    at = is_text ? at + 1 : closing_quote(split, data, at, size);
   }
-  return at < size ? at : size;
 }
 
 uint32_t ms_split_fields(const ms_split *split, const uint8_t *data, const ms_split_row *row, ms_split_field *fields,

@@ -22,6 +22,9 @@ static bool ends_line(uint8_t byte) {
 
 /* In both of these, the result is the place of the line's end, or `size` if there is none. */
 static uint32_t text_line_end(ms_split *split, const uint8_t *data, uint32_t size) {
+  const uint8_t *end = split->line_end == ENDS_IN_NEWLINE ? memchr(data, '\n', size) : NULL;
+  size_t length = end ? (size_t)(end - data) : 0;
+  if (end && !memchr(data, '\\', length) && !memchr(data, '\r', length)) return (uint32_t)length;
   for (uint32_t at = 0; at < size; at++) {
     if (ends_line(data[at])) return at;
     if (data[at] != '\\' || at + 1 == size) continue;

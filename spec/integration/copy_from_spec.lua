@@ -116,6 +116,19 @@ describe("COPY FROM", function()
     for _, name in ipairs { "item", "region" } do same(name, "FROM STDIN", rows .. "7\ta\t\\N\n", 3001) end
   end)
 
+  it("reads on while the servers store a batch, and still reports the first fault", function()
+    local rows = numbered(3000, "%d\t%d" .. ("x"):rep(1500) .. "\t\\N\n")
+    -- The bad date goes to each node in turn. The stray return is found before the last nodes have answered.
+    for id = 5000, 5003 do same("item", "FROM STDIN", ("%d\ta\tno day\n%s0\ta\r\t\\N\n"):format(id, rows), 1) end
+    local session, first = w.session, chunks(rows, #rows)
+    assert(session:query "BEGIN; INSERT INTO item VALUES (0), (9001); SAVEPOINT s")
+    local _, message = session:copy_from("COPY item FROM STDIN", function() return first(), "gone" end)
+    assert.equal("COPY from stdin failed: gone", message)
+    assert(session:query "ROLLBACK TO s")
+    assert.same({ { n = 2 } }, session:query "SELECT count(*) AS n FROM item")
+    assert(session:query "ROLLBACK")
+  end)
+
   it("keeps a key unique across nodes, and draws from sequences in order", function()
     same("member", "FROM STDIN", "1\ta\t\\N\n2\tb\t\\N\n4\ta\t\\N\n", 3)
     same("member", "(note) FROM STDIN", "a\nb\nc\nd\ne\n")

@@ -5,7 +5,7 @@ local terminal = require "moonshard.cli.terminal"
 
 local command = { name = "run" }
 
-local CHUNK_BYTES = 2 ^ 18
+local CHUNK_BYTES = 2 ^ 16
 
 ---@param parser table
 function command.declare(parser)

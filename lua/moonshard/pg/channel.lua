@@ -151,12 +151,12 @@ end
 ---@param is_one_way? boolean the server will not answer, as with the data of COPY
 function Channel:flush(is_one_way)
   self.received = 0
-  local output, socket = self.output, self.socket
+  local output, socket, size = self.output, self.socket, #self.output
   -- LuaJIT hashes only some bytes of a long string, so pipelines that differ in one value are slow to make strings of.
-  if socket.send_at_once and #output <= UNBLOCKED_SIZE and socket:send_at_once(output) then return end
+  if socket.send_at_once and size <= KEPT_BUFFER_SIZE and socket:send_at_once(output) then return end
   local bytes = output:get()
-  if #bytes > KEPT_BUFFER_SIZE then output:free() end
-  local gives_up = #bytes > UNBLOCKED_SIZE and self.on_slow and while_blocked(self) or nil
+  if size > KEPT_BUFFER_SIZE then output:free() end
+  local gives_up = size > UNBLOCKED_SIZE and self.on_slow and while_blocked(self) or nil
   local sent, why = self.socket:send(bytes, deadline_of(self), gives_up, is_one_way)
   if sent then return end
   if why == "timeout" and is_cancellable(self) then self.user_deadline:ring() end

@@ -21,6 +21,7 @@ local CHUNK_BYTES = 64 * 1024
 
 ---@class moonshard.CopyIn: moonshard.Copy
 ---@field unchecked integer bytes sent since the last look for an error
+---@field has_all_data? boolean
 local CopyIn = {}
 CopyIn.__index = CopyIn
 
@@ -112,13 +113,18 @@ function CopyIn:send(data)
   if type == "E" then conclude_or_raise(self, type, body) elseif type then channel:unexpected(type) end
 end
 
+---Tells the server that no more data follows, without waiting for it. Only `finish` may follow.
+function CopyIn:end_data()
+  check_time(self)
+  self.connection.channel:send("c", "")
+  self.has_all_data = true
+end
+
 ---Ends the data, and raises the server's error if it has one. Outside a transaction block this commits.
 ---@return integer count
 function CopyIn:finish()
-  check_time(self)
-  local channel = self.connection.channel
-  channel:send("c", "")
-  conclude_or_raise(self, channel:receive(-1))
+  if not self.has_all_data then self:end_data() end
+  conclude_or_raise(self, self.connection.channel:receive(-1))
   return self.count or 0
 end
 

@@ -23,16 +23,18 @@ local UNSTAGED_BYTES = 16 * 2 ^ 20
 local TOO_LARGE = "the rows for %s must be held in memory because of %s and %s, and exceed max-gather-bytes: "
   .. "raise that, or load them in parts"
 
-local function load_in_batches(call, copy, input)
+local function load_in_batches(call, copy, input, direct)
   local session, plan, rows = call.session, copy.plan, input.rows
   local obstacle = batches.obstacle(session.dispatcher, plan.table, plan.schema)
-  local direct, inserts = nodes.loader(session.dispatcher, plan), copy_inserts.new(call, copy, obstacle ~= nil)
+  local inserts = copy_inserts.new(call, copy, obstacle ~= nil)
   local held_bytes, staged, hindrance = session.generation.rules.limits.held_bytes, nil, nil
   local function stage()
     if not (staged or hindrance) then staged, hindrance = staging.open(call, plan.table) end
   end
   local function flush()
     direct:flush(staged)
+    -- INSERTs need the connections, and so does converting the next chunk's encoding.
+    if inserts.bytes > 0 or plan.options.encoding then direct:settle() end
     inserts:flush(staged)
   end
   local function flush_if_full()
@@ -58,6 +60,7 @@ local function load_in_batches(call, copy, input)
   -- A node's COPY and its INSERT would be two statements.
   if obstacle and direct.bytes > 0 and inserts.bytes > 0 then stage() end
   flush()
+  direct:settle()
   return staged and inserts:store(staged) or direct.count + inserts.count
 end
 
@@ -69,7 +72,10 @@ local function store_rows(call, copy, source)
     dispatcher:run({ { source = copy.source, sql = "SELECT" } }, true)
     return nodes.load_only_node(dispatcher, plan, input)
   end
-  return load_in_batches(call, copy, input)
+  local direct = nodes.loader(dispatcher, plan)
+  local ok, outcome = pcall(load_in_batches, call, copy, input, direct)
+  if ok then return outcome end
+  error(direct:first_failure(outcome), 0)
 end
 
 local function run(call, source, on_start)

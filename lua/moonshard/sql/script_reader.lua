@@ -4,7 +4,8 @@ local Statement = require "moonshard.sql.statement"
 local errors = require "moonshard.util.errors"
 local next_piece = require("moonshard.ffi.script").next
 
-local CHUNK_BYTES = 256 * 1024
+-- A string of 128 KB or more gets fresh pages from the system, which costs more than reading it.
+local CHUNK_BYTES = 64 * 1024
 local LONGEST_END_MARKER = #"\n\\.\r\n"
 local DUMP_START, DUMP_END = "%-%- PostgreSQL database dump\r?\n", "%-%- PostgreSQL database dump complete"
 local CUT_SHORT = "the dump is cut short: it does not end with pg_dump's closing comment"

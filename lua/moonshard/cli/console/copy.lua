@@ -8,7 +8,7 @@ local terminal = require "moonshard.cli.terminal"
 local copy = {}
 
 local USAGE = "expected \\copy TABLE from|to FILE [OPTIONS], or \\copy (QUERY) to FILE [OPTIONS]"
-local CHUNK_BYTES = 2 ^ 18
+local CHUNK_BYTES = 2 ^ 16
 local IS_STANDARD_STREAM = { stdin = true, stdout = true, pstdin = true, pstdout = true }
 
 ---@class moonshard.ShellCopy

@@ -6,7 +6,8 @@ local splitter = require "moonshard.ffi.splitter"
 
 local input = {}
 
-local CHUNK_BYTES = 256 * 1024
+-- As small as the strings that are sent, and for the same reason: see nodes.lua.
+local CHUNK_BYTES = 60000
 local COLLECT_BYTES, COLLECT_WORK_KB = 4 * 2 ^ 20, 16 * 1024
 local BYTE_ORDER_MARK = "\239\187\191"
 local SEPARATORS = { { ",", "commas" }, { ";", "semicolons" }, { "\t", "tabs", "E'\\t'" }, { "|", "vertical bars" } }

@@ -1,5 +1,6 @@
 -- Sends rows to the nodes' own COPY, on the transaction's connections. A connection carries one COPY at a time, so
--- rows wait in a bucket for each node. All sources then load at once, each taking its nodes in turn.
+-- rows wait in a bucket for each node. All sources then load at once, each taking its nodes in turn. While they store
+-- their last node's rows, the caller reads on.
 local collections = require "moonshard.util.collections"
 local copy_routes = require "moonshard.route.copy_from"
 local errors = require "moonshard.util.errors"
@@ -75,12 +76,20 @@ function nodes.load_only_node(dispatcher, plan, input)
   error(outcome, 0)
 end
 
+---One node's share of a batch.
+---@class moonshard.NodeLoad
+---@field node moonshard.DataNode
+---@field bucket moonshard.Bucket
+---@field into? moonshard.StagedTable
+---@field going? moonshard.CopyIn
+
 ---@class moonshard.NodeLoader
 ---@field bytes integer how much is waiting
 ---@field count integer the rows stored so far
 ---@field private dispatcher moonshard.Dispatcher
 ---@field private plan moonshard.CopyPlan
 ---@field private buckets moonshard.Bucket[] by the index of the node
+---@field private under_way table<string, moonshard.NodeLoad> by source: sent, and not yet answered
 local Loader = {}
 Loader.__index = Loader
 
@@ -89,7 +98,9 @@ Loader.__index = Loader
 ---@return moonshard.NodeLoader
 function nodes.loader(dispatcher, plan)
   local buckets = collections.map(plan.table.nodes, splitter.bucket)
-  return setmetatable({ dispatcher = dispatcher, plan = plan, buckets = buckets, bytes = 0, count = 0 }, Loader)
+  return setmetatable({
+    dispatcher = dispatcher, plan = plan, buckets = buckets, under_way = {}, bytes = 0, count = 0,
+  }, Loader)
 end
 
 ---@param rows moonshard.Splitter whose `targets` are set
@@ -97,26 +108,39 @@ function Loader:add(rows)
   self.bytes = self.bytes + rows:deal(self.buckets)
 end
 
-local function load_node(self, node, bucket, into)
-  local going = start(self.dispatcher, self.plan, node, into)
-  while #bucket.data > 0 do going:send(bucket.data:get(SEND_BYTES)) end
-  local count = going:finish()
+local function send(self, load)
+  local going, data = start(self.dispatcher, self.plan, load.node, load.into), load.bucket.data
+  while #data > 0 do going:send(data:get(SEND_BYTES)) end
+  data:free()
+  going:end_data()
+  load.going, self.under_way[load.node.source] = going, load
+end
+
+local function await(self, load)
+  self.under_way[load.node.source] = nil
+  local count = load.going:finish()
   self.count = self.count + count
+  load.bucket.lines:free()
+end
+
+---@return any failure with its line of the input
+local function try(step, self, load)
+  local ok, failure = pcall(step, self, load)
+  if ok then return nil end
+  local line = data_line(self.plan, load.into and { table = load.into.name:match "[%w_]+$" } or load.node, failure)
+  if line then failure --[[@as moonshard.Error]].line = splitter.input_line(load.bucket, line) end
+  return failure
 end
 
 ---@return any failure
 local function load_source(self, source, work_table_of)
   for _, node in ipairs(self.plan.table.nodes_on[source]) do
-    local bucket = self.buckets[node.index]
+    local bucket, previous = self.buckets[node.index], self.under_way[source]
     if #bucket.data > 0 then
-      local into = work_table_of[node]
-      local ok, failure = pcall(load_node, self, node, bucket, into)
-      local line = not ok and data_line(self.plan, into and { table = into.name:match "[%w_]+$" } or node, failure)
-      if line then failure --[[@as moonshard.Error]].line = splitter.input_line(bucket, line) end
-      if not ok then return failure end
-      -- Input that is sorted by key fills one bucket after another, and each would keep its size.
-      bucket.data:free()
-      bucket.lines:free()
+      self.buckets[node.index] = splitter.bucket()
+      local failure = previous and try(await, self, previous)
+        or try(send, self, { node = node, bucket = bucket, into = work_table_of[node] })
+      if failure then return failure end
     end
   end
 end
@@ -125,11 +149,32 @@ local function line_of(failure)
   return errors.is(failure) and failure.line or math.huge
 end
 
----Stores the rows that are waiting. Of several sources' failures, it raises the one that is first in the input.
+local function earlier(first, second)
+  return second and (not first or line_of(second) < line_of(first)) and second or first
+end
+
+---Waits for the answers to all that was sent, so that the transaction can be rolled back.
+---@param failure any the caller's, if it has one
+---@return any failure of that and the servers', the one that is first in the input
+function Loader:first_failure(failure)
+  for _, source in ipairs(self.plan.table.sources) do
+    if self.under_way[source] then failure = earlier(failure, try(await, self, self.under_way[source])) end
+  end
+  return failure
+end
+
+---Waits until all that was sent is stored. Call it before anything else uses the connections.
+function Loader:settle()
+  local failure = self:first_failure(nil)
+  if failure then error(failure, 0) end
+end
+
+---Sends the rows that are waiting. `settle` is due afterwards, or `first_failure` if anything fails.
 ---@param staged? moonshard.Staging takes them in place of the nodes
 function Loader:flush(staged)
   if self.bytes == 0 then return end
-  local host, plan, tasks, first, work_table_of = self.dispatcher.pools.host, self.plan, {}, nil, {}
+  self:settle()
+  local host, plan, tasks, failure, work_table_of = self.dispatcher.pools.host, self.plan, {}, nil, {}
   for _, node in ipairs(plan.table.nodes) do
     work_table_of[node] = staged and #self.buckets[node.index].data > 0
       and staged.tables:of(node.source, { schemaname = plan.schema, relname = node.table }, plan.column_list) or nil
@@ -139,11 +184,8 @@ function Loader:flush(staged)
     return { source = source, sql = "SELECT" }
   end), true)
   for i, source in ipairs(plan.table.sources) do tasks[i] = host.spawn(load_source, self, source, work_table_of) end
-  for _, task in ipairs(tasks) do
-    local _, failure = host.wait(task)
-    if failure and (not first or line_of(failure) < line_of(first)) then first = failure end
-  end
-  if first then error(first, 0) end
+  for _, task in ipairs(tasks) do failure = earlier(failure, (select(2, host.wait(task)))) end
+  if failure then error(failure, 0) end
   self.bytes = 0
 end
 

@@ -132,6 +132,14 @@ describe("staged rows", function()
     assert_same_rows "reply"
   end)
 
+  it("move together with the rows that they refer to, which are checked in a later batch", function()
+    local upsert = "INSERT INTO reply AS values (post, id, parent, serial) SELECT 40, n, 10001, 0 "
+      .. "FROM generate_series(1, 10001) n ON CONFLICT (post, id) DO UPDATE SET post = 41"
+    w:same "CREATE INDEX ON reply (post, parent)"
+    for _ = 1, 2 do w:same(upsert) end
+    assert.equal("10001", w:same("SELECT count(*) FROM reply WHERE post = 41").rows[1][1])
+  end)
+
   it("fire a statement trigger once, and are encrypted", function()
     w:same("INSERT INTO branch SELECT -n, -900" .. SERIES)
     for _, name in ipairs { "branch", "folder" } do

@@ -60,6 +60,7 @@ local executions = {}
 ---@field parent_sources? string[] the data source of each inserted row's parent
 ---@field conflict_nodes? table<integer, moonshard.DataNode|false> by row: where ON CONFLICT sends it; false to skip it
 ---@field in_place_of_write? fun(operator: any, call: moonshard.Execution, walker: any): moonshard.Cursor[] if staged
+---@field postponed_moves? moonshard.MoveBatch[] of a staged upsert: Move Rows only lists them here
 ---@field takes_rows? boolean its UPDATE removes each row that it writes: see exec/moves/taking.lua
 ---@field route_substatement? fun(part: moonshard.Execution): moonshard.Route to show a part of a write
 ---@field run_substatement? fun(part: moonshard.Execution): moonshard.Cursor, moonshard.Execution to run one

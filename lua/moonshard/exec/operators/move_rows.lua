@@ -114,7 +114,12 @@ local function write_and_move(operator, call, walker)
   end
   local batches = misplaced(operator, call, walker)
   if steps then taking.finish(session.dispatcher, steps, batches) end
-  if batches[1] then mover.move(session, batches) end
+  local postponed = call.postponed_moves
+  if postponed then
+    table.move(batches, 1, #batches, #postponed + 1, postponed)
+  elseif batches[1] then
+    mover.move(session, batches)
+  end
   return answer
 end
 

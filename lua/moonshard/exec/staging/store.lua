@@ -2,11 +2,13 @@
 -- checks, such as a Unique Check, stays in a work table, and the checks are then run on one batch of it after another.
 local Chain = require "moonshard.exec.staging.chain"
 local attempt = require "moonshard.exec.locks.attempt"
+local batches = require "moonshard.exec.batches"
 local collections = require "moonshard.util.collections"
 local copies = require "moonshard.exec.locks.copies"
 local cursor = require "moonshard.pg.cursor"
 local errors = require "moonshard.util.errors"
 local generated_keys = require "moonshard.route.generated_keys"
+local mover = require "moonshard.exec.moves.mover"
 local on_conflict = require "moonshard.exec.operators.on_conflict"
 local overwrite_copies = require "moonshard.exec.overwrite_copies"
 local result = require "moonshard.pg.result"
@@ -57,11 +59,11 @@ local function check_in_batches(call, operator, counts, returned, check)
     return { source = each.source, sql = ("CREATE INDEX ON %s (n)"):format(each.name) }
   end), true)
   for after = 0, most - 1, step do
-    local batches = collections.map(dispatcher:run(collections.map(returned, function(each)
+    local rows_at = collections.map(dispatcher:run(collections.map(returned, function(each)
       return { source = each.source, sql = BATCH:format(each.columns, each.name, after, after + step) }
     end)), function(answer) return result.raw(answer).rows end)
     call.in_place_of_write = function()
-      for i, batch in ipairs(batches) do write.hand_out(call, operator, i, batch, 0) end
+      for i, rows in ipairs(rows_at) do write.hand_out(call, operator, i, rows, 0) end
       return { cursor.empty() }
     end
     check()
@@ -81,6 +83,10 @@ local function write_and_check(call, chain, staging, walker)
   local stored = stored_keys and walker.prepare(call, stored_keys)
   walker.supply(call, operator)
   local counts, returned = write_all(call, operator, places, staging.tables)
+  -- Under a foreign key of the table to itself, a row can only move together with those that it refers to.
+  local moves = chain:find "move_rows"
+  local postponed = moves and batches.refers_to_itself(call.session.dispatcher, operator.table, moves.schema) and {}
+  call.postponed_moves = postponed or nil
   if returned[1] then
     check_in_batches(call, operator, counts, returned, function()
       walker.run(call, checks[1] or operator)
@@ -90,6 +96,7 @@ local function write_and_check(call, chain, staging, walker)
       if stored then table.move(stored, 1, #stored, #keys + 1, keys) end
     end)
   end
+  if postponed and postponed[1] then mover.move(call.session, postponed) end
   if stored then generated_keys.keep_stored(call, operator.insert, keys) end
   local count = 0
   for i = 1, operator.kind == "broadcast" and 1 or #counts do count = count + counts[i] end

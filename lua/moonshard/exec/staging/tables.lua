@@ -71,8 +71,9 @@ local function cut(sql)
   if not (list and list.valuesLists) or says_default(statement, list) then
     errors.refuse(REWRITTEN, root.relation.relname)
   end
-  local first = whole.first
-  while statement:word(first) ~= "values" or statement.depth[first] > 0 do first = first + 1 end
+  -- The table or its alias may be called "values" too. The keyword is the last one ahead of the list.
+  local first = statement:span(list.valuesLists[1].items[1]).first
+  while statement.depth[first] > 0 or statement:word(first) ~= "values" do first = first - 1 end
   local last = first
   repeat last = statement.partner[last + 1] + 1 until statement.tokens.kind[last] ~= ","
   for i, column in ipairs(root.cols or {}) do names[i] = quote.name(column.name) end

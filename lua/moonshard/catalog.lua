@@ -18,7 +18,7 @@ catalog.FIRST_USER_OID = 16384
 ---@field not_null boolean
 ---@field default? string SQL
 ---@field identity boolean
----@field sequence? string of an identity column: the name of its sequence
+---@field sequences? string[] the names of those that it owns
 ---@field always? boolean it is GENERATED ALWAYS AS IDENTITY
 ---@field generated boolean
 

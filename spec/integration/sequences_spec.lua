@@ -125,7 +125,7 @@ describe("a sequence", function()
     same("CREATE TABLE far (id serial, tenant int)", "CREATE TABLE account (id serial, tenant int)",
       "ALTER TABLE far RENAME id TO n", "SELECT setval('far_id_seq', 40)", "INSERT INTO far DEFAULT VALUES RETURNING n")
     refused "ALTER SEQUENCE far_id_seq RENAME TO ids"
-    refused "DROP SEQUENCE far_id_seq CASCADE"
+    same("DROP SEQUENCE far_id_seq CASCADE", "INSERT INTO far DEFAULT VALUES", "SELECT nextval('far_id_seq')")
     refused "CREATE TABLE copy (LIKE account INCLUDING DEFAULTS)"
     same("CREATE TABLE copy (LIKE account INCLUDING ALL EXCLUDING DEFAULTS)", "DROP TABLE copy",
       "DROP SEQUENCE account_id_seq CASCADE", "INSERT INTO account (tenant) VALUES (1)")
@@ -137,18 +137,29 @@ describe("a sequence", function()
     refused "CREATE TABLE account (id int DEFAULT nextval('far_id_seq'::regclass), tenant int)"
   end)
 
-  it("goes to a single table on another source that owns it and draws from it", function()
+  it("goes to a single table on another source that owns it", function()
     same("CREATE TABLE far (id int, n int)", "CREATE SEQUENCE far_id_seq AS int INCREMENT 5",
-      "GRANT SELECT ON far_id_seq TO PUBLIC", "ALTER SEQUENCE far_id_seq OWNED BY far.id",
-      "SELECT nextval('far_id_seq')", "CREATE TABLE account (id int DEFAULT nextval('far_id_seq'), tenant int)")
-    local set_default = "ALTER TABLE far ALTER id SET DEFAULT nextval('public.far_id_seq'::regclass)"
-    refused(set_default)
-    same("DROP TABLE account", set_default, set_default, "INSERT INTO far (n) VALUES (1) RETURNING id",
-      "SELECT nextval('far_id_seq')", "GRANT USAGE ON SEQUENCE far_id_seq TO PUBLIC")
+      "GRANT SELECT ON far_id_seq TO PUBLIC", "SELECT nextval('far_id_seq')",
+      "CREATE TABLE account (id int DEFAULT nextval('far_id_seq'), tenant int)")
+    local link = "ALTER SEQUENCE far_id_seq OWNED BY far.id"
+    refused(link)
+    same("DROP TABLE account", link, link, "SELECT nextval(pg_get_serial_sequence('far', 'id'))",
+      "ALTER TABLE far ALTER id SET DEFAULT nextval('public.far_id_seq'::regclass)",
+      "INSERT INTO far (n) VALUES (1) RETURNING id", "SELECT nextval('far_id_seq')",
+      "GRANT USAGE ON SEQUENCE far_id_seq TO PUBLIC")
     assert.matches(",=rU/", w:on("ds_1", "SELECT relacl FROM pg_class WHERE relname = 'far_id_seq'").rows[1][1])
-    same("CREATE SEQUENCE ids OWNED BY far.n")
-    refused "ALTER TABLE far ALTER n SET DEFAULT nextval('ids')"
-    same("DROP TABLE far", "SELECT nextval('far_id_seq')", "SELECT nextval('ids')")
+    refused "CREATE SEQUENCE ids OWNED BY far.n"
+    same("CREATE SEQUENCE far_next_seq OWNED BY far.n",
+      "ALTER TABLE far ALTER n SET DEFAULT 2 * nextval('far_next_seq')",
+      "INSERT INTO far DEFAULT VALUES RETURNING n", "SELECT nextval('far_next_seq')")
+    same("DROP TABLE far", "SELECT nextval('far_id_seq')", "SELECT nextval('far_next_seq')")
+  end)
+
+  it("of a single table on another source outlives the default, and is dropped for good", function()
+    same("CREATE TABLE far (id serial)", "INSERT INTO far DEFAULT VALUES", "DROP SEQUENCE far_id_seq",
+      "ALTER TABLE far ALTER id DROP DEFAULT", "SELECT nextval('far_id_seq')", "CREATE SEQUENCE ids",
+      "DROP SEQUENCE far_id_seq, ids", "SELECT nextval('far_id_seq')", "CREATE SEQUENCE far_id_seq OWNED BY far.id",
+      "SELECT nextval('far_id_seq')")
   end)
 
   it("takes the defaults that name it along when it is dropped with CASCADE", function()

@@ -33,7 +33,7 @@ local ddl = {}
 ---@field new_sequences? moonshard.DdlItem a table with no shell that gets a serial or identity column
 ---@field sequence_owner? moonshard.SequenceOwner a table that must have its one sequence before this runs
 ---@field dropped_sequences? { names: string[], owners: moonshard.SequenceOwner[] } of DROP SEQUENCE ... CASCADE
----@field relocations? moonshard.Relocation[] sequences that may have to go to a single table's source first
+---@field relocation? moonshard.Relocation a sequence that then goes to the source of its new owner
 ---@field runs_code boolean it is DO or CALL
 ---@field new_keys? moonshard.NewKeys
 ---@field only_rebuilds boolean it is REINDEX or CLUSTER
@@ -90,7 +90,7 @@ function ddl.plan(context)
     new_sequences = new_sequences,
     sequence_owner = context.facts.sequence_owner,
     dropped_sequences = context.facts.dropped_sequences,
-    relocations = context.facts.relocations,
+    relocation = context.facts.relocation,
     runs_code = root.tag == "DoStmt" or root.tag == "CallStmt",
     advisory_locks = context.facts.advisory_locks,
     new_keys = new_keys.plan(draft, root),

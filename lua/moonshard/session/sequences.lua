@@ -65,12 +65,10 @@ function sequences.run(route, execute)
   return answer
 end
 
-local function relocate_and_run(route, execute)
-  local session = route.call.session
-  for _, relocation in ipairs(route.plan.relocations) do
-    relocate.run(session.dispatcher, session.generation.rules.default_source, relocation)
-  end
-  return execute(route)
+local function run_and_relocate(route, execute)
+  local session, answer = route.call.session, execute(route)
+  relocate.run(session.dispatcher, session.generation.rules.default_source, route.plan.relocation)
+  return answer
 end
 
 ---Runs DDL, which may restart a sequence, or draw from one in a DO block.
@@ -83,7 +81,7 @@ function sequences.run_ddl(route, execute)
   local owner = plan.sequence_owner
   if owner then definitions.prepare(session, owner.schema, owner.name) end
   if plan.runs_code then currval.forget(route.call) end
-  local answer = plan.relocations and block.atomically(session, relocate_and_run, route, execute) or execute(route)
+  local answer = plan.relocation and block.atomically(session, run_and_relocate, route, execute) or execute(route)
   draw.discard(session.generation)
   if not item then return answer end
   -- Otherwise the first draw would take the table for an old one, and skip the values that were given by then.

@@ -43,9 +43,10 @@ WITH RECURSIVE target AS (
     'default', CASE WHEN a.attgenerated = ''
       THEN coalesce(pg_catalog.pg_get_expr(d.adbin, d.adrelid), declared.typdefault) END,
     'identity', a.attidentity <> '',
-    'sequence', CASE WHEN a.attidentity <> '' THEN (SELECT s.relname FROM pg_catalog.pg_depend
-      JOIN pg_catalog.pg_class s ON classid = s.tableoid AND objid = s.oid
-      WHERE refclassid = classid AND refobjid = a.attrelid AND refobjsubid = a.attnum AND deptype = 'i') END,
+    'sequences', (SELECT pg_catalog.json_agg(s.relname) FROM pg_catalog.pg_depend
+      JOIN pg_catalog.pg_class s ON classid = s.tableoid AND objid = s.oid AND s.relkind = 'S'
+      WHERE refclassid = 'pg_catalog.pg_class'::pg_catalog.regclass AND refobjid = a.attrelid
+        AND refobjsubid = a.attnum),
     'always', CASE WHEN a.attidentity = 'a' THEN true END,
     'generated', a.attgenerated <> '') AS entry
   FROM target CROSS JOIN base b

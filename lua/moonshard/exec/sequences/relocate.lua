@@ -1,7 +1,7 @@
--- Brings a sequence to the data source of the single table that is to draw from it. pg_dump writes `id serial` as
+-- Brings a sequence to the data source of the single table that has become its owner. pg_dump writes `id serial` as
 --   CREATE SEQUENCE note_id_seq;                                      on the default source
---   ALTER SEQUENCE note_id_seq OWNED BY note.id;                      there too, for the table's shell
---   ALTER TABLE note ALTER id SET DEFAULT nextval('note_id_seq');     on the table's source, which needs it now
+--   ALTER SEQUENCE note_id_seq OWNED BY note.id;                      there too, for the table's shell; and then this
+--   ALTER TABLE note ALTER id SET DEFAULT nextval('note_id_seq');     on the table's source
 -- The first one stays as the shell's unused twin, which a column that was declared `serial` has too.
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
@@ -10,7 +10,7 @@ local result = require "moonshard.pg.result"
 local relocate = {}
 
 ---@class moonshard.Relocation
----@field sequence string its name, as in the default
+---@field sequence string its name, as SQL
 ---@field item moonshard.DdlItem the table
 
 local DEFINITION = [[
@@ -32,25 +32,23 @@ SELECT format('GRANT %s ON SEQUENCE %s TO %s %s', privilege_type, $1::text,
   CASE WHEN is_grantable THEN 'WITH GRANT OPTION' END)
 FROM pg_class, aclexplode(relacl) WHERE oid = to_regclass($1) AND grantee <> relowner]]
 
----@param dispatcher moonshard.Dispatcher in the transaction that sets the default
+---@param dispatcher moonshard.Dispatcher in the transaction of OWNED BY, whose lock keeps others from drawing
 ---@param home string the default source
 ---@param relocation moonshard.Relocation
 function relocate.run(dispatcher, home, relocation)
   local item, source = relocation.item, relocation.item.table.sources[1]
   local function on(where, sql, ...) return dispatcher:run({ { source = where, sql = sql, params = { ... } } })[1] end
   local function change(where, sql) dispatcher:run({ { source = where, sql = sql } }, true) end
-  if result.first_column(on(source, "SELECT to_regclass($1) IS NULL", relocation.sequence))[1] ~= "t" then return end
   local found = result.keyed(on(home, DEFINITION, relocation.sequence, quote.qualified(item.schema, item.name)))[1]
   if not found then return end
-  if found.relname:sub(1, #item.name + 1) ~= item.name .. "_" or not found.relname:find("_seq$", #item.name + 2) then
-    errors.refuse('sequence "%s" could not be found on data source "%s": call it %s_<column>_seq', found.relname,
-      source, item.name)
-  elseif type(found.other_user) == "string" then
+  -- It is there already if the table has owned it before.
+  if result.first_column(on(source, "SELECT to_regclass($1) IS NULL", found.name))[1] ~= "t" then
+    return change(source, found.link)
+  end
+  if type(found.other_user) == "string" then
     errors.refuse('sequence "%s" cannot go with "%s" to data source "%s", since %s uses it: give that one of its own',
       found.relname, item.name, source, found.other_user)
   end
-  -- This changes nothing, but its lock keeps others from drawing until the commit.
-  change(home, found.link)
   local value = result.raw(on(home, "SELECT last_value, is_called FROM " .. found.name)).rows[1]
   change(source, found.creation)
   on(source, "SELECT setval($1, $2, $3)", found.name, value[1], value[2])

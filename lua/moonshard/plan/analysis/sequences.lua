@@ -2,6 +2,7 @@
 local advisory_locks = require "moonshard.plan.analysis.advisory_locks"
 local any = require("moonshard.util.collections").any
 local errors = require "moonshard.util.errors"
+local index_of = require("moonshard.util.collections").index_of
 local references = require "moonshard.sql.references"
 local tree = require "moonshard.sql.tree"
 
@@ -51,10 +52,11 @@ end
 ---@field name string
 
 -- A sequence keeps its name when its column is renamed, so a single table's columns are searched for it.
-local function draws_from(relation, name)
+local function owns_or_draws_from(relation, name)
   return any(relation.columns, function(column)
     local written = (column.default or ""):match "^nextval%('(.*)'::regclass%)$"
-    return (column.sequence or written and select(2, references.split_name(written))) == name
+    return index_of(column.sequences or {}, name) ~= nil
+      or written ~= nil and select(2, references.split_name(written)) == name
   end)
 end
 
@@ -74,7 +76,7 @@ function sequences.owner(context, schema, name)
     local relation = not is_at_home and context.catalog:get(schema, table_name)
     local column = relation and relation.column_named[stem:sub(position + 1)]
     if column and (column.identity or (column.default or ""):find(is_single and name or "nextval(", 1, true))
-      or relation and is_single and draws_from(relation, name) then
+      or relation and is_single and owns_or_draws_from(relation, name) then
       return { table = logical, schema = schema, name = table_name }
     end
   end

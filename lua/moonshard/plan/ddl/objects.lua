@@ -55,6 +55,16 @@ local function plan_cascade(draft, node, kind)
   draft.facts.changed_objects = { catalog = kind.catalog, names = names }
 end
 
+-- The sequence of a single table on another source has a twin on the default source, which the table's shell owns.
+local function twin_of(draft, entry)
+  local schema, name = entry.use.item.schema, entry.use.item.name
+  local listed = draft.rules:table(schema, name)
+  if listed.sources[1] == entry.use.item.table.sources[1] then return nil end
+  local twin = draft:item(schema, name)
+  twin.table = listed
+  return { whole = entry.whole, use = { span = entry.use.span, item = twin } }
+end
+
 function objects.DropStmt(draft, node)
   local class, kind = class_of(draft, node, node.removeType), USED_BY_COLUMNS[node.removeType]
   if kind and node.behavior == "DROP_CASCADE" then plan_cascade(draft, node, kind) end
@@ -68,7 +78,9 @@ function objects.DropStmt(draft, node)
   end
   local entries = {}
   for i, found in ipairs(ddl_spans.objects(draft.statement, node, class == "member")) do
-    entries[i] = read_object(draft, class, node.objects[i], found)
+    local entry = read_object(draft, class, node.objects[i], found)
+    entries[#entries + 1] = entry
+    entries[#entries + 1] = node.removeType == "OBJECT_SEQUENCE" and twin_of(draft, entry) or nil
   end
   draft:on_list(entries)
 end

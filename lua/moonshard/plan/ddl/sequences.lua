@@ -50,21 +50,16 @@ local function check_reachable(context, subject, call)
     subject.name, written, owner.table.sources[1])
 end
 
--- The sequence of a single table on another source is found there by its name, which must start with the table's.
-local function check_findable(context, subject, option)
-  local logical, name = subject.table, option.arg.items[#option.arg.items].sval
-  if logical.kind ~= "single" or logical.sources[1] == context.rules.default_source then return end
+---The sequence of a single table on another source is found there by its name, which must start with the table's.
+---@param rules moonshard.Rules
+---@param subject moonshard.DdlItem the table
+---@param name string
+function sequences.check_findable(rules, subject, name)
+  local logical = subject.table
+  if logical.kind ~= "single" or logical.sources[1] == rules.default_source then return end
   if name:sub(1, #subject.name + 1) == subject.name .. "_" and name:find("_seq$", #subject.name + 2) then return end
   errors.refuse('sequence "%s" could not be found on data source "%s": call it %s_<column>_seq', name,
     logical.sources[1], subject.name)
-end
-
-local function note_relocation(context, subject, call)
-  local written, logical = references.constant(call.args[1]), subject.table
-  if logical.kind ~= "single" or logical.sources[1] == context.rules.default_source then return end
-  if type(written) ~= "string" then return end
-  context.facts.relocations = context.facts.relocations or {}
-  table.insert(context.facts.relocations, { sequence = written, item = subject })
 end
 
 ---@param context moonshard.Context
@@ -75,8 +70,8 @@ function sequences.plan(context, subject)
   if not subject or tag ~= "CreateStmt" and tag ~= "AlterTableStmt" then return nil end
   tree.walk(context.statement.root, function(node)
     if is_draw(node) then check_reachable(context, subject, node) end
-    if is_draw(node) and tag == "AlterTableStmt" then note_relocation(context, subject, node) end
-    if node.defname == "sequence_name" then check_findable(context, subject, node) end
+    local path = node.defname == "sequence_name" and node.arg.items
+    if path then sequences.check_findable(context.rules, subject, path[#path].sval) end
   end)
   local has_shell, is_new = shell.is_wanted(context.rules, subject.table), false
   if subject.table.kind == "single" or not (has_shell or subject.table.nodes[2]) then return nil end
@@ -93,16 +88,13 @@ function sequences.plan(context, subject)
   return is_new and not has_shell and subject or nil
 end
 
----Notes a sequence of DROP SEQUENCE ... CASCADE, for session/drop_sequence.lua. That of a single table on another
----source is refused: it is found there by the default that would go with it.
+---Notes a sequence of DROP SEQUENCE ... CASCADE, for session/drop_sequence.lua.
 ---@param draft moonshard.Draft
 ---@param path string[] the sequence's name
 function sequences.cascade(draft, path)
   local schema, name = path[#path - 1], path[#path]
   local owner = owner_of(draft, schema, name)
-  if owner and owner.table.kind == "single" then
-    errors.refuse('sequence "%s" numbers a column of "%s": drop that column\'s default first', name, owner.name)
-  end
+  if owner and owner.table.kind == "single" then owner = nil end
   local dropped = draft.facts.dropped_sequences or { names = {}, owners = {} }
   dropped.names[#dropped.names + 1], dropped.owners[#dropped.owners + 1] = quote.qualified(schema, name), owner
   draft.facts.dropped_sequences = dropped

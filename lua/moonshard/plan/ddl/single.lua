@@ -1,7 +1,9 @@
 -- Plans the objects that live whole on a data source: views, sequences, rules and tables made from a query.
+local check_findable = require("moonshard.plan.ddl.sequences").check_findable
 local errors = require "moonshard.util.errors"
 local from_query = require "moonshard.plan.ddl.from_query"
 local neighbours = require "moonshard.plan.ddl.neighbours"
+local quote = require "moonshard.sql.quote"
 local refusals = require "moonshard.plan.ddl.refusals"
 local sequences = require "moonshard.plan.analysis.sequences"
 
@@ -47,6 +49,13 @@ function single.RuleStmt(draft, node)
   neighbours.check_queries(draft, node, ('rule "%s"'):format(node.rulename))
 end
 
+local function give_to_shell(draft, sequence, owner)
+  draft.facts.sequence_owner = owner
+  if owner.table.kind ~= "single" then return end
+  check_findable(draft.rules, owner, sequence.relname)
+  draft.facts.relocation = { sequence = quote.qualified(sequence.schemaname, sequence.relname), item = owner }
+end
+
 function single.CreateSeqStmt(draft, node)
   on_its_source(draft, node.sequence, "a sequence statement")
   local present = sequences.owner(draft, node.sequence.schemaname, node.sequence.relname)
@@ -60,7 +69,7 @@ function single.CreateSeqStmt(draft, node)
       -- On the default source, a table that is not there whole has a shell, which can own the sequence.
       local logical, home = draft.rules:table(owner.schemaname, owner.relname), draft.rules.default_source
       if draft.places[1].source == home and not (logical.kind == "single" and logical.sources[1] == home) then
-        draft.facts.sequence_owner = draft:item(owner.schemaname, owner.relname)
+        give_to_shell(draft, node.sequence, draft:item(owner.schemaname, owner.relname))
       else
         neighbours.check_whole(draft, owner, ('sequence "%s"'):format(node.sequence.relname))
       end

@@ -1,6 +1,7 @@
 -- A stream socket for the standalone host.
 -- cqueues resolves, connects and schedules. Bytes move by plain system calls, because its buffered reads
 -- cost three calls each and its polling outside a controller costs a coroutine.
+local buffer = require "string.buffer"
 local cqueues = require "cqueues"
 local cqueues_socket = require "cqueues.socket"
 local errno = require "cqueues.errno"
@@ -25,7 +26,7 @@ local POLLIN, POLLOUT, MSG_NOSIGNAL, SOL_SOCKET, SO_KEEPALIVE = 1, 4, 0x4000, 1,
 local CHUNK_SIZE, SHUT_RDWR = 65536, 2
 local LONGEST_POLL_MS = 2 ^ 31 - 1
 
-local chunk = ffi.new("char[?]", CHUNK_SIZE)
+local chunk, view = ffi.new("char[?]", CHUNK_SIZE), buffer.new()
 local watched = ffi.new("struct { int fd; short events, revents; }") --[[@as any]]
 local bytes_type = ffi.typeof("const char *")
 -- How often any socket has been waited for.
@@ -69,9 +70,9 @@ local function wait(self, events, deadline)
   return true
 end
 
----@return string? bytes
+---@return string|string.buffer|nil bytes
 ---@return string? failure nil too when nothing has arrived
-local function read(self)
+local function read(self, may_lend)
   local watch = self.watch
   if self.tls then
     local bytes, failure = self.tls.read(self.owner)
@@ -80,7 +81,7 @@ local function read(self)
   end
   local size = C.moonshard_recv(self.pollfd, chunk, CHUNK_SIZE, 0)
   if watch then watch.readable = size == CHUNK_SIZE or watch.hung_up end
-  if size > 0 then return ffi.string(chunk, size) end
+  if size > 0 then return may_lend and view:set(chunk, size) or ffi.string(chunk, size) end
   if size == 0 then return nil, "closed" end
   local code = ffi.errno()
   return nil, not is_transient(code) and errno.strerror(code) or nil
@@ -128,7 +129,7 @@ function Socket:send_at_once(buffer)
   return sent == size
 end
 
-function Socket:receive(deadline, seconds)
+function Socket:receive(deadline, seconds, may_lend)
   if self.early[1] then
     local bytes = table.concat(self.early)
     self.early = {}
@@ -140,12 +141,12 @@ function Socket:receive(deadline, seconds)
   local has_had_time = self.sent_at and self.sent_at ~= waits
   self.sent_at = nil
   if (has_had_time or self.tls) and not (deadline and deadline <= now()) then
-    local bytes, failure = read(self)
+    local bytes, failure = read(self, may_lend)
     if bytes or failure then return bytes, failure end
   end
   local limit = seconds and math.min(now() + seconds, deadline or math.huge) or deadline
   while wait(self, POLLIN, limit) do
-    local bytes, failure = read(self)
+    local bytes, failure = read(self, may_lend)
     if bytes or failure then return bytes, failure end
   end
   return nil, limit == deadline and "timeout" or "quiet"

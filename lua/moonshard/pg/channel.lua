@@ -175,7 +175,7 @@ end
 local function receive_bytes(self)
   local on_slow, silence = self.on_slow, 0
   while true do
-    local bytes, why = self.socket:receive(deadline_of(self), on_slow and SLOW_SECONDS)
+    local bytes, why = self.socket:receive(deadline_of(self), on_slow and SLOW_SECONDS, true)
     if why ~= "quiet" or not on_slow then return bytes, why end
     silence = silence + SLOW_SECONDS
     on_slow(silence)

@@ -32,8 +32,9 @@
 ---and must not wait. The send fails with the reason that it returns.
 ---@field send_at_once? (fun(self, buffer: string.buffer): boolean)|false takes what it can send without waiting out of
 ---the buffer, and tells whether that was all. It leaves any failure for `send` to find.
----@field receive fun(self, deadline?: number, seconds?: number): string?, string? at least one byte. It fails with
----"timeout" at the deadline, and with "quiet" if `seconds` pass before that. Both leave the socket open.
+---@field receive fun(self, deadline?: number, seconds?: number, may_lend?: boolean): any, string? at least one byte. It
+---fails with "timeout" at the deadline, and with "quiet" if `seconds` pass before that. Both leave the socket open.
+---With `may_lend`, the bytes may come in a shared buffer instead of a string. Copy them before any other socket call.
 ---@field park fun(self, seconds: number): boolean makes it outlive its user, for that long; false if it cannot
 ---@field resume fun(self): boolean takes it back; false if it died meanwhile
 ---@field start_tls fun(self, options: moonshard.TlsOptions, deadline: number): true?, string? fails rather than

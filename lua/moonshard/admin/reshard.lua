@@ -7,11 +7,13 @@ local backfill = require "moonshard.admin.reshard.backfill"
 local changes = require "moonshard.admin.reshard.changes"
 local checksums = require "moonshard.admin.reshard.checksums"
 local collections = require "moonshard.util.collections"
+local default_source = require "moonshard.admin.reshard.default_source"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local estimate = require "moonshard.admin.reshard.estimate"
 local fingerprint = require "moonshard.topology.fingerprint"
 local generation = require "moonshard.generation"
+local inventory = require "moonshard.admin.reshard.inventory"
 local key_check = require "moonshard.exec.encryption.key_check"
 local lookup_indexes = require "moonshard.admin.lookup_indexes"
 local obstacles = require "moonshard.admin.reshard.obstacles"
@@ -34,7 +36,10 @@ local reshard = {}
 ---@field pg_dump? string the program that reads types and functions for a new data source
 ---@field no_switch? boolean stop when the copy has caught up and is compared
 
+local PLAN_TRIES = 5
 local LOCK = "SELECT pg_catalog.pg_%sadvisory_lock(pg_catalog.hashtextextended('moonshard reshard ' || $1, 0))"
+local RETIRED = "SELECT c.oid::regclass::text AS sql FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
+  .. "WHERE nspname = ANY ($1::name[]) AND relkind::text = ANY ($2::text[])"
 
 -- The lock is held by the connection that writes, so a killed run's last statement ends before the next run starts.
 local function connect(job)
@@ -98,6 +103,12 @@ local function prepare_old(job, engine)
   if not ok then error(failure, 0) end
 end
 
+local function roll_back(job)
+  for _, by_source in ipairs { job.readers, job.writers } do
+    for _, on in pairs(by_source) do on:rollback() end
+  end
+end
+
 local function copy_table(job, move, state)
   stage.create(job, move)
   changes.capture(job, move)
@@ -114,7 +125,7 @@ local function copy_and_switch(job, id, state)
   for _, move in ipairs(job.moves) do
     if not state.is_copied[move] then copy_table(job, move, state) end
   end
-  for _, move in ipairs(job.moves) do
+  for _, move in ipairs(collections.filter(job.moves, function(each) return each.origins[1] end)) do
     changes.catch_up(job, move)
     local count = checksums.compare(job, move)
     job.options.say(("%s: copied to %d of %d nodes; the checksums of %d rows agree"):format(move.name,
@@ -126,7 +137,7 @@ end
 
 -- A row has turned up that leaves or joins a node which was to be left alone.
 local function stage_node(job, place, state)
-  for _, on in pairs(job.writers) do on:rollback() end
+  roll_back(job)
   for _, move in ipairs(job.moves) do
     if collections.index_of(move.places, place) then
       stage.restart(job, move)
@@ -135,11 +146,11 @@ local function stage_node(job, place, state)
   end
 end
 
-local function move_tables(job, engine)
-  job.moves = plan.moves(job)
+local function plan_and_move(job, engine)
+  plan.make(job)
   obstacles.check(job)
   prepare_old(job, engine)
-  job.moves = plan.moves(job)
+  plan.make(job)
   for _, source in ipairs(job.rules.source_names) do
     job.writers[source]:run { "BEGIN" }
     shared_objects.create(job, job.writers[source])
@@ -151,6 +162,21 @@ local function move_tables(job, engine)
     local ok, failure = errors.try(copy_and_switch, job, id, state)
     if not ok then stage_node(job, failure.node_to_stage or error(failure, 0), state) end
   until ok
+end
+
+-- A step may fail for a table that was made after the plan, such as next month's. The next try goes on as a rerun does.
+local function move_tables(job, engine)
+  if default_source.changes(job) then
+    job.options.say(("the default data source changes from %s to %s"):format(job.old.default_source,
+      job.rules.default_source))
+  end
+  for try = 1, PLAN_TRIES do
+    local ok, failure = errors.try(plan_and_move, job, engine)
+    if ok then return end
+    if failure.source or failure.sqlstate ~= errors.sqlstate.wrong_state or try == PLAN_TRIES then error(failure, 0) end
+    roll_back(job)
+    if not inventory.find_change(job) then error(failure, 0) end
+  end
 end
 
 -- This runs also if no table moves, and again in each later run.
@@ -185,7 +211,7 @@ end
 function reshard.dry_run(engine, options)
   return with_job(engine, options, function(job)
     if status(job) == "switched" then return {} end
-    job.moves = plan.moves(job)
+    plan.make(job)
     obstacles.check(job)
     return estimate.flows(job)
   end)
@@ -206,6 +232,15 @@ function reshard.abandon(engine, options)
   end)
 end
 
+-- Without CASCADE, so that nothing goes that someone has built on them since.
+local function drop_all(on, schemas, what, kinds)
+  local names = collections.map(schemas[1] and on:catalog(RETIRED, schemas, kinds) or {}, function(row)
+    return row.sql
+  end)
+  if names[1] then on:run { ("DROP %s %s"):format(what, table.concat(names, ", ")) } end
+  return #names
+end
+
 ---Drops the old nodes that earlier switches have set aside.
 ---@param engine moonshard.Engine
 ---@param options moonshard.ReshardOptions
@@ -215,14 +250,10 @@ function reshard.drop_old(engine, options)
     local count = 0
     for _, on in pairs(job.writers) do
       switch.validate(on)
-      for _, schema in ipairs(stage.schemas(on, "old")) do
-        local names = collections.map(on:catalog("SELECT oid::regclass::text AS sql FROM pg_class "
-          .. "WHERE relnamespace = to_regnamespace($1) AND relkind = 'r'", schema), function(row) return row.sql end)
-        -- Without CASCADE, so that nothing goes that someone has built on them since.
-        if names[1] then on:run { "DROP TABLE " .. table.concat(names, ", ") } end
-        on:run { "DROP SCHEMA " .. schema }
-        count = count + #names
-      end
+      local schemas = stage.schemas(on, "old")
+      count = count + drop_all(on, schemas, "TABLE", "{r,p}")
+      drop_all(on, schemas, "SEQUENCE", "{S}")
+      for _, schema in ipairs(schemas) do on:run { "DROP SCHEMA " .. schema } end
     end
     return count
   end)

@@ -37,7 +37,7 @@ function switchover.settle(pair, dispatcher)
   local old = pair.old
   local watch = old.records.watch
   if pair.in_force == old and not watch.superseded_by then
-    old.records:review(dispatcher, old.rules.default_source, old.pools.host.now())
+    old.records:look_for_switch(dispatcher, old.pools.host.now())
   elseif not (pair.in_force or watch.superseded_by) then
     ask_first(pair, dispatcher)
   end

@@ -79,6 +79,7 @@ errors.sqlstate = {
   too_complex = "54001",
   too_many_columns = "54011",
   wrong_state = "55000",
+  lock_not_available = "55P03",
   timeout = "57014",
   system = "58000",
   bad_rules = "F0000",

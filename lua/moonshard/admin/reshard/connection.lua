@@ -94,14 +94,19 @@ end
 ---@param host moonshard.Host
 ---@param what string that which is locked, for the message
 ---@param fn function
-function reshard_connection.retry_locks(host, what, fn)
+---@param say? fun(line: string) is told of each new cause of delay, other than a table's lock
+function reshard_connection.retry_locks(host, what, fn, say)
+  local cause
   for try = 1, LOCK_TRIES do
     local ok, failure = errors.try(fn)
     if ok then return end
     if not IS_CONTENTION[failure.sqlstate] then error(failure, 0) end
+    if say and not failure.source and failure.message ~= cause then say("waiting, since " .. failure.message) end
+    cause = not failure.source and failure.message or nil
     host.sleep(PAUSE_SECONDS * math.min(try, 4))
   end
-  errors.raise("wrong_state", "a long transaction keeps %s locked: run this again when it has ended", what)
+  errors.raise("wrong_state", "%s: run this again when it has ended",
+    cause or ("a long transaction keeps %s locked"):format(what))
 end
 
 ---Runs DDL on a table that is in use, and never holds up its writers for long.

@@ -40,6 +40,14 @@ local function node_sequence_name(place, column)
   return is_long and ("node_%s_seq"):format(plan.digest(place.name, column.name)) or nil
 end
 
+---A table that the sequence's source may not have must not depend on it. Given as text, its name is not looked up until
+---it is used.
+---@param default string an expression
+---@return string
+function ddl.bind_late(default)
+  return (default:gsub("(nextval%('.-')::regclass%)", "%1::text::regclass)"))
+end
+
 local function default_sql(move, place, column)
   local held = definition.column(move.holder_definition, column.name) or column
   local is_holder = place == move.new_holder
@@ -52,9 +60,7 @@ local function default_sql(move, place, column)
   end
   local default = held.default or column.default
   if not default then return "" end
-  if is_holder and place.source == move.old_holder.source then return "DEFAULT " .. default end
-  -- The sequence may be on another source. Given as text, its name is not looked up until it is used.
-  return "DEFAULT " .. default:gsub("(nextval%('.-')::regclass%)", "%1::text::regclass)")
+  return "DEFAULT " .. (is_holder and place.source == move.old_holder.source and default or ddl.bind_late(default))
 end
 
 ---@param move moonshard.ReshardMove

@@ -26,13 +26,10 @@ WHERE contype = 'f' AND conparentid = 0
   AND ARRAY[conrelid, confrelid] && ARRAY(SELECT to_regclass(json_array_elements_text($1))::oid) ORDER BY k.oid]]
 
 -- One end of a foreign key, as the new rules see it.
-local function end_of(job, source, schema, name)
-  for _, move in ipairs(job.moves) do
-    for _, place in ipairs(move.places) do
-      if place.source == source and place.schema == schema and place.name == name then
-        return { table = move.new, name = move.name, schema = schema, move = move, is_retired = plan.is_retired(place) }
-      end
-    end
+local function end_of(job, find, source, schema, name)
+  local place, move = find(source, schema, name)
+  if place and move then
+    return { table = move.new, name = move.name, schema = schema, move = move, is_retired = plan.is_retired(place) }
   end
   local logical = physical.owner(job.old, schema, name) or job.rules:table(schema, name)
   if logical.implicit then logical = physical.owner(job.old, nil, name) or job.rules:table(nil, name) end
@@ -48,15 +45,15 @@ local function table_sql(side, source, name)
 end
 
 local function read(job)
-  local keys = {}
+  local keys, find = {}, plan.finder(job)
   for _, source in ipairs(job.old.source_names) do
     local names = {}
     for _, move in ipairs(job.moves) do
       for _, place in ipairs(move.places) do names[#names + 1] = place.source == source and place.sql or nil end
     end
     for _, key in ipairs(names[1] and job.readers[source]:catalog(READ, json.encode(names)) or {}) do
-      key.source, key.from = source, end_of(job, source, key.from_schema, key.from_name)
-      key.to, keys[#keys + 1] = end_of(job, source, key.to_schema, key.to_name), key
+      key.source, key.from = source, end_of(job, find, source, key.from_schema, key.from_name)
+      key.to, keys[#keys + 1] = end_of(job, find, source, key.to_schema, key.to_name), key
     end
   end
   return keys

@@ -1,15 +1,18 @@
 -- Finds what a resharding could not keep, before it changes anything.
 local canonical = require "moonshard.key.canonical"
 local collections = require "moonshard.util.collections"
+local default_source = require "moonshard.admin.reshard.default_source"
 local definition = require "moonshard.admin.reshard.definition"
 local directory = require "moonshard.topology.directory"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local foreign_keys = require "moonshard.admin.reshard.foreign_keys"
+local objects = require "moonshard.admin.reshard.objects"
 local placement = require "moonshard.topology.placement"
 local plan = require "moonshard.admin.reshard.plan"
 local quote = require "moonshard.sql.quote"
 local refused_code = require "moonshard.admin.refused_code"
+local sequences = require "moonshard.admin.reshard.sequences"
 local shared_objects = require "moonshard.admin.reshard.shared_objects"
 local stage = require "moonshard.admin.reshard.stage"
 
@@ -17,13 +20,14 @@ local obstacles = {}
 
 -- What would go on using the old table after the switch. Views are pointed at its successor, if $2 says there is one.
 local DEPENDANTS = [[
-SELECT DISTINCT coalesce(pg_describe_object(v.tableoid, v.oid, 0), pg_describe_object(classid, objid, objsubid)) AS name
-FROM pg_class c JOIN pg_type t ON t.oid = c.reltype JOIN pg_depend d ON deptype IN ('n', 'a')
+SELECT DISTINCT CASE rulename WHEN '_RETURN' THEN pg_describe_object(v.tableoid, v.oid, 0)
+  ELSE pg_describe_object(classid, objid, objsubid) END AS name, nspname AS view_schema, v.relname AS view
+FROM pg_class c LEFT JOIN pg_type t ON t.oid = c.reltype JOIN pg_depend d ON deptype IN ('n', 'a')
   AND (refclassid = c.tableoid AND refobjid = c.oid OR refclassid = t.tableoid AND refobjid IN (t.oid, t.typarray))
-LEFT JOIN pg_rewrite r ON classid = r.tableoid AND objid = r.oid AND rulename = '_RETURN'
-LEFT JOIN pg_class v ON v.oid = ev_class
+LEFT JOIN pg_rewrite r ON classid = r.tableoid AND objid = r.oid
+LEFT JOIN pg_class v ON v.oid = ev_class LEFT JOIN pg_namespace n ON n.oid = v.relnamespace
 WHERE c.oid = to_regclass($1) AND CASE classid
-  WHEN 'pg_rewrite'::regclass THEN (v.relkind = 'v' AND $2 AND refclassid = c.tableoid) IS NOT TRUE
+  WHEN 'pg_rewrite'::regclass THEN NOT (v.relkind = 'v' AND rulename = '_RETURN' AND $2 AND refclassid = c.tableoid)
   WHEN 'pg_class'::regclass THEN refclassid = t.tableoid
   WHEN 'pg_policy'::regclass THEN (SELECT polrelid <> c.oid FROM pg_policy WHERE oid = objid)
   WHEN 'pg_statistic_ext'::regclass THEN (SELECT stxname !~ '^moonshard_shell_' FROM pg_statistic_ext WHERE oid = objid)
@@ -64,6 +68,21 @@ local function columns_text(found)
   return table.concat(list, ", ")
 end
 
+-- A view that moves is made afresh, and so needs nothing of the old relation.
+local function check_dependants(job, relation, keeps_views, refuse)
+  for _, each in ipairs(job.readers[relation.source]:catalog(DEPENDANTS, relation.sql, keeps_views)) do
+    if not (each.view and objects.at(job, relation.source, each.view_schema, each.view)) then
+      refuse("%s depends on %s: drop it, and create it again after the switch", each.name, plan.title(relation))
+    end
+  end
+end
+
+local function check_object(job, object, refuse)
+  if job.readers[object.source]:value(IS_OWNER, object.sql) ~= "t" then refuse "only its owner can move it" end
+  check_dependants(job, object, false, refuse)
+  objects.check(job, object, refuse)
+end
+
 local function check_place(job, move, place, refuse)
   local on, title = job.readers[place.source], plan.title(place)
   local found = definition.read(on, place.sql)
@@ -71,15 +90,16 @@ local function check_place(job, move, place, refuse)
     return found and place.is_new and refuse("%s exists already: drop or rename it", title)
   end
   if not found then return refuse("there is no %s", title) end
-  if not (found.is_plain or found.is_shell) then return refuse(NOT_PLAIN, title) end
+  if move.is_read and not (found.is_plain or found.is_shell) then return refuse(NOT_PLAIN, title) end
+  if found.is_shell and place == move.model then
+    return refuse("%s is the shell of a table that the previous rules lack: give it its rule in both files", title)
+  end
   if on:value(IS_OWNER, place.sql) ~= "t" then refuse("only its owner, %s, can move %s", found.owner, title) end
   if not found.is_shell and columns_text(found) ~= columns_text(move.definition) then
     refuse("%s and %s have different columns: make them alike", title, plan.title(move.model))
   end
-  local may_be_retired = plan.is_retired(place) or place.node and move.new.kind == "sharded"
-  local keeps_views = place.name == move.name and place.source == job.rules.default_source
-  for _, each in ipairs(may_be_retired and on:catalog(DEPENDANTS, place.sql, keeps_views) or {}) do
-    refuse("%s depends on %s: drop it, and create it again after the switch", each.name, title)
+  if plan.is_retired(place) or move.is_read and place.node and move.new.kind == "sharded" then
+    check_dependants(job, place, place.name == move.name and place.source == job.rules.default_source, refuse)
   end
 end
 
@@ -87,10 +107,10 @@ local function check_move(job, move, refuse)
   if move.old.dynamic or move.new.dynamic then
     return refuse "its list of nodes has no end: give its algorithm a datetime-upper in both files"
   end
-  if not move.definition.is_plain then
+  if move.is_read and not move.definition.is_plain then
     return refuse(NOT_PLAIN, plan.title(move.model))
   end
-  if move.new.kind == "sharded" then check_sharding(move, refuse) end
+  if move.is_read and move.new.kind == "sharded" then check_sharding(move, refuse) end
   for _, new in ipairs(job.rules.directories or {}) do
     -- Otherwise SQL could change its entries while rows are copied.
     local is_guarded = collections.any(job.old.directories or {}, function(old)
@@ -102,12 +122,6 @@ local function check_move(job, move, refuse)
     end
   end
   for _, place in ipairs(move.places) do check_place(job, move, place, refuse) end
-  for _, column in ipairs(move.old_holder.source ~= move.new_holder.source and move.holder_definition.columns or {}) do
-    if not column.sequence and (column.default or ""):find "nextval%(" then
-      refuse("the sequence of %s would stay behind: give it to the column with ALTER SEQUENCE ... OWNED BY",
-        column.name)
-    end
-  end
 end
 
 -- A trigger that reads a table which is to be sharded would have every write refused from the switch on.
@@ -143,10 +157,14 @@ end
 ---@param job moonshard.ReshardJob
 function obstacles.check(job)
   local found = {}
-  for _, move in ipairs(job.moves) do
-    check_move(job, move, function(format, ...) found[#found + 1] = move.name .. ": " .. format:format(...) end)
+  local function refusal_of(name)
+    return function(format, ...) found[#found + 1] = name .. ": " .. format:format(...) end
   end
-  for _, message in ipairs(foreign_keys.plan(job).refusals) do found[#found + 1] = message end
+  if default_source.changes(job) then default_source.check(job, refusal_of "the default data source") end
+  for _, move in ipairs(job.moves) do check_move(job, move, refusal_of(move.name)) end
+  for _, object in ipairs(job.objects) do check_object(job, object, refusal_of(object.name)) end
+  collections.add_all(found, sequences.plan(job).refusals)
+  collections.add_all(found, foreign_keys.plan(job).refusals)
   check_code(job, found)
   for _, source in ipairs(found[1] and {} or job.rules.source_names) do
     local on = job.writers[source]
@@ -160,6 +178,8 @@ function obstacles.check(job)
     end
   end
   if found[1] then errors.refuse("these rules cannot be reached:\n  %s", table.concat(found, "\n  ")) end
+  -- A missing pg_dump shows now, and not after the copy.
+  objects.creation(job)
 end
 
 return obstacles

@@ -5,6 +5,8 @@ local common_sql = require "moonshard.admin.common_sql"
 local definition = require "moonshard.admin.reshard.definition"
 local errors = require "moonshard.util.errors"
 local fingerprint = require "moonshard.topology.fingerprint"
+local inventory = require "moonshard.admin.reshard.inventory"
+local physical = require "moonshard.topology.physical"
 local quote = require "moonshard.sql.quote"
 local rotation = require "moonshard.admin.rotation"
 local shell = require "moonshard.topology.shell"
@@ -30,7 +32,8 @@ local plan = {}
 ---@field new moonshard.Table
 ---@field places moonshard.ReshardPlace[]
 ---@field place_of table<moonshard.DataNode, moonshard.ReshardPlace> for the nodes of both rules
----@field origins moonshard.ReshardPlace[] those that together have each row once
+---@field is_read? boolean its rows may move, or place a child's. Otherwise only its shell and sequences move.
+---@field origins moonshard.ReshardPlace[] those that together have each row once, if it is read
 ---@field model moonshard.ReshardPlace the one that `definition` was read from
 ---@field definition moonshard.ReshardDefinition
 ---@field old_holder moonshard.ReshardPlace the table whose sequences number the rows
@@ -50,13 +53,10 @@ local plan = {}
 ---@field readers table<string, moonshard.ReshardConnection> by data source
 ---@field writers table<string, moonshard.ReshardConnection>
 ---@field shared? table<string, moonshard.DumpEntry[]> the shared objects of each data source that has been read
+---@field relations table<string, moonshard.ReshardRelations> by data source, as they were when the plan was made
+---@field moves_unlisted boolean the tables in no rule get another data source, or there is another default one
 ---@field moves moonshard.ReshardMove[] parents before their children
-
-local SCHEMAS = [[
-SELECT nspname, pg_catalog.pg_table_is_visible(c.oid) FROM pg_catalog.pg_class c
-JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
-WHERE relname = $1 AND relkind IN ('r', 'p', 'v', 'm', 'S', 'f')
-  AND ]] .. common_sql.IS_USER_SCHEMA .. " ORDER BY 1"
+---@field objects table<string|integer, moonshard.ReshardObject> in order, and as `objects.at` finds them
 
 ---@param ... string
 ---@return string suffix 12 hex digits, for the name of a schema or table of ours
@@ -84,21 +84,31 @@ function plan.targets(move)
   return collections.filter(move.places, function(place) return place.is_staged and place.node end)
 end
 
----@param place moonshard.ReshardPlace
+---@param place { source: string, name: string }
 ---@return string
 function plan.title(place)
   return place.source .. "." .. place.name
 end
 
+---@param job moonshard.ReshardJob
+---@return fun(source: string, schema: string, name: string): moonshard.ReshardPlace?, moonshard.ReshardMove? find
+---gives what the plan knows of a table that exists
+function plan.finder(job)
+  local found = {}
+  for _, move in ipairs(job.moves) do
+    for _, place in ipairs(move.places) do
+      if place.is_old then found[place.source .. "." .. place.sql] = { place, move } end
+    end
+  end
+  return function(source, schema, name) return unpack(found[source .. "." .. quote.qualified(schema, name)] or {}) end
+end
+
 -- A rule with no schema covers the tables of that name in every schema.
 local function schemas_of(job, each)
-  local first, found, is_a_source = job.old:table(each.schema, each.name).nodes[1], {}, {}
-  for _, source in ipairs(job.rules.all_sources) do
-    is_a_source[source.options.currentSchema or ""] = source.name ~= first.source
-  end
-  for _, row in ipairs(job.readers[first.source]:run({ SCHEMAS }, { first.table })) do
-    if each.schema == row[1] or not each.schema and not is_a_source[row[1]] then
-      found[#found + 1] = { stored = row[1], schema = each.schema or row[2] ~= "t" and row[1] or nil }
+  local first, found = job.old:table(each.schema, each.name).nodes[1], {}
+  for _, relation in ipairs(job.relations[first.source]) do
+    if relation.name == first.table and (each.schema or relation.stored) == relation.stored then
+      found[#found + 1] = { stored = relation.stored, schema = each.schema or relation.schema, relation = relation }
     end
   end
   return found
@@ -121,7 +131,7 @@ local function add_places(job, move, stored_schema)
     end
     return place_at[key]
   end
-  local home = place(job.rules.default_source, move.name)
+  local old_home, home = place(job.old.default_source, move.name), place(job.rules.default_source, move.name)
   for _, node in ipairs(move.old.nodes) do
     local found = place(node.source, node.table)
     move.place_of[node], found.is_old, found.node = found, true, node
@@ -131,10 +141,13 @@ local function add_places(job, move, stored_schema)
     move.place_of[node], found.is_new, found.node = found, true, node
   end
   local had_shell, wants_shell = shell.is_wanted(job.old, move.old), shell.is_wanted(job.rules, move.new)
-  if had_shell then home.is_old = (definition.read(job.readers[home.source], home.sql) or {}).is_shell == true end
+  if had_shell then old_home.is_old = (job.relations[old_home.source][old_home.sql] or {}).is_shell == true end
   if wants_shell then home.is_new, home.node = true, nil end
-  home.is_staged = had_shell ~= wants_shell
-  move.old_holder = (move.old.kind == "single" or not home.is_old) and move.place_of[first] or home
+  -- A shell that gives its name to a node, or the reverse, is replaced.
+  for _, each in ipairs { old_home, home } do
+    each.is_staged = each.is_new and (had_shell and each == old_home) ~= (wants_shell and each == home)
+  end
+  move.old_holder = (move.old.kind == "single" or not old_home.is_old) and move.place_of[first] or old_home
   move.new_holder = move.new.kind == "single" and move.place_of[move.new.nodes[1]] or home
 end
 
@@ -159,8 +172,6 @@ local function new_move(job, name, found)
   add_places(job, move, found.stored)
   choose_staged(job, move)
   move.model = move.place_of[shell.model(job.old, old)]
-  move.origins = old.kind == "broadcast" and { move.model }
-    or collections.map(old.nodes, function(node) return move.place_of[node] end)
   local function read(place)
     return definition.read(job.readers[place.source], place.sql)
       or errors.raise("undefined_table", "there is no %s: run `moonshard verify` on the old rules", plan.title(place))
@@ -189,12 +200,6 @@ end
 
 local function changed_names(job)
   local names = fingerprint.changed(job.old, job.rules)
-  for _, each in ipairs(names) do
-    if each.name == "" then
-      errors.refuse("the tables that are in no rule would get another data source: keep the default data source, and "
-        .. "name under !SINGLE each table that is to move")
-    end
-  end
   -- A name with capitals may have been created folded or as written.
   for _, rules in ipairs { job.rules, job.old } do
     for _, logical in ipairs(rules.spellings) do names[#names + 1] = logical end
@@ -202,15 +207,53 @@ local function changed_names(job)
   return names
 end
 
----Reads the databases, and changes nothing.
----@param job moonshard.ReshardJob
----@return moonshard.ReshardMove[]
-function plan.moves(job)
-  local moves, move_named = {}, {}
-  local function differs(schema, name)
-    local wanted = { schema = schema, name = name }
-    return fingerprint.in_rules(job.old, wanted) ~= fingerprint.in_rules(job.rules, wanted)
+local function differs(job, schema, name)
+  local wanted = { schema = schema, name = name }
+  return fingerprint.in_rules(job.old, wanted) ~= fingerprint.in_rules(job.rules, wanted)
+end
+
+-- Each relation whose place changes, once or more. With another default source, every table's shell or sequences move.
+local function affected(job)
+  local list, has_new_default = {}, job.old.default_source ~= job.rules.default_source
+  for _, each in ipairs(changed_names(job)) do
+    for _, found in ipairs(differs(job, each.schema, each.name) and schemas_of(job, each) or {}) do
+      if differs(job, found.schema, each.name) then list[#list + 1], found.name = found, each.name end
+    end
   end
+  for _, source in ipairs(job.moves_unlisted and job.old.source_names or {}) do
+    for _, relation in ipairs(job.relations[source]) do
+      local schema, name, kind = relation.schema, relation.name, relation.kind
+      local logical = physical.owner(job.old, schema, name) or job.old:table(schema, name)
+      if logical.nodes[1].source == source and logical.nodes[1].table == name
+        and (has_new_default and (kind == "r" or kind == "p") or differs(job, schema, logical.name)) then
+        list[#list + 1] = { stored = relation.stored, schema = schema, name = logical.name, relation = relation }
+      end
+    end
+  end
+  return list
+end
+
+local function add_object(job, found)
+  local object, key = collections.copy(found.relation), found.relation.source .. "." .. found.relation.sql
+  object.destination = job.rules:table(found.schema, found.name).sources[1]
+  if not job.objects[key] then job.objects[#job.objects + 1], job.objects[key] = object, object end
+end
+
+local function choose_origins(job, move)
+  move.is_read = differs(job, move.schema, move.name)
+    or collections.any(move.children, function(child) return child.is_read end)
+  move.origins = not move.is_read and {} or move.old.kind == "broadcast" and { move.model }
+    or collections.map(move.old.nodes, function(node) return move.place_of[node] end)
+end
+
+---Reads the databases, changes nothing there, and fills in the job's `moves` and `objects`.
+---@param job moonshard.ReshardJob
+function plan.make(job)
+  local moves, move_named = {}, {}
+  job.relations, job.moves, job.objects = inventory.read(job), moves, {}
+  job.moves_unlisted = collections.any(fingerprint.changed(job.old, job.rules), function(each)
+    return each.name == ""
+  end)
   local function add(name, found)
     local key = found.stored .. "\0" .. name
     if move_named[key] then return move_named[key] end
@@ -225,12 +268,12 @@ function plan.moves(job)
     moves[#moves + 1], move_named[key] = move, move
     return move
   end
-  for _, each in ipairs(changed_names(job)) do
-    for _, found in ipairs(differs(each.schema, each.name) and schemas_of(job, each) or {}) do
-      if differs(found.schema, each.name) then add(each.name, found) end
-    end
+  for _, found in ipairs(affected(job)) do
+    local is_object = (found.relation.kind == "v" or found.relation.kind == "S")
+      and job.rules:table(found.schema, found.name).kind == "single"
+    if is_object then add_object(job, found) else add(found.name, found) end
   end
-  return moves
+  for i = #moves, 1, -1 do choose_origins(job, moves[i]) end
 end
 
 return plan

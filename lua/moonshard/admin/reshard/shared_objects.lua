@@ -39,7 +39,7 @@ local function entries_of(job, source)
 end
 
 local function copy_missing(job, on)
-  local wanted, is_there = entries_of(job, job.rules.default_source), {}
+  local wanted, is_there = entries_of(job, job.old.default_source), {}
   for _, entry in ipairs(wanted[1] and entries_of(job, on.name) or {}) do is_there[pg_dump.key(entry)] = true end
   for _, entry in ipairs(wanted) do
     if not is_there[pg_dump.key(entry)] then
@@ -53,14 +53,19 @@ end
 ---@param job moonshard.ReshardJob
 ---@param on moonshard.ReshardConnection in a transaction
 function shared_objects.create(job, on)
-  if not job.old.source_named[on.name] then copy_missing(job, on) end
+  local is_next_home = job.moves_unlisted and on.name ~= job.old.default_source
+  if is_next_home or not job.old.source_named[on.name] then copy_missing(job, on) end
+  local schemas = {}
   for _, move in ipairs(job.moves) do
     for _, place in ipairs(move.places) do
-      local name = quote.name(place.schema)
-      if place.source == on.name and place.is_new and not on:value("SELECT pg_catalog.to_regnamespace($1)", name) then
-        on:run { "CREATE SCHEMA " .. name }
-      end
+      if place.source == on.name and place.is_new then schemas[quote.name(place.schema)] = true end
     end
+  end
+  for _, object in ipairs(job.objects) do
+    if object.destination == on.name then schemas[quote.name(object.stored)] = true end
+  end
+  for name in pairs(schemas) do
+    if not on:value("SELECT pg_catalog.to_regnamespace($1)", name) then on:run { "CREATE SCHEMA " .. name } end
   end
 end
 

@@ -2,12 +2,15 @@
 local changes = require "moonshard.admin.reshard.changes"
 local collections = require "moonshard.util.collections"
 local ddl = require "moonshard.admin.reshard.ddl"
+local default_source = require "moonshard.admin.reshard.default_source"
 local definition = require "moonshard.admin.reshard.definition"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local foreign_keys = require "moonshard.admin.reshard.foreign_keys"
+local inventory = require "moonshard.admin.reshard.inventory"
 local metadata = require "moonshard.pg.metadata"
 local control_connection = require "moonshard.pg.control_connection"
+local objects = require "moonshard.admin.reshard.objects"
 local plan = require "moonshard.admin.reshard.plan"
 local quote = require "moonshard.sql.quote"
 local reshard_connection = require "moonshard.admin.reshard.connection"
@@ -25,8 +28,9 @@ local QUICK_ROUND_SECONDS = 0.1
 
 local VIEWS = [[
 SELECT format('CREATE OR REPLACE VIEW %s %s AS %s', v.oid::regclass,
-  'WITH (' || array_to_string(v.reloptions, ', ') || ')', pg_get_viewdef(v.oid)) AS sql
-FROM pg_class v WHERE relkind = 'v' AND v.oid IN (SELECT ev_class FROM pg_rewrite r JOIN pg_depend
+  'WITH (' || array_to_string(v.reloptions, ', ') || ')', pg_get_viewdef(v.oid)) AS sql, nspname, relname
+FROM pg_class v JOIN pg_namespace n ON n.oid = relnamespace
+WHERE relkind = 'v' AND v.oid IN (SELECT ev_class FROM pg_rewrite r JOIN pg_depend
   ON classid = r.tableoid AND objid = r.oid AND refclassid = v.tableoid AND refobjid = to_regclass($1))]]
 local LOOKUP_TRIGGERS = "SELECT format('DROP TRIGGER %I ON %s', tgname, tgrelid::regclass) AS sql FROM pg_trigger "
   .. "WHERE tgrelid = to_regclass($1) AND tgname ~ '^moonshard_lookup_'"
@@ -34,8 +38,8 @@ local LOOKUP_TRIGGERS = "SELECT format('DROP TRIGGER %I ON %s', tgname, tgrelid:
 -- The switch holds this lock on each data source until its transaction has ended there, also while that is prepared.
 local SWITCH_LOCK = "SELECT pg_catalog.pg_advisory_xact_lock(pg_catalog.hashtextextended('moonshard switch ' || $1, 0))"
 
-local function retired_schema(id, place)
-  return ("%s_%s"):format(plan.prefix("old", place.source), plan.digest(id, place.schema))
+local function retired_schema(id, source, schema)
+  return ("%s_%s"):format(plan.prefix("old", source), plan.digest(id, schema))
 end
 
 local function pending_table(source)
@@ -54,7 +58,7 @@ local function each_place(job, fn)
   end
 end
 
-local function install(job, move, place)
+local function install(move, place, guards_schema)
   local list = {
     ("COMMENT ON TABLE %s IS NULL"):format(place.staged_sql),
     ("ALTER TABLE %s SET SCHEMA %s"):format(place.staged_sql, quote.name(place.schema)),
@@ -62,16 +66,15 @@ local function install(job, move, place)
     unpack(ddl.finishing(move, place, place.sql)),
   }
   if place.node then return list end
-  local home = control_connection.run(job.rules.source_named[place.source], job.pools.host, metadata.create,
-    shell_sql.GUARDS).schema
-  list[#list + 1] = "DO " .. quote.string(shell_sql.guard(place.sql, home))
+  list[#list + 1] = "DO " .. quote.string(shell_sql.guard(place.sql, guards_schema))
   return list
 end
 
 ---@return moonshard.SourceSql[]
 local function exchange_units(job, id)
-  local keys, units, views = foreign_keys.plan(job), {}, {}
-  table.move(keys.drop, 1, #keys.drop, 1, units)
+  local keys, views, guards = foreign_keys.plan(job), {}, nil
+  local units = objects.removal(job, function(...) return retired_schema(id, ...) end)
+  collections.add_all(units, keys.drop)
   for _, source in ipairs(job.rules.all_sources) do
     append(units, source.name, {
       changes.removal(source.name), "CREATE SCHEMA IF NOT EXISTS " .. plan.prefix("old", source.name),
@@ -79,17 +82,22 @@ local function exchange_units(job, id)
     })
   end
   for _, move in ipairs(job.moves) do append(units, move.old_holder.source, sequences.release(move)) end
-  each_place(job, function(_, place)
-    local on, schema = job.readers[place.source], retired_schema(id, place)
+  each_place(job, function(move, place)
+    local on, schema = job.readers[place.source], retired_schema(id, place.source, place.schema)
     -- A lookup index belongs to one list of nodes. It is built again after the switch.
-    append(units, place.source, on:catalog(LOOKUP_TRIGGERS, place.sql))
+    if move.is_read then append(units, place.source, on:catalog(LOOKUP_TRIGGERS, place.sql)) end
     if not plan.is_retired(place) then return end
-    append(views, place.source, on:catalog(VIEWS, place.sql))
+    append(views, place.source, collections.filter(on:catalog(VIEWS, place.sql), function(view)
+      return not objects.at(job, place.source, view.nspname, view.relname)
+    end))
     append(units, place.source,
       { "CREATE SCHEMA IF NOT EXISTS " .. schema, ("ALTER TABLE %s SET SCHEMA %s"):format(place.sql, schema) })
   end)
   each_place(job, function(move, place)
-    if place.is_staged then append(units, place.source, install(job, move, place)) end
+    if not place.is_staged then return end
+    guards = guards or not place.node and control_connection.run(job.rules.source_named[place.source], job.pools.host,
+      metadata.create, shell_sql.GUARDS).schema
+    append(units, place.source, install(move, place, guards))
   end)
   table.move(views, 1, #views, #units + 1, units)
   table.move(keys.add, 1, #keys.add, #units + 1, units)
@@ -139,8 +147,27 @@ local function limit_waits(job, milliseconds)
   end
 end
 
+-- What no lock on a table keeps out. Engines are held by now.
+local function check_still_planned(job)
+  if default_source.changes(job) then default_source.check_unlocked(job) end
+  if job.moves_unlisted then inventory.check_unchanged(job) end
+end
+
+-- A view may name a table's sequence, and a table's default a sequence that moves.
+local function carry_sequences_and_views(job, dispatcher, id, creation, defaults)
+  for _, move in ipairs(job.moves) do
+    sequences.carry(dispatcher, move, retired_schema(id, move.old_holder.source, move.old_holder.schema))
+  end
+  if creation[1] then dispatcher:run(creation, true) end
+  for _, object in ipairs(job.objects) do
+    local schema = retired_schema(id, object.source, object.stored)
+    if object.kind == "S" then sequences.carry_object(dispatcher, object, schema) end
+  end
+  if defaults[1] then dispatcher:run(defaults, true) end
+end
+
 ---@return number since when writers have been held
-local function attempt(job, dispatcher, id, records)
+local function attempt(job, dispatcher, id, records, creation)
   local host, limits = job.pools.host, {}
   dispatcher:run(collections.map(job.rules.all_sources, function(source)
     return { source = source.name, sql = SWITCH_LOCK, params = { source.name } }
@@ -148,7 +175,7 @@ local function attempt(job, dispatcher, id, records)
   -- These locks stop no writer. They keep out DDL, and make autovacuum give way.
   dispatcher:run(lock_units(job, "SHARE UPDATE EXCLUSIVE", true), true)
   for _, move in ipairs(job.moves) do check_unaltered(job, move) end
-  local units = exchange_units(job, id)
+  local units, defaults = exchange_units(job, id), sequences.plan(job).defaults
   for _, source in ipairs(job.rules.all_sources) do append(limits, source.name, { reshard_connection.SHORT_WAIT }) end
   dispatcher:run(limits, true)
   local seconds = math.huge
@@ -161,9 +188,10 @@ local function attempt(job, dispatcher, id, records)
   dispatcher:run(records.lock, true)
   -- This stops writers that go around the engines, and still lets our other connections read.
   dispatcher:run(lock_units(job, "EXCLUSIVE"), true)
+  check_still_planned(job)
   catch_up(job)
   dispatcher:run(units, true)
-  for _, move in ipairs(job.moves) do sequences.carry(dispatcher, move, retired_schema(id, move.old_holder)) end
+  carry_sequences_and_views(job, dispatcher, id, creation, defaults)
   dispatcher:run(records.record, true)
   return held_since
 end
@@ -174,13 +202,14 @@ end
 function switch.run(job, id)
   resharding.await_engines(job.pools, job.rules)
   local records, held_since = switch_records.units(job.pools, job.rules, job.moves), 0
-  local dispatcher, keys = dispatchers.new(job.pools), rotation.key_units(job.pools, job.rules, job.moves)
-  table.move(keys, 1, #keys, #records.record + 1, records.record)
+  local dispatcher, creation = dispatchers.new(job.pools), objects.creation(job)
+  collections.add_all(records.record, rotation.key_units(job.pools, job.rules, job.moves))
+  if default_source.changes(job) then collections.add_all(records.record, default_source.prepare(job)) end
   -- Someone's DDL may queue for a table that we have locked, and our other connections would wait behind it for ever.
   limit_waits(job, 250)
   local ok, failure = pcall(reshard_connection.retry_locks, job.pools.host, "the tables", function()
-    held_since = dispatcher:in_transaction(nil, attempt, job, dispatcher, id, records)
-  end)
+    held_since = dispatcher:in_transaction(nil, attempt, job, dispatcher, id, records, creation)
+  end, job.options.say)
   local seconds = job.pools.host.now() - held_since
   pcall(limit_waits, job, 0)
   if not ok then error(failure, 0) end

@@ -35,7 +35,7 @@ local AWAIT_TABLE = "SELECT pg_catalog.pg_relation_size(pg_catalog.to_regclass(n
 ---@field refusals table<string, any> why an approval was withdrawn, until there is a new one
 ---@field versions table<string, table<string, integer>> by table and source: the last record of these rules
 ---@field approvals table<string, moonshard.Approval>
----@field private runs_dynamic_sql? boolean a function has run EXECUTE, which may use tables that were never compared
+---@field private follows_default? boolean a statement has relied on the default source, with no table to compare
 ---@field watch moonshard.ReshardWatch
 ---@field primaries table<string, moonshard.Database> as last seen, by source
 local Guard = {}
@@ -252,13 +252,42 @@ function Guard:look_again(dispatcher, source)
   self:review(dispatcher, source, self.pools.host.now())
 end
 
+---Like `review` of the default source, for a statement that may name no table, such as SELECT nextval('ids').
+---@param dispatcher moonshard.Dispatcher
+---@param now number
+function Guard:review_default(dispatcher, now)
+  local home = self.rules.default_source
+  if not self.follows_default then self.follows_default, self.reviewed_at[home] = true, nil end
+  self:review(dispatcher, home, now)
+end
+
+---Raises 0A000 if a resharding has left the default source of these rules, where their sequences and locks would be.
+---@param dispatcher moonshard.Dispatcher
+function Guard:check_default(dispatcher)
+  local home, watch = self.rules.default_source, self.watch
+  if watch.is_displaced then watch:poll(dispatcher, { home }) end
+  if not watch.is_displaced then return end
+  errors.refuse('a resharding has moved the default data source, or the tables in no rule, away from "%s": load the '
+    .. "rules that it switched to; if you have given a source an old one's name since, see docs/resharding.md", home)
+end
+
+---Asks whether the rules' successor is in force, unless that was asked within the last second.
+---@param dispatcher moonshard.Dispatcher
+---@param now number
+function Guard:look_for_switch(dispatcher, now)
+  local home, successor = self.rules.default_source, assert(self.watch.successor)
+  if trust.holds(self.reviewed_at[home], now) then return end
+  self:review(dispatcher, home, now)
+  -- The old default source may have been shut down since the switch.
+  if not trust.holds((self.looks[home] or {}).at, now) then self.watch:poll(dispatcher, successor.source_names) end
+end
+
 ---Call before dynamic SQL, which may use any table. Raises if a switch has left these rules wrong about one.
 ---@param dispatcher moonshard.Dispatcher
 ---@param now number
 function Guard:check_switched_tables(dispatcher, now)
-  local home, watch = self.rules.default_source, self.watch
-  if not self.runs_dynamic_sql then self.runs_dynamic_sql, self.reviewed_at[home] = true, nil end
-  self:review(dispatcher, home, now)
+  local watch = self.watch
+  self:review_default(dispatcher, now)
   for _, each in ipairs(watch.outdated_by and not watch.superseded_by and watch.outdated_by.tables or {}) do
     if each.name ~= "" then self:check(dispatcher, self.rules:table(each.schema, each.name), each.schema) end
   end
@@ -279,7 +308,7 @@ function Guard:inspect(connection)
   local pool, group = self.pools.named[name], not self.rules.source_named[name]
     and self.rules.source_named[self.rules.group_of[name]] or nil
   local source = group and group.name or name
-  if not (group or next(self.approvals) or self.watch.successor or self.runs_dynamic_sql) then
+  if not (group or next(self.approvals) or self.watch.successor or self.follows_default) then
     -- No table has been compared yet, so there is nothing to check. Each comparison to come reads newer versions.
     local now = self.pools.host.now()
     self.reviewed_at[source], self.looks[source] = now, { at = now }

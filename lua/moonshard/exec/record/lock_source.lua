@@ -10,6 +10,7 @@ local lock_source = {}
 
 ---@type moonshard.MetadataTable
 local MARK = { name = "lock_source_v1", columns = "", needed_by = "an advisory lock" }
+lock_source.MARK = MARK
 
 ---@type table<moonshard.Rules, true>
 local is_checked = setmetatable({}, { __mode = "k" })
@@ -43,10 +44,11 @@ local function check_others(controls, rules, may_skip)
   end
 end
 
-local function check(controls, rules)
+---@param may_mark boolean false during a resharding, whose switch may be about to take the mark away
+local function check(controls, rules, may_mark)
   local is_marked = controls:on_source(rules.default_source, metadata.find, MARK).oid ~= nil
   check_others(controls, rules, is_marked)
-  if is_marked then return end
+  if is_marked or not may_mark then return end
   errors.if_allowed(controls.on_source, controls, rules.default_source, metadata.create, MARK)
   -- Of two hosts that mark different sources at once, at least one now sees the other's mark.
   check_others(controls, rules, false)
@@ -58,7 +60,7 @@ function lock_source.check(session)
   local rules, dispatcher = session.generation.rules, session.dispatcher
   if is_checked[rules] or not rules.source_names[2] then return end
   local controls = side_connections.new(dispatcher.pools, dispatcher)
-  controls:run(check, controls, rules)
+  controls:run(check, controls, rules, not session.generation.records.watch.is_active)
   is_checked[rules] = true
 end
 

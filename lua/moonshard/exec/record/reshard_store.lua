@@ -1,4 +1,5 @@
 -- The stored state of reshardings on one database. docs/metadata.md gives the format.
+local any = require("moonshard.util.collections").any
 local json = require "cjson"
 local metadata = require "moonshard.pg.metadata"
 local names = require "moonshard.topology.names"
@@ -90,6 +91,14 @@ function reshard_store.last_switch(list)
   return list[reshard_store.announced(list) and 2 or 1]
 end
 
+---Whether a resharding gives the tables in no rule another data source, as another default source does. That also moves
+---every table's shell and sequences.
+---@param resharding moonshard.Resharding
+---@return boolean
+function reshard_store.moves_all(resharding)
+  return any(resharding.tables, function(each) return each.name == "" end)
+end
+
 ---Whether a resharding moves a table. The schema is ignored, since a rule for `t` covers `t` in every schema.
 ---@param resharding moonshard.Resharding
 ---@param logical moonshard.Table
@@ -97,7 +106,7 @@ end
 function reshard_store.lists(resharding, logical)
   local name = logical.name:lower()
   for _, each in ipairs(resharding.tables) do
-    if each.name:lower() == name or each.name == "" and logical.implicit then return true end
+    if each.name:lower() == name or each.name == "" then return true end
   end
   return false
 end
@@ -117,6 +126,20 @@ function reshard_store.switch_from(list, fingerprint_of)
       end
     end
   end
+end
+
+---Whether a switch has taken the tables in no rule from where some rules place them, and none has brought them back.
+---@param list moonshard.Resharding[]
+---@param fingerprint_of fun(name: moonshard.TableName): string under those rules
+---@return boolean
+function reshard_store.has_left_default(list, fingerprint_of)
+  for _, resharding in ipairs(list) do
+    for _, each in ipairs(resharding.state == "switched" and resharding.tables or {}) do
+      local own = each.name == "" and fingerprint_of(each)
+      if own == each.from or own == each.to then return own == each.from end
+    end
+  end
+  return false
 end
 
 return reshard_store

@@ -20,6 +20,7 @@ local PATIENCE_SECONDS = 30
 ---@field is_active boolean a resharding is announced, or has superseded these rules
 ---@field superseded_by? moonshard.Resharding the switch to `successor`
 ---@field outdated_by? moonshard.Resharding a switch away from these rules, whether or not they have a successor
+---@field is_displaced? boolean a data source says that the default source of these rules is that no longer
 ---@field switch? moonshard.Resharding the last one that happened while it watched
 ---@field switch_seen_at number
 ---@field private on_switch fun(source: string, list: moonshard.Resharding[])
@@ -48,13 +49,19 @@ function Watch:note(source, list, at)
   if before and before.at > at then return end
   self.seen[source] = { at = at, last_switch = last and last.id }
   self.announced_on[source] = reshard_store.announced(list)
+  local function own(each) return fingerprint.in_rules(self.rules, each) end
+  -- The default source has the last word, unless a switch has yet to commit there.
+  if source == self.rules.default_source and not self.announced_on[source] then
+    self.is_displaced = not self.successor and reshard_store.has_left_default(list, own)
+  end
   if last and last.id ~= (before and before.last_switch) then
+    self.is_displaced = self.is_displaced or not self.successor and reshard_store.has_left_default(list, own)
     if before then self.switch, self.switch_seen_at = last, self.pools.host.now() end
-    self.outdated_by = reshard_store.switch_from(list, function(each) return fingerprint.in_rules(self.rules, each) end)
+    self.outdated_by = reshard_store.switch_from(list, own)
     self.superseded_by = self.superseded_by or self.successor and self.outdated_by
     self.on_switch(source, list)
   end
-  self.is_active = self.superseded_by ~= nil or next(self.announced_on) ~= nil
+  self.is_active = self.superseded_by ~= nil or self.is_displaced or next(self.announced_on) ~= nil
 end
 
 ---@param logical moonshard.Table

@@ -74,9 +74,10 @@ end
 ---@return moonshard.TableUse[]? guarded for the dispatcher's options
 function statements.before(route, now)
   local session, uses = route.call.session --[[@as moonshard.Session]], route.plan.uses or NO_USES
-  if lock_source.is_needed(route) then lock_source.check(session) end
-  if not (uses[1] or route.plan.stored_code and route.plan.stored_code[1]) then return end
+  local needs_default = route.plan.sequence_source or route.plan.advisory_locks
+  if not (uses[1] or needs_default or route.plan.stored_code and route.plan.stored_code[1]) then return end
   local guard, dispatcher = session.generation.records, session.dispatcher
+  if needs_default then guard:review_default(dispatcher, now) end
   if route.units and route.units[1] and not route.distributed then
     for _, unit in ipairs(route.units) do guard:review(dispatcher, unit.source, now) end
   else
@@ -86,6 +87,8 @@ function statements.before(route, now)
   end
   if route.plan.uses_unknown_tables then guard:check_switched_tables(dispatcher, now) end
   fence.check(guard.watch, route.plan, now)
+  guard:check_default(dispatcher)
+  if lock_source.is_needed(route) then lock_source.check(session) end
   -- `WHERE id = 7` cannot miss a row: its key has a node under our rules, and rules that move that key stop this host.
   if not route.is_point then guard:look_for_missed_rows(dispatcher, uses) end
   notices.give_way(route, guard.notices)
@@ -107,9 +110,10 @@ function statements.check_resharding(route, now)
   local session, plan = route.call.session --[[@as moonshard.Session]], route.plan --[[@as moonshard.DdlPlan]]
   local guard = session.generation.records
   for _, place in ipairs(plan.places) do guard:review(session.dispatcher, place.source, now) end
-  if lock_source.is_needed(route) then lock_source.check(session) end
   if plan.runs_code then guard:check_switched_tables(session.dispatcher, now) end
   fence.check_ddl(guard.watch, plan, route.call.request.text)
+  guard:check_default(session.dispatcher)
+  if lock_source.is_needed(route) then lock_source.check(session) end
   route.call.checked_at = now
 end
 

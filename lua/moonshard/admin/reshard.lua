@@ -112,7 +112,14 @@ end
 local function copy_table(job, move, state)
   stage.create(job, move)
   changes.capture(job, move)
-  backfill.run(job, move)
+  changes.despite_conflicts(function(try)
+    -- An old node that has appeared since the indexes were added may have taken a row that is staged already.
+    if try > 1 then
+      roll_back(job)
+      stage.restart(job, move)
+    end
+    backfill.run(job, move)
+  end)
   state.is_copied[move] = true
   changes.despite_conflicts(function(try)
     if try > 1 then changes.catch_up(job, move) end
@@ -129,19 +136,23 @@ local function copy_and_switch(job, id, state)
     changes.catch_up(job, move)
     local count = checksums.compare(job, move)
     job.options.say(("%s: copied to %d of %d nodes; the checksums of %d rows agree"):format(move.name,
-      #plan.targets(move), #move.new.nodes, count))
+      #plan.targets(move), #plan.places_of(move, move.new.nodes), count))
   end
   if job.options.no_switch then return end
   job.options.say(("switched, holding statements for %.2f s"):format(switch.run(job, id)))
 end
 
--- A row has turned up that leaves or joins a node which was to be left alone.
-local function stage_node(job, place, state)
+-- Rows have turned up that leave or join nodes which were to be left alone, or that need more later tables.
+local function stage_nodes(job, wanted, state)
   roll_back(job)
   for _, move in ipairs(job.moves) do
-    if collections.index_of(move.places, place) then
+    if collections.any(move.places, function(place) return wanted[place] and place.is_old end) then
       stage.restart(job, move)
-      place.is_staged, state.is_copied[move] = true, nil
+    end
+    for _, place in ipairs(move.places) do
+      if not place.is_staged and (wanted[place] or place.is_new and not place.is_old) then
+        place.is_staged, state.is_copied[move] = true, nil
+      end
     end
   end
 end
@@ -160,7 +171,7 @@ local function plan_and_move(job, engine)
   local id, state = resharding.announce(job.pools, job.rules, job.moves), { is_copied = {} }
   repeat
     local ok, failure = errors.try(copy_and_switch, job, id, state)
-    if not ok then stage_node(job, failure.node_to_stage or error(failure, 0), state) end
+    if not ok then stage_nodes(job, failure.nodes_to_stage or error(failure, 0), state) end
   until ok
 end
 

@@ -13,6 +13,7 @@ local dynamic_nodes = {}
 ---@field prefix string of their names
 ---@field first string the next one's suffix
 ---@field suffix fun(text: string): string? the suffix as written, if the text is one in any case
+---@field of fun(key: any, type_name: string): string? the suffix of the later target that would take a key
 
 ---@class moonshard.DynamicNodes
 ---@field later moonshard.Later
@@ -30,9 +31,13 @@ function dynamic_nodes.allow(logical, rule, spell)
   logical.dynamic = { later = rule.algorithm.later, rule = own, strategy = logical.table, spell = spell, group = {} }
 end
 
+---@param logical moonshard.Table
+---@param suffix string
+---@return string name of that dynamic node
 local function name_of(logical, suffix)
   return logical.dynamic.spell(logical.dynamic.later.prefix .. suffix)
 end
+dynamic_nodes.name_of = name_of
 
 -- Cached plans refer to the strategy, so it is changed in place. Its signature stays, because no key changes target.
 local function retarget(state)

@@ -145,10 +145,10 @@ local function log_children(job, move, condition)
   for _, child in ipairs(move.children) do
     local link = assert(child.parent_link)
     for _, origin in ipairs(child.origins) do
-      for _, node in ipairs(move.old.nodes_on[origin.source] or {}) do
+      for _, parent in ipairs(plan.places_of(move, move.old.nodes_on[origin.source])) do
         job.writers[origin.source]:run { ("INSERT INTO %s SELECT %s FROM %s c WHERE c.%s IN (SELECT t.%s FROM %s t "
           .. "WHERE %s)"):format(log_of(origin), identity_sql(child, "c"), origin.sql, quote.name(link.join_key),
-          quote.name(link.parent_key), move.place_of[node].sql, condition) }
+          quote.name(link.parent_key), parent.sql, condition) }
       end
     end
   end

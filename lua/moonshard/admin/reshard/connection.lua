@@ -25,6 +25,7 @@ local IS_CONTENTION = { ["55P03"] = true, ["40P01"] = true }
 ---@class moonshard.ReshardConnection
 ---@field name string of the data source
 ---@field connection moonshard.Connection
+---@field current_schema? string
 local Connection = {}
 Connection.__index = Connection
 
@@ -32,7 +33,10 @@ Connection.__index = Connection
 ---@param host moonshard.Host
 ---@return moonshard.ReshardConnection
 function reshard_connection.open(source, host)
-  return setmetatable({ name = source.name, connection = connections.open(source, host, nil, SETTINGS) }, Connection)
+  local self = setmetatable({ name = source.name, connection = connections.open(source, host, nil, SETTINGS) },
+    Connection)
+  self.current_schema = self:value "SELECT pg_catalog.current_schema()"
+  return self
 end
 
 ---Runs statements in one round trip. Unless they begin a transaction, or one is open, they commit together.

@@ -3,6 +3,7 @@ local collections = require "moonshard.util.collections"
 local ddl = require "moonshard.admin.reshard.ddl"
 local errors = require "moonshard.util.errors"
 local json = require "cjson"
+local later_tables = require "moonshard.admin.reshard.later_tables"
 local physical = require "moonshard.topology.physical"
 local plan = require "moonshard.admin.reshard.plan"
 local planned = require "moonshard.plan.ddl.foreign_keys"
@@ -59,6 +60,16 @@ local function read(job)
   return keys
 end
 
+-- A later table may lack its neighbours' keys, since LIKE copies none. One that stays gets back just those it had.
+local function referring_nodes(key)
+  local from, move = key.from.table, key.from.move
+  local suffix = not key.from.is_retired and later_tables.suffix_of(from, key.from_name)
+  local own = suffix and later_tables.node(from, key.source, suffix)
+  return collections.filter(from.nodes, function(node)
+    return not node.dynamic or node == own or move and (move.place_of[node] or {}).is_staged
+  end)
+end
+
 local function partner(key, node)
   local from, to = key.from.table, key.to.table
   local here = to.nodes_on[node.source]
@@ -89,7 +100,7 @@ local function add_key(job, key, found, is_there)
       table_sql(key.to, source, to_name), key.sql:sub(assert(last))), ("%s VALIDATE CONSTRAINT %s"):format(alter, name),
       key.comment and ("COMMENT ON CONSTRAINT %s ON %s IS %s"):format(name, on, quote.string(key.comment))
   end
-  for _, node in ipairs(key.from.table.nodes) do
+  for _, node in ipairs(referring_nodes(key)) do
     local sql, validation, comment = addition(node.source, node.table, partner(key, node).table)
     local is_deferred = key.is_valid and not key.is_partitioned
     if sql then table.insert(found.add, { source = node.source, sql = sql .. (is_deferred and " NOT VALID" or "") }) end

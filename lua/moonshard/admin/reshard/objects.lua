@@ -47,8 +47,7 @@ end
 ---@param refuse fun(format: string, ...: any)
 function objects.check(job, object, refuse)
   local from, to = job.readers[object.source], job.readers[object.destination]
-  local current_schema = "SELECT pg_catalog.current_schema()"
-  if from:value(current_schema) ~= to:value(current_schema) then
+  if from.current_schema ~= to.current_schema then
     return refuse("%s and %s have different default schemas: drop it, and create it again after the switch", from.name,
       to.name)
   end

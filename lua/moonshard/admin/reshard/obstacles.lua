@@ -7,6 +7,7 @@ local directory = require "moonshard.topology.directory"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local foreign_keys = require "moonshard.admin.reshard.foreign_keys"
+local later_tables = require "moonshard.admin.reshard.later_tables"
 local objects = require "moonshard.admin.reshard.objects"
 local placement = require "moonshard.topology.placement"
 local plan = require "moonshard.admin.reshard.plan"
@@ -104,9 +105,6 @@ local function check_place(job, move, place, refuse)
 end
 
 local function check_move(job, move, refuse)
-  if move.old.dynamic or move.new.dynamic then
-    return refuse "its list of nodes has no end: give its algorithm a datetime-upper in both files"
-  end
   if move.is_read and not move.definition.is_plain then
     return refuse(NOT_PLAIN, plan.title(move.model))
   end
@@ -122,6 +120,13 @@ local function check_move(job, move, refuse)
     end
   end
   for _, place in ipairs(move.places) do check_place(job, move, place, refuse) end
+  for _, relation in ipairs(later_tables.existing(job, move, move.new)) do
+    if not collections.any(move.places, function(place)
+      return place.source == relation.source and place.sql == relation.sql
+    end) then
+      refuse("%s exists already, and would count as a node: drop or rename it", plan.title(relation))
+    end
+  end
 end
 
 -- A trigger that reads a table which is to be sharded would have every write refused from the switch on.

@@ -6,6 +6,7 @@ local definition = require "moonshard.admin.reshard.definition"
 local errors = require "moonshard.util.errors"
 local fingerprint = require "moonshard.topology.fingerprint"
 local inventory = require "moonshard.admin.reshard.inventory"
+local later_tables = require "moonshard.admin.reshard.later_tables"
 local physical = require "moonshard.topology.physical"
 local quote = require "moonshard.sql.quote"
 local rotation = require "moonshard.admin.rotation"
@@ -31,7 +32,10 @@ local plan = {}
 ---@field old moonshard.Table
 ---@field new moonshard.Table
 ---@field places moonshard.ReshardPlace[]
----@field place_of table<moonshard.DataNode, moonshard.ReshardPlace> for the nodes of both rules
+---@field place_of table<moonshard.DataNode, moonshard.ReshardPlace> for the nodes of both rules, except later tables
+---that neither exist nor are to be made
+---@field place_at fun(source: string, name: string): moonshard.ReshardPlace adds it to `places`, if it is missing
+---@field schema_on fun(source: string): string
 ---@field is_read? boolean its rows may move, or place a child's. Otherwise only its shell and sequences move.
 ---@field origins moonshard.ReshardPlace[] those that together have each row once, if it is read
 ---@field model moonshard.ReshardPlace the one that `definition` was read from
@@ -84,6 +88,15 @@ function plan.targets(move)
   return collections.filter(move.places, function(place) return place.is_staged and place.node end)
 end
 
+---@param move moonshard.ReshardMove
+---@param nodes? moonshard.DataNode[] of its old or its new rule
+---@return moonshard.ReshardPlace[]
+function plan.places_of(move, nodes)
+  local places = {}
+  for _, node in ipairs(nodes or {}) do places[#places + 1] = move.place_of[node] end
+  return places
+end
+
 ---@param place { source: string, name: string }
 ---@return string
 function plan.title(place)
@@ -114,29 +127,40 @@ local function schemas_of(job, each)
   return found
 end
 
+local function is_listed(node)
+  return not node.dynamic
+end
+
 local function add_places(job, move, stored_schema)
   local first, place_at = move.old.nodes[1], {}
-  local function current_schema(source) return job.readers[source]:value "SELECT pg_catalog.current_schema()" end
-  local is_default = not move.schema and current_schema(first.source) == stored_schema
+  local is_default = not move.schema and job.readers[first.source].current_schema == stored_schema
+  function move.schema_on(source) return is_default and job.readers[source].current_schema or stored_schema end
   local function place(source, name)
     local key = source .. "\0" .. name
     if not place_at[key] then
-      local schema = is_default and current_schema(source) or stored_schema
+      local schema = move.schema_on(source)
       local staging = plan.prefix("new", source) .. "_" .. plan.digest(schema)
       place_at[key] = {
         source = source, schema = schema, name = name, sql = quote.qualified(schema, name), staging = staging,
         staged_sql = quote.qualified(staging, name), is_old = false, is_new = false, is_staged = false,
+        estimate = 0,
       }
       table.insert(move.places, place_at[key])
     end
     return place_at[key]
   end
+  move.place_at = place
   local old_home, home = place(job.old.default_source, move.name), place(job.rules.default_source, move.name)
-  for _, node in ipairs(move.old.nodes) do
+  local old_nodes = collections.filter(move.old.nodes, is_listed)
+  for _, relation in ipairs(later_tables.existing(job, move, move.old)) do
+    local suffix = assert(later_tables.suffix_of(move.old, relation.name))
+    old_nodes[#old_nodes + 1] = later_tables.node(move.old, relation.source, suffix)
+  end
+  for _, node in ipairs(old_nodes) do
     local found = place(node.source, node.table)
     move.place_of[node], found.is_old, found.node = found, true, node
   end
-  for _, node in ipairs(move.new.nodes) do
+  for _, node in ipairs(collections.filter(move.new.nodes, is_listed)) do
     local found = place(node.source, node.table)
     move.place_of[node], found.is_new, found.node = found, true, node
   end
@@ -170,7 +194,6 @@ local function new_move(job, name, found)
   local move = { schema = found.schema, name = name, old = old, new = new, places = {}, place_of = {}, children = {} }
   move.rotation = rotation.new(job.rules, found.schema, name)
   add_places(job, move, found.stored)
-  choose_staged(job, move)
   move.model = move.place_of[shell.model(job.old, old)]
   local function read(place)
     return definition.read(job.readers[place.source], place.sql)
@@ -243,7 +266,7 @@ local function choose_origins(job, move)
   move.is_read = differs(job, move.schema, move.name)
     or collections.any(move.children, function(child) return child.is_read end)
   move.origins = not move.is_read and {} or move.old.kind == "broadcast" and { move.model }
-    or collections.map(move.old.nodes, function(node) return move.place_of[node] end)
+    or plan.places_of(move, move.old.nodes)
 end
 
 ---Reads the databases, changes nothing there, and fills in the job's `moves` and `objects`.
@@ -274,6 +297,8 @@ function plan.make(job)
     if is_object then add_object(job, found) else add(found.name, found) end
   end
   for i = #moves, 1, -1 do choose_origins(job, moves[i]) end
+  for _, move in ipairs(moves) do later_tables.plan(job, move, differs(job, move.schema, move.name)) end
+  for _, move in ipairs(moves) do choose_staged(job, move) end
 end
 
 return plan

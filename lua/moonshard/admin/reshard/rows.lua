@@ -8,6 +8,7 @@ local directory = require "moonshard.topology.directory"
 local directory_reader = require "moonshard.exec.directory.reader"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
+local later_tables = require "moonshard.admin.reshard.later_tables"
 local nodes = require "moonshard.route.nodes"
 local placement = require "moonshard.topology.placement"
 local plan = require "moonshard.admin.reshard.plan"
@@ -69,9 +70,9 @@ local function key_sql(move, source, alias, name)
   local parent, link = move.parent, move.parent_link
   if not (parent and link) then return ("%s.%s::text"):format(alias, quote.name(name)) end
   local inner, arms = alias .. "p", {}
-  for i, node in ipairs(parent.old.nodes_on[source] or {}) do
+  for i, place in ipairs(plan.places_of(parent, parent.old.nodes_on[source])) do
     arms[i] = ("SELECT %s FROM %s %s WHERE %s.%s = %s.%s"):format(key_sql(parent, source, inner, name),
-      parent.place_of[node].sql, inner, inner, quote.name(link.parent_key), alias, quote.name(link.join_key))
+      place.sql, inner, inner, quote.name(link.parent_key), alias, quote.name(link.join_key))
   end
   return arms[1] and ("(%s LIMIT 1)"):format(table.concat(arms, " UNION ALL ")) or "NULL"
 end
@@ -90,7 +91,8 @@ local function placing_type(root, name)
   return canonical.placing_type(assert(definition.column(root.definition, name)).key_type, root.placed_as)
 end
 
-local function chooser(root, strategy)
+---@param choose? function in place of the strategy's `exact`
+local function chooser(root, strategy, choose)
   if not strategy then return function() end end
   local positions, types, readers, keys = {}, {}, {}, {}
   for i, name in ipairs(strategy.columns) do
@@ -112,7 +114,7 @@ local function chooser(root, strategy)
       if keys[i] == nil then return false end
     end
     if count > 1 then return strategy.exact(keys, types) or false end
-    return strategy.exact(keys[1], types[1]) or false
+    return (choose or strategy.exact)(keys[1], types[1]) or false
   end
 end
 
@@ -124,10 +126,18 @@ function rows.locator(job, move, origin)
   local root = root_of(move)
   local names = placement.of(root.new).columns
   local source_of, name_of = chooser(root, root.new.database), chooser(root, root.new.table)
-  local function find(texts)
+  local period_of = root.new.dynamic and chooser(root, root.new.table, root.new.dynamic.later.of)
+  local function find_planned(texts)
     local source, name = source_of(texts), name_of(texts)
     local found = source ~= false and name ~= false and nodes.at(root.new, source, name) or {}
-    if found[1] and (move.parent or not found[2]) then return place_beside(move, found[1]) end
+    return found[1] and (move.parent or not found[2]) and place_beside(move, found[1])
+  end
+  local function find(texts)
+    local place = find_planned(texts)
+    local suffix = not place and period_of and period_of(texts)
+    if suffix then later_tables.add(job, root, suffix) end
+    place = place or suffix and find_planned(texts)
+    if place then return place end
     local shown = collections.map(names, function(_, i) return texts[i] or "NULL" end)
     error(errors.new(errors.sqlstate.wrong_state, ("%s has a row that the new rules give no node%s: (%s)=(%s); change "
       .. "the row or the rules"):format(plan.title(origin), move.parent and ", or whose parent is elsewhere" or "",
@@ -156,14 +166,15 @@ local function to_stage(origin, place)
   return place.is_staged and origin or place
 end
 
--- Gives a function that deals a chunk's rows into the batch, without their keys. It returns a node that must be staged.
-local function dealer(job, move, origin, batch, key_count)
+-- Gives a function that deals a chunk's rows into the batch, without their keys. It notes in `unstaged` the nodes that
+-- must be staged first.
+local function dealer(job, move, origin, batch, key_count, unstaged)
   local root, find, lines = root_of(move), rows.locator(job, move, origin), splitter.new(TEXT)
   local columns, layout = key_layout(root)
   local bucket_of = {}
   for i, node in ipairs(root.new.nodes) do
     local place = place_beside(move, node)
-    bucket_of[i] = not to_stage(origin, place) and (batch.index_of[place] or 0)
+    bucket_of[i] = place and not to_stage(origin, place) and (batch.index_of[place] or 0)
   end
   return function(chunk)
     lines:put(chunk)
@@ -174,19 +185,20 @@ local function dealer(job, move, origin, batch, key_count)
         local bucket = bucket_of[targets[row]]
         if not bucket then
           local place = find(lines:values(row))
-          if to_stage(origin, place) then return to_stage(origin, place) end
+          local missing = to_stage(origin, place)
+          if missing then unstaged[missing] = true end
           bucket = batch.index_of[place] or 0
         end
         targets[row] = bucket
       end
       lines:drop_fields(key_count)
-      lines:deal(batch.buckets)
+      if not next(unstaged) then lines:deal(batch.buckets) end
     end
   end
 end
 
----Adds some of an old node's rows to a batch. If one leaves or joins a node that was to be left alone, this raises an
----error whose `node_to_stage` is that node.
+---Adds some of an old node's rows to a batch. If one leaves or joins a node that is not staged, this raises an error
+---whose `nodes_to_stage` is the set of such nodes.
 ---@param job moonshard.ReshardJob
 ---@param move moonshard.ReshardMove
 ---@param origin moonshard.ReshardPlace
@@ -196,24 +208,24 @@ end
 ---@return integer count
 function rows.read(job, move, origin, condition, batch, after_chunk)
   local cells = rows.keys(move, origin)
-  local count = #cells
-  local deal = move.new.kind == "sharded" and dealer(job, move, origin, batch, count)
+  local count, unstaged = #cells, {}
+  local deal = move.new.kind == "sharded" and dealer(job, move, origin, batch, count, unstaged)
   cells[count + 1] = deal and origin.is_new and not origin.is_staged and "0" or rows.columns(move, "t.")
   local out = copy.to_stdout(job.readers[origin.source].connection,
     ("COPY (SELECT %s FROM %s t WHERE %s) TO STDOUT"):format(table.concat(cells, ", "), origin.sql, condition))
-  local rewrite, unstaged = move.rotation and rewriter(move, count), nil
+  local rewrite = move.rotation and rewriter(move, count)
   for stored in out.next, out do
     local chunk = rewrite and rewrite(stored) or stored
-    if not deal then
+    if deal then
+      deal(chunk)
+    else
       for _, bucket in ipairs(batch.buckets) do bucket.data:put(chunk) end
-    elseif not unstaged then
-      unstaged = deal(chunk)
     end
-    if after_chunk and not unstaged then after_chunk(batch) end
+    if after_chunk and not next(unstaged) then after_chunk(batch) end
   end
-  if not unstaged then return out.count or 0 end
-  local failure = errors.new(errors.sqlstate.wrong_state, plan.title(unstaged) .. " has to be built afresh")
-  rawset(failure, "node_to_stage", unstaged)
+  if not next(unstaged) then return out.count or 0 end
+  local failure = errors.new(errors.sqlstate.wrong_state, plan.title((next(unstaged))) .. " has to be built afresh")
+  rawset(failure, "nodes_to_stage", unstaged)
   error(failure, 0)
 end
 

@@ -8,6 +8,7 @@ local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local foreign_keys = require "moonshard.admin.reshard.foreign_keys"
 local inventory = require "moonshard.admin.reshard.inventory"
+local later_tables = require "moonshard.admin.reshard.later_tables"
 local metadata = require "moonshard.pg.metadata"
 local control_connection = require "moonshard.pg.control_connection"
 local objects = require "moonshard.admin.reshard.objects"
@@ -150,7 +151,8 @@ end
 -- What no lock on a table keeps out. Engines are held by now.
 local function check_still_planned(job)
   if default_source.changes(job) then default_source.check_unlocked(job) end
-  if job.moves_unlisted then inventory.check_unchanged(job) end
+  local is_later = not job.moves_unlisted and later_tables.recogniser(job) or nil
+  if job.moves_unlisted or is_later then inventory.check_unchanged(job, is_later) end
 end
 
 -- A view may name a table's sequence, and a table's default a sequence that moves.

@@ -76,7 +76,7 @@ end
 -- Describes the tables that may be created after the last one listed: t_202501 and so on after t_202412.
 -- Suffixes without a year (t_01 to t_12) are reused, so they have no later tables.
 ---@return moonshard.Later?
-local function later_targets(targets, suffix, steps, lower)
+local function later_targets(targets, suffix, steps, lower, bucket_of)
   local function time_of(text)
     local micros = suffix:parse(text)
     return micros and suffix:format(micros) == text and micros or nil
@@ -103,6 +103,10 @@ local function later_targets(targets, suffix, steps, lower)
   return {
     prefix = prefix, first = bucket_suffix(latest, ahead),
     suffix = function(text) return checked(text) or checked(text:upper()) end,
+    of = function(key, type_name)
+      local index = bucket_of(key, type_name)
+      return index >= 0 and checked(suffix:format(steps.start(index))) or nil
+    end,
   }
 end
 
@@ -145,11 +149,15 @@ local function new(props, targets)
     return micros < lower and -1 or steps.index(micros)
   end
 
-  local function exact(key, type_name)
+  local function bucket_of(key, type_name)
     local class, micros = java.object(key, type_name, nil, in_zone)
-    if not class then return nil end
+    if not class then return -1 end
     if IS_TIME[type_name] then micros = project(micros) else micros = read(java.text[class](micros)) end
-    local index = micros and index_of(micros) or -1
+    return micros and index_of(micros) or -1
+  end
+
+  local function exact(key, type_name)
+    local index = bucket_of(key, type_name)
     return index >= 0 and index <= last and target_of(index) or nil
   end
 
@@ -171,7 +179,7 @@ local function new(props, targets)
     return list
   end
 
-  local later = not upper and later_targets(targets, suffix, steps, lower) or nil
+  local later = not upper and later_targets(targets, suffix, steps, lower, bucket_of) or nil
   return { exact = exact, range = range, by_value = true, later = later }
 end
 

@@ -17,6 +17,7 @@ local inventory = require "moonshard.admin.reshard.inventory"
 local key_check = require "moonshard.exec.encryption.key_check"
 local lookup_indexes = require "moonshard.admin.lookup_indexes"
 local obstacles = require "moonshard.admin.reshard.obstacles"
+local partitions = require "moonshard.admin.reshard.partitions"
 local plan = require "moonshard.admin.reshard.plan"
 local pools = require "moonshard.exec.pools"
 local records = require "moonshard.admin.records"
@@ -132,6 +133,7 @@ local function copy_and_switch(job, id, state)
   for _, move in ipairs(job.moves) do
     if not state.is_copied[move] then copy_table(job, move, state) end
   end
+  reshard_connection.on_each(job.writers, function(on) partitions.attach(job, on) end)
   for _, move in ipairs(collections.filter(job.moves, function(each) return each.origins[1] end)) do
     changes.catch_up(job, move)
     local count = checksums.compare(job, move)

@@ -7,7 +7,7 @@ local quote = require "moonshard.sql.quote"
 local ddl = {}
 
 local LONGEST_NAME = 63
-local TRIGGER_STATES = { D = "DISABLE", R = "ENABLE REPLICA", A = "ENABLE ALWAYS" }
+local TRIGGER_STATES = { O = "ENABLE", D = "DISABLE", R = "ENABLE REPLICA", A = "ENABLE ALWAYS" }
 
 -- ALTER DEFAULT PRIVILEGES may have given a new table grants that the old one lacks.
 local REVOKE_ALL = [[
@@ -73,8 +73,10 @@ function ddl.table(move, place)
       column.collation and " COLLATE " .. column.collation or "", column.not_null and " NOT NULL" or "",
       default_sql(move, place, column))
   end
-  return ("CREATE %sTABLE %s (%s)%s"):format(found.unlogged and "UNLOGGED " or "", place.staged_sql,
-    table.concat(columns, ", "), found.options and (" WITH (%s)"):format(found.options) or "")
+  local key = place.node and move.new.kind ~= "sharded" and found.partition_key
+  return ("CREATE %sTABLE %s (%s)%s%s"):format(found.unlogged and "UNLOGGED " or "", place.staged_sql,
+    table.concat(columns, ", "), key and " PARTITION BY " .. key or "",
+    found.options and (" WITH (%s)"):format(found.options) or "")
 end
 
 ---@param move moonshard.ReshardMove
@@ -111,8 +113,10 @@ function ddl.finishing(move, place, on)
   for _, around in ipairs(found.policies) do list[#list + 1] = ("%s %s %s"):format(around[1], on, around[2]) end
   for _, trigger in ipairs(found.triggers) do
     local first, last = trigger.sql:find((" ON %s "):format(found.table_sql), 1, true)
-    list[#list + 1] = ("%s ON %s%s"):format(trigger.sql:sub(1, first - 1), on, trigger.sql:sub(assert(last)))
-    local state = TRIGGER_STATES[trigger.enabled]
+    -- A partition gets its table's triggers along with that table.
+    list[#list + 1] = not trigger.inherited
+      and ("%s ON %s%s"):format(trigger.sql:sub(1, first - 1), on, trigger.sql:sub(assert(last))) or nil
+    local state = (trigger.inherited or trigger.enabled ~= "O") and TRIGGER_STATES[trigger.enabled] or nil
     list[#list + 1] = state and ("ALTER TABLE %s %s TRIGGER %s"):format(on, state, quote.name(trigger.name))
     list[#list + 1] = trigger.comment
       and ("COMMENT ON TRIGGER %s ON %s IS %s"):format(quote.name(trigger.name), on, quote.string(trigger.comment))

@@ -23,10 +23,22 @@ local definition = {}
 ---@field comment? string
 ---@field identifies? boolean it is the replica identity
 ---@field clusters? boolean CLUSTER orders the table by it
+---@field inherited? true a partition has it from its table
+
+---@class moonshard.ReshardTrigger
+---@field name string
+---@field sql string
+---@field enabled string as in `pg_trigger.tgenabled`
+---@field per_row boolean
+---@field comment? string
+---@field inherited? true
 
 ---@class moonshard.ReshardDefinition
 ---@field schema string
----@field is_plain boolean it is an ordinary table, with no partitions, parents or heirs
+---@field is_plain boolean it is an ordinary or a partitioned table, and INHERITS joins it to no other
+---@field partition_key? string what follows PARTITION BY
+---@field partition_of? { schema: string, name: string, bound: string }
+---@field partitions { schema: string, name: string }[]
 ---@field is_shell boolean
 ---@field unlogged boolean
 ---@field options? string its storage parameters
@@ -34,7 +46,7 @@ local definition = {}
 ---@field columns moonshard.ReshardColumn[]
 ---@field key string[] the primary key's columns, or those of a unique key that has no NULLs; may be empty
 ---@field parts moonshard.ReshardPart[]
----@field triggers { name: string, sql: string, enabled: string, per_row: boolean, comment: string? }[]
+---@field triggers moonshard.ReshardTrigger[]
 ---@field settings string[][] grants, comments and the like: the SQL before and after the table's name
 ---@field policies string[][] in the same form
 ---@field table_sql string its name, as `triggers` have it
@@ -44,7 +56,15 @@ local ROLE = "CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END"
 
 local READ = ([[
 SELECT n.nspname AS schema, c.oid::regclass::text AS table_sql, c.relowner::regrole::text AS owner,
-  c.relkind = 'r' AND NOT EXISTS (SELECT FROM pg_inherits WHERE c.oid IN (inhrelid, inhparent)) AS is_plain,
+  c.relkind = 'p' OR c.relkind = 'r'
+    AND (c.relispartition OR NOT EXISTS (SELECT FROM pg_inherits WHERE c.oid IN (inhrelid, inhparent))) AS is_plain,
+  pg_get_partkeydef(c.oid) AS partition_key,
+  (SELECT json_build_object('schema', s.nspname, 'name', p.relname, 'bound', pg_get_expr(c.relpartbound, c.oid))
+    FROM pg_inherits JOIN pg_class p ON p.oid = inhparent JOIN pg_namespace s ON s.oid = p.relnamespace
+    WHERE inhrelid = c.oid AND c.relispartition) AS partition_of,
+  ARRAY(SELECT json_build_object('schema', s.nspname, 'name', p.relname)
+    FROM pg_inherits JOIN pg_class p ON p.oid = inhrelid JOIN pg_namespace s ON s.oid = p.relnamespace
+    WHERE inhparent = c.oid AND p.relispartition ORDER BY s.nspname, p.relname) AS partitions,
   EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgname = 'moonshard_shell') AS is_shell,
   c.relpersistence = 'u' AS unlogged, array_to_string(c.reloptions, ', ') AS options,
   ARRAY(SELECT json_build_object('name', attname, 'type', format_type(atttypid, atttypmod), 'not_null', attnotnull,
@@ -54,7 +74,8 @@ SELECT n.nspname AS schema, c.oid::regclass::text AS table_sql, c.relowner::regr
       'collation', nullif(attcollation, t.typcollation)::regcollation::text, 'default', pg_get_expr(adbin, adrelid),
       'inexact', (SELECT true FROM pg_collation l WHERE l.oid = attcollation AND NOT collisdeterministic),
       'generated', CASE attgenerated WHEN 's' THEN 'STORED' WHEN 'v' THEN 'VIRTUAL' END,
-      'identity', CASE attidentity WHEN 'a' THEN 'ALWAYS' WHEN 'd' THEN 'BY DEFAULT' END,
+      'identity', CASE WHEN NOT c.relispartition
+        THEN CASE attidentity WHEN 'a' THEN 'ALWAYS' WHEN 'd' THEN 'BY DEFAULT' END END,
       'sequence', (SELECT json_build_object('sql', s.oid::regclass::text, 'name', s.relname, 'type', seqtypid::regtype,
           'options', format('INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s', seqincrement, seqmin, seqmax,
             seqstart, seqcache, CASE WHEN seqcycle THEN 'CYCLE' END),
@@ -62,7 +83,8 @@ SELECT n.nspname AS schema, c.oid::regclass::text AS table_sql, c.relowner::regr
           'grants', ARRAY(SELECT privilege_type || ' TO ' || <role> FROM aclexplode(s.relacl)
             WHERE grantee <> s.relowner))
         FROM pg_sequence JOIN pg_class s ON s.oid = seqrelid
-        WHERE s.oid = pg_get_serial_sequence(c.oid::regclass::text, attname)::regclass))
+        WHERE s.oid = pg_get_serial_sequence(c.oid::regclass::text, attname)::regclass
+          AND NOT (c.relispartition AND attidentity <> '')))
     FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_attrdef ON adrelid = attrelid AND adnum = attnum
     WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS columns,
   coalesce((SELECT array_agg(attname ORDER BY position)
@@ -72,18 +94,21 @@ SELECT n.nspname AS schema, c.oid::regclass::text AS table_sql, c.relowner::regr
   ARRAY(SELECT part FROM (
     SELECT contype <> 'p', conname, json_build_object('name', conname, 'kind', contype,
       'sql', pg_get_constraintdef(k.oid), 'comment', obj_description(k.oid, 'pg_constraint'),
+      'inherited', nullif(coninhcount > 0, false),
       'clusters', (SELECT indisclustered FROM pg_index WHERE indexrelid = conindid),
       'identifies', (SELECT indisreplident FROM pg_index WHERE indexrelid = conindid))
     FROM pg_constraint k WHERE conrelid = c.oid AND contype IN ('p', 'u', 'c', 'x')
     UNION ALL
     SELECT true, x.relname, json_build_object('name', x.relname, 'kind', 'index', 'unique', indisunique,
+      'inherited', nullif(x.relispartition, false),
       'sql', substring(pg_get_indexdef(x.oid), '^(?:[^"]|"[^"]*")*? (USING .*)$'),
       'comment', obj_description(x.oid, 'pg_class'), 'identifies', indisreplident, 'clusters', indisclustered)
     FROM pg_index JOIN pg_class x ON x.oid = indexrelid WHERE indrelid = c.oid AND indisvalid
       AND NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND conindid = x.oid AND contype <> 'f')
   ) parts (later, name, part) ORDER BY later, name) AS parts,
   ARRAY(SELECT json_build_object('name', tgname, 'sql', pg_get_triggerdef(g.oid), 'enabled', tgenabled,
-      'per_row', tgtype & 1 = 1, 'comment', obj_description(g.oid, 'pg_trigger'))
+      'per_row', tgtype & 1 = 1, 'comment', obj_description(g.oid, 'pg_trigger'),
+      'inherited', nullif(tgparentid <> 0, false))
     FROM pg_trigger g WHERE tgrelid = c.oid AND NOT tgisinternal AND tgname !~ '^moonshard_(shell$|lookup_|reshard_)'
     ORDER BY tgname) AS triggers,
   ARRAY(SELECT json_build_array(before, after) FROM (

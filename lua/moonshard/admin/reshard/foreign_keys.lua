@@ -15,7 +15,10 @@ local foreign_keys = {}
 local READ = [[
 SELECT conname AS name, pg_get_constraintdef(k.oid) AS sql, convalidated AS is_valid,
   confrelid::regclass::text AS target, obj_description(k.oid, 'pg_constraint') AS comment,
-  fn.nspname AS from_schema, f.relname AS from_name, f.relkind = 'p' AS is_partitioned,
+  fn.nspname AS from_schema, f.relname AS from_name, f.relkind = 'p' AS is_partitioned, t.relkind = 'p' AS to_partitioned,
+  EXISTS (SELECT FROM pg_trigger WHERE tgrelid = f.oid AND tgname = 'moonshard_shell') AS is_on_shell,
+  ARRAY(SELECT json_build_object('schema', nspname, 'name', relname) FROM pg_partition_tree(f.oid)
+    JOIN pg_class c ON c.oid = relid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE isleaf) AS leaves,
   tn.nspname AS to_schema, t.relname AS to_name, confupdtype AS fk_upd_action, confdeltype AS fk_del_action,
   ARRAY(SELECT attname FROM unnest(conkey) WITH ORDINALITY u (number, position)
     JOIN pg_attribute ON attrelid = conrelid AND attnum = number ORDER BY position) AS columns,
@@ -54,6 +57,9 @@ local function read(job)
     end
     for _, key in ipairs(names[1] and job.readers[source]:catalog(READ, json.encode(names)) or {}) do
       key.source, key.from = source, end_of(job, find, source, key.from_schema, key.from_name)
+      key.leaves = collections.map(key.leaves, function(leaf)
+        return end_of(job, find, source, leaf.schema, leaf.name)
+      end)
       key.to, keys[#keys + 1] = end_of(job, find, source, key.to_schema, key.to_name), key
     end
   end
@@ -87,11 +93,17 @@ end
 ---@field refusals string[]
 
 local function add_key(job, key, found, is_there)
+  local merged = key.from.move and key.from.move.merged_into or key.to.move and key.to.move.merged_into
+  if merged and key.is_on_shell then return end
+  if merged then
+    errors.refuse('the foreign key "%s" of "%s" is on or to a partition of "%s": add it to that table, or drop it',
+      key.name, key.from.name, merged.name)
+  end
   planned.check(key.from, key.to, key, key)
   local first, last = key.sql:find((") REFERENCES %s("):format(key.target), 1, true)
-  local function addition(source, from_name, to_name)
+  local function addition(source, from_name, to_name, leaf)
     local name = quote.name(ddl.rename(key.name, key.from.name, key.from_name, from_name))
-    local on = table_sql(key.from, source, from_name)
+    local on = table_sql(leaf or key.from, source, leaf and leaf.name or from_name)
     local alter = "ALTER TABLE " .. on
     local id = table.concat({ source, alter, name }, "\0")
     if is_there[id] then return nil end
@@ -100,12 +112,26 @@ local function add_key(job, key, found, is_there)
       table_sql(key.to, source, to_name), key.sql:sub(assert(last))), ("%s VALIDATE CONSTRAINT %s"):format(alter, name),
       key.comment and ("COMMENT ON CONSTRAINT %s ON %s IS %s"):format(name, on, quote.string(key.comment))
   end
-  for _, node in ipairs(referring_nodes(key)) do
-    local sql, validation, comment = addition(node.source, node.table, partner(key, node).table)
-    local is_deferred = key.is_valid and not key.is_partitioned
-    if sql then table.insert(found.add, { source = node.source, sql = sql .. (is_deferred and " NOT VALID" or "") }) end
-    if comment then table.insert(found.add, { source = node.source, sql = comment }) end
-    if sql and is_deferred then table.insert(found.validate, { source = node.source, sql = validation }) end
+  local is_partitioned = key.is_partitioned and key.from.table.kind ~= "sharded"
+  for _, node in ipairs(key.is_on_shell and {} or referring_nodes(key)) do
+    local source, to_name = node.source, partner(key, node).table
+    local sql, validation, comment = addition(source, node.table, to_name)
+    local function put(list, text) list[#list + 1] = text and { source = source, sql = text } end
+    if sql and (not key.is_valid or is_partitioned and key.to_partitioned) then
+      put(found.add, sql)
+    elseif sql and not is_partitioned then
+      put(found.add, sql .. " NOT VALID")
+      put(found.validate, validation)
+    elseif sql then
+      -- A partitioned table takes no key that is NOT VALID. Its partitions do, and it then adopts theirs with no scan.
+      for _, leaf in ipairs(key.leaves) do
+        local of_leaf, leaf_validation = addition(source, node.table, to_name, leaf)
+        put(found.add, of_leaf and of_leaf .. " NOT VALID")
+        put(found.validate, leaf_validation)
+      end
+      put(found.validate, sql)
+    end
+    put(is_partitioned and found.validate or found.add, comment)
   end
   if shell.is_wanted(job.rules, key.from.table) then
     local sql, _, comment = addition(job.rules.default_source, key.from.name, key.to.name)

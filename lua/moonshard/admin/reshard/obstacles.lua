@@ -9,6 +9,7 @@ local errors = require "moonshard.util.errors"
 local foreign_keys = require "moonshard.admin.reshard.foreign_keys"
 local later_tables = require "moonshard.admin.reshard.later_tables"
 local objects = require "moonshard.admin.reshard.objects"
+local partitions = require "moonshard.admin.reshard.partitions"
 local placement = require "moonshard.topology.placement"
 local plan = require "moonshard.admin.reshard.plan"
 local quote = require "moonshard.sql.quote"
@@ -35,8 +36,8 @@ WHERE c.oid = to_regclass($1) AND CASE classid
   ELSE classid NOT IN ('pg_constraint'::regclass, 'pg_attrdef'::regclass, 'pg_trigger'::regclass) END ORDER BY 1]]
 local IS_OWNER = "SELECT pg_catalog.pg_has_role(relowner, 'USAGE') FROM pg_catalog.pg_class "
   .. "WHERE oid = pg_catalog.to_regclass($1)"
-local NOT_PLAIN = "%s cannot be moved, since it is not an ordinary table, or has partitions or inheritance: leave "
-  .. "its rule as in the previous rules, or put its rows in an ordinary table first"
+local NOT_PLAIN = "%s cannot be moved, since it is not an ordinary table, or has inheritance: keep it where it is, "
+  .. "if need be by naming it under !SINGLE, or put its rows in an ordinary table first"
 
 local function check_sharding(move, refuse)
   local found, columns = move.definition, placement.of(move.new).columns
@@ -70,9 +71,9 @@ local function columns_text(found)
 end
 
 -- A view that moves is made afresh, and so needs nothing of the old relation.
-local function check_dependants(job, relation, keeps_views, refuse)
+local function check_dependants(job, relation, keeps_views, refuse, has_no_successor)
   for _, each in ipairs(job.readers[relation.source]:catalog(DEPENDANTS, relation.sql, keeps_views)) do
-    if not (each.view and objects.at(job, relation.source, each.view_schema, each.view)) then
+    if has_no_successor or not (each.view and objects.at(job, relation.source, each.view_schema, each.view)) then
       refuse("%s depends on %s: drop it, and create it again after the switch", each.name, plan.title(relation))
     end
   end
@@ -84,14 +85,20 @@ local function check_object(job, object, refuse)
   objects.check(job, object, refuse)
 end
 
-local function check_place(job, move, place, refuse)
+local function check_place(job, move, place, find, refuse)
   local on, title = job.readers[place.source], plan.title(place)
   local found = definition.read(on, place.sql)
   if not place.is_old then
-    return found and place.is_new and refuse("%s exists already: drop or rename it", title)
+    -- A node may take the name of a partition whose rows it gets.
+    local _, owner = find(place.source, place.schema, place.name)
+    local is_taken = found and place.is_new and not (owner and owner.merged_into == move)
+    return is_taken and refuse("%s exists already: drop or rename it", title)
   end
   if not found then return refuse("there is no %s", title) end
   if move.is_read and not (found.is_plain or found.is_shell) then return refuse(NOT_PLAIN, title) end
+  if move.is_read and move.old.kind == "sharded" and (found.partition_key or found.partition_of) then
+    return refuse("its node %s has partitions or is one: leave its rule as in the previous rules", title)
+  end
   if found.is_shell and place == move.model then
     return refuse("%s is the shell of a table that the previous rules lack: give it its rule in both files", title)
   end
@@ -100,14 +107,16 @@ local function check_place(job, move, place, refuse)
     refuse("%s and %s have different columns: make them alike", title, plan.title(move.model))
   end
   if plan.is_retired(place) or move.is_read and place.node and move.new.kind == "sharded" then
-    check_dependants(job, place, place.name == move.name and place.source == job.rules.default_source, refuse)
+    local keeps_views = place.name == move.name and place.source == job.rules.default_source and not move.merged_into
+    check_dependants(job, place, keeps_views, refuse, move.merged_into ~= nil)
   end
 end
 
-local function check_move(job, move, refuse)
+local function check_move(job, move, find, refuse)
   if move.is_read and not move.definition.is_plain then
     return refuse(NOT_PLAIN, plan.title(move.model))
   end
+  partitions.check(job, move, refuse)
   if move.is_read and move.new.kind == "sharded" then check_sharding(move, refuse) end
   for _, new in ipairs(job.rules.directories or {}) do
     -- Otherwise SQL could change its entries while rows are copied.
@@ -119,7 +128,7 @@ local function check_move(job, move, refuse)
         new.name)
     end
   end
-  for _, place in ipairs(move.places) do check_place(job, move, place, refuse) end
+  for _, place in ipairs(move.places) do check_place(job, move, place, find, refuse) end
   for _, relation in ipairs(later_tables.existing(job, move, move.new)) do
     if not collections.any(move.places, function(place)
       return place.source == relation.source and place.sql == relation.sql
@@ -151,22 +160,18 @@ end
 local function rehearse(job, on)
   on:run { "BEGIN" }
   shared_objects.create(job, on)
-  for _, move in ipairs(job.moves) do
-    for _, place in ipairs(move.places) do
-      if place.is_staged and place.source == on.name then stage.rehearse(on, move, place) end
-    end
-  end
+  stage.rehearse(job, on)
 end
 
 ---Raises an error that lists them all.
 ---@param job moonshard.ReshardJob
 function obstacles.check(job)
-  local found = {}
+  local found, find = {}, plan.finder(job)
   local function refusal_of(name)
     return function(format, ...) found[#found + 1] = name .. ": " .. format:format(...) end
   end
   if default_source.changes(job) then default_source.check(job, refusal_of "the default data source") end
-  for _, move in ipairs(job.moves) do check_move(job, move, refusal_of(move.name)) end
+  for _, move in ipairs(job.moves) do check_move(job, move, find, refusal_of(move.name)) end
   for _, object in ipairs(job.objects) do check_object(job, object, refusal_of(object.name)) end
   collections.add_all(found, sequences.plan(job).refusals)
   collections.add_all(found, foreign_keys.plan(job).refusals)

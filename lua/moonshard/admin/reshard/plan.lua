@@ -7,6 +7,7 @@ local errors = require "moonshard.util.errors"
 local fingerprint = require "moonshard.topology.fingerprint"
 local inventory = require "moonshard.admin.reshard.inventory"
 local later_tables = require "moonshard.admin.reshard.later_tables"
+local partitions = require "moonshard.admin.reshard.partitions"
 local physical = require "moonshard.topology.physical"
 local quote = require "moonshard.sql.quote"
 local rotation = require "moonshard.admin.rotation"
@@ -48,6 +49,8 @@ local plan = {}
 ---@field parent_link? moonshard.ParentLink to that table, in the spelling that exists
 ---@field placed_as? string of a child whose source is computed: the type of the key at the top of its parents
 ---@field children moonshard.ReshardMove[] the reverse
+---@field partition_of? moonshard.ReshardMove
+---@field merged_into? moonshard.ReshardMove of a partition: the table that is to be sharded, and takes its rows
 
 ---@class moonshard.ReshardJob
 ---@field rules moonshard.Rules the new ones
@@ -59,7 +62,7 @@ local plan = {}
 ---@field shared? table<string, moonshard.DumpEntry[]> the shared objects of each data source that has been read
 ---@field relations table<string, moonshard.ReshardRelations> by data source, as they were when the plan was made
 ---@field moves_unlisted boolean the tables in no rule get another data source, or there is another default one
----@field moves moonshard.ReshardMove[] parents before their children
+---@field moves moonshard.ReshardMove[] parents before their children, and tables before their partitions
 ---@field objects table<string|integer, moonshard.ReshardObject> in order, and as `objects.at` finds them
 
 ---@param ... string
@@ -175,9 +178,14 @@ local function add_places(job, move, stored_schema)
   move.new_holder = move.new.kind == "single" and move.place_of[move.new.nodes[1]] or home
 end
 
+local function is_partitioned(move)
+  return move.definition.partition_key ~= nil
+end
+
 -- A node that a sharded table has in both files is left alone until a row turns up that leaves or joins it.
 local function choose_staged(job, move)
-  local is_rebuilt = move.rotation ~= nil or move.new.kind == "sharded" and move.old.kind == "broadcast"
+  local is_rebuilt = move.rotation ~= nil
+    or move.new.kind == "sharded" and (move.old.kind == "broadcast" or move.is_read and is_partitioned(move))
     or move.new.kind ~= "sharded" and move.old.kind == "sharded"
   for _, place in ipairs(move.places) do
     local on = job.readers[place.source]
@@ -262,41 +270,75 @@ local function add_object(job, found)
   if not job.objects[key] then job.objects[#job.objects + 1], job.objects[key] = object, object end
 end
 
-local function choose_origins(job, move)
-  move.is_read = differs(job, move.schema, move.name)
-    or collections.any(move.children, function(child) return child.is_read end)
-  move.origins = not move.is_read and {} or move.old.kind == "broadcast" and { move.model }
+local function choose_origins(move)
+  move.origins = (not move.is_read or is_partitioned(move)) and {} or move.old.kind == "broadcast" and { move.model }
     or plan.places_of(move, move.old.nodes)
+end
+
+local add_move
+
+-- A partitioned table and its partitions move together.
+local function add_relative(job, known, move, relative)
+  local relation = job.relations[move.model.source][quote.qualified(relative.schema, relative.name)]
+    or errors.raise("wrong_state", 'table "%s" has been altered meanwhile: run this again', move.name)
+  return add_move(job, known, relation.name, relation)
+end
+
+---@param known table<string, moonshard.ReshardMove> those that have been added, or are being added
+---@return moonshard.ReshardMove
+function add_move(job, known, name, found)
+  local key = found.stored .. "\0" .. name
+  if known[key] then return known[key] end
+  local move = new_move(job, name, found)
+  local link, has_relatives = existing_link(job, move.new), move.old.kind ~= "sharded"
+  known[key] = move
+  if link and link.looked_up then
+    move.parent_link, move.parent = link, add_move(job, known, link.parent.name, parent_schema(link, found))
+    table.insert(move.parent.children, move)
+  elseif link and move.new.database and not move.new.database.by_value then
+    move.placed_as = root_key_type(job, link, found)
+  end
+  local whole = has_relatives and move.definition.partition_of
+  move.partition_of = whole and add_relative(job, known, move, whole) or nil
+  table.insert(job.moves, move)
+  for _, partition in ipairs(has_relatives and move.definition.partitions or {}) do
+    add_relative(job, known, move, partition)
+  end
+  return move
+end
+
+-- A parent's rows place its children's, and a partitioned table moves with all its partitions.
+local function choose_read(job)
+  local function mark(move)
+    if not move or move.is_read then return end
+    move.is_read = true
+    mark(move.parent)
+    mark(move.partition_of)
+  end
+  for _, move in ipairs(job.moves) do
+    if differs(job, move.schema, move.name) then mark(move) end
+  end
+  for _, move in ipairs(job.moves) do
+    if move.partition_of and move.partition_of.is_read then mark(move) end
+  end
 end
 
 ---Reads the databases, changes nothing there, and fills in the job's `moves` and `objects`.
 ---@param job moonshard.ReshardJob
 function plan.make(job)
-  local moves, move_named = {}, {}
+  local moves, known = {}, {}
   job.relations, job.moves, job.objects = inventory.read(job), moves, {}
   job.moves_unlisted = collections.any(fingerprint.changed(job.old, job.rules), function(each)
     return each.name == ""
   end)
-  local function add(name, found)
-    local key = found.stored .. "\0" .. name
-    if move_named[key] then return move_named[key] end
-    local move = new_move(job, name, found)
-    local link = existing_link(job, move.new)
-    if link and link.looked_up then
-      move.parent_link, move.parent = link, add(link.parent.name, parent_schema(link, found))
-      table.insert(move.parent.children, move)
-    elseif link and move.new.database and not move.new.database.by_value then
-      move.placed_as = root_key_type(job, link, found)
-    end
-    moves[#moves + 1], move_named[key] = move, move
-    return move
-  end
   for _, found in ipairs(affected(job)) do
     local is_object = (found.relation.kind == "v" or found.relation.kind == "S")
       and job.rules:table(found.schema, found.name).kind == "single"
-    if is_object then add_object(job, found) else add(found.name, found) end
+    if is_object then add_object(job, found) else add_move(job, known, found.name, found) end
   end
-  for i = #moves, 1, -1 do choose_origins(job, moves[i]) end
+  choose_read(job)
+  for _, move in ipairs(moves) do choose_origins(move) end
+  partitions.merge(moves)
   for _, move in ipairs(moves) do later_tables.plan(job, move, differs(job, move.schema, move.name)) end
   for _, move in ipairs(moves) do choose_staged(job, move) end
 end

@@ -39,6 +39,7 @@ end
 
 local function plan_borrower(job, find, source, borrower, found)
   local place, move = find(source, borrower.schema, borrower.name)
+  if move and move.merged_into then return end
   local is_holder, home = not move or place == move.old_holder, move and move.new_holder.source or source
   if is_holder and home ~= source_after(job, find, source, borrower) then
     table.insert(found.refusals, ("%s: it and the sequence %s of its column %s would be on different data sources: "

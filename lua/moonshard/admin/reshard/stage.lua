@@ -3,6 +3,7 @@ local collections = require "moonshard.util.collections"
 local ddl = require "moonshard.admin.reshard.ddl"
 local definition = require "moonshard.admin.reshard.definition"
 local errors = require "moonshard.util.errors"
+local partitions = require "moonshard.admin.reshard.partitions"
 local plan = require "moonshard.admin.reshard.plan"
 local quote = require "moonshard.sql.quote"
 local reshard_connection = require "moonshard.admin.reshard.connection"
@@ -32,7 +33,8 @@ function stage.schemas(on, purpose)
 end
 
 local function stamp(move)
-  return plan.digest(definition.text { move.definition.columns, move.definition.parts })
+  local found = move.definition
+  return plan.digest(definition.text { found.columns, found.parts, found.partition_key, found.partition_of })
 end
 
 local function creation(move, place)
@@ -44,15 +46,26 @@ local function creation(move, place)
   }
 end
 
----Builds a staged table with all its parts, to see that it can be done. The caller rolls that back.
+---Builds a source's staged tables with all their parts, to see that it can be done. The caller rolls that back.
+---@param job moonshard.ReshardJob
 ---@param on moonshard.ReshardConnection
----@param move moonshard.ReshardMove
----@param place moonshard.ReshardPlace
-function stage.rehearse(on, move, place)
-  if on:value(COMMENT, place.staged_sql) then return end
-  on:run(creation(move, place))
-  for _, part in ipairs(ddl.parts(move, place)) do on:run(part.statements) end
-  on:run(ddl.finishing(move, place, place.staged_sql))
+function stage.rehearse(job, on)
+  local finishing, has_begun = {}, false
+  for _, move in ipairs(job.moves) do
+    for _, place in ipairs(move.places) do
+      if place.is_staged and place.source == on.name then
+        local is_there = on:value(COMMENT, place.staged_sql) ~= nil
+        has_begun = has_begun or is_there and (move.partition_of or move.definition.partition_key) ~= nil
+        on:run(is_there and {} or creation(move, place))
+        for _, part in ipairs(is_there and {} or ddl.parts(move, place)) do on:run(part.statements) end
+        collections.add_all(finishing, is_there and {} or ddl.finishing(move, place, place.staged_sql))
+      end
+    end
+  end
+  -- To attach a partition that has rows would take long, and an earlier run has tried all this.
+  if has_begun then return end
+  partitions.attach(job, on)
+  on:run(finishing)
 end
 
 ---Makes the staged tables that are not there yet.

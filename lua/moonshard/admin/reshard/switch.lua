@@ -27,6 +27,9 @@ local switch = {}
 -- The log is replayed beside the writers until a round takes less than this, or is no quicker than the last one.
 local QUICK_ROUND_SECONDS = 0.1
 
+-- The key or its table has been dropped since the switch, or an earlier run has added the key.
+local IS_MOOT = { ["42704"] = true, ["42P01"] = true, ["42710"] = true }
+
 local VIEWS = [[
 SELECT format('CREATE OR REPLACE VIEW %s %s AS %s', v.oid::regclass,
   'WITH (' || array_to_string(v.reloptions, ', ') || ')', pg_get_viewdef(v.oid)) AS sql, nspname, relname
@@ -237,9 +240,11 @@ function switch.validate(on)
   local pending = pending_table(on.name)
   if not on:value("SELECT pg_catalog.to_regclass($1)", pending) then return end
   for _, row in ipairs(on:run { "SELECT sql FROM " .. pending }) do
-    local ok, failure = errors.try(on.run, on, { row[1] })
-    -- The key or its table may have been dropped since.
-    if not (ok or failure.sqlstate == "42704" or failure.sqlstate == "42P01") then error(failure, 0) end
+    local partitioned = row[1]:match "^ALTER TABLE (.-) ADD CONSTRAINT "
+    local ok, failure = errors.try(function()
+      if partitioned then on:alter(partitioned, { row[1] }) else on:run { row[1] } end
+    end)
+    if not (ok or IS_MOOT[failure.sqlstate]) then error(failure, 0) end
   end
   on:run { "DROP TABLE " .. pending, "DROP SCHEMA " .. plan.prefix("old", on.name) }
 end

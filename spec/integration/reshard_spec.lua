@@ -1,13 +1,14 @@
 -- `moonshard reshard`, step by step. Writes come between its steps, so nothing here depends on timing.
+local fixture = require "spec.support.resharding"
 local host = require "moonshard.standalone.host"
-local moonshard = require "moonshard"
-local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"
 local reshard = require "moonshard.admin.reshard"
-local resharding = require "moonshard.exec.record.resharding"
 local sequences = require "moonshard.admin.reshard.sequences"
 
-local CONTENTS = [[SELECT string_agg(t::text, ';' ORDER BY t::text COLLATE "C") FROM %s t]]
+local by_mod, contents, direct, leftovers = fixture.by_mod, fixture.contents, fixture.direct, fixture.leftovers
+local open, options, value, verifies = fixture.open, fixture.options, fixture.value, fixture.verifies
+
+local CONTENTS = fixture.CONTENTS
 local LISTING = [[
 SELECT nspname::text AS name FROM pg_namespace WHERE nspname !~ '^pg_'
 UNION ALL SELECT schema_name FROM information_schema.schemata WHERE schema_name !~ '^pg_'
@@ -22,14 +23,8 @@ local WAITING_RUNS = "SELECT count(*) FROM pg_stat_activity "
 local WAITING_FOR_SWITCH = "SELECT pid FROM pg_stat_activity "
   .. "WHERE datname = current_database() AND wait_event_type = 'Lock' AND query !~ 'moonshard reshard'"
 
-local function by_mod(count, tables, rest)
-  local lines = { "- !SHARDING", "  shardingAlgorithms:",
-    ("    m: {type: MOD, props: {sharding-count: %d}}"):format(count), "  autoTables:" }
-  for name, column in tables:gmatch "(%w+)%.(%S+)" do
-    lines[#lines + 1] = ("    %s: {shardingStrategy: {standard: {shardingColumn: %s, shardingAlgorithmName: m}}}")
-      :format(name, column)
-  end
-  return table.concat(lines, "\n") .. "\n" .. (rest or "")
+local function listing(engine)
+  return assert(engine:query(LISTING))
 end
 
 local function by_tenant(expression)
@@ -43,68 +38,10 @@ local function by_tenant(expression)
 end
 
 describe("moonshard reshard", function()
-  local server, folder, databases, engines, await_engines
-
-  local function url(i)
-    return ("postgresql://reshard_owner:secret@%s:%d/%s"):format(server.host, server.port, databases[i])
-  end
-
-  local function open(name, count, rules, is_next)
-    local lines = { is_next and "previous: " .. is_next or "", "dataSources:" }
-    for i = 1, count do lines[#lines + 1] = ("  ds_%d: {url: '%s'}"):format(i - 1, url(i)) end
-    local text = table.concat(lines, "\n") .. (rules and "\nrules:\n" .. rules or "\n")
-    engines[#engines + 1] = assert(moonshard.load(process.write_file(folder .. "/" .. name, text)))
-    return engines[#engines]
-  end
-
-  local function value(engine, sql)
-    return select(2, next(assert(engine:query(sql))[1]))
-  end
-
-  local function direct(i, sql)
-    return (server:query(databases[i], sql).rows[1] or {})[1]
-  end
-
-  local function options(more)
-    more = more or {}
-    more.say, more.progress = function() end, more.progress or function() end
-    return more
-  end
-
-  local function contents(engine, name)
-    return value(engine, CONTENTS:format(name))
-  end
-
-  local function verifies(name)
-    local outcome = process.run { "build/moonshard", "verify", folder .. "/" .. name }
-    assert.equal(0, outcome.status, outcome.stdout .. outcome.stderr)
-  end
-
-  local function listing(engine)
-    return assert(engine:query(LISTING))
-  end
-
-  local function leftovers(i)
-    return direct(i, "SELECT count(*) FROM pg_namespace WHERE nspname ~ '^moonshard_(new|old|log)_'")
-  end
-
-  lazy_setup(function()
-    server, folder = postgres.shared(), process.make_folder()
-    server:query("postgres", "CREATE ROLE reshard_owner LOGIN PASSWORD 'secret'")
-    -- No engine is in mid-statement here, so the seconds in which engines notice a resharding are not waited for.
-    await_engines, resharding.await_engines = resharding.await_engines, function() end
-  end)
-  lazy_teardown(function()
-    resharding.await_engines = await_engines
-    process.remove_folder(folder)
-  end)
-  before_each(function()
-    engines, databases = {}, { server:fresh_database(), server:fresh_database(), server:fresh_database() }
-    for i, name in ipairs(databases) do direct(i, ("ALTER DATABASE %s OWNER TO reshard_owner"):format(name)) end
-  end)
-  after_each(function()
-    for _, engine in ipairs(engines) do engine:close() end
-  end)
+  lazy_setup(fixture.setup)
+  lazy_teardown(fixture.teardown)
+  before_each(fixture.before_each)
+  after_each(fixture.after_each)
 
   it("shards one database, with its keys, views, triggers, types and foreign keys", function()
     local old = open("old.yaml", 1)
@@ -178,7 +115,7 @@ describe("moonshard reshard", function()
     reshard.run(open("new.yaml", 2, rules, "old.yaml"), options())
     local final = open("final.yaml", 2, rules)
     local function run(command, ...)
-      local outcome = process.run { "build/moonshard", command, folder .. "/final.yaml", ... }
+      local outcome = process.run { "build/moonshard", command, fixture.folder .. "/final.yaml", ... }
       assert.equal(0, outcome.status, outcome.stdout .. outcome.stderr)
       return outcome.stdout
     end
@@ -206,7 +143,7 @@ describe("moonshard reshard", function()
     assert.equal("0A000", select(3, final:query "ALTER TYPE mood RENAME VALUE 'a' TO 'z'"))
     assert(final:query "CREATE TYPE app.size AS ENUM ('s'); ALTER TYPE app.size RENAME VALUE 's' TO 'm'")
     assert.equal("(1,a);(2,b)", contents(final, "app.t"))
-    local outcome = process.run { "build/moonshard", "verify", folder .. "/final.yaml" }
+    local outcome = process.run { "build/moonshard", "verify", fixture.folder .. "/final.yaml" }
     assert.equal("app.t: ok\n1 table, 0 findings\n", outcome.stdout)
   end)
 
@@ -324,7 +261,7 @@ describe("moonshard reshard", function()
   it("copies values exactly, whatever the databases' settings, and places text keys that need escapes", function()
     assert(open("old.yaml", 1):query [[CREATE TABLE t (k text, x float8, list text[]);
       INSERT INTO t SELECT E'\\N\t\n' || g, 0.1::float8 + 0.2, '{NULL}' FROM generate_series(1, 8) g]])
-    for i, name in ipairs(databases) do
+    for i, name in ipairs(fixture.databases) do
       direct(i, ("ALTER DATABASE %s SET extra_float_digits = 0"):format(name))
       direct(i, ("ALTER DATABASE %s SET array_nulls = off"):format(name))
     end
@@ -382,7 +319,7 @@ describe("moonshard reshard", function()
     assert.equal("(1);(2)", contents(open("final.yaml", 2, rules), "t"))
   end)
 
-  it("shards beside a partitioned table that stays single, and refuses to move one", function()
+  it("shards beside a partitioned table that stays single, and refuses to move one partition", function()
     assert(open("old.yaml", 1):query "CREATE TABLE kind (id int PRIMARY KEY); CREATE TABLE t (id int PRIMARY KEY)")
     for _, sql in ipairs {
       "CREATE TABLE log (id serial PRIMARY KEY, kind int REFERENCES kind) PARTITION BY RANGE (id)",
@@ -391,12 +328,9 @@ describe("moonshard reshard", function()
       "INSERT INTO log (kind) VALUES (1)",
     } do direct(1, sql) end
     local broadcast = "- !BROADCAST\n  tables: [kind]"
-    for _, name in ipairs { "log", "logpart" } do
-      local moving = open("new.yaml", 2, by_mod(2, name .. ".id", broadcast), "old.yaml")
-      assert.matches(name .. " cannot be moved, .* partitions or inheritance: leave its rule",
-        tostring(select(2, pcall(reshard.run, moving, options()))))
-      assert.equal("0", leftovers(1))
-    end
+    assert.matches("logpart: it is a partition of log, and so must have the same rule",
+      fixture.refusal(open("new.yaml", 2, by_mod(2, "logpart.id", broadcast), "old.yaml")))
+    assert.equal("0", leftovers(1))
     reshard.run(open("new.yaml", 2, by_mod(2, "t.id", broadcast), "old.yaml"), options())
     local final = open("final.yaml", 2, by_mod(2, "t.id", broadcast))
     assert(final:query "INSERT INTO log (kind) VALUES (1)")
@@ -412,7 +346,7 @@ describe("moonshard reshard", function()
       CREATE TRIGGER tally AFTER INSERT ON b FOR EACH ROW EXECUTE FUNCTION tally();
       CREATE MATERIALIZED VIEW m AS SELECT * FROM a]])
     open("new.yaml", 2, by_mod(2, "a.id"), "old.yaml")
-    local outcome = process.run { "build/moonshard", "reshard", folder .. "/new.yaml" }
+    local outcome = process.run { "build/moonshard", "reshard", fixture.folder .. "/new.yaml" }
     assert.equal(1, outcome.status)
     for _, reason in ipairs {
       "materialized view public.m depends", "a_0 exists already", 'foreign key from "b"', 'trigger "tally"',

@@ -15,7 +15,8 @@ local foreign_keys = {}
 local READ = [[
 SELECT conname AS name, pg_get_constraintdef(k.oid) AS sql, convalidated AS is_valid,
   confrelid::regclass::text AS target, obj_description(k.oid, 'pg_constraint') AS comment,
-  fn.nspname AS from_schema, f.relname AS from_name, f.relkind = 'p' AS is_partitioned, t.relkind = 'p' AS to_partitioned,
+  fn.nspname AS from_schema, f.relname AS from_name, f.relkind = 'p' AS is_partitioned,
+  t.relkind = 'p' AS to_partitioned,
   EXISTS (SELECT FROM pg_trigger WHERE tgrelid = f.oid AND tgname = 'moonshard_shell') AS is_on_shell,
   ARRAY(SELECT json_build_object('schema', nspname, 'name', relname) FROM pg_partition_tree(f.oid)
     JOIN pg_class c ON c.oid = relid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE isleaf) AS leaves,

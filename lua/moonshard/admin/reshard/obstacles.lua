@@ -7,6 +7,7 @@ local directory = require "moonshard.topology.directory"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
 local foreign_keys = require "moonshard.admin.reshard.foreign_keys"
+local hints = require "moonshard.admin.reshard.hints"
 local later_tables = require "moonshard.admin.reshard.later_tables"
 local objects = require "moonshard.admin.reshard.objects"
 local partitions = require "moonshard.admin.reshard.partitions"
@@ -41,7 +42,10 @@ local NOT_PLAIN = "%s cannot be moved, since it is not an ordinary table, or has
 
 local function check_sharding(move, refuse)
   local found, columns = move.definition, placement.of(move.new).columns
-  if move.new.hinted then refuse "hints place its rows, so their new nodes cannot be worked out" end
+  if not hints.can_follow(move, plan.root_of(move)) then
+    refuse("hints are not stored, so the new nodes of its rows cannot be worked out: keep the hint strategy as it is, "
+      .. "or shard by a column")
+  end
   for _, name in ipairs(columns) do
     local column = definition.column(found, name)
     if not (column and canonical.family(column.key_type)) then

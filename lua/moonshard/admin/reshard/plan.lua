@@ -100,6 +100,12 @@ function plan.places_of(move, nodes)
   return places
 end
 
+---@param move moonshard.ReshardMove
+---@return moonshard.ReshardMove root the one whose strategies place its rows: itself, or the top of its parents
+function plan.root_of(move)
+  return move.parent and plan.root_of(move.parent) or move
+end
+
 ---@param place { source: string, name: string }
 ---@return string
 function plan.title(place)

@@ -8,6 +8,7 @@ local directory = require "moonshard.topology.directory"
 local directory_reader = require "moonshard.exec.directory.reader"
 local dispatchers = require "moonshard.exec.dispatcher"
 local errors = require "moonshard.util.errors"
+local hints = require "moonshard.admin.reshard.hints"
 local later_tables = require "moonshard.admin.reshard.later_tables"
 local nodes = require "moonshard.route.nodes"
 local placement = require "moonshard.topology.placement"
@@ -16,6 +17,8 @@ local quote = require "moonshard.sql.quote"
 local splitter = require "moonshard.ffi.splitter"
 
 local rows = {}
+
+local root_of = plan.root_of
 
 local TEXT = { format = "text" } ---@type moonshard.CopyFormat
 
@@ -52,12 +55,6 @@ local function rewriter(move, key_count)
     names[#names + 1] = not column.generated and column.name or nil
   end
   return move.rotation:rewriter(names)
-end
-
----@param move moonshard.ReshardMove
----@return moonshard.ReshardMove root the one whose sharding columns place its rows
-local function root_of(move)
-  return move.parent and root_of(move.parent) or move
 end
 
 -- `node` is one of the root's. A child has one node on each of its data sources.
@@ -118,6 +115,13 @@ local function chooser(root, strategy, choose)
   end
 end
 
+local function level_chooser(root, level, origin)
+  local strategy = root.new[level]
+  if not (strategy and strategy.kind == "hint") then return chooser(root, strategy) end
+  local target = hints.target(root, level, origin)
+  return function() return target end
+end
+
 ---@param job moonshard.ReshardJob
 ---@param move moonshard.ReshardMove of a table that is to be sharded
 ---@param origin moonshard.ReshardPlace
@@ -125,7 +129,7 @@ end
 function rows.locator(job, move, origin)
   local root = root_of(move)
   local names = placement.of(root.new).columns
-  local source_of, name_of = chooser(root, root.new.database), chooser(root, root.new.table)
+  local source_of, name_of = level_chooser(root, "database", origin), level_chooser(root, "table", origin)
   local period_of = root.new.dynamic and chooser(root, root.new.table, root.new.dynamic.later.of)
   local function find_planned(texts)
     local source, name = source_of(texts), name_of(texts)
@@ -179,7 +183,8 @@ local function dealer(job, move, origin, batch, key_count, unstaged)
   return function(chunk)
     lines:put(chunk)
     while lines:scan() > 0 do
-      copy_targets.set(lines, root.new, columns, layout)
+      -- With no columns, it places a row only if the table has one node.
+      copy_targets.set(lines, root.new, not root.new.hinted and columns or nil, layout)
       local targets = lines.targets
       for row = 0, lines.count - 1 do
         local bucket = bucket_of[targets[row]]

@@ -28,7 +28,8 @@ end
 local function entries_of(job, source)
   job.shared = job.shared or {}
   if not job.shared[source] then
-    local all = job.readers[source]:catalog(HAS_ANY)[1] and pg_dump.entries(job.rules.source_named[source],
+    local named = job.rules.source_named[source] or job.old.source_named[source]
+    local all = job.readers[source]:catalog(HAS_ANY)[1] and pg_dump.entries(named,
       { program = job.options.pg_dump,
         flags = { "--exclude-table=*.*", "--exclude-schema=" .. common_sql.OWN_SCHEMAS } })
     job.shared[source] = collections.filter(all or {}, function(entry)

@@ -7,6 +7,7 @@ local introspect = require "moonshard.exec.catalog.introspect"
 local lock_source = require "moonshard.exec.record.lock_source"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local notices = require "moonshard.exec.locks.notices"
+local physical = require "moonshard.topology.physical"
 local unlisted_copies = require "moonshard.exec.record.unlisted_copies"
 
 local statements = {}
@@ -29,7 +30,8 @@ local function is_exempt(session, logical, schema)
 end
 
 local function copies_refusal(session, schema, logical, relation)
-  if not logical.implicit then return nil end
+  -- A later table, such as the one in CREATE TABLE t_202503 (LIKE t_202502), may well be on every source.
+  if not logical.implicit or physical.owner(session.generation.rules, schema, logical.name) then return nil end
   return unlisted_copies.refusal(session.dispatcher, session.generation.rules, logical,
     schema_of(session, schema, relation))
 end

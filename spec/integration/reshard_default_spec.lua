@@ -119,7 +119,7 @@ describe("a resharding to another default source", function()
     local refusal = fixture.refusal(open("new.yaml", { 2, 1 }, "- !SINGLE\n  tables: [ds_0.kept, ds_0.stays]",
       "old.yaml"))
     for _, reason in ipairs {
-      "but Asia/Tokyo on", "large objects would stay behind", "ds_0.m cannot be moved", "ds_0.b cannot be moved",
+      "but Asia/Tokyo on", "large objects would stay behind", "m: a materialized view cannot", "ds_0.b cannot be moved",
       "ds_1.ids exists already", "kept: it and the sequence ids", "view public.stays depends on ds_0.v",
       "follows: it reads stays",
     } do

@@ -117,7 +117,9 @@ local function check_place(job, move, place, find, refuse)
 end
 
 local function check_move(job, move, find, refuse)
-  if move.is_read and not move.definition.is_plain then
+  if move.is_read and (job.relations[move.model.source][move.model.sql] or {}).kind == "m" then
+    return refuse "a materialized view cannot be moved: drop it, and create it again after the switch"
+  elseif move.is_read and not move.definition.is_plain then
     return refuse(NOT_PLAIN, plan.title(move.model))
   end
   partitions.check(job, move, refuse)

@@ -49,6 +49,12 @@ describe("the script reader", function()
     for size = 1, 40 do assert.same(wanted, items_of(trickle(script, size))) end
   end)
 
+  it("keeps a hint that comes before a statement", function()
+    local hinted = "/* SHARDINGSPHERE_HINT: DATA_SOURCE_NAME=ds_1 */\nDELETE FROM t"
+    assert.same({ { 1, "statement", "SELECT 1", "" }, { 2, "statement", hinted, "" } },
+      items_of("/* no hint */ SELECT 1;" .. hinted))
+  end)
+
   it("takes an end marker with no line break after it", function()
     assert.same({ { 1, "copy_from", "COPY t FROM stdin", "1\n" } }, items_of "COPY t FROM stdin;\n1\n\\.")
   end)

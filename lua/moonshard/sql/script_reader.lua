@@ -19,7 +19,7 @@ local NOT_SCRIPTS = {
 
 ---@class moonshard.ScriptItem
 ---@field kind "statement"|"copy_from"|"copy_to"|"command" the two COPYs are those of STDIN and STDOUT
----@field sql string without the comments before it; of a command, its line
+---@field sql string without the comments before it, unless they have a hint; of a command, its line
 ---@field verb string its first word in lower case; of a command, without the backslash
 ---@field line integer
 ---@field in_dump boolean pg_dump or `moonshard dump` wrote it
@@ -183,6 +183,7 @@ function Reader:next()
     if piece.is_blank and piece.ending == ";" then self:advance(piece.stop + 1) end
   until not piece.is_blank or piece.ending == "\\"
 
+  local comments = self.text:sub(piece.start, piece.first_token - 1)
   piece.start = piece.first_token
   local item = {
     kind = "statement", verb = "", line = self.line, in_dump = self.in_dump or self.is_own_dump == true,
@@ -195,6 +196,9 @@ function Reader:next()
   end
   item.verb = item.sql:match("^\\?(%a*)"):lower()
   if item.kind == "statement" and item.verb == "copy" then item.kind = copy_kind(item.sql) end
+  if item.kind ~= "command" and comments:lower():find "shardingsphere[_ ]hint:" then
+    item.sql, piece.start = comments .. item.sql, piece.start - #comments
+  end
   return item
 end
 

@@ -175,6 +175,17 @@ describe("advisory locks", function()
     w:on("ds_1", "DROP TABLE moonshard.lock_source_v1")
   end)
 
+  it("work where two data sources are schemas of one database", function()
+    local rules, database = config.load "spec/fixtures/rules.yaml", w.server:fresh_database()
+    for _, source in ipairs(rules.sources) do
+      source.host, source.port, source.user = w.server.host, w.server.port, w.server.user
+      source.password, source.database, source.options.currentSchema = w.server.password, database, source.name
+    end
+    local engine = Engine.new(rules, host, {})
+    finally(function() engine:close() end)
+    assert.is_true(assert(engine:query "SELECT pg_try_advisory_xact_lock(7) AS got")[1].got)
+  end)
+
   it("of a session are refused by engine:query", function()
     assert.equal("0A000", select(3, w.engine:query "SELECT pg_advisory_lock(7)"))
     assert.is_true(is_free(7))

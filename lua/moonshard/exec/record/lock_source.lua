@@ -5,6 +5,7 @@ local errors = require "moonshard.util.errors"
 local health = require "moonshard.pg.health"
 local metadata = require "moonshard.pg.metadata"
 local side_connections = require "moonshard.exec.side_connections"
+local store = require "moonshard.exec.record.store"
 
 local lock_source = {}
 
@@ -27,6 +28,12 @@ function lock_source.is_needed(route)
   return true
 end
 
+-- Two data sources may be schemas of one database, which has one set of advisory locks.
+local function shares_default_database(controls, rules, source)
+  return controls:on_source(source, store.identify).instance
+    == controls:on_source(rules.default_source, store.identify).instance
+end
+
 ---@param may_skip boolean the default source has the mark, so a source that is down can be skipped
 local function check_others(controls, rules, may_skip)
   local pools = controls.pools
@@ -35,7 +42,7 @@ local function check_others(controls, rules, may_skip)
     if source ~= rules.default_source and not is_skipped then
       local ok, found = pcall(controls.on_source_briefly, controls, source, metadata.find, MARK)
       if not (ok or may_skip and errors.is(found)) then error(found, 0) end
-      if ok and found.oid then
+      if ok and found.oid and not shares_default_database(controls, rules, source) then
         errors.refuse('other hosts take advisory locks and lock broadcast rows on data source "%s", but the default '
           .. 'source of these rules is "%s": make "%s" the default, or stop those hosts and run DROP TABLE %s there',
           source, rules.default_source, source, found.table)

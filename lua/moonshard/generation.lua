@@ -57,7 +57,8 @@ local function leases_for(rules, used, lenders)
     if lender.pools == used and lender.rules.default_source == rules.default_source
       and lender.worker_leases.epochs == epochs then return lender.worker_leases end
   end
-  return worker_leases.new(rules.source_named[rules.default_source], used.host, rules.sources, epochs)
+  -- During a resharding, a lease must also keep out the hosts that use the other file's default source.
+  return worker_leases.new(rules.source_named[rules.default_source], used.host, rules.all_sources, epochs)
 end
 
 local function build(rules, declared, used, options, meter, lenders)

@@ -34,7 +34,7 @@ local reshard = {}
 ---@field say fun(line: string)
 ---@field progress fun(label: string, done: number, total: number) in rows; the total is an estimate
 ---@field max_rate? number rows a second
----@field pg_dump? string the program that reads types and functions for a new data source
+---@field pg_dump? string the program that reads types, functions and views for their new data source
 ---@field no_switch? boolean stop when the copy has caught up and is compared
 
 local PLAN_TRIES = 5
@@ -177,6 +177,16 @@ local function plan_and_move(job, engine)
   until ok
 end
 
+-- A failure may have left a reader in the middle of a COPY.
+local function find_change(job)
+  for _, source in ipairs(job.rules.all_sources) do
+    job.readers[source.name].connection:close()
+    job.readers[source.name] = reshard_connection.open(source, job.pools.host)
+  end
+  roll_back(job)
+  return inventory.find_change(job)
+end
+
 -- A step may fail for a table that was made after the plan, such as next month's. The next try goes on as a rerun does.
 local function move_tables(job, engine)
   if default_source.changes(job) then
@@ -186,9 +196,9 @@ local function move_tables(job, engine)
   for try = 1, PLAN_TRIES do
     local ok, failure = errors.try(plan_and_move, job, engine)
     if ok then return end
-    if failure.source or failure.sqlstate ~= errors.sqlstate.wrong_state or try == PLAN_TRIES then error(failure, 0) end
-    roll_back(job)
-    if not inventory.find_change(job) then error(failure, 0) end
+    if failure.sqlstate ~= errors.sqlstate.wrong_state or try == PLAN_TRIES then error(failure, 0) end
+    local is_asked, change = errors.try(find_change, job)
+    if not (is_asked and change) then error(failure, 0) end
   end
 end
 

@@ -28,6 +28,17 @@ local function pin_connection(session, home)
   dispatcher.pin = pin.new(dispatcher.pools:of(home), session.thread, dispatcher.deadline, branch)
 end
 
+-- A statement that met a resharding's switch may have pinned a connection to the previous default source.
+local function leave_other_source(dispatcher, home)
+  local pinned = dispatcher.pin
+  if not pinned or pinned.pool.source.name == home then return end
+  if pinned.holds_locks or pinned.in_use then
+    errors.refuse('this session keeps advisory locks on "%s", which is no longer the default data source: close it',
+      pinned.pool.source.name)
+  end
+  dispatcher:unpin()
+end
+
 local function run_and_mark(route, execute, dispatcher, home)
   local answer = execute(route)
   local branch = dispatcher.transaction.branch_on[home]
@@ -46,6 +57,7 @@ function advisory_locks.run(route, execute)
   if call.hint and (call.hint.source or home) ~= home then
     errors.refuse('advisory locks are kept on data source "%s", so a hint cannot send them to another', home)
   end
+  leave_other_source(dispatcher, home)
   -- A function may well free its lock before it returns, so it is not refused where no lock can be kept.
   if not dispatcher.pin and (kinds.session or kinds.session_in_code and not obstacle(session, home)) then
     pin_connection(session, home)

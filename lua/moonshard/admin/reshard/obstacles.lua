@@ -11,6 +11,7 @@ local hints = require "moonshard.admin.reshard.hints"
 local later_tables = require "moonshard.admin.reshard.later_tables"
 local objects = require "moonshard.admin.reshard.objects"
 local partitions = require "moonshard.admin.reshard.partitions"
+local physical = require "moonshard.topology.physical"
 local placement = require "moonshard.topology.placement"
 local plan = require "moonshard.admin.reshard.plan"
 local quote = require "moonshard.sql.quote"
@@ -91,13 +92,15 @@ end
 
 local function check_place(job, move, place, find, refuse)
   local on, title = job.readers[place.source], plan.title(place)
-  local found = definition.read(on, place.sql)
   if not place.is_old then
     -- A node may take the name of a partition whose rows it gets.
     local _, owner = find(place.source, place.schema, place.name)
-    local is_taken = found and place.is_new and not (owner and owner.merged_into == move)
+    local is_taken = place.is_new and not (owner and owner.merged_into == move)
+      and on:value("SELECT pg_catalog.to_regclass($1)", place.sql)
     return is_taken and refuse("%s exists already: drop or rename it", title)
   end
+  local found = place == move.model and move.definition or place == move.old_holder and move.holder_definition
+    or definition.read(on, place.sql)
   if not found then return refuse("there is no %s", title) end
   if move.is_read and not (found.is_plain or found.is_shell) then return refuse(NOT_PLAIN, title) end
   if move.is_read and move.old.kind == "sharded" and (found.partition_key or found.partition_of) then
@@ -122,6 +125,8 @@ local function check_move(job, move, find, refuse)
   elseif move.is_read and not move.definition.is_plain then
     return refuse(NOT_PLAIN, plan.title(move.model))
   end
+  local namesake = move.new.implicit and not move.merged_into and physical.owner(job.rules, move.schema, move.name)
+  if namesake then refuse("it would count as a node of %s: rename it", namesake.name) end
   partitions.check(job, move, refuse)
   if move.is_read and move.new.kind == "sharded" then check_sharding(move, refuse) end
   for _, new in ipairs(job.rules.directories or {}) do

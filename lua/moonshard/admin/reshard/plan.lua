@@ -213,7 +213,8 @@ local function new_move(job, name, found)
     return definition.read(job.readers[place.source], place.sql)
       or errors.raise("undefined_table", "there is no %s: run `moonshard verify` on the old rules", plan.title(place))
   end
-  move.definition, move.holder_definition = read(move.model), read(move.old_holder)
+  move.definition = read(move.model)
+  move.holder_definition = move.old_holder == move.model and move.definition or read(move.old_holder)
   return move
 end
 

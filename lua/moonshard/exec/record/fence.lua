@@ -13,6 +13,7 @@
 local any = require("moonshard.util.collections").any
 local errors = require "moonshard.util.errors"
 local fingerprint = require "moonshard.topology.fingerprint"
+local physical = require "moonshard.topology.physical"
 local reshard_store = require "moonshard.exec.record.reshard_store"
 local reuse = require "moonshard.exec.reuse"
 local trust = require "moonshard.exec.trust"
@@ -49,7 +50,9 @@ end
 ---@param plan moonshard.Plan
 ---@return boolean
 local function concerns(resharding, plan)
-  return runs_code(plan) or any(plan.uses or NONE, function(use)
+  -- Advisory locks move only with the default source. A sequence may be that of any table.
+  if plan.advisory_locks and reshard_store.moves_all(resharding) then return true end
+  return runs_code(plan) or plan.sequence_source ~= nil and not plan.advisory_locks or any(plan.uses or NONE, function(use)
     return use.relation.kind == "v" or reshard_store.lists(resharding, use.table)
   end)
 end
@@ -95,7 +98,7 @@ local function has_table_on(plan, source)
   for _, use in ipairs(plan.uses or NONE) do
     if use.table.nodes_on[source] then return true end
   end
-  return runs_code(plan)
+  return runs_code(plan) or plan.sequence_source == source or plan.advisory_locks ~= nil
 end
 
 -- Has the server stop a statement that arrives too long after the last look that succeeded.
@@ -160,7 +163,9 @@ end
 
 local function ddl_refusal(announced, rules, plan, text)
   for _, item in ipairs(plan.items) do
-    if reshard_store.lists(announced, item.table) then return ('table "%s" is being resharded'):format(item.name) end
+    -- A later table that is made meanwhile joins the resharding, but the rows of a dropped one would stay in the copy.
+    local logical = plan.drops_tables and physical.owner(rules, item.schema, item.name) or item.table
+    if reshard_store.lists(announced, logical) then return ('table "%s" is being resharded'):format(item.name) end
   end
   -- A view, a foreign key or a policy that refers to the table would go on referring to its old node.
   for word in text:lower():gmatch "[%w_$\128-\255]+" do

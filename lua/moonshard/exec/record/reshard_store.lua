@@ -135,7 +135,7 @@ end
 function reshard_store.has_left_default(list, fingerprint_of)
   for _, resharding in ipairs(list) do
     for _, each in ipairs(resharding.state == "switched" and resharding.tables or {}) do
-      local own = each.name == "" and fingerprint_of(each)
+      local own = each.name == "" and not each.schema and fingerprint_of(each)
       if own == each.from or own == each.to then return own == each.from end
     end
   end

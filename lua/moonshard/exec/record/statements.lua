@@ -111,6 +111,7 @@ end
 function statements.check_resharding(route, now)
   local session, plan = route.call.session --[[@as moonshard.Session]], route.plan --[[@as moonshard.DdlPlan]]
   local guard = session.generation.records
+  guard:review_default(session.dispatcher, now)
   for _, place in ipairs(plan.places) do guard:review(session.dispatcher, place.source, now) end
   if plan.runs_code then guard:check_switched_tables(session.dispatcher, now) end
   fence.check_ddl(guard.watch, plan, route.call.request.text)

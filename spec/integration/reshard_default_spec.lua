@@ -47,7 +47,8 @@ describe("a resharding to another default source", function()
       listed = value(old, RELATIONS)
     end })
     reshard.drop_old(new, options())
-    assert.equal("0", direct(1, "SELECT count(*) FROM pg_class WHERE relnamespace::regnamespace::text ~ 'pub|app|_old'"))
+    assert.equal("0", direct(1, "SELECT count(*) FROM pg_class WHERE relnamespace::regnamespace::text ~ 'pub|app'"))
+    assert.equal("0", fixture.leftovers(1))
     direct(2, ("DROP DATABASE %s WITH (FORCE)"):format(fixture.databases[1]))
 
     fixture.let_notice()
@@ -78,6 +79,7 @@ describe("a resharding to another default source", function()
     local new, said = open("new.yaml", 2, rules, "old.yaml"), {}
     assert.same({}, reshard.dry_run(new, options()))
     local session = open("new.yaml", 2, rules, "old.yaml"):session()
+    local in_block = open("new.yaml", 2, rules, "old.yaml"):session()
     assert(session:query "SELECT pg_advisory_lock(7)")
     reshard.run(new, options { say = function(line)
       said[#said + 1] = line
@@ -85,11 +87,15 @@ describe("a resharding to another default source", function()
       -- From now on they pass the fence, and so notice the switch at once.
       fixture.let_notice()
       assert(session:query "SELECT pg_advisory_unlock(7)")
+      assert(in_block:query "SELECT pg_advisory_xact_lock(8)")
+      assert(in_block:query "BEGIN")
       assert.equal(6, value(old, "SELECT nextval('kind_id_seq')"))
     end })
     assert.matches('waiting, since the session with pid %d+ holds an advisory lock on data source "ds_0"', said[2])
 
     assert.is_true(value(session, "SELECT pg_try_advisory_lock(7)"))
+    assert(in_block:query "SELECT pg_advisory_lock(8)")
+    assert(in_block:query "COMMIT")
     for _, sql in ipairs { "SELECT nextval('kind_id_seq')", "SELECT pg_advisory_xact_lock(7)", "CREATE TABLE x ()",
       "INSERT INTO kind DEFAULT VALUES" } do
       assert.matches("moved the default data source", select(2, old:query(sql)))
@@ -97,13 +103,14 @@ describe("a resharding to another default source", function()
         :query(sql)))
     end
     local final = open("final.yaml", 2, rules)
-    assert.is_false(value(final, "SELECT pg_try_advisory_xact_lock(7)"))
+    assert.is_false(value(final, "SELECT pg_try_advisory_xact_lock(7) OR pg_try_advisory_xact_lock(8)"))
     assert.same({ node, "(2)" }, { direct(1, "SELECT 't_0'::regclass::oid"), contents(final, "every") })
     for name, id in pairs { kind = 11, t = 3, kept = 2, there = 2 } do
       assert.equal(id, value(final, ("INSERT INTO %s DEFAULT VALUES RETURNING id"):format(name)))
     end
     assert.equal("2BP01", sqlstate(final, "DROP VIEW every; DROP TABLE kind"))
     session:close()
+    in_block:close()
     reshard.drop_old(final, options())
     verifies "final.yaml"
   end)
@@ -112,16 +119,17 @@ describe("a resharding to another default source", function()
     assert(open("old.yaml", 1):query [[
       CREATE SEQUENCE ids; CREATE TABLE kept (id int DEFAULT nextval('ids')); CREATE TABLE t (id int);
       CREATE VIEW v AS TABLE t; CREATE VIEW stays AS TABLE v; CREATE VIEW follows AS TABLE stays;
-      CREATE MATERIALIZED VIEW m AS SELECT 1; CREATE TABLE a (); CREATE TABLE b () INHERITS (a)]])
+      CREATE MATERIALIZED VIEW m AS SELECT 1; CREATE TABLE a (); CREATE TABLE b () INHERITS (a);
+      CREATE TABLE t_0 (id int)]])
     direct(1, "SELECT lo_create(0)")
     direct(2, "CREATE SEQUENCE ids")
     direct(2, ("ALTER DATABASE %s SET TimeZone = 'Asia/Tokyo'"):format(fixture.databases[2]))
-    local refusal = fixture.refusal(open("new.yaml", { 2, 1 }, "- !SINGLE\n  tables: [ds_0.kept, ds_0.stays]",
-      "old.yaml"))
+    local rules = by_mod(2, "t.id", "- !SINGLE\n  tables: [ds_0.kept, ds_0.stays]")
+    local refusal = fixture.refusal(open("new.yaml", { 2, 1 }, rules, "old.yaml"))
     for _, reason in ipairs {
       "but Asia/Tokyo on", "large objects would stay behind", "m: a materialized view cannot", "ds_0.b cannot be moved",
       "ds_1.ids exists already", "kept: it and the sequence ids", "view public.stays depends on ds_0.v",
-      "follows: it reads stays",
+      "follows: it reads stays", "t_0: it would count as a node of t",
     } do
       assert.matches(reason, refusal, 1, true)
     end

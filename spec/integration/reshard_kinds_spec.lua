@@ -77,6 +77,8 @@ describe("moonshard reshard", function()
     local new = open("new.yaml", 2, rules, "old.yaml")
     reshard.run(new, options { say = function(line)
       if line:find "^switched" then return end
+      fixture.let_notice()
+      assert.matches("is being resharded", select(2, old:query "DROP TABLE event_202402"))
       assert(old:query [[CREATE TABLE IF NOT EXISTS event_202404 (LIKE event_202401 INCLUDING ALL);
         UPDATE event SET day = '2024-04-01' WHERE id = 3]])
     end })

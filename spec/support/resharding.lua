@@ -1,4 +1,4 @@
--- Three fresh databases for each spec of `moonshard reshard`, owned by a role that is no superuser, and rules over them.
+-- Three fresh databases for each spec of `moonshard reshard`, owned by a role that is no superuser.
 local moonshard = require "moonshard"
 local postgres = require "spec.support.postgres"
 local process = require "spec.support.process"

@@ -18,7 +18,7 @@ function command.declare(parser)
     parser:flag("--abandon", "Remove what a run has made, if it has not switched."),
     parser:flag("--drop-old", "Drop the old tables that switches have set aside."))
   parser:option("--max-rate", "Copy at most this many rows a second."):argname("<rows>"):convert(tonumber)
-  parser:option("--pg-dump", "The pg_dump that reads types, functions and views for their new source."):argname("<path>")
+  parser:option("--pg-dump", "The pg_dump that reads types, functions and views for a new source."):argname("<path>")
 end
 
 ---@param options { max_rate?: number }

@@ -24,6 +24,8 @@ rules:
     by_table: {type: MOD, props: {sharding-count: TABLE_COUNT}}
 - !BROADCAST
   tables: [BROADCAST_TABLES]
+- !SINGLE
+  defaultDataSource: ds_DEFAULT_SOURCE
 ]]
 local SETTLE_ATTEMPTS = 30
 
@@ -36,7 +38,8 @@ function Cluster.open(workloads, options)
   return self
 end
 
--- `layout` is how many data sources there are, and how many tables on each. `previous` is the path of other rules.
+-- `layout` is how many data sources there are, how many tables on each, and the default source's number if not 0.
+-- `previous` is the path of other rules.
 function Cluster:write_rules(layout, previous)
   local sources, sharded, broadcast = {}, {}, {}
   for i = 1, layout[1] do
@@ -54,6 +57,7 @@ function Cluster:write_rules(layout, previous)
     PREVIOUS = previous and "previous: " .. previous or "", SOURCES = table.concat(sources, ", "),
     PROPS = table.concat(self.options.props, ", "), SOURCE_COUNT = layout[1], TABLE_COUNT = layout[2],
     SHARDED = table.concat(sharded, ", "), BROADCAST_TABLES = table.concat(broadcast, ", "),
+    DEFAULT_SOURCE = layout[3] or 0,
   })))
 end
 

@@ -8,8 +8,8 @@ local result = require "moonshard.pg.result"
 
 local resharding = {}
 
--- How many data sources, and how many tables on each. Nodes of the same name hold other rows in each layout.
-local LAYOUTS = { { 3, 2 }, { 2, 3 }, { 3, 1 }, { 2, 1 }, { 1, 2 } }
+-- As `Cluster:write_rules` takes them. Nodes of the same name hold other rows in each layout.
+local LAYOUTS = { { 3, 2 }, { 2, 3 }, { 3, 1, 2 }, { 2, 1, 1 }, { 1, 2 } }
 local POLL_SECONDS, OPERATIONS_AFTERWARDS = 0.02, 20
 local IS_SWITCHING = [[SELECT count(*) FROM pg_locks
   WHERE relation = to_regclass('moonshard.reshard_fence_v1') AND mode = 'AccessExclusiveLock' AND granted]]

@@ -52,7 +52,8 @@ end
 local function concerns(resharding, plan)
   -- Advisory locks move only with the default source. A sequence may be that of any table.
   if plan.advisory_locks and reshard_store.moves_all(resharding) then return true end
-  return runs_code(plan) or plan.sequence_source ~= nil and not plan.advisory_locks or any(plan.uses or NONE, function(use)
+  if plan.sequence_source and not plan.advisory_locks then return true end
+  return runs_code(plan) or any(plan.uses or NONE, function(use)
     return use.relation.kind == "v" or reshard_store.lists(resharding, use.table)
   end)
 end

@@ -6,7 +6,8 @@ local by_mod, contents, direct, open = fixture.by_mod, fixture.contents, fixture
 local options, value, verifies = fixture.options, fixture.value, fixture.verifies
 
 local RELATIONS = [[
-SELECT string_agg(concat_ws(' ', oid::regclass, relkind, relacl, obj_description(oid, 'pg_class')), ';'
+SELECT string_agg(concat_ws(' ', oid::regclass, relkind, obj_description(oid, 'pg_class'),
+  ARRAY(SELECT privilege_type FROM aclexplode(relacl) WHERE grantee = 0)), ';'
   ORDER BY oid::regclass::text) FROM pg_class WHERE oid > 16383 AND relkind <> 't' AND relname !~ '^pg_toast']]
 
 local function sqlstate(client, sql)
@@ -30,6 +31,8 @@ describe("a resharding to another default source", function()
       CREATE VIEW glad AS SELECT id, ticket FROM author WHERE mood = 'good';
       CREATE VIEW app.busy WITH (security_barrier) AS SELECT count(*) FROM glad, note;
       GRANT SELECT ON glad, ids TO PUBLIC; COMMENT ON VIEW glad IS 'a view';
+      ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO PUBLIC;
+      ALTER DEFAULT PRIVILEGES GRANT USAGE ON SEQUENCES TO PUBLIC;
       INSERT INTO author (mood) VALUES ('good'), ('good'), (NULL);
       INSERT INTO app.topic DEFAULT VALUES; INSERT INTO note (topic) VALUES (1)]])
     local rules = by_mod(2, "author.id"):gsub("autoTables:\n    author: {", "%0actualDataSources: 'ds_1, ds_2', ")
@@ -120,7 +123,7 @@ describe("a resharding to another default source", function()
       CREATE SEQUENCE ids; CREATE TABLE kept (id int DEFAULT nextval('ids')); CREATE TABLE t (id int);
       CREATE VIEW v AS TABLE t; CREATE VIEW stays AS TABLE v; CREATE VIEW follows AS TABLE stays;
       CREATE MATERIALIZED VIEW m AS SELECT 1; CREATE TABLE a (); CREATE TABLE b () INHERITS (a);
-      CREATE TABLE t_0 (id int)]])
+      CREATE TABLE t_0 (id serial); CREATE DOMAIN number AS int DEFAULT nextval('t_0_id_seq')]])
     direct(1, "SELECT lo_create(0)")
     direct(2, "CREATE SEQUENCE ids")
     direct(2, ("ALTER DATABASE %s SET TimeZone = 'Asia/Tokyo'"):format(fixture.databases[2]))
@@ -129,7 +132,7 @@ describe("a resharding to another default source", function()
     for _, reason in ipairs {
       "but Asia/Tokyo on", "large objects would stay behind", "m: a materialized view cannot", "ds_0.b cannot be moved",
       "ds_1.ids exists already", "kept: it and the sequence ids", "view public.stays depends on ds_0.v",
-      "follows: it reads stays", "t_0: it would count as a node of t",
+      "follows: it reads stays", "t_0: it would count as a node of t", "number depends on ds_0.t_0_id_seq",
     } do
       assert.matches(reason, refusal, 1, true)
     end

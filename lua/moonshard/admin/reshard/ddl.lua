@@ -18,6 +18,12 @@ BEGIN
   LOOP EXECUTE 'REVOKE ALL ON ' || target || ' FROM ' || name; END LOOP;
 END]]
 
+---@param relation string a new table, view or sequence, as SQL
+---@return string sql takes away all but its owner's privileges
+function ddl.revoke_all(relation)
+  return "DO " .. quote.string(REVOKE_ALL:format(quote.string(relation)))
+end
+
 ---The name that an index or a constraint gets on another physical table: see docs/ddl.md.
 ---@param stored string its name on `from`
 ---@param logical string the table's name
@@ -107,7 +113,7 @@ end
 ---@param on string the table's name by then
 ---@return string[] statements
 function ddl.finishing(move, place, on)
-  local found, list = move.definition, { "DO " .. quote.string(REVOKE_ALL:format(quote.string(on))) }
+  local found, list = move.definition, { ddl.revoke_all(on) }
   for _, around in ipairs(found.settings) do list[#list + 1] = ("%s %s %s"):format(around[1], on, around[2]) end
   if not place.node then return list end
   for _, around in ipairs(found.policies) do list[#list + 1] = ("%s %s %s"):format(around[1], on, around[2]) end

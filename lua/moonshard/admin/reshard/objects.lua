@@ -1,6 +1,7 @@
 -- Moves views, and sequences that no column owns, to another data source. They have no rows to copy, so the switch
 -- makes them from what pg_dump says of them.
 local collections = require "moonshard.util.collections"
+local ddl = require "moonshard.admin.reshard.ddl"
 local pg_dump = require "moonshard.admin.dump.pg_dump"
 local physical = require "moonshard.topology.physical"
 local quote = require "moonshard.sql.quote"
@@ -62,21 +63,31 @@ function objects.check(job, object, refuse)
   end
 end
 
+local function creation_sql(job, from, moving)
+  local flags, steps, grants = {}, {}, {}
+  for i, object in ipairs(moving) do
+    flags[i] = pg_dump.naming("table", { schema = object.stored, name = object.name })
+    grants[i] = ddl.revoke_all(object.sql)
+  end
+  for _, entry in ipairs((pg_dump.entries(from, { program = job.options.pg_dump, flags = flags }))) do
+    table.insert(entry.type == "ACL" and grants or steps, entry.sql)
+  end
+  local executions = collections.map(collections.add_all(steps, grants), function(sql)
+    return ("EXECUTE %s;"):format(quote.string(sql))
+  end)
+  return "DO " .. quote.string(CREATE:format(table.concat(executions)))
+end
+
 ---@param job moonshard.ReshardJob
 ---@return moonshard.SourceSql[] units make them on their new sources, where all tables must have their names by then
 function objects.creation(job)
   local units = {}
   for _, from in ipairs(job.old.sources) do
     for _, to in ipairs(job.rules.source_names) do
-      local flags = {}
-      for _, object in ipairs(job.objects) do
-        if object.source == from.name and object.destination == to then
-          flags[#flags + 1] = pg_dump.naming("table", { schema = object.stored, name = object.name })
-        end
-      end
-      local entries = flags[1] and pg_dump.entries(from, { program = job.options.pg_dump, flags = flags }) or {}
-      local steps = collections.map(entries, function(entry) return ("EXECUTE %s;"):format(quote.string(entry.sql)) end)
-      units[#units + 1] = steps[1] and { source = to, sql = "DO " .. quote.string(CREATE:format(table.concat(steps))) }
+      local moving = collections.filter(job.objects, function(object)
+        return object.source == from.name and object.destination == to
+      end)
+      units[#units + 1] = moving[1] and { source = to, sql = creation_sql(job, from, moving) }
     end
   end
   return units

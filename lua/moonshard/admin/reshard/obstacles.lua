@@ -140,6 +140,13 @@ local function check_move(job, move, find, refuse)
     end
   end
   for _, place in ipairs(move.places) do check_place(job, move, place, find, refuse) end
+  local holder = move.old_holder
+  for _, column in ipairs(holder.source ~= move.new_holder.source and move.holder_definition.columns or {}) do
+    local owned = column.sequence
+    if owned then
+      check_dependants(job, { source = holder.source, name = owned.name, sql = owned.sql }, false, refuse)
+    end
+  end
   for _, relation in ipairs(later_tables.existing(job, move, move.new)) do
     if not collections.any(move.places, function(place)
       return place.source == relation.source and place.sql == relation.sql

@@ -122,7 +122,10 @@ function plan.finder(job)
       if place.is_old then found[place.source .. "." .. place.sql] = { place, move } end
     end
   end
-  return function(source, schema, name) return unpack(found[source .. "." .. quote.qualified(schema, name)] or {}) end
+  return function(source, schema, name)
+    local pair = found[source .. "." .. quote.qualified(schema, name)] or {}
+    return pair[1], pair[2]
+  end
 end
 
 -- A rule with no schema covers the tables of that name in every schema.
@@ -287,8 +290,10 @@ local add_move
 -- A partitioned table and its partitions move together.
 local function add_relative(job, known, move, relative)
   local relation = job.relations[move.model.source][quote.qualified(relative.schema, relative.name)]
-    or errors.raise("wrong_state", 'table "%s" has been altered meanwhile: run this again', move.name)
-  return add_move(job, known, relation.name, relation)
+  if not relation then
+    errors.raise("wrong_state", 'table "%s" has been altered meanwhile: run this again', move.name)
+  end
+  return add_move(job, known, relative.name, relation)
 end
 
 ---@param known table<string, moonshard.ReshardMove> those that have been added, or are being added

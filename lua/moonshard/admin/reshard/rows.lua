@@ -229,7 +229,7 @@ function rows.read(job, move, origin, condition, batch, after_chunk)
     if after_chunk and not next(unstaged) then after_chunk(batch) end
   end
   if not next(unstaged) then return out.count or 0 end
-  local failure = errors.new(errors.sqlstate.wrong_state, plan.title((next(unstaged))) .. " has to be built afresh")
+  local failure = errors.new(errors.sqlstate.wrong_state, move.name .. " has nodes to be built afresh")
   rawset(failure, "nodes_to_stage", unstaged)
   error(failure, 0)
 end

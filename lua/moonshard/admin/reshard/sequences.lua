@@ -131,6 +131,7 @@ local function continue(run, move, column, retired_schema)
   local old_name = plan.is_retired(old) and quote.qualified(retired_schema, sequence.name) or sequence.sql
   copy_position(run, old, old_name, new, name)
   if sequence.comment then run(new, ("COMMENT ON SEQUENCE %s IS %s"):format(name, quote.string(sequence.comment))) end
+  run(new, ddl.revoke_all(name))
   for _, grant in ipairs(sequence.grants) do
     local privilege, role = grant:match "^(%u+) (.*)$"
     run(new, ("GRANT %s ON SEQUENCE %s %s"):format(privilege, name, role))

@@ -140,6 +140,17 @@ describe("staged rows", function()
     assert.equal("10001", w:same("SELECT count(*) FROM reply WHERE post = 41").rows[1][1])
   end)
 
+  it("need no table lock to move both ways between two nodes", function()
+    local upsert = "INSERT INTO member SELECT n, %s FROM generate_series(20001, 30002) n "
+      .. "ON CONFLICT (id) DO UPDATE SET team = excluded.team"
+    assert(w.session:query(upsert:format "n % 2"))
+    assert(w.session:query "BEGIN")
+    finally(function() w.session:query "ROLLBACK" end)
+    assert(w.session:query(upsert:format "CASE WHEN n IN (20001, 30002) THEN 1 - n % 2 ELSE n % 2 END"))
+    local locks = "SELECT FROM pg_locks WHERE relation::regclass::text ~ '^member_' AND mode = 'ExclusiveLock'"
+    for _, source in ipairs { "ds_0", "ds_1" } do assert.same({}, w:on(source, locks).rows) end
+  end)
+
   it("fire a statement trigger once, and are encrypted", function()
     w:same("INSERT INTO branch SELECT -n, -900" .. SERIES)
     for _, name in ipairs { "branch", "folder" } do

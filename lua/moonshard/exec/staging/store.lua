@@ -2,7 +2,6 @@
 -- checks, such as a Unique Check, stays in a work table, and the checks are then run on one batch of it after another.
 local Chain = require "moonshard.exec.staging.chain"
 local attempt = require "moonshard.exec.locks.attempt"
-local batches = require "moonshard.exec.batches"
 local collections = require "moonshard.util.collections"
 local copies = require "moonshard.exec.locks.copies"
 local cursor = require "moonshard.pg.cursor"
@@ -83,10 +82,9 @@ local function write_and_check(call, chain, staging, walker)
   local stored = stored_keys and walker.prepare(call, stored_keys)
   walker.supply(call, operator)
   local counts, returned = write_all(call, operator, places, staging.tables)
-  -- Under a foreign key of the table to itself, a row can only move together with those that it refers to.
-  local moves = chain:find "move_rows"
-  local postponed = moves and batches.refers_to_itself(call.session.dispatcher, operator.table, moves.schema) and {}
-  call.postponed_moves = postponed or nil
+  -- All rows move at once. One may refer to a row of a later batch. And a batch that went to a node which an earlier one
+  -- had left would be taken for rows that return, and need a table lock.
+  call.postponed_moves = {}
   if returned[1] then
     check_in_batches(call, operator, counts, returned, function()
       walker.run(call, checks[1] or operator)
@@ -96,7 +94,7 @@ local function write_and_check(call, chain, staging, walker)
       if stored then table.move(stored, 1, #stored, #keys + 1, keys) end
     end)
   end
-  if postponed and postponed[1] then mover.move(call.session, postponed) end
+  if call.postponed_moves[1] then mover.move(call.session, call.postponed_moves) end
   if stored then generated_keys.keep_stored(call, operator.insert, keys) end
   local count = 0
   for i = 1, operator.kind == "broadcast" and 1 or #counts do count = count + counts[i] end

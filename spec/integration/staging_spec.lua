@@ -16,7 +16,7 @@ rules:
       shardingStrategy: {standard: {shardingColumn: page, shardingAlgorithmName: four}}
       keyGenerateStrategy: {column: id, keyGeneratorName: flake}
 - !BROADCAST
-  tables: [branch, stamped]
+  tables: [branch, stamped, rate]
 - !ENCRYPT
   encryptors: {aes: {type: AES, props: {aes-key-value: a-long-enough-secret, digest-algorithm-name: SHA-1}}}
   tables: {folder: {columns: {note: {cipher: {name: note_cipher, encryptorName: aes}}}}}
@@ -29,6 +29,7 @@ local SETUP = {
   "CREATE TABLE visit (id bigint, page int PRIMARY KEY, n int)",
   "CREATE TABLE branch (id int PRIMARY KEY, parent int REFERENCES branch, note text)",
   "CREATE TABLE folder (id int PRIMARY KEY, parent int REFERENCES folder, note text)",
+  "CREATE TABLE rate (id int PRIMARY KEY, n int)",
   "CREATE TABLE stamped (id int PRIMARY KEY, at timestamptz)",
   "CREATE FUNCTION note_rows() RETURNS trigger LANGUAGE plpgsql AS "
     .. "$$BEGIN ASSERT (SELECT count(*) FROM added) IN (900, 2000); RAISE NOTICE 'fired'; RETURN NULL; END$$",
@@ -167,6 +168,29 @@ describe("staged rows", function()
     w:same("INSERT INTO stamped SELECT n" .. SERIES .. "ON CONFLICT (id) DO UPDATE SET at = NULL")
     local all = "SELECT * FROM stamped ORDER BY id"
     assert.same(w:on("ds_0", all).rows, w:on("ds_1", all).rows)
+  end)
+
+  it("lock a broadcast table only once its copies have differed", function()
+    local upsert = "INSERT INTO rate SELECT n, 1" .. SERIES .. "ON CONFLICT (id) DO UPDATE SET n = rate.n + 1"
+    local rival = w.engine:session()
+    finally(function() rival:close() end)
+    assert(rival:query "BEGIN; INSERT INTO rate VALUES (0, 0)")
+    assert(w.session:query("BEGIN; SET LOCAL lock_timeout = '2s'; " .. upsert .. "; COMMIT"))
+    assert(rival:query "ROLLBACK")
+    -- A rival's commit has reached one copy, and reaches the other as the table is locked.
+    local bump, dispatcher = "UPDATE rate SET n = 5 WHERE id = 700", w.session.dispatcher
+    w:on("ds_0", bump)
+    function dispatcher.run(self, units, ...)
+      if units[1] and units[1].sql:find "has_table_privilege%(%$1, 'UPDATE" then
+        dispatcher.run = nil
+        w:on("ds_1", bump)
+      end
+      return getmetatable(self).__index.run(self, units, ...)
+    end
+    assert.equal(900, assert(w.session:query(upsert)).affected_rows)
+    for _, source in ipairs { "ds_0", "ds_1" } do
+      assert.same({ { "1804" } }, w:on(source, "SELECT sum(n) FROM rate").rows)
+    end
   end)
 
   it("are held in memory for RETURNING", function()

@@ -18,6 +18,7 @@ local write = require "moonshard.exec.write"
 local store = {}
 
 local BATCH_ROWS = 10000
+local INDEX = "CREATE INDEX ON %s (n)"
 local BATCH = "SELECT %s FROM %s WHERE n > %d AND n <= %d ORDER BY n"
 
 local function staged_places(operator, tables)
@@ -33,66 +34,62 @@ end
 ---@return moonshard.ReturnedTable[] returned
 local function write_all(call, operator, places, tables)
   local dispatcher, units, returned = call.session.dispatcher, write.units(call, operator, places), {}
+  tables:forget_returned()
   for i, unit in ipairs(units) do returned[i] = tables:redirect(unit, write.extra_width(call, operator)) end
-  if operator.depends_on_rows and not dispatcher.transaction:keeps_snapshot() then copies.lock(call) end
   local inbox = dispatcher.deadline.notices
   local earlier_notices = #(inbox or {})
-  local counts = collections.map(row_locks.write(dispatcher, units, operator.table), function(answer)
-    return answer.count
-  end)
-  if operator.kind == "broadcast" then
-    if inbox then inbox:drop_after(earlier_notices, places[1].source) end
-    if math.min(unpack(counts)) ~= math.max(unpack(counts)) then
-      errors.raise("serialization_failure", "the write met other rows in one copy of %s than in another",
-        operator.table.name)
-    end
-  end
-  return counts, returned
+  local answers = row_locks.write(dispatcher, units, operator.table)
+  if inbox and operator.kind == "broadcast" then inbox:drop_after(earlier_notices, places[1].source) end
+  return collections.map(answers, function(answer) return answer.count end), returned
 end
 
--- Calls `check` for each batch, while the write operator gives that batch as the rows that it wrote.
-local function check_in_batches(call, operator, counts, returned, check)
-  local dispatcher, most, step = call.session.dispatcher, 0, math.ceil(BATCH_ROWS / #returned)
-  for _, count in ipairs(counts) do most = math.max(most, count) end
-  dispatcher:run(collections.map(returned, function(each)
-    return { source = each.source, sql = ("CREATE INDEX ON %s (n)"):format(each.name) }
-  end), true)
-  for after = 0, most - 1, step do
-    local rows_at = collections.map(dispatcher:run(collections.map(returned, function(each)
-      return { source = each.source, sql = BATCH:format(each.columns, each.name, after, after + step) }
-    end)), function(answer) return result.raw(answer).rows end)
-    call.in_place_of_write = function()
+-- Iterates over the batches. During each, the write operator gives that batch as the rows that it wrote.
+local function each_batch(call, operator, counts, returned)
+  local dispatcher, most, after = call.session.dispatcher, 0, 0
+  for i in ipairs(returned) do most = math.max(most, counts[i]) end
+  local function on_each(sql_of)
+    return collections.map(returned, function(each) return { source = each.source, sql = sql_of(each) } end)
+  end
+  if most > 0 then dispatcher:run(on_each(function(each) return INDEX:format(each.name) end), true) end
+  return function()
+    if after >= most then return nil end
+    local last = after + math.ceil(BATCH_ROWS / #returned)
+    local units = on_each(function(each) return BATCH:format(each.columns, each.name, after, last) end)
+    local rows_at = collections.map(dispatcher:run(units), function(answer) return result.raw(answer).rows end)
+    function call.in_place_of_write()
       for i, rows in ipairs(rows_at) do write.hand_out(call, operator, i, rows, 0) end
       return { cursor.empty() }
     end
-    check()
+    after = last
+    return true
   end
 end
 
-local function write_and_check(call, chain, staging, walker)
+---@param compares? boolean the copies of a broadcast table are not locked, so a rival may write between two of them
+---@return moonshard.Cursor? answer nil if the copies have met different rows
+local function write_and_check(call, chain, staging, walker, compares)
   local operator, checks, stored_keys = chain.write, chain:after_write(), chain:find "stored_keys"
-  call.row_keys = {}
-  staging.tables:forget_returned()
+  -- All rows move at once, since one may refer to a row of a later batch. And a batch that went to a node which an
+  -- earlier one had left would be taken for rows that return, and need a table lock.
+  call.row_keys, call.postponed_moves = {}, {}
   if operator.kind == "insert" then call.state[operator] = staged_places(operator, staging.tables) end
   local places, overwrite, keys = walker.places(call, operator), operator.overwrite, {}
   for _, check in ipairs(checks) do walker.prepare(call, check) end
-  local effect = overwrite and write.ask_for(call, operator.effect)
+  if operator.effect then call.state[operator.effect] = nil end
+  local effect = (compares or overwrite) and write.ask_for(call, operator.effect)
   local written = overwrite and write.ask_for(call, overwrite.written)
   call.generated_keys = staging.generated_keys
   local stored = stored_keys and walker.prepare(call, stored_keys)
   walker.supply(call, operator)
   local counts, returned = write_all(call, operator, places, staging.tables)
-  -- All rows move at once. One may refer to a row of a later batch. And a batch that went to a node which an earlier one
-  -- had left would be taken for rows that return, and need a table lock.
-  call.postponed_moves = {}
-  if returned[1] then
-    check_in_batches(call, operator, counts, returned, function()
-      walker.run(call, checks[1] or operator)
-      if effect and not copies.agree(effect) then
-        overwrite_copies.run(call.session.dispatcher, operator.table, overwrite, places, written)
-      end
-      if stored then table.move(stored, 1, #stored, #keys + 1, keys) end
-    end)
+  if operator.kind == "broadcast" and math.min(unpack(counts)) ~= math.max(unpack(counts)) then return nil end
+  for _ in each_batch(call, operator, counts, returned) do
+    if effect then walker.run(call, operator) end
+    local differs = effect and not copies.agree(effect)
+    if differs and compares then return nil end
+    walker.run(call, checks[1] or operator)
+    if differs then overwrite_copies.run(call.session.dispatcher, operator.table, overwrite, places, written) end
+    if stored then table.move(stored, 1, #stored, #keys + 1, keys) end
   end
   if call.postponed_moves[1] then mover.move(call.session, call.postponed_moves) end
   if stored then generated_keys.keep_stored(call, operator.insert, keys) end
@@ -101,12 +98,34 @@ local function write_and_check(call, chain, staging, walker)
   return cursor.of({}, {}, count, ("INSERT 0 %d"):format(count))
 end
 
+local function may_not_read(failure)
+  return errors.is(failure) and failure.sqlstate == errors.sqlstate.no_privilege
+end
+
+-- The table lock comes last, as in exec/locks/copies.lua. The statement has a weaker one by now, so two that both
+-- asked for it would deadlock.
+local function write_copies(call, chain, staging, walker)
+  local dispatcher, operator = call.session.dispatcher, chain.write
+  if operator.depends_on_rows and not dispatcher.transaction:keeps_snapshot() then
+    local inbox = dispatcher.deadline.notices
+    local earlier_notices = #(inbox or {})
+    local answer = operator.effect and not operator.overwrite
+      and attempt.undoably(dispatcher, may_not_read, write_and_check, call, chain, staging, walker, true)
+    if answer then return answer end
+    if inbox then inbox:drop_after(earlier_notices) end
+    copies.lock(call)
+  end
+  return write_and_check(call, chain, staging, walker) or errors.raise("serialization_failure",
+    "the write met other rows in one copy of %s than in another", operator.table.name)
+end
+
 ---@param call moonshard.Execution of the INSERT with any one row
 ---@param staging moonshard.Staging
 ---@param walker moonshard.Walker
 ---@return moonshard.Cursor
 function store.run(call, staging, walker)
   local dispatcher, chain = call.session.dispatcher, Chain.of(call.distributed.operator)
+  if chain.write.kind == "broadcast" then return write_copies(call, chain, staging, walker) end
   local upsert = chain:find "on_conflict"
   local function is_conflict(failure)
     return upsert ~= nil and errors.is(failure) and collections.index_of(upsert.arbiters, failure.unique_key) ~= nil

@@ -59,13 +59,15 @@ describe("DDL on PostgreSQL", function()
     run(engine, [[
       CREATE SCHEMA app; CREATE SCHEMA "Types"; CREATE EXTENSION citext; CREATE COLLATION "Types".plain FROM "C";
       CREATE TYPE "Types".mood AS ENUM ('1'); CREATE DOMAIN "Types".id AS "Types".mood;
-      CREATE TYPE "Types".size AS ENUM ('s');
+      CREATE TYPE "Types".size AS ENUM ('s'); CREATE FUNCTION first_id() RETURNS "Types".mood RETURN NULL::"Types".mood;
+      ALTER DOMAIN "Types".id SET DEFAULT first_id();
       CREATE TABLE app.t_user (user_id "Types".id, size "Types".size);
       CREATE TABLE app.t_order (user_id citext, order_id text COLLATE "Types".plain)]])
     for _, sql in ipairs {
       'DROP TYPE "Types".size, "Types".mood CASCADE', 'DROP DOMAIN IF EXISTS gone, "Types".id CASCADE',
       'DROP COLLATION "Types".plain CASCADE', 'DROP SCHEMA "Types" CASCADE', "DROP EXTENSION citext CASCADE",
       [[ALTER TYPE "Types".mood RENAME VALUE '1' TO '2']], 'DO $$BEGIN DROP DOMAIN "Types".id CASCADE; END$$',
+      "DROP FUNCTION first_id CASCADE", "DROP ROUTINE public.first_id() CASCADE",
     } do
       local _, message, sqlstate = engine:query(sql)
       assert.equal("0A000", sqlstate, sql)
@@ -74,7 +76,8 @@ describe("DDL on PostgreSQL", function()
     assert.equal("42704", select(3, engine:query "DROP TYPE gone CASCADE"))
     run(engine, [[
       ALTER TYPE "Types".size RENAME VALUE 's' TO 'm'; DROP TYPE "Types".size CASCADE;
-      DROP SCHEMA IF EXISTS gone CASCADE; SELECT user_id, order_id FROM app.t_order]])
+      DROP SCHEMA IF EXISTS gone CASCADE; DROP FUNCTION IF EXISTS app.first_id CASCADE;
+      SELECT user_id, order_id FROM app.t_order]])
     assert.same({ "user_id" }, server:query(databases.ds_1, [[
       SELECT string_agg(attname, ' ') FROM pg_attribute
       WHERE attrelid = 'app.t_user_1'::regclass AND attnum > 0 AND NOT attisdropped]]).rows[1])
@@ -192,7 +195,7 @@ describe("DDL on PostgreSQL", function()
     for _, name in ipairs { "a", "b", "d" } do
       local expected, found = served:get(nil, name), declared:get("public", name)
       for i, column in ipairs(expected.columns) do
-        column.type_oid, column.domain, column.sequence = nil, nil, nil
+        column.type_oid, column.domain, column.sequences = nil, nil, nil
         if column.default == "CURRENT_USER" then column.default = "current_user" end
         assert.same(column, found.columns[i])
       end

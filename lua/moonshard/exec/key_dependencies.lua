@@ -12,7 +12,7 @@ local key_dependencies = {}
 
 ---What a statement drops with CASCADE, or relabels.
 ---@class moonshard.ChangedObjects
----@field catalog "pg_type"|"pg_collation"|"pg_namespace"|"pg_extension"
+---@field catalog "pg_type"|"pg_collation"|"pg_proc"|"pg_namespace"|"pg_extension"
 ---@field names string[] as SQL
 ---@field relabels? boolean
 
@@ -20,6 +20,11 @@ local key_dependencies = {}
 local OID_OF_NAME = {
   pg_type = "pg_catalog.to_regtype(name)",
   pg_collation = "pg_catalog.to_regcollation(name)",
+  -- Every function of that name, whatever its arguments.
+  pg_proc = [[pg_catalog.unnest(ARRAY(SELECT p.oid FROM pg_catalog.pg_proc p
+    JOIN pg_catalog.pg_namespace n ON n.oid = pronamespace, pg_catalog.parse_ident(name) AS path
+    WHERE proname = coalesce(path[2], path[1])::pg_catalog.name
+      AND CASE WHEN path[2] IS NULL THEN pg_catalog.pg_function_is_visible(p.oid) ELSE nspname = path[1] END))]],
   pg_namespace = "pg_catalog.to_regnamespace(name)",
   pg_extension = "(SELECT oid FROM pg_catalog.pg_extension WHERE extname = (pg_catalog.parse_ident(name))[1])",
 }

@@ -41,6 +41,9 @@ local USED_BY_COLUMNS = {
   OBJECT_DOMAIN = { catalog = "pg_type", field = "type_sql" },
   OBJECT_TYPE = { catalog = "pg_type", field = "type_sql" },
   OBJECT_COLLATION = { catalog = "pg_collation", field = "collation" },
+  -- Through a domain's default.
+  OBJECT_FUNCTION = { catalog = "pg_proc" },
+  OBJECT_ROUTINE = { catalog = "pg_proc" },
   OBJECT_SCHEMA = { catalog = "pg_namespace" },
   OBJECT_EXTENSION = { catalog = "pg_extension" },
 }
@@ -48,7 +51,7 @@ local USED_BY_COLUMNS = {
 local function plan_cascade(draft, node, kind)
   local names = {}
   for i, object in ipairs(node.objects) do
-    local path = object.sval and { object.sval } or tree.names(object.names or object.items)
+    local path = object.sval and { object.sval } or tree.names(object.names or object.objname or object.items)
     if kind.field then columns.check_cascade(draft, kind.field, path[#path]) end
     names[i] = quote.qualified(path[#path - 1], path[#path])
   end

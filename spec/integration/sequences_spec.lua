@@ -125,6 +125,7 @@ describe("a sequence", function()
     same("CREATE TABLE far (id serial, tenant int)", "CREATE TABLE account (id serial, tenant int)",
       "ALTER TABLE far RENAME id TO n", "SELECT setval('far_id_seq', 40)", "INSERT INTO far DEFAULT VALUES RETURNING n")
     refused "ALTER SEQUENCE far_id_seq RENAME TO ids"
+    refused "ALTER SEQUENCE far_id_seq OWNED BY NONE"
     same("DROP SEQUENCE far_id_seq CASCADE", "INSERT INTO far DEFAULT VALUES", "SELECT nextval('far_id_seq')")
     refused "CREATE TABLE copy (LIKE account INCLUDING DEFAULTS)"
     same("CREATE TABLE copy (LIKE account INCLUDING ALL EXCLUDING DEFAULTS)", "DROP TABLE copy",
@@ -143,7 +144,11 @@ describe("a sequence", function()
       "CREATE TABLE account (id int DEFAULT nextval('far_id_seq'), tenant int)")
     local link = "ALTER SEQUENCE far_id_seq OWNED BY far.id"
     refused(link)
-    same("DROP TABLE account", link, link, "SELECT nextval(pg_get_serial_sequence('far', 'id'))",
+    same("DROP TABLE account")
+    for _, sql in ipairs { "BEGIN", link, "ROLLBACK" } do assert(w.session:raw(sql)) end
+    same("SELECT nextval('far_id_seq')", link)
+    assert.matches("maximum value", tostring(select(2, pcall(w.on, w, "ds_0", "SELECT nextval('far_id_seq')"))))
+    same(link, "SELECT nextval(pg_get_serial_sequence('far', 'id'))",
       "ALTER TABLE far ALTER id SET DEFAULT nextval('public.far_id_seq'::regclass)",
       "INSERT INTO far (n) VALUES (1) RETURNING id", "SELECT nextval('far_id_seq')",
       "GRANT USAGE ON SEQUENCE far_id_seq TO PUBLIC")

@@ -19,6 +19,7 @@ SELECT s.relname, format('%I.%I', nspname, s.relname) AS name,
   format('CREATE SEQUENCE %I.%I AS %s INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s', nspname, s.relname,
     seqtypid::regtype, seqincrement, seqmin, seqmax, seqstart, seqcache, CASE WHEN seqcycle THEN 'CYCLE' END)
     AS creation,
+  CASE WHEN seqincrement > 0 THEN seqmax ELSE seqmin END AS last,
   s.relowner::regrole AS owner, quote_nullable(obj_description(s.oid, 'pg_class')) AS comment,
   (SELECT min(pg_describe_object(classid, objid, 0)) FROM pg_depend
     WHERE refclassid = s.tableoid AND refobjid = s.oid) AS other_user
@@ -56,6 +57,9 @@ function relocate.run(dispatcher, home, relocation)
   change(source, found.link)
   change(source, ("COMMENT ON SEQUENCE %s IS %s"):format(found.name, found.comment))
   for _, grant in ipairs(result.first_column(on(home, GRANTS, found.name))) do change(source, grant) end
+  -- Another process may yet send nextval here, and must get an error. After RESTART, a rollback undoes setval too.
+  change(home, ("ALTER SEQUENCE %s RESTART"):format(found.name))
+  on(home, "SELECT setval($1, $2)", found.name, found.last)
 end
 
 return relocate

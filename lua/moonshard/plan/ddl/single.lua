@@ -56,6 +56,12 @@ local function give_to_shell(draft, sequence, owner)
   draft.facts.relocation = { sequence = quote.qualified(sequence.schemaname, sequence.relname), item = owner }
 end
 
+-- Without its owner, a name would stand for the unused twin on the default source.
+local function check_owner_stays(sequence, present, new_owner)
+  if present.table.kind ~= "single" or new_owner and new_owner.sval == present.name then return end
+  errors.refuse('sequence "%s" must stay with the table "%s", which places it', sequence.relname, present.name)
+end
+
 function single.CreateSeqStmt(draft, node)
   on_its_source(draft, node.sequence, "a sequence statement")
   local present = sequences.owner(draft, node.sequence.schemaname, node.sequence.relname)
@@ -64,6 +70,7 @@ function single.CreateSeqStmt(draft, node)
   end
   for _, option in ipairs(node.options or {}) do
     local path = option.defname == "owned_by" and option.arg.items or {}
+    if path[1] and present then check_owner_stays(node.sequence, present, path[#path - 1]) end
     if path[2] then
       local owner = { relname = path[#path - 1].sval, schemaname = path[3] and path[#path - 2].sval }
       -- On the default source, a table that is not there whole has a shell, which can own the sequence.

@@ -99,6 +99,19 @@ describe("moonshard reshard", function()
     assert.equal("event", direct(1, TABLES:format "^event"))
   end)
 
+  it("waits for a later table that a transaction has made and filled, but not committed", function()
+    local old = open("old.yaml", 2, monthly("event", "[0]"))
+    local session, rules = old:session(), monthly("event", "[1]")
+    finally(function() session:close() end)
+    assert(old:query "CREATE TABLE event (day date)")
+    assert(session:query [[BEGIN; CREATE TABLE event_202405 (LIKE event_202401);
+      INSERT INTO event VALUES ('2024-05-05')]])
+    reshard.run(open("new.yaml", 2, rules, "old.yaml"), options { say = function(line)
+      if line:find "^waiting, since an open transaction" then assert(session:query "COMMIT") end
+    end })
+    assert.equal("(2024-05-05)", contents(open("final.yaml", 2, rules), "event"))
+  end)
+
   describe("of a partitioned table", function()
     local ROWS = "(1,2024-01-05,1,1);(2,2024-03-05,1,2);(4,2024-02-07,2,1)"
 

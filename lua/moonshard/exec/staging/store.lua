@@ -20,6 +20,7 @@ local store = {}
 local BATCH_ROWS = 10000
 local INDEX = "CREATE INDEX ON %s (n)"
 local BATCH = "SELECT %s FROM %s WHERE n > %d AND n <= %d ORDER BY n"
+local COPIES_DIFFER = "the write met other rows in one copy of %s than in another"
 
 local function staged_places(operator, tables)
   local places = {}
@@ -115,8 +116,9 @@ local function write_copies(call, chain, staging, walker)
     if inbox then inbox:drop_after(earlier_notices) end
     copies.lock(call)
   end
-  return write_and_check(call, chain, staging, walker) or errors.raise("serialization_failure",
-    "the write met other rows in one copy of %s than in another", operator.table.name)
+  local answer = write_and_check(call, chain, staging, walker)
+  if not answer then errors.raise("serialization_failure", COPIES_DIFFER, operator.table.name) end
+  return answer --[[@as moonshard.Cursor]]
 end
 
 ---@param call moonshard.Execution of the INSERT with any one row

@@ -70,7 +70,7 @@ local function wait(self, events, deadline)
   return true
 end
 
----@return string|string.buffer|nil bytes
+---@return any bytes a string, or with `may_lend` a shared buffer
 ---@return string? failure nil too when nothing has arrived
 local function read(self, may_lend)
   local watch = self.watch

@@ -1,5 +1,7 @@
 -- `moonshard reshard` to rules with another default data source.
 local fixture = require "spec.support.resharding"
+local moonshard = require "moonshard"
+local process = require "spec.support.process"
 local reshard = require "moonshard.admin.reshard"
 
 local by_mod, contents, direct, open = fixture.by_mod, fixture.contents, fixture.direct, fixture.open
@@ -116,6 +118,46 @@ describe("a resharding to another default source", function()
     in_block:close()
     reshard.drop_old(final, options())
     verifies "final.yaml"
+  end)
+
+  it("brings all that DDL has made or changed, keeps out an early host, and lets the old name be used again", function()
+    local old, new = open("old.yaml", 1), open("new.yaml", { 2 }, nil, "old.yaml")
+    local session, early = old:session(), open("early.yaml", { 2 })
+    assert(old:query [[
+      CREATE TYPE pair AS (a int, b text); CREATE DOMAIN letter AS varchar CHECK (VALUE IN ('a', 'b'));
+      CREATE TABLE typed OF pair (PRIMARY KEY (a)) WITH (toast.autovacuum_enabled = false);
+      CREATE INDEX next ON typed ((a + 1)); ALTER INDEX next ALTER 1 SET STATISTICS 50;
+      COMMENT ON INDEX typed_pkey IS 'a key'; CREATE TABLE bare (); INSERT INTO bare SELECT FROM generate_series(1, 2);
+      CREATE FUNCTION f() RETURNS int LANGUAGE sql AS 'SELECT 1']])
+    local details = [[SELECT concat_ws(' ', reloftype::regtype, obj_description('typed_pkey'::regclass),
+      (SELECT reloptions FROM pg_class WHERE oid = c.reltoastrelid),
+      (SELECT attstattarget FROM pg_attribute WHERE attrelid = 'next'::regclass))
+      FROM pg_class c WHERE relname = 'typed']]
+    reshard.run(new, options { no_switch = true })
+    assert.matches("has not switched yet", select(2, early:query "SELECT pg_advisory_xact_lock(1)"))
+    reshard.abandon(new, options())
+    assert(old:query "CREATE OR REPLACE FUNCTION f() RETURNS int LANGUAGE sql AS 'SELECT 2'")
+    assert.matches('function f() is not the same on "ds_1"', fixture.refusal(new), 1, true)
+    direct(2, "DROP FUNCTION f")
+    assert(session:query [[BEGIN; CREATE FUNCTION g() RETURNS int LANGUAGE sql AS 'SELECT 3']])
+    reshard.run(new, options { say = function(line)
+      if line:find "^waiting" then assert(session:query "COMMIT; INSERT INTO bare DEFAULT VALUES") end
+    end })
+    session:close()
+    assert.equal("2 3 3", value(early, "SELECT concat_ws(' ', f(), g(), count(*)) FROM bare"))
+    assert.equal("pair a key {autovacuum_enabled=false} 50", direct(2, details))
+
+    local function adopt(path) assert.equal(0, process.run { "build/moonshard", "adopt", path }.status) end
+    adopt(fixture.folder .. "/old.yaml")
+    assert.equal("0A000", sqlstate(open("old.yaml", 1), "SELECT pg_advisory_xact_lock(1)"))
+    local url = ("postgresql://reshard_owner:secret@%s:%d/%s"):format(early.rules.sources[1].host,
+      early.rules.sources[1].port, fixture.databases[2])
+    local path = process.write_file(fixture.folder .. "/renamed.yaml", ("dataSources: {ds_0: {url: '%s'}}"):format(url))
+    local renamed = assert(moonshard.load(path))
+    finally(function() renamed:close() end)
+    assert.matches("run `moonshard adopt`", select(2, renamed:query "TABLE bare"))
+    adopt(path)
+    assert.equal(3, value(renamed, "SELECT count(*) FROM bare"))
   end)
 
   it("lists what could not follow, and changes nothing", function()

@@ -72,7 +72,11 @@ describe("moonshard reshard", function()
       INSERT INTO event (day) VALUES ('2024-01-05'), ('2024-02-05'), ('2024-02-06')]])
     local rules = monthly("event", "0..1", broadcast)
     direct(2, "CREATE TABLE event_202409 ()")
-    assert.matches("ds_1.event_202409 exists already", fixture.refusal(open("new.yaml", 2, rules, "old.yaml")))
+    direct(1, "ALTER TABLE event_202403 ADD CONSTRAINT early CHECK (day < '2024-03-20')")
+    local refusal = fixture.refusal(open("new.yaml", 2, rules, "old.yaml"))
+    assert.matches("ds_1.event_202409 exists already", refusal)
+    assert.matches("constraint early is only on ds_0.event_202403", refusal)
+    direct(1, "ALTER TABLE event_202403 DROP CONSTRAINT early")
     direct(2, "DROP TABLE event_202409")
     local new = open("new.yaml", 2, rules, "old.yaml")
     reshard.run(new, options { say = function(line)
@@ -169,12 +173,15 @@ describe("moonshard reshard", function()
     it("merges the partitions into shards, unless that would lose what only a partition has", function()
       local old, rules = prepare(), monthly("pay", "0..1", "- !BROADCAST\n  tables: [kind]")
       assert(old:query [[CREATE UNIQUE INDEX one_a_day ON pay_202401 (day); CREATE VIEW rest AS TABLE pay_rest;
-        ALTER TABLE pay_other ADD CONSTRAINT fk FOREIGN KEY (edits) REFERENCES kind]])
+        ALTER TABLE pay_other ADD CONSTRAINT fk FOREIGN KEY (edits) REFERENCES kind, ALTER kind SET NOT NULL]])
       local refusal = fixture.refusal(open("new.yaml", 2, rules, "old.yaml"))
-      for _, reason in ipairs { "index one_a_day is only on this partition", "view public.rest depends", 'key "fk"' } do
+      for _, reason in ipairs {
+        "index one_a_day is only on this partition", "view public.rest depends", 'key "fk"', "NOT NULL on kind is only",
+      } do
         assert.matches(reason, refusal, 1, true)
       end
-      assert(old:query "DROP INDEX one_a_day; DROP VIEW rest; ALTER TABLE pay_other DROP CONSTRAINT fk")
+      assert(old:query [[DROP INDEX one_a_day; DROP VIEW rest;
+        ALTER TABLE pay_other DROP CONSTRAINT fk, ALTER kind DROP NOT NULL]])
       move(old, rules)
       assert.equal("pay pay_202401 pay_202402 pay_202403 pay_202406", direct(1, TABLES:format "^pay"))
     end)

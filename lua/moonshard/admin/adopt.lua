@@ -5,6 +5,7 @@ local control_connection = require "moonshard.pg.control_connection"
 local errors = require "moonshard.util.errors"
 local filter = require("moonshard.util.collections").filter
 local records = require "moonshard.admin.records"
+local resharding = require "moonshard.exec.record.resharding"
 local source_state = require "moonshard.exec.record.source_state"
 local store = require "moonshard.exec.record.store"
 local suggest = require "moonshard.util.suggest"
@@ -133,6 +134,9 @@ function adopt.tables(engine, wanted, output)
   local rules, answers, adoptions, report = engine.rules, {}, {}, output.new_report()
   local function on_source(source, ...)
     return control_connection.run(rules.source_named[source], engine.pools.host, ...)
+  end
+  if resharding.forget_old_names(engine.pools, rules) then
+    output.note(rules.default_source, "it has the name of an earlier default source, so past reshardings are forgotten")
   end
   for i, source in ipairs(rules.source_names) do answers[i] = on_source(source, records.read) end
   local faults = 0

@@ -164,11 +164,7 @@ local function plan_and_move(job, engine)
   obstacles.check(job)
   prepare_old(job, engine)
   plan.make(job)
-  for _, source in ipairs(job.rules.source_names) do
-    job.writers[source]:run { "BEGIN" }
-    shared_objects.create(job, job.writers[source])
-    job.writers[source]:run { "COMMIT" }
-  end
+  shared_objects.create_everywhere(job)
   if not (job.moves[1] or fingerprint.changed(job.old, job.rules)[1]) then return job.options.say "no table moves" end
   local id, state = resharding.announce(job.pools, job.rules, job.moves), { is_copied = {} }
   repeat

@@ -14,7 +14,7 @@ local BUCKET_BYTES, TOTAL_BYTES = 128 * 2 ^ 10, 8 * 2 ^ 20
 ---@field index_of table<moonshard.ReshardPlace, integer> rows for any other table are dropped
 ---@field places moonshard.ReshardPlace[]
 ---@field writers table<string, moonshard.ReshardConnection>
----@field columns string as SQL
+---@field columns string as SQL, in parentheses if there are any
 ---@field open table<string, { place: moonshard.ReshardPlace, going: moonshard.CopyIn }> by source
 local Batch = {}
 Batch.__index = Batch
@@ -28,7 +28,7 @@ function Batch:send(least_bytes)
       if not (open and open.place == place) then
         if open then open.going:finish() end
         open = { place = place, going = copy.from_stdin(self.writers[place.source].connection,
-          ("COPY %s (%s) FROM STDIN"):format(place.staged_sql, self.columns)) }
+          ("COPY %s %s FROM STDIN"):format(place.staged_sql, self.columns)) }
         self.open[place.source] = open
       end
       open.going:send(bucket.data:get())
@@ -51,7 +51,8 @@ end
 ---@param places moonshard.ReshardPlace[] staged nodes
 ---@param fill fun(batch: moonshard.ReshardBatch)
 function batches.store(job, move, places, fill)
-  local self = setmetatable({ places = places, writers = job.writers, columns = rows.columns(move), open = {},
+  local columns = rows.columns(move):gsub(".+", "(%0)")
+  local self = setmetatable({ places = places, writers = job.writers, columns = columns, open = {},
     buckets = collections.map(places, splitter.bucket), index_of = {} }, Batch)
   for i, place in ipairs(places) do self.index_of[place] = i end
   local ok, failure = pcall(function()

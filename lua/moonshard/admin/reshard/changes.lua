@@ -114,6 +114,26 @@ function changes.stop(on)
   on:run { changes.removal(on.name) }
 end
 
+---Asks each data source once, however many tables move.
+---@param job moonshard.ReshardJob
+---@return table<moonshard.ReshardMove, true> moves those whose logs are not all empty
+function changes.with_entries(job)
+  local found = {}
+  for source, on in pairs(job.readers) do
+    local moves, tests = {}, {}
+    for _, move in ipairs(job.moves) do
+      for _, origin in ipairs(collections.filter(move.origins, function(each) return each.source == source end)) do
+        moves[#moves + 1], tests[#tests + 1] = move, ("EXISTS (SELECT FROM %s)"):format(log_of(origin))
+      end
+    end
+    local sql = ("SELECT pg_catalog.unnest(ARRAY[%s])"):format(table.concat(tests, ", "))
+    for i, row in ipairs(tests[1] and on:run { sql } or {}) do
+      if row[1] == "t" then found[moves[i]] = true end
+    end
+  end
+  return found
+end
+
 ---@class moonshard.ReshardBacklog
 ---@field count integer of entries
 ---@field is_whole boolean no log has more

@@ -97,9 +97,11 @@ function ddl.parts(move, place)
       is_index and ("CREATE %sINDEX %s ON %s %s"):format(part.unique and "UNIQUE " or "", quoted, on, part.sql)
       or ("ALTER TABLE %s ADD CONSTRAINT %s %s"):format(on, quoted, part.sql),
     }
-    local subject = is_index and "INDEX " .. quote.qualified(place.staging, name)
-      or ("CONSTRAINT %s ON %s"):format(quoted, on)
+    local index = "INDEX " .. quote.qualified(place.staging, name)
+    local subject = is_index and index or ("CONSTRAINT %s ON %s"):format(quoted, on)
     list[#list + 1] = part.comment and ("COMMENT ON %s IS %s"):format(subject, quote.string(part.comment))
+    list[#list + 1] = part.index_comment and ("COMMENT ON %s IS %s"):format(index, quote.string(part.index_comment))
+    list[#list + 1] = part.statistics and ("ALTER %s %s"):format(index, part.statistics)
     list[#list + 1] = part.identifies and ("ALTER TABLE %s REPLICA IDENTITY USING INDEX %s"):format(on, quoted) or nil
     list[#list + 1] = part.clusters and ("ALTER TABLE %s CLUSTER ON %s"):format(on, quoted) or nil
     parts[i] = { name = name, statements = list }

@@ -8,8 +8,12 @@ local key_epochs = require "moonshard.exec.key_epochs"
 local lock_source = require "moonshard.exec.record.lock_source"
 local metadata = require "moonshard.pg.metadata"
 local omissions = require "moonshard.admin.dump.omissions"
+local reshard_connection = require "moonshard.admin.reshard.connection"
 
 local default_source = {}
+
+-- Transactions that end this soon are not worth a message.
+local SHORT_TRANSACTION_SECONDS = 0.1
 
 -- Those of the command itself are left out: it holds one for each data source on each of two connections.
 local LOCK_HOLDERS = [[
@@ -18,6 +22,12 @@ WHERE datname = pg_catalog.current_database() AND locktype = 'advisory' AND gran
   AND (l.classid::pg_catalog.int8 << 32 | l.objid::pg_catalog.int8) NOT IN (
     SELECT pg_catalog.hashtextextended(pg_catalog.concat('moonshard ', step, ' ', name), 0)
     FROM pg_catalog.unnest('{reshard,switch}'::pg_catalog.text[]) step, pg_catalog.unnest($1::pg_catalog.text[]) name)]]
+
+-- The transactions that have written to this database, or those of them that $1 lists.
+local WRITERS = [[
+SELECT transactionid, pid FROM pg_catalog.pg_locks JOIN pg_catalog.pg_stat_activity USING (pid)
+WHERE datname = pg_catalog.current_database() AND locktype = 'transactionid' AND mode = 'ExclusiveLock'
+  AND coalesce(transactionid = ANY ($1::pg_catalog.xid[]), true)]]
 
 ---@param job moonshard.ReshardJob
 ---@return boolean
@@ -52,6 +62,22 @@ function default_source.check(job, refuse)
   for _, what in ipairs(omissions.find(function(sql) return job.readers[from]:run { sql } end)) do
     refuse('%s would stay behind on "%s": remove that there, and put it on "%s" after the switch', what, from, to)
   end
+end
+
+---Call once engines refuse DDL. A transaction from before that may have made a function or granted a view, which would
+---stay behind if it committed after they were read.
+---@param job moonshard.ReshardJob
+function default_source.await_writers(job)
+  local on, host = job.readers[job.old.default_source], job.pools.host
+  local awaited = collections.map(on:run({ WRITERS }, { n = 1 }), function(row) return row[1] end)
+  if not awaited[1] then return end
+  host.sleep(SHORT_TRANSACTION_SECONDS)
+  reshard_connection.retry_locks(host, "the tables", function()
+    local writers = on:run({ WRITERS }, { awaited })
+    if not writers[1] then return end
+    errors.raise("lock_not_available", 'an open transaction, with pid %s, has written to data source "%s"',
+      writers[1][2], on.name)
+  end, job.options.say)
 end
 
 ---Call shortly before the switch, when all engines know of it and so mark no source for their locks.

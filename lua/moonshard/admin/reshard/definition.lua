@@ -21,9 +21,10 @@ local definition = {}
 ---@field sql string
 ---@field unique? boolean
 ---@field comment? string
+---@field index_comment? string on a constraint's index
+---@field statistics? string what follows ALTER INDEX, to set its statistics targets
 ---@field identifies? boolean it is the replica identity
 ---@field clusters? boolean CLUSTER orders the table by it
----@field inherited? true a partition has it from its table
 
 ---@class moonshard.ReshardTrigger
 ---@field name string
@@ -31,7 +32,7 @@ local definition = {}
 ---@field enabled string as in `pg_trigger.tgenabled`
 ---@field per_row boolean
 ---@field comment? string
----@field inherited? true
+---@field inherited? true a partition has it from its table
 
 ---@class moonshard.ReshardDefinition
 ---@field schema string
@@ -66,7 +67,8 @@ SELECT n.nspname AS schema, c.oid::regclass::text AS table_sql, c.relowner::regr
     FROM pg_inherits JOIN pg_class p ON p.oid = inhrelid JOIN pg_namespace s ON s.oid = p.relnamespace
     WHERE inhparent = c.oid AND p.relispartition ORDER BY s.nspname, p.relname) AS partitions,
   EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgname = 'moonshard_shell') AS is_shell,
-  c.relpersistence = 'u' AS unlogged, array_to_string(c.reloptions, ', ') AS options,
+  c.relpersistence = 'u' AS unlogged, nullif(array_to_string(c.reloptions || ARRAY(
+    SELECT 'toast.' || unnest(reloptions) FROM pg_class WHERE oid = c.reltoastrelid), ', '), '') AS options,
   ARRAY(SELECT json_build_object('name', attname, 'type', format_type(atttypid, atttypmod), 'not_null', attnotnull,
       'key_type', (WITH RECURSIVE base AS (SELECT t.typname, t.typtype, t.typbasetype UNION ALL
           SELECT b.typname, b.typtype, b.typbasetype FROM pg_type b JOIN base ON b.oid = base.typbasetype)
@@ -94,13 +96,14 @@ SELECT n.nspname AS schema, c.oid::regclass::text AS table_sql, c.relowner::regr
   ARRAY(SELECT part FROM (
     SELECT contype <> 'p', conname, json_build_object('name', conname, 'kind', contype,
       'sql', pg_get_constraintdef(k.oid), 'comment', obj_description(k.oid, 'pg_constraint'),
-      'inherited', nullif(coninhcount > 0, false),
+      'index_comment', obj_description(conindid, 'pg_class'),
       'clusters', (SELECT indisclustered FROM pg_index WHERE indexrelid = conindid),
       'identifies', (SELECT indisreplident FROM pg_index WHERE indexrelid = conindid))
     FROM pg_constraint k WHERE conrelid = c.oid AND contype IN ('p', 'u', 'c', 'x')
     UNION ALL
     SELECT true, x.relname, json_build_object('name', x.relname, 'kind', 'index', 'unique', indisunique,
-      'inherited', nullif(x.relispartition, false),
+      'statistics', (SELECT string_agg(format('ALTER %s SET STATISTICS %s', attnum, attstattarget), ', '
+        ORDER BY attnum) FROM pg_attribute WHERE attrelid = x.oid AND attstattarget >= 0),
       'sql', substring(pg_get_indexdef(x.oid), '^(?:[^"]|"[^"]*")*? (USING .*)$'),
       'comment', obj_description(x.oid, 'pg_class'), 'identifies', indisreplident, 'clusters', indisclustered)
     FROM pg_index JOIN pg_class x ON x.oid = indexrelid WHERE indrelid = c.oid AND indisvalid
@@ -128,6 +131,7 @@ SELECT n.nspname AS schema, c.oid::regclass::text AS table_sql, c.relowner::regr
         ('ALTER TABLE', format('ALTER %I SET STORAGE ', attname) || CASE nullif(attstorage, typstorage)
           WHEN 'p' THEN 'PLAIN' WHEN 'e' THEN 'EXTERNAL' WHEN 'm' THEN 'MAIN' WHEN 'x' THEN 'EXTENDED' END)
       ) v (before, after) WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+    UNION ALL SELECT 'ALTER TABLE', 'OF ' || nullif(c.reloftype, 0)::regtype
     UNION ALL SELECT 'ALTER TABLE', 'REPLICA IDENTITY ' || CASE c.relreplident WHEN 'f' THEN 'FULL'
       WHEN 'n' THEN 'NOTHING' END
   ) s (before, after) WHERE after IS NOT NULL ORDER BY before, after) AS settings,

@@ -68,10 +68,11 @@ function later_tables.add(job, move, suffix, preferred)
 end
 
 -- An empty t_event_202503 has been made for writes that are yet to come, and so has a partition event_p202503.
+-- Neither is for the year 2503.
 local function period_of(logical, name)
   for first = 1, #name do
     local suffix = logical.dynamic.later.suffix(name:sub(first))
-    if suffix then return suffix end
+    if suffix and not name:sub(1, first - 1):find "%d$" then return suffix end
   end
 end
 

@@ -75,6 +75,30 @@ local function columns_text(found)
   return table.concat(list, ", ")
 end
 
+-- New nodes are made like the model, but a partition or a later table may have been given more than that has.
+local function check_extras(job, found, title, whole, refuse)
+  local model = whole.definition
+  local function lose(what) refuse("%s is only on %s: add it to %s, or drop it", what, title, whole.name) end
+  local function has(list, field, each)
+    return collections.any(list, function(other) return other[field] == each[field] and other.unique == each.unique end)
+  end
+  for _, part in ipairs(collections.filter(found.parts, function(each) return not has(model.parts, "sql", each) end)) do
+    if part.kind == "index" and not part.unique then
+      job.options.say(("warning: index %s is only on %s, so the new nodes of %s will not have it"):format(part.name,
+        title, whole.name))
+    else
+      lose((part.kind == "index" and "index " or "constraint ") .. part.name)
+    end
+  end
+  for _, column in ipairs(found.columns) do
+    local same = definition.column(model, column.name)
+    if same and column.not_null and not same.not_null then lose("NOT NULL on " .. column.name) end
+  end
+  for _, trigger in ipairs(found.triggers) do
+    if not has(model.triggers, "name", trigger) then lose("trigger " .. trigger.name) end
+  end
+end
+
 -- A view that moves is made afresh, and so needs nothing of the old relation.
 local function check_dependants(job, relation, keeps_views, refuse, has_no_successor)
   for _, each in ipairs(job.readers[relation.source]:catalog(DEPENDANTS, relation.sql, keeps_views)) do
@@ -112,6 +136,11 @@ local function check_place(job, move, place, find, refuse)
   if on:value(IS_OWNER, place.sql) ~= "t" then refuse("only its owner, %s, can move %s", found.owner, title) end
   if not found.is_shell and columns_text(found) ~= columns_text(move.definition) then
     refuse("%s and %s have different columns: make them alike", title, plan.title(move.model))
+  end
+  if move.merged_into and place == move.model then
+    check_extras(job, found, "this partition", move.merged_into, refuse)
+  elseif move.is_read and place.node and later_tables.suffix_of(move.old, place.name) then
+    check_extras(job, found, title, move, refuse)
   end
   if plan.is_retired(place) or move.is_read and place.node and move.new.kind == "sharded" then
     local keeps_views = place.name == move.name and place.source == job.rules.default_source and not move.merged_into

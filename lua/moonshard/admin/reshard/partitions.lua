@@ -25,26 +25,6 @@ function partitions.merge(moves)
   end
 end
 
--- Only what the partitioned table itself has goes to its nodes.
-local function check_merged(job, move, refuse)
-  local root, lost = assert(move.merged_into), "%s is only on this partition: add it to %s, or drop it"
-  if not move.new.implicit or job.rules:encrypted_columns(move.schema, move.name) then
-    refuse("its rows go to the nodes of %s, which can have no partitions: take it out of the new rules", root.name)
-  end
-  for _, part in ipairs(move.definition.parts) do
-    local is_plain_index = part.kind == "index" and not part.unique
-    if not part.inherited and is_plain_index then
-      job.options.say(("warning: index %s is only on a partition, so the nodes of %s will not have it"):format(
-        part.name, root.name))
-    elseif not part.inherited then
-      refuse(lost, (part.kind == "index" and "index " or "constraint ") .. part.name, root.name)
-    end
-  end
-  for _, trigger in ipairs(move.definition.triggers) do
-    if not trigger.inherited then refuse(lost, "trigger " .. trigger.name, root.name) end
-  end
-end
-
 -- What happens to each of its nodes, as one comparable value.
 local function course(move)
   local steps = {}
@@ -61,9 +41,10 @@ end
 ---@param move moonshard.ReshardMove
 ---@param refuse fun(format: string, ...: any)
 function partitions.check(job, move, refuse)
-  local whole = move.is_read and move.partition_of
-  if move.merged_into then
-    check_merged(job, move, refuse)
+  local whole, root = move.is_read and move.partition_of, move.merged_into
+  if root then
+    if move.new.implicit and not job.rules:encrypted_columns(move.schema, move.name) then return end
+    refuse("its rows go to the nodes of %s, which can have no partitions: take it out of the new rules", root.name)
   elseif whole and course(whole) ~= course(move) then
     refuse("it is a partition of %s, and so must have the same rule in each file", whole.name)
   end

@@ -1,5 +1,6 @@
 -- Keeps sequences through the switch, when they move or the table that owns them is replaced. See docs/sequences.md.
 local adopt = require "moonshard.exec.sequences.adopt"
+local collections = require "moonshard.util.collections"
 local common_sql = require "moonshard.admin.common_sql"
 local ddl = require "moonshard.admin.reshard.ddl"
 local definition = require "moonshard.admin.reshard.definition"
@@ -10,7 +11,8 @@ local result = require "moonshard.pg.result"
 
 local sequences = {}
 
-local OWNED = "SELECT pg_catalog.pg_get_serial_sequence($1, $2)"
+-- The sequence that a column has, and whether the name $3 is taken.
+local OWNED = "SELECT coalesce(pg_catalog.pg_get_serial_sequence($1, $2), ''), pg_catalog.to_regclass($3) IS NOT NULL"
 
 -- The defaults that draw from a sequence which their own table does not own.
 local BORROWERS = [[
@@ -89,81 +91,108 @@ function sequences.release(move)
   return list
 end
 
-local function runner(dispatcher)
-  return function(place, sql, ...)
-    local answer = dispatcher:run({ { source = place.source, sql = sql, params = { ... } } }, true)[1]
-    local value = sql:find "^SELECT" and result.first_column(answer)[1]
-    return type(value) == "string" and value or nil
+local function position_of(source, name)
+  return { source = source, sql = "SELECT last_value, is_called FROM " .. name }
+end
+
+local function set_position(name, position)
+  return ("SELECT pg_catalog.setval(%s, %s, '%s')"):format(quote.string(name), position[1], position[2])
+end
+
+local function give_to(holder, column, name)
+  return ("ALTER SEQUENCE %s OWNED BY %s.%s"):format(name, holder.sql, quote.name(column.name))
+end
+
+-- The new holder gets a sequence like the old one's, or has its own made so.
+---@param owned string[] the answer to OWNED
+---@return string name
+---@return string[] statements
+local function successor(move, column, owned)
+  local new, sequence, list = move.new_holder, column.sequence, {}
+  local name, kept = owned[1], quote.qualified(new.schema, sequence.name)
+  if name == "" then
+    local default = column.default or ""
+    local first, last = default:find(quote.string(sequence.sql), 1, true)
+    local drawing = first and default:sub(1, first - 1) .. quote.string(kept) .. default:sub(last + 1)
+    return kept, {
+      ("CREATE SEQUENCE %s AS %s %s"):format(kept, sequence.type, sequence.options),
+      ("ALTER SEQUENCE %s OWNER TO %s"):format(kept, move.definition.owner), give_to(new, column, kept),
+      drawing and set_default(new, column.name, drawing).sql,
+    }
   end
+  if new.is_staged then return name, list end
+  -- ALTER SEQUENCE has reached only the sequence that was in use, and not this node's own.
+  list[1] = ("ALTER SEQUENCE %s AS %s %s %s RESTART"):format(name, sequence.type, sequence.options,
+    sequence.options:find "CYCLE" and "" or "NO CYCLE")
+  if owned[2] == "t" then return name, list end
+  return kept, collections.add(list, ("ALTER SEQUENCE %s RENAME TO %s"):format(name, quote.name(sequence.name)))
 end
 
-local function copy_position(run, from, from_name, to, to_name)
-  local last, is_called = run(from, "SELECT last_value || ' ' || is_called FROM " .. from_name):match "(.*) (.*)"
-  run(to, "SELECT pg_catalog.setval($1, $2, $3)", to_name, last, is_called)
-end
-
-local function attach(run, move, column, name)
-  local new, default = move.new_holder, column.default or ""
-  local first, last = default:find(quote.string(column.sequence.sql), 1, true)
-  run(new, ("ALTER SEQUENCE %s OWNED BY %s.%s"):format(name, new.sql, quote.name(column.name)))
-  if not first then return end
-  run(new, set_default(new, column.name, default:sub(1, first - 1) .. quote.string(name) .. default:sub(last + 1)).sql)
-end
-
-local function continue(run, move, column, retired_schema)
-  local old, new, sequence = move.old_holder, move.new_holder, column.sequence
-  local name = run(new, OWNED, new.sql, column.name)
-  if not name then
-    name = quote.qualified(new.schema, sequence.name)
-    run(new, ("CREATE SEQUENCE %s AS %s %s"):format(name, sequence.type, sequence.options))
-    run(new, ("ALTER SEQUENCE %s OWNER TO %s"):format(name, move.definition.owner))
-    attach(run, move, column, name)
-  elseif not new.is_staged then
-    -- ALTER SEQUENCE has reached only the sequence that was in use, and not this node's own.
-    run(new, ("ALTER SEQUENCE %s AS %s %s %s RESTART"):format(name, sequence.type, sequence.options,
-      sequence.options:find "CYCLE" and "" or "NO CYCLE"))
-    local kept = quote.qualified(new.schema, sequence.name)
-    if not run(new, "SELECT pg_catalog.to_regclass($1)", kept) then
-      run(new, ("ALTER SEQUENCE %s RENAME TO %s"):format(name, quote.name(sequence.name)))
-      name = kept
-    end
-  end
-  local old_name = plan.is_retired(old) and quote.qualified(retired_schema, sequence.name) or sequence.sql
-  copy_position(run, old, old_name, new, name)
-  if sequence.comment then run(new, ("COMMENT ON SEQUENCE %s IS %s"):format(name, quote.string(sequence.comment))) end
-  run(new, ddl.revoke_all(name))
+local function continue(move, column, owned, position)
+  local sequence, name, list = column.sequence, successor(move, column, owned)
+  collections.add(list, set_position(name, position), ddl.revoke_all(name),
+    sequence.comment and ("COMMENT ON SEQUENCE %s IS %s"):format(name, quote.string(sequence.comment)))
   for _, grant in ipairs(sequence.grants) do
     local privilege, role = grant:match "^(%u+) (.*)$"
-    run(new, ("GRANT %s ON SEQUENCE %s %s"):format(privilege, name, role))
+    list[#list + 1] = ("GRANT %s ON SEQUENCE %s %s"):format(privilege, name, role)
   end
+  return name, list
+end
+
+local function each_owned(job, fn)
+  for _, move in ipairs(job.moves) do
+    for _, column in ipairs(move.holder_definition.columns) do
+      if column.sequence then fn(move, column) end
+    end
+  end
+end
+
+-- Gives the first row of each query, by its key. Statements are held meanwhile, so all go in one round trip.
+local function ask_all(dispatcher, queries)
+  local keys, units, rows = {}, {}, {}
+  for key, unit in pairs(queries) do keys[#keys + 1], units[#units + 1] = key, unit end
+  for i, answer in ipairs(units[1] and dispatcher:run(units, true) or {}) do
+    rows[keys[i]] = result.raw(answer).rows[1]
+  end
+  return rows
 end
 
 ---Call in the switch's transaction, once the tables have changed places.
+---@param job moonshard.ReshardJob
 ---@param dispatcher moonshard.Dispatcher
----@param move moonshard.ReshardMove
----@param retired_schema string where the old holder is now, if it has been retired
-function sequences.carry(dispatcher, move, retired_schema)
-  local run, new = runner(dispatcher), move.new_holder
-  for _, column in ipairs(move.holder_definition.columns) do
-    local sequence = column.sequence
-    if sequence and is_replaced(move) and is_handed_over(move, column) then
-      run(new, ("ALTER SEQUENCE %s OWNED BY %s.%s"):format(sequence.sql, new.sql, quote.name(column.name)))
-    elseif sequence and is_replaced(move) then
-      continue(run, move, column, retired_schema)
-    end
-    if sequence and new.node and move.new.nodes[2] then
-      adopt.mark(dispatcher, new.source, assert(run(new, OWNED, new.sql, column.name)))
-    end
+---@param retired_schema fun(source: string, schema: string): string
+---@param creation moonshard.SourceSql[] makes the views and free sequences that move; a view may name any sequence
+function sequences.carry(job, dispatcher, retired_schema, creation)
+  local queries, units, marks = {}, {}, {}
+  local free = collections.filter(job.objects, function(object) return object.kind == "S" end)
+  each_owned(job, function(move, column)
+    if not is_replaced(move) or is_handed_over(move, column) then return end
+    local old, new, sequence = move.old_holder, move.new_holder, column.sequence
+    queries[column] = { source = new.source, sql = OWNED,
+      params = { new.sql, column.name, quote.qualified(new.schema, sequence.name) } }
+    queries[sequence] = position_of(old.source,
+      plan.is_retired(old) and quote.qualified(retired_schema(old.source, old.schema), sequence.name) or sequence.sql)
+  end)
+  for _, each in ipairs(free) do
+    queries[each] = position_of(each.source, quote.qualified(retired_schema(each.source, each.stored), each.name))
   end
-end
-
----Like `carry`, for a sequence that no column owns, once it has been made on its new source.
----@param dispatcher moonshard.Dispatcher
----@param object moonshard.ReshardObject
----@param retired_schema string where the old one is now
-function sequences.carry_object(dispatcher, object, retired_schema)
-  copy_position(runner(dispatcher), object, quote.qualified(retired_schema, object.name),
-    { source = object.destination }, object.sql)
+  local found = ask_all(dispatcher, queries)
+  each_owned(job, function(move, column)
+    local new, name, list = move.new_holder, column.sequence.sql, {}
+    if found[column] then
+      name, list = continue(move, column, found[column], found[column.sequence])
+    elseif is_replaced(move) then
+      list[1] = give_to(new, column, name)
+    end
+    for _, sql in ipairs(list) do units[#units + 1] = { source = new.source, sql = sql } end
+    marks[#marks + 1] = new.node and move.new.nodes[2] and { source = new.source, name = name }
+  end)
+  collections.add_all(units, creation)
+  for _, each in ipairs(free) do
+    units[#units + 1] = { source = each.destination, sql = set_position(each.sql, found[each]) }
+  end
+  if units[1] then dispatcher:run(units, true) end
+  for _, each in ipairs(marks) do adopt.mark(dispatcher, each.source, each.name) end
 end
 
 return sequences

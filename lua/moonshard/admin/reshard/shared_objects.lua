@@ -1,6 +1,7 @@
 -- Gives a new data source what DDL has made on every source: schemas, extensions, types, functions and the like.
 local collections = require "moonshard.util.collections"
 local common_sql = require "moonshard.admin.common_sql"
+local errors = require "moonshard.util.errors"
 local pg_dump = require "moonshard.admin.dump.pg_dump"
 local quote = require "moonshard.sql.quote"
 
@@ -39,12 +40,29 @@ local function entries_of(job, source)
   return job.shared[source]
 end
 
+-- PostgreSQL may print a copied expression with other casts and parentheses, as in CHECK (VALUE IN ('a', 'b')).
+local function essence(entry)
+  return (entry.sql:gsub("\nALTER [^\n]* OWNER TO [^\n]*", ""):gsub("(['%])])::[%l%d_ .]+", "%1")
+    :gsub("[%s()%[%]]", ""))
+end
+
+-- DDL reaches only the old sources, so a copy is stale if its original has changed since, as after --abandon.
+local function check_same(job, on, entry, copy)
+  if entry.type == "SCHEMA" or entry.type == "EXTENSION" or essence(entry) == essence(copy) then return end
+  errors.raise("wrong_state", '%s %s is not the same on "%s" as on "%s": change or drop it on "%s"', entry.type:lower(),
+    entry.name, on.name, job.old.default_source, on.name)
+end
+
 local function copy_missing(job, on)
-  local wanted, is_there = entries_of(job, job.old.default_source), {}
-  for _, entry in ipairs(wanted[1] and entries_of(job, on.name) or {}) do is_there[pg_dump.key(entry)] = true end
+  local wanted, copies = entries_of(job, job.old.default_source), {}
+  for _, entry in ipairs(wanted[1] and entries_of(job, on.name) or {}) do copies[pg_dump.key(entry)] = entry end
   for _, entry in ipairs(wanted) do
-    if not is_there[pg_dump.key(entry)] then
-      local is_optional = entry.type == "COMMENT" or entry.type == "DEFAULT ACL" or entry.name:find "public$"
+    local copy, is_new = copies[pg_dump.key(entry)], not job.old.source_named[on.name]
+    local can_repeat = is_note(entry) or entry.type == "DEFAULT ACL"
+    if copy and is_new and not can_repeat then
+      check_same(job, on, entry, copy)
+    elseif not copy or is_new and copy.sql ~= entry.sql then
+      local is_optional = copy or entry.type == "COMMENT" or entry.type == "DEFAULT ACL" or entry.name:find "public$"
       on:run { "DO " .. quote.string(
         SKIPPABLE:format(quote.string(entry.sql), is_optional and " OR insufficient_privilege" or "")) }
     end
@@ -68,6 +86,16 @@ function shared_objects.create(job, on)
   for name in pairs(schemas) do
     if not on:value("SELECT pg_catalog.to_regnamespace($1)", name) then on:run { "CREATE SCHEMA " .. name } end
   end
+end
+
+---@param job moonshard.ReshardJob
+function shared_objects.create_everywhere(job)
+  for _, source in ipairs(job.rules.source_names) do
+    job.writers[source]:run { "BEGIN" }
+    shared_objects.create(job, job.writers[source])
+    job.writers[source]:run { "COMMIT" }
+  end
+  job.shared = nil
 end
 
 return shared_objects

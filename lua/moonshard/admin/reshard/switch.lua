@@ -18,6 +18,7 @@ local reshard_connection = require "moonshard.admin.reshard.connection"
 local resharding = require "moonshard.exec.record.resharding"
 local rotation = require "moonshard.admin.rotation"
 local sequences = require "moonshard.admin.reshard.sequences"
+local shared_objects = require "moonshard.admin.reshard.shared_objects"
 local shell_sql = require "moonshard.exec.catalog.shell_sql"
 local stage = require "moonshard.admin.reshard.stage"
 local switch_records = require "moonshard.exec.record.switch"
@@ -129,9 +130,11 @@ end
 
 -- Engines refuse DDL meanwhile, but someone may have gone straight to a database.
 local function check_unaltered(job, move)
-  local now = definition.read(job.readers[move.model.source], move.model.sql)
-  if not now or definition.text(now) ~= definition.text(move.definition) then
-    errors.raise("wrong_state", 'table "%s" has been altered meanwhile: run this again', move.name)
+  for place, planned in pairs { [move.old_holder] = move.holder_definition, [move.model] = move.definition } do
+    local now = definition.read(job.readers[place.source], place.sql)
+    if not now or definition.text(now) ~= definition.text(planned) then
+      errors.raise("wrong_state", 'table "%s" has been altered meanwhile: run this again', move.name)
+    end
   end
   for _, origin in ipairs(move.origins) do
     if not changes.is_captured(job, origin) then
@@ -142,7 +145,11 @@ local function check_unaltered(job, move)
 end
 
 local function catch_up(job)
-  for _, move in ipairs(job.moves) do changes.catch_up(job, move) end
+  local is_changed = changes.with_entries(job)
+  for _, move in ipairs(job.moves) do
+    -- Replaying a parent's log adds to its children's.
+    if is_changed[move] or move.parent then changes.catch_up(job, move) end
+  end
 end
 
 local function limit_waits(job, milliseconds)
@@ -156,19 +163,6 @@ local function check_still_planned(job)
   if default_source.changes(job) then default_source.check_unlocked(job) end
   local is_later = not job.moves_unlisted and later_tables.recogniser(job) or nil
   if job.moves_unlisted or is_later then inventory.check_unchanged(job, is_later) end
-end
-
--- A view may name a table's sequence, and a table's default a sequence that moves.
-local function carry_sequences_and_views(job, dispatcher, id, creation, defaults)
-  for _, move in ipairs(job.moves) do
-    sequences.carry(dispatcher, move, retired_schema(id, move.old_holder.source, move.old_holder.schema))
-  end
-  if creation[1] then dispatcher:run(creation, true) end
-  for _, object in ipairs(job.objects) do
-    local schema = retired_schema(id, object.source, object.stored)
-    if object.kind == "S" then sequences.carry_object(dispatcher, object, schema) end
-  end
-  if defaults[1] then dispatcher:run(defaults, true) end
 end
 
 ---@return number since when writers have been held
@@ -196,8 +190,8 @@ local function attempt(job, dispatcher, id, records, creation)
   check_still_planned(job)
   catch_up(job)
   dispatcher:run(units, true)
-  carry_sequences_and_views(job, dispatcher, id, creation, defaults)
-  dispatcher:run(records.record, true)
+  sequences.carry(job, dispatcher, function(...) return retired_schema(id, ...) end, creation)
+  dispatcher:run(collections.add_all(defaults, records.record), true)
   return held_since
 end
 
@@ -206,6 +200,9 @@ end
 ---@return number seconds for which statements were held
 function switch.run(job, id)
   resharding.await_engines(job.pools, job.rules)
+  if default_source.changes(job) then default_source.await_writers(job) end
+  -- DDL may have got through after the first copy, before the engines noticed the resharding.
+  shared_objects.create_everywhere(job)
   local records, held_since = switch_records.units(job.pools, job.rules, job.moves), 0
   local dispatcher, creation = dispatchers.new(job.pools), objects.creation(job)
   collections.add_all(records.record, rotation.key_units(job.pools, job.rules, job.moves))

@@ -261,14 +261,19 @@ function Guard:review_default(dispatcher, now)
   self:review(dispatcher, home, now)
 end
 
----Raises 0A000 if a resharding has left the default source of these rules, where their sequences and locks would be.
+---Raises 0A000 if a resharding has left the default source of these rules, or has yet to reach it. The sequences and
+---locks there are then not those of the other hosts.
 ---@param dispatcher moonshard.Dispatcher
 function Guard:check_default(dispatcher)
   local home, watch = self.rules.default_source, self.watch
+  if watch.is_early then watch:poll(dispatcher) end
+  if watch.is_early then
+    errors.refuse("a resharding to these rules has not switched yet: keep `previous` in them until it has")
+  end
   if watch.is_displaced then watch:poll(dispatcher, { home }) end
   if not watch.is_displaced then return end
   errors.refuse('a resharding has moved the default data source, or the tables in no rule, away from "%s": load the '
-    .. "rules that it switched to; if you have given a source an old one's name since, see docs/resharding.md", home)
+    .. "rules that it switched to; if you have only renamed their sources, run `moonshard adopt`", home)
 end
 
 ---Asks whether the rules' successor is in force, unless that was asked within the last second.

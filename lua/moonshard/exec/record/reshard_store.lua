@@ -31,6 +31,7 @@ reshard_store.ENTER = {
 ---@class moonshard.ReshardedTable: moonshard.TableName
 ---@field from string the fingerprint of its previous rule
 ---@field to string that of its new rule
+---@field came_here? true with the name "": the switch made this database the default source
 
 ---@class moonshard.Resharding
 ---@field id string
@@ -137,6 +138,18 @@ function reshard_store.has_left_default(list, fingerprint_of)
     for _, each in ipairs(resharding.state == "switched" and resharding.tables or {}) do
       local own = each.name == "" and not each.schema and fingerprint_of(each)
       if own == each.from or own == each.to then return own == each.from end
+    end
+  end
+  return false
+end
+
+---Whether the last switch that changed the tables in no rule made this database the default source.
+---@param list moonshard.Resharding[]
+---@return boolean
+function reshard_store.became_default(list)
+  for _, resharding in ipairs(list) do
+    for _, each in ipairs(resharding.state == "switched" and resharding.tables or {}) do
+      if each.name == "" and not each.schema then return each.came_here == true end
     end
   end
   return false

@@ -21,6 +21,7 @@ local PATIENCE_SECONDS = 30
 ---@field superseded_by? moonshard.Resharding the switch to `successor`
 ---@field outdated_by? moonshard.Resharding a switch away from these rules, whether or not they have a successor
 ---@field is_displaced? boolean a data source says that the default source of these rules is that no longer
+---@field is_early? boolean these rules have no previous ones, and their default source has yet to be switched to
 ---@field switch? moonshard.Resharding the last one that happened while it watched
 ---@field switch_seen_at number
 ---@field private on_switch fun(source: string, list: moonshard.Resharding[])
@@ -60,6 +61,12 @@ function Watch:note(source, list, at)
     self.outdated_by = reshard_store.switch_from(list, own)
     self.superseded_by = self.superseded_by or self.successor and self.outdated_by
     self.on_switch(source, list)
+  end
+  self.is_early = false
+  for _, announced in pairs(self.rules.previous and {} or self.announced_on) do
+    self.is_early = self.is_early or any(announced.tables, function(each)
+      return each.name == "" and not each.schema and each.to == own(each)
+    end)
   end
   self.is_active = self.superseded_by ~= nil or self.is_displaced or next(self.announced_on) ~= nil
 end

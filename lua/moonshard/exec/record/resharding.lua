@@ -174,4 +174,31 @@ function resharding.abandon(pools, rules)
   for _, source in ipairs(rules.all_sources) do on_source(pools, source, abandon_on, rules) end
 end
 
+local function forget_on(control)
+  local location = metadata.find(control, reshard_store.TABLE)
+  if not location.oid then return end
+  metadata.query(control, reshard_store.TABLE, location, "DELETE FROM %s WHERE state = 'switched'")
+end
+
+---Engines know outdated rules by the names in them. So rules that give a switch's new default source an earlier one's
+---name look outdated, although they are not. For such rules, this deletes the switches. It may be called again.
+---@param pools moonshard.Pools
+---@param rules moonshard.Rules with no `previous`
+---@return boolean has_deleted
+function resharding.forget_old_names(pools, rules)
+  local home = rules.source_named[rules.default_source]
+  local list = on_source(pools, home, reshard_store.read)
+  local function own(each) return fingerprint.in_rules(rules, each) end
+  if not (reshard_store.has_left_default(list, own) and reshard_store.became_default(list)) then return false end
+  if reshard_store.announced(list) then
+    errors.raise("wrong_state", "a resharding has begun: finish or abandon it before you rename data sources")
+  end
+  -- The default source is last, so that a run after a crash finds the same there.
+  for _, source in ipairs(rules.sources) do
+    if source ~= home then on_source(pools, source, forget_on) end
+  end
+  on_source(pools, home, forget_on)
+  return true
+end
+
 return resharding

@@ -26,7 +26,8 @@ ON CONFLICT (schema_name, table_name) DO UPDATE
 SET version = stored.version + 1, record = excluded.record, relations = excluded.relations]]
 -- With no relations, a record counts as that of a dropped table.
 local END_RECORD = "UPDATE %s SET version = version + 1, relations = '{}' WHERE schema_name = $1 AND table_name = $2"
-local MARK = "UPDATE %s.%s SET state = 'switched', switched_at = pg_catalog.clock_timestamp() WHERE id = $1"
+local MARK = "UPDATE %s.%s SET state = 'switched', switched_at = pg_catalog.clock_timestamp(), tables = $2 "
+  .. "WHERE id = $1"
 
 local function read_source(control)
   local database = store.identify(control)
@@ -92,6 +93,14 @@ local function add_records(units, controls, rules, sites, each)
   end
 end
 
+-- Once data sources have been renamed, only this tells the new default source from the old one.
+local function listed_on(instance, rules, sites, announced)
+  local is_new_default = instance == sites[rules.default_source].database.instance
+    and instance ~= sites[rules.previous.default_source].database.instance
+  for _, each in ipairs(announced.tables) do each.came_here = each.name == "" and is_new_default or nil end
+  return json.encode(announced.tables)
+end
+
 local function build(controls, rules, tables)
   local units, sites, is_locked = { lock = {}, record = {} }, {}, {}
   for _, source in ipairs(rules.all_sources) do sites[source.name] = controls:on_source(source.name, read_source) end
@@ -111,8 +120,8 @@ local function build(controls, rules, tables)
     if not is_locked[instance] then
       is_locked[instance] = true
       table.insert(units.lock, { source = source.name, sql = ("LOCK %s IN ACCESS EXCLUSIVE MODE"):format(fence) })
-      table.insert(units.record,
-        { source = source.name, sql = MARK:format(schema, reshard_store.TABLE.name), params = { site.announced.id } })
+      table.insert(units.record, { source = source.name, sql = MARK:format(schema, reshard_store.TABLE.name),
+        params = { site.announced.id, listed_on(instance, rules, sites, site.announced) } })
       table.insert(units.record, { source = source.name, sql = "DROP TABLE " .. fence })
     end
   end

@@ -204,13 +204,14 @@ function switch.run(job, id)
   -- DDL may have got through after the first copy, before the engines noticed the resharding.
   shared_objects.create_everywhere(job)
   local records, held_since = switch_records.units(job.pools, job.rules, job.moves), 0
-  local dispatcher, creation = dispatchers.new(job.pools), objects.creation(job)
+  local dispatcher = dispatchers.new(job.pools)
   collections.add_all(records.record, rotation.key_units(job.pools, job.rules, job.moves))
   if default_source.changes(job) then collections.add_all(records.record, default_source.prepare(job)) end
   -- Someone's DDL may queue for a table that we have locked, and our other connections would wait behind it for ever.
   limit_waits(job, 250)
   local ok, failure = pcall(reshard_connection.retry_locks, job.pools.host, "the tables", function()
-    held_since = dispatcher:in_transaction(nil, attempt, job, dispatcher, id, records, creation)
+    -- Views are read for each try, since someone may go straight to a database during a long wait.
+    held_since = dispatcher:in_transaction(nil, attempt, job, dispatcher, id, records, objects.creation(job))
   end, job.options.say)
   local seconds = job.pools.host.now() - held_since
   pcall(limit_waits, job, 0)

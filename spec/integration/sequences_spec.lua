@@ -1,3 +1,6 @@
+local Engine = require "moonshard.engine"
+local config = require "moonshard.config"
+local host = require "moonshard.standalone.host"
 local world = require "spec.support.world"
 
 local RULES = [[
@@ -259,6 +262,27 @@ describe("a sequence", function()
     assert.same("41", value "INSERT INTO spread (tenant) VALUES (1) RETURNING id")
     assert.same({ { "Ada's ids. moonshard:1 numbers the rows of all nodes" } },
       w:on("ds_0", "SELECT obj_description('spread_id_seq'::regclass, 'pg_class')").rows)
+  end)
+
+  it("is refused on a host with another default source, which would repeat its values", function()
+    same("CREATE SEQUENCE ids", "CREATE TABLE spread (tenant int, id serial)", "INSERT INTO spread VALUES (1)")
+    local rules = config.parse(RULES)
+    for _, source in ipairs(rules.sources) do
+      source.host, source.port, source.user = w.server.host, w.server.port, w.server.user
+      source.password, source.database = w.server.password, w.engine.rules.source_named[source.name].database
+    end
+    rules.default_source = "ds_1"
+    local other = Engine.new(rules, host, {})
+    finally(function() other:close() end)
+    for _, sql in ipairs { "INSERT INTO spread VALUES (2)", "INSERT INTO spread VALUES (2, nextval('ids'))",
+      "SELECT nextval('ids')", "SELECT setval('spread_id_seq', 1)" } do
+      local _, message, sqlstate = other:query(sql)
+      assert.equal("0A000", sqlstate, sql)
+      assert.matches('draw from sequences on data source "ds_0"', message)
+    end
+    assert(other:query "INSERT INTO spread VALUES (2, 7)")
+    assert(w:reference "INSERT INTO spread VALUES (2, 7)")
+    same("INSERT INTO spread VALUES (2)", "SELECT nextval('ids')", "SELECT * FROM spread")
   end)
 
   it("is left alone by EXPLAIN", function()

@@ -3,9 +3,9 @@
 local collections = require "moonshard.util.collections"
 local common_settings = require "moonshard.exec.common_settings"
 local control_connection = require "moonshard.pg.control_connection"
+local default_marks = require "moonshard.exec.record.default_marks"
 local errors = require "moonshard.util.errors"
 local key_epochs = require "moonshard.exec.key_epochs"
-local lock_source = require "moonshard.exec.record.lock_source"
 local metadata = require "moonshard.pg.metadata"
 local omissions = require "moonshard.admin.dump.omissions"
 local reshard_connection = require "moonshard.admin.reshard.connection"
@@ -80,14 +80,18 @@ function default_source.await_writers(job)
   end, job.options.say)
 end
 
----Call shortly before the switch, when all engines know of it and so mark no source for their locks.
+---Call shortly before the switch, when all engines know of it and so mark no source as their default.
 ---@param job moonshard.ReshardJob
 ---@return moonshard.SourceSql[] units for the switch
 function default_source.prepare(job)
   local epochs = key_epochs.of(job.old)
   if epochs then on_default(job, job.rules, key_epochs.check, epochs) end
-  local mark = on_default(job, job.old, metadata.find, lock_source.MARK)
-  return { mark.oid and { source = job.old.default_source, sql = "DROP TABLE " .. mark.table } }
+  local units = {}
+  for _, mark in ipairs { default_marks.LOCKS, default_marks.SEQUENCES } do
+    local found = on_default(job, job.old, metadata.find, mark)
+    units[#units + 1] = found.oid and { source = job.old.default_source, sql = "DROP TABLE " .. found.table } or nil
+  end
+  return units
 end
 
 ---Call in the switch, once no engine can take an advisory lock. One that a session still holds would not keep out those

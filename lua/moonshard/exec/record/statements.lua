@@ -1,10 +1,10 @@
 -- Says when a session's statements have their tables compared with the records.
 local catalog = require "moonshard.catalog"
+local default_marks = require "moonshard.exec.record.default_marks"
 local errors = require "moonshard.util.errors"
 local fence = require "moonshard.exec.record.fence"
 local filter = require("moonshard.util.collections").filter
 local introspect = require "moonshard.exec.catalog.introspect"
-local lock_source = require "moonshard.exec.record.lock_source"
 local namesakes = require "moonshard.exec.catalog.namesakes"
 local notices = require "moonshard.exec.locks.notices"
 local physical = require "moonshard.topology.physical"
@@ -90,7 +90,7 @@ function statements.before(route, now)
   if route.plan.uses_unknown_tables then guard:check_switched_tables(dispatcher, now) end
   fence.check(guard.watch, route.plan, now)
   guard:check_default(dispatcher)
-  if lock_source.is_needed(route) then lock_source.check(session) end
+  default_marks.check_plan(session, route.plan)
   -- `WHERE id = 7` cannot miss a row: its key has a node under our rules, and rules that move that key stop this host.
   if not route.is_point then guard:look_for_missed_rows(dispatcher, uses) end
   notices.give_way(route, guard.notices)
@@ -116,7 +116,7 @@ function statements.check_resharding(route, now)
   if plan.runs_code then guard:check_switched_tables(session.dispatcher, now) end
   fence.check_ddl(guard.watch, plan, route.call.request.text)
   guard:check_default(session.dispatcher)
-  if lock_source.is_needed(route) then lock_source.check(session) end
+  default_marks.check_plan(session, route.plan)
   route.call.checked_at = now
 end
 

@@ -2,6 +2,7 @@
 -- at a time, and the engine keeps the rest for later statements, as a backend of PostgreSQL does.
 local ask = require "moonshard.exec.ask"
 local currval = require "moonshard.exec.sequences.currval"
+local default_marks = require "moonshard.exec.record.default_marks"
 local definitions = require "moonshard.exec.sequences.definitions"
 local keys = require "moonshard.route.keys"
 local outside = require "moonshard.exec.sequences.outside"
@@ -77,6 +78,7 @@ end
 local function draw_cells(call, insert, draws, cells)
   local session = call.session
   local dispatcher, generation = session.dispatcher, session.generation
+  default_marks.check(session, default_marks.SEQUENCES)
   local source, defaults = generation.rules.default_source, definitions.of(session, insert.target.table, draws)
   local is_outside = outside.is_possible(dispatcher, source)
   -- A rollback can undo a RESTART, so only values that were drawn outside any transaction are kept.

@@ -120,11 +120,11 @@ function Socket:send(bytes, deadline, gives_up)
   end
 end
 
-function Socket:send_at_once(buffer)
+function Socket:send_at_once(output)
   if self.tls then return false end
-  local bytes, size = buffer:ref()
+  local bytes, size = output:ref()
   local sent = C.moonshard_send(self.pollfd, bytes, size, MSG_NOSIGNAL)
-  if sent > 0 then buffer:skip(sent) end
+  if sent > 0 then output:skip(sent) end
   self.sent_at = waits
   return sent == size
 end

@@ -19,6 +19,7 @@ local lookup_indexes = require "moonshard.admin.lookup_indexes"
 local obstacles = require "moonshard.admin.reshard.obstacles"
 local partitions = require "moonshard.admin.reshard.partitions"
 local plan = require "moonshard.admin.reshard.plan"
+local planner = require "moonshard.admin.reshard.planner"
 local pools = require "moonshard.exec.pools"
 local records = require "moonshard.admin.records"
 local reshard_connection = require "moonshard.admin.reshard.connection"
@@ -160,10 +161,10 @@ local function stage_nodes(job, wanted, state)
 end
 
 local function plan_and_move(job, engine)
-  plan.make(job)
+  planner.make(job)
   obstacles.check(job)
   prepare_old(job, engine)
-  plan.make(job)
+  planner.make(job)
   shared_objects.create_everywhere(job)
   if not (job.moves[1] or fingerprint.changed(job.old, job.rules)[1]) then return job.options.say "no table moves" end
   local id, state = resharding.announce(job.pools, job.rules, job.moves), { is_copied = {} }
@@ -230,7 +231,7 @@ end
 function reshard.dry_run(engine, options)
   return with_job(engine, options, function(job)
     if status(job) == "switched" then return {} end
-    plan.make(job)
+    planner.make(job)
     obstacles.check(job)
     return estimate.flows(job)
   end)

@@ -2,6 +2,7 @@
 -- as an INSERT of its own, but its rows go into work tables (staging/tables.lua). The statement is then run once more,
 -- and each node reads its work table in place of the VALUES list (staging/store.lua).
 local Chain = require "moonshard.exec.staging.chain"
+local add_all = require("moonshard.util.collections").add_all
 local cursor = require "moonshard.pg.cursor"
 local store = require "moonshard.exec.staging.store"
 local tables = require "moonshard.exec.staging.tables"
@@ -60,8 +61,7 @@ function Staging:add(rows, insert)
   -- Only now, since the statement may have been undone and tried again.
   self.tables:add(assert(self.units))
   self.any_row, self.units = rows[1], nil
-  local made, all = self.new_keys, self.generated_keys or {}
-  if made then self.generated_keys = table.move(made, 1, #made, #all + 1, all) end
+  if self.new_keys then self.generated_keys = add_all(self.generated_keys or {}, self.new_keys) end
 end
 
 ---Stores all the rows, and drops the work tables.

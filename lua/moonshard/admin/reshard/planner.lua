@@ -1,6 +1,7 @@
 -- Works out which tables a resharding moves, and the physical tables that each has before and after.
 local collections = require "moonshard.util.collections"
 local common_sql = require "moonshard.admin.common_sql"
+local default_source = require "moonshard.admin.reshard.default_source"
 local definition = require "moonshard.admin.reshard.definition"
 local errors = require "moonshard.util.errors"
 local fingerprint = require "moonshard.topology.fingerprint"
@@ -142,7 +143,7 @@ end
 
 -- Each relation whose place changes, once or more. With another default source, every table's shell or sequences move.
 local function affected(job)
-  local list, has_new_default = {}, job.old.default_source ~= job.rules.default_source
+  local list, has_new_default = {}, default_source.changes(job)
   for _, each in ipairs(changed_names(job)) do
     for _, found in ipairs(differs(job, each.schema, each.name) and schemas_of(job, each) or {}) do
       if differs(job, found.schema, each.name) then list[#list + 1], found.name = found, each.name end

@@ -1,6 +1,7 @@
 -- Move Rows: after an UPDATE or upsert has changed rows where they lay, moves those that now belong elsewhere.
 -- So triggers, checks, RETURNING and the count are those of one plain update.
 -- If the old node's foreign key stops an UPDATE, it runs again in the way of exec/moves/taking.lua.
+local add_all = require("moonshard.util.collections").add_all
 local attempt = require "moonshard.exec.locks.attempt"
 local checked_write = require "moonshard.exec.checked_write"
 local errors = require "moonshard.util.errors"
@@ -114,9 +115,8 @@ local function write_and_move(operator, call, walker)
   end
   local batches = misplaced(operator, call, walker)
   if steps then taking.finish(session.dispatcher, steps, batches) end
-  local postponed = call.postponed_moves
-  if postponed then
-    table.move(batches, 1, #batches, #postponed + 1, postponed)
+  if call.postponed_moves then
+    add_all(call.postponed_moves, batches)
   elseif batches[1] then
     mover.move(session, batches)
   end

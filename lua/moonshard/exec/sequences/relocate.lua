@@ -3,6 +3,7 @@
 --   ALTER SEQUENCE note_id_seq OWNED BY note.id;                      there too, for the table's shell; and then this
 --   ALTER TABLE note ALTER id SET DEFAULT nextval('note_id_seq');     on the table's source
 -- The first one stays as the shell's unused twin, which a column that was declared `serial` has too.
+local ask = require "moonshard.exec.ask"
 local errors = require "moonshard.util.errors"
 local quote = require "moonshard.sql.quote"
 local result = require "moonshard.pg.result"
@@ -43,14 +44,14 @@ function relocate.run(dispatcher, home, relocation)
   local found = result.keyed(on(home, DEFINITION, relocation.sequence, quote.qualified(item.schema, item.name)))[1]
   if not found then return end
   -- It is there already if the table has owned it before.
-  if result.first_column(on(source, "SELECT to_regclass($1) IS NULL", found.name))[1] ~= "t" then
+  if ask.value(dispatcher, source, "SELECT to_regclass($1) IS NULL", { found.name }) ~= "t" then
     return change(source, found.link)
   end
   if type(found.other_user) == "string" then
     errors.refuse('sequence "%s" cannot go with "%s" to data source "%s", since %s uses it: give that one of its own',
       found.relname, item.name, source, found.other_user)
   end
-  local value = result.raw(on(home, "SELECT last_value, is_called FROM " .. found.name)).rows[1]
+  local value = ask.rows(dispatcher, home, "SELECT last_value, is_called FROM " .. found.name)[1]
   change(source, found.creation)
   on(source, "SELECT setval($1, $2, $3)", found.name, value[1], value[2])
   change(source, ("ALTER SEQUENCE %s OWNER TO %s"):format(found.name, found.owner))

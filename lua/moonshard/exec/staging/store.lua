@@ -90,7 +90,7 @@ local function write_and_check(call, chain, staging, walker, compares)
     if differs and compares then return nil end
     walker.run(call, checks[1] or operator)
     if differs then overwrite_copies.run(call.session.dispatcher, operator.table, overwrite, places, written) end
-    if stored then table.move(stored, 1, #stored, #keys + 1, keys) end
+    if stored then collections.add_all(keys, stored) end
   end
   if call.postponed_moves[1] then mover.move(call.session, call.postponed_moves) end
   if stored then generated_keys.keep_stored(call, operator.insert, keys) end
